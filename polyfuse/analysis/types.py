@@ -1,0 +1,232 @@
+"""The type of every variable of a kernel, from the types of its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any
+
+import loopy as lp
+import numpy as np
+import pymbolic.primitives as p
+from loopy.translation_unit import make_clbl_inf_ctx
+from loopy.types import NumpyType
+
+from polyfuse.analysis.promotion import (
+    COUNT,
+    PYTHON_TYPES,
+    WEAK_FLOAT,
+    Type,
+    constant_type,
+    operation_type,
+    promote,
+    summed,
+)
+from polyfuse.errors import ArgumentError, KernelError, first_line
+from polyfuse.kernel import functions, regions
+from polyfuse.kernel.expressions import (
+    Expr,
+    free_names,
+    is_constant,
+    is_reference,
+    name_of,
+    operands,
+)
+from polyfuse.kernel.nest import Nest
+from polyfuse.kernel.statements import Statement
+from polyfuse.kernel.type_tags import TypedLike
+
+_HALF, _SINGLE = np.dtype(np.float16), np.dtype(np.float32)
+_SUPPORTED = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split()))
+
+
+@dataclass
+class Types:
+    variables: dict[str, Type] = field(default_factory=dict)
+    callables: Mapping[Any, Any] = field(default_factory=dict)
+    """The loopy callables that are registered with the kernel."""
+    inferred_temporaries: set[str] = field(default_factory=set)
+
+    def storage(self, name: str) -> np.dtype[Any]:
+        """The type that an argument or a temporary has in memory."""
+        dtype = self.variables[name].dtype
+        return _SINGLE if dtype == _HALF and name in self.inferred_temporaries else dtype
+
+    def of(self, expr: Expr) -> Type | None:
+        """The type of an expression. None goes with any type, as the start of a `max` does."""
+        if is_constant(expr):
+            return constant_type(expr)
+        if is_reference(expr):
+            name = name_of(expr)
+            if name not in self.variables and name in functions.CONSTANTS:
+                return constant_type(functions.CONSTANTS[name])
+            return self.variables.get(name)
+        parts = (expr.then, expr.else_) if isinstance(expr, p.If) else operands(expr)
+        known = [type_ for type_ in map(self.of, parts) if type_ is not None]
+        if isinstance(expr, p.Call):
+            name = name_of(expr)
+            if name in (functions.LOWEST, functions.HIGHEST):
+                return None
+            if self.is_registered(name):
+                if len(known) < len(parts):
+                    return None
+                return Type(self.specialize(name, known).arg_id_to_dtype[-1].numpy_dtype)
+        return operation_type(expr, known) if known or not parts else None
+
+    def is_registered(self, function: str) -> bool:
+        return function not in functions.ARITIES and function in self.callables
+
+    def specialize(self, function: str, arguments: Sequence[Type]) -> Any:
+        """A registered `loopy.ScalarCallable`, for these arguments."""
+        if not isinstance(self.callables[function], lp.ScalarCallable):
+            raise KernelError(
+                f"{function!r} is a kernel. Inline it with lp.inline_callable_kernel."
+            )
+        given = {position: NumpyType(type_.dtype) for position, type_ in enumerate(arguments)}
+        context = make_clbl_inf_ctx(self.callables, frozenset())
+        try:
+            result, _ = self.callables[function].with_types(given, context)
+        except lp.LoopyError as error:
+            raise KernelError(f"In the call of {function!r}: {first_line(error)}") from error
+        if (result.arg_id_to_dtype or {}).get(-1) is None:
+            raise KernelError(f"The with_types method of {function!r} gave no result type.")
+        return result
+
+
+def declared_dtype(variable: Any) -> np.dtype[Any] | None:
+    return None if variable.dtype in (None, lp.auto) else variable.dtype.numpy_dtype
+
+
+def index_names(nest: Nest) -> frozenset[str]:
+    """The inames, and the scalars that give the extent of a loop or the layout of an array."""
+    kernel = nest.kernel
+    sizes = set(kernel.assumptions.get_var_names(regions.PARAM))
+    for domain in kernel.domains:
+        sizes.update(domain.get_var_names(regions.PARAM))
+    for array in nest.arrays.values():
+        strides = [getattr(tag, "stride", None) for tag in array.dim_tags or ()]
+        sizes |= free_names((array.shape, *strides, array.offset))
+    scalars = {arg.name for arg in kernel.args if isinstance(arg, lp.ValueArg)}
+    return (nest.integers - scalars) | (scalars & sizes)
+
+
+def infer_types(
+    nest: Nest, given: Mapping[str, Any], callables: Mapping[Any, Any] | None = None
+) -> Types:
+    """`given` has a dtype per argument, or bool, int, float or complex for a Python scalar.
+
+    A declared type wins over a given one, and a given one over an inferred one.
+    """
+    types = Types(dict.fromkeys(index_names(nest), COUNT), callables or {})
+    for variable in (*nest.kernel.args, *nest.temporaries.values()):
+        if variable.name not in types.variables:
+            stated = _stated_type(variable, given)
+            if stated is not None:
+                types.variables[variable.name] = stated
+    writers: dict[str, list[Statement]] = {n: [] for n in nest.arrays if n not in types.variables}
+    for statement in nest.statements:
+        if statement.writes in writers:
+            writers[statement.writes].append(statement)
+    _require_inputs(nest, types, writers)
+    _infer(nest, types, writers)
+    for statement in nest.statements:
+        _require_storable(statement, types)
+    return types
+
+
+def _stated_type(variable: Any, given: Mapping[str, Any]) -> Type | None:
+    stated: Any = declared_dtype(variable)
+    if stated is None:
+        stated = given.get(variable.name)
+    if stated is None and getattr(variable, "initializer", None) is not None:
+        stated = variable.initializer.dtype
+    if stated is None:
+        return None
+    if isinstance(stated, type) and stated in PYTHON_TYPES and isinstance(variable, lp.ValueArg):
+        return PYTHON_TYPES[stated]
+    dtype = np.dtype(stated).newbyteorder("=")
+    if dtype not in _SUPPORTED:
+        raise ArgumentError(
+            f"{variable.name!r} has the dtype {dtype}. polyfuse computes with bool, integers, "
+            "float16, float32, float64, complex64 and complex128."
+        )
+    return Type(dtype)
+
+
+def _require_inputs(nest: Nest, types: Types, writers: Mapping[str, list[Statement]]) -> None:
+    read = frozenset().union(*(statement.reads for statement in nest.statements))
+    missing = [
+        arg.name
+        for arg in nest.kernel.args
+        if arg.name not in types.variables
+        and arg.name in read
+        and all(arg.name in writer.reads for writer in writers.get(arg.name, ()))
+    ]
+    if missing:
+        raise KernelError(
+            f"The dtype of {', '.join(map(repr, missing))} is not known. Give it with "
+            f'pf.add_dtypes(kernel, {{"{",".join(missing)}": np.float32}}).'
+        )
+
+
+def _infer(nest: Nest, types: Types, writers: Mapping[str, list[Statement]]) -> None:
+    models = {
+        name: tag.name
+        for name in writers
+        for tag in nest.arrays[name].tags
+        if isinstance(tag, TypedLike) and (tag.name in writers or tag.name in types.variables)
+    }
+
+    def next_type(name: str) -> Type | None:
+        if name in models:
+            return types.variables.get(models[name])
+        found = [types.variables.get(name), *(types.of(writer.value) for writer in writers[name])]
+        known = sorted(filter(None, found), key=lambda type_: type_.weak)
+        if not known:
+            return None
+        result, operation = reduce(promote, known), nest.accumulators.get(name)
+        return summed(result) if operation and operation.name in ("sum", "product") else result
+
+    sources = {
+        name: {models[name]} if name in models else {n for s in statements for n in s.reads}
+        for name, statements in writers.items()
+    }
+    order, changed = _sources_first(sources), True
+    while changed:
+        changed = False
+        for name in order:
+            while (type_ := next_type(name)) and type_ != types.variables.get(name):
+                types.variables[name], changed = type_, True
+    for name in writers:
+        type_ = types.variables.setdefault(name, WEAK_FLOAT)
+        if name in nest.temporaries:
+            types.inferred_temporaries.add(name)
+        else:
+            types.variables[name] = Type(type_.dtype)
+
+
+def _sources_first(sources: Mapping[str, Iterable[str]]) -> list[str]:
+    """Types only ever widen, so a variable should wait until those that it reads are settled."""
+    order: dict[str, None] = {}
+    seen: set[str] = set()
+    pending = [(name, False) for name in reversed(list(sources))]
+    while pending:
+        name, is_ready = pending.pop()
+        if is_ready:
+            order[name] = None
+        elif name in sources and name not in seen:
+            seen.add(name)
+            pending += [(name, True), *((source, False) for source in sorted(sources[name]))]
+    return list(order)
+
+
+def _require_storable(statement: Statement, types: Types) -> None:
+    if statement.writes is None:
+        return
+    value, target = types.of(statement.value), types.variables[statement.writes]
+    if value is not None and value.kind == "c" and target.kind != "c":
+        raise ArgumentError(
+            f"{statement.writes!r} is {target.dtype}, but the kernel stores complex values in it. "
+            "Make it complex, or store real(...) or abs(...)."
+        )
