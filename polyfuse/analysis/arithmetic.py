@@ -1,0 +1,285 @@
+"""Expressions as Python functions that compute as NumPy does, for the interpreter.
+
+It shares no typing rule with the code generator, so that each can test the other.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any, TypeAlias
+
+import numpy as np
+import pymbolic.primitives as p
+from loopy.symbolic import TypeCast
+
+from polyfuse.errors import KernelError
+from polyfuse.kernel.expressions import Expr, is_constant, is_reference, name_of, negated, operands
+from polyfuse.kernel.functions import FLOATING, REAL, SAME_TYPE, TESTS
+from polyfuse.kernel.reductions import HIGHEST, LOWEST
+
+
+class Index(int):
+    """The kind of inames and sizes: weak, except that it widens small integers to int32."""
+
+
+Kind: TypeAlias = Any
+"""A `numpy.dtype`; bool, int, Index, float or complex for a weak value, which takes the precision
+of what it meets; or None for the start of a max or a min, which takes any type."""
+
+_WEAK = (None, bool, int, Index, float, complex)
+
+
+@dataclass(frozen=True)
+class Value:
+    compute: Callable[[], Any]
+    kind: Kind
+
+    def to(self, kind: Kind) -> Callable[[], Any]:
+        if kind is None or same_kind(kind, self.kind):
+            return self.compute
+        compute, convert = self.compute, converter(kind, self.kind)
+        return lambda: convert(compute())
+
+
+def is_weak(kind: Kind) -> bool:
+    return not isinstance(kind, np.dtype)
+
+
+def same_kind(a: Kind, b: Kind) -> bool:
+    """Unlike `==`, it tells float64 from a weak float."""
+    return is_weak(a) == is_weak(b) and a == b
+
+
+def computed_in(dtype: Any) -> np.dtype[Any]:
+    return np.dtype(np.float32) if dtype == np.float16 else np.dtype(dtype).newbyteorder("=")
+
+
+def kind_of(constant: Any) -> Kind:
+    return computed_in(constant.dtype) if isinstance(constant, np.generic) else type(constant)
+
+
+def dtype_of(kind: Kind) -> np.dtype[Any]:
+    return np.dtype(int if kind is Index or kind is None else kind)
+
+
+def promote(kinds: Sequence[Kind]) -> Kind:
+    strong = [kind for kind in kinds if not is_weak(kind)]
+    weak = max((kind for kind in kinds if is_weak(kind)), key=_WEAK.index, default=None)
+    if not strong:
+        return weak
+    result = np.result_type(*strong, (int if weak is Index else weak or bool)())
+    if weak is Index and result.kind in "iu" and result.itemsize < 4:
+        return np.dtype(np.int32)
+    return computed_in(result)
+
+
+def _floating(kind: Kind) -> Kind:
+    if is_weak(kind):
+        return promote([kind, float])
+    return computed_in(np.result_type(kind, np.float16))
+
+
+def converter(kind: Kind, source: Kind) -> Callable[[Any], Any]:
+    """Converts as C does: integers wrap, and fractions and imaginary parts are dropped."""
+    dtype = dtype_of(kind)
+    make = (int if kind is Index else kind) if is_weak(kind) else dtype.type
+    if dtype.kind in "bc":
+        return make
+    if dtype.kind == "f":
+        return lambda value: make(value.real)
+    low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
+    if source is None:
+        return lambda value: make(low if value < 0 else high)
+
+    def wrap(value: Any) -> Any:
+        number = int(value.real) if math.isfinite(value.real) else low
+        return make((number - low) % (high - low + 1) + low)
+
+    return int if is_weak(kind) and is_weak(source) and source in (bool, int, Index) else wrap
+
+
+def _elementary(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A function of Python's `math`, with C's results at its poles and outside its domain."""
+
+    def tolerant(x: Any) -> float:
+        try:
+            return function(x)
+        except OverflowError:
+            return math.inf
+        except ValueError:
+            if function is math.lgamma:
+                return math.inf
+            return math.copysign(math.inf, x) if x == 0 else math.nan
+
+    return tolerant
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if isinstance(base, np.integer) and exponent < 0:
+        return base ** -(exponent % -2) if abs(base) == 1 else 0
+    return np.power(base, exponent)
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "erf": math.erf,
+    "erfc": math.erfc,
+    "tgamma": _elementary(math.gamma),
+    "lgamma": _elementary(math.lgamma),
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "exp10": lambda x: np.power(10.0, x),
+    "round": lambda x: np.trunc(x) + np.sign(x) if abs(x - np.trunc(x)) >= 0.5 else np.trunc(x),
+    "fdim": lambda x, y: 0.0 if x <= y else x - y,
+    "fma": lambda x, y, z: np.longdouble(x) * y + z,
+    "pow": _power,
+}
+_OPERATORS: dict[type, Callable[[Any, Any], Any]] = {
+    p.Product: operator.mul,
+    p.BitwiseAnd: operator.and_,
+    p.BitwiseOr: operator.or_,
+    p.BitwiseXor: operator.xor,
+}
+_UFUNCS: dict[type, Callable[[Any, Any], Any]] = {
+    p.FloorDiv: np.floor_divide,
+    p.Remainder: np.remainder,
+    p.LeftShift: np.left_shift,
+    p.RightShift: np.right_shift,
+    p.Power: _power,
+    p.Max: np.maximum,
+    p.Min: np.minimum,
+}
+_COMPARISONS = dict(
+    zip(
+        ("<", "<=", ">", ">=", "==", "!="),
+        (operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne),
+    )
+)
+
+
+def _truth(values: Sequence[Value]) -> Kind:
+    return bool if all(is_weak(value.kind) for value in values) else np.dtype(bool)
+
+
+def _operate(function: Callable[[Any, Any], Any], a: Value, b: Value) -> Value:
+    kind = promote([a.kind, b.kind])
+    if kind is bool and function in (operator.add, operator.sub, operator.mul):
+        kind = int
+    left, right = a.to(kind), b.to(kind)
+    return Value(lambda: function(left(), right()), kind)
+
+
+def _apply(
+    function: Callable[..., Any], arguments: Sequence[Value], kind: Kind, result: Kind
+) -> Value:
+    """Call a function on NumPy scalars of `kind`. Python's numbers would raise on 1/0."""
+    dtype = dtype_of(float if kind is None else kind)
+    computes = [argument.to(dtype) for argument in arguments]
+    convert = converter(float if result is None else result, dtype)
+    return Value(lambda: convert(function(*[compute() for compute in computes])), result)
+
+
+class Evaluator:
+    """Turns expressions into values. `load` does that for variables and array elements."""
+
+    def __init__(
+        self, load: Callable[[Expr], Value], functions: Mapping[str, Callable[..., Any]]
+    ) -> None:
+        self._load, self._functions = load, functions
+
+    def __call__(self, expr: Expr) -> Value:
+        if is_constant(expr):
+            constant = np.float32(expr) if isinstance(expr, np.float16) else expr
+            return Value(lambda: constant, kind_of(expr))
+        if is_reference(expr):
+            return self._load(expr)
+        if (operand := negated(expr)) is not None:
+            return self._negate(self(operand))
+        if isinstance(expr, p.Sum):
+            return reduce(self._add, expr.children[1:], self(expr.children[0]))
+        parts = [self(operand) for operand in operands(expr)]
+        node = type(expr)
+        if node in _OPERATORS:
+            return reduce(lambda a, b: _operate(_OPERATORS[node], a, b), parts)
+        if node in _UFUNCS:
+            return reduce(lambda a, b: self._same_type(_UFUNCS[node], [a, b]), parts)
+        if node is p.Quotient:
+            kind = promote([*(part.kind for part in parts), float])
+            return _apply(np.true_divide, parts, kind, kind)
+        if node is p.Comparison:
+            return self._compare(_COMPARISONS[expr.operator], *parts)
+        if node in (p.LogicalAnd, p.LogicalOr):
+            decide = all if node is p.LogicalAnd else any
+            truth = Value(lambda: decide(part.compute() for part in parts), bool)
+            return Value(truth.to(_truth(parts)), _truth(parts))
+        if node is p.LogicalNot:
+            return _apply(np.logical_not, parts, parts[0].kind, _truth(parts))
+        if node is p.BitwiseNot:
+            return self._same_type(np.invert, parts)
+        if node is p.If:
+            kind = promote([parts[1].kind, parts[2].kind])
+            test, then, else_ = parts[0].compute, parts[1].to(kind), parts[2].to(kind)
+            return Value(lambda: then() if test() else else_(), kind)
+        if node is TypeCast:
+            dtype = expr.type.numpy_dtype
+            rounded = Value(parts[0].to(dtype), dtype)
+            return Value(rounded.to(computed_in(dtype)), computed_in(dtype))
+        if node is p.CommonSubexpression:
+            return parts[0]
+        if isinstance(expr, p.Call):
+            return self._call(name_of(expr), parts)
+        raise KernelError(f"The interpreter can't evaluate `{expr}`.")
+
+    def _add(self, total: Value, term: Expr) -> Value:
+        # `a - b` is parsed as `a + -1*b`, but an unsigned `b` must be widened before it is negated.
+        if isinstance(term, p.Product) and len(term.children) > 1:
+            sign, *factors = term.children
+            if type(sign) is int and sign == -1:
+                subtrahend = self(factors[0] if len(factors) == 1 else p.Product(tuple(factors)))
+                if not same_kind(promote([total.kind, subtrahend.kind]), np.dtype(bool)):
+                    return _operate(operator.sub, total, subtrahend)
+        return _operate(operator.add, total, self(term))
+
+    @staticmethod
+    def _negate(value: Value) -> Value:
+        kind = promote([value.kind, int]) if value.kind is not None else None
+        compute = value.to(kind)
+        return Value(lambda: -compute(), kind)
+
+    @staticmethod
+    def _same_type(function: Callable[..., Any], parts: Sequence[Value]) -> Value:
+        kind = promote([part.kind for part in parts])
+        return _apply(function, parts, kind, kind)
+
+    @staticmethod
+    def _compare(function: Callable[[Any, Any], Any], a: Value, b: Value) -> Value:
+        # NumPy compares integers of any two types exactly.
+        left, right = a.compute, b.compute
+        return Value(lambda: function(left(), right()), _truth([a, b]))
+
+    def _call(self, name: str, parts: Sequence[Value]) -> Value:
+        if name in (LOWEST, HIGHEST):
+            return Value(lambda: -math.inf if name == LOWEST else math.inf, None)
+        kind = promote([part.kind for part in parts])
+        if name in self._functions:
+            given, kind = self._functions[name], float if kind is None else kind
+            convert = converter(kind, kind)
+            return Value(lambda: convert(given(*[part.compute() for part in parts])), kind)
+        if name in FLOATING:
+            kind = result = _floating(kind)
+        elif name in SAME_TYPE:
+            result = kind
+        elif name in REAL:
+            result = float if kind is complex else kind
+            if not is_weak(kind):
+                result = kind.type().real.dtype
+        elif name in TESTS:
+            result = _truth(parts)
+        else:
+            raise KernelError(
+                f"The interpreter does not know the function {name!r}. Pass a Python version "
+                f"of it: functions={{{name!r}: ...}}."
+            )
+        return _apply(_FUNCTIONS.get(name) or getattr(np, name), parts, kind, result)

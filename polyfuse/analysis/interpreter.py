@@ -1,0 +1,257 @@
+"""A plain Python interpreter of kernels: slow, and independent of the code generator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import loopy as lp
+import numpy as np
+import pymbolic.primitives as p
+from loopy.symbolic import LinearSubscript
+
+from polyfuse.analysis.arithmetic import (
+    Evaluator,
+    Index,
+    Kind,
+    Value,
+    computed_in,
+    dtype_of,
+    is_weak,
+    kind_of,
+    promote,
+)
+from polyfuse.analysis.enumeration import Point, integer_function, run_order
+from polyfuse.analysis.sizes import describe, evaluate, evaluate_shape, solve_sizes
+from polyfuse.analysis.types import declared_dtype, index_names, infer_types
+from polyfuse.errors import ArgumentError, KernelError, unknown_name
+from polyfuse.kernel import regions
+from polyfuse.kernel.expressions import Expr, free_names, indices, is_reference, name_of
+from polyfuse.kernel.from_loopy import as_kernel
+from polyfuse.kernel.functions import CONSTANTS
+from polyfuse.kernel.kernel import Kernel
+from polyfuse.kernel.listing import show
+from polyfuse.kernel.statements import Statement
+from polyfuse.kernel.type_tags import TypedLike
+
+Array = np.ndarray[Any, Any]
+Functions = Mapping[str, Callable[..., Any]]
+_PYTHON_NUMBERS = (bool, int, float, complex)
+
+
+def interpret(
+    kernel: Any, /, *, functions: Functions | None = None, **arguments: Any
+) -> dict[str, Array]:
+    """Run a kernel one statement instance at a time, and return its outputs by name.
+
+    The arguments are left as they are. An output that is not given starts as zeros. `functions`
+    has a Python version of each function that only the device knows.
+
+    >>> import polyfuse as pf
+    >>> interpret(pf.make_kernel("{[i]: 1<=i<n}", "a[i] = a[i-1] + 1"), a=np.zeros(4, int))
+    {'a': array([0, 1, 2, 3])}
+    """
+    return Interpreter(as_kernel(kernel), arguments, functions).run()
+
+
+class Interpreter:
+    """One run of a kernel. Unlike `interpret`, it allows an argument named `functions`."""
+
+    def __init__(
+        self, kernel: Kernel, arguments: Mapping[str, Any], functions: Functions | None = None
+    ) -> None:
+        self._nest = nest = kernel.nest
+        self._functions = functions or {}
+        self._require_known(arguments)
+        arrays = {n: np.asarray(value) for n, value in arguments.items() if n in nest.arrays}
+        scalars = {n: value for n, value in arguments.items() if n not in nest.arrays}
+        self._sizes = solve_sizes(nest, {n: a.shape for n, a in arrays.items()}, scalars)
+        assumed = regions.to_condition(nest.assumptions)
+        if not evaluate(assumed, self._sizes):
+            raise ArgumentError(f"The assumption {show(assumed)} fails at {describe(self._sizes)}.")
+        given: dict[str, Any] = {name: array.dtype for name, array in arrays.items()}
+        for name, value in scalars.items():
+            given[name] = type(value) if type(value) in _PYTHON_NUMBERS else np.asarray(value).dtype
+        self._types = infer_types(nest, given, kernel.unit.callables_table)
+        self._point: Point = dict(self._sizes)
+        self._kinds: dict[str, Kind] = dict.fromkeys(index_names(nest), Index)
+        self._scalars: dict[str, Any] = {}
+        self._arrays: dict[str, Array] = {}
+        self._cells: dict[str, dict[tuple[int, ...], Any]] = {}
+        for arg in nest.kernel.args:
+            if arg.name in nest.arrays:
+                self._add_array(arg, arrays.get(arg.name))
+            elif arg.name not in self._kinds:
+                self._add_scalar(arg, scalars.get(arg.name, self._sizes.get(arg.name)))
+        self._add_temporaries()
+
+    def run(self) -> dict[str, Array]:
+        statements = [s for s in self._nest.statements if s.target is not None]
+        actions = {statement: self._action(statement) for statement in statements}
+        bounds = {
+            (name, statement): self._load(statement, p.Variable(name)).compute
+            for statement in statements
+            for name in self._nest.bound_variables(statement)
+        }
+        with np.errstate(all="ignore"):
+            for statement in run_order(self._nest, self._point, lambda *use: int(bounds[use]())):
+                actions[statement]()
+        return {name: self._arrays[name] for name in self._nest.outputs}
+
+    def _require_known(self, arguments: Mapping[str, Any]) -> None:
+        nest = self._nest
+        names = [arg.name for arg in nest.kernel.args]
+        for name in sorted(arguments.keys() - set(names)):
+            raise ArgumentError(unknown_name("argument", name, names))
+        read = set().union(*(statement.reads for statement in nest.statements))
+        for name in sorted(read.intersection(names) - arguments.keys() - nest.written - nest.sizes):
+            raise ArgumentError(f"The argument {name!r} is missing.")
+
+    def _add_array(self, variable: Any, given: Array | None) -> None:
+        name = variable.name
+        if given is None and name not in self._nest.written:
+            return
+        dtype = self._types.storage(name)
+        if given is None:
+            self._arrays[name] = np.zeros(evaluate_shape(variable.shape, self._sizes), dtype)
+        elif given.dtype.newbyteorder("=") != dtype and name not in self._nest.temporaries:
+            raise ArgumentError(f"{name!r} is declared as {dtype}, but the array is {given.dtype}.")
+        else:
+            self._arrays[name] = given.astype(dtype)
+        self._kinds[name] = computed_in(dtype)
+
+    def _add_scalar(self, arg: Any, value: Any) -> None:
+        if value is not None:
+            if declared_dtype(arg) is not None or type(value) not in _PYTHON_NUMBERS:
+                dtype = self._types.storage(arg.name)
+                value = np.asarray(value).astype(dtype).astype(computed_in(dtype))[()]
+            self._scalars[arg.name], self._kinds[arg.name] = value, kind_of(value)
+
+    def _add_temporaries(self) -> None:
+        """A temporary stays weak until it is seen to get a value that is not."""
+        undecided = []
+        for name, variable in self._nest.temporaries.items():
+            if variable.initializer is not None:
+                self._add_array(variable, variable.initializer)
+                continue
+            self._cells[name], self._kinds[name] = {}, None
+            if declared_dtype(variable) is None:
+                undecided.append(name)
+            else:
+                self._kinds[name] = computed_in(self._types.storage(name))
+        changed = True
+        while changed:
+            changed = False
+            for name in (name for name in undecided if is_weak(self._kinds[name])):
+                kind = self._stored_kind(name)
+                changed |= kind is not self._kinds[name]
+                self._kinds[name] = kind
+
+    def _stored_kind(self, name: str) -> Kind:
+        tags = self._nest.temporaries[name].tags
+        kinds = [self._kinds.get(tag.name) for tag in tags if isinstance(tag, TypedLike)]
+        for statement in self._nest.users[name]:
+            if statement.writes == name:
+                kinds.append(self._evaluator(statement)(statement.value).kind)
+        kind = promote([self._kinds[name], *kinds])
+        if not is_weak(kind):
+            return computed_in(self._types.storage(name))
+        is_counted = kind is bool and self._types.storage(name).kind != "b"
+        return int if is_counted else kind
+
+    def _evaluator(self, statement: Statement) -> Evaluator:
+        return Evaluator(lambda node: self._load(statement, node), self._functions)
+
+    def _action(self, statement: Statement) -> Callable[[], None]:
+        evaluator, name = self._evaluator(statement), name_of(statement.target)
+        memory: Any = self._arrays[name] if name in self._arrays else self._cells[name]
+        locate = self._locator(statement, statement.target)
+        guards = [evaluator(guard).compute for guard in statement.guards]
+        value, kind = evaluator(statement.value), self._kinds[name]
+        if self._types.storage(name) == np.float16:
+            value = Value(value.to(np.dtype(np.float16)), np.dtype(np.float16))
+        compute = value.to(kind)
+        is_set = self._copies_a_set_value(statement) if name in self._cells else None
+
+        def act() -> None:
+            if all(guard() for guard in guards):
+                if is_set is None or is_set():
+                    memory[locate()] = compute()
+                else:
+                    memory.pop(locate(), None)
+
+        return act
+
+    def _copies_a_set_value(self, statement: Statement) -> Callable[[], bool] | None:
+        """A prefetch may copy unset elements of a temporary, as long as nothing uses them."""
+        source = statement.value
+        if not is_reference(source) or name_of(source) not in self._cells:
+            return None
+        cells, locate = self._cells[name_of(source)], self._locator(statement, source)
+        return lambda: locate() in cells
+
+    def _load(self, statement: Statement, node: Expr) -> Value:
+        name = name_of(node)
+        if name in self._arrays:
+            array, locate = self._arrays[name], self._locator(statement, node)
+            stored = Value(lambda: array[locate()], array.dtype)
+            return Value(stored.to(self._kinds[name]), self._kinds[name])
+        if name in self._cells:
+            cells, locate = self._cells[name], self._locator(statement, node)
+
+            def read() -> Any:
+                if (key := locate()) not in cells:
+                    raise KernelError(
+                        f"`{show(node)}` is read before it is set{self._at(statement)}."
+                    )
+                return cells[key]
+
+            return Value(read, self._kinds[name])
+        if name in self._kinds and name not in self._scalars:
+            point = self._point
+            return Value(lambda: point[name], Index)
+        if name not in self._scalars and name not in CONSTANTS:
+            raise KernelError(unknown_name("variable", name, self._kinds))
+        constant = self._scalars.get(name, CONSTANTS.get(name))
+        return Value(lambda: constant, kind_of(constant))
+
+    def _shape(self, name: str) -> tuple[int, ...] | None:
+        if name in self._arrays:
+            return self._arrays[name].shape
+        shape = self._nest.temporaries[name].shape
+        is_fixed = isinstance(shape, tuple) and free_names(shape) <= self._sizes.keys()
+        return evaluate_shape(shape, self._sizes) if is_fixed else None
+
+    def _locator(self, statement: Statement, node: Expr) -> Callable[[], tuple[int, ...]]:
+        """A function that gives the element's checked index, after that of its private copy."""
+        name, point = name_of(node), self._point
+        variable, shape = self._nest.arrays[name], self._shape(name)
+        copy = integer_function(self._nest.private_index(name, statement))
+        if not indices(node):
+            return lambda: copy(point)
+        subscripts = [self._evaluator(statement)(index) for index in indices(node)]
+        if any(dtype_of(subscript.kind).kind in "fc" for subscript in subscripts):
+            raise KernelError(f"`{show(node)}` has an index that is not an integer.")
+        computes = [subscript.compute for subscript in subscripts]
+        is_flat = isinstance(node, LinearSubscript) and shape is not None
+        extents = (int(np.prod(shape or ())),) if is_flat else shape
+        order: Any = "F" if getattr(variable, "order", None) in ("F", "f") else "C"
+
+        def locate() -> tuple[int, ...]:
+            index = tuple([int(compute()) for compute in computes])
+            for value, extent in zip(index, extents or ()):
+                if not 0 <= value < extent:
+                    is_argument = not isinstance(variable, lp.TemporaryVariable)
+                    raise (ArgumentError if is_argument else KernelError)(
+                        f"`{show(node)}` is out of bounds{self._at(statement)}: the index is "
+                        f"{list(index)}, and {name!r} has shape {shape}."
+                    )
+            if is_flat:
+                index = tuple(map(int, np.unravel_index(index[0], shape or (), order)))
+            return copy(point) + index
+
+        return locate
+
+    def _at(self, statement: Statement) -> str:
+        where = ", ".join(f"{iname}={self._point.get(iname)}" for iname in statement.loops)
+        return f" at {where}" if where else ""
