@@ -1,0 +1,33 @@
+"""Write the loops. polyfuse proves each transformation safe, and makes the result fast."""
+
+from polyfuse.errors import (
+    ArgumentError,
+    CacheMissError,
+    DeviceError,
+    IllegalTransform,
+    KernelError,
+    LimitError,
+    MismatchError,
+    PolyfuseError,
+    PolyfuseWarning,
+    TransformError,
+)
+from polyfuse.kernel.creation import make_kernel
+from polyfuse.kernel.kernel import Kernel
+from polyfuse.version import __version__
+
+__all__ = [
+    "ArgumentError",
+    "CacheMissError",
+    "DeviceError",
+    "IllegalTransform",
+    "Kernel",
+    "KernelError",
+    "LimitError",
+    "MismatchError",
+    "PolyfuseError",
+    "PolyfuseWarning",
+    "TransformError",
+    "__version__",
+    "make_kernel",
+]

@@ -1,0 +1,1 @@
+"""What a kernel reads, writes and computes, and the proofs about it."""

@@ -1,0 +1,160 @@
+"""A loop nest in isl's terms: which instances there are, what they touch, and in what order."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import islpy as isl
+import pymbolic.primitives as p
+from loopy.symbolic import LinearSubscript
+
+from polyfuse.kernel import regions
+from polyfuse.kernel.expressions import Expr, identical
+from polyfuse.kernel.nest import Nest
+from polyfuse.kernel.references import Reference, references
+from polyfuse.kernel.regions import IN, OUT, Region
+from polyfuse.kernel.statements import Statement
+
+Relation: TypeAlias = Any
+"""An `isl.Map`. A statement's instances have one dimension per loop, outermost first."""
+
+
+@dataclass(frozen=True, eq=False)
+class Access:
+    statement: Statement
+    node: Expr
+    array: str
+    is_write: bool
+    relation: Relation
+    """From instances to elements, with the private index first. It covers all that may be."""
+    affine: bool
+    """Whether the element is known for each instance."""
+    certain: bool
+    """Whether the access happens at each instance in the relation, whatever the data."""
+    accumulates: str | None
+    """The operation, for the write of an accumulation and for its read of the old value."""
+
+    @property
+    def exact(self) -> bool:
+        return self.affine and self.certain
+
+
+class Model:
+    """Builds a nest's relations on demand. Statements of the same shape share them."""
+
+    def __init__(self, nest: Nest) -> None:
+        self.nest = nest
+        self._accesses: dict[Statement, list[Access]] = {}
+        self._functions: dict[object, tuple[Region, Relation, bool]] = {}
+        self._conflicts: dict[tuple[int, int], Relation] = {}
+        self._regions: dict[int, Region] = {}
+        self.flows: dict[object, Any] = {}
+        """For the dataflow analysis, which keeps its results here."""
+
+    @staticmethod
+    def of(nest: Nest) -> Model:
+        """The nest's model, which lives as long as the nest does."""
+        return vars(nest).get("_model") or vars(nest).setdefault("_model", Model(nest))
+
+    def region(self, statement: Statement) -> Region:
+        """Where the statement may run. Equal regions are often the same object."""
+        key = id(statement.region)
+        if key not in self._regions:
+            self._regions[key] = self.nest.static_region(statement)
+        return self._regions[key]
+
+    def instances(self, statement: Statement) -> Any:
+        return self.function(statement, ()).domain()
+
+    def function(self, statement: Statement, exprs: Sequence[Expr]) -> Relation:
+        """From the statement's instances to the values of `exprs`. A non-affine one is free."""
+        return self._function(statement.loops, self.region(statement), tuple(exprs))[0]
+
+    def is_affine(self, statement: Statement, exprs: Sequence[Expr]) -> bool:
+        return self._function(statement.loops, self.region(statement), tuple(exprs))[1]
+
+    def _function(
+        self, loops: tuple[str, ...], region: Region, exprs: tuple[Expr, ...]
+    ) -> tuple[Relation, bool]:
+        key = (loops, id(region), exprs)
+        if key not in self._functions:
+            names = [f"'{axis}" for axis in range(len(exprs))]
+            graph, affine = region.intersect(self.nest.assumptions), True
+            for name, expr in zip(names, exprs):
+                value = regions.to_affine(expr, self.nest.integers, region)
+                if value is None:
+                    affine = False
+                else:
+                    graph = graph.intersect(value.eq_set(regions.to_affine(p.Variable(name))))
+            graph = regions.only(graph, self.nest.sizes.union(loops, names))
+            relation = isl.Map.from_range(regions.over(graph, [*loops, *names]))
+            # The region is kept so that its id stays its own.
+            self._functions[key] = (region, relation.move_dims(IN, 0, OUT, 0, len(loops)), affine)
+        return self._functions[key][1:]
+
+    def accesses(self, statement: Statement) -> list[Access]:
+        """The statement's reads, and then its write."""
+        if statement not in self._accesses:
+            found = references(self.nest, statement)
+            # Any unconditional read of the target will do: they all see the same value.
+            candidates = (
+                read
+                for read in reversed(found[:-1] if statement.accumulation else [])
+                if identical(read.node, statement.target) and read.region is found[-1].region
+            )
+            old_value = next(candidates, None)
+            self._accesses[statement] = [self._access(r, r is old_value) for r in found]
+        return self._accesses[statement]
+
+    def _access(self, reference: Reference, is_old_value: bool) -> Access:
+        statement, index = reference.statement, reference.index
+        rank = len(self.nest.arrays[reference.array].shape)
+        if isinstance(reference.node, LinearSubscript) and rank != 1:
+            index = (reference.node,) * rank
+        index = (*self.nest.private_index(reference.array, statement), *index)
+        region = (
+            self.region(statement) if self.nest.bound_variables(statement) else reference.region
+        )
+        relation, affine = self._function(statement.loops, region, index)
+        accumulation = statement.accumulation if reference.is_write or is_old_value else None
+        return Access(
+            statement,
+            reference.node,
+            reference.array,
+            reference.is_write,
+            relation,
+            affine,
+            reference.certain,
+            accumulation.operation.name if accumulation else None,
+        )
+
+    @cached_property
+    def by_array(self) -> dict[str, list[Access]]:
+        result: dict[str, list[Access]] = {name: [] for name in self.nest.arrays}
+        for statement in self.nest.statements:
+            for access in self.accesses(statement):
+                result[access.array].append(access)
+        return result
+
+    def conflict(self, a: Access, b: Access) -> Relation:
+        """From `a`'s instances to those of `b` that may touch the same element."""
+        key = (id(a.relation), id(b.relation))
+        if key not in self._conflicts:
+            self._conflicts[key] = a.relation.apply_range(b.relation.reverse())
+        return self._conflicts[key]
+
+    def shared_depth(self, a: Statement, b: Statement) -> int:
+        """The number of loops that enclose both."""
+        paths = self.nest.paths
+        return sum(x is y for x, y in zip(paths[a], paths[b]))
+
+    def before(self, a: Statement, b: Statement) -> Relation:
+        """From each point of `a`'s loops to the points of `b`'s that run later."""
+        space = isl.Space.alloc(isl.DEFAULT_CONTEXT, 0, len(a.loops), len(b.loops))
+        depth = self.shared_depth(a, b)
+        if self.nest.positions[a] < self.nest.positions[b]:
+            return isl.Map.lex_le_first(space, depth) if depth else isl.Map.universe(space)
+        return isl.Map.lex_lt_first(space, depth) if depth else isl.Map.empty(space)

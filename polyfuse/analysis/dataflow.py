@@ -1,0 +1,228 @@
+"""Which write each read gets its value from."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import islpy as isl
+import pymbolic.primitives as p
+
+from polyfuse.analysis.accesses import Access, Model, Relation
+from polyfuse.kernel import limits, regions
+from polyfuse.kernel.expressions import Expr, free_names, identical
+from polyfuse.kernel.nest import Nest
+from polyfuse.kernel.regions import IN, OUT
+from polyfuse.kernel.statements import Statement
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Where a read's value comes from. Each relation goes from the read's instances."""
+
+    last: list[tuple[Access | None, Relation]]
+    """The last write that is sure to have replaced the element. Under None, the instances that
+    no such write precedes, related to the element."""
+    since: list[tuple[Access, Relation]]
+    """The writes after that one which may have changed the element, or added to it."""
+
+
+def final_read(model: Model, name: str) -> Access:
+    """A read of every element of an argument, after the last statement."""
+    if name not in model.flows:
+        shape = model.nest.arrays[name].shape
+        loops = tuple(f"'{axis}" for axis in range(len(shape)))
+        region = regions.intersect(regions.compare(0, "<=", p.Variable(n)) for n in loops)
+        statement = Statement(f"{name}.final", "", loops, region)
+        elements = regions.over(region.intersect(model.nest.assumptions), loops)
+        relation = elements.identity()
+        model.flows[name] = Access(
+            statement, p.Variable(name), name, False, relation, True, True, None
+        )
+    return model.flows[name]
+
+
+def precedes(model: Model, write: Statement, read: Statement) -> Relation:
+    if read in model.nest.positions:
+        return model.before(write, read)
+    return isl.Map.universe(
+        isl.Space.alloc(isl.DEFAULT_CONTEXT, 0, len(write.loops), len(read.loops))
+    )
+
+
+def sources(model: Model, read: Access, *, reassociate: bool = False) -> Sources:
+    """With `reassociate`, an accumulation adds to a value rather than replacing it."""
+    key = (read, reassociate)
+    if key not in model.flows:
+        writes = [access for access in model.by_array[read.array] if access.is_write]
+        sure = {w for w in writes if w.exact} | set(_first_branches(model, writes))
+        sure = {w for w in sure if read.affine and not (reassociate and w.accumulates)}
+        last = _last_writes(model, read, [write for write in writes if write in sure])
+        since = [(w, _visible(model, read, w, last)) for w in writes if w not in sure]
+        model.flows[key] = Sources(last, [pair for pair in since if not pair[1].is_empty()])
+    return model.flows[key]
+
+
+def _earlier(model: Model, read: Access, write: Access) -> Relation:
+    """From the read's instances to the earlier instances of the write on the same element."""
+    order = precedes(model, write.statement, read.statement).reverse()
+    return model.conflict(read, write).intersect(order)
+
+
+def _last_writes(
+    model: Model, read: Access, writes: Sequence[Access]
+) -> list[tuple[Access | None, Relation]]:
+    nest, reader = model.nest, read.statement
+    inside = reader in nest.positions
+
+    # Writes in the same iteration of all shared loops are later than any in an earlier one, so
+    # the search goes outwards, and ends as soon as every instance has its write.
+    found: list[tuple[Access | None, Relation]] = []
+    waiting = read.relation.domain()
+    depths = {w: model.shared_depth(w.statement, reader) if inside else 0 for w in writes}
+    for depth in range(max(depths.values(), default=0), -1, -1):
+        place = nest.positions.get(reader, len(nest.statements))
+        same = [w for w in writes if depths[w] == depth and nest.positions[w.statement] < place]
+        carried = [w for w in writes if depths[w] >= depth] if depth else []
+        for candidates, is_carried in ((same, False), (carried, True)):
+            best: list[tuple[Access, Relation]] = []
+            for write in reversed(candidates):
+                if waiting.is_empty():
+                    break
+                relation = model.conflict(read, write).intersect_domain(waiting)
+                for level in range(depth - is_carried):
+                    relation = relation.equate(IN, level, OUT, level)
+                if is_carried:
+                    relation = relation.order_gt(IN, depth - 1, OUT, depth - 1)
+                if relation.is_empty():
+                    continue
+                best = _later_of(model, best, write, relation.lexmax())
+                if not is_carried and not _shares_inner_loop(model, write, candidates, depth):
+                    waiting = _less(waiting, best)
+            found += best
+            waiting = _less(waiting, best)
+    if not waiting.is_empty():
+        found.append((None, read.relation.intersect_domain(waiting)))
+    return found
+
+
+def _shares_inner_loop(model: Model, write: Access, others: Sequence[Access], depth: int) -> bool:
+    """Whether a write that is earlier in the text may still run later than this one."""
+    position = others.index(write)
+    return (
+        position > 0 and model.shared_depth(others[position - 1].statement, write.statement) > depth
+    )
+
+
+def _less(instances: Any, relations: Sequence[tuple[Any, Relation]]) -> Any:
+    for _, relation in relations:
+        instances = instances.subtract(relation.domain())
+    return instances.coalesce()
+
+
+def _later_of(
+    model: Model, best: list[tuple[Access, Relation]], write: Access, relation: Relation
+) -> list[tuple[Access, Relation]]:
+    """Merge a candidate into the latest writes so far."""
+    result = []
+    for other, known in best:
+        overtaken = known.apply_range(model.before(other.statement, write.statement))
+        known = known.subtract_domain(overtaken.intersect(relation).domain())
+        relation = relation.subtract_domain(known.domain())
+        result.append((other, known))
+    result.append((write, relation))
+    return [(access, part.coalesce()) for access, part in result if not part.is_empty()]
+
+
+def _visible(
+    model: Model, read: Access, write: Access, last: list[tuple[Access | None, Relation]]
+) -> Relation:
+    earlier = _earlier(model, read, write)
+    result = isl.Map.empty(earlier.get_space())
+    for source, relation in last:
+        if source is None:
+            result = result.union(earlier.intersect_domain(relation.domain()))
+        else:
+            later = relation.apply_range(model.before(source.statement, write.statement))
+            result = result.union(earlier.intersect(later))
+    return result.coalesce()
+
+
+def _first_branches(model: Model, writes: Sequence[Access]) -> Iterator[Access]:
+    """The first write of each if/else chain in which every branch writes the same element.
+
+    One of the chain's writes is sure to happen, so the first can stand for the replacement.
+    """
+    nest = model.nest
+    for _, run in groupby(writes, key=lambda w: (nest.paths[w.statement], id(w.relation))):
+        chain = list(run)
+        for start, first in enumerate(chain):
+            stop = _chain_end([write.statement.guards for write in chain], start, ())
+            if not first.affine or stop is None or nest.bound_variables(first.statement):
+                continue
+            span = slice(nest.positions[first.statement], nest.positions[chain[stop - 1].statement])
+            between = nest.statements[span.start : span.stop + 1]
+            tested = p.Sum(tuple(guard for w in chain[start:stop] for guard in w.statement.guards))
+            changed = {statement.writes for statement in between}
+            reads_itself = any(first.array in statement.reads for statement in between)
+            if not reads_itself and changed.isdisjoint(free_names(tested)):
+                yield first
+
+
+def _chain_end(
+    guards: Sequence[tuple[Expr, ...]], start: int, path: tuple[Expr, ...]
+) -> int | None:
+    """Where the guards from `start` have covered every case of `path`, if they ever do."""
+    if start == len(guards) or not identical(guards[start][: len(path)], path):
+        return None
+    if len(guards[start]) == len(path):
+        return start + 1
+    test = guards[start][len(path)]
+    middle = _chain_end(guards, start, (*path, test))
+    return None if middle is None else _chain_end(guards, middle, (*path, p.LogicalNot(test)))
+
+
+def reads_initial_value(nest: Nest, name: str) -> bool:
+    """Whether the kernel may read an element of the array that it has not written."""
+    model = Model.of(nest)
+    with limits.analysis_budget(f"Finding out whether {name!r} is an input"):
+        reads = [access for access in model.by_array[name] if not access.is_write]
+        if any(not read.affine for read in reads):
+            return not _filled_before(model, name, reads)
+        return any(source is None for read in reads for source, _ in sources(model, read).last)
+
+
+def _filled_before(model: Model, name: str, reads: Sequence[Access]) -> bool:
+    """Whether loops that end before the first read write the whole array."""
+    first = min((read.statement for read in reads), key=model.nest.positions.__getitem__)
+    writes = [
+        write
+        for write in model.by_array[name]
+        if write.is_write
+        and model.before(first, write.statement).is_empty()
+        and write.statement is not first
+    ]
+    return _cover(model, name, writes)
+
+
+def writes_every_element(nest: Nest, name: str) -> bool:
+    model = Model.of(nest)
+    with limits.analysis_budget(f"Finding out which elements of {name!r} are written"):
+        return _cover(model, name, [access for access in model.by_array[name] if access.is_write])
+
+
+def _cover(model: Model, name: str, writes: Sequence[Access]) -> bool:
+    shape = model.nest.arrays[name].shape
+    axes = [f"'{axis}" for axis in range(len(shape))]
+    box = model.nest.assumptions
+    for axis, extent in zip(axes, shape):
+        inside = regions.to_region(p.Comparison(p.Variable(axis), "<", extent))
+        if inside is None:
+            return False
+        box = box.intersect(inside).intersect(regions.compare(0, "<=", p.Variable(axis)))
+    left = regions.over(box, axes)
+    for write in {*(w for w in writes if w.exact), *_first_branches(model, writes)}:
+        left = left.subtract(write.relation.range())
+    return left.is_empty()

@@ -1,0 +1,1 @@
+"""From a kernel to OpenCL source and the launches that run it."""

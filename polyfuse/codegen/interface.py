@@ -1,0 +1,115 @@
+"""What code is generated for, and what the generator hands to the runtime."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from polyfuse.kernel.expressions import Expr
+
+
+@dataclass(frozen=True)
+class Target:
+    """A device's properties. One can be written down without owning the device."""
+
+    kind: str = "cpu"
+    """"cpu" or "gpu"."""
+    vector_bytes: int = 32
+    cores: int = 1
+    cache_bytes: int = 1 << 20
+    max_group_size: int = 256
+    local_memory_bytes: int = 32 << 10
+    has_float64: bool = True
+
+
+@dataclass(frozen=True)
+class Strided:
+    """A layout whose offset and strides, in elements, are run-time arguments."""
+
+    unit_axis: int | None = None
+    """The axis whose stride is known to be 1."""
+
+
+@dataclass(frozen=True)
+class Signature:
+    """Everything about a call that changes the code."""
+
+    dtypes: Mapping[str, Any] = field(default_factory=dict)
+    """A `numpy.dtype` per argument, or bool, int, float or complex for a Python scalar."""
+    layouts: Mapping[str, Strided] = field(default_factory=dict)
+    """The arrays that don't have their declared strides and offset 0."""
+    wide_indices: bool = True
+    check_bounds: bool = True
+    rehearsal: bool = False
+    """Make the bounds checks, but write no argument."""
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """One parameter of a device function."""
+
+    kind: str
+    """"array", "offset" or "stride" of an argument; "scalar", an argument or a host loop's iname;
+    "scratch", a buffer; "status", the int32 buffer in which a failed check leaves its number, from
+    1; or "groups", the launch's logical group count along an axis."""
+    name: str = ""
+    dtype: np.dtype[Any] | None = None
+    """The type in which a value is passed. None for a buffer."""
+    axis: int = 0
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A device function and its grid, in terms of the sizes and the host loops' inames."""
+
+    function: str
+    parameters: tuple[Parameter, ...]
+    groups: tuple[Expr, ...]
+    group_size: tuple[Expr, ...]
+    persistent: bool = False
+    """The function shares the logical groups out among however many groups are started, on one
+    axis, with one work-item each."""
+    work: Expr = 1
+    """A rough count of the statement instances, to choose how many groups to start."""
+
+
+@dataclass(frozen=True)
+class HostLoop:
+    """A sequential loop around launches. It includes `last`."""
+
+    iname: str
+    first: Expr
+    last: Expr
+    body: tuple[Launch | HostLoop, ...]
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """A temporary in global memory."""
+
+    name: str
+    dtype: np.dtype[Any]
+    elements: Expr
+    per_started_group: bool = False
+    """Each started group of a persistent launch needs that many elements."""
+
+
+@dataclass(frozen=True)
+class Generated:
+    source: str
+    schedule: tuple[Launch | HostLoop, ...]
+    dtypes: Mapping[str, np.dtype[Any]]
+    """The type of each argument, inferred outputs included."""
+    scratch: tuple[Scratch, ...] = ()
+    checks: tuple[str, ...] = ()
+    """The message of each run-time bounds check."""
+    can_rehearse: bool = True
+    """False if a checked index depends on an argument that the kernel writes."""
+    narrowed: Mapping[str, np.dtype[Any]] = field(default_factory=dict)
+    """Python integer arguments that must fit a narrower type."""
+    build_options: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    """Whatever came out slower than the schedule asked for, such as a scalar `vec` loop."""

@@ -1,0 +1,89 @@
+"""The errors and warnings that polyfuse raises."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from inspect import currentframe
+
+
+class PolyfuseError(Exception):
+    """Base of every error that polyfuse raises on purpose."""
+
+
+class KernelError(PolyfuseError):
+    """A kernel is malformed, or uses something that polyfuse can't run."""
+
+
+class TransformError(PolyfuseError):
+    """A transform was asked for something that it can't do."""
+
+
+class ArgumentError(PolyfuseError):
+    """A call's arguments don't fit the kernel."""
+
+
+class DeviceError(PolyfuseError):
+    """No device suits, or the device can't build or run the kernel."""
+
+
+class LimitError(PolyfuseError):
+    """A kernel or an analysis is past one of the documented limits."""
+
+
+class CacheMissError(PolyfuseError):
+    """The cache lacks a kernel, and the environment forbids building it."""
+
+
+class MismatchError(PolyfuseError, AssertionError):
+    """A kernel's results differ from its reference's."""
+
+
+@dataclass(frozen=True)
+class Counterexample:
+    """Sizes at which two iterations meet on an array element in the wrong order."""
+
+    sizes: Mapping[str, int]
+    iterations: tuple[Mapping[str, int], ...] = ()
+    array: str | None = None
+    element: tuple[int, ...] = field(default=())
+
+
+class IllegalTransform(TransformError):
+    """A transform changes the result, or could not be proved to keep it."""
+
+    def __init__(self, message: str, counterexample: Counterexample | None = None) -> None:
+        super().__init__(message)
+        self.counterexample = counterexample
+
+
+class PolyfuseWarning(UserWarning):
+    """Something ran, but not as its caller may expect."""
+
+
+def warn(message: str) -> None:
+    """Warn at the user's line, however deep in polyfuse the cause was found."""
+    package = os.path.dirname(__file__) + os.sep
+    level, frame = 1, currentframe()
+    while frame is not None and frame.f_code.co_filename.startswith(package):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, PolyfuseWarning, stacklevel=level)
+
+
+def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:
+    """A sentence that says that `name` is unknown, and offers the nearest names."""
+    choices = sorted(known)
+    near = difflib.get_close_matches(str(name), choices, n=3, cutoff=0.5)
+    near += [c for c in choices if c.startswith(f"{name}_") and c not in near][:3]
+    if near:
+        return f"There is no {kind} {name!r}. Did you mean {' or '.join(map(repr, near))}?"
+    return f"There is no {kind} {name!r}. The choices are: {', '.join(choices) or 'none'}."
+
+
+def first_line(error: BaseException) -> str:
+    """A foreign error in short: loopy's may go on to print a whole kernel."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300] if lines else type(error).__name__

@@ -1,0 +1,1 @@
+"""Kernels: how they are written, what they mean, and the steps that made them."""

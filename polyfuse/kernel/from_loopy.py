@@ -1,0 +1,166 @@
+"""Kernels made by loopy, whose meaning is the order in which loopy would run them."""
+
+from __future__ import annotations
+
+import warnings
+from itertools import pairwise
+from typing import Any
+
+import loopy as lp
+import numpy as np
+import pymbolic.primitives as p
+from loopy import schedule
+from loopy.symbolic import Reduction, TypeCast
+
+from polyfuse.errors import KernelError, PolyfuseError, first_line
+from polyfuse.kernel import tags
+from polyfuse.kernel.declarations import as_plain_array, with_inferred_shapes
+from polyfuse.kernel.expressions import Expr, is_constant, is_integer, operands, rewrite
+from polyfuse.kernel.instructions import Instruction, map_expressions, scopes_of
+from polyfuse.kernel.kernel import Kernel
+from polyfuse.kernel.ordering import forced_nesting, nested
+from polyfuse.kernel.rules import expand_rules
+
+
+def as_kernel(kernel: Any) -> Kernel:
+    """`kernel` itself, or a loopy kernel as a `Kernel`."""
+    if isinstance(kernel, Kernel):
+        return kernel
+    unit = single_kernel_unit(kernel)
+    try:
+        instructions, loop_order = _loopy_order(unit)
+    except PolyfuseError:
+        raise
+    except (lp.LoopyError, RuntimeError, ValueError) as error:
+        raise KernelError(f"Loopy finds no order for this kernel: {first_line(error)}") from error
+    entry = unit.default_entrypoint.copy(instructions=instructions)
+    return adopt(unit.with_kernel(entry), loop_order)
+
+
+def single_kernel_unit(kernel: Any) -> Any:
+    """A translation unit with one kernel, into which the kernels that it calls are inlined."""
+    if isinstance(kernel, lp.LoopKernel):
+        kernel = lp.make_program(kernel)
+    if not isinstance(kernel, lp.TranslationUnit):
+        raise KernelError(
+            f"Expected a kernel from pf.make_kernel or loopy.make_kernel, not a "
+            f"{type(kernel).__name__}."
+        )
+    names = [n for n, c in kernel.callables_table.items() if isinstance(c, lp.CallableKernel)]
+    entries = sorted(kernel.entrypoints) or names
+    if len(entries) != 1:
+        raise KernelError(
+            f"The translation unit has the kernels {', '.join(entries)}. Pick one with "
+            "`.with_entrypoints(name)`."
+        )
+    unit = kernel.with_entrypoints(entries[0])
+    for name in names:
+        if name != entries[0] and name in unit.callables_table:
+            unit = lp.inline_callable_kernel(unit, name)
+    return unit
+
+
+def adopt(unit: Any, loop_order: list[str]) -> Kernel:
+    """A kernel from a unit whose instruction list is in order already."""
+    entry = unit.default_entrypoint
+    used = {n for i in entry.instructions for s in scopes_of(i, entry.substitutions) for n in s}
+    entry = entry.copy(
+        args=[a if isinstance(a, lp.ValueArg) else as_plain_array(a) for a in entry.args],
+        temporary_variables={n: as_plain_array(t) for n, t in entry.temporary_variables.items()},
+        loop_priority=frozenset(),
+        linearization=None,
+        state=lp.KernelState.INITIAL,
+    )
+    order = tuple(iname for iname in loop_order if iname in used)
+    return with_inferred_shapes(Kernel(unit.with_kernel(entry), order))
+
+
+def _skeleton(entry: Any) -> Any:
+    """The kernel with the same accesses and reductions, but all in integers.
+
+    Loopy orders only kernels whose types and functions it knows, and neither changes the order.
+    """
+
+    def plain(expr: Expr) -> Expr:
+        return rewrite(expr, simplest)
+
+    def simplest(node: Expr) -> Expr | None:
+        if isinstance(node, p.Call | p.Quotient | p.Power | p.Lookup | TypeCast):
+            return p.Sum((0, *map(plain, operands(node))))
+        if isinstance(node, p.Variable) and node.name not in known:
+            return 1
+        if isinstance(node, Reduction) and isinstance(node.expr, p.Call):
+            return node
+        return 1 if is_constant(node) and not is_integer(node) else None
+
+    def as_integer(variable: Any) -> Any:
+        if getattr(variable, "initializer", None) is not None:
+            variable = variable.copy(initializer=None, read_only=False)
+        return variable.copy(dtype=lp.to_loopy_type(np.int32, for_atomic=_is_atomic(variable)))
+
+    known = entry.all_variable_names()
+    return entry.copy(
+        instructions=[
+            map_expressions(insn, lambda expr: plain(expand_rules(expr, entry.substitutions)))
+            for insn in entry.instructions
+        ],
+        substitutions={},
+        args=[as_integer(arg) for arg in entry.args],
+        temporary_variables={n: as_integer(t) for n, t in entry.temporary_variables.items()},
+    )
+
+
+def _is_atomic(variable: Any) -> bool:
+    return isinstance(variable.dtype, lp.types.AtomicType)
+
+
+def _loopy_order(unit: Any) -> tuple[list[Instruction], list[str]]:
+    entry = unit.default_entrypoint
+    items = entry.linearization
+    if items is None:
+        with lp.CacheMode(False), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            ready = lp.preprocess_program(lp.make_program(_skeleton(entry)))
+            linear = lp.get_one_linearized_kernel(ready.default_entrypoint, ready.callables_table)
+        items = linear.linearization
+
+    fresh_id = entry.get_instruction_id_generator()
+    instructions: list[Instruction] = []
+    open_loops: list[str] = []
+    pairs: set[tuple[str, str]] = set()
+    entered: list[str] = []
+    for position, item in enumerate(items):
+        if isinstance(item, schedule.EnterLoop):
+            open_loops.append(item.iname)
+            entered.append(item.iname)
+            pairs.update(pairwise(iname for iname in open_loops if iname in entry.inames))
+        elif isinstance(item, schedule.LeaveLoop):
+            open_loops.pop()
+        elif isinstance(item, schedule.RunInstruction) and item.insn_id in entry.id_to_insn:
+            instructions.append(entry.id_to_insn[item.insn_id])
+        elif isinstance(item, schedule.Barrier):
+            # A barrier ends the parallel loops that it spans, whatever inames it was written in.
+            loops = set(open_loops)
+            if item.synchronization_kind == "local":
+                ids = (getattr(later, "insn_id", None) for later in items[position:])
+                following = next((entry.id_to_insn[i] for i in ids if i in entry.id_to_insn), None)
+                around = following.within_inames if following else ()
+                loops.update(i for i in around if tags.is_group(tags.tag_name(entry, i)))
+            barrier = lp.BarrierInstruction(
+                item.originating_insn_id or fresh_id("barrier"),
+                within_inames=frozenset(loops) & entry.all_inames(),
+                synchronization_kind=item.synchronization_kind,
+                mem_kind=item.mem_kind,
+            )
+            instructions.append(barrier)
+    placed = {insn.id for insn in instructions}
+    for insn in entry.instructions:
+        if isinstance(insn, lp.MultiAssignmentBase) and insn.id not in placed:
+            raise KernelError(f"Loopy's order for this kernel leaves out `{insn}`.")
+
+    hardware = [iname for iname in entry.inames if tags.is_hardware(tags.tag_name(entry, iname))]
+    hardware.sort(key=lambda iname: (str(tags.tag_name(entry, iname))[0], iname))
+    order = list(dict.fromkeys([*hardware, *entered, *sorted(entry.inames)]))
+    forced = forced_nesting(entry.copy(instructions=instructions))
+    pairs.update(pair for pair in forced if not set(pair) <= set(entered))
+    return instructions, nested([iname for iname in order if iname in entry.inames], pairs)

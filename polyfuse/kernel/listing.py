@@ -1,0 +1,91 @@
+"""A kernel's loop nest as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import pymbolic.primitives as p
+from loopy.symbolic import StringifyMapper
+from pymbolic.mapper.stringifier import PREC_NONE, PREC_PRODUCT, PREC_SUM
+
+from polyfuse.kernel import regions
+from polyfuse.kernel.expressions import Expr, add, conjunction, is_constant
+from polyfuse.kernel.nest import Loop, Nest, Node
+from polyfuse.kernel.regions import Region
+from polyfuse.kernel.statements import Statement
+
+
+def signed_term(term: Expr) -> tuple[bool, Expr]:
+    """Whether a term of a sum is better subtracted, and what to add or subtract."""
+    if is_constant(term) and isinstance(term, int | float) and term < 0:
+        return True, -term
+    if isinstance(term, p.Product) and type(term.children[0]) is int and term.children[0] < 0:
+        weight, *rest = term.children
+        factors = rest if weight == -1 else [-weight, *rest]
+        return True, factors[0] if len(factors) == 1 else p.Product(tuple(factors))
+    return False, term
+
+
+class _Printer(StringifyMapper):
+    def map_sum(self, expr: Expr, enclosing: int) -> str:
+        text = self.rec(expr.children[0], PREC_SUM)
+        for subtracted, term in map(signed_term, expr.children[1:]):
+            text += f" {'-' if subtracted else '+'} {self.rec(term, PREC_PRODUCT)}"
+        return self.parenthesize_if_needed(text, enclosing, PREC_SUM)
+
+    def map_product(self, expr: Expr, enclosing: int) -> str:
+        subtracted, rest = signed_term(expr)
+        if not subtracted:
+            return super().map_product(expr, enclosing)
+        return self.parenthesize_if_needed(f"-{self.rec(rest, PREC_PRODUCT)}", enclosing, PREC_SUM)
+
+    def map_type_cast(self, expr: Any, enclosing: int) -> str:
+        return f"{expr.type.numpy_dtype.name}({self.rec(expr.child, PREC_NONE)})"
+
+
+def show(expr: Expr) -> str:
+    return _Printer()(expr, PREC_NONE)
+
+
+def loop_reach(nest: Nest, loop: Loop, known: Sequence[str]) -> Region:
+    """Where some statement of the loop runs, in terms of its iname and the `known` names."""
+    wanted = nest.sizes.union(known, [loop.iname])
+    distinct = {id(statement.region): statement.region for statement in loop.statements}
+    return regions.unite(regions.only(region, wanted) for region in distinct.values())
+
+
+def format_nest(nest: Nest) -> str:
+    return "\n".join(_lines(nest, nest.body, [], nest.assumptions))
+
+
+def _lines(nest: Nest, nodes: Sequence[Node], known: list[str], context: Region) -> Iterator[str]:
+    for node in nodes:
+        if isinstance(node, Statement):
+            yield _statement(node, context)
+            known = [*known, node.writes] if node.writes else known
+            continue
+        reach = loop_reach(nest, node, known).gist(context)
+        low, high = (regions.outer_bound(reach, node.iname, upper=up) for up in (False, True))
+        inside = context
+        if low is None or high is None:
+            span = "..."
+        else:
+            stops = [add(part, 1) for part in (high.children if type(high) is p.Min else [high])]
+            stop = stops[0] if len(stops) == 1 else p.Min(tuple(stops))
+            span = show(stop) if low == 0 else f"{show(low)}, {show(stop)}"
+            inside = context.intersect(regions.between(low, p.Variable(node.iname), stop))
+        tag = nest.tags[node.iname]
+        yield f"for {node.iname} in range({span}):" + (f"  # {tag}" if tag else "")
+        for line in _lines(nest, node.body, [*known, node.iname], inside.coalesce()):
+            yield f"    {line}"
+
+
+def _statement(statement: Statement, context: Region) -> str:
+    if statement.barrier:
+        return f"... {statement.barrier[0]}barrier"
+    text = f"{show(statement.target)} = {show(statement.value)}"
+    conditions = list(statement.guards)
+    if not context.is_subset(statement.region):
+        conditions.insert(0, regions.to_condition(statement.region.gist(context)))
+    return f"if {show(conjunction(conditions))}: {text}" if conditions else text

@@ -1,0 +1,75 @@
+"""Expansion of loopy's substitution rules (`f(x) := ...`)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import pymbolic.primitives as p
+from loopy.symbolic import Reduction
+
+from polyfuse.errors import KernelError
+from polyfuse.kernel import limits
+from polyfuse.kernel.expressions import Expr, free_names, name_of, rewrite, substitute, walk
+
+
+def invoked_rule(expr: Expr, rules: Collection[str]) -> str | None:
+    """The rule that `expr` invokes at its top, if any."""
+    name = name_of(expr) if isinstance(expr, p.Call | p.Variable) else None
+    return name if name in rules else None
+
+
+def expand_rules(
+    expr: Expr, rules: Mapping[str, Any], wanted: Callable[[str], bool] = lambda name: True
+) -> Expr:
+    """Replace each invocation of a wanted rule by the rule's body."""
+    if not rules:
+        return expr
+    expansions = 0
+
+    def expand(node: Expr, active: tuple[str, ...]) -> Expr | None:
+        nonlocal expansions
+        name = invoked_rule(node, rules)
+        if name is None or not wanted(name):
+            return None
+        if name in active:
+            raise KernelError(f"The substitution rule {name!r} invokes itself.")
+        expansions += 1
+        limits.require_within(
+            expansions,
+            limits.MAX_EXPRESSION_NODES,
+            "The number of rule invocations in one statement",
+            "Store some rules' values in temporaries.",
+        )
+        rule, arguments = rules[name], getattr(node, "parameters", ())
+        if len(arguments) != len(rule.arguments):
+            raise KernelError(
+                f"The rule {name!r} takes {len(rule.arguments)} arguments, "
+                f"but `{node}` gives {len(arguments)}."
+            )
+        body = rewrite(rule.expression, lambda inner: expand(inner, (*active, name)))
+        values = [rewrite(value, lambda inner: expand(inner, active)) for value in arguments]
+        captured = free_names(tuple(values)) & reduction_inames(body)
+        if captured:
+            raise KernelError(
+                f"`{node}` passes {min(captured)!r} to a rule that reduces over a loop of that "
+                "name. Give the rule's reduction an iname of its own."
+            )
+        return substitute(body, dict(zip(rule.arguments, values)))
+
+    return rewrite(expr, lambda node: expand(node, ()))
+
+
+def reduction_inames(expr: Expr) -> set[str]:
+    return {iname for node in walk(expr) if isinstance(node, Reduction) for iname in node.inames}
+
+
+def rules_that_mention(rules: Mapping[str, Any], inames: Collection[str]) -> set[str]:
+    """The rules that depend on `inames` other than through their arguments."""
+    found = set()
+    for name, rule in rules.items():
+        body = expand_rules(rule.expression, rules)
+        mentioned = free_names(body).difference(rule.arguments) | reduction_inames(body)
+        if not mentioned.isdisjoint(inames):
+            found.add(name)
+    return found

@@ -1,0 +1,210 @@
+"""The record of the transforms that made a kernel, and its file format."""
+
+from __future__ import annotations
+
+import json
+import os
+import tempfile
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import islpy as isl
+import loopy as lp
+import numpy as np
+from loopy.match import MatchExpressionBase
+from pytools.tag import Tag
+
+from polyfuse.errors import PolyfuseError
+
+FORMAT = "polyfuse-steps"
+FORMAT_VERSION = 1
+EVIDENCE = ("proved", "tested", "asserted")
+"""From strongest to weakest."""
+
+
+class StepsError(PolyfuseError):
+    """Steps can't be saved, loaded or replayed."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """One call of a transform, and the evidence that it kept the result."""
+
+    transform: str
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    evidence: str = "proved"
+
+    @property
+    def call(self) -> str:
+        named = (f"{name}={_display(value)}" for name, value in self.kwargs.items())
+        return f"{self.transform}({', '.join([*map(_display, self.args), *named])})"
+
+    def __str__(self) -> str:
+        return f"{self.call}  # {self.evidence}"
+
+    def __hash__(self) -> int:
+        return hash(str(self))
+
+
+def _display(value: Any) -> str:
+    if isinstance(value, lp.AddressSpace):
+        return f"lp.AddressSpace.{value.name}"
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{_display(k)}: {_display(v)}" for k, v in value.items()) + "}"
+    if _is_dtype(value):
+        return f"np.{np.dtype(value).name}"
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
+
+
+def _is_dtype(value: Any) -> bool:
+    return isinstance(value, np.dtype) or (
+        isinstance(value, type) and issubclass(value, np.generic | int | float | complex)
+    )
+
+
+class Steps(tuple[Step, ...]):
+    """The steps that made a kernel, oldest first."""
+
+    def __getitem__(self, index: Any) -> Any:
+        item = super().__getitem__(index)
+        return Steps(item) if isinstance(index, slice) else item
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self))
+
+    def to_json(self) -> str:
+        records = []
+        for number, step in enumerate(self, 1):
+            try:
+                record = {
+                    "transform": step.transform,
+                    "args": [_encode(value) for value in step.args],
+                    "kwargs": {name: _encode(value) for name, value in step.kwargs.items()},
+                    "evidence": step.evidence,
+                }
+            except TypeError as error:
+                raise StepsError(f"Step {number}, {step.call}, can't be saved: {error}") from None
+            records.append(f"    {json.dumps(record, ensure_ascii=False)}")
+        header = f'{{\n  "format": "{FORMAT}",\n  "version": {FORMAT_VERSION},\n  "steps": [\n'
+        return header + ",\n".join(records) + "\n  ]\n}\n"
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the steps as JSON. An existing file is replaced whole or not at all."""
+        text, target = self.to_json(), Path(os.path.realpath(path))
+        try:
+            with tempfile.TemporaryDirectory(dir=target.parent, prefix=".polyfuse-") as folder:
+                draft = Path(folder, "steps.json")
+                draft.write_text(text, encoding="utf-8")
+                draft.replace(target)
+        except OSError as error:
+            raise StepsError(f"Can't write {path}: {error.strerror}.") from error
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> Steps:
+        """Read saved steps. The file holds data only: nothing that it names is run or imported."""
+        try:
+            # From bytes, json detects a byte-order mark and UTF-16 by itself.
+            document = json.loads(Path(path).read_bytes())
+            return Steps(_read_document(document))
+        except OSError as error:
+            raise StepsError(f"Can't read {path}: {error.strerror}.") from error
+        except json.JSONDecodeError as error:
+            raise StepsError(
+                f"{path} is not valid JSON: {error.msg} at line {error.lineno}, "
+                f"column {error.colno}."
+            ) from error
+        except (ValueError, RecursionError) as error:
+            raise StepsError(f"Can't load steps from {path}: {error}.") from error
+
+
+def _read_document(document: Any) -> Iterable[Step]:
+    if not isinstance(document, dict) or document.get("format") != FORMAT:
+        raise ValueError(f'it lacks "format": "{FORMAT}"')
+    version = document.get("version")
+    if type(version) is not int or version < 1:
+        raise ValueError(f"its version is {version!r}, which is not a positive integer")
+    if version > FORMAT_VERSION:
+        raise ValueError(
+            f"it has format version {version}, from a newer polyfuse, and this one reads up to "
+            f"version {FORMAT_VERSION}. Upgrade polyfuse"
+        )
+    if not isinstance(document.get("steps"), list):
+        raise ValueError('it lacks a list of "steps"')
+    for number, record in enumerate(document["steps"], 1):
+        fields = {"args": [], "kwargs": {}, "evidence": "proved"}
+        fields.update(record if isinstance(record, dict) else {})
+        for name, kind in (("transform", str), ("args", list), ("kwargs", dict)):
+            if not isinstance(fields.get(name), kind):
+                raise ValueError(f'step {number} needs "{name}" to be a {kind.__name__}')
+        if unknown := fields.keys() - {"transform", "args", "kwargs", "evidence"}:
+            raise ValueError(f"step {number} has the unknown field {min(unknown)!r}")
+        if fields["evidence"] not in EVIDENCE:
+            raise ValueError(f"step {number} has the unknown evidence {fields['evidence']!r}")
+        values: dict[str, Any] = fields
+        try:
+            args, kwargs = tuple(_decode(values["args"])), _decode(values["kwargs"])
+        except (TypeError, KeyError, ValueError, isl.Error) as error:
+            raise ValueError(f"step {number} has an argument that can't be read") from error
+        yield Step(values["transform"], args, kwargs, values["evidence"])
+
+
+def _encode(value: Any) -> Any:
+    """Plain JSON where that loses nothing, and otherwise an object with one `$kind` key."""
+    if isinstance(value, lp.AddressSpace):
+        return {"$address_space": value.name}
+    if isinstance(value, np.bool_ | np.integer | np.floating):
+        value = value.item()
+    if isinstance(value, float) and not np.isfinite(value):
+        return {"$float": repr(value)}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if value is lp.auto:
+        return {"$auto": True}
+    if isinstance(value, lp.NumpyType):
+        value = value.numpy_dtype
+    if _is_dtype(value):
+        return {"$dtype": np.dtype(value).name}
+    if isinstance(value, list | range):
+        return [_encode(item) for item in value]
+    if isinstance(value, tuple):
+        return {"$tuple": _encode(list(value))}
+    if isinstance(value, set | frozenset):
+        return {"$set": _encode(sorted(value, key=str))}
+    if isinstance(value, Mapping):
+        if all(isinstance(key, str) and not key.startswith("$") for key in value):
+            return {key: _encode(item) for key, item in value.items()}
+        return {"$items": [_encode(list(pair)) for pair in value.items()]}
+    if isinstance(value, isl.BasicMap | isl.Map):
+        return {"$map": str(value)}
+    if isinstance(value, isl.BasicSet):
+        return {"$constraints": str(value)}
+    if isinstance(value, MatchExpressionBase | Tag):
+        raise TypeError(f"give {value} as a string.")
+    raise TypeError(f"a {type(value).__name__} has no form in JSON.")
+
+
+def _decode(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_decode(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if not any(key.startswith("$") for key in value):
+        return {key: _decode(item) for key, item in value.items()}
+    ((kind, content),) = value.items()
+    return _DECODERS[kind](_decode(content))
+
+
+_DECODERS: dict[str, Any] = {
+    "$address_space": lambda name: lp.AddressSpace[name],
+    "$float": float,
+    "$auto": lambda _: lp.auto,
+    "$dtype": np.dtype,
+    "$tuple": tuple,
+    "$set": frozenset,
+    "$items": dict,
+    "$map": lambda text: isl.BasicMap(str(text)),
+    "$constraints": lambda text: isl.BasicSet(str(text)),
+}

@@ -1,0 +1,52 @@
+"""Loop tags, as the strings that users write."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from loopy.kernel import data
+
+
+def tag_name(kernel: Any, iname: str) -> str | None:
+    """How the loopy kernel implements `iname`: "g.0", "l.1", "vec", "unr", ... or None."""
+    for tag in kernel.iname_tags(iname):
+        if isinstance(tag, data.GroupInameTag):
+            return f"g.{tag.axis}"
+        if isinstance(tag, data.LocalInameTag):
+            return f"l.{tag.axis}"
+        if isinstance(tag, data.UnrollHintTag):
+            return "unr_hint" if tag.value is None else f"unr_hint.{tag.value}"
+        for kind, name in _NAMES:
+            if isinstance(tag, kind):
+                return name
+    return None
+
+
+_NAMES = (
+    (data.VectorizeTag, "vec"),
+    (data.UnrolledIlpTag, "ilp"),
+    (data.LoopedIlpTag, "ilp.seq"),
+    (data.UnrollTag, "unr"),
+    (data.AutoLocalInameTagBase, "l.auto"),
+)
+
+
+def is_group(tag: str | None) -> bool:
+    return tag is not None and tag.startswith("g.")
+
+
+def is_local(tag: str | None) -> bool:
+    return tag is not None and tag.startswith("l.")
+
+
+def is_hardware(tag: str | None) -> bool:
+    return is_group(tag) or is_local(tag)
+
+
+def is_ilp(tag: str | None) -> bool:
+    return tag in ("ilp", "ilp.seq")
+
+
+def is_parallel(tag: str | None) -> bool:
+    """Whether the iterations of such a loop may run at once."""
+    return is_hardware(tag) or is_ilp(tag) or tag == "vec"

@@ -1,0 +1,1 @@
+"""Devices, arguments, launches and the disk cache."""

@@ -1,0 +1,1 @@
+"""Rules that schedule a kernel for a target."""

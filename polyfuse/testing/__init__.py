@@ -1,0 +1,1 @@
+"""Comparing a kernel with its reference, and timing it."""

@@ -1,0 +1,1 @@
+"""Transforms: functions from kernel to kernel, each checked."""
