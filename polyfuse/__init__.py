@@ -1,5 +1,9 @@
 """Write the loops. polyfuse proves each transformation safe, and makes the result fast."""
 
+# It must come before loopy is imported.
+import polyfuse.foreign_caches  # noqa: F401
+
+# isort: split
 from polyfuse.errors import (
     ArgumentError,
     CacheMissError,

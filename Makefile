@@ -1,0 +1,41 @@
+# Each target does its own set-up: a virtual environment, and an OpenCL device if there is none.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+READY := $(VENV)/.ready
+
+.PHONY: help setup demo test lint format bench clean
+
+help:
+	@echo "make demo    schedule, check and time three kernels"
+	@echo "make test    run the tests"
+	@echo "make lint    run ruff and mypy"
+	@echo "make format  format the source"
+	@echo "make bench   run the benchmarks"
+	@echo "make clean   delete the virtual environment and build products"
+
+setup: $(READY)
+
+$(READY): setup.cfg pyproject.toml .ci/setup
+	PYTHON="$(PYTHON)" bash .ci/setup "$(VENV)"
+	touch $@
+
+demo: $(READY)
+	$(BIN)/polyfuse demo
+
+test: $(READY)
+	$(BIN)/pytest -n 2 --doctest-modules polyfuse tests $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: $(READY)
+	$(BIN)/ruff format .
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.run $(ARGS)
+
+clean:
+	rm -rf $(VENV) build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache

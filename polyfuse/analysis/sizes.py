@@ -1,0 +1,171 @@
+"""The values of a kernel's sizes, from the shapes of the arrays in a call."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pymbolic.primitives as p
+from pymbolic.mapper.evaluator import EvaluationMapper
+
+from polyfuse.errors import ArgumentError
+from polyfuse.kernel.expressions import Expr, free_names, linear_form
+from polyfuse.kernel.nest import Nest
+
+_UNBOUNDED = 1 << 64
+_FUNCTIONS: dict[str, Callable[..., Any]] = {"min": min, "max": max, "abs": abs}
+
+
+class _Evaluator(EvaluationMapper):
+    def map_constant(self, expr: Expr) -> Any:
+        # NumPy's integers would wrap around.
+        return expr.item() if isinstance(expr, np.generic) else expr
+
+    def map_call(self, expr: Expr) -> Any:
+        return _FUNCTIONS[expr.function.name](*map(self.rec, expr.parameters))
+
+
+def evaluate(expr: Expr, sizes: Mapping[str, int]) -> int:
+    """The value of an integer expression or a condition."""
+    if type(expr) is int:
+        return expr
+    return sizes[expr.name] if type(expr) is p.Variable else _Evaluator(sizes)(expr)
+
+
+def evaluate_shape(extents: Iterable[Expr], sizes: Mapping[str, int]) -> tuple[int, ...]:
+    """A negative extent, such as n - 1 at n = 0, is an empty axis."""
+    return tuple(max(evaluate(extent, sizes), 0) for extent in extents)
+
+
+def describe(sizes: Mapping[str, int], names: Iterable[str] | None = None) -> str:
+    return ", ".join(f"{name}={sizes[name]}" for name in sorted(sizes if names is None else names))
+
+
+def solve_sizes(
+    nest: Nest, shapes: Mapping[str, Sequence[int]], given_scalars: Mapping[str, Any]
+) -> dict[str, int]:
+    """The value of each of the nest's sizes. Scalars that are not sizes are ignored."""
+    extents = {name: nest.arrays[name].shape for name in shapes}
+    return solve(nest.sizes, extents, shapes, given_scalars)
+
+
+@dataclass(frozen=True)
+class _Axis:
+    array: str
+    extent: Expr
+    length: int
+    names: frozenset[str]
+
+
+def solve(
+    names: Collection[str],
+    extents: Mapping[str, Any],
+    shapes: Mapping[str, Sequence[int]],
+    given_scalars: Mapping[str, Any],
+) -> dict[str, int]:
+    """Values of `names` at which each array's `extents` are exactly its entry in `shapes`."""
+    sizes = {name: as_size(name, given_scalars[name]) for name in names if name in given_scalars}
+    origins = dict.fromkeys(sizes, "as given")
+    axes = [axis for array, shape in shapes.items() for axis in _axes(array, extents[array], shape)]
+    while found := _next_size(axes, sizes):
+        name, sizes[name], array = found
+        origins[name] = f"from {array!r}"
+
+    for axis in axes:
+        if axis.names <= sizes.keys() and max(evaluate(axis.extent, sizes), 0) != axis.length:
+            known = ", ".join(
+                f"{name}={sizes[name]} {origins[name]}" for name in sorted(axis.names)
+            )
+            raise ArgumentError(
+                f"{axis.array!r} has shape {tuple(shapes[axis.array])}, but the kernel needs "
+                f"{_spell(extents[axis.array])}{f', with {known}' if known else ''}."
+            )
+    if missing := sorted(set(names) - sizes.keys()):
+        raise ArgumentError(
+            f"The shapes of the arrays don't determine {' or '.join(map(repr, missing))}. "
+            f"Pass {', '.join(f'{name}=...' for name in missing)}."
+        )
+    return sizes
+
+
+def as_size(name: str, value: Any) -> int:
+    number = value[()] if isinstance(value, np.ndarray) else value
+    if not isinstance(number, int | np.integer | np.bool_):
+        raise ArgumentError(f"{name!r} must be an integer, not {value!r}.")
+    return int(number)
+
+
+def _spell(extents: Sequence[Expr]) -> str:
+    return f"({', '.join(map(str, extents))}{',' * (len(extents) == 1)})"
+
+
+def _axes(array: str, extents: Any, shape: Sequence[int]) -> list[_Axis]:
+    if not isinstance(extents, tuple):
+        return []
+    if len(extents) != len(shape):
+        raise ArgumentError(
+            f"{array!r} has shape {tuple(shape)}, but the kernel needs {len(extents)} "
+            f"{'axis' if len(extents) == 1 else 'axes'}: {_spell(extents)}."
+        )
+    return [
+        _Axis(array, extent, int(length), frozenset(free_names(extent)))
+        for extent, length in zip(extents, shape)
+        if extent is not None
+    ]
+
+
+def _next_size(axes: Sequence[_Axis], sizes: Mapping[str, int]) -> tuple[str, int, str] | None:
+    """A size that the known ones determine, its value, and the array that shows it."""
+    fitting: dict[str, tuple[int, int]] = {}
+    at_empty_axes = []
+    # Linear extents are the quickest to solve, and give the plainest errors.
+    for axis in sorted(axes, key=lambda axis: linear_form(axis.extent) is None):
+        unknown = axis.names - sizes.keys()
+        if len(unknown) != 1:
+            continue
+        (name,) = unknown
+        first, last = _solutions(axis, name, sizes)
+        low, high = fitting.get(name, (first, last))
+        low, high = fitting[name] = max(low, first), min(high, last)
+        if low >= high:
+            # If nothing fits, any value will do: the caller finds the axis that differs.
+            return name, low, axis.array
+        if axis.length == 0 and (last <= 0 or linear_form(axis.extent) is not None):
+            at_empty_axes.append((name, axis.array))
+    # An empty axis only bounds its size. Take the value at which the axis just becomes empty.
+    for name, array in at_empty_axes:
+        low, high = fitting[name]
+        return name, high if high < _UNBOUNDED else low, array
+    return None
+
+
+def _solutions(axis: _Axis, name: str, sizes: Mapping[str, int]) -> tuple[int, int]:
+    """The first and last value of `name` that give the axis its length."""
+    form = linear_form(axis.extent)
+    if form is not None and name in form:
+        weight = form[name]
+        rest = axis.length - evaluate(axis.extent, {**sizes, name: 0})
+        if axis.length:
+            return rest // weight, rest // weight
+        return (-_UNBOUNDED, rest // weight) if weight > 0 else (-(-rest // weight), _UNBOUNDED)
+
+    def length_at(value: int) -> int:
+        return max(evaluate(axis.extent, {**sizes, name: value}), 0)
+
+    # Extents are monotone in each size. One that isn't fails the caller's check, or is not solved.
+    sign = 1 if length_at(_UNBOUNDED) >= length_at(0) else -1
+    first = _first(lambda value: sign * length_at(value) >= sign * axis.length)
+    return first, _first(lambda value: sign * length_at(value) > sign * axis.length) - 1
+
+
+def _first(holds: Callable[[int], bool]) -> int:
+    """The least natural number at which a monotone condition holds."""
+    low, high = 0, 1
+    while high <= _UNBOUNDED and not holds(high):
+        low, high = high, 4 * high
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if holds(middle) else (middle + 1, high)
+    return low

@@ -1,0 +1,167 @@
+"""A kernel's arguments as it declares them, and the values that a caller may pass for them."""
+
+from __future__ import annotations
+
+from collections import namedtuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from operator import itemgetter
+from typing import Any
+
+import loopy as lp
+import numpy as np
+from pyopencl.array import Array as DeviceArray
+
+from polyfuse.analysis.sizes import evaluate
+from polyfuse.errors import ArgumentError, first_line, unknown_name
+from polyfuse.kernel.expressions import Expr, free_names
+from polyfuse.kernel.instructions import written_names
+from polyfuse.kernel.kernel import Kernel
+from polyfuse.kernel.nest import integer_arguments
+from polyfuse.runtime.layouts import dense_strides
+
+PYTHON_SCALARS: frozenset[Any] = frozenset([bool, int, float, complex])
+_KIND_RANKS = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
+_DLPACK_CPU = 1
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str
+    dtype: np.dtype[Any] | None
+    is_array: bool = False
+    shape: tuple[Expr, ...] = ()
+    strides: tuple[Expr, ...] | None = None
+    has_offset: bool = False
+    is_output: bool = False
+    is_input: bool = True
+
+    def strides_at(self, shape: Sequence[int], sizes: Mapping[str, int]) -> tuple[int, ...]:
+        if self.strides is None:
+            return dense_strides(shape)
+        return tuple(evaluate(stride, sizes) for stride in self.strides)
+
+
+class Parameters:
+    """A kernel's declarations. Reading them takes no analysis, so a warm start can afford it."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        entry = kernel.entry
+        written = set().union(*map(written_names, entry.instructions))
+        self.by_name = {arg.name: _describe(arg, arg.name in written) for arg in entry.args}
+        self.arrays = {name: arg for name, arg in self.by_name.items() if arg.is_array}
+        self.outputs = tuple(name for name, arg in self.arrays.items() if arg.is_output)
+        in_strides = free_names(tuple(arg.strides or () for arg in self.arrays.values()))
+        self.sizes = integer_arguments(entry) | in_strides
+        self.strides_only = in_strides - free_names(tuple(a.shape for a in self.arrays.values()))
+
+    def accept(self, name: str, value: Any) -> Any:
+        """The value as a NumPy array, a PyOpenCL array, or a Python or NumPy scalar."""
+        if name not in self.by_name:
+            raise ArgumentError(unknown_name("argument", name, self.by_name))
+        argument = self.by_name[name]
+        return _as_array(argument, value) if argument.is_array else _as_scalar(argument, value)
+
+    def type_of(self, name: str, value: Any) -> Any:
+        """The dtype of an accepted value, or the type of a Python scalar."""
+        declared = self.by_name[name].dtype
+        dtype = np.dtype(getattr(value, "dtype", type(value))).newbyteorder("=")
+        if dtype.kind not in _KIND_RANKS or dtype.itemsize > (16 if dtype.kind == "c" else 8):
+            raise ArgumentError(f"{name!r} has dtype {dtype}, which OpenCL lacks. Convert it.")
+        if declared is None:
+            return type(value) if type(value) in PYTHON_SCALARS else dtype
+        if name in self.arrays and dtype != declared:
+            raise ArgumentError(f"{name!r} has dtype {dtype}, but the kernel declares {declared}.")
+        _require_kind(name, dtype, declared)
+        return declared
+
+
+def _describe(arg: Any, is_output: bool) -> Argument:
+    dtype = getattr(arg.dtype, "numpy_dtype", None)
+    if isinstance(arg, lp.ValueArg):
+        return Argument(arg.name, dtype)
+    strides = None if arg.dim_tags is None else tuple(tag.stride for tag in arg.dim_tags)
+    is_input = arg.is_input is not False or not is_output
+    return Argument(arg.name, dtype, True, arg.shape, strides, arg.offset != 0, is_output, is_input)
+
+
+def _require_kind(name: str, dtype: np.dtype[Any], declared: np.dtype[Any]) -> None:
+    if _KIND_RANKS.get(dtype.kind, len(_KIND_RANKS)) > _KIND_RANKS.get(declared.kind, -1):
+        raise ArgumentError(f"{name!r} must be {declared}, but it is {dtype}.")
+
+
+def _as_scalar(argument: Argument, value: Any) -> Any:
+    if type(value) in PYTHON_SCALARS or isinstance(value, np.number | np.bool_):
+        return value
+    for kind in PYTHON_SCALARS:
+        if isinstance(value, kind):
+            return kind(value)
+    if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+        value = _from_dlpack(argument.name, value)
+    if isinstance(value, DeviceArray) and value.shape == ():
+        value = value.get()
+    if isinstance(value, np.ndarray) and value.shape == () and value.dtype.kind in _KIND_RANKS:
+        return value[()]
+    shape = getattr(value, "shape", ())
+    given = f"an array of shape {shape}" if shape else repr(value)[:60]
+    raise ArgumentError(f"{argument.name!r} must be a number, not {given}.")
+
+
+def _as_array(argument: Argument, value: Any) -> Any:
+    name = argument.name
+    if isinstance(value, DeviceArray):
+        return value
+    if isinstance(value, np.ndarray):
+        if hasattr(value, "mask"):
+            raise ArgumentError(f"{name!r} is a masked array. Pass {name}.filled(...).")
+        return np.asarray(value)
+    if hasattr(value, "__dlpack__"):
+        return _from_dlpack(name, value)
+    if argument.is_output:
+        raise ArgumentError(
+            f"{name!r} is written in place, so it must be an array, not a {type(value).__name__}."
+        )
+    try:
+        array = np.asarray(value)
+        has_own_dtype = hasattr(value, "dtype")
+        if argument.dtype is None or has_own_dtype:
+            return array
+        if array.size:
+            _require_kind(name, array.dtype, argument.dtype)
+        return np.asarray(value, argument.dtype)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise ArgumentError(f"Can't make an array of {name!r}: {first_line(error)}") from error
+
+
+def _from_dlpack(name: str, tensor: Any) -> Any:
+    try:
+        if tensor.__dlpack_device__()[0] != _DLPACK_CPU:
+            raise ArgumentError(f"{name!r} is not in host memory. Move it to the CPU.")
+        # PyTorch negates some views lazily, and would export the memory without the sign.
+        if getattr(tensor, "is_neg", bool)():
+            raise ArgumentError(f"{name!r} is a negated view. Pass {name}.resolve_neg().")
+        return np.from_dlpack(tensor)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise ArgumentError(f"Can't use the tensor {name!r}: {first_line(error)}") from error
+
+
+def named_outputs(names: tuple[str, ...], values: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple.__new__(_outputs_type(names), values)
+
+
+@lru_cache(maxsize=256)
+def _outputs_type(names: tuple[str, ...]) -> Any:
+    """A named tuple type. `namedtuple` alone refuses keywords and leading underscores."""
+
+    def spell(outputs: Any) -> str:
+        return f"Outputs({', '.join(f'{n}={value!r}' for n, value in zip(names, outputs))})"
+
+    members = {
+        **{name: property(itemgetter(position)) for position, name in enumerate(names)},
+        "__slots__": (),
+        "_fields": names,
+        "__repr__": spell,
+        "__reduce__": lambda outputs: (named_outputs, (names, tuple(outputs))),
+    }
+    return type("Outputs", (namedtuple("Outputs", names, rename=True),), members)

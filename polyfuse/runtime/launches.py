@@ -1,0 +1,201 @@
+"""A variant's launches at given sizes: their grids, their arguments, and enqueueing them."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from polyfuse.analysis.sizes import evaluate, evaluate_shape
+from polyfuse.codegen.interface import HostLoop, Launch, Parameter
+from polyfuse.errors import ArgumentError, DeviceError
+from polyfuse.runtime.devices import Device
+from polyfuse.runtime.layouts import Placement
+from polyfuse.runtime.variants import Variant
+
+STATUS = "<status>"
+"""The name of the status buffer among a call's buffers."""
+# Waking another core costs about as much as this many statement instances.
+_WORK_PER_GROUP = 1 << 15
+# Several groups per core even out cores that are slowed by other work.
+_GROUPS_PER_CORE = 16
+
+
+def require_allocation(device: Device, name: str, size: int) -> None:
+    if size > device.max_allocation:
+        raise DeviceError(
+            f"{name!r} needs {size:,} bytes, but the largest buffer on {device.name!r} is "
+            f"{device.max_allocation:,}. Call the kernel on slices."
+        )
+
+
+def require_fit(name: str, value: int, dtype: np.dtype[Any]) -> None:
+    if dtype.kind in "iu" and not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
+        raise ArgumentError(f"{name}={value} does not fit in {dtype}, the type it is used as.")
+
+
+def pack(name: str, value: Any, dtype: np.dtype[Any]) -> bytes:
+    """A scalar's bytes."""
+    if dtype.kind in "iu":
+        value = int(value)
+        require_fit(name, value, dtype)
+    try:
+        with np.errstate(over="ignore"):
+            return dtype.type(value).tobytes()
+    except OverflowError as error:
+        raise ArgumentError(f"{name!r} is too large for {dtype}.") from error
+
+
+def _packer(name: str, dtype: np.dtype[Any]) -> Callable[[Any], bytes]:
+    """`pack` for one argument, but ten times as fast for ordinary values."""
+    if dtype.kind not in "iuf":
+        return lambda value: pack(name, value, dtype)
+    quickly = struct.Struct(dtype.char).pack
+
+    def packer(value: Any) -> bytes:
+        try:
+            return quickly(value)
+        except (struct.error, OverflowError, TypeError):
+            return pack(name, value, dtype)
+
+    return packer
+
+
+class _Step:
+    """One launch, with every argument that the sizes determine already packed."""
+
+    def __init__(self, launcher: Launcher, launch: Launch, values: Mapping[str, int]) -> None:
+        self.function = launcher.variant.program.functions[launch.function]
+        groups = evaluate_shape(launch.groups, values)
+        self.group_size = evaluate_shape(launch.group_size, values)
+        self.is_empty = 0 in groups or 0 in self.group_size
+        if launch.persistent:
+            wanted = max(evaluate(launch.work, values) // _WORK_PER_GROUP, 1)
+            self.grid: tuple[int, ...] = (min(wanted, math.prod(groups), launcher.max_groups),)
+            self.group_size = (1,)
+        else:
+            axes = max(len(groups), len(self.group_size), 1)
+            self.group_size += (1,) * (axes - len(self.group_size))
+            counts = groups + (1,) * (axes - len(groups))
+            self.grid = tuple(count * size for count, size in zip(counts, self.group_size))
+            _require_group_size(launcher.device, self.group_size)
+
+        self.buffers: list[tuple[int, str]] = []
+        self.scalars: list[tuple[int, str, Callable[[Any], bytes]]] = []
+        self.packed: tuple[Any, ...] = ()
+        for position, parameter in enumerate(launch.parameters):
+            name, dtype = parameter.name, parameter.dtype
+            if dtype is None:
+                self.buffers.append((position, STATUS if parameter.kind == "status" else name))
+            elif parameter.kind == "scalar" and name not in values:
+                self.scalars.append((position, name, _packer(name, dtype)))
+            else:
+                value = _fixed_value(parameter, values, groups, launcher.placements)
+                self.packed += (position, pack(name or parameter.kind, value, dtype))
+
+
+def _fixed_value(
+    parameter: Parameter,
+    values: Mapping[str, int],
+    groups: Sequence[int],
+    placements: Mapping[str, Placement],
+) -> int:
+    if parameter.kind == "scalar":
+        return values[parameter.name]
+    if parameter.kind == "groups":
+        return groups[parameter.axis]
+    placement = placements[parameter.name]
+    return placement.offset if parameter.kind == "offset" else placement.strides[parameter.axis]
+
+
+def _require_group_size(device: Device, group_size: Sequence[int]) -> None:
+    if math.prod(group_size) > device.target.max_group_size:
+        raise DeviceError(
+            f"The kernel needs groups of {' x '.join(map(str, group_size))} work-items, but "
+            f"{device.name!r} allows {device.target.max_group_size}. Split the loops tagged l.N."
+        )
+
+
+class Launcher:
+    """Enqueues a variant's launches, for given sizes and placements of the arrays."""
+
+    def __init__(
+        self,
+        variant: Variant,
+        device: Device,
+        sizes: Mapping[str, int],
+        placements: Mapping[str, Placement],
+    ) -> None:
+        self.variant, self.device, self.placements = variant, device, placements
+        self.max_groups = device.target.cores * _GROUPS_PER_CORE
+        self._sizes, generated = sizes, variant.generated
+        self.checks = generated.checks
+        self._narrowed = [item for item in generated.narrowed.items() if item[0] not in sizes]
+        # A host loop may be long, so its steps are made as it runs.
+        is_flat = all(isinstance(item, Launch) for item in generated.schedule)
+        self._fixed_steps = list(self._steps(generated.schedule, sizes)) if is_flat else None
+        started = self.max_groups
+        if self._fixed_steps is not None:
+            started = min(max((step.grid[0] for step in self._fixed_steps), default=1), started)
+        self.scratch: list[tuple[str, int]] = []
+        """Each temporary's name and size in bytes."""
+        for scratch in generated.scratch:
+            elements = max(evaluate(scratch.elements, sizes), 1)
+            size = elements * scratch.dtype.itemsize * (started if scratch.per_started_group else 1)
+            require_allocation(device, scratch.name, size)
+            self.scratch.append((scratch.name, size))
+
+    def _steps(
+        self, schedule: Sequence[Launch | HostLoop], values: Mapping[str, int]
+    ) -> Iterator[_Step]:
+        for item in schedule:
+            if isinstance(item, HostLoop):
+                for index in range(evaluate(item.first, values), evaluate(item.last, values) + 1):
+                    yield from self._steps(item.body, {**values, item.iname: index})
+            elif not (step := _Step(self, item, values)).is_empty:
+                yield step
+
+    def enqueue(
+        self, buffers: Mapping[str, Any], arguments: Mapping[str, Any], wait_for: list[Any]
+    ) -> list[Any]:
+        """Start the launches after the events `wait_for`, and return the events that end them."""
+        for name, dtype in self._narrowed:
+            require_fit(name, arguments[name], dtype)
+        steps: Any = self._fixed_steps
+        if steps is None:
+            self._check_scalars(self.variant.generated.schedule, arguments)
+            steps = self._steps(self.variant.generated.schedule, self._sizes)
+        elif len(steps) > 1:
+            self._check_scalars(self.variant.generated.schedule, arguments)
+        queue, lock = self.device.queue, self.variant.program.lock
+        for step in steps:
+            function, packed = step.function, step.packed
+            for position, name, packer in step.scalars:
+                packed += (position, packer(arguments[name]))
+            with lock:
+                for position, name in step.buffers:
+                    function.set_arg(position, buffers[name])
+                # The public set_arg finds out that a value is no buffer by a C++ exception: 12 us.
+                function._set_arg_buf_multi(packed)
+                event = cl.enqueue_nd_range_kernel(
+                    queue, function, step.grid, step.group_size, None, wait_for
+                )
+            wait_for = [event]
+        return wait_for
+
+    def _check_scalars(
+        self, schedule: Sequence[Launch | HostLoop], arguments: Mapping[str, Any]
+    ) -> None:
+        """Refuse a scalar that a late launch can't take before an early one writes anything."""
+        for item in schedule:
+            if isinstance(item, HostLoop):
+                self._check_scalars(item.body, arguments)
+                continue
+            for parameter in item.parameters:
+                name, dtype = parameter.name, parameter.dtype
+                if parameter.kind == "scalar" and name in arguments and dtype is not None:
+                    pack(name, arguments[name], dtype)

@@ -1,0 +1,59 @@
+"""What a call must satisfy before it may run, in a form that needs no isl to check."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from polyfuse.analysis import dataflow
+from polyfuse.analysis.bounds import out_of_bounds
+from polyfuse.analysis.sizes import describe, evaluate
+from polyfuse.errors import ArgumentError
+from polyfuse.kernel import regions
+from polyfuse.kernel.expressions import Expr, free_names
+from polyfuse.kernel.nest import Nest
+from polyfuse.runtime.arguments import Parameters
+
+
+@dataclass(frozen=True)
+class Requirements:
+    assumptions: tuple[Expr, ...]
+    out_of_bounds: tuple[tuple[str, Expr], ...]
+    """Messages, each with the condition on the sizes under which it applies."""
+    updated: frozenset[str]
+    """The outputs whose values before the call matter."""
+    zeroed: frozenset[str]
+    """The outputs that start as zeros if the call allocates them."""
+
+    @staticmethod
+    def of(nest: Nest, parameters: Parameters) -> Requirements:
+        assumed = regions.to_condition(nest.assumptions)
+        is_conjunction = nest.assumptions.n_basic_set() == 1 and hasattr(assumed, "children")
+        read = {name for name in nest.outputs if dataflow.reads_initial_value(nest, name)}
+        partial = {name for name in nest.outputs if not dataflow.writes_every_element(nest, name)}
+        return Requirements(
+            assumed.children if is_conjunction else (assumed,),
+            tuple((text, regions.to_condition(sizes)) for text, sizes in out_of_bounds(nest)),
+            frozenset(name for name in read if parameters.arrays[name].is_input),
+            frozenset(read | partial),
+        )
+
+    def check(self, supplied: Collection[str], sizes: Mapping[str, int]) -> None:
+        for name in sorted(self.updated.difference(supplied)):
+            raise ArgumentError(
+                f"The argument {name!r} is missing. The kernel reads it before writing it."
+            )
+        for assumption in self.assumptions:
+            if not evaluate(assumption, sizes):
+                values = describe(sizes, free_names(assumption))
+                raise ArgumentError(f"The kernel assumes {_spell(assumption)}, but {values}.")
+        for message, condition in self.out_of_bounds:
+            if evaluate(condition, sizes):
+                values = f" with {describe(sizes)}" if sizes else ""
+                raise ArgumentError(f"{message.rstrip('.')}{values}.")
+
+
+def _spell(condition: Expr) -> str:
+    """A condition as a user would write it: isl turns `n mod 4 = 0` into `n == 4*(n // 4)`."""
+    text = str(regions.to_region(condition))
+    return text[text.index(":") + 1 : text.rindex("}")].strip()

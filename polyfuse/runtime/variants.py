@@ -1,0 +1,171 @@
+"""A kernel compiled for one signature: generated and built, or read from the disk cache."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import loopy as lp
+import numpy as np
+import pyopencl as cl
+
+from polyfuse.analysis.races import require_race_free
+from polyfuse.codegen.generate import generate
+from polyfuse.codegen.interface import Generated, Signature, Target
+from polyfuse.errors import first_line, warn
+from polyfuse.kernel.kernel import Kernel
+from polyfuse.kernel.steps import Steps
+from polyfuse.runtime import cache
+from polyfuse.runtime.arguments import Parameters
+from polyfuse.runtime.devices import Device
+from polyfuse.runtime.programs import BUILD_SETTINGS, Program, build_program, load_program
+from polyfuse.runtime.requirements import Requirements
+
+Scheduler: TypeAlias = Callable[[Kernel, Signature, Target], Kernel]
+
+# One for the process: isl's context and the switches of loopy and PyOpenCL are global.
+_building = threading.RLock()
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """What the disk cache holds."""
+
+    requirements: Requirements
+    generated: Generated
+    scheduled: bytes
+    """The pickled kernel, without the caller's own steps. Unpickling takes isl, so it waits."""
+    binary: bytes | None = None
+
+
+class Variant:
+    """The code that runs a call."""
+
+    def __init__(self, key: str, entry: _Entry, program: Program, history: Steps) -> None:
+        self._key, self._entry, self._history = key, entry, history
+        self.generated, self.requirements = entry.generated, entry.requirements
+        self.program = program
+        self.is_saved = entry.binary is not None
+
+    @property
+    def source(self) -> str:
+        """The OpenCL source."""
+        return self.generated.source
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        """The kernel as it was scheduled."""
+        kernel = pickle.loads(self._entry.scheduled)
+        return kernel.with_history(Steps(self._history + kernel.steps), kernel.notes)
+
+    def save_binary(self) -> None:
+        """Call it after a launch: PoCL finishes its machine code then, for the group size."""
+        self.is_saved = True
+        if cache.is_enabled():
+            with _building:
+                cache.store(self._key, replace(self._entry, binary=self.program.binary()))
+
+
+class Variants:
+    """A kernel's variants, each made when a call first needs it."""
+
+    def __init__(self, kernel: Kernel, parameters: Parameters, schedule: Scheduler | None) -> None:
+        self._kernel, self._parameters, self._schedule = kernel, parameters, schedule
+        self._made: dict[Any, Variant] = {}
+        self._requirements: Requirements | None = None
+
+    def get(
+        self, signature: Signature, device: Device, check: Callable[[Requirements], None]
+    ) -> Variant:
+        """`check` comes first, so that a bad call is refused before anything is built."""
+        description = _describe(signature)
+        slot = (description, device.context, device.cl_device)
+        variant = self._made.get(slot)
+        if variant is not None:
+            check(variant.requirements)
+            return variant
+        with _building:
+            if slot in self._made:
+                check(self._made[slot].requirements)
+            else:
+                self._made[slot] = self._make(signature, description, device, check)
+                notes = self._made[slot].generated.notes
+                # The user can't act on notes about a schedule that they didn't write.
+                for note in () if self._schedule or signature.rehearsal else notes:
+                    warn(note)
+            return self._made[slot]
+
+    def _make(
+        self,
+        signature: Signature,
+        description: str,
+        device: Device,
+        check: Callable[[Requirements], None],
+    ) -> Variant:
+        kernel, schedule = self._kernel, self._schedule
+        key = cache.key_for(
+            kernel.fingerprint,
+            bool(kernel.steps),
+            description,
+            schedule and f"{schedule.__module__}.{schedule.__qualname__}",
+            device.identity,
+            repr(device.target),
+            tuple(os.environ.get(name) for name in BUILD_SETTINGS),
+        )
+        entry = cache.load(key)
+        if entry is not None:
+            self._requirements = entry.requirements
+        elif self._requirements is None:
+            self._requirements = Requirements.of(kernel.nest, self._parameters)
+        assert self._requirements is not None
+        check(self._requirements)
+
+        if entry is None:
+            cache.allow_miss(f"The kernel {kernel.name!r} for these arguments")
+            entry = self._generate(signature, device.target, self._requirements)
+            cache.store(key, entry)
+        options = tuple(entry.generated.build_options)
+        if entry.binary is not None:
+            try:
+                return Variant(
+                    key, entry, load_program(device, entry.binary, options), kernel.steps
+                )
+            except cl.Error as error:
+                warn(f"{device.name!r} refuses a cached binary ({first_line(error)}). Rebuilding.")
+                entry = replace(entry, binary=None)
+        program = build_program(device, entry.generated.source, options)
+        return Variant(key, entry, program, kernel.steps)
+
+    def _generate(self, signature: Signature, target: Target, needs: Requirements) -> _Entry:
+        kernel = self._kernel
+        scheduled, generated = schedule_and_generate(kernel, signature, target, self._schedule)
+        added = Steps(scheduled.steps[len(kernel.steps) :])
+        return _Entry(
+            needs, generated, pickle.dumps(scheduled.with_history(added, scheduled.notes))
+        )
+
+
+def schedule_and_generate(
+    kernel: Kernel, signature: Signature, target: Target, schedule: Scheduler | None = None
+) -> tuple[Kernel, Generated]:
+    with _building, lp.CacheMode(False):
+        # Transforms check their results, but nothing has checked the tags that a kernel came with.
+        if not kernel.steps:
+            require_race_free(kernel.nest)
+        if schedule is not None:
+            kernel = schedule(kernel, signature, target)
+        return kernel, generate(kernel, signature, target)
+
+
+def _describe(signature: Signature) -> str:
+    """A signature as text. Python's `float` equals NumPy's float64, but is another signature."""
+    dtypes = {
+        name: dtype.str if isinstance(dtype, np.dtype) else dtype.__name__
+        for name, dtype in sorted(signature.dtypes.items())
+    }
+    return repr(replace(signature, dtypes=dtypes, layouts=dict(sorted(signature.layouts.items()))))

@@ -1,0 +1,63 @@
+"""Keeps the tests away from the user's cache and its settings."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+REPOSITORY = Path(__file__).parent.parent
+CACHE_SETTINGS = [
+    "POLYFUSE_NO_CACHE",
+    "LOOPY_NO_CACHE",
+    "CG_NO_CACHE",
+    "POLYFUSE_ABORT_ON_CACHE_MISS",
+    "LOOPY_ABORT_ON_CACHE_MISS",
+    "POLYFUSE_CACHE_MAX_MB",
+]
+for setting in CACHE_SETTINGS:
+    os.environ.pop(setting, None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("POLYFUSE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def run_python():
+    """Runs a script in a new process with more environment variables, and returns the result."""
+
+    def run(script, *, check=True, **environment):
+        result = subprocess.run(
+            [sys.executable, "-c", textwrap.dedent(script)],
+            env={**os.environ, "PYTHONPATH": str(REPOSITORY)}
+            | {name: str(value) for name, value in environment.items()},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            timeout=600,
+        )
+        assert result.returncode == 0 or not check, result.stderr
+        return result
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def oclgrind(tmp_path_factory):
+    """The environment variables under which a new process runs its kernels on Oclgrind."""
+    libraries = sorted(Path("/usr/lib").glob("oclgrind/liboclgrind-rt-icd.so"))
+    if not libraries:
+        pytest.skip("Oclgrind is not installed")
+    vendors = tmp_path_factory.mktemp("vendors")
+    (vendors / "oclgrind.icd").write_text(f"{libraries[0]}\n")
+    return {
+        "OCL_ICD_VENDORS": str(vendors),
+        "POLYFUSE_DEVICE": "oclgrind",
+        "OCLGRIND_DATA_RACES": "1",
+    }
