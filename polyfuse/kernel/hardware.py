@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
+
+import pymbolic.primitives as p
 
 from polyfuse.errors import TransformError
 from polyfuse.kernel import regions, tags
-from polyfuse.kernel.expressions import Expr, add, subtract
+from polyfuse.kernel.expressions import Expr, add, is_integer, subtract
 from polyfuse.kernel.nest import Loop, Nest, Node
 from polyfuse.kernel.regions import Region
 from polyfuse.kernel.statements import Statement
@@ -36,6 +38,12 @@ def axes_of(nest: Nest, statement: Statement) -> dict[str, str]:
     return axes
 
 
+def axes_up_to_last(used: Collection[str]) -> list[str]:
+    """The `used` axes, with those before them that fill the gaps."""
+    kinds = (GROUP_AXES, LOCAL_AXES)
+    return [tag for kind in kinds for n, tag in enumerate(kind) if any(t in used for t in kind[n:])]
+
+
 def software_loops(nest: Nest, statement: Statement) -> tuple[str, ...]:
     return tuple(iname for iname in statement.loops if not tags.is_hardware(nest.tags[iname]))
 
@@ -59,6 +67,27 @@ def in_lockstep(nest: Nest, nodes: Iterable[Node]) -> tuple[Node, ...]:
 def whole_extent(nest: Nest, iname: str) -> Expr:
     """How many offsets a loop has over the whole run, in terms of the sizes."""
     return add(subtract(nest.bound(iname, upper=True), nest.bound(iname, upper=False)), 1)
+
+
+def copies_along(nest: Nest, name: str, axis: str) -> Expr:
+    """How many copies a temporary has along one of its private axes."""
+    inames = dict.fromkeys(nest.loop_on(user, axis) for user in nest.users[name])
+    extents = list(dict.fromkeys(whole_extent(nest, iname) for iname in inames if iname))
+    if all(map(is_integer, extents)):
+        return max(*extents, 1)
+    return extents[0] if len(extents) == 1 else p.Max(tuple(extents))
+
+
+def is_set_first(nest: Nest, name: str, users: Sequence[Statement]) -> bool:
+    """Whether `name` is a scalar that the first user sets wherever one of the others runs."""
+    first, path = users[0], nest.paths[users[0]]
+    if first.target != p.Variable(name) or first.guards or name in first.reads:
+        return False
+    return all(
+        nest.paths[user][: len(path)] == path
+        and (user.region is first.region or user.region.is_subset(first.region))
+        for user in users[1:]
+    )
 
 
 def reach(statements: Iterable[Statement], names: Collection[str]) -> Region:

@@ -1,14 +1,133 @@
-"""A kernel as an ordinary loopy kernel."""
+"""A kernel as an ordinary loopy kernel, which plain loopy can generate and run."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from polyfuse.kernel.instructions import with_dependencies
-from polyfuse.kernel.nest import Nest
+import loopy as lp
+import pymbolic.primitives as p
+from constantdict import constantdict
+from loopy.kernel.array import VectorArrayDimTag
+from loopy.symbolic import Reduction
+
+from polyfuse.kernel import limits, tags
+from polyfuse.kernel.barriers import with_barriers
+from polyfuse.kernel.crossings import Crossings
+from polyfuse.kernel.expressions import free_names, walk
+from polyfuse.kernel.hardware import axes_up_to_last, in_lockstep, software_loops
+from polyfuse.kernel.instructions import (
+    expressions_of,
+    map_expressions,
+    read_names,
+    with_dependencies,
+    written_names,
+)
+from polyfuse.kernel.launches import Relaunch, Stage, divide, stages_in
+from polyfuse.kernel.literals import data_type, with_typed_literals
+from polyfuse.kernel.nest import Nest, loops_in, statements_in
+from polyfuse.kernel.parallel_reductions import lower_parallel_reductions
+from polyfuse.kernel.spelled_out import Home, home_of, plain_tags, spell_out
 
 
 def export(nest: Nest, loop_order: Sequence[str]) -> Any:
-    priorities = frozenset(s.loops for s in nest.statements if len(s.loops) > 1)
-    return with_dependencies(nest.kernel, chained=True).copy(loop_priority=priorities)
+    """The kernel's own instructions where loopy can take them, and otherwise its statements."""
+    with limits.analysis_budget("Exporting the kernel"):
+        lowered = lower_parallel_reductions(nest)
+        crossings = Crossings(lowered)
+        parts = divide(in_lockstep(lowered, lowered.body), crossings)
+        stage_of = {s: stage for stage in stages_in(parts) for s in stage.statements}
+        homes = {name: home_of(crossings, name, stage_of) for name in lowered.temporaries}
+        if lowered is nest and _suits_loopy(crossings, parts, homes):
+            kernel = _as_written(nest, loop_order, homes)
+        else:
+            kernel = spell_out(crossings, parts, homes)
+        return _without_global_barrier_checks(with_dependencies(kernel, chained=True))
+
+
+def _suits_loopy(
+    crossings: Crossings, parts: Sequence[Stage | Relaunch], homes: Mapping[str, Home]
+) -> bool:
+    nest = crossings.nest
+    if not parts:
+        return True
+    stage = parts[0]
+    if len(parts) > 1 or not isinstance(stage, Stage) or any(home.axes for home in homes.values()):
+        return False
+    pieces = Counter(loop.iname for loop in loops_in(in_lockstep(nest, nest.body)))
+    axes = set(axes_up_to_last(stage.axes))
+    if any(count > 1 for count in pieces.values()) or not _has_plain_reductions(nest):
+        return False
+    if any(crossings.axes[statement].keys() != axes for statement in stage.statements):
+        return False
+    # Loopy places the barriers for local memory by itself, but none for global memory.
+    local = [name for name, home in homes.items() if home.space is lp.AddressSpace.LOCAL]
+    synchronized = with_barriers(stage.body, Crossings(nest, local), ())
+    return len(list(statements_in(synchronized))) == len(list(statements_in(stage.body)))
+
+
+def _has_plain_reductions(nest: Nest) -> bool:
+    """Whether each reduction has innermost sequential loops of its own, and always runs."""
+    entry, taken = nest.kernel, {i for insn in nest.kernel.instructions for i in insn.within_inames}
+    for insn in entry.instructions:
+        for node in walk(expressions_of(insn, entry.substitutions)):
+            if isinstance(node, p.If) and any(isinstance(n, Reduction) for n in walk(node)):
+                return False
+            for iname in node.inames if isinstance(node, Reduction) else ():
+                if iname in taken or tags.is_hardware(nest.tags[iname]):
+                    return False
+                taken.add(iname)
+    starts = {s.writes: software_loops(nest, s) for s in nest.statements if s.part == "start"}
+    return all(
+        software_loops(nest, s)[: len(starts[s.writes])] == starts[s.writes]
+        for s in nest.statements
+        if s.part == "update"
+    )
+
+
+def _as_written(nest: Nest, loop_order: Sequence[str], homes: Mapping[str, Home]) -> Any:
+    entry, rules = nest.kernel, nest.kernel.substitutions
+    has_vector_arrays = any(
+        isinstance(tag, VectorArrayDimTag) for a in nest.arrays.values() for tag in a.dim_tags or ()
+    )
+    inames = dict(entry.inames)
+    for iname in loop_order:
+        if not (has_vector_arrays and nest.tags[iname] == "vec"):
+            inames[iname] = inames[iname].copy(tags=plain_tags(nest, iname, keep_ilp=True))
+
+    def typed(insn: Any) -> Any:
+        dtype = data_type(nest, read_names(insn, rules))
+        return map_expressions(insn, partial(with_typed_literals, dtype=dtype))
+
+    def typed_rule(rule: Any) -> Any:
+        dtype = data_type(nest, free_names(rule.expression).difference(rule.arguments))
+        return replace(rule, expression=with_typed_literals(rule.expression, dtype))
+
+    nestings = (software_loops(nest, statement) for statement in nest.statements)
+    return entry.copy(
+        inames=constantdict(inames),
+        instructions=[typed(insn) for insn in entry.instructions],
+        substitutions=constantdict({name: typed_rule(rule) for name, rule in rules.items()}),
+        temporary_variables={
+            name: temporary.copy(address_space=homes[name].space)
+            for name, temporary in entry.temporary_variables.items()
+        },
+        loop_priority=frozenset(loops for loops in nestings if len(loops) > 1),
+    )
+
+
+def _without_global_barrier_checks(kernel: Any) -> Any:
+    """Every barrier for global memory is in place, but loopy's rougher test would ask for more."""
+    if not any(tags.is_hardware(tags.tag_name(kernel, iname)) for iname in kernel.inames):
+        return kernel
+    rules, instructions = kernel.substitutions, []
+    names = {i.id: read_names(i, rules) | written_names(i) for i in kernel.instructions}
+    written = set().union(*map(written_names, kernel.instructions))
+    for insn in kernel.instructions:
+        shared = names[insn.id] & written
+        others = {(other, "global") for other, used in names.items() if shared & used}
+        instructions.append(insn.copy(no_sync_with=insn.no_sync_with | others))
+    return kernel.copy(instructions=instructions)

@@ -1,0 +1,247 @@
+"""From a checked nest to launches: their grids, their barriers, and storage for temporaries."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import loopy as lp
+import pymbolic.primitives as p
+
+from polyfuse.codegen import recomputation
+from polyfuse.codegen.crossings import ExactCrossings
+from polyfuse.codegen.interface import Target
+from polyfuse.codegen.plan import Axis, Grid, Plan, Repeat, Storage
+from polyfuse.codegen.storage import Placer
+from polyfuse.errors import TransformError
+from polyfuse.kernel import limits, regions, tags
+from polyfuse.kernel.barriers import with_barriers
+from polyfuse.kernel.expressions import (
+    Expr,
+    add,
+    is_reference,
+    map_operands,
+    name_of,
+    substitute,
+)
+from polyfuse.kernel.hardware import axes_up_to_last, in_lockstep, reach, software_loops
+from polyfuse.kernel.launches import Relaunch, Stage, divide, stages_in
+from polyfuse.kernel.nest import Loop, Nest, Node, statements_in
+from polyfuse.kernel.parallel_reductions import lower_parallel_reductions, name_generator
+from polyfuse.kernel.regions import Region
+from polyfuse.kernel.statements import Statement
+from polyfuse.kernel.type_tags import TypedLike
+
+
+def plan(nest: Nest, target: Target, item_bytes: Callable[[str], int] | None = None) -> Plan:
+    """Plan a nest whose parallel loops are legal.
+
+    `item_bytes` gives the element size of the nest's variables. Without it, only declared types
+    count towards the limits on private and local memory.
+    """
+    with limits.analysis_budget("Planning the launches"):
+        return _Planner(nest, target, item_bytes).result()
+
+
+class _Planner:
+    def __init__(self, given: Nest, target: Target, item_bytes: Callable[[str], int] | None):
+        self._given, self._item_bytes = given, item_bytes
+        self._nest = nest = lower_parallel_reductions(given)
+        self._recomputed = recomputation.recomputed_scalars(nest)
+        self._crossings = ExactCrossings(nest, self._recomputed)
+        body = recomputation.without(in_lockstep(nest, nest.body), self._recomputed)
+        self._parts = divide(body, self._crossings)
+        stages = stages_in(self._parts)
+        placer = Placer(self._crossings, stages, self._recomputed, target, self._bytes_of)
+        self._placements = placer.place_all()
+        self._fresh = name_generator(nest)
+        self._tags = dict(nest.tags)
+        self._spare_names: dict[str, str] = {}
+        self._statements: list[Statement] = []
+
+    def _bytes_of(self, name: str) -> int | None:
+        array = self._nest.arrays.get(name)
+        if array is None:
+            return None
+        if array.dtype not in (None, lp.auto):
+            return array.dtype.itemsize
+        if self._item_bytes and name in self._given.arrays:
+            return self._item_bytes(name)
+        return next((self._bytes_of(tag.name) for tag in array.tags_of_type(TypedLike)), None)
+
+    def result(self) -> Plan:
+        schedule = self._schedule(self._parts, ())
+        storage = {name: placement.storage for name, placement in self._placements.items()}
+        temporaries = {
+            name: _with_storage(temporary, storage[name])
+            for name, temporary in self._nest.temporaries.items()
+            if name in storage
+        }
+        nest = replace(
+            self._nest, statements=tuple(self._statements), temporaries=temporaries, tags=self._tags
+        )
+        # Every copy of a temporary now has an index, or a variable, of its own.
+        vars(nest)["private_axes"] = dict.fromkeys(temporaries, ())
+        return Plan(nest, schedule, storage)
+
+    def _schedule(
+        self, parts: Iterable[Stage | Relaunch], host: tuple[str, ...]
+    ) -> tuple[Grid | Repeat, ...]:
+        return tuple(
+            self._grid(part) if isinstance(part, Stage) else self._repeat(part, host)
+            for part in parts
+        )
+
+    def _repeat(self, part: Relaunch, host: tuple[str, ...]) -> Repeat:
+        iname = part.loop.iname
+        inside = [statement for stage in stages_in(part.body) for statement in stage.statements]
+        values = reach(inside, self._nest.sizes.union(host, [iname]))
+        first, last = (regions.outer_bound(values, iname, upper=upper) for upper in (False, True))
+        if first is None or last is None:
+            raise TransformError(
+                f"Groups depend on each other inside loop {iname!r}, so the host must run it, but "
+                "its range depends on data. Use one group inside it, with tags l.0 or vec."
+            )
+        return Repeat(iname, first, last, self._schedule(part.body, (*host, iname)))
+
+    def _grid(self, stage: Stage) -> Grid:
+        names = self._axis_names(stage)
+        body: Sequence[Node] = stage.body
+        if any(map(tags.is_local, names)):
+            body = with_barriers(body, self._crossings, stage.host)
+        body = recomputation.restored(self._nest, body, self._recomputed, stage.host)
+        known: dict[object, Region] = {}
+        placed = {
+            statement: self._on_grid(statement, names, known)
+            for statement in statements_in(body)
+            if not statement.barrier
+        }
+        working = [placed[statement] for statement in stage.statements]
+        axes = tuple(self._axis(tag, name, working, stage.host) for tag, name in names.items())
+        body = self._assemble(body, placed, names, stage.host, in_loop=False)
+        self._statements += statements_in(body)
+        return Grid(axes, body)
+
+    def _axis_names(self, stage: Stage) -> dict[str, str]:
+        """A name for the id along each axis, up to the last one that is used of either kind."""
+        nest, names = self._nest, {}
+        for tag in axes_up_to_last(stage.axes):
+            inames = (self._crossings.axes[s].get(tag, "") for s in stage.statements)
+            own = (i for i in inames if i in self._given.tags and nest.bound(i, upper=False) == 0)
+            names[tag] = next(own, None) or self._spare_name(tag)
+        return names
+
+    def _spare_name(self, tag: str) -> str:
+        if tag not in self._spare_names:
+            name = self._fresh(("group" if tags.is_group(tag) else "item") + tag[2:])
+            self._spare_names[tag], self._tags[name] = name, tag
+        return self._spare_names[tag]
+
+    def _axis(self, tag: str, name: str, working: list[Statement], host: tuple[str, ...]) -> Axis:
+        ids = reach(working, self._nest.sizes.union(host, [name]))
+        # A constant group size lets the device compiler specialise, at the cost of idle items.
+        span = regions.constant_range(ids, name) if tags.is_local(tag) else None
+        if span is not None:
+            return Axis(tag, name, max(span.stop, 1))
+        return Axis(tag, name, add(regions.outer_bound(ids, name, upper=True), 1))
+
+    def _on_grid(
+        self, statement: Statement, names: Mapping[str, str], known: dict[object, Region]
+    ) -> Statement:
+        """The statement in terms of the ids, with the index of each temporary's copy explicit."""
+        nest, own = self._nest, self._crossings.axes[statement]
+        values = {
+            iname: add(p.Variable(names[tag]), nest.bound(iname, upper=False))
+            for tag, iname in own.items()
+        }
+        values = {iname: value for iname, value in values.items() if value != p.Variable(iname)}
+        everywhere = statement.writes in self._recomputed
+        lacking = () if everywhere else tuple(name for tag, name in names.items() if tag not in own)
+        key = (id(statement.region), statement.loops, lacking)
+        if key not in known:
+            at_zero = (regions.compare(p.Variable(name), "==", 0) for name in lacking)
+            known[key] = regions.intersect([regions.substitute(statement.region, values), *at_zero])
+        for name in nest.bound_variables(statement):
+            if self._placements[name].storage.shape:
+                raise TransformError(
+                    f"{name!r} bounds a loop, so it must be a scalar, but this schedule needs "
+                    "an array of its values. Keep it in the same loops as the loop that it bounds."
+                )
+
+        def offset(axis: str) -> Expr:
+            return (
+                p.Variable(names[axis]) if axis in names else substitute(nest.offset(axis), values)
+            )
+
+        def convert(expr: Expr) -> Expr:
+            if isinstance(expr, p.Variable) and expr.name in values:
+                return values[expr.name]
+            expr = map_operands(expr, convert)
+            if is_reference(expr) and (name := name_of(expr)) in self._placements:
+                return self._placements[name].reference(name, expr, offset)
+            return expr
+
+        return replace(
+            statement,
+            loops=software_loops(nest, statement),
+            region=known[key],
+            target=convert(statement.target),
+            value=convert(statement.value),
+            guards=convert(statement.guards),
+        )
+
+    def _assemble(
+        self,
+        nodes: Sequence[Node],
+        placed: Mapping[Statement, Statement],
+        names: Mapping[str, str],
+        loops: tuple[str, ...],
+        *,
+        in_loop: bool,
+    ) -> tuple[Node, ...]:
+        inside = [placed[statement] for statement in statements_in(nodes) if statement in placed]
+        has_items = any(map(tags.is_local, names))
+        region = None if in_loop else regions.EVERYWHERE
+        result: list[Node] = []
+        for node in nodes if inside else ():
+            if isinstance(node, Loop):
+                body = self._assemble(node.body, placed, names, (*loops, node.iname), in_loop=True)
+                result += [Loop(node.iname, body)] if body else []
+            elif not node.barrier:
+                result.append(placed[node])
+            elif has_items:
+                region = self._uniform_reach(inside, names, loops) if region is None else region
+                result.append(replace(node, loops=loops, region=region))
+        return tuple(result)
+
+    def _uniform_reach(
+        self, inside: Sequence[Statement], names: Mapping[str, str], loops: tuple[str, ...]
+    ) -> Region:
+        """The iterations of a loop in which some work-item of the group has work."""
+        nest = self._nest
+        bounds = {name for statement in inside for name in nest.bound_variables(statement)}
+        bounds.difference_update(statement.writes for statement in inside)
+        uniform = (name for name in bounds if not any(map(tags.is_local, nest.private_axes[name])))
+        groups = (name for tag, name in names.items() if tags.is_group(tag))
+        region = reach(inside, nest.sizes.union(loops, groups, uniform)).remove_divs().coalesce()
+        for iname in loops if bounds else ():
+            if any(regions.outer_bound(region, iname, upper=up) is None for up in (False, True)):
+                raise TransformError(
+                    f"Loop {iname!r} needs a barrier, but its range depends on data that differs "
+                    "among a group's work-items. Give it the same bounds for the whole group."
+                )
+        return region
+
+
+def _with_storage(temporary: Any, storage: Storage) -> Any:
+    if temporary.shape == storage.shape:
+        return temporary
+    return temporary.copy(
+        shape=storage.shape,
+        dim_tags=None,
+        dim_names=None,
+        order="C",
+        base_indices=(0,) * len(storage.shape),
+        storage_shape=None,
+    )

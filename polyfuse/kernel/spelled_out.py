@@ -1,0 +1,274 @@
+"""A loopy kernel made from a nest's statements, for schedules that loopy can't express itself."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import loopy as lp
+import pymbolic.primitives as p
+from constantdict import constantdict
+from loopy.kernel.data import Iname, InameImplementationTag, UnrollTag, parse_tag
+from loopy.symbolic import LinearSubscript
+from pytools import UniqueNameGenerator
+
+from polyfuse.errors import KernelError
+from polyfuse.kernel import regions, tags
+from polyfuse.kernel.barriers import with_barriers
+from polyfuse.kernel.crossings import Crossings
+from polyfuse.kernel.domains import DomainReader, build_domains
+from polyfuse.kernel.expressions import (
+    Expr,
+    add,
+    conjunction,
+    element,
+    indices,
+    is_integer,
+    is_reference,
+    map_operands,
+    name_of,
+    substitute,
+)
+from polyfuse.kernel.hardware import (
+    axes_up_to_last,
+    copies_along,
+    is_set_first,
+    reach,
+    software_loops,
+)
+from polyfuse.kernel.launches import Relaunch, Stage
+from polyfuse.kernel.literals import data_type, with_typed_literals
+from polyfuse.kernel.nest import Loop, Nest, Node
+from polyfuse.kernel.parallel_reductions import name_generator
+from polyfuse.kernel.shapes import with_shape
+from polyfuse.kernel.statements import Statement
+
+_MAX_UNROLLED = 64
+_MAX_ELEMENTS_ON_CHIP = 4096
+
+
+@dataclass(frozen=True)
+class Home:
+    """A temporary's address space, and the private axes that need an index there."""
+
+    space: Any
+    axes: tuple[str, ...] = ()
+
+
+def home_of(crossings: Crossings, name: str, stage_of: Mapping[Statement, Stage]) -> Home:
+    nest, temporary = crossings.nest, crossings.nest.temporaries[name]
+    users, private, declared = nest.users[name], nest.private_axes[name], temporary.address_space
+    if name not in nest.written:
+        return Home(declared)
+    is_fresh = is_set_first(nest, name, users)
+    stages = {stage_of[user] for user in users}
+    in_one_launch = len(stages) == 1 and (is_fresh or not stage_of[users[0]].host)
+    around = crossings.shared_loops(users[0], users[-1])
+
+    def needs_index(axis: str) -> bool:
+        if axis not in around:
+            return True
+        return not is_fresh and any(
+            nest.axis(i) not in private for i in around[: around.index(axis)]
+        )
+
+    def fits(axes: Sequence[str]) -> bool:
+        shape = [*(copies_along(nest, name, axis) for axis in axes), *temporary.shape]
+        is_asked_for = declared is not lp.auto
+        return all(map(is_integer, shape)) and (
+            is_asked_for or math.prod(shape) <= _MAX_ELEMENTS_ON_CHIP
+        )
+
+    loops = tuple(axis for axis in private if not tags.is_hardware(axis) and needs_index(axis))
+    items, groups = (tuple(filter(kind, private)) for kind in (tags.is_local, tags.is_group))
+    shared = {tag for user in users for tag in crossings.axes[user] if tag not in private}
+    if in_one_launch and declared is not lp.AddressSpace.GLOBAL:
+        if not shared and declared is not lp.AddressSpace.LOCAL:
+            if fits(loops):
+                return Home(lp.AddressSpace.PRIVATE, loops)
+        elif not any(map(tags.is_group, shared)) and fits(items + loops):
+            return Home(lp.AddressSpace.LOCAL, items + loops)
+    return Home(lp.AddressSpace.GLOBAL, groups + items + loops)
+
+
+def plain_tags(nest: Nest, iname: str, *, keep_ilp: bool = False) -> frozenset[Any]:
+    """The loop's tags, with what loopy can't generate replaced by unrolling or by nothing."""
+    tag, known = nest.tags[iname], nest.kernel.inames.get(iname)
+    given = frozenset() if known is None else known.tags
+    if tag not in ("vec", "ilp", "ilp.seq", "unr"):
+        return given
+    span = regions.constant_range(nest.values_of(iname), iname)
+    if span and (tag == "unr" or (keep_ilp and tag != "vec")):
+        return given
+    others = frozenset(tag for tag in given if not isinstance(tag, InameImplementationTag))
+    return others | {UnrollTag()} if span and len(span) <= _MAX_UNROLLED else others
+
+
+def spell_out(
+    crossings: Crossings, parts: Sequence[Stage | Relaunch], homes: Mapping[str, Home]
+) -> Any:
+    builder = _Builder(crossings, homes)
+    builder.add_parts(parts, {})
+    return builder.kernel()
+
+
+class _Builder:
+    """Gives every loop, and every launch's axis, an iname of its own."""
+
+    def __init__(self, crossings: Crossings, homes: Mapping[str, Home]) -> None:
+        self._crossings, self._nest, self._homes = crossings, crossings.nest, homes
+        self._fresh, self._fresh_id = name_generator(self._nest), UniqueNameGenerator()
+        self._inames: dict[str, frozenset[Any]] = {}
+        self._statements: list[Statement] = []
+
+    def _iname(self, wanted: str, iname_tags: frozenset[Any]) -> str:
+        is_free = wanted in self._nest.tags and wanted not in self._inames
+        name = wanted if is_free else self._fresh(wanted)
+        self._inames[name] = iname_tags
+        return name
+
+    def add_parts(self, parts: Iterable[Stage | Relaunch], host: Mapping[str, str]) -> None:
+        first = len(self._statements)
+        for number, part in enumerate(parts):
+            if number:
+                self._add_barrier("global", tuple(host.values()))
+            if isinstance(part, Relaunch):
+                inner = {**host, part.loop.iname: self._iname(part.loop.iname, frozenset())}
+                self.add_parts(part.body, inner)
+            else:
+                self._add_stage(part, host)
+        if host:
+            self._add_barrier("global", tuple(host.values()))
+        self._settle_barriers(first, tuple(host.values()))
+
+    def _add_stage(self, stage: Stage, host: Mapping[str, str]) -> None:
+        nest, ids = self._nest, {}
+        for tag in axes_up_to_last(stage.axes):
+            own = (self._crossings.axes[statement].get(tag) for statement in stage.statements)
+            from_zero = (iname for iname in own if iname and nest.bound(iname, upper=False) == 0)
+            ids[tag] = self._iname(next(from_zero, "axis"), frozenset([parse_tag(tag)]))
+        self._add_nodes(with_barriers(stage.body, self._crossings, stage.host), ids, host)
+
+    def _add_nodes(
+        self, nodes: Iterable[Node], ids: Mapping[str, str], names: Mapping[str, str]
+    ) -> None:
+        first = len(self._statements)
+        for node in nodes:
+            if isinstance(node, Loop):
+                name = self._iname(node.iname, plain_tags(self._nest, node.iname))
+                self._add_nodes(node.body, ids, {**names, node.iname: name})
+            elif not node.barrier:
+                self._statements.append(self._renamed(node, ids, names))
+            elif any(map(tags.is_local, ids)):
+                self._add_barrier("local", tuple(names.values()))
+        self._settle_barriers(first, tuple(names.values()))
+
+    def _add_barrier(self, kind: str, loops: tuple[str, ...]) -> None:
+        self._statements.append(Statement("barrier", "", loops, None, barrier=kind))
+
+    def _settle_barriers(self, first: int, loops: tuple[str, ...]) -> None:
+        """Let the new barriers run in every iteration in which a statement beside them does."""
+        added = self._statements[first:]
+        if all(statement.region is not None for statement in added):
+            return
+        inside = [statement for statement in added if not statement.barrier]
+        bounds = {name for statement in inside for name in self._nest.bound_variables(statement)}
+        bounds.difference_update(statement.writes for statement in inside)
+        region = reach(inside, self._nest.sizes.union(loops, bounds))
+        self._statements[first:] = [
+            s if s.region is not None else replace(s, region=region) for s in added
+        ]
+
+    def _renamed(
+        self, statement: Statement, ids: Mapping[str, str], names: Mapping[str, str]
+    ) -> Statement:
+        nest, own = self._nest, self._crossings.axes[statement]
+        values = {iname: p.Variable(names[iname]) for iname in software_loops(nest, statement)}
+        for tag, iname in own.items():
+            values[iname] = add(p.Variable(ids[tag]), nest.bound(iname, upper=False))
+        values = {iname: value for iname, value in values.items() if value != p.Variable(iname)}
+        at_zero = (regions.compare(p.Variable(ids[tag]), "==", 0) for tag in ids if tag not in own)
+        for name in nest.bound_variables(statement):
+            if self._homes[name].axes:
+                raise KernelError(
+                    f"Loopy can't run this schedule: {name!r} bounds a loop, and would have to "
+                    "be an array. Keep it in the same loops as the loop that it bounds."
+                )
+
+        def convert(expr: Expr) -> Expr:
+            expr = map_operands(expr, convert)
+            home = self._homes.get(name_of(expr)) if is_reference(expr) else None
+            if home is None or not home.axes:
+                return expr
+            if isinstance(expr, LinearSubscript):
+                raise KernelError(f"Loopy can't run this schedule: give `{expr}` plain indices.")
+            copy = [nest.offset(own.get(axis, axis)) for axis in home.axes]
+            return element(name_of(expr), [*copy, *indices(expr)])
+
+        dtype = data_type(nest, statement.reads or [statement.writes or ""])
+        parts = convert((statement.target, statement.value, *statement.guards))
+        target, value, *guards = with_typed_literals(substitute(parts, values), dtype)
+        return replace(
+            statement,
+            loops=(*ids.values(), *names.values()),
+            region=regions.intersect([regions.substitute(statement.region, values), *at_zero]),
+            target=target,
+            value=value,
+            guards=tuple(guards),
+        )
+
+    def kernel(self) -> Any:
+        nest = self._nest
+        scopes = [(frozenset(statement.loops), statement.region) for statement in self._statements]
+        domains = build_domains(scopes, list(self._inames))
+        reader = DomainReader(domains)
+        used = {iname for statement in self._statements for iname in statement.loops}
+        inames = {name: Iname(name, given) for name, given in self._inames.items() if name in used}
+        temporaries = {}
+        for name, temporary in nest.temporaries.items():
+            home = self._homes[name]
+            if home.axes:
+                copies = (copies_along(nest, name, axis) for axis in home.axes)
+                temporary = with_shape(temporary, (*copies, *temporary.shape), "C")
+            temporaries[name] = temporary.copy(address_space=home.space)
+        kernel = nest.kernel.copy(
+            domains=domains,
+            inames=constantdict(inames),
+            instructions=[self._instruction(s, reader) for s in self._statements],
+            temporary_variables=temporaries,
+            substitutions=constantdict(),
+            iname_slab_increments=constantdict(),
+            # The id 0 guards make writes look like races to loopy.
+            silenced_warnings=frozenset([*nest.kernel.silenced_warnings, "write_race*"]),
+        )
+        nestings = (
+            tuple(i for i in s.loops if not tags.is_hardware(tags.tag_name(kernel, i)))
+            for s in self._statements
+        )
+        return kernel.copy(loop_priority=frozenset(loops for loops in nestings if len(loops) > 1))
+
+    def _instruction(self, statement: Statement, reader: DomainReader) -> Any:
+        common = {
+            "id": self._fresh_id(statement.id.replace(".", "_")),
+            "within_inames": frozenset(statement.loops),
+            "within_inames_is_final": True,
+        }
+        if statement.barrier:
+            return lp.BarrierInstruction(
+                synchronization_kind=statement.barrier, mem_kind="global", **common
+            )
+        allowed, conditions = reader.region(statement.loops), list(statement.guards)
+        if not allowed.is_subset(statement.region):
+            conditions.insert(0, regions.to_condition(statement.region.gist(allowed)))
+        original = self._nest.kernel.id_to_insn[statement.instruction]
+        is_whole = statement.id == original.id
+        return lp.Assignment(
+            statement.target,
+            statement.value,
+            predicates=frozenset([conjunction(conditions)] if conditions else []),
+            atomicity=original.atomicity if is_whole else (),
+            tags=original.tags,
+            **common,
+        )
