@@ -18,11 +18,13 @@ from polyfuse.errors import (
 )
 from polyfuse.kernel.creation import make_kernel
 from polyfuse.kernel.kernel import Kernel
+from polyfuse.runtime.cache import CacheMode, set_caching_enabled
 from polyfuse.version import __version__
 
 __all__ = [
     "ArgumentError",
     "CacheMissError",
+    "CacheMode",
     "DeviceError",
     "IllegalTransform",
     "Kernel",
@@ -34,4 +36,5 @@ __all__ = [
     "TransformError",
     "__version__",
     "make_kernel",
+    "set_caching_enabled",
 ]

@@ -109,8 +109,6 @@ def key_for(*parts: Any) -> str:
 
 def load(key: str) -> Any:
     """The entry, or None if there is none that can be used."""
-    if not is_enabled():
-        return None
     path = directory() / f"{key}{_ENTRY}"
     try:
         content = path.read_bytes()
@@ -139,11 +137,12 @@ def allow_miss(what: str) -> None:
 
 
 def store(key: str, entry: Any) -> None:
-    if not is_enabled():
-        return
     folder = directory()
     try:
         payload = pickle.dumps(entry, pickle.HIGHEST_PROTOCOL)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        return _warn_once(f"A kernel can't be cached: {first_line(error)}")
+    try:
         # Entries hold code that will be run, so others must not be able to write them.
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         handle, draft = tempfile.mkstemp(_DRAFT, key, folder)

@@ -59,14 +59,14 @@ def _launch(
         buffers[STATUS] = host_buffer(device, status, True)
     try:
         events = launcher.enqueue(buffers, arguments, events)
-        if waits or launcher.checks or not variant.is_saved:
+        if waits or launcher.checks or variant.awaits_saving:
             for event in events:
                 event.wait()
     except BaseException:
         # After Ctrl-C, say, the arrays must not be freed under a running kernel.
         device.queue.finish()
         raise
-    if not variant.is_saved:
+    if variant.awaits_saving:
         variant.save_binary()
     if launcher.checks:
         if not device.works_in_host_memory:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
@@ -56,4 +57,5 @@ class Requirements:
 def _spell(condition: Expr) -> str:
     """A condition as a user would write it: isl turns `n mod 4 = 0` into `n == 4*(n // 4)`."""
     text = str(regions.to_region(condition))
-    return text[text.index(":") + 1 : text.rindex("}")].strip()
+    text = text[text.index(":") + 1 : text.rindex("}")].strip()
+    return re.sub(r"\((\w+)\)", r"\1", text)

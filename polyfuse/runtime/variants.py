@@ -38,19 +38,25 @@ class _Entry:
 
     requirements: Requirements
     generated: Generated
-    scheduled: bytes
-    """The pickled kernel, without the caller's own steps. Unpickling takes isl, so it waits."""
+    scheduled: Kernel | bytes
+    """The kernel, without the caller's own steps."""
     binary: bytes | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A warm call has no use for the kernel, so it is unpickled only if someone asks for it.
+        kernel = self.scheduled
+        kernel = kernel if isinstance(kernel, bytes) else pickle.dumps(kernel)
+        return _Entry, (self.requirements, self.generated, kernel, self.binary)
 
 
 class Variant:
     """The code that runs a call."""
 
-    def __init__(self, key: str, entry: _Entry, program: Program, history: Steps) -> None:
+    def __init__(self, key: str | None, entry: _Entry, program: Program, history: Steps) -> None:
         self._key, self._entry, self._history = key, entry, history
         self.generated, self.requirements = entry.generated, entry.requirements
         self.program = program
-        self.is_saved = entry.binary is not None
+        self.awaits_saving = key is not None and entry.binary is None
 
     @property
     def source(self) -> str:
@@ -60,15 +66,18 @@ class Variant:
     @cached_property
     def kernel(self) -> Kernel:
         """The kernel as it was scheduled."""
-        kernel = pickle.loads(self._entry.scheduled)
+        kernel = self._entry.scheduled
+        if isinstance(kernel, bytes):
+            kernel = pickle.loads(kernel)
+        assert isinstance(kernel, Kernel)
         return kernel.with_history(Steps(self._history + kernel.steps), kernel.notes)
 
     def save_binary(self) -> None:
         """Call it after a launch: PoCL finishes its machine code then, for the group size."""
-        self.is_saved = True
-        if cache.is_enabled():
-            with _building:
-                cache.store(self._key, replace(self._entry, binary=self.program.binary()))
+        self.awaits_saving = False
+        assert self._key is not None
+        with _building:
+            cache.store(self._key, replace(self._entry, binary=self.program.binary()))
 
 
 class Variants:
@@ -107,8 +116,37 @@ class Variants:
         device: Device,
         check: Callable[[Requirements], None],
     ) -> Variant:
+        kernel, key = self._kernel, self._key(description, device)
+        entry = cache.load(key) if key else None
+        if self._requirements is None:
+            self._requirements = (
+                entry.requirements if entry else Requirements.of(kernel.nest, self._parameters)
+            )
+        check(self._requirements)
+
+        if entry is None:
+            cache.allow_miss(f"The kernel {kernel.name!r} for these arguments")
+            result, code = schedule_and_generate(kernel, signature, device.target, self._schedule)
+            result = result.with_history(Steps(result.steps[len(kernel.steps) :]), result.notes)
+            entry = _Entry(self._requirements, code, result)
+            if key:
+                cache.store(key, entry)
+        options = tuple(entry.generated.build_options)
+        if entry.binary is not None:
+            try:
+                program = load_program(device, entry.binary, options)
+            except cl.Error as error:
+                warn(f"{device.name!r} refuses a cached binary ({first_line(error)}). Rebuilding.")
+                entry = replace(entry, binary=None)
+        if entry.binary is None:
+            program = build_program(device, entry.generated.source, options)
+        return Variant(key, entry, program, kernel.steps)
+
+    def _key(self, description: str, device: Device) -> str | None:
         kernel, schedule = self._kernel, self._schedule
-        key = cache.key_for(
+        if not cache.is_enabled() or _runs_user_code(kernel):
+            return None
+        return cache.key_for(
             kernel.fingerprint,
             bool(kernel.steps),
             description,
@@ -117,37 +155,14 @@ class Variants:
             repr(device.target),
             tuple(os.environ.get(name) for name in BUILD_SETTINGS),
         )
-        entry = cache.load(key)
-        if entry is not None:
-            self._requirements = entry.requirements
-        elif self._requirements is None:
-            self._requirements = Requirements.of(kernel.nest, self._parameters)
-        assert self._requirements is not None
-        check(self._requirements)
 
-        if entry is None:
-            cache.allow_miss(f"The kernel {kernel.name!r} for these arguments")
-            entry = self._generate(signature, device.target, self._requirements)
-            cache.store(key, entry)
-        options = tuple(entry.generated.build_options)
-        if entry.binary is not None:
-            try:
-                return Variant(
-                    key, entry, load_program(device, entry.binary, options), kernel.steps
-                )
-            except cl.Error as error:
-                warn(f"{device.name!r} refuses a cached binary ({first_line(error)}). Rebuilding.")
-                entry = replace(entry, binary=None)
-        program = build_program(device, entry.generated.source, options)
-        return Variant(key, entry, program, kernel.steps)
 
-    def _generate(self, signature: Signature, target: Target, needs: Requirements) -> _Entry:
-        kernel = self._kernel
-        scheduled, generated = schedule_and_generate(kernel, signature, target, self._schedule)
-        added = Steps(scheduled.steps[len(kernel.steps) :])
-        return _Entry(
-            needs, generated, pickle.dumps(scheduled.with_history(added, scheduled.notes))
-        )
+def _runs_user_code(kernel: Kernel) -> bool:
+    """Whether the user's own Python helps to write the source. No key could cover that."""
+    modules = {type(function).__module__ for function in kernel.unit.callables_table.values()}
+    return bool(kernel.entry.preamble_generators or kernel.entry.symbol_manglers) or any(
+        module.partition(".")[0] not in ("loopy", "polyfuse") for module in modules
+    )
 
 
 def schedule_and_generate(
