@@ -17,7 +17,15 @@ import pymbolic.primitives as p
 from loopy.symbolic import TypeCast
 
 from polyfuse.errors import KernelError
-from polyfuse.kernel.expressions import Expr, is_constant, is_reference, name_of, negated, operands
+from polyfuse.kernel.expressions import (
+    Expr,
+    is_constant,
+    is_integer,
+    is_reference,
+    name_of,
+    negated,
+    operands,
+)
 from polyfuse.kernel.functions import FLOATING, REAL, SAME_TYPE, TESTS
 from polyfuse.kernel.reductions import HIGHEST, LOWEST
 
@@ -27,10 +35,11 @@ class Index(int):
 
 
 Kind: TypeAlias = Any
-"""A `numpy.dtype`; bool, int, Index, float or complex for a weak value, which takes the precision
+"""A `numpy.dtype`; int, Index, float or complex for a weak value, which takes the precision
 of what it meets; or None for the start of a max or a min, which takes any type."""
 
-_WEAK = (None, bool, int, Index, float, complex)
+_WEAK = (None, int, Index, float, complex)
+_BOOL = np.dtype(bool)
 
 
 @dataclass(frozen=True)
@@ -58,8 +67,12 @@ def computed_in(dtype: Any) -> np.dtype[Any]:
     return np.dtype(np.float32) if dtype == np.float16 else np.dtype(dtype).newbyteorder("=")
 
 
-def kind_of(constant: Any) -> Kind:
-    return computed_in(constant.dtype) if isinstance(constant, np.generic) else type(constant)
+def constant(number: Any) -> Value:
+    if type(number) in _WEAK:
+        return Value(lambda: number, type(number))
+    kind = computed_in(np.asarray(number).dtype)
+    scalar = kind.type(number)
+    return Value(lambda: scalar, kind)
 
 
 def dtype_of(kind: Kind) -> np.dtype[Any]:
@@ -99,7 +112,7 @@ def converter(kind: Kind, source: Kind) -> Callable[[Any], Any]:
         number = int(value.real) if math.isfinite(value.real) else low
         return make((number - low) % (high - low + 1) + low)
 
-    return int if is_weak(kind) and is_weak(source) and source in (bool, int, Index) else wrap
+    return int if is_weak(kind) and is_weak(source) and source in (int, Index) else wrap
 
 
 def _elementary(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -159,14 +172,8 @@ _COMPARISONS = dict(
 )
 
 
-def _truth(values: Sequence[Value]) -> Kind:
-    return bool if all(is_weak(value.kind) for value in values) else np.dtype(bool)
-
-
 def _operate(function: Callable[[Any, Any], Any], a: Value, b: Value) -> Value:
     kind = promote([a.kind, b.kind])
-    if kind is bool and function in (operator.add, operator.sub, operator.mul):
-        kind = int
     left, right = a.to(kind), b.to(kind)
     return Value(lambda: function(left(), right()), kind)
 
@@ -191,8 +198,7 @@ class Evaluator:
 
     def __call__(self, expr: Expr) -> Value:
         if is_constant(expr):
-            constant = np.float32(expr) if isinstance(expr, np.float16) else expr
-            return Value(lambda: constant, kind_of(expr))
+            return constant(expr)
         if is_reference(expr):
             return self._load(expr)
         if (operand := negated(expr)) is not None:
@@ -203,6 +209,10 @@ class Evaluator:
         node = type(expr)
         if node in _OPERATORS:
             return reduce(lambda a, b: _operate(_OPERATORS[node], a, b), parts)
+        if node is p.Power and is_integer(expr.exponent) and expr.exponent < 0:
+            return self._same_type(_power, [parts[0], constant(float(expr.exponent))])
+        if node is p.Lookup and expr.name in REAL:
+            return self._call(expr.name, parts)
         if node in _UFUNCS:
             return reduce(lambda a, b: self._same_type(_UFUNCS[node], [a, b]), parts)
         if node is p.Quotient:
@@ -212,10 +222,9 @@ class Evaluator:
             return self._compare(_COMPARISONS[expr.operator], *parts)
         if node in (p.LogicalAnd, p.LogicalOr):
             decide = all if node is p.LogicalAnd else any
-            truth = Value(lambda: decide(part.compute() for part in parts), bool)
-            return Value(truth.to(_truth(parts)), _truth(parts))
+            return Value(lambda: np.bool_(decide(part.compute() for part in parts)), _BOOL)
         if node is p.LogicalNot:
-            return _apply(np.logical_not, parts, parts[0].kind, _truth(parts))
+            return _apply(np.logical_not, parts, parts[0].kind, _BOOL)
         if node is p.BitwiseNot:
             return self._same_type(np.invert, parts)
         if node is p.If:
@@ -238,7 +247,7 @@ class Evaluator:
             sign, *factors = term.children
             if type(sign) is int and sign == -1:
                 subtrahend = self(factors[0] if len(factors) == 1 else p.Product(tuple(factors)))
-                if not same_kind(promote([total.kind, subtrahend.kind]), np.dtype(bool)):
+                if not same_kind(promote([total.kind, subtrahend.kind]), _BOOL):
                     return _operate(operator.sub, total, subtrahend)
         return _operate(operator.add, total, self(term))
 
@@ -257,7 +266,7 @@ class Evaluator:
     def _compare(function: Callable[[Any, Any], Any], a: Value, b: Value) -> Value:
         # NumPy compares integers of any two types exactly.
         left, right = a.compute, b.compute
-        return Value(lambda: function(left(), right()), _truth([a, b]))
+        return Value(lambda: np.bool_(function(left(), right())), _BOOL)
 
     def _call(self, name: str, parts: Sequence[Value]) -> Value:
         if name in (LOWEST, HIGHEST):
@@ -276,7 +285,7 @@ class Evaluator:
             if not is_weak(kind):
                 result = kind.type().real.dtype
         elif name in TESTS:
-            result = _truth(parts)
+            result = _BOOL
         else:
             raise KernelError(
                 f"The interpreter does not know the function {name!r}. Pass a Python version "

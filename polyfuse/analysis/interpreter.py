@@ -16,9 +16,9 @@ from polyfuse.analysis.arithmetic import (
     Kind,
     Value,
     computed_in,
+    constant,
     dtype_of,
     is_weak,
-    kind_of,
     promote,
 )
 from polyfuse.analysis.enumeration import Point, integer_function, run_order
@@ -125,7 +125,7 @@ class Interpreter:
             if declared_dtype(arg) is not None or type(value) not in _PYTHON_NUMBERS:
                 dtype = self._types.storage(arg.name)
                 value = np.asarray(value).astype(dtype).astype(computed_in(dtype))[()]
-            self._scalars[arg.name], self._kinds[arg.name] = value, kind_of(value)
+            self._scalars[arg.name], self._kinds[arg.name] = value, constant(value).kind
 
     def _add_temporaries(self) -> None:
         """A temporary stays weak until it is seen to get a value that is not."""
@@ -154,10 +154,7 @@ class Interpreter:
             if statement.writes == name:
                 kinds.append(self._evaluator(statement)(statement.value).kind)
         kind = promote([self._kinds[name], *kinds])
-        if not is_weak(kind):
-            return computed_in(self._types.storage(name))
-        is_counted = kind is bool and self._types.storage(name).kind != "b"
-        return int if is_counted else kind
+        return kind if is_weak(kind) else computed_in(self._types.storage(name))
 
     def _evaluator(self, statement: Statement) -> Evaluator:
         return Evaluator(lambda node: self._load(statement, node), self._functions)
@@ -212,8 +209,7 @@ class Interpreter:
             return Value(lambda: point[name], Index)
         if name not in self._scalars and name not in CONSTANTS:
             raise KernelError(unknown_name("variable", name, self._kinds))
-        constant = self._scalars.get(name, CONSTANTS.get(name))
-        return Value(lambda: constant, kind_of(constant))
+        return constant(self._scalars.get(name, CONSTANTS.get(name)))
 
     def _shape(self, name: str) -> tuple[int, ...] | None:
         if name in self._arrays:

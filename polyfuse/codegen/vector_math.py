@@ -1,0 +1,184 @@
+"""exp, log, tanh and erf as inline OpenCL C without branches or calls, for CPU devices.
+
+They keep OpenCL's error bounds over their whole range, with or without fused multiply-adds.
+tools/fit_vector_math.py derives the coefficients.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+_WIDTHS = (1, 2, 4, 8, 16)
+_LN2 = Fraction("0.69314718055994530941723212145817656807550013436")
+
+# Lowest power first.
+_COEFFICIENTS = {
+    ("exp", "float32"): ("0.9999997 0.4999915 0.16667637 0.041897964 0.008290308"),
+    ("exp", "float64"): (
+        "1.0 0.5000000000000012 0.16666666666666216 0.041666666666517735 0.008333333333549823 "
+        "0.0013888888946378874 0.00019841269436614458 2.480149060715089e-05 "
+        "2.7557626788917862e-06 2.763104523169817e-07 2.4991424063793312e-08"
+    ),
+    ("log", "float32"): ("0.66666776 0.39977568 0.2987106"),
+    ("log", "float64"): (
+        "0.6666666666666734 0.3999999999941604 0.28571428742096283 0.222221986018098 "
+        "0.18183562905246825 0.15314085216885362 0.14795619324553036"
+    ),
+    ("tanh", "float32"): ("0.99999994 0.66666174 0.3333376 0.1338643 0.04442407"),
+    ("tanh", "float64"): (
+        "1.000000000000001 0.6666666666666635 0.33333333333261417 0.13333333333423267 "
+        "0.04444444458098822 0.01269841262017581 0.0031745926760400585 0.0007054696328542999 "
+        "0.00014144529730277007 2.565506590744142e-05"
+    ),
+    ("erf", "float32"): (
+        "1.1283791 0.18869828 0.05256417 0.0037029432 0.00028536626 2.0889086e-06"
+    ),
+    ("erf divisor", "float32"): (
+        "1.0 0.5005623 0.113440506 0.014843094 0.0011507962 3.8516802e-05"
+    ),
+}
+
+
+@dataclass(frozen=True)
+class _Format:
+    """A floating-point type at one vector width, and the ways to spell things in it."""
+
+    dtype: np.dtype[Any]
+    width: int
+
+    def _vector(self, single: str, double: str) -> str:
+        scalar = single if self.dtype == np.float32 else double
+        return f"{scalar}{self.width}" if self.width > 1 else scalar
+
+    @property
+    def real(self) -> str:
+        return self._vector("float", "double")
+
+    @property
+    def bits(self) -> str:
+        return self._vector("uint", "ulong")
+
+    @property
+    def mantissa(self) -> int:
+        return np.finfo(self.dtype).nmant
+
+    @property
+    def bias(self) -> int:
+        return np.finfo(self.dtype).maxexp - 1
+
+    @property
+    def rounder(self) -> float:
+        """Adding this rounds a number to an integer, and leaves that in the sum's low bits."""
+        return 1.5 * 2.0**self.mantissa
+
+    def number(self, value: float | Fraction) -> str:
+        rounded = self.dtype.type(float(value))
+        return f"{rounded!s}f" if self.dtype == np.float32 else str(rounded)
+
+    def splat(self, value: float) -> str:
+        return f"({self.real})({self.number(value)})"
+
+    def pattern(self, value: float) -> str:
+        """The bits of a number, as an unsigned literal."""
+        bits = self.dtype.type(value).view(f"u{self.dtype.itemsize}")
+        return f"{bits:#x}{'u' if self.dtype == np.float32 else 'ul'}"
+
+    def polynomial(self, name: str, x: str) -> str:
+        *rest, text = map(self.number, map(float, _COEFFICIENTS[name, self.dtype.name].split()))
+        for coefficient in reversed(rest):
+            text = f"({text}*{x} + {coefficient})"
+        return text
+
+
+def _exp(f: _Format) -> list[str]:
+    """2**n * exp(r). The power comes in two factors, so that subnormal results round once."""
+    lowest = -(f.bias + f.mantissa) * math.log(2) - 0.01
+    highest = (f.bias + 1) * math.log(2) + 0.01
+    # With its low bits clear, the first part of log(2) multiplies by n exactly.
+    ln2_high = Fraction(round(_LN2 * 2 ** (f.mantissa - 10)), 2 ** (f.mantissa - 10))
+    rounder = f.number(f.rounder + 2 * f.bias)
+    return [
+        f"{f.real} a = x > {f.number(highest)} ? {f.splat(highest)} : x;",
+        f"a = a < {f.number(lowest)} ? {f.splat(lowest)} : a;",
+        f"{f.real} t = a*{f.number(1 / _LN2)} + {rounder}, n = t - {rounder};",
+        f"{f.real} r = n*{f.number(-ln2_high)} + a;",
+        f"r = n*{f.number(ln2_high - _LN2)} + r;",
+        f"{f.bits} k = as_{f.bits}(t), h = k >> 1;",
+        f"{f.real} s = as_{f.real}((k - h) << {f.mantissa});",
+        # Multiplying by 0 is fast. Underflowing to 0, as masked logits would, is not.
+        f"s = x <= {f.number(lowest)} ? {f.splat(0)} : s;",
+        f"{f.real} y = {f.polynomial('exp', 'r')}*r + {f.number(1)};",
+        f"return y*as_{f.real}(h << {f.mantissa})*s;",
+    ]
+
+
+def _log(f: _Format) -> list[str]:
+    """n*log(2) + log(1 + d), with 1 + d between sqrt(1/2) and sqrt(2)."""
+    is_subnormal, scale = f"x < {f.number(2.0 ** (1 - f.bias))}", 2.0**f.mantissa
+    root, fraction = f.pattern(math.sqrt(0.5)), f.pattern(2.0 ** (1 - f.bias)) + " - 1"
+    offset = f.rounder + f.bias
+    return [
+        f"{f.real} a = x*({is_subnormal} ? {f.splat(scale)} : {f.splat(1)});",
+        f"{f.bits} k = as_{f.bits}(a) + ({f.pattern(1)} - {root});",
+        f"{f.real} n = as_{f.real}((k >> {f.mantissa}) | {f.pattern(f.rounder)});",
+        f"n -= {is_subnormal} ? {f.splat(offset + f.mantissa)} : {f.splat(offset)};",
+        f"{f.real} d = as_{f.real}((k & ({fraction})) + {root}) - {f.number(1)};",
+        f"{f.real} s = d/(d + {f.number(2)}), z = s*s;",
+        f"{f.real} y = n*{f.number(_LN2)} + (({f.polynomial('log', 'z')}*z - d)*s + d);",
+        f"y = x < ({f.real})(INFINITY) ? y : x;",
+        f"y = x < {f.number(0)} ? ({f.real})(NAN) : y;",
+        f"return x == {f.number(0)} ? ({f.real})(-INFINITY) : y;",
+    ]
+
+
+def _tanh(f: _Format) -> list[str]:
+    """h/(h + 1), where h = (exp(2|x|) - 1)/2 is computed without cancellation."""
+    saturated = (f.mantissa + 6) * math.log(2) / 2
+    rounder, sign = f.number(f.rounder + f.bias), f.pattern(-0.0)
+    return [
+        f"{f.real} a = as_{f.real}(as_{f.bits}(x) & ~{sign});",
+        f"a = a > {f.number(saturated)} ? {f.splat(saturated)} : a;",
+        f"{f.real} t = a*{f.number(2 / _LN2)} + {rounder};",
+        f"{f.real} r = (t - {rounder})*{f.number(-_LN2 / 2)} + a;",
+        f"{f.real} s = as_{f.real}(as_{f.bits}(t) << {f.mantissa});",
+        f"{f.real} q = {f.polynomial('tanh', 'r')}*(r*r) + r;",
+        f"{f.real} h = s*{f.number(0.5)} - {f.number(0.5)};",
+        "h = s*q + h;",
+        f"return as_{f.real}(as_{f.bits}(h/(h + {f.number(1)})) | (as_{f.bits}(x) & {sign}));",
+    ]
+
+
+def _erf(f: _Format) -> list[str]:
+    """A rational function. Past its range it goes on as a line, which the clamp cuts off at 1."""
+    return [
+        f"{f.real} z = x*x;",
+        f"z = z < {f.number(15)} ? z : {f.splat(15)};",
+        f"{f.real} y = x*({f.polynomial('erf', 'z')}/{f.polynomial('erf divisor', 'z')});",
+        f"y = y > {f.number(1)} ? {f.splat(1)} : y;",
+        f"return y < {f.number(-1)} ? {f.splat(-1)} : y;",
+    ]
+
+
+_BODIES: dict[str, Callable[[_Format], list[str]]] = {
+    "exp": _exp,
+    "log": _log,
+    "tanh": _tanh,
+    "erf": _erf,
+}
+
+
+def inline_function(name: str, dtype: Any, width: int) -> tuple[str, str] | None:
+    """The name and definition of a faster version of a math function, if there is one."""
+    f = _Format(np.dtype(dtype), width)
+    if name not in _BODIES or (name, f.dtype.name) not in _COEFFICIENTS or width not in _WIDTHS:
+        return None
+    function = f"pf_{name}_{f.real}"
+    body = "".join(f"  {line}\n" for line in _BODIES[name](f))
+    head = f"static inline __attribute__((always_inline)) {f.real} {function}({f.real} x)"
+    return function, f"{head}\n{{\n{body}}}\n"

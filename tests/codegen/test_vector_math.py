@@ -1,0 +1,125 @@
+import math
+from functools import cache
+
+import numpy as np
+import pyopencl as cl
+import pytest
+
+from polyfuse.codegen.vector_math import inline_function
+
+ULP_BOUNDS = {"exp": 3, "log": 3, "tanh": 5, "erf": 16}
+CASES = [
+    (name, np.dtype(dtype))
+    for name in ULP_BOUNDS
+    for dtype in (np.float32, np.float64)
+    if inline_function(name, dtype, 8)
+]
+WIDTHS = (1, 2, 4, 8, 16)
+
+
+@cache
+def queue():
+    return cl.CommandQueue(cl.Context(cl.get_platforms()[0].get_devices()[:1]))
+
+
+@cache
+def program(fused):
+    """One device function per case, which runs the width that it is told to."""
+    source = f"#pragma OPENCL FP_CONTRACT {'ON' if fused else 'OFF'}\n"
+    for name, dtype in CASES:
+        scalar, calls = "float" if dtype == np.float32 else "double", ""
+        for width in WIDTHS:
+            function, definition = inline_function(name, dtype, width)
+            cast = f"(__global {scalar}{width if width > 1 else ''} *)"
+            source += definition
+            calls += (
+                f"if (width == {width}) for (int i = 0; i < n/{width}; ++i)"
+                f" ({cast}y)[i] = {function}(({cast}x)[i]);\n"
+            )
+        source += (
+            f"__kernel void {name}_{dtype}(__global {scalar} *x, __global {scalar} *y,"
+            f" int n, int width) {{ {calls} }}\n"
+        )
+    return {
+        each.function_name: each
+        for each in cl.Program(queue().context, source).build(["-w"]).all_kernels()
+    }
+
+
+def on_device(name, x, width=8, fused=True):
+    padded = np.resize(x, -(-len(x) // 16) * 16)
+    flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+    buffer = cl.Buffer(queue().context, flags, hostbuf=padded)
+    scalars = np.int32(len(padded)), np.int32(width)
+    program(fused)[f"{name}_{x.dtype}"](queue(), (1,), (1,), buffer, buffer, *scalars)
+    cl.enqueue_copy(queue(), padded, buffer)
+    return padded[: len(x)]
+
+
+def exact(name, x):
+    with np.errstate(all="ignore"):
+        wide = x.astype(np.float64 if x.dtype == np.float32 else np.longdouble)
+        if name == "erf":
+            return np.fromiter(map(math.erf, wide.tolist()), float, len(x))
+        return getattr(np, name)(wide)
+
+
+def ulp_errors(found, wanted):
+    """Infinite where one of the two is NaN or infinite and the other is not the same."""
+    info = np.finfo(found.dtype)
+    with np.errstate(all="ignore"):
+        rounded = wanted.astype(found.dtype)
+        exponent = np.where(wanted == 0, info.minexp, np.frexp(wanted)[1] - 1)
+        errors = np.ldexp(abs(found - wanted), info.nmant - np.maximum(exponent, info.minexp))
+    same = (found == rounded) | np.isnan(found) & np.isnan(rounded)
+    return np.where(np.isfinite(found) & np.isfinite(rounded), errors, np.where(same, 0, np.inf))
+
+
+def sweep(dtype, count):
+    """Bit patterns from all over the type, the ranges that matter most, and each range's edges."""
+    info, unsigned = np.finfo(dtype), np.dtype(f"u{dtype.itemsize}")
+    step = 2**info.bits // count - 1
+    patterns = (np.arange(count, dtype=unsigned) * unsigned.type(step)).view(dtype)
+    limits = [info.max, info.smallest_normal, info.smallest_subnormal]
+    logs = [*map(math.log, limits), math.log(info.smallest_subnormal) - math.log(2)]
+    edges = np.array([0, 1, 0.5**0.5, 2**0.5, 15**0.5, np.inf, *limits, *logs], dtype)
+    around = edges.view(unsigned)[:, None] + np.arange(-2000, 2000).astype(unsigned)
+    spans = [(logs[-1] - 2, logs[0] + 2), (-20, 20), (0, 2)]
+    dense = [np.linspace(*span, count // 2).astype(dtype) for span in spans]
+    return np.concatenate(
+        [patterns, around.ravel().view(dtype), -around.ravel().view(dtype), *dense]
+    )
+
+
+@pytest.mark.parametrize(("name", "dtype"), CASES)
+def test_stays_within_opencls_bound_at_every_width(name, dtype):
+    x = sweep(dtype, 1 << 20)
+    wanted = exact(name, x)
+    for width, fused in [*((width, True) for width in WIDTHS), (8, False)]:
+        errors = ulp_errors(on_device(name, x, width, fused), wanted)
+        assert errors.max() <= ULP_BOUNDS[name], (width, fused, x[errors.argmax()])
+
+
+@pytest.mark.parametrize(("name", "dtype"), CASES)
+@pytest.mark.parametrize("width", [1, 8])
+def test_special_values_are_exact(name, dtype, width):
+    inf, nan = np.inf, np.nan
+    pairs = {
+        "exp": [(0, 1), (-0.0, 1), (inf, inf), (-inf, 0.0), (-1e9, 0.0), (-1e4, 0.0), (1e4, inf)],
+        "log": [(1, 0.0), (0, -inf), (-0.0, -inf), (inf, inf), (-1, nan), (-inf, nan)],
+    }.get(name, [(0, 0.0), (-0.0, -0.0), (inf, 1), (-inf, -1), (30, 1), (-1e30, -1)])
+    x, wanted = np.array([*pairs, (nan, nan)], dtype).T
+    found = on_device(name, x, width)
+    np.testing.assert_array_equal(found, wanted)
+    assert (np.signbit(found) == np.signbit(wanted))[wanted == 0].all()
+
+
+@pytest.mark.parametrize(("name", "dtype"), [case for case in CASES if case[0] in ("tanh", "erf")])
+def test_never_passes_one(name, dtype):
+    assert on_device(name, np.linspace(3, 25, 1 << 20).astype(dtype)).max() == 1
+
+
+def test_leaves_the_rest_to_the_device():
+    assert inline_function("sin", np.float32, 8) is None
+    assert inline_function("exp", np.complex64, 8) is None
+    assert inline_function("exp", np.float32, 3) is None
