@@ -19,6 +19,7 @@ from polyfuse.errors import (
 from polyfuse.kernel.creation import make_kernel
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.runtime.cache import CacheMode, set_caching_enabled
+from polyfuse.runtime.compiled import compile, generate_code
 from polyfuse.version import __version__
 
 __all__ = [
@@ -35,6 +36,8 @@ __all__ = [
     "PolyfuseWarning",
     "TransformError",
     "__version__",
+    "compile",
+    "generate_code",
     "make_kernel",
     "set_caching_enabled",
 ]
