@@ -38,7 +38,7 @@ from polyfuse.kernel.statements import Statement
 from polyfuse.kernel.type_tags import TypedLike
 
 _HALF, _SINGLE = np.dtype(np.float16), np.dtype(np.float32)
-_SUPPORTED = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split()))
+_SUPPORTED = frozenset(map(np.dtype, "?bhiqBHIQefdFD"))
 
 
 @dataclass
@@ -112,13 +112,20 @@ def index_names(nest: Nest) -> frozenset[str]:
 
 
 def infer_types(
-    nest: Nest, given: Mapping[str, Any], callables: Mapping[Any, Any] | None = None
+    nest: Nest,
+    given: Mapping[str, Any],
+    callables: Mapping[Any, Any] | None = None,
+    settled: Types | None = None,
 ) -> Types:
     """`given` has a dtype per argument, or bool, int, float or complex for a Python scalar.
 
-    A declared type wins over a given one, and a given one over an inferred one.
+    A declared type wins over a given one, and a given one over an inferred one. The variables
+    of `settled`, the types of an earlier form of the kernel, keep theirs.
     """
     types = Types(dict.fromkeys(index_names(nest), COUNT), callables or {})
+    if settled is not None:
+        types.variables.update(settled.variables)
+        types.inferred_temporaries.update(settled.inferred_temporaries)
     for variable in (*nest.kernel.args, *nest.temporaries.values()):
         if variable.name not in types.variables:
             stated = _stated_type(variable, given)

@@ -1,0 +1,153 @@
+"""One statement as C: a plain store, an atomic update, or an accumulation across lanes."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import cgen
+import numpy as np
+
+from polyfuse.analysis.promotion import BOOL, Type, promote
+from polyfuse.codegen import opencl
+from polyfuse.codegen.helpers import signed
+from polyfuse.codegen.lowering import Lowering
+from polyfuse.codegen.printer import text, word
+from polyfuse.codegen.values import HALF, NotVectorizable, Value
+from polyfuse.errors import KernelError
+from polyfuse.kernel.expressions import Expr, indices, name_of
+from polyfuse.kernel.listing import show
+from polyfuse.kernel.reductions import Accumulation
+from polyfuse.kernel.statements import Statement
+
+Code = list[cgen.Generable]
+SYMBOLS = {"sum": "+", "product": "*", "max": "max", "min": "min", "any": "|", "all": "&"}
+
+
+def only_if(condition: Value | None, code: Code) -> Code:
+    if condition is None or not code or condition.constant:
+        return code
+    return [cgen.If(text(condition.code), cgen.Block(code))] if condition.constant is None else []
+
+
+def assignment(lower: Lowering, statement: Statement) -> Code:
+    """The statement, less its guards."""
+    lanes, name = lower.scope.lanes, name_of(statement.target)
+    if statement.atomic and lower.program.array(name).space != "private":
+        if lanes is not None:
+            raise NotVectorizable(f"{name!r} is updated atomically")
+        return _atomic_update(lower, statement)
+    if lanes is not None and is_shared_by_lanes(lower, statement):
+        if statement.accumulation is None:
+            raise NotVectorizable(f"every iteration writes {show(statement.target)}")
+        return _accumulate(lower, statement, statement.accumulation)
+    if lanes is not None and statement.accumulation is not None and name not in lanes.private:
+        steps = [lanes.step(index) for index in indices(statement.target)]
+        if not any(step is not None and step != 0 for step in steps):
+            raise NotVectorizable(f"several lanes may update {show(statement.target)}")
+    return store(lower, statement.target, lower(statement.value))
+
+
+def is_shared_by_lanes(lower: Lowering, statement: Statement) -> bool:
+    lanes = lower.scope.lanes
+    if lanes is None or statement.writes in lanes.private:
+        return False
+    return not lanes.varies(indices(statement.target))
+
+
+def store(lower: Lowering, target: Expr, value: Value) -> Code:
+    program, array = lower.program, lower.program.array(name_of(target))
+    if array.is_register:
+        return _store_in_register(lower, target, value)
+    address = lower.address(target, is_store=True)
+    if array.is_argument and program.signature.rehearsal:
+        kept = [part for part in (address.offset, address.mask, value) if part]
+        checks = [text(part.code) for part in kept if part.constant is None]
+        checks = [cgen.Statement(f"(void)({code})") for code in checks]
+        return only_if(address.condition, checks or [cgen.Statement("")])
+    return only_if(address.condition, [cgen.Statement(program.memory.store(address, value))])
+
+
+def _store_in_register(lower: Lowering, target: Expr, value: Value) -> Code:
+    ops, lanes, mask = lower.program.ops, lower.scope.lanes, lower.scope.mask
+    array = lower.program.array(name_of(target))
+    if lanes is not None and (value.width > 1 or mask is not None):
+        lanes.varying.add(name_of(target))
+    place, condition = lower.register(target)
+    if array.dtype == HALF:
+        value = ops.from_half_bits(ops.half_bits(value), value.width)
+    value = ops.to(value, array.type)
+    if mask is not None:
+        value = ops.select(mask, value, place, array.type)
+    code = ops.code_in(value, place.dtype, place.width)
+    return only_if(condition, [cgen.Assign(text(place.code), text(code))])
+
+
+def total_type(lower: Lowering, statement: Statement, accumulation: Accumulation) -> Type:
+    """The type in which lanes may collect an accumulation's terms."""
+    types, operation = lower.program.types, accumulation.operation.name
+    own = types.variables[name_of(statement.target)]
+    if operation in ("any", "all"):
+        return BOOL
+    type_ = promote(own, types.of(accumulation.contribution) or own)
+    wraps_alike = own.is_integer and type_.is_integer and operation in ("sum", "product")
+    if type_.kind == "c":
+        raise NotVectorizable("OpenCL has no vectors of complex numbers")
+    if own.kind != "f" and type_.dtype != own.dtype and not wraps_alike:
+        raise NotVectorizable(
+            f"{statement.writes!r} is {own.dtype}, but its terms are {type_.dtype}"
+        )
+    return type_
+
+
+def _accumulate(lower: Lowering, statement: Statement, accumulation: Accumulation) -> Code:
+    ops, lanes, mask = lower.program.ops, lower.scope.lanes, lower.scope.mask
+    assert lanes is not None
+    type_, symbol = total_type(lower, statement, accumulation), SYMBOLS[accumulation.operation.name]
+    term = ops.to(lower(accumulation.contribution), type_)
+    if mask is not None:
+        term = ops.select(mask, term, lower(accumulation.operation.start), type_)
+    if (total := lanes.totals.get(statement)) is not None:
+        updated = ops.code_in(ops.binary(symbol, total, term, type_), total.dtype)
+        return [cgen.Assign(text(total.code), text(updated))]
+    dtype = ops.computed_in(type_)
+    terms = Value(ops.code_in(term, dtype, lanes.width), type_, dtype, lanes.width)
+    scalar = replace(lower, scope=replace(lower.scope, mask=None))
+    return only_if(mask and ops.any_lane(mask), add_lanes(scalar, statement, terms))
+
+
+def add_lanes(lower: Lowering, statement: Statement, terms: Value) -> Code:
+    """Accumulate all lanes of `terms` into the statement's target."""
+    assert statement.accumulation is not None
+    ops, symbol = lower.program.ops, SYMBOLS[statement.accumulation.operation.name]
+    total = ops.binary(symbol, lower(statement.target), ops.across_lanes(symbol, terms), terms.type)
+    return store(replace(lower, scope=replace(lower.scope, lanes=None)), statement.target, total)
+
+
+def _atomic_update(lower: Lowering, statement: Statement) -> Code:
+    program, address = lower.program, lower.address(statement.target, is_store=True)
+    array, memory = address.array, program.memory
+    if array.is_argument and program.signature.rehearsal:
+        return store(lower, statement.target, lower(statement.value))
+    if array.dtype.kind not in "iuf" or array.dtype.itemsize < 4:
+        raise KernelError(
+            f"{statement.writes!r} is {array.dtype}, and only integers and floats of 32 or 64 bits "
+            "can be updated atomically."
+        )
+    bits = signed(np.dtype(array.dtype))
+    if bits.itemsize == 8:
+        program.helpers.require(opencl.ENABLE_ATOMICS64)
+    place, seen, old = map(program.names.own, ("place", "seen", "old"))
+    before = memory.decoded(opencl.reinterpret(word(old), array.dtype), array, 1)
+    value = replace(lower, replaced=(statement.target, before))(statement.value)
+    new = text(opencl.reinterpret(memory.encoded(value, array, 1), bits))
+    pointer = f"volatile {opencl.pointer(array.space, bits)}"
+    attempt = [
+        cgen.Assign(old, seen),
+        cgen.Assign(seen, f"{opencl.compare_and_swap(bits)}({place}, {old}, {new})"),
+    ]
+    update = [
+        cgen.Assign(f"{pointer}{place}", f"({pointer})&{text(memory.element(address))}"),
+        cgen.Statement(f"{opencl.type_name(bits)} {old}, {seen} = *{place}"),
+        cgen.DoWhile(f"{seen} != {old}", cgen.Block(attempt)),
+    ]
+    return only_if(address.condition, update) if address.condition else [cgen.Block(update)]

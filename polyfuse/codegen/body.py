@@ -1,0 +1,175 @@
+"""The loops and conditions of a device function."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import cgen
+
+from polyfuse.analysis.promotion import BOOL
+from polyfuse.codegen import opencl, ranges, tiles
+from polyfuse.codegen.assignments import Code, assignment, only_if
+from polyfuse.codegen.declarations import temporary_declaration
+from polyfuse.codegen.loop_heads import counted_loop
+from polyfuse.codegen.lowering import Lowering
+from polyfuse.codegen.printer import text, word
+from polyfuse.codegen.program import Program
+from polyfuse.codegen.ranges import Range
+from polyfuse.codegen.scope import Scope
+from polyfuse.codegen.values import NotVectorizable, Value
+from polyfuse.codegen.vector_loops import VectorLoop
+from polyfuse.errors import TransformError
+from polyfuse.kernel import limits, regions
+from polyfuse.kernel.expressions import add, is_integer
+from polyfuse.kernel.nest import Loop, Node, statements_in
+from polyfuse.kernel.regions import Region
+from polyfuse.kernel.statements import Statement
+
+
+class BodyWriter:
+    def __init__(self, program: Program) -> None:
+        self._program, self._nest = program, program.nest
+        self._masks = 0
+
+    def write(self, nodes: Sequence[Node], scope: Scope) -> Code:
+        known = scope.values.keys() - (scope.lanes.varying if scope.lanes else ())
+        full = None if scope.is_edge else tiles.full_tile(self._nest, nodes, known, scope.context)
+        if full is None:
+            return self._guarded(nodes, scope)
+        whole = scope.given(full)
+        own = [
+            temporary_declaration(self._program, name)
+            for name in self._private_arrays(nodes)
+            if tiles.starts_afresh(self._nest, name, nodes, whole.context)
+        ]
+        fast = cgen.Block([*own, *self._guarded(nodes, whole)])
+        edge = cgen.Block(self._guarded(nodes, replace(scope, is_edge=True)))
+        return [cgen.If(text(self._test(full, scope).code), fast, edge)]
+
+    def _private_arrays(self, nodes: Sequence[Node]) -> list[str]:
+        written = {statement.writes or "" for statement in statements_in(nodes)}
+        return [
+            name
+            for name, storage in self._program.plan.storage.items()
+            if name in written and storage.space == "private"
+            if storage.shape and storage.lane_loop is None
+        ]
+
+    def _test(self, region: Region, scope: Scope) -> Value:
+        lower = Lowering(self._program, scope, in_index=True)
+        return lower.condition(regions.to_condition(region))
+
+    def _guarded(self, nodes: Sequence[Node], scope: Scope) -> Code:
+        """Each node under the condition that it needs, which neighbours share."""
+        runs: list[tuple[Region, list[Node]]] = []
+        known: dict[int, tuple[Region, Region]] = {}
+        for node in nodes:
+            needed = ranges.needed_by(node)
+            if id(needed) not in known:
+                known[id(needed)] = needed, _beyond(needed, scope.context)
+            guard = known[id(needed)][1]
+            if runs and self._may_share(guard, *runs[-1]):
+                runs[-1][1].append(node)
+            else:
+                runs.append((guard, [node]))
+        return [line for guard, run in runs for line in self._run(guard, run, scope)]
+
+    def _may_share(self, guard: Region, earlier: Region, run: list[Node]) -> bool:
+        if guard is not earlier and not guard.plain_is_equal(earlier):
+            return False
+        names = regions.names_in(guard)
+        return not any(statement.writes in names for statement in statements_in(run[-1:]))
+
+    def _run(self, guard: Region, nodes: Sequence[Node], scope: Scope) -> Code:
+        def body(scope: Scope) -> Code:
+            return [line for node in nodes for line in self._node(node, scope)]
+
+        if guard is regions.EVERYWHERE:
+            return body(scope)
+        if guard is regions.NOWHERE:
+            return []
+        test = self._test(guard, scope)
+        if test.width == 1:
+            return only_if(test, body(scope.given(guard)))
+        return self._masked(test, replace(scope, context=scope.context.intersect(guard)), body)
+
+    def _masked(self, test: Value, scope: Scope, body: Callable[[Scope], Code]) -> Code:
+        ops = self._program.ops
+        if scope.mask is not None:
+            test = ops.logical("&&", scope.mask, test)
+        self._masks += 1
+        name = self._program.names.own(f"mask{self._masks}")
+        mask = Value(word(name), BOOL, BOOL.dtype, test.width)
+        declared = f"const {ops.type_name(BOOL.dtype, test.width)} {name}"
+        inside = only_if(ops.any_lane(mask), body(replace(scope, mask=mask)))
+        return [cgen.Assign(declared, text(test.code)), *inside]
+
+    def _node(self, node: Node, scope: Scope) -> Code:
+        if isinstance(node, Loop):
+            return self._loop(node, scope)
+        if not node.barrier:
+            return self._statement(node, node.guards, scope)
+        if scope.lanes is not None:
+            raise NotVectorizable("it has a barrier")
+        return [cgen.Statement(opencl.BARRIER)]
+
+    def _statement(self, statement: Statement, guards: Sequence[object], scope: Scope) -> Code:
+        lower = Lowering(self._program, scope, statement)
+        if not guards:
+            return assignment(lower, statement)
+        test = lower.condition(guards[0])
+        if test.width == 1:
+            return only_if(test, self._statement(statement, guards[1:], scope))
+        return self._masked(
+            test, scope, lambda inner: self._statement(statement, guards[1:], inner)
+        )
+
+    def _loop(self, loop: Loop, scope: Scope) -> Code:
+        span, tag = ranges.loop_range(loop, scope.context), self._nest.tags[loop.iname] or ""
+        if span is None:
+            return []
+        if scope.varies((span.first, span.stop)):
+            raise NotVectorizable(
+                f"the range of loop {loop.iname!r} differs between its iterations"
+            )
+        if tag == "vec":
+            if scope.lanes is not None:
+                raise NotVectorizable(f"loop {loop.iname!r} inside it is tagged vec too")
+            return VectorLoop(self._program, loop, span, scope, self.write).code()
+        pragmas = []
+        if tag in tiles.UNROLLED:
+            span, scope = self._unrolled(loop, span, scope)
+            pragmas = [opencl.unroll()]
+        elif tag.startswith("unr_hint"):
+            pragmas = [opencl.unroll(int(tag[9:]) if tag[9:] else None)]
+        code = counted_loop(self._program, span, scope, lambda inner: self.write(loop.body, inner))
+        return [*map(cgen.Line, pragmas), code]
+
+    def _unrolled(self, loop: Loop, span: Range, scope: Scope) -> tuple[Range, Scope]:
+        """A range of constant length that covers `span`."""
+        trips = span.most_trips(scope.context)
+        if not is_integer(span.first):
+            fixed = regions.constant_range(scope.context.intersect(span.region), loop.iname)
+            if fixed is not None and (trips is None or len(fixed) <= trips):
+                span, trips = replace(span, first=fixed.start), len(fixed)
+        if trips is None:
+            raise TransformError(
+                f"Loop {loop.iname!r} can't be unrolled, because its length has no constant bound. "
+                "Split it and unroll the inner loop, or tag it unr_hint."
+            )
+        limits.require_within(
+            scope.copies * trips * sum(isinstance(node, Statement) for node in loop.body),
+            limits.MAX_UNROLLED_STATEMENTS,
+            f"The number of statements after unrolling loop {loop.iname!r}",
+            "Unroll fewer or shorter loops.",
+        )
+        span = replace(span, stop=add(span.first, trips))
+        return span, replace(scope, copies=scope.copies * trips)
+
+
+def _beyond(needed: Region, context: Region) -> Region:
+    """What is left to test of `needed` where `context` holds."""
+    if context.is_subset(needed):
+        return regions.EVERYWHERE
+    return regions.NOWHERE if context.is_disjoint(needed) else needed.gist(context)

@@ -1,0 +1,152 @@
+"""Powers and calls of functions, on values."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from polyfuse.analysis.promotion import BOOL, Type, common, function_type
+from polyfuse.analysis.types import Types
+from polyfuse.codegen import opencl, vector_math
+from polyfuse.codegen.arithmetic import Arithmetic, widest
+from polyfuse.codegen.values import NotVectorizable, Value, limit
+from polyfuse.errors import KernelError
+from polyfuse.kernel import functions
+from polyfuse.kernel.expressions import call
+
+_MAX_MULTIPLIED_POWER = 8
+_MAX_FOLDED_POWER = 128
+_ON_COMPLEX = {"sqrt", "exp", "log", "sin", "cos", "tan", "sinh", "cosh", "tanh", "conj", "pow"}
+_KEEP_INTEGERS = {"floor", "ceil", "trunc", "conj", "real"}
+
+
+class Calls:
+    def __init__(self, arithmetic: Arithmetic, types: Types) -> None:
+        self._ops, self._types = arithmetic, types
+        self.specialized: list[Any] = []
+        """The registered callables that were used, for their preambles."""
+        self.opaque: dict[tuple[str, tuple[Type, ...]], Type] = {}
+
+    def call(self, name: str, arguments: Sequence[Value]) -> Value:
+        if name in (functions.LOWEST, functions.HIGHEST):
+            return limit(upper=name == functions.HIGHEST)
+        if name not in functions.ARITIES:
+            return self._opaque(name, arguments)
+        if len(arguments) != functions.ARITIES[name]:
+            raise KernelError(
+                f"{name} takes {functions.ARITIES[name]} argument(s), not {len(arguments)}."
+            )
+        types = [argument.type for argument in arguments]
+        result = function_type(name, types)
+        if name == "pow":
+            return self.power(arguments[0], arguments[1], result)
+        if result.weak and (folded := _folded(name, arguments)) is not None:
+            return self._ops.constant(folded, result)
+        own = common(types) if name in functions.TESTS or name in functions.REAL else result
+        arguments = [self._ops.to(argument, own) for argument in arguments]
+        if own.kind == "c":
+            return self._of_complex(name, arguments, result)
+        if name == "imag":
+            return self._ops.constant(0, result)
+        if own.kind == "f":
+            return self._of_floats(name, arguments, result)
+        return self._of_integers(name, arguments, result)
+
+    def _of_floats(self, name: str, arguments: Sequence[Value], result: Type) -> Value:
+        ops, dtype, width = self._ops, arguments[0].dtype, widest(arguments)
+        if name in ("conj", "real"):
+            return arguments[0]
+        if name in functions.TESTS:
+            return ops.truth(ops.helper(name, arguments, arguments[0].type).code, dtype, width)
+        if name in ("sign", "fmax", "fmin"):
+            return ops.helper(name, arguments, result)
+        function = "fabs" if name == "abs" else name
+        if inline := vector_math.inline_function(function, dtype, width):
+            function, definition = inline
+            ops.helpers.require(definition)
+        codes = (ops.code_in(argument, dtype, width) for argument in arguments)
+        return Value(call(function, *codes), result, dtype, width)
+
+    def _of_integers(self, name: str, arguments: Sequence[Value], result: Type) -> Value:
+        ops, first = self._ops, arguments[0]
+        if name == "signbit":
+            return ops.compare("<", first, ops.constant(0))
+        if name in functions.TESTS:
+            return ops.constant(name == "isfinite")
+        if name in ("fmax", "fmin"):
+            return ops.binary(name[1:], first, arguments[1])
+        if name in _KEEP_INTEGERS or result == BOOL or (name == "abs" and result.kind == "u"):
+            return first
+        return ops.helper(name, arguments, result)
+
+    def _of_complex(self, name: str, arguments: Sequence[Value], result: Type) -> Value:
+        ops, dtype = self._ops, arguments[0].dtype
+        if name in ("isnan", "isinf", "isfinite"):
+            return ops.truth(ops.helper(name, arguments, arguments[0].type).code, dtype, 1)
+        if name not in _ON_COMPLEX and name not in functions.REAL:
+            raise KernelError(
+                f"{name} takes no complex numbers. These do: "
+                f"{', '.join(sorted(_ON_COMPLEX.union(functions.REAL)))}."
+            )
+        code = opencl.complex_function(name, dtype, *(argument.code for argument in arguments))
+        return Value(code, result, ops.computed_in(result))
+
+    def power(self, base: Value, exponent: Value, type_: Type) -> Value:
+        ops, number = self._ops, exponent.constant
+        base = ops.to(base, type_)
+        if number is not None and number.imag == 0 and abs(number) <= _MAX_FOLDED_POWER:
+            whole = int(number.real)
+            if whole == number and (whole >= 0 or not type_.is_integer):
+                if type_.weak and type_.is_integer and base.constant is not None:
+                    return ops.constant(base.constant**whole, type_)
+                if abs(whole) <= _MAX_MULTIPLIED_POWER:
+                    product = self._multiplied(base, abs(whole))
+                    return product if whole >= 0 else ops.binary("/", ops.constant(1), product)
+            elif number == 0.5:
+                return self.call("sqrt", [base])
+        arguments = [base, ops.to(exponent, type_)]
+        if type_.is_integer:
+            return ops.helper("power", arguments, type_)
+        if type_.weak and (folded := _folded("pow", arguments)) is not None:
+            return ops.constant(folded, type_)
+        return (self._of_complex if type_.kind == "c" else self._of_floats)("pow", arguments, type_)
+
+    def _multiplied(self, base: Value, exponent: int) -> Value:
+        if exponent < 2:
+            return base if exponent else self._ops.constant(1, base.type)
+        square = self._ops.helper("square", [self._multiplied(base, exponent // 2)], base.type)
+        return self._ops.binary("*", square, base) if exponent % 2 else square
+
+    def _opaque(self, name: str, arguments: Sequence[Value]) -> Value:
+        if widest(arguments) > 1:
+            raise NotVectorizable(f"{name} is not known to take vectors")
+        ops, types = self._ops, [argument.type for argument in arguments]
+        if self._types.is_registered(name):
+            function = self._types.specialize(name, types)
+            self.specialized.append(function)
+            dtypes = {key: Type(t.numpy_dtype) for key, t in function.arg_id_to_dtype.items() if t}
+            types = [dtypes.get(position, type_) for position, type_ in enumerate(types)]
+            name, result = function.name_in_target or name, dtypes[-1]
+        else:
+            result = function_type(name, types)
+            # C's built-in functions are overloaded, and refuse a mix of float and double.
+            types = [
+                result if type_.weak and type_.kind == result.kind else type_ for type_ in types
+            ]
+        self.opaque[name, tuple(types)] = result
+        codes = (ops.cast(argument, type_).code for argument, type_ in zip(arguments, types))
+        dtype, code = ops.computed_in(result), call(name, *codes)
+        return Value(code if dtype.kind in "bc" else opencl.cast(code, dtype), result, dtype)
+
+
+def _folded(name: str, arguments: Sequence[Value]) -> Any:
+    """The function of real constants, in double precision, which the device may lack."""
+    function = getattr(math, name, None) if name in functions.FLOATING or name == "pow" else None
+    numbers = [argument.constant for argument in arguments]
+    if function is None or not all(isinstance(number, int | float) for number in numbers):
+        return None
+    try:
+        return function(*numbers)
+    except (ArithmeticError, ValueError):
+        return None

@@ -1,0 +1,45 @@
+"""The declarations of temporaries that live inside a device function or in its program."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+
+import cgen
+import numpy as np
+
+from polyfuse.codegen import opencl
+from polyfuse.codegen.printer import text
+from polyfuse.codegen.program import Program
+from polyfuse.codegen.values import HALF, NotVectorizable
+from polyfuse.kernel.expressions import Expr
+
+
+def temporary_declaration(program: Program, name: str, width: int = 1) -> cgen.Generable:
+    """`width` is that of a temporary which has a value for each lane."""
+    array, ops = program.array(name), program.ops
+    length = f"[{max(math.prod(array.shape), 1)}]"
+    if array.is_register:
+        dtype = ops.computed_in(array.type)
+        if width > 1 and dtype.kind == "c":
+            raise NotVectorizable("OpenCL has no vectors of complex numbers")
+        declared = f"{ops.type_name(dtype, width)} {array.c_name}{length * bool(array.shape)}"
+    else:
+        space = "" if array.space == "private" else f"{opencl.SPACES[array.space]} "
+        declared = f"{space}{opencl.type_name(array.stored)} {array.c_name}{length}"
+        declared += f" __attribute__((aligned({max(program.target.vector_bytes, 16)})))"
+    initial = program.nest.temporaries[name].initializer
+    if initial is None:
+        return cgen.Statement(declared)
+    items = np.asarray(initial).astype(array.dtype).ravel()
+    if array.is_register and not array.shape:
+        return cgen.Assign(declared, text(ops.constant(items[0]).code))
+    items = items.view(array.stored) if array.dtype == HALF else items
+    lines = textwrap.wrap(", ".join(_initial_value(item) for item in items) or "0", 96)
+    return cgen.Assign(declared, "{" + "".join(f"\n  {line}" for line in lines) + "}")
+
+
+def _initial_value(item: Expr) -> str:
+    if item.dtype.kind == "c":
+        return f"{{{{{_initial_value(item.real)}, {_initial_value(item.imag)}}}}}"
+    return text(opencl.literal(item.item(), item.dtype))

@@ -1,0 +1,209 @@
+"""One grid as a device function: its parameters, its ids, its temporaries and its body."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+import cgen
+import loopy as lp
+import numpy as np
+import pymbolic.primitives as p
+
+from polyfuse.analysis.promotion import COUNT
+from polyfuse.codegen import opencl
+from polyfuse.codegen.assignments import Code
+from polyfuse.codegen.body import BodyWriter
+from polyfuse.codegen.declarations import temporary_declaration
+from polyfuse.codegen.interface import Launch, Parameter
+from polyfuse.codegen.loop_heads import loop_values
+from polyfuse.codegen.lowering import STATUS, Lowering
+from polyfuse.codegen.opencl import DType, type_name
+from polyfuse.codegen.plan import Grid, Storage, is_persistent
+from polyfuse.codegen.printer import infix, text, word
+from polyfuse.codegen.program import Program, stride_name
+from polyfuse.codegen.ranges import Range
+from polyfuse.codegen.scope import Scope
+from polyfuse.codegen.values import ANY_LONG, INT, LONG, Value, count
+from polyfuse.kernel import regions, tags
+from polyfuse.kernel.expressions import Expr, add, is_integer, multiply, subtract
+from polyfuse.kernel.nest import statements_in
+
+NARROW_LIMIT = 2**28
+"""Without wide indices, no size, stride or offset may be larger than this."""
+_SLICE_ELEMENTS = 64
+_UNKNOWN_TRIPS = 16
+
+
+def scratch_elements(storage: Storage) -> Expr:
+    elements = multiply(*storage.shape)
+    if not storage.per_started_group:
+        return elements
+    # Slices that shared a cache line would slow each other down.
+    return multiply(
+        p.FloorDiv(add(elements, _SLICE_ELEMENTS - 1), _SLICE_ELEMENTS), _SLICE_ELEMENTS
+    )
+
+
+class DeviceFunction:
+    def __init__(self, program: Program, grid: Grid, host: Sequence[Range], name: str) -> None:
+        self._program, self._grid, self._host, self._name = program, grid, host, name
+        self._is_persistent = is_persistent(grid, program.target.kind)
+        self._scalars: dict[str, tuple[Parameter, str]] = {}
+        """Each value that the host can pass, with its C declaration."""
+        self._parameters: list[tuple[Parameter, str]] = []
+
+    def write(self) -> tuple[str, Launch]:
+        program, axes = self._program, self._grid.axes
+        program.used = set()
+        outside = self._host_scope()
+        scope, ids = outside, []
+        for axis in axes:
+            span = Range(axis.name, 0, axis.extent)
+            ids.append(loop_values(program, span, outside)[0])
+            scope = scope.with_value(axis.name, ids[-1]).given(span.region)
+        body = BodyWriter(program).write(self._grid.body, scope)
+        prologue = list(self._arrays(outside))
+        self._parameters += [item for name, item in self._scalars.items() if name in program.used]
+        if STATUS in program.used:
+            declared = f"{opencl.pointer('global', INT)}restrict {program.names.own('status')}"
+            self._parameters.append((Parameter("status"), declared))
+        if self._is_persistent:
+            body = self._share_of_groups(ids, body)
+        else:
+            body = [*map(_constant, ids, (opencl.hardware_id(axis.tag) for axis in axes)), *body]
+
+        groups = [axis.extent for axis in axes if tags.is_group(axis.tag)]
+        items = [axis.extent for axis in axes if tags.is_local(axis.tag)]
+        rank = max(len(groups), len(items), 1)
+        groups, items = ([*extents, *[1] * (rank - len(extents))] for extents in (groups, items))
+        fixed = items if all(map(is_integer, items)) else None
+        head = opencl.kernel_head(self._name, [c for _, c in self._parameters], fixed)
+        parameters = tuple(parameter for parameter, _ in self._parameters)
+        launch = Launch(
+            self._name, parameters, tuple(groups), tuple(items), self._is_persistent, self._work()
+        )
+        return f"{head}\n{cgen.Block([*prologue, *body])}", launch
+
+    def _host_scope(self) -> Scope:
+        program, values = self._program, {}
+        for argument in program.nest.kernel.args:
+            name = argument.name
+            if isinstance(argument, lp.ValueArg) and name in program.types.variables:
+                values[name] = self._scalar_argument(name)
+            elif name in program.signature.layouts and isinstance(argument.shape, tuple):
+                for axis in range(len(argument.shape)):
+                    parameter = Parameter("stride", name, program.index_dtype, axis)
+                    key, c_name = stride_name(name, axis), program.names.own(f"{name}_stride{axis}")
+                    values[key] = self._index_parameter(key, parameter, c_name)
+        scope = Scope(values, program.nest.assumptions, program.nest.assumptions)
+        for span in self._host:
+            value = loop_values(program, span, scope)[0]
+            self._offer(span.iname, Parameter("scalar", span.iname, value.dtype), text(value.code))
+            scope = scope.with_value(span.iname, value).given(span.region)
+        program.used = set()
+        return scope
+
+    def _offer(self, key: str, parameter: Parameter, c_name: str) -> None:
+        assert parameter.dtype is not None
+        dtype, width = parameter.dtype, 1
+        if dtype.kind == "c":
+            # Some devices mishandle a struct that is passed by value.
+            dtype, width = np.finfo(dtype).dtype, 2
+        self._scalars[key] = parameter, f"const {type_name(dtype, width)} {c_name}"
+
+    def _index_parameter(self, key: str, parameter: Parameter, c_name: str) -> Value:
+        self._offer(key, parameter, c_name)
+        dtype = self._program.index_dtype
+        return count(c_name, dtype, ANY_LONG if dtype == LONG else (-NARROW_LIMIT, NARROW_LIMIT))
+
+    def _scalar_argument(self, name: str) -> Value:
+        program = self._program
+        type_, c_name = program.types.variables[name], program.names[name]
+        if type_ == COUNT:
+            size = self._index_parameter(
+                name, Parameter("scalar", name, program.index_dtype), c_name
+            )
+            return Value(size.code, COUNT, size.dtype, span=size.span, argument=name)
+        dtype: DType = program.ops.computed_in(type_)
+        passed = np.dtype(np.uint8) if dtype.kind == "b" else dtype
+        self._offer(name, Parameter("scalar", name, passed), c_name)
+        code = word(c_name)
+        if dtype.kind == "c":
+            parts = (word(opencl.lane(c_name, number)) for number in range(2))
+            code = opencl.complex_function("new", dtype, *parts)
+        return Value(code, type_, dtype, argument=name if type_.weak else None)
+
+    def _arrays(self, scope: Scope) -> Iterator[cgen.Generable]:
+        """Adds the buffers to the parameters, and yields what must precede the body."""
+        program, lower = self._program, Lowering(self._program, scope)
+        written = {statement.writes for statement in statements_in(self._grid.body)}
+        for name in [name for name in program.nest.arrays if name in program.used]:
+            array = program.array(name)
+            if array.space != "global":
+                if array.space != "constant" and array.lane_loop is None:
+                    yield temporary_declaration(program, name)
+                continue
+            pointer = opencl.pointer("global", array.stored, const=name not in written)
+            parameter = Parameter("array" if array.is_argument else "scratch", name)
+            self._parameters.append((parameter, f"{pointer}restrict {array.c_name}"))
+            offset = None
+            if name in program.signature.layouts:
+                offset = word(program.names.own(f"{name}_offset"))
+                self._parameters.append(
+                    (Parameter("offset", name, LONG), f"const long {text(offset)}")
+                )
+            elif array.is_argument and program.nest.arrays[name].offset:
+                offset = lower.index(program.nest.arrays[name].offset).code
+            elif not array.is_argument and program.plan.storage[name].per_started_group:
+                elements = lower.index(scratch_elements(program.plan.storage[name]))
+                offset = infix(word(opencl.STARTED_GROUP), "*", elements.code)
+            if offset is not None:
+                yield cgen.Statement(f"{array.c_name} += {text(offset)}")
+
+    def _share_of_groups(self, ids: Sequence[Value], body: Code) -> Code:
+        """A loop over this started group's block of the logical groups, axis 0 changing fastest."""
+        own = self._program.names.own
+        counts = [own(f"groups{axis}") for axis in range(len(ids))]
+        for axis, (name, value) in enumerate(zip(counts, ids)):
+            parameter = Parameter("groups", "", value.dtype, axis)
+            self._parameters.append((parameter, f"const {type_name(value.dtype)} {name}"))
+        total, first, stop, group = map(own, ("groups", "first_group", "stop_group", "group"))
+        started, me = f"(long){opencl.STARTED_GROUPS}", f"(long){opencl.STARTED_GROUP}"
+        code: Code = [
+            cgen.Assign(f"const long {total}", f"(long){' * '.join(counts)}"),
+            cgen.Assign(f"const long {first}", f"{total} * {me} / {started}"),
+            cgen.Assign(f"const long {stop}", f"{total} * ({me} + 1) / {started}"),
+        ]
+        counter = "long"
+        if len(ids) == 1:
+            group, counter = text(ids[0].code), type_name(ids[0].dtype)
+        else:
+            numbers = [" / ".join([group, *counts[:axis]]) for axis in range(len(ids))]
+            numbers[:-1] = [f"{number} % {n}" for number, n in zip(numbers[:-1], counts)]
+            body = [*map(_constant, ids, numbers), *body]
+        head = (f"{counter} {group} = {first}", f"{group} < ({counter}){stop}", f"++{group}")
+        return [*code, cgen.For(*head, cgen.Block(body))]
+
+    def _work(self) -> Expr:
+        """The number of statement instances, as if each loop always ran its longest."""
+        nest, axes = self._program.nest, self._grid.axes
+        host = [span.iname for span in self._host]
+        statements = [s for s in statements_in(self._grid.body) if not s.barrier]
+        weights = Counter(statement.loops for statement in statements)
+        terms = []
+        for loops, region in {s.loops: s.region for s in statements}.items():
+            factors = [weights[loops]]
+            for iname in (iname for iname in loops if iname not in host):
+                values = regions.only(region, nest.sizes.union(host, [iname]))
+                first, last = (regions.outer_bound(values, iname, upper=up) for up in (False, True))
+                is_known = first is not None and last is not None
+                factors.append(
+                    p.Max((subtract(add(last, 1), first), 0)) if is_known else _UNKNOWN_TRIPS
+                )
+            terms.append(multiply(*factors))
+        return multiply(add(*terms), *(axis.extent for axis in axes))
+
+
+def _constant(name: Value, code: str) -> cgen.Generable:
+    return cgen.Assign(f"const {type_name(name.dtype)} {text(name.code)}", code)

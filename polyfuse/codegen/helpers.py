@@ -1,0 +1,174 @@
+"""Small C functions, defined when first used, that keep every generated expression pure."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from string import Template
+from textwrap import indent
+
+import numpy as np
+
+from polyfuse.codegen import opencl
+from polyfuse.codegen.opencl import DType, type_name
+
+# Each text serves scalars and vectors alike. $T is the type, $U its unsigned twin (32 bits at
+# least for a scalar, which C would promote to int), and $M the type of a comparison's result.
+_ANY_KIND = {
+    "max": "return a > b ? a : b;",
+    "min": "return a < b ? a : b;",
+    "square": "return a * a;",
+}
+_INTEGER = {
+    "add": "return $wrap($unsign(a) + $unsign(b));",
+    "subtract": "return $wrap($unsign(a) - $unsign(b));",
+    "multiply": "return $wrap($unsign(a) * $unsign(b));",
+    "square": "return $wrap($unsign(a) * $unsign(a));",
+    "abs": "return a < $zero ? $wrap(-$unsign(a)) : a;",
+    "sign": "return a > $zero ? $one : a == $zero ? $zero : ($T)(-1);",
+    "left_shift": "return $unsign(b) < ($U)($bits) ? $wrap($unsign(a) << $unsign(b)) : $zero;",
+    "right_shift": "return $unsign(b) < ($U)($bits) ? a >> b : a < $zero ? ($T)(-1) : $zero;",
+    "power": """\
+if (b < 0)
+  return a == 1 || a == -1 ? (b & 1 ? a : 1) : 0;
+$U result = 1;
+for ($U base = a; b; b >>= 1, base *= base)
+  result *= b & 1 ? base : 1;
+return result;""",
+}
+_UNSIGNED = {
+    "floor_divide": "return b == $zero ? $zero : a / (b == $zero ? $one : b);",
+    "remainder": "return a % (b == $zero ? $one : b);",
+    "fmod": "return a % (b == $zero ? $one : b);",
+}
+# Dividing by 0 traps, and so does dividing the least integer by -1.
+_SAFE_DIVISOR = "const $T d = b == $zero || b == -$one ? $one : b;\n"
+_SIGNED = {
+    "floor_divide": _SAFE_DIVISOR
+    + """\
+const $T q = a / d - (a % d != $zero && (a ^ d) < $zero ? $one : $zero);
+return b == $zero ? $zero : b == -$one ? $wrap(-$unsign(a)) : q;""",
+    "remainder": _SAFE_DIVISOR
+    + "const $T r = a % d;\nreturn r != $zero && (r ^ d) < $zero ? r + d : r;",
+    "fmod": _SAFE_DIVISOR + "return a % d;",
+}
+_FLOAT = {
+    "max": "return a != a ? a : a > b ? a : b;",
+    "min": "return a != a ? a : a < b ? a : b;",
+    "fmax": "return b != b ? a : a > b ? a : b;",
+    "fmin": "return b != b ? a : a < b ? a : b;",
+    "sign": "return a > $zero ? $one : a < $zero ? -$one : a == $zero ? $zero : a;",
+    "isnan": "return a != a;",
+    "isinf": "return fabs(a) == ($T)(INFINITY);",
+    "isfinite": "return fabs(a) < ($T)(INFINITY);",
+    "signbit": "return as_$I(a) < 0;",
+    "remainder": """\
+const $T r = fmod(a, b);
+return r == $zero ? copysign($zero, b) : (r < $zero) != (b < $zero) ? r + b : r;""",
+    "floor_divide": """\
+const $T r = fmod(a, b);
+const $T q = (a - r) / b - (r != $zero && (r < $zero) != (b < $zero) ? $one : $zero);
+const $T whole = floor(q) + (q - floor(q) > ($T)(0.5f) ? $one : $zero);
+return b == $zero ? a / b : q == $zero ? copysign($zero, a / b) : whole;""",
+}
+_COMPLEX = {
+    "square": "return ${C}_mul(a, a);",
+    "equal": "return a.real == b.real && a.imag == b.imag;",
+    "isnan": "return isnan(a.real) || isnan(a.imag);",
+    "isinf": "return isinf(a.real) || isinf(a.imag);",
+    "isfinite": "return isfinite(a.real) && isfinite(a.imag);",
+    "widen": "return cdouble_new(a.real, a.imag);",
+    "narrow": "return cfloat_new(a.real, a.imag);",
+}
+_TEXTS = {
+    "i": _ANY_KIND | _INTEGER | _SIGNED,
+    "u": _ANY_KIND | _INTEGER | _UNSIGNED,
+    "f": _ANY_KIND | _FLOAT,
+    "c": _COMPLEX,
+}
+_RESULTS = {
+    **dict.fromkeys(("isnan", "isinf", "isfinite", "signbit", "equal"), "$M"),
+    "widen": "cdouble_t",
+    "narrow": "cfloat_t",
+}
+
+
+def signed(dtype: DType) -> DType:
+    return np.dtype(f"i{min(dtype.itemsize, 8)}")
+
+
+def unsigned(dtype: DType) -> DType:
+    return np.dtype(f"u{min(dtype.itemsize, 8)}")
+
+
+class Helpers:
+    def __init__(self) -> None:
+        self.definitions: dict[str, str] = {}
+        """Each comes after those that it calls."""
+
+    def require(self, definition: str) -> None:
+        self.definitions.setdefault(definition, definition)
+
+    def define(self, name: str, result: str, parameters: Sequence[str], body: str) -> str:
+        head = f"{opencl.INLINE}\n{result} {name}({', '.join(parameters)})"
+        self.definitions.setdefault(name, f"{head}\n{{\n{indent(body, '  ')}\n}}")
+        return name
+
+    def operation(self, operation: str, dtype: DType, width: int, arity: int) -> str:
+        """The function for an operation that C lacks, or defines otherwise than NumPy does."""
+        own = type_name(dtype, width)
+        name = f"pf_{operation}_{own}"
+        if name in self.definitions:
+            return name
+        parameters = [f"{own} {parameter}" for parameter in "ab"[:arity]]
+        if operation == "power" and width > 1:
+            scalar = self.operation(operation, dtype, 1, arity)
+            lanes = (
+                f"{scalar}({opencl.lane('a', n)}, {opencl.lane('b', n)})" for n in range(width)
+            )
+            return self.define(name, own, parameters, f"return ({own})({', '.join(lanes)});")
+        is_promoted = width == 1 and dtype.itemsize < 4
+        twin = "uint" if is_promoted else type_name(unsigned(dtype), width)
+        words = {
+            "T": own,
+            "U": twin,
+            "I": type_name(signed(dtype), width),
+            "M": "int" if width == 1 else type_name(signed(dtype), width),
+            "C": own[:-2],
+            "zero": f"({own})(0)",
+            "one": f"({own})(1)",
+            "bits": 8 * dtype.itemsize,
+            "wrap": f"({own})" if width == 1 else f"as_{own}",
+            "unsign": f"({twin})" if width == 1 else f"as_{twin}",
+        }
+        result = Template(_RESULTS.get(operation, own)).substitute(words)
+        body = Template(_TEXTS[dtype.kind][operation]).substitute(words)
+        return self.define(name, result, parameters, body)
+
+    def fold(self, operation: str, dtype: DType, width: int) -> str:
+        """The function that combines a vector's lanes by "+", "*", "&", "|", "max" or "min"."""
+        label = {"+": "sum", "*": "product", "&": "all", "|": "any"}.get(operation, operation)
+        own = type_name(dtype, width)
+        if operation in ("max", "min"):
+            halves = f"{self.operation(operation, dtype, width // 2, 2)}(a.lo, a.hi)"
+        else:
+            halves = f"a.lo {operation} a.hi"
+        if width > 2:
+            halves = f"{self.fold(operation, dtype, width // 2)}({halves})"
+        name = f"pf_lanes_{label}_{own}"
+        return self.define(name, type_name(dtype), [f"{own} a"], f"return {halves};")
+
+    def from_half(self, width: int) -> str:
+        suffix = "" if width == 1 else width
+        body = f"return vload_half{suffix}(0, (__private const half *)&bits);"
+        return self.define(
+            f"pf_from_half{suffix}", f"float{suffix}", [f"ushort{suffix} bits"], body
+        )
+
+    def to_half(self, dtype: DType, width: int) -> str:
+        suffix, own = "" if width == 1 else width, type_name(dtype, width)
+        body = (
+            f"ushort{suffix} bits;\n"
+            f"vstore_half{suffix}(a, 0, (__private half *)&bits);\n"
+            "return bits;"
+        )
+        return self.define(f"pf_to_half_{own}", f"ushort{suffix}", [f"{own} a"], body)

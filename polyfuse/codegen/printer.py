@@ -1,0 +1,84 @@
+"""C expressions as pymbolic trees, and their text."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import pymbolic.primitives as p
+from loopy.target.c.codegen.expression import CExpressionToCodeMapper
+from pymbolic.mapper import stringifier as precedence
+
+from polyfuse.kernel.expressions import Expr
+
+_ARITHMETIC = {
+    **dict.fromkeys("+-", precedence.PREC_SUM),
+    **dict.fromkeys("*/%", precedence.PREC_PRODUCT),
+}
+
+
+@p.expr_dataclass()
+class Infix(p.ExpressionNode):
+    """A binary operator. Unlike a `Sum`, it fixes the order in which values are rounded."""
+
+    left: Any
+    operator: str
+    right: Any
+
+
+@p.expr_dataclass()
+class Prefix(p.ExpressionNode):
+    """A unary operator or a cast."""
+
+    operator: str
+    operand: Any
+
+
+def infix(left: Expr, operator: str, right: Expr) -> Expr:
+    return Infix(left, operator, right)  # type: ignore[call-arg]
+
+
+def prefix(operator: str, operand: Expr) -> Expr:
+    return Prefix(operator, operand)  # type: ignore[call-arg]
+
+
+def word(spelling: str) -> Expr:
+    """A name or a literal."""
+    return prefix("-", word(spelling[1:])) if spelling[0] == "-" else p.Variable(spelling)
+
+
+class _Printer(CExpressionToCodeMapper):
+    def map_infix(self, expr: Infix, enclosing: int) -> str:
+        own = _ARITHMETIC.get(expr.operator)
+        if own is not None:
+            left, right = own, own + 1
+        elif expr.operator in ("&&", "||"):
+            own, left = precedence.PREC_LOGICAL_OR, precedence.PREC_COMPARISON
+            right = left
+        elif expr.operator in ("<", "<=", ">", ">=", "==", "!="):
+            own, left = precedence.PREC_COMPARISON, precedence.PREC_SUM
+            right = left
+        else:
+            # Nobody remembers how C ranks the bitwise operators, and compilers warn about them.
+            own, left, right = precedence.PREC_IF, precedence.PREC_UNARY, precedence.PREC_UNARY
+        # A long sum leans to the left, too deep to recurse into.
+        tail = []
+        while True:
+            tail.append(f" {expr.operator} {self.rec(expr.right, right)}")
+            inner = expr.left
+            if not isinstance(inner, Infix) or _ARITHMETIC.get(inner.operator) != own:
+                break
+            expr = inner
+        code = self.rec(inner, left) + "".join(reversed(tail))
+        return self.parenthesize_if_needed(code, enclosing, own)
+
+    def map_prefix(self, expr: Prefix, enclosing: int) -> str:
+        operand = self.rec(expr.operand, precedence.PREC_UNARY)
+        # `--x` is another operator, and `(int)-x` reads like a difference.
+        if operand[0] == expr.operator or (expr.operator[0] == "(" and operand[0] == "-"):
+            operand = f"({operand})"
+        code = expr.operator + operand
+        return self.parenthesize_if_needed(code, enclosing, precedence.PREC_UNARY)
+
+
+def text(code: Expr) -> str:
+    return _Printer()(code, precedence.PREC_NONE)

@@ -1,0 +1,90 @@
+"""What all the device functions of one kernel share."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import loopy as lp
+import pymbolic.primitives as p
+from loopy.kernel.array import FixedStrideArrayDimTag
+
+from polyfuse.analysis.bounds import Bounds
+from polyfuse.analysis.promotion import Type
+from polyfuse.analysis.types import Types
+from polyfuse.codegen.arithmetic import Arithmetic
+from polyfuse.codegen.calls import Calls
+from polyfuse.codegen.helpers import Helpers
+from polyfuse.codegen.interface import Signature, Target
+from polyfuse.codegen.memory import Array, Memory
+from polyfuse.codegen.names import Names
+from polyfuse.codegen.plan import Plan
+from polyfuse.codegen.values import HALF, INT, LONG
+from polyfuse.errors import KernelError
+from polyfuse.kernel.expressions import Expr, multiply, name_of, walk
+
+
+def stride_name(array: str, axis: int) -> str:
+    """What index expressions call a stride that is passed at run time. No variable is so named."""
+    return f"{array}.stride{axis}"
+
+
+def c_strides(shape: Sequence[Expr]) -> tuple[Expr, ...]:
+    return tuple(multiply(*shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+class Program:
+    def __init__(self, plan: Plan, types: Types, signature: Signature, target: Target) -> None:
+        self.plan, self.nest, self.types = plan, plan.nest, types
+        self.signature, self.target = signature, target
+        self.index_dtype = LONG if signature.wide_indices else INT
+        self.helpers = Helpers()
+        self.ops = Arithmetic(self.helpers, target.has_float64)
+        self.calls, self.memory = Calls(self.ops, types), Memory(self.ops)
+        self.bounds = Bounds(self.nest)
+        parts = [(s.target, s.value, s.guards) for s in self.nest.statements]
+        called = {name_of(node) for node in walk(parts) if isinstance(node, p.Call)}
+        called |= {getattr(f, "name_in_target", None) or "" for f in types.callables.values()}
+        self.names = Names({*types.variables, *self.nest.arrays}, called)
+        self.checks: dict[str, int] = {}
+        """The number of each run-time check, by its message."""
+        self.notes: dict[str, None] = {}
+        self.used: set[str] = set()
+        """The names that the function being written has used so far."""
+        self._arrays: dict[str, Array] = {}
+
+    def array(self, name: str) -> Array:
+        self.used.add(name)
+        if name not in self._arrays:
+            self._arrays[name] = self._describe(name)
+        return self._arrays[name]
+
+    def _describe(self, name: str) -> Array:
+        type_, dtype = self.types.variables[name], self.types.storage(name)
+        if dtype != HALF:
+            dtype = self.ops.computed_in(Type(dtype, type_.weak))
+        if name in self.nest.temporaries:
+            storage = self.plan.storage[name]
+            layout = (storage.space, storage.shape, c_strides(storage.shape))
+            return Array(self.names[name], type_, dtype, *layout, lane_loop=storage.lane_loop)
+        argument = self.nest.arrays[name]
+        shape = argument.shape if isinstance(argument.shape, tuple) else ()
+        strides = self._strides(argument, shape)
+        return Array(self.names[name], type_, dtype, "global", shape, strides, is_argument=True)
+
+    def _strides(self, argument: Any, shape: tuple[Expr, ...]) -> tuple[Expr, ...]:
+        layout = self.signature.layouts.get(argument.name)
+        if layout is not None:
+            return tuple(
+                1 if axis == layout.unit_axis else p.Variable(stride_name(argument.name, axis))
+                for axis in range(len(shape))
+            )
+        if not argument.dim_tags:
+            return c_strides(shape)
+        for tag in argument.dim_tags:
+            if not isinstance(tag, FixedStrideArrayDimTag) or tag.stride is lp.auto:
+                raise KernelError(
+                    f"An axis of {argument.name!r} is tagged {tag}, and polyfuse needs plain "
+                    "strides. Remove the tag: `vec` loops work on ordinary arrays."
+                )
+        return tuple(tag.stride for tag in argument.dim_tags)

@@ -1,0 +1,84 @@
+"""A version of the code for full tiles, whose unrolled and vector loops need no guards."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Sequence
+
+import pymbolic.primitives as p
+
+from polyfuse.codegen.ranges import regardless_of
+from polyfuse.kernel import regions
+from polyfuse.kernel.nest import Loop, Nest, Node, loops_in, statements_in
+from polyfuse.kernel.references import references
+from polyfuse.kernel.regions import Region
+
+UNROLLED = ("unr", "ilp")
+
+
+def full_tile(
+    nest: Nest, nodes: Sequence[Node], known: Collection[str], context: Region
+) -> Region | None:
+    """Where the nodes' constant loops run to their ends, if it pays to test that here."""
+    statements = list(statements_in(nodes))
+    tile = {loop.iname for loop in loops_in(nodes) if nest.tags[loop.iname] in (*UNROLLED, "vec")}
+    if not tile or any(statement.barrier for statement in statements):
+        return None
+    only_loop = nodes[0].iname if len(nodes) == 1 and isinstance(nodes[0], Loop) else None
+    full = regions.EVERYWHERE
+    for region, loops in {id(s.region): (s.region, s.loops) for s in statements}.values():
+        spans = {i: regions.constant_range(region, i) for i in loops if i in tile}
+        box = {iname: span for iname, span in spans.items() if span}
+        for names, short in _shortfalls(region, box):
+            if names <= set(known):
+                full = full.subtract(short)
+            elif only_loop in names:
+                # One test inside that loop will serve for both.
+                return None
+    full = full.gist(context).coalesce()
+    if full.n_basic_set() != 1 or context.is_subset(full) or context.is_disjoint(full):
+        return None
+    return full
+
+
+def _shortfalls(region: Region, box: dict[str, range]) -> Iterator[tuple[set[str], Region]]:
+    """For each constraint that cuts into the box, the other names in it and where it does so."""
+    inside = regions.intersect(
+        regions.between(span.start, p.Variable(iname), span.stop) for iname, span in box.items()
+    )
+    edges = region.gist(inside.intersect(regardless_of(region, box)))
+    if not box or edges.n_basic_set() != 1:
+        return
+    for constraint in regions.constraints(edges.compute_divs().get_basic_sets()[0]):
+        holds = regions.to_region(regions.constraint_condition(constraint))
+        names = set(regions.names_in(holds))
+        if holds is not None and names & box.keys() and names - box.keys():
+            yield names - box.keys(), regions.without(inside.subtract(holds), box)
+
+
+def starts_afresh(nest: Nest, name: str, nodes: Sequence[Node], context: Region) -> bool:
+    """Whether only these nodes use a temporary, and they set each element before they read it.
+
+    The version for full tiles then gets a copy of its own. That one is indexed by constants
+    alone, so the compiler can keep it in registers.
+    """
+    if not set(nest.users[name]) <= set(statements_in(nodes)):
+        return False
+    inner = [loop.iname for loop in loops_in(nodes)]
+    filled = regions.NOWHERE
+    for node in nodes:
+        users = (statement for statement in statements_in([node]) if statement.touches(name))
+        uses = [use for user in users for use in references(nest, user) if use.array == name]
+        written = []
+        for use in uses:
+            ties = [p.Comparison(p.Variable(f"'{n}"), "==", i) for n, i in enumerate(use.index)]
+            element = regions.to_region(
+                p.LogicalAnd(tuple(ties)), nest.integers.union(tie.left.name for tie in ties)
+            )
+            if element is None:
+                return False
+            touched = regions.without(use.region.intersect(element).intersect(context), inner)
+            if not use.is_write and not touched.is_subset(filled):
+                return False
+            written += [touched] if use.is_write and use.certain else []
+        filled = regions.unite([filled, *written])
+    return True

@@ -1,0 +1,211 @@
+"""Typed C expressions, for one iteration or a vector of them, and conversions between types."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, TypeAlias
+
+import numpy as np
+import pymbolic.primitives as p
+
+from polyfuse.analysis.promotion import BOOL, COUNT, Type, constant_type
+from polyfuse.codegen import opencl
+from polyfuse.codegen.helpers import Helpers, signed
+from polyfuse.codegen.opencl import DType
+from polyfuse.codegen.printer import infix, prefix, word
+from polyfuse.errors import DeviceError, KernelError
+from polyfuse.kernel.expressions import Expr, call
+
+INT, LONG = np.dtype(np.int32), np.dtype(np.int64)
+HALF, FLOAT = np.dtype(np.float16), np.dtype(np.float32)
+Span: TypeAlias = tuple[int, int]
+ANY_LONG: Span = (-(2**63), 2**63 - 1)
+
+
+class NotVectorizable(Exception):
+    """The enclosing `vec` loop must run one iteration at a time. The message says why."""
+
+
+@dataclass(frozen=True)
+class Value:
+    code: Expr
+    type: Type
+    dtype: DType
+    """What C computes it in. A scalar bool is 0 or 1, and a vector of them has lanes of 0 or -1."""
+    width: int = 1
+    constant: Any = None
+    span: Span = ANY_LONG
+    """The least and the greatest value of a weak integer, which tell if 32 bits will do."""
+    argument: str | None = None
+    """The Python integer argument that this is."""
+    is_limit: bool = False
+    """An infinity that stands for the least or the greatest value of whatever type it meets."""
+
+
+def fits(span: Span, dtype: DType) -> bool:
+    return np.iinfo(dtype).min <= span[0] and span[1] <= np.iinfo(dtype).max
+
+
+def count(name: str, dtype: DType, span: Span) -> Value:
+    return Value(word(name), COUNT, dtype, span=span)
+
+
+def limit(*, upper: bool) -> Value:
+    """The start of a min or a max. It is typed as a bool, which gives way to every other type."""
+    return Value(None, BOOL, BOOL.dtype, constant=math.inf if upper else -math.inf, is_limit=True)
+
+
+class Converter:
+    """Makes constants, and moves values between types and widths."""
+
+    def __init__(self, helpers: Helpers, has_float64: bool) -> None:
+        self.helpers, self.has_float64 = helpers, has_float64
+        self.mask_dtype = INT
+        """The type of a mask's lanes in the current `vec` loop."""
+        self.narrowed: dict[str, DType] = {}
+
+    def computed_in(self, type_: Type) -> DType:
+        dtype = type_.dtype
+        if dtype.kind in "fc" and np.finfo(dtype).bits == 64 and not self.has_float64:
+            if not type_.weak:
+                raise DeviceError(
+                    f"The kernel computes in {dtype}, which this device lacks. Use float32 "
+                    "arguments, and float32(...) around integers that are divided."
+                )
+            return np.dtype(f"{dtype.kind}{dtype.itemsize // 2}")
+        return FLOAT if dtype == HALF else dtype
+
+    def lane_dtype(self, dtype: DType, width: int) -> DType:
+        return self.mask_dtype if dtype.kind == "b" and width > 1 else dtype
+
+    def type_name(self, dtype: DType, width: int = 1) -> str:
+        return opencl.type_name(self.lane_dtype(dtype, width), width)
+
+    def constant(self, number: Any, type_: Type | None = None) -> Value:
+        type_ = type_ or constant_type(number)
+        if type_.weak and type_.is_integer:
+            span = (int(number), int(number))
+            dtype = INT if fits(span, INT) else LONG
+            code = opencl.literal(_wrapped(number, dtype), dtype)
+            return Value(code, type_, dtype, constant=int(number), span=span)
+        dtype = self.computed_in(type_)
+        exact = _wrapped(number, type_.dtype if type_.weak else dtype)
+        return Value(opencl.literal(_wrapped(exact, dtype), dtype), type_, dtype, constant=exact)
+
+    def to(self, value: Value, type_: Type) -> Value:
+        """An implicit conversion. As in NumPy, a Python integer must fit the type that it meets."""
+        if value.type.weak and value.type.is_integer and type_.is_integer and not type_.weak:
+            info = np.iinfo(type_.dtype)
+            # A negative constant is how `a - 1` is spelled, for an unsigned `a` too.
+            least = info.min or -info.max
+            if value.constant is not None and not least <= value.constant <= info.max:
+                raise KernelError(
+                    f"The constant {value.constant} doesn't fit {type_.dtype}. Cast the other "
+                    "operand to a wider type, as in int64(...)."
+                )
+            if value.argument and type_.dtype != LONG:
+                known = self.narrowed.get(value.argument, type_.dtype)
+                self.narrowed[value.argument] = min(known, type_.dtype, key=lambda d: d.itemsize)
+        return self.cast(value, type_)
+
+    def cast(self, value: Value, type_: Type) -> Value:
+        if value.is_limit and type_.kind in "biu":
+            ends = (
+                (0, 1) if type_ == BOOL else (np.iinfo(type_.dtype).min, np.iinfo(type_.dtype).max)
+            )
+            return self.constant(ends[value.constant > 0], type_)
+        if value.constant is not None and value.width == 1:
+            return self.constant(value.constant, type_)
+        if type_.weak and type_.is_integer and value.dtype.kind in "biu":
+            if value.type.weak:
+                return replace(value, type=type_)
+            if value.dtype.itemsize <= 2 or value.dtype == INT:
+                bits = 8 * value.dtype.itemsize - (value.dtype.kind == "i")
+                span = (-(2**bits) if value.dtype.kind == "i" else 0, 2**bits - 1)
+                return Value(self.code_in(value, INT), type_, INT, value.width, span=span)
+        dtype = self.computed_in(type_)
+        return Value(self.code_in(value, dtype), type_, dtype, value.width)
+
+    def code_in(self, value: Value, dtype: DType, width: int = 1) -> Expr:
+        """The value's code in a C type. A scalar is repeated to fill `width` lanes."""
+        code = self._converted(value, dtype)
+        if value.width >= width:
+            return code
+        if dtype.kind == "c":
+            raise NotVectorizable("OpenCL has no vectors of complex numbers")
+        if dtype.kind == "b":
+            code, dtype = prefix("-", code), self.mask_dtype
+        return opencl.vector([code], dtype, width)
+
+    def _converted(self, value: Value, dtype: DType) -> Expr:
+        source, code, width = value.dtype, value.code, value.width
+        if value.constant is not None and width == 1:
+            return opencl.literal(_wrapped(value.constant, dtype), dtype)
+        if source == dtype:
+            return code
+        if dtype.kind == "c":
+            if width > 1:
+                raise NotVectorizable("OpenCL has no vectors of complex numbers")
+            if source.kind == "c":
+                change = "widen" if dtype.itemsize > source.itemsize else "narrow"
+                return call(self.helpers.operation(change, source, 1, 1), code)
+            real = self._converted(value, np.finfo(dtype).dtype)
+            return opencl.complex_function("fromreal", dtype, real)
+        if source.kind == "c" and dtype.kind == "b":
+            equal = self.helpers.operation("equal", source, 1, 2)
+            return prefix("!", call(equal, code, opencl.literal(0j, source)))
+        if source.kind == "c":
+            return opencl.cast(opencl.complex_function("real", source, code), dtype)
+        if dtype.kind == "b":
+            zero = self.code_in(self.constant(0), source, width)
+            return self.truth(infix(code, "!=", zero), source, width).code
+        if width == 1:
+            return opencl.cast(code, dtype)
+        if source.kind == "b":
+            one, zero = (self.code_in(self.constant(n), dtype, width) for n in (1, 0))
+            return p.If(self.mask_for(value, dtype), one, zero)
+        return self._resized(code, source, dtype, width)
+
+    def _resized(self, code: Expr, source: DType, dtype: DType, width: int) -> Expr:
+        if source == dtype:
+            return code
+        self.helpers.require(opencl.CONVERT)
+        return opencl.convert(code, dtype, width)
+
+    def truth(self, code: Expr, compared: DType, width: int) -> Value:
+        """The result of a C comparison, whose lanes are as wide as those that it compared."""
+        if width > 1:
+            code = self._resized(code, signed(compared), self.mask_dtype, width)
+        return Value(code, BOOL, BOOL.dtype, width)
+
+    def mask_for(self, mask: Value, dtype: DType) -> Expr:
+        """A vector of bools, as `?:` needs it to choose between vectors of `dtype`."""
+        lanes = signed(self.lane_dtype(dtype, mask.width))
+        return self._resized(mask.code, self.mask_dtype, lanes, mask.width)
+
+    def any_lane(self, mask: Value) -> Value:
+        if mask.width == 1:
+            return mask
+        folded = call(self.helpers.fold("|", self.mask_dtype, mask.width), mask.code)
+        return Value(infix(folded, "<", word("0")), BOOL, BOOL.dtype)
+
+    def half_bits(self, value: Value) -> Expr:
+        dtype = value.dtype if value.dtype.kind == "f" and value.constant is None else FLOAT
+        return call(self.helpers.to_half(dtype, value.width), self.code_in(value, dtype))
+
+    def from_half_bits(self, code: Expr, width: int) -> Value:
+        return Value(call(self.helpers.from_half(width), code), Type(HALF), FLOAT, width)
+
+
+def _wrapped(number: Any, dtype: DType) -> Any:
+    """A Python number, as a conversion to `dtype` leaves it."""
+    if dtype.kind == "b":
+        return bool(number)
+    if dtype.kind in "iu":
+        info = np.iinfo(dtype)
+        if not isinstance(number, int | np.integer) and not math.isfinite(number.real):
+            return info.max if number.real > 0 else info.min
+        return (int(number.real) - info.min) % 2**info.bits + info.min
+    with np.errstate(over="ignore"):
+        return dtype.type(number if dtype.kind == "c" else number.real).item()
