@@ -26,11 +26,12 @@ from polyfuse.analysis.sizes import describe, evaluate, evaluate_shape, solve_si
 from polyfuse.analysis.types import declared_dtype, index_names, infer_types
 from polyfuse.errors import ArgumentError, KernelError, unknown_name
 from polyfuse.kernel import regions
-from polyfuse.kernel.expressions import Expr, free_names, indices, is_reference, name_of
+from polyfuse.kernel.expressions import Expr, free_names, indices, is_reference, name_of, walk
 from polyfuse.kernel.from_loopy import as_kernel
-from polyfuse.kernel.functions import CONSTANTS
+from polyfuse.kernel.functions import ARITIES, CONSTANTS
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.listing import show
+from polyfuse.kernel.nest import Nest
 from polyfuse.kernel.statements import Statement
 from polyfuse.kernel.type_tags import TypedLike
 
@@ -52,6 +53,14 @@ def interpret(
     {'a': array([0, 1, 2, 3])}
     """
     return Interpreter(as_kernel(kernel), arguments, functions).run()
+
+
+def can_interpret(nest: Nest) -> bool:
+    """False if the kernel calls a function that only the device knows."""
+    parts = [
+        (statement.target, statement.value, *statement.guards) for statement in nest.statements
+    ]
+    return all(name_of(node) in ARITIES for node in walk(parts) if isinstance(node, p.Call))
 
 
 class Interpreter:

@@ -1,0 +1,137 @@
+"""The ways to run a reference or a test on one set of arguments, which stay as they are."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import loopy as lp
+import numpy as np
+
+from polyfuse.analysis.inputs import shape_of
+from polyfuse.analysis.sizes import evaluate
+from polyfuse.errors import ArgumentError, unknown_name
+from polyfuse.kernel import tags
+from polyfuse.kernel.expressions import free_names
+from polyfuse.kernel.kernel import Kernel
+from polyfuse.testing.comparison import Array
+from polyfuse.testing.timing import Timing, time_calls
+
+Arguments: TypeAlias = Mapping[str, Any]
+
+
+def untagged(kernel: Kernel) -> Kernel:
+    """The kernel with sequential loops, unless loops share temporaries through their tags."""
+    nest, entry = kernel.nest, kernel.entry
+    for name, axes in nest.private_axes.items():
+        for axis in filter(tags.is_hardware, axes):
+            if len({nest.loop_on(user, axis) for user in nest.users[name]}) > 1:
+                return kernel
+    inames = {name: iname.copy(tags=frozenset()) for name, iname in entry.inames.items()}
+    temporaries = {
+        name: each.copy(address_space=lp.auto) if each.initializer is None else each
+        for name, each in entry.temporary_variables.items()
+    }
+    return kernel.with_entry(entry.copy(inames=inames, temporary_variables=temporaries))
+
+
+def own_arguments(kernel: Kernel, arguments: Arguments) -> dict[str, Any]:
+    """Copies of the arguments that the kernel has, in the layouts that it declares."""
+    sizes = {name: arguments[name] for name in kernel.nest.sizes if name in arguments}
+    own = {}
+    for arg in kernel.entry.args:
+        if arg.name in arguments:
+            value = arguments[arg.name]
+            own[arg.name] = value if isinstance(arg, lp.ValueArg) else _laid_out(arg, value, sizes)
+    return own
+
+
+def _laid_out(declaration: Any, array: Array, sizes: Mapping[str, int]) -> Array:
+    shape = shape_of(declaration, sizes)
+    if len(shape) == array.ndim:
+        # An inferred shape ends at the last element that this kernel reads.
+        array = np.asarray(array[tuple(map(slice, shape))])
+    strides = tuple(tag.stride for tag in declaration.dim_tags or ())
+    if array.shape != shape or not array.size or not strides or free_names(strides) - sizes.keys():
+        return array.copy()
+    steps = [evaluate(stride, sizes) for stride in strides]
+    if min(steps) <= 0:
+        return array.copy()
+    memory = np.zeros(1 + sum((n - 1) * step for n, step in zip(shape, steps)), array.dtype)
+    result = np.lib.stride_tricks.as_strided(memory, shape, [s * array.itemsize for s in steps])
+    result[...] = array
+    return result
+
+
+def run_compiled(compiled: Any, arguments: Arguments) -> dict[str, Array]:
+    own = own_arguments(compiled.kernel, arguments)
+    compiled(**own)
+    return {name: own[name] for name in compiled.kernel.nest.outputs}
+
+
+def time_compiled(compiled: Any, arguments: Arguments, inputs: Sequence[str]) -> Timing:
+    return _time(compiled, own_arguments(compiled.kernel, arguments), compiled.kernel, inputs)
+
+
+def _time(call: Any, own: dict[str, Any], kernel: Kernel, inputs: Sequence[str]) -> Timing:
+    # Updating an array in place again and again would drift to infinities or subnormals.
+    saved = {n: own[n].copy() for n in kernel.nest.outputs if n in inputs and n in own}
+
+    def restore() -> None:
+        for name, array in saved.items():
+            own[name][...] = array
+
+    return time_calls(lambda: call(**own), prepare=restore)
+
+
+class NumpyReference:
+    """A function that takes any of a kernel's arguments by name, and gives its outputs."""
+
+    def __init__(self, function: Callable[..., Any], kernel: Kernel, inputs: Sequence[str]) -> None:
+        self._function, self._kernel, self._inputs = function, kernel, inputs
+        names = [arg.name for arg in kernel.entry.args]
+        try:
+            parameters = list(inspect.signature(function).parameters.values())
+        except ValueError:
+            parameters = [inspect.Parameter("unnamed", inspect.Parameter.POSITIONAL_ONLY)]
+        self._wanted = [each.name for each in parameters if each.name in names]
+        for each in parameters:
+            if each.kind is each.POSITIONAL_ONLY:
+                raise ArgumentError(
+                    f"The reference must take arguments by name. Wrap it: lambda "
+                    f"{', '.join(name for name in inputs if name not in kernel.nest.sizes)}: ..."
+                )
+            if each.kind is each.VAR_KEYWORD:
+                self._wanted += inputs
+            elif (
+                each.kind is not each.VAR_POSITIONAL
+                and each.default is each.empty
+                and each.name not in names
+            ):
+                raise ArgumentError(
+                    f"In the reference: {unknown_name('argument', each.name, names)}"
+                )
+
+    def _own(self, arguments: Arguments) -> dict[str, Any]:
+        values = {name: arguments[name] for name in self._wanted}
+        return {n: v.copy() if isinstance(v, np.ndarray) else v for n, v in values.items()}
+
+    def __call__(self, arguments: Arguments) -> dict[str, Array]:
+        outputs, own = self._kernel.nest.outputs, self._own(arguments)
+        result = self._function(**own)
+        if result is None:
+            result = {name: own[name] for name in outputs if name in own}
+        elif set(getattr(result, "_fields", ())) == set(outputs):
+            result = result._asdict()
+        elif not isinstance(result, Mapping):
+            values = result if isinstance(result, tuple) else (result,)
+            result = dict(zip(outputs, values)) if len(values) == len(outputs) else {}
+        if not result:
+            raise ArgumentError(
+                f"The reference must return {', '.join(outputs)}: in that order, or in a dict."
+            )
+        return {name: np.asarray(value) for name, value in result.items()}
+
+    def time(self, arguments: Arguments) -> Timing:
+        return _time(self._function, self._own(arguments), self._kernel, self._inputs)

@@ -1,0 +1,67 @@
+"""Wall-clock timing of calls, after a warm-up, with the spread."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable
+from dataclasses import dataclass
+from time import perf_counter
+
+_MIN_RUNS, _MAX_RUNS = 3, 1000
+
+
+def format_seconds(seconds: float) -> str:
+    for unit, size in (("s", 1.0), ("ms", 1e-3)):
+        if seconds >= size:
+            return f"{seconds / size:.3g} {unit}"
+    return f"{seconds * 1e6:.3g} us"
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The seconds that each timed call took."""
+
+    samples: tuple[float, ...]
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.samples)
+
+    @property
+    def quartiles(self) -> tuple[float, float]:
+        """The middle half of the calls took between these two times."""
+        low, _, high = statistics.quantiles(self.samples, method="inclusive")
+        return low, high
+
+    def __str__(self) -> str:
+        low, high = map(format_seconds, self.quartiles)
+        return (
+            f"{format_seconds(self.median)} (quartiles {low} to {high}, {len(self.samples)} calls)"
+        )
+
+
+def time_calls(
+    call: Callable[[], object],
+    *,
+    seconds: float = 0.2,
+    prepare: Callable[[], object] | None = None,
+    clock: Callable[[], float] = perf_counter,
+) -> Timing:
+    """Time `call` for about `seconds`, and at least three times. It must wait for its own work.
+
+    A first call, which may compile, is not counted. Nor is `prepare`, which runs before each call.
+    """
+
+    def sample() -> float:
+        if prepare is not None:
+            prepare()
+        start = clock()
+        call()
+        return clock() - start
+
+    sample()
+    deadline = clock() + seconds
+    samples: list[float] = []
+    while len(samples) < _MIN_RUNS or (len(samples) < _MAX_RUNS and clock() < deadline):
+        samples.append(sample())
+    return Timing(tuple(samples))

@@ -1,0 +1,125 @@
+"""The sizes and the arguments on which kernels are compared."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from itertools import cycle
+from typing import Any
+
+import numpy as np
+
+from polyfuse.analysis.dataflow import reads_initial_value
+from polyfuse.analysis.inputs import (
+    declared_dtypes,
+    input_names,
+    nearest_sizes,
+    random_arguments,
+    shape_of,
+    size_names,
+    small_sizes,
+    valid_sizes,
+)
+from polyfuse.analysis.sizes import solve
+from polyfuse.analysis.types import infer_types
+from polyfuse.errors import ArgumentError, unknown_name
+from polyfuse.kernel import regions
+from polyfuse.kernel.expressions import free_names
+from polyfuse.kernel.kernel import Kernel
+from polyfuse.testing.comparison import Array
+
+# Primes, so that no tile or vector divides them.
+_RAGGED = (67, 37, 53, 29)
+
+
+class Trials:
+    """Makes arguments that suit all of some kernels. The first says which arrays are inputs."""
+
+    def __init__(self, kernels: Sequence[Kernel], parameters: Mapping[str, Any], seed: int) -> None:
+        self._kernels, self._seed = kernels, seed
+        nests = [kernel.nest for kernel in kernels]
+        self._owners = {arg.name: k for k in reversed(kernels) for arg in k.entry.args}
+        for name in sorted(parameters.keys() - self._owners.keys()):
+            raise ArgumentError(unknown_name("argument", name, self._owners))
+        self._size_names = sorted(set().union(*map(size_names, nests)))
+        self._dtypes: dict[str, Any] = {}
+        for nest in nests:
+            for name, dtype in declared_dtypes(nest).items():
+                if self._dtypes.setdefault(name, dtype) != dtype and name not in nest.sizes:
+                    raise ArgumentError(
+                        f"{name!r} is {self._dtypes[name]} in one kernel and {dtype} in another."
+                    )
+        self._given = {
+            name: np.asarray(value) if name in self._owners[name].nest.arrays else value
+            for name, value in parameters.items()
+            if name not in self._size_names
+        }
+        shapes = {n: v.shape for n, v in self._given.items() if isinstance(v, np.ndarray)}
+        extents = {name: self._declaration(name).shape for name in shapes}
+        self._pinned = free_names(tuple(extents.values()))
+        stated = self._pinned.union(parameters).intersection(self._size_names)
+        self._stated = solve(stated, extents, shapes, parameters)
+        self._valid = regions.intersect(map(valid_sizes, nests))
+        self.inputs = [
+            name
+            for name, owner in self._owners.items()
+            if name not in owner.nest.written
+            or (name in input_names(owner.nest) and reads_initial_value(owner.nest, name))
+        ]
+
+    def _declaration(self, name: str) -> Any:
+        return self._owners[name].nest.arrays[name]
+
+    def _nearest(
+        self, wanted: Mapping[str, int], fixed: Mapping[str, int]
+    ) -> dict[str, int] | None:
+        free = {name: value for name, value in wanted.items() if name not in fixed}
+        valid = regions.substitute(self._valid, fixed)
+        sizes = None if valid.is_empty() else nearest_sizes(valid, free)
+        return None if sizes is None else {**fixed, **sizes}
+
+    def main_sizes(self) -> dict[str, int]:
+        """The caller's sizes, and ragged ones for those that were left out."""
+        wanted = dict(zip(self._size_names, cycle(_RAGGED)))
+        # Running at invalid sizes gives the error that says what is wrong with them.
+        return self._nearest(wanted, self._stated) or {**wanted, **self._stated}
+
+    def other_sizes(self) -> list[dict[str, int]]:
+        """Small sizes first, since their mismatches are the easiest to read."""
+        main = self.main_sizes()
+        ragged = {n: min(main[n] + 1, prime) for n, prime in zip(self._size_names, cycle(_RAGGED))}
+        fixed = {name: main[name] for name in self._pinned}
+        choices = []
+        for wanted in (*small_sizes(*self._kernels), ragged):
+            sizes = self._nearest(wanted, fixed)
+            if sizes is not None and sizes != main and sizes not in choices:
+                choices.append(sizes)
+        return choices
+
+    def arguments(self, sizes: Mapping[str, int], *, signed: bool = True) -> dict[str, Any]:
+        """Random inputs, and poison in each output."""
+        arguments = {**self._given, **sizes}
+        for kernel in self._kernels:
+            arguments |= random_arguments(
+                kernel,
+                arguments,
+                self._seed,
+                dtypes=self._dtypes,
+                placeholder=np.float32,
+                signed=signed,
+                names=[name for name in self.inputs if self._owners[name] is kernel],
+            )
+        for kernel in self._kernels:
+            missing = [name for name in kernel.nest.outputs if name not in arguments]
+            given = {name: getattr(v, "dtype", type(v)) for name, v in arguments.items()}
+            types = infer_types(kernel.nest, given | self._dtypes, kernel.unit.callables_table)
+            for name in missing:
+                shape = shape_of(kernel.nest.arrays[name], sizes)
+                arguments[name] = poison(shape, types.storage(name), self._seed)
+        return arguments
+
+
+def poison(shape: tuple[int, ...], dtype: np.dtype[Any], seed: int) -> Array:
+    """Large values of both signs. Unlike NaN, they also show when something is added to them."""
+    generator = np.random.default_rng([seed, *shape])
+    values = generator.integers(10_000, 30_000, shape) * generator.choice([-1, 1], shape)
+    return np.asarray(values > 0 if dtype.kind == "b" else values).astype(dtype)
