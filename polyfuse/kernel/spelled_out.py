@@ -18,7 +18,7 @@ from polyfuse.errors import KernelError
 from polyfuse.kernel import regions, tags
 from polyfuse.kernel.barriers import with_barriers
 from polyfuse.kernel.crossings import Crossings
-from polyfuse.kernel.domains import DomainReader, build_domains
+from polyfuse.kernel.domains import DomainReader, Scope, build_domains
 from polyfuse.kernel.expressions import (
     Expr,
     add,
@@ -29,6 +29,7 @@ from polyfuse.kernel.expressions import (
     is_reference,
     map_operands,
     name_of,
+    rewrite,
     substitute,
 )
 from polyfuse.kernel.hardware import (
@@ -42,6 +43,7 @@ from polyfuse.kernel.launches import Relaunch, Stage
 from polyfuse.kernel.literals import data_type, with_typed_literals
 from polyfuse.kernel.nest import Loop, Nest, Node
 from polyfuse.kernel.parallel_reductions import name_generator
+from polyfuse.kernel.regions import EVERYWHERE
 from polyfuse.kernel.shapes import with_shape
 from polyfuse.kernel.statements import Statement
 
@@ -114,6 +116,19 @@ def spell_out(
     return builder.kernel()
 
 
+def _plain_bound(expr: Expr) -> Expr:
+    """An upper bound of an affine `expr` without min and max, for sizes that are not negative."""
+
+    def rule(node: Expr) -> Expr | None:
+        if is_integer(node):
+            return max(node, 0)
+        if isinstance(node, p.Max):
+            return add(*map(_plain_bound, node.children))
+        return _plain_bound(node.children[0]) if isinstance(node, p.Min) else None
+
+    return rewrite(expr, rule)
+
+
 class _Builder:
     """Gives every loop, and every launch's axis, an iname of its own."""
 
@@ -122,6 +137,7 @@ class _Builder:
         self._fresh, self._fresh_id = name_generator(self._nest), UniqueNameGenerator()
         self._inames: dict[str, frozenset[Any]] = {}
         self._statements: list[Statement] = []
+        self._grids: list[Scope] = []
 
     def _iname(self, wanted: str, iname_tags: frozenset[Any]) -> str:
         is_free = wanted in self._nest.tags and wanted not in self._inames
@@ -149,7 +165,24 @@ class _Builder:
             own = (self._crossings.axes[statement].get(tag) for statement in stage.statements)
             from_zero = (iname for iname in own if iname and nest.bound(iname, upper=False) == 0)
             ids[tag] = self._iname(next(from_zero, "axis"), frozenset([parse_tag(tag)]))
+        first = len(self._statements)
         self._add_nodes(with_barriers(stage.body, self._crossings, stage.host), ids, host)
+        if ids:
+            self._add_grid(self._statements[first:], ids, host)
+
+    def _add_grid(
+        self, inside: Sequence[Statement], ids: Mapping[str, str], host: Mapping[str, str]
+    ) -> None:
+        """Loopy wants a box of ids whose extents have no cases."""
+        sizes, working = self._nest.sizes, [s for s in inside if not s.barrier]
+        box = regions.hull(reach(working, sizes.union(host.values()))) if host else EVERYWHERE
+        for tag, name in ids.items():
+            values = reach(working, sizes | {name})
+            span = regions.constant_range(values, name) if tags.is_local(tag) else None
+            last = span[-1] if span else regions.outer_bound(values, name, upper=True)
+            last = _plain_bound(last) if isinstance(last, p.Max) else last
+            box = box.intersect(regions.between(0, p.Variable(name), add(last, 1)))
+        self._grids.append((frozenset([*ids.values(), *host.values()]), box))
 
     def _add_nodes(
         self, nodes: Iterable[Node], ids: Mapping[str, str], names: Mapping[str, str]
@@ -221,7 +254,11 @@ class _Builder:
 
     def kernel(self) -> Any:
         nest = self._nest
-        scopes = [(frozenset(statement.loops), statement.region) for statement in self._statements]
+        scopes = list(self._grids)
+        for statement in self._statements:
+            loops = frozenset(statement.loops)
+            boxes = (box for axes, box in self._grids if axes <= loops)
+            scopes.append((loops, regions.intersect([statement.region, *boxes])))
         domains = build_domains(scopes, list(self._inames))
         reader = DomainReader(domains)
         used = {iname for statement in self._statements for iname in statement.loops}
@@ -262,12 +299,17 @@ class _Builder:
         allowed, conditions = reader.region(statement.loops), list(statement.guards)
         if not allowed.is_subset(statement.region):
             conditions.insert(0, regions.to_condition(statement.region.gist(allowed)))
+        predicates = {conjunction(conditions)} if conditions else set()
+        static = self._nest.static_region(statement)
+        if (statement.guards or static is not statement.region) and not allowed.is_subset(static):
+            # Loopy's bounds check passes over a condition that is not affine as a whole.
+            predicates.add(regions.to_condition(static.gist(allowed)))
         original = self._nest.kernel.id_to_insn[statement.instruction]
         is_whole = statement.id == original.id
         return lp.Assignment(
             statement.target,
             statement.value,
-            predicates=frozenset([conjunction(conditions)] if conditions else []),
+            predicates=frozenset(predicates),
             atomicity=original.atomicity if is_whole else (),
             tags=original.tags,
             **common,

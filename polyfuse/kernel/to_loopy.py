@@ -45,6 +45,7 @@ def export(nest: Nest, loop_order: Sequence[str]) -> Any:
             kernel = _as_written(nest, loop_order, homes)
         else:
             kernel = spell_out(crossings, parts, homes)
+        kernel = _with_plain_sizes(nest, kernel)
         return _without_global_barrier_checks(with_dependencies(kernel, chained=True))
 
 
@@ -117,6 +118,20 @@ def _as_written(nest: Nest, loop_order: Sequence[str], homes: Mapping[str, Home]
         },
         loop_priority=frozenset(loops for loops in nestings if len(loops) > 1),
     )
+
+
+def _with_plain_sizes(nest: Nest, kernel: Any) -> Any:
+    """Loopy infers no type for a size that only shapes name, and fails on a shape with cases."""
+    args = [
+        arg.copy(dtype=kernel.index_dtype) if arg.name in nest.sizes and arg.dtype is None else arg
+        for arg in kernel.args
+    ]
+    arrays = (*args, *kernel.temporary_variables.values())
+    shapes = tuple(getattr(array, "shape", None) for array in arrays)
+    options = kernel.options
+    if any(isinstance(node, p.Max | p.Min | p.If) for node in walk(shapes)):
+        options = options.copy(enforce_array_accesses_within_bounds="no_check")
+    return kernel.copy(args=args, options=options)
 
 
 def _without_global_barrier_checks(kernel: Any) -> Any:

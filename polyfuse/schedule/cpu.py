@@ -1,0 +1,169 @@
+"""The rules for CPUs: groups of one work-item over the cores, with vector loops inside."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from polyfuse.codegen.interface import Target
+from polyfuse.kernel.kernel import Kernel
+from polyfuse.schedule import moves
+from polyfuse.schedule.nests import LoopNest
+from polyfuse.schedule.rule import CPUScheduleRule, NestRule
+
+_FEW_TRIPS = 15
+"""A reduction this short would spend its time combining lanes."""
+
+
+class Elementwise(NestRule, CPUScheduleRule):
+    """A perfect nest of independent iterations: blocks over the cores, the closest loop `vec`."""
+
+    parameters = {"block": (4096, 1024, 16384, 65536)}
+
+    def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
+        for iname in nest.inames:
+            if iname not in nest.common:
+                return f"loop {iname} encloses only some of the statements"
+            if iname not in nest.independent:
+                return f"the iterations of {iname} depend on each other"
+        order = moves.by_stride(nest, nest.inames)
+        short = []
+        while len(order) > 1 and not moves.is_long(nest, order[-1], 3):
+            short.insert(0, order.pop())
+        # Around a short unit-stride loop, lanes would have to gather and scatter.
+        is_strided = bool(short) and nest.stride_cost(order[-1]) > 0
+        return _blocked(kernel, nest, order, short, self.values["block"], vec=not is_strided)
+
+
+class RowReduction(NestRule, CPUScheduleRule):
+    """Reductions along rows, and chains of them as in softmax: a row per group, loops `vec`."""
+
+    def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
+        if reason := _not_a_reduction_nest(nest):
+            return reason
+        if column := _column_loop(nest):
+            return f"vectors along {column} suit the memory layout better than along the rows"
+        rows = moves.by_stride(nest, nest.independent)
+        inner = [iname for iname in nest.inames if iname not in rows]
+        ordered = moves.nested(kernel, [*rows, *inner])
+        tags = moves.vector_tags(nest.found_in(ordered))
+        return moves.tagged(ordered, {**moves.group_tags(rows), **tags})
+
+
+class ColumnReduction(NestRule, CPUScheduleRule):
+    """Reductions across rows: a block of columns per group, with a lane for each column."""
+
+    parameters = {"block": (256, 64, 1024, 4096)}
+
+    def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
+        if reason := _not_a_reduction_nest(nest):
+            return reason
+        column = _column_loop(nest)
+        if column is None:
+            return "the reductions already run along the memory layout"
+        outer = [iname for iname in moves.by_stride(nest, nest.independent) if iname != column]
+        inner = [iname for iname in nest.inames if iname not in nest.independent]
+        block = self.values["block"]
+        if _are_short(nest, inner):
+            # The accumulators stay in registers if the lanes go around the short loops.
+            return _blocked(kernel, nest, [*outer, column], inner, block, vec=True)
+        return _blocked(kernel, nest, [*outer, column], (), block, vec=True, between=inner)
+
+
+class FullReduction(NestRule, CPUScheduleRule):
+    """A reduction over the outermost loop: a partial result per block, combined afterwards."""
+
+    parameters = {"block": (16384, 4096, 65536)}
+
+    def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
+        if nest.independent:
+            return f"loop {nest.independent[0]} is not a reduction"
+        order = list(nest.inames)
+        if nest.common == nest.inames and all(nest.carries(i) == "reduction" for i in order):
+            order = moves.by_stride(nest, order)
+        outer, block = order[0], self.values["block"]
+        if nest.carries(outer) != "reduction":
+            return f"loop {outer} is not a reduction"
+        kernel = moves.nested(kernel, order)
+        nest = nest.found_in(kernel)
+        tags, inner_trips = moves.vector_tags(nest), _trips(nest, order[1:])
+        rows = 1 if inner_trips is None else max(block // max(inner_trips, 1), 1)
+        if not moves.is_long(nest, outer, rows):
+            return moves.tagged(kernel, tags) if tags else "it is too small to gain from a schedule"
+        if rows == 1:
+            return moves.tagged(kernel, {**tags, outer: "g.0"})
+        kernel = moves.split(kernel, outer, rows, outer_tag="g.0", inner_tag=tags.pop(outer, None))[
+            0
+        ]
+        return moves.tagged(kernel, tags)
+
+
+class CPUFallback(NestRule, CPUScheduleRule):
+    """Any nest: whatever is legal and worth it, in the loops' written order."""
+
+    def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
+        tags = {i: tag for i, tag in moves.vector_tags(nest).items() if nest.stride_cost(i) < 0.75}
+        for iname in moves.outermost_parallel(nest):
+            # Inside a sequential loop each pass may take a launch, which one row doesn't repay.
+            if _trips(nest, nest.inside(iname)) is None or iname == nest.inames[0]:
+                tags.setdefault(iname, "g.0")
+        result = moves.tagged_where_legal(kernel, tags, target)
+        return "no loop can run in parallel or in vectors" if result is kernel else result
+
+
+def _not_a_reduction_nest(nest: LoopNest) -> str | None:
+    if not nest.independent:
+        return "no loop around all the statements has independent iterations"
+    if not any(nest.carries(i) == "reduction" for i in nest.inames if i not in nest.independent):
+        return "it has no reduction"
+    return None
+
+
+def _trips(nest: LoopNest, inames: Sequence[str]) -> int | None:
+    """The most iterations that a statement makes in these loops, if that is a constant."""
+    trips = {iname: count for iname in inames if (count := nest.trips(iname)) is not None}
+    if len(trips) < len(inames):
+        return None
+    return max(math.prod(trips.get(iname, 1) for iname in s.loops) for s in nest.statements)
+
+
+def _are_short(nest: LoopNest, inames: Sequence[str]) -> bool:
+    return not any(moves.is_long(nest, iname, _FEW_TRIPS) for iname in inames)
+
+
+def _column_loop(nest: LoopNest) -> str | None:
+    """The independent loop that makes better vectors than the other loops do, if there is one."""
+    long = [iname for iname in nest.independent if moves.is_long(nest, iname, 3)]
+    if not long or nest.has_data_dependent_bounds:
+        return None
+    column = moves.by_stride(nest, long)[-1]
+    inner = [iname for iname in nest.inames if iname not in nest.independent]
+    last = {i for s in nest.statements for i in [i for i in s.loops if i in inner][-1:]}
+    ours, theirs = nest.stride_cost(column), max(map(nest.stride_cost, last))
+    return column if ours < theirs or (ours == theirs and _are_short(nest, inner)) else None
+
+
+def _blocked(
+    kernel: Kernel,
+    nest: LoopNest,
+    order: Sequence[str],
+    within: Sequence[str],
+    block: int,
+    *,
+    vec: bool,
+    between: Sequence[str] = (),
+) -> Kernel:
+    """Groups for the independent loops in `order`, and blocks of the last one.
+
+    The loops nest as: the groups, `between`, a block's own loop, `within`.
+    """
+    *outer, last = order
+    lanes = "vec" if vec and moves.fills_vectors(nest, last) else None
+    tags = {last: lanes} if lanes else {}
+    if moves.is_long(nest, last, block):
+        axis = "g.0" if len(outer) < 3 else None
+        kernel, blocks, last = moves.split(kernel, last, block, outer_tag=axis, inner_tag=lanes)
+        outer, tags = [*outer, blocks], {}
+    kernel = moves.nested(kernel, [*outer, *between, last, *within])
+    groups = {i: tag for i, tag in moves.group_tags(outer).items() if not kernel.nest.tags[i]}
+    return moves.tagged(kernel, {**groups, **tags})

@@ -1,0 +1,147 @@
+"""`autoschedule` and `explain`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from textwrap import indent
+from typing import Any
+
+from polyfuse.codegen.interface import Strided, Target
+from polyfuse.errors import LimitError, TransformError
+from polyfuse.kernel import limits
+from polyfuse.kernel.from_loopy import as_kernel
+from polyfuse.kernel.kernel import Kernel
+from polyfuse.runtime.devices import get_device
+from polyfuse.schedule import cpu, gpu, moves
+from polyfuse.schedule.nests import LoopNest
+from polyfuse.schedule.rule import ScheduleRule, takes_nest
+
+DEFAULT_RULES: tuple[ScheduleRule, ...] = (
+    cpu.Elementwise(),
+    cpu.RowReduction(),
+    cpu.ColumnReduction(),
+    cpu.FullReduction(),
+    cpu.CPUFallback(),
+    gpu.GPUFallback(),
+)
+_KINDS = {"cpu": "cpu", "gpu": "gpu", "cuda": "gpu"}
+
+
+def autoschedule(
+    kernel: Any,
+    target: Any = None,
+    rules: Iterable[Any] | None = None,
+    *,
+    layouts: Mapping[str, Strided] | None = None,
+) -> Kernel:
+    """Schedule each loop nest that has no tags yet by the first rule that applies to it.
+
+    `target` is a `Target`, "cpu", "gpu", or a device as for `compile`. `layouts` names the arrays
+    whose unit-stride axis is not the declared one.
+
+    >>> import polyfuse as pf
+    >>> rows = pf.make_kernel("{[i,j]: 0<=i<n and 0<=j<m}", "y[i] = y[i] + x[i,j]")
+    >>> print(autoschedule(rows, "cpu"))
+    for i in range(n):  # g.0
+        for j in range(m):  # vec
+            y[i] = y[i] + x[i, j]
+    """
+    kernel, target = as_kernel(kernel), _as_target(target)
+    candidates = [_as_rule(rule) for rule in (DEFAULT_RULES if rules is None else rules)]
+    available = [rule for rule in candidates if rule.is_target_available(target)]
+    notes = list(kernel.notes)
+    if skipped := [rule.name for rule in candidates if rule not in available]:
+        notes.append(f"Not for this {target.kind}: {', '.join(skipped)}")
+    waiting = {statement.id for statement in kernel.nest.statements}
+    whole_kernel_results: dict[int, str] = {}
+    while nest := next((n for n in LoopNest.all(kernel, layouts) if _ids(n) <= waiting), None):
+        waiting -= _ids(nest)
+        heading = f"Loops {', '.join(nest.inames)}:"
+        if nest.is_tagged:
+            notes.append(f"{heading} left alone, as they have tags")
+            continue
+        kernel, lines = _schedule_nest(kernel, target, nest, available, whole_kernel_results)
+        notes.append("\n  ".join([heading, *lines]))
+    return kernel.with_history(kernel.steps, tuple(notes))
+
+
+def _schedule_nest(
+    kernel: Kernel,
+    target: Target,
+    nest: LoopNest,
+    rules: Sequence[ScheduleRule],
+    whole_kernel_results: dict[int, str],
+) -> tuple[Kernel, list[str]]:
+    """The kernel after the first rule that applies, and a line about each rule that was tried."""
+    lines = []
+    for rule in rules:
+        result = whole_kernel_results.get(id(rule)) or _attempt(rule, kernel, target, nest)
+        if not takes_nest(rule.apply):
+            # A rule that sees the whole kernel has its say once.
+            whole_kernel_results[id(rule)] = result if isinstance(result, str) else "it already ran"
+        if isinstance(result, str):
+            lines.append(f"{rule.name} declined: {result}")
+        elif takes_nest(rule.apply) or _changes(nest, kernel, result):
+            return result, [*lines, f"{rule!r} applied"]
+        else:
+            lines.append(f"{rule!r} applied, to other loops")
+            kernel, nest = result, nest.found_in(result)
+    return kernel, [*lines, "left as written"]
+
+
+def _attempt(rule: ScheduleRule, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
+    try:
+        with limits.analysis_budget(f"The rule {rule.name}"):
+            extra = {"nest": nest} if takes_nest(rule.apply) else {}
+            result: Any = rule.apply(kernel, target, **extra)
+            if isinstance(result, Kernel):
+                return moves.runnable(result, target)
+    except (TransformError, LimitError) as error:
+        return " ".join(str(error).split())
+    if result is None or isinstance(result, str):
+        return result or "it gave no reason"
+    raise TransformError(
+        f"The rule {rule.name} returned a {type(result).__name__}. A rule returns a pf.Kernel, or "
+        "a string that says why it declines. Wrap loopy's transforms in pf.checked."
+    )
+
+
+def _ids(nest: LoopNest) -> set[str]:
+    return {statement.id for statement in nest.statements}
+
+
+def _changes(nest: LoopNest, before: Kernel, after: Kernel) -> bool:
+    def loops(kernel: Kernel) -> list[object]:
+        tags, ids = kernel.nest.tags, _ids(nest)
+        own = (statement for statement in kernel.nest.statements if statement.id in ids)
+        return [[(iname, tags[iname]) for iname in statement.loops] for statement in own]
+
+    return loops(before) != loops(after)
+
+
+def _as_target(target: Any) -> Target:
+    if isinstance(target, Target):
+        return target
+    if isinstance(target, str) and target in _KINDS:
+        return Target(kind=_KINDS[target])
+    return get_device(target).target
+
+
+def _as_rule(rule: Any) -> ScheduleRule:
+    rule = rule() if isinstance(rule, type) and issubclass(rule, ScheduleRule) else rule
+    if not isinstance(rule, ScheduleRule):
+        raise TransformError(
+            f"{rule!r} is not a rule. Subclass pf.ScheduleRule, or put @pf.schedule_rule on it."
+        )
+    return rule
+
+
+def explain(kernel: Any) -> str:
+    """Which rule scheduled each nest and why the others did not, the steps, and the loop nest."""
+    kernel = as_kernel(kernel)
+    sections = {
+        "Rules": "\n".join(kernel.notes) or "none were tried",
+        "Steps": str(kernel.steps) or "none",
+        "Loop nest": str(kernel),
+    }
+    return "\n\n".join(f"{title}:\n{indent(text, '  ')}" for title, text in sections.items())

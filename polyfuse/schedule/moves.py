@@ -1,0 +1,96 @@
+"""The sequences of transforms that several rules share."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from polyfuse.codegen.interface import Target
+from polyfuse.codegen.planner import plan
+from polyfuse.errors import LimitError, TransformError
+from polyfuse.kernel.hardware import GROUP_AXES
+from polyfuse.kernel.kernel import Kernel
+from polyfuse.schedule.nests import LoopNest
+from polyfuse.transform import prioritize_loops, split_iname, tag_inames
+
+_FEWEST_LANES = 4
+
+
+def split(kernel: Kernel, iname: str, size: int, **tags: str | None) -> tuple[Kernel, str, str]:
+    """`split_iname`, with the names of the outer and the inner loop."""
+    given = {name: tag for name, tag in tags.items() if tag}
+    result = split_iname(kernel, iname, size, **given)
+    outer, inner = (name for name in result.inames if name not in kernel.inames)
+    return result, outer, inner
+
+
+def tagged(kernel: Kernel, tags: Mapping[str, str]) -> Kernel:
+    return tag_inames(kernel, dict(tags)) if tags else kernel
+
+
+def nested(kernel: Kernel, order: Sequence[str]) -> Kernel:
+    """The kernel with these loops nested in this order."""
+    is_met = all(
+        [iname for iname in statement.loops if iname in order]
+        == [iname for iname in order if iname in statement.loops]
+        for statement in kernel.nest.statements
+    )
+    return kernel if is_met else prioritize_loops(kernel, ",".join(order))
+
+
+def tagged_where_legal(kernel: Kernel, tags: Mapping[str, str], target: Target) -> Kernel:
+    """The kernel with all the tags, or else with those that can be added one after another."""
+    with suppress(TransformError, LimitError):
+        return runnable(tagged(kernel, tags), target)
+    for iname, tag in tags.items() if len(tags) > 1 else ():
+        with suppress(TransformError, LimitError):
+            kernel = runnable(tagged(kernel, {iname: tag}), target)
+    return kernel
+
+
+def runnable(kernel: Kernel, target: Target) -> Kernel:
+    """The kernel, or a `TransformError` if its schedule is legal but can't be launched."""
+    plan(kernel.nest, target)
+    return kernel
+
+
+def by_stride(nest: LoopNest, inames: Sequence[str]) -> list[str]:
+    """The loops from the longest stride to the shortest. Equal ones stay in order."""
+    return sorted(inames, key=lambda iname: -nest.stride_cost(iname))
+
+
+def is_long(nest: LoopNest, iname: str, than: int) -> bool:
+    trips = nest.trips(iname)
+    return trips is None or trips > than
+
+
+def fills_vectors(nest: LoopNest, iname: str) -> bool:
+    return nest.can_vectorize and is_long(nest, iname, _FEWEST_LANES - 1)
+
+
+def vector_tags(nest: LoopNest) -> dict[str, str]:
+    """`vec` for each innermost loop that is worth it and carries at most a reduction."""
+    return {
+        iname: "vec"
+        for iname in nest.innermost
+        if fills_vectors(nest, iname) and nest.carries(iname) != "dependence"
+    }
+
+
+def group_tags(inames: Sequence[str]) -> dict[str, str]:
+    """Group axes for the outermost loops, so that neighbouring groups are close in memory."""
+    chosen = inames[: len(GROUP_AXES)]
+    return dict(zip(chosen, GROUP_AXES[len(chosen) - 1 :: -1]))
+
+
+def outermost_parallel(nest: LoopNest) -> list[str]:
+    """The loops that carry nothing, and lie inside no other such loop."""
+    found: list[str] = []
+    covered: set[str] = set()
+    for iname in nest.inames:
+        inside = nest.inside(iname)
+        is_apart = iname not in covered and covered.isdisjoint(inside)
+        if is_apart and is_long(nest, iname, 1) and nest.carries(iname) is None:
+            found.append(iname)
+            covered.update(inside)
+    return found

@@ -1,0 +1,203 @@
+"""One loop nest of a kernel, with the facts about its structure that rules ask for."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import loopy as lp
+import numpy as np
+
+from polyfuse.analysis.accesses import Access, Model
+from polyfuse.analysis.races import carried_conflicts
+from polyfuse.codegen.interface import Strided
+from polyfuse.kernel import regions
+from polyfuse.kernel.expressions import free_names, indices, linear_form, walk
+from polyfuse.kernel.kernel import Kernel
+from polyfuse.kernel.nest import Loop, Nest, loops_in, statements_in
+from polyfuse.kernel.regions import IN, OUT
+from polyfuse.kernel.statements import Statement
+
+_TRIPS_ASSUMED = 16
+"""How much more an access counts for each loop around it."""
+
+
+@dataclass(frozen=True, eq=False)
+class LoopNest:
+    """An outermost loop of a kernel with all that it holds, and its other pieces if it has any."""
+
+    _kernel: Kernel
+    _roots: tuple[Loop, ...]
+    _layouts: Mapping[str, Strided] = field(default_factory=dict)
+
+    @staticmethod
+    def all(kernel: Kernel, layouts: Mapping[str, Strided] | None = None) -> list[LoopNest]:
+        nests: list[LoopNest] = []
+        for root in kernel.nest.body:
+            if isinstance(root, Loop):
+                inames = {loop.iname for loop in loops_in([root])}
+                joined = [nest for nest in nests if not inames.isdisjoint(nest.inames)]
+                roots = (*(other for nest in joined for other in nest._roots), root)
+                nests = [nest for nest in nests if nest not in joined]
+                nests.append(LoopNest(kernel, roots, layouts or {}))
+        return nests
+
+    @staticmethod
+    def first(kernel: Kernel) -> LoopNest | None:
+        """The first nest that has no tags yet."""
+        return next((nest for nest in LoopNest.all(kernel) if not nest.is_tagged), None)
+
+    def found_in(self, kernel: Kernel) -> LoopNest:
+        """The nest that holds the same statements after a transform."""
+        if kernel is self._kernel:
+            return self
+        ids = {statement.id for statement in self.statements}
+        loops = (node for node in kernel.nest.body if isinstance(node, Loop))
+        roots = tuple(loop for loop in loops if any(s.id in ids for s in loop.statements))
+        return LoopNest(kernel, roots, self._layouts)
+
+    @cached_property
+    def inames(self) -> tuple[str, ...]:
+        """All its loops, each after those that enclose it."""
+        own = {loop.iname for loop in loops_in(self._roots)}
+        return tuple(iname for iname in self._kernel.inames if iname in own)
+
+    @cached_property
+    def statements(self) -> tuple[Statement, ...]:
+        return tuple(statements_in(self._roots))
+
+    @property
+    def is_tagged(self) -> bool:
+        return any(self._kernel.nest.tags[iname] for iname in self.inames)
+
+    @property
+    def has_data_dependent_bounds(self) -> bool:
+        return any(map(self._kernel.nest.bound_variables, self.statements))
+
+    @cached_property
+    def common(self) -> tuple[str, ...]:
+        """The loops that enclose every statement."""
+        return tuple(i for i in self.inames if all(i in s.loops for s in self.statements))
+
+    @cached_property
+    def innermost(self) -> tuple[str, ...]:
+        """The loops that hold no other."""
+        outer = {iname for statement in self.statements for iname in statement.loops[:-1]}
+        return tuple(iname for iname in self.inames if iname not in outer)
+
+    def inside(self, iname: str) -> tuple[str, ...]:
+        """The loops that a loop encloses."""
+        users = (s.loops for s in self.statements if iname in s.loops)
+        held = {inner for loops in users for inner in loops[loops.index(iname) + 1 :]}
+        return tuple(inner for inner in self.inames if inner in held)
+
+    @cached_property
+    def independent(self) -> tuple[str, ...]:
+        """The common loops whose iterations share no written element, so may go anywhere.
+
+        Like `carries`, this takes a temporary that stays inside a loop for private to it. The
+        transforms have the last word.
+        """
+        model, candidates = Model.of(self._all_parallel), list(self.common)
+        written = {statement.writes for statement in self.statements}
+        distinct: dict[str, dict[object, Access]] = {}
+        for statement in self.statements:
+            for access in model.accesses(statement):
+                if access.array in written:
+                    key = (id(access.relation), access.is_write)
+                    distinct.setdefault(access.array, {})[key] = access
+        for accesses in distinct.values():
+            writes = [access for access in accesses.values() if access.is_write]
+            for a, b in ((a, b) for a in writes for b in accesses.values()):
+                pairs = model.conflict(a, b)
+                for iname in list(candidates):
+                    ours, theirs = a.statement.loops.index(iname), b.statement.loops.index(iname)
+                    if not pairs.is_subset(pairs.equate(IN, ours, OUT, theirs)):
+                        candidates.remove(iname)
+        return tuple(candidates)
+
+    def carries(self, iname: str) -> str | None:
+        """What joins a loop's iterations where it stands: "dependence", "reduction" or None."""
+        nest = self._all_parallel
+        pieces = [loop for loop in loops_in(nest.body) if loop.iname == iname]
+        if any(next(carried_conflicts(nest, loop), None) for loop in pieces):
+            return "dependence"
+        reduces = any(
+            s.accumulation
+            and iname
+            not in free_names((*indices(s.target), *nest.private_index(s.writes or "", s)))
+            for loop in pieces
+            for s in loop.statements
+        )
+        return "reduction" if reduces else None
+
+    @cached_property
+    def _all_parallel(self) -> Nest:
+        nest = self._kernel.nest
+        return replace(nest, tags={**nest.tags, **dict.fromkeys(self.inames, "vec")})
+
+    def trips(self, iname: str) -> int | None:
+        """The most iterations that a loop makes, or None if that depends on sizes or data."""
+        nest = self._kernel.nest
+        span = regions.constant_range(nest.values_of(iname).intersect(nest.assumptions), iname)
+        return None if span is None else len(span)
+
+    def stride_cost(self, iname: str) -> float:
+        """How far a step of the loop moves through memory, averaged over its accesses.
+
+        It is 0 if each access stays in place or moves to the next element, and 1 if each moves
+        to the next row. Writes, and accesses in deeper loops, count more.
+        """
+        model, total, count = Model.of(self._all_parallel), 0.0, 0.0
+        for statement in self.statements:
+            for access in model.accesses(statement) if iname in statement.loops else ():
+                if indices(access.node):
+                    weight = _TRIPS_ASSUMED ** len(statement.loops) * (
+                        1.5 if access.is_write else 1
+                    )
+                    total += weight * self._distance(access, iname)
+                    count += weight
+        return total / count if count else 0.0
+
+    def _distance(self, access: Access, iname: str) -> float:
+        index = indices(access.node)
+        moving = [axis for axis, value in enumerate(index) if iname in free_names(value)]
+        if not moving:
+            return 0
+        unit = self._unit_axis(access.array)
+        if unit is None:
+            return len(index) - min(moving)
+        if moving != [unit]:
+            return max(abs(axis - unit) for axis in moving)
+        return 0 if abs((linear_form(index[unit]) or {}).get(iname, 0)) == 1 else 0.5
+
+    def _unit_axis(self, name: str) -> int | None:
+        if name in self._layouts:
+            return self._layouts[name].unit_axis
+        array = self._kernel.nest.arrays[name]
+        strides = [getattr(tag, "stride", None) for tag in array.dim_tags or ()]
+        units = [axis for axis, stride in enumerate(strides) if stride == 1]
+        return units[-1] if units else len(array.shape) - 1
+
+    @cached_property
+    def can_vectorize(self) -> bool:
+        """False if it has complex numbers or atomic updates, which have no vector form."""
+        nest = self._kernel.nest
+        variables = {**nest.kernel.arg_dict, **nest.temporaries}
+        seen: set[str] = set()
+        pending = list(self.statements)
+        while pending:
+            statement = pending.pop()
+            if any(
+                isinstance(node, complex | np.complexfloating) for node in walk(statement.value)
+            ):
+                return False
+            for name in (variables.keys() & {statement.writes, *statement.reads}) - seen:
+                seen.add(name)
+                dtype = variables[name].dtype
+                if dtype in (None, lp.auto):
+                    pending += [user for user in nest.users.get(name, ()) if user.writes == name]
+                elif dtype.numpy_dtype.kind == "c":
+                    return False
+        return not any(statement.atomic for statement in self.statements)
