@@ -34,6 +34,10 @@ class LimitError(PolyfuseError):
     """A kernel or an analysis is past one of the documented limits."""
 
 
+class StepsError(PolyfuseError):
+    """Steps can't be saved, loaded or replayed."""
+
+
 class CacheMissError(PolyfuseError):
     """The cache lacks a kernel, and the environment forbids building it."""
 

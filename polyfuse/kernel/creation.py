@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -79,6 +79,7 @@ def _make_kernel(
     shell = _empty_unit(options)
 
     _find_loops(text.lines, written, rules)
+    _inherit_loops(text.lines, written, rules, declarations.temporaries)
     _resolve_ids(text.lines, shell.default_entrypoint)
     lines = obey_dependencies(text.lines, rules)
     if not in_sequence:
@@ -141,18 +142,22 @@ def _find_loops(lines: Sequence[Line], written: WrittenDomains, rules: Mapping[s
         loops |= inames & free_names(expressions_of(insn, rules))
         is_final = insn.within_inames_is_final or bool(opened)
         line.insn = insn.copy(within_inames=loops, within_inames_is_final=is_final)
-    _inherit_loops(lines, written, rules)
 
 
 def _inherit_loops(
-    lines: Sequence[Line], written: WrittenDomains, rules: Mapping[str, Any]
+    lines: Sequence[Line],
+    written: WrittenDomains,
+    rules: Mapping[str, Any],
+    temporaries: Collection[str],
 ) -> None:
-    """As in loopy, a statement outside blocks joins the loops in which its inputs change."""
+    """As in loopy, a statement outside blocks joins the open loops in which its temporaries change."""
     writers: dict[str, list[tuple[Line, set[str]]]] = {}
     for line in lines:
         for target in getattr(line.insn, "assignees", ()):
             name = name_of(target)
-            writers.setdefault(name, []).append((line, free_names(indices(target))))
+            closed = free_names(indices(target)).union(block.iname for block in line.blocks)
+            if name in temporaries:
+                writers.setdefault(name, []).append((line, closed))
     open_lines = [
         (line, read_names(line.insn, rules), reduction_inames(expressions_of(line.insn, rules)))
         for line in lines
@@ -167,7 +172,7 @@ def _inherit_loops(
             inherited = bounds.intersection(written.inames)
             for name in (reads | bounds) & writers.keys():
                 inherited |= set.intersection(
-                    *(set(w.insn.within_inames) - indexed for w, indexed in writers[name])
+                    *(set(w.insn.within_inames) - closed for w, closed in writers[name])
                 )
             if not inherited - reduced <= loops:
                 line.insn = line.insn.copy(within_inames=frozenset(loops | (inherited - reduced)))

@@ -9,8 +9,18 @@ import pymbolic.primitives as p
 from loopy.symbolic import StringifyMapper
 from pymbolic.mapper.stringifier import PREC_NONE, PREC_PRODUCT, PREC_SUM
 
-from polyfuse.kernel import regions
-from polyfuse.kernel.expressions import Expr, add, conjunction, is_constant
+from polyfuse.kernel import regions, tags
+from polyfuse.kernel.expressions import (
+    Expr,
+    add,
+    conjunction,
+    element,
+    indices,
+    is_constant,
+    is_reference,
+    name_of,
+    rewrite,
+)
 from polyfuse.kernel.nest import Loop, Nest, Node
 from polyfuse.kernel.regions import Region
 from polyfuse.kernel.statements import Statement
@@ -62,7 +72,7 @@ def format_nest(nest: Nest) -> str:
 def _lines(nest: Nest, nodes: Sequence[Node], known: list[str], context: Region) -> Iterator[str]:
     for node in nodes:
         if isinstance(node, Statement):
-            yield _statement(node, context)
+            yield _statement(nest, node, context)
             known = [*known, node.writes] if node.writes else known
             continue
         reach = loop_reach(nest, node, known).gist(context)
@@ -81,11 +91,23 @@ def _lines(nest: Nest, nodes: Sequence[Node], known: list[str], context: Region)
             yield f"    {line}"
 
 
-def _statement(statement: Statement, context: Region) -> str:
+def _statement(nest: Nest, statement: Statement, context: Region) -> str:
+    def with_copies(node: Expr) -> Expr | None:
+        """A sequential loop in pieces has a copy of a temporary per iteration. Show that."""
+        if not is_reference(node):
+            return None
+        axes = nest.private_axes.get(name_of(node), ())
+        copies = [
+            p.Variable(a) for a in axes if a in nest.tags and not tags.is_parallel(nest.tags[a])
+        ]
+        return element(name_of(node), [*copies, *indices(node)]) if copies else None
+
     if statement.barrier:
         return f"... {statement.barrier[0]}barrier"
-    text = f"{show(statement.target)} = {show(statement.value)}"
-    conditions = list(statement.guards)
+    target, value, *conditions = rewrite(
+        (statement.target, statement.value, *statement.guards), with_copies
+    )
+    text = f"{show(target)} = {show(value)}"
     if not context.is_subset(statement.region):
         conditions.insert(0, regions.to_condition(statement.region.gist(context)))
     return f"if {show(conjunction(conditions))}: {text}" if conditions else text

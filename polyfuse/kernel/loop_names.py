@@ -83,7 +83,8 @@ class LoopNamer:
         def rename(expr: Expr, names: Mapping[str, str], outer: frozenset[str]) -> Expr:
             def rule(node: Expr) -> Expr | None:
                 if isinstance(node, p.Variable):
-                    return p.Variable(names[node.name]) if node.name in names else node
+                    is_renamed = names.get(node.name, node.name) != node.name
+                    return p.Variable(names[node.name]) if is_renamed else node
                 if not isinstance(node, Reduction):
                     return None
                 for iname in set(node.inames).difference(self._written.inames):

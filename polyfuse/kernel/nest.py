@@ -15,9 +15,10 @@ from polyfuse.errors import TransformError
 from polyfuse.kernel import limits, regions, tags
 from polyfuse.kernel.expressions import Expr, free_names, indices, linear_form, subtract, walk
 from polyfuse.kernel.instructions import expressions_of
-from polyfuse.kernel.reductions import Operation
+from polyfuse.kernel.reductions import OPERATIONS, Operation
 from polyfuse.kernel.regions import Region
 from polyfuse.kernel.statements import Statement, StatementBuilder
+from polyfuse.kernel.type_tags import Accumulator
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +52,8 @@ def build_tree(statements: Iterable[Statement], depth: int = 0) -> tuple[Node, .
     """Neighbours share each loop as far as their loops agree."""
     nodes: list[Node] = []
     for head, run in groupby(statements, key=lambda statement: statement.loops[depth : depth + 1]):
-        nodes += [Loop(head[0], build_tree(run, depth + 1))] if head else run
+        members = list(run)
+        nodes += [Loop(head[0], build_tree(members, depth + 1))] if head else members
     return tuple(nodes)
 
 
@@ -108,7 +110,11 @@ class Nest:
         temporaries.update({n: lp.TemporaryVariable(n, shape=()) for n in built.accumulators})
         loop_tags = {iname: tags.tag_name(kernel, iname) for iname in loop_order}
         statements = tuple(built.statements)
-        return Nest(kernel, statements, temporaries, built.accumulators, loop_tags, sizes)
+        accumulators = dict(built.accumulators)
+        for name, temporary in temporaries.items():
+            for tag in temporary.tags_of_type(Accumulator):
+                accumulators[name] = OPERATIONS[tag.operation]
+        return Nest(kernel, statements, temporaries, accumulators, loop_tags, sizes)
 
     @cached_property
     def body(self) -> tuple[Node, ...]:

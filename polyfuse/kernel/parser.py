@@ -25,7 +25,14 @@ from loopy.symbolic import (
 from pytools.lex import InvalidTokenError, ParseError
 
 from polyfuse.errors import KernelError, LimitError, first_line
-from polyfuse.kernel.expressions import Expr, conjunction, free_names, map_operands, rewrite
+from polyfuse.kernel.expressions import (
+    Expr,
+    conjunction,
+    free_names,
+    indices,
+    map_operands,
+    rewrite,
+)
 
 # Python binds these tighter than comparisons (200) and looser than shifts (205).
 _BINARY = {
@@ -101,6 +108,9 @@ class _Builtins(FunctionToPrimitiveMapper):
             if not isinstance(first, tuple | list):
                 return p.Call(expr.function, tuple(map(self.rec, (first, *rest))))
         return super().map_call(expr)
+
+    def map_subscript(self, expr: Expr) -> Expr:
+        return p.Subscript(self.rec(expr.aggregate), tuple(map(self.rec, indices(expr))))
 
     def map_variable(self, expr: Expr) -> Expr:
         tagged = VarToTaggedVarMapper().map_variable(expr)

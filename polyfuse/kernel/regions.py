@@ -277,6 +277,8 @@ def constraint_condition(constraint: Any) -> Expr:
     if operator == "<=" and constant < 0 and smaller:
         operator, constant = "<", constant + 1
     left, right = weighted_sum(smaller, max(-constant, 0)), weighted_sum(larger, max(constant, 0))
+    if operator == "==" and is_integer(left):
+        left, right = right, left
     return p.Comparison(left, operator, right)
 
 
@@ -311,9 +313,9 @@ def constant_range(region: Region, name: str) -> range | None:
 def extreme(region: Region, name: str, *, upper: bool) -> Affine | None:
     """The largest or least value of `name` as a function of the rest, or None if unbounded."""
     values = over(region, [name])
-    has_bound = isl.BasicSet.dim_has_upper_bound if upper else isl.BasicSet.dim_has_lower_bound
+    has_bound = isl.Set.dim_has_upper_bound if upper else isl.Set.dim_has_lower_bound
     convex = values.remove_divs().get_basic_sets()
-    if not all(has_bound(part, SET, 0) or part.is_empty() for part in convex):
+    if not all(has_bound(part.to_set(), SET, 0) or part.is_empty() for part in convex):
         return None
     return values.dim_max(0) if upper else values.dim_min(0)
 
@@ -326,7 +328,7 @@ def outer_bound(region: Region, name: str, *, upper: bool) -> Expr | None:
     inner, outer = (p.Min, p.Max) if upper else (p.Max, p.Min)
     alternatives: list[Expr] = []
     for convex in region.remove_divs().coalesce().remove_redundancies().get_basic_sets():
-        position = convex.find_dim_by_name(PARAM, name)
+        position = convex.get_space().find_dim_by_name(PARAM, name)
         bounds = []
         for constraint in convex.get_constraints() if position >= 0 else ():
             weight = constraint.get_coefficient_val(PARAM, position).to_python()

@@ -155,6 +155,9 @@ class StatementBuilder:
                 if node.is_tuple_typed:
                     raise KernelError(f"`{node}` has two results: assign it to two variables.")
                 return self._reduce(node, frame)[0]
+            if isinstance(node, p.Subscript) and not isinstance(node.index, tuple):
+                # `a[i]` and `a[(i,)]` must compare equal.
+                return p.Subscript(node.aggregate, (self._realize(node.index, frame),))
             if isinstance(node, p.If) and any(isinstance(n, Reduction) for n in walk(node)):
                 # A reduction in a branch that is not taken must not read anything.
                 test = self._realize(node.condition, frame)

@@ -16,16 +16,12 @@ import numpy as np
 from loopy.match import MatchExpressionBase
 from pytools.tag import Tag
 
-from polyfuse.errors import PolyfuseError
+from polyfuse.errors import StepsError
 
 FORMAT = "polyfuse-steps"
 FORMAT_VERSION = 1
 EVIDENCE = ("proved", "tested", "asserted")
 """From strongest to weakest."""
-
-
-class StepsError(PolyfuseError):
-    """Steps can't be saved, loaded or replayed."""
 
 
 @dataclass(frozen=True)

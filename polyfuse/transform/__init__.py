@@ -1,1 +1,75 @@
 """Transforms: functions from kernel to kernel, each checked."""
+
+from polyfuse.transform.builders import make_copy_kernel, make_einsum, to_batched
+from polyfuse.transform.core import unchecked
+from polyfuse.transform.foreign import checked
+from polyfuse.transform.fusion import distribute, duplicate_inames, fuse_loops, rename_iname
+from polyfuse.transform.layout import (
+    add_padding,
+    set_temporary_address_space,
+    split_array_axis,
+    tag_array_axes,
+)
+from polyfuse.transform.loops import (
+    chunk_iname,
+    join_inames,
+    map_domain,
+    prioritize_loops,
+    shift,
+    skew,
+    split_iname,
+)
+from polyfuse.transform.parameters import add_dtypes, assume, fix_parameters
+from polyfuse.transform.prefetch import add_prefetch, buffer_array, precompute
+from polyfuse.transform.privatization import privatize_temporaries_with_inames
+from polyfuse.transform.recipes import recipe
+from polyfuse.transform.reductions import (
+    realize_reduction,
+    split_reduction_inward,
+    split_reduction_outward,
+)
+from polyfuse.transform.replay import replay
+from polyfuse.transform.substitution import assignment_to_subst
+from polyfuse.transform.tags import add_inames_for_unused_hw_axes, tag_inames
+from polyfuse.transform.tiling import separate_full_tiles, tile, unroll_and_jam
+
+__all__ = [
+    "add_dtypes",
+    "add_inames_for_unused_hw_axes",
+    "add_padding",
+    "add_prefetch",
+    "assignment_to_subst",
+    "assume",
+    "buffer_array",
+    "checked",
+    "chunk_iname",
+    "distribute",
+    "duplicate_inames",
+    "fix_parameters",
+    "fuse_loops",
+    "join_inames",
+    "make_copy_kernel",
+    "make_einsum",
+    "map_domain",
+    "precompute",
+    "prioritize_loops",
+    "privatize_temporaries_with_inames",
+    "realize_reduction",
+    "recipe",
+    "rename_iname",
+    "replay",
+    "separate_full_tiles",
+    "set_temporary_address_space",
+    "shift",
+    "skew",
+    "split_array_axis",
+    "split_iname",
+    "split_reduction_inward",
+    "split_reduction_outward",
+    "tag_array_axes",
+    "tag_inames",
+    "tile",
+    "to_batched",
+    "unchecked",
+    "unroll_and_jam",
+]

@@ -1,0 +1,160 @@
+"""The one checker: does a transformed loop nest compute what the original does?
+
+It compares the two nests as sequential programs, and then looks for races in the new one's
+parallel loops. It is exact for affine nests at all sizes, and cautious about the rest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import partial
+
+import loopy as lp
+
+from polyfuse.analysis.bounds import out_of_bounds
+from polyfuse.analysis.order import OrderCheck, Swap
+from polyfuse.analysis.origins import Correspondence, Origin
+from polyfuse.analysis.races import find_races, race_violation
+from polyfuse.analysis.values import ValueCheck
+from polyfuse.analysis.violations import Sample, Violation, abbreviated
+from polyfuse.errors import Counterexample
+from polyfuse.kernel import limits, regions, tags
+from polyfuse.kernel.expressions import name_of
+from polyfuse.kernel.nest import Nest
+
+
+def check(before: Nest, after: Nest, origins: Mapping[str, Origin | None]) -> None:
+    """Raise a `Violation` unless `after` is proved to give the results of `before`.
+
+    `origins` says where the instructions of `after` come from. One that is not listed comes from
+    the instruction with its id, if there is one, and has the same inames.
+    """
+    with limits.analysis_budget("Checking this step"):
+        require_same_interface(before, after)
+        require_runnable(before, after)
+        pairing = Correspondence(before, after, origins)
+        pairing.require_no_extra_instances()
+        _require_same_values(pairing)
+        if len(pairing.anchors) < len(after.statements) or _resized(before, after):
+            _require_in_bounds(before, after)
+
+
+def require_same_interface(before: Nest, after: Nest) -> None:
+    problem = None
+    if set(before.outputs) != set(after.outputs):
+        problem = (
+            f"The outputs were {', '.join(before.outputs)} and are {', '.join(after.outputs)}."
+        )
+    for arg in after.kernel.args:
+        old = before.kernel.arg_dict.get(arg.name)
+        if old is None or isinstance(old, lp.ValueArg) != isinstance(arg, lp.ValueArg):
+            problem = f"The argument {arg.name!r} is new."
+        elif getattr(old, "shape", None) != getattr(arg, "shape", None):
+            problem = f"The argument {arg.name!r} has another shape."
+        elif old.dtype is not None and arg.dtype != old.dtype:
+            problem = f"The argument {arg.name!r} has another type."
+    if problem:
+        raise Violation(problem, proven=False, kind="expression")
+
+
+def require_runnable(before: Nest, after: Nest) -> None:
+    """The conditions on the new nest alone: no new race, and bounds that are known in time."""
+    _require_known_bounds(after)
+    asserted = None
+    for race in find_races(after):
+        if asserted is None:
+            # What the user vouched for at an earlier step is not this step's doing.
+            asserted = {(r.earlier.array, before.axis(r.loop.iname)) for r in find_races(before)}
+        if (race.earlier.array, after.axis(race.loop.iname)) not in asserted:
+            raise race_violation(after, race)
+
+
+def _require_known_bounds(nest: Nest) -> None:
+    for statement in nest.statements:
+        for name in nest.bound_variables(statement):
+            writers = {user for user in nest.users[name] if user.writes == name}
+            too_early = [
+                loop.iname
+                for loop in nest.paths[statement]
+                if not writers.isdisjoint(loop.statements)
+                and regions.outer_bound(nest.values_of(loop.iname), loop.iname, upper=True) is None
+            ]
+            too_early += [
+                axis
+                for axis in nest.private_axes[name]
+                if axis in nest.tags and not tags.is_parallel(nest.tags[axis])
+            ]
+            if too_early:
+                raise Violation(
+                    f"The loop bound {name!r} of `{abbreviated(statement)}` is computed from data, "
+                    f"and with {too_early[0]} in this place it is not known when it is needed.",
+                    proven=False,
+                )
+
+
+def _require_same_values(pairing: Correspondence) -> None:
+    before, after = pairing.old.nest, pairing.new.nest
+    order = OrderCheck(pairing)
+    settled: set[str] = set()
+    reassociated: set[str] = set()
+    swaps: dict[object, Swap] = {}
+    for name in sorted(after.written):
+        for swap in order.swaps(name):
+            if swap.first.accumulates and swap.second.accumulates:
+                reassociated |= {name, name_of(pairing.anchors[swap.first.statement].old.target)}
+            if not swap.only_reassociates:
+                swaps.setdefault(name, swap)
+        if name not in swaps and _has_the_same_writes(pairing, name):
+            settled.add(name)
+
+    values = ValueCheck(pairing, order, settled, reassociated)
+    checks = [partial(values.check_statement, statement) for statement in pairing.anchors]
+    checks += [partial(values.check_output, n) for n in before.outputs if n not in settled]
+    rewritten = None
+    for one_check in checks:
+        try:
+            one_check()
+        except Violation as violation:
+            if violation.kind == "expression":
+                # A test can settle that, but would hardly notice a wrong order elsewhere.
+                rewritten = rewritten or violation
+                continue
+            array = violation.example and violation.example.array
+            if array in swaps and (violation.kind == "updates" or not violation.proven):
+                raise order.violation(swaps[array]) from None
+            raise
+    if rewritten:
+        raise rewritten
+
+
+def _has_the_same_writes(pairing: Correspondence, name: str) -> bool:
+    before, after = pairing.old.nest, pairing.new.nest
+    if name not in before.arrays or before.private_axes.get(name) != after.private_axes.get(name):
+        return False
+    for statement in after.users[name]:
+        anchor = pairing.anchors.get(statement)
+        if anchor is None or (statement.writes == name) != (anchor.old.writes == name):
+            return False
+        if after.private_axes.get(name) and not pairing.uses_the_old_copy(statement, name):
+            return False
+    return all(
+        pairing.is_one_to_one(old) and all(map(pairing.has_the_old_target, pairing.copies[old]))
+        for old in before.users[name]
+        if old.writes == name
+    )
+
+
+def _resized(before: Nest, after: Nest) -> bool:
+    return any(
+        name not in before.temporaries or before.temporaries[name].shape != temporary.shape
+        for name, temporary in after.temporaries.items()
+    )
+
+
+def _require_in_bounds(before: Nest, after: Nest) -> None:
+    already = regions.unite(sizes for _, sizes in out_of_bounds(before))
+    for message, sizes in out_of_bounds(after):
+        newly = sizes.intersect(after.assumptions).subtract(already)
+        if not newly.is_empty():
+            sample = Sample.of(regions.over(newly, []).identity())
+            raise Violation(sample.opening + message, Counterexample(sample.sizes))

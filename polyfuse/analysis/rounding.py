@@ -1,0 +1,61 @@
+"""A value that passes through a variable of a declared type may be rounded there."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from polyfuse.analysis.types import Types, declared_dtype, infer_types
+from polyfuse.analysis.violations import Violation, abbreviated
+from polyfuse.errors import PolyfuseError
+from polyfuse.kernel.expressions import is_reference, name_of
+from polyfuse.kernel.nest import Nest
+from polyfuse.kernel.statements import Statement
+
+
+class RoundingCheck:
+    """Makes sure that a transform neither adds nor drops a conversion."""
+
+    def __init__(self, before: Nest, after: Nest) -> None:
+        self._before, self._after = before, after
+        self._types: dict[Nest, Types | None] = {}
+
+    def _inferred(self, nest: Nest) -> Types | None:
+        if nest not in self._types:
+            try:
+                self._types[nest] = infer_types(nest, {})
+            except PolyfuseError:
+                self._types[nest] = None
+        return self._types[nest]
+
+    def _storage(self, nest: Nest, name: str) -> Any:
+        declared = declared_dtype(nest.arrays[name])
+        types = self._inferred(nest) if declared is None else None
+        return declared if types is None else types.storage(name)
+
+    def require_same_storage(self, new: Statement, old: Statement) -> None:
+        """Counterparts must store their values in the same type."""
+        sides = ((self._after, name_of(new.target)), (self._before, name_of(old.target)))
+        declared, was_declared = (declared_dtype(nest.arrays[name]) for nest, name in sides)
+        if str(declared) == str(was_declared):
+            return
+        now, then = (self._storage(nest, name) for nest, name in sides)
+        if now is not None and then is not None and now != then:
+            detail = f"`{abbreviated(old)}` stored {then}, and would store {now}."
+            raise Violation(detail, proven=False, kind="expression")
+
+    def require_lossless(self, nest: Nest, statement: Statement) -> None:
+        """A temporary that only one of the kernels has must hold its value as it is."""
+        name, value = name_of(statement.target), statement.value
+        declared = declared_dtype(nest.temporaries[name]) if name in nest.temporaries else None
+        if declared is None:
+            return
+        if is_reference(value) and name_of(value) in nest.arrays:
+            actual = self._storage(nest, name_of(value))
+        else:
+            kind = types.of(value) if (types := self._inferred(nest)) else None
+            actual = kind and kind.dtype
+        if str(actual) != str(declared):
+            detail = (
+                f"`{abbreviated(statement)}` converts its value to {declared} on one side only."
+            )
+            raise Violation(detail, proven=False, kind="expression")

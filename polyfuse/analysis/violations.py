@@ -1,0 +1,147 @@
+"""What the checker found, as a small concrete example."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import islpy as isl
+
+from polyfuse.analysis.accesses import Access, Model, Relation
+from polyfuse.errors import Counterexample
+from polyfuse.kernel.listing import show
+from polyfuse.kernel.regions import IN, OUT, PARAM, SET
+from polyfuse.kernel.statements import Statement
+
+
+class Violation(Exception):
+    """A new order is wrong, or can't be proved right. The transform's name is added later."""
+
+    def __init__(
+        self,
+        detail: str,
+        example: Counterexample | None = None,
+        *,
+        proven: bool = True,
+        kind: str = "order",
+    ) -> None:
+        super().__init__(detail)
+        self.detail, self.example, self.proven = detail, example, proven
+        self.kind = kind
+        """"order", "updates", "race", or "expression" if more than the order has changed."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One pair of a relation, at the smallest sizes that have one."""
+
+    sizes: Mapping[str, int]
+    left: tuple[int, ...]
+    right: tuple[int, ...]
+
+    @staticmethod
+    def of(relation: Relation) -> Sample:
+        relation = relation.drop_unused_params()
+        names = relation.get_var_names(PARAM)
+        count, left = len(names), relation.dim(IN)
+        points = relation.move_dims(OUT, 0, IN, 0, left).move_dims(OUT, 0, PARAM, 0, count).range()
+        for reach in (1, 2, 3, 4, 6, 8, 16, 32, 64, 256, 4096, 1 << 20):
+            near = points
+            for axis in range(points.dim(SET)):
+                lowest = 0 if axis < count else -4 * reach
+                highest = reach if axis < count else 64 * reach
+                near = near.lower_bound_val(SET, axis, isl.Val(str(lowest)))
+                near = near.upper_bound_val(SET, axis, isl.Val(str(highest)))
+            if not near.is_empty():
+                points = near.lexmin()
+                break
+        values = coordinates(points)
+        sizes = dict(sorted(zip(names, values)))
+        return Sample(sizes, values[count : count + left], values[count + left :])
+
+    def image(self, relation: Relation, point: Sequence[int]) -> tuple[int, ...] | None:
+        """Where `relation` takes `point` at these sizes, if anywhere."""
+        for position, name in enumerate(relation.get_var_names(PARAM)):
+            if name in self.sizes:
+                relation = relation.fix_val(PARAM, position, isl.Val(str(self.sizes[name])))
+        for axis, value in enumerate(point):
+            relation = relation.fix_val(IN, axis, isl.Val(str(value)))
+        return None if relation.is_empty() else coordinates(relation.range())
+
+    @property
+    def opening(self) -> str:
+        """The start of a sentence that names the sizes."""
+        sizes = ", ".join(f"{name}={value}" for name, value in self.sizes.items())
+        return f"With {sizes}, " if sizes else "Here "
+
+
+def coordinates(points: Any) -> tuple[int, ...]:
+    point = points.sample_point()
+    return tuple(point.get_coordinate_val(SET, i).to_python() for i in range(points.dim(SET)))
+
+
+@dataclass(frozen=True)
+class Instance:
+    statement: Statement
+    point: tuple[int, ...]
+
+    @property
+    def iteration(self) -> dict[str, int]:
+        return dict(zip(self.statement.loops, self.point))
+
+    def __str__(self) -> str:
+        if not self.point:
+            return f"`{abbreviated(self.statement)}`"
+        return f"({', '.join(f'{name}={value}' for name, value in self.iteration.items())})"
+
+    @property
+    def subject(self) -> str:
+        return f"iteration {self}" if self.point else str(self)
+
+
+def abbreviated(statement: Statement) -> str:
+    text = f"{show(statement.target)} = {show(statement.value)}"
+    return text if len(text) <= 60 else f"{text[:57]}..."
+
+
+def element_of(
+    model: Model, access: Access, sample: Sample, point: Sequence[int]
+) -> tuple[int, ...]:
+    """The element that the access touches at an instance, without its private index."""
+    index = sample.image(access.relation, point) or ()
+    return index[len(model.nest.private_axes.get(access.array, ())) :]
+
+
+def element_text(access: Access, index: Sequence[int]) -> str:
+    if not access.affine:
+        return show(access.node)
+    return f"{access.array}[{','.join(map(str, index))}]" if index else access.array
+
+
+def doubt(*accesses: Access) -> str | None:
+    """Why a conflict between the accesses may not be real, if it may not."""
+    for access in accesses:
+        if not access.affine:
+            return f"The index of `{show(access.node)}` is not affine, so it may be any element."
+    for access in accesses:
+        if not access.certain:
+            return f"Whether `{show(access.node)}` is accessed depends on data."
+    return None
+
+
+def conflict_violation(
+    sentence: str,
+    sample: Sample,
+    instances: Sequence[Instance],
+    accesses: Sequence[Access],
+    index: tuple[int, ...],
+    kind: str = "order",
+) -> Violation:
+    iterations = tuple(instance.iteration for instance in instances)
+    example = Counterexample(sample.sizes, iterations, accesses[0].array, index)
+    reason = doubt(*accesses)
+    detail = sample.opening + sentence
+    if reason is not None:
+        detail = f"{reason}\n{detail.replace(' would ', ' may ', 1)}"
+    return Violation(detail, example, proven=reason is None, kind=kind)

@@ -1,0 +1,135 @@
+"""What every transform shares: the check, the recorded step, and the wording of a refusal."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from copy import copy
+from dataclasses import replace
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec
+
+from polyfuse.analysis.checker import check
+from polyfuse.analysis.origins import Origin
+from polyfuse.analysis.violations import Violation
+from polyfuse.errors import IllegalTransform, KernelError, TransformError, warn
+from polyfuse.kernel import limits
+from polyfuse.kernel.from_loopy import as_kernel
+from polyfuse.kernel.kernel import Kernel
+from polyfuse.kernel.nest import Nest
+from polyfuse.kernel.steps import EVIDENCE, Step, Steps
+from polyfuse.transform.remedies import remedy
+
+P = ParamSpec("P")
+Origins = Mapping[str, Origin | None]
+
+BUILT_IN: dict[str, Callable[..., Kernel]] = {}
+"""The transforms that saved steps may name."""
+
+_is_unchecked: ContextVar[bool] = ContextVar("unchecked", default=False)
+_evidence: ContextVar[list[str] | None] = ContextVar("evidence", default=None)
+steps_taken: ContextVar[list[Step] | None] = ContextVar("steps_taken", default=None)
+"""A recipe sets this, to know at which step it failed."""
+
+
+@contextmanager
+def unchecked() -> Iterator[None]:
+    """Apply transforms without proof. Their steps record the evidence "asserted"."""
+    token = _is_unchecked.set(True)
+    try:
+        yield
+    finally:
+        _is_unchecked.reset(token)
+
+
+def is_unchecked() -> bool:
+    return _is_unchecked.get()
+
+
+def record_evidence(evidence: str) -> None:
+    (_evidence.get() or []).append(evidence)
+
+
+def proved(
+    before: Kernel, after: Kernel, origins: Origins | None = None, *, regrouped: bool = False
+) -> Kernel:
+    """`after`, once the checker has passed it.
+
+    `regrouped` says that reductions were nested or un-nested, so both are read as flat ones.
+    """
+    old, new = before.nest, after.nest
+    if is_unchecked():
+        record_evidence("asserted")
+        return after
+    if regrouped:
+        old, new = (Nest.of(k.entry, k.loop_order, flatten=True) for k in (before, after))
+    check(old, new, origins or {})
+    return after
+
+
+def transform(
+    function: Callable[Concatenate[Kernel, P], Kernel],
+) -> Callable[Concatenate[Any, P], Kernel]:
+    """Make a function from kernel to kernel a built-in transform."""
+    BUILT_IN[function.__name__] = wrapper = as_step(function, function.__name__)
+    return wrapper
+
+
+def as_step(function: Callable[..., Kernel], name: str) -> Callable[..., Kernel]:
+    """Record each call as one step, however many other transforms it is made of."""
+    signature = inspect.signature(function)
+
+    @wraps(function)
+    def apply(kernel: Any, /, *args: Any, **kwargs: Any) -> Kernel:
+        if _evidence.get() is not None:
+            return function(kernel, *args, **kwargs)
+        kernel = as_kernel(kernel)
+        step = Step(name, tuple(map(_snapshot, args)), {k: _snapshot(v) for k, v in kwargs.items()})
+        try:
+            signature.bind(kernel, *args, **kwargs)
+        except TypeError as error:
+            raise TransformError(f"{step.call}: {error}.") from None
+        evidence = ["proved"]
+        token = _evidence.set(evidence)
+        try:
+            with limits.analysis_budget(step.call):
+                result = function(kernel, *args, **kwargs)
+        except Violation as violation:
+            advice = remedy(violation, kernel, lambda k: function(k, *args, **kwargs), BUILT_IN)
+            raise _refusal(step, violation, advice) from None
+        except (TransformError, KernelError) as error:
+            if isinstance(error, IllegalTransform):
+                raise
+            raise TransformError(f"{step.call}: {error}") from error.__cause__
+        finally:
+            _evidence.reset(token)
+        if _is_same(kernel, result):
+            warn(f"{step.call} had no effect.")
+        step = replace(step, evidence=max(evidence, key=EVIDENCE.index))
+        if (taken := steps_taken.get()) is not None:
+            taken.append(step)
+        return result.with_history(Steps((*kernel.steps, step)), result.notes)
+
+    return apply
+
+
+def _snapshot(value: Any) -> Any:
+    """The caller may go on to change a list or dict. The step must not change with it."""
+    return copy(value) if isinstance(value, list | dict | set) else value
+
+
+def _is_same(before: Kernel, after: Kernel) -> bool:
+    old, new = before.nest.statements, after.nest.statements
+    same_loops = len(old) == len(new) and all(a.loops == b.loops for a, b in zip(old, new))
+    return same_loops and before.unit == after.unit
+
+
+def _refusal(step: Step, violation: Violation, advice: str | None) -> IllegalTransform:
+    if violation.proven:
+        verdict = f"{step.call} changes the result."
+    else:
+        verdict = f"{step.call}: could not prove that this keeps the result."
+    lines = [verdict, *violation.detail.splitlines(), *([advice] if advice else [])]
+    return IllegalTransform("\n  ".join(lines), violation.example)

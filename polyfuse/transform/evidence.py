@@ -1,0 +1,133 @@
+"""Testing a change that is beyond proof, such as an algebraic rewrite, on the interpreter."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from polyfuse.analysis.checker import require_runnable
+from polyfuse.analysis.inputs import (
+    declared_dtypes,
+    is_small,
+    nearest_sizes,
+    random_arguments,
+    shape_of,
+    size_names,
+    small_sizes,
+    valid_sizes,
+)
+from polyfuse.analysis.interpreter import interpret
+from polyfuse.analysis.violations import Violation
+from polyfuse.errors import Counterexample, PolyfuseError, first_line
+from polyfuse.kernel import regions
+from polyfuse.kernel.kernel import Kernel
+from polyfuse.transform.core import Origins, proved, record_evidence
+
+
+def proved_or_tested(before: Kernel, after: Kernel, origins: Origins) -> Kernel:
+    try:
+        return proved(before, after, origins)
+    except Violation as violation:
+        if violation.kind != "expression":
+            raise
+        return tested(before, after, violation)
+
+
+def tested(
+    before: Kernel, after: Kernel, obstacle: Violation, functions: Mapping[str, Any] | None = None
+) -> Kernel:
+    """`after`, if it has no races and agrees with `before` on random inputs."""
+    require_runnable(before.nest, after.nest)
+    compared = False
+    for seed, sizes in enumerate(_sizes(before, after)):
+        try:
+            inputs = _inputs(before, after, sizes, seed)
+            expected = interpret(before, functions=functions, **_taken_by(before, inputs))
+        except PolyfuseError as error:
+            detail = f"{obstacle.detail}\nNor could it be tested: {first_line(error)}"
+            raise Violation(detail, proven=False) from error
+        opening = f"With {', '.join(f'{n}={v}' for n, v in sizes.items())}, " if sizes else "Here "
+        try:
+            found = interpret(after, functions=functions, **_reshaped(after, inputs, sizes))
+        except PolyfuseError as error:
+            detail = f"{opening}the new kernel fails: {first_line(error)}"
+            raise Violation(detail, Counterexample(sizes)) from error
+        for name, wanted in expected.items():
+            _compare(name, wanted, found[name], sizes, opening)
+            compared = compared or bool(np.isfinite(wanted).any())
+    if not compared:
+        detail = "Nor could it be tested: no size that is small enough gives a finite result."
+        raise Violation(f"{obstacle.detail}\n{detail}", proven=False)
+    record_evidence("tested")
+    return after
+
+
+def _sizes(before: Kernel, after: Kernel) -> Iterator[dict[str, int]]:
+    """Small sizes, and some that reach past the first block of the longest constant loop."""
+    nests = (before.nest, after.nest)
+    spans = (regions.constant_range(after.nest.values_of(i), i) for i in after.loop_order)
+    block = max((len(span) for span in spans if span), default=0)
+    names = sorted(set().union(*map(size_names, nests)))
+    valid = regions.intersect(map(valid_sizes, nests))
+    wishes = [dict.fromkeys(names, 8)]
+    wishes += [{n: 2 * block + 3 if n == long else 3 for n in names} for long in names if block]
+    choices = [*small_sizes(before, after), *(nearest_sizes(valid, wish) for wish in wishes)]
+    for sizes in choices:
+        fits = sizes is not None and all(is_small(nest, sizes) for nest in nests)
+        if sizes is not None and fits and _same_array_sizes(before, after, sizes):
+            yield sizes
+
+
+def _same_array_sizes(before: Kernel, after: Kernel, sizes: Mapping[str, int]) -> bool:
+    """An argument whose axes were split is compared at the sizes where it gains no padding."""
+    old, new = before.entry.arg_dict, after.entry.arg_dict
+    return all(
+        np.prod(shape_of(old[name], sizes)) == np.prod(shape_of(new[name], sizes))
+        for name in old.keys() & new.keys() & before.nest.arrays.keys()
+    )
+
+
+def _inputs(before: Kernel, after: Kernel, sizes: Mapping[str, int], seed: int) -> dict[str, Any]:
+    # Positive inputs keep logarithms and roots finite; signed ones catch a lost sign.
+    own = {name: value for name, value in sizes.items() if name in before.entry.arg_dict}
+    types = declared_dtypes(after.nest)
+    inputs = random_arguments(before, own, seed, dtypes=types, signed=seed % 3 != 2)
+    # An output that only the new kernel reads starts as it would in a call that supplies it.
+    for name in before.nest.outputs:
+        if name not in inputs and any(name in s.reads for s in after.nest.statements):
+            dtype = interpret(before, **inputs)[name].dtype
+            inputs[name] = np.full(shape_of(before.entry.arg_dict[name], sizes), 3, dtype)
+    return inputs
+
+
+def _taken_by(kernel: Kernel, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in inputs.items() if name in kernel.entry.arg_dict}
+
+
+def _reshaped(
+    kernel: Kernel, inputs: Mapping[str, Any], sizes: Mapping[str, int]
+) -> dict[str, Any]:
+    arrays = kernel.nest.arrays
+    return {
+        name: np.reshape(value, shape_of(arrays[name], sizes)) if name in arrays else value
+        for name, value in _taken_by(kernel, {**sizes, **inputs}).items()
+    }
+
+
+def _compare(name: str, wanted: Any, found: Any, sizes: Mapping[str, int], opening: str) -> None:
+    found = found.reshape(wanted.shape)
+    if wanted.dtype.kind in "fc":
+        tolerance = 1000 * np.finfo(wanted.dtype).eps if wanted.itemsize > 2 else 2**-8
+        scale = np.abs(wanted[np.isfinite(wanted)]).mean() if np.isfinite(wanted).any() else 0
+        agree = np.isclose(found, wanted, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
+    else:
+        agree = found == wanted
+    if not np.all(agree):
+        index = tuple(int(i) for i in np.argwhere(~np.atleast_1d(agree))[0][: wanted.ndim])
+        place = f"{name}[{','.join(map(str, index))}]" if index else name
+        raise Violation(
+            f"{opening}on random inputs, {place} would be {found[index]} instead of {wanted[index]}.",
+            Counterexample(sizes, (), name, index),
+        )

@@ -1,0 +1,70 @@
+"""Transforms that narrow what a kernel accepts: types, fixed values and assumptions."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import loopy as lp
+import numpy as np
+
+from polyfuse.errors import TransformError
+from polyfuse.kernel import regions
+from polyfuse.kernel.creation import read_assumptions
+from polyfuse.kernel.kernel import Kernel
+from polyfuse.kernel.parameters import fix_values
+from polyfuse.transform.core import transform
+from polyfuse.transform.selection import known
+
+
+@transform
+def add_dtypes(kernel: Kernel, dtype_dict: Mapping[str, Any]) -> Kernel:
+    """Declare types, as in `{"a,b": np.float32}`. Calls must then use them."""
+    entry = kernel.entry
+    variables = {**entry.arg_dict, **entry.temporary_variables}
+    if not isinstance(dtype_dict, Mapping):
+        raise TransformError('Give the types as a dict, like {"a,b": np.float32}.')
+    for names, wanted in dtype_dict.items():
+        try:
+            dtype = np.dtype(getattr(wanted, "numpy_dtype", wanted)).newbyteorder("=")
+        except TypeError:
+            raise TransformError(f"{wanted!r} is not a NumPy type.") from None
+        if wanted is None or dtype.kind not in "biufc" or dtype.char in "gG":
+            raise TransformError(f"Kernels can't hold the type {wanted!r}.")
+        for name in known("argument or temporary", names, variables):
+            declared = variables[name].dtype
+            if declared is not None and declared.numpy_dtype != dtype:
+                raise TransformError(f"{name!r} is declared as {declared.numpy_dtype} already.")
+            if name in kernel.nest.sizes and dtype.kind not in "iu":
+                raise TransformError(f"{name!r} is a size, so its type can't be {dtype}.")
+            if declared is None:
+                variables[name] = variables[name].copy(dtype=lp.to_loopy_type(dtype))
+    args = [variables[arg.name] for arg in entry.args]
+    temporaries = {name: variables[name] for name in entry.temporary_variables}
+    return kernel.with_entry(entry.copy(args=args, temporary_variables=temporaries))
+
+
+@transform
+def fix_parameters(kernel: Kernel, /, **value_dict: Any) -> Kernel:
+    """Replace sizes and other scalar arguments by constants.
+
+    Before: `for i in range(n)`. After `fix_parameters(knl, n=8)`: `for i in range(8)`.
+    """
+    return fix_values(kernel, value_dict) if value_dict else kernel
+
+
+@transform
+def assume(kernel: Kernel, assumptions: Any) -> Kernel:
+    """Restrict the sizes, as in "n mod 4 = 0". Proofs and code rely on it, and calls check it."""
+    added = read_assumptions(assumptions).to_set()
+    scalars = [a.name for a in kernel.entry.args if isinstance(a, lp.ValueArg)]
+    for name in known("size", added.get_var_names(regions.PARAM), scalars):
+        dtype = kernel.entry.arg_dict[name].dtype
+        if dtype is not None and not dtype.is_integral():
+            raise TransformError(f"{name!r} is not an integer.")
+    if kernel.nest.assumptions.is_subset(added):
+        return kernel
+    both = kernel.nest.assumptions.intersect(added)
+    if both.is_empty():
+        raise TransformError("This contradicts the kernel's earlier assumptions.")
+    return kernel.with_entry(kernel.entry.copy(assumptions=both.get_basic_sets()[0]))

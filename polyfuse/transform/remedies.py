@@ -1,0 +1,67 @@
+"""A way out of a refused transform. A remedy that claims to work has been tried."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from itertools import combinations
+
+from polyfuse.analysis.races import carried_conflicts
+from polyfuse.analysis.violations import Violation
+from polyfuse.errors import PolyfuseError
+from polyfuse.kernel.expressions import free_names, indices
+from polyfuse.kernel.kernel import Kernel
+from polyfuse.kernel.nest import loops_in
+
+_MAX_SKEW = 3
+
+
+def remedy(
+    violation: Violation,
+    kernel: Kernel,
+    retry: Callable[[Kernel], Kernel],
+    transforms: Mapping[str, Callable[..., Kernel]],
+) -> str | None:
+    if not violation.proven:
+        return "If you know that it is safe, apply it inside `with pf.unchecked():`."
+    if violation.example is None or len(violation.example.iterations) != 2:
+        return None
+    one, other = violation.example.iterations
+
+    def works(name: str, *args: object) -> bool:
+        try:
+            retry(transforms[name](kernel, *args))
+        except (Violation, PolyfuseError):
+            return False
+        return True
+
+    shared = [iname for iname in one if iname in other and iname in kernel.loop_order]
+    if violation.kind == "race":
+        return _free_loop(kernel, violation.example.array)
+    for outer, inner in combinations(shared, 2):
+        if (one[outer] - other[outer]) * (one[inner] - other[inner]) < 0:
+            for factor in range(1, _MAX_SKEW + 1):
+                if works("skew", inner, outer, factor):
+                    by = outer if factor == 1 else f"{factor}*{outer}"
+                    return f"Skewing {inner} by {by} first makes this order legal."
+    for iname in [name for name in one if name not in other]:
+        for amount in range(1, _MAX_SKEW + 1):
+            if iname in kernel.loop_order and works("shift", iname, amount):
+                return f"Shifting {iname} by {amount} first makes this legal."
+    array = violation.example.array
+    if array in kernel.entry.temporary_variables:
+        for iname in shared:
+            if works("privatize_temporaries_with_inames", iname, array):
+                return f"Privatizing {array} over {iname} first makes this legal."
+    return None
+
+
+def _free_loop(kernel: Kernel, array: str | None) -> str | None:
+    nest = kernel.nest
+    for loop in loops_in(nest.body):
+        writes_it = any(
+            s.writes == array and loop.iname in free_names(indices(s.target))
+            for s in loop.statements
+        )
+        if writes_it and not nest.tags[loop.iname] and not any(carried_conflicts(nest, loop)):
+            return f"The iterations of {loop.iname} are independent, so it can be tagged instead."
+    return "Leave this loop sequential; `unr` keeps its order."

@@ -1,0 +1,93 @@
+"""Applying saved steps again."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import loopy as lp
+
+from polyfuse.errors import (
+    IllegalTransform,
+    PolyfuseError,
+    PolyfuseWarning,
+    StepsError,
+    unknown_name,
+)
+from polyfuse.kernel.from_loopy import as_kernel
+from polyfuse.kernel.kernel import Kernel
+from polyfuse.kernel.steps import Step, Steps
+from polyfuse.transform.core import BUILT_IN
+from polyfuse.transform.foreign import CUSTOM_PREFIX, LOOPY_PREFIX, checked
+
+_TYPE_TRANSFORMS = ("add_dtypes", "add_and_infer_dtypes", "infer_unknown_types", "infer_arg_descr")
+
+
+def replay(
+    kernel: Any,
+    steps: str | os.PathLike[str] | Iterable[Step],
+    *,
+    functions: Mapping[str, Callable[..., Any]] | None = None,
+) -> Kernel:
+    """Apply steps, from a file or from `kernel.steps`, and check each one again.
+
+    The first steps are skipped if they are the ones that made `kernel`. Steps can only name
+    polyfuse's and loopy's transforms; pass your own, which were wrapped by `checked`, in
+    `functions`.
+    """
+    kernel = as_kernel(kernel)
+    source = f"{os.fspath(steps)}, step" if isinstance(steps, str | os.PathLike) else "Step"
+    steps = Steps.load(steps) if isinstance(steps, str | os.PathLike) else Steps(steps)
+    calls = [_function(step, functions or {}, f"{source} {n}") for n, step in enumerate(steps, 1)]
+    done = len(kernel.steps)
+    if [step.call for step in steps[:done]] != [step.call for step in kernel.steps]:
+        done = 0
+    for number, (step, function) in enumerate(zip(steps, calls), 1):
+        if number <= done:
+            continue
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".* had no effect", PolyfuseWarning)
+                kernel = function(kernel, *step.args, **step.kwargs)
+        except PolyfuseError as error:
+            note = ""
+            if step.evidence == "asserted" and isinstance(error, IllegalTransform):
+                note = (
+                    "\n  The step was asserted when it was saved, but a file can't waive the check."
+                )
+            error.args = (f"{source} {number}: {error}{note}", *error.args[1:])
+            raise
+        except (TypeError, ValueError, AttributeError) as error:
+            raise StepsError(
+                f"{source} {number}: {step.call} has a bad argument: {error}"
+            ) from error
+    return kernel
+
+
+def _function(
+    step: Step, own: Mapping[str, Callable[..., Any]], place: str
+) -> Callable[..., Kernel]:
+    name = step.transform
+    if name.startswith(CUSTOM_PREFIX):
+        name = name.removeprefix(CUSTOM_PREFIX)
+        if name not in own:
+            raise StepsError(
+                f"{place} is the function {name!r}, which is not part of polyfuse. Pass it as "
+                f'replay(..., functions={{"{name}": {name}}}).'
+            )
+        return checked(own[name])
+    if name in BUILT_IN:
+        return BUILT_IN[name]
+    loopy_transforms = {
+        LOOPY_PREFIX + public: getattr(lp, public)
+        for public in lp.__all__
+        if public in _TYPE_TRANSFORMS
+        or getattr(getattr(lp, public), "__module__", "").startswith("loopy.transform.")
+    }
+    if name not in loopy_transforms:
+        raise StepsError(
+            f"{place}: {unknown_name('transform', name, [*BUILT_IN, *loopy_transforms])}"
+        )
+    return checked(loopy_transforms[name])

@@ -1,0 +1,98 @@
+"""Reading the arguments by which a transform names loops, arrays and instructions."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from typing import Any
+
+import loopy as lp
+from loopy.match import parse_stack_match
+
+from polyfuse.errors import TransformError, first_line, unknown_name
+from polyfuse.kernel.draft import Draft
+from polyfuse.kernel.expressions import is_integer
+from polyfuse.kernel.kernel import Kernel
+
+Names = str | Iterable[str]
+
+
+def name_list(names: Names | None) -> list[str]:
+    """Names given as "i,j" or as a collection."""
+    if isinstance(names, set | frozenset):
+        names = sorted(names)
+    listed: Any = [] if names is None else names.split(",") if isinstance(names, str) else names
+    if not isinstance(listed, Iterable) or not all(isinstance(name, str) for name in listed):
+        raise TransformError(f'Expected names, like "i,j", not {names!r}.')
+    return [name.strip() for name in listed if name.strip()]
+
+
+def known(kind: str, names: Names | None, choices: Collection[str]) -> list[str]:
+    listed = name_list(names)
+    for name in listed:
+        if name not in choices:
+            raise TransformError(unknown_name(kind, name, choices))
+        if listed.count(name) > 1:
+            raise TransformError(f"{name!r} is named twice.")
+    return listed
+
+
+def inames_of(kernel: Kernel, names: Names | None) -> list[str]:
+    return known("iname", names, kernel.loop_order)
+
+
+def one_iname(kernel: Kernel, name: str) -> str:
+    if name not in kernel.loop_order:
+        raise TransformError(unknown_name("iname", name, kernel.loop_order))
+    return name
+
+
+def one_array(kernel: Kernel, name: str) -> Any:
+    arrays = {n: a for n, a in kernel.nest.arrays.items() if n in kernel.entry.all_variable_names()}
+    if not isinstance(name, str) or name not in arrays:
+        raise TransformError(unknown_name("array", name, arrays))
+    return arrays[name]
+
+
+def positive(what: str, value: Any) -> int:
+    if not is_integer(value) or value < 1:
+        raise TransformError(f"{what} must be a positive integer, not {value!r}.")
+    return int(value)
+
+
+def new_name(draft: Draft, wanted: str | None, default: str) -> str:
+    """The name that the caller chose, or else a free one like `default`."""
+    if wanted is None:
+        return draft.fresh_name(default)
+    if not isinstance(wanted, str) or not wanted.isidentifier():
+        raise TransformError(f"{wanted!r} is not a valid name.")
+    if draft.fresh_name.is_name_conflicting(wanted):
+        raise TransformError(f"The name {wanted!r} is taken.")
+    draft.fresh_name.add_name(wanted)
+    return wanted
+
+
+def matching(kernel: Kernel, within: Any) -> set[str]:
+    """The ids of the instructions that a loopy match expression selects. None selects all."""
+    entry = kernel.entry
+    try:
+        matches = parse_stack_match(within)
+        ids = {insn.id for insn in entry.instructions if matches(entry, insn, ())}
+    except Exception as error:  # Loopy's lexer and parser share no base class.
+        reason = first_line(error) if isinstance(error, lp.LoopyError) else "it has a syntax error"
+        raise TransformError(
+            f'Can\'t read the match {within!r}: {reason}. Write it like "id:name" or "writes:y".'
+        ) from error
+    if not ids and within is not None:
+        raise TransformError(
+            f"No instruction matches {within!r}. The ids are: {', '.join(entry.id_to_insn)}."
+        )
+    return ids
+
+
+def read_address_space(space: Any) -> Any:
+    if space is None or space is lp.auto:
+        return lp.auto
+    names = {member.name.lower(): member for member in lp.AddressSpace}
+    if space not in names and space not in names.values():
+        raise TransformError(unknown_name("address space", space, names))
+    return names.get(space) or lp.AddressSpace(names.get(space, space))
