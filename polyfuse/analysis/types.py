@@ -14,9 +14,11 @@ from loopy.translation_unit import make_clbl_inf_ctx
 from loopy.types import NumpyType
 
 from polyfuse.analysis.promotion import (
+    BOOL,
     COUNT,
     PYTHON_TYPES,
     WEAK_FLOAT,
+    WEAK_INT,
     Type,
     constant_type,
     operation_type,
@@ -33,6 +35,7 @@ from polyfuse.kernel.expressions import (
     name_of,
     operands,
 )
+from polyfuse.kernel.listing import signed_term
 from polyfuse.kernel.nest import Nest
 from polyfuse.kernel.statements import Statement
 from polyfuse.kernel.type_tags import TypedLike
@@ -63,6 +66,8 @@ class Types:
                 return constant_type(functions.CONSTANTS[name])
             return self.variables.get(name)
         parts = (expr.then, expr.else_) if isinstance(expr, p.If) else operands(expr)
+        if isinstance(expr, p.Sum):
+            return reduce(self._with_term, parts[1:], self.of(parts[0]))
         known = [type_ for type_ in map(self.of, parts) if type_ is not None]
         if isinstance(expr, p.Call):
             name = name_of(expr)
@@ -73,6 +78,15 @@ class Types:
                     return None
                 return Type(self.specialize(name, known).arg_id_to_dtype[-1].numpy_dtype)
         return operation_type(expr, known) if known or not parts else None
+
+    def _with_term(self, total: Type | None, term: Expr) -> Type | None:
+        """`a - b` is spelled `a + -1*b`, but the -1 must not turn a bool `b` into an int64."""
+        is_subtracted, rest = signed_term(term)
+        own = self.of(rest)
+        if total is None or own is None:
+            return total or own
+        result = promote(total, own)
+        return promote(result, WEAK_INT) if is_subtracted and result == BOOL else result
 
     def is_registered(self, function: str) -> bool:
         return function not in functions.ARITIES and function in self.callables

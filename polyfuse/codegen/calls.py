@@ -62,9 +62,11 @@ class Calls:
         if name in ("sign", "fmax", "fmin"):
             return ops.helper(name, arguments, result)
         function = "fabs" if name == "abs" else name
-        if inline := vector_math.inline_function(function, dtype, width):
+        if ops.helpers.on_cpu and (inline := vector_math.inline_function(function, dtype, width)):
             function, definition = inline
-            ops.helpers.require(definition)
+            ops.helpers.require(definition.strip())
+        else:
+            function = ops.helpers.builtin(function, dtype, width, len(arguments))
         codes = (ops.code_in(argument, dtype, width) for argument in arguments)
         return Value(call(function, *codes), result, dtype, width)
 

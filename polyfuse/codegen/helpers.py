@@ -10,6 +10,7 @@ import numpy as np
 
 from polyfuse.codegen import opencl
 from polyfuse.codegen.opencl import DType, type_name
+from polyfuse.kernel.functions import ARITIES
 
 # Each text serves scalars and vectors alike. $T is the type, $U its unsigned twin (32 bits at
 # least for a scalar, which C would promote to int), and $M the type of a comparison's result.
@@ -58,17 +59,17 @@ _FLOAT = {
     "fmin": "return b != b ? a : a < b ? a : b;",
     "sign": "return a > $zero ? $one : a < $zero ? -$one : a == $zero ? $zero : a;",
     "isnan": "return a != a;",
-    "isinf": "return fabs(a) == ($T)(INFINITY);",
-    "isfinite": "return fabs(a) < ($T)(INFINITY);",
+    "isinf": "return $fabs(a) == ($T)(INFINITY);",
+    "isfinite": "return $fabs(a) < ($T)(INFINITY);",
     "signbit": "return as_$I(a) < 0;",
     "remainder": """\
-const $T r = fmod(a, b);
-return r == $zero ? copysign($zero, b) : (r < $zero) != (b < $zero) ? r + b : r;""",
+const $T r = $fmod(a, b);
+return r == $zero ? $copysign($zero, b) : (r < $zero) != (b < $zero) ? r + b : r;""",
     "floor_divide": """\
-const $T r = fmod(a, b);
+const $T r = $fmod(a, b);
 const $T q = (a - r) / b - (r != $zero && (r < $zero) != (b < $zero) ? $one : $zero);
-const $T whole = floor(q) + (q - floor(q) > ($T)(0.5f) ? $one : $zero);
-return b == $zero ? a / b : q == $zero ? copysign($zero, a / b) : whole;""",
+const $T whole = $floor(q) + (q - $floor(q) > ($T)(0.5f) ? $one : $zero);
+return b == $zero ? a / b : q == $zero ? $copysign($zero, a / b) : whole;""",
 }
 _COMPLEX = {
     "square": "return ${C}_mul(a, a);",
@@ -90,6 +91,11 @@ _RESULTS = {
     "widen": "cdouble_t",
     "narrow": "cfloat_t",
 }
+_INSTRUCTIONS = {
+    **{name: f"__builtin_{name}" for name in ("sqrt", "fabs", "copysign", "fma")},
+    **{name: f"__builtin_{name}" for name in ("floor", "ceil", "trunc", "rint")},
+    "rsqrt": "1 / __builtin_sqrt",
+}
 
 
 def signed(dtype: DType) -> DType:
@@ -101,7 +107,8 @@ def unsigned(dtype: DType) -> DType:
 
 
 class Helpers:
-    def __init__(self) -> None:
+    def __init__(self, on_cpu: bool) -> None:
+        self.on_cpu = on_cpu
         self.definitions: dict[str, str] = {}
         """Each comes after those that it calls."""
 
@@ -140,8 +147,12 @@ class Helpers:
             "wrap": f"({own})" if width == 1 else f"as_{own}",
             "unsign": f"({twin})" if width == 1 else f"as_{twin}",
         }
+        template = Template(_TEXTS[dtype.kind][operation])
+        for function in template.get_identifiers():
+            if function not in words:
+                words[function] = self.builtin(function, dtype, width, ARITIES[function])
         result = Template(_RESULTS.get(operation, own)).substitute(words)
-        body = Template(_TEXTS[dtype.kind][operation]).substitute(words)
+        body = template.substitute(words)
         return self.define(name, result, parameters, body)
 
     def fold(self, operation: str, dtype: DType, width: int) -> str:
@@ -157,18 +168,33 @@ class Helpers:
         name = f"pf_lanes_{label}_{own}"
         return self.define(name, type_name(dtype), [f"{own} a"], f"return {halves};")
 
-    def from_half(self, width: int) -> str:
-        suffix = "" if width == 1 else width
-        body = f"return vload_half{suffix}(0, (__private const half *)&bits);"
-        return self.define(
-            f"pf_from_half{suffix}", f"float{suffix}", [f"ushort{suffix} bits"], body
-        )
+    def builtin(self, function: str, dtype: DType, width: int, arity: int) -> str:
+        """One of the device's math functions, in the form that is safe and fast to call.
 
-    def to_half(self, dtype: DType, width: int) -> str:
-        suffix, own = "" if width == 1 else width, type_name(dtype, width)
-        body = (
-            f"ushort{suffix} bits;\n"
-            f"vstore_half{suffix}(a, 0, (__private half *)&bits);\n"
-            "return bits;"
+        PoCL may build a kernel for AVX2 and link it to a library that was built for AVX-512. Then
+        no built-in function is inlined, and passing one a 64-byte vector crashes.
+        """
+        is_instruction = function in _INSTRUCTIONS
+        if not self.on_cpu or not (is_instruction or dtype.itemsize * width > 16):
+            return function
+        own, names = type_name(dtype, width), "abc"[:arity]
+        cases = [f"return {function}({', '.join(names)});"]
+        if dtype.itemsize * width > 16:
+            self.require(opencl.CALL_BYTES)
+            half = self.builtin(function, dtype, width // 2, arity)
+            halves = (f"{half}({', '.join(f'{x}.{end}' for x in names)})" for end in ("lo", "hi"))
+            cases[:0] = [
+                f"#if PF_CALL_BYTES < {dtype.itemsize * width}",
+                f"return ({own})({', '.join(halves)});",
+                "#else",
+            ]
+        if is_instruction:
+            scalar = _INSTRUCTIONS[function] + "f" * (dtype.itemsize == 4)
+            lanes = [[opencl.lane(x, n) if width > 1 else x for x in names] for n in range(width)]
+            calls = ",".join(f"\n  {scalar}({', '.join(lane)})" for lane in lanes)
+            rest = ["#el" + cases[0][1:], *cases[1:]] if len(cases) > 1 else ["#else", *cases]
+            cases = [f"#if {opencl.HAS_MATH_INSTRUCTIONS}", f"return ({own})({calls});", *rest]
+        parameters = [f"{own} {name}" for name in names]
+        return self.define(
+            f"pf_builtin_{function}_{own}", own, parameters, "\n".join([*cases, "#endif"])
         )
-        return self.define(f"pf_to_half_{own}", f"ushort{suffix}", [f"{own} a"], body)

@@ -33,6 +33,16 @@ CONVERT = """\
 #else
 #define pf_convert(x, type) convert_##type(x)
 #endif"""
+HAS_MATH_INSTRUCTIONS = "defined(__clang__) && defined(__AVX2__) && defined(__FMA__)"
+CALL_BYTES = """\
+/* The widest vector that this program and the device's library are sure to pass alike. */
+#if !defined(__x86_64__) || defined(__AVX512F__)
+#define PF_CALL_BYTES 128
+#elif defined(__AVX__)
+#define PF_CALL_BYTES 32
+#else
+#define PF_CALL_BYTES 16
+#endif"""
 QUIET_VECTOR_CALLS = """\
 /* Wide vectors are passed only to functions that get inlined, so their ABI doesn't matter. */
 #ifdef __has_warning

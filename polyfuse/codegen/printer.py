@@ -34,11 +34,11 @@ class Prefix(p.ExpressionNode):
 
 
 def infix(left: Expr, operator: str, right: Expr) -> Expr:
-    return Infix(left, operator, right)  # type: ignore[call-arg]
+    return Infix(left, operator, right)
 
 
 def prefix(operator: str, operand: Expr) -> Expr:
-    return Prefix(operator, operand)  # type: ignore[call-arg]
+    return Prefix(operator, operand)
 
 
 def word(spelling: str) -> Expr:

@@ -38,7 +38,7 @@ class Program:
         self.plan, self.nest, self.types = plan, plan.nest, types
         self.signature, self.target = signature, target
         self.index_dtype = LONG if signature.wide_indices else INT
-        self.helpers = Helpers()
+        self.helpers = Helpers(on_cpu=target.kind == "cpu")
         self.ops = Arithmetic(self.helpers, target.has_float64)
         self.calls, self.memory = Calls(self.ops, types), Memory(self.ops)
         self.bounds = Bounds(self.nest)

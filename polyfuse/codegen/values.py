@@ -11,6 +11,7 @@ import pymbolic.primitives as p
 
 from polyfuse.analysis.promotion import BOOL, COUNT, Type, constant_type
 from polyfuse.codegen import opencl
+from polyfuse.codegen.halves import from_half, to_half
 from polyfuse.codegen.helpers import Helpers, signed
 from polyfuse.codegen.opencl import DType
 from polyfuse.codegen.printer import infix, prefix, word
@@ -192,10 +193,10 @@ class Converter:
 
     def half_bits(self, value: Value) -> Expr:
         dtype = value.dtype if value.dtype.kind == "f" and value.constant is None else FLOAT
-        return call(self.helpers.to_half(dtype, value.width), self.code_in(value, dtype))
+        return call(to_half(self.helpers, dtype, value.width), self.code_in(value, dtype))
 
     def from_half_bits(self, code: Expr, width: int) -> Value:
-        return Value(call(self.helpers.from_half(width), code), Type(HALF), FLOAT, width)
+        return Value(call(from_half(self.helpers, width), code), Type(HALF), FLOAT, width)
 
 
 def _wrapped(number: Any, dtype: DType) -> Any:

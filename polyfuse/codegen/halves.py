@@ -1,0 +1,51 @@
+"""Conversions between float16, held as its 16 bits, and the types that are computed in."""
+
+from __future__ import annotations
+
+from polyfuse.codegen import opencl
+from polyfuse.codegen.helpers import Helpers
+from polyfuse.codegen.opencl import DType, type_name
+
+# On a CPU these beat vload_half and vstore_half, which PoCL may leave as calls.
+_FROM_BITS = """\
+const uint{n} wide = {widened};
+const uint{n} moved = (wide & 0x7fffu) << 13;
+const uint{n} subnormal = as_uint{n}(as_float{n}(moved + 0x38800000u) - 0x1p-14f);
+const uint{n} normal = moved + (moved >= 0x0f800000u ? (uint{n})(0x70000000u) : 0x38000000u);
+return as_float{n}((moved < 0x00800000u ? subnormal : normal) | ((wide & 0x8000u) << 16));"""
+_TO_BITS = """\
+const uint{n} size = as_uint{n}(a) & 0x7fffffffu;
+const uint{n} subnormal = as_uint{n}(as_float{n}(size) + 0.5f) - 0x3f000000u;
+const uint{n} normal = (size - 0x38000000u + 0xfffu + ((size >> 13) & 1u)) >> 13;
+const uint{n} special = size > 0x7f800000u ? (uint{n})(0x7e00u) : 0x7c00u;
+const uint{n} rounded = size >= 0x47800000u ? special : size < 0x38800000u ? subnormal : normal;
+const uint{n} wide = rounded | ((as_uint{n}(a) >> 16) & 0x8000u);
+return {narrowed};"""
+
+
+def from_half(helpers: Helpers, width: int) -> str:
+    n = "" if width == 1 else width
+    if helpers.on_cpu:
+        body = _FROM_BITS.format(n=n, widened=_resized(helpers, "bits", "uint", width))
+    else:
+        body = f"return vload_half{n}(0, (__private const half *)&bits);"
+    return helpers.define(f"pf_from_half{n}", f"float{n}", [f"ushort{n} bits"], body)
+
+
+def to_half(helpers: Helpers, dtype: DType, width: int) -> str:
+    n, own = "" if width == 1 else width, type_name(dtype, width)
+    if helpers.on_cpu and dtype.itemsize == 4:
+        body = _TO_BITS.format(n=n, narrowed=_resized(helpers, "wide", "ushort", width))
+    elif helpers.on_cpu and width > 1:
+        half = to_half(helpers, dtype, width // 2)
+        body = f"return (ushort{n})({half}(a.lo), {half}(a.hi));"
+    else:
+        body = f"ushort{n} bits;\nvstore_half{n}(a, 0, (__private half *)&bits);\nreturn bits;"
+    return helpers.define(f"pf_to_half_{own}", f"ushort{n}", [f"{own} a"], body)
+
+
+def _resized(helpers: Helpers, name: str, scalar: str, width: int) -> str:
+    if width == 1:
+        return name
+    helpers.require(opencl.CONVERT)
+    return f"pf_convert({name}, {scalar}{width})"
