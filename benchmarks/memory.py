@@ -1,0 +1,69 @@
+"""Resident memory: its peak during a large call, and its growth over many. Linux only."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import polyfuse as pf
+from benchmarks.harness import Row, in_new_process
+from polyfuse.cli.demo_kernels import EXAMPLES
+
+CALLS = 100_000
+MIB = 2**20
+# Huge pages round an array up by as much as 2 MiB at each end.
+PEAK_ALLOWANCE = 4 * MIB
+# Less than the smallest allocation, were one left behind by each call.
+GROWTH_ALLOWANCE = 8 * CALLS
+
+
+def _resident(field: str) -> int:
+    found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    assert found is not None
+    return 1024 * int(found[1])
+
+
+def peak_beyond_arrays(position: int) -> tuple[int, int]:
+    example = EXAMPLES[position]
+    function = pf.jit(example.kernel())
+    function(**example.arguments(256, 1024))
+    # The arrays are large enough to top the compiler's peak.
+    arguments = example.arguments(65_536, 1024)
+    before = _resident("VmRSS")
+    output = function(**arguments).nbytes
+    return _resident("VmHWM") - before - output, output + sum(a.nbytes for a in arguments.values())
+
+
+def growth_over_calls() -> int:
+    function, arguments = pf.jit(EXAMPLES[1].kernel()), EXAMPLES[1].arguments(4, 64)
+
+    def resident_after(calls: int) -> int:
+        for _ in range(calls):
+            function(**arguments)
+        return _resident("VmRSS")
+
+    before = resident_after(1000)
+    return resident_after(CALLS) - before
+
+
+def rows(rounds: int) -> Iterator[Row]:
+    for position, example in enumerate(EXAMPLES):
+        extra, arrays = max(in_new_process(peak_beyond_arrays, position) for _ in range(rounds))
+        yield Row(
+            f"{example.name}, peak memory beyond the arrays",
+            f"{extra / MIB:.1f} MiB",
+            f"{arrays / MIB:.0f} MiB (inputs and output)",
+            f"{extra / arrays:.2%} more",
+            f"under {PEAK_ALLOWANCE // MIB} MiB",
+            extra < PEAK_ALLOWANCE,
+        )
+    growth = max(in_new_process(growth_over_calls) for _ in range(rounds))
+    yield Row(
+        f"growth over {CALLS:,} calls",
+        f"{growth / 1024:.0f} KiB",
+        "",
+        f"{growth / CALLS:.2f} bytes a call",
+        f"under {GROWTH_ALLOWANCE // CALLS} bytes a call",
+        growth < GROWTH_ALLOWANCE,
+    )

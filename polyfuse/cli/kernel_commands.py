@@ -1,0 +1,149 @@
+"""`polyfuse run`, `check` and `emit`: a kernel from a file, with a recipe or saved steps."""
+
+from __future__ import annotations
+
+import argparse
+import ast
+from textwrap import indent
+from typing import Any
+
+import numpy as np
+
+import polyfuse as pf
+from polyfuse.analysis.dataflow import reads_initial_value
+from polyfuse.analysis.index_inputs import integer_inputs
+from polyfuse.analysis.inputs import declared_dtypes, input_names
+from polyfuse.analysis.sizes import describe
+from polyfuse.cli.loading import Loader, run_user_code
+from polyfuse.codegen.interface import Target
+from polyfuse.kernel.from_loopy import as_kernel
+from polyfuse.runtime.devices import get_device
+from polyfuse.testing.runners import run_compiled, time_compiled
+from polyfuse.testing.trials import Trials
+
+
+def add_commands(commands: Any) -> None:
+    for name, command, summary in (
+        ("run", _run, "run a kernel on random inputs, and time it"),
+        ("check", _check, "check each step, and compare the result with the original kernel's"),
+        ("emit", _emit, "print a kernel's source"),
+    ):
+        parser = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
+        parser.set_defaults(command=command, usage_error=parser.error)
+        _add_options(parser)
+        if name == "emit":
+            parser.add_argument("--target", default="opencl", help="the language (default: opencl)")
+        else:
+            parser.add_argument("--seed", type=_seed, default=0, help="of the random inputs")
+
+
+def _add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("kernel", metavar="FILE.py[:kernel]")
+    how = parser.add_mutually_exclusive_group()
+    how.add_argument("--recipe", metavar="FILE[:name]", help="apply this recipe")
+    how.add_argument("--steps", metavar="FILE.json", help="replay these saved steps")
+    how.add_argument("--auto", action="store_true", help="schedule it automatically")
+    for option, kind, form, summary in (
+        ("--set", _assignment, "NAME=VALUE", "a parameter of the recipe"),
+        ("--size", _size, "NAME=N", "a size; emit fixes it in the source"),
+        ("--dtype", _dtype, "[NAMES=]TYPE", "of these arguments, or of all untyped inputs"),
+    ):
+        parser.add_argument(
+            option, type=kind, action="append", default=[], metavar=form, help=summary
+        )
+    parser.add_argument("--device", help="as `polyfuse devices` lists it")
+
+
+def _assignment(text: str) -> tuple[str, Any]:
+    name, equals, value = map(str.strip, text.partition("="))
+    if not (name.isidentifier() and equals):
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, not {text!r}")
+    try:
+        return name, ast.literal_eval(value)
+    except (ValueError, SyntaxError):
+        return name, value
+
+
+def _size(text: str) -> tuple[str, int]:
+    name, value = _assignment(text)
+    if type(value) is not int:
+        raise argparse.ArgumentTypeError(f"{name} must be an integer, not {value!r}")
+    return name, value
+
+
+def _seed(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"expected a natural number, not {text!r}")
+    return int(text)
+
+
+def _dtype(text: str) -> tuple[str, np.dtype[Any]]:
+    names, _, dtype = text.rpartition("=")
+    try:
+        return names, np.dtype(dtype)
+    except (TypeError, ValueError, SyntaxError):
+        raise argparse.ArgumentTypeError(f"{dtype!r} is not a NumPy type") from None
+
+
+def _kernels(options: argparse.Namespace, target: Any) -> tuple[pf.Kernel, pf.Kernel]:
+    """The kernel as it is written, and as the options transform it."""
+    if options.set and not options.recipe:
+        options.usage_error("--set needs --recipe")
+    loader, dtypes = Loader(), dict(options.dtype)
+    default = dtypes.pop("", np.float32)
+    written = loader.kernel(options.kernel)
+    written = pf.add_dtypes(written, dtypes) if dtypes else written
+    if options.auto:
+        return written, pf.autoschedule(_typed(written, default), target)
+    result = written
+    if options.steps:
+        result = pf.replay(written, options.steps)
+    if options.recipe:
+        recipe, values = loader.recipe(options.recipe), dict(options.set)
+        result = run_user_code(options.recipe, lambda: as_kernel(recipe(written, **values)))
+    # Only now, since the recipe may have added types of its own.
+    return written, _typed(result, default)
+
+
+def _typed(kernel: pf.Kernel, default: Any) -> pf.Kernel:
+    """The kernel with a type for every input."""
+    nest = kernel.nest
+    untyped = [n for n in input_names(nest) if n not in declared_dtypes(nest).keys() | nest.sizes]
+    integers = integer_inputs(nest)
+    dtypes = {
+        name: np.int32 if name in integers else default
+        for name in untyped
+        if name not in nest.written or reads_initial_value(nest, name)
+    }
+    return pf.add_dtypes(kernel, dtypes) if dtypes else kernel
+
+
+def _run(options: argparse.Namespace) -> None:
+    _, kernel = _kernels(options, get_device(options.device))
+    trials = Trials([kernel], dict(options.size), options.seed)
+    sizes = trials.main_sizes()
+    arguments, compiled = trials.arguments(sizes), pf.compile(kernel, options.device)
+    for name in kernel.nest.outputs:
+        if name not in trials.inputs:
+            arguments[name][...] = 0
+    print(f"{kernel.name} on {compiled.device.name}, {describe(sizes) or 'fixed sizes'}")
+    for name, array in run_compiled(compiled, arguments).items():
+        values = np.array2string(array.ravel(), precision=4, threshold=6, max_line_width=200)
+        print(f"  {name}: {array.dtype}{list(array.shape)} {values}")
+    print(f"  time per call: {time_compiled(compiled, arguments, trials.inputs)}")
+
+
+def _check(options: argparse.Namespace) -> None:
+    written, kernel = _kernels(options, get_device(options.device))
+    print(f"Steps of {kernel.name}:\n{indent(str(kernel.steps) or 'none', '  ')}", flush=True)
+    pf.auto_test_vs_ref(
+        written, kernel, parameters=dict(options.size), device=options.device, seed=options.seed
+    )
+
+
+def _emit(options: argparse.Namespace) -> None:
+    target = Target() if options.device is None else get_device(options.device).target
+    _, kernel = _kernels(options, target)
+    if options.size:
+        kernel = pf.fix_parameters(kernel, **dict(options.size))
+    print(pf.generate_code(kernel, options.target, target), end="")

@@ -1,0 +1,85 @@
+"""Finding the kernel or the recipe that `FILE.py[:name]` stands for."""
+
+from __future__ import annotations
+
+import runpy
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import loopy as lp
+
+from polyfuse.errors import PolyfuseError, first_line, unknown_name
+from polyfuse.kernel.from_loopy import as_kernel
+from polyfuse.kernel.kernel import Kernel
+from polyfuse.transform.recipes import Recipe
+
+
+class Loader:
+    """Runs each file once, with a `__name__` other than "__main__"."""
+
+    def __init__(self) -> None:
+        self._files: dict[Path, dict[str, Any]] = {}
+
+    def kernel(self, spec: str) -> Kernel:
+        """A name may also stand for a function without arguments that makes the kernel."""
+        found = self._find(spec, "kernel", _is_kernel)
+        if callable(found) and not _is_kernel(found):
+            found = run_user_code(spec, found)
+        return as_kernel(found)
+
+    def recipe(self, spec: str) -> Any:
+        """A name may also stand for a plain function from a kernel to a kernel."""
+        found = self._find(spec, "recipe", lambda value: isinstance(value, Recipe))
+        if not callable(found) or _is_kernel(found):
+            raise PolyfuseError(f"{spec} is a {type(found).__name__}, not a recipe.")
+        return found
+
+    def _find(self, spec: str, kind: str, is_wanted: Callable[[Any], bool]) -> Any:
+        file, _, name = spec.rpartition(":")
+        if not (file and name.isidentifier()):
+            file, name = spec, ""
+        names = self._run(Path(file))
+        wanted = {key: value for key, value in names.items() if is_wanted(value)}
+        if name:
+            if name not in names:
+                raise PolyfuseError(f"In {file}: {unknown_name(kind, name, wanted)}")
+            return names[name]
+        if not wanted:
+            raise PolyfuseError(f"{file} has no {kind} in a top-level variable.")
+        if len({id(value) for value in wanted.values()}) > 1:
+            raise PolyfuseError(
+                f"{file} has the {kind}s {', '.join(wanted)}. Choose one, as in "
+                f"{file}:{next(iter(wanted))}."
+            )
+        return next(iter(wanted.values()))
+
+    def _run(self, file: Path) -> dict[str, Any]:
+        if not file.is_file():
+            raise PolyfuseError(f"There is no file {file}.")
+        path = file.resolve()
+        if path not in self._files:
+            # As `python FILE.py` does, so that the file can import its neighbours.
+            sys.path.insert(0, str(path.parent))
+            self._files[path] = run_user_code(str(file), lambda: runpy.run_path(str(file)))
+        return self._files[path]
+
+
+def _is_kernel(value: Any) -> bool:
+    return isinstance(value, Kernel | lp.TranslationUnit | lp.LoopKernel)
+
+
+def run_user_code(spec: str, function: Callable[[], Any]) -> Any:
+    """Call into the file that `spec` names. An error gives its line there, with no traceback."""
+    try:
+        return function()
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        own = [frame for frame in frames if frame.filename in (spec, spec.rpartition(":")[0])]
+        place = f"{own[-1].filename}, line {own[-1].lineno}" if own else spec
+        if not isinstance(error, PolyfuseError):
+            raise PolyfuseError(f"{place}: {type(error).__name__}: {first_line(error)}") from error
+        error.add_note(f"  At {place}.")
+        raise

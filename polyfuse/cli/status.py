@@ -1,0 +1,51 @@
+"""`polyfuse devices` and `polyfuse cache`."""
+
+from __future__ import annotations
+
+import argparse
+from typing import Any
+
+from polyfuse.errors import DeviceError, PolyfuseError
+from polyfuse.runtime import cache
+from polyfuse.runtime.devices import NO_DEVICE, get_device, list_devices, target_of
+
+
+def add_commands(commands: Any) -> None:
+    commands.add_parser("devices", help="list the OpenCL devices").set_defaults(command=_devices)
+    parser = commands.add_parser("cache", help="show or clear the disk cache")
+    parser.add_argument("action", choices=["info", "clear"])
+    parser.set_defaults(command=_cache)
+
+
+def _devices(_: argparse.Namespace) -> None:
+    devices = list_devices()
+    if not devices:
+        raise DeviceError(NO_DEVICE)
+    for number, device in devices.items():
+        target = target_of(device)
+        print(f"{number}  {device.name.strip()} ({device.platform.name} {device.driver_version})")
+        print(
+            f"     {target.kind}, {target.cores} compute units, {8 * target.vector_bytes}-bit "
+            f"vectors, {device.global_mem_size / 2**30:.1f} GiB"
+            f"{'' if target.has_float64 else ', no float64'}"
+        )
+    default = get_device().cl_device
+    number = next(number for number, device in devices.items() if device == default)
+    print(f"Kernels run on {number}. Choose another with POLYFUSE_DEVICE or device=.")
+
+
+def _cache(options: argparse.Namespace) -> None:
+    folder = cache.directory()
+    try:
+        entries, size = cache.usage()
+        if options.action == "clear":
+            cache.clear()
+    except OSError as error:
+        raise PolyfuseError(f"Can't use the cache at {folder}: {error.strerror}.") from error
+    if options.action == "clear":
+        print(f"Removed {entries} {'entry' if entries == 1 else 'entries'} from {folder}.")
+        return
+    print(f"folder:  {folder}")
+    print(f"enabled: {'yes' if cache.is_enabled() else 'no'}")
+    print(f"entries: {entries}")
+    print(f"size:    {size / 2**20:.1f} MiB of at most {cache.max_bytes() / 2**20:g}")

@@ -1,0 +1,40 @@
+import gc
+import tracemalloc
+
+import numpy as np
+
+import polyfuse as pf
+from polyfuse.runtime import memory
+
+
+def test_a_block_is_reused_only_when_no_view_of_it_is_left():
+    size = memory.LARGE_BYTES + 8
+    block = memory.large_block(size)
+    address, view = block.ctypes.data, np.ndarray((4,), float, block.view(float))[1:].T
+    del block
+    other = memory.large_block(size)
+    assert other.ctypes.data != address
+    del view
+    assert memory.large_block(size).ctypes.data == address
+
+
+def test_idle_memory_is_bounded():
+    blocks = [memory.large_block(megabytes << 20) for megabytes in (30, 31, 32, 33, 200)]
+    del blocks
+    assert 0 < memory.idle_bytes() <= memory.MAX_IDLE_BYTES
+
+
+def test_calls_with_ever_new_sizes_do_not_accumulate_memory():
+    run, x = pf.compile(pf.make_kernel("{[i]: 0<=i<n}", "y[i] = 2*x[i]")), np.ones(3000)
+
+    def memory_after(sizes):
+        for n in sizes:
+            run(x=x[:n])
+        gc.collect()
+        return tracemalloc.get_traced_memory()[0]
+
+    run(x=x)
+    tracemalloc.start()
+    early, late = memory_after(range(512)), memory_after(range(512, 2560))
+    tracemalloc.stop()
+    assert late < early + 100_000
