@@ -33,8 +33,13 @@ def jit(kernel: Any, device: Any = None, check_bounds: bool = True) -> CompiledK
 
 
 def _schedule(kernel: Kernel, signature: Signature, target: Target) -> Kernel:
-    # A Python scalar stays untyped, so that it takes the precision of what it meets.
-    known = {name: t for name, t in signature.dtypes.items() if isinstance(t, np.dtype)}
+    # A Python scalar stays untyped, so that it takes the precision of what it meets. So does an
+    # integer scalar: declaring it would make it a size, which calls don't know to check.
+    known = {
+        name: dtype
+        for name, dtype in signature.dtypes.items()
+        if isinstance(dtype, np.dtype) and (name in kernel.nest.arrays or dtype.kind not in "iu")
+    }
     args = [a.copy(dtype=known[a.name]) if a.name in known else a for a in kernel.entry.args]
     typed = kernel.with_entry(kernel.entry.copy(args=args)) if known else kernel
     return autoschedule(typed, target, layouts=signature.layouts)

@@ -142,3 +142,13 @@ def test_clearing_spares_other_files(folder):
     (folder / "mine.kernel").write_text("")
     cache.clear()
     assert [path.name for path in folder.iterdir()] == ["mine.kernel"]
+
+
+def test_a_kernel_whose_source_depends_on_the_users_python_is_not_stored():
+    def preamble(info):
+        yield "note", "// from a generator"
+
+    run = pf.compile(twice(preamble_generators=[preamble]))
+    assert_array_equal(run(x=X), 2 * X)
+    assert "// from a generator" in run.variant(x=X).source
+    assert cache.usage() == (0, 0)

@@ -190,3 +190,16 @@ def test_generate_code():
         pf.generate_code(typed, target="cuda")
     with pytest.raises(pf.KernelError, match="Did you mean 'opencl'"):
         pf.generate_code(typed, target="opnecl")
+
+
+def test_a_declared_stride_is_read_off_the_array():
+    declared = [lp.GlobalArg("x", shape="n", strides=("step",), offset=lp.auto), ...]
+    run = pf.compile(pf.make_kernel(LINE, "y[i] = x[i]", declared))
+    assert_array_equal(run(x=np.arange(7.0)[1::3]), [1, 4])
+    assert_array_equal(run(x=np.arange(7.0)[::-3]), [6, 3, 0])
+
+
+def test_a_schedule_that_came_out_slower_is_a_warning():
+    kernel = pf.tag_inames(pf.make_kernel(LINE, "y[i] = x[i]*x[i]"), {"i": "vec"})
+    with pytest.warns(pf.PolyfuseWarning, match="not vectorised"):
+        assert_array_equal(pf.compile(kernel)(x=np.array([1j, 2])), [-1, 4])
