@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -32,7 +32,12 @@ _INFIX = {
 
 def integer_function(expr: Expr) -> Callable[[Mapping[str, Any]], Any]:
     """A quasi-affine expression, condition or tuple of them, as a Python function of a point."""
-    return eval(f"lambda point: {_source(expr)}", {})
+    return _compiled(_source(expr))
+
+
+@lru_cache(maxsize=4096)
+def _compiled(source: str) -> Callable[[Mapping[str, Any]], Any]:
+    return eval(f"lambda point: {source}", {})
 
 
 def _source(expr: Expr) -> str:

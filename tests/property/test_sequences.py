@@ -1,0 +1,37 @@
+from collections import Counter
+
+import pytest
+
+import polyfuse.transform.core
+from polyfuse.analysis.violations import Violation
+from tests.property.sequences import run_sequence
+
+BATCH = 50
+
+
+@pytest.mark.parametrize("first", range(0, 4 * BATCH, BATCH))
+def test_verdicts_and_results_agree_with_brute_force(first):
+    tally = Counter()
+    for seed in range(first, first + BATCH):
+        script = run_sequence(seed, tally, compiled=seed % 10 == 0)
+        assert script is None, f"seed {seed}\n{script}"
+    verdicts = Counter(verdict for _, verdict in tally.elements())
+    assert verdicts["accepted"] >= BATCH
+    assert verdicts["refused"] >= BATCH // 4
+
+
+def accept_all(*nests):
+    pass
+
+
+def refuse_all(*nests):
+    raise Violation("No.")
+
+
+@pytest.mark.parametrize(
+    ("check", "complaint"),
+    [(accept_all, "accepted an illegal step"), (refuse_all, "refused a legal step")],
+)
+def test_a_broken_checker_is_noticed(monkeypatch, check, complaint):
+    monkeypatch.setattr(polyfuse.transform.core, "check", check)
+    assert any(complaint in (run_sequence(seed, Counter()) or "") for seed in range(10))
