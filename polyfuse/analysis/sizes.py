@@ -13,6 +13,7 @@ from pymbolic.mapper.evaluator import EvaluationMapper
 from polyfuse.errors import ArgumentError
 from polyfuse.kernel.expressions import Expr, free_names, linear_form
 from polyfuse.kernel.nest import Nest
+from polyfuse.kernel.type_tags import DefaultsTo
 
 _UNBOUNDED = 1 << 64
 _FUNCTIONS: dict[str, Callable[..., Any]] = {"min": min, "max": max, "abs": abs}
@@ -48,7 +49,12 @@ def solve_sizes(
 ) -> dict[str, int]:
     """The value of each of the nest's sizes. Scalars that are not sizes are ignored."""
     extents = {name: nest.arrays[name].shape for name in shapes}
-    return solve(nest.sizes, extents, shapes, given_scalars)
+    return solve(nest.sizes, extents, shapes, given_scalars, default_sizes(nest.kernel))
+
+
+def default_sizes(kernel: Any) -> dict[str, Expr]:
+    """What the sizes of a fused loopy kernel are if nothing else determines them."""
+    return {arg.name: tag.value for arg in kernel.args for tag in arg.tags_of_type(DefaultsTo)}
 
 
 @dataclass(frozen=True)
@@ -64,14 +70,21 @@ def solve(
     extents: Mapping[str, Any],
     shapes: Mapping[str, Sequence[int]],
     given_scalars: Mapping[str, Any],
+    defaults: Mapping[str, Expr] | None = None,
 ) -> dict[str, int]:
     """Values of `names` at which each array's `extents` are exactly its entry in `shapes`."""
     sizes = {name: as_size(name, given_scalars[name]) for name in names if name in given_scalars}
     origins = dict.fromkeys(sizes, "as given")
     axes = [axis for array, shape in shapes.items() for axis in _axes(array, extents[array], shape)]
-    while found := _next_size(axes, sizes):
-        name, sizes[name], array = found
-        origins[name] = f"from {array!r}"
+    while True:
+        while found := _next_size(axes, sizes):
+            name, sizes[name], array = found
+            origins[name] = f"from {array!r}"
+        unset = ((name, value) for name, value in (defaults or {}).items() if name not in sizes)
+        default = next((pair for pair in unset if free_names(pair[1]) <= sizes.keys()), None)
+        if default is None:
+            break
+        sizes[default[0]], origins[default[0]] = evaluate(default[1], sizes), "by default"
 
     for axis in axes:
         if axis.names <= sizes.keys() and max(evaluate(axis.extent, sizes), 0) != axis.length:

@@ -21,6 +21,8 @@ from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.ordering import forced_nesting, nested
 from polyfuse.kernel.rules import expand_rules
 
+_PLACEMENT = ("id", "depends_on", "within_inames", "predicates", "priority", "groups")
+
 
 def as_kernel(kernel: Any) -> Kernel:
     """`kernel` itself, or a loopy kernel as a `Kernel`."""
@@ -89,9 +91,17 @@ def _skeleton(entry: Any) -> Any:
             return p.Sum((0, *map(plain, operands(node))))
         if isinstance(node, p.Variable) and node.name not in known:
             return 1
-        if isinstance(node, Reduction) and isinstance(node.expr, p.Call):
-            return node
         return 1 if is_constant(node) and not is_integer(node) else None
+
+    def assignment(insn: Instruction) -> Instruction:
+        # Loopy renames an instruction with several results, and it could not be found again.
+        if isinstance(insn, lp.CallInstruction) and isinstance(insn.expression, Reduction):
+            terms = p.Sum((0, *operands(insn.expression.expr)))
+            common = {name: getattr(insn, name) for name in _PLACEMENT}
+            insn = lp.Assignment(
+                insn.assignees[0], Reduction("sum", insn.expression.inames, terms), **common
+            )
+        return map_expressions(insn, lambda expr: plain(expand_rules(expr, entry.substitutions)))
 
     def as_integer(variable: Any) -> Any:
         if getattr(variable, "initializer", None) is not None:
@@ -100,10 +110,7 @@ def _skeleton(entry: Any) -> Any:
 
     known = entry.all_variable_names()
     return entry.copy(
-        instructions=[
-            map_expressions(insn, lambda expr: plain(expand_rules(expr, entry.substitutions)))
-            for insn in entry.instructions
-        ],
+        instructions=[assignment(insn) for insn in entry.instructions],
         substitutions={},
         args=[as_integer(arg) for arg in entry.args],
         temporary_variables={n: as_integer(t) for n, t in entry.temporary_variables.items()},

@@ -13,7 +13,7 @@ from polyfuse.errors import LimitError
 MAX_LOOP_DEPTH = 24
 MAX_STATEMENTS = 2000
 MAX_UNROLLED_STATEMENTS = 8192
-MAX_EXPRESSION_NODES = 20_000
+MAX_RULE_INVOCATIONS = 4096
 MAX_ISL_OPERATIONS = 30_000_000
 
 # isl has one context, and so one operation counter, for the whole process.
@@ -38,6 +38,10 @@ def analysis_budget(activity: str) -> Iterator[None]:
         _budget_depth += 1
         try:
             yield
+        except RecursionError as error:
+            raise LimitError(
+                f"{activity}: an expression nests too deeply. Give its parts names."
+            ) from error
         except isl.Error as error:
             if not _budget_is_spent():
                 raise

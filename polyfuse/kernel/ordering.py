@@ -71,9 +71,12 @@ def order_instructions(
         if name not in place:
             after = [place.get(other, -1) for other in by_id[name].depends_on]
             place[name] = float("inf") if name in needed else max(after, default=len(by_id)) + 0.5
+    nesting = {iname: position for position, iname in enumerate(loop_order)}
     # An instruction's place among its neighbours is that of its deepest loops.
     loops = {
-        name: sorted(max(scopes_of(insn, kernel.substitutions), key=len), key=loop_order.index)
+        name: sorted(
+            sorted(scopes_of(insn, kernel.substitutions), key=len)[-1], key=nesting.__getitem__
+        )
         for name, insn in by_id.items()
     }
 
@@ -90,7 +93,8 @@ def order_instructions(
             return sorted(others - {key}, key=lambda other: (rank[other], other))
 
         keys = hoisted(sorted(groups, key=rank.__getitem__), needs)
-        if any(keys.index(other) > keys.index(key) for key in keys for other in needs(key)):
+        turn = {key: position for position, key in enumerate(keys)}
+        if any(turn[other] > turn[key] for key in keys for other in needs(key)):
             # The loops can't stay whole. Follow the dependencies, and let the loops break.
             def own_needs(name: str) -> list[str]:
                 return sorted(by_id[name].depends_on.intersection(names), key=place.__getitem__)

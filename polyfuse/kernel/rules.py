@@ -25,30 +25,37 @@ def expand_rules(
     """Replace each invocation of a wanted rule by the rule's body."""
     if not rules:
         return expr
-    expansions = 0
+    counts: dict[str, int | None] = {}
 
-    def expand(node: Expr, active: tuple[str, ...]) -> Expr | None:
-        nonlocal expansions
+    def invocations(body: Expr) -> int:
+        names = [n for node in walk(body) if (n := invoked_rule(node, rules)) and wanted(n)]
+        for name in names:
+            if name not in counts:
+                counts[name] = None
+                counts[name] = 1 + invocations(rules[name].expression)
+            if counts[name] is None:
+                raise KernelError(f"The substitution rule {name!r} invokes itself.")
+        return sum(counts[name] or 0 for name in names)
+
+    limits.require_within(
+        invocations(expr),
+        limits.MAX_RULE_INVOCATIONS,
+        "The number of rule invocations in one statement",
+        "Store some rules' values in temporaries.",
+    )
+
+    def expand(node: Expr) -> Expr | None:
         name = invoked_rule(node, rules)
         if name is None or not wanted(name):
             return None
-        if name in active:
-            raise KernelError(f"The substitution rule {name!r} invokes itself.")
-        expansions += 1
-        limits.require_within(
-            expansions,
-            limits.MAX_EXPRESSION_NODES,
-            "The number of rule invocations in one statement",
-            "Store some rules' values in temporaries.",
-        )
         rule, arguments = rules[name], getattr(node, "parameters", ())
         if len(arguments) != len(rule.arguments):
             raise KernelError(
                 f"The rule {name!r} takes {len(rule.arguments)} arguments, "
                 f"but `{node}` gives {len(arguments)}."
             )
-        body = rewrite(rule.expression, lambda inner: expand(inner, (*active, name)))
-        values = [rewrite(value, lambda inner: expand(inner, active)) for value in arguments]
+        body = rewrite(rule.expression, expand)
+        values = [rewrite(value, expand) for value in arguments]
         captured = free_names(tuple(values)) & reduction_inames(body)
         if captured:
             raise KernelError(
@@ -57,7 +64,7 @@ def expand_rules(
             )
         return substitute(body, dict(zip(rule.arguments, values)))
 
-    return rewrite(expr, lambda node: expand(node, ()))
+    return rewrite(expr, expand)
 
 
 def reduction_inames(expr: Expr) -> set[str]:

@@ -1,6 +1,8 @@
-"""Tags that say what a temporary's type will be, before the types are known."""
+"""Tags that say what a variable's type or value will be, before that is known."""
 
 from __future__ import annotations
+
+from typing import Any
 
 from pytools.tag import UniqueTag, tag_dataclass
 
@@ -17,3 +19,10 @@ class Accumulator(UniqueTag):
     """The temporary holds a reduction that was spelled out, and is as wide as its result."""
 
     operation: str
+
+
+@tag_dataclass
+class DefaultsTo(UniqueTag):
+    """The value of a size, in terms of other sizes, where neither a call nor a shape gives one."""
+
+    value: Any

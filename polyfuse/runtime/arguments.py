@@ -13,7 +13,7 @@ import loopy as lp
 import numpy as np
 from pyopencl.array import Array as DeviceArray
 
-from polyfuse.analysis.sizes import evaluate
+from polyfuse.analysis.sizes import default_sizes, evaluate
 from polyfuse.errors import ArgumentError, first_line, unknown_name
 from polyfuse.kernel.expressions import Expr, free_names
 from polyfuse.kernel.instructions import written_names
@@ -54,6 +54,7 @@ class Parameters:
         self.outputs = tuple(name for name, arg in self.arrays.items() if arg.is_output)
         in_strides = free_names(tuple(arg.strides or () for arg in self.arrays.values()))
         self.sizes = integer_arguments(entry) | in_strides
+        self.default_sizes = default_sizes(entry)
         self.strides_only = in_strides - free_names(tuple(a.shape for a in self.arrays.values()))
 
     def accept(self, name: str, value: Any) -> Any:

@@ -89,7 +89,10 @@ class Binding:
             for stride, actual in zip(declared[name].strides or (), array.strides)
             if getattr(stride, "name", None) in self._parameters.strides_only
         }
-        return solve(self._parameters.sizes, extents, shapes, from_strides | given)
+        parameters = self._parameters
+        return solve(
+            parameters.sizes, extents, shapes, from_strides | given, parameters.default_sizes
+        )
 
     def _place(self, name: str) -> Placement:
         if name in self._arrays:

@@ -170,7 +170,7 @@ def schedule_and_generate(
 ) -> tuple[Kernel, Generated]:
     with _building, lp.CacheMode(False):
         # Transforms check their results, but nothing has checked the tags that a kernel came with.
-        if not kernel.steps:
+        if all(step.evidence != "asserted" for step in kernel.steps):
             require_race_free(kernel.nest)
         if schedule is not None:
             kernel = schedule(kernel, signature, target)

@@ -4,6 +4,7 @@ from polyfuse.transform.builders import make_copy_kernel, make_einsum, to_batche
 from polyfuse.transform.core import unchecked
 from polyfuse.transform.foreign import checked
 from polyfuse.transform.fusion import distribute, duplicate_inames, fuse_loops, rename_iname
+from polyfuse.transform.kernel_fusion import fuse_kernels
 from polyfuse.transform.layout import (
     add_padding,
     set_temporary_address_space,
@@ -46,6 +47,7 @@ __all__ = [
     "distribute",
     "duplicate_inames",
     "fix_parameters",
+    "fuse_kernels",
     "fuse_loops",
     "join_inames",
     "make_copy_kernel",

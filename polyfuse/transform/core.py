@@ -77,7 +77,9 @@ def transform(
     return wrapper
 
 
-def as_step(function: Callable[..., Kernel], name: str) -> Callable[..., Kernel]:
+def as_step(
+    function: Callable[..., Kernel], name: str, *, may_do_nothing: bool = False
+) -> Callable[..., Kernel]:
     """Record each call as one step, however many other transforms it is made of."""
     signature = inspect.signature(function)
 
@@ -105,7 +107,7 @@ def as_step(function: Callable[..., Kernel], name: str) -> Callable[..., Kernel]
             raise TransformError(f"{step.call}: {error}") from error.__cause__
         finally:
             _evidence.reset(token)
-        if _is_same(kernel, result):
+        if not may_do_nothing and _is_same(kernel, result):
             warn(f"{step.call} had no effect.")
         step = replace(step, evidence=max(evidence, key=EVIDENCE.index))
         if (taken := steps_taken.get()) is not None:

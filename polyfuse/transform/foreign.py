@@ -22,6 +22,7 @@ from polyfuse.transform.markers import Markers
 from polyfuse.transform.round_trip import for_loopy, from_transformed
 
 LOOPY_PREFIX, CUSTOM_PREFIX = "loopy.", "custom."
+_TAKE_ONLY_A_KERNEL = ("map_instructions",)
 
 
 def checked(
@@ -46,7 +47,10 @@ def checked(
     def apply(kernel: Kernel, /, *args: Any, **kwargs: Any) -> Kernel:
         def run(entry: Any) -> Any:
             with lp.CacheMode(False):
-                return function(kernel.unit.with_kernel(entry), *args, **kwargs)
+                unit = kernel.unit.with_kernel(entry)
+                if prefix == CUSTOM_PREFIX or name not in _TAKE_ONLY_A_KERNEL:
+                    return function(unit, *args, **kwargs)
+                return unit.with_kernel(function(entry, *args, **kwargs))
 
         return _apply_checked(kernel, run, functions)
 
@@ -74,7 +78,8 @@ def _apply_checked(kernel: Kernel, run: Callable[[Any], Any], functions: Any) ->
     if unit == kernel.unit.with_kernel(given):
         return kernel
 
-    before, origins = kernel, {}
+    before = kernel
+    origins: Origins = {}
     kept_loops = entry.domains == given.domains and all(
         insn.within_inames == given.id_to_insn.get(insn.id, insn).within_inames
         for insn in entry.instructions

@@ -40,13 +40,12 @@ def replay(
     kernel = as_kernel(kernel)
     source = f"{os.fspath(steps)}, step" if isinstance(steps, str | os.PathLike) else "Step"
     steps = Steps.load(steps) if isinstance(steps, str | os.PathLike) else Steps(steps)
-    calls = [_function(step, functions or {}, f"{source} {n}") for n, step in enumerate(steps, 1)]
     done = len(kernel.steps)
     if [step.call for step in steps[:done]] != [step.call for step in kernel.steps]:
         done = 0
-    for number, (step, function) in enumerate(zip(steps, calls), 1):
-        if number <= done:
-            continue
+    remaining = list(enumerate(steps, 1))[done:]
+    calls = [_function(step, functions or {}, f"{source} {number}") for number, step in remaining]
+    for (number, step), function in zip(remaining, calls):
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".* had no effect", PolyfuseWarning)
