@@ -113,7 +113,7 @@ def declared_dtype(variable: Any) -> np.dtype[Any] | None:
 
 
 def index_names(nest: Nest) -> frozenset[str]:
-    """The inames, and the scalars that give the extent of a loop or the layout of an array."""
+    """The inames, and the scalars that give a loop's extent, an array's layout or an offset."""
     kernel = nest.kernel
     sizes = set(kernel.assumptions.get_var_names(regions.PARAM))
     for domain in kernel.domains:
@@ -121,8 +121,9 @@ def index_names(nest: Nest) -> frozenset[str]:
     for array in nest.arrays.values():
         strides = [getattr(tag, "stride", None) for tag in array.dim_tags or ()]
         sizes |= free_names((array.shape, *strides, array.offset))
-    scalars = {arg.name for arg in kernel.args if isinstance(arg, lp.ValueArg)}
-    return (nest.integers - scalars) | (scalars & sizes)
+    scalars = [arg for arg in kernel.args if isinstance(arg, lp.ValueArg)]
+    typed = {arg.name for arg in scalars if declared_dtype(arg) is not None}
+    return (nest.integers - typed) | sizes.intersection(arg.name for arg in scalars)
 
 
 def infer_types(

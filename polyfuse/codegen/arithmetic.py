@@ -45,7 +45,7 @@ _COMPARISONS = {
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}
 _ON_BOOLS = {"+": "|", "max": "|", "*": "&", "min": "&", "-": "^"}
 _ON_COMPLEX = {"+": "add", "-": "sub", "*": "mul", "/": "divide"}
-_WRAPPING = {"+": "add", "-": "subtract", "*": "multiply"}
+_WRAPPING = ("+", "-", "*")
 _ULONG = np.dtype(np.uint64)
 
 
@@ -88,8 +88,16 @@ class Arithmetic(Converter):
         # C widens small scalars, and leaves the overflow of signed ones undefined.
         is_promoted = type_.is_integer and (dtype.kind == "i" or dtype.itemsize < 4)
         if is_promoted and width == 1 and symbol in _WRAPPING:
-            return self.helper(_WRAPPING[symbol], [a, b], type_)
+            return self._wrapping(symbol, a, b)
         return Value(self._infix(a, symbol, b, dtype), type_, dtype, width)
+
+    def _wrapping(self, symbol: str, a: Value, b: Value) -> Value:
+        bits = unsigned(LONG if a.dtype.itemsize == 8 else INT)
+        left, right = (
+            self.code_in(x, bits) if x.unwrapped is None else x.unwrapped for x in (a, b)
+        )
+        code = infix(left, symbol, right)
+        return Value(opencl.cast(code, a.dtype), a.type, a.dtype, unwrapped=code)
 
     def _counting(self, symbol: str, a: Value, b: Value, type_: Type, in_range: bool) -> Value:
         for one, other in ((a, b), (b, a)):

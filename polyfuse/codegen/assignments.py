@@ -70,6 +70,8 @@ def store(lower: Lowering, target: Expr, value: Value) -> Code:
 def _store_in_register(lower: Lowering, target: Expr, value: Value) -> Code:
     ops, lanes, mask = lower.program.ops, lower.scope.lanes, lower.scope.mask
     array = lower.program.array(name_of(target))
+    if lanes is not None and mask is lanes.wanted:
+        mask = None
     if lanes is not None and (value.width > 1 or mask is not None):
         lanes.varying.add(name_of(target))
     place, condition = lower.register(target)

@@ -20,9 +20,6 @@ _ANY_KIND = {
     "square": "return a * a;",
 }
 _INTEGER = {
-    "add": "return $wrap($unsign(a) + $unsign(b));",
-    "subtract": "return $wrap($unsign(a) - $unsign(b));",
-    "multiply": "return $wrap($unsign(a) * $unsign(b));",
     "square": "return $wrap($unsign(a) * $unsign(a));",
     "abs": "return a < $zero ? $wrap(-$unsign(a)) : a;",
     "sign": "return a > $zero ? $one : a == $zero ? $zero : ($T)(-1);",

@@ -114,7 +114,7 @@ class Memory:
         else:
             pattern, places = "strided_", [f"at + {n} * step" for n in range(width)]
             parameters.append("long step")
-        name = f"pf_{action}_{pattern}{array.space}_{own}_at_{at}"
+        name = f"pf_{action}_{pattern}{array.space}_{own}" + (f"_at_{at}" if at != "long" else "")
         tests, shortcut = [""] * width, ""
         if address.mask is not None:
             whole = self._transfer_function(action, replace(address, mask=None))
@@ -161,7 +161,7 @@ class Memory:
             result = type_name(ops.mask_dtype, width)
             name = f"pf_is_inside_{own}_if_{result}"
             longest = text(opencl.literal(np.iinfo(index.dtype).max, index.dtype))
-            end = f"({type_name(index.dtype)})(length < 0 ? 0 : length < {longest} ? length : {longest})"
+            end = f"length < 0 ? 0 : length < {longest} ? length : {longest}"
             test = infix(word("index >= 0"), "&&", word("index < end"))
             body = (
                 f"const {type_name(index.dtype)} end = {end};\n"

@@ -82,3 +82,8 @@ class _Printer(CExpressionToCodeMapper):
 
 def text(code: Expr) -> str:
     return _Printer()(code, precedence.PREC_NONE)
+
+
+def term(code: Expr) -> str:
+    """The text of a sum's first operand, which is safe on either side of a comparison too."""
+    return _Printer()(code, precedence.PREC_SUM)

@@ -26,6 +26,8 @@ class Lanes:
     taken_as_uniform: set[str] = field(default_factory=set)
     totals: dict[Statement, Value] = field(default_factory=dict)
     """The vector in which each accumulation collects its terms until the loop ends."""
+    wanted: Value | None = None
+    """The mask of a vector that has lanes to spare. Their private temporaries don't matter."""
 
     def varies(self, expr: Expr) -> bool:
         return not self.varying.isdisjoint(free_names(expr))

@@ -40,6 +40,8 @@ class Value:
     """The least and the greatest value of a weak integer, which tell if 32 bits will do."""
     argument: str | None = None
     """The Python integer argument that this is."""
+    unwrapped: Expr = None
+    """Unsigned arithmetic whose low bits are this integer."""
     is_limit: bool = False
     """An infinity that stands for the least or the greatest value of whatever type it meets."""
 
@@ -118,6 +120,8 @@ class Converter:
             return self.constant(ends[value.constant > 0], type_)
         if value.constant is not None and value.width == 1:
             return self.constant(value.constant, type_)
+        if value.type == type_:
+            return value
         if type_.weak and type_.is_integer and value.dtype.kind in "biu":
             if value.type.weak:
                 return replace(value, type=type_)

@@ -1,0 +1,56 @@
+"""Leaving the ends of a `vec` loop to scalar code, so that the rest needs no masks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import pymbolic.primitives as p
+
+from polyfuse.codegen import ranges
+from polyfuse.codegen.ranges import Range
+from polyfuse.kernel import regions
+from polyfuse.kernel.expressions import Expr, add, free_names, is_integer, subtract, walk
+from polyfuse.kernel.nest import Loop, Nest
+from polyfuse.kernel.regions import Region
+
+
+def interior(nest: Nest, loop: Loop, span: Range, context: Region, most: int) -> Range:
+    """The range, less up to `most` iterations at each end where a condition goes the other way."""
+    iname, context = p.Variable(span.iname), context.intersect(span.region)
+    firsts, stops = [span.first], [span.stop]
+    for holds in _conditions(nest, loop):
+        fails = context.subtract(holds)
+        if fails.is_empty():
+            continue
+        first, last = (regions.outer_bound(holds, span.iname, upper=up) for up in (False, True))
+        if (first is None) == (last is None):
+            continue
+        distance = subtract(iname, span.first) if last is None else subtract(span.stop, iname)
+        farthest = ranges.greatest(fails, distance)
+        if farthest is not None and farthest <= most:
+            firsts += [] if first is None else [first]
+            stops += [] if last is None else [add(last, 1)]
+    return Range(span.iname, _extreme(p.Max, firsts), _extreme(p.Min, stops))
+
+
+def _conditions(nest: Nest, loop: Loop) -> Iterator[Region]:
+    """Each side of the affine comparisons in which only the iname changes during the loop."""
+    found = [regions.to_condition(region) for region in ranges.distinct_regions(loop.statements)]
+    values = walk([statement.value for statement in loop.statements])
+    found += [node.condition for node in values if isinstance(node, p.If)]
+    unsettled = ranges.set_inside(loop)
+    for node in dict.fromkeys(node for node in walk(found) if isinstance(node, p.Comparison)):
+        if free_names(node) & unsettled != {loop.iname}:
+            continue
+        for operator in ("<", ">") if node.operator in ("==", "!=") else (node.operator,):
+            holds = regions.to_region(replace(node, operator=operator), nest.integers)
+            if holds is not None:
+                yield from (holds, holds.complement())
+
+
+def _extreme(node: type, values: list[Expr]) -> Expr:
+    if all(map(is_integer, values)):
+        return (max if node is p.Max else min)(values)
+    distinct = tuple(dict.fromkeys(values))
+    return distinct[0] if len(distinct) == 1 else node(distinct)
