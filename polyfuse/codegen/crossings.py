@@ -2,17 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 
 import islpy as isl
+import pymbolic.primitives as p
 
 from polyfuse.analysis.accesses import Access, Model, Relation
 from polyfuse.kernel import tags
 from polyfuse.kernel.crossings import Crossings, Question
+from polyfuse.kernel.expressions import indices, is_integer
 from polyfuse.kernel.hardware import GROUP_AXES
 from polyfuse.kernel.nest import Nest
 from polyfuse.kernel.regions import IN, OUT
 from polyfuse.kernel.statements import Statement
+
+
+@dataclass(frozen=True)
+class _Use:
+    access: Access
+    pattern: int
+    """A number that accesses share if they differ only in the names of their loops."""
+    constants: Mapping[int, int]
+    """The indices that are plain numbers, by axis."""
+
+    def is_apart_from(self, other: _Use) -> bool:
+        return any(
+            other.constants.get(axis, value) != value for axis, value in self.constants.items()
+        )
 
 
 class ExactCrossings(Crossings):
@@ -21,8 +38,9 @@ class ExactCrossings(Crossings):
     def __init__(self, nest: Nest, ignored: Collection[str] = ()) -> None:
         super().__init__(nest, ignored)
         self.model = Model.of(nest)
-        self._patterns: dict[Access, int] = {}
-        self._pattern_numbers: dict[object, int] = {}
+        self._uses: dict[tuple[Statement, str], list[_Use]] = {}
+        self._patterns: dict[object, int] = {}
+        self._id_functions: dict[object, Relation] = {}
         self._answers: dict[object, bool] = {}
 
     def accesses(self, statement: Statement, array: str) -> list[Access]:
@@ -31,38 +49,46 @@ class ExactCrossings(Crossings):
     def _meet(
         self, first: list[Statement], second: list[Statement], array: str, question: Question
     ) -> bool:
-        later = self._distinct(second, array)
+        later = self._distinct(second, array, first)
         return any(
             self._crosses(a, b, question)
-            for a in self._distinct(first, array)
+            for a in self._distinct(first, array, second)
             for b in later
-            if not _commute(a, b)
+            if not _commute(a.access, b.access) and not a.is_apart_from(b)
         )
 
-    def _distinct(self, statements: Iterable[Statement], array: str) -> list[Access]:
-        accesses = (access for s in statements for access in self.accesses(s, array))
-        paths = self.nest.paths
-        return list({(self._pattern(a), paths[a.statement]): a for a in accesses}.values())
+    def _distinct(
+        self, statements: Iterable[Statement], array: str, others: Iterable[Statement]
+    ) -> list[_Use]:
+        """One access for each pattern, and each set of loops that it may share with `others`."""
+        paths, found = self.nest.paths, {}
+        theirs = {loop for other in others for loop in paths[other]}
+        for statement in statements:
+            if (statement, array) not in self._uses:
+                self._uses[statement, array] = list(map(self._use, self.accesses(statement, array)))
+            shared = frozenset(theirs.intersection(paths[statement]))
+            for use in self._uses[statement, array]:
+                found[use.pattern, shared] = use
+        return list(found.values())
 
-    def _pattern(self, access: Access) -> int:
-        """A number that accesses share if they differ only in the names of their loops."""
-        if access not in self._patterns:
-            relation, statement = access.relation, access.statement
-            for position in range(len(statement.loops)):
-                relation = relation.set_dim_name(IN, position, f"loop'{position}")
-            placement = tuple(
-                (tag, statement.loops.index(iname), self.nest.bound(iname, upper=False))
-                for tag, iname in self.axes[statement].items()
-            )
-            key = (str(relation), placement, access.exact, access.is_write, _atomic_kind(access))
-            numbers = self._pattern_numbers
-            self._patterns[access] = numbers.setdefault(key, len(numbers))
-        return self._patterns[access]
+    def _use(self, access: Access) -> _Use:
+        relation, statement = access.relation, access.statement
+        for position in range(len(statement.loops)):
+            relation = relation.set_dim_name(IN, position, f"loop'{position}")
+        placement = tuple(
+            (tag, statement.loops.index(iname), self.nest.bound(iname, upper=False))
+            for tag, iname in self.axes[statement].items()
+        )
+        key = (str(relation), placement, access.exact, access.is_write, _atomic_kind(access))
+        index = indices(access.node) if isinstance(access.node, p.Subscript) else ()
+        constants = {axis: value for axis, value in enumerate(index) if is_integer(value)}
+        return _Use(access, self._patterns.setdefault(key, len(self._patterns)), constants)
 
-    def _crosses(self, a: Access, b: Access, question: Question) -> bool:
+    def _crosses(self, first: _Use, second: _Use, question: Question) -> bool:
+        a, b = first.access, second.access
         shared = self.shared_loops(a.statement, b.statement)
         roles = tuple((iname in question.fixed, iname == question.carried_by) for iname in shared)
-        key = (self._pattern(a), self._pattern(b), question.axes, roles)
+        key = (first.pattern, second.pattern, question.axes, roles)
         if key not in self._answers:
             pairs = self.model.conflict(a, b)
             # Loopy's own kernels may exchange data inside a local loop, so look where we can.
@@ -82,10 +108,12 @@ class ExactCrossings(Crossings):
             self._answers[key] = not pairs.is_subset(ours.apply_range(theirs.reverse()))
         return self._answers[key]
 
-    def _ids(self, statement: Statement, axes: Iterable[str]) -> Relation:
-        own = self.axes[statement]
-        ids = [self.nest.offset(own[tag]) if tag in own else 0 for tag in axes]
-        return self.model.function(statement, ids)
+    def _ids(self, statement: Statement, axes: tuple[str, ...]) -> Relation:
+        if (statement, axes) not in self._id_functions:
+            own = self.axes[statement]
+            ids = [self.nest.offset(own[tag]) if tag in own else 0 for tag in axes]
+            self._id_functions[statement, axes] = self.model.function(statement, ids)
+        return self._id_functions[statement, axes]
 
 
 def _commute(a: Access, b: Access) -> bool:

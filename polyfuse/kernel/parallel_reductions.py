@@ -76,8 +76,9 @@ def _carrying_depth(nest: Nest, update: Statement) -> int | None:
     """The depth of the outermost hardware loop whose iterations accumulate into one element."""
     if update.atomic or update.accumulation is None:
         return None
+    subscripts = free_names(indices(update.target))
     for depth, iname in enumerate(update.loops):
-        if not tags.is_hardware(nest.tags[iname]):
+        if iname in subscripts or not tags.is_hardware(nest.tags[iname]):
             continue
         loop, picks = nest.paths[update][depth], _picks_target(nest, update)
         if iname in picks or not picks.isdisjoint(_written_in(loop)):

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import loopy as lp
 import pymbolic.primitives as p
 from constantdict import constantdict
-from loopy.kernel.data import Iname, InameImplementationTag, UnrollTag, parse_tag
+from loopy.kernel.data import Iname, parse_tag
 from loopy.symbolic import LinearSubscript
 from pytools import UniqueNameGenerator
 
@@ -18,7 +17,7 @@ from polyfuse.errors import KernelError
 from polyfuse.kernel import regions, tags
 from polyfuse.kernel.barriers import with_barriers
 from polyfuse.kernel.crossings import Crossings
-from polyfuse.kernel.domains import DomainReader, Scope, build_domains
+from polyfuse.kernel.domains import DomainReader, Scope, build_domains, to_domain
 from polyfuse.kernel.expressions import (
     Expr,
     add,
@@ -35,77 +34,17 @@ from polyfuse.kernel.expressions import (
 from polyfuse.kernel.hardware import (
     axes_up_to_last,
     copies_along,
-    is_set_first,
     reach,
     software_loops,
 )
 from polyfuse.kernel.launches import Relaunch, Stage
 from polyfuse.kernel.literals import data_type, with_typed_literals
-from polyfuse.kernel.nest import Loop, Nest, Node
+from polyfuse.kernel.loopy_limits import Home, plain_tags
+from polyfuse.kernel.nest import Loop, Node
 from polyfuse.kernel.parallel_reductions import name_generator
 from polyfuse.kernel.regions import EVERYWHERE
 from polyfuse.kernel.shapes import with_shape
 from polyfuse.kernel.statements import Statement
-
-_MAX_UNROLLED = 64
-_MAX_ELEMENTS_ON_CHIP = 4096
-
-
-@dataclass(frozen=True)
-class Home:
-    """A temporary's address space, and the private axes that need an index there."""
-
-    space: Any
-    axes: tuple[str, ...] = ()
-
-
-def home_of(crossings: Crossings, name: str, stage_of: Mapping[Statement, Stage]) -> Home:
-    nest, temporary = crossings.nest, crossings.nest.temporaries[name]
-    users, private, declared = nest.users[name], nest.private_axes[name], temporary.address_space
-    if name not in nest.written:
-        return Home(declared)
-    is_fresh = is_set_first(nest, name, users)
-    stages = {stage_of[user] for user in users}
-    in_one_launch = len(stages) == 1 and (is_fresh or not stage_of[users[0]].host)
-    around = crossings.shared_loops(users[0], users[-1])
-
-    def needs_index(axis: str) -> bool:
-        if axis not in around:
-            return True
-        return not is_fresh and any(
-            nest.axis(i) not in private for i in around[: around.index(axis)]
-        )
-
-    def fits(axes: Sequence[str]) -> bool:
-        shape = [*(copies_along(nest, name, axis) for axis in axes), *temporary.shape]
-        is_asked_for = declared is not lp.auto
-        return all(map(is_integer, shape)) and (
-            is_asked_for or math.prod(shape) <= _MAX_ELEMENTS_ON_CHIP
-        )
-
-    loops = tuple(axis for axis in private if not tags.is_hardware(axis) and needs_index(axis))
-    items, groups = (tuple(filter(kind, private)) for kind in (tags.is_local, tags.is_group))
-    shared = {tag for user in users for tag in crossings.axes[user] if tag not in private}
-    if in_one_launch and declared is not lp.AddressSpace.GLOBAL:
-        if not shared and declared is not lp.AddressSpace.LOCAL:
-            if fits(loops):
-                return Home(lp.AddressSpace.PRIVATE, loops)
-        elif not any(map(tags.is_group, shared)) and fits(items + loops):
-            return Home(lp.AddressSpace.LOCAL, items + loops)
-    return Home(lp.AddressSpace.GLOBAL, groups + items + loops)
-
-
-def plain_tags(nest: Nest, iname: str, *, keep_ilp: bool = False) -> frozenset[Any]:
-    """The loop's tags, with what loopy can't generate replaced by unrolling or by nothing."""
-    tag, known = nest.tags[iname], nest.kernel.inames.get(iname)
-    given = frozenset() if known is None else known.tags
-    if tag not in ("vec", "ilp", "ilp.seq", "unr"):
-        return given
-    span = regions.constant_range(nest.values_of(iname), iname)
-    if span and (tag == "unr" or (keep_ilp and tag != "vec")):
-        return given
-    others = frozenset(tag for tag in given if not isinstance(tag, InameImplementationTag))
-    return others | {UnrollTag()} if span and len(span) <= _MAX_UNROLLED else others
 
 
 def spell_out(
@@ -129,6 +68,30 @@ def _plain_bound(expr: Expr) -> Expr:
     return rewrite(expr, rule)
 
 
+def _is_a_tree(kernel: Any, domains: Sequence[Any]) -> bool:
+    """Whether loopy finds the domain of each iname that another domain names above that one."""
+    inames = [set(domain.get_var_names(regions.SET)) for domain in domains]
+    every = set().union(*inames)
+    bare = kernel.copy(
+        domains=domains, instructions=[], inames=constantdict(), temporary_variables={}
+    )
+    return all(
+        every.intersection(domain.get_var_names(regions.PARAM))
+        <= set().union(*(inames[parent] for parent in parents))
+        for domain, parents in zip(domains, bare.all_parents_per_domain())
+    )
+
+
+def _separate_domains(scopes: Sequence[Scope], inames: Collection[str]) -> list[Any]:
+    """A domain for each iname that names no other. Conditions have to make up for it."""
+    domains = []
+    for iname in inames:
+        others = [other for other in inames if other != iname]
+        parts = [regions.without(region, others) for loops, region in scopes if iname in loops]
+        domains += [to_domain(regions.hull(regions.unite(parts)), [iname])] if parts else []
+    return domains
+
+
 class _Builder:
     """Gives every loop, and every launch's axis, an iname of its own."""
 
@@ -137,6 +100,7 @@ class _Builder:
         self._fresh, self._fresh_id = name_generator(self._nest), UniqueNameGenerator()
         self._inames: dict[str, frozenset[Any]] = {}
         self._statements: list[Statement] = []
+        self._fences: list[str] = []
         self._grids: list[Scope] = []
 
     def _iname(self, wanted: str, iname_tags: frozenset[Any]) -> str:
@@ -165,6 +129,10 @@ class _Builder:
             own = (self._crossings.axes[statement].get(tag) for statement in stage.statements)
             from_zero = (iname for iname in own if iname and nest.bound(iname, upper=False) == 0)
             ids[tag] = self._iname(next(from_zero, "axis"), frozenset([parse_tag(tag)]))
+        # In loopy a barrier orders one kind of memory only.
+        local = [name for name, home in self._homes.items() if home.space is lp.AddressSpace.LOCAL]
+        in_global = Crossings(nest, local).between_items(stage.statements, stage.statements, host)
+        self._fences = ["local", "global"] if in_global else ["local"]
         first = len(self._statements)
         self._add_nodes(with_barriers(stage.body, self._crossings, stage.host), ids, host)
         if ids:
@@ -195,11 +163,12 @@ class _Builder:
             elif not node.barrier:
                 self._statements.append(self._renamed(node, ids, names))
             elif any(map(tags.is_local, ids)):
-                self._add_barrier("local", tuple(names.values()))
+                for memory in self._fences:
+                    self._add_barrier("local", tuple(names.values()), memory)
         self._settle_barriers(first, tuple(names.values()))
 
-    def _add_barrier(self, kind: str, loops: tuple[str, ...]) -> None:
-        self._statements.append(Statement("barrier", "", loops, None, barrier=kind))
+    def _add_barrier(self, kind: str, loops: tuple[str, ...], memory: str = "global") -> None:
+        self._statements.append(Statement("barrier", "", loops, None, None, memory, barrier=kind))
 
     def _settle_barriers(self, first: int, loops: tuple[str, ...]) -> None:
         """Let the new barriers run in every iteration in which a statement beside them does."""
@@ -254,12 +223,15 @@ class _Builder:
 
     def kernel(self) -> Any:
         nest = self._nest
-        scopes = list(self._grids)
+        scopes: list[Scope] = []
         for statement in self._statements:
             loops = frozenset(statement.loops)
-            boxes = (box for axes, box in self._grids if axes <= loops)
-            scopes.append((loops, regions.intersect([statement.region, *boxes])))
+            grids = [(axes, box) for axes, box in self._grids if axes <= loops]
+            region = regions.intersect([statement.region, *(box for _, box in grids)])
+            scopes += [*grids, (loops, region)]
         domains = build_domains(scopes, list(self._inames))
+        if not _is_a_tree(nest.kernel, domains):
+            domains = _separate_domains(scopes, self._inames)
         reader = DomainReader(domains)
         used = {iname for statement in self._statements for iname in statement.loops}
         inames = {name: Iname(name, given) for name, given in self._inames.items() if name in used}
@@ -294,7 +266,7 @@ class _Builder:
         }
         if statement.barrier:
             return lp.BarrierInstruction(
-                synchronization_kind=statement.barrier, mem_kind="global", **common
+                synchronization_kind=statement.barrier, mem_kind=statement.value, **common
             )
         allowed, conditions = reader.region(statement.loops), list(statement.guards)
         if not allowed.is_subset(statement.region):

@@ -28,9 +28,11 @@ from polyfuse.kernel.instructions import (
 )
 from polyfuse.kernel.launches import Relaunch, Stage, divide, stages_in
 from polyfuse.kernel.literals import data_type, with_typed_literals
-from polyfuse.kernel.nest import Nest, loops_in, statements_in
+from polyfuse.kernel.loopy_limits import Home, home_of, plain_tags
+from polyfuse.kernel.nest import Loop, Nest, Node, loops_in, statements_in
 from polyfuse.kernel.parallel_reductions import lower_parallel_reductions
-from polyfuse.kernel.spelled_out import Home, home_of, plain_tags, spell_out
+from polyfuse.kernel.spelled_out import spell_out
+from polyfuse.kernel.statements import Statement
 
 
 def export(nest: Nest, loop_order: Sequence[str]) -> Any:
@@ -38,15 +40,32 @@ def export(nest: Nest, loop_order: Sequence[str]) -> Any:
     with limits.analysis_budget("Exporting the kernel"):
         lowered = lower_parallel_reductions(nest)
         crossings = Crossings(lowered)
-        parts = divide(in_lockstep(lowered, lowered.body), crossings)
+        parts = divide(_without_dead(lowered, in_lockstep(lowered, lowered.body)), crossings)
         stage_of = {s: stage for stage in stages_in(parts) for s in stage.statements}
         homes = {name: home_of(crossings, name, stage_of) for name in lowered.temporaries}
-        if lowered is nest and _suits_loopy(crossings, parts, homes):
-            kernel = _as_written(nest, loop_order, homes)
+        is_whole = lowered is nest and not any(_is_dead(nest, s) for s in nest.statements)
+        if is_whole and _suits_loopy(crossings, parts, homes):
+            kernel, placed = _as_written(nest, loop_order, homes), "global"
         else:
-            kernel = spell_out(crossings, parts, homes)
+            kernel, placed = spell_out(crossings, parts, homes), "any"
         kernel = _with_plain_sizes(nest, kernel)
-        return _without_global_barrier_checks(with_dependencies(kernel, chained=True))
+        return _without_more_barriers(with_dependencies(kernel, chained=True), placed)
+
+
+def _is_dead(nest: Nest, statement: Statement) -> bool:
+    return statement.region.intersect(nest.assumptions).is_empty()
+
+
+def _without_dead(nest: Nest, nodes: Sequence[Node]) -> tuple[Node, ...]:
+    """Loopy refuses a loop that is empty at all sizes."""
+    kept: list[Node] = []
+    for node in nodes:
+        if isinstance(node, Loop):
+            body = _without_dead(nest, node.body)
+            kept += [Loop(node.iname, body)] if body else []
+        elif not _is_dead(nest, node):
+            kept.append(node)
+    return tuple(kept)
 
 
 def _suits_loopy(
@@ -134,8 +153,8 @@ def _with_plain_sizes(nest: Nest, kernel: Any) -> Any:
     return kernel.copy(args=args, options=options)
 
 
-def _without_global_barrier_checks(kernel: Any) -> Any:
-    """Every barrier for global memory is in place, but loopy's rougher test would ask for more."""
+def _without_more_barriers(kernel: Any, memory: str) -> Any:
+    """Every barrier for this memory is in place, but loopy's rougher test would ask for more."""
     if not any(tags.is_hardware(tags.tag_name(kernel, iname)) for iname in kernel.inames):
         return kernel
     rules, instructions = kernel.substitutions, []
@@ -143,6 +162,6 @@ def _without_global_barrier_checks(kernel: Any) -> Any:
     written = set().union(*map(written_names, kernel.instructions))
     for insn in kernel.instructions:
         shared = names[insn.id] & written
-        others = {(other, "global") for other, used in names.items() if shared & used}
+        others = {(other, memory) for other, used in names.items() if shared & used}
         instructions.append(insn.copy(no_sync_with=insn.no_sync_with | others))
     return kernel.copy(instructions=instructions)

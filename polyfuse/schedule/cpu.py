@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import ClassVar
 
 from polyfuse.codegen.interface import Target
 from polyfuse.kernel.kernel import Kernel
@@ -15,19 +16,39 @@ _FEW_TRIPS = 15
 """A reduction this short would spend its time combining lanes."""
 
 
+class Transpose(NestRule, CPUScheduleRule):
+    """An elementwise nest whose arrays run along different loops: tiles that stay in the cache."""
+
+    parameters: ClassVar = {"tile": (32, 16, 64)}
+
+    def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
+        if reason := _not_elementwise(nest):
+            return reason
+        *outer, last = moves.by_stride(nest, nest.inames)
+        tile = self.values["tile"]
+        across = [iname for iname in outer if iname in nest.unit_stride_against(last)]
+        if not across or not moves.is_long(nest, last, tile):
+            return "its arrays run along one loop"
+        row, outer = across[-1], [iname for iname in outer if iname != across[-1]]
+        if moves.is_long(nest, row, tile):
+            kernel, rows, row = moves.split(kernel, row, tile)
+            outer.append(rows)
+        kernel, tiles, last = moves.split(kernel, last, tile)
+        kernel = moves.nested(kernel, [*outer, tiles, row, last])
+        lanes = {last: "vec"} if nest.can_vectorize else {}
+        return moves.tagged(kernel, {**moves.group_tags([*outer, tiles]), **lanes})
+
+
 class Elementwise(NestRule, CPUScheduleRule):
     """A perfect nest of independent iterations: blocks over the cores, the closest loop `vec`."""
 
-    parameters = {"block": (4096, 1024, 16384, 65536)}
+    parameters: ClassVar = {"block": (4096, 1024, 16384, 65536)}
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        for iname in nest.inames:
-            if iname not in nest.common:
-                return f"loop {iname} encloses only some of the statements"
-            if iname not in nest.independent:
-                return f"the iterations of {iname} depend on each other"
+        if reason := _not_elementwise(nest):
+            return reason
         order = moves.by_stride(nest, nest.inames)
-        short = []
+        short: list[str] = []
         while len(order) > 1 and not moves.is_long(nest, order[-1], 3):
             short.insert(0, order.pop())
         # Around a short unit-stride loop, lanes would have to gather and scatter.
@@ -53,7 +74,7 @@ class RowReduction(NestRule, CPUScheduleRule):
 class ColumnReduction(NestRule, CPUScheduleRule):
     """Reductions across rows: a block of columns per group, with a lane for each column."""
 
-    parameters = {"block": (256, 64, 1024, 4096)}
+    parameters: ClassVar = {"block": (256, 64, 1024, 4096)}
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
         if reason := _not_a_reduction_nest(nest):
@@ -73,7 +94,7 @@ class ColumnReduction(NestRule, CPUScheduleRule):
 class FullReduction(NestRule, CPUScheduleRule):
     """A reduction over the outermost loop: a partial result per block, combined afterwards."""
 
-    parameters = {"block": (16384, 4096, 65536)}
+    parameters: ClassVar = {"block": (16384, 4096, 65536)}
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
         if nest.independent:
@@ -109,6 +130,15 @@ class CPUFallback(NestRule, CPUScheduleRule):
                 tags.setdefault(iname, "g.0")
         result = moves.tagged_where_legal(kernel, tags, target)
         return "no loop can run in parallel or in vectors" if result is kernel else result
+
+
+def _not_elementwise(nest: LoopNest) -> str | None:
+    for iname in nest.inames:
+        if iname not in nest.common:
+            return f"loop {iname} encloses only some of the statements"
+        if iname not in nest.independent:
+            return f"the iterations of {iname} depend on each other"
+    return None
 
 
 def _not_a_reduction_nest(nest: LoopNest) -> str | None:

@@ -17,6 +17,7 @@ from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import ScheduleRule, takes_nest
 
 DEFAULT_RULES: tuple[ScheduleRule, ...] = (
+    cpu.Transpose(),
     cpu.Elementwise(),
     cpu.RowReduction(),
     cpu.ColumnReduction(),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from typing import ClassVar
 
 from polyfuse.codegen.interface import Target
 from polyfuse.errors import LimitError, TransformError
@@ -15,7 +16,7 @@ from polyfuse.schedule.rule import GPUScheduleRule, NestRule
 class GPUFallback(NestRule, GPUScheduleRule):
     """Any nest: a work-item for each iteration of a parallel loop, or else of a reduction."""
 
-    parameters = {"group_size": (128, 64, 256)}
+    parameters: ClassVar = {"group_size": (128, 64, 256)}
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
         size = min(self.values["group_size"], target.max_group_size)

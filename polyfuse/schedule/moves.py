@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 from polyfuse.codegen.interface import Target
 from polyfuse.codegen.planner import plan
@@ -18,7 +19,7 @@ _FEWEST_LANES = 4
 
 def split(kernel: Kernel, iname: str, size: int, **tags: str | None) -> tuple[Kernel, str, str]:
     """`split_iname`, with the names of the outer and the inner loop."""
-    given = {name: tag for name, tag in tags.items() if tag}
+    given: dict[str, Any] = {name: tag for name, tag in tags.items() if tag}
     result = split_iname(kernel, iname, size, **given)
     outer, inner = (name for name in result.inames if name not in kernel.inames)
     return result, outer, inner

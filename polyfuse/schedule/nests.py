@@ -160,6 +160,18 @@ class LoopNest:
                     count += weight
         return total / count if count else 0.0
 
+    def unit_stride_against(self, iname: str) -> set[str]:
+        """The unit-stride loops of the accesses that `iname` steps through row by row."""
+        model = Model.of(self._all_parallel)
+        return {
+            other
+            for statement in self.statements
+            for access in model.accesses(statement)
+            if self._distance(access, iname) >= 1
+            for other in free_names(indices(access.node)).intersection(self.inames)
+            if self._distance(access, other) == 0
+        }
+
     def _distance(self, access: Access, iname: str) -> float:
         index = indices(access.node)
         moving = [axis for axis, value in enumerate(index) if iname in free_names(value)]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 from polyfuse.codegen.interface import Target
 from polyfuse.errors import TransformError, unknown_name
@@ -15,7 +15,7 @@ from polyfuse.schedule.nests import LoopNest
 class ScheduleRule:
     """A way to schedule loop nests of some structure. Subclasses define `apply`."""
 
-    parameters: Mapping[str, Sequence[Any]] = {}
+    parameters: ClassVar[Mapping[str, Sequence[Any]]] = {}
     """The values that a tuner may try for each parameter. The first is the default."""
 
     def __init__(self, **values: Any) -> None:
