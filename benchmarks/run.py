@@ -13,7 +13,7 @@ import numpy as np
 
 from polyfuse.runtime.devices import get_device
 
-SUITES = ("throughput", "overhead", "startup", "memory")
+SUITES = ("throughput", "overhead", "startup", "memory", "checking")
 """Modules of this package, each with a function `rows(rounds)`."""
 
 

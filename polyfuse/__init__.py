@@ -16,6 +16,7 @@ from polyfuse.errors import (
     PolyfuseError,
     PolyfuseWarning,
     StepsError,
+    TraceError,
     TransformError,
 )
 from polyfuse.jit import jit
@@ -92,6 +93,7 @@ __all__ = [
     "ScheduleRule",
     "StepsError",
     "Target",
+    "TraceError",
     "TransformError",
     "__version__",
     "add_dtypes",

@@ -26,6 +26,10 @@ class ArgumentError(PolyfuseError):
     """A call's arguments don't fit the kernel."""
 
 
+class TraceError(PolyfuseError):
+    """A function under `jit` does something that can't be turned into kernels."""
+
+
 class DeviceError(PolyfuseError):
     """No device suits, or the device can't build or run the kernel."""
 

@@ -150,7 +150,7 @@ def _inherit_loops(
     rules: Mapping[str, Any],
     temporaries: Collection[str],
 ) -> None:
-    """As in loopy, a statement outside blocks joins the open loops in which its temporaries change."""
+    """A statement outside blocks joins the open loops in which its temporaries change."""
     writers: dict[str, list[tuple[Line, set[str]]]] = {}
     for line in lines:
         for target in getattr(line.insn, "assignees", ()):

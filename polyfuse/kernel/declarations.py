@@ -1,4 +1,4 @@
-"""A new kernel's arguments and temporaries: those that were declared, and those that are implied."""
+"""A new kernel's arguments and temporaries: the declared and the implied."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from polyfuse.kernel.shapes import has_shape, infer_shapes, with_shape
 
 
 class Declarations:
-    """Reads `make_kernel`'s `kernel_data`, and takes the options about variables out of `options`."""
+    """Reads `kernel_data`, and takes the options about variables out of `options`."""
 
     def __init__(
         self, kernel_data: Any, options: dict[str, Any], in_text: Mapping[str, Any]
@@ -124,7 +124,7 @@ def _strides(array: Any) -> tuple[Any, ...]:
 def as_plain_array(array: Any) -> Any:
     """An array in ordinary memory, with fixed strides and no offset.
 
-    Calls adapt to any offset and strides by themselves, so loopy's ways to ask for that are dropped.
+    Calls adapt to any offset and strides by themselves, so loopy's ways to ask are dropped.
     """
     if not isinstance(array, lp.ArrayArg | lp.TemporaryVariable):
         array = lp.GlobalArg(array.name, array.dtype, array.shape)

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import loopy as lp
 import pymbolic.primitives as p
 
-from polyfuse.errors import TransformError
+from polyfuse.errors import KernelError, TransformError
 from polyfuse.kernel import limits, regions, tags
 from polyfuse.kernel.expressions import Expr, free_names, indices, linear_form, subtract, walk
 from polyfuse.kernel.instructions import expressions_of
@@ -106,6 +106,11 @@ class Nest:
             "The loop depth",
             "Join some loops, or split fewer.",
         )
+        for statement in built.statements:
+            for iname in sorted((statement.reads & kernel.inames.keys()) - set(statement.loops)):
+                raise KernelError(
+                    f"Instruction {statement.instruction!r} uses {iname} outside its loop."
+                )
         temporaries = dict(kernel.temporary_variables)
         temporaries.update({n: lp.TemporaryVariable(n, shape=()) for n in built.accumulators})
         loop_tags = {iname: tags.tag_name(kernel, iname) for iname in loop_order}

@@ -108,7 +108,7 @@ class TextReader:
         )
 
     def _evaluate_once(self, frame: _Frame) -> None:
-        """Loopy tests a condition anew for each statement. Keep its value if the body changes it."""
+        """Loopy tests a condition for each statement. Keep its value if the body changes it."""
         body, outer = self.lines[frame.first_line :], self._stack[-1]
         early = [line for line in body if line is not body[-1] or line.blocks != frame.blocks]
         changed = set().union(*(written_names(line.insn) for line in early))

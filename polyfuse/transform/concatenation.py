@@ -36,7 +36,7 @@ from polyfuse.transform.remapping import Remapping
 def concatenate(
     kernels: Sequence[Kernel], temporaries: Collection[str], name: str
 ) -> tuple[Kernel, dict[str, int]]:
-    """The joint kernel, and for each of its instructions the number of the kernel that it is from."""
+    """The joint kernel, and for each instruction the number of the kernel that it is from."""
     interface = _Interface()
     for kernel in kernels:
         interface.add(kernel)
@@ -160,7 +160,8 @@ class _Interface:
     def _merged(self, old: Any, new: Any, new_sizes: Collection[str]) -> Any:
         if None not in (old.dtype, new.dtype) and old.dtype != new.dtype:
             raise TransformError(
-                f"{old.name!r} is {old.dtype.numpy_dtype} in one kernel and {new.dtype.numpy_dtype} in another."
+                f"{old.name!r} is {old.dtype.numpy_dtype} in one kernel and "
+                f"{new.dtype.numpy_dtype} in another."
             )
         dtype = new.dtype if old.dtype is None else old.dtype
         first, second = (getattr(arg, "shape", ()) for arg in (old, new))
@@ -185,7 +186,8 @@ class _Interface:
         fits = regions.to_region(p.Comparison(second, "<=", first))
         if fits is None:
             raise TransformError(
-                f"{name!r} has the length {show(first)} in one kernel and {show(second)} in another."
+                f"{name!r} has the length {show(first)} in one kernel and "
+                f"{show(second)} in another."
             )
         # The later kernel may use less of the array. Unless a call says so, it uses all.
         self.assumptions = self.assumptions.intersect(fits)

@@ -21,6 +21,7 @@ from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.nest import Nest
 from polyfuse.kernel.steps import EVIDENCE, Step, Steps
 from polyfuse.transform.remedies import remedy
+from polyfuse.transform.tag_rules import require_distinct_axes, require_unrollable
 
 P = ParamSpec("P")
 Origins = Mapping[str, Origin | None]
@@ -60,6 +61,7 @@ def proved(
     `regrouped` says that reductions were nested or un-nested, so both are read as flat ones.
     """
     old, new = before.nest, after.nest
+    require_distinct_axes(new)
     if is_unchecked():
         record_evidence("asserted")
         return after
@@ -98,6 +100,7 @@ def as_step(
         try:
             with limits.analysis_budget(step.call):
                 result = function(kernel, *args, **kwargs)
+                require_unrollable(result.nest)
         except Violation as violation:
             advice = remedy(violation, kernel, lambda k: function(k, *args, **kwargs), BUILT_IN)
             raise _refusal(step, violation, advice) from None

@@ -128,6 +128,7 @@ def _compare(name: str, wanted: Any, found: Any, sizes: Mapping[str, int], openi
         index = tuple(int(i) for i in np.argwhere(~np.atleast_1d(agree))[0][: wanted.ndim])
         place = f"{name}[{','.join(map(str, index))}]" if index else name
         raise Violation(
-            f"{opening}on random inputs, {place} would be {found[index]} instead of {wanted[index]}.",
+            f"{opening}{place} would be {found[index]} instead of {wanted[index]}, "
+            "on random inputs.",
             Counterexample(sizes, (), name, index),
         )

@@ -16,13 +16,14 @@ from polyfuse.errors import KernelError, PolyfuseError, TransformError, first_li
 from polyfuse.kernel.from_loopy import single_kernel_unit
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.parameters import fix_values
+from polyfuse.transform.builders import to_batched
 from polyfuse.transform.core import Origins, as_step, proved
 from polyfuse.transform.evidence import tested
 from polyfuse.transform.markers import Markers
 from polyfuse.transform.round_trip import for_loopy, from_transformed
 
 LOOPY_PREFIX, CUSTOM_PREFIX = "loopy.", "custom."
-_TAKE_ONLY_A_KERNEL = ("map_instructions",)
+_TAKE_ONLY_A_KERNEL = ("map_instructions", "replace_instruction_ids", "untag_inames")
 
 
 def checked(
@@ -87,7 +88,8 @@ def _apply_checked(kernel: Kernel, run: Callable[[Any], Any], functions: Any) ->
     if not kept_loops or not given.arg_dict.keys() <= entry.arg_dict.keys():
         origins, fixed = _trace(given, run)
         before = fix_values(kernel, fixed) if fixed else kernel
-        given = for_loopy(before) if fixed else given
+    before = _batched_like(entry, before)
+    given = given if before is kernel else for_loopy(before)
     after = from_transformed(before, given, unit, origins)
     before = _with_arguments_of(after, before)
     try:
@@ -117,6 +119,21 @@ def _trace(given: Any, run: Callable[[Any], Any]) -> tuple[Origins, Mapping[str,
         # The function looks too closely at its kernel. Its real result can still be tested.
         return {}, {}
     return markers.origins(marked), markers.fixed_scalars(marked)
+
+
+def _batched_like(entry: Any, before: Kernel) -> Kernel:
+    """`before` over batches, if the transform put one new axis in front of some arguments."""
+    shapes = {arg.name: getattr(arg, "shape", None) or () for arg in entry.args}
+    batched = {
+        arg.name: shapes[arg.name][0]
+        for arg in before.entry.args
+        if shapes.get(arg.name) and shapes[arg.name][1:] == getattr(arg, "shape", ())
+    }
+    added = entry.all_inames().difference(before.loop_order)
+    if len(set(batched.values())) != 1 or len(added) != 1:
+        return before
+    count = next(iter(batched.values()))
+    return to_batched(before, getattr(count, "name", count), list(batched), *added)
 
 
 def _with_arguments_of(after: Kernel, before: Kernel) -> Kernel:

@@ -1,8 +1,8 @@
 """Finding out where a foreign transform's instructions come from.
 
-Each instruction gets a condition `max(<serial>, i, j, ...) >= 0`, and each reduction's body one
-too. These are always true and have known types, so loopy carries them along and rewrites them:
-after a split, one reads `max(<serial>, i_inner + 16*i_outer, j) >= 0`.
+Each instruction gets a condition `<serial> != 0 or i != 0 or j != 0`, and each reduction's body
+one too. These are always true and have known types, so loopy carries them along and rewrites them:
+after a split, one reads `<serial> != 0 or i_inner + 16*i_outer != 0 or j != 0`.
 """
 
 from __future__ import annotations
@@ -40,7 +40,9 @@ class Markers:
     def _marker(self, insn: Instruction, names: Sequence[str], is_reduction: bool) -> Expr:
         self._marks.append(_Mark(insn, names, is_reduction))
         serial = _FIRST_SERIAL + len(self._marks) - 1
-        return p.Comparison(p.Max((serial, 0, *map(p.Variable, names))), ">=", 0)
+        return p.LogicalOr(
+            tuple(p.Comparison(v, "!=", 0) for v in (serial, *map(p.Variable, names)))
+        )
 
     def _mark(self, insn: Instruction) -> Instruction:
         def rule(node: Expr) -> Expr | None:
@@ -60,10 +62,12 @@ class Markers:
 
     def _found(self, insn: Instruction, kernel: Any) -> Iterator[tuple[_Mark, dict[str, Expr]]]:
         for node in walk(expressions_of(insn, kernel.substitutions)):
-            serial = node.children[0] if isinstance(node, p.Max) else None
+            serial = (
+                getattr(node.children[0], "left", None) if isinstance(node, p.LogicalOr) else None
+            )
             if is_integer(serial) and 0 <= serial - _FIRST_SERIAL < len(self._marks):
                 mark = self._marks[serial - _FIRST_SERIAL]
-                yield mark, dict(zip(mark.names, node.children[2:]))
+                yield mark, {n: test.left for n, test in zip(mark.names, node.children[1:])}
 
     def origins(self, kernel: Any) -> dict[str, Origin | None]:
         result: dict[str, Origin | None] = {}

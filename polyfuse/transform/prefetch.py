@@ -205,7 +205,7 @@ def _computing(
 
 
 def _tag_copy_loops(kernel: Kernel, wanted: Mapping[str, Any]) -> Kernel:
-    """Apply the tags. "l.auto" spreads the last loop over l.0, the one before over l.1, and so on."""
+    """Apply the tags. "l.auto" puts the last loop on l.0, the one before on l.1, and so on."""
     nest = kernel.nest
     group_size: dict[str, int] = {}
     for iname, tag in nest.tags.items():

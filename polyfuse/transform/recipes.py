@@ -63,7 +63,7 @@ class Recipe:
             for name in inspect.signature(constraint).parameters:
                 if name not in self._names:
                     raise TransformError(
-                        f"Recipe {self.name}, constraint: {unknown_name('parameter', name, self._names)}"
+                        f"Recipe {self.name}: {unknown_name('parameter', name, self._names)}"
                     )
         self.defaults: Mapping[str, Any] = MappingProxyType(self._completed({}))
         """The function's own defaults, and for the rest the first values that are allowed."""

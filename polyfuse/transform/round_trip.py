@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import pymbolic.primitives as p
+from constantdict import constantdict
 
 from polyfuse.analysis.origins import Origin
 from polyfuse.kernel import regions
 from polyfuse.kernel.domains import DomainReader, to_domain
 from polyfuse.kernel.draft import Draft, Item
-from polyfuse.kernel.expressions import free_names, linear_form
+from polyfuse.kernel.expressions import Expr, call, free_names, linear_form, name_of, rewrite
 from polyfuse.kernel.from_loopy import adopt
-from polyfuse.kernel.instructions import with_dependencies
+from polyfuse.kernel.instructions import map_expressions, with_dependencies
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.ordering import forced_nesting, nested, order_instructions
 from polyfuse.kernel.regions import PARAM, SET, Region
@@ -27,7 +30,7 @@ def for_loopy(kernel: Kernel) -> Any:
     Many of loopy's transforms refuse loops from several domains. The one domain leaves out the
     iterations in which an inner loop is empty; `from_transformed` puts them back.
     """
-    entry = with_dependencies(kernel.entry)
+    entry = with_dependencies(_map_kernel(kernel.entry, _extremum_as_call))
     whole = regions.intersect(map(regions.from_domain, entry.domains))
     depends_on_data = not entry.temporary_variables.keys().isdisjoint(whole.get_var_names(PARAM))
     if depends_on_data or whole.is_empty() or len(entry.domains) == 1:
@@ -37,11 +40,35 @@ def for_loopy(kernel: Kernel) -> Any:
     )
 
 
+def _map_kernel(entry: Any, rule: Callable[[Expr], Expr | None]) -> Any:
+    function = partial(rewrite, rule=rule)
+    rules = {
+        n: replace(r, expression=function(r.expression)) for n, r in entry.substitutions.items()
+    }
+    instructions = [map_expressions(insn, function) for insn in entry.instructions]
+    return entry.copy(instructions=instructions, substitutions=constantdict(rules))
+
+
+def _extremum_as_call(node: Expr) -> Expr | None:
+    """Loopy's prefetching fails on pymbolic's Max and Min nodes, but not on such calls."""
+    if isinstance(node, p.Subscript):
+        return node
+    if not isinstance(node, p.Max | p.Min):
+        return None
+    return call(type(node).__name__.lower(), *rewrite(node.children, _extremum_as_call))
+
+
+def _call_as_extremum(node: Expr) -> Expr | None:
+    if not isinstance(node, p.Call) or name_of(node) not in ("max", "min"):
+        return None
+    return (p.Max if name_of(node) == "max" else p.Min)(rewrite(node.parameters, _call_as_extremum))
+
+
 def from_transformed(
     before: Kernel, given: Any, unit: Any, origins: Mapping[str, Origin | None]
 ) -> Kernel:
     """The kernel for `unit`, which a transform made of the loopy kernel `given`."""
-    entry = unit.default_entrypoint
+    entry = _map_kernel(unit.default_entrypoint, _call_as_extremum)
     known = {
         insn.id: origins.get(insn.id) or Origin(insn.id)
         for insn in entry.instructions

@@ -24,6 +24,7 @@ from polyfuse.kernel.expressions import (
     subtract,
 )
 from polyfuse.kernel.kernel import Kernel
+from polyfuse.kernel.listing import show
 from polyfuse.kernel.ordering import nested
 from polyfuse.kernel.regions import Region
 from polyfuse.kernel.statements import split_conditions
@@ -165,8 +166,9 @@ class Stage:
             and not all(map(is_integer, shape))
         ):
             raise TransformError(
-                f"{name!r} would have the shape ({', '.join(map(str, shape))}), but {space.name.lower()} "
-                "memory needs a constant one. Split the loop, and sweep its inner part."
+                f"{name!r} would have the shape ({', '.join(map(show, shape))}), but "
+                f"{space.name.lower()} memory needs a constant one. Split the loop, and sweep its "
+                "inner part."
             )
         return lp.TemporaryVariable(name, shape=tuple(shape), address_space=space, **options)
 
@@ -183,7 +185,7 @@ class Stage:
     def region(
         self, inames: Sequence[str], uses: Sequence[Use], box: Sequence[Expr] | None = None
     ) -> Region:
-        """Where the copying loops run. With `box`, an array's shape, they may copy a little more."""
+        """Where the copying loops run. With `box`, an array's shape, they may overshoot."""
         reach, index = self._reach(uses), self.index(inames)
         exact = regions.substitute(reach, dict(zip(self._elements, index)))
         if box is None:

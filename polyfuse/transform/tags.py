@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import fnmatch
-import math
 from collections.abc import Mapping
 from typing import Any
 
 from loopy.kernel.data import InameImplementationTag, parse_tag
 
 from polyfuse.errors import TransformError, unknown_name
-from polyfuse.kernel import limits, regions, tags
+from polyfuse.kernel import regions, tags
 from polyfuse.kernel.draft import Draft, Item
 from polyfuse.kernel.instructions import written_names
 from polyfuse.kernel.kernel import Kernel
-from polyfuse.kernel.nest import Nest
 from polyfuse.kernel.ordering import forced_nesting, nested
 from polyfuse.transform.core import proved, transform
 from polyfuse.transform.live_ranges import with_separate_live_ranges
 from polyfuse.transform.selection import matching, name_list
+from polyfuse.transform.tag_rules import require_distinct_axes
 
 _TAGS = (
     "g.0",
@@ -59,14 +58,13 @@ def tag_inames(
         for iname in inames:
             result = _with_tag(result, iname, tag)
             named.append(iname)
-    _require_distinct_axes(result.nest)
+    require_distinct_axes(result.nest)
     parallel = [iname for iname in named if tags.is_parallel(result.nest.tags[iname])]
     result = proved(kernel, with_separate_live_ranges(result, parallel))
     # Independence was proved where the loop stood. Now it can move in.
     sunk = with_ilp_innermost(result)
     if sunk.loop_order != result.loop_order:
         result = proved(result, sunk)
-    _require_unrollable(result.nest)
     return result
 
 
@@ -111,36 +109,6 @@ def _with_tag(kernel: Kernel, iname: str, tag: Any) -> Kernel:
 def with_ilp_innermost(kernel: Kernel) -> Kernel:
     order = sorted(kernel.loop_order, key=lambda i: tags.is_ilp(tags.tag_name(kernel.entry, i)))
     return kernel.with_entry(kernel.entry, order)
-
-
-def _require_unrollable(nest: Nest) -> None:
-    lengths = {}
-    for iname, tag in nest.tags.items():
-        if tag in ("unr", "ilp"):
-            span = regions.constant_range(nest.values_of(iname), iname)
-            if span is None:
-                raise TransformError(
-                    f"The length of {iname} is not constant, so it can't be tagged {tag}. Split "
-                    "it, and tag the inner part."
-                )
-            lengths[iname] = len(span)
-    unrolled = sum(math.prod(lengths.get(i, 1) for i in s.loops) for s in nest.statements)
-    limits.require_within(
-        unrolled,
-        limits.MAX_UNROLLED_STATEMENTS,
-        "The number of unrolled statements",
-        "Unroll less.",
-    )
-
-
-def _require_distinct_axes(nest: Nest) -> None:
-    for statement in nest.statements:
-        axes = [nest.axis(iname) for iname in statement.loops]
-        for axis in {axis for axis in axes if axes.count(axis) > 1}:
-            both = " and ".join(i for i in statement.loops if nest.axis(i) == axis)
-            raise TransformError(
-                f"{both} enclose the same statement, so they can't both be {axis}."
-            )
 
 
 @transform

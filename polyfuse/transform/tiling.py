@@ -181,7 +181,7 @@ def _full_tiles(nest: Nest, loop: Loop, inames: Sequence[str], box: Region) -> R
         alike = (s for s in loop.statements if tiled == set(inames).intersection(s.loops))
         covered = regions.unite(regions.only(s.region, outer | tiled) for s in alike)
         reach = reach.union(regions.without(covered, tiled))
-        # A tile is partial if some point of the box is missing. Other loops being empty doesn't count.
+        # A tile is partial if it has some points of the box and lacks others.
         missing = (
             regions.only(box, tiled).subtract(covered).intersect(regions.without(covered, tiled))
         )

@@ -97,7 +97,8 @@ def test_a_scalar_that_loopy_would_pull_into_a_reduction_warns():
 
 
 def test_a_condition_is_tested_once():
-    text = "if a[i] > 0 \n a[i] = -9 {dep=*} \n y[i] = 1 \n elif a[i] < -3 \n y[i] = 2 \n else \n y[i] = 3 \n end"
+    text = ["if a[i] > 0", "a[i] = -9 {dep=*}", "y[i] = 1", "elif a[i] < -3", "y[i] = 2"]
+    text += ["else", "y[i] = 3", "end"]
     assert run(LINE, text, a=np.array([5, -5, 0])) == {"a": [-9, -5, 0], "y": [1, 2, 3]}
 
 

@@ -53,11 +53,11 @@ def with_callee(then_apply):
 
     def script(unit):
         callee = lp.make_function(
-            "{[c]: 0<=c<4}", "b[c] = 2*a[c]", name="double", lang_version=(2018, 2)
+            "{[r,c]: 0<=r<8 and 0<=c<4}", "b[r,c] = 2*a[r,c]", name="double", lang_version=(2018, 2)
         )
         caller = lp.make_kernel(
-            "{[i,j,k]: 0<=i<8 and 0<=j,k<4}",
-            "[j]: y[i,j] = double([k]: x[i,k])",
+            "{[i,j,h,k]: 0<=i,h<8 and 0<=j,k<4}",
+            "[i,j]: y[i,j] = double([h,k]: x[h,k])",
             unit.default_entrypoint.args,
             lang_version=(2018, 2),
         )
@@ -113,7 +113,7 @@ CASES = {
     "change_arg_to_image": (pair, ["x"], "proved"),
     "chunk_iname": (matmul, ["i", 3], "proved"),
     "collect_common_factors_on_increment": (
-        kernel_of("<> s = 0 {inames=i} \n s = s + w[i]*x[i,j] \n y[i] = s"),
+        kernel_of("<> s = 0 {inames=i} \n s = s + w[i]*x[i,j] \n s = s + w[i]*j \n y[i] = s"),
         ["s"],
         "tested",
     ),
@@ -160,15 +160,15 @@ CASES = {
     "merge": (doubling, with_callee(lambda u: u), "proved"),
     "pack_and_unpack_args_for_call": (
         doubling,
-        with_callee(lambda u: lp.pack_and_unpack_args_for_call(u, "double")),
+        with_callee(lambda u: lp.pack_and_unpack_args_for_call(u, "double", ["x"], [])),
         "proved",
     ),
     "precompute": (rule, ["f", "i"], "proved"),
-    "preprocess_kernel": (rows, [], "proved"),
+    "preprocess_kernel": (pair, [], "proved"),
     "preprocess_program": (pair, [], "proved"),
     "prioritize_loops": (pair, ["j,i"], "proved"),
     "privatize_temporaries_with_inames": (pair, ["j"], "proved"),
-    "realize_reduction": (rows, [], "proved"),
+    "realize_reduction": (rows, [], "tested"),
     "register_callable": (calling, ["twice", lp.ScalarCallable("twice")], "proved"),
     "register_preamble_generators": (pair, [[generator]], "proved"),
     "register_symbol_manglers": (pair, [[symbols]], "proved"),
@@ -210,7 +210,7 @@ CASES = {
     "rename_inames_in_batch": (two_loops, [{"both": ["i", "k"]}], "proved"),
     "replace_instruction_ids": (
         pair,
-        lambda u: lp.replace_instruction_ids(u.default_entrypoint, {"first": ["one"]}),
+        [{"first": ["one"]}],
         "proved",
     ),
     "save_and_reload_temporaries": (
@@ -237,15 +237,17 @@ CASES = {
     "tag_data_axes": (pair, ["x", "f,f"], "proved"),
     "tag_inames": (pair, ["i:g.0,j:l.0"], "proved"),
     "tag_instructions": (pair, ["marked"], "proved"),
-    "to_batched": (pair, ["count", "x,y"], "tested"),
+    "to_batched": (pair, ["count", "x,y"], "proved"),
     "unprivatize_temporaries_with_inames": (
         then(pair, lambda k: pf.privatize_temporaries_with_inames(k, "j")),
-        ["j"],
+        ["j", "t"],
         "proved",
     ),
     "untag_inames": (in_groups, ["i", lp.kernel.data.GroupInameTag], "proved"),
 }
 SAME_INTERFACE = CASES.keys() - {
+    "add_and_infer_dtypes",
+    "add_dtypes",
     "assume",
     "fix_parameters",
     "register_callable",
@@ -313,6 +315,8 @@ def test_empty_inner_loops_keep_their_meaning():
     triangle = pf.make_kernel("{[i,j]: 0<=i<n and 0<=j<i}", "y[i] = 5 + sum(j, x[j])")
     result = pf.checked(lambda u: lp.add_prefetch(lp.split_iname(u, "i", 2), "x", "j"))(triangle)
     assert interpret(result, x=np.ones(2))["y"].tolist() == [5, 6, 7]
+    clipped = pf.make_kernel("{[i]: 0<=i<8}", "y[i] = max(x[i], 0)")
+    assert pf.checked(lp.add_prefetch)(clipped, "x", "i").steps[0].evidence == "proved"
     assert_same_results(softmax(), pf.checked(lp.split_iname)(softmax(), "j_1", 4))
 
 

@@ -48,7 +48,7 @@ def two_stages(k):
 
 scalar = kernel_of("<> t = 2*x[i,j] \n y[i,j] = t*t")
 branches = kernel_of(
-    "<> t = 0 \n for i,j \n if x[i,j] > 0 \n t = x[i,j] \n else \n t = 1 \n end \n y[i,j] = t \n end"
+    "<> t = 0 \n for i,j \n if x[i,j] > 0 \n t = x[i,j] \n else \n t = 1 \n end \ny[i,j] = t \n end"
 )
 reused = kernel_of(
     "for i \n <> t = x[i] \n y[i] = t \n end \n for j \n t = u[j] \n z[j] = t \n end"

@@ -1,0 +1,32 @@
+"""The examples in the README and the manual run, and their links lead somewhere."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import polyfuse as pf
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "doc").glob("*.md"))]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.name)
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    with pf.CacheMode(True):  # An example may switch the cache off.
+        for example in examples(page):
+            exec(compile(example, page.name, "exec"), names)
+
+
+def test_links_and_the_table_of_pages():
+    links = {page: re.findall(r"\]\(([\w/.-]+\.md)", page.read_text()) for page in PAGES}
+    assert [
+        link for page in PAGES for link in links[page] if not (page.parent / link).exists()
+    ] == []
+    assert {ROOT / link for link in links[PAGES[0]]} == set(PAGES[1:])
