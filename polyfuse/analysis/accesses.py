@@ -11,8 +11,10 @@ import islpy as isl
 import pymbolic.primitives as p
 from loopy.symbolic import LinearSubscript
 
+from polyfuse.analysis.types import Types, declared_dtype, infer_types
+from polyfuse.errors import PolyfuseError
 from polyfuse.kernel import regions
-from polyfuse.kernel.expressions import Expr, identical
+from polyfuse.kernel.expressions import Expr, identical, name_of
 from polyfuse.kernel.nest import Nest
 from polyfuse.kernel.references import Reference, references
 from polyfuse.kernel.regions import IN, OUT, Region
@@ -102,12 +104,30 @@ class Model:
             # Any unconditional read of the target will do: they all see the same value.
             candidates = (
                 read
-                for read in reversed(found[:-1] if statement.accumulation else [])
+                for read in reversed(found[:-1] if self._is_reassociable(statement) else [])
                 if identical(read.node, statement.target) and read.region is found[-1].region
             )
             old_value = next(candidates, None)
             self._accesses[statement] = [self._access(r, r is old_value) for r in found]
         return self._accesses[statement]
+
+    @cached_property
+    def types(self) -> Types | None:
+        """The types, if the kernel declares enough of them."""
+        try:
+            return infer_types(self.nest, {})
+        except PolyfuseError:
+            return None
+
+    def _is_reassociable(self, statement: Statement) -> bool:
+        """An integer total of fractions is truncated at each step, so its order matters."""
+        if statement.accumulation is None:
+            return False
+        dtype = declared_dtype(self.nest.arrays[name_of(statement.target)])
+        if dtype is None or dtype.kind in "fc" or self.types is None:
+            return True
+        term = self.types.of(statement.accumulation.contribution)
+        return term is None or term.dtype.kind in ("b" if dtype.kind == "b" else "biu")
 
     def _access(self, reference: Reference, is_old_value: bool) -> Access:
         statement, index = reference.statement, reference.index
@@ -119,7 +139,8 @@ class Model:
             self.region(statement) if self.nest.bound_variables(statement) else reference.region
         )
         relation, affine = self._function(statement.loops, region, index)
-        accumulation = statement.accumulation if reference.is_write or is_old_value else None
+        is_update = is_old_value or (reference.is_write and self._is_reassociable(statement))
+        accumulation = statement.accumulation if is_update else None
         return Access(
             statement,
             reference.node,

@@ -98,7 +98,7 @@ def _last_writes(
                     relation = relation.order_gt(IN, depth - 1, OUT, depth - 1)
                 if relation.is_empty():
                     continue
-                best = _later_of(model, best, write, relation.lexmax())
+                best = _later_of(model, best, write, _latest(relation))
                 if not is_carried and not _shares_inner_loop(model, write, candidates, depth):
                     waiting = _less(waiting, best)
             found += best
@@ -106,6 +106,14 @@ def _last_writes(
     if not waiting.is_empty():
         found.append((None, read.relation.intersect_domain(waiting)))
     return found
+
+
+def _latest(relation: Relation) -> Relation:
+    """The lexicographic maximum. isl's own can lose points that a stride and an equality share."""
+    latest = relation.detect_equalities().lexmax()
+    if relation.domain().is_subset(latest.domain()):
+        return latest
+    return relation.subtract(relation.apply_range(isl.Map.lex_gt(relation.get_space().range())))
 
 
 def _shares_inner_loop(model: Model, write: Access, others: Sequence[Access], depth: int) -> bool:

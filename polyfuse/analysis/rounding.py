@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-from polyfuse.analysis.types import Types, declared_dtype, infer_types
+from polyfuse.analysis.accesses import Model
+from polyfuse.analysis.types import declared_dtype
 from polyfuse.analysis.violations import Violation, abbreviated
-from polyfuse.errors import PolyfuseError
 from polyfuse.kernel.expressions import is_reference, name_of
 from polyfuse.kernel.nest import Nest
 from polyfuse.kernel.statements import Statement
@@ -17,19 +17,10 @@ class RoundingCheck:
 
     def __init__(self, before: Nest, after: Nest) -> None:
         self._before, self._after = before, after
-        self._types: dict[Nest, Types | None] = {}
-
-    def _inferred(self, nest: Nest) -> Types | None:
-        if nest not in self._types:
-            try:
-                self._types[nest] = infer_types(nest, {})
-            except PolyfuseError:
-                self._types[nest] = None
-        return self._types[nest]
 
     def _storage(self, nest: Nest, name: str) -> Any:
         declared = declared_dtype(nest.arrays[name])
-        types = self._inferred(nest) if declared is None else None
+        types = Model.of(nest).types if declared is None else None
         return declared if types is None else types.storage(name)
 
     def require_same_storage(self, new: Statement, old: Statement) -> None:
@@ -52,7 +43,7 @@ class RoundingCheck:
         if is_reference(value) and name_of(value) in nest.arrays:
             actual = self._storage(nest, name_of(value))
         else:
-            kind = types.of(value) if (types := self._inferred(nest)) else None
+            kind = types.of(value) if (types := Model.of(nest).types) else None
             actual = kind and kind.dtype
         if str(actual) != str(declared):
             detail = (

@@ -54,7 +54,8 @@ class Sample:
                 near = near.lower_bound_val(SET, axis, isl.Val(str(lowest)))
                 near = near.upper_bound_val(SET, axis, isl.Val(str(highest)))
             if not near.is_empty():
-                points = near.lexmin()
+                least = near.detect_equalities().lexmin()
+                points = near if least.is_empty() else least
                 break
         values = coordinates(points)
         sizes = dict(sorted(zip(names, values)))

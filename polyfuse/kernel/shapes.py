@@ -13,12 +13,17 @@ from loopy.symbolic import LinearSubscript
 
 from polyfuse.errors import KernelError
 from polyfuse.kernel import regions
+from polyfuse.kernel.domains import DomainReader
 from polyfuse.kernel.expressions import (
     Expr,
     add,
+    from_linear_form,
+    is_integer,
+    linear_form,
+    subtract,
 )
 from polyfuse.kernel.nest import Nest
-from polyfuse.kernel.references import references
+from polyfuse.kernel.references import Reference, references
 from polyfuse.kernel.regions import Affine, Region
 
 _LARGE = 1 << 20
@@ -44,50 +49,71 @@ def infer_shapes(nest: Nest, new_size: Callable[[str], str]) -> dict[str, tuple[
 
     An axis that is indexed by data has no extent to infer, so it gets a size of its own.
     """
-    uses: dict[str, dict[object, tuple[tuple[Expr, ...], Region]]] = {n: {} for n in nest.arrays}
+    uses: dict[str, dict[object, Reference]] = {name: {} for name in nest.arrays}
     for statement in nest.statements:
         for use in references(nest, statement):
-            array, index = nest.arrays[use.array], use.index
+            array = nest.arrays[use.array]
             if isinstance(use.node, LinearSubscript) and has_shape(array):
                 continue
-            known = next(iter(uses[use.array].values()), (index,))[0]
-            rank = len(array.shape) if isinstance(array.shape, tuple) else len(known)
-            if len(index) != rank:
+            first = next(iter(uses[use.array].values()), use)
+            rank = len(array.shape if isinstance(array.shape, tuple) else first.index)
+            if len(use.index) != rank:
                 raise KernelError(
-                    f"`{use.node}` has {len(index)} indices, but {use.array!r} has {rank} "
+                    f"`{use.node}` has {len(use.index)} indices, but {use.array!r} has {rank} "
                     f"{'axis' if rank == 1 else 'axes'}."
                 )
-            uses[use.array][index, id(use.region)] = (index, use.region)
+            uses[use.array][use.index, id(use.region)] = use
 
-    shapes = {}
+    shapes, domains = {}, DomainReader(nest.kernel.domains)
     for name, array in nest.arrays.items():
         if has_shape(array):
             continue
         found = list(uses[name].values())
         declared = array.shape if isinstance(array.shape, tuple) else None
-        shape = list(declared or [None] * (len(found[0][0]) if found else 0))
-        for axis, extent in enumerate(shape):
-            if extent is None:
-                is_argument = name not in nest.temporaries
-                extent = _extent(nest, [(i[axis], r) for i, r in found], need_all=is_argument)
-                if extent is None and not is_argument:
-                    raise KernelError(
-                        f"Can't infer the shape of the temporary {name!r}. Declare it with "
-                        f'lp.TemporaryVariable("{name}", shape=...).'
-                    )
-                shape[axis] = (
-                    p.Variable(new_size(f"{name}_shape{axis}")) if extent is None else extent
-                )
+        shape = list(declared or [None] * (len(found[0].index) if found else 0))
+        for axis in (axis for axis, extent in enumerate(shape) if extent is None):
+            if name in nest.temporaries:
+                shape[axis] = _temporary_extent(nest, found, axis)
+                continue
+            extent = _argument_extent(nest, found, axis, domains)
+            shape[axis] = p.Variable(new_size(f"{name}_shape{axis}")) if extent is None else extent
         shapes[name] = tuple(shape)
     return shapes
 
 
-def _extent(nest: Nest, uses: list[tuple[Expr, Region]], *, need_all: bool) -> Expr | None:
-    largest = [_largest(nest, index, region) for index, region in uses]
+def _temporary_extent(nest: Nest, uses: list[Reference], axis: int) -> Expr:
+    largest = [_largest(nest, use.index[axis], use.region) for use in uses]
     known = [value for value in largest if value is not None]
-    if not known or (need_all and len(known) < len(largest)):
+    if not known:
+        raise KernelError(
+            f"Can't infer the shape of the temporary {uses[0].array!r}. Declare it with "
+            f'lp.TemporaryVariable("{uses[0].array}", shape=...).'
+        )
+    return _covering(known, nest)
+
+
+def _argument_extent(nest: Nest, uses: list[Reference], axis: int, domains: DomainReader) -> Expr:
+    """An array that is masked, as in `x[i] if i < k else 0`, is still as long as its loop."""
+    largest = [_largest(nest, use.index[axis], use.region) for use in uses]
+    if any(value is None for value in largest):
         return None
-    return add(usual_value(reduce(isl.PwAff.union_max, known), nest), 1)
+    needed, unmasked = _covering(largest, nest), []
+    for use in uses:
+        whole, form = domains.region(use.statement.loops), linear_form(use.index[axis])
+        if use.region is not whole and form is not None:
+            # The condition in `x[i+1] if i < n-1 else 0` is there to stay inside the array.
+            index = from_linear_form(form | {"": min(form.get("", 0), 0)})
+            unmasked.append(_largest(nest, index, whole))
+    if not unmasked or any(value is None for value in unmasked):
+        return needed
+    full = _covering(largest + unmasked, nest)
+    # In `a[i] if i < n else b[i-n]`, the condition chooses between arrays with sizes of their own.
+    has_own_size = linear_form(needed) is not None and not is_integer(needed)
+    return needed if has_own_size and not is_integer(subtract(full, needed)) else full
+
+
+def _covering(largest: list[Affine], nest: Nest) -> Expr:
+    return add(usual_value(reduce(isl.PwAff.union_max, largest), nest), 1)
 
 
 def _largest(nest: Nest, index: Expr, region: Region) -> Affine | None:

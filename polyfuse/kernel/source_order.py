@@ -138,13 +138,20 @@ def warn_where_loopy_differs(lines: Sequence[Line], rules: Mapping[str, Any]) ->
     for position, line in enumerate(lines):
         for name in written_names(line.insn):
             writers.setdefault(name, []).append(position)
+    # If the write itself waits for the read, loopy has no other order to offer.
+    needs: list[set[int]] = []
+    place = {line.insn.id: position for position, line in enumerate(lines)}
+    for position, line in enumerate(lines):
+        direct = {place[name] for name in line.insn.depends_on}
+        direct.update(w for name in read_names(line.insn, rules) for w in writers.get(name, ()))
+        needs.append(direct.union(*(needs[other] for other in direct if other < position)))
     for position, line in enumerate(lines):
         reduced = reduction_inames(expressions_of(line.insn, rules)) - line.insn.within_inames
         for name in sorted(read_names(line.insn, rules) & writers.keys()):
             if len(writers[name]) > 1 or line.insn.depends_on_is_final:
                 continue
             writer = lines[writers[name][0]]
-            if writers[name][0] > position and line.insn.id not in writer.insn.depends_on:
+            if writers[name][0] > position and position not in needs[writers[name][0]]:
                 warn(
                     f"`{line.text}` reads {name!r} before `{writer.text}` writes it, since "
                     "statements run in text order. Loopy would run the write first. Move the "

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 import threading
 import warnings
@@ -12,8 +13,9 @@ from typing import Any
 
 import pyopencl as cl
 
-from polyfuse.errors import DeviceError
+from polyfuse.errors import DeviceError, KernelError, unknown_name
 from polyfuse.foreign_caches import without_pyopencl_cache
+from polyfuse.kernel.functions import ARITIES
 from polyfuse.runtime.devices import Device
 
 BUILD_SETTINGS = (
@@ -48,6 +50,8 @@ def build_program(device: Device, source: str, options: tuple[str, ...]) -> Prog
     try:
         return Program(cl.Program(device.context, source), device, options)
     except cl.Error as error:
+        if unknown := re.search(r"(?:declaration of|undeclared) function '(\w+)'", str(error)):
+            raise KernelError(unknown_name("function", unknown[1], ARITIES)) from None
         log = [line.strip() for line in str(error).splitlines()]
         causes = [line for line in log if "error" in line.lower()][:3] or log[:1]
         raise DeviceError(

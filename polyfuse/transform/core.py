@@ -86,7 +86,7 @@ def as_step(
     signature = inspect.signature(function)
 
     @wraps(function)
-    def apply(kernel: Any, /, *args: Any, **kwargs: Any) -> Kernel:
+    def apply(kernel: Any, *args: Any, **kwargs: Any) -> Kernel:
         if _evidence.get() is not None:
             return function(kernel, *args, **kwargs)
         kernel = as_kernel(kernel)

@@ -20,12 +20,14 @@ from polyfuse.kernel.expressions import (
     element,
     free_names,
     is_integer,
+    linear_form,
     map_operands,
     subtract,
 )
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.listing import show
 from polyfuse.kernel.ordering import nested
+from polyfuse.kernel.references import references
 from polyfuse.kernel.regions import Region
 from polyfuse.kernel.statements import split_conditions
 
@@ -101,20 +103,38 @@ class Stage:
         nest, order = self._kernel.nest, self._kernel.loop_order
         named = free_names(tuple(tuple(self._index_of(use)) for use in self._uses)).union(sources)
         first_swept = min((order.index(iname) for iname in sweep), default=len(order))
+        last_needed = max(map(order.index, named & self._shared.difference(sweep)), default=-1)
         outer = set()
         for iname in self._shared.difference(sweep):
             tag = nest.tags[iname]
             # Work-items and lanes share a copy that doesn't depend on them.
             is_shared = tags.is_parallel(tag) and not tags.is_group(tag)
-            encloses = order.index(iname) < first_swept and not is_shared
+            # Leaving a loop out is free if it is inside the needed ones. Else they must pass it,
+            # which is what a tile's inner loop is for.
+            stays = order.index(iname) < last_needed and not self._is_inside_a_tile(iname)
             changes = any(
                 iname in user.loops and user.writes == name
                 for name in sources
                 for user in nest.users.get(name, ())
             )
-            if iname in named or tags.is_group(tag) or (encloses and (sweep or changes)):
+            encloses = order.index(iname) < first_swept and not is_shared
+            if iname in named or tags.is_group(tag) or (encloses and (stays or changes)):
                 outer.add(iname)
         return outer
+
+    def _is_inside_a_tile(self, iname: str) -> bool:
+        """Whether some index is like `iname + length*other`, as after a split."""
+        nest = self._kernel.nest
+        span = regions.constant_range(nest.values_of(iname), iname)
+        uses = (
+            use for s in nest.statements if span and iname in s.loops for use in references(nest, s)
+        )
+        forms = (linear_form(index) or {} for use in uses for index in use.index)
+        return any(
+            form.get(iname) == 1
+            and any(n not in ("", iname) and w == len(span or ()) for n, w in form.items())
+            for form in forms
+        )
 
     def _reach(self, uses: Sequence[Use]) -> Region:
         wanted = self._kernel.nest.sizes.union(self.outer, self._elements)

@@ -13,6 +13,7 @@ import pytest
 
 import polyfuse as pf
 from polyfuse.analysis.interpreter import interpret
+from polyfuse.kernel.listing import show
 from tests.kernel_zoo import loops_of, matmul, softmax
 
 LINE, GRID = "{[i]: 0<=i<n}", "{[i,j]: 0<=i<n and 0<=j<m}"
@@ -141,6 +142,27 @@ def test_a_reduction_in_an_untaken_branch_reads_nothing():
 def test_a_rule_follows_its_loop_to_the_next_copy():
     text = "f := 2*x[i] \n for i \n y[i] = f \n end \n for i \n z[i] = f \n end"
     assert run(LINE, text, x=np.arange(3)) == {"y": [0, 2, 4], "z": [0, 2, 4]}
+
+
+@pytest.mark.parametrize(
+    ("text", "length"),
+    [
+        ("y[i] = x[i+1]", "n + 1"),
+        ("y[i] = x[2*i]", "2*n - 1"),
+        ("y[i] = x[i] if i < 2 else 0", "n"),
+        ("y[i] = x[i] if i < n-1 else 0", "n"),
+        ("y[i] = x[i+1] if i < n-1 else 0", "n"),
+        ("y[j] = x[j] if j < n else z[j-n]", "n"),
+        ("y[i] = x[z[i]]", "x_shape0"),
+    ],
+)
+def test_inferred_lengths(text, length):
+    kernel = pf.make_kernel("{[i,j]: 0<=i<n and 0<=j<n+m}", text)
+    assert show(kernel.entry.arg_dict["x"].shape[0]) == length
+
+
+def test_a_write_that_needs_the_read_gives_no_warning():
+    assert run(LINE, "b[i] = a[i] + 1 \n a[i] = b[i]", a=np.zeros(2))["a"] == [1, 1]
 
 
 def test_loopy_s_options():

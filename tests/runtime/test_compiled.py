@@ -203,3 +203,9 @@ def test_a_schedule_that_came_out_slower_is_a_warning():
     kernel = pf.tag_inames(pf.make_kernel(LINE, "y[i] = x[i]*x[i]"), {"i": "vec"})
     with pytest.warns(pf.PolyfuseWarning, match="not vectorised"):
         assert_array_equal(pf.compile(kernel)(x=np.array([1j, 2])), [-1, 4])
+
+
+def test_a_misspelt_function_gets_the_nearest_names():
+    kernel = pf.make_kernel("{[i]: 0<=i<n}", "y[i] = sqrtt(x[i])")
+    with pytest.raises(pf.KernelError, match="no function 'sqrtt'. Did you mean 'sqrt'"):
+        pf.compile(kernel)(x=np.ones(3))

@@ -31,6 +31,14 @@ def gpu_matmul(k):
     return pf.add_prefetch(k, "b", "j_inner,k_inner", default_tag="l.auto")
 
 
+def tagged_last(k):
+    for iname in "ijk":
+        k = pf.split_iname(k, iname, 4)
+    k = pf.add_prefetch(pf.add_prefetch(k, "a", "i_inner,k_inner"), "b", "j_inner,k_inner")
+    k = pf.tag_inames(k, "i_outer:g.0, j_outer:g.1, i_inner:l.1, j_inner:l.0")
+    return pf.add_inames_for_unused_hw_axes(pf.tag_inames(k, "*_dim_0:l.1, *_dim_1:l.0"))
+
+
 def halo(k):
     k = pf.split_iname(k, "i", 4, outer_tag="g.1", inner_tag="l.1")
     k = pf.split_iname(k, "j", 4, outer_tag="g.0", inner_tag="l.0")
@@ -118,6 +126,7 @@ CASES = {
         lambda k: pf.split_iname(k, "i", 4, outer_tag="g.0", inner_tag="l.0"),
     ),
     "local prefetch": (matmul, gpu_matmul),
+    "prefetch, then tag": (matmul, tagged_last),
     "halo": (five_point, halo),
     "prefetch a row": (softmax, lambda k: pf.add_prefetch(k, "x", "j,j_1,j_2")),
     "prefetch by slice": (matmul, lambda k: pf.add_prefetch(k, "a[i,:]")),
@@ -196,6 +205,7 @@ def test_steps_replay(case, tmp_path):
         "sum over groups",
         "local prefetch",
         "halo",
+        "prefetch, then tag",
         "precompute a sum",
         "buffer",
     ],

@@ -178,6 +178,21 @@ def test_a_proof_holds_for_all_sizes_that_the_assumptions_allow():
     pf.tag_inames(pf.assume(kernel, "n <= 1000"), "i:g.0")
 
 
+def test_an_integer_total_of_fractions_keeps_its_order():
+    kernel = pf.make_kernel("{[i,j]: 0<=i,j<n}", "s[0] = s[0] + x[i,j]")
+    pf.prioritize_loops(pf.add_dtypes(kernel, {"s,x": np.int32}), "j,i")
+    refusal(pf.prioritize_loops, pf.add_dtypes(kernel, {"s": np.int32, "x": np.float32}), "j,i")
+
+
+def test_a_stride_that_meets_an_equality():
+    kernel = pf.make_kernel(
+        "{[i,j,l,k]: 0<=i<4 and i<j<n and 0<=l<=i and 0<=k<n and k mod 2 = 0}",
+        "d[i,j] = 5*d[i,j] + x[j] \n d[i,k] = d[i,k] + 5*d[i,l]",
+        assumptions="n >= 0",
+    )
+    assert refusal(pf.add_prefetch, kernel, "d", "l,k").counterexample.array == "d"
+
+
 def test_argmax_keeps_its_order():
     kernel = pf.make_kernel("{[i]: 0<=i<n}", "v, k = argmax(i, x[i], i)")
     refusal(pf.map_domain, kernel, "{[i] -> [r]: r = -i}")
