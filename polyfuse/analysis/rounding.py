@@ -34,19 +34,22 @@ class RoundingCheck:
             detail = f"`{abbreviated(old)}` stored {then}, and would store {now}."
             raise Violation(detail, proven=False, kind="expression")
 
-    def require_lossless(self, nest: Nest, statement: Statement) -> None:
-        """A temporary that only one of the kernels has must hold its value as it is."""
+    def require_lossless(self, nest: Nest, statement: Statement, *, is_final: bool) -> None:
+        """A variable that holds a value in only one of the kernels must hold it as it is."""
         name, value = name_of(statement.target), statement.value
-        declared = declared_dtype(nest.temporaries[name]) if name in nest.temporaries else None
-        if declared is None:
+        declared = declared_dtype(nest.arrays[name])
+        is_copy = is_reference(value) and name_of(value) in nest.arrays
+        # A call sets the type of an output that has none. Storing a buffer back converts as before.
+        if name in nest.temporaries:
+            if declared is None:
+                return
+        elif is_final or (is_copy and name_of(value) in nest.temporaries):
             return
-        if is_reference(value) and name_of(value) in nest.arrays:
+        if is_copy:
             actual = self._storage(nest, name_of(value))
         else:
             kind = types.of(value) if (types := Model.of(nest).types) else None
             actual = kind and kind.dtype
-        if str(actual) != str(declared):
-            detail = (
-                f"`{abbreviated(statement)}` converts its value to {declared} on one side only."
-            )
+        if declared is None or str(actual) != str(declared):
+            detail = f"`{abbreviated(statement)}` converts its value in only one of the kernels."
             raise Violation(detail, proven=False, kind="expression")

@@ -186,7 +186,9 @@ class ValueCheck:
                 if through.is_empty():
                     continue
                 remaining = remaining.subtract_domain(relation.domain())
-                self._rounding.require_lossless(model.nest, write.statement)
+                self._rounding.require_lossless(
+                    model.nest, write.statement, is_final=read.statement.target is None
+                )
                 source, depth = write.statement, pairs.depth + 1
                 if on_new_side:
                     self._resume(_Pairs(source, pairs.old, through, depth), source.value, other)

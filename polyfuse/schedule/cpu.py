@@ -66,7 +66,7 @@ class RowReduction(NestRule, CPUScheduleRule):
             return f"vectors along {column} suit the memory layout better than along the rows"
         rows = moves.by_stride(nest, nest.independent)
         inner = [iname for iname in nest.inames if iname not in rows]
-        ordered = moves.nested(kernel, [*rows, *inner])
+        ordered = moves.with_values_reused(moves.nested(kernel, [*rows, *inner]), nest.innermost)
         tags = moves.vector_tags(nest.found_in(ordered))
         return moves.tagged(ordered, {**moves.group_tags(rows), **tags})
 
@@ -169,6 +169,8 @@ def _column_loop(nest: LoopNest) -> str | None:
     column = moves.by_stride(nest, long)[-1]
     inner = [iname for iname in nest.inames if iname not in nest.independent]
     last = {i for s in nest.statements for i in [i for i in s.loops if i in inner][-1:]}
+    # A loop over the blocks of a row says nothing of the vectors inside a block.
+    last = {iname for iname in last if last.isdisjoint(nest.inside(iname))}
     ours, theirs = nest.stride_cost(column), max(map(nest.stride_cost, last))
     return column if ours < theirs or (ours == theirs and _are_short(nest, inner)) else None
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import combinations
 from typing import Any
 
 from polyfuse.codegen.interface import Target
@@ -12,9 +13,11 @@ from polyfuse.errors import LimitError, TransformError
 from polyfuse.kernel.hardware import GROUP_AXES
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.schedule.nests import LoopNest
-from polyfuse.transform import prioritize_loops, split_iname, tag_inames
+from polyfuse.transform import prioritize_loops, reuse_values, split_iname, tag_inames
+from polyfuse.transform.common_values import shares_a_value
 
 _FEWEST_LANES = 4
+_MOST_LOOPS_COMPARED = 8
 
 
 def split(kernel: Kernel, iname: str, size: int, **tags: str | None) -> tuple[Kernel, str, str]:
@@ -46,6 +49,16 @@ def tagged_where_legal(kernel: Kernel, tags: Mapping[str, str], target: Target) 
     for iname, tag in tags.items() if len(tags) > 1 else ():
         with suppress(TransformError, LimitError):
             kernel = runnable(tagged(kernel, {iname: tag}), target)
+    return kernel
+
+
+def with_values_reused(kernel: Kernel, inames: Sequence[str]) -> Kernel:
+    """The kernel with costly values kept from one of these loops to a later one, where legal."""
+    for first, second in combinations(inames, 2) if len(inames) <= _MOST_LOOPS_COMPARED else ():
+        for in_output in (True, False) if shares_a_value(kernel, first, second) else ():
+            with suppress(TransformError):
+                kernel = reuse_values(kernel, first, second, in_output=in_output)
+                break
     return kernel
 
 

@@ -1,6 +1,7 @@
 """Transforms: functions from kernel to kernel, each checked."""
 
 from polyfuse.transform.builders import make_copy_kernel, make_einsum, to_batched
+from polyfuse.transform.common_values import reuse_values
 from polyfuse.transform.core import unchecked
 from polyfuse.transform.foreign import checked
 from polyfuse.transform.fusion import distribute, duplicate_inames, fuse_loops, rename_iname
@@ -60,6 +61,7 @@ __all__ = [
     "recipe",
     "rename_iname",
     "replay",
+    "reuse_values",
     "separate_full_tiles",
     "set_temporary_address_space",
     "shift",
