@@ -147,6 +147,28 @@ def rows_over_groups(kernel):
     return pf.tag_inames(pf.split_iname(kernel, "j", 4, outer_tag="g.0"), {"i": "g.1"})
 
 
+@case(
+    "{[i,j,k,z]: 1<=i<n and n<=6 and 1<=j<6 and 0<=k<m and 0<=z<6}",
+    """
+    for i
+        for j
+            a[i,j] = sum(k, x[j,i]*b[k])
+            a[j,i] = x[i,j]
+        end
+    end
+    w[z] = x[z,0]
+    """,
+    lp.GlobalArg("a,x", shape=(6, 6)),
+    a=(6, 6),
+    x=(6, 6),
+    b=(4,),
+    n=5,
+)
+def barriers_that_end_nested_loops(kernel):
+    """PoCL 3.0 gets this wrong unless the id is volatile."""
+    return pf.tag_inames(kernel, {"k": "l.0"})
+
+
 SOFTMAX = """
 for i
     <> top = reduce(max, j, x[i,j])

@@ -27,7 +27,7 @@ from polyfuse.codegen.scope import Scope
 from polyfuse.codegen.values import ANY_LONG, INT, LONG, Value, count
 from polyfuse.kernel import regions, tags
 from polyfuse.kernel.expressions import Expr, add, is_integer, multiply, subtract
-from polyfuse.kernel.nest import statements_in
+from polyfuse.kernel.nest import Loop, statements_in
 
 NARROW_LIMIT = 2**28
 """Without wide indices, no size, stride or offset may be larger than this."""
@@ -71,7 +71,7 @@ class DeviceFunction:
         if self._is_persistent:
             body = self._share_of_groups(ids, body)
         else:
-            body = [*map(_constant, ids, (opencl.hardware_id(axis.tag) for axis in axes)), *body]
+            body = [*map(self._id_declaration, ids, (axis.tag for axis in axes)), *body]
 
         groups = [axis.extent for axis in axes if tags.is_group(axis.tag)]
         items = [axis.extent for axis in axes if tags.is_local(axis.tag)]
@@ -84,6 +84,15 @@ class DeviceFunction:
             self._name, parameters, tuple(groups), tuple(items), self._is_persistent, self._work()
         )
         return f"{head}\n{cgen.Block([*prologue, *body])}", launch
+
+    def _id_declaration(self, value: Value, tag: str) -> cgen.Generable:
+        loops = (node for node in self._grid.body if isinstance(node, Loop))
+        loops_wait = any(statement.barrier for statement in statements_in(loops))
+        if not (loops_wait and tags.is_local(tag) and self._program.target.kind == "cpu"):
+            return _constant(value, opencl.hardware_id(tag))
+        # PoCL 3.0 miscompiles some loops with barriers if it can relate the tests on an id.
+        declared = f"volatile {type_name(value.dtype)} {text(value.code)}"
+        return cgen.Statement(f"{declared} = {opencl.hardware_id(tag)}")
 
     def _host_scope(self) -> Scope:
         program, values = self._program, {}
