@@ -60,4 +60,6 @@ def oclgrind(tmp_path_factory):
         "OCL_ICD_VENDORS": str(vendors),
         "POLYFUSE_DEVICE": "oclgrind",
         "OCLGRIND_DATA_RACES": "1",
+        # Its optimiser turns `mask ? 1 : 0` into a widening of 1-bit lanes, which it runs as 255.
+        "OCLGRIND_BUILD_OPTIONS": "-cl-opt-disable",
     }

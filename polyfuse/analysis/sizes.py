@@ -132,7 +132,7 @@ def _axes(array: str, extents: Any, shape: Sequence[int]) -> list[_Axis]:
 def _next_size(axes: Sequence[_Axis], sizes: Mapping[str, int]) -> tuple[str, int, str] | None:
     """A size that the known ones determine, its value, and the array that shows it."""
     fitting: dict[str, tuple[int, int]] = {}
-    at_empty_axes = []
+    at_empty_axes, at_floors = [], []
     # Linear extents are the quickest to solve, and give the plainest errors.
     for axis in sorted(axes, key=lambda axis: linear_form(axis.extent) is None):
         unknown = axis.names - sizes.keys()
@@ -147,11 +147,22 @@ def _next_size(axes: Sequence[_Axis], sizes: Mapping[str, int]) -> tuple[str, in
             return name, low, axis.array
         if axis.length == 0 and (last <= 0 or linear_form(axis.extent) is not None):
             at_empty_axes.append((name, axis.array))
+        elif _is_at_floor(axis, name, last):
+            at_floors.append((name, axis.array))
     # An empty axis only bounds its size. Take the value at which the axis just becomes empty.
-    for name, array in at_empty_axes:
+    # Likewise, `max(n, 1)` at length 1 means the `n` that covers the whole axis.
+    for name, array in at_empty_axes + at_floors:
         low, high = fitting[name]
         return name, high if high < _UNBOUNDED else low, array
     return None
+
+
+def _is_at_floor(axis: _Axis, name: str, last: int) -> bool:
+    """Whether the extent is flat up to `last` and then grows at each step, as `max(n, 1)` does."""
+    if last >= _UNBOUNDED or axis.names != {name}:
+        return False
+    at_zero, *lengths = (evaluate(axis.extent, {name: n}) for n in (0, last, last + 1, last + 2))
+    return at_zero == lengths[0] < lengths[1] < lengths[2]
 
 
 def _solutions(axis: _Axis, name: str, sizes: Mapping[str, int]) -> tuple[int, int]:

@@ -104,6 +104,10 @@ class Arithmetic(Converter):
             is_neutral = one.constant == {"+": 0, "*": 1}.get(symbol, "none")
             if is_neutral or (symbol == "-" and one is b and b.constant == 0):
                 return other
+            if one.constant is not None and abs(one.constant) >= 2**64:
+                raise KernelError(
+                    f"The constant {one.constant} doesn't fit 64 bits. Write it as a float."
+                )
         ends = [_PYTHON[symbol](x, y) for x in a.span for y in b.span]
         span = (min(ends), max(ends)) if fits((min(ends), max(ends)), LONG) else ANY_LONG
         is_narrow = a.dtype == b.dtype == INT and (in_range or fits(span, INT))

@@ -15,7 +15,7 @@ from polyfuse.codegen import opencl
 from polyfuse.codegen.assignments import Code
 from polyfuse.codegen.body import BodyWriter
 from polyfuse.codegen.declarations import temporary_declaration
-from polyfuse.codegen.interface import Launch, Parameter
+from polyfuse.codegen.interface import NARROW_LIMIT, Launch, Parameter
 from polyfuse.codegen.loop_heads import loop_values
 from polyfuse.codegen.lowering import STATUS, Lowering
 from polyfuse.codegen.opencl import DType, type_name
@@ -29,8 +29,6 @@ from polyfuse.kernel import regions, tags
 from polyfuse.kernel.expressions import Expr, add, is_integer, multiply, subtract
 from polyfuse.kernel.nest import Loop, statements_in
 
-NARROW_LIMIT = 2**28
-"""Without wide indices, no size, stride or offset may be larger than this."""
 _SLICE_ELEMENTS = 64
 _UNKNOWN_TRIPS = 16
 

@@ -10,6 +10,9 @@ import numpy as np
 
 from polyfuse.kernel.expressions import Expr
 
+NARROW_LIMIT = 1 << 28
+"""Without wide indices, sizes, strides and offsets stay below this, so that small sums fit."""
+
 
 @dataclass(frozen=True)
 class Target:

@@ -17,11 +17,12 @@ from loopy.symbolic import LinearSubscript
 
 from polyfuse.codegen.crossings import ExactCrossings
 from polyfuse.codegen.interface import Target
+from polyfuse.codegen.opencl import MAX_WIDTH
 from polyfuse.codegen.plan import Storage
 from polyfuse.errors import TransformError
 from polyfuse.kernel import tags
 from polyfuse.kernel.expressions import Expr, element, indices, is_integer, multiply
-from polyfuse.kernel.hardware import copies_along, is_set_first
+from polyfuse.kernel.hardware import axes_of, copies_along, is_set_first, whole_extent
 from polyfuse.kernel.launches import Stage
 from polyfuse.kernel.regions import IN, OUT
 from polyfuse.kernel.statements import Statement
@@ -30,6 +31,8 @@ from polyfuse.kernel.statements import Statement
 _PRIVATE_BYTES_ALONE = 64 << 10
 _PRIVATE_BYTES_IN_GROUP = 1 << 10
 _ALLOWANCE_IF_DECLARED = 4
+_STACK_BYTES = 1 << 20
+"""For all of a group's private arrays together. Overflowing the stack kills the process."""
 _USUAL_ITEM_BYTES = 8
 
 
@@ -72,6 +75,7 @@ class Placer:
         self._recomputed, self._item_bytes = recomputed, item_bytes
         self._stage_of = {statement: stage for stage in stages for statement in stage.statements}
         self._local_bytes = dict.fromkeys(stages, 0)
+        self._stack_bytes = dict.fromkeys(stages, 0)
 
     def place_all(self) -> dict[str, Placement]:
         nest = self._nest
@@ -114,8 +118,9 @@ class Placer:
         if not shared and declared is not lp.AddressSpace.LOCAL:
             lane = self._lane_loop(name, users)
             alone = self._laid_out(name, "private", [axis for axis in loops if axis != lane])
-            if self._fits_private(name, alone, users):
-                return _in_lanes(alone, lane)
+            alone = _in_lanes(alone, lane)
+            if self._fits_private(name, alone, users) and self._reserve_stack(name, alone, users):
+                return alone
         in_group = self._laid_out(name, "local", [*items, *loops])
         if self._reserve_local(name, in_group, users):
             return in_group
@@ -150,6 +155,26 @@ class Placer:
             limit *= _ALLOWANCE_IF_DECLARED
         size = self._bytes(name, placement, _USUAL_ITEM_BYTES)
         return size is not None and size <= limit
+
+    def _reserve_stack(self, name: str, placement: Placement, stages: Collection[Stage]) -> bool:
+        if self._target.kind != "cpu" or not placement.storage.shape:
+            return True
+        size = self._bytes(name, placement, _USUAL_ITEM_BYTES) or 0
+        size *= MAX_WIDTH if placement.storage.lane_loop else 1
+        taken = {s: self._stack_bytes[s] + size * self._most_work_items(s) for s in stages}
+        if max(taken.values(), default=0) > _STACK_BYTES:
+            return False
+        self._stack_bytes.update(taken)
+        return True
+
+    def _most_work_items(self, stage: Stage) -> int:
+        most, extents = self._target.max_group_size, dict[str, int]()
+        loops = {pair for user in stage.statements for pair in axes_of(self._nest, user).items()}
+        for axis, iname in loops:
+            if tags.is_local(axis):
+                extent = whole_extent(self._nest, iname)
+                extents[axis] = max(extents.get(axis, 1), extent if is_integer(extent) else most)
+        return min(math.prod(extents.values()), most)
 
     def _reserve_local(self, name: str, placement: Placement, stages: Collection[Stage]) -> bool:
         asked = self._declared(name) is lp.AddressSpace.LOCAL

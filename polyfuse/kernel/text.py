@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -205,7 +205,7 @@ class TextReader:
 
 def _logical_lines(instructions: Any) -> Iterator[Any]:
     """Instruction objects, and lines without comments, joined while a bracket is open."""
-    if isinstance(instructions, str | lp.InstructionBase):
+    if isinstance(instructions, str) or not isinstance(instructions, Iterable):
         instructions = [instructions]
     pending = ""
     for piece in instructions:

@@ -67,9 +67,10 @@ class Parameters:
     def type_of(self, name: str, value: Any) -> Any:
         """The dtype of an accepted value, or the type of a Python scalar."""
         declared = self.by_name[name].dtype
-        dtype = np.dtype(getattr(value, "dtype", type(value))).newbyteorder("=")
+        dtype = np.dtype(getattr(value, "dtype", type(value)))
         if dtype.kind not in _KIND_RANKS or dtype.itemsize > (16 if dtype.kind == "c" else 8):
             raise ArgumentError(f"{name!r} has dtype {dtype}, which OpenCL lacks. Convert it.")
+        dtype = dtype.newbyteorder("=")
         if declared is None:
             return type(value) if type(value) in PYTHON_SCALARS else dtype
         if name in self.arrays and dtype != declared:
@@ -80,6 +81,7 @@ class Parameters:
 
 def _describe(arg: Any, is_output: bool) -> Argument:
     dtype = getattr(arg.dtype, "numpy_dtype", None)
+    dtype = None if dtype is None else dtype.newbyteorder("=")
     if isinstance(arg, lp.ValueArg):
         return Argument(arg.name, dtype)
     strides = None if arg.dim_tags is None else tuple(tag.stride for tag in arg.dim_tags)
@@ -99,7 +101,7 @@ def _as_scalar(argument: Argument, value: Any) -> Any:
         if isinstance(value, kind):
             return kind(value)
     if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
-        value = _from_dlpack(argument.name, value)
+        value = from_dlpack(argument.name, value)
     if isinstance(value, DeviceArray) and value.shape == ():
         value = value.get()
     if isinstance(value, np.ndarray) and value.shape == () and value.dtype.kind in _KIND_RANKS:
@@ -118,7 +120,7 @@ def _as_array(argument: Argument, value: Any) -> Any:
             raise ArgumentError(f"{name!r} is a masked array. Pass {name}.filled(...).")
         return np.asarray(value)
     if hasattr(value, "__dlpack__"):
-        return _from_dlpack(name, value)
+        return from_dlpack(name, value)
     if argument.is_output:
         raise ArgumentError(
             f"{name!r} is written in place, so it must be an array, not a {type(value).__name__}."
@@ -135,7 +137,7 @@ def _as_array(argument: Argument, value: Any) -> Any:
         raise ArgumentError(f"Can't make an array of {name!r}: {first_line(error)}") from error
 
 
-def _from_dlpack(name: str, tensor: Any) -> Any:
+def from_dlpack(name: str, tensor: Any) -> Any:
     try:
         if tensor.__dlpack_device__()[0] != _DLPACK_CPU:
             raise ArgumentError(f"{name!r} is not in host memory. Move it to the CPU.")

@@ -11,7 +11,7 @@ import numpy as np
 from pyopencl.array import Array as DeviceArray
 
 from polyfuse.analysis.sizes import evaluate, evaluate_shape, solve
-from polyfuse.codegen.interface import Signature, Strided
+from polyfuse.codegen.interface import NARROW_LIMIT, Signature, Strided
 from polyfuse.errors import ArgumentError
 from polyfuse.kernel.expressions import name_of
 from polyfuse.runtime.arguments import Parameters
@@ -20,9 +20,6 @@ from polyfuse.runtime.launches import Launcher, require_allocation, require_fit
 from polyfuse.runtime.layouts import Placement, is_addressable, overlaps_itself
 from polyfuse.runtime.transfers import NewOutput
 from polyfuse.runtime.variants import Variant, Variants
-
-# Below this, sums of a few indices or sizes can't overflow 32 bits.
-_NARROW_LIMIT = 1 << 28
 
 
 @dataclass(frozen=True)
@@ -163,7 +160,7 @@ class Binding:
                 layouts[name] = Strided(placement.unit_axis)
         spans = [placement.span for placement in self._placements.values()]
         largest = max(map(abs, [0, *self._sizes.values(), *spans]))
-        wide = self._device.target.kind == "cpu" or largest >= _NARROW_LIMIT
+        wide = self._device.target.kind == "cpu" or largest >= NARROW_LIMIT
         # Whether or not a call spells out what the kernel knows, it is the same variant.
         dtypes = {
             name: dtype
@@ -173,14 +170,9 @@ class Binding:
         return Signature(dtypes, layouts, wide, check_bounds)
 
     def _revised(self, signature: Signature, variant: Variant) -> Signature:
-        """The signature, changed for what shows only in the generated code."""
-        generated = variant.generated
-        empty = {name: Strided() for name, place in self._placements.items() if place.is_empty}
-        if generated.checks and empty:
-            # A failed check goes on at index 0. With no strides, that stays in the dummy buffer.
-            signature = replace(signature, layouts={**signature.layouts, **empty})
-        scratch = [evaluate(scratch.elements, self._sizes) for scratch in generated.scratch]
-        if not signature.wide_indices and max(scratch, default=0) >= _NARROW_LIMIT:
+        """The signature, with wide indices if a temporary needs them."""
+        scratch = [evaluate(scratch.elements, self._sizes) for scratch in variant.generated.scratch]
+        if not signature.wide_indices and max(scratch, default=0) >= NARROW_LIMIT:
             signature = replace(signature, wide_indices=True)
         return signature
 

@@ -20,6 +20,7 @@ from polyfuse.runtime.devices import Device
 
 BUILD_SETTINGS = (
     "PYOPENCL_BUILD_OPTIONS",
+    "OCLGRIND_BUILD_OPTIONS",
     "POCL_EXTRA_BUILD_FLAGS",
     "POCL_KERNELLIB_NAME",
     "POCL_LLVM_CPU_NAME",
@@ -35,7 +36,8 @@ class Program:
         self._device = device.cl_device
         with warnings.catch_warnings(), without_pyopencl_cache():
             warnings.simplefilter("ignore", cl.CompilerWarning)
-            self._program = program.build(list(options), [self._device])
+            # Without -w, clang itself prints "1 warning generated." to stderr.
+            self._program = program.build(["-w", *options], [self._device])
             self.functions = {kernel.function_name: kernel for kernel in program.all_kernels()}
         self.lock = threading.Lock()
 

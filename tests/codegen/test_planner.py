@@ -204,3 +204,21 @@ def test_oclgrind_sees_a_missing_barrier(run_python, oclgrind):
     sabotage = "planner.with_barriers = lambda nodes, *rest: nodes"
     script = ON_OCLGRIND.format(sabotage=sabotage, names=["exchange_in_a_loop"])
     assert "data race" in run_python(script, check=False, POLYFUSE_NO_CACHE=1, **oclgrind).stderr
+
+
+def test_the_private_arrays_of_a_large_group_do_not_overflow_the_stack(run_python):
+    run_python(
+        """
+        import loopy as lp, numpy as np, polyfuse as pf
+
+        fills = [f"for j\\n{name}[j] = x[j] + i\\nend" for name in "tuvw"]
+        total = " + ".join(f"{name}[(7*j) % 250]*x[j]" for name in "tuvw")
+        kernel = pf.make_kernel(
+            "{[i,j]: 0<=i<4096 and 0<=j<250}",
+            ["for i", *fills, f"y[i] = sum(j, {total})", "end"],
+            [*(lp.TemporaryVariable(name, np.float32, (250,)) for name in "tuvw"), ...],
+        )
+        y = pf.compile(pf.tag_inames(kernel, {"i": "l.0"}))(x=np.ones(250, np.float32))
+        np.testing.assert_array_equal(y, 1000 * (1 + np.arange(4096)))
+        """
+    )

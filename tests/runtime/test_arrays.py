@@ -235,6 +235,14 @@ def test_a_device_with_memory_of_its_own(run_python, oclgrind):
         rows = pf.compile(pf.make_kernel("{[i,j]: 0<=i<n and 0<=j<m}", "y[i,j] = x[ix[i],j]"))
         with pytest.raises(pf.ArgumentError, match="out of bounds"):
             rows(x=np.zeros((0, 500)), ix=[0])
+        put = pf.make_kernel("{[i,j]: 0<=i<n and 0<=j<m}", "y[ix[i],j] = y[ix[i],j] + x[i,j]")
+        with pytest.raises(pf.ArgumentError, match="out of bounds"):
+            pf.compile(pf.tag_inames(put, {"j": "vec"}))(
+                x=np.ones((1, 500)), ix=[0], y=np.zeros((0, 500))
+            )
+
+        count = pf.make_kernel("{[i]: 0<=i<n}", "s = sum(i, x[i] > 3)")
+        assert pf.compile(pf.tag_inames(count, {"i": "vec"}))(x=np.arange(17.0)) == 13
         """,
         **oclgrind,
     )

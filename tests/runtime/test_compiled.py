@@ -209,3 +209,32 @@ def test_a_misspelt_function_gets_the_nearest_names():
     kernel = pf.make_kernel("{[i]: 0<=i<n}", "y[i] = sqrtt(x[i])")
     with pytest.raises(pf.KernelError, match="no function 'sqrtt'. Did you mean 'sqrt'"):
         pf.compile(kernel)(x=np.ones(3))
+
+
+def test_a_fixed_index_beside_a_loop_leaves_no_size_open():
+    scan = pf.make_kernel("{[i]: 1<=i<n}", ["y[0] = x[0]", "y[i] = y[i-1] + x[i]"])
+    for x in ([5.0], [5.0, 1.0]):
+        assert_array_equal(pf.compile(scan)(x=x), np.cumsum(x))
+
+
+def test_a_dtype_without_a_byte_order_is_named(axpy):
+    words = np.array(["a"], np.dtypes.StringDType())
+    with pytest.raises(pf.ArgumentError, match="'x' has dtype StringDType"):
+        axpy(x=words, y=np.ones(1), alpha=1.0)
+
+
+def test_a_declared_byte_order_does_not_matter():
+    swapped = np.dtype(np.float32).newbyteorder()
+    kernel = pf.make_kernel(LINE, "y[i] = 2*x[i]", [lp.GlobalArg("x", swapped, shape="n"), ...])
+    assert_array_equal(pf.compile(kernel)(x=np.arange(3, dtype=swapped)), [0, 2, 4])
+
+
+def test_a_constant_beyond_64_bits_is_not_wrapped():
+    with pytest.raises(pf.KernelError, match="doesn't fit 64 bits"):
+        pf.compile(pf.make_kernel(LINE, f"y[i] = i*{10**20}"))(n=2)
+
+
+def test_the_compiler_prints_no_warnings(capfd):
+    kernel = pf.make_kernel(LINE, "y[i] = x[i]", preambles=[("noisy", "#warning noisy")])
+    assert_array_equal(pf.compile(kernel)(x=[1.0]), [1.0])
+    assert capfd.readouterr().err == ""
