@@ -45,6 +45,5 @@ def test_a_scalar_in_an_index_is_checked(integer):
         run(x=x, n=3, k=1.5)
 
 
-def test_a_python_function_is_refused():
-    with pytest.raises(pf.KernelError, match="can't trace Python functions"):
-        pf.jit(lambda x: x)
+def test_a_python_function_is_traced():
+    assert pf.jit(lambda x: 2 * x)(np.arange(3)).tolist() == [0, 2, 4]

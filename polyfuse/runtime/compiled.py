@@ -107,11 +107,7 @@ class CompiledKernel:
 
     def _plan(self, values: dict[str, Any]) -> Plan | NeedsCopies:
         """The plan for a call. Values of other types are replaced by arrays and scalars."""
-        if Device.forked:
-            raise DeviceError(
-                "OpenCL can't be used in a forked process once its parent has used it. Start "
-                "processes with multiprocessing.get_context('spawn')."
-            )
+        require_unforked()
         key = self._key(values)
         if key is None:
             for name, value in list(values.items()):
@@ -123,7 +119,7 @@ class CompiledKernel:
             assert key is not None
         plan = self._plans.get(key)
         if plan is None:
-            binding = Binding(self._parameters, values, self._device_for(values))
+            binding = Binding(self._parameters, values, device_for(self._chosen_device, values))
             plan = binding.plan(self._variants, self._check_bounds)
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
@@ -152,27 +148,36 @@ class CompiledKernel:
                 return None
         return tuple(key)
 
-    def _device_for(self, values: Mapping[str, Any]) -> Device:
-        arrays = {name: v for name, v in values.items() if isinstance(v, DeviceArray)}
-        if not arrays:
-            return self.device
-        owners = [array.queue for array in arrays.values() if array.queue is not None]
-        owners += [array.context for array in arrays.values()]
-        device = self._chosen_device or get_device(owners[0])
-        for name, array in arrays.items():
-            if array.context != device.context:
-                raise DeviceError(
-                    f"{name!r} is in another OpenCL context than the kernel. Keep the device "
-                    "arrays in one context, and leave device= out or pass their queue."
-                )
-        return device
-
     def __reduce__(self) -> tuple[Any, ...]:
         return CompiledKernel, (self.kernel, *self._options)
 
     def __repr__(self) -> str:
         arguments = ", ".join(self._parameters.by_name)
         return f"<compiled polyfuse kernel {self.kernel.name}({arguments})>"
+
+
+def require_unforked() -> None:
+    if Device.forked:
+        raise DeviceError(
+            "OpenCL can't be used in a forked process once its parent has used it. Start "
+            "processes with multiprocessing.get_context('spawn')."
+        )
+
+
+def device_for(chosen: Device | None, values: Mapping[str, Any]) -> Device:
+    arrays = {name: v for name, v in values.items() if isinstance(v, DeviceArray)}
+    if not arrays:
+        return chosen or get_device()
+    owners = [array.queue for array in arrays.values() if array.queue is not None]
+    owners += [array.context for array in arrays.values()]
+    device = chosen or get_device(owners[0])
+    for name, array in arrays.items():
+        if array.context != device.context:
+            raise DeviceError(
+                f"{name!r} is in another OpenCL context than the kernel. Keep the device "
+                "arrays in one context, and leave device= out or pass their queue."
+            )
+    return device
 
 
 def compile(kernel: Any, device: Any = None, check_bounds: bool = True) -> CompiledKernel:

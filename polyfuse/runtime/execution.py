@@ -32,8 +32,8 @@ def execute(plan: Plan, arguments: dict[str, Any]) -> None:
                 output.on_device(device, events) if plan.device_arrays else output.on_host(device)
             )
         if plan.rehearsal is not None:
-            _launch(plan.rehearsal, buffers, arguments, events, True)
-        events = _launch(plan.launcher, buffers, arguments, events, waits)
+            launch(plan.rehearsal, buffers, arguments, events, True)
+        events = launch(plan.launcher, buffers, arguments, events, waits)
         if plan.device_arrays:
             _record(plan, arguments, events)
         if waits and not device.works_in_host_memory:
@@ -44,7 +44,7 @@ def execute(plan: Plan, arguments: dict[str, Any]) -> None:
         raise DeviceError(f"{device.name!r} can't run the kernel: {first_line(error)}") from error
 
 
-def _launch(
+def launch(
     launcher: Launcher,
     buffers: dict[str, Any],
     arguments: Mapping[str, Any],

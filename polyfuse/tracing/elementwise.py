@@ -1,0 +1,266 @@
+"""Tracing ufuncs, and the other functions that work element by element."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from polyfuse.tracing.arrays import (
+    OUTSIDE,
+    Tracer,
+    as_array,
+    as_operand,
+    assign,
+    computed,
+    handles,
+    node_of,
+    result_type,
+    type_of,
+    view_of,
+)
+from polyfuse.tracing.graph import DType
+from polyfuse.tracing.operations import COMPARISONS, EXPRESSIONS, ON_COMPLEX
+from polyfuse.tracing.scalars import Scalar, concrete
+from polyfuse.tracing.trace import Trace, supported, untraceable
+from polyfuse.tracing.views import View, common_order
+
+_BOOL = np.dtype(bool)
+
+
+def _log_add(a: Any, b: Any, exp: Any, log_of_base: float) -> Any:
+    # Equal infinities have no difference.
+    return np.maximum(a, b) + np.log1p(exp(np.where(a == b, 0, -abs(a - b)))) / log_of_base
+
+
+def _reciprocal(a: Any) -> Any:
+    return 1 / a if a.dtype.kind in "fc" else np.where(abs(a) == 1, a, 0)
+
+
+_COMPOSED: dict[str, Callable[..., Any]] = {
+    "positive": lambda a: a,
+    "reciprocal": _reciprocal,
+    "float_power": np.power,
+    "logical_not": lambda a: ~a.astype(bool),
+    "logical_and": lambda a, b: a.astype(bool) & b.astype(bool),
+    "logical_or": lambda a, b: a.astype(bool) | b.astype(bool),
+    "logical_xor": lambda a, b: a.astype(bool) ^ b.astype(bool),
+    "divmod": lambda a, b: (a // b, a % b),
+    "modf": lambda a: (np.copysign(np.where(np.isinf(a), 0, a - np.trunc(a)), a), np.trunc(a)),
+    "heaviside": lambda a, b: np.where(a == 0, b, np.maximum(np.sign(a), 0)),
+    "logaddexp": lambda a, b: _log_add(a, b, np.exp, 1),
+    "logaddexp2": lambda a, b: _log_add(a, b, np.exp2, math.log(2)),
+    "expit": lambda a: 1 / (1 + np.exp(-a)),
+    **dict.fromkeys(["deg2rad", "radians"], lambda a: a * (math.pi / 180)),
+    **dict.fromkeys(["rad2deg", "degrees"], lambda a: a * (180 / math.pi)),
+}
+"""Ufuncs in terms of others. The operands already have the types of the ufunc's loop."""
+_REDUCTIONS: dict[Any, Any] = {
+    np.add: np.sum,
+    np.multiply: np.prod,
+    np.maximum: np.max,
+    np.minimum: np.min,
+    np.logical_or: np.any,
+    np.logical_and: np.all,
+}
+
+
+def _layout(operands: Sequence[Any]) -> View:
+    views = [view_of(operand) for operand in operands]
+    shapes = {view.shape for view in views if view.shape}
+    shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*(v.shape for v in views))
+    return View.dense(shape, common_order(len(shape), views))
+
+
+def apply(trace: Trace, name: str, operands: Sequence[Any], types: Sequence[DType]) -> Tracer:
+    """`types` has the type that each operand is converted to, and then that of the result."""
+    if name not in ON_COMPLEX and any(dtype.kind == "c" for dtype in types):
+        raise untraceable(f"numpy.{name} of complex numbers", "Work on .real and .imag.")
+    layout = _layout(operands)
+    nodes = [node_of(trace, operand, dtype) for operand, dtype in zip(operands, types)]
+    return computed(trace, trace.graph.node("apply", types[-1], layout, nodes, name), layout)
+
+
+def refuse_options(name: str, options: dict[str, Any]) -> None:
+    for option in options:
+        raise untraceable(f"{name} with {option}=", OUTSIDE)
+
+
+def deliver(result: Tracer, out: Any, casting: Any = "same_kind", where: Any = True) -> Any:
+    """The result of a function that takes `out=`."""
+    if out is None:
+        return result
+    if type(out) is Tracer and result.ndim > out.ndim:
+        raise ValueError(f"the output has shape {out.shape}, but the result has {result.shape}")
+    _copy_to(result._trace, out, result, casting, where)
+    return out
+
+
+@handles(np.copyto)
+def _copy_to(
+    trace: Trace, dst: Any, src: Any, casting: Any = "same_kind", where: Any = True
+) -> None:
+    src = as_operand(trace, src)
+    if type(dst) is Tracer:
+        kind = type_of(src)
+        example = np.empty(0, kind) if isinstance(kind, np.dtype) else kind(0)
+        np.copyto(np.empty(0, dst.dtype), example, casting)
+        if where is not True:
+            operands = [as_operand(trace, where), src, dst]
+            src = apply(trace, "where", operands, [_BOOL, *[dst.dtype] * 3])
+    assign(dst, src)
+
+
+@handles(np.ufunc)
+def _ufunc(trace: Trace, ufunc: Any, method: str, inputs: Any, options: dict[str, Any]) -> Any:
+    name, outs = ufunc.__name__, options.pop("out", None) or (None,) * ufunc.nout
+    if method == "reduce" and ufunc in _REDUCTIONS:
+        given = {k: v for k, v in options.items() if k != "dtype" or v is not None}
+        return _REDUCTIONS[ufunc](as_array(trace, inputs[0]), out=outs[0], **{"axis": 0, **given})
+    if ufunc in Tracer.handlers and method == "__call__":
+        return Tracer.handlers[ufunc](trace, *inputs, out=outs[0], **options)
+    if method not in ("__call__", "outer") or not (name in EXPRESSIONS or name in _COMPOSED):
+        raise untraceable(f"the ufunc {name}{f'.{method}' * (method != '__call__')}", OUTSIDE)
+    operands = [as_operand(trace, value) for value in inputs]
+    if method == "outer":
+        a, b = (as_array(trace, operand) for operand in operands)
+        operands = [a[(..., *[None] * b.ndim)], b]
+    casting, where = options.pop("casting", "same_kind"), concrete(options.pop("where", True))
+    types = _loop_types(ufunc, operands, options.pop("dtype", None), casting)
+    refuse_options(f"numpy.{name}", options)
+    has_integer_exponent = name == "power" and types[1].kind == "i"
+    if has_integer_exponent and type(operands[1]) is not Tracer and operands[1] < 0:
+        raise ValueError("Integers to negative integer powers are not allowed.")
+    if name in _COMPOSED:
+        results = _composed(trace, name, operands, types)
+    else:
+        results = [apply(trace, name, operands, types)]
+    results = [deliver(result, out, casting, where) for result, out in zip(results, outs)]
+    return results[0] if ufunc.nout == 1 else tuple(results)
+
+
+def _loop_types(ufunc: Any, operands: Sequence[Any], dtype: Any, casting: str) -> list[DType]:
+    given = [type_of(operand) for operand in operands]
+    if not any(isinstance(kind, np.dtype) for kind in given):
+        given = [np.dtype(kind) for kind in given]
+    signature = (None,) * ufunc.nin + (dtype if dtype is None else np.dtype(dtype),) * ufunc.nout
+    fixed = {} if dtype is None else {"signature": signature}
+    types = ufunc.resolve_dtypes((*given, *[None] * ufunc.nout), casting=casting, **fixed)
+    types = [supported(each) for each in types]
+    if ufunc.__name__ in COMPARISONS and all(np.dtype(kind).kind in "iu" for kind in given):
+        # NumPy compares with a Python integer exactly, even if it doesn't fit the array's type.
+        for position, operand in enumerate(operands):
+            if given[position] is int:
+                types[position] = _type_that_holds(operand, types[position])
+    return types
+
+
+def _type_that_holds(number: Any, preferred: DType) -> DType:
+    choices = [(np.iinfo(dtype), np.dtype(dtype)) for dtype in (preferred, np.int64, np.uint64)]
+
+    def choose(value: int) -> DType:
+        fitting = (dtype for info, dtype in choices if info.min <= value <= info.max)
+        return next(fitting, np.dtype(np.float64))
+
+    return number._fixed(choose) if type(number) is Scalar else choose(number)
+
+
+def _composed(trace: Trace, name: str, operands: Sequence[Any], types: list[DType]) -> list[Tracer]:
+    # NumPy computes a half-precision function in single precision, and rounds once.
+    typed = [
+        computed(trace, node_of(trace, operand, dtype), _layout([operand])).astype(
+            np.float32 if dtype == np.float16 else dtype
+        )
+        for operand, dtype in zip(operands, types)
+    ]
+    results, layout = _COMPOSED[name](*typed), _layout(operands)
+    pairs = zip(results if type(results) is tuple else [results], types[len(operands) :])
+    return [computed(trace, node_of(trace, result, dtype), layout) for result, dtype in pairs]
+
+
+@handles(np.where)
+def _where(trace: Trace, condition: Any, *choices: Any) -> Tracer:
+    if len(choices) != 2:
+        raise untraceable("numpy.where with one argument", "Give it the two values to choose from.")
+    operands = [as_operand(trace, value) for value in (condition, *choices)]
+    dtype = result_type(operands[1:])
+    for position in (1, 2):
+        # Unlike a ufunc, np.where wraps a Python integer that doesn't fit.
+        if type_of(operands[position]) is int and dtype.kind in "iu" and dtype != np.uint64:
+            operands[position] = np.int64(0) + operands[position]
+    result = apply(trace, "where", operands, [_BOOL, dtype, dtype, dtype])
+    result._is_scalar = False
+    return result
+
+
+@handles(np.clip)
+def _clip(
+    trace: Trace, a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **options: Any
+) -> Any:
+    a = as_array(trace, a)
+    low, high = options.pop("min", a_min), options.pop("max", a_max)
+    refuse_options("numpy.clip", options)
+    if a.dtype.kind in "iu":
+        low = None if low.__class__ is int and low <= np.iinfo(a.dtype).min else low
+        high = None if high.__class__ is int and high >= np.iinfo(a.dtype).max else high
+    bounds = {"maximum": low, "minimum": high}
+    bounds = {name: as_operand(trace, b) for name, b in bounds.items() if b is not None}
+    dtype = result_type([a, *bounds.values()])
+    result = a.astype(dtype)
+    for name, bound in bounds.items():
+        result = apply(trace, name, [result, bound], [dtype] * 3)
+    return deliver(result, out)
+
+
+@handles(np.round, np.around)
+def _round(trace: Trace, a: Any, decimals: Any = 0, out: Any = None) -> Any:
+    a, decimals = as_array(trace, a), concrete(decimals)
+    if a.dtype.kind in "iu" and decimals >= 0:
+        return deliver(a.copy("K"), out)
+    scale = 10.0 ** abs(decimals)
+    if decimals < 0:
+        return deliver((np.rint(a / scale) * scale).astype(a.dtype), out)
+    return deliver(np.rint(a * scale) / scale if decimals else np.rint(a), out)
+
+
+@handles(np.nan_to_num)
+def _nan_to_num(
+    trace: Trace, x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
+) -> Any:
+    if x.dtype.kind == "c":
+        raise untraceable("numpy.nan_to_num of complex numbers", "Work on .real and .imag.")
+    result = x.copy("K")[...] if copy else x[...]
+    if x.dtype.kind == "f":
+        tests, largest = [np.isnan(x), x == np.inf, x == -np.inf], np.finfo(x.dtype).max
+        for test, value, default in zip(tests, (nan, posinf, neginf), (0, largest, -largest)):
+            np.copyto(result, default if value is None else value, where=test)
+    return result if result.ndim else result[()]
+
+
+def _complex_part(trace: Trace, name: str, value: Tracer) -> Tracer:
+    part = apply(trace, name, [value], [value.dtype, np.finfo(value.dtype).dtype])
+    # In NumPy it is a view. A write that didn't reach the complex array must not pass.
+    part._is_writable = False
+    return part
+
+
+@handles(np.real)
+def _real(trace: Trace, val: Tracer) -> Tracer:
+    return _complex_part(trace, "real", val) if val.dtype.kind == "c" else val
+
+
+@handles(np.imag)
+def _imag(trace: Trace, val: Tracer) -> Any:
+    return _complex_part(trace, "imag", val) if val.dtype.kind == "c" else np.zeros_like(val)
+
+
+@handles(np.astype)
+def _astype(trace: Trace, x: Tracer, dtype: Any, *, copy: bool = True) -> Tracer:
+    return x.astype(dtype, copy=copy)
+
+
+@handles(np.result_type)
+def _result_type(trace: Trace, *values: Any) -> Any:
+    return np.result_type(*(x.dtype if type(x) is Tracer else concrete(x) for x in values))

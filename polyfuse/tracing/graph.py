@@ -1,0 +1,109 @@
+"""The immutable graph of a traced call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from polyfuse.tracing.views import Shape, View
+
+DType: TypeAlias = "np.dtype[Any]"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    """A value, which broadcasts to the shape of whatever uses it, or else a flat buffer.
+
+    | kind        | operands        | detail                                                    |
+    |-------------|-----------------|-----------------------------------------------------------|
+    | "input"     |                 | a buffer: its number among the call's arrays              |
+    | "assembled" | values          | a buffer: the view that each value is written to, in turn |
+    | "positions" |                 | a buffer that holds 0, 1, 2, ... and takes no memory      |
+    | "load"      | a buffer        | a view of it                                              |
+    | "view"      | a value         | a dense layout for the value, and a view of that          |
+    | "constant"  |                 | a `Constant`                                              |
+    | "scalar"    |                 | its slot on the tape                                      |
+    | "reduce"    | a value         | a `Reduction`; the reduced axes stay, with length 1       |
+    | "apply"     | values          | the name of an elementwise operation                      |
+    """
+
+    kind: str
+    dtype: DType
+    layout: View
+    """Its shape, and the strides to give it if it has to be stored."""
+    operands: tuple[Node, ...]
+    detail: Any
+    number: int
+
+    @property
+    def shape(self) -> Shape:
+        return self.layout.shape
+
+
+class Constant(NamedTuple):
+    bits: bytes
+    is_size: bool
+    """It is expected to change with the shapes."""
+
+
+class Reduction(NamedTuple):
+    operation: str
+    axes: tuple[int, ...]
+    """From the outermost loop to the innermost."""
+    shape: Shape
+    """That of the operand."""
+    in_blocks: bool
+
+
+class Store(NamedTuple):
+    buffer: Node
+    view: View
+    value: Node
+
+
+NO_AXES = View((), ())
+
+
+class Graph:
+    """Makes nodes. Equal ones are one object, so common subexpressions are computed once."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[tuple[Any, ...], Node] = {}
+
+    def key(self) -> tuple[Any, ...]:
+        return tuple(self._nodes)
+
+    def node(
+        self, kind: str, dtype: DType, layout: View, operands: Sequence[Node], detail: Any
+    ) -> Node:
+        key = (kind, dtype, layout, detail, *[operand.number for operand in operands])
+        node = self._nodes.get(key)
+        if node is None:
+            node = Node(kind, dtype, layout, tuple(operands), detail, len(self._nodes))
+            self._nodes[key] = node
+        return node
+
+    def constant(self, value: np.generic, *, is_size: bool = False) -> Node:
+        return self.node("constant", value.dtype, NO_AXES, (), Constant(value.tobytes(), is_size))
+
+    def load(self, buffer: Node, view: View) -> Node:
+        return self.node("load", buffer.dtype, View.dense(view.shape), [buffer], view)
+
+    def cast(self, value: Node, dtype: DType) -> Node:
+        if value.dtype == dtype:
+            return value
+        return self.node("apply", dtype, value.layout, [value], "cast")
+
+    def assembled(self, dtype: DType, size: int, parts: Sequence[tuple[View, Node]]) -> Node:
+        """A new buffer. Two with the same contents stay two, as both may be returned."""
+        views, values = tuple(view for view, _ in parts), tuple(value for _, value in parts)
+        node = Node("assembled", dtype, View.dense((size,)), values, views, len(self._nodes))
+        self._nodes[node.number, dtype, size, views, *[value.number for value in values]] = node
+        return node
+
+
+def stores_of(buffer: Node) -> list[Store]:
+    return [Store(buffer, view, value) for view, value in zip(buffer.detail, buffer.operands)]

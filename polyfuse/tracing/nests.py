@@ -1,0 +1,254 @@
+"""One loop nest for stores of one shape: the graph's nodes as operations on single elements."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias
+
+from polyfuse.tracing.graph import DType, Node, Store
+from polyfuse.tracing.operations import COSTLY
+from polyfuse.tracing.views import Shape, View
+
+MAX_RECOMPUTATIONS = 9
+"""At how many indices a nest may compute one value: enough for the producer of a 3x3 stencil."""
+
+
+@dataclass(eq=False)
+class Loop:
+    extent: int
+    number: int
+    origin: tuple[Node | None, int]
+    """The reduction, or None for the stores, and the axis that it runs along."""
+    around: frozenset[Loop] = frozenset()
+    """For a reduction's loop: all the loops that its body is inside."""
+
+
+class Index(NamedTuple):
+    """A constant plus multiples of loop counters."""
+
+    start: int = 0
+    steps: tuple[tuple[Loop, int], ...] = ()
+
+
+Indices: TypeAlias = tuple[Index, ...]
+
+
+@dataclass(eq=False)
+class Access:
+    buffer: Node
+    offset: int
+    strides: dict[Loop, int]
+
+
+@dataclass(eq=False, repr=False)
+class Op:
+    """A node at one index. A "load" and a "store" have an `Access` for their detail."""
+
+    kind: str
+    dtype: DType
+    operands: Sequence[Op]
+    detail: Any
+    loops: list[Loop] = field(default_factory=list)
+    """A reduction's own loops."""
+    around: frozenset[Loop] = frozenset()
+    """The loops that a reduction is inside."""
+
+
+@dataclass
+class Nest:
+    loops: list[Loop]
+    """The stores' loops, outermost first."""
+    ops: list[Op]
+    """Each after its operands."""
+
+
+class MustStore(Exception):
+    """A node would be computed too often, or can't be indexed, unless it is in memory."""
+
+    def __init__(self, node: Node) -> None:
+        self.node = node
+
+
+class _MustSplit(Exception):
+    """A loop crosses the end of a reshaped row, so it has to become two."""
+
+    def __init__(self, loop: Loop, inner: int) -> None:
+        self.loop, self.inner = loop, inner
+
+
+def build_nest(stores: Sequence[Store], stored: Mapping[Node, Node]) -> Nest:
+    """`stored` has a load for each node that an earlier nest computes."""
+    extents: dict[tuple[Node | None, int], list[int]] = {}
+    while True:
+        builder = _Builder(stored, extents)
+        try:
+            return builder.build(stores)
+        except _MustSplit as split:
+            loop = split.loop
+            siblings = builder.along[loop]
+            extents[loop.origin] = [
+                extent
+                for each in siblings
+                for extent in (
+                    (each.extent // split.inner, split.inner) if each is loop else (each.extent,)
+                )
+            ]
+
+
+class _Builder:
+    def __init__(self, stored: Mapping[Node, Node], extents: Mapping[Any, list[int]]) -> None:
+        self._stored, self._extents = stored, extents
+        self._known: dict[tuple[Node, Indices], Op] = {}
+        self._visits = Counter[Node]()
+        self._outer: list[Loop] = []
+        self._levels: list[frozenset[Loop]] = []
+        self._ops: list[Op] = []
+        self.along: dict[Loop, list[Loop]] = {}
+        """For each loop, all that make up its axis."""
+
+    def build(self, stores: Sequence[Store]) -> Nest:
+        first = stores[0].view
+        axes = [axis for axis, length in enumerate(first.shape) if length > 1]
+        along = {
+            axis: self._open(None, axis, first.shape[axis], self._outer)
+            for axis in first.order
+            if axis in axes
+        }
+        values = []
+        for store in stores:
+            # The stores' shapes may differ in axes of length 1.
+            remaining = iter(axes)
+            index = tuple(along[next(remaining)] if n > 1 else Index() for n in store.view.shape)
+            values.append((self._evaluate(store.value, index), _access(*store[:2], index)))
+        # Every load comes before the stores, which may overwrite what it reads.
+        self._ops += [Op("store", value.dtype, [value], access) for value, access in values]
+        outer = sorted(self._outer, key=lambda loop: -sum(loop in each for each in self._levels))
+        return Nest(outer, self._ops)
+
+    def _open(self, owner: Node | None, axis: int, length: int, loops: list[Loop]) -> Index:
+        own: list[Loop] = []
+        steps = []
+        for extent in self._extents.get((owner, axis), [length]):
+            own.append(Loop(extent, len(self.along), (owner, axis)))
+            self.along[own[-1]] = own
+            length //= extent
+            steps.append((own[-1], length))
+        loops += own
+        return Index(0, tuple(steps))
+
+    def _evaluate(self, node: Node, index: Indices) -> Op:
+        """Run `_visit` without recursion, since a graph may be deeper than Python's stack."""
+        stack, result = [self._visit(node, index)], None
+        while stack:
+            try:
+                stack.append(self._visit(*stack[-1].send(result)))  # type: ignore[arg-type]
+                result = None
+            except StopIteration as finished:
+                stack.pop()
+                result = finished.value
+        assert result is not None
+        return result
+
+    def _visit(self, node: Node, index: Indices) -> Generator[tuple[Node, Indices], Op, Op]:
+        node = self._stored.get(node, node)
+        index = _broadcast(index, node.shape)
+        if (node, index) in self._known:
+            return self._known[node, index]
+        if node.kind == "view":
+            whole, view = node.detail
+            op = yield node.operands[0], _unflattened(node, _flattened(view, index), whole)
+            self._known[node, index] = op
+            return op
+        around = frozenset(loop for axis in index for loop, _ in axis.steps)
+        self._visits[node] += 1
+        if node.kind == "load":
+            op = Op("load", node.dtype, (), _access(node.operands[0], node.detail, index))
+        elif node.kind == "reduce":
+            if self._visits[node] > 1 or not self._admit_reduction(around):
+                raise MustStore(node)
+            loops: list[Loop] = []
+            inner = list(index)
+            for axis in node.detail.axes:
+                inner[axis] = self._open(node, axis, node.detail.shape[axis], loops)
+            for loop in loops:
+                loop.around = around.union(loops)
+            term = yield node.operands[0], tuple(inner)
+            op = Op("reduce", node.dtype, [term], node.detail, loops, around)
+        else:
+            if node.kind == "apply" and self._is_wasteful(node, around):
+                raise MustStore(node)
+            operands = []
+            for operand in node.operands:
+                operands.append((yield operand, index))
+            op = Op(node.kind, node.dtype, operands, node.detail)
+        self._known[node, index] = op
+        self._ops.append(op)
+        return op
+
+    def _admit_reduction(self, around: frozenset[Loop]) -> bool:
+        """Whether it can stand inside exactly the loops that it depends on, and so run once."""
+        if any(loop.around for loop in around):
+            return any(loop.around == around for loop in around)
+        if self._outer and not around:
+            return False
+        if not all(level <= around or around <= level for level in self._levels):
+            return False
+        self._levels.append(around)
+        return True
+
+    def _is_wasteful(self, node: Node, around: frozenset[Loop]) -> bool:
+        if self._visits[node] > MAX_RECOMPUTATIONS:
+            return True
+        if node.detail not in COSTLY:
+            return False
+        if any(loop.around for loop in around):
+            return not any(loop.around == around for loop in around)
+        # It changes in the innermost loop, and an outer one would repeat all of that.
+        return 0 < len(around) < len(self._outer) and self._outer[-1] in around
+
+
+def _broadcast(index: Indices, shape: Shape) -> Indices:
+    own = index[len(index) - len(shape) :]
+    return own if 1 not in shape else tuple(i if n > 1 else Index() for i, n in zip(own, shape))
+
+
+def _index(start: int, steps: Mapping[Loop, int]) -> Index:
+    used = [(loop, step) for loop, step in steps.items() if step]
+    return Index(start, tuple(sorted(used, key=lambda term: term[0].number)))
+
+
+def _flattened(view: View, index: Indices) -> Index:
+    start, steps = view.offset, Counter[Loop]()
+    for stride, axis in zip(view.strides, index):
+        start += stride * axis.start
+        for loop, step in axis.steps:
+            steps[loop] += stride * step
+    return _index(start, steps)
+
+
+def _access(buffer: Node, view: View, index: Indices) -> Access:
+    flat = _flattened(view, index)
+    return Access(buffer, flat.start, dict(flat.steps))
+
+
+def _unflattened(node: Node, flat: Index, whole: View) -> Indices:
+    """The index along each axis of a dense layout. It is affine if no loop wraps around an axis."""
+    result = [Index()] * len(whole.shape)
+    for axis in reversed(whole.order):
+        length = whole.shape[axis]
+        start = flat.start % length
+        steps = {loop: (start + step) % length - start for loop, step in flat.steps}
+        reaches = [step * (loop.extent - 1) for loop, step in steps.items()]
+        low, high = (start + sum(pick(reach, 0) for reach in reaches) for pick in (min, max))
+        if low < 0 or high >= length:
+            for loop, step in flat.steps:
+                inner, rest = divmod(length, abs(step))
+                if not rest and 1 < inner < loop.extent and loop.extent % inner == 0:
+                    raise _MustSplit(loop, inner)
+            raise MustStore(node)
+        result[axis] = _index(start, steps)
+        carried = {loop: (step - steps[loop]) // length for loop, step in flat.steps}
+        flat = _index(flat.start // length, carried)
+    return tuple(result)

@@ -1,0 +1,117 @@
+"""The elementwise operations of a graph, in the kernel language. They have their ufuncs' names."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import pymbolic.primitives as p
+from loopy.symbolic import TypeCast
+from loopy.types import NumpyType
+
+from polyfuse.kernel.expressions import Expr, call
+from polyfuse.tracing.graph import DType
+
+_COSTLY_CALLS = {
+    **{
+        name: name
+        for name in [
+            "exp",
+            "exp2",
+            "expm1",
+            "log",
+            "log2",
+            "log10",
+            "log1p",
+            "cbrt",
+            "hypot",
+            "erf",
+            "erfc",
+        ]
+    },
+    **{name: name for name in ["sin", "cos", "tan", "sinh", "cosh", "tanh"]},
+    **{f"arc{name}": f"a{name}" for name in ["sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2"]},
+}
+_CALLS = {
+    **{
+        name: name
+        for name in [
+            "sqrt",
+            "fabs",
+            "rint",
+            "floor",
+            "ceil",
+            "trunc",
+            "sign",
+            "copysign",
+            "nextafter",
+        ]
+    },
+    **{
+        name: name
+        for name in [
+            "fmax",
+            "fmin",
+            "fmod",
+            "isnan",
+            "isinf",
+            "isfinite",
+            "signbit",
+            "real",
+            "imag",
+        ]
+    },
+    **_COSTLY_CALLS,
+    "absolute": "abs",
+    "conjugate": "conj",
+}
+_OF_A_TUPLE = {
+    "add": p.Sum,
+    "multiply": p.Product,
+    "maximum": p.Max,
+    "minimum": p.Min,
+    "bitwise_and": p.BitwiseAnd,
+    "bitwise_or": p.BitwiseOr,
+    "bitwise_xor": p.BitwiseXor,
+}
+COMPARISONS = {
+    "less": "<",
+    "less_equal": "<=",
+    "greater": ">",
+    "greater_equal": ">=",
+    "equal": "==",
+    "not_equal": "!=",
+}
+
+EXPRESSIONS: dict[str, Callable[..., Expr]] = {
+    **{name: partial(call, function) for name, function in _CALLS.items()},
+    **{name: lambda *both, node=node: node(both) for name, node in _OF_A_TUPLE.items()},
+    **{name: lambda a, b, s=sign: p.Comparison(a, s, b) for name, sign in COMPARISONS.items()},
+    "subtract": lambda a, b: p.Sum((a, p.Product((-1, b)))),
+    "negative": lambda a: p.Product((-1, a)),
+    "square": lambda a: p.Power(a, 2),
+    "divide": p.Quotient,
+    "floor_divide": p.FloorDiv,
+    "remainder": p.Remainder,
+    "power": p.Power,
+    "invert": p.BitwiseNot,
+    "left_shift": p.LeftShift,
+    "right_shift": p.RightShift,
+    "where": p.If,
+}
+_ON_COMPLEX = """
+    add subtract multiply divide negative square power sqrt exp log sin cos tan sinh cosh tanh
+    conjugate absolute real imag equal not_equal isnan isinf isfinite where
+"""
+ON_COMPLEX = frozenset(_ON_COMPLEX.split())
+COSTLY = frozenset([*_COSTLY_CALLS, "power"])
+"""Storing such a result and loading it again is cheaper than computing it twice."""
+
+
+def expression(name: str, dtype: DType, operands: Sequence[Any]) -> Expr:
+    if name != "cast":
+        return EXPRESSIONS[name](*operands)
+    if dtype.kind == "b":
+        return p.Comparison(operands[0], "!=", 0)
+    return TypeCast(NumpyType(dtype), operands[0])

@@ -1,0 +1,134 @@
+"""Scalar arguments while a function is traced."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from polyfuse.tracing.trace import Trace
+
+NUMBERS = (bool, int, float, complex, np.number, np.bool_)
+
+
+class Scalar:
+    """A number that may differ in the next call. What needs its value fixes that value."""
+
+    def __init__(self, trace: Trace, slot: int) -> None:
+        self._trace, self._slot = trace, slot
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that `isinstance(alpha, float)` says what it would without jit."""
+        return type(self._trace.values[self._slot])
+
+    def _fixed(self, function: Callable[[Any], Any] = lambda value: value) -> Any:
+        return self._trace.values[self._trace.compute(function, self._slot, fixed=True)]
+
+    def _derived(self, function: Callable[..., Any], *operands: Any) -> Any:
+        trace = self._trace
+        slots = [
+            each._slot if type(each) is Scalar else trace.compute(partial(_same, each))
+            for each in operands
+        ]
+        result = Scalar(trace, trace.compute(function, *slots))
+        # The type of a power depends on the values.
+        if result._fixed(type) is tuple:
+            parts = range(len(trace.values[result._slot]))
+            return tuple(result._derived(operator.itemgetter(part), result) for part in parts)
+        return result
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        if any(_is_traced_array(each) for each in (*inputs, *options.get("out", ()))):
+            return NotImplemented
+        if method == "__call__" and not options and all(isinstance(x, NUMBERS) for x in inputs):
+            return self._derived(ufunc, *inputs)
+        return getattr(ufunc, method)(*concrete(inputs), **concrete(options))
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if any(hasattr(kind, "_is_traced_array") for kind in types):
+            return NotImplemented
+        return function(*concrete(args), **concrete(kwargs))
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+        return np.array(self._fixed(), dtype)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(self.__class__, name):
+            raise AttributeError(f"{self.__class__.__name__!r} object has no attribute {name!r}")
+        if name in ("dtype", "shape", "ndim"):
+            return getattr(self._trace.values[self._slot], name)
+        return getattr(self._fixed(), name)
+
+    def __format__(self, specification: str) -> str:
+        return format(self._fixed(), specification)
+
+    def __round__(self, digits: Any = None) -> Any:
+        return self._derived(round, self, digits)
+
+
+def _same(value: Any) -> Any:
+    return value
+
+
+def _is_traced_array(value: Any) -> bool:
+    return hasattr(type(value), "_is_traced_array")
+
+
+def concrete(value: Any) -> Any:
+    """The value, with each `Scalar` in it fixed."""
+    kind = type(value)
+    if kind is Scalar:
+        return value._fixed()
+    if kind in (tuple, list):
+        return kind(map(concrete, value))
+    if kind is dict:
+        return {key: concrete(item) for key, item in value.items()}
+    return slice(*concrete((value.start, value.stop, value.step))) if kind is slice else value
+
+
+def _binary(function: Callable[[Any, Any], Any], *, reflected: bool) -> Any:
+    def method(self: Scalar, other: Any) -> Any:
+        if _is_traced_array(other):
+            return NotImplemented
+        operands = (other, self) if reflected else (self, other)
+        if isinstance(other, NUMBERS):
+            return self._derived(function, *operands)
+        return function(*concrete(operands))
+
+    return method
+
+
+def _define_operators() -> None:
+    for name in [
+        "add",
+        "sub",
+        "mul",
+        "truediv",
+        "floordiv",
+        "mod",
+        "pow",
+        "lshift",
+        "rshift",
+        "and",
+        "or",
+        "xor",
+        "divmod",
+    ]:
+        function = getattr(operator, f"__{name}__", divmod)
+        setattr(Scalar, f"__{name}__", _binary(function, reflected=False))
+        setattr(Scalar, f"__r{name}__", _binary(function, reflected=True))
+    for name in ["lt", "le", "gt", "ge", "eq", "ne"]:
+        setattr(Scalar, f"__{name}__", _binary(getattr(operator, name), reflected=False))
+    for function in (operator.neg, operator.pos, operator.abs, operator.invert):
+        setattr(Scalar, f"__{function.__name__}__", lambda self, f=function: self._derived(f, self))
+    to_values = (bool, int, float, complex, hash, str, repr, operator.index)
+    for function in (*to_values, math.floor, math.ceil, math.trunc):
+        setattr(Scalar, f"__{function.__name__}__", lambda self, f=function: self._fixed(f))
+
+
+_define_operators()

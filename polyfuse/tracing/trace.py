@@ -1,0 +1,172 @@
+"""The state of a call while it is traced."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from inspect import currentframe
+from typing import Any
+
+import numpy as np
+
+from polyfuse import errors
+from polyfuse.errors import TraceError
+from polyfuse.runtime.layouts import Placement
+from polyfuse.tracing.graph import DType, Graph, Node
+from polyfuse.tracing.views import View
+
+_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (errors.__file__, np.__file__))
+
+
+def untraceable(what: str, remedy: str) -> TraceError:
+    """An error that names the operation and the user's line."""
+    frame = currentframe()
+    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    where = f"{frame.f_code.co_filename}, line {frame.f_lineno}: " if frame else ""
+    return TraceError(f"{where}jit can't trace {what}. {remedy}")
+
+
+def supported(dtype: Any) -> DType:
+    dtype = np.dtype(dtype)
+    if dtype.kind not in "biufc" or dtype.itemsize > (16 if dtype.kind == "c" else 8):
+        raise untraceable(
+            f"the dtype {dtype}", "Use bool, integers, or floats of 16, 32 or 64 bits."
+        )
+    return np.dtype(f"{dtype.kind}{dtype.itemsize}")
+
+
+class Tape:
+    """The Python arithmetic on scalar arguments, which each call repeats on the host."""
+
+    def __init__(self) -> None:
+        self._steps: list[tuple[Callable[..., Any], Sequence[int], str | None]] = []
+
+    def append(self, function: Callable[..., Any], slots: Sequence[int], fixed: str | None) -> None:
+        self._steps.append((function, slots, fixed))
+
+    def replay(self, arguments: list[Any]) -> list[Any] | None:
+        """The value of each slot, or None if a value that the trace relied on is different."""
+        if not self._steps:
+            return arguments
+        values = arguments.copy()
+        for function, slots, fixed in self._steps:
+            values.append(function(*[values[slot] for slot in slots]))
+            if fixed is not None and repr(values[-1]) != fixed:
+                return None
+        return values
+
+
+class Trace:
+    def __init__(self, scalars: Sequence[Any]) -> None:
+        self.graph, self.tape = Graph(), Tape()
+        self.values = list(scalars)
+        """What each slot of the tape holds in this call."""
+        self.arrays: list[Any] = []
+        """The array arguments, and then copies of the other arrays that the function used."""
+        self.lengths_read: set[int] = set()
+        self.written: dict[int, Storage] = {}
+        self.read_after_write: set[tuple[int, int]] = set()
+        """Pairs of arguments that can't share memory: one is written, and then the other read."""
+        self.is_finished = False
+
+    def require_open(self) -> None:
+        if self.is_finished:
+            raise untraceable(
+                "a value that was kept from an earlier call", "Return it from the function."
+            )
+
+    def compute(self, function: Callable[..., Any], *slots: int, fixed: bool = False) -> int:
+        """Put a step on the tape. The trace holds only for calls that repeat a `fixed` result."""
+        self.require_open()
+        self.values.append(function(*[self.values[slot] for slot in slots]))
+        self.tape.append(function, slots, repr(self.values[-1]) if fixed else None)
+        return len(self.values) - 1
+
+    def input(self, array: Any) -> Storage:
+        place, dtype = Placement.of(array), supported(array.dtype)
+        storage = Storage(
+            self, dtype, View.of(place.shape, place.strides, place.offset), place.span
+        )
+        storage.input = storage.contents = self.graph.node(
+            "input", dtype, View.dense((place.span,)), (), len(self.arrays)
+        )
+        self.arrays.append(array)
+        return storage
+
+
+class Storage:
+    """The memory that an array shares with its views, as it is at this point of the function."""
+
+    def __init__(self, trace: Trace, dtype: DType, whole: View, size: int) -> None:
+        self.trace, self.dtype, self.whole, self._size = trace, dtype, whole, size
+        self.input: Node | None = None
+        """The caller's memory, if this is an argument."""
+        self.contents: Node | None = None
+        """A buffer or a value, from before `_pending`. None is uninitialised memory."""
+        self._pending: list[tuple[View, Node]] = []
+        self.writes: list[tuple[View, Node]] = []
+        """All that an argument has been assigned."""
+
+    def read(self, view: View) -> Node:
+        trace = self.trace
+        trace.require_open()
+        if self.input is not None:
+            own = self.input.detail
+            trace.read_after_write.update((other, own) for other in trace.written if other != own)
+        for written, value in reversed(self._pending):
+            if written == view:
+                return value
+            if written.overlaps(view):
+                return trace.graph.load(self.in_memory(), view)
+        return self._earlier(view)
+
+    def _earlier(self, view: View) -> Node:
+        graph, contents = self.trace.graph, self.contents
+        if contents is None:
+            return graph.constant(self.dtype.type(0))
+        if contents.kind in ("input", "assembled"):
+            return graph.load(contents, view)
+        if view == self.whole or contents.kind in ("constant", "scalar"):
+            return contents
+        layout = View.dense(view.shape, view.order)
+        return graph.node("view", self.dtype, layout, [contents], (self.whole, view))
+
+    def write(self, view: View, value: Node) -> None:
+        self.trace.require_open()
+        if not view.size:
+            return
+        if self.input is not None:
+            self.trace.written[self.input.detail] = self
+            self.writes = self._after(self.writes, view, value)
+        is_dense = self.whole.size == self._size and min(self.whole.strides, default=0) >= 0
+        if view == self.whole and is_dense:
+            self.contents, self._pending = value, []
+        else:
+            self._pending = self._after(self._pending, view, value)
+
+    def _after(
+        self, writes: list[tuple[View, Node]], view: View, value: Node
+    ) -> list[tuple[View, Node]]:
+        kept = [] if view == self.whole else [write for write in writes if write[0] != view]
+        return [*kept, (view, value)]
+
+    @property
+    def is_in_pieces(self) -> bool:
+        return bool(self._pending) or self.contents is None or self.contents.kind == "assembled"
+
+    def in_memory(self) -> Node:
+        """A buffer with the present contents."""
+        if self._pending or self.contents is None or self.contents.kind != "assembled":
+            parts = self._pending
+            if self.contents is not None and not self._is_covered():
+                parts = [(self.whole, self._earlier(self.whole)), *parts]
+            self.contents = self.trace.graph.assembled(self.dtype, self._size, parts)
+            self._pending = []
+        return self.contents
+
+    def _is_covered(self) -> bool:
+        views = [view for view, _ in self._pending]
+        return sum(view.size for view in views) == self.whole.size and not any(
+            view.overlaps(other) for count, view in enumerate(views) for other in views[:count]
+        )

@@ -1,0 +1,117 @@
+"""What ends up in one kernel, and what is compiled again."""
+
+import numpy as np
+import pytest
+
+import polyfuse as pf
+from polyfuse.kernel.expressions import walk
+from tests.tracing.agreement import assert_same, check, launches, values
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def lstm_cell(gates, cell):
+    remember, forget, new, output = np.split(gates, 4, axis=1)
+    cell = sigmoid(forget) * cell + sigmoid(remember) * np.tanh(new)
+    return sigmoid(output) * np.tanh(cell), cell
+
+
+def softmax(x, axis=-1):
+    e = np.exp(x - x.max(axis, keepdims=True))
+    return e / e.sum(axis, keepdims=True)
+
+
+def layer_norm(x, weight):
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5) * weight
+
+
+def blur(x):
+    rows = (x[:, :-2] + x[:, 1:-1] + x[:, 2:]) / 3
+    return (rows[:-2] + rows[1:-1] + rows[2:]) / 3
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lstm_cell, lambda n, m: [(n, 4 * m), (n, m)]),
+        (softmax, lambda n, m: [(2, n, m)]),
+        (layer_norm, lambda n, m: [(n, m), (m,)]),
+        (blur, lambda n, m: [(n + 2, m + 2)]),
+        (lambda x: x + x.T, lambda n, m: [(n, n)]),
+        (lambda x: x.reshape(x.shape[0], 2, -1).sum(1) / x.shape[1], lambda n, m: [(n, 2 * m)]),
+    ],
+)
+def test_one_launch_and_one_compilation_across_twenty_sizes(function, shapes):
+    jitted = pf.jit(function)
+    for n, m in zip(range(3, 63, 3), [*range(2, 19), 1024, 1025, 3000], strict=True):
+        arguments = [values(shape) for shape in shapes(n, m)]
+        assert_same(jitted(*arguments), function(*arguments))
+        assert launches(jitted) == 1
+    assert jitted.cache_info() == (19, 1)
+    (variant,) = jitted.variants
+    assert all(scratch.per_started_group for scratch in variant.generated.scratch)
+    assert variant.generated.notes == ()
+
+
+def test_softmax_runs_along_its_rows_and_takes_each_exponential_once():
+    jitted = check(softmax, values((5, 40)))
+    assert str(jitted.kernels[0]).count("exp(") == 1
+    assert "RowReduction applied" in pf.explain(jitted.variants[0].kernel)
+    assert launches(check(softmax, values((30, 300)), 0)) == 1
+
+
+def test_contiguous_axes_share_a_loop():
+    jitted = pf.jit(lambda x: 2 * x + 1)
+    for shape in [(720,), (2, 3, 4, 5, 6), (1,), ()]:
+        assert_same(jitted(values(shape)), 2 * values(shape) + 1)
+    jitted(values((4, 5, 6)).T)
+    assert jitted.cache_info().misses == 1 and len(jitted.kernels[0].inames) == 1
+    jitted(values((2, 3, 4, 5, 6))[:, :, :3])
+    assert jitted.cache_info().misses == 2 and len(jitted.kernels[0].inames) == 2
+    jitted(values((9, 7, 5))[1:, 2:])
+    assert jitted.cache_info().misses == 2
+    jitted(values(9, "d"))
+    assert jitted.cache_info().misses == 3
+
+
+def test_work_that_fusion_would_repeat_is_stored():
+    def attention(q, k, v):
+        return softmax(q @ k.T) @ v
+
+    jitted = check(attention, values((6, 8)), values((10, 8)), values((10, 4)))
+    assert sum(str(kernel).count("exp(") for kernel in jitted.kernels) <= 2
+    assert len(check(lambda x, b: x * np.exp(b), values((5, 9)), values(9)).kernels) == 2
+    assert len(check(lambda x: x - x.max(), values((5, 9))).kernels) == 2
+
+
+def test_a_long_stencil_chain_does_not_blow_up():
+    def smooth(x):
+        for _ in range(12):
+            x = (x[:-2] + x[2:]) / 2
+        return x
+
+    assert all(len(k.nest.statements) < 100 for k in check(smooth, values(100)).kernels)
+
+
+def test_a_kernel_grows_linearly_with_the_function():
+    def nodes(steps):
+        def chain(x):
+            for _ in range(steps):
+                x = x * x * 0.25 + x * 0.5
+            return x
+
+        (kernel,) = check(chain, values(20) / 4).kernels
+        return sum(1 for statement in kernel.nest.statements for _ in walk(statement.value))
+
+    assert nodes(50) <= 11 * nodes(5)
+
+
+def test_a_kernel_can_be_taken_out_and_transformed():
+    x, weight = values((6, 20)), values(20)
+    jitted = check(layer_norm, x, weight)
+    (kernel,), (variant,) = jitted.kernels, jitted.variants
+    assert isinstance(kernel, pf.Kernel) and "__kernel" in variant.source
+    own = pf.compile(pf.split_iname(kernel, "i", 4, outer_tag="g.0"))
+    assert_same(own(x=x, weight=weight, constant=20), layer_norm(x, weight))
