@@ -86,6 +86,8 @@ class Calls:
         ops, dtype = self._ops, arguments[0].dtype
         if name in ("isnan", "isinf", "isfinite"):
             return ops.truth(ops.helper(name, arguments, arguments[0].type).code, dtype, 1)
+        if name in ("sqrt", "exp", "pow"):
+            return ops.helper(name, arguments, result)
         if name not in _ON_COMPLEX and name not in functions.REAL:
             raise KernelError(
                 f"{name} takes no complex numbers. These do: "

@@ -76,6 +76,17 @@ _COMPLEX = {
     "isfinite": "return isfinite(a.real) && isfinite(a.imag);",
     "widen": "return cdouble_new(a.real, a.imag);",
     "narrow": "return cfloat_new(a.real, a.imag);",
+    # PyOpenCL's own versions miss the sign of zero on the branch cut, and multiply 0 by infinity.
+    "sqrt": """\
+if (isinf(a.imag))
+  return ${C}_new(INFINITY, a.imag);
+const $T root = ${C}_sqrt(a);
+return ${C}_new(fabs(root.real), copysign(root.imag, a.imag));""",
+    "exp": "return a.imag == 0 ? ${C}_new(exp(a.real), a.imag) : ${C}_exp(a);",
+    "pow": """\
+if (b.real == 0 && b.imag == 0)
+  return ${C}_new(1, 0);
+return a.real == 0 && a.imag == 0 && b.real > 0 ? ${C}_new(0, 0) : ${C}_pow(a, b);""",
 }
 _TEXTS = {
     "i": _ANY_KIND | _INTEGER | _SIGNED,

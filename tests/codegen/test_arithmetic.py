@@ -118,6 +118,19 @@ def test_complex_numbers(dtype):
     check(expressions, None, z=2 - 1j, x=np.arange(16.0), **all_pairs(values))
 
 
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+def test_complex_zeros_and_infinities(dtype):
+    z = np.array([0, -4, complex(-4, -0.0), 800, complex(1, np.inf)], dtype)
+    lines = ["root[i] = sqrt(z[i])", "e[j] = exp(z[j])", "p[j] = z[j]**2.5", "one[j] = z[j]**w"]
+    kernel = pf.make_kernel(["{[i]: 0<=i<5}", "{[j]: 0<=j<4}"], lines)
+    result = pf.compile(kernel)(z=z, w=0.0)
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(result.root, np.sqrt(z), rtol=1e-6)
+        np.testing.assert_allclose(result.e, np.exp(z[:4]), rtol=1e-6)
+        np.testing.assert_allclose(result.p, z[:4] ** 2.5, rtol=1e-5)
+    np.testing.assert_array_equal(result.one, np.ones(4))
+
+
 @both
 def test_python_numbers_take_the_precision_around_them(tag):
     expressions = [
