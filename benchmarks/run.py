@@ -13,7 +13,16 @@ import numpy as np
 
 from polyfuse.runtime.devices import get_device
 
-SUITES = ("throughput", "overhead", "startup", "memory", "checking")
+SUITES = (
+    "throughput",
+    "fusion",
+    "tracing",
+    "overhead",
+    "startup",
+    "memory",
+    "checking",
+    "generation",
+)
 """Modules of this package, each with a function `rows(rounds)`."""
 
 

@@ -34,6 +34,12 @@ def check(before: Nest, after: Nest, origins: Mapping[str, Origin | None]) -> No
         require_runnable(before, after)
         pairing = Correspondence(before, after, origins)
         pairing.require_no_extra_instances()
+        if pairing.untraced:
+            raise Violation(
+                f"The new numbering of `{abbreviated(pairing.untraced[0])}` is not affine.",
+                proven=False,
+                kind="expression",
+            )
         _require_same_values(pairing)
         if len(pairing.anchors) < len(after.statements) or _resized(before, after):
             _require_in_bounds(before, after)
@@ -63,9 +69,15 @@ def require_runnable(before: Nest, after: Nest) -> None:
     asserted = None
     for race in find_races(after):
         if asserted is None:
-            # What the user vouched for at an earlier step is not this step's doing.
-            asserted = {(r.earlier.array, before.axis(r.loop.iname)) for r in find_races(before)}
-        if (race.earlier.array, after.axis(race.loop.iname)) not in asserted:
+            # What an earlier step vouched for is not this step's doing.
+            asserted = [(r.earlier.array, r.loop.iname) for r in find_races(before)]
+        iname = race.loop.iname
+        if not any(
+            array == race.earlier.array
+            and before.axis(old) == after.axis(iname)
+            and (old == iname or iname not in before.tags)
+            for array, old in asserted
+        ):
             raise race_violation(after, race)
 
 

@@ -12,7 +12,7 @@ import pymbolic.primitives as p
 
 from polyfuse.analysis.accesses import Access, Model, Relation
 from polyfuse.kernel import limits, regions
-from polyfuse.kernel.expressions import Expr, free_names, identical
+from polyfuse.kernel.expressions import Expr, free_names, identical, indices
 from polyfuse.kernel.nest import Nest
 from polyfuse.kernel.regions import IN, OUT
 from polyfuse.kernel.statements import Statement
@@ -197,9 +197,25 @@ def reads_initial_value(nest: Nest, name: str) -> bool:
     model = Model.of(nest)
     with limits.analysis_budget(f"Finding out whether {name!r} is an input"):
         reads = [access for access in model.by_array[name] if not access.is_write]
+        reads = [read for read in reads if read.affine or not _just_written(model, read)]
         if any(not read.affine for read in reads):
             return not _filled_before(model, name, reads)
         return any(source is None for read in reads for source, _ in sources(model, read).last)
+
+
+def _just_written(model: Model, read: Access) -> bool:
+    """Whether the same iteration has always written to the very same index before."""
+    nest, reader = model.nest, read.statement
+    return free_names(indices(read.node)).isdisjoint(nest.written) and any(
+        write.is_write
+        and identical(write.node, read.node)
+        and not write.statement.guards
+        and not nest.bound_variables(write.statement)
+        and nest.positions[write.statement] < nest.positions[reader]
+        and model.shared_depth(write.statement, reader) == len(write.statement.loops)
+        and reader.region.is_subset(write.statement.region)
+        for write in model.by_array[read.array]
+    )
 
 
 def _filled_before(model: Model, name: str, reads: Sequence[Access]) -> bool:

@@ -44,6 +44,8 @@ class Correspondence:
         self.old, self.new = Model.of(before), Model.of(after)
         self.anchors: dict[Statement, Anchor] = {}
         self.copies: dict[Statement, list[Statement]] = {s: [] for s in before.statements}
+        self.untraced: list[Statement] = []
+        """The new statements whose claimed origin is not an affine function of their loops."""
         self._one_to_one: dict[object, bool] = {}
         self._agreements: dict[object, bool] = {}
         old_by_id = {statement.id: statement for statement in before.statements}
@@ -66,6 +68,8 @@ class Correspondence:
             if in_scope and self.new.is_affine(statement, values):
                 self.anchors[statement] = Anchor(old, values, self.new.function(statement, values))
                 self.copies[old].append(statement)
+            elif in_scope:
+                self.untraced.append(statement)
 
     def old_instances(self, statement: Statement) -> Any:
         """The instances of an old statement, at the sizes that the new kernel admits."""

@@ -9,27 +9,22 @@ prefetch, are looked through.
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import product
 
 import islpy as isl
 import pymbolic.primitives as p
 from loopy.symbolic import TypeCast
 
-from polyfuse.analysis.accesses import Access, Model, Relation
-from polyfuse.analysis.dataflow import final_read, precedes, sources
+from polyfuse.analysis.accesses import Access, Model
+from polyfuse.analysis.dataflow import final_read, sources
 from polyfuse.analysis.order import OrderCheck, Swap
 from polyfuse.analysis.origins import Correspondence
 from polyfuse.analysis.rounding import RoundingCheck
 from polyfuse.analysis.violations import (
-    Instance,
-    Sample,
     Violation,
-    abbreviated,
-    conflict_violation,
-    element_of,
-    element_text,
 )
+from polyfuse.analysis.wrong_values import Pairs, differs, wrong_source, wrong_updates
 from polyfuse.kernel.expressions import (
     Expr,
     free_names,
@@ -42,21 +37,9 @@ from polyfuse.kernel.expressions import (
     operands,
     substitute,
 )
-from polyfuse.kernel.listing import show
 from polyfuse.kernel.statements import Statement
 
 _MAX_COPY_DEPTH = 64
-
-
-@dataclass(frozen=True)
-class _Pairs:
-    """Instances of a new and an old statement, at which two expressions must agree."""
-
-    new: Statement
-    old: Statement
-    relation: Relation
-    depth: int = 0
-    """How many statements were looked through to get here."""
 
 
 class ValueCheck:
@@ -77,10 +60,10 @@ class ValueCheck:
 
     def check_statement(self, statement: Statement) -> None:
         anchor = self._pairing.anchors[statement]
-        old, pairs = anchor.old, _Pairs(statement, anchor.old, anchor.relation)
+        old, pairs = anchor.old, Pairs(statement, anchor.old, anchor.relation)
         if statement.accumulation and old.accumulation and statement.writes in self._reassociated:
             if statement.accumulation.operation is not old.accumulation.operation:
-                raise self._differs(pairs, statement.value, old.value)
+                raise differs(pairs, statement.value, old.value)
             self._same(pairs, statement.accumulation.contribution, old.accumulation.contribution)
         else:
             self._same(pairs, statement.value, old.value)
@@ -93,9 +76,9 @@ class ValueCheck:
 
     def check_output(self, name: str) -> None:
         new, old = final_read(self._new, name), final_read(self._old, name)
-        self._same_reads(_Pairs(new.statement, old.statement, new.relation), new, old)
+        self._same_reads(Pairs(new.statement, old.statement, new.relation), new, old)
 
-    def _same(self, pairs: _Pairs, new: Expr, old: Expr) -> None:
+    def _same(self, pairs: Pairs, new: Expr, old: Expr) -> None:
         new_reads, old_reads = (
             self._reads(self._new, pairs.new, new),
             self._reads(self._old, pairs.old, old),
@@ -111,7 +94,7 @@ class ValueCheck:
         if self._same_integers(pairs, new, old):
             return None
         if not _same_node(new, old):
-            raise self._differs(pairs, new, old)
+            raise differs(pairs, new, old)
         for new_operand, old_operand in zip(operands(new), operands(old)):
             self._same(pairs, new_operand, old_operand)
         return None
@@ -123,7 +106,7 @@ class ValueCheck:
         found = [a for a in model.accesses(statement) if not a.is_write and identical(a.node, node)]
         return list({id(access.relation): access for access in found}.values())
 
-    def _same_integers(self, pairs: _Pairs, new: Expr, old: Expr) -> bool:
+    def _same_integers(self, pairs: Pairs, new: Expr, old: Expr) -> bool:
         """Whether both are affine and equal. It raises if they are affine and differ."""
         if isinstance(new, tuple) or (is_constant(new) and is_constant(old)):
             return False
@@ -142,18 +125,10 @@ class ValueCheck:
             self._old.function(pairs.old, [old]).reverse()
         )
         if not pairs.relation.is_subset(equal):
-            raise self._differs(pairs, new, old)
+            raise differs(pairs, new, old)
         return True
 
-    def _differs(self, pairs: _Pairs, new: Expr, old: Expr) -> Violation:
-        where = f" in `{abbreviated(pairs.old)}`" if pairs.old.target is not None else ""
-        if isinstance(new, tuple):
-            detail = f"The conditions or indices{where} have changed."
-        else:
-            detail = f"`{show(old)[:80]}`{where} has become `{show(new)[:80]}`."
-        return Violation(detail, proven=False, kind="expression")
-
-    def _same_reads(self, pairs: _Pairs, new: Access | Expr, old: Access | Expr) -> None:
+    def _same_reads(self, pairs: Pairs, new: Access | Expr, old: Access | Expr) -> None:
         """Compare two values of which at least one is read from memory."""
         if pairs.depth > _MAX_COPY_DEPTH:
             raise Violation(
@@ -164,12 +139,12 @@ class ValueCheck:
         for rest in self._look_through(pairs, new, old, on_new_side=True):
             for left in self._look_through(rest, old, new, on_new_side=False):
                 if not (isinstance(new, Access) and isinstance(old, Access)):
-                    raise self._differs(left, getattr(new, "node", new), getattr(old, "node", old))
+                    raise differs(left, getattr(new, "node", new), getattr(old, "node", old))
                 self._same_sources(left, new, old)
 
     def _look_through(
-        self, pairs: _Pairs, read: Access | Expr, other: Access | Expr, *, on_new_side: bool
-    ) -> Iterator[_Pairs]:
+        self, pairs: Pairs, read: Access | Expr, other: Access | Expr, *, on_new_side: bool
+    ) -> Iterator[Pairs]:
         """Compare where `read` gets its value from a statement without a counterpart, by way of
         that statement's expression. Yield the pairs that remain, if any."""
         model = self._new if on_new_side else self._old
@@ -191,15 +166,15 @@ class ValueCheck:
                 )
                 source, depth = write.statement, pairs.depth + 1
                 if on_new_side:
-                    self._resume(_Pairs(source, pairs.old, through, depth), source.value, other)
+                    self._resume(Pairs(source, pairs.old, through, depth), source.value, other)
                 else:
                     self._resume(
-                        _Pairs(pairs.new, source, through.reverse(), depth), other, source.value
+                        Pairs(pairs.new, source, through.reverse(), depth), other, source.value
                     )
         if not remaining.is_empty():
             yield replace(pairs, relation=remaining if on_new_side else remaining.reverse())
 
-    def _resume(self, pairs: _Pairs, new: Access | Expr, old: Access | Expr) -> None:
+    def _resume(self, pairs: Pairs, new: Access | Expr, old: Access | Expr) -> None:
         if not isinstance(new, Access) and not isinstance(old, Access):
             return self._same(pairs, new, old)
         news = [new] if isinstance(new, Access) else self._reads(self._new, pairs.new, new) or [new]
@@ -217,7 +192,7 @@ class ValueCheck:
         is_inlined = not isinstance(other, Access) and not statement.accumulation
         return is_inlined or not self._pairing.copies[statement]
 
-    def _same_reductions(self, pairs: _Pairs, new: Access | Expr, old: Access | Expr) -> bool:
+    def _same_reductions(self, pairs: Pairs, new: Access | Expr, old: Access | Expr) -> bool:
         """Compare the results of two reductions that are not counterparts, term by term."""
         sides = []
         for model, read, reader in ((self._new, new, pairs.new), (self._old, old, pairs.old)):
@@ -246,20 +221,20 @@ class ValueCheck:
             .is_equal(pairs.relation.range_map().apply_range(old_terms).apply_range(old_counter))
         )
         if not alike:
-            raise self._differs(pairs, new_update.value, old_update.value)
+            raise differs(pairs, new_update.value, old_update.value)
         relation = pairs.relation.apply_domain(new_terms).apply_range(old_terms)
         relation = relation.intersect(new_counter.apply_range(old_counter.reverse()))
-        inner = _Pairs(new_update, old_update, relation, pairs.depth + 1)
+        inner = Pairs(new_update, old_update, relation, pairs.depth + 1)
         self._same(
             inner, new_update.accumulation.contribution, old_update.accumulation.contribution
         )
         self._same(inner, new_update.guards, old_update.guards)
         return True
 
-    def _same_sources(self, pairs: _Pairs, new: Access, old: Access) -> None:
+    def _same_sources(self, pairs: Pairs, new: Access, old: Access) -> None:
         if not (new.affine and old.affine):
             if new.array != old.array:
-                raise self._differs(pairs, new.node, old.node)
+                raise differs(pairs, new.node, old.node)
             self._same(pairs, indices(new.node), indices(old.node))
         found = sources(self._new, new, reassociate=new.array in self._reassociated)
         wanted = sources(self._old, old, reassociate=old.array in self._reassociated)
@@ -278,8 +253,8 @@ class ValueCheck:
                 agreeing = None
             wrong = both if agreeing is None else both.subtract(agreeing)
             if not wrong.is_empty():
-                raise self._wrong_source(
-                    wrong, new, old, (write, relation), (old_write, old_relation)
+                raise wrong_source(
+                    self._pairing, wrong, new, old, (write, relation), (old_write, old_relation)
                 )
 
         # The writes that may have changed the value, or that added to it, must be the same ones.
@@ -291,14 +266,14 @@ class ValueCheck:
             if seen.is_empty():
                 continue
             if anchor is None or anchor.old not in expected:
-                raise self._wrong_updates(pairs, new, write, seen)
+                raise wrong_updates(self._pairing, pairs, new, write, seen)
             origins = seen.apply_range(anchor.relation)
             if not origins.is_subset(expected[anchor.old]) or not anchor.relation.is_injective():
-                raise self._wrong_updates(pairs, new, write, seen)
+                raise wrong_updates(self._pairing, pairs, new, write, seen)
             expected[anchor.old] = expected[anchor.old].subtract(origins)
         for write, _ in wanted.since:
             if not expected[write.statement].is_empty():
-                raise self._wrong_updates(pairs, old, write, expected[write.statement])
+                raise wrong_updates(self._pairing, pairs, old, write, expected[write.statement])
         # And unless they commute, they must come in the same order.
         for (first, one), (second, other) in product(found.since, repeat=2):
             if first.accumulates and first.accumulates == second.accumulates:
@@ -315,81 +290,6 @@ class ValueCheck:
     def _are_counterparts(self, new: Access, old: Access) -> bool:
         anchor = self._pairing.anchors.get(new.statement)
         return anchor is not None and anchor.old is old.statement
-
-    def _wrong_source(
-        self,
-        wrong: Relation,
-        new: Access,
-        old: Access,
-        found: tuple[Access | None, Relation],
-        wanted: tuple[Access | None, Relation],
-    ) -> Violation:
-        sample = Sample.of(wrong)
-        index = element_of(self._old, old, sample, sample.right)
-        place = element_text(old, index)
-        source = expected = None
-        if found[0] is not None:
-            point = sample.image(found[1], sample.left) or ()
-            source = self._pairing.old_instance(found[0].statement, point, sample)
-        if wanted[0] is not None:
-            expected = Instance(wanted[0].statement, sample.image(wanted[1], sample.right) or ())
-        instances = [instance for instance in (expected, source) if instance is not None]
-        if old.statement.target is None:
-            got, due = (f"the value from {i}" if i else "its old value" for i in (source, expected))
-            sentence = f"{place} would end with {got} instead of {due}."
-        else:
-            reader = Instance(old.statement, sample.right)
-            instances.insert(0, reader)
-            if expected is not None and not self._ran_already(expected, new, sample):
-                how = (
-                    "read"
-                    if new.array == old.array and new.statement in self._pairing.anchors
-                    else "use"
-                )
-                what = place if how == "read" else f"a value of {place} from"
-                sentence = f"{reader.subject} would {how} {what} before {expected} writes it."
-            elif source is not None:
-                sentence = f"{reader.subject} would read {place} after {source} has overwritten it."
-                instances = [reader, source]
-            elif expected is not None:
-                sentence = (
-                    f"{reader.subject} would not see the value that {expected} writes to {place}."
-                )
-            else:
-                sentence = f"{reader.subject} would read {show(new.node)} instead of {place}."
-        writes = [write for write in (found[0], wanted[0]) if write is not None]
-        return conflict_violation(sentence, sample, instances[:2], [old, *writes], index)
-
-    def _ran_already(self, old: Instance, read: Access, sample: Sample) -> bool:
-        """Whether the counterpart of an old instance precedes the sampled new read."""
-        for copy in self._pairing.copies[old.statement]:
-            earlier = precedes(self._new, copy, read.statement).reverse()
-            origins = earlier.apply_range(self._pairing.anchors[copy].relation)
-            for axis, value in enumerate(old.point):
-                origins = origins.fix_val(isl.dim_type.out, axis, isl.Val(str(value)))
-            if sample.image(origins, sample.left) is not None:
-                return True
-        return False
-
-    def _wrong_updates(
-        self, pairs: _Pairs, read: Access, write: Access, seen: Relation
-    ) -> Violation:
-        model = self._old if read.statement is pairs.old else self._new
-        sample = Sample.of(seen.flatten_domain())
-        new_point, old_point = (
-            sample.left[: len(pairs.new.loops)],
-            sample.left[len(pairs.new.loops) :],
-        )
-        index = element_of(model, read, sample, old_point if model is self._old else new_point)
-        reader, writer = Instance(pairs.old, old_point), Instance(write.statement, sample.right)
-        subject = "the result" if pairs.old.target is None else reader.subject
-        sentence = (
-            f"{subject} would see other updates of {element_text(read, index)} than before, "
-            f"such as those around {writer}."
-        )
-        return conflict_violation(
-            sentence, sample, (reader, writer), (read, write), index, "updates"
-        )
 
 
 def _same_node(new: Expr, old: Expr) -> bool:

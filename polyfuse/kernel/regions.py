@@ -34,6 +34,7 @@ EVERYWHERE = isl.Set.universe(_NO_NAMES)
 NOWHERE = isl.Set.empty(_NO_NAMES)
 _COMPARISONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
 _MAX_PRODUCT_CASES = 256
+_MAX_DIVIDING_CASES = 16
 
 
 def _value(number: int) -> Any:
@@ -171,7 +172,10 @@ def _product(a: Affine, b: Affine, context: Region | None) -> Affine | None:
     for few, other in ((a, b), (b, a)):
         for name in names_in(few):
             span = constant_range(context, name)
-            if span is None or not 0 < len(span) <= _MAX_PRODUCT_CASES:
+            # Cases that each hold a division cost isl far more.
+            divides = any(piece.dim(isl.dim_type.div) for _, piece in other.get_pieces())
+            limit = _MAX_DIVIDING_CASES if divides else _MAX_PRODUCT_CASES
+            if span is None or not 0 < len(span) <= limit:
                 continue
             cases = []
             for number in span:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from typing import Any
 import islpy as isl
 import loopy as lp
 import numpy as np
+from loopy.kernel.data import InameImplementationTag
 from loopy.match import MatchExpressionBase
 from pytools.tag import Tag
 
@@ -46,6 +48,11 @@ class Step:
 
 
 def _display(value: Any) -> str:
+    """The same text in every process, and for a value that was saved and loaded."""
+    if isinstance(value, np.generic | MatchExpressionBase | InameImplementationTag):
+        return _display(value.item() if isinstance(value, np.generic) else _spelling(value))
+    if isinstance(value, set | frozenset) and value:
+        return "{" + ", ".join(sorted(map(_display, value))) + "}"
     if isinstance(value, lp.AddressSpace):
         return f"lp.AddressSpace.{value.name}"
     if isinstance(value, Mapping):
@@ -53,6 +60,12 @@ def _display(value: Any) -> str:
     if _is_dtype(value):
         return f"np.{np.dtype(value).name}"
     return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
+
+
+def _spelling(value: Any) -> str:
+    """A tag or a match as the text that loopy reads, which is not always what it prints."""
+    text = re.sub(r"\binkernel:", "in_kernel:", str(value))
+    return re.sub(r"(?<![^ (])all(?![^ )])", "id:*", re.sub(r"\btagged:", "tag:", text))
 
 
 def _is_dtype(value: Any) -> bool:
@@ -177,7 +190,9 @@ def _encode(value: Any) -> Any:
         return {"$map": str(value)}
     if isinstance(value, isl.BasicSet):
         return {"$constraints": str(value)}
-    if isinstance(value, MatchExpressionBase | Tag):
+    if isinstance(value, MatchExpressionBase | InameImplementationTag):
+        return _spelling(value)
+    if isinstance(value, Tag):
         raise TypeError(f"give {value} as a string.")
     raise TypeError(f"a {type(value).__name__} has no form in JSON.")
 

@@ -1,5 +1,6 @@
 """Transforms: functions from kernel to kernel, each checked."""
 
+from polyfuse.transform.buffering import buffer_array
 from polyfuse.transform.builders import make_copy_kernel, make_einsum, to_batched
 from polyfuse.transform.common_values import reuse_values
 from polyfuse.transform.core import unchecked
@@ -22,7 +23,7 @@ from polyfuse.transform.loops import (
     split_iname,
 )
 from polyfuse.transform.parameters import add_dtypes, assume, fix_parameters
-from polyfuse.transform.prefetch import add_prefetch, buffer_array, precompute
+from polyfuse.transform.prefetch import add_prefetch, precompute
 from polyfuse.transform.privatization import privatize_temporaries_with_inames
 from polyfuse.transform.recipes import recipe
 from polyfuse.transform.reductions import (

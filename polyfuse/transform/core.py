@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import copy
@@ -29,6 +29,13 @@ Origins = Mapping[str, Origin | None]
 BUILT_IN: dict[str, Callable[..., Kernel]] = {}
 """The transforms that saved steps may name."""
 
+_OPTIONAL_KINDS: dict[str, tuple[type, str]] = {
+    "str | None": (str, "a name"),
+    "Sequence[str] | None": (Sequence, "a list of names"),
+    "Mapping[str, Any] | None": (Mapping, "a dict"),
+    "dict[str, Any] | None": (Mapping, "a dict"),
+}
+
 _is_unchecked: ContextVar[bool] = ContextVar("unchecked", default=False)
 _evidence: ContextVar[list[str] | None] = ContextVar("evidence", default=None)
 steps_taken: ContextVar[list[Step] | None] = ContextVar("steps_taken", default=None)
@@ -43,6 +50,17 @@ def unchecked() -> Iterator[None]:
         yield
     finally:
         _is_unchecked.reset(token)
+
+
+@contextmanager
+def proved_otherwise() -> Iterator[None]:
+    """Skip the checker for a change whose proof the caller has made on an equivalent one."""
+    token = _evidence.set(["proved"])
+    try:
+        with unchecked():
+            yield
+    finally:
+        _evidence.reset(token)
 
 
 def is_unchecked() -> bool:
@@ -92,7 +110,7 @@ def as_step(
         kernel = as_kernel(kernel)
         step = Step(name, tuple(map(_snapshot, args)), {k: _snapshot(v) for k, v in kwargs.items()})
         try:
-            signature.bind(kernel, *args, **kwargs)
+            _require_types(signature.bind(kernel, *args, **kwargs))
         except TypeError as error:
             raise TransformError(f"{step.call}: {error}.") from None
         evidence = ["proved"]
@@ -118,6 +136,14 @@ def as_step(
         return result.with_history(Steps((*kernel.steps, step)), result.notes)
 
     return apply
+
+
+def _require_types(call: inspect.BoundArguments) -> None:
+    for name, value in call.arguments.items():
+        annotation = str(call.signature.parameters[name].annotation)
+        kind, wording = _OPTIONAL_KINDS.get(annotation, (object, ""))
+        if value is not None and not isinstance(value, kind):
+            raise TypeError(f"{name} must be {wording}, not {value!r}")
 
 
 def _snapshot(value: Any) -> Any:

@@ -123,7 +123,7 @@ def _trace(given: Any, run: Callable[[Any], Any]) -> tuple[Origins, Mapping[str,
 
 def _batched_like(entry: Any, before: Kernel) -> Kernel:
     """`before` over batches, if the transform put one new axis in front of some arguments."""
-    shapes = {arg.name: getattr(arg, "shape", None) or () for arg in entry.args}
+    shapes: dict[str, Any] = {a.name: getattr(a, "shape", None) or () for a in entry.args}
     batched = {
         arg.name: shapes[arg.name][0]
         for arg in before.entry.args

@@ -28,6 +28,8 @@ from polyfuse.transform.tiling import tile
 
 # Tiles whose halo is a few percent of them, and that stay in a core's own cache.
 _TILE_SIZES = {1: (2048,), 2: (32, 256), 3: (8, 8, 128)}
+# Each one takes two proofs of the whole kernel, and widens the halo of those before it.
+_MAX_RECOMPUTED = 16
 
 
 def fuse_kernels(
@@ -103,7 +105,8 @@ def _require_internal(nest: Nest, names: Collection[str]) -> None:
 def _fuse(
     joint: Kernel, source: dict[str, int], internal: Sequence[str], recompute: bool
 ) -> Kernel:
-    redone = _worth_recomputing(joint.nest, internal) if recompute else []
+    candidates = _worth_recomputing(joint.nest, internal) if recompute else []
+    redone = candidates[:_MAX_RECOMPUTED]
     try:
         result, notes = _merged(joint, source, redone)
     except (Violation, TransformError, LimitError) as obstacle:
@@ -112,6 +115,8 @@ def _fuse(
         result, notes = _merged(joint, source, [])
         notes.append(f"{', '.join(redone)} can't be recomputed per tile: {obstacle}")
         redone = []
+    if redone and redone != candidates:
+        notes.append(f"Only the last {_MAX_RECOMPUTED} producers are recomputed per tile.")
     result, sizes = contracted(result, [name for name in internal if name not in redone])
     return result.with_history(result.steps, tuple(f"Fusion: {note}" for note in notes + sizes))
 

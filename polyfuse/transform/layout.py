@@ -13,6 +13,7 @@ import loopy as lp
 import pymbolic.primitives as p
 from loopy.kernel.array import (
     FixedStrideArrayDimTag,
+    VectorArrayDimTag,
     convert_computed_to_fixed_dim_tags,
     parse_array_dim_tags,
 )
@@ -70,21 +71,26 @@ def _axis(array: Any, axis: Any) -> int:
 
 @transform
 def tag_array_axes(kernel: Kernel, ary_names: Names, dim_tags: Any) -> Kernel:
-    """Order an array's axes in memory: "c,c" (last axis fastest), "f,f", or "N0,N2,N1"."""
+    """Order an array's axes in memory: "c,c" (last axis fastest), "f,f", or "N0,N2,N1".
+
+    An axis tagged "vec" is the fastest. Its array keeps an ordinary element type.
+    """
     draft = Draft(kernel)
     for name in name_list(ary_names):
         array = one_array(kernel, name)
         words = name_list(dim_tags) if isinstance(dim_tags, str) else dim_tags
-        if any(str(word).startswith(("vec", "sep", "stride")) for word in words):
-            raise TransformError(
-                "Only the order of axes can be set. A loop tagged vec needs no vec axis, and "
-                "add_padding changes strides."
-            )
+        if not isinstance(words, list | tuple | dict):
+            raise TransformError(f'Write the axis tags like "c,c" or "N0,N1", not {dim_tags!r}.')
+        if any(str(word).startswith(("sep", "stride")) for word in words):
+            raise TransformError("Only the order of axes can be set. add_padding changes strides.")
         try:
             rank = len(array.shape)
             parsed = parse_array_dim_tags(
                 dim_tags, n_axes=rank, use_increasing_target_axes=False, dim_names=array.dim_names
             )
+            if any(isinstance(tag, VectorArrayDimTag) for tag in parsed):
+                levels = (getattr(t, "layout_nesting_level", -1) + 1 for t in parsed)
+                parsed = parse_array_dim_tags(",".join(f"N{level}" for level in levels))
             fixed = convert_computed_to_fixed_dim_tags(name, rank, 1, array.shape, parsed)
         except (lp.LoopyError, ValueError, TypeError, IndexError) as error:
             raise TransformError(f"Can't read the axis tags: {first_line(error)}") from error

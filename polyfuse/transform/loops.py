@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from typing import Any
 
 import islpy as isl
@@ -15,7 +16,7 @@ from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.ordering import prioritized
 from polyfuse.kernel.parser import parse_expression
 from polyfuse.kernel.regions import IN, OUT, Region
-from polyfuse.transform.core import proved, transform
+from polyfuse.transform.core import proved, proved_otherwise, transform
 from polyfuse.transform.remapping import Remapping
 from polyfuse.transform.selection import (
     Names,
@@ -127,8 +128,27 @@ def chunk_iname(
 
     longer = p.Min((chunk, add(p.Remainder(length, count))))
     value = add(first, step, multiply(add(p.FloorDiv(length, count)), chunk), longer)
-    result = _remapped(kernel, draft, Remapping({iname: value}, (outer, inner), convert), within)
-    return _with_tags(result, {outer: outer_tag, inner: inner_tag})
+    remapping = Remapping({iname: value}, (outer, inner), convert)
+    is_affine = regions.to_affine(value, None, chunks) is not None
+    by_proxy = not is_affine and within is None and _may_chunk(kernel, iname, outer_tag, inner_tag)
+    with proved_otherwise() if by_proxy else nullcontext():
+        result = _remapped(kernel, draft, remapping, within)
+        return _with_tags(result, {outer: outer_tag, inner: inner_tag})
+
+
+def _may_chunk(kernel: Kernel, iname: str, *wanted: Any) -> bool:
+    """A proof for many chunks of a symbolic length, whose numbering is not affine.
+
+    Chunks run the same iterations in the same order. They may be spread over a hardware axis that
+    is otherwise unused if the loop itself may be. Where it may not, this raises.
+    """
+    for tag in (tag for tag in wanted if tag is not None):
+        axis = tag_inames(kernel, {iname: tag}).nest.tags[iname]
+        if tags.is_parallel(axis) and (
+            not tags.is_hardware(axis) or axis in kernel.nest.tags.values()
+        ):
+            return False
+    return kernel.nest.tags[iname] is None
 
 
 @transform

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import loopy as lp
 import pymbolic.primitives as p
 
 from polyfuse.analysis.accesses import Model
-from polyfuse.analysis.dataflow import sources
 from polyfuse.errors import TransformError, unknown_name
-from polyfuse.kernel import regions, tags
+from polyfuse.kernel import regions
 from polyfuse.kernel.draft import Draft, Item, assignment
 from polyfuse.kernel.expressions import (
     Expr,
@@ -24,91 +22,25 @@ from polyfuse.kernel.expressions import (
     name_of,
     operands,
     substitute,
-    walk,
 )
-from polyfuse.kernel.instructions import read_names, scopes_of
+from polyfuse.kernel.instructions import scopes_of
 from polyfuse.kernel.kernel import Kernel
-from polyfuse.kernel.parser import parse_expression, resolve_extrema
-from polyfuse.kernel.rules import expand_rules, invoked_rule, reduction_inames
-from polyfuse.kernel.type_tags import TypedLike
+from polyfuse.kernel.parser import parse_expression
+from polyfuse.kernel.rules import expand_rules, invoked_rule, reduction_inames, rules_that_mention
+from polyfuse.transform.copy_loops import tag_copy_loops
 from polyfuse.transform.core import transform
 from polyfuse.transform.evidence import proved_or_tested
-from polyfuse.transform.loops import split_iname
 from polyfuse.transform.remapping import Remapping
 from polyfuse.transform.selection import (
     Names,
     inames_of,
-    matching,
     name_list,
     new_name,
     one_array,
     read_address_space,
 )
-from polyfuse.transform.staging import Stage, Use, visit_uses
-from polyfuse.transform.tags import tag_inames
-
-_DEFAULT_GROUP_SIZE = 64
-
-
-class _Uses:
-    """The occurrences of an array or a rule inside the swept loops."""
-
-    def __init__(
-        self, draft: Draft, wanted: Expr, sweep: Collection[str], within: Any, writes: bool = False
-    ) -> None:
-        self._draft, self._wanted, self._sweep, self._writes = draft, wanted, sweep, writes
-        self._ids, name = matching(draft.base, within), name_of(wanted)
-        plain = {n: r for n, r in draft.rules.items() if n != name}
-        hiding = {
-            rule
-            for rule in plain
-            if name
-            in {name_of(n) for n in _named_nodes(expand_rules(plain[rule].expression, plain))}
-        }
-        draft.items = [
-            item.mapped(lambda expr: expand_rules(expr, plain, hiding.__contains__))
-            if hiding and item.id in self._ids
-            else item
-            for item in draft.items
-        ]
-        self.found: list[Use] = []
-        for item in draft.items:
-            visit_uses(
-                draft.base, item, lambda use: self.found.append(use) if self._is_one(use) else None
-            )
-        if not self.found:
-            where = f" inside {', '.join(sweep)}" if sweep else ""
-            raise TransformError(f"Nothing {'uses' if writes else 'reads'} {wanted}{where}.")
-
-    def _is_one(self, use: Use) -> bool:
-        node = use.node
-        if not (is_reference(node) or isinstance(node, p.Call)) or name_of(node) != name_of(
-            self._wanted
-        ):
-            return False
-        head = getattr(node, "aggregate", getattr(node, "function", node))
-        return (
-            use.item.id in self._ids
-            and (self._writes or not use.is_write)
-            and (not self._sweep or not use.loops.isdisjoint(self._sweep))
-            and getattr(self._wanted, "tags", frozenset()) <= getattr(head, "tags", frozenset())
-        )
-
-    def replace(self, stage: Stage, name: str) -> None:
-        draft = self._draft
-        draft.items = [
-            visit_uses(draft.base, item, lambda u: stage.slot(name, u) if self._is_one(u) else None)
-            for item in draft.items
-        ]
-
-    def are_affine(self) -> bool:
-        integers = self._draft.base.nest.integers
-        arguments = (index for use in self.found for index in operands(use.node))
-        return all(regions.to_affine(index, integers) is not None for index in arguments)
-
-
-def _named_nodes(expr: Expr) -> list[Expr]:
-    return [node for node in walk(expr) if is_reference(node) or isinstance(node, p.Call)]
+from polyfuse.transform.staging import Stage, Use
+from polyfuse.transform.uses import Uses
 
 
 def _stage_values(
@@ -122,13 +54,16 @@ def _stage_values(
     instruction_id: str,
     box: Sequence[Expr] | None,
     default_tag: Any,
-    loop_tags: Mapping[str, Any],
+    loop_tags: Mapping[Any, Any],
     default_names: Callable[[int], str],
+    footprint: Sequence[Expr] = (),
 ) -> Kernel:
     draft, sweep = Draft(kernel), inames_of(kernel, sweep_inames)
-    uses = _Uses(draft, wanted, sweep, within)
+    uses = Uses(draft, wanted, sweep, within)
+    uses.narrow(footprint)
     sample = uses.found[0]
-    body = expand_rules(sample.node, draft.rules)
+    template = sample.node
+    body = expand_rules(template, draft.rules)
     if uses.are_affine():
         formal = [p.Variable(f"'{n}") for n in range(len(operands(sample.node)))]
         template = _with_arguments(sample.node, formal)
@@ -171,11 +106,18 @@ def _stage_values(
         stage.region(inames, uses.found, box),
     )
     draft.loop_order += [iname for iname in inames if iname not in draft.loop_order]
-    fill = _computing(draft, fill, body, values, sample)
+    # Inner rules stay rules, to be precomputed in their turn, unless they hide a loop.
+    inlined = rules_that_mention(draft.rules, kernel.loop_order) | {name_of(wanted)}
+    value = expand_rules(template, draft.rules, inlined.__contains__)
+    fill = _computing(draft, fill, value, values, sample)
     uses.replace(stage, temporary.name)
     stage.insert(draft, fill)
     result = proved_or_tested(kernel, draft.build(), {})
-    return _tag_copy_loops(result, {iname: loop_tags.get(iname, default_tag) for iname in inames})
+    wanted_tags = {
+        iname: loop_tags.get(iname, loop_tags.get(axis, default_tag))
+        for axis, iname in zip(stage.kept, inames)
+    }
+    return tag_copy_loops(result, wanted_tags)
 
 
 def _with_arguments(node: Expr, arguments: Sequence[Expr]) -> Expr:
@@ -195,36 +137,13 @@ def _computing(
         bounds = sample.item.regions[sample.loops | reduced].gist(sample.item.regions[sample.loops])
         bounds = regions.substitute(bounds, values)
         for iname in sorted(set(regions.names_in(bounds)).intersection(draft.loop_order) - loops):
-            raise TransformError(f"The bounds of a reduction depend on {iname}; sweep over it.")
+            raise TransformError(f"A reduction's bounds depend on {iname}. Don't sweep that loop.")
         scopes[loops] = fill.region.intersect(bounds)
     fill = Item(insn, scopes)
     for iname in sorted(reduction_inames(body), key=draft.loop_order.index):
         draft.loop_order.append(draft.fresh_name(iname))
         fill = Remapping.renaming({iname: draft.loop_order[-1]}).item(fill, draft.loop_order)
     return fill
-
-
-def _tag_copy_loops(kernel: Kernel, wanted: Mapping[str, Any]) -> Kernel:
-    """Apply the tags. "l.auto" puts the last loop on l.0, the one before on l.1, and so on."""
-    nest = kernel.nest
-    group_size: dict[str, int] = {}
-    for iname, tag in nest.tags.items():
-        span = regions.constant_range(nest.values_of(iname), iname) if tags.is_local(tag) else None
-        if tag and span:
-            group_size[tag] = max(group_size.get(tag, 0), len(span))
-    axes = sorted(group_size) or ["l.0"]
-    chosen = {i: tag for i, tag in wanted.items() if tag not in (None, "l.auto") and i in nest.tags}
-    automatic = [i for i, tag in wanted.items() if tag == "l.auto" and not nest.tags.get(i, "gone")]
-    for iname, axis in zip(reversed(automatic), axes):
-        span, size = (
-            regions.constant_range(nest.values_of(iname), iname),
-            group_size.get(axis, _DEFAULT_GROUP_SIZE),
-        )
-        if span is not None and len(span) <= size:
-            chosen[iname] = axis
-        else:
-            kernel = split_iname(kernel, iname, size, inner_tag=axis)
-    return tag_inames(kernel, chosen) if chosen else kernel
 
 
 @transform
@@ -249,7 +168,8 @@ def add_prefetch(
     """Copy what the `sweep_inames` loops read of an array, halo included, and read the copy.
 
     The copy goes to private, local or global memory as its users need. `padding` lengthens its
-    last axis, against bank conflicts. `var_name` may have slices, as in "a[i,:]", for whole axes.
+    last axis, against bank conflicts. `var_name` may have an index, as in "a[i,:]". It picks the
+    reads that move with those loops, and a slice stands for a whole axis.
 
     >>> from polyfuse import make_kernel
     >>> knl = make_kernel("{[i,k]: 0<=i<n and 0<=k<3}", "y[i] = sum(k, x[i+k])")
@@ -297,6 +217,7 @@ def add_prefetch(
         default_tag,
         {},
         lambda axis: f"{array.name}_dim_{labels[min(axis, len(labels) - 1)]}",
+        footprint,
     )
 
 
@@ -350,9 +271,9 @@ def precompute(
     free = free_names(expand_rules(rule.expression, rules)).difference(rule.arguments)
     labels = [i for i in inames_of(kernel, sweep_inames) if i in free] + list(rule.arguments)
     names = name_list(precompute_inames)
-    defaults = [f"{rule.name}_{label}" for label in labels]
+    defaults = [label if label in rule.arguments else f"{rule.name}_{label}" for label in labels]
     by_label = dict(storage_axis_to_tag or {})
-    loop_tags = {d: by_label[label] for d, label in zip(defaults, labels) if label in by_label}
+    axis_tags = {axis: by_label[label] for axis, label in enumerate(labels) if label in by_label}
 
     def make_temporary(draft: Draft, stage: Stage) -> Any:
         name = new_name(draft, temporary_name, rule.name)
@@ -369,78 +290,6 @@ def precompute(
         compute_insn_id or rule.name,
         None,
         default_tag,
-        by_label | loop_tags,
+        by_label | axis_tags,
         lambda axis: defaults[axis] if axis < len(defaults) else f"{rule.name}_{axis}",
-    )
-
-
-@transform
-def buffer_array(
-    kernel: Kernel,
-    var_name: str,
-    buffer_inames: Names,
-    init_expression: Any = None,
-    store_expression: Any = None,
-    within: Any = None,
-    default_tag: Any = None,
-    temporary_scope: Any = None,
-    temporary_is_local: bool | None = None,
-    fetch_bounding_box: bool = False,
-) -> Kernel:
-    """Work on a copy of what the `buffer_inames` loops touch of an array, and store it afterwards.
-
-    Before: `for k: c[i] = c[i] + a[i,k]`. After: `c_buf = c[i]`, `for k: c_buf = c_buf + a[i,k]`,
-    `c[i] = c_buf`. The two expressions may use `base` and `buffer`, as in "0" and "base + buffer".
-    """
-    array, sweep, draft = (
-        one_array(kernel, var_name),
-        inames_of(kernel, buffer_inames),
-        Draft(kernel),
-    )
-    uses = _Uses(draft, p.Variable(var_name), sweep, within, writes=True)
-    if not uses.are_affine():
-        raise TransformError(f"An index of {var_name!r} is not affine, so its part is unknown.")
-    stage = Stage(kernel, uses.found, lambda use: indices(use.node), sweep, None, ())
-    name = draft.fresh_name(f"{var_name}_buf")
-    space = lp.AddressSpace.LOCAL if temporary_is_local else read_address_space(temporary_scope)
-    draft.temporaries[name] = stage.temporary(name, space, tags=frozenset([TypedLike(var_name)]))
-    copy_loops = []
-
-    def copy(role: str, value: Any, covered: Sequence[Use]) -> Item:
-        inames = [draft.fresh_name(f"{var_name}_{role}_{axis}") for axis in stage.kept]
-        draft.loop_order += inames
-        copy_loops.extend(inames)
-        base = element(var_name, stage.index(inames))
-        buffer = element(name, [p.Variable(iname) for iname in inames])
-        target, plain = (buffer, base) if role == "init" else (base, buffer)
-        value = (
-            resolve_extrema(parse_expression(value), (), ()) if isinstance(value, str) else value
-        )
-        value = plain if value is None else substitute(value, {"base": base, "buffer": buffer})
-        region = stage.region(
-            inames, covered, array.shape if fetch_bounding_box and role == "init" else None
-        )
-        item = assignment(
-            draft.fresh_id(f"{role}_{var_name}"), target, value, stage.outer.union(inames), region
-        )
-        for unknown in sorted(
-            read_names(item.insn, {}) - kernel.entry.all_variable_names() - {name, *inames}
-        ):
-            raise TransformError(f"{unknown!r} in the {role} expression is unknown.")
-        return item
-
-    writes = [use for use in uses.found if use.is_write]
-    load = copy("init", init_expression, uses.found)
-    store = copy("store", store_expression, writes) if writes else None
-    uses.replace(stage, name)
-    stage.insert(draft, load, store)
-    result = draft.build()
-    # A load that nothing needs would turn a pure output into an input.
-    model = Model.of(result.nest)
-    found = [sources(model, access) for access in model.by_array[name] if not access.is_write]
-    if all(write is None or write.statement.id != load.id for f in found for write, _ in f.last):
-        draft.items.remove(load)
-        result = draft.build()
-    return _tag_copy_loops(
-        proved_or_tested(kernel, result, {}), dict.fromkeys(copy_loops, default_tag)
     )

@@ -19,7 +19,7 @@ from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.ordering import nested
 from polyfuse.kernel.type_tags import Accumulator
 from polyfuse.transform.core import proved, transform
-from polyfuse.transform.selection import Names, inames_of, matching
+from polyfuse.transform.selection import Names, inames_of, known, matching
 
 
 def _split_reduction(kernel: Kernel, inames: Names, within: Any, *, outward: bool) -> Kernel:
@@ -62,12 +62,21 @@ def split_reduction_inward(kernel: Kernel, inames: Names, within: Any = None) ->
 
 
 @transform
-def realize_reduction(kernel: Kernel, within: Any = None) -> Kernel:
+def realize_reduction(
+    kernel: Kernel,
+    insn_id_filter: Names | None = None,
+    unknown_types_ok: bool = True,
+    *,
+    within: Any = None,
+) -> Kernel:
     """Spell reductions out as statements, which other transforms can then move one by one.
 
     Before: `y = sum(k, x[k])`. After: `y_sum = 0`, `for k: y_sum = y_sum + x[k]`, `y = y_sum`.
     """
-    return realized(kernel, matching(kernel, within))
+    ids = matching(kernel, within)
+    if insn_id_filter is not None:
+        ids &= set(known("instruction", insn_id_filter, kernel.entry.id_to_insn))
+    return realized(kernel, ids)
 
 
 def realized(kernel: Kernel, ids: Collection[str]) -> Kernel:

@@ -41,8 +41,13 @@ def remedy(
         if (one[outer] - other[outer]) * (one[inner] - other[inner]) < 0:
             for factor in range(1, _MAX_SKEW + 1):
                 if works("skew", inner, outer, factor):
-                    by = outer if factor == 1 else f"{factor}*{outer}"
-                    return f"Skewing {inner} by {by} first makes this order legal."
+                    return _skewing(inner, outer, factor)
+    # Tiling is refused in terms of the loops that it would make.
+    tiled = [i for i in kernel.loop_order if i not in one and f"{i}_outer" in one.keys() & other]
+    for outer, inner in combinations(tiled, 2):
+        for factor in range(1, _MAX_SKEW + 1):
+            if works("skew", inner, outer, factor):
+                return _skewing(inner, outer, factor)
     for iname in [name for name in one if name not in other]:
         for amount in range(1, _MAX_SKEW + 1):
             if iname in kernel.loop_order and works("shift", iname, amount):
@@ -53,6 +58,11 @@ def remedy(
             if works("privatize_temporaries_with_inames", iname, array):
                 return f"Privatizing {array} over {iname} first makes this legal."
     return None
+
+
+def _skewing(inner: str, outer: str, factor: int) -> str:
+    by = outer if factor == 1 else f"{factor}*{outer}"
+    return f"Skewing {inner} by {by} first makes this order legal."
 
 
 def _free_loop(kernel: Kernel, array: str | None) -> str | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import loopy as lp
@@ -41,7 +42,7 @@ def replay(
     source = f"{os.fspath(steps)}, step" if isinstance(steps, str | os.PathLike) else "Step"
     steps = Steps.load(steps) if isinstance(steps, str | os.PathLike) else Steps(steps)
     done = len(kernel.steps)
-    if [step.call for step in steps[:done]] != [step.call for step in kernel.steps]:
+    if list(map(_identity, steps[:done])) != list(map(_identity, kernel.steps)):
         done = 0
     remaining = list(enumerate(steps, 1))[done:]
     calls = [_function(step, functions or {}, f"{source} {number}") for number, step in remaining]
@@ -65,6 +66,11 @@ def replay(
     return kernel
 
 
+def _identity(step: Step) -> str:
+    """Tools that rewrite JSON may sort its keys."""
+    return replace(step, kwargs=dict(sorted(step.kwargs.items()))).call
+
+
 def _function(
     step: Step, own: Mapping[str, Callable[..., Any]], place: str
 ) -> Callable[..., Kernel]:
@@ -77,6 +83,11 @@ def _function(
                 f'replay(..., functions={{"{name}": {name}}}).'
             )
         return checked(own[name])
+    if name == "fuse_kernels":
+        raise StepsError(
+            f"{place} is {step.call}, which needs the kernels. Fuse them in the same way, and "
+            "replay onto the result."
+        )
     if name in BUILT_IN:
         return BUILT_IN[name]
     loopy_transforms = {

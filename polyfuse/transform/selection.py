@@ -82,6 +82,11 @@ def matching(kernel: Kernel, within: Any) -> set[str]:
         raise TransformError(
             f'Can\'t read the match {within!r}: {reason}. Write it like "id:name" or "writes:y".'
         ) from error
+    if not ids and ">" in str(within):
+        raise TransformError(
+            f"No instruction matches {within!r}. To pick a rule's invocations, tag them, as in "
+            "`f$one(i)`, or use loopy's transform through pf.checked."
+        )
     if not ids and within is not None:
         raise TransformError(
             f"No instruction matches {within!r}. The ids are: {', '.join(entry.id_to_insn)}."

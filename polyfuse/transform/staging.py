@@ -222,6 +222,8 @@ class Stage:
             )
         if any(part is None for part in inside):
             return exact.coalesce()
+        # The hull drops a bound that some piece only implies, so the outer loops' come back here.
+        inside.append(regions.without(exact, inames).remove_divs().polyhedral_hull().to_set())
         return regions.intersect([regions.hull(exact.remove_divs()), *inside]).remove_redundancies()
 
     def insert(self, draft: Draft, before: Item | None, after: Item | None = None) -> None:

@@ -9,6 +9,7 @@ import sys
 import traceback
 import warnings
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 
@@ -86,6 +87,8 @@ class Sequence:
         extra = [(example.get("n", k), example.get("m", k)) for k in (1, 4) if example]
         if self._is_wrong(self._machine, candidate, extra):
             return "refused"
+        # A copy must be right before its loops are tagged, too.
+        step = replace(step, kwargs={k: v for k, v in step.kwargs.items() if k != "default_tag"})
         # The checker keeps the dependences of the copies that earlier steps made, like any others.
         labelled = with_labelled_copies(self.kernel)
         with pf.unchecked():

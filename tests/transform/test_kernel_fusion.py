@@ -187,3 +187,16 @@ def test_random_chains(seed):
         kernels.append(K(domain, f"{target}[i,j] = {value}", declared, assumptions="n >= 3"))
         arrays.append(target)
     fused_and_right(kernels, {name: data(6, 6) + number for number, name in enumerate("abcdef")})
+
+
+def test_a_long_stencil_chain_recomputes_only_its_end(monkeypatch):
+    monkeypatch.setattr("polyfuse.transform.kernel_fusion._MAX_RECOMPUTED", 2)
+    stages = [
+        pf.make_kernel(f"{{[i]: 0<=i<n+{4 - k}}}", f"t{k + 1}[i] = t{k}[i] + t{k}[i+1]")
+        for k in range(5)
+    ]
+    fused = pf.fuse_kernels(stages, temporaries="t1,t2,t3,t4")
+    assert sum("is recomputed" in note for note in fused.notes) == 2
+    x = np.arange(9.0) ** 2
+    wanted = np.convolve(x, [1, 5, 10, 10, 5, 1], "valid")
+    np.testing.assert_array_equal(interpret(fused, t0=x)["t5"], wanted)

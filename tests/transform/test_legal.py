@@ -54,6 +54,12 @@ def two_stages(k):
     return pf.split_reduction_outward(pf.split_iname(k, "j", 4), "j_outer")
 
 
+def blocks(k):
+    return pf.split_iname(pf.split_iname(k, "i", 4), "j", 4)
+
+
+nested_rules = kernel_of("f(a) := x[a]**2 \n g(b) := f(b) + f(b+1) \n y[i] = g(i)*g(i+1)")
+pairs = kernel_of("y[i] = sum(j, x[i] - x[j])", "{[i,j]: 0<=i,j<n}")
 scalar = kernel_of("<> t = 2*x[i,j] \n y[i,j] = t*t")
 branches = kernel_of(
     "<> t = 0 \n for i,j \n if x[i,j] > 0 \n t = x[i,j] \n else \n t = 1 \n end \ny[i,j] = t \n end"
@@ -130,6 +136,53 @@ CASES = {
     "halo": (five_point, halo),
     "prefetch a row": (softmax, lambda k: pf.add_prefetch(k, "x", "j,j_1,j_2")),
     "prefetch by slice": (matmul, lambda k: pf.add_prefetch(k, "a[i,:]")),
+    "prefetch one of two reads": (pairs, lambda k: pf.add_prefetch(blocks(k), "x[j]", "j_inner")),
+    "prefetch beside a local axis": (
+        kernel_of("y[i,j] = a[i]*b[j]"),
+        lambda k: pf.add_prefetch(
+            pf.tag_inames(blocks(k), "i_inner:l.0, j_inner:l.1"),
+            "b",
+            "j_inner",
+            default_tag="l.auto",
+            fetch_outer_inames="i_outer, j_outer, i_inner",
+        ),
+    ),
+    "prefetch off the diagonal": (
+        kernel_of("if i != j \n y[i,j] = x[i,j] + x[j,i] \n end", "{[i,j]: 0<=i<3 and 0<=j<m}"),
+        lambda k: pf.add_prefetch(k, "x", "j"),
+    ),
+    "precompute a sum that is used twice": (
+        kernel_of(
+            "f(a,b) := sum(k, d[a,k]*u[k,b]) \n y[i,j] = f(i,j) + 2*f(j,i)",
+            "{[i,j,k]: 0<=i,j<n and 0<=k<m}",
+        ),
+        lambda k: pf.prioritize_loops(pf.precompute(k, "f", "i,j"), "b,a"),
+    ),
+    "precompute from the outside in": (
+        nested_rules,
+        lambda k: pf.precompute(pf.precompute(k, "g", "i"), "f", "b"),
+    ),
+    "prefetch, and precompute from the inside out": (
+        nested_rules,
+        lambda k: pf.precompute(
+            pf.precompute(
+                pf.add_prefetch(pf.split_iname(k, "i", 4), "x", "i_inner"), "f", "i_inner"
+            ),
+            "g",
+            "i_inner",
+        ),
+    ),
+    "prefetch for one of a rule's callers": (
+        kernel_of("f(a) := x[a]**2 \n y[i] = f(i) {id=one} \n z[j] = f(j)"),
+        lambda k: pf.add_prefetch(pf.split_iname(k, "i", 4), "x", "i_inner"),
+    ),
+    "a vec axis": (scalar, lambda k: pf.tag_array_axes(k, "x", "vec,c")),
+    "realize by id": (matmul, lambda k: pf.realize_reduction(k, insn_id_filter="insn")),
+    "many chunks": (recurrence, lambda k: pf.chunk_iname(k, "i", 64)),
+    "many chunks over groups": (
+        kernel_of("y[i] = 2*x[i] \n z[i] = y[i] + 1"),
+        lambda k: pf.chunk_iname(k, "i", 300, outer_tag="g.0"),
+    ),
     "prefetch one element": (matmul, lambda k: pf.add_prefetch(k, "a")),
     "prefetch a triangle": (triangle, lambda k: pf.add_prefetch(k, "x", "j")),
     "prefetch a gather": (
@@ -195,6 +248,7 @@ def test_steps_replay(case, tmp_path):
     [
         "split a recurrence",
         "chunk over groups",
+        "many chunks over groups",
         "reduction outermost",
         "skew and tile",
         "tile a matmul",
@@ -328,3 +382,8 @@ def test_a_split_argument_takes_its_new_shape():
     assert "x[i_outer, i_inner]" in str(kernel)
     x = np.arange(12).reshape(3, 4)
     assert interpret(kernel, x=x, n=10)["y"].tolist() == list(range(10))
+
+
+def test_an_index_picks_the_reads_to_prefetch():
+    result = pf.add_prefetch(blocks(pairs()), "x[j]", "j_inner")
+    assert result.entry.temporary_variables["x_fetch"].shape == (4,)

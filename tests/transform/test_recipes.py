@@ -164,3 +164,23 @@ def test_a_failed_save_keeps_the_old_file(tmp_path):
     with pytest.raises(pf.StepsError, match="Can't write"):
         blocked(matmul()).steps.save(tmp_path / "missing" / "steps.json")
     assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [("steps.json", "before")]
+
+
+def test_tags_and_matches_are_saved_as_text(tmp_path):
+    within = lp.match.All() | lp.match.Tagged("all") | lp.match.InKernel("other")
+    tag = lp.kernel.data.GroupInameTag(0)
+    split = pf.split_iname(matmul(), "i", np.int64(4), outer_tag=tag, within=within)
+    both = pf.split_iname(split, "j", 2)
+    both.steps.save(tmp_path / "steps.json")
+    assert pf.replay(matmul(), tmp_path / "steps.json") == both
+    assert pf.replay(split, tmp_path / "steps.json") == both
+
+
+def test_a_set_prints_in_order():
+    kernel = pf.add_prefetch(matmul(), "a", fetch_outer_inames=frozenset("kji"))
+    assert kernel.steps[-1].call == 'add_prefetch("a", fetch_outer_inames={"i", "j", "k"})'
+
+
+def test_replaying_a_fusion_onto_its_part_says_what_to_do():
+    with pytest.raises(pf.StepsError, match="replay onto the result"):
+        pf.replay(matmul(), pf.fuse_kernels([matmul()]).steps)

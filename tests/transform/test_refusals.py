@@ -250,3 +250,41 @@ def test_no_effect_is_reported(step):
     with pytest.warns(pf.PolyfuseWarning, match="had no effect") as caught:
         step(matmul())
     assert caught[0].filename == __file__
+
+
+def test_many_chunks_of_a_recurrence_are_not_parallel():
+    with pytest.raises(pf.IllegalTransform, match="changes the result"):
+        pf.chunk_iname(recurrence(), "i", 300, outer_tag="g.0")
+
+
+def test_an_origin_that_is_not_affine_is_no_counterexample():
+    kernel = pf.make_kernel("{[i,k]: 0<=i,k<n}", "y[i] = sum(k, x[i,k]) {id=s}")
+    with pytest.raises(pf.IllegalTransform, match="could not prove"):
+        pf.chunk_iname(kernel, "i", 300, within="id:s")
+
+
+def test_an_asserted_loop_excuses_no_other():
+    kernel = pf.make_kernel("{[i,j]: 1<=i,j<n}", "a[ix[i]] = x[i] \n a[j] = a[j-1] + 1")
+    with pf.unchecked():
+        kernel = pf.tag_inames(kernel, "i:g.0")
+    with pytest.raises(pf.IllegalTransform, match="changes the result"):
+        pf.tag_inames(kernel, "j:g.0")
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda k: pf.duplicate_inames(k, "i", None, suffix=3),
+        lambda k: pf.duplicate_inames(k, "i", None, tags="unr"),
+        lambda k: pf.add_prefetch(k, "a", dim_arg_names=3),
+        lambda k: pf.tag_array_axes(k, "a", None),
+    ],
+)
+def test_arguments_of_the_wrong_type(step):
+    with pytest.raises(pf.TransformError, match=r"not (3|'unr'|None)"):
+        step(recurrence())
+
+
+def test_a_refused_tiling_suggests_a_skew():
+    with pytest.raises(pf.IllegalTransform, match="Skewing j by i first"):
+        pf.tile(skewed(), "i,j", 4)
