@@ -15,7 +15,7 @@ from polyfuse.codegen import opencl
 from polyfuse.codegen.assignments import Code
 from polyfuse.codegen.body import BodyWriter
 from polyfuse.codegen.declarations import temporary_declaration
-from polyfuse.codegen.interface import NARROW_LIMIT, Launch, Parameter
+from polyfuse.codegen.interface import MAX_SIDE_GROUPS, NARROW_LIMIT, Launch, Parameter
 from polyfuse.codegen.loop_heads import loop_values
 from polyfuse.codegen.lowering import STATUS, Lowering
 from polyfuse.codegen.opencl import DType, type_name
@@ -61,6 +61,11 @@ class DeviceFunction:
             ids.append(loop_values(program, span, outside)[0])
             scope = scope.with_value(axis.name, ids[-1]).given(span.region)
         body = BodyWriter(program).write(self._grid.body, scope)
+        groups = [axis.extent for axis in axes if tags.is_group(axis.tag)]
+        sources = [opencl.hardware_id(axis.tag) for axis in axes]
+        if program.target.kind == "gpu" and not all(map(_fits_a_side_axis, groups[1:])):
+            sources[: len(groups)] = _ids_on_one_axis(groups, Lowering(program, outside))
+            groups = [multiply(*(p.Max((extent, 0)) for extent in groups))]
         prologue = list(self._arrays(outside))
         self._parameters += [item for name, item in self._scalars.items() if name in program.used]
         if STATUS in program.used:
@@ -69,9 +74,8 @@ class DeviceFunction:
         if self._is_persistent:
             body = self._share_of_groups(ids, body)
         else:
-            body = [*map(self._id_declaration, ids, (axis.tag for axis in axes)), *body]
+            body = [*map(self._id_declaration, ids, (axis.tag for axis in axes), sources), *body]
 
-        groups = [axis.extent for axis in axes if tags.is_group(axis.tag)]
         items = [axis.extent for axis in axes if tags.is_local(axis.tag)]
         rank = max(len(groups), len(items), 1)
         groups, items = ([*extents, *[1] * (rank - len(extents))] for extents in (groups, items))
@@ -83,14 +87,14 @@ class DeviceFunction:
         )
         return f"{head}\n{cgen.Block([*prologue, *body])}", launch
 
-    def _id_declaration(self, value: Value, tag: str) -> cgen.Generable:
+    def _id_declaration(self, value: Value, tag: str, source: str) -> cgen.Generable:
         loops = (node for node in self._grid.body if isinstance(node, Loop))
         loops_wait = any(statement.barrier for statement in statements_in(loops))
         if not (loops_wait and tags.is_local(tag) and self._program.target.kind == "cpu"):
-            return _constant(value, opencl.hardware_id(tag))
+            return _constant(value, source)
         # PoCL 3.0 miscompiles some loops with barriers if it can relate the tests on an id.
         declared = f"volatile {type_name(value.dtype)} {text(value.code)}"
-        return cgen.Statement(f"{declared} = {opencl.hardware_id(tag)}")
+        return cgen.Statement(f"{declared} = {source}")
 
     def _host_scope(self) -> Scope:
         program, values = self._program, {}
@@ -210,6 +214,22 @@ class DeviceFunction:
                 )
             terms.append(multiply(*factors))
         return multiply(add(*terms), *(axis.extent for axis in axes))
+
+
+def _fits_a_side_axis(extent: Expr) -> bool:
+    return is_integer(extent) and extent <= MAX_SIDE_GROUPS
+
+
+def _ids_on_one_axis(extents: Sequence[Expr], lower: Lowering) -> list[str]:
+    """The id along each group axis, in a launch that numbers all its groups along axis 0."""
+    # That axis has fewer than 2**31 groups, and a GPU divides 32-bit numbers far faster.
+    unsigned = np.dtype(np.uint32)
+    rest, ids = opencl.cast(word(opencl.hardware_id("g.0")), unsigned), []
+    for extent in extents[:-1]:
+        length = opencl.cast(lower.index(extent).code, unsigned)
+        ids.append(text(infix(rest, "%", length)))
+        rest = infix(rest, "/", length)
+    return [*ids, text(rest)]
 
 
 def _constant(name: Value, code: str) -> cgen.Generable:

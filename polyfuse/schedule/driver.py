@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from textwrap import indent
 from typing import Any
 
-from polyfuse.codegen.interface import Strided, Target
+from polyfuse.codegen.interface import NAMED_TARGETS, Strided, Target
 from polyfuse.errors import LimitError, TransformError
 from polyfuse.kernel import limits
 from polyfuse.kernel.from_loopy import as_kernel
@@ -25,7 +25,6 @@ DEFAULT_RULES: tuple[ScheduleRule, ...] = (
     cpu.CPUFallback(),
     gpu.GPUFallback(),
 )
-_KINDS = {"cpu": "cpu", "gpu": "gpu", "cuda": "gpu"}
 
 
 def autoschedule(
@@ -37,8 +36,8 @@ def autoschedule(
 ) -> Kernel:
     """Schedule each loop nest that has no tags yet by the first rule that applies to it.
 
-    `target` is a `Target`, "cpu", "gpu", or a device as for `compile`. `layouts` names the arrays
-    whose unit-stride axis is not the declared one.
+    `target` is a `Target`, "cpu", "gpu", "cuda", or a device as for `compile`. `layouts` names the
+    arrays whose unit-stride axis is not the declared one.
 
     >>> import polyfuse as pf
     >>> rows = pf.make_kernel("{[i,j]: 0<=i<n and 0<=j<m}", "y[i] = y[i] + x[i,j]")
@@ -123,8 +122,8 @@ def _changes(nest: LoopNest, before: Kernel, after: Kernel) -> bool:
 def _as_target(target: Any) -> Target:
     if isinstance(target, Target):
         return target
-    if isinstance(target, str) and target in _KINDS:
-        return Target(kind=_KINDS[target])
+    if isinstance(target, str) and target in NAMED_TARGETS:
+        return NAMED_TARGETS[target]
     return get_device(target).target
 
 

@@ -6,6 +6,7 @@ import pytest
 from loopy.types import NumpyType
 
 import polyfuse as pf
+from polyfuse.analysis.sizes import evaluate_shape
 from polyfuse.codegen.generate import generate
 from polyfuse.codegen.interface import Signature, Target
 from polyfuse.runtime import variants
@@ -217,3 +218,23 @@ def test_narrow_indices_and_other_widths_give_the_same_results(vector_bytes, mon
         assert "const int n" in run.variant(x=X, n=41).source
     i = np.arange(41)
     np.testing.assert_array_equal(y, X[i * 100000007 % 41] + X[::-1] * (i > 0))
+
+
+def test_a_gpu_launch_keeps_within_the_limits_of_the_side_axes():
+    kernel = pf.make_kernel("{[i,j,k]: 0<=i<n and 1<=j<m and 0<=k<3}", "y[i,j,k] = x[i,j,k]")
+
+    def groups(tags, **sizes):
+        tagged = pf.tag_inames(kernel, tags)
+        (launch,) = generate(tagged, Signature({"x": F4}), Target("gpu")).schedule
+        return evaluate_shape(launch.groups, sizes)
+
+    assert groups("i:g.0, k:g.1", n=70_000, m=5) == (70_000, 3)
+    assert groups("i:g.2, j:g.1, k:g.0", n=70_000, m=5) == (70_000 * 4 * 3,)
+    assert groups("i:g.2, j:g.1, k:g.0", n=-1, m=0) == (0,)
+
+
+def test_a_target_has_the_defaults_of_its_kind():
+    assert (Target().vector_bytes, Target("gpu").vector_bytes) == (32, 16)
+    assert Target("gpu", cores=3).cores == 3
+    with pytest.raises(pf.DeviceError, match="kind of target 'cuda'"):
+        Target("cuda")
