@@ -1,0 +1,1 @@
+"""Views for notebooks. Each has an HTML form and a plain-text one."""

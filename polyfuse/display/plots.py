@@ -1,0 +1,54 @@
+"""Matplotlib figures whose ink follows the page's theme. They leave pyplot alone."""
+
+from __future__ import annotations
+
+import io
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from polyfuse.display.markup import Html
+from polyfuse.extras import require
+
+INK = "#010203"
+"""Black in a file. On a page it becomes the colour of the text."""
+
+_INKED = "text.color axes.edgecolor axes.labelcolor xtick.color ytick.color grid.color"
+_SETTINGS = {
+    **dict.fromkeys(_INKED.split(), INK),
+    "axes.facecolor": "none",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "font.size": 9.5,
+    "grid.alpha": 0.12,
+    "legend.frameon": False,
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+}
+
+
+def matplotlib(module: str) -> Any:
+    return require(f"matplotlib.{module}", extra="notebook", purpose="Plotting")
+
+
+@contextmanager
+def drawing() -> Iterator[None]:
+    """Make figures inside this, so that the user's own style doesn't reach them."""
+    with matplotlib("style").context(["default", _SETTINGS]):
+        yield
+
+
+def new_figure(width: float, height: float) -> Any:
+    """The sizes are in inches."""
+    return matplotlib("figure").Figure(figsize=(width, height), layout="constrained")
+
+
+def inline_svg(figure: Any) -> Html:
+    stream = io.StringIO()
+    with drawing():
+        figure.savefig(stream, format="svg", transparent=True, bbox_inches="tight")
+    svg = stream.getvalue()
+    # Inline, the figure's style sheet would apply to the whole page.
+    svg = re.sub(r"<(style|metadata)\b.*?</\1>", "", svg[svg.index("<svg") :], flags=re.DOTALL)
+    return Html(svg.replace(INK, "currentColor"))
