@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 
 import polyfuse as pf
-from benchmarks.harness import Row
+from benchmarks.harness import Options, Row
 
 Step = Callable[[pf.Kernel], pf.Kernel]
 
@@ -118,9 +118,11 @@ def step_times(domain: str, text: str, steps: list[Step], rounds: int) -> list[f
     return [statistics.median(times) for times in zip(*samples)]
 
 
-def rows(rounds: int) -> Iterator[Row]:
+def rows(options: Options) -> Iterator[Row]:
     for name, (domain, text) in KERNELS.items():
-        times = step_times(domain, text, RECIPES[name], rounds)
+        if not options.wants(name):
+            continue
+        times = step_times(domain, text, RECIPES[name], options.rounds)
         middle, worst = statistics.median(times), max(times)
         result = f"slowest {1e3 * worst:.0f} ms"
         yield Row(
@@ -132,9 +134,11 @@ def rows(rounds: int) -> Iterator[Row]:
             worst < 0.2,
         )
     for name, statement in SHAPES.items():
+        if not options.wants(name):
+            continue
         texts = ("\n".join(map(statement, range(count))) for count in (10, 100))
         few, many = (
-            sum(step_times("{[i,j]: 1<=i<n and 0<=j<m}", t, ON_MANY, rounds)) for t in texts
+            sum(step_times("{[i,j]: 1<=i<n and 0<=j<m}", t, ON_MANY, options.rounds)) for t in texts
         )
         yield Row(
             f"3 steps on 100 statements, {name}",

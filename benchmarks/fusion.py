@@ -1,93 +1,79 @@
-"""NumPy functions under `jit`, against the fastest peer. `pip install .[bench]` has the peers.
+"""NumPy functions under `jit`, against the fastest peer.
 
 polyfuse takes and returns NumPy arrays. PyTorch and JAX get their own arrays, made beforehand.
 """
 
 from __future__ import annotations
 
-import statistics
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
 import polyfuse as pf
-from benchmarks import numpy_functions
-from benchmarks.harness import Row, in_new_process
-from polyfuse.testing.timing import format_seconds, time_calls
+from benchmarks import numpy_functions as functions
+from benchmarks.comparison import (
+    OWN,
+    Workload,
+    called,
+    close_to,
+    mean_row,
+    measure,
+    with_jax,
+    with_torch,
+)
+from benchmarks.harness import Options, Row
 
 SIZES = [(4096, 1024), (3002, 1103)]
-WANTED = 0.8
-PEERS = {
-    "NumPy": "numpy",
-    "numexpr": "numexpr",
-    "PyTorch": "torch",
-    "torch.compile": "torch",
-    "JAX": "jax",
-}
-"""Each with the package that it needs."""
 
 
-def _prepared(implementation: str, name: str, arrays: list[Any]) -> Callable[[], Any]:
-    """A call that returns a finished result."""
-    if implementation == "JAX":
-        import jax
+def random_arrays(shapes: Sequence[tuple[int, ...]]) -> list[Any]:
+    random = np.random.default_rng(0)
+    return [random.standard_normal(shape, np.float32) for shape in shapes]
 
-        compiled, arrays = jax.jit(numpy_functions.with_jax()[name]), jax.device_put(arrays)
-        return lambda: jax.block_until_ready(compiled(*arrays))
-    if PEERS.get(implementation) == "torch":
-        import torch
 
-        function = numpy_functions.with_torch()[name]
-        if implementation == "torch.compile":
-            function = torch.compile(function, dynamic=False, fullgraph=True)
-        return partial(function, *map(torch.from_numpy, arrays))
-    if implementation == "numexpr":
-        return partial(numpy_functions.with_numexpr()[name], *arrays)
-    function = numpy_functions.with_numpy()[name]
-    if implementation == "polyfuse":
-        function = pf.jit(function)
-        function(*arrays)
+def _fused(name: str, *arrays: Any) -> Callable[[], Any]:
+    function = pf.jit(functions.with_numpy()[name])
+    function(*arrays)
+    if name not in functions.PRODUCTS:
         (variant,) = function.variants
         assert len(variant.generated.schedule) == 1, f"{name} takes several launches"
         assert all(s.per_started_group for s in variant.generated.scratch), f"{name} stores a lot"
     return partial(function, *arrays)
 
 
-def time_all(implementation: str) -> dict[str, float]:
-    times, random = {}, np.random.default_rng(0)
-    for name, shapes in numpy_functions.SHAPES.items():
-        for size in SIZES:
-            arrays = [random.standard_normal(shape, np.float32) for shape in shapes(*size)]
-            call = _prepared(implementation, name, arrays)
-            expected = numpy_functions.with_numpy()[name](*(x.astype(np.float64) for x in arrays))
-            result = np.array(call())
-            assert result.dtype == np.float32
-            np.testing.assert_allclose(result, expected, rtol=1e-5, atol=1e-5 * abs(result).mean())
-            del expected, result
-            label = f"{name}, {'x'.join(map(str, arrays[0].shape))} float32"
-            times[label] = time_calls(call, seconds=0.3).median
-    return times
+def _workload(name: str, size: tuple[int, int]) -> Workload:
+    shapes, with_numpy = functions.SHAPES[name](*size), functions.with_numpy()[name]
+    implementations = {
+        OWN: partial(_fused, name),
+        "NumPy": called(with_numpy),
+        "PyTorch": with_torch(lambda: functions.with_torch()[name]),
+        "torch.compile": with_torch(lambda: functions.with_torch()[name], compiled=True),
+        "JAX": with_jax(lambda: functions.with_jax()[name]),
+    }
+    if name not in functions.PRODUCTS:
+        implementations["numexpr"] = lambda *x: partial(functions.with_numexpr()[name], *x)
+    written, flops = functions.costs(name, shapes)
+    return Workload(
+        f"{name}, {'x'.join(map(str, shapes[0]))}",
+        partial(random_arrays, shapes),
+        implementations,
+        close_to(with_numpy, 1e-5),
+        flops=flops,
+        bytes=4 * (written + sum(map(math.prod, shapes))),
+    )
 
 
-def rows(rounds: int) -> Iterator[Row]:
-    peers = [peer for peer, package in PEERS.items() if find_spec(package)]
-    absent = [peer for peer in PEERS if peer not in peers]
-    # Taking turns spreads a noisy spell over all of them.
-    samples = [
-        {each: in_new_process(time_all, each) for each in ("polyfuse", *peers)}
-        for _ in range(rounds)
-    ]
-    for label in samples[0]["polyfuse"]:
-        times = {each: statistics.median(s[each][label] for s in samples) for each in samples[0]}
-        own, best = times["polyfuse"], min(peers, key=times.__getitem__)
-        yield Row(
-            label,
-            format_seconds(own),
-            f"{format_seconds(times[best])} ({best})",
-            f"{times[best] / own:.2f}x as fast",
-            f"{WANTED}x the fastest peer" + f" (not installed: {', '.join(absent)})" * bool(absent),
-            times[best] / own >= WANTED,
-        )
+def workloads(options: Options) -> Iterator[Workload]:
+    for name in functions.SHAPES:
+        for size in SIZES[-1:] if options.quick else SIZES:
+            yield _workload(name, size)
+
+
+def rows(options: Options) -> Iterator[Row]:
+    measurements = measure(workloads, options)
+    yield from (each.row(0.9) for each in measurements)
+    if measurements:
+        yield mean_row("NumPy functions", measurements, 1.2)

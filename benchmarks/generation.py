@@ -13,7 +13,7 @@ import loopy as lp
 import numpy as np
 
 import polyfuse as pf
-from benchmarks.harness import Row
+from benchmarks.harness import Options, Row
 
 
 def register_tile() -> pf.Kernel:
@@ -43,12 +43,14 @@ def _exported(make: Callable[[], pf.Kernel]) -> Any:
     return make().to_loopy()
 
 
-def rows(rounds: int) -> Iterator[Row]:
+def rows(options: Options) -> Iterator[Row]:
     for name, make in {"a 6x16 register tile": register_tile, "100 statements": long_body}.items():
-        ours = _seconds(pf.generate_code, make, rounds)
+        if not options.wants(name):
+            continue
+        ours = _seconds(pf.generate_code, make, options.rounds)
         with lp.CacheMode(False), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            theirs = _seconds(lp.generate_code_v2, partial(_exported, make), rounds)
+            theirs = _seconds(lp.generate_code_v2, partial(_exported, make), options.rounds)
         yield Row(
             f"source for {name}",
             f"{1e3 * ours:.0f} ms",

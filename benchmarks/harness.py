@@ -1,7 +1,7 @@
-"""Measuring things, each in a process of its own.
+"""What every suite shares: the options, a row of the report, and a process per measurement.
 
 The worker threads of OpenBLAS, OpenMP and PoCL keep spinning after a call, and would slow
-whatever was timed next.
+whatever was timed next in the same process.
 """
 
 from __future__ import annotations
@@ -9,12 +9,30 @@ from __future__ import annotations
 import importlib
 import json
 import os
+import re
 import subprocess
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+
+@dataclass(frozen=True)
+class Options:
+    rounds: int = 3
+    """Processes per measurement."""
+    quick: bool = False
+    """Smaller sizes and shorter timings. The targets are not meant for these."""
+    filter: str = ""
+    """A regular expression that picks workloads by name."""
+    peers: str = ""
+    """A regular expression that picks peers by name."""
+    cache: str = ""
+    """A folder in which builds are kept from run to run. Cold times are then not measured."""
+
+    def wants(self, name: str) -> bool:
+        return re.search(self.filter, name) is not None
 
 
 @dataclass(frozen=True)
@@ -25,8 +43,17 @@ class Row:
     measured: str
     baseline: str
     result: str
-    target: str
-    met: bool
+    target: str = ""
+    met: bool = True
+    details: Mapping[str, Any] = field(default_factory=dict)
+    """The numbers behind it, for the JSON report and the plot."""
+
+
+def resident_bytes(field: str = "VmRSS") -> int:
+    """This process's resident memory, or with "VmHWM" its peak. Linux only."""
+    found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    assert found is not None
+    return 1024 * int(found[1])
 
 
 def in_new_process(function: Callable[..., Any], *arguments: Any, **environment: str) -> Any:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator
-from pathlib import Path
 
 import polyfuse as pf
-from benchmarks.harness import Row, in_new_process
+from benchmarks.harness import Options, Row, in_new_process, resident_bytes
 from polyfuse.cli.demo_kernels import EXAMPLES
 
 CALLS = 100_000
@@ -18,21 +16,17 @@ PEAK_ALLOWANCE = 4 * MIB
 GROWTH_ALLOWANCE = 8 * CALLS
 
 
-def _resident(field: str) -> int:
-    found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    assert found is not None
-    return 1024 * int(found[1])
-
-
 def peak_beyond_arrays(position: int) -> tuple[int, int]:
     example = EXAMPLES[position]
     function = pf.jit(example.kernel())
     function(**example.arguments(256, 1024))
     # The arrays are large enough to top the compiler's peak.
     arguments = example.arguments(65_536, 1024)
-    before = _resident("VmRSS")
+    before = resident_bytes()
     output = function(**arguments).nbytes
-    return _resident("VmHWM") - before - output, output + sum(a.nbytes for a in arguments.values())
+    return resident_bytes("VmHWM") - before - output, output + sum(
+        a.nbytes for a in arguments.values()
+    )
 
 
 def growth_over_calls() -> int:
@@ -41,15 +35,19 @@ def growth_over_calls() -> int:
     def resident_after(calls: int) -> int:
         for _ in range(calls):
             function(**arguments)
-        return _resident("VmRSS")
+        return resident_bytes()
 
     before = resident_after(1000)
     return resident_after(CALLS) - before
 
 
-def rows(rounds: int) -> Iterator[Row]:
+def rows(options: Options) -> Iterator[Row]:
     for position, example in enumerate(EXAMPLES):
-        extra, arrays = max(in_new_process(peak_beyond_arrays, position) for _ in range(rounds))
+        if not options.wants(example.name):
+            continue
+        extra, arrays = max(
+            in_new_process(peak_beyond_arrays, position) for _ in range(options.rounds)
+        )
         yield Row(
             f"{example.name}, peak memory beyond the arrays",
             f"{extra / MIB:.1f} MiB",
@@ -58,7 +56,9 @@ def rows(rounds: int) -> Iterator[Row]:
             f"under {PEAK_ALLOWANCE // MIB} MiB",
             extra < PEAK_ALLOWANCE,
         )
-    growth = max(in_new_process(growth_over_calls) for _ in range(rounds))
+    if not options.wants("growth"):
+        return
+    growth = max(in_new_process(growth_over_calls) for _ in range(options.rounds))
     yield Row(
         f"growth over {CALLS:,} calls",
         f"{growth / 1024:.0f} KiB",

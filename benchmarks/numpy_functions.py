@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,9 +19,22 @@ SHAPES: dict[str, Callable[[int, int], list[tuple[int, ...]]]] = {
     "RMS norm": lambda n, m: [(n, m), (m,)],
     "two-stage blur": lambda n, m: [(n, m)],
     "a + a.T": lambda n, m: [(n // 2, n // 2)],
+    "GEMV": lambda n, m: [(n, 4 * m), (4 * m,)],
+    "matmul": lambda n, m: [(n // 4, m), (m, m)],
+    "dense layer": lambda n, m: [(n // 8, m), (m, 2 * m), (2 * m,)],
 }
 """The shapes of each workload's arguments, at a size."""
+PRODUCTS = ("GEMV", "matmul", "dense layer")
 EPSILON = 1e-5
+
+
+def costs(name: str, shapes: Sequence[tuple[int, ...]]) -> tuple[int, int]:
+    """The elements that a workload writes, and the operations of its matrix product."""
+    read = math.prod(shapes[0])
+    if name not in PRODUCTS:
+        return read // 2 if name in ("gated SiLU", "LSTM cell") else read, 0
+    columns = math.prod(shapes[1][1:])
+    return shapes[0][0] * columns, 2 * read * columns
 
 
 def sigmoid(x: Any) -> Any:
@@ -67,12 +81,23 @@ def symmetrise(a: Any) -> Any:
     return a + a.T
 
 
+def product(a: Any, b: Any) -> Any:
+    return a @ b
+
+
+def dense(x: Any, weight: Any, bias: Any) -> Any:
+    return np.maximum(x @ weight + bias, 0)
+
+
 def _named(*functions: Callable[..., Any]) -> Functions:
-    return dict(zip(SHAPES, functions, strict=True))
+    return dict(zip(SHAPES, functions))
 
 
 def with_numpy() -> Functions:
-    return _named(bias_gelu, gated_silu, lstm_cell, softmax, layer_norm, rms_norm, blur, symmetrise)
+    return _named(
+        *(bias_gelu, gated_silu, lstm_cell, softmax, layer_norm, rms_norm, blur, symmetrise),
+        *(product, product, dense),
+    )
 
 
 def with_numexpr() -> Functions:
@@ -138,8 +163,8 @@ def with_torch() -> Functions:
         lambda x: torch.softmax(x, -1),
         lambda x, weight, bias: functional.layer_norm(x, x.shape[-1:], weight, bias, EPSILON),
         lambda x, weight: functional.rms_norm(x, x.shape[-1:], weight, EPSILON),
-        blur,
-        symmetrise,
+        *(blur, symmetrise, product, product),
+        lambda x, weight, bias: torch.addmm(bias, x, weight).relu_(),
     )
 
 
@@ -158,5 +183,6 @@ def with_jax() -> Functions:
 
     return _named(
         lambda x, bias: nn.gelu(x + bias, approximate=True),
-        *(gated, lstm, nn.softmax, layer_norm, rms_norm, blur, symmetrise),
+        *(gated, lstm, nn.softmax, layer_norm, rms_norm, blur, symmetrise, product, product),
+        lambda x, weight, bias: nn.relu(x @ weight + bias),
     )

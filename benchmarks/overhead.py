@@ -9,11 +9,12 @@ import numpy as np
 import pyopencl as cl
 
 import polyfuse as pf
-from benchmarks.harness import Row, in_new_process
+from benchmarks.harness import Options, Row, in_new_process
 from polyfuse.runtime.devices import get_device
 from polyfuse.testing.timing import format_seconds, time_calls
 
-LIMIT = 3
+NAME = "a call on 16 floats"
+LIMIT = 2
 
 
 def time_both() -> tuple[float, float]:
@@ -34,10 +35,14 @@ def time_both() -> tuple[float, float]:
     return statistics.median(p[0] for p in pairs), statistics.median(p[1] for p in pairs)
 
 
-def rows(rounds: int) -> Iterator[Row]:
-    own, bare = map(statistics.median, zip(*(in_new_process(time_both) for _ in range(rounds))))
+def rows(options: Options) -> Iterator[Row]:
+    if not options.wants(NAME):
+        return
+    own, bare = map(
+        statistics.median, zip(*(in_new_process(time_both) for _ in range(options.rounds)))
+    )
     yield Row(
-        "a call on 16 floats",
+        NAME,
         format_seconds(own),
         f"{format_seconds(bare)} (bare launch and wait)",
         f"{own / bare:.2f}x as long",

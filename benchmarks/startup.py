@@ -7,29 +7,33 @@ import tempfile
 import time
 from collections.abc import Iterator
 
-from benchmarks.harness import Row, in_new_process
-from benchmarks.workloads import WORKLOADS
+import polyfuse as pf
+from benchmarks.harness import Options, Row, in_new_process
+from polyfuse.cli.demo_kernels import EXAMPLES
 from polyfuse.testing.timing import format_seconds
 
 LIMIT = 0.1
+COLD_SECONDS = 2
+_EXAMPLES = {example.name: example for example in EXAMPLES}
 
 
-def time_first_call(name: str) -> float:
+def time_first_call(name: str, traced: bool) -> float:
     """Everything after the imports: making the kernel, opening the device, and the call."""
-    workload = WORKLOADS[name]
-    arguments = workload.arguments()
+    example = _EXAMPLES[name]
+    arguments = example.arguments(4096, 1024)
     start = time.perf_counter()
-    workload.implementations["polyfuse"]()(**arguments)
+    pf.jit(example.with_numpy if traced else example.kernel())(**arguments)
     return time.perf_counter() - start
 
 
-def cold_and_warm(name: str) -> list[float]:
+def cold_and_warm(name: str, traced: bool) -> list[float]:
     with tempfile.TemporaryDirectory() as folder:
         # PoCL's own cache is empty both times, so the gain is that of polyfuse's alone.
         return [
             in_new_process(
                 time_first_call,
                 name,
+                traced,
                 POLYFUSE_CACHE_DIR=f"{folder}/polyfuse",
                 POCL_CACHE_DIR=f"{folder}/pocl-{run}",
             )
@@ -37,9 +41,20 @@ def cold_and_warm(name: str) -> list[float]:
         ]
 
 
-def rows(rounds: int) -> Iterator[Row]:
-    for name in WORKLOADS:
-        cold, warm = map(statistics.median, zip(*(cold_and_warm(name) for _ in range(rounds))))
+def rows(options: Options) -> Iterator[Row]:
+    for name in filter(options.wants, _EXAMPLES):
+        (cold, warm), (traced, _) = (
+            map(statistics.median, zip(*(cold_and_warm(name, t) for _ in range(options.rounds))))
+            for t in (False, True)
+        )
+        yield Row(
+            f"{name} in NumPy, first call, cold",
+            format_seconds(traced),
+            "",
+            "",
+            f"under {COLD_SECONDS} s",
+            traced < COLD_SECONDS,
+        )
         yield Row(
             f"{name}, first call, warm cache",
             format_seconds(warm),

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import polyfuse as pf
-from benchmarks.harness import Row, in_new_process
+from benchmarks.harness import Options, Row, in_new_process
 from polyfuse.testing.timing import format_seconds, time_calls
 
 SHORT, LONG = 20, 200
@@ -44,10 +44,14 @@ def time_warm_calls() -> tuple[float, float]:
     return statistics.median(p[0] for p in pairs), statistics.median(p[1] for p in pairs)
 
 
-def rows(rounds: int) -> Iterator[Row]:
+def rows(options: Options) -> Iterator[Row]:
+    if not options.wants("traced"):
+        return
     uncached = {"POLYFUSE_NO_CACHE": "1", "POCL_KERNEL_CACHE": "0"}
     short, long = (
-        statistics.median(in_new_process(time_first_call, n, **uncached) for _ in range(rounds))
+        statistics.median(
+            in_new_process(time_first_call, n, **uncached) for _ in range(options.rounds)
+        )
         for n in (SHORT, LONG)
     )
     yield Row(
@@ -58,7 +62,7 @@ def rows(rounds: int) -> Iterator[Row]:
         f"{LONG // SHORT}x or less",
         long / short <= LONG / SHORT,
     )
-    samples = [in_new_process(time_warm_calls) for _ in range(rounds)]
+    samples = [in_new_process(time_warm_calls) for _ in range(options.rounds)]
     own, kernel = map(statistics.median, zip(*samples))
     yield Row(
         "a traced call on 16 floats",

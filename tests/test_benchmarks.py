@@ -1,15 +1,33 @@
 """The benchmarks still run. Their times are not judged here."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
+import pytest
 
-def test_the_runner_prints_a_row():
+from benchmarks.comparison import close_to
+
+
+def test_the_runner_prints_and_saves_a_comparison(tmp_path):
+    options = ["--quick", "--filter", "RMS", "--peers", "NumPy", "--cache", tmp_path]
     result = subprocess.run(
-        [sys.executable, "-m", "benchmarks.run", "overhead", "--rounds", "1"],
+        [sys.executable, "-m", "benchmarks.run", "fusion", *options, "--output", tmp_path],
         cwd=Path(__file__).parent.parent,
         capture_output=True,
         text=True,
     )
-    assert result.stdout.splitlines()[-1].startswith("| a call on 16 floats |"), result.stderr
+    assert "| RMS norm, 3002x1103 |" in result.stdout, result.stderr
+    row = json.loads((tmp_path / "results.json").read_text())["suites"]["fusion"][0]
+    assert set(row["details"]["seconds"]) == {"polyfuse", "NumPy"}
+    assert (tmp_path / "speedups.png").stat().st_size
+
+
+@pytest.mark.parametrize("wrong", [abs, np.float64, lambda x: x[:1], lambda x: x * np.nan])
+def test_a_wrong_result_is_not_timed(wrong):
+    x, check = np.array([-1, 2], np.float32), close_to(lambda x: x, 1e-5)
+    check(x, x)
+    with pytest.raises(AssertionError):
+        check(wrong(x), x)
