@@ -1,0 +1,5 @@
+"""The CPU rules for contractions: matrix products and their kin, and matrix-vector nests."""
+
+from polyfuse.schedule.contraction.tile_shapes import panel_layouts, register_tile
+
+__all__ = ["panel_layouts", "register_tile"]

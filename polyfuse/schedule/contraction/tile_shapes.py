@@ -1,0 +1,39 @@
+"""The register tile that suits a CPU, and the layouts in which it reads its operands."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import islpy as isl
+import numpy as np
+
+from polyfuse.codegen.interface import Target
+
+_VECTORS_PER_ROW = 2
+_ROWS = 6
+"""Twelve totals, a row of the right operand and an element of the left fill 15 of 16 registers."""
+_WIDEST_VECTOR_BYTES = 32
+"""PoCL may report 64-byte vectors and yet compile for AVX2, where each takes two registers."""
+
+
+def register_tile(target: Target, dtype: Any) -> tuple[int, int]:
+    """The rows and columns of the part of a product that stays in registers.
+
+    >>> register_tile(Target(vector_bytes=32), np.float32)
+    (6, 16)
+    """
+    # Narrower types are computed in 4 bytes.
+    lanes = min(target.vector_bytes, _WIDEST_VECTOR_BYTES) // max(np.dtype(dtype).itemsize, 4)
+    return _ROWS, _VECTORS_PER_ROW * max(lanes, 1)
+
+
+def panel_layouts(target: Target, dtype: Any) -> dict[str, isl.Map]:
+    """Where the tile wants each element of the "left" and "right" operands and of the "result".
+
+    An operand that is stored so, with its last panel padded, is read in place. A result has the
+    layout of a left operand, so that a chain of products needs no repacking.
+    """
+    rows, columns = register_tile(target, dtype)
+    by_rows = isl.Map(f"{{[i, k] -> [floor(i/{rows}), i mod {rows}, k]}}")
+    by_columns = isl.Map(f"{{[k, j] -> [floor(j/{columns}), k, j mod {columns}]}}")
+    return {"left": by_rows, "right": by_columns, "result": by_rows}
