@@ -7,7 +7,8 @@ from typing import Any
 
 from polyfuse.errors import DeviceError, PolyfuseError
 from polyfuse.runtime import cache
-from polyfuse.runtime.devices import NO_DEVICE, get_device, list_devices, target_of
+from polyfuse.runtime.devices import NO_DEVICE, get_device, list_devices
+from polyfuse.runtime.opencl_device import target_of
 
 
 def add_commands(commands: Any) -> None:
@@ -29,7 +30,7 @@ def _devices(_: argparse.Namespace) -> None:
             f"vectors, {device.global_mem_size / 2**30:.1f} GiB"
             f"{'' if target.has_float64 else ', no float64'}"
         )
-    default = get_device().cl_device
+    default = getattr(get_device(), "cl_device", None)
     number = next(number for number, device in devices.items() if device == default)
     print(f"Kernels run on {number}. Choose another with POLYFUSE_DEVICE or device=.")
 

@@ -11,7 +11,6 @@ from typing import Any
 
 import loopy as lp
 import numpy as np
-from pyopencl.array import Array as DeviceArray
 
 from polyfuse.analysis.sizes import default_sizes, evaluate
 from polyfuse.errors import ArgumentError, first_line, unknown_name
@@ -19,6 +18,8 @@ from polyfuse.kernel.expressions import Expr, free_names
 from polyfuse.kernel.instructions import written_names
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.nest import integer_arguments
+from polyfuse.runtime.cuda_arrays import CudaArray, as_cuda_array
+from polyfuse.runtime.device_arrays import DeviceArray, for_caller
 from polyfuse.runtime.layouts import dense_strides
 
 PYTHON_SCALARS: frozenset[Any] = frozenset([bool, int, float, complex])
@@ -58,7 +59,7 @@ class Parameters:
         self.strides_only = in_strides - free_names(tuple(a.shape for a in self.arrays.values()))
 
     def accept(self, name: str, value: Any) -> Any:
-        """The value as a NumPy array, a PyOpenCL array, or a Python or NumPy scalar."""
+        """The value as a NumPy array, a device array, or a Python or NumPy scalar."""
         if name not in self.by_name:
             raise ArgumentError(unknown_name("argument", name, self.by_name))
         argument = self.by_name[name]
@@ -103,7 +104,8 @@ def _as_scalar(argument: Argument, value: Any) -> Any:
     if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
         value = from_dlpack(argument.name, value)
     if isinstance(value, DeviceArray) and value.shape == ():
-        value = value.get()
+        is_cuda = isinstance(value, CudaArray)
+        value = np.array(for_caller(value).item(), value.dtype) if is_cuda else value.get()
     if isinstance(value, np.ndarray) and value.shape == () and value.dtype.kind in _KIND_RANKS:
         return value[()]
     shape = getattr(value, "shape", ())
@@ -138,9 +140,15 @@ def _as_array(argument: Argument, value: Any) -> Any:
 
 
 def from_dlpack(name: str, tensor: Any) -> Any:
+    """A NumPy array or a `CudaArray` in the memory of another library's array."""
+    if (on_gpu := as_cuda_array(name, tensor)) is not None:
+        return on_gpu
     try:
         if tensor.__dlpack_device__()[0] != _DLPACK_CPU:
-            raise ArgumentError(f"{name!r} is not in host memory. Move it to the CPU.")
+            raise ArgumentError(
+                f"{name!r} is not in host memory. Move it to the CPU or, if it is on a CUDA "
+                f"GPU, pass cupy.from_dlpack({name})."
+            )
         # PyTorch negates some views lazily, and would export the memory without the sign.
         if getattr(tensor, "is_neg", bool)():
             raise ArgumentError(f"{name!r} is a negated view. Pass {name}.resolve_neg().")

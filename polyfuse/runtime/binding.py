@@ -8,14 +8,14 @@ from itertools import combinations
 from typing import Any
 
 import numpy as np
-from pyopencl.array import Array as DeviceArray
 
 from polyfuse.analysis.sizes import evaluate, evaluate_shape, solve
 from polyfuse.codegen.interface import NARROW_LIMIT, Signature, Strided
 from polyfuse.errors import ArgumentError
 from polyfuse.kernel.expressions import name_of
 from polyfuse.runtime.arguments import Parameters
-from polyfuse.runtime.devices import Device
+from polyfuse.runtime.backend import Device
+from polyfuse.runtime.device_arrays import DeviceArray
 from polyfuse.runtime.launches import Launcher, require_allocation, require_fit
 from polyfuse.runtime.layouts import Placement, is_addressable, overlaps_itself
 from polyfuse.runtime.transfers import NewOutput

@@ -6,14 +6,15 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
-from pyopencl.array import Array as DeviceArray
 
 from polyfuse.codegen.interface import Signature, Target
 from polyfuse.errors import ArgumentError, DeviceError, KernelError, unknown_name, warn
 from polyfuse.kernel.from_loopy import as_kernel
 from polyfuse.runtime.arguments import PYTHON_SCALARS, Parameters, named_outputs
+from polyfuse.runtime.backend import Device
 from polyfuse.runtime.binding import Binding, NeedsCopies, Plan
-from polyfuse.runtime.devices import Device, get_device
+from polyfuse.runtime.device_arrays import DeviceArray, for_caller
+from polyfuse.runtime.devices import get_device
 from polyfuse.runtime.execution import execute
 from polyfuse.runtime.layouts import overlap, spans_meet
 from polyfuse.runtime.transfers import copy_back, private_copy
@@ -57,7 +58,9 @@ class CompiledKernel:
         self._run(values)
         outputs = self._parameters.outputs
         # A supplied output comes back as the caller's own object, which may be a tensor.
-        results = [values[n] if arguments.get(n) is None else arguments[n] for n in outputs]
+        results = [
+            for_caller(values[n]) if arguments.get(n) is None else arguments[n] for n in outputs
+        ]
         return results[0] if len(results) == 1 else named_outputs(outputs, results)
 
     def variant(self, /, **arguments: Any) -> Variant:

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import pyopencl as cl
 
 from polyfuse.errors import ArgumentError, DeviceError, first_line
 from polyfuse.runtime.binding import Plan
@@ -40,7 +39,7 @@ def execute(plan: Plan, arguments: dict[str, Any]) -> None:
             for name in plan.outputs:
                 if isinstance(arguments[name], np.ndarray):
                     update_host(device, buffers[name], events)
-    except cl.Error as error:
+    except device.errors as error:
         raise DeviceError(f"{device.name!r} can't run the kernel: {first_line(error)}") from error
 
 
@@ -60,11 +59,10 @@ def launch(
     try:
         events = launcher.enqueue(buffers, arguments, events)
         if waits or launcher.checks or variant.awaits_saving:
-            for event in events:
-                event.wait()
+            device.wait(events)
     except BaseException:
         # After Ctrl-C, say, the arrays must not be freed under a running kernel.
-        device.queue.finish()
+        device.finish()
         raise
     if variant.awaits_saving:
         variant.save_binary()
@@ -78,7 +76,7 @@ def launch(
 
 def _record(plan: Plan, arguments: Mapping[str, Any], events: list[Any]) -> None:
     """Make PyOpenCL's own operations on the outputs wait for the kernel."""
-    plan.device.queue.flush()
+    plan.device.flush()
     for name in plan.outputs:
         if not isinstance(arguments[name], np.ndarray):
             for event in events:

@@ -8,12 +8,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pyopencl as cl
 
 from polyfuse.analysis.sizes import evaluate, evaluate_shape
 from polyfuse.codegen.interface import HostLoop, Launch, Parameter
 from polyfuse.errors import ArgumentError, DeviceError
-from polyfuse.runtime.devices import Device
+from polyfuse.runtime.backend import Device
 from polyfuse.runtime.layouts import Placement
 from polyfuse.runtime.variants import Variant
 
@@ -171,20 +170,12 @@ class Launcher:
             steps = self._steps(self.variant.generated.schedule, self._sizes)
         elif len(steps) > 1:
             self._check_scalars(self.variant.generated.schedule, arguments)
-        queue, lock = self.device.queue, self.variant.program.lock
+        start, program = self.device.start, self.variant.program
         for step in steps:
-            function, packed = step.function, step.packed
+            packed = step.packed
             for position, name, packer in step.scalars:
                 packed += (position, packer(arguments[name]))
-            with lock:
-                for position, name in step.buffers:
-                    function.set_arg(position, buffers[name])
-                # The public set_arg finds out that a value is no buffer by a C++ exception: 12 us.
-                function._set_arg_buf_multi(packed)
-                event = cl.enqueue_nd_range_kernel(
-                    queue, function, step.grid, step.group_size, None, wait_for
-                )
-            wait_for = [event]
+            wait_for = start(program, step, buffers, packed, wait_for)
         return wait_for
 
     def _check_scalars(

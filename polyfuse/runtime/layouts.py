@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
+from polyfuse.runtime.cuda_arrays import CudaBuffer
 from polyfuse.runtime.memory import Array
 
 # Deciding overlap exactly is NP-hard. Arrays made by slicing need only a few steps.
@@ -91,7 +92,9 @@ def _as_host_array(array: Any) -> tuple[int | None, Array]:
     if isinstance(array, np.ndarray):
         return None, array
     buffer, address, owner = array.base_data, array.offset, None
-    if isinstance(buffer, cl.SVMPointer):
+    if isinstance(buffer, CudaBuffer):
+        address += buffer.pointer
+    elif isinstance(buffer, cl.SVMPointer):
         address += buffer.svm_ptr
     elif buffer is not None:
         parent = buffer.get_info(cl.mem_info.ASSOCIATED_MEMOBJECT)
@@ -124,11 +127,11 @@ def overlap(a: Any, b: Any) -> bool:
 
 
 def overlaps_itself(array: Any) -> bool:
-    if array.size == 0 or array.flags.c_contiguous or array.flags.f_contiguous:
+    rest = _as_host_array(array)[1]
+    if rest.size == 0 or rest.flags.forc:
         return False
     # Two indices of one element first differ on some axis. Shifting both moves them to index 0
     # on the axes before it, and moves the smaller to 0 on that axis.
-    rest = _as_host_array(array)[1]
     while rest.ndim:
         if overlap(rest[:1], rest[1:]):
             return True

@@ -7,16 +7,15 @@ import re
 import shutil
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
 import pyopencl as cl
 
-from polyfuse.errors import DeviceError, KernelError, unknown_name
+from polyfuse.errors import DeviceError, KernelError, PolyfuseError, unknown_name
 from polyfuse.foreign_caches import without_pyopencl_cache
 from polyfuse.kernel.functions import ARITIES
-from polyfuse.runtime.devices import Device
 
 BUILD_SETTINGS = (
     "PYOPENCL_BUILD_OPTIONS",
@@ -27,18 +26,23 @@ BUILD_SETTINGS = (
     "POCL_WORK_GROUP_METHOD",
 )
 """The environment variables that change a binary."""
+_UNKNOWN_FUNCTION = re.compile(
+    r"""(?:(?:declaration of|undeclared) function '|identifier ")(\w+)(?:'|" is undefined)"""
+)
 
 
-class Program:
+class OpenCLProgram:
     """Device functions. Hold `lock` from setting a function's arguments until it is enqueued."""
 
-    def __init__(self, program: Any, device: Device, options: Sequence[str]) -> None:
-        self._device = device.cl_device
+    def __init__(self, program: Any, device: Any, options: Sequence[str]) -> None:
+        self._device = device
         with warnings.catch_warnings(), without_pyopencl_cache():
             warnings.simplefilter("ignore", cl.CompilerWarning)
             # Without -w, clang itself prints "1 warning generated." to stderr.
             self._program = program.build(["-w", *options], [self._device])
-            self.functions = {kernel.function_name: kernel for kernel in program.all_kernels()}
+            self.functions: Mapping[str, Any] = {
+                kernel.function_name: kernel for kernel in program.all_kernels()
+            }
         self.lock = threading.Lock()
 
     def binary(self) -> bytes:
@@ -47,30 +51,37 @@ class Program:
 
 # Variants often share their source: a call that supplies an output and one that doesn't, say.
 @lru_cache(maxsize=16)
-def build_program(device: Device, source: str, options: tuple[str, ...]) -> Program:
-    _require_linker(device)
+def build_program(
+    context: Any, device: Any, source: str, options: tuple[str, ...]
+) -> OpenCLProgram:
     try:
-        return Program(cl.Program(device.context, source), device, options)
+        return OpenCLProgram(cl.Program(context, source), device, options)
     except cl.Error as error:
-        if unknown := re.search(r"(?:declaration of|undeclared) function '(\w+)'", str(error)):
-            raise KernelError(unknown_name("function", unknown[1], ARITIES)) from None
-        log = [line.strip() for line in str(error).splitlines()]
-        causes = [line for line in log if "error" in line.lower()][:3] or log[:1]
-        raise DeviceError(
-            f"{device.name!r} can't build the kernel. pf.generate_code shows its source.\n  "
-            + "\n  ".join(causes)
-        ) from error
+        raise build_failure(device.name.strip(), str(error)) from error
 
 
-def load_program(device: Device, binary: bytes, options: tuple[str, ...]) -> Program:
-    return Program(cl.Program(device.context, [device.cl_device], [binary]), device, options)
+def load_program(
+    context: Any, device: Any, binary: bytes, options: tuple[str, ...]
+) -> OpenCLProgram:
+    return OpenCLProgram(cl.Program(context, [device], [binary]), device, options)
 
 
-def _require_linker(device: Device) -> None:
+def build_failure(device_name: str, log: str) -> PolyfuseError:
+    """The error to raise for a compiler's log."""
+    if unknown := _UNKNOWN_FUNCTION.search(log):
+        return KernelError(unknown_name("function", unknown[1], ARITIES))
+    lines = [line.strip() for line in log.splitlines()]
+    causes = [line for line in lines if "error" in line.lower()][:3] or lines[:1]
+    return DeviceError(
+        f"{device_name!r} can't build the kernel. pf.generate_code shows its source.\n  "
+        + "\n  ".join(causes)
+    )
+
+
+def require_linker() -> None:
     """PoCL links by running `ld`, and aborts the whole process if it can't."""
-    if device.is_pocl and device.target.kind == "cpu" and os.name == "posix":  # noqa: SIM102
-        if shutil.which("ld") is None:
-            raise DeviceError(
-                "PoCL needs the linker `ld` to build kernels, and there is none on PATH. "
-                "Install binutils, for example with `apt install binutils`."
-            )
+    if os.name == "posix" and shutil.which("ld") is None:
+        raise DeviceError(
+            "PoCL needs the linker `ld` to build kernels, and there is none on PATH. "
+            "Install binutils, for example with `apt install binutils`."
+        )

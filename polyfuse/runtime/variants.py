@@ -12,7 +12,6 @@ from typing import Any, TypeAlias
 
 import loopy as lp
 import numpy as np
-import pyopencl as cl
 
 from polyfuse.analysis.races import require_race_free
 from polyfuse.codegen.generate import generate
@@ -22,8 +21,8 @@ from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.steps import Steps
 from polyfuse.runtime import cache
 from polyfuse.runtime.arguments import Parameters
-from polyfuse.runtime.devices import Device
-from polyfuse.runtime.programs import BUILD_SETTINGS, Program, build_program, load_program
+from polyfuse.runtime.backend import Device, Program
+from polyfuse.runtime.programs import BUILD_SETTINGS
 from polyfuse.runtime.requirements import Requirements
 
 Scheduler: TypeAlias = Callable[[Kernel, Signature, Target], Kernel]
@@ -60,7 +59,7 @@ class Variant:
 
     @property
     def source(self) -> str:
-        """The OpenCL source."""
+        """The OpenCL or CUDA source."""
         return self.generated.source
 
     @cached_property
@@ -93,7 +92,7 @@ class Variants:
     ) -> Variant:
         """`check` comes first, so that a bad call is refused before anything is built."""
         description = _describe(signature)
-        slot = (description, device.context, device.cl_device)
+        slot = (description, device.site)
         variant = self._made.get(slot)
         if variant is not None:
             check(variant.requirements)
@@ -134,12 +133,12 @@ class Variants:
         options = tuple(entry.generated.build_options)
         if entry.binary is not None:
             try:
-                program = load_program(device, entry.binary, options)
-            except cl.Error as error:
+                program = device.load(entry.binary, options)
+            except device.errors as error:
                 warn(f"{device.name!r} refuses a cached binary ({first_line(error)}). Rebuilding.")
                 entry = replace(entry, binary=None)
         if entry.binary is None:
-            program = build_program(device, entry.generated.source, options)
+            program = device.build(entry.generated.source, options)
         return Variant(key, entry, program, kernel.steps)
 
     def _key(self, description: str, device: Device) -> str | None:

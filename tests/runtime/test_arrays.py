@@ -11,7 +11,8 @@ from numpy.lib.stride_tricks import as_strided
 from numpy.testing import assert_array_equal
 
 import polyfuse as pf
-from polyfuse.runtime.devices import Device, get_device
+from polyfuse.runtime.devices import get_device
+from polyfuse.runtime.opencl_device import OpenCLDevice
 
 LINE = "{[i]: 0<=i<n}"
 
@@ -119,7 +120,7 @@ def test_a_dense_array_past_32_bits():
 
 
 def test_an_array_past_the_largest_buffer(reverse, queue):
-    small = Device(queue)
+    small = OpenCLDevice(queue)
     small.max_allocation = 1000
     run = pf.compile(reverse.kernel, small)
     assert_array_equal(run(x=np.arange(1000.0)[::400]), [800, 400, 0])
@@ -128,7 +129,7 @@ def test_an_array_past_the_largest_buffer(reverse, queue):
 
 
 def test_a_gpu_gets_wide_indices_only_for_large_arrays(reverse, queue):
-    gpu = Device(queue)
+    gpu = OpenCLDevice(queue)
     gpu.target = dataclasses.replace(gpu.target, kind="gpu")
     run, memory = pf.compile(reverse.kernel, gpu), np.zeros(2**28 + 1, np.int8)
     assert run.variant(x=memory[:9:4]).source != run.variant(x=memory[:: 2**27]).source

@@ -8,7 +8,8 @@ from numpy.testing import assert_array_equal
 
 import polyfuse as pf
 from polyfuse.runtime import cache, variants
-from polyfuse.runtime.devices import Device, get_device
+from polyfuse.runtime.devices import get_device
+from polyfuse.runtime.opencl_device import OpenCLDevice
 
 X = np.arange(3.0)
 SCRIPT = """
@@ -34,8 +35,9 @@ def twice(text="y[i] = 2*x[i]", **options):
 def test_a_warm_call_analyses_generates_and_builds_nothing(monkeypatch):
     cold = pf.jit(twice())
     cold(x=X)
-    for name in ("schedule_and_generate", "build_program", "Requirements"):
+    for name in ("schedule_and_generate", "Requirements"):
         monkeypatch.setattr(variants, name, None)
+    monkeypatch.setattr(OpenCLDevice, "build", None)
     warm = pf.jit(twice())
     assert_array_equal(warm(x=X), 2 * X)
     before, after = cold.variant(x=X), warm.variant(x=X)
@@ -56,7 +58,7 @@ def test_whatever_changes_the_code_is_a_miss(monkeypatch, switch):
     pf.compile(twice())(x=X)
     monkeypatch.setenv(switch, "1")
     assert_array_equal(pf.compile(twice())(x=np.ones(9)), np.full(9, 2))
-    other_driver, narrower = Device(get_device().queue), Device(get_device().queue)
+    other_driver, narrower = OpenCLDevice(get_device().queue), OpenCLDevice(get_device().queue)
     other_driver.identity = (*other_driver.identity[:-1], "another driver")
     narrower.target = dataclasses.replace(narrower.target, vector_bytes=8)
     for run, x in [

@@ -1,0 +1,172 @@
+"""CuPy arrays and PyTorch CUDA tensors, seen alike. Neither library is imported until it is met."""
+
+from __future__ import annotations
+
+import math
+import sys
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from polyfuse.errors import ArgumentError
+from polyfuse.runtime.memory import Array
+
+_LARGEST_ITEM = 16
+_TORCH_DTYPES = frozenset(np.dtype(code).name for code in "?bhiqBHIQefdFD")
+
+
+@dataclass(frozen=True, eq=False)
+class CudaBuffer:
+    pointer: int
+    size: int
+    owner: Any
+    """The library's object that keeps the memory alive."""
+    host: Array | None = None
+    """The NumPy array that it stands for."""
+
+
+@dataclass(frozen=True, eq=False)
+class CudaArray:
+    """An array on a GPU, with those attributes of a PyOpenCL array that the runtime reads."""
+
+    context: int
+    """The GPU's number."""
+    queue: Library
+    """The library whose current stream orders the work on it."""
+    base_data: CudaBuffer
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    strides: tuple[int, ...]
+    offset: int
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def events(self) -> list[Any]:
+        """None: a stream runs its work in order."""
+        return []
+
+
+class Library(ABC):
+    """A library of GPU arrays. Each has its own memory pool, and its own current stream."""
+
+    name: str
+
+    @abstractmethod
+    def wrap(self, name: str, array: Any) -> CudaArray: ...
+
+    @abstractmethod
+    def unwrap(self, array: CudaArray) -> Any: ...
+
+    @abstractmethod
+    def allocate(self, gpu: int, size: int) -> CudaBuffer: ...
+
+    @abstractmethod
+    def stream(self, gpu: int) -> int:
+        """The handle of the current stream."""
+
+    def _array(
+        self, name: str, owner: Any, gpu: int, pointer: int, dtype: Any, strides: tuple[int, ...]
+    ) -> CudaArray:
+        shape = tuple(owner.shape)
+        if 0 in shape:
+            return CudaArray(gpu, self, CudaBuffer(0, 0, owner), shape, dtype, strides, 0)
+        if pointer % dtype.itemsize:
+            raise ArgumentError(f"The device array {name!r} is misaligned. Pass a copy.")
+        reaches = [stride * (length - 1) for length, stride in zip(shape, strides)]
+        offset = -sum(reach for reach in reaches if reach < 0)
+        buffer = CudaBuffer(pointer - offset, sum(map(abs, reaches)) + dtype.itemsize, owner)
+        return CudaArray(gpu, self, buffer, shape, dtype, strides, offset)
+
+
+class _CuPy(Library):
+    name = "CuPy"
+
+    def wrap(self, name: str, array: Any) -> CudaArray:
+        data = array.data
+        return self._array(name, array, data.device_id, data.ptr, array.dtype, array.strides)
+
+    def unwrap(self, array: CudaArray) -> Any:
+        cupy, owner = import_module("cupy"), array.base_data.owner
+        start = owner.data if isinstance(owner, cupy.ndarray) else owner
+        if array.size:
+            start += array.base_data.pointer + array.offset - start.ptr
+        return cupy.ndarray(array.shape, array.dtype, start, array.strides if array.size else None)
+
+    def allocate(self, gpu: int, size: int) -> CudaBuffer:
+        cuda = import_module("cupy").cuda
+        with cuda.Device(gpu):
+            memory = cuda.alloc(size)
+        return CudaBuffer(memory.ptr, size, memory)
+
+    def stream(self, gpu: int) -> int:
+        return import_module("cupy").cuda.get_current_stream(gpu).ptr
+
+
+class _PyTorch(Library):
+    name = "PyTorch"
+
+    def wrap(self, name: str, array: Any) -> CudaArray:
+        if array.requires_grad:
+            raise ArgumentError(f"polyfuse computes no gradients. Pass {name}.detach().")
+        # These are applied lazily, so the memory holds other values.
+        if array.is_conj() or array.is_neg():
+            raise ArgumentError(
+                f"{name!r} is a conjugated or negated view. Pass "
+                f"{name}.resolve_conj().resolve_neg()."
+            )
+        kind = str(array.dtype).removeprefix("torch.")
+        if kind not in _TORCH_DTYPES or str(array.layout) != "torch.strided":
+            raise ArgumentError(
+                f"{name!r} must be a dense tensor of a type that NumPy has, and it is "
+                f"{array.layout}, {array.dtype}. Convert it."
+            )
+        dtype = np.dtype(kind)
+        strides = tuple(stride * dtype.itemsize for stride in array.stride())
+        return self._array(name, array, array.device.index, array.data_ptr(), dtype, strides)
+
+    def unwrap(self, array: CudaArray) -> Any:
+        torch, owner, size = import_module("torch"), array.base_data.owner, array.dtype.itemsize
+        dtype = getattr(torch, array.dtype.name)
+        if not array.size:
+            return torch.empty(array.shape, dtype=dtype, device=owner.device)
+        # A tensor has no negative strides.
+        backwards = [axis for axis, stride in enumerate(array.strides) if stride < 0]
+        lowest = array.base_data.pointer + array.offset
+        lowest += sum(array.strides[axis] * (array.shape[axis] - 1) for axis in backwards)
+        typed = owner.view(dtype)
+        offset = typed.storage_offset() + (lowest - typed.data_ptr()) // size
+        tensor = typed.as_strided(array.shape, [abs(s) // size for s in array.strides], offset)
+        return tensor.flip(backwards) if backwards else tensor
+
+    def allocate(self, gpu: int, size: int) -> CudaBuffer:
+        torch = import_module("torch")
+        # Bytes can be viewed as another type only if they make a whole number of them.
+        padded = -(-size // _LARGEST_ITEM) * _LARGEST_ITEM
+        memory = torch.empty(padded, dtype=torch.uint8, device=f"cuda:{gpu}")
+        return CudaBuffer(memory.data_ptr(), size, memory)
+
+    def stream(self, gpu: int) -> int:
+        return import_module("torch").cuda.current_stream(gpu).cuda_stream
+
+
+CUPY, PYTORCH = _CuPy(), _PyTorch()
+
+
+def as_cuda_array(name: str, value: Any) -> CudaArray | None:
+    """None unless `value` is a CuPy array, or a PyTorch tensor on a GPU."""
+    cupy, torch = sys.modules.get("cupy"), sys.modules.get("torch")
+    if cupy and isinstance(value, cupy.ndarray):
+        return CUPY.wrap(name, value)
+    if torch and isinstance(value, torch.Tensor) and value.is_cuda:
+        return PYTORCH.wrap(name, value)
+    return None
