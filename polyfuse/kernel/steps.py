@@ -5,10 +5,8 @@ from __future__ import annotations
 import json
 import os
 import re
-import tempfile
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import islpy as isl
@@ -19,6 +17,7 @@ from loopy.match import MatchExpressionBase
 from pytools.tag import Tag
 
 from polyfuse.errors import StepsError
+from polyfuse.kernel.documents import read_json, require_format, write_whole
 
 FORMAT = "polyfuse-steps"
 FORMAT_VERSION = 1
@@ -102,44 +101,21 @@ class Steps(tuple[Step, ...]):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the steps as JSON. An existing file is replaced whole or not at all."""
-        text, target = self.to_json(), Path(os.path.realpath(path))
-        try:
-            with tempfile.TemporaryDirectory(dir=target.parent, prefix=".polyfuse-") as folder:
-                draft = Path(folder, "steps.json")
-                draft.write_text(text, encoding="utf-8")
-                draft.replace(target)
-        except OSError as error:
-            raise StepsError(f"Can't write {path}: {error.strerror}.") from error
+        write_whole(path, self.to_json(), StepsError)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Steps:
         """Read saved steps. The file holds data only: nothing that it names is run or imported."""
-        try:
-            # From bytes, json detects a byte-order mark and UTF-16 by itself.
-            document = json.loads(Path(path).read_bytes())
-            return Steps(_read_document(document))
-        except OSError as error:
-            raise StepsError(f"Can't read {path}: {error.strerror}.") from error
-        except json.JSONDecodeError as error:
-            raise StepsError(
-                f"{path} is not valid JSON: {error.msg} at line {error.lineno}, "
-                f"column {error.colno}."
-            ) from error
-        except (ValueError, RecursionError) as error:
-            raise StepsError(f"Can't load steps from {path}: {error}.") from error
+        return read_json(path, Steps.from_document, "steps", StepsError)
+
+    @staticmethod
+    def from_document(document: Any) -> Steps:
+        """The steps in parsed JSON, or a `ValueError` that says what is wrong with it."""
+        return Steps(_read_document(document))
 
 
 def _read_document(document: Any) -> Iterable[Step]:
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
-        raise ValueError(f'it lacks "format": "{FORMAT}"')
-    version = document.get("version")
-    if type(version) is not int or version < 1:
-        raise ValueError(f"its version is {version!r}, which is not a positive integer")
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"it has format version {version}, from a newer polyfuse, and this one reads up to "
-            f"version {FORMAT_VERSION}. Upgrade polyfuse"
-        )
+    require_format(document, FORMAT, FORMAT_VERSION)
     if not isinstance(document.get("steps"), list):
         raise ValueError('it lacks a list of "steps"')
     for number, record in enumerate(document["steps"], 1):

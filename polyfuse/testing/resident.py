@@ -6,12 +6,48 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import numpy as np
-import pyopencl as cl
-from pyopencl.array import Array as DeviceArray
-from pyopencl.array import to_device
 
+from polyfuse.runtime.backend import Device
 from polyfuse.runtime.layouts import Placement, spanned_memory
 from polyfuse.testing.timing import Timing, time_calls
+
+
+class Resident:
+    """Arguments on a device. The arrays that they are made from may be overwritten."""
+
+    def __init__(
+        self, device: Device, arguments: Mapping[str, Any], restored: Collection[str] = ()
+    ) -> None:
+        self._device, self._arguments = device, dict(arguments)
+        self._saved = []
+        for name, array in arguments.items():
+            if isinstance(array, np.ndarray) and array.size:
+                place = Placement.of(array)
+                memory = values = spanned_memory(np.atleast_1d(array), place.span)
+                if not device.works_in_host_memory:
+                    memory = device.allocate(values.nbytes)
+                    self._write(memory, values)
+                    layout = array.shape, array.dtype, array.strides, place.offset * array.itemsize
+                    self._arguments[name] = device.view(memory, *layout)
+                if name in restored:
+                    self._saved.append((memory, values.copy()))
+
+    def _write(self, memory: Any, values: Any) -> None:
+        if isinstance(memory, np.ndarray):
+            memory[...] = values
+        else:
+            source = self._device.mirror(values, False)
+            self._device.copy(memory, 0, source, 0, values.nbytes, [])
+            self._device.finish()
+
+    def restore(self) -> None:
+        """Give the arrays that were named in `restored` their first values again."""
+        for memory, values in self._saved:
+            self._write(memory, values)
+
+    def run(self, compiled: Any) -> None:
+        compiled(**self._arguments)
+        self._device.finish()
 
 
 def time_resident(
@@ -21,25 +57,5 @@ def time_resident(
     seconds: float = 0.2,
 ) -> Timing:
     """The arrays may be overwritten. Those in `restored` get their values back before each call."""
-    device, own = compiled.device, dict(arguments)
-    arrays = {n: a for n, a in arguments.items() if isinstance(a, np.ndarray) and a.size}
-    memory = {n: spanned_memory(np.atleast_1d(a), Placement.of(a).span) for n, a in arrays.items()}
-    saved = {name: memory[name].copy() for name in restored if name in memory}
-    if not device.works_in_host_memory:
-        for name, array in arrays.items():
-            data = to_device(device.queue, memory[name]).base_data
-            layout = {"strides": array.strides, "data": data}
-            own[name] = DeviceArray(device.queue, array.shape, array.dtype, **layout)
-
-    def restore() -> None:
-        for name, values in saved.items():
-            if device.works_in_host_memory:
-                memory[name][...] = values
-            else:
-                cl.enqueue_copy(device.queue, own[name].base_data, values)
-
-    def call() -> None:
-        compiled(**own)
-        device.queue.finish()
-
-    return time_calls(call, seconds=seconds, prepare=restore)
+    resident = Resident(compiled.device, arguments, restored)
+    return time_calls(lambda: resident.run(compiled), seconds=seconds, prepare=resident.restore)

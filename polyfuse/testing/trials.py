@@ -35,7 +35,7 @@ class Trials:
     """Makes arguments that suit all of some kernels. The first says which arrays are inputs."""
 
     def __init__(self, kernels: Sequence[Kernel], parameters: Mapping[str, Any], seed: int) -> None:
-        self._kernels, self._seed = kernels, seed
+        self._kernels, self.seed = kernels, seed
         nests = [kernel.nest for kernel in kernels]
         self._owners = {arg.name: k for k in reversed(kernels) for arg in k.entry.args}
         for name in sorted(parameters.keys() - self._owners.keys()):
@@ -102,7 +102,7 @@ class Trials:
             arguments |= random_arguments(
                 kernel,
                 arguments,
-                self._seed,
+                self.seed,
                 dtypes=self._dtypes,
                 placeholder=np.float32,
                 signed=signed,
@@ -114,7 +114,7 @@ class Trials:
             types = infer_types(kernel.nest, given | self._dtypes, kernel.unit.callables_table)
             for name in missing:
                 shape = shape_of(kernel.nest.arrays[name], sizes)
-                arguments[name] = poison(shape, types.storage(name), self._seed)
+                arguments[name] = poison(shape, types.storage(name), self.seed)
         return arguments
 
 
