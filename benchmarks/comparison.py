@@ -33,6 +33,7 @@ _PACKAGES = {
     "JAX": "jax",
 }
 _PROGRAMS = {"gcc": "gcc", "Polly": "clang-16"}
+_BUILT_WHEN_PREPARED = ("gcc", "Polly", "Numba")
 _LONG_CALL = 0.5
 """A call that takes more seconds than this is timed once in each round."""
 
@@ -124,7 +125,12 @@ class Measurement:
         peer = self.fastest(peers)
         return None if peer is None else self.median(peer) / self.median(OWN)
 
-    def row(self, wanted: float | None = None, peers: Sequence[str] | None = None) -> Row:
+    def row(
+        self,
+        wanted: float | None = None,
+        peers: Sequence[str] | None = None,
+        also: Sequence[str] = (),
+    ) -> Row:
         """polyfuse against the fastest of the peers. The spread is over the rounds."""
         work, peer, ratio = self.workload, self.fastest(peers), self.speedup(peers)
         details = {k: v for k, v in vars(self).items() if k != "workload"}
@@ -136,11 +142,12 @@ class Measurement:
         spread = f" ({min(ratios):.2f} to {max(ratios):.2f})" if len(ratios) > 1 else ""
         absent = [p for p in peers or work.implementations if p not in self.seconds]
         note = f"; without {', '.join(absent)}" if absent else ""
+        others = "".join(f"; {self.speedup([p]):.2f}x {p}" for p in also if p in self.seconds)
         return Row(
             work.name,
             own,
             f"{format_seconds(self.median(peer))} ({peer}{note})",
-            f"{ratio:.2f}x{spread}",
+            f"{ratio:.2f}x{spread}{others}",
             "" if wanted is None else f"{wanted:g}x",
             wanted is None or ratio >= wanted,
             details | {"speedup": ratio, "speedups": ratios, "peer": peer, "wanted": wanted},
@@ -238,6 +245,8 @@ def _time(workload: Workload, implementation: str, seconds: float | None) -> tup
     before, prepare = resident_bytes(), restore if workload.in_place else None
     if end - prepared < _LONG_CALL:
         median = time_calls(call, seconds=seconds, prepare=prepare).median
+    elif implementation in _BUILT_WHEN_PREPARED:
+        median = end - prepared
     else:
         median = _time_after_a_long_call(call, seconds, prepare)
     return end - start, median, max(kept, 0) + resident_bytes("VmHWM") - before

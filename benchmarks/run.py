@@ -21,6 +21,8 @@ from polyfuse.runtime.devices import get_device
 SUITES = (
     "demo",
     "fusion",
+    "polybench",
+    "assorted",
     "tracing",
     "overhead",
     "startup",
