@@ -15,7 +15,7 @@ def test_the_runner_prints_and_saves_a_comparison(tmp_path):
     options = ["--quick", "--filter", "RMS", "--peers", "NumPy", "--cache", tmp_path]
     result = subprocess.run(
         [sys.executable, "-m", "benchmarks.run", "fusion", *options, "--output", tmp_path],
-        cwd=Path(__file__).parent.parent,
+        cwd=Path(__file__).parents[2],
         capture_output=True,
         text=True,
     )
