@@ -30,6 +30,10 @@ class TraceError(PolyfuseError):
     """A function under `jit` does something that can't be turned into kernels."""
 
 
+class ProgramError(PolyfuseError):
+    """The calls of a program don't fit together, or an array can't be given a layout."""
+
+
 class DeviceError(PolyfuseError):
     """No device suits, or the device can't build or run the kernel."""
 

@@ -63,7 +63,7 @@ class Parameters:
         if name not in self.by_name:
             raise ArgumentError(unknown_name("argument", name, self.by_name))
         argument = self.by_name[name]
-        return _as_array(argument, value) if argument.is_array else _as_scalar(argument, value)
+        return as_array(argument, value) if argument.is_array else _as_scalar(argument, value)
 
     def type_of(self, name: str, value: Any) -> Any:
         """The dtype of an accepted value, or the type of a Python scalar."""
@@ -113,7 +113,7 @@ def _as_scalar(argument: Argument, value: Any) -> Any:
     raise ArgumentError(f"{argument.name!r} must be a number, not {given}.")
 
 
-def _as_array(argument: Argument, value: Any) -> Any:
+def as_array(argument: Argument, value: Any) -> Any:
     name = argument.name
     if isinstance(value, DeviceArray):
         return value

@@ -162,14 +162,11 @@ class Launcher:
         self, buffers: Mapping[str, Any], arguments: Mapping[str, Any], wait_for: list[Any]
     ) -> list[Any]:
         """Start the launches after the events `wait_for`, and return the events that end them."""
-        for name, dtype in self._narrowed:
-            require_fit(name, arguments[name], dtype)
         steps: Any = self._fixed_steps
+        if steps is None or len(steps) > 1 or self._narrowed:
+            self.check_scalars(arguments)
         if steps is None:
-            self._check_scalars(self.variant.generated.schedule, arguments)
             steps = self._steps(self.variant.generated.schedule, self._sizes)
-        elif len(steps) > 1:
-            self._check_scalars(self.variant.generated.schedule, arguments)
         start, program = self.device.start, self.variant.program
         for step in steps:
             packed = step.packed
@@ -178,10 +175,15 @@ class Launcher:
             wait_for = start(program, step, buffers, packed, wait_for)
         return wait_for
 
+    def check_scalars(self, arguments: Mapping[str, Any]) -> None:
+        """Refuse a scalar that a late launch can't take before an early one writes anything."""
+        for name, dtype in self._narrowed:
+            require_fit(name, arguments[name], dtype)
+        self._check_scalars(self.variant.generated.schedule, arguments)
+
     def _check_scalars(
         self, schedule: Sequence[Launch | HostLoop], arguments: Mapping[str, Any]
     ) -> None:
-        """Refuse a scalar that a late launch can't take before an early one writes anything."""
         for item in schedule:
             if isinstance(item, HostLoop):
                 self._check_scalars(item.body, arguments)

@@ -100,3 +100,12 @@ def _byte_span(array: Any) -> tuple[int, int]:
     placement = Placement.of(array)
     tight, size = Placement.tight(placement.shape, placement.strides), array.dtype.itemsize
     return (placement.offset - tight.offset) * size, tight.span * size
+
+
+def send(source: Device, buffer: Any, target: Device, to: Any, size: int, wait_for: Any) -> None:
+    """Copy the start of a buffer to one on another device, through the host, and wait for it."""
+    staging = memory.allocate(size, np.dtype(np.uint8), zeroed=False)
+    receiver = source.receiver(staging)
+    source.update_host(receiver, source.copy(receiver, 0, buffer, 0, size, wait_for))
+    mirror = target.mirror(staging, False)
+    target.wait(target.copy(to, 0, mirror, 0, size, []))

@@ -143,7 +143,7 @@ class Variants:
 
     def _key(self, description: str, device: Device) -> str | None:
         kernel, schedule = self._kernel, self._schedule
-        if not cache.is_enabled() or _runs_user_code(kernel):
+        if not cache.is_enabled() or runs_user_code(kernel):
             return None
         return cache.key_for(
             kernel.fingerprint,
@@ -156,7 +156,7 @@ class Variants:
         )
 
 
-def _runs_user_code(kernel: Kernel) -> bool:
+def runs_user_code(kernel: Kernel) -> bool:
     """Whether the user's own Python helps to write the source. No key could cover that."""
     modules = {type(function).__module__ for function in kernel.unit.callables_table.values()}
     return bool(kernel.entry.preamble_generators or kernel.entry.symbol_manglers) or any(

@@ -12,7 +12,7 @@ from pyopencl.array import Array as DeviceArray
 
 from polyfuse.errors import ArgumentError
 from polyfuse.kernel.kernel import Kernel
-from polyfuse.runtime.compiled import device_for, require_unforked
+from polyfuse.runtime.calling import device_for, require_unforked
 from polyfuse.runtime.devices import Device, get_device
 from polyfuse.runtime.layouts import Placement, is_addressable, overlap, spans_meet
 from polyfuse.runtime.transfers import copy_back, private_copy
