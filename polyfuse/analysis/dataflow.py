@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -58,11 +58,33 @@ def sources(model: Model, read: Access, *, reassociate: bool = False) -> Sources
     if key not in model.flows:
         writes = [access for access in model.by_array[read.array] if access.is_write]
         sure = {w for w in writes if w.exact} | set(_first_branches(model, writes))
-        sure = {w for w in sure if read.affine and not (reassociate and w.accumulates)}
-        last = _last_writes(model, read, [write for write in writes if write in sure])
+        replacing = [w for w in writes if read.affine and not (reassociate and w.accumulates)]
+        sure.intersection_update(replacing)
+        alongside = {w for w in replacing if w not in sure and _runs_whenever(model, w, read)}
+        last = _last_writes(model, read, [w for w in writes if w in sure | alongside], alongside)
         since = [(w, _visible(model, read, w, last)) for w in writes if w not in sure]
         model.flows[key] = Sources(last, [pair for pair in since if not pair[1].is_empty()])
     return model.flows[key]
+
+
+def _runs_whenever(model: Model, write: Access, read: Access) -> bool:
+    """Whether the read's own conditions imply that the write ran, earlier in the same iteration."""
+    nest, writer, reader = model.nest, write.statement, read.statement
+    if not write.affine or nest.positions[writer] >= nest.positions.get(reader, -1):
+        return False
+    if not identical(reader.guards[: len(writer.guards)], writer.guards):
+        return False
+    depth, bounds = model.shared_depth(writer, reader), nest.bound_variables(writer)
+    start, stop = nest.positions[writer], nest.positions[reader]
+    if len(writer.loops) > depth:
+        start = nest.positions[nest.paths[writer][depth].statements[0]]
+    if len(reader.loops) > depth:
+        stop = nest.positions[nest.paths[reader][depth].statements[-1]] + 1
+    changed = {statement.writes for statement in nest.statements[start:stop]}
+    if not changed.union(writer.loops[depth:]).isdisjoint(free_names(writer.guards).union(bounds)):
+        return False
+    reading = regions.without(reader.region, reader.loops[depth:])
+    return not bounds or reading.intersect(model.region(writer)).is_subset(writer.region)
 
 
 def _earlier(model: Model, read: Access, write: Access) -> Relation:
@@ -72,8 +94,9 @@ def _earlier(model: Model, read: Access, write: Access) -> Relation:
 
 
 def _last_writes(
-    model: Model, read: Access, writes: Sequence[Access]
+    model: Model, read: Access, writes: Sequence[Access], alongside: Collection[Access]
 ) -> list[tuple[Access | None, Relation]]:
+    """The writes in `alongside` are sure to have run only in the read's own iteration."""
     nest, reader = model.nest, read.statement
     inside = reader in nest.positions
 
@@ -85,7 +108,7 @@ def _last_writes(
     for depth in range(max(depths.values(), default=0), -1, -1):
         place = nest.positions.get(reader, len(nest.statements))
         same = [w for w in writes if depths[w] == depth and nest.positions[w.statement] < place]
-        carried = [w for w in writes if depths[w] >= depth] if depth else []
+        carried = [w for w in writes if depths[w] >= depth and w not in alongside] if depth else []
         for candidates, is_carried in ((same, False), (carried, True)):
             best: list[tuple[Access, Relation]] = []
             for write in reversed(candidates):
