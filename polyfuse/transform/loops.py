@@ -226,24 +226,38 @@ def skew(kernel: Kernel, iname: str, by: str, factor: int = 1) -> Kernel:
 
 
 @transform
-def shift(kernel: Kernel, iname: str, amount: int | str, within: Any = None) -> Kernel:
+def shift(
+    kernel: Kernel, iname: str, amount: int | str, within: Any = None, *, after: Any = None
+) -> Kernel:
     """Run the matching statements `amount` iterations later. It may be an expression in sizes.
 
     Before: `for i in range(n): y[i] = ...`. After: `for i in range(1, n + 1): y[i - 1] = ...`.
+
+    With `after`, a loopy match, they also move to just after the last instruction that matches it.
+    That pipelines a loop: a load that is shifted by -1 can follow the use of the value before.
     """
     distance = parse_expression(amount) if isinstance(amount, str) else amount
     if regions.to_affine(distance, kernel.nest.sizes) is None:
         raise TransformError(
             f"The amount must be an integer or affine in the sizes, not {amount!r}."
         )
-    return _moved(kernel, one_iname(kernel, iname), distance, within)
+    return _moved(kernel, one_iname(kernel, iname), distance, within, after)
 
 
-def _moved(kernel: Kernel, iname: str, distance: Expr, within: Any) -> Kernel:
-    if distance == 0:
+def _moved(kernel: Kernel, iname: str, distance: Expr, within: Any, after: Any = None) -> Kernel:
+    if distance == 0 and after is None:
         return kernel
+    draft = Draft(kernel)
+    if after is not None:
+        chosen, anchors = matching(kernel, within), matching(kernel, after)
+        moving = [item for item in draft.items if item.id in chosen and iname in item.all_loops]
+        draft.items = [item for item in draft.items if item not in moving]
+        places = [position for position, item in enumerate(draft.items) if item.id in anchors]
+        if not places:
+            raise TransformError(f"No instruction that stays in place matches after={after!r}.")
+        draft.items[places[-1] + 1 : places[-1] + 1] = moving
     remapping = Remapping({iname: subtract(p.Variable(iname), distance)}, [iname])
-    return _remapped(kernel, Draft(kernel), remapping, within)
+    return _remapped(kernel, draft, remapping, within)
 
 
 @transform

@@ -163,13 +163,14 @@ def add_prefetch(
     prefetch_insn_id: str | None = None,
     within: Any = None,
     *,
-    padding: int = 0,
+    padding: int | Sequence[int] = 0,
 ) -> Kernel:
     """Copy what the `sweep_inames` loops read of an array, halo included, and read the copy.
 
     The copy goes to private, local or global memory as its users need. `padding` lengthens its
-    last axis, against bank conflicts. `var_name` may have an index, as in "a[i,:]". It picks the
-    reads that move with those loops, and a slice stands for a whole axis.
+    last axis, against bank conflicts; a list lengthens as many of the last axes. `var_name` may
+    have an index, as in "a[i,:]". It picks the reads that move with those loops, and a slice
+    stands for a whole axis.
 
     >>> from polyfuse import make_kernel
     >>> knl = make_kernel("{[i,k]: 0<=i<n and 0<=k<3}", "y[i] = sum(k, x[i+k])")
@@ -185,7 +186,8 @@ def add_prefetch(
     wanted = parse_expression(var_name) if isinstance(var_name, str) else None
     if not is_reference(wanted):
         raise TransformError(f"Expected the name of an array, not {var_name!r}.")
-    if not is_integer(padding) or padding < 0:
+    paddings: Sequence[Any] = padding if isinstance(padding, list | tuple) else [padding]
+    if not all(is_integer(extra) and extra >= 0 for extra in paddings):
         raise TransformError(f"The padding must be 0 or a positive integer, not {padding!r}.")
     array = one_array(kernel, name_of(wanted))
     footprint = indices(wanted) or _footprint(footprint_subscripts)
@@ -199,7 +201,7 @@ def add_prefetch(
 
     def make_temporary(draft: Draft, stage: Stage) -> Any:
         name = new_name(draft, temporary_name, f"{array.name}_fetch")
-        return stage.temporary(name, space, padding)
+        return stage.temporary(name, space, paddings)
 
     # Copying a little more makes simpler loops. It is harmless if nothing writes the array.
     may_round_up = fetch_bounding_box or array.name not in kernel.nest.written

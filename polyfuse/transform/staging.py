@@ -177,9 +177,11 @@ class Stage:
         """The axes that the temporary has: those longer than 1."""
         return [number for number, axis in enumerate(self._axes) if axis.extent != 1]
 
-    def temporary(self, name: str, space: Any, padding: int = 0, **options: Any) -> Any:
+    def temporary(self, name: str, space: Any, padding: Sequence[int] = (), **options: Any) -> Any:
+        """`padding` lengthens the last axes."""
         shape = [self._axes[number].extent for number in self.kept]
-        shape[-1:] = [add(extent, padding) for extent in shape[-1:]]
+        for axis, extra in zip(reversed(range(len(shape))), reversed(padding)):
+            shape[axis] = add(shape[axis], extra)
         if (
             space is not lp.auto
             and space is not lp.AddressSpace.GLOBAL

@@ -387,3 +387,22 @@ def test_a_split_argument_takes_its_new_shape():
 def test_an_index_picks_the_reads_to_prefetch():
     result = pf.add_prefetch(blocks(pairs()), "x[j]", "j_inner")
     assert result.entry.temporary_variables["x_fetch"].shape == (4,)
+
+
+def test_a_list_of_paddings_lengthens_the_last_axes():
+    kernel = pf.make_kernel("{[i,j]: 0<=i<4 and 0<=j<6}", "y[i,j] = x[j,i]")
+    fetched = pf.add_prefetch(kernel, "x", "i,j", padding=(2, 0))
+    assert fetched.nest.temporaries["x_fetch"].shape == (8, 4)
+
+
+def test_a_shift_that_moves_a_load_pipelines_its_loop():
+    text = "for i\n<> t = x[i] {id=load}\ny[i] = 2*t {id=use}\nend"
+    kernel = pf.make_kernel("{[i]: 0<=i<n}", text)
+    pipelined = pf.shift(kernel, "i", -1, "id:load", after="id:use")
+    assert [statement.id for statement in pipelined.nest.statements] == ["use", "load"]
+    np.testing.assert_array_equal(pf.compile(pipelined)(x=np.arange(3.0)), [0, 2, 4])
+    for amount, after in ((-1, None), (0, "id:use"), (-2, "id:use")):
+        with pytest.raises(pf.IllegalTransform):
+            pf.shift(kernel, "i", amount, "id:load", after=after)
+    with pytest.raises(pf.TransformError, match="stays in place"):
+        pf.shift(kernel, "i", -1, "id:load", after="id:load")
