@@ -245,3 +245,8 @@ def tiled_product(kernel):
 )
 def sparse_row_per_group(kernel):
     return pf.tag_inames(pf.split_iname(kernel, "j", 4, inner_tag="l.0"), {"i": "g.0"})
+
+
+@case(ROWS, "for i\n<> row = sum(j, x[i,j])\ns[0] = s[0] + row*row\nend", x=(9, 6), s=(1,))
+def total_of_the_sums_of_groups(kernel):
+    return pf.tag_inames(pf.split_iname(kernel, "j", 4, inner_tag="l.0"), {"i": "g.0"})

@@ -138,7 +138,7 @@ class _Lowering:
         after: list[Statement] = []
         total = self._combine_items(partial, groups, items, after) if items else partial
         if groups:
-            self._combine_groups(total, groups, items, after)
+            self._combine_groups(total, groups, after)
         else:
             after.append(self._finish((), total, regions.EVERYWHERE))
         if self._kept:
@@ -200,9 +200,7 @@ class _Lowering:
                 fold(axis, 1 << level, 1 << level)
         return cell({})
 
-    def _combine_groups(
-        self, total: Expr, groups: Mapping[str, str], items: Mapping[str, str], out: list[Statement]
-    ) -> None:
+    def _combine_groups(self, total: Expr, groups: Mapping[str, str], out: list[Statement]) -> None:
         """Add the statements that store each group's result, and then combine those."""
         order = sorted(groups, reverse=True)
         extents = [self._extents[tag] for tag in order]
@@ -213,14 +211,29 @@ class _Lowering:
         loops = [self._loop(None) for _ in order]
         index = [p.Variable(iname) for iname in loops]
         limits = []
-        axis = min(items, default=None)
-        if axis is not None and is_integer(width := self._extents[axis]):
+        widths = self._free_item_axes()
+        axis = min(widths, default=None)
+        if axis is not None and is_integer(width := widths[axis]):
             # The second stage is a reduction over one group, which is lowered in its turn.
             loops.append(self._loop(axis))
             index[-1] = add(multiply(width, index[-1]), p.Variable(loops[-1]))
             limits.append(regions.between(0, p.Variable(loops[-1]), width))
         limits += [regions.between(0, value, extent) for value, extent in zip(index, extents)]
         out.append(self._finish(tuple(loops), element(results, index), regions.intersect(limits)))
+
+    def _free_item_axes(self) -> dict[str, Expr]:
+        """The local axes that the second stage may use: the update's, or else its neighbours'."""
+        nest = self._nest
+        if own := {tag: extent for tag, extent in self._extents.items() if tags.is_local(tag)}:
+            return own
+        taken = axes_of(nest, self._update)
+        widths: dict[str, Expr] = {}
+        for statement in self._scope.statements:
+            for tag, iname in axes_of(nest, statement).items():
+                is_free = tags.is_local(tag) and tag not in taken
+                if is_free and is_integer(extent := self._extent(iname)):
+                    widths[tag] = max(widths.get(tag, 1), extent)
+        return widths
 
     def _finish(self, loops: tuple[str, ...], total: Expr, limits: Region) -> Statement:
         update = self._update

@@ -222,3 +222,8 @@ def test_the_private_arrays_of_a_large_group_do_not_overflow_the_stack(run_pytho
         np.testing.assert_array_equal(y, 1000 * (1 + np.arange(4096)))
         """
     )
+
+
+def test_a_second_stage_uses_work_items_that_the_update_itself_lacks():
+    second = planned("total_of_the_sums_of_groups").schedule[-1]
+    assert [(axis.tag, axis.extent) for axis in second.axes] == [("l.0", 4)]
