@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -15,7 +15,7 @@ from polyfuse.codegen.interface import Strided
 from polyfuse.kernel import regions
 from polyfuse.kernel.expressions import free_names, indices, linear_form, walk
 from polyfuse.kernel.kernel import Kernel
-from polyfuse.kernel.nest import Loop, Nest, loops_in, statements_in
+from polyfuse.kernel.nest import Loop, Nest, Node, loops_in, statements_in
 from polyfuse.kernel.regions import IN, OUT
 from polyfuse.kernel.statements import Statement
 
@@ -33,14 +33,20 @@ class LoopNest:
 
     @staticmethod
     def all(kernel: Kernel, layouts: Mapping[str, Strided] | None = None) -> list[LoopNest]:
+        return LoopNest._among(kernel, kernel.nest.body, layouts or {})
+
+    @staticmethod
+    def _among(
+        kernel: Kernel, nodes: Iterable[Node], layouts: Mapping[str, Strided]
+    ) -> list[LoopNest]:
         nests: list[LoopNest] = []
-        for root in kernel.nest.body:
+        for root in nodes:
             if isinstance(root, Loop):
                 inames = {loop.iname for loop in loops_in([root])}
                 joined = [nest for nest in nests if not inames.isdisjoint(nest.inames)]
                 roots = (*(other for nest in joined for other in nest._roots), root)
                 nests = [nest for nest in nests if nest not in joined]
-                nests.append(LoopNest(kernel, roots, layouts or {}))
+                nests.append(LoopNest(kernel, roots, layouts))
         return nests
 
     @staticmethod
@@ -53,9 +59,27 @@ class LoopNest:
         if kernel is self._kernel:
             return self
         ids = {statement.id for statement in self.statements}
-        loops = (node for node in kernel.nest.body if isinstance(node, Loop))
-        roots = tuple(loop for loop in loops if any(s.id in ids for s in loop.statements))
-        return LoopNest(kernel, roots, self._layouts)
+        depth, paths = len(self.enclosing), kernel.nest.paths
+        own = (paths[statement] for statement in kernel.nest.statements if statement.id in ids)
+        roots = dict.fromkeys(loop for path in own for loop in path[depth : depth + 1])
+        return LoopNest(kernel, tuple(roots), self._layouts)
+
+    def parts(self) -> list[LoopNest]:
+        """Its separate nests, after a transform has distributed its outermost loop."""
+        return LoopNest._among(self._kernel, self._roots, self._layouts)
+
+    def inner_nests(self) -> list[LoopNest]:
+        """The nests inside its outermost loop, each as it is in one iteration of that loop."""
+        nodes = (node for root in self._roots for node in root.body)
+        return LoopNest._among(self._kernel, nodes, self._layouts)
+
+    @cached_property
+    def enclosing(self) -> tuple[str, ...]:
+        """The loops around an inner nest."""
+        if not self._roots:
+            return ()
+        loops = self.statements[0].loops
+        return loops[: loops.index(self._roots[0].iname)]
 
     @cached_property
     def inames(self) -> tuple[str, ...]:
@@ -111,6 +135,8 @@ class LoopNest:
             writes = [access for access in accesses.values() if access.is_write]
             for a, b in ((a, b) for a in writes for b in accesses.values()):
                 pairs = model.conflict(a, b)
+                for depth in range(len(self.enclosing)):
+                    pairs = pairs.equate(IN, depth, OUT, depth)
                 for iname in list(candidates):
                     ours, theirs = a.statement.loops.index(iname), b.statement.loops.index(iname)
                     if not pairs.is_subset(pairs.equate(IN, ours, OUT, theirs)):
@@ -177,14 +203,15 @@ class LoopNest:
         moving = [axis for axis, value in enumerate(index) if iname in free_names(value)]
         if not moving:
             return 0
-        unit = self._unit_axis(access.array)
+        unit = self.unit_axis(access.array)
         if unit is None:
             return len(index) - min(moving)
         if moving != [unit]:
             return max(abs(axis - unit) for axis in moving)
         return 0 if abs((linear_form(index[unit]) or {}).get(iname, 0)) == 1 else 0.5
 
-    def _unit_axis(self, name: str) -> int | None:
+    def unit_axis(self, name: str) -> int | None:
+        """The axis along which an array's elements are neighbours, if it has one."""
         if name in self._layouts:
             return self._layouts[name].unit_axis
         array = self._kernel.nest.arrays[name]
