@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -132,10 +133,11 @@ def _last_writes(
 
 
 def _latest(relation: Relation) -> Relation:
-    """The lexicographic maximum. isl's own can lose points that a stride and an equality share."""
-    latest = relation.detect_equalities().lexmax()
-    if relation.domain().is_subset(latest.domain()):
-        return latest
+    """The lexicographic maximum. isl's own can fail, or lose points, where there are strides."""
+    with suppress(isl.Error):
+        latest = relation.detect_equalities().lexmax()
+        if relation.domain().is_subset(latest.domain()):
+            return latest
     return relation.subtract(relation.apply_range(isl.Map.lex_gt(relation.get_space().range())))
 
 

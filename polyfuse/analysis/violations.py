@@ -54,8 +54,10 @@ class Sample:
                 near = near.lower_bound_val(SET, axis, isl.Val(str(lowest)))
                 near = near.upper_bound_val(SET, axis, isl.Val(str(highest)))
             if not near.is_empty():
-                least = near.detect_equalities().lexmin()
-                points = near if least.is_empty() else least
+                # Axis by axis, since isl's lexmin fails on some sets with strides.
+                for axis in range(near.dim(SET)):
+                    near = near.fix_val(SET, axis, near.dim_min_val(axis))
+                points = near
                 break
         values = coordinates(points)
         sizes = dict(sorted(zip(names, values)))

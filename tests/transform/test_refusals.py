@@ -288,3 +288,14 @@ def test_arguments_of_the_wrong_type(step):
 def test_a_refused_tiling_suggests_a_skew():
     with pytest.raises(pf.IllegalTransform, match="Skewing j by i first"):
         pf.tile(skewed(), "i,j", 4)
+
+
+def test_a_counterexample_from_a_set_on_which_lexmin_fails():
+    kernel = pf.make_kernel(
+        ["{[i]: 0<=i<n}", "{[j]: i<=j<n}", "{[r]: 0<=r<j}"],
+        "s = s + 7*max(r, 5*s + w[i,j,r]) + v[i,j]",
+        [lp.ValueArg("n,m", np.int32), lp.GlobalArg("s", shape=()), ...],
+        assumptions="n >= 0 and m >= 0",
+    )
+    with pytest.raises(pf.IllegalTransform, match="would read s before"):
+        pf.prioritize_loops(pf.shift(kernel, "j", -2), "j,i")
