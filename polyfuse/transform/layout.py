@@ -38,7 +38,7 @@ from polyfuse.transform.selection import (
 from polyfuse.transform.staging import Use, visit_uses
 
 
-def _reindex(
+def reindex(
     draft: Draft, name: str, new_index: Callable[[Sequence[Expr], Region], Sequence[Expr]]
 ) -> None:
     def visit(use: Use) -> Expr | None:
@@ -100,7 +100,7 @@ def tag_array_axes(kernel: Kernel, ary_names: Names, dim_tags: Any) -> Kernel:
             _redeclare(draft, array.copy(dim_tags=tuple(fixed), order=None))
             continue
         slowest_first = sorted(range(rank), key=lambda axis: -fixed[axis].layout_nesting_level)
-        _reindex(draft, name, lambda index, _: [index[axis] for axis in slowest_first])  # noqa: B023
+        reindex(draft, name, lambda index, _: [index[axis] for axis in slowest_first])  # noqa: B023
         _redeclare(
             draft, with_shape(array, tuple(array.shape[axis] for axis in slowest_first), "C")
         )
@@ -128,7 +128,7 @@ def split_array_axis(
 
     for array in arrays:
         blocks = add(p.FloorDiv(add(array.shape[_axis(array, axis_nr)], length - 1), length))
-        _reindex(draft, array.name, new_index)
+        reindex(draft, array.name, new_index)
         _redeclare(draft, with_shape(array, in_place(array.shape, blocks, length), order))
     # An argument's elements are renamed one to one, and so there is nothing else to compare.
     is_internal = all(array.name in draft.temporaries for array in arrays)
