@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import islpy as isl
@@ -54,10 +56,7 @@ class Sample:
                 near = near.lower_bound_val(SET, axis, isl.Val(str(lowest)))
                 near = near.upper_bound_val(SET, axis, isl.Val(str(highest)))
             if not near.is_empty():
-                # Axis by axis, since isl's lexmin fails on some sets with strides.
-                for axis in range(near.dim(SET)):
-                    near = near.fix_val(SET, axis, near.dim_min_val(axis))
-                points = near
+                points = _least(near, range(-4 * reach, 64 * reach + 1))
                 break
         values = coordinates(points)
         sizes = dict(sorted(zip(names, values)))
@@ -77,6 +76,19 @@ class Sample:
         """The start of a sentence that names the sizes."""
         sizes = ", ".join(f"{name}={value}" for name, value in self.sizes.items())
         return f"With {sizes}, " if sizes else "Here "
+
+
+def _least(points: Any, values: range) -> Any:
+    """The first point of a set whose coordinates are among `values`.
+
+    It bisects, since isl's own minima fail on some sets with strides.
+    """
+
+    for axis in range(points.dim(SET)):
+        up_to = partial(points.upper_bound_val, SET, axis)
+        first = bisect_left(values, True, key=lambda v, up_to=up_to: not up_to(v).is_empty())
+        points = up_to(values[first])
+    return points
 
 
 def coordinates(points: Any) -> tuple[int, ...]:
