@@ -1,10 +1,16 @@
 """Write the loops. polyfuse proves each transformation safe, and makes the result fast."""
 
+from typing import Any
+
 # It must come before loopy is imported.
 import polyfuse.foreign_caches  # noqa: F401
 
 # isort: split
 from polyfuse.codegen.interface import Target
+from polyfuse.display.controls import interact
+from polyfuse.display.differences import diff
+from polyfuse.display.iteration_space import iteration_space
+from polyfuse.display.profiling import profile
 from polyfuse.errors import (
     ArgumentError,
     CacheMissError,
@@ -109,6 +115,7 @@ __all__ = [
     "checked",
     "chunk_iname",
     "compile",
+    "diff",
     "distribute",
     "duplicate_inames",
     "explain",
@@ -116,6 +123,8 @@ __all__ = [
     "fuse_kernels",
     "fuse_loops",
     "generate_code",
+    "interact",
+    "iteration_space",
     "jit",
     "join_inames",
     "make_copy_kernel",
@@ -125,6 +134,7 @@ __all__ = [
     "precompute",
     "prioritize_loops",
     "privatize_temporaries_with_inames",
+    "profile",
     "realize_reduction",
     "recipe",
     "rename_iname",
@@ -147,3 +157,10 @@ __all__ = [
     "unchecked",
     "unroll_and_jam",
 ]
+
+
+def load_ipython_extension(shell: Any) -> None:
+    """What `%load_ext polyfuse` calls. It adds the `%%kernel` magic."""
+    from polyfuse.display.magic import KernelMagics
+
+    shell.register_magics(KernelMagics)

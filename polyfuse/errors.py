@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from inspect import currentframe
+from typing import Any
 
 
 class PolyfuseError(Exception):
@@ -62,6 +63,8 @@ class Counterexample:
     iterations: tuple[Mapping[str, int], ...] = ()
     array: str | None = None
     element: tuple[int, ...] = field(default=())
+    kernel: Any = field(default=None, compare=False, repr=False)
+    """The kernel whose loops `iterations` name. It may be a stage within the refused step."""
 
 
 class IllegalTransform(TransformError):

@@ -11,6 +11,7 @@ import numpy as np
 import pymbolic.primitives as p
 
 from polyfuse.analysis.bounds import out_of_bounds
+from polyfuse.analysis.dataflow import reads_initial_value
 from polyfuse.analysis.enumeration import run_order
 from polyfuse.analysis.index_inputs import bound_inputs, index_ranges, integer_inputs
 from polyfuse.analysis.sizes import evaluate_shape
@@ -111,6 +112,16 @@ def input_names(nest: Nest) -> list[str]:
     """Every argument but the arrays that are only written."""
     read = set().union(*(statement.reads for statement in nest.statements))
     return [a.name for a in nest.kernel.args if a.name in read or a.name not in nest.written]
+
+
+def assumed_dtypes(nest: Nest, default: Any) -> dict[str, np.dtype[Any]]:
+    """For each input without a type: int32 where an integer is needed, and else `default`."""
+    typed, integers = declared_dtypes(nest).keys() | nest.sizes, integer_inputs(nest)
+    return {
+        name: np.dtype(np.int32 if name in integers else default)
+        for name in input_names(nest)
+        if name not in typed and (name not in nest.written or reads_initial_value(nest, name))
+    }
 
 
 def random_arguments(

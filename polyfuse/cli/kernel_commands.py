@@ -10,9 +10,7 @@ from typing import Any
 import numpy as np
 
 import polyfuse as pf
-from polyfuse.analysis.dataflow import reads_initial_value
-from polyfuse.analysis.index_inputs import integer_inputs
-from polyfuse.analysis.inputs import declared_dtypes, input_names
+from polyfuse.analysis.inputs import assumed_dtypes
 from polyfuse.analysis.sizes import describe
 from polyfuse.cli.loading import Loader, run_user_code
 from polyfuse.codegen.interface import Target
@@ -107,14 +105,7 @@ def _kernels(options: argparse.Namespace, target: Any) -> tuple[pf.Kernel, pf.Ke
 
 def _typed(kernel: pf.Kernel, default: Any) -> pf.Kernel:
     """The kernel with a type for every input."""
-    nest = kernel.nest
-    untyped = [n for n in input_names(nest) if n not in declared_dtypes(nest).keys() | nest.sizes]
-    integers = integer_inputs(nest)
-    dtypes = {
-        name: np.int32 if name in integers else default
-        for name in untyped
-        if name not in nest.written or reads_initial_value(nest, name)
-    }
+    dtypes = assumed_dtypes(kernel.nest, default)
     return pf.add_dtypes(kernel, dtypes) if dtypes else kernel
 
 

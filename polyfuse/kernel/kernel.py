@@ -82,3 +82,14 @@ class Kernel:
     def __repr__(self) -> str:
         arguments = ", ".join(arg.name for arg in self.entry.args)
         return f"<polyfuse.Kernel {self.name}({arguments}), {len(self.steps)} steps>"
+
+    def _repr_html_(self) -> str:
+        from polyfuse.display.kernel_view import KernelView
+
+        return KernelView(self)._repr_html_()
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        from polyfuse.display.kernel_view import KernelView
+
+        # Inside a list or a dict, the short form reads better.
+        printer.text(str(KernelView(self)) if len(printer.stack) == 1 else repr(self))

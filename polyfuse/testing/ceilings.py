@@ -22,7 +22,7 @@ _CHAINS = 12
 _ROUNDS = 4096
 # An operating system may take a while to spread new threads over the cores.
 _SECONDS = 0.4
-_LEAST_BYTES, _MOST_BYTES = 128 << 20, 1 << 30
+_BEYOND_CACHES = 512 << 20
 
 
 def peak_flops(dtype: Any = np.float32, device: Any = None) -> float:
@@ -59,8 +59,7 @@ def _peak_flops(dtype: np.dtype[Any], device: Device) -> float:
 def _peak_bandwidth(device: Device) -> float:
     # An update in place is the best case: a plain store first fetches the line that it replaces.
     kernel = make_kernel("{[i]: 0<=i<n}", "y[i] = 1 - y[i]", name="update")
-    wanted = max(_LEAST_BYTES, 4 * device.cl_device.global_mem_cache_size)
-    y = np.ones(min(wanted, _MOST_BYTES, device.max_allocation) // 4, np.float32)
+    y = np.ones(min(_BEYOND_CACHES, device.max_allocation) // 4, np.float32)
     return 2 * y.nbytes / _least_seconds(kernel, 16384, device, y=y)
 
 

@@ -77,9 +77,12 @@ class Trials:
         sizes = None if valid.is_empty() else nearest_sizes(valid, free)
         return None if sizes is None else {**fixed, **sizes}
 
-    def main_sizes(self) -> dict[str, int]:
-        """The caller's sizes, and ragged ones for those that were left out."""
-        wanted = dict(zip(self._size_names, cycle(_RAGGED)))
+    def main_sizes(
+        self, preferred: Mapping[str, int] | None = None, otherwise: int | None = None
+    ) -> dict[str, int]:
+        """The caller's sizes. One that was left out is as preferred, or `otherwise`, or ragged."""
+        fill = zip(self._size_names, cycle(_RAGGED if otherwise is None else [otherwise]))
+        wanted = {name: (preferred or {}).get(name, size) for name, size in fill}
         # Running at invalid sizes gives the error that says what is wrong with them.
         return self._nearest(wanted, self._stated) or {**wanted, **self._stated}
 

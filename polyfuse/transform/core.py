@@ -85,8 +85,18 @@ def proved(
         return after
     if regrouped:
         old, new = (Nest.of(k.entry, k.loop_order, flatten=True) for k in (before, after))
-    check(old, new, origins or {})
+    try:
+        check(old, new, origins or {})
+    except Violation as violation:
+        # A race is between new iterations. A wrong order is told in terms of the old ones.
+        _place_example(violation, after if violation.kind == "race" else before)
+        raise
     return after
+
+
+def _place_example(violation: Violation, kernel: Kernel) -> None:
+    if violation.example is not None and violation.example.kernel is None:
+        violation.example = replace(violation.example, kernel=kernel)
 
 
 def transform(
@@ -120,6 +130,7 @@ def as_step(
                 result = function(kernel, *args, **kwargs)
                 require_unrollable(result.nest)
         except Violation as violation:
+            _place_example(violation, kernel)
             advice = remedy(violation, kernel, lambda k: function(k, *args, **kwargs), BUILT_IN)
             raise _refusal(step, violation, advice) from None
         except (TransformError, KernelError) as error:

@@ -1,0 +1,149 @@
+"""A kernel as its arguments, its loop nest, its steps and its source."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from textwrap import indent
+from typing import Any
+
+import loopy as lp
+import numpy as np
+
+from polyfuse.analysis.inputs import assumed_dtypes
+from polyfuse.analysis.sizes import evaluate_shape
+from polyfuse.analysis.types import declared_dtype
+from polyfuse.codegen.interface import NAMED_TARGETS, Signature, Target
+from polyfuse.display.markup import Html, View, element, folded, highlighted, join, note, table
+from polyfuse.errors import PolyfuseError
+from polyfuse.kernel import regions, tags
+from polyfuse.kernel.expressions import Expr, free_names, simplify_index
+from polyfuse.kernel.kernel import Kernel
+from polyfuse.kernel.listing import show
+from polyfuse.kernel.steps import Step
+from polyfuse.runtime.layouts import dense_strides
+from polyfuse.runtime.variants import schedule_and_generate
+
+_EVIDENCE_STYLES = {"proved": "good", "tested": "doubtful", "asserted": "bad"}
+_TAG_MEANINGS = {
+    "g": "groups",
+    "l": "work-items",
+    "vec": "vector lanes",
+    "unr": "unrolled",
+    "unr_hint": "unrolled by the compiler",
+    "ilp": "independent, and moved innermost",
+}
+# Generating code for more would keep the user waiting for a view that they may not open.
+_MAX_STATEMENTS_WITH_SOURCE = 200
+
+
+class KernelView(View):
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+
+    def content(self) -> Html:
+        kernel = self._kernel
+        arguments = ", ".join(declaration(argument) for argument in kernel.entry.args)
+        parts: list[object] = [element("code", element("b", kernel.name), f"({arguments})")]
+        parts += [nest_html(kernel), steps_html(kernel.steps)]
+        if kernel.notes:
+            parts.append(folded("Rules", element("pre", "\n".join(kernel.notes))))
+        return join([*parts, Source(kernel).html()])
+
+    def __str__(self) -> str:
+        kernel = self._kernel
+        steps = f"\nSteps:\n{indent(str(kernel.steps), '  ')}" if kernel.steps else ""
+        return f"{outline(kernel)}{steps}"
+
+
+def declaration(variable: Any) -> str:
+    """Like `a: float32[n, m]`, with as much as the kernel declares."""
+    dtype, shape = declared_dtype(variable), getattr(variable, "shape", None)
+    text = variable.name if dtype is None else f"{variable.name}: {dtype}"
+    if shape and isinstance(shape, tuple):
+        text += f"[{', '.join(map(_extent, shape))}]"
+    return text
+
+
+def outline(kernel: Kernel) -> str:
+    """The loop nest, under everything else that a step can change."""
+    entry = kernel.entry
+    lines = [f"def {kernel.name}({', '.join(map(declaration, entry.args))}):"]
+    if (assumed := regions.to_condition(kernel.nest.assumptions)) is not True:
+        lines.append(f"assert {show(assumed)}")
+    for variable in (*entry.args, *entry.temporary_variables.values()):
+        remarks = _remarks(variable)
+        if remarks or (variable.name in entry.temporary_variables and variable.shape):
+            lines.append(declaration(variable) + (f"  # {', '.join(remarks)}" if remarks else ""))
+    return "\n    ".join([*lines, *str(kernel).splitlines()])
+
+
+def _remarks(variable: Any) -> list[str]:
+    remarks = []
+    if isinstance(variable, lp.TemporaryVariable) and variable.address_space is not lp.auto:
+        remarks.append(lp.AddressSpace(variable.address_space).name.lower())
+    axes = getattr(variable, "dim_tags", None) or ()
+    strides = tuple(getattr(axis, "stride", None) for axis in axes)
+    if strides and not _is_dense(variable.shape, strides):
+        remarks.append(f"strides {', '.join(map(_extent, strides))}")
+    return remarks
+
+
+def _is_dense(shape: Any, strides: tuple[Expr, ...]) -> bool:
+    """Whether the strides are those of C order, however they are spelled. Unknown ones pass."""
+    if not isinstance(shape, tuple) or any(x is None or x is lp.auto for x in (*shape, *strides)):
+        return True
+    sizes = {name: 1009 + 30 * n for n, name in enumerate(sorted(free_names((shape, strides))))}
+    return evaluate_shape(strides, sizes) == dense_strides(evaluate_shape(shape, sizes))
+
+
+def _extent(expr: Expr) -> str:
+    return "?" if expr is None else show(simplify_index(expr))
+
+
+def nest_html(kernel: Kernel) -> Html:
+    used = sorted(set(filter(None, kernel.nest.tags.values())))
+    meanings = {kind: _TAG_MEANINGS[kind] for kind in (tag.partition(".")[0] for tag in used)}
+    legend = "; ".join(f"{kind}: {meaning}" for kind, meaning in meanings.items())
+    listing = element("pre", highlighted(str(kernel), "python"), style="nest")
+    return join([listing, note(legend)])
+
+
+def steps_html(steps: Iterable[Step], first: int = 1) -> Html:
+    rows = [
+        (
+            number,
+            element("code", highlighted(step.call, "python")),
+            element("span", step.evidence, style=f"badge {_EVIDENCE_STYLES[step.evidence]}"),
+        )
+        for number, step in enumerate(steps, first)
+    ]
+    return table((), rows, numbers=[0]) if rows else Html()
+
+
+class Source:
+    """A kernel's OpenCL, or the reason why there is none. It needs no device and no dtypes."""
+
+    def __init__(self, kernel: Kernel, target: Target | None = None) -> None:
+        self.title, self.text, self.remarks = "OpenCL", "", list[str]()
+        if target is None:
+            kind = "gpu" if any(map(tags.is_local, kernel.nest.tags.values())) else "cpu"
+            target, self.title = NAMED_TARGETS[kind], f"OpenCL for a typical {kind.upper()}"
+        if len(kernel.nest.statements) > _MAX_STATEMENTS_WITH_SOURCE:
+            self.remarks.append("The kernel is large. pf.generate_code gives its source.")
+            return
+        try:
+            dtypes = assumed_dtypes(kernel.nest, np.float32)
+            _, generated = schedule_and_generate(kernel, Signature(dtypes), target)
+        except PolyfuseError as error:
+            self.remarks.append(f"There is no source yet. {error}")
+            return
+        self.text, self.remarks = generated.source, list(generated.notes)
+        if dtypes:
+            self.title += f", with {', '.join(f'{n} as {dtype}' for n, dtype in dtypes.items())}"
+
+    def html(self, *, is_folded: bool = True) -> Html:
+        parts = list(map(note, self.remarks))
+        if self.text:
+            listing = element("pre", highlighted(self.text, "c"))
+            parts += [folded(self.title, listing)] if is_folded else [note(self.title), listing]
+        return join(parts)

@@ -1,0 +1,79 @@
+"""The roofline plot: speed against operations per byte, under the device's two ceilings."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from itertools import cycle
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from polyfuse.analysis.counts import Counts
+from polyfuse.display.markup import BLUE, GREEN, ORANGE, PURPLE, RED
+from polyfuse.display.measuring import Measurement
+from polyfuse.display.plots import INK, drawing, matplotlib, new_figure
+from polyfuse.testing.ceilings import peak_bandwidth, peak_flops
+
+
+class Roofs(NamedTuple):
+    """Bytes and operations per second."""
+
+    bandwidth: float
+    flops: float | None
+    dtype: Any
+
+    @staticmethod
+    def of(measured: Measurement) -> Roofs:
+        device, dtype = measured.device, measured.counts.dtype
+        if dtype == np.float64 and not device.target.has_float64:
+            dtype = np.dtype(np.float32)
+        flops = None if dtype is None else peak_flops(dtype, device)
+        return Roofs(peak_bandwidth(device), flops, dtype)
+
+    def least_seconds(self, counts: Counts) -> float:
+        computing = counts.flops / self.flops if counts.flops and self.flops else 0
+        return max(counts.bytes / self.bandwidth, computing)
+
+    def __str__(self) -> str:
+        computing = f"{self.flops / 1e9:.0f} GFLOP/s in {self.dtype}, " if self.flops else ""
+        return f"Measured ceilings: {computing}{self.bandwidth / 1e9:.1f} GB/s from memory."
+
+
+def draw(rows: Mapping[str, Measurement]) -> Any:
+    points = {
+        name: (row.intensity, row.counts.flops / row.timing.median / 1e9)
+        for name, row in rows.items()
+        if row.intensity and row.counts.flops
+    }
+    roofs = dict.fromkeys(Roofs.of(rows[name]) for name in points)
+    ridges = {roof: roof.flops / roof.bandwidth for roof in roofs if roof.flops}
+    intensities = [*ridges.values(), *(intensity for intensity, _ in points.values())]
+    left, right = min(min(intensities) / 4, min(ridges.values()) / 30), max(intensities) * 5
+    with drawing():
+        figure = new_figure(7.4, 3.4)
+        axes = figure.add_subplot(xscale="log", yscale="log", xlim=(left, right))
+        axes.set(xlabel="FLOP per byte", ylabel="GFLOP/s")
+        for roof, ridge in ridges.items():
+            _roof(axes, roof, left, ridge, right)
+        looks = zip(cycle((BLUE, ORANGE, GREEN, PURPLE, RED)), cycle("osD^vP*"))
+        marks = [
+            axes.scatter(*point, color=colour, marker=marker, s=45, zorder=3)
+            for point, (colour, marker) in zip(points.values(), looks)
+        ]
+        axes.margins(y=0.12)
+        axes.grid()
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter(matplotlib("ticker").StrMethodFormatter("{x:g}"))
+            axis.set_minor_formatter(matplotlib("ticker").NullFormatter())
+        axes.legend(marks, list(points), loc="upper left", bbox_to_anchor=(1.02, 1))
+    return figure
+
+
+def _roof(axes: Any, roof: Roofs, left: float, ridge: float, right: float) -> None:
+    slope = roof.bandwidth / 1e9
+    peak = slope * ridge
+    axes.plot([left, ridge, right], [slope * left, peak, peak], color=INK, linewidth=1.4)
+    look = {"textcoords": "offset points", "ha": "right"}
+    axes.annotate(f"{peak:.0f} GFLOP/s, {roof.dtype}", (right, peak), (-2, 4), **look)
+    halfway = (left * ridge) ** 0.5
+    axes.annotate(f"{slope:.0f} GB/s", (halfway, slope * halfway), (-4, 4), **look)

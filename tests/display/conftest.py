@@ -1,0 +1,48 @@
+from html.parser import HTMLParser
+
+import pytest
+from IPython.core.interactiveshell import InteractiveShell
+from traitlets.config import Config
+
+from polyfuse.display import roofline
+
+
+class Page(HTMLParser):
+    """What a browser would make of a view: its elements and its visible text."""
+
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.text, self._open = [], "", []
+        self.feed(html)
+        assert self._open == []
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self._open.append(tag)
+
+    def handle_endtag(self, tag):
+        assert self._open.pop() == tag
+
+    def handle_data(self, data):
+        self.text += data * ("style" not in self._open)
+
+
+@pytest.fixture
+def page():
+    return lambda shown: Page(shown if isinstance(shown, str) else shown._repr_html_())
+
+
+@pytest.fixture
+def known_ceilings(monkeypatch):
+    monkeypatch.setattr(roofline, "peak_flops", lambda dtype, device: 400e9 / dtype.itemsize)
+    monkeypatch.setattr(roofline, "peak_bandwidth", lambda device: 10e9)
+
+
+@pytest.fixture
+def shell(tmp_path):
+    """An IPython shell of its own, which keeps no history."""
+    settings = Config(HistoryManager={"enabled": False})
+    shell = InteractiveShell.instance(config=settings, ipython_dir=str(tmp_path / "ipython"))
+    yield shell
+    shell.cleanup()
+    InteractiveShell.clear_instance()
