@@ -134,7 +134,8 @@ class Placed:
         check_bounds: bool,
         check: Callable[[Requirements], None] = lambda requirements: None,
     ) -> tuple[Signature, Variant]:
-        signature = self._signature(device, check_bounds)
+        signature = self.signature(device, check_bounds)
+        variants = variants.for_call(signature, self.sizes, device)
         variant = variants.get(signature, device, check)
         scratch = (evaluate(scratch.elements, self.sizes) for scratch in variant.generated.scratch)
         if not signature.wide_indices and max(scratch, default=0) >= NARROW_LIMIT:
@@ -144,7 +145,7 @@ class Placed:
             require_fit(name, self.sizes[name], variant.generated.narrowed[name])
         return signature, variant
 
-    def _signature(self, device: Device, check_bounds: bool) -> Signature:
+    def signature(self, device: Device, check_bounds: bool) -> Signature:
         layouts = {}
         for name, placement in self.placements.items():
             declared = self.parameters.arrays[name]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias
@@ -82,10 +82,18 @@ class Variant:
 class Variants:
     """A kernel's variants, each made when a call first needs it."""
 
-    def __init__(self, kernel: Kernel, parameters: Parameters, schedule: Scheduler | None) -> None:
+    def __init__(
+        self, kernel: Kernel, parameters: Parameters, schedule: Scheduler | None, edition: str = ""
+    ) -> None:
+        """`edition` is whatever, besides its name, decides what `schedule` does."""
         self._kernel, self._parameters, self._schedule = kernel, parameters, schedule
+        self._edition = edition
         self._made: dict[Any, Variant] = {}
         self._requirements: Requirements | None = None
+
+    def for_call(self, signature: Signature, sizes: Mapping[str, int], device: Device) -> Variants:
+        """The variants that serve these sizes. A tuned kernel has others for those it knows."""
+        return self
 
     def get(
         self, signature: Signature, device: Device, check: Callable[[Requirements], None]
@@ -108,15 +116,22 @@ class Variants:
                     warn(note)
             return self._made[slot]
 
-    def _make(
+    def code(
+        self, signature: Signature, device: Device, check: Callable[[Requirements], None]
+    ) -> Generated:
+        """What `get` would build."""
+        with _building:
+            key = self._key(_describe(signature), device)
+            return self._entry(key, signature, device, check).generated
+
+    def _entry(
         self,
+        key: str | None,
         signature: Signature,
-        description: str,
         device: Device,
         check: Callable[[Requirements], None],
-    ) -> Variant:
-        kernel, key = self._kernel, self._key(description, device)
-        entry = cache.load(key) if key else None
+    ) -> _Entry:
+        kernel, entry = self._kernel, cache.load(key) if key else None
         if self._requirements is None:
             self._requirements = (
                 entry.requirements if entry else Requirements.of(kernel.nest, self._parameters)
@@ -130,6 +145,17 @@ class Variants:
             entry = _Entry(self._requirements, code, result)
             if key:
                 cache.store(key, entry)
+        return entry
+
+    def _make(
+        self,
+        signature: Signature,
+        description: str,
+        device: Device,
+        check: Callable[[Requirements], None],
+    ) -> Variant:
+        key = self._key(description, device)
+        entry = self._entry(key, signature, device, check)
         options = tuple(entry.generated.build_options)
         if entry.binary is not None:
             try:
@@ -139,7 +165,7 @@ class Variants:
                 entry = replace(entry, binary=None)
         if entry.binary is None:
             program = device.build(entry.generated.source, options)
-        return Variant(key, entry, program, kernel.steps)
+        return Variant(key, entry, program, self._kernel.steps)
 
     def _key(self, description: str, device: Device) -> str | None:
         kernel, schedule = self._kernel, self._schedule
@@ -150,6 +176,7 @@ class Variants:
             bool(kernel.steps),
             description,
             schedule and f"{schedule.__module__}.{schedule.__qualname__}",
+            self._edition,
             device.identity,
             repr(device.target),
             tuple(os.environ.get(name) for name in BUILD_SETTINGS),

@@ -18,6 +18,10 @@ from polyfuse.transform.core import steps_taken
 Constraint = Callable[..., bool]
 
 
+class RecipeFault(TransformError):
+    """A recipe's own code failed, as opposed to a transform that refused."""
+
+
 class Recipe:
     """A function from a kernel and named parameters to a kernel. `@recipe` makes one."""
 
@@ -114,7 +118,7 @@ class Recipe:
             after = (
                 f"after step {len(taken)}, {taken[-1].call}" if taken else "before its first step"
             )
-            raise TransformError(
+            raise RecipeFault(
                 f"{place} raised {type(error).__name__} {after}: {first_line(error)}"
             ) from error
         finally:
@@ -122,7 +126,7 @@ class Recipe:
             if (enclosing := steps_taken.get()) is not None:
                 enclosing += taken
         if not isinstance(result, Kernel):
-            raise TransformError(
+            raise RecipeFault(
                 f"Recipe {self.name} must return a polyfuse kernel, not {type(result).__name__}. "
                 "Wrap loopy's transforms in pf.checked."
             )
