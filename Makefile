@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
 
-.PHONY: help setup demo test lint format bench clean
+.PHONY: help setup demo test lint format bench docs clean
 
 help:
 	@echo "make demo    schedule, check and time three kernels"
@@ -12,6 +12,7 @@ help:
 	@echo "make lint    run ruff and mypy"
 	@echo "make format  format the source"
 	@echo "make bench   run the benchmarks"
+	@echo "make docs    build the manual as HTML, in build/manual"
 	@echo "make clean   delete the virtual environment and build products"
 
 setup: $(READY)
@@ -36,6 +37,9 @@ format: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks.run $(ARGS)
+
+docs: $(READY)
+	$(BIN)/sphinx-build --fail-on-warning --fresh-env --quiet doc build/manual
 
 clean:
 	rm -rf $(VENV) build dist *.egg-info .mypy_cache .pytest_cache .ruff_cache

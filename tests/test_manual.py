@@ -1,4 +1,4 @@
-"""The examples in the README and the manual run, and their links lead somewhere."""
+"""The examples in the README and the manual run, their links lead somewhere, and it builds."""
 
 import re
 from pathlib import Path
@@ -29,4 +29,12 @@ def test_links_and_the_table_of_pages():
     assert [
         link for page in PAGES for link in links[page] if not (page.parent / link).exists()
     ] == []
-    assert {ROOT / link for link in links[PAGES[0]]} == set(PAGES[1:])
+    assert {ROOT / link for link in links[PAGES[0]]} == set(PAGES[1:]) - {ROOT / "doc/index.md"}
+
+
+def test_sphinx_builds_it_without_warnings(tmp_path, run_python):
+    arguments = ["--fail-on-warning", "--quiet", str(ROOT / "doc"), str(tmp_path)]
+    run_python(f"from sphinx.cmd.build import main; raise SystemExit(main({arguments}))")
+    documented = set(re.findall(r'id="polyfuse\.([\w.]+)"', (tmp_path / "api.html").read_text()))
+    assert set(pf.__all__) - documented <= {"__version__"}
+    assert "Kernel.to_loopy" in documented and "Kernel.fingerprint" not in documented
