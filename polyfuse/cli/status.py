@@ -7,20 +7,24 @@ from typing import Any
 
 from polyfuse.errors import DeviceError, PolyfuseError
 from polyfuse.runtime import cache
+from polyfuse.runtime.backend import Device
+from polyfuse.runtime.cuda_device import count_gpus
 from polyfuse.runtime.devices import NO_DEVICE, get_device, list_devices
 from polyfuse.runtime.opencl_device import target_of
 
 
 def add_commands(commands: Any) -> None:
-    commands.add_parser("devices", help="list the OpenCL devices").set_defaults(command=_devices)
+    XX
+        command=_devices
+    )
     parser = commands.add_parser("cache", help="show or clear the disk cache")
     parser.add_argument("action", choices=["info", "clear"])
     parser.set_defaults(command=_cache)
 
 
 def _devices(_: argparse.Namespace) -> None:
-    devices = list_devices()
-    if not devices:
+    devices, gpus = list_devices(), _cuda_devices()
+    if not devices and not gpus:
         raise DeviceError(NO_DEVICE)
     for number, device in devices.items():
         target = target_of(device)
@@ -30,9 +34,20 @@ def _devices(_: argparse.Namespace) -> None:
             f"vectors, {device.global_mem_size / 2**30:.1f} GiB"
             f"{'' if target.has_float64 else ', no float64'}"
         )
-    default = getattr(get_device(), "cl_device", None)
-    number = next(number for number, device in devices.items() if device == default)
+    for number, gpu in gpus.items():
+        print(f"{number}  {gpu.name} (CUDA)")
+        print(f"     gpu, {gpu.target.cores} compute units, {gpu.max_allocation / 2**30:.1f} GiB")
+    default = get_device()
+    chosen = getattr(default, "cl_device", default)
+    number = next(number for number, device in (devices | gpus).items() if device == chosen)
     print(f"Kernels run on {number}. Choose another with POLYFUSE_DEVICE or device=.")
+
+
+def _cuda_devices() -> dict[str, Device]:
+    try:
+        return {f"cuda:{gpu}": get_device(f"cuda:{gpu}") for gpu in range(count_gpus())}
+    except DeviceError:
+        return {}
 
 
 def _cache(options: argparse.Namespace) -> None:

@@ -243,8 +243,11 @@ class Arithmetic(Converter):
         if condition.constant is not None:
             return a if condition.constant else b
         dtype, width = a.dtype if a.dtype == b.dtype else LONG, widest([condition, a, b])
-        test = condition.code if condition.width == 1 else self.mask_for(condition, dtype)
-        code = p.If(test, self.code_in(a, dtype, width), self.code_in(b, dtype, width))
+        arms = (self.code_in(a, dtype, width), self.code_in(b, dtype, width))
+        if condition.width == 1:
+            code = p.If(condition.code, *arms)
+        else:
+            code = self.by_mask(condition, *arms, dtype)
         span = (min(a.span[0], b.span[0]), max(a.span[1], b.span[1]))
         return Value(code, type_, dtype, width, span=span)
 

@@ -27,7 +27,7 @@ def temporary_declaration(program: Program, name: str, width: int = 1) -> cgen.G
     else:
         space = "" if array.space == "private" else f"{opencl.SPACES[array.space]} "
         declared = f"{space}{opencl.type_name(array.stored)} {array.c_name}{length}"
-        declared += f" __attribute__((aligned({max(program.target.vector_bytes, 16)})))"
+        declared += f" __attribute__((aligned({program.target.array_alignment})))"
     initial = program.nest.temporaries[name].initializer
     if initial is None:
         return cgen.Statement(declared)
@@ -35,11 +35,14 @@ def temporary_declaration(program: Program, name: str, width: int = 1) -> cgen.G
     if array.is_register and not array.shape:
         return cgen.Assign(declared, text(ops.constant(items[0]).code))
     items = items.view(array.stored) if array.dtype == HALF else items
-    lines = textwrap.wrap(", ".join(_initial_value(item) for item in items) or "0", 96)
+    values = (_initial_value(item, program.helpers.in_cuda) for item in items)
+    lines = textwrap.wrap(", ".join(values) or "0", 96)
     return cgen.Assign(declared, "{" + "".join(f"\n  {line}" for line in lines) + "}")
 
 
-def _initial_value(item: Expr) -> str:
+def _initial_value(item: Expr, in_cuda: bool) -> str:
     if item.dtype.kind == "c":
-        return f"{{{{{_initial_value(item.real)}, {_initial_value(item.imag)}}}}}"
+        parts = f"{{{_initial_value(item.real, in_cuda)}, {_initial_value(item.imag, in_cuda)}}}"
+        # PyOpenCL's complex number is a union around a struct.
+        return parts if in_cuda else f"{{{parts}}}"
     return text(opencl.literal(item.item(), item.dtype))

@@ -11,7 +11,8 @@ import numpy as np
 import pymbolic.primitives as p
 
 from polyfuse.analysis.promotion import COUNT
-from polyfuse.codegen import opencl
+from polyfuse.codegen import cuda, opencl
+from polyfuse.codegen.alignment import Alignment
 from polyfuse.codegen.assignments import Code
 from polyfuse.codegen.body import BodyWriter
 from polyfuse.codegen.declarations import temporary_declaration
@@ -55,6 +56,7 @@ class DeviceFunction:
         program, axes = self._program, self._grid.axes
         program.used = set()
         outside = self._host_scope()
+        program.alignment = Alignment(outside.values)
         scope, ids = outside, []
         for axis in axes:
             span = Range(axis.name, 0, axis.extent)
@@ -66,7 +68,7 @@ class DeviceFunction:
         if program.target.kind == "gpu" and not all(map(_fits_a_side_axis, groups[1:])):
             sources[: len(groups)] = _ids_on_one_axis(groups, Lowering(program, outside))
             groups = [multiply(*(p.Max((extent, 0)) for extent in groups))]
-        prologue = list(self._arrays(outside))
+        offsets, tests = list(self._buffers(outside)), self._alignment_tests(outside)
         self._parameters += [item for name, item in self._scalars.items() if name in program.used]
         if STATUS in program.used:
             declared = f"{opencl.pointer('global', INT)}restrict {program.names.own('status')}"
@@ -85,7 +87,35 @@ class DeviceFunction:
         launch = Launch(
             self._name, parameters, tuple(groups), tuple(items), self._is_persistent, self._work()
         )
-        return f"{head}\n{cgen.Block([*prologue, *body])}", launch
+        return self._text(head, offsets, tests, body), launch
+
+    def _text(self, head: str, offsets: Code, tests: Sequence[str], body: Code) -> str:
+        program, shared = self._program, self._temporaries("local")
+        prologue = [*(temporary_declaration(program, name) for name in shared), *offsets]
+        body = [*(temporary_declaration(program, n) for n in self._temporaries("private")), *body]
+        if not tests:
+            return f"{head}\n{cgen.Block([*prologue, *body])}"
+        name = program.names.own(f"{self._name}_body")
+        parameters = [declared for _, declared in self._parameters]
+        parameters += [
+            opencl.pointer("local", a.stored) + a.c_name for a in map(program.array, shared)
+        ]
+        template = cuda.body_template(name, parameters, str(cgen.Block(body)))
+        choice = cuda.choice_of_body(name, parameters, tests)
+        return f"{template}\n\n{head}\n{cgen.Block([*prologue, choice])}"
+
+    def _alignment_tests(self, scope: Scope) -> list[str]:
+        lower, needs = Lowering(self._program, scope), self._program.alignment
+        counts = (infix(lower.index(expr).code, "%", word(str(n))) for expr, n in needs.multiples)
+        return [
+            *(f"(ulong){pointer} % {size} == 0" for pointer, size in needs.pointers.items()),
+            *(f"{text(remainder)} == 0" for remainder in counts),
+        ]
+
+    def _temporaries(self, space: str) -> list[str]:
+        program = self._program
+        arrays = {name: program.array(name) for name in program.nest.arrays if name in program.used}
+        return [name for name, a in arrays.items() if a.space == space and a.lane_loop is None]
 
     def _id_declaration(self, value: Value, tag: str, source: str) -> cgen.Generable:
         loops = (node for node in self._grid.body if isinstance(node, Loop))
@@ -145,19 +175,21 @@ class DeviceFunction:
             code = opencl.complex_function("new", dtype, *parts)
         return Value(code, type_, dtype, argument=name if type_.weak else None)
 
-    def _arrays(self, scope: Scope) -> Iterator[cgen.Generable]:
-        """Adds the buffers to the parameters, and yields what must precede the body."""
+    def _buffers(self, scope: Scope) -> Iterator[cgen.Generable]:
+        """Adds the buffers to the parameters, and yields the statements that add their offsets."""
         program, lower = self._program, Lowering(self._program, scope)
         written = {statement.writes for statement in statements_in(self._grid.body)}
+        # A GPU compiler may keep what a restricted pointer holds in a register, across a barrier.
+        has_barrier = any(statement.barrier for statement in statements_in(self._grid.body))
+        exchanged = written if has_barrier and program.target.kind == "gpu" else set()
         for name in [name for name in program.nest.arrays if name in program.used]:
             array = program.array(name)
             if array.space != "global":
-                if array.space != "constant" and array.lane_loop is None:
-                    yield temporary_declaration(program, name)
                 continue
             pointer = opencl.pointer("global", array.stored, const=name not in written)
             parameter = Parameter("array" if array.is_argument else "scratch", name)
-            self._parameters.append((parameter, f"{pointer}restrict {array.c_name}"))
+            pointer += "restrict " * (name not in exchanged)
+            self._parameters.append((parameter, pointer + array.c_name))
             offset = None
             if name in program.signature.layouts:
                 offset = word(program.names.own(f"{name}_offset"))

@@ -1,4 +1,4 @@
-"""A kernel as OpenCL C, with what the runtime needs to launch it."""
+"""A kernel as OpenCL C or CUDA C++, with what the runtime needs to launch it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 
 from polyfuse.analysis.types import infer_types
-from polyfuse.codegen import opencl
+from polyfuse.codegen import cuda, opencl
 from polyfuse.codegen.declarations import temporary_declaration
 from polyfuse.codegen.device_function import DeviceFunction, scratch_elements
 from polyfuse.codegen.interface import Generated, HostLoop, Launch, Scratch, Signature, Target
@@ -72,11 +72,14 @@ def _source(program: Program, functions: Sequence[str]) -> tuple[str, tuple[str,
     """The whole program's text, and its build options."""
     tables = [name for name, storage in program.plan.storage.items() if storage.space == "constant"]
     parts = [
-        *user_preambles(program),
         *program.helpers.definitions.values(),
         *(str(temporary_declaration(program, name)) for name in tables),
         *functions,
     ]
+    preambles = user_preambles(program)
+    if program.target.language == "cuda":
+        return cuda.source(preambles, parts), ()
+    parts[:0] = preambles
     words = set(re.findall(r"\b(cdouble|cfloat|double)(?:_|\d*\b)", "\n".join(parts)))
     has_float64 = program.target.has_float64 and bool(words - {"cfloat"})
     options: tuple[str, ...] = ()

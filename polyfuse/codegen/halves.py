@@ -25,23 +25,35 @@ return {narrowed};"""
 
 def from_half(helpers: Helpers, width: int) -> str:
     n = "" if width == 1 else width
-    if helpers.on_cpu:
+    name = f"pf_from_half{n}"
+    if helpers.in_cuda and width > 1:
+        return helpers.lanewise(name, f"float{n}", f"ushort{n}", 1, from_half(helpers, 1), width)
+    if helpers.in_cuda:
+        body = 'float a;\nasm("cvt.f32.f16 %0, %1;" : "=f"(a) : "h"(bits));\nreturn a;'
+    elif helpers.on_cpu:
         body = _FROM_BITS.format(n=n, widened=_resized(helpers, "bits", "uint", width))
     else:
         body = f"return vload_half{n}(0, (__private const half *)&bits);"
-    return helpers.define(f"pf_from_half{n}", f"float{n}", [f"ushort{n} bits"], body)
+    return helpers.define(name, f"float{n}", [f"ushort{n} bits"], body)
 
 
 def to_half(helpers: Helpers, dtype: DType, width: int) -> str:
     n, own = "" if width == 1 else width, type_name(dtype, width)
-    if helpers.on_cpu and dtype.itemsize == 4:
+    name = f"pf_to_half_{own}"
+    if helpers.in_cuda and width > 1:
+        return helpers.lanewise(name, f"ushort{n}", own, 1, to_half(helpers, dtype, 1), width)
+    if helpers.in_cuda:
+        source, register = ("f32", "f") if dtype.itemsize == 4 else ("f64", "d")
+        convert = f'asm("cvt.rn.f16.{source} %0, %1;" : "=h"(bits) : "{register}"(a));'
+        body = f"ushort bits;\n{convert}\nreturn bits;"
+    elif helpers.on_cpu and dtype.itemsize == 4:
         body = _TO_BITS.format(n=n, narrowed=_resized(helpers, "wide", "ushort", width))
     elif helpers.on_cpu and width > 1:
         half = to_half(helpers, dtype, width // 2)
         body = f"return (ushort{n})({half}(a.lo), {half}(a.hi));"
     else:
         body = f"ushort{n} bits;\nvstore_half{n}(a, 0, (__private half *)&bits);\nreturn bits;"
-    return helpers.define(f"pf_to_half_{own}", f"ushort{n}", [f"{own} a"], body)
+    return helpers.define(name, f"ushort{n}", [f"{own} a"], body)
 
 
 def _resized(helpers: Helpers, name: str, scalar: str, width: int) -> str:

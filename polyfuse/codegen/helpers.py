@@ -115,8 +115,8 @@ def unsigned(dtype: DType) -> DType:
 
 
 class Helpers:
-    def __init__(self, on_cpu: bool) -> None:
-        self.on_cpu = on_cpu
+    def __init__(self, on_cpu: bool, in_cuda: bool) -> None:
+        self.on_cpu, self.in_cuda = on_cpu, in_cuda
         self.definitions: dict[str, str] = {}
         """Each comes after those that it calls."""
 
@@ -128,6 +128,15 @@ class Helpers:
         self.definitions.setdefault(name, f"{head}\n{{\n{indent(body, '  ')}\n}}")
         return name
 
+    def lanewise(
+        self, name: str, result: str, parameter: str, arity: int, scalar: str, width: int
+    ) -> str:
+        """A function of vectors that calls `scalar` on each of their lanes."""
+        names = "abc"[:arity]
+        lanes = (f"{scalar}({', '.join(opencl.lane(x, n) for x in names)})" for n in range(width))
+        body = f"return ({result})({', '.join(lanes)});"
+        return self.define(name, result, [f"{parameter} {x}" for x in names], body)
+
     def operation(self, operation: str, dtype: DType, width: int, arity: int) -> str:
         """The function for an operation that C lacks, or defines otherwise than NumPy does."""
         own = type_name(dtype, width)
@@ -135,12 +144,11 @@ class Helpers:
         if name in self.definitions:
             return name
         parameters = [f"{own} {parameter}" for parameter in "ab"[:arity]]
-        if operation == "power" and width > 1:
-            scalar = self.operation(operation, dtype, 1, arity)
-            lanes = (
-                f"{scalar}({opencl.lane('a', n)}, {opencl.lane('b', n)})" for n in range(width)
-            )
-            return self.define(name, own, parameters, f"return ({own})({', '.join(lanes)});")
+        if width > 1 and (operation == "power" or self.in_cuda):
+            scalar, result = self.operation(operation, dtype, 1, arity), own
+            if _RESULTS.get(operation) == "$M":
+                scalar, result = f"-{scalar}", type_name(signed(dtype), width)
+            return self.lanewise(name, result, own, arity, scalar, width)
         is_promoted = width == 1 and dtype.itemsize < 4
         twin = "uint" if is_promoted else type_name(unsigned(dtype), width)
         words = {
@@ -167,10 +175,17 @@ class Helpers:
         """The function that combines a vector's lanes by "+", "*", "&", "|", "max" or "min"."""
         label = {"+": "sum", "*": "product", "&": "all", "|": "any"}.get(operation, operation)
         own = type_name(dtype, width)
+        low, high = "a.lo", "a.hi"
+        if self.in_cuda:
+            lanes, half = [opencl.lane("a", n) for n in range(width)], width // 2
+            low, high = (
+                f"({type_name(dtype, half)})({', '.join(part)})"
+                for part in (lanes[:half], lanes[half:])
+            )
         if operation in ("max", "min"):
-            halves = f"{self.operation(operation, dtype, width // 2, 2)}(a.lo, a.hi)"
+            halves = f"{self.operation(operation, dtype, width // 2, 2)}({low}, {high})"
         else:
-            halves = f"a.lo {operation} a.hi"
+            halves = f"{low} {operation} {high}"
         if width > 2:
             halves = f"{self.fold(operation, dtype, width // 2)}({halves})"
         name = f"pf_lanes_{label}_{own}"
@@ -183,9 +198,12 @@ class Helpers:
         no built-in function is inlined, and passing one a 64-byte vector crashes.
         """
         is_instruction = function in _INSTRUCTIONS
+        own, names = type_name(dtype, width), "abc"[:arity]
+        name = f"pf_builtin_{function}_{own}"
+        if self.in_cuda and width > 1:
+            return self.lanewise(name, own, own, arity, function, width)
         if not self.on_cpu or not (is_instruction or dtype.itemsize * width > 16):
             return function
-        own, names = type_name(dtype, width), "abc"[:arity]
         cases = [f"return {function}({', '.join(names)});"]
         if dtype.itemsize * width > 16:
             self.require(opencl.CALL_BYTES)
@@ -202,7 +220,5 @@ class Helpers:
             calls = ",".join(f"\n  {scalar}({', '.join(lane)})" for lane in lanes)
             rest = ["#el" + cases[0][1:], *cases[1:]] if len(cases) > 1 else ["#else", *cases]
             cases = [f"#if {opencl.HAS_MATH_INSTRUCTIONS}", f"return ({own})({calls});", *rest]
-        parameters = [f"{own} {name}" for name in names]
-        return self.define(
-            f"pf_builtin_{function}_{own}", own, parameters, "\n".join([*cases, "#endif"])
-        )
+        parameters = [f"{own} {x}" for x in names]
+        return self.define(name, own, parameters, "\n".join([*cases, "#endif"]))

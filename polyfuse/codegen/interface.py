@@ -15,6 +15,7 @@ NARROW_LIMIT = 1 << 28
 """Without wide indices, sizes, strides and offsets stay below this, so that small sums fit."""
 MAX_SIDE_GROUPS = 65_535
 """The most groups that a GPU is sure to start along axis 1 or 2."""
+LANGUAGES = ("opencl", "cuda")
 
 _TYPICAL = {
     "cpu": {"vector_bytes": 32, "cores": 1, "cache_bytes": 1 << 20},
@@ -39,12 +40,23 @@ class Target:
     max_group_size: int = 256
     local_memory_bytes: int = 32 << 10
     has_float64: bool = True
+    language: str = "opencl"
+    """"opencl" or, on a GPU, "cuda"."""
 
     def __post_init__(self) -> None:
         if self.kind not in _TYPICAL:
             raise DeviceError(unknown_name("kind of target", self.kind, _TYPICAL))
+        if self.language not in LANGUAGES:
+            raise DeviceError(unknown_name("language", self.language, LANGUAGES))
+        if self.language == "cuda" and self.kind != "gpu":
+            raise DeviceError('CUDA is for targets with kind="gpu".')
         for name, typical in _TYPICAL[self.kind].items():
             object.__setattr__(self, name, getattr(self, name) or typical)
+
+    @property
+    def array_alignment(self) -> int:
+        """Arrays in local and private memory start at multiples of this many bytes."""
+        return max(self.vector_bytes, 16)
 
 
 NAMED_TARGETS = {
@@ -52,7 +64,12 @@ NAMED_TARGETS = {
     "gpu": Target("gpu"),
     # An H100. Every CUDA device allows such groups, and that much static shared memory.
     "cuda": Target(
-        "gpu", cores=132, cache_bytes=256 << 10, max_group_size=1024, local_memory_bytes=48 << 10
+        "gpu",
+        cores=132,
+        cache_bytes=256 << 10,
+        max_group_size=1024,
+        local_memory_bytes=48 << 10,
+        language="cuda",
     ),
 }
 

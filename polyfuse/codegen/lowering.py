@@ -279,7 +279,10 @@ class Lowering:
                 return Address(array, offset, width, ops.constant(0), condition, mask)
             return Address(array, offset, width, None, condition, mask)
         first = replace(self, first_lane=True).index(flat, in_range=True)
-        return Address(array, first, width, self.index(step), condition, mask)
+        is_aligned = None
+        if program.helpers.in_cuda and lanes and step == 1 and mask is None:
+            is_aligned = program.alignment.of(array, flat, lanes)
+        return Address(array, first, width, self.index(step), condition, mask, is_aligned)
 
     def _unflattened(self, name: str, flat: Expr, array: Array) -> tuple[Any, Any]:
         """The indices and strides for `a[[flat]]`, which counts elements in the declared order."""

@@ -54,6 +54,8 @@ class Address:
     """A scalar that must hold before the address is used."""
     mask: Value | None = None
     """The lanes that may use it."""
+    is_aligned: str | None = None
+    """In CUDA, a constant that tells if one wide access can reach all lanes."""
 
 
 class Memory:
@@ -96,6 +98,9 @@ class Memory:
         if address.array.dtype.kind == "c":
             raise NotVectorizable("OpenCL has no vectors of complex numbers")
         arguments = [word(address.array.c_name), address.offset.code]
+        if address.is_aligned is not None:
+            function = f"pf_{action}<{address.is_aligned}, {address.width}>"
+            return call(function, infix(arguments[0], "+", arguments[1]), *stored)
         if address.step is not None and address.step.constant != 1:
             arguments.append(address.step.code)
         if address.mask is not None:
@@ -126,7 +131,7 @@ class Memory:
             mask = type_name(self._ops.mask_dtype, width)
             name, tests = f"{name}_if_{mask}", [opencl.lane("mask", n) for n in range(width)]
             parameters.append(f"{mask} mask")
-        if not pattern and address.mask is None:
+        if not pattern and address.mask is None and not self._helpers.in_cuda:
             # vloadN and vstoreN cost up to twice as much as a cast to a less aligned type.
             loose = f"pf_unaligned_{own}"
             attributes = f"aligned({array.stored.itemsize}), may_alias"

@@ -59,6 +59,11 @@ _RESERVED = re.compile(
     |return|signed|sizeof|static|struct|switch|typedef|typeof|union|unsigned|void|volatile|while|asm
     |global|local|constant|private|generic|kernel|read_only|write_only|read_write|uniform|pipe
     |true|false|complex|imaginary|vec_step|kernel_exec|defined|barrier|linux|unix|i386
+    |alignas|alignof|and|and_eq|bitand|bitor|catch|class|co_(await|return|yield)|compl|concept
+    |const(eval|expr|init)|(const|dynamic|reinterpret|static)_cast|decltype|delete|explicit|export
+    |friend|mutable|namespace|new|noexcept|not|not_eq|nullptr|operator|or|or_eq|protected|public
+    |requires|static_assert|template|this|thread_local|throw|try|typeid|typename|using|virtual
+    |xor|xor_eq|(block|thread)Idx|(block|grid)Dim|cuda[A-Z]\w*|std(in|out|err)|errno|math_errhandling
     |(bool|u?char|u?short|u?int|u?long|half|float|double|quad)(\d+(x\d+)?)?
     |\w+_t|(as|convert|get|atom|atomic|memory|vload|vstore|cfloat|cdouble|cl|cles|pocl|pf)_\w*
     |[A-Z][A-Z0-9]*_\w*|[A-Z]{3,}\w*
@@ -68,7 +73,7 @@ _RESERVED = re.compile(
 
 
 def is_reserved(name: str) -> bool:
-    """Whether a name may be a keyword, a type or a macro of some device's compiler."""
+    """Whether a name may be a keyword, a type or a macro of some OpenCL or CUDA compiler."""
     return _RESERVED.fullmatch(name) is not None
 
 

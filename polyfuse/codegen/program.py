@@ -12,6 +12,7 @@ from loopy.kernel.array import FixedStrideArrayDimTag
 from polyfuse.analysis.bounds import Bounds
 from polyfuse.analysis.promotion import Type
 from polyfuse.analysis.types import Types
+from polyfuse.codegen.alignment import Alignment
 from polyfuse.codegen.arithmetic import Arithmetic
 from polyfuse.codegen.calls import Calls
 from polyfuse.codegen.helpers import Helpers
@@ -38,7 +39,7 @@ class Program:
         self.plan, self.nest, self.types = plan, plan.nest, types
         self.signature, self.target = signature, target
         self.index_dtype = LONG if signature.wide_indices else INT
-        self.helpers = Helpers(on_cpu=target.kind == "cpu")
+        self.helpers = Helpers(on_cpu=target.kind == "cpu", in_cuda=target.language == "cuda")
         self.ops = Arithmetic(self.helpers, target.has_float64)
         self.calls, self.memory = Calls(self.ops, types), Memory(self.ops)
         self.bounds = Bounds(self.nest)
@@ -51,6 +52,7 @@ class Program:
         self.notes: dict[str, None] = {}
         self.used: set[str] = set()
         """The names that the function being written has used so far."""
+        self.alignment = Alignment()
         self._arrays: dict[str, Array] = {}
 
     def array(self, name: str) -> Array:

@@ -28,6 +28,8 @@ class Lanes:
     """The vector in which each accumulation collects its terms until the loop ends."""
     wanted: Value | None = None
     """The mask of a vector that has lanes to spare. Their private temporaries don't matter."""
+    first: Expr | None = None
+    """Where the loop starts, if every vector starts a whole number of vectors after that."""
 
     def varies(self, expr: Expr) -> bool:
         return not self.varying.isdisjoint(free_names(expr))

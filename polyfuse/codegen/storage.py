@@ -181,6 +181,7 @@ class Placer:
         size = self._bytes(name, placement, 1 if asked else _USUAL_ITEM_BYTES)
         if size is None:
             return False
+        size += -size % self._target.array_alignment
         taken = max((self._local_bytes[stage] for stage in stages), default=0)
         if taken + size <= self._target.local_memory_bytes:
             for stage in stages:

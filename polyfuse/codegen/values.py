@@ -169,7 +169,7 @@ class Converter:
             return opencl.cast(code, dtype)
         if source.kind == "b":
             one, zero = (self.code_in(self.constant(n), dtype, width) for n in (1, 0))
-            return p.If(self.mask_for(value, dtype), one, zero)
+            return self.by_mask(value, one, zero, dtype)
         return self._resized(code, source, dtype, width)
 
     def _resized(self, code: Expr, source: DType, dtype: DType, width: int) -> Expr:
@@ -184,10 +184,13 @@ class Converter:
             code = self._resized(code, signed(compared), self.mask_dtype, width)
         return Value(code, BOOL, BOOL.dtype, width)
 
-    def mask_for(self, mask: Value, dtype: DType) -> Expr:
-        """A vector of bools, as `?:` needs it to choose between vectors of `dtype`."""
+    def by_mask(self, mask: Value, a: Expr, b: Expr, dtype: DType) -> Expr:
+        """The lanes of `a` where the mask is set, and else those of `b`. Both hold `dtype`."""
+        if self.helpers.in_cuda:
+            return call("pf_select", mask.code, a, b)
+        # OpenCL's `?:` needs a mask whose lanes are as wide as the values.
         lanes = signed(self.lane_dtype(dtype, mask.width))
-        return self._resized(mask.code, self.mask_dtype, lanes, mask.width)
+        return p.If(self._resized(mask.code, self.mask_dtype, lanes, mask.width), a, b)
 
     def any_lane(self, mask: Value) -> Value:
         if mask.width == 1:

@@ -24,6 +24,7 @@ from polyfuse.codegen.ranges import Range
 from polyfuse.codegen.scope import Lanes, Scope
 from polyfuse.codegen.values import NotVectorizable, Value
 from polyfuse.kernel.expressions import (
+    Expr,
     add,
     free_names,
     indices,
@@ -92,15 +93,18 @@ class VectorLoop:
         steps = _Steps(program, iname, stop, width)
         totals = LaneTotals(program, self._loop, inner, scope, width)
         inside = scope.with_value(span.iname, iname).given(inner.region)
-        body = self._vector_body(inside, width, totals.slots(steps.copy))
         trips = subtract(inner.stop, inner.first)
         lower = Lowering(program, scope, in_index=True)
         has_vector = lower.condition(p.Comparison(trips, ">=", width))
         is_short = is_integer(trips) and trips <= _SHORT_LOOP_VECTORS * width
         is_ragged = not is_integer(trips) or trips % width != 0
+        # A vector that moves back is not aligned, and in CUDA that would slow all of them down.
+        overlaps = is_ragged and not is_short and not program.helpers.in_cuda and self._may_repeat()
+        start = None if overlaps else inner.first
+        body = self._vector_body(inside, width, totals.slots(steps.copy), start)
 
         vectors = totals.start()
-        if is_ragged and not is_short and self._may_repeat():
+        if overlaps:
             vectors.append(steps.overlapping(body))
         else:
             # A short loop is a register tile, whose private arrays need constant indices.
@@ -132,7 +136,9 @@ class VectorLoop:
         shared = {statement.writes for statement in statements}.difference(self._private)
         return not any(shared & statement.reads for statement in statements)
 
-    def _vector_body(self, scope: Scope, width: int, totals: dict[Statement, Value]) -> Code:
+    def _vector_body(
+        self, scope: Scope, width: int, totals: dict[Statement, Value], first: Expr | None = None
+    ) -> Code:
         """A private temporary stays a scalar until a write shows that it differs between lanes."""
         varying = {self._loop.iname}
         while True:
@@ -144,6 +150,7 @@ class VectorLoop:
                 set(),
                 totals,
                 scope.mask,
+                first,
             )
             code = self._body(replace(scope, lanes=lanes))
             if varying.isdisjoint(lanes.taken_as_uniform):

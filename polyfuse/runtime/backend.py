@@ -6,11 +6,13 @@ later work to wait for. A device that keeps its work in order returns none.
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
 from polyfuse.codegen.interface import Target
+from polyfuse.errors import DeviceError
 from polyfuse.runtime.memory import Array
 
 
@@ -53,6 +55,13 @@ class Device(ABC):
     def works_in_host_memory(self) -> bool:
         """Whether a buffer over a NumPy array is that array, with no need to update it."""
         return False
+
+    def check_launch(self, groups: Sequence[int], group_size: Sequence[int]) -> None:
+        if math.prod(group_size) > self.target.max_group_size:
+            raise DeviceError(
+                f"The kernel needs groups of {' x '.join(map(str, group_size))} work-items, but "
+                f"{self.name!r} allows {self.target.max_group_size}. Split the loops tagged l.N."
+            )
 
     @abstractmethod
     def build(self, source: str, options: tuple[str, ...]) -> Program: ...

@@ -12,6 +12,8 @@ from polyfuse.errors import ArgumentError, DeviceError
 from polyfuse.runtime.arguments import PYTHON_SCALARS, Parameters, named_outputs
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.binding import NeedsCopies
+from polyfuse.runtime.cuda_arrays import CudaArray
+from polyfuse.runtime.cuda_device import gpu_for
 from polyfuse.runtime.device_arrays import DeviceArray, for_caller
 from polyfuse.runtime.devices import get_device
 from polyfuse.runtime.layouts import overlap, spans_meet
@@ -171,6 +173,8 @@ def device_for(chosen: Device | None, values: Mapping[str, Any]) -> Device:
     arrays = {name: v for name, v in values.items() if isinstance(v, DeviceArray)}
     if not arrays:
         return chosen or get_device()
+    if any(isinstance(array, CudaArray) for array in arrays.values()):
+        return gpu_for(chosen, arrays)
     owners = [array.queue for array in arrays.values() if array.queue is not None]
     owners += [array.context for array in arrays.values()]
     device = chosen or get_device(owners[0])

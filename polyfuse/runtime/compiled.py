@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from polyfuse.codegen.interface import Signature, Target
+from polyfuse.codegen.interface import LANGUAGES, NAMED_TARGETS, Signature, Target
 from polyfuse.errors import KernelError, unknown_name, warn
 from polyfuse.kernel.from_loopy import as_kernel
 from polyfuse.runtime.arguments import Parameters
@@ -76,18 +77,22 @@ def compile(kernel: Any, device: Any = None, check_bounds: bool = True) -> Compi
 
 
 def generate_code(kernel: Any, target: str = "opencl", device: Any = None) -> str:
-    """The source of a kernel whose inputs have dtypes.
+    """The source of a kernel whose inputs have dtypes, in the language "opencl" or "cuda".
 
-    With a `device`, the code is for that device. Without one it is for a typical CPU, and no
-    OpenCL needs to be installed.
+    With a `device`, the code is for that device. Without one it is for a typical CPU or CUDA GPU,
+    and no driver needs to be installed.
     """
-    if target == "cuda":
-        raise KernelError('CUDA source is not supported yet. Use target="opencl".')
-    if target != "opencl":
-        raise KernelError(unknown_name("target", target, ["opencl"]))
-    if not isinstance(device, Target):
-        device = Target() if device is None else get_device(device).target
-    _, generated = schedule_and_generate(as_kernel(kernel), Signature(), device)
+    _, generated = schedule_and_generate(as_kernel(kernel), Signature(), target_for(target, device))
     for note in generated.notes:
         warn(note)
     return generated.source
+
+
+def target_for(language: str, device: Any) -> Target:
+    """What to write source for. `device` is a `Target`, a device, or None for a typical one."""
+    if language not in LANGUAGES:
+        raise KernelError(unknown_name("target", language, LANGUAGES))
+    if device is None:
+        return NAMED_TARGETS["cuda" if language == "cuda" else "cpu"]
+    target = device if isinstance(device, Target) else get_device(device).target
+    return replace(target, language=language)

@@ -12,6 +12,7 @@ import pyopencl as cl
 from polyfuse.errors import DeviceError, first_line
 from polyfuse.foreign_caches import give_pocl_a_writable_cache
 from polyfuse.runtime.backend import Device
+from polyfuse.runtime.cuda_device import find_gpu
 from polyfuse.runtime.opencl_device import OpenCLDevice, kind_of
 
 NO_DEVICE = (
@@ -45,7 +46,7 @@ def get_device(spec: Any = None) -> Device:
     """The device that `spec` names, or else POLYFUSE_DEVICE or PYOPENCL_CTX, or else a CPU.
 
     `spec` is "cpu", "gpu", a part of a device's or platform's name, "platform:device" as in
-    PYOPENCL_CTX, or a PyOpenCL queue, context or device.
+    PYOPENCL_CTX, a PyOpenCL queue, context or device, or else "cuda" or "cuda:N".
     """
     if isinstance(spec, Device):
         return spec
@@ -56,6 +57,10 @@ def get_device(spec: Any = None) -> Device:
     if not isinstance(spec, str | cl.CommandQueue | cl.Context | cl.Device):
         raise DeviceError(f"device= takes a name or a pyopencl.CommandQueue, not {spec!r}.")
     with _opening:
+        if isinstance(spec, str) and origin != "PYOPENCL_CTX":
+            language, _, number = spec.strip().lower().partition(":")
+            if language == "cuda":
+                return find_gpu(number)
         if isinstance(spec, str):
             spec = _find(spec, origin)
         return _open(spec) if isinstance(spec, cl.Device) else _adopt(spec)

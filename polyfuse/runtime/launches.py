@@ -81,7 +81,7 @@ class _Step:
             self.group_size += (1,) * (axes - len(self.group_size))
             counts = groups + (1,) * (axes - len(groups))
             self.grid = tuple(count * size for count, size in zip(counts, self.group_size))
-            _require_group_size(launcher.device, self.group_size)
+            launcher.device.check_launch(counts, self.group_size)
 
         self.buffers: list[tuple[int, str]] = []
         self.scalars: list[tuple[int, str, Callable[[Any], bytes]]] = []
@@ -109,14 +109,6 @@ def _fixed_value(
         return groups[parameter.axis]
     placement = placements[parameter.name]
     return placement.offset if parameter.kind == "offset" else placement.strides[parameter.axis]
-
-
-def _require_group_size(device: Device, group_size: Sequence[int]) -> None:
-    if math.prod(group_size) > device.target.max_group_size:
-        raise DeviceError(
-            f"The kernel needs groups of {' x '.join(map(str, group_size))} work-items, but "
-            f"{device.name!r} allows {device.target.max_group_size}. Split the loops tagged l.N."
-        )
 
 
 class Launcher:

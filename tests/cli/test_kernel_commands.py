@@ -108,7 +108,7 @@ def test_emit_takes_types_and_sizes(polyfuse):
         ("emit one.py --recipe one.py:knl", "not a recipe"),
         ("emit one.py --recipe recipes.py --set tlie=4", "'tile'"),
         ("emit one.py --steps absent.json", "Can't read absent.json"),
-        ("emit one.py --target cuda", "not supported"),
+        ("emit one.py --target hip", "The choices are: cuda, opencl"),
         ("run one.py --size m=3", "no argument 'm'"),
     ],
 )

@@ -186,8 +186,9 @@ def test_generate_code():
     assert pf.generate_code(typed, device="cpu") == pf.compile(typed).variant(x=[1, 2]).source
     with pytest.raises(pf.PolyfuseError, match="'x'"):
         pf.generate_code(kernel)
-    with pytest.raises(pf.KernelError, match="CUDA source is not supported"):
-        pf.generate_code(typed, target="cuda")
+    assert "__global__" in pf.generate_code(typed, target="cuda")
+    with pytest.raises(pf.DeviceError, match="CUDA is for"):
+        pf.generate_code(typed, target="cuda", device="cpu")
     with pytest.raises(pf.KernelError, match="Did you mean 'opencl'"):
         pf.generate_code(typed, target="opnecl")
 

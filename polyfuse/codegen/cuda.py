@@ -1,0 +1,92 @@
+"""CUDA C++ from the writer's OpenCL C.
+
+The two languages differ mostly in their words, so one writer serves both, and a kernel's own
+preambles are carried over too. What C++ can't say at all, such as `?:` on vectors, the writer
+avoids when its target is CUDA. `cuda_library` supplies what OpenCL has built in.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Iterable, Sequence
+
+import cgen
+
+from polyfuse.codegen import cuda_library, opencl
+from polyfuse.codegen.alignment import ALL_ALIGNED
+from polyfuse.codegen.cuda_library import DEVICE, SCALAR_TYPE, VECTOR_TYPE
+
+MAX_BLOCK = (1024, 1024, 64)
+"""The most threads that a block has along each axis."""
+MAX_BLOCKS = 2**31 - 1
+
+_OPENCL_ONLY = (opencl.CONVERT, opencl.QUIET_VECTOR_CALLS)
+_IDS = {
+    "group_id": "blockIdx",
+    "local_id": "threadIdx",
+    "num_groups": "gridDim",
+    "local_size": "blockDim",
+}
+
+
+def _kernel_head(match: re.Match[str]) -> str:
+    # Without a bound, the compiler may take more registers than the largest block leaves it.
+    threads = math.prod(map(int, match[1].split(","))) if match[1] else MAX_BLOCK[0]
+    return f'extern "C" __global__ void __launch_bounds__({max(threads, 1)})'
+
+
+_SPELLINGS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
+    (r"(?m)^\s*#pragma OPENCL .*$", ""),
+    (r"__kernel void(?: __attribute__\(\(reqd_work_group_size\((.*)\)\)\))?", _kernel_head),
+    (re.escape(opencl.INLINE), DEVICE),
+    (re.escape(opencl.BARRIER), "__syncthreads()"),
+    (rf"\bget_({'|'.join(_IDS)})\(([012])\)", lambda m: f"{_IDS[m[1]]}.{'xyz'[int(m[2])]}"),
+    (r"(?m)^( *)(.*\]) __attribute__\(\(aligned\((\d+)\)\)\)", r"\1alignas(\3) \2"),
+    # Pointers have no address space. Tables go to global memory: __constant__ holds only 64 KiB.
+    (r"\b(?:__)?(?:global|local|constant|private) (?=[\w ]+\*)", ""),
+    (r"\b__local\b", "__shared__"),
+    (r"\b__constant(?: const)?\b", "static __device__ const"),
+    (r"\brestrict\b", "__restrict__"),
+    (rf"\(({VECTOR_TYPE})\)\(", r"\1("),
+    (r"(?<=[\w)\]])\.s([0-9a-f])\b", lambda m: f".s[{int(m[1], 16)}]"),
+    (rf"\bas_((?:{VECTOR_TYPE}|{SCALAR_TYPE}))\(", r"pf_as<\1>("),
+    # A long has 32 bits on Windows, and a char has no sign on Arm.
+    (r"\blong\b(?: long\b)?", "long long"),
+    (r"\b(\d+u?)L\b", r"\1LL"),
+    (r"\bLONG_MIN\b", "LLONG_MIN"),
+    (r"(?<!signed )\bchar\b", "signed char"),
+]
+
+# The head of a function's definition or declaration, at the start of a line.
+_FUNCTION_HEAD = re.compile(
+    r"^(?!typedef|return|else)((?:\w+[\s*]+)+\w+\s*\([^(){};]*\)\s*[{;])", re.MULTILINE
+)
+
+
+def source(preambles: Iterable[str], parts: Iterable[str]) -> str:
+    """A whole program, which needs no header."""
+    own = (part for part in parts if part not in _OPENCL_ONLY)
+    code = "\n\n".join([*map(_on_device, preambles), *own])
+    for pattern, replacement in _SPELLINGS:
+        code = re.sub(pattern, replacement, code)
+    body = "\n\n".join([*cuda_library.needed_by(code), code.strip()])
+    # In a namespace, OpenCL's float4 can hide CUDA's, which has no operators.
+    return f"namespace polyfuse {{\n\n{body}\n\n}}  // namespace polyfuse\n"
+
+
+def _on_device(preamble: str) -> str:
+    """A preamble whose functions kernels may call. One that was written for CUDA stays as it is."""
+    return preamble if "__device__" in preamble else _FUNCTION_HEAD.sub(r"__device__ \1", preamble)
+
+
+def body_template(name: str, parameters: Sequence[str], body: str) -> str:
+    """A kernel's body as a function that is compiled twice: see `alignment`."""
+    listed = ",".join(f"\n    {parameter}" for parameter in parameters)
+    return f"template <bool {ALL_ALIGNED}>\n{DEVICE} void\n{name}({listed})\n{body}"
+
+
+def choice_of_body(name: str, parameters: Sequence[str], tests: Sequence[str]) -> cgen.Generable:
+    arguments = ", ".join(re.split(r"[ *]", parameter)[-1] for parameter in parameters)
+    calls = (cgen.Statement(f"{name}<{flag}>({arguments})") for flag in ("true", "false"))
+    return cgen.If(" && ".join(tests), *calls)

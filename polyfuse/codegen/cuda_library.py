@@ -1,0 +1,248 @@
+"""What OpenCL C has built in and CUDA lacks. A program gets the definitions that it uses."""
+
+from __future__ import annotations
+
+import re
+from string import Template
+
+DEVICE = "static __device__ __forceinline__"
+SCALAR_TYPE = r"(?:u?(?:char|short|int|long)|float|double)"
+VECTOR_TYPE = rf"{SCALAR_TYPE}(?:2|4|8|16)"
+
+_SCALARS = {
+    "char": "signed char",
+    "long": "long long",
+    "uchar": "unsigned char",
+    "ushort": "unsigned short",
+    "uint": "unsigned int",
+    "ulong": "unsigned long long",
+}
+
+# nvcc's own headers define these, and NVRTC has none.
+_CONSTANTS = {
+    "INFINITY": "(1.0f / 0.0f)",
+    "NAN": "(-(0.0f / 0.0f))",
+    "INT_MIN": "(-2147483647 - 1)",
+    "INT_MAX": "2147483647",
+    "LLONG_MIN": "(-9223372036854775807LL - 1)",
+    "FLT_MAX": "3.402823466e+38f",
+    "DBL_MAX": "1.7976931348623157e+308",
+    "M_PI": "3.141592653589793",
+    "M_PI_F": "3.141592654f",
+}
+
+_VECTOR = """\
+/* Integers are added and multiplied without a sign, so that they wrap around. */
+template <int Bytes> struct pf_integers { typedef unsigned int wrapping; };
+template <> struct pf_integers<8> { typedef unsigned long long wrapping; };
+template <class T> struct pf_lane : pf_integers<sizeof(T)> {};
+template <> struct pf_lane<float> { typedef float wrapping; };
+template <> struct pf_lane<double> { typedef double wrapping; };
+
+/* A comparison gives lanes of 0 or -1, as wide as those that it compared. */
+template <int Bytes> struct pf_mask { typedef signed char lane; };
+template <> struct pf_mask<2> { typedef short lane; };
+template <> struct pf_mask<4> { typedef int lane; };
+template <> struct pf_mask<8> { typedef long long lane; };
+
+#define PF_EACH_LANE _Pragma("unroll") for (int n = 0; n < N; ++n)
+#define PF_LANEWISE(Result, head, lane) \\
+  friend __device__ __forceinline__ Result operator head \\
+  { Result r; PF_EACH_LANE r.s[n] = lane; return r; }
+#define PF_OPERATOR(op, As) \\
+  PF_LANEWISE(pf_vector, op(pf_vector a, pf_vector b), (As)a.s[n] op (As)b.s[n])
+#define PF_TEST(op) PF_LANEWISE(mask, op(pf_vector a, pf_vector b), a.s[n] op b.s[n] ? -1 : 0)
+
+template <class T, int N>
+struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) pf_vector
+{
+  typedef typename pf_lane<T>::wrapping wrapping;
+  typedef pf_vector<typename pf_mask<sizeof(T)>::lane, N> mask;
+  T s[N];
+
+  pf_vector() = default;
+  __device__ __forceinline__ pf_vector(T all) { PF_EACH_LANE s[n] = all; }
+  template <class A, class B, class... Rest>
+  __device__ __forceinline__ pf_vector(A a, B b, Rest... rest) : s{(T)a, (T)b, (T)rest...} {}
+  template <class From>
+  __device__ __forceinline__ explicit pf_vector(pf_vector<From, N> a)
+  { PF_EACH_LANE s[n] = (T)a.s[n]; }
+
+  PF_OPERATOR(+, wrapping) PF_OPERATOR(-, wrapping) PF_OPERATOR(*, wrapping)
+  PF_OPERATOR(/, T) PF_OPERATOR(%, T) PF_OPERATOR(<<, wrapping) PF_OPERATOR(>>, T)
+  PF_OPERATOR(&, T) PF_OPERATOR(|, T) PF_OPERATOR(^, T)
+  PF_TEST(<) PF_TEST(<=) PF_TEST(>) PF_TEST(>=) PF_TEST(==) PF_TEST(!=) PF_TEST(&&) PF_TEST(||)
+  PF_LANEWISE(pf_vector, -(pf_vector a), -(wrapping)a.s[n])
+  PF_LANEWISE(pf_vector, ~(pf_vector a), ~a.s[n])
+};"""
+
+_FUNCTIONS = {
+    "pf_vector": _VECTOR,
+    "pf_convert": "#define pf_convert(x, type) type(x)",
+    "pf_load": """\
+template <bool Aligned, int N, class T>
+$device pf_vector<T, N> pf_load(const T *p)
+{
+  pf_vector<T, N> value;
+  if (Aligned)
+    value = *(const pf_vector<T, N> *)p;
+  else
+    PF_EACH_LANE value.s[n] = p[n];
+  return value;
+}""",
+    "pf_store": """\
+template <bool Aligned, int N, class T>
+$device void pf_store(T *p, pf_vector<T, N> value)
+{
+  if (Aligned)
+    *(pf_vector<T, N> *)p = value;
+  else
+    PF_EACH_LANE p[n] = value.s[n];
+}""",
+    "pf_select": """\
+template <class M, class T, int N>
+$device
+pf_vector<T, N> pf_select(pf_vector<M, N> mask, pf_vector<T, N> a, pf_vector<T, N> b)
+{
+  PF_EACH_LANE b.s[n] = mask.s[n] < 0 ? a.s[n] : b.s[n];
+  return b;
+}""",
+    "pf_as": """\
+template <class To, class From>
+$device To pf_as(From bits)
+{
+  static_assert(sizeof(To) == sizeof(From), "the types must have one size");
+  To result;
+  memcpy(&result, &bits, sizeof(To));
+  return result;
+}""",
+    "atomic_cmpxchg": """\
+$device int atomic_cmpxchg(volatile int *place, int expected, int value)
+{ return atomicCAS((uint *)place, (uint)expected, (uint)value); }""",
+    "atom_cmpxchg": """\
+$device long long atom_cmpxchg(volatile long long *place, long long expected, long long value)
+{ return atomicCAS((ulong *)place, (ulong)expected, (ulong)value); }""",
+}
+
+# Those of OpenCL's functions that polyfuse doesn't know, but that a kernel may call.
+_GENERIC = {
+    "mad": ("a b c", "a * b + c"),
+    "mad24": ("a b c", "a * b + c"),
+    "mul24": ("a b", "a * b"),
+    "clamp": ("a b c", "a >= b ? (a > c ? c : a) : b"),
+    "mix": ("a b c", "a + (b - a) * c"),
+    "step": ("a b", "b < a ? 0 : 1"),
+    "degrees": ("a", "a * (A)(180 / M_PI)"),
+    "radians": ("a", "a * (A)(M_PI / 180)"),
+    "pown": ("a b", "pow(a, (A)b)"),
+    "powr": ("a b", "a < 0 ? (A)NAN : pow(a, b)"),
+    "bitselect": ("a b c", "(a & ~c) | (b & c)"),
+    "popcount": ("a", "__popcll((ulong)a << (64 - 8 * sizeof(A)))"),
+    "clz": ("a", "a ? __clzll((ulong)a << (64 - 8 * sizeof(A))) : 8 * sizeof(A)"),
+    **{
+        f"{prefix}_{name}": definition
+        for prefix in ("native", "half")
+        for name, definition in {
+            **{f: ("a", f"{f}(a)") for f in ("sin", "cos", "tan", "sqrt", "rsqrt")},
+            **{f: ("a", f"{f}(a)") for f in ("exp", "exp2", "exp10", "log", "log2", "log10")},
+            "recip": ("a", "1 / a"),
+            "divide": ("a b", "a / b"),
+            "powr": ("a b", "pow(a, b)"),
+        }.items()
+    },
+}
+
+# $C is the prefix of the functions, $Z the complex type and $T the real one.
+_COMPLEX_TYPE = "struct alignas(2 * sizeof($T)) $Z { $T real, imag; };"
+_COMPLEX = {
+    "$Z new($T real, $T imag)": "return $Z{real, imag};",
+    "$Z fromreal($T real)": "return $Z{real, 0};",
+    "$T real($Z a)": "return a.real;",
+    "$T imag($Z a)": "return a.imag;",
+    "$T abs($Z a)": "return hypot(a.real, a.imag);",
+    "$Z neg($Z a)": "return $Z{-a.real, -a.imag};",
+    "$Z conj($Z a)": "return $Z{a.real, -a.imag};",
+    "$Z add($Z a, $Z b)": "return $Z{a.real + b.real, a.imag + b.imag};",
+    "$Z sub($Z a, $Z b)": "return $Z{a.real - b.real, a.imag - b.imag};",
+    "$Z mul($Z a, $Z b)": """\
+return $Z{a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real};""",
+    "$Z divide($Z a, $Z b)": """\
+/* Smith's method, which squares nothing that could overflow. */
+if (fabs(b.real) < fabs(b.imag))
+  a = $Z{a.imag, -a.real}, b = $Z{b.imag, -b.real};
+const $T ratio = b.real == 0 ? b.imag : b.imag / b.real, scale = b.real + b.imag * ratio;
+return $Z{(a.real + a.imag * ratio) / scale, (a.imag - a.real * ratio) / scale};""",
+    "$Z sqrt($Z a)": """\
+const $T large = sqrt(fabs(a.real) / 2 + hypot(a.real / 2, a.imag / 2));
+const $T small = large == 0 ? 0 : fabs(a.imag) / (2 * large);
+return a.real < 0 ? $Z{small, copysign(large, a.imag)} : $Z{large, copysign(small, a.imag)};""",
+    "$Z exp($Z a)": "return $Z{exp(a.real) * cos(a.imag), exp(a.real) * sin(a.imag)};",
+    "$Z log($Z a)": "return $Z{log(hypot(a.real, a.imag)), atan2(a.imag, a.real)};",
+    "$Z pow($Z a, $Z b)": "return ${C}_exp(${C}_mul(b, ${C}_log(a)));",
+    "$Z sin($Z a)": "return $Z{sin(a.real) * cosh(a.imag), cos(a.real) * sinh(a.imag)};",
+    "$Z cos($Z a)": "return $Z{cos(a.real) * cosh(a.imag), -sin(a.real) * sinh(a.imag)};",
+    "$Z sinh($Z a)": "return $Z{sinh(a.real) * cos(a.imag), cosh(a.real) * sin(a.imag)};",
+    "$Z cosh($Z a)": "return $Z{cosh(a.real) * cos(a.imag), sinh(a.real) * sin(a.imag)};",
+    "$Z tanh($Z a)": """\
+const $T s = sinh(a.real), c = cos(a.imag), scale = s * s + c * c;
+if (fabs(a.real) > 20)
+  return $Z{copysign(($T)1, a.real), 4 * sin(a.imag) * c * exp(-2 * fabs(a.real))};
+return $Z{s * cosh(a.real) / scale, sin(a.imag) * c / scale};""",
+    "$Z tan($Z a)": """\
+const $Z turned = ${C}_tanh($Z{-a.imag, a.real});
+return $Z{turned.imag, -turned.real};""",
+}
+
+
+def _definition(name: str) -> str | None:
+    if name in _FUNCTIONS:
+        return Template(_FUNCTIONS[name]).substitute(device=DEVICE)
+    if name in _CONSTANTS:
+        return f"#ifndef {name}\n#define {name} {_CONSTANTS[name]}\n#endif"
+    if name in _SCALARS and name[0] == "u":
+        return f"typedef {_SCALARS[name]} {name};"
+    if re.fullmatch(VECTOR_TYPE, name):
+        lane = name.rstrip("0123456789")
+        return f"typedef pf_vector<{_SCALARS.get(lane, lane)}, {name[len(lane) :]}> {name};"
+    if name in _GENERIC:
+        names, result = _GENERIC[name][0].split(), _GENERIC[name][1]
+        types = ", ".join(f"class {each.upper()}" for each in names)
+        parameters = ", ".join(f"{each.upper()} {each}" for each in names)
+        return f"template <{types}>\n{DEVICE} A {name}({parameters})\n{{ return {result}; }}"
+    if complex_name := re.fullmatch(r"c(float|double)_(\w+)", name):
+        return _complex_definition(*complex_name.groups())
+    return None
+
+
+def _complex_definition(real: str, function: str) -> str | None:
+    words = {"T": real, "C": f"c{real}", "Z": f"c{real}_t"}
+    if function == "t":
+        return Template(_COMPLEX_TYPE).substitute(words)
+    for head, body in _COMPLEX.items():
+        if head[3:].startswith(f"{function}("):
+            lines = "".join(f"  {line}\n" for line in body.splitlines())
+            text = f"{DEVICE} {head[:2]} c{real}_{head[3:]}\n{{\n{lines}}}"
+            return Template(text).substitute(words)
+    return None
+
+
+def needed_by(code: str) -> list[str]:
+    """The definitions that `code` needs, each after those that it needs itself."""
+    definitions, seen = [], set()
+
+    def visit(text: str) -> None:
+        for name, bracket in re.findall(r"\b([A-Za-z]\w*)(\(?)", text):
+            # These are ordinary words, which may name a variable or a preamble's own function.
+            is_other = name in _GENERIC and (not bracket or _defines(code, name))
+            if name not in seen and not is_other:
+                seen.add(name)
+                if (definition := _definition(name)) is not None:
+                    visit(definition)
+                    definitions.append(definition)
+
+    visit(code)
+    return definitions
+
+
+def _defines(code: str, function: str) -> bool:
+    return re.search(rf"(__device__|#define) [\w\s*]*\b{function}\(", code) is not None
