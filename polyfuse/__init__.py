@@ -24,6 +24,7 @@ from polyfuse.errors import (
     StepsError,
     TraceError,
     TransformError,
+    TuningError,
 )
 from polyfuse.jit import jit
 from polyfuse.kernel.creation import make_kernel
@@ -81,6 +82,7 @@ from polyfuse.transform import (
     unchecked,
     unroll_and_jam,
 )
+from polyfuse.tune import export_winners, import_winners, tune
 from polyfuse.version import __version__
 
 __all__ = [
@@ -102,6 +104,7 @@ __all__ = [
     "Target",
     "TraceError",
     "TransformError",
+    "TuningError",
     "__version__",
     "add_dtypes",
     "add_inames_for_unused_hw_axes",
@@ -119,10 +122,12 @@ __all__ = [
     "distribute",
     "duplicate_inames",
     "explain",
+    "export_winners",
     "fix_parameters",
     "fuse_kernels",
     "fuse_loops",
     "generate_code",
+    "import_winners",
     "interact",
     "iteration_space",
     "jit",
@@ -154,6 +159,7 @@ __all__ = [
     "tag_inames",
     "tile",
     "to_batched",
+    "tune",
     "unchecked",
     "unroll_and_jam",
 ]

@@ -47,6 +47,10 @@ class StepsError(PolyfuseError):
     """Steps can't be saved, loaded or replayed."""
 
 
+class TuningError(PolyfuseError):
+    """A search can't run or finds nothing, or its stored results can't be used."""
+
+
 class CacheMissError(PolyfuseError):
     """The cache lacks a kernel, and the environment forbids building it."""
 

@@ -8,9 +8,9 @@ from typing import Any
 import loopy as lp
 
 from polyfuse.kernel.kernel import Kernel
-from polyfuse.runtime.compiled import CompiledKernel
 from polyfuse.schedule.calls import schedule_call
 from polyfuse.tracing.function import TracedFunction
+from polyfuse.tune.lookup import TunedKernel
 
 
 def jit(kernel: Any = None, device: Any = None, check_bounds: bool = True) -> Any:
@@ -21,7 +21,8 @@ def jit(kernel: Any = None, device: Any = None, check_bounds: bool = True) -> An
     >>> row_sums(a=np.ones((2, 3)))
     array([3., 3.])
 
-    `row_sums.variant(a=a)` has the scheduled `kernel` and the `source` of such a call.
+    `row_sums.variant(a=a)` has the scheduled `kernel` and the `source` of such a call. If `tune`
+    has stored a winner for the call's sizes, dtypes and device, that is the schedule.
 
     A NumPy function is traced into fused kernels. Write `@jit` or `@jit(device=...)`.
 
@@ -35,4 +36,4 @@ def jit(kernel: Any = None, device: Any = None, check_bounds: bool = True) -> An
         return partial(jit, device=device, check_bounds=check_bounds)
     if callable(kernel) and not isinstance(kernel, Kernel | lp.TranslationUnit | lp.LoopKernel):
         return TracedFunction(kernel, device, schedule_call)
-    return CompiledKernel(kernel, device, check_bounds, schedule_call)
+    return TunedKernel(kernel, device, check_bounds)

@@ -1,8 +1,9 @@
-"""Keeps the tests away from the user's cache and its settings."""
+"""Keeps the tests away from the user's cache, its settings, and the tuning database."""
 
 import os
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
@@ -19,6 +20,17 @@ CACHE_SETTINGS = [
 ]
 for setting in CACHE_SETTINGS:
     os.environ.pop(setting, None)
+# For doctests and for fixtures that outlive a test, which `_private_results` doesn't reach.
+_shared_results = tempfile.TemporaryDirectory(prefix="polyfuse-tests-")
+os.environ["POLYFUSE_TUNING_DB"] = os.path.join(_shared_results.name, "tuning.sqlite")
+
+
+@pytest.fixture(autouse=True)
+def _private_results(monkeypatch):
+    """One test's winners must not change what `jit` does in the next."""
+    with tempfile.TemporaryDirectory(prefix="polyfuse-tests-") as folder:
+        monkeypatch.setenv("POLYFUSE_TUNING_DB", os.path.join(folder, "tuning.sqlite"))
+        yield
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,0 +1,7 @@
+"""Searching a recipe's or a rule's parameters by measurement, and keeping the winners."""
+
+from polyfuse.tune.exchange import export_winners, import_winners
+from polyfuse.tune.interface import tune
+from polyfuse.tune.result import TuningResult
+
+__all__ = ["TuningResult", "export_winners", "import_winners", "tune"]

@@ -1,0 +1,144 @@
+"""Names for kernels and recipes that are the same in every process, and change with an edit."""
+
+from __future__ import annotations
+
+import dis
+import hashlib
+import inspect
+import site
+import sys
+import sysconfig
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from types import CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from polyfuse.kernel.kernel import Kernel
+from polyfuse.runtime.arguments import Parameters
+from polyfuse.transform.recipes import Recipe
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:24]
+
+
+def kernel_digest(kernel: Kernel) -> str:
+    """Of the loop nest and the arrays' layouts, as text.
+
+    Unlike the fingerprint, it leaves out the dtypes, and it outlasts a new release of loopy.
+    """
+    layouts = [
+        f"{name} {list(map(str, array.shape or ()))} {list(map(str, array.strides or ()))}"
+        for name, array in sorted(Parameters(kernel).arrays.items())
+    ]
+    return digest("\n".join([str(kernel), *layouts]))
+
+
+def code_digest(*values: Any) -> str:
+    """Of the user's functions, with the helpers and constants that they use, but not their lines."""
+    return digest(_Describer().describe(values))
+
+
+class _Describer:
+    def __init__(self) -> None:
+        self._met: dict[int, Any] = {}
+        installed = [*site.getsitepackages(), site.getusersitepackages()]
+        own = Path(__file__).parents[1]
+        self._libraries = [*map(Path, installed), Path(sysconfig.get_path("stdlib")), own]
+
+    def describe(self, value: Any) -> str:
+        if value is None or isinstance(value, int | float | complex | str | bytes | np.generic):
+            return repr(value)
+        if id(value) in self._met:
+            return "..."
+        self._met[id(value)] = value
+        try:
+            parts = list(map(self.describe, self._parts(value)))
+        finally:
+            del self._met[id(value)]
+        parts = sorted(parts) if isinstance(value, set | frozenset) else parts
+        return digest(f"{type(value).__name__}({', '.join(parts)})")
+
+    def _parts(self, value: Any) -> Iterator[Any]:
+        if isinstance(value, tuple | list | set | frozenset):
+            yield from value
+        elif isinstance(value, Mapping):
+            yield from value.items()
+        elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+            yield from (str(value.dtype), value.shape, hashlib.sha256(value.tobytes()).digest())
+        elif isinstance(value, Kernel):
+            yield value.fingerprint
+        elif isinstance(value, Recipe):
+            yield from (value.function, value.parameters, value.constraints)
+        elif isinstance(value, partial):
+            yield from (value.func, value.args, value.keywords)
+        elif isinstance(value, MethodType):
+            yield from (value.__func__, value.__self__)
+        elif isinstance(value, ModuleType):
+            yield value.__name__
+        elif isinstance(value, CodeType):
+            yield from (value.co_code, value.co_consts, value.co_names, value.co_varnames)
+        elif isinstance(value, FunctionType):
+            yield from self._function_parts(value)
+        elif isinstance(value, type):
+            yield value.__qualname__
+            if not self._is_library(sys.modules.get(value.__module__)):
+                yield from (value.__bases__, _members(value))
+        elif hasattr(value, "__wrapped__"):
+            yield value.__wrapped__
+        elif " at 0x" not in repr(value):
+            yield from (type(value), repr(value))
+        else:
+            yield from (type(value), getattr(value, "__dict__", None))
+
+    def _function_parts(self, function: FunctionType) -> Iterator[Any]:
+        cells = [_content(cell) for cell in function.__closure__ or ()]
+        if self._is_library_file(function.__code__.co_filename):
+            # A library's decorator may hold a function of the user's.
+            yield from (function.__qualname__, [c for c in cells if isinstance(c, FunctionType)])
+            return
+        yield from (function.__code__, function.__defaults__, function.__kwdefaults__, cells)
+        instructions = list(_instructions(function.__code__))
+        names = {each.argval for each in instructions if each.opname == "LOAD_GLOBAL"}
+        attributes = {each.argval for each in instructions if each.opname in _ATTRIBUTE_READS}
+        for name in sorted(names & function.__globals__.keys()):
+            yield (used := function.__globals__[name])
+            if isinstance(used, ModuleType) and not self._is_library(used):
+                yield [vars(used)[member] for member in sorted(attributes & vars(used).keys())]
+
+    def _is_library(self, module: ModuleType | None) -> bool:
+        if module is not None and module.__name__ in sys.builtin_module_names:
+            return module.__name__ != "__main__"
+        return self._is_library_file(getattr(module, "__file__", None) or "")
+
+    def _is_library_file(self, file: str) -> bool:
+        return any(map(Path(file).is_relative_to, self._libraries))
+
+
+_ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD")
+_PLACES = ("__module__", "__firstlineno__")
+
+
+def _members(kind: type) -> dict[str, Any]:
+    return {
+        name: member.fget if isinstance(member, property) else member
+        for name, member in vars(kind).items()
+        if name not in _PLACES and not inspect.isgetsetdescriptor(member)
+    }
+
+
+def _content(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _instructions(constant)

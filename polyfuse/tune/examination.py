@@ -1,0 +1,90 @@
+"""The stages of a trial, as one worker goes through them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from polyfuse.testing.timing import Timing
+from polyfuse.tune.laboratory import Failure
+from polyfuse.tune.machines import Machine
+from polyfuse.tune.pools import Worker
+from polyfuse.tune.records import Point, Trial, spell
+
+# A check may run the reference again, to see how far rounding can move its results.
+_REFERENCE_RUNS = 8
+_STAGES = {
+    "generate": "the recipe or the code generator",
+    "check": "the build or the first run",
+    "time": "the timing",
+    "race": "the final",
+    "steps": "the replay of its steps",
+}
+
+
+class Ledger(Protocol):
+    """See `Search`."""
+
+    def earlier_with(self, point: Point, code: str) -> Point | None: ...
+
+    def best_seconds(self) -> float: ...
+
+    def record(self, point: Point, trial: Trial) -> None: ...
+
+
+class Examiner:
+    """Its methods take the machine's lock, so no waiting counts against a candidate's time."""
+
+    def __init__(self, worker: Worker, machine: Machine, trial_timeout: float) -> None:
+        self._worker, self.machine, self._trial_timeout = worker, machine, trial_timeout
+
+    def _call(self, stage: str, *arguments: Any, timeouts: int = 1) -> Any:
+        limit = self._trial_timeout + _REFERENCE_RUNS * self._worker.call("run_reference")
+        try:
+            return self._worker.call(stage, *arguments, limit=timeouts * limit)
+        except Failure as failure:
+            status, detail = failure.args
+            if status in ("crashed", "hung"):
+                raise Failure(status, f"In {_STAGES[stage]}: {detail}") from None
+            raise
+
+    def examine(self, point: Point, ledger: Ledger) -> None:
+        code = None
+        try:
+            with self.machine.shared():
+                code = self._call("generate", point)
+            if (earlier := ledger.earlier_with(point, code)) is not None:
+                raise Failure("duplicate", f"It has the code of {spell(earlier)}.")
+            self.check(point)
+            with self.machine.alone():
+                timing, is_slow = self._call("time", point, ledger.best_seconds())
+                ledger.record(point, _timed("slow" if is_slow else "ok", timing, code))
+        except Failure as failure:
+            with self.machine.shared():
+                ledger.record(point, self.failed(failure, code))
+
+    def failed(self, failure: Failure, code: str | None) -> Trial:
+        status, detail = failure.args
+        limit = self._trial_timeout if status == "hung" else None
+        text = detail.encode(errors="backslashreplace").decode()
+        return Trial(status, text, code=code, time_limit=limit)
+
+    def check(self, point: Point | None) -> None:
+        with self.machine.shared():
+            self._call("check", point)
+
+    def race(self, points: Sequence[Point | None]) -> list[Timing]:
+        with self.machine.alone():
+            return self._call("race", points, timeouts=4 * len(points))
+
+    def steps(self, point: Point) -> Any:
+        with self.machine.shared():
+            return self._call("steps", point)
+
+
+def _timed(status: str, timing: Timing, code: str) -> Trial:
+    spread = None
+    if len(timing.samples) > 1:
+        low, high = timing.quartiles
+        spread = (high - low) / timing.median
+    return Trial(status, "", timing.median, spread, len(timing.samples), code=code)

@@ -1,0 +1,122 @@
+"""The call that is to be made fast: a kernel with all its sizes and dtypes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from polyfuse.analysis.index_inputs import integer_inputs
+from polyfuse.analysis.inputs import declared_dtypes, size_names
+from polyfuse.analysis.sizes import describe, evaluate_shape, solve
+from polyfuse.analysis.types import infer_types
+from polyfuse.errors import ArgumentError, warn
+from polyfuse.kernel.from_loopy import as_kernel
+from polyfuse.kernel.kernel import Kernel
+from polyfuse.runtime.arguments import Parameters
+from polyfuse.runtime.device_arrays import DeviceArray
+from polyfuse.runtime.layouts import Placement
+from polyfuse.runtime.requirements import Requirements
+from polyfuse.transform import add_dtypes
+from polyfuse.tune.digests import kernel_digest
+from polyfuse.tune.records import Hardware, Key
+
+
+@dataclass(frozen=True)
+class Problem:
+    kernel: Kernel
+    """Each of its arrays has a dtype."""
+    sizes: Mapping[str, int]
+    inputs: Mapping[str, Any]
+    """The arrays and scalars that should not be random."""
+
+    @staticmethod
+    def of(kernel: Any, parameters: Any) -> Problem:
+        kernel = kernel_in(kernel)
+        if not isinstance(parameters, Mapping):
+            raise ArgumentError(
+                f'parameters takes a dict of sizes and arrays, like {{"n": 1024}}, not a '
+                f"{type(parameters).__name__}."
+            )
+        declared = Parameters(kernel)
+        given = {name: declared.accept(name, value) for name, value in parameters.items()}
+        given = {n: v.get() if isinstance(v, DeviceArray) else v for n, v in given.items()}
+        arrays = {name: given[name] for name in declared.arrays if name in given}
+        sizes = _sizes(kernel, declared, given, arrays)
+        needs = Requirements.of(kernel.nest, declared)
+        needs.check(declared.arrays, sizes)
+        for name, array in arrays.items():
+            place, strides = (
+                Placement.of(array),
+                declared.arrays[name].strides_at(array.shape, sizes),
+            )
+            if not (place.is_empty or place.has_strides(strides)):
+                warn(
+                    f"{name!r} doesn't have the strides that the kernel declares. A copy that has "
+                    "them is tuned, and pf.jit uses the winner only for such arrays. To tune "
+                    "another order of the axes, declare it with pf.tag_array_axes."
+                )
+        dtypes = {name: declared.type_of(name, value) for name, value in given.items()}
+        # An output that already holds the right values would pass a candidate that writes none.
+        unread = set(declared.outputs) - needs.updated
+        inputs = {name: value for name, value in given.items() if name not in {*sizes, *unread}}
+        return Problem(_typed(kernel, declared, dtypes, unread), sizes, inputs)
+
+    def key(self, hardware: Hardware, recipe: str, recipe_digest: str) -> Key:
+        kernel = self.kernel
+        identity = kernel.name, kernel_digest(kernel), self.sizes, array_dtypes(kernel)
+        return Key(*identity, hardware.device, hardware.driver, recipe, recipe_digest)
+
+
+def kernel_in(value: Any) -> Kernel:
+    """A kernel, or that of a result of `jit` or `compile`."""
+    inner = getattr(value, "kernel", None)
+    return inner if isinstance(inner, Kernel) else as_kernel(value)
+
+
+def array_dtypes(kernel: Kernel) -> dict[str, str]:
+    dtypes = sorted(declared_dtypes(kernel.nest).items())
+    return {name: dtype.name for name, dtype in dtypes if name in kernel.nest.arrays}
+
+
+def _sizes(
+    kernel: Kernel, declared: Parameters, given: Mapping[str, Any], arrays: Mapping[str, Any]
+) -> dict[str, int]:
+    extents = {name: declared.arrays[name].shape for name in arrays}
+    shapes = {name: array.shape for name, array in arrays.items()}
+    names = declared.sizes | set(size_names(kernel.nest))
+    try:
+        sizes = solve(names, extents, shapes, given, declared.default_sizes)
+    except ArgumentError as error:
+        if arrays or names <= given.keys():
+            raise
+        example = ", ".join(f'"{name}": {given.get(name, 1024)}' for name in sorted(names))
+        raise ArgumentError(
+            f"The best schedule depends on the sizes, so give each one: parameters={{{example}}}."
+        ) from error
+    if any(0 in evaluate_shape(declared.arrays[n].shape, sizes) for n in declared.outputs):
+        raise ArgumentError(
+            f"At {describe(sizes)} an output is empty, so there is nothing to time."
+        )
+    return dict(sorted(sizes.items()))
+
+
+def _typed(
+    kernel: Kernel, declared: Parameters, given: Mapping[str, Any], unread: set[str]
+) -> Kernel:
+    """Inputs without a type are like the other floats, or float32. Outputs follow from them."""
+    dtypes = {**declared_dtypes(kernel.nest), **given}
+    floats = [dtypes[n] for n in declared.arrays if n in dtypes and dtypes[n].kind == "f"]
+    integers = integer_inputs(kernel.nest) | declared.sizes
+    for name, argument in declared.by_name.items():
+        if name in dtypes or name in unread:
+            continue
+        if not argument.is_array:
+            dtypes[name] = int if name in integers else float
+        else:
+            dtypes[name] = np.result_type(*([np.int32] if name in integers else floats or ["f4"]))
+    types = infer_types(kernel.nest, dtypes, kernel.unit.callables_table)
+    added = {n: types.storage(n) for n, array in declared.arrays.items() if array.dtype is None}
+    return add_dtypes(kernel, added) if added else kernel

@@ -1,0 +1,45 @@
+"""Applying a stored winner's steps, of which nothing is trusted."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from polyfuse.analysis.sizes import evaluate_shape
+from polyfuse.errors import StepsError
+from polyfuse.kernel.kernel import Kernel
+from polyfuse.kernel.steps import Steps
+from polyfuse.runtime.arguments import Parameters
+from polyfuse.runtime.requirements import Requirements
+from polyfuse.transform import replay
+
+
+def replay_winner(kernel: Kernel, document: Any, sizes: Mapping[str, int]) -> Kernel:
+    """The kernel after the steps, if it can take the place of `kernel` in a call at these sizes.
+
+    Each step is proved, but a step may still narrow the calls that a kernel takes.
+    """
+    steps = Steps.from_document(document)
+    result = replay(kernel.with_history(Steps(), kernel.notes), steps)
+    for step in steps:
+        if step.transform.endswith("fix_parameters") and not step.kwargs.items() <= sizes.items():
+            raise StepsError(f"{step.call} fixes a value that a call may change.")
+    before, after = _interface(kernel, sizes), _interface(result, sizes)
+    for name in sorted(before.keys() | after.keys()):
+        if before.get(name) != after.get(name):
+            raise StepsError(f"The steps change the declaration of {name!r}.")
+    declared = Parameters(result)
+    Requirements.of(result.nest, declared).check(declared.arrays, sizes)
+    return result.with_history(Steps(kernel.steps + result.steps), result.notes)
+
+
+def _interface(kernel: Kernel, sizes: Mapping[str, int]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, argument in Parameters(kernel).by_name.items():
+        if argument.is_array:
+            shape = evaluate_shape(argument.shape, sizes)
+            strides = argument.strides_at(shape, sizes)
+            found[name] = argument.dtype, shape, strides, argument.is_output
+        elif name not in sizes:
+            found[name] = argument.dtype
+    return found

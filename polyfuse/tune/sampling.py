@@ -1,0 +1,119 @@
+"""Which candidate to try next."""
+
+from __future__ import annotations
+
+import math
+import random
+import warnings
+from collections.abc import Collection, Mapping
+from itertools import islice
+from typing import Any
+
+from polyfuse.extras import require
+from polyfuse.tune.records import Point
+from polyfuse.tune.spaces import Axes, Space
+
+_SMALL = 32
+"""A model of so few candidates would do no better than chance."""
+_RANDOM_TRIALS = 10
+_WALKS, _LONGEST_WALK = 20, 12
+
+
+class Sampler:
+    """Goes through a small space, and lets Optuna's estimator choose in a large one.
+
+    A choice depends only on the trials so far, so a search can go on in another process.
+    """
+
+    def __init__(
+        self, space: Space, axes: Axes, trials: int | None, has_deadline: bool, seed: int
+    ) -> None:
+        self._space, self._axes, self._seed = space, axes, seed
+        self.default = space.default(axes)
+        most = None if trials is None and not has_deadline else max(trials or 0, _SMALL)
+        points = list(islice(space.points(axes), None if most is None else most + 1))
+        self._listed: list[Point] | None = None
+        if most is None or len(points) <= most:
+            self._listed = list(dict.fromkeys([self.default, *points]))
+            if has_deadline or len(self._listed) > (trials or math.inf):
+                # The search may stop early, and the first points differ in the last parameter only.
+                random.Random(seed).shuffle(self._listed)
+        else:
+            purpose = f"Searching among more than {most} candidates"
+            self._optuna = require("optuna", extra="tune", purpose=purpose)
+        self._ladders = {
+            name: space.in_order(name, labels) if space.is_numeric(name) else None
+            for name, labels in axes.items()
+        }
+        """Numbers that are neighbours tend to be alike in speed."""
+
+    @property
+    def size(self) -> int | None:
+        """The number of candidates, if they were counted."""
+        return None if self._listed is None else len(self._listed)
+
+    def any_untried(self, taken: Collection[Point]) -> Point | None:
+        points = self._space.points(self._axes) if self._listed is None else self._listed
+        return next((point for point in points if point not in taken), None)
+
+    def choose(self, times: Mapping[Point, float], taken: Collection[Point]) -> Point | None:
+        """`times` is infinite for a candidate that failed. None means that all are taken."""
+        if self.default not in taken:
+            return self.default
+        if self._listed is not None:
+            return self.any_untried(taken)
+        generator = random.Random(f"{self._seed} {len(taken)}")
+        suggestion = self._suggest(times, generator.getrandbits(31))
+        # The estimator likes to repeat its best point, and knows nothing of the constraints.
+        for length in range(_LONGEST_WALK):
+            for _ in range(_WALKS if length else 1):
+                point = self._walk(suggestion, length, generator)
+                if point not in taken and self._space.allows(point):
+                    return point
+        return self.any_untried(taken)
+
+    def _walk(self, start: Point, length: int, generator: random.Random) -> Point:
+        labels = dict(start)
+        for name in generator.choices(list(labels), k=length):
+            near = self._axes[name]
+            if (ladder := self._ladders[name]) is not None:
+                rung = ladder.index(labels[name])
+                near = ladder[max(rung - 1, 0) : rung + 2]
+            labels[name] = generator.choice([n for n in near if n != labels[name]] or near)
+        return tuple(labels.items())
+
+    def _suggest(self, times: Mapping[Point, float], seed: int) -> Point:
+        optuna = self._optuna
+        kinds = {
+            name: optuna.distributions.CategoricalDistribution(self._axes[name])
+            if ladder is None
+            else optuna.distributions.IntDistribution(0, len(ladder) - 1)
+            for name, ladder in self._ladders.items()
+        }
+        history = [
+            optuna.trial.create_trial(params=self._encode(point), distributions=kinds, value=time)
+            for point, time in times.items()
+            if all(label in self._axes[name] for name, label in point)
+        ]
+        verbosity = optuna.logging.get_verbosity()
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                estimator = optuna.samplers.TPESampler(
+                    n_startup_trials=_RANDOM_TRIALS, multivariate=True, seed=seed
+                )
+                study = optuna.create_study(sampler=estimator)
+                study.add_trials(history)
+                chosen = study.ask(kinds).params
+        finally:
+            optuna.logging.set_verbosity(verbosity)
+        return tuple(
+            (name, chosen[name] if ladder is None else ladder[chosen[name]])
+            for name, ladder in self._ladders.items()
+        )
+
+    def _encode(self, point: Point) -> dict[str, Any]:
+        return {
+            name: label if (ladder := self._ladders[name]) is None else ladder.index(label)
+            for name, label in point
+        }
