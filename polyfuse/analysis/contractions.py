@@ -20,6 +20,7 @@ from polyfuse.kernel.expressions import (
 )
 from polyfuse.kernel.nest import Nest
 from polyfuse.kernel.reductions import Operation
+from polyfuse.kernel.references import references
 from polyfuse.kernel.statements import Statement
 
 
@@ -168,6 +169,25 @@ def split_operands(
 
     visit(term)
     return tuple(sides[0]), tuple(sides[1])
+
+
+def is_separable(
+    nest: Nest, update: Statement, rows: Collection[str], columns: Collection[str]
+) -> bool:
+    """Whether an accumulation's operands can be computed ahead, each without one of the sides."""
+    if update.accumulation is None or update.guards or nest.bound_variables(update):
+        return False
+    used = (loops_used(nest, leaf) for leaf in _leaves(update.accumulation.contribution))
+    if any(loops.intersection(rows) and loops.intersection(columns) for loops in used):
+        return False
+    # A condition may be all that keeps an index that comes from data inside its array.
+    uses = references(nest, update)
+    return all(
+        regions.to_affine(index, nest.integers) is not None
+        for use in uses
+        if not use.certain or use.region is not uses[-1].region
+        for index in use.index
+    )
 
 
 def _leaves(expr: Expr) -> Iterator[Expr]:

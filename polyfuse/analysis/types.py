@@ -200,6 +200,15 @@ def _infer(nest: Nest, types: Types, writers: Mapping[str, list[Statement]]) -> 
         if isinstance(tag, TypedLike) and (tag.name in writers or tag.name in types.variables)
     }
 
+    # What is stored in a stand-in would otherwise be stored in its model, and so widens that.
+    writers = dict(writers)
+    for name in models:
+        seen, model = {name}, models[name]
+        while model in models and model not in seen:
+            seen, model = seen | {model}, models[model]
+        if model in writers and model not in models:
+            writers[model] = [*writers[model], *writers[name]]
+
     def next_type(name: str) -> Type | None:
         if name in models:
             return types.variables.get(models[name])

@@ -12,11 +12,12 @@ from polyfuse.kernel import limits
 from polyfuse.kernel.from_loopy import as_kernel
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.runtime.devices import get_device
-from polyfuse.schedule import cpu, gpu, moves
+from polyfuse.schedule import contraction, cpu, gpu, moves
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import ScheduleRule, takes_nest
 
 DEFAULT_RULES: tuple[ScheduleRule, ...] = (
+    contraction.TiledContraction(),
     cpu.Transpose(),
     cpu.Elementwise(),
     cpu.RowReduction(),
@@ -62,6 +63,7 @@ def autoschedule(
             continue
         kernel, lines = _schedule_nest(kernel, target, nest, available, whole_kernel_results)
         notes.append("\n  ".join([heading, *lines]))
+        waiting |= _split_off(kernel, nest)
     return kernel.with_history(kernel.steps, tuple(notes))
 
 
@@ -108,6 +110,12 @@ def _attempt(rule: ScheduleRule, kernel: Kernel, target: Target, nest: LoopNest)
 
 def _ids(nest: LoopNest) -> set[str]:
     return {statement.id for statement in nest.statements}
+
+
+def _split_off(kernel: Kernel, nest: LoopNest) -> set[str]:
+    """The statements of a nest that a rule has left in smaller nests without tags."""
+    parts = (part for part in LoopNest.all(kernel) if not part.is_tagged)
+    return {name for part in parts if _ids(part) < _ids(nest) for name in _ids(part)}
 
 
 def _changes(nest: LoopNest, before: Kernel, after: Kernel) -> bool:

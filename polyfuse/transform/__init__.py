@@ -23,6 +23,7 @@ from polyfuse.transform.loops import (
     split_iname,
 )
 from polyfuse.transform.parameters import add_dtypes, assume, fix_parameters
+from polyfuse.transform.partial_totals import partial_totals
 from polyfuse.transform.prefetch import add_prefetch, precompute
 from polyfuse.transform.privatization import privatize_temporaries_with_inames
 from polyfuse.transform.recipes import recipe
@@ -31,6 +32,7 @@ from polyfuse.transform.reductions import (
     split_reduction_inward,
     split_reduction_outward,
 )
+from polyfuse.transform.register_tiles import tile_contraction
 from polyfuse.transform.replay import replay
 from polyfuse.transform.substitution import assignment_to_subst
 from polyfuse.transform.tags import add_inames_for_unused_hw_axes, tag_inames
@@ -55,6 +57,7 @@ __all__ = [
     "make_copy_kernel",
     "make_einsum",
     "map_domain",
+    "partial_totals",
     "precompute",
     "prioritize_loops",
     "privatize_temporaries_with_inames",
@@ -74,6 +77,7 @@ __all__ = [
     "tag_array_axes",
     "tag_inames",
     "tile",
+    "tile_contraction",
     "to_batched",
     "unchecked",
     "unroll_and_jam",

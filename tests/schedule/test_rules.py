@@ -79,8 +79,8 @@ KERNELS = {
     ),
     "batched_dot": (
         CUBE,
-        "c[i,j] = sum(k, a[i,k]*b[j,k])",
-        {"a": (3, 19), "b": (2, 19)},
+        "c[i,j] = sum(k, a[i,j,k]*b[i,j,k])",
+        {"a": (3, 2, 19), "b": (3, 2, 19)},
         "RowReduction",
         "i:g.1 j:g.0 k:vec",
     ),
@@ -105,10 +105,10 @@ KERNELS = {
         "ColumnReduction",
         "i_outer:g.0 j j_1 j_2 j_3 i_inner:vec",
     ),
-    "product": (
+    "batched_columns": (
         CUBE,
-        "c[i,j] = sum(k, a[i,k]*b[k,j])",
-        {"a": (3, 5), "b": (5, 19)},
+        "c[i,j] = sum(k, a[i,k,j])",
+        {"a": (3, 5, 19)},
         "ColumnReduction",
         "i:g.1 j_outer:g.0 k j_inner:vec",
     ),

@@ -1,5 +1,6 @@
 """The CPU rules for contractions: matrix products and their kin, and matrix-vector nests."""
 
 from polyfuse.schedule.contraction.tile_shapes import panel_layouts, register_tile
+from polyfuse.schedule.contraction.tiled import TiledContraction
 
-__all__ = ["panel_layouts", "register_tile"]
+__all__ = ["TiledContraction", "panel_layouts", "register_tile"]

@@ -6,9 +6,12 @@ from typing import Any
 
 import islpy as isl
 import numpy as np
+import pymbolic.primitives as p
 
+from polyfuse.analysis.contractions import Contraction
 from polyfuse.codegen.interface import Target
 
+_REGISTERS = 16
 _VECTORS_PER_ROW = 2
 _ROWS = 6
 """Twelve totals, a row of the right operand and an element of the left fill 15 of 16 registers."""
@@ -25,6 +28,27 @@ def register_tile(target: Target, dtype: Any) -> tuple[int, int]:
     # Narrower types are computed in 4 bytes.
     lanes = min(target.vector_bytes, _WIDEST_VECTOR_BYTES) // max(np.dtype(dtype).itemsize, 4)
     return _ROWS, _VECTORS_PER_ROW * max(lanes, 1)
+
+
+def rows_that_fit(target: Target, found: Contraction) -> int:
+    """The tile's rows, less those whose registers this contraction needs for something else."""
+    # A comparison that keeps NaN takes a mask, and a sum of products takes nothing.
+    spare = 1 if found.operation.node is p.Sum else 3
+    return max(min((_REGISTERS - spare) // _VECTORS_PER_ROW - len(found.right), _ROWS), 2)
+
+
+def cache_block(target: Target, dtype: Any, packs_left: bool, packs_right: bool) -> tuple[int, ...]:
+    """The rows, columns and depth of a group's work.
+
+    A block packs its operands for itself. So it has many rows if the right operand is packed, and
+    many columns if the left one is. Otherwise small blocks share the work out better.
+    """
+    rows = register_tile(target, dtype)[0]
+    if packs_left and packs_right:
+        return 43 * rows, 256, 256
+    if packs_right:
+        return 86 * rows, 128, 256
+    return 22 * rows, 256 if packs_left else 128, 256
 
 
 def panel_layouts(target: Target, dtype: Any) -> dict[str, isl.Map]:
