@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from polyfuse.analysis.sizes import evaluate, evaluate_shape
-from polyfuse.codegen.interface import HostLoop, Launch, Parameter
+from polyfuse.codegen.interface import Generated, HostLoop, Launch, Parameter
 from polyfuse.errors import ArgumentError, DeviceError
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.layouts import Placement
@@ -77,11 +77,8 @@ class _Step:
             self.grid: tuple[int, ...] = (min(wanted, math.prod(groups), launcher.max_groups),)
             self.group_size = (1,)
         else:
-            axes = max(len(groups), len(self.group_size), 1)
-            self.group_size += (1,) * (axes - len(self.group_size))
-            counts = groups + (1,) * (axes - len(groups))
+            counts, self.group_size = _checked_grid(launcher.device, groups, self.group_size)
             self.grid = tuple(count * size for count, size in zip(counts, self.group_size))
-            launcher.device.check_launch(counts, self.group_size)
 
         self.buffers: list[tuple[int, str]] = []
         self.scalars: list[tuple[int, str, Callable[[Any], bytes]]] = []
@@ -95,6 +92,32 @@ class _Step:
             else:
                 value = _fixed_value(parameter, values, groups, launcher.placements)
                 self.packed += (position, pack(name or parameter.kind, value, dtype))
+
+
+def _checked_grid(
+    device: Device, groups: tuple[int, ...], group_size: tuple[int, ...]
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The two with the same number of axes, if the device can launch them."""
+    axes = max(len(groups), len(group_size), 1)
+    groups, group_size = (each + (1,) * (axes - len(each)) for each in (groups, group_size))
+    device.check_launch(groups, group_size)
+    return groups, group_size
+
+
+def require_launchable(generated: Generated, device: Device, sizes: Mapping[str, int]) -> None:
+    """Refuse code that is past the device's limits, as far as that shows before it is built."""
+    for scratch in generated.scratch:
+        size = evaluate(scratch.elements, sizes) * scratch.dtype.itemsize
+        require_allocation(device, scratch.name, size)
+    waiting = [(item, sizes) for item in generated.schedule]
+    for item, values in waiting:
+        if isinstance(item, HostLoop):
+            first = {**values, item.iname: evaluate(item.first, values)}
+            waiting += [(inner, first) for inner in item.body]
+        elif not item.persistent:
+            _checked_grid(
+                device, *(evaluate_shape(e, values) for e in (item.groups, item.group_size))
+            )
 
 
 def _fixed_value(

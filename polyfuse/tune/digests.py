@@ -38,7 +38,7 @@ def kernel_digest(kernel: Kernel) -> str:
 
 
 def code_digest(*values: Any) -> str:
-    """Of the user's functions, with the helpers and constants that they use, but not their lines."""
+    """Of the user's functions and the helpers and constants that they use, wherever they are."""
     return digest(_Describer().describe(values))
 
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import json
-import math
 import random
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -15,24 +14,19 @@ from typing import Any
 
 from loopy.tools import LoopyKeyBuilder
 
-from polyfuse.analysis.sizes import evaluate, evaluate_shape
-from polyfuse.codegen.interface import Generated, HostLoop, Launch
 from polyfuse.errors import (
     ArgumentError,
-    DeviceError,
     IllegalTransform,
     PolyfuseError,
     StepsError,
     first_line,
 )
-from polyfuse.kernel.expressions import free_names
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.runtime.arguments import Parameters
-from polyfuse.runtime.backend import Device
 from polyfuse.runtime.binding import Placed, declared_placement, require_inputs
 from polyfuse.runtime.compiled import CompiledKernel
 from polyfuse.runtime.devices import get_device
-from polyfuse.runtime.launches import require_allocation
+from polyfuse.runtime.launches import require_launchable
 from polyfuse.runtime.variants import Variants
 from polyfuse.schedule import autoschedule
 from polyfuse.testing.reference import Case, Reference
@@ -132,7 +126,7 @@ class Laboratory:
                 self._device,
                 lambda requirements: requirements.check(given, sizes),
             )
-            _require_launchable(code, self._device, sizes)
+            require_launchable(code, self._device, sizes)
         return LoopyKeyBuilder()((code.source, code.schedule, code.scratch, code.build_options))
 
     def check(self, point: Point | None) -> None:
@@ -194,22 +188,6 @@ class Laboratory:
             if replay_winner(original, document, self._problem.sizes) != kernel:
                 raise StepsError("Its steps alone make another kernel.")
         return document
-
-
-def _require_launchable(code: Generated, device: Device, sizes: Mapping[str, int]) -> None:
-    for scratch in code.scratch:
-        size = evaluate(scratch.elements, sizes) * scratch.dtype.itemsize
-        require_allocation(device, scratch.name, size)
-    for launch in _launches(code.schedule):
-        if not launch.persistent and free_names(launch.group_size) <= sizes.keys():
-            group = evaluate_shape(launch.group_size, sizes)
-            if math.prod(group) > device.target.max_group_size:
-                raise DeviceError(f"{device.name!r} has no groups of {group} work-items.")
-
-
-def _launches(schedule: Sequence[Launch | HostLoop]) -> Iterator[Launch]:
-    for item in schedule:
-        yield from _launches(item.body) if isinstance(item, HostLoop) else [item]
 
 
 def _is_beaten(samples: Sequence[float], best: float) -> bool:
