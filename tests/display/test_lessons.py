@@ -1,0 +1,31 @@
+"""The lessons in notebooks/ run from top to bottom, and every view in them renders."""
+
+import json
+import traceback
+from pathlib import Path
+
+import pytest
+
+LESSONS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
+
+
+def code_cells(lesson):
+    cells = json.loads(lesson.read_text("utf-8"))["cells"]
+    return [cell for cell in cells if cell["cell_type"] == "code"]
+
+
+@pytest.mark.parametrize("lesson", LESSONS, ids=lambda lesson: lesson.stem)
+def test_a_lesson_runs(lesson, shell, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    # IPython prints the error of a view that fails to render, and goes on.
+    errors = []
+    shell.showtraceback = lambda *_, **__: errors.append(traceback.format_exc())
+    for cell in code_cells(lesson):
+        shell.run_cell("".join(cell["source"])).raise_error()
+        assert errors == []
+
+
+def test_lessons_are_numbered_and_stored_without_outputs():
+    assert [lesson.name.partition("-")[0] for lesson in LESSONS] == list("1234")
+    for lesson in LESSONS:
+        assert not any(cell["outputs"] or cell["execution_count"] for cell in code_cells(lesson))
