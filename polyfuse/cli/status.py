@@ -14,9 +14,8 @@ from polyfuse.runtime.opencl_device import target_of
 
 
 def add_commands(commands: Any) -> None:
-    XX
-        command=_devices
-    )
+    parser = commands.add_parser("devices", help="list the OpenCL and CUDA devices")
+    parser.set_defaults(command=_devices)
     parser = commands.add_parser("cache", help="show or clear the disk cache")
     parser.add_argument("action", choices=["info", "clear"])
     parser.set_defaults(command=_cache)

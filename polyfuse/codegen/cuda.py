@@ -21,7 +21,6 @@ MAX_BLOCK = (1024, 1024, 64)
 """The most threads that a block has along each axis."""
 MAX_BLOCKS = 2**31 - 1
 
-_OPENCL_ONLY = (opencl.CONVERT, opencl.QUIET_VECTOR_CALLS)
 _IDS = {
     "group_id": "blockIdx",
     "local_id": "threadIdx",
@@ -66,7 +65,7 @@ _FUNCTION_HEAD = re.compile(
 
 def source(preambles: Iterable[str], parts: Iterable[str]) -> str:
     """A whole program, which needs no header."""
-    own = (part for part in parts if part not in _OPENCL_ONLY)
+    own = (part for part in parts if part != opencl.QUIET_VECTOR_CALLS)
     code = "\n\n".join([*map(_on_device, preambles), *own])
     for pattern, replacement in _SPELLINGS:
         code = re.sub(pattern, replacement, code)

@@ -78,7 +78,6 @@ struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) pf_vector
 
 _FUNCTIONS = {
     "pf_vector": _VECTOR,
-    "pf_convert": "#define pf_convert(x, type) type(x)",
     "pf_load": """\
 template <bool Aligned, int N, class T>
 $device pf_vector<T, N> pf_load(const T *p)

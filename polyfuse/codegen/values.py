@@ -175,6 +175,8 @@ class Converter:
     def _resized(self, code: Expr, source: DType, dtype: DType, width: int) -> Expr:
         if source == dtype:
             return code
+        if self.helpers.in_cuda:
+            return opencl.vector([code], dtype, width)
         self.helpers.require(opencl.CONVERT)
         return opencl.convert(code, dtype, width)
 
