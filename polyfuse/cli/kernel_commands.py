@@ -32,7 +32,9 @@ def add_commands(commands: Any) -> None:
         if name == "emit":
             parser.add_argument("--target", default="opencl", help="the language (default: opencl)")
         else:
-            parser.add_argument("--seed", type=_seed, default=0, help="of the random inputs")
+            parser.add_argument(
+                "--seed", type=natural_number, default=0, help="of the random inputs"
+            )
 
 
 def _add_options(parser: argparse.ArgumentParser) -> None:
@@ -41,14 +43,20 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
     how.add_argument("--recipe", metavar="FILE[:name]", help="apply this recipe")
     how.add_argument("--steps", metavar="FILE.json", help="replay these saved steps")
     how.add_argument("--auto", action="store_true", help="schedule it automatically")
-    for option, kind, form, summary in (
-        ("--set", _assignment, "NAME=VALUE", "a parameter of the recipe"),
-        ("--size", _size, "NAME=N", "a size; emit fixes it in the source"),
-        ("--dtype", _dtype, "[NAMES=]TYPE", "of these arguments, or of all untyped inputs"),
-    ):
-        parser.add_argument(
-            option, type=kind, action="append", default=[], metavar=form, help=summary
-        )
+    _add_repeated(parser, "--set", _assignment, "NAME=VALUE", "a parameter of the recipe")
+    add_call_options(parser, "a size; emit fixes it in the source")
+
+
+def _add_repeated(
+    parser: argparse.ArgumentParser, option: str, kind: Any, form: str, summary: str
+) -> None:
+    parser.add_argument(option, type=kind, action="append", default=[], metavar=form, help=summary)
+
+
+def add_call_options(parser: argparse.ArgumentParser, about_sizes: str) -> None:
+    _add_repeated(parser, "--size", _size, "NAME=N", about_sizes)
+    about_dtypes = "of these arguments, or of all untyped inputs"
+    _add_repeated(parser, "--dtype", _dtype, "[NAMES=]TYPE", about_dtypes)
     parser.add_argument("--device", help="as `polyfuse devices` lists it")
 
 
@@ -69,7 +77,7 @@ def _size(text: str) -> tuple[str, int]:
     return name, value
 
 
-def _seed(text: str) -> int:
+def natural_number(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"expected a natural number, not {text!r}")
     return int(text)
@@ -92,7 +100,7 @@ def _kernels(options: argparse.Namespace, target: Any) -> tuple[pf.Kernel, pf.Ke
     written = loader.kernel(options.kernel)
     written = pf.add_dtypes(written, dtypes) if dtypes else written
     if options.auto:
-        return written, pf.autoschedule(_typed(written, default), target)
+        return written, pf.autoschedule(with_dtypes(written, default), target)
     result = written
     if options.steps:
         result = pf.replay(written, options.steps)
@@ -100,10 +108,10 @@ def _kernels(options: argparse.Namespace, target: Any) -> tuple[pf.Kernel, pf.Ke
         recipe, values = loader.recipe(options.recipe), dict(options.set)
         result = run_user_code(options.recipe, lambda: as_kernel(recipe(written, **values)))
     # Only now, since the recipe may have added types of its own.
-    return written, _typed(result, default)
+    return written, with_dtypes(result, default)
 
 
-def _typed(kernel: pf.Kernel, default: Any) -> pf.Kernel:
+def with_dtypes(kernel: pf.Kernel, default: Any) -> pf.Kernel:
     """The kernel with a type for every input."""
     dtypes = assumed_dtypes(kernel.nest, default)
     return pf.add_dtypes(kernel, dtypes) if dtypes else kernel

@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from polyfuse.cli import demo, kernel_commands, status
+from polyfuse.cli import demo, kernel_commands, status, tuning
 from polyfuse.errors import PolyfuseError
 from polyfuse.version import __version__
 
@@ -18,7 +18,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"polyfuse {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for module in (demo, kernel_commands, status):
+    for module in (demo, kernel_commands, tuning, status):
         module.add_commands(commands)
     return parser
 

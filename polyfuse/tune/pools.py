@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from polyfuse.errors import PolyfuseError, TuningError, first_line
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.devices import get_device, list_devices
+from polyfuse.runtime.opencl_device import OpenCLDevice
 from polyfuse.tune.laboratory import Failure
 from polyfuse.tune.processes import Site, WorkerLost, WorkerProcess
 
@@ -51,8 +52,10 @@ class LocalPool:
 
 def _name(device: Device) -> str:
     """What another process on this machine calls the device."""
-    own = getattr(device, "cl_device", None)
-    return next((number for number, each in list_devices().items() if each == own), device.name)
+    if not isinstance(device, OpenCLDevice):
+        return f"cuda:{device.context}"
+    numbers = (number for number, each in list_devices().items() if each == device.cl_device)
+    return next(numbers, device.name)
 
 
 class DaskPool:
