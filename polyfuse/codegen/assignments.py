@@ -64,6 +64,13 @@ def store(lower: Lowering, target: Expr, value: Value) -> Code:
         checks = [text(part.code) for part in kept if part.constant is None]
         checks = [cgen.Statement(f"(void)({code})") for code in checks]
         return only_if(address.condition, checks or [cgen.Statement("")])
+    if lower.scope.lanes is not None and target in lower.scope.lanes.streamed:
+        program.used.add(opencl.STREAM)
+        return [
+            cgen.Statement(
+                program.memory.stream(address, value, lower.scope.lanes.streamed[target])
+            )
+        ]
     return only_if(address.condition, [cgen.Statement(program.memory.store(address, value))])
 
 

@@ -77,6 +77,8 @@ class DeviceFunction:
             body = self._share_of_groups(ids, body)
         else:
             body = [*map(self._id_declaration, ids, (axis.tag for axis in axes), sources), *body]
+        if opencl.STREAM in program.used:
+            body.append(cgen.Statement(opencl.END_STREAMS))
 
         items = [axis.extent for axis in axes if tags.is_local(axis.tag)]
         rank = max(len(groups), len(items), 1)

@@ -42,6 +42,8 @@ class Target:
     has_float64: bool = True
     language: str = "opencl"
     """"opencl" or, on a GPU, "cuda"."""
+    shared_cache_bytes: int = 32 << 20
+    """The last level of cache."""
 
     def __post_init__(self) -> None:
         if self.kind not in _TYPICAL:

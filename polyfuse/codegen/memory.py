@@ -80,6 +80,21 @@ class Memory:
             return f"{text(self.element(address))} = {text(code)}"
         return text(self._transfer("store", address, code))
 
+    def stream(self, address: Address, value: Value, flag: str) -> str:
+        """A store that goes past the caches if `flag` holds. The address is then aligned."""
+        array, plain = address.array, self._transfer_function("store", address)
+        own = type_name(array.stored, address.width)
+        self._helpers.require(opencl.CACHE_HINTS)
+        function = self._helpers.define(
+            f"{opencl.STREAM}_{own}",
+            "void",
+            [f"{opencl.pointer('global', array.stored)}p", "long at", f"{own} value", "int flag"],
+            f"if (flag)\n  {opencl.STREAM}(value, (__global {own} *)(p + at));\n"
+            f"else\n  {plain}(p, at, value);",
+        )
+        code = self.encoded(value, array, address.width)
+        return text(call(function, word(array.c_name), address.offset.code, code, word(flag)))
+
     def decoded(self, code: Expr, array: Array, width: int) -> Value:
         if array.dtype == HALF:
             return self._ops.from_half_bits(code, width)

@@ -43,6 +43,18 @@ CALL_BYTES = """\
 #else
 #define PF_CALL_BYTES 16
 #endif"""
+LINE_BYTES = 64
+STREAM, END_STREAMS = "pf_stream", "pf_end_streams()"
+CACHE_HINTS = """\
+#if defined(__clang__) && defined(__x86_64__)
+#define pf_stream(value, place) __builtin_nontemporal_store(value, place)
+#define pf_end_streams() __builtin_ia32_sfence()
+#define pf_prefetch(address) __builtin_prefetch((const void *)(address))
+#else
+#define pf_stream(value, place) (*(place) = (value))
+#define pf_end_streams()
+#define pf_prefetch(address)
+#endif"""
 QUIET_VECTOR_CALLS = """\
 /* Wide vectors are passed only to functions that get inlined, so their ABI doesn't matter. */
 #ifdef __has_warning

@@ -30,6 +30,8 @@ class Lanes:
     """The mask of a vector that has lanes to spare. Their private temporaries don't matter."""
     first: Expr | None = None
     """Where the loop starts, if every vector starts a whole number of vectors after that."""
+    streamed: Mapping[Expr, str] = field(default_factory=dict)
+    """The targets that fill a cache line, each with the flag that sends it past the caches."""
 
     def varies(self, expr: Expr) -> bool:
         return not self.varying.isdisjoint(free_names(expr))

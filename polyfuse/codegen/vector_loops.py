@@ -10,19 +10,21 @@ import cgen
 import numpy as np
 import pymbolic.primitives as p
 
-from polyfuse.analysis.promotion import BOOL
 from polyfuse.codegen import opencl
 from polyfuse.codegen.assignments import Code, only_if
+from polyfuse.codegen.cache_hints import CacheHints
 from polyfuse.codegen.declarations import temporary_declaration
 from polyfuse.codegen.lane_totals import LaneTotals
 from polyfuse.codegen.loop_heads import counted_loop, loop_values
 from polyfuse.codegen.lowering import Lowering
 from polyfuse.codegen.peeling import interior
-from polyfuse.codegen.printer import term, text, word
+from polyfuse.codegen.printer import text, word
 from polyfuse.codegen.program import Program
 from polyfuse.codegen.ranges import Range
 from polyfuse.codegen.scope import Lanes, Scope
 from polyfuse.codegen.values import NotVectorizable, Value
+from polyfuse.codegen.vector_math import INLINED
+from polyfuse.codegen.vector_steps import VectorSteps
 from polyfuse.kernel.expressions import (
     Expr,
     add,
@@ -39,6 +41,8 @@ from polyfuse.kernel.statements import Statement
 
 _MAX_PEELED_VECTORS = 2
 _SHORT_LOOP_VECTORS = 8
+_MOST_NODES_TWICE = 400
+"""A larger body is not written at a second width, which would slow the build."""
 
 
 class VectorLoop:
@@ -90,7 +94,7 @@ class VectorLoop:
         """The scalar start, the vectors over `inner`, and the scalar end."""
         program, scope = self._program, self._scope
         iname, first, stop = loop_values(program, inner, scope)
-        steps = _Steps(program, iname, stop, width)
+        steps = VectorSteps(program, iname, stop, width)
         totals = LaneTotals(program, self._loop, inner, scope, width)
         inside = scope.with_value(span.iname, iname).given(inner.region)
         trips = subtract(inner.stop, inner.first)
@@ -99,13 +103,16 @@ class VectorLoop:
         is_short = is_integer(trips) and trips <= _SHORT_LOOP_VECTORS * width
         is_ragged = not is_integer(trips) or trips % width != 0
         # A vector that moves back is not aligned, and in CUDA that would slow all of them down.
-        overlaps = is_ragged and not is_short and not program.helpers.in_cuda and self._may_repeat()
+        overlaps = not is_short and not program.helpers.in_cuda and self._may_repeat()
         start = None if overlaps else inner.first
+        hints = CacheHints(program, self._loop, inside)
         body = self._vector_body(inside, width, totals.slots(steps.copy), start)
+        body = [*([] if is_short else hints.prefetches()), *body]
 
         vectors = totals.start()
         if overlaps:
-            vectors.append(steps.overlapping(body))
+            at_first = inside.with_value(span.iname, replace(iname, code=word(steps.next)))
+            vectors += self._repeating(steps, hints, body, width, inside, at_first)
         else:
             # A short loop is a register tile, whose private arrays need constant indices.
             vectors += [cgen.Line(opencl.unroll())] * is_short
@@ -113,7 +120,7 @@ class VectorLoop:
                 vectors.append(steps.unrolled(body, totals.copies))
             if totals.copies == 1 or not is_integer(trips) or trips // width % totals.copies:
                 vectors.append(steps.single(body, has_totals=bool(totals)))
-            if is_ragged and not is_short and not scope.is_edge:
+            if is_ragged and not (is_short or scope.is_edge or program.helpers.in_cuda):
                 masked = replace(inside, mask=steps.new_lanes)
                 vectors.append(steps.last(self._vector_body(masked, width, totals.slots("0"))))
 
@@ -130,6 +137,35 @@ class VectorLoop:
             code.append(counted_loop(program, span, scope, self._body, resume_at=steps.next))
         return code
 
+    def _repeating(
+        self,
+        steps: VectorSteps,
+        hints: CacheHints,
+        body: Code,
+        width: int,
+        inside: Scope,
+        at_first: Scope,
+    ) -> Code:
+        """A loop whose iterations may repeat. On a CPU, most of it may go two vectors at a time.
+
+        That fills a cache line, and keeps the core busy during a math function's long chain.
+        """
+        program, size = self._program, self._element_bytes()
+        nodes = [node for statement in self._loop.statements for node in walk(statement.value)]
+        wide = min(2 * width, opencl.LINE_BYTES // size, opencl.MAX_WIDTH)
+        if program.target.kind != "cpu" or len(nodes) > _MOST_NODES_TWICE:
+            return [steps.overlapping(body)]
+        streamed = hints.streamable(size) if wide * size == opencl.LINE_BYTES else []
+        has_math = any(isinstance(node, p.Call) and name_of(node) in INLINED for node in nodes)
+        if not streamed and not (has_math and wide > width):
+            return [steps.overlapping(body)]
+        flags = {statement.target: steps.streams for statement in streamed}
+        wide_body = [*hints.prefetches(), *self._vector_body(inside, wide, {}, streamed=flags)]
+        if not streamed:
+            return [steps.wide(wide_body, wide), steps.overlapping(body)]
+        pointers = [hints.pointer(target, at_first) for target in flags]
+        return steps.streaming(body, wide_body, wide, hints.is_large(streamed[0]), pointers)
+
     def _may_repeat(self) -> bool:
         """Whether an iteration that runs twice leaves the same result."""
         statements = self._loop.statements
@@ -137,7 +173,12 @@ class VectorLoop:
         return not any(shared & statement.reads for statement in statements)
 
     def _vector_body(
-        self, scope: Scope, width: int, totals: dict[Statement, Value], first: Expr | None = None
+        self,
+        scope: Scope,
+        width: int,
+        totals: dict[Statement, Value],
+        first: Expr | None = None,
+        streamed: dict[Expr, str] | None = None,
     ) -> Code:
         """A private temporary stays a scalar until a write shows that it differs between lanes."""
         varying = {self._loop.iname}
@@ -151,6 +192,7 @@ class VectorLoop:
                 totals,
                 scope.mask,
                 first,
+                streamed or {},
             )
             code = self._body(replace(scope, lanes=lanes))
             if varying.isdisjoint(lanes.taken_as_uniform):
@@ -166,48 +208,3 @@ class VectorLoop:
                     # Masks and small integers are mostly widened before they are used.
                     sizes[min(dtype.itemsize, 8)] += 2 if dtype.kind == "f" else dtype.kind != "b"
         return max(sorted(+sizes), key=sizes.__getitem__, default=4)
-
-
-class _Steps:
-    """The C loops that move a vector body along, from the first iteration that has not run."""
-
-    def __init__(self, program: Program, iname: Value, stop: Value, width: int) -> None:
-        self._ops, self._width, self._stop = program.ops, width, term(stop.code)
-        self._name = text(iname.code)
-        self._declared = f"const {opencl.type_name(iname.dtype)} {self._name}"
-        self.next, self.copy = map(program.names.own, (f"{self._name}_next", "copy"))
-        self.new_lanes = Value(word(program.names.own("new_lanes")), BOOL, BOOL.dtype, width)
-
-    def _whole(self, step: int, body: Code) -> cgen.Generable:
-        test = f"{self.next} + {step} <= {self._stop}"
-        return cgen.For("", test, f"{self.next} += {step}", cgen.Block(body))
-
-    def single(self, body: Code, *, has_totals: bool) -> cgen.Generable:
-        copy = [cgen.Assign(f"const int {self.copy}", "0")] * has_totals
-        return self._whole(self._width, [*copy, cgen.Assign(self._declared, self.next), *body])
-
-    def unrolled(self, body: Code, copies: int) -> cgen.Generable:
-        start = cgen.Assign(self._declared, f"{self.next} + {self.copy} * {self._width}")
-        head = (f"int {self.copy} = 0", f"{self.copy} < {copies}", f"++{self.copy}")
-        each = cgen.For(*head, cgen.Block([start, *body]))
-        return self._whole(copies * self._width, [cgen.Line(opencl.unroll()), each])
-
-    def overlapping(self, body: Code) -> cgen.Generable:
-        """The last vector moves back to fit, and so repeats some iterations."""
-        last = f"{self._stop} - {self._width}"
-        start = cgen.Assign(self._declared, f"{self.next} < {last} ? {self.next} : {last}")
-        step = cgen.Assign(self.next, f"{self._name} + {self._width}")
-        return cgen.While(f"{self.next} < {self._stop}", cgen.Block([start, *body, step]))
-
-    def last(self, body: Code) -> cgen.Generable:
-        """A vector that ends with the loop, in which the lanes that have run are masked off."""
-        mask = self._ops.type_name(BOOL.dtype, self._width)
-        numbers = f"({mask})({', '.join(map(str, range(self._width)))})"
-        done = f"({opencl.type_name(self._ops.mask_dtype)})({self.next} - {self._name})"
-        code = [
-            cgen.Assign(self._declared, f"{self._stop} - {self._width}"),
-            cgen.Assign(f"const {mask} {text(self.new_lanes.code)}", f"{numbers} >= {done}"),
-            *body,
-            cgen.Assign(self.next, self._stop),
-        ]
-        return cgen.If(f"{self.next} < {self._stop}", cgen.Block(code))

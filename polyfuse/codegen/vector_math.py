@@ -171,6 +171,7 @@ _BODIES: dict[str, Callable[[_Format], list[str]]] = {
     "tanh": _tanh,
     "erf": _erf,
 }
+INLINED = frozenset(_BODIES)
 
 
 def inline_function(name: str, dtype: Any, width: int) -> tuple[str, str] | None:

@@ -130,6 +130,7 @@ def target_of(device: Any) -> Target:
         vector_bytes=max(4 * device.native_vector_width_float, 16),
         cores=cores,
         cache_bytes=min(cache_share or _PRIVATE_CACHE_BYTES, _PRIVATE_CACHE_BYTES),
+        shared_cache_bytes=device.global_mem_cache_size or Target.shared_cache_bytes,
         max_group_size=device.max_work_group_size,
         local_memory_bytes=device.local_mem_size,
         has_float64="cl_khr_fp64" in device.extensions.split(),

@@ -1,0 +1,103 @@
+"""What a CPU's vector loop tells the caches: stores that bypass them, and the row to fetch next."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import cgen
+import pymbolic.primitives as p
+
+from polyfuse.codegen import opencl
+from polyfuse.codegen.assignments import Code
+from polyfuse.codegen.lowering import Lowering
+from polyfuse.codegen.printer import term, text
+from polyfuse.codegen.program import Program
+from polyfuse.codegen.scope import Lanes, Scope
+from polyfuse.kernel.expressions import Expr, add, free_names, indices, multiply, name_of, walk
+from polyfuse.kernel.nest import Loop
+from polyfuse.kernel.statements import Statement
+
+_SHARE_OF_CACHE = 3
+"""An output that needs a third of the shared cache, beside its inputs, would not stay in it."""
+_ROWS_IN_CACHE = 16
+
+
+class CacheHints:
+    def __init__(self, program: Program, loop: Loop, scope: Scope) -> None:
+        """`scope` is the one inside the loop."""
+        self._program, self._loop, self._scope = program, loop, scope
+        self._lanes = Lanes(loop.iname, 2, frozenset(), {loop.iname})
+        applies = program.target.kind == "cpu" and scope.mask is None
+        self._statements = [node for node in loop.body if isinstance(node, Statement) and applies]
+
+    def streamable(self, element_bytes: int) -> list[Statement]:
+        """The stores that fill whole lines of an output that nothing reads.
+
+        An ordinary store would first fetch each line, only to overwrite it.
+        """
+        nest = self._program.nest
+        if self._program.signature.rehearsal or element_bytes < 4:
+            return []
+        return [
+            statement
+            for statement in self._statements
+            if statement.writes in nest.outputs
+            and not any(statement.writes in user.reads for user in nest.users[statement.writes])
+            and self._program.array(statement.writes).stored.itemsize == element_bytes
+            and self._runs_along_memory(statement.target)
+            and not statement.guards
+            and self._scope.context.is_subset(statement.region)
+            and not Lowering(self._program, self._scope, statement).checked_axes(statement.target)
+        ]
+
+    def is_large(self, statement: Statement) -> str:
+        array = self._program.array(name_of(statement.target))
+        least = self._program.target.shared_cache_bytes // _SHARE_OF_CACHE // array.stored.itemsize
+        elements = Lowering(self._program, self._scope).index(multiply(*array.shape))
+        return f"{term(elements.code)} >= {least}"
+
+    def pointer(self, reference: Expr, scope: Scope, ahead: Expr = 0) -> str:
+        """The first lane's address as an integer."""
+        array = self._program.array(name_of(reference))
+        flat = add(*map(multiply, indices(reference), array.strides), ahead)
+        return (
+            f"(ulong)({array.c_name} + ({text(Lowering(self._program, scope).index(flat).code)}))"
+        )
+
+    def prefetches(self) -> Code:
+        """A second pass over a row finds it cached, so memory is free to deliver the next one."""
+        code: Code = []
+        for name, (reference, stride) in dict(self._rows_read_again()).items():
+            itemsize = self._program.array(name).stored.itemsize
+            longest = self._program.target.cache_bytes // _ROWS_IN_CACHE // itemsize
+            ahead = p.If(p.Comparison(stride, "<=", longest), stride, 0)
+            self._program.helpers.require(opencl.CACHE_HINTS)
+            code.append(
+                cgen.Statement(f"pf_prefetch({self.pointer(reference, self._scope, ahead)})")
+            )
+        return code
+
+    def _rows_read_again(self) -> Iterator[tuple[str, tuple[Expr, Expr]]]:
+        nest, iname = self._program.nest, self._loop.iname
+        for statement in self._statements:
+            for read in walk(statement.value):
+                if len(indices(read)) < 2 or name_of(read) in (*nest.written, *nest.temporaries):
+                    continue
+                first, last = (nest.users[name_of(read)][end] for end in (0, -1))
+                if iname in first.loops or iname not in last.loops:
+                    continue
+                row = indices(read)[-2]
+                reads_it_too = any(
+                    indices(node)[-2:-1] == (row,) and name_of(node) == name_of(read)
+                    for node in walk(first.value)
+                )
+                if reads_it_too and free_names(row) and self._runs_along_memory(read):
+                    yield name_of(read), (read, self._program.array(name_of(read)).strides[-2])
+
+    def _runs_along_memory(self, reference: Expr) -> bool:
+        """Whether its stride is 1, and its address needs only the counters and the sizes."""
+        array, index = self._program.array(name_of(reference)), indices(reference)
+        if not isinstance(reference, p.Subscript) or len(index) != len(array.shape):
+            return False
+        is_plain = free_names(index) <= self._scope.values.keys() and None not in array.shape
+        return is_plain and self._lanes.step(add(*map(multiply, index, array.strides))) == 1

@@ -1,0 +1,57 @@
+"""Streaming stores and prefetches: where they appear, and that results stay right."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import polyfuse as pf
+from polyfuse.runtime.devices import get_device
+
+ROWS = "{[i,j]: 0<=i<n and 0<=j<m}"
+
+
+def scheduled(text, dtype=np.float32):
+    kernel = pf.add_dtypes(pf.make_kernel(ROWS, text), {"x": dtype})
+    return pf.tag_inames(kernel, dict.fromkeys(kernel.inames, "vec") | {"i": "g.0"})
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_streamed_outputs_at_every_alignment(monkeypatch, dtype):
+    small_cache = replace(get_device().target, vector_bytes=32, shared_cache_bytes=64)
+    monkeypatch.setattr(get_device(), "target", small_cache)
+    function = pf.compile(scheduled("y[i,j] = 2*x[i,j]\nz[i,j] = x[i,j] + j", dtype))
+    for m in (0, 3, 8, 17, 64, 127, 128, 129, 137, 1000):
+        x = np.arange(17 * m, dtype=dtype).reshape(17, m)
+        for start, gap in (1, 1), (5, 16), (16, 32):
+            # Both outputs lie in one block, so that a stray store shows.
+            second = start + -(-x.size // 16) * 16 + gap
+            memory = np.full(second + x.size + 32, -1, dtype)
+            expected = memory.copy()
+            for first, values in (start, 2 * x), (second, x + np.arange(m)):
+                expected[first : first + x.size] = values.ravel()
+            y, z = (memory[at : at + x.size].reshape(x.shape) for at in (start, second))
+            function(x=x, y=y, z=z)
+            np.testing.assert_array_equal(memory, expected)
+    source = function.variant(x=x, y=y, z=z).source
+    assert source.count(", streams)") == 2 and "pf_end_streams();" in source
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "x[i,j] = 2*x[i,j]",
+        "y[j,i] = x[i,j]",
+        "y[i,2*j] = x[i,j]",
+        "if x[i,j] > 0\n y[i,j] = x[i,j]\n end",
+        "for i\n for j\n y[i,j] = x[i,j]\n end\n z[i] = sum(j, y[i,j])\n end",
+    ],
+)
+def test_only_whole_lines_that_nothing_reads_are_streamed(text):
+    assert "streams" not in pf.generate_code(scheduled(text))
+
+
+def test_the_next_row_is_fetched_in_the_last_pass_over_this_one():
+    twice = pf.generate_code(scheduled("<> s = sum(j, x[i,j])\ny[i,j] = x[i,j] / s"))
+    assert twice.index("s_sum_lanes") < twice.index("pf_prefetch((ulong)(x + ")
+    assert "pf_prefetch((" not in pf.generate_code(scheduled("y[i] = sum(j, x[i,j])"))
