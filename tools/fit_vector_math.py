@@ -96,6 +96,15 @@ def fit_erf(terms: int, divisor_degree: int) -> tuple[list[Decimal], list[Decima
     return remez(ratio, lambda z: 1 / ratio(z), 0, 15, terms, divisor_degree)
 
 
+def fit_sin(terms: int) -> tuple[list[Decimal], list[Decimal], float]:
+    """sin(r) = r + r*z*P(z), where z = r*r"""
+
+    def series(z: Decimal) -> Decimal:
+        return -sum((-z) ** k / math.factorial(2 * k + 3) for k in range(25))
+
+    return remez(series, lambda z: z / (1 + z * series(z)), 0, 2.468, terms)
+
+
 def main() -> None:
     getcontext().prec = 50
     for name, dtype, (dividend, divisor, error) in [
@@ -106,6 +115,8 @@ def main() -> None:
         ("tanh", np.float32, fit_tanh(5)),
         ("tanh", np.float64, fit_tanh(10)),
         ("erf", np.float32, fit_erf(6, 5)),
+        ("sin", np.float32, fit_sin(4)),
+        ("sin", np.float64, fit_sin(8)),
     ]:
         print(f"{name} {dtype.__name__}, error {error:.2g}")
         for polynomial in (dividend, divisor) if len(divisor) > 1 else (dividend,):

@@ -10,6 +10,8 @@ from polyfuse.analysis.promotion import BOOL, Type, common, function_type
 from polyfuse.analysis.types import Types
 from polyfuse.codegen import opencl, vector_math
 from polyfuse.codegen.arithmetic import Arithmetic, widest
+from polyfuse.codegen.helpers import signed
+from polyfuse.codegen.opencl import DType
 from polyfuse.codegen.values import NotVectorizable, Value, limit
 from polyfuse.errors import KernelError
 from polyfuse.kernel import functions
@@ -61,14 +63,29 @@ class Calls:
             return ops.truth(ops.helper(name, arguments, arguments[0].type).code, dtype, width)
         if name in ("sign", "fmax", "fmin"):
             return ops.helper(name, arguments, result)
-        function = "fabs" if name == "abs" else name
-        if ops.helpers.on_cpu and (inline := vector_math.inline_function(function, dtype, width)):
-            function, definition = inline
-            ops.helpers.require(definition.strip())
-        else:
-            function = ops.helpers.builtin(function, dtype, width, len(arguments))
+        function = self._function("fabs" if name == "abs" else name, dtype, width, len(arguments))
         codes = (ops.code_in(argument, dtype, width) for argument in arguments)
         return Value(call(function, *codes), result, dtype, width)
+
+    def _function(self, name: str, dtype: DType, width: int, arity: int) -> str:
+        """An inline version where there is one, and otherwise the device's own."""
+        helpers, is_partial = self._ops.helpers, name in vector_math.PARTIAL
+        inline = vector_math.inline_function(name, dtype, width) if helpers.on_cpu else None
+        if inline is None or (is_partial and (width == 1 or not self._ops.has_float64)):
+            return helpers.builtin(name, dtype, width, arity)
+        function, definitions = inline
+        for definition in definitions:
+            helpers.require(definition)
+        if not is_partial:
+            return function
+        own, names = opencl.type_name(dtype, width), "ab"[:arity]
+        device_own, passed = helpers.builtin(name, dtype, width, arity), ", ".join(names)
+        body = (
+            f"const {own} y = {function}({passed});\n"
+            f"if (!{helpers.fold('|', signed(dtype), width)}(y != y))\n  return y;\n"
+            f"return y != y ? {device_own}({passed}) : y;"
+        )
+        return helpers.define(f"pf_any_{name}_{own}", own, [f"{own} {x}" for x in names], body)
 
     def _of_integers(self, name: str, arguments: Sequence[Value], result: Type) -> Value:
         ops, first = self._ops, arguments[0]

@@ -1,6 +1,7 @@
-"""exp, log, tanh and erf as inline OpenCL C without branches or calls, for CPU devices.
+"""Common math functions as inline OpenCL C without branches or calls, for CPU devices.
 
-They keep OpenCL's error bounds over their whole range, with or without fused multiply-adds.
+They keep OpenCL's error bounds, with or without fused multiply-adds. Those in `PARTIAL` give NaN
+outside the range in which they can, and the device's own function then takes over.
 tools/fit_vector_math.py derives the coefficients.
 """
 
@@ -10,12 +11,16 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from polyfuse.codegen import opencl
+
 _WIDTHS = (1, 2, 4, 8, 16)
 _LN2 = Fraction("0.69314718055994530941723212145817656807550013436")
+_PI = Fraction("3.14159265358979323846264338327950288419716939937510582")
 
 # Lowest power first.
 _COEFFICIENTS = {
@@ -35,6 +40,12 @@ _COEFFICIENTS = {
         "1.000000000000001 0.6666666666666635 0.33333333333261417 0.13333333333423267 "
         "0.04444444458098822 0.01269841262017581 0.0031745926760400585 0.0007054696328542999 "
         "0.00014144529730277007 2.565506590744142e-05"
+    ),
+    ("sin", "float32"): ("-0.1666666 0.0083330665 -0.00019809588 2.6057444e-06"),
+    ("sin", "float64"): (
+        "-0.16666666666666666 0.008333333333333194 -0.00019841269841209129 2.7557319211121508e-06 "
+        "-2.5052106871320855e-08 1.6058939629617636e-10 -7.642989459125488e-13 "
+        "2.7211531309855463e-15"
     ),
     ("erf", "float32"): (
         "1.1283791 0.18869828 0.05256417 0.0037029432 0.00028536626 2.0889086e-06"
@@ -63,6 +74,13 @@ class _Format:
     @property
     def bits(self) -> str:
         return self._vector("uint", "ulong")
+
+    @property
+    def double(self) -> _Format:
+        return _Format(np.dtype(np.float64), self.width)
+
+    def convert(self, x: str) -> str:
+        return f"({self.real})({x})" if self.width == 1 else f"pf_convert({x}, {self.real})"
 
     @property
     def mantissa(self) -> int:
@@ -165,21 +183,61 @@ def _erf(f: _Format) -> list[str]:
     ]
 
 
+def _sine(f: _Format, *, is_cosine: bool) -> list[str]:
+    """x = n*pi + r, and the sign follows from n. For the cosine, n is an odd number of halves."""
+    d, parts = f.double, list[Fraction]()
+    # Short parts of pi multiply by n exactly, and positive ones keep the sign of a zero.
+    for bits in (30, 62, 94) if f.dtype == np.float64 else (30,):
+        parts.append(Fraction(math.floor((_PI - sum(parts)) * 2**bits), 2**bits))
+    half = " + 0.5" * is_cosine
+    return [
+        f"{d.real} a = {d.convert('x')}, t = a*{d.number(1 / _PI)}{half} + {d.number(d.rounder)};",
+        f"{d.real} n = t - {d.number(d.rounder)}{half.replace('+', '-')};",
+        *(f"a -= n*{d.number(part)};" for part in (*parts, _PI - sum(parts))),
+        f"a = as_{d.real}(as_{d.bits}(a) ^ as_{d.bits}(t) << 63);",
+        f"{f.real} r = {f.convert('a')}, z = r*r;",
+        f"{f.real} y = r*({f.polynomial('sin', 'z')}*z) + r;",
+        f"y = z < {f.number(2.0**-60)} ? r : y;",
+        f"y = y > {f.number(1)} ? {f.splat(1)} : y;",
+        f"y = y < {f.number(-1)} ? {f.splat(-1)} : y;",
+        f"return x*x < {f.number(2.0**40)} ? y : ({f.real})(NAN);",
+    ]
+
+
+def _pow(f: _Format) -> list[str]:
+    """exp(y*log(x)) in double precision, which leaves room for the error of the logarithm."""
+    d = f.double
+    power = f"pf_exp_{d.real}({d.convert('y')}*pf_log_{d.real}({d.convert('x')}))"
+    return [f"return as_{f.bits}(x) >> 31 != 0 ? ({f.real})(NAN) : {f.convert(power)};"]
+
+
 _BODIES: dict[str, Callable[[_Format], list[str]]] = {
     "exp": _exp,
     "log": _log,
     "tanh": _tanh,
     "erf": _erf,
+    "sin": partial(_sine, is_cosine=False),
+    "cos": partial(_sine, is_cosine=True),
+    "pow": _pow,
 }
 INLINED = frozenset(_BODIES)
+PARTIAL = frozenset({"sin", "cos", "pow"})
+"""These also need float64."""
+_FLOAT32_ONLY = ("erf", "pow")
 
 
-def inline_function(name: str, dtype: Any, width: int) -> tuple[str, str] | None:
-    """The name and definition of a faster version of a math function, if there is one."""
+def inline_function(name: str, dtype: Any, width: int) -> tuple[str, list[str]] | None:
+    """The name of a faster version of a math function, if there is one, and what defines it."""
     f = _Format(np.dtype(dtype), width)
-    if name not in _BODIES or (name, f.dtype.name) not in _COEFFICIENTS or width not in _WIDTHS:
+    dtypes = (np.float32,) if name in _FLOAT32_ONLY else (np.float32, np.float64)
+    if name not in _BODIES or f.dtype not in dtypes or width not in _WIDTHS:
         return None
-    function = f"pf_{name}_{f.real}"
+    needed = [_definition(each, f.double) for each in ("exp", "log") if name == "pow"]
+    needed += [opencl.CONVERT] * (name in PARTIAL)
+    return f"pf_{name}_{f.real}", [*needed, _definition(name, f)]
+
+
+def _definition(name: str, f: _Format) -> str:
     body = "".join(f"  {line}\n" for line in _BODIES[name](f))
-    head = f"static inline __attribute__((always_inline)) {f.real} {function}({f.real} x)"
-    return function, f"{head}\n{{\n{body}}}\n"
+    parameters = f"{f.real} x" + f", {f.real} y" * (name == "pow")
+    return f"{opencl.INLINE} {f.real} pf_{name}_{f.real}({parameters})\n{{\n{body}}}"

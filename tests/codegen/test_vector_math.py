@@ -5,6 +5,7 @@ import numpy as np
 import pyopencl as cl
 import pytest
 
+import polyfuse as pf
 from polyfuse.codegen.vector_math import inline_function
 
 ULP_BOUNDS = {"exp": 3, "log": 3, "tanh": 5, "erf": 16}
@@ -29,9 +30,9 @@ def program(fused):
     for name, dtype in CASES:
         scalar, calls = "float" if dtype == np.float32 else "double", ""
         for width in WIDTHS:
-            function, definition = inline_function(name, dtype, width)
+            function, (definition,) = inline_function(name, dtype, width)
             cast = f"(__global {scalar}{width if width > 1 else ''} *)"
-            source += definition
+            source += definition + "\n"
             calls += (
                 f"if (width == {width}) for (int i = 0; i < n/{width}; ++i)"
                 f" ({cast}y)[i] = {function}(({cast}x)[i]);\n"
@@ -120,6 +121,39 @@ def test_never_passes_one(name, dtype):
 
 
 def test_leaves_the_rest_to_the_device():
-    assert inline_function("sin", np.float32, 8) is None
+    assert inline_function("tan", np.float32, 8) is None
     assert inline_function("exp", np.complex64, 8) is None
     assert inline_function("exp", np.float32, 3) is None
+
+
+def in_vectors(text, **arrays):
+    return pf.compile(pf.tag_inames(pf.make_kernel("{[i]: 0<=i<n}", text), "i:vec"))(**arrays)
+
+
+def require_ulps(found, wanted, bound):
+    assert ulp_errors(found, wanted).max() <= bound
+    assert (np.signbit(found) == np.signbit(wanted))[wanted == 0].all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_sine_and_cosine_over_the_whole_range(dtype):
+    """Next to the multiples of pi/2, all depends on the reduction."""
+    multiples = np.arange(0, 700_000) * np.arccos(np.longdouble(0))
+    x = np.concatenate([sweep(np.dtype(dtype), 1 << 16), multiples.astype(dtype)])
+    sines, cosines = in_vectors("s[i] = sin(x[i])\nt[i] = cos(x[i])", x=x)[:2]
+    for name, found in ("sin", sines), ("cos", cosines):
+        require_ulps(found, exact(name, x), 4)
+        assert np.nanmax(abs(found)) == 1
+
+
+def test_powers_and_their_special_cases():
+    special = [0, -0.0, 1, -1, 2, -2, 3, -3, 0.5, -0.5, 1e-45, 1e38, np.inf, -np.inf, np.nan]
+    x = sweep(np.dtype(np.float32), 1 << 16)
+    y = np.random.default_rng(0).normal(0, 3, len(x)).astype(np.float32)
+    y[::2] **= 7
+    x, y = (
+        np.r_[pairs.ravel(), rest] for pairs, rest in zip(np.meshgrid(special, special), (x, y))
+    )
+    x, y = x.astype(np.float32), y.astype(np.float32)
+    with np.errstate(all="ignore"):
+        require_ulps(in_vectors("z[i] = x[i]**y[i]", x=x, y=y), np.float64(x) ** y, 16)
