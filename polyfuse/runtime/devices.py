@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from contextlib import nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -13,7 +14,8 @@ from polyfuse.errors import DeviceError, first_line
 from polyfuse.foreign_caches import give_pocl_a_writable_cache
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.cuda_device import find_gpu
-from polyfuse.runtime.opencl_device import OpenCLDevice, kind_of
+from polyfuse.runtime.opencl_device import POCL, OpenCLDevice, kind_of
+from polyfuse.runtime.pinning import new_workers_pinned
 
 NO_DEVICE = (
     "No OpenCL device was found. To run on the CPU, install PoCL: `pip install "
@@ -32,7 +34,8 @@ def list_devices() -> dict[str, Any]:
     found = {}
     for platform_number, platform in enumerate(platforms):
         try:
-            devices = platform.get_devices()
+            with new_workers_pinned() if platform.name == POCL else nullcontext():
+                devices = platform.get_devices()
         except cl.Error:
             continue
         found.update({f"{platform_number}:{n}": device for n, device in enumerate(devices)})

@@ -15,6 +15,7 @@ from polyfuse.runtime.backend import Device, Step
 from polyfuse.runtime.memory import Array
 from polyfuse.runtime.programs import OpenCLProgram, build_program, load_program, require_linker
 
+POCL = "Portable Computing Language"
 _READ = cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR
 _WRITE = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
 # OpenCL reports only the last-level cache, which the cores share.
@@ -32,7 +33,7 @@ class OpenCLDevice(Device):
         self.site = (self.context, device)
         versions = (platform.version, device.version, device.driver_version)
         self.identity = (platform.name, device.name, *versions)
-        self.is_pocl: bool = platform.name == "Portable Computing Language"
+        self.is_pocl: bool = platform.name == POCL
 
     @cached_property
     def works_in_host_memory(self) -> bool:

@@ -90,3 +90,20 @@ def test_a_forked_process_gets_an_error_instead_of_hanging(run_python):
         """
     )
     assert "spawn" in result.stdout
+
+
+@pytest.mark.parametrize("refusal", ["", "1"])
+def test_each_worker_gets_a_core_unless_the_user_declines(run_python, refusal):
+    script = """
+        import os
+        from polyfuse.runtime.devices import get_device
+        everywhere, before = os.sched_getaffinity(0), set(os.listdir("/proc/self/task"))
+        is_fit = get_device().target.cores == len(everywhere)
+        masks = [os.sched_getaffinity(int(t)) for t in set(os.listdir("/proc/self/task")) - before]
+        if is_fit and not os.environ["POLYFUSE_NO_PINNING"]:
+            assert sorted(map(list, masks)) == [[core] for core in sorted(everywhere)]
+        else:
+            assert all(mask == everywhere for mask in masks)
+        assert os.sched_getaffinity(0) == everywhere
+    """
+    run_python(script, POLYFUSE_NO_PINNING=refusal)
