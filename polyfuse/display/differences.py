@@ -64,7 +64,7 @@ class Difference(View):
         parts.append(
             note("The loop nests are the same.") if self._is_same else _sides(self._blocks)
         )
-        old, new = Source(self._a).text, Source(self._b).text
+        old, new = Source(self._a).functions, Source(self._b).functions
         if old and new and old != new:
             parts.append(folded("OpenCL", _sides(_blocks(old, new))))
         return join(parts)
@@ -86,9 +86,13 @@ def _sides(blocks: Sequence[_Block]) -> Html:
     for changed, old, new in blocks:
         rows = _paired(old, new) if changed else zip(old, new)
         for left, right in rows:
-            marked = _marked(left, right) if changed and left and right else (left, right)
-            for line, style in zip(marked, ("removed", "added")):
-                cells.append(element("code", line, style=style if changed and line else ""))
+            bare = left.lstrip(), right.lstrip()
+            texts = _marked(*bare) if changed and left and right else bare
+            for line, text, style in zip((left, right), texts, ("removed", "added")):
+                # With the indent apart, a line that wraps stays under its own start.
+                indent = element("span", line.removesuffix(line.lstrip()), style="indent")
+                shade = style if changed and line else ""
+                cells.append(element("code", indent, element("span", text), style=shade))
     return element("div", *cells, style="sides")
 
 
@@ -104,9 +108,8 @@ def _words(line: str) -> list[str]:
 
 def _marked(left: str, right: str) -> tuple[Html, Html]:
     """Two lines, with the words that differ marked."""
-    old, new = _words(left.lstrip()), _words(right.lstrip())
-    lefts, rights = ([line.removesuffix(line.lstrip())] for line in (left, right))
-    for changed, *sides in _aligned(old, new, str):
+    lefts, rights = list[str](), list[str]()
+    for changed, *sides in _aligned(_words(left), _words(right), str):
         for parts, words, tag in zip((lefts, rights), sides, ("del", "ins")):
             parts += [element(tag, *words)] if changed and words else words
     return join(lefts), join(rights)

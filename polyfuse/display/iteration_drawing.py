@@ -80,6 +80,7 @@ def _frame(axes: Any, layout: Layout, window: Window) -> None:
     axes.set_ylabel(
         layout.title(of_rows=True).replace(" ", "\n"), rotation=0, ha="right", va="center"
     )
+    axes.yaxis.labelpad = 10
     axes.xaxis.set(ticks_position="top", label_position="top")
     axes.spines[:].set_visible(False)
     axes.tick_params(length=0, labelsize=8)

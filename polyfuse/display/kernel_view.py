@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable
 from textwrap import indent
 from typing import Any
@@ -32,6 +33,7 @@ _TAG_MEANINGS = {
     "unr_hint": "unrolled by the compiler",
     "ilp": "independent, and moved innermost",
 }
+_DEVICE_FUNCTION = re.compile(r'^(__kernel|extern "C")', re.MULTILINE)
 # Generating code for more would keep the user waiting for a view that they may not open.
 _MAX_STATEMENTS_WITH_SOURCE = 200
 
@@ -121,29 +123,36 @@ def steps_html(steps: Iterable[Step], first: int = 1) -> Html:
 
 
 class Source:
-    """A kernel's OpenCL, or the reason why there is none. It needs no device and no dtypes."""
+    """A kernel's code, or the reason why there is none. It needs no device and no dtypes."""
 
     def __init__(self, kernel: Kernel, target: Target | None = None) -> None:
-        self.title, self.text, self.remarks = "OpenCL", "", list[str]()
+        self._helpers, self.functions, self._remarks = "", "", list[str]()
+        self._title = "CUDA" if target and target.language == "cuda" else "OpenCL"
         if target is None:
             kind = "gpu" if any(map(tags.is_local, kernel.nest.tags.values())) else "cpu"
-            target, self.title = NAMED_TARGETS[kind], f"OpenCL for a typical {kind.upper()}"
+            target, self._title = NAMED_TARGETS[kind], f"OpenCL for a typical {kind.upper()}"
         if len(kernel.nest.statements) > _MAX_STATEMENTS_WITH_SOURCE:
-            self.remarks.append("The kernel is large. pf.generate_code gives its source.")
+            self._remarks.append("The kernel is large. pf.generate_code gives its source.")
             return
         try:
             dtypes = assumed_dtypes(kernel.nest, np.float32)
             _, generated = schedule_and_generate(kernel, Signature(dtypes), target)
         except PolyfuseError as error:
-            self.remarks.append(f"There is no source yet. {error}")
+            self._remarks.append(f"There is no source yet. {error}")
             return
-        self.text, self.remarks = generated.source, list(generated.notes)
+        first = _DEVICE_FUNCTION.search(generated.source)
+        start = first.start() if first else 0
+        self._helpers, self.functions = generated.source[:start], generated.source[start:]
+        self._remarks += generated.notes
         if dtypes:
-            self.title += f", with {', '.join(f'{n} as {dtype}' for n, dtype in dtypes.items())}"
+            self._title += f", with {', '.join(f'{n} as {dtype}' for n, dtype in dtypes.items())}"
 
     def html(self, *, is_folded: bool = True) -> Html:
-        parts = list(map(note, self.remarks))
-        if self.text:
-            listing = element("pre", highlighted(self.text, "c"))
-            parts += [folded(self.title, listing)] if is_folded else [note(self.title), listing]
+        parts = list(map(note, self._remarks))
+        if self.functions:
+            helpers, functions = (
+                element("pre", highlighted(text, "c")) for text in (self._helpers, self.functions)
+            )
+            code = join([folded("Its helpers", helpers) if self._helpers else "", functions])
+            parts += [folded(self._title, code)] if is_folded else [note(self._title), code]
         return join(parts)

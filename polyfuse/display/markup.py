@@ -22,13 +22,14 @@ def _tint(hue: str, percent: int) -> str:
 
 
 _STYLE = f"""
-.pf {{ line-height: 1.45; white-space: normal; }}
+.pf {{ display: grid; grid-template-columns: minmax(0, 1fr); line-height: 1.45;
+  white-space: normal; }}
 div.pf pre, div.pf code {{ font-family: var(--jp-code-font-family, monospace); font-size: 13px;
-  color: inherit; background: none; }}
+  color: inherit; background: none; padding: 0; word-break: normal; }}
 div.pf pre {{ margin: 4px 0 8px; padding: 8px 10px; border-radius: 4px; line-height: 1.45;
   white-space: pre; overflow: auto; max-height: 36em; {_tint("gray", 10)} }}
-div.pf table {{ border-collapse: collapse; margin: 4px 0 8px; table-layout: auto; color: inherit;
-  font-size: inherit; }}
+div.pf table {{ border-collapse: collapse; margin: 4px auto 8px 0; table-layout: auto;
+  color: inherit; font-size: inherit; }}
 div.pf table tbody tr, div.pf table tbody tr:nth-child(n) {{ background: none; }}
 div.pf td, div.pf th {{ padding: 2px 10px; text-align: left; vertical-align: top; }}
 div.pf .pf-number {{ text-align: right; font-variant-numeric: tabular-nums; white-space: nowrap; }}
@@ -46,13 +47,14 @@ div.pf pre.pf-message {{ white-space: pre-wrap; border-left: 3px solid {RED}; }}
 .pf-mi, .pf-mf, .pf-mh {{ {_text(GREEN)} }}
 .pf-s, .pf-s1, .pf-s2 {{ {_text(ORANGE)} }}
 .pf-sides {{ display: grid; grid-template-columns: 1fr 1fr; column-gap: 8px; margin: 4px 0 8px; }}
-div.pf .pf-sides > code {{ white-space: pre-wrap; overflow-wrap: anywhere; padding: 0 10px;
-  {_tint("gray", 10)} }}
+div.pf .pf-sides > code {{ display: flex; white-space: pre-wrap; overflow-wrap: anywhere;
+  padding: 0 10px; border-radius: 0; {_tint("gray", 10)} }}
+.pf-indent {{ flex: none; letter-spacing: -0.5ch; }}
 div.pf .pf-sides > .pf-removed {{ {_tint(RED, 13)} }}
 div.pf .pf-sides > .pf-added {{ {_tint(GREEN, 13)} }}
 .pf del {{ text-decoration: none; {_tint(RED, 30)} }}
 .pf ins {{ text-decoration: none; {_tint(GREEN, 32)} }}
-"""
+""".replace("div.pf", "div.pf.pf.pf.pf")  # To outweigh JupyterLab's rules for these elements.
 
 
 class Html(str):

@@ -50,7 +50,7 @@ def draw(rows: Mapping[str, Measurement]) -> Any:
     intensities = [*ridges.values(), *(intensity for intensity, _ in points.values())]
     left, right = min(min(intensities) / 4, min(ridges.values()) / 30), max(intensities) * 5
     with drawing():
-        figure = new_figure(7.4, 3.4)
+        figure = new_figure(6 + 0.08 * max(map(len, points)), 3.4)
         axes = figure.add_subplot(xscale="log", yscale="log", xlim=(left, right))
         axes.set(xlabel="FLOP per byte", ylabel="GFLOP/s")
         for roof, ridge in ridges.items():

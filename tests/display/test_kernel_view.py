@@ -20,7 +20,8 @@ def test_a_kernel_shows_its_nest_its_steps_and_its_source(page):
     assert "g: groups; vec: vector lanes" in shown.text
     assert '2tag_inames("j:vec")asserted3assume("n > 2")proved' in shown.text
     assert "with x as float32" in shown.text
-    assert pf.generate_code(pf.add_dtypes(kernel, {"x": np.float32})).strip() in shown.text
+    source = pf.generate_code(pf.add_dtypes(kernel, {"x": np.float32}))
+    assert "".join(source.split()) in "".join(shown.text.split())
     assert '<span class="pf-k">for</span>' in kernel._repr_html_()
 
 
@@ -51,7 +52,7 @@ def test_users_text_is_escaped(page):
     preambles = [("00", f"/* {MARKUP} */")]
     kernel = pf.make_kernel("{[i]: 0<=i<n}", "y[i] = x[i] < 1", preambles=preambles)
     kernel = kernel.with_history(Steps([Step(MARKUP, (MARKUP,), {})]), (MARKUP,))
-    for shown, count in ((page(kernel), 4), (page(pf.diff(ROWS, kernel)), 3)):
+    for shown, count in ((page(kernel), 4), (page(pf.diff(ROWS, kernel)), 2)):
         assert "img" not in shown.tags
         assert shown.text.count(MARKUP) == count
 
