@@ -11,7 +11,7 @@ help:
 	@echo "make test    run the tests"
 	@echo "make lint    run ruff and mypy"
 	@echo "make format  format the source"
-	@echo "make bench   run the benchmarks"
+	@echo "make bench   install the peers, and run the benchmarks (ARGS=--help)"
 	@echo "make docs    build the manual as HTML, in build/manual"
 	@echo "make clean   delete the virtual environment and build products"
 
@@ -35,8 +35,13 @@ lint: $(READY)
 format: $(READY)
 	$(BIN)/ruff format .
 
-bench: $(READY)
-	$(BIN)/python -m benchmarks.run $(ARGS)
+$(VENV)/.peers: $(READY)
+	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[bench]'
+	bash .ci/apt-install gcc clang-16 libpolly-16-dev || echo "Going on without the missing compilers."
+	touch $@
+
+bench: $(VENV)/.peers
+	$(BIN)/python -m benchmarks.run --output build/benchmarks $(ARGS)
 
 docs: $(READY)
 	$(BIN)/sphinx-build --fail-on-warning --fresh-env --quiet doc build/manual

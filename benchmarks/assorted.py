@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from benchmarks.comparison import Workload, mean_row, measure
+from benchmarks.comparison import Workload, mean_row
 from benchmarks.harness import Options, Row
 from benchmarks.loops.catalogue import ASSORTED
-from benchmarks.loops.workloads import as_workload
+from benchmarks.loops.workloads import as_workload, measure_and_count
 
 
 def workloads(options: Options) -> list[Workload]:
@@ -15,7 +15,7 @@ def workloads(options: Options) -> list[Workload]:
 
 
 def rows(options: Options) -> Iterator[Row]:
-    measurements = measure(workloads, options)
+    measurements = measure_and_count(workloads, options)
     yield from (each.row(0.9) for each in measurements)
     if measurements:
         yield mean_row("assorted kernels", measurements, 4)

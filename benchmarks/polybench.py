@@ -5,10 +5,10 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterator
 
-from benchmarks.comparison import Workload, mean_row, measure
+from benchmarks.comparison import Workload, mean_row
 from benchmarks.harness import Options, Row
 from benchmarks.loops.catalogue import POLYBENCH
-from benchmarks.loops.workloads import as_workload
+from benchmarks.loops.workloads import as_workload, measure_and_count
 from polyfuse.testing.timing import format_seconds
 
 MEAN_SPEEDUPS = {"gcc": 4, "Polly": 1.5, "Numba": None}
@@ -19,7 +19,7 @@ def workloads(options: Options) -> list[Workload]:
 
 
 def rows(options: Options) -> Iterator[Row]:
-    measurements = measure(workloads, options)
+    measurements = measure_and_count(workloads, options)
     if not measurements:
         return
     yield from (each.row(0.9, ["gcc"], also=["Polly", "Numba"]) for each in measurements)

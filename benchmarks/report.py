@@ -4,17 +4,28 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
+from statistics import median
 from typing import Any
+
+import numpy as np
 
 from benchmarks.comparison import OWN
 from benchmarks.harness import Options, Row
+from polyfuse.testing.ceilings import peak_bandwidth, peak_flops
 from polyfuse.testing.timing import format_seconds
 
 
 def with_roofline(row: Row) -> Row:
-    return row
+    """Adds the share of the time that the device's ceilings need. In a cache it may pass 1."""
+    details = row.details
+    if not details.get("bytes"):
+        return row
+    least = details["bytes"] / peak_bandwidth()
+    if details["flops"]:
+        least = max(least, details["flops"] / peak_flops(np.dtype(details["dtype"])))
+    return replace(row, details={**details, "roofline": least / median(details["seconds"][OWN])})
 
 
 def _detail(key: str, show: Callable[[Any], str]) -> Callable[[Row], str]:

@@ -23,6 +23,7 @@ SUITES = (
     "fusion",
     "polybench",
     "assorted",
+    "scaling",
     "tracing",
     "overhead",
     "startup",

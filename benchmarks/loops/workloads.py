@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
@@ -12,10 +13,13 @@ from typing import Any
 import numpy as np
 
 import polyfuse as pf
-from benchmarks.comparison import OWN, Workload
+from benchmarks.comparison import OWN, Measurement, Workload, measure
 from benchmarks.harness import Options
 from benchmarks.loops import peers
+from benchmarks.loops.catalogue import PROBLEMS
 from benchmarks.loops.problem import Problem
+from polyfuse.analysis.counts import count
+from polyfuse.analysis.types import infer_types
 
 _SAMPLE = 100_000
 _TOLERANCE = 1e-9
@@ -33,8 +37,26 @@ _PREPARE: dict[str, Callable[..., Callable[[], Any]]] = {
 }
 
 
+def _sizes(problem: Problem, options: Options) -> dict[str, int]:
+    return {name: size // 3 + 1 if options.quick else size for name, size in problem.sizes.items()}
+
+
+def measure_and_count(
+    workloads: Callable[[Options], list[Workload]], options: Options
+) -> list[Measurement]:
+    """Counting is left to this process, as it would cost the timed ones memory and time."""
+    measurements = measure(workloads, options)
+    for each in measurements:
+        problem = PROBLEMS[each.workload.name]
+        kernel = problem.kernel()
+        types = infer_types(kernel.nest, {}, kernel.unit.callables_table)
+        counts = count(kernel.nest, _sizes(problem, options), types)
+        each.workload = replace(each.workload, flops=counts.flops or 0, bytes=counts.bytes)
+    return measurements
+
+
 def as_workload(problem: Problem, options: Options, peer_names: Sequence[str]) -> Workload:
-    sizes = {name: size // 3 + 1 if options.quick else size for name, size in problem.sizes.items()}
+    sizes = _sizes(problem, options)
     names = [*problem.shapes, *problem.scalars, *sizes]
 
     def prepare(implementation: str, *values: Any) -> Callable[[], Any]:
