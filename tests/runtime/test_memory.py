@@ -1,5 +1,8 @@
 import gc
+import threading
 import tracemalloc
+import weakref
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -22,6 +25,19 @@ def test_idle_memory_is_bounded():
     blocks = [memory.large_block(megabytes << 20) for megabytes in (30, 31, 32, 33, 200)]
     del blocks
     assert 0 < memory.idle_bytes() <= memory.MAX_IDLE_BYTES
+
+
+def test_a_huge_block_serves_the_next_call_and_is_then_freed(monkeypatch):
+    waited, freed = threading.Event(), threading.Event()
+    monkeypatch.setattr(memory, "time", SimpleNamespace(sleep=lambda seconds: waited.wait()))
+    size = memory.MAX_IDLE_BYTES + 1
+    view = memory.large_block(size)[1:]
+    block = weakref.ref(view.base.base.obj, lambda gone: freed.set())
+    assert not np.shares_memory(view, memory.large_block(size))
+    del view
+    assert memory.large_block(size).base.obj is block()
+    waited.set()
+    assert freed.wait(600)
 
 
 def test_calls_with_ever_new_sizes_do_not_accumulate_memory():
