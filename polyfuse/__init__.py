@@ -21,6 +21,7 @@ from polyfuse.errors import (
     MismatchError,
     PolyfuseError,
     PolyfuseWarning,
+    ProgramError,
     StepsError,
     TraceError,
     TransformError,
@@ -29,6 +30,10 @@ from polyfuse.errors import (
 from polyfuse.jit import jit
 from polyfuse.kernel.creation import make_kernel
 from polyfuse.kernel.kernel import Kernel
+from polyfuse.program.calls import Call
+from polyfuse.program.constants import constant
+from polyfuse.program.encodings import register_resolver
+from polyfuse.program.program import Program
 from polyfuse.runtime.cache import CacheMode, set_caching_enabled
 from polyfuse.runtime.compiled import compile, generate_code
 from polyfuse.schedule import (
@@ -90,6 +95,7 @@ __all__ = [
     "CPUScheduleRule",
     "CacheMissError",
     "CacheMode",
+    "Call",
     "DeviceError",
     "GPUScheduleRule",
     "IllegalTransform",
@@ -99,6 +105,8 @@ __all__ = [
     "MismatchError",
     "PolyfuseError",
     "PolyfuseWarning",
+    "Program",
+    "ProgramError",
     "ScheduleRule",
     "StepsError",
     "Target",
@@ -118,6 +126,7 @@ __all__ = [
     "checked",
     "chunk_iname",
     "compile",
+    "constant",
     "diff",
     "distribute",
     "duplicate_inames",
@@ -142,6 +151,7 @@ __all__ = [
     "profile",
     "realize_reduction",
     "recipe",
+    "register_resolver",
     "rename_iname",
     "replay",
     "reuse_values",

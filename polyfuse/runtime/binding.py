@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
@@ -57,7 +57,8 @@ class Binding:
         self._parameters, self._device = parameters, device
         self._values = {name: parameters.accept(name, value) for name, value in values.items()}
         self._arrays = {n: self._values[n] for n in parameters.arrays if n in self._values}
-        require_inputs(parameters, self._values)
+        optional = {*parameters.outputs, *parameters.sizes}
+        require_arguments((n for n in parameters.by_name if n not in optional), self._values)
         self._dtypes = {name: parameters.type_of(name, v) for name, v in self._values.items()}
         given = {name: Placement.of(array) for name, array in self._arrays.items()}
         self._sizes = solve_placed(parameters, given, self._values)
@@ -204,10 +205,8 @@ def awkward_span(array: Any) -> int | None:
     return None if array.flags.forc and array.size else Placement.of(array).span
 
 
-def require_inputs(parameters: Parameters, values: Mapping[str, Any]) -> None:
-    optional = {*parameters.outputs, *parameters.sizes}
-    missing = [name for name in parameters.by_name if name not in values and name not in optional]
-    if missing:
+def require_arguments(required: Iterable[str], values: Mapping[str, Any]) -> None:
+    if missing := [name for name in required if name not in values]:
         names, plural = ", ".join(map(repr, missing)), len(missing) > 1
         raise ArgumentError(
             f"The argument{'s' * plural} {names} {'are' if plural else 'is'} missing."

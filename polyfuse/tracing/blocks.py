@@ -29,7 +29,7 @@ class Block:
 
 
 class Blocks:
-    def __init__(self, nest: Nest) -> None:
+    def __init__(self, nest: Nest, *, keeps_rows: bool) -> None:
         self._accesses = [op.detail for op in nest.ops if op.kind in ("load", "store")]
         reductions = [op for op in nest.ops if op.kind == "reduce"]
         if not nest.loops and not reductions:
@@ -52,7 +52,7 @@ class Blocks:
             self.homes[op] = self._home(op)
         self.kept: dict[Op, Op] = {}
         """For an operation that reads a row, the one in an earlier loop that fills it."""
-        self.ops = self._needed(nest.ops, self._twins(nest.ops, reductions))
+        self.ops = self._needed(nest.ops, self._twins(nest.ops, reductions) if keeps_rows else {})
         for op in self.ops:
             self.homes[op].ops.append(op)
 

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from pyopencl.array import Array as DeviceArray
 
 from polyfuse.errors import ArgumentError
+from polyfuse.program.constants import snapshot_of
 from polyfuse.runtime.arguments import from_dlpack
+from polyfuse.runtime.device_arrays import DeviceArray
 from polyfuse.tracing.arrays import Tracer
 from polyfuse.tracing.scalars import Scalar
 from polyfuse.tracing.surroundings import is_plain_value
@@ -66,6 +67,8 @@ class Call:
                 key += (dtype, value.shape, value.strides, value.flags.num)
                 if dtype.kind == "c":
                     key.append(value.ctypes.data % dtype.itemsize)
+                if value.base is not None and snapshot_of(value):
+                    key.append("constant")
                 self.arrays.append(value)
             elif kind in _NUMBERS:
                 # A tuple, because Python's `float` equals the dtype float64.

@@ -5,14 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from polyfuse.codegen.interface import Signature, Strided
+from polyfuse.codegen.interface import Target
 from polyfuse.kernel.kernel import Kernel
-from polyfuse.runtime.arguments import Parameters
-from polyfuse.runtime.binding import NARROW_LIMIT
-from polyfuse.runtime.devices import Device
-from polyfuse.runtime.launches import Launcher
-from polyfuse.runtime.layouts import dense_strides
-from polyfuse.runtime.variants import Scheduler, Variant, Variants
+from polyfuse.runtime.layouts import Placement
 from polyfuse.tracing.blocks import Blocks
 from polyfuse.tracing.graph import Node
 from polyfuse.tracing.kernels import steps_in, write_kernel
@@ -22,9 +17,10 @@ from polyfuse.tracing.recording import Recording
 
 
 class Launch(NamedTuple):
-    launcher: Launcher
-    buffers: Mapping[str, Node]
-    constants: Mapping[str, Any]
+    kernel: Kernel
+    arrays: Mapping[str, tuple[Node, Placement]]
+    numbers: Mapping[str, Any]
+    """The sizes, and the constants that are not compiled in."""
     slots: Mapping[str, int]
     """The scalar arguments, by their place on the tape."""
 
@@ -32,35 +28,24 @@ class Launch(NamedTuple):
 class _Compiled(NamedTuple):
     literals: Mapping[str, Any]
     kernel: Kernel
-    variants: Variants
 
 
 class Compiler:
-    def __init__(self, name: str, schedule: Scheduler) -> None:
-        self._name, self._schedule = name, schedule
+    def __init__(self, name: str) -> None:
+        self._name = name
         self._known: dict[tuple[Outline, bool], _Compiled] = {}
-        self.variants: dict[Variant, Kernel] = {}
-        """All that were compiled, or read from the disk cache, and what from."""
 
-    def launches(self, recording: Recording, device: Device) -> list[Launch]:
+    def launches(self, recording: Recording, target: Target) -> list[Launch]:
         nests = partition(recording.trace.graph, list(recording.outputs), recording.stores)
-        return [self._launch(Outliner(Blocks(nest), recording.names), device) for nest in nests]
+        # On a GPU each work-item's row would be global memory, and computing is cheaper than that.
+        blocks = (Blocks(nest, keeps_rows=target.kind == "cpu") for nest in nests)
+        return [self._launch(Outliner(each, recording.names), target) for each in blocks]
 
-    def _launch(self, nest: Outliner, device: Device) -> Launch:
-        compiled, places = self._compiled(nest, device.target.has_float64), nest.placements
-        layouts = {
-            name: Strided(place.unit_axis)
-            for name, place in places.items()
-            if not place.has_strides(dense_strides(place.shape))
-        }
-        largest = max([*nest.sizes.values(), *(place.span for place in places.values())])
-        is_wide = device.target.kind == "cpu" or largest >= NARROW_LIMIT
-        signature = Signature({}, layouts, is_wide, check_bounds=False)
-        variant = compiled.variants.get(signature, device, lambda requirements: None)
-        self.variants[variant] = compiled.kernel
-        constants = {n: value for n, value in nest.constants.items() if n not in compiled.literals}
-        launcher = Launcher(variant, device, nest.sizes, places)
-        return Launch(launcher, nest.buffers, constants, nest.slots)
+    def _launch(self, nest: Outliner, target: Target) -> Launch:
+        literals, kernel = self._compiled(nest, target.has_float64)
+        arrays = {name: (node, nest.placements[name]) for name, node in nest.buffers.items()}
+        constants = {name: x for name, x in nest.constants.items() if name not in literals}
+        return Launch(kernel, arrays, {**nest.sizes, **constants}, nest.slots)
 
     def _compiled(self, nest: Outliner, has_float64: bool) -> _Compiled:
         """A constant is compiled in until it is seen to change. From then on it is an argument."""
@@ -78,6 +63,6 @@ class Compiler:
         scalars = {n: value.dtype for n, value in nest.constants.items() if n not in literals}
         scalars |= {s.detail: s.dtype for s in steps_in(nest.outline.body) if s.kind == "scalar"}
         kernel = write_kernel(self._name, nest.outline, literals, scalars, has_float64)
-        known = _Compiled(literals, kernel, Variants(kernel, Parameters(kernel), self._schedule))
+        known = _Compiled(literals, kernel)
         self._known[nest.outline, has_float64] = known
         return known

@@ -8,18 +8,21 @@ import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from pyopencl.array import Array as DeviceArray
+import numpy as np
 
 from polyfuse.errors import ArgumentError
 from polyfuse.kernel.kernel import Kernel
+from polyfuse.program.library import Library
+from polyfuse.runtime.backend import Device
 from polyfuse.runtime.calling import device_for, require_unforked
-from polyfuse.runtime.devices import Device, get_device
+from polyfuse.runtime.device_arrays import DeviceArray, for_caller
+from polyfuse.runtime.devices import get_device
 from polyfuse.runtime.layouts import Placement, is_addressable, overlap, spans_meet
 from polyfuse.runtime.transfers import copy_back, private_copy
 from polyfuse.runtime.variants import Scheduler, Variant
 from polyfuse.tracing.calls import Call, map_leaves
 from polyfuse.tracing.compiler import Compiler
-from polyfuse.tracing.program import Program, view_into
+from polyfuse.tracing.program import TracedProgram, view_into
 from polyfuse.tracing.recording import ArrayResult, Recording, ScalarResult, identifier
 from polyfuse.tracing.surroundings import Surroundings
 from polyfuse.tracing.trace import Tape
@@ -39,7 +42,7 @@ class _Plan(NamedTuple):
     """How to run the calls that are like a traced one."""
 
     tape: Tape
-    program: Program
+    program: TracedProgram
     captured: list[Any]
     result: Any
     may_overlap: list[tuple[int, int]]
@@ -55,23 +58,31 @@ class TracedFunction:
         functools.update_wrapper(self, function, updated=())
         self._function, self._options = function, (device, schedule)
         self._device = None if device is None else get_device(device)
-        self._compiler = Compiler(identifier(getattr(function, "__name__", ""), "fused"), schedule)
+        self._compiler = Compiler(identifier(getattr(function, "__name__", ""), "fused"))
+        self._library = Library(schedule)
+        self._variants: set[Variant] = set()
         self._surroundings: Surroundings | None = None
         self._plans: dict[tuple[Any, ...], list[_Plan]] = {}
-        self._programs: dict[tuple[Any, ...], Program] = {}
+        self._programs: dict[tuple[Any, ...], TracedProgram] = {}
         self._lock = threading.RLock()
-        self._latest: Sequence[Variant] = ()
+        self._latest: TracedProgram | None = None
         self._calls = self._misses = 0
+
+    @property
+    def program(self) -> TracedProgram | None:
+        """The `Program` of the latest call."""
+        return self._latest
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
         """The kernels of the latest call, in the order in which they ran, before scheduling."""
-        return tuple(self._compiler.variants[variant] for variant in self._latest)
+        return tuple(call.kernel for call in self._latest.calls) if self._latest else ()
 
     @property
     def variants(self) -> tuple[Variant, ...]:
         """For each of `kernels`, the scheduled `kernel` and its `source`."""
-        return tuple(self._latest)
+        steps = self._latest.traced_plan.steps if self._latest else ()
+        return tuple(s.launcher.variant for s in steps if s.launcher and s.kind == "call")
 
     def cache_info(self) -> CacheInfo:
         return CacheInfo(self._calls - self._misses, self._misses)
@@ -104,15 +115,15 @@ class TracedFunction:
             if to_copy := self._to_copy(plan, pairs, arrays):
                 return self._run_on_copies(to_copy, call, args, kwargs, same_as)
         results = plan.program.run(arrays + plan.captured, values)
-        self._latest = plan.program.variants
+        self._latest = plan.program
         self._calls += 1
         if call.copied:
             for position in call.copied.keys() & plan.written:
                 copy_back(self._device_for(call), call.copied[position], arrays[position])
         result = plan.result
         if type(result) is ArrayResult:
-            return _resolved(call, results, values, result)
-        return map_leaves(functools.partial(_resolved, call, results, values), result)
+            return _resolved(call, plan.program, results, values, result)
+        return map_leaves(functools.partial(_resolved, call, plan.program, results, values), result)
 
     def _trace(
         self, key: Any, call: Call, args: Any, kwargs: Any, same_as: Sequence[int]
@@ -126,9 +137,10 @@ class TracedFunction:
         trace, program_key = recording.trace, (recording.key(), tuple(call.key), device)
         program = self._programs.get(program_key)
         if program is None:
-            compiled = len(self._compiler.variants)
-            program = Program(recording, self._compiler.launches(recording, device), device)
-            self._misses += len(self._compiler.variants) > compiled
+            launches = self._compiler.launches(recording, device.target)
+            program = TracedProgram(recording, launches, self._library, device)
+            self._misses += not self._variants.issuperset(program.traced_plan.variants)
+            self._variants.update(program.traced_plan.variants)
             _make_room(self._programs)
             self._programs[program_key] = program
         pairs = [(a, b) for a in trace.written for b in range(count) if b != a and same_as[b] == b]
@@ -172,7 +184,7 @@ class TracedFunction:
                         "memory. Pass the whole array once, and slice it inside the function."
                     )
                 found.append(other)
-            elif not plan.program.device.works_in_host_memory:
+            elif not plan.program.traced_plan.device.works_in_host_memory:
                 # A device with memory of its own would hold the shared span twice.
                 found += [other] * (not isinstance(arrays[other], DeviceArray))
         return found
@@ -220,15 +232,19 @@ def _identical(arrays: Sequence[Any]) -> tuple[int, ...]:
     return tuple(first.setdefault(place(array), n) for n, array in enumerate(arrays))
 
 
-def _resolved(call: Call, results: dict[int, Any], values: Sequence[Any], leaf: Any) -> Any:
+def _resolved(
+    call: Call, program: TracedProgram, results: dict[str, Any], values: Sequence[Any], leaf: Any
+) -> Any:
     if type(leaf) is not ArrayResult:
         return values[leaf.slot] if type(leaf) is ScalarResult else leaf
     if leaf.argument is None:
-        array = results[leaf.buffer]
+        array = results[program.result_names[leaf.buffer]]
     elif leaf.view is None:
         return call.given.get(leaf.argument, call.arrays[leaf.argument])
     else:
         array = call.arrays[leaf.argument]
     if leaf.view is not None:
         array = view_into(array, leaf.view)
-    return array[()] if leaf.is_scalar and not isinstance(array, DeviceArray) else array
+    if type(array) is not np.ndarray:
+        return for_caller(array)
+    return array[()] if leaf.is_scalar else array

@@ -42,6 +42,10 @@ class Node:
     def shape(self) -> Shape:
         return self.layout.shape
 
+    @property
+    def is_product(self) -> bool:
+        return self.kind == "reduce" and self.detail.is_product
+
 
 class Constant(NamedTuple):
     bits: bytes
@@ -56,6 +60,8 @@ class Reduction(NamedTuple):
     shape: Shape
     """That of the operand."""
     in_blocks: bool
+    is_product: bool
+    """It is a product of matrices, in which each element of an operand is used many times."""
 
 
 class Store(NamedTuple):

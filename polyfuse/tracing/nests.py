@@ -62,6 +62,7 @@ class Nest:
     """The stores' loops, outermost first."""
     ops: list[Op]
     """Each after its operands."""
+    products: list[Node]
 
 
 class MustStore(Exception):
@@ -105,6 +106,7 @@ class _Builder:
         self._outer: list[Loop] = []
         self._levels: list[frozenset[Loop]] = []
         self._ops: list[Op] = []
+        self._reductions: dict[Node, Op] = {}
         self.along: dict[Loop, list[Loop]] = {}
         """For each loop, all that make up its axis."""
 
@@ -125,7 +127,16 @@ class _Builder:
         # Every load comes before the stores, which may overwrite what it reads.
         self._ops += [Op("store", value.dtype, [value], access) for value, access in values]
         outer = sorted(self._outer, key=lambda loop: -sum(loop in each for each in self._levels))
-        return Nest(outer, self._ops)
+        return Nest(outer, self._ops, self._lone_products())
+
+    def _lone_products(self) -> list[Node]:
+        """Only a product that has the nest to itself can be tiled, and that outweighs a buffer."""
+        products = [node for node in self._reductions if node.is_product]
+        if products:
+            (first, op), *others = self._reductions.items()
+            if others or op.around != set(self._outer):
+                raise MustStore(first)
+        return products
 
     def _open(self, owner: Node | None, axis: int, length: int, loops: list[Loop]) -> Index:
         own: list[Loop] = []
@@ -140,14 +151,17 @@ class _Builder:
 
     def _evaluate(self, node: Node, index: Indices) -> Op:
         """Run `_visit` without recursion, since a graph may be deeper than Python's stack."""
-        stack, result = [self._visit(node, index)], None
+        stack, result = [(node, self._visit(node, index))], None
         while stack:
             try:
-                stack.append(self._visit(*stack[-1].send(result)))  # type: ignore[arg-type]
+                node, index = stack[-1][1].send(result)  # type: ignore[arg-type]
+                stack.append((node, self._visit(node, index)))
                 result = None
             except StopIteration as finished:
                 stack.pop()
                 result = finished.value
+            except MustStore as request:
+                raise MustStore(_whole_operand([node for node, _ in stack], request.node)) from None
         assert result is not None
         return result
 
@@ -176,6 +190,7 @@ class _Builder:
                 loop.around = around.union(loops)
             term = yield node.operands[0], tuple(inner)
             op = Op("reduce", node.dtype, [term], node.detail, loops, around)
+            self._reductions[node] = op
         else:
             if node.kind == "apply" and self._is_wasteful(node, around):
                 raise MustStore(node)
@@ -207,6 +222,16 @@ class _Builder:
             return not any(loop.around == around for loop in around)
         # It changes in the innermost loop, and an outer one would repeat all of that.
         return 0 < len(around) < len(self._outer) and self._outer[-1] in around
+
+
+def _whole_operand(path: Sequence[Node], node: Node) -> Node:
+    """What to store for `node`: in a product's operand, as much as takes no more memory.
+
+    So in a chain of layers, bias and activation go with the product that comes before them.
+    """
+    products = [depth for depth, user in enumerate(path[:-1]) if user.is_product]
+    users = path[products[-1] + 1 :] if products else ()
+    return next((x for x in users if x.kind == "apply" and x.layout.size == node.layout.size), node)
 
 
 def _broadcast(index: Indices, shape: Shape) -> Indices:

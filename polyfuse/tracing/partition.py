@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 
 from polyfuse.tracing.graph import Graph, Node, Store, stores_of
@@ -11,12 +12,18 @@ from polyfuse.tracing.views import View
 
 def partition(graph: Graph, buffers: Sequence[Node], stores: Sequence[Store]) -> list[Nest]:
     """The nests, in order, that fill `buffers` and make `stores`, which may write arguments."""
-    partitioner = _Partitioner(graph)
-    for buffer in buffers:
-        partitioner.fill(buffer)
-    for group in _groups(stores):
-        partitioner.add(group)
-    nests = partitioner.nests
+    shared: list[Node] = []
+    while True:
+        partitioner = _Partitioner(graph, shared)
+        for buffer in buffers:
+            partitioner.fill(buffer)
+        for group in _groups(stores):
+            partitioner.add(group)
+        nests = partitioner.nests
+        counts = Counter(product for nest in nests for product in nest.products)
+        if not (repeated := [product for product, count in counts.items() if count > 1]):
+            break
+        shared += repeated
     for buffer in dict.fromkeys(store.buffer for store in stores if store.buffer.kind == "input"):
         nests = _with_old_values_saved(graph, nests, buffer)
     return nests
@@ -43,11 +50,14 @@ def _long_axes(store: Store) -> list[int]:
 
 
 class _Partitioner:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, shared: Sequence[Node]) -> None:
+        """`shared` are values to store, as several nests would compute them."""
         self._graph = graph
         self._stored: dict[Node, Node] = {}
         self._filled: set[Node] = set()
         self.nests: list[Nest] = []
+        for node in shared:
+            self._store(node)
 
     def fill(self, buffer: Node) -> None:
         self._run([buffer])
@@ -71,19 +81,21 @@ class _Partitioner:
                 pending += [self._nest(group) for group in reversed(_groups(stores_of(task)))]
 
     def _nest(self, group: Sequence[Store]) -> Nest:
-        graph, buffer = self._graph, group[0].buffer
+        buffer = group[0].buffer
         while True:
             # The nest that fills a buffer must compute what the others load from it.
             stored = {node: x for node, x in self._stored.items() if x.operands[0] is not buffer}
             try:
                 return build_nest(group, stored)
             except MustStore as request:
-                node = value = request.node
-                whole = view = node.layout
-                if node.kind == "view":
-                    (value,), (whole, view) = node.operands, node.detail
-                memory = graph.assembled(node.dtype, whole.size, [(whole, value)])
-                self._stored[node] = graph.load(memory, view)
+                self._store(request.node)
+
+    def _store(self, node: Node) -> None:
+        value, whole, view = node, node.layout, node.layout
+        if node.kind == "view":
+            (value,), (whole, view) = node.operands, node.detail
+        memory = self._graph.assembled(node.dtype, whole.size, [(whole, value)])
+        self._stored[node] = self._graph.load(memory, view)
 
 
 def _with_old_values_saved(graph: Graph, nests: list[Nest], buffer: Node) -> list[Nest]:

@@ -1,20 +1,22 @@
-"""The launches of a traced call, with the memory that they use."""
+"""The program of a traced call."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
-import pyopencl as cl
-from pyopencl.array import Array as DeviceArray
+from pytools import UniqueNameGenerator
 
-from polyfuse.errors import ArgumentError, DeviceError, first_line
-from polyfuse.runtime.devices import Device
-from polyfuse.runtime.execution import launch
-from polyfuse.runtime.launches import require_allocation
+from polyfuse.errors import ArgumentError, ProgramError
+from polyfuse.program.calls import Call, Window
+from polyfuse.program.execution import execute
+from polyfuse.program.flow import Declaration, Flow
+from polyfuse.program.library import Library
+from polyfuse.program.program import Program
+from polyfuse.runtime.backend import Device
+from polyfuse.runtime.device_arrays import DeviceArray, view_of
 from polyfuse.runtime.layouts import Placement, dense_strides, overlaps_itself, spanned_memory
-from polyfuse.runtime.transfers import NewOutput, host_buffer, scratch_buffer, update_host
 from polyfuse.tracing.compiler import Launch
 from polyfuse.tracing.graph import Node
 from polyfuse.tracing.recording import Recording
@@ -27,109 +29,75 @@ def _placement(view: View) -> Placement:
     return Placement(view.shape, dense) if place.has_strides(dense) else place
 
 
-class Program:
-    """Buffers go by the numbers of their nodes."""
+class TracedProgram(Program):
+    """It takes arrays of the shapes and strides that were traced, and sees them through windows."""
 
-    def __init__(self, recording: Recording, launches: Sequence[Launch], device: Device) -> None:
-        trace, self.device = recording.trace, device
-        self.variants = tuple(each.launcher.variant for each in launches)
-        last_use = {node: each for each in launches for node in each.buffers.values()}
-        for node in (*last_use, *recording.outputs):
-            name = recording.names.get(node, "an intermediate result")
-            require_allocation(device, name, node.layout.size * node.dtype.itemsize)
-        for position in trace.written:
-            if overlaps_itself(trace.arrays[position]):
-                raise ArgumentError(
-                    "The function writes to an array whose elements share memory. Pass a copy."
-                )
-        self._on_host: list[tuple[int, int, bool, int | None]] = []
-        self._on_device: list[tuple[int, int, bool]] = []
-        for node in (node for node in last_use if node.kind == "input"):
-            array, is_written = trace.arrays[node.detail], node.detail in trace.written
-            if isinstance(array, DeviceArray):
-                self._on_device.append((node.number, node.detail, is_written))
-            else:
-                span = None if array.flags.forc else node.layout.size
-                self._on_host.append((node.number, node.detail, is_written, span))
-        self._returns_on_device = any(isinstance(array, DeviceArray) for array in trace.arrays)
-        self._waits = bool(self._on_host) or not self._returns_on_device
-        self._outputs = [
-            (node.number, NewOutput("result", node.dtype, _placement(view), zeroed=False))
-            for node, view in recording.outputs.items()
-        ]
-        self._steps = []
-        allocated = {node for node in last_use if node.kind == "input"} | recording.outputs.keys()
-        for each in launches:
-            used = set(each.buffers.values())
-            new = [(node.number, _bytes(node)) for node in used - allocated]
-            allocated |= used
-            spent = [
-                node.number
-                for node in used - recording.outputs.keys()
-                if last_use[node] is each and node.kind != "input"
-            ]
-            names = [(name, node.number) for name, node in each.buffers.items()]
-            self._steps.append((each.launcher, names, each.constants, each.slots, new, spent))
-
-    def run(self, arrays: Sequence[Any], scalars: Sequence[Any]) -> dict[int, Any]:
-        """The new arrays. `scalars` are the values on the tape."""
-        device, waits = self.device, self._waits
-        buffers, results = {}, {}
-        events: list[Any] = []
-        try:
-            for number, position, is_written, span in self._on_host:
-                buffers[number] = host_buffer(device, arrays[position], is_written, span)
-            for number, position, _ in self._on_device:
-                buffers[number] = arrays[position].base_data
-                events += arrays[position].events
-            for number, output in self._outputs:
-                results[number], buffers[number] = (
-                    output.on_device(device, events)
-                    if self._returns_on_device
-                    else output.on_host(device)
-                )
-            for launcher, names, constants, slots, new, spent in self._steps:
-                for number, size in new:
-                    buffers[number] = scratch_buffer(device, size, call_waits=waits)
-                values = constants
-                if slots:
-                    values = {**constants, **{name: scalars[slot] for name, slot in slots.items()}}
-                own = {name: buffers[number] for name, number in names}
-                events = launch(launcher, own, values, events, waits)
-                for number in spent:
-                    del buffers[number]
-            if self._returns_on_device or not device.works_in_host_memory:
-                self._publish(arrays, results, buffers, events)
-        except cl.Error as error:
-            raise DeviceError(f"{device.name!r} can't run a kernel: {first_line(error)}") from error
-        return results
-
-    def _publish(
-        self, arrays: Sequence[Any], results: dict[int, Any], buffers: Any, events: list[Any]
+    def __init__(
+        self, recording: Recording, launches: Sequence[Launch], library: Library, device: Device
     ) -> None:
-        """Make what the kernels wrote visible to NumPy, and to PyOpenCL's own operations."""
-        device = self.device
-        device.queue.flush()
-        inputs = [*(each[:3] for each in self._on_host), *self._on_device]
-        written = {number: arrays[position] for number, position, is_out in inputs if is_out}
-        for number, array in (written | results).items():
-            if isinstance(array, DeviceArray):
-                for event in (event for event in events if event not in array.events):
-                    array.add_event(event)
-            elif not device.works_in_host_memory:
-                update_host(device, buffers[number], events)
+        trace, fresh = recording.trace, UniqueNameGenerator()
+        if any(overlaps_itself(trace.arrays[position]) for position in trace.written):
+            raise ArgumentError(
+                "The function writes to an array whose elements share memory. Pass a copy."
+            )
+        used = [node for each in launches for node, _ in each.arrays.values()]
+        # A device array keeps the results on the device, even if only its shape is used.
+        used += [
+            n for n in recording.inputs if n and isinstance(trace.arrays[n.detail], DeviceArray)
+        ]
+        nodes = sorted({*used, *recording.outputs}, key=lambda node: node.number)
+        slots = sorted({slot for each in launches for slot in each.slots.values()})
+        names: dict[Any, str] = {node: fresh(recording.name_of(node)) for node in nodes}
+        names |= {slot: fresh(recording.names.get(slot, "scalar")) for slot in slots}
+        inputs = [node for node in nodes if node.kind == "input"]
+        outputs = [*recording.outputs, *(node for node in inputs if node.detail in trace.written)]
+        declared = {names[node]: _declaration(node, recording) for node in nodes}
+        calls = [_call(each, names) for each in launches]
+        self._adopt(
+            Flow(calls, [names[node] for node in outputs], library, declared), device, False
+        )
+        self._arrays = [(names[node], node.detail) for node in inputs]
+        self._scalars = [(names[slot], slot) for slot in slots]
+        self.result_names = {node.number: names[node] for node in recording.outputs}
+        self.traced_plan = self.plan(**self._named(trace.arrays, trace.values))
+
+    def run(self, arrays: Sequence[Any], scalars: Sequence[Any]) -> dict[str, Any]:
+        """For a call that is known to be like the traced one. `scalars` are those on the tape."""
+        values = self._named(arrays, scalars)
+        execute(self.traced_plan, values)
+        return values
+
+    def _named(self, arrays: Sequence[Any], scalars: Sequence[Any]) -> dict[str, Any]:
+        values = {}
+        for name, position in self._arrays:
+            values[name] = arrays[position]
+        for name, slot in self._scalars:
+            values[name] = scalars[slot]
+        return values
+
+    def __reduce__(self) -> NoReturn:
+        raise ProgramError("A traced program can't be pickled. Pickle the jitted function.")
 
 
-def _bytes(node: Node) -> int:
-    return node.layout.size * node.dtype.itemsize
+def _declaration(node: Node, recording: Recording) -> Declaration:
+    if node.kind == "input":
+        return Declaration(node.dtype, Placement.of(recording.trace.arrays[node.detail]), True)
+    return Declaration(node.dtype, _placement(recording.outputs.get(node, node.layout)), False)
+
+
+def _call(launch: Launch, names: dict[Any, str]) -> Call:
+    arguments: dict[str, Any] = {
+        name: Window(names[node], place) for name, (node, place) in launch.arrays.items()
+    }
+    arguments |= {name: names[slot] for name, slot in launch.slots.items()}
+    return Call(launch.kernel, {**arguments, **launch.numbers})
 
 
 def view_into(array: Any, view: View) -> Any:
     """A view of the memory that an array lies in."""
     size, strides = array.dtype.itemsize, [stride * array.dtype.itemsize for stride in view.strides]
     if isinstance(array, DeviceArray):
-        place = {"strides": strides, "data": array.base_data, "offset": view.offset * size}
-        return DeviceArray(array.queue, view.shape, array.dtype, events=array.events, **place)
+        return view_of(array, view.shape, strides, view.offset * size)
     if not view.size:
         return np.empty(view.shape, array.dtype)
     memory = spanned_memory(np.atleast_1d(array), Placement.of(array).span)

@@ -51,6 +51,7 @@ class Recording:
         array_names, scalar_names = _argument_names(function, args, kwargs)
         self.names: dict[Any, str] = dict(enumerate(scalar_names))
         storages = [trace.input(array) for array in call.arrays]
+        self.inputs = [storage.input for storage in storages]
         self._arguments = [
             Tracer(storage, storage.whole, is_writable=_is_writable(array))
             for storage, array in zip(storages, call.arrays)
@@ -75,11 +76,15 @@ class Recording:
             self.stores += [Store(storage.input, view, value) for view, value in storage.writes]
         self.names.update(dict.fromkeys(self.outputs, "result"))
 
+    def name_of(self, buffer: Node) -> str:
+        return self.names.get(buffer, "captured" if buffer.kind == "input" else "stored")
+
     def key(self) -> tuple[Any, ...]:
         """Recordings with equal keys run the same launches."""
         stores = tuple((s.buffer.number, s.view, s.value.number) for s in self.stores)
         outputs = tuple((node.number, view) for node, view in self.outputs.items())
-        return self.trace.graph.key(), stores, outputs
+        captured = tuple((x.shape, x.strides) for x in self.trace.arrays[len(self.inputs) :])
+        return self.trace.graph.key(), stores, outputs, captured
 
     def _describe(self, returned: Any) -> Any:
         views: dict[Storage, set[View]] = {}

@@ -6,6 +6,7 @@ import math
 import string
 from collections.abc import Sequence
 from functools import partial, reduce
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -52,7 +53,13 @@ def _wide(dtype: DType) -> DType:
 
 
 def _reduced(
-    a: Tracer, operation: str, axes: Sequence[int], dtype: DType, *, in_blocks: bool = True
+    a: Tracer,
+    operation: str,
+    axes: Sequence[int],
+    dtype: DType,
+    *,
+    in_blocks: bool = True,
+    is_product: bool = False,
 ) -> Tracer:
     """The reduced axes stay, with length 1."""
     trace, view = a._trace, a._view
@@ -72,7 +79,7 @@ def _reduced(
     value = node_of(trace, a, dtype)
     if loops := tuple(axis for axis in view.order if axis in axes and view.shape[axis] > 1):
         in_blocks = in_blocks and operation == "sum" and dtype.kind in "fc"
-        detail = Reduction(operation, loops, view.shape, in_blocks)
+        detail = Reduction(operation, loops, view.shape, in_blocks, is_product)
         term = trace.graph.cast(value, _wide(dtype))
         value = trace.graph.cast(
             trace.graph.node("reduce", term.dtype, layout, [term], detail), dtype
@@ -245,8 +252,13 @@ def _contract(
             strides[every.index(label)] += stride
         factors.append(seen(array, View.of(shape, strides, view.offset)))
     product, axes = reduce(np.multiply, factors), range(len(output), len(every))
+    free = [{axis for axis in range(len(output)) if f._view.shape[axis] > 1} for f in factors]
+    pairs = combinations(set().union(*free), 2)
+    is_product = any(not any(own.issuperset(pair) for own in free) for pair in pairs)
     # A lone row has no other loop to run in parallel or to keep its error small.
-    total = _reduced(product.copy(), "sum", axes, product.dtype, in_blocks=not output)
+    total = _reduced(
+        product.copy(), "sum", axes, product.dtype, in_blocks=not output, is_product=is_product
+    )
     return _finished(total.astype(dtype), axes, False, None)
 
 

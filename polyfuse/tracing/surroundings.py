@@ -11,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from polyfuse.program.constants import snapshot_of
+
 _MISSING = object()
 _IMMUTABLE = (
     *(bool, int, float, complex, str, bytes, range, types.NoneType, types.EllipsisType),
@@ -79,6 +81,10 @@ class Surroundings:
             return True
         if isinstance(value, tuple | frozenset):
             return all(map(self._watch, value))
+        if type(value) is np.ndarray and snapshot_of(value):
+            # NumPy lets even a read-only array be given another shape or dtype in place.
+            self._checks.append((partial(_is_seen_as, value, _how_seen(value)), True))
+            return True
         if isinstance(value, types.FunctionType):
             return self._watch_function(value)
         if type(value).__module__.startswith("polyfuse.") and hasattr(value, "__wrapped__"):
@@ -123,6 +129,14 @@ class Surroundings:
             "__getattr__" in vars(module) and module.__name__.partition(".")[0] != "numpy"
             for module in self._modules
         )
+
+
+def _how_seen(array: Any) -> tuple[Any, ...]:
+    return array.dtype, array.shape, array.strides
+
+
+def _is_seen_as(array: Any, before: tuple[Any, ...]) -> bool:
+    return _how_seen(array) == before
 
 
 def _code_in(code: types.CodeType) -> Iterator[types.CodeType]:

@@ -1,0 +1,65 @@
+"""Arrays that can't change, so that what is derived from them may be kept."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from polyfuse.errors import ArgumentError
+from polyfuse.runtime.arguments import Argument, as_array
+from polyfuse.runtime.layouts import is_addressable
+from polyfuse.runtime.memory import Array
+
+
+class Snapshot:
+    """The owner of a constant's memory, and of its packed copies, which die with it.
+
+    NumPy gets the memory through a read-only array interface, and so refuses to make any view of
+    it writable.
+    """
+
+    def __init__(self, memory: Array) -> None:
+        self._memory = memory
+        interface = memory.__array_interface__
+        self.__array_interface__ = {**interface, "data": (interface["data"][0], True)}
+        self._derived: dict[Any, Any] = {}
+        self._lock = threading.Lock()
+
+    def derived(self, key: Any, make: Callable[[], Any]) -> Any:
+        """The result of `make`, which is called once per key."""
+        if key not in self._derived:
+            with self._lock:
+                if key not in self._derived:
+                    self._derived[key] = make()
+        return self._derived[key]
+
+
+def snapshot_of(value: Any) -> Snapshot | None:
+    """The owner of a constant, or of the constant that an array is a view of."""
+    while isinstance(value, np.ndarray):
+        value = value.base
+    return value if type(value) is Snapshot else None
+
+
+def constant(array: Any) -> Array:
+    """A read-only copy of an array, which programs and jitted functions pack only once.
+
+    The result is an ordinary NumPy array, and its views are constant too. Later writes to the
+    original don't reach it: to change a weight, make a new constant.
+
+    >>> w = constant([1.0, 2.0])
+    >>> w[0] = 5
+    Traceback (most recent call last):
+    ValueError: assignment destination is read-only
+    """
+    if type(array) is np.ndarray and snapshot_of(array) and is_addressable(array):
+        return array
+    array = as_array(Argument("the constant", None), array)
+    if not isinstance(array, np.ndarray):
+        raise ArgumentError("A constant is made from an array in host memory. Copy it there first.")
+    if array.dtype.kind not in "biufc":
+        raise ArgumentError(f"A constant holds numbers, but this has dtype {array.dtype}.")
+    return np.asarray(Snapshot(np.array(array, array.dtype.newbyteorder("="), order="K")))

@@ -1,0 +1,120 @@
+"""Running a program at given shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from polyfuse.errors import DeviceError, first_line
+from polyfuse.program.steps import LaunchStep, Run, Step
+from polyfuse.runtime.backend import Device
+from polyfuse.runtime.device_arrays import DeviceArray
+from polyfuse.runtime.transfers import NewOutput, device_buffer, host_buffer, scratch_buffer
+from polyfuse.runtime.variants import Variant
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Plan:
+    """How to run every call of a program that looks like a given one. Buffers go by number."""
+
+    steps: Sequence[Step]
+    devices: Sequence[Device]
+    buffer_count: int
+    host_arrays: Sequence[tuple[int, Device, str, bool, int | None]]
+    """Each with its name, whether it is written, and its span unless it is contiguous."""
+    device_arrays: Sequence[tuple[int, Device, str]]
+    new_outputs: Sequence[tuple[int, Device, NewOutput]]
+    scratch: Mapping[int, tuple[Device, int]]
+    written: Sequence[tuple[int, Device, str]]
+    returns_on_device: bool
+    may_overlap: Sequence[tuple[str, str]]
+    """Pairs of supplied arrays, of which the first is written."""
+    at_risk: Sequence[str]
+    """The supplied outputs that a failed index check would leave half written."""
+    late_scalars: Sequence[LaunchStep]
+    """The steps that might refuse a scalar after a supplied output was written."""
+
+    @cached_property
+    def device(self) -> Device:
+        """The one that is hardest on host arrays."""
+        return min(self.devices, key=lambda device: device.works_in_host_memory)
+
+    @cached_property
+    def variants(self) -> tuple[Variant, ...]:
+        """The distinct ones, those that pack and unpack included."""
+        return tuple(dict.fromkeys(step.launcher.variant for step in self.steps if step.launcher))
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The memory for intermediate arrays, on all devices together."""
+        return sum(size for _, size in self.scratch.values())
+
+    @cached_property
+    def _waits(self) -> bool:
+        """Host memory is the caller's again after the call, so devices must be done with it."""
+        return bool(self.host_arrays) or not self.returns_on_device
+
+    @cached_property
+    def _publishes(self) -> bool:
+        return self.returns_on_device or not self.device.works_in_host_memory
+
+    def __str__(self) -> str:
+        numbers = {device: number for number, device in enumerate(self.devices)}
+        legend = [f"device {number}: {device.name}" for device, number in numbers.items()]
+        return "\n".join([*legend, *(f"[{numbers[step.device]}] {step}" for step in self.steps)])
+
+    def __repr__(self) -> str:
+        return f"<polyfuse plan of {len(self.steps)} steps>"
+
+
+def execute(plan: Plan, arguments: dict[str, Any]) -> None:
+    """Run the steps, and add the outputs that the plan allocates to `arguments`."""
+    buffers: list[Any] = [None] * plan.buffer_count
+    events: dict[Device, list[Any]] = {device: [] for device in plan.devices}
+    waits = plan._waits
+    for late in plan.late_scalars:
+        late.launcher.check_scalars(late.arguments(arguments))
+    try:
+        for number, device, name, is_written, span in plan.host_arrays:
+            buffers[number] = host_buffer(device, arguments[name], is_written, span)
+        for number, device, name in plan.device_arrays:
+            array = arguments[name]
+            buffers[number] = array.base_data if array.size else device_buffer(device, 0)
+            events[device] += array.events
+        for number, device, output in plan.new_outputs:
+            arguments[output.name], buffers[number] = (
+                output.on_device(device, []) if plan.returns_on_device else output.on_host(device)
+            )
+        for number, (device, size) in plan.scratch.items():
+            buffers[number] = scratch_buffer(device, size, call_waits=waits)
+        run = Run(arguments, buffers, events, waits)
+        for step in plan.steps:
+            step.perform(run)
+        if plan._publishes:
+            _publish(plan, run)
+        if waits:
+            for device, last in events.items():
+                device.wait(last)
+    except BaseException as error:
+        # The arrays must not be freed under a running kernel.
+        for device in plan.devices:
+            device.finish()
+        if any(isinstance(error, device.errors) for device in plan.devices):
+            names = " or ".join(repr(each.name) for each in plan.devices)
+            raise DeviceError(f"{names} can't run the program: {first_line(error)}") from error
+        raise
+
+
+def _publish(plan: Plan, run: Run) -> None:
+    """Make what the kernels wrote visible to NumPy, and to PyOpenCL's own operations."""
+    for device in plan.devices:
+        device.flush()
+    for number, device, name in plan.written:
+        array, events = run.values[name], run.events[device]
+        if isinstance(array, DeviceArray):
+            for event in (event for event in events if event not in array.events):
+                array.add_event(event)
+        elif array.size and not device.works_in_host_memory:
+            device.update_host(run.buffers[number], events)

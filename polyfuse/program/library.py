@@ -1,0 +1,82 @@
+"""The distinct kernels of programs, each with what is known about it and built from it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from polyfuse.analysis.types import infer_types
+from polyfuse.kernel.kernel import Kernel
+from polyfuse.program import rewriting
+from polyfuse.program.encodings import Encoding, find_encodings
+from polyfuse.program.layouts import Layout
+from polyfuse.runtime.arguments import Parameters
+from polyfuse.runtime.requirements import Requirements
+from polyfuse.runtime.variants import Scheduler, Variants, runs_user_code
+
+
+class Callee:
+    """A kernel. Each fact about it is worked out once, however many calls it has."""
+
+    def __init__(self, kernel: Kernel, schedule: Scheduler) -> None:
+        self.kernel, self.parameters = kernel, Parameters(kernel)
+        self.variants = Variants(kernel, self.parameters, schedule)
+        self._dtypes: dict[Any, dict[str, np.dtype[Any]]] = {}
+
+    @cached_property
+    def requirements(self) -> Requirements:
+        return Requirements.of(self.kernel.nest, self.parameters)
+
+    @cached_property
+    def relocatable(self) -> set[str]:
+        return rewriting.relocatable(self.kernel.nest)
+
+    @cached_property
+    def encodings(self) -> dict[str, Encoding]:
+        found = find_encodings(self.kernel.nest)
+        return {name: encoding for name, encoding in found.items() if name in self.relocatable}
+
+    def output_dtypes(self, given: Mapping[str, Any]) -> dict[str, np.dtype[Any]]:
+        """`given` has dtypes, and the types of Python scalars."""
+        # Python's `float` equals the dtype float64, but its type differs.
+        key = tuple((name, kind, type(kind)) for name, kind in given.items())
+        if key not in self._dtypes:
+            nest, callables = self.kernel.nest, self.kernel.unit.callables_table
+            types = infer_types(nest, given, callables)
+            self._dtypes[key] = {name: types.storage(name) for name in self.parameters.outputs}
+        return self._dtypes[key]
+
+
+class Library:
+    """Programs that share one share their variants."""
+
+    def __init__(self, schedule: Scheduler) -> None:
+        self._schedule = schedule
+        self._callees: dict[Any, Callee] = {}
+
+    def _callee(self, key: Any, make: Callable[[], Kernel]) -> Callee:
+        found = self._callees.get(key)
+        return found or self._callees.setdefault(key, Callee(make(), self._schedule))
+
+    def callee(self, kernel: Kernel) -> Callee:
+        """Equal kernels have one callee, unless they hold code that can't be compared."""
+        return self._callee(id(kernel) if runs_user_code(kernel) else kernel, lambda: kernel)
+
+    def with_scalars_in_memory(self, callee: Callee, names: tuple[str, ...]) -> Callee:
+        key = (callee, "scalars", names)
+        return self._callee(key, lambda: rewriting.with_scalars_in_memory(callee.kernel, names))
+
+    def with_layouts(self, callee: Callee, layouts: Mapping[str, Layout]) -> Callee:
+        if not layouts:
+            return callee
+        key = (callee, *layouts.items())
+        return self._callee(key, lambda: rewriting.with_layouts(callee.kernel, layouts))
+
+    def conversion(
+        self, rank: int, dtype: np.dtype[Any], source: Layout | None, target: Layout | None
+    ) -> Callee:
+        key = (rank, dtype, source, target)
+        return self._callee(key, lambda: rewriting.conversion(*key))

@@ -1,0 +1,205 @@
+"""A specialised program at the shapes and strides of a call: its launches and its buffers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from polyfuse.analysis.sizes import evaluate_shape
+from polyfuse.program import rewriting
+from polyfuse.program.buffers import Buffers
+from polyfuse.program.execution import Plan
+from polyfuse.program.flow import Flow
+from polyfuse.program.library import Callee
+from polyfuse.program.lowering import Clear, Convert, Copy, Form, Invoke, Operation, Transfer
+from polyfuse.program.shapes import Shapes
+from polyfuse.program.specialization import Specialization, argument_types
+from polyfuse.program.steps import ClearStep, ConstantStep, LaunchStep, Step, TransferStep
+from polyfuse.runtime.backend import Device
+from polyfuse.runtime.binding import Placed, awkward_span
+from polyfuse.runtime.launches import Launcher, require_allocation
+from polyfuse.runtime.layouts import Placement, dense_strides
+from polyfuse.runtime.transfers import NewOutput
+
+
+def make_plan(
+    flow: Flow, specialized: Specialization, values: Mapping[str, Any], check_bounds: bool
+) -> Plan:
+    return _Planner(flow, specialized, values, check_bounds).plan()
+
+
+def _copies_in(operation: Operation) -> list[Copy]:
+    copies = operation.copies.values() if isinstance(operation, Invoke) else operation
+    return list(dict.fromkeys(copies))
+
+
+class _Planner:
+    def __init__(
+        self, flow: Flow, specialized: Specialization, values: Mapping[str, Any], check_bounds: bool
+    ) -> None:
+        self._flow, self._specialized, self._values = flow, specialized, values
+        self._dtypes, self._check_bounds = specialized.dtypes, check_bounds
+        self._shapes, self._buffers = Shapes(flow, values), Buffers()
+        self._numbers: dict[Copy, int] = {}
+        self._launchers: dict[Any, Launcher] = {}
+        self._packed: dict[Any, Placement] = {}
+        self._steps: list[Step] = []
+
+    def plan(self) -> Plan:
+        operations, homes = self._specialized.operations, self._specialized.homes
+        last_use = {copy: operation for operation in operations for copy in _copies_in(operation)}
+        for copy in (*homes.values(), *last_use):
+            require_allocation(copy.form.device, copy.array, self._bytes(copy))
+        for copy in homes.values():
+            self._allot(copy)
+        for operation in operations:
+            copies = _copies_in(operation)
+            for copy in copies:
+                self._allot(copy)
+            self._steps.append(self._step(operation))
+            for copy in copies:
+                if last_use[copy] is operation:
+                    self._buffers.give_back(self._numbers[copy])
+        return self._finished()
+
+    def _finished(self) -> Plan:
+        flow, values, steps = self._flow, self._values, self._steps
+        situation, homes = self._specialized.situation, self._specialized.homes
+        host_arrays, device_arrays, new_outputs = [], [], []
+        for copy, number in self._numbers.items():
+            name, device = copy.array, copy.form.device
+            if copy.kind != "argument":
+                continue
+            if name in situation.owners:
+                device_arrays.append((number, device, name))
+            elif name in values:
+                span = awkward_span(values[name])
+                host_arrays.append((number, device, name, name in homes, span))
+            else:
+                output = NewOutput(name, self._dtypes[name], self._placement(copy), zeroed=False)
+                new_outputs.append((number, device, output))
+        given = [name for name in flow.interface.arrays if name in values]
+        supplied = [name for name in flow.outputs if name in values]
+        launches = [step for step in steps if isinstance(step, LaunchStep)]
+        devices = dict.fromkeys(each.device for each in (*steps, *(c.form for c in self._numbers)))
+        return Plan(
+            tuple(steps),
+            tuple(devices) or (situation.devices[None],),
+            self._buffers.count,
+            host_arrays,
+            device_arrays,
+            new_outputs,
+            self._buffers.scratch,
+            [(self._numbers[homes[name]], homes[name].form.device, name) for name in flow.outputs],
+            bool(situation.owners),
+            [(name, other) for name in supplied for other in given if other != name],
+            supplied if any(step.launcher.checks for step in launches) else (),
+            [step for step in launches[1:] if supplied and (step.scalars or step.numbers)],
+        )
+
+    def _allot(self, copy: Copy) -> None:
+        if copy in self._numbers:
+            return
+        if copy.kind == "scratch":
+            self._numbers[copy] = self._buffers.take(copy.form.device, self._bytes(copy))
+        else:
+            self._numbers[copy] = self._buffers.foreign()
+        if copy.kind == "constant":
+            self._steps.append(self._constant(copy))
+
+    def _plain(self, copy: Copy) -> Placement:
+        return copy.form.window or self._shapes.placements[copy.array]
+
+    def _placement(self, copy: Copy) -> Placement:
+        plain, layout = self._plain(copy), copy.form.layout
+        if layout is None:
+            return plain
+        if (layout, plain.shape) not in self._packed:
+            shape = evaluate_shape(layout.shape(plain.shape), {})
+            self._packed[layout, plain.shape] = Placement.tight(shape, dense_strides(shape))
+        return self._packed[layout, plain.shape]
+
+    def _bytes(self, copy: Copy) -> int:
+        return self._placement(copy).span * self._dtypes[copy.array].itemsize
+
+    def _step(self, operation: Operation) -> Step:
+        if isinstance(operation, Invoke):
+            return self._invoke(operation)
+        target = operation.target
+        device, size, number = target.form.device, self._bytes(target), self._numbers[target]
+        if isinstance(operation, Clear):
+            return ClearStep("clear", device, target.array, None, number, size)
+        source, buffers = operation.source, (self._numbers[operation.source], number)
+        if isinstance(operation, Transfer):
+            origin = source.form.device
+            return TransferStep("transfer", device, target.array, None, origin, buffers, size)
+        kind = rewriting.conversion_name(source.form.layout, target.form.layout)
+        names = list(zip(("source", "target"), buffers))
+        return LaunchStep(
+            kind, device, _describe(target), self._converter(operation), names, {}, ()
+        )
+
+    def _invoke(self, operation: Invoke) -> Step:
+        site, callee, copies = operation
+        placements = {}
+        for use in site.uses:
+            copy = copies[use.argument]
+            is_window = use.window is not None and copy.form.layout is None
+            placements[use.argument] = use.window if is_window else self._placement(copy)
+        device, sizes = self._specialized.situation.device_of(site), self._shapes.sizes[site]
+        with site.blamed():
+            dtypes = argument_types(site, self._dtypes)
+            launcher = self._launcher(callee, device, dtypes, sizes, placements)
+        return LaunchStep(
+            "call",
+            device,
+            f"{site.call.kernel.name}({', '.join(map(_describe, copies.values()))})",
+            launcher,
+            [(name, self._numbers[copy]) for name, copy in copies.items()],
+            {name: value for name, value in site.numbers.items() if name not in sizes},
+            [(own, name) for own, name in site.scalars.items() if own not in sizes],
+        )
+
+    def _constant(self, copy: Copy) -> Step:
+        (device, layout, window), name = copy.form, copy.array
+        plain = Copy(name, Form(device, None, window), "argument")
+        return ConstantStep(
+            "constant",
+            device,
+            _describe(copy),
+            None if layout is None else self._converter(Convert(plain, copy)),
+            name,
+            awkward_span(self._values[name]),
+            self._numbers[copy],
+            self._bytes(copy),
+            repr((self._dtypes[name], self._shapes.placements[name], window, layout)),
+        )
+
+    def _converter(self, operation: Convert) -> Launcher:
+        source, target = operation
+        shape, dtype = self._plain(target).shape, self._dtypes[target.array]
+        layouts = source.form.layout, target.form.layout
+        callee = self._flow.library.conversion(len(shape), dtype, *layouts)
+        sizes = dict(zip(rewriting.size_names(len(shape)), shape))
+        placements = {"source": self._placement(source), "target": self._placement(target)}
+        return self._launcher(callee, target.form.device, {}, sizes, placements)
+
+    def _launcher(
+        self,
+        callee: Callee,
+        device: Device,
+        dtypes: Mapping[str, Any],
+        sizes: Mapping[str, int],
+        placements: Mapping[str, Any],
+    ) -> Launcher:
+        types = ((name, kind, type(kind)) for name, kind in dtypes.items())
+        key = (callee, device, *types, *sizes.items(), *placements.values())
+        if key not in self._launchers:
+            placed = Placed(callee.parameters, dtypes, sizes, placements)
+            _, variant = placed.variant(callee.variants, device, self._check_bounds)
+            self._launchers[key] = Launcher(variant, device, sizes, placements)
+        return self._launchers[key]
+
+
+def _describe(copy: Copy) -> str:
+    return f"{copy.array}{copy.form.layout or ''}"

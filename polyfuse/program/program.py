@@ -1,0 +1,183 @@
+"""`Program`: several kernel calls, called like one kernel."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from polyfuse.errors import ArgumentError, ProgramError, unknown_name
+from polyfuse.program.calls import Call
+from polyfuse.program.constants import constant, snapshot_of
+from polyfuse.program.encodings import ROLES
+from polyfuse.program.execution import Plan, execute
+from polyfuse.program.flow import Flow
+from polyfuse.program.library import Library
+from polyfuse.program.lowering import Situation
+from polyfuse.program.planning import make_plan
+from polyfuse.program.specialization import Specialization, specialize
+from polyfuse.runtime.backend import Device
+from polyfuse.runtime.binding import NeedsCopies, needs_copy, require_arguments, require_writable
+from polyfuse.runtime.calling import CalledByName, device_for
+from polyfuse.runtime.device_arrays import DeviceArray
+from polyfuse.runtime.devices import get_device
+from polyfuse.schedule.calls import schedule_call
+
+
+class Program(CalledByName[Plan]):
+    """Calls that run in order over named arrays. It is called like a kernel, from any thread.
+
+    Each of `calls` is a `Call` or a kernel, and is scheduled as by `jit`. An array that is read
+    before it is written is an input. `outputs` are by default the arrays that no later call reads,
+    and the inputs that are written. `constants` gives inputs a fixed value, which is copied, and
+    packed once. `roles` has "left", "right" or "result" for arrays that must take that layout.
+
+    >>> import polyfuse as pf
+    >>> square = pf.make_kernel("{[i]: 0<=i<n}", "y[i] = x[i]**2", name="square")
+    >>> fourth = Program([Call(square, y="t"), Call(square, x="t")])
+    >>> fourth(x=np.arange(3.0))
+    array([ 0.,  1., 16.])
+    """
+
+    def __init__(
+        self,
+        calls: Iterable[Any],
+        *,
+        outputs: str | Iterable[str] | None = None,
+        constants: Mapping[str, Any] | None = None,
+        roles: Mapping[str, str] | None = None,
+        device: Any = None,
+        check_bounds: bool = True,
+    ) -> None:
+        if not isinstance(calls, Iterable) or not (calls := list(calls)):
+            raise ProgramError("A program takes a list of one or more kernels or pf.Calls.")
+        if isinstance(outputs, str):
+            outputs = outputs.replace(",", " ").split()
+        flow = Flow(
+            [call if isinstance(call, Call) else Call(call) for call in calls],
+            None if outputs is None else list(outputs),
+            Library(schedule_call),
+        )
+        self._adopt(flow, device, check_bounds)
+        self._roles = {name: self._role(name, role) for name, role in (roles or {}).items()}
+        self._constants = {name: self._constant(name, x) for name, x in (constants or {}).items()}
+
+    def _adopt(self, flow: Flow, device: Any, check_bounds: bool) -> None:
+        super().__init__("program", flow.interface)
+        self._flow, self._check_bounds = flow, bool(check_bounds)
+        self._device_spec = device
+        self._chosen_device = None if device is None else get_device(device)
+        self._roles, self._constants = {}, {}
+        self._specializations: dict[Any, Specialization] = {}
+        self._lock = threading.Lock()
+
+    def _role(self, name: str, role: str) -> str:
+        if name not in self._flow.uses:
+            raise ProgramError(unknown_name("array", name, self._flow.uses))
+        if role not in ROLES:
+            raise ProgramError(unknown_name("role", role, ROLES))
+        if self._flow.uses[name][0].rank < 2:
+            raise ProgramError(f"{name!r} has fewer than two axes, so it can't be a matrix.")
+        return role
+
+    def _constant(self, name: str, value: Any) -> Any:
+        if name in self._flow.written:
+            raise ProgramError(f"{name!r} can't be constant, because the program writes it.")
+        if name not in self._flow.inputs:
+            raise ProgramError(unknown_name("input array", name, self._flow.inputs))
+        return constant(self._parameters.accept(name, value))
+
+    @property
+    def calls(self) -> tuple[Call, ...]:
+        return tuple(site.call for site in self._flow.sites)
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        """The arrays that a call must pass."""
+        return tuple(name for name in self._flow.inputs if name not in self._constants)
+
+    @property
+    def outputs(self) -> tuple[str, ...]:
+        return self._flow.outputs
+
+    def plan(self, /, **arguments: Any) -> Plan:
+        """What a call would do, without running it. Print it, or see its `steps` and `variants`."""
+        return self._final_plan(self._with_constants(arguments))
+
+    def __call__(self, /, *positional: Any, **arguments: Any) -> Any:
+        return super().__call__(*positional, **self._with_constants(arguments))
+
+    def _with_constants(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        if not self._constants:
+            return arguments
+        for name in filter(self._constants.__contains__, arguments):
+            raise ArgumentError(
+                f"{name!r} is a constant of the program. To change it between calls, leave it out "
+                f"of constants=, and pass {name}=pf.constant(...)."
+            )
+        return arguments | self._constants
+
+    def _key(self, values: Mapping[str, Any]) -> tuple[Any, ...] | None:
+        key = super()._key(values)
+        return None if key is None else (*key, *_constant_names(values))
+
+    def _make_plan(self, values: Mapping[str, Any]) -> Plan | NeedsCopies:
+        interface = self._parameters
+        require_arguments(self._flow.required, values)
+        arrays = {name: values[name] for name in interface.arrays if name in values}
+        dtypes = {name: interface.type_of(name, value) for name, value in values.items()}
+        for name in filter(arrays.__contains__, self.outputs):
+            require_writable(name, arrays[name])
+        devices, owners = self._devices(arrays)
+        device = devices[None]
+        if unusable := tuple(name for name, x in arrays.items() if needs_copy(device, name, x)):
+            return NeedsCopies(device, unusable)
+        situation = Situation(devices, dtypes, frozenset(_constant_names(arrays)), owners)
+        with self._lock:
+            if (key := situation.key()) not in self._specializations:
+                self._specializations[key] = specialize(self._flow, self._roles, situation)
+            return make_plan(self._flow, self._specializations[key], values, self._check_bounds)
+
+    _execute = staticmethod(execute)
+
+    def _devices(self, arrays: Mapping[str, Any]) -> tuple[dict[Any, Device], dict[str, Device]]:
+        """The device for each affinity, None included, and the one that has each device array."""
+        resident = {name: x for name, x in arrays.items() if isinstance(x, DeviceArray)}
+        default = self._chosen_device or device_for(None, dict(list(resident.items())[:1]))
+        devices = {}
+        for affinity in (*self._flow.affinities, None):
+            device = affinity or default
+            own = {name: x for name, x in resident.items() if x.context == device.context}
+            devices[affinity] = device_for(device, own)
+        by_context = {device.context: device for device in devices.values()}
+        # For an array in none of the contexts, device_for has the error.
+        return devices, {
+            name: by_context.get(array.context) or device_for(default, {name: array})
+            for name, array in resident.items()
+        }
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        options = {"outputs": self.outputs, "constants": self._constants, "roles": self._roles}
+        options |= {"device": self._device_spec, "check_bounds": self._check_bounds}
+        return _program, (self.calls, options)
+
+    def __str__(self) -> str:
+        heading = f"program({', '.join(self.inputs)}) -> {', '.join(self.outputs)}"
+        return "\n  ".join([heading, *map(repr, self.calls)])
+
+    def __repr__(self) -> str:
+        return f"<polyfuse.Program({', '.join(self.inputs)}), {len(self.calls)} calls>"
+
+
+def _constant_names(values: Mapping[str, Any]) -> list[str]:
+    return [
+        name
+        for name, value in values.items()
+        if type(value) is np.ndarray and value.base is not None and snapshot_of(value)
+    ]
+
+
+def _program(calls: Any, options: dict[str, Any]) -> Program:
+    return Program(calls, **options)

@@ -1,0 +1,117 @@
+"""The steps of a plan. Each finds its buffers, and the last events of its device, in a `Run`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+from polyfuse.program.constants import snapshot_of
+from polyfuse.runtime.backend import Device
+from polyfuse.runtime.execution import launch
+from polyfuse.runtime.launches import Launcher
+from polyfuse.runtime.transfers import device_buffer, host_buffer, send
+
+
+class Run(NamedTuple):
+    """One call of a program."""
+
+    values: Mapping[str, Any]
+    buffers: list[Any]
+    events: dict[Device, list[Any]]
+    waits: bool
+    """Whether it will wait for its work before it returns."""
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    kind: str
+    """"call", "pack", "unpack", "repack", "copy", "transfer", "clear" or "constant"."""
+    device: Device
+    description: str
+    launcher: Launcher | None
+    """That of its kernel, if it has one."""
+
+    def perform(self, run: Run) -> None:
+        raise NotImplementedError
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.description}"
+
+
+@dataclass(frozen=True, eq=False)
+class LaunchStep(Step):
+    launcher: Launcher
+    buffers: Sequence[tuple[str, int]]
+    numbers: Mapping[str, Any]
+    scalars: Sequence[tuple[str, str]]
+    """The kernel's name and the program's."""
+
+    def arguments(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
+        return {**self.numbers, **{argument: values[name] for argument, name in self.scalars}}
+
+    def perform(self, run: Run) -> None:
+        values, buffers, events, waits = run
+        launcher, device = self.launcher, self.device
+        events[device] = launch(
+            launcher,
+            {name: buffers[number] for name, number in self.buffers},
+            self.arguments(values) if self.scalars else self.numbers,
+            events[device],
+            # Its temporaries can come from the pool, and go back, only if it is waited for.
+            waits and bool(launcher.scratch),
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class TransferStep(Step):
+    source: Device
+    buffers: tuple[int, int]
+    size: int
+
+    def perform(self, run: Run) -> None:
+        if self.size:
+            origin, target = (run.buffers[number] for number in self.buffers)
+            self.device.wait(run.events[self.device])
+            send(self.source, origin, self.device, target, self.size, run.events[self.source])
+
+
+@dataclass(frozen=True, eq=False)
+class ClearStep(Step):
+    buffer: int
+    size: int
+
+    def perform(self, run: Run) -> None:
+        if self.size:
+            # An earlier step may still be using the buffer for another array.
+            self.device.wait(run.events[self.device])
+            run.events[self.device] = self.device.zero(run.buffers[self.buffer], self.size)
+
+
+@dataclass(frozen=True, eq=False)
+class ConstantStep(Step):
+    """Finds a constant's copy on the device, which the first call with that constant makes."""
+
+    array: str
+    span: int | None
+    buffer: int
+    size: int
+    contents: str
+    """With an array's address, this tells the copy from all others of the same constant."""
+
+    def perform(self, run: Run) -> None:
+        array = run.values[self.array]
+        snapshot, key = snapshot_of(array), (self.device.site, self.contents, array.ctypes.data)
+        assert snapshot is not None
+        run.buffers[self.buffer] = snapshot.derived(key, partial(self._make, array))
+
+    def _make(self, array: Any) -> Any:
+        device = self.device
+        source = host_buffer(device, array, False, self.span)
+        target = device_buffer(device, self.size)
+        if self.launcher is not None:
+            launch(self.launcher, {"source": source, "target": target}, {}, [], True)
+        elif self.size:
+            device.wait(device.copy(target, 0, source, 0, self.size, []))
+        return target

@@ -1,0 +1,50 @@
+import gc
+import pickle
+import weakref
+
+import numpy as np
+import pytest
+
+import polyfuse as pf
+from polyfuse.program.constants import snapshot_of
+
+
+def test_a_constant_is_a_copy_that_nothing_makes_writable():
+    original = np.asfortranarray(np.arange(6.0).reshape(2, 3))
+    w = pf.constant(original)
+    original += 1
+    assert type(w) is np.ndarray and w.flags.f_contiguous and w.tolist() == [[0, 1, 2], [3, 4, 5]]
+    for view in (w, w.T, w[1:]):
+        assert pf.constant(view) is view
+        with pytest.raises(ValueError, match="read-only"):
+            view += 1
+        with pytest.raises(ValueError, match="WRITEABLE"):
+            view.flags.writeable = True
+
+
+def test_only_constants_count_as_constant():
+    w, frozen = pf.constant([1.0]), np.ones(3)
+    frozen.flags.writeable = False
+    others = [
+        frozen,
+        np.broadcast_to(np.ones(1), 3),
+        w + 1,
+        w.copy(),
+        pickle.loads(pickle.dumps(w)),
+    ]
+    assert not any(map(snapshot_of, others))
+
+
+def test_packed_copies_die_with_the_constant():
+    w = pf.constant([1.0])
+    packed = weakref.ref(snapshot_of(w).derived("key", lambda: np.ones(1)))
+    assert packed() is not None
+    del w
+    gc.collect()
+    assert packed() is None
+
+
+@pytest.mark.parametrize("value", ["weights", None, [[1], [2, 3]], np.ma.array([1.0])])
+def test_what_is_no_array_of_numbers(value):
+    with pytest.raises(pf.ArgumentError):
+        pf.constant(value)
