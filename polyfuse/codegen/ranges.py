@@ -14,7 +14,6 @@ from polyfuse.kernel.nest import Loop, Node, loops_in
 from polyfuse.kernel.regions import Region
 from polyfuse.kernel.statements import Statement
 
-_MAX_CONTEXT_PIECES = 4
 _COUNTER = "'trips"
 
 
@@ -29,13 +28,7 @@ class Range:
     @property
     def region(self) -> Region:
         """Where the iname is in range, or a simpler superset of that."""
-        iname = p.Variable(self.iname)
-        firsts = self.first.children if isinstance(self.first, p.Max) else [self.first]
-        stops = self.stop.children if isinstance(self.stop, p.Min) else [self.stop]
-        parts = [regions.compare(first, "<=", iname) for first in firsts]
-        parts += [regions.compare(iname, "<", stop) for stop in stops]
-        region = regions.intersect(parts).coalesce()
-        return region if region.n_basic_set() <= _MAX_CONTEXT_PIECES else regions.hull(region)
+        return regions.in_range(self.first, self.iname, self.stop)
 
     def most_trips(self, context: Region) -> int | None:
         distance = subtract(p.Variable(self.iname), self.first)
@@ -100,7 +93,8 @@ def loop_range(loop: Loop, context: Region) -> Range | None:
     reach = regions.unite(regions.without(region, _among(region, unsettled)) for region in parts)
     if reach.is_disjoint(context):
         return None
-    reach = reach.gist(context)
+    # The bounds ignore strides anyway, and isl would split the region into cases to know them.
+    reach = reach.remove_unknown_divs().gist(context)
     first, last = (regions.outer_bound(reach, loop.iname, upper=up) for up in (False, True))
     if first is None or last is None:
         raise KernelError(

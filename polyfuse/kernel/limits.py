@@ -15,6 +15,7 @@ MAX_STATEMENTS = 2000
 MAX_UNROLLED_STATEMENTS = 8192
 MAX_RULE_INVOCATIONS = 4096
 MAX_ISL_OPERATIONS = 30_000_000
+MAX_SCHEDULER_OPERATIONS = 2_000_000
 
 # isl has one context, and so one operation counter, for the whole process.
 _isl_lock = threading.RLock()
@@ -54,6 +55,24 @@ def analysis_budget(activity: str) -> Iterator[None]:
             _budget_depth -= 1
             if _budget_depth == 0:
                 context.set_max_operations(0)
+
+
+@contextmanager
+def allowance(spender: str, operations: int) -> Iterator[None]:
+    """A smaller budget for optional work. What follows it starts with the whole budget again."""
+    context = isl.DEFAULT_CONTEXT
+    with analysis_budget(spender):
+        context.reset_operations()
+        context.set_max_operations(operations)
+        try:
+            yield
+        except isl.Error as error:
+            if not _budget_is_spent():
+                raise
+            raise LimitError(f"{spender} exceeded its budget of {operations:,} steps.") from error
+        finally:
+            context.reset_operations()
+            context.set_max_operations(MAX_ISL_OPERATIONS)
 
 
 def _budget_is_spent() -> bool:

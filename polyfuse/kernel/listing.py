@@ -75,7 +75,7 @@ def _lines(nest: Nest, nodes: Sequence[Node], known: list[str], context: Region)
             yield _statement(nest, node, context)
             known = [*known, node.writes] if node.writes else known
             continue
-        reach = loop_reach(nest, node, known).gist(context)
+        reach = loop_reach(nest, node, known).remove_unknown_divs().gist(context)
         low, high = (regions.outer_bound(reach, node.iname, upper=up) for up in (False, True))
         inside = context
         if low is None or high is None:
@@ -84,7 +84,7 @@ def _lines(nest: Nest, nodes: Sequence[Node], known: list[str], context: Region)
             stops = [add(part, 1) for part in (high.children if type(high) is p.Min else [high])]
             stop = stops[0] if len(stops) == 1 else p.Min(tuple(stops))
             span = show(stop) if low == 0 else f"{show(low)}, {show(stop)}"
-            inside = context.intersect(regions.between(low, p.Variable(node.iname), stop))
+            inside = context.intersect(regions.in_range(low, node.iname, stop))
         tag = nest.tags[node.iname]
         yield f"for {node.iname} in range({span}):" + (f"  # {tag}" if tag else "")
         for line in _lines(nest, node.body, [*known, node.iname], inside.coalesce()):

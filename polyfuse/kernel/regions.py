@@ -20,6 +20,7 @@ from polyfuse.kernel.expressions import (
     is_integer,
     linear_form,
     name_of,
+    walk,
     weighted_sum,
 )
 
@@ -35,6 +36,7 @@ NOWHERE = isl.Set.empty(_NO_NAMES)
 _COMPARISONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
 _MAX_PRODUCT_CASES = 256
 _MAX_DIVIDING_CASES = 16
+_MAX_RANGE_CASES = 4
 
 
 def _value(number: int) -> Any:
@@ -209,6 +211,26 @@ def compare(left: Expr, operator: str, right: Expr) -> Region:
 
 def between(low: Expr, value: Expr, stop: Expr) -> Region:
     return compare(low, "<=", value).intersect(compare(value, "<", stop))
+
+
+def in_range(first: Expr, name: str, stop: Expr) -> Region:
+    """Where a loop's iname lies between its bounds, or a superset of that with few cases."""
+    value = p.Variable(name)
+    firsts = first.children if isinstance(first, p.Max) else [first]
+    stops = stop.children if isinstance(stop, p.Min) else [stop]
+    parts = [compare(bound, "<=", value) for bound in firsts if _is_plain(bound)]
+    parts += [compare(value, "<", bound) for bound in stops if _is_plain(bound)]
+    region = intersect(parts).coalesce()
+    return region if region.n_basic_set() <= _MAX_RANGE_CASES else hull(region)
+
+
+def _is_plain(bound: Expr) -> bool:
+    """isl takes very long over the cases of many nested minima and maxima."""
+    kinds = [type(node) for node in walk(bound)]
+    is_nested = p.Min in kinds and p.Max in kinds
+    return not is_nested or (
+        p.FloorDiv not in kinds and kinds.count(p.Min) + kinds.count(p.Max) < 4
+    )
 
 
 def to_region(condition: Expr, integers: Collection[str] | None = None) -> Region | None:

@@ -58,9 +58,12 @@ class LoopNest:
         """The nest that holds the same statements after a transform."""
         if kernel is self._kernel:
             return self
-        ids = {statement.id for statement in self.statements}
+        ids, heads = {s.id for s in self.statements}, {(root.iname,) for root in self._roots}
         depth, paths = len(self.enclosing), kernel.nest.paths
-        own = (paths[statement] for statement in kernel.nest.statements if statement.id in ids)
+        # Spelling a reduction out renames its statements, but not their loops.
+        own = (
+            paths[s] for s in kernel.nest.statements if s.id in ids or s.loops[depth:][:1] in heads
+        )
         roots = dict.fromkeys(loop for path in own for loop in path[depth : depth + 1])
         return LoopNest(kernel, tuple(roots), self._layouts)
 
@@ -145,6 +148,15 @@ class LoopNest:
 
     def carries(self, iname: str) -> str | None:
         """What joins a loop's iterations where it stands: "dependence", "reduction" or None."""
+        if iname not in self._carried:
+            self._carried[iname] = self._find_carried(iname)
+        return self._carried[iname]
+
+    @cached_property
+    def _carried(self) -> dict[str, str | None]:
+        return {}
+
+    def _find_carried(self, iname: str) -> str | None:
         nest = self._all_parallel
         pieces = [loop for loop in loops_in(nest.body) if loop.iname == iname]
         if any(next(carried_conflicts(nest, loop), None) for loop in pieces):
@@ -169,14 +181,14 @@ class LoopNest:
         span = regions.constant_range(nest.values_of(iname).intersect(nest.assumptions), iname)
         return None if span is None else len(span)
 
-    def stride_cost(self, iname: str) -> float:
+    def stride_cost(self, iname: str, statements: Iterable[Statement] | None = None) -> float:
         """How far a step of the loop moves through memory, averaged over its accesses.
 
         It is 0 if each access stays in place or moves to the next element, and 1 if each moves
-        to the next row. Writes, and accesses in deeper loops, count more.
+        to the next row. Writes, and accesses in deeper loops, count more. `statements` picks some.
         """
         model, total, count = Model.of(self._all_parallel), 0.0, 0.0
-        for statement in self.statements:
+        for statement in self.statements if statements is None else statements:
             for access in model.accesses(statement) if iname in statement.loops else ():
                 if indices(access.node):
                     weight = _TRIPS_ASSUMED ** len(statement.loops) * (

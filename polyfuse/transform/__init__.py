@@ -34,6 +34,7 @@ from polyfuse.transform.reductions import (
 )
 from polyfuse.transform.register_tiles import tile_contraction
 from polyfuse.transform.replay import replay
+from polyfuse.transform.rescheduling import reschedule, separate_temporaries
 from polyfuse.transform.substitution import assignment_to_subst
 from polyfuse.transform.tags import add_inames_for_unused_hw_axes, tag_inames
 from polyfuse.transform.tiling import separate_full_tiles, tile, unroll_and_jam
@@ -65,8 +66,10 @@ __all__ = [
     "recipe",
     "rename_iname",
     "replay",
+    "reschedule",
     "reuse_values",
     "separate_full_tiles",
+    "separate_temporaries",
     "set_temporary_address_space",
     "shift",
     "skew",

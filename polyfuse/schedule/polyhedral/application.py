@@ -1,0 +1,83 @@
+"""From a nest to its dependences, and from a finished schedule back to checked steps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import takewhile
+
+import islpy as isl
+
+from polyfuse.errors import TransformError
+from polyfuse.kernel import regions
+from polyfuse.kernel.kernel import Kernel
+from polyfuse.kernel.nest import loops_in
+from polyfuse.kernel.regions import IN, OUT, PARAM, Region
+from polyfuse.schedule.nests import LoopNest
+from polyfuse.schedule.polyhedral.dependences import Dependences
+from polyfuse.schedule.polyhedral.pieces import Graph, Piece
+from polyfuse.transform import privatize_temporaries_with_inames, realize_reduction
+from polyfuse.transform.live_ranges import with_separate_live_ranges
+from polyfuse.transform.rescheduling import reschedule, separate_temporaries
+
+_MOST_STATEMENTS = 64
+
+
+def prepared(kernel: Kernel, nest: LoopNest) -> tuple[Kernel, Graph]:
+    """The kernel with an instruction for each statement of the nest, and the nest's graph."""
+    loops = [loop.iname for loop in loops_in(kernel.nest.body) if loop.iname in nest.inames]
+    if nest.has_data_dependent_bounds:
+        raise TransformError("its loop bounds depend on data")
+    if any(statement.barrier or statement.atomic for statement in nest.statements):
+        raise TransformError("it has barriers or atomic updates")
+    if len(loops) > len(nest.inames):
+        raise TransformError("it has been transformed so that a loop is in several pieces")
+    if len(nest.statements) > _MOST_STATEMENTS:
+        raise TransformError(f"it has more than {_MOST_STATEMENTS} statements")
+    if reducing := list(dict.fromkeys(s.instruction for s in nest.statements if s.part)):
+        kernel = realize_reduction(kernel, reducing)
+    if with_separate_live_ranges(kernel, nest.inames) is not kernel:
+        kernel = separate_temporaries(kernel, list(nest.inames))
+    return kernel, Graph(Dependences(kernel.nest, nest.found_in(kernel)))
+
+
+def applied(kernel: Kernel, graph: Graph, pieces: Sequence[Piece]) -> Kernel:
+    """The kernel under the schedule, with the temporaries expanded that it needs in many copies."""
+    expansions: dict[tuple[str, ...], list[str]] = {}
+    for name, private in graph.dependences.private.items():
+        users = [u for u in pieces if any(s.touches(name) for s in u.block.statements)]
+        if inames := _interleaved(users, private, kernel.nest.sizes):
+            expansions.setdefault(inames, []).append(name)
+    for inames, names in expansions.items():
+        kernel = privatize_temporaries_with_inames(kernel, list(inames), names)
+    schedule = [(s.id, _as_text(piece)) for piece in pieces for s in piece.block.statements]
+    tags = {name: tag for piece in pieces for name, tag in piece.loops if tag}
+    return reschedule(kernel, schedule, tags)
+
+
+def _interleaved(
+    users: Sequence[Piece], private: tuple[str, ...], sizes: frozenset[str]
+) -> tuple[str, ...]:
+    """The private loops of a temporary whose iterations now overlap in their use of it."""
+    if len({user.block for user in users}) == 1 and private == users[0].block.loops:
+        return ()
+    levels = takewhile(lambda level: len(set(level)) == 1, zip(*(user.loops for user in users)))
+    shared = [level[0][0] for level in levels]
+    wanted = sizes.union(shared, private)
+    reach = regions.unite(regions.only(regions.from_domain(u.instances), wanted) for u in users)
+
+    def determines(known: Sequence[str], name: str) -> bool:
+        return regions.over(regions.only(reach, sizes.union(known, [name])), [name]).is_singleton()
+
+    # A value stays within one iteration of these loops.
+    around = list(takewhile(lambda name: determines(private, name), shared))
+    return tuple(iname for iname in private if not determines(around, iname))
+
+
+def _as_text(piece: Piece) -> str:
+    names, old = [name for name, _ in piece.loops], piece.block.loops
+    graph: Region = regions.from_domain(piece.instances)
+    relation = isl.Map.from_range(regions.over(graph, [*old, *names]))
+    relation = relation.move_dims(IN, 0, OUT, 0, len(old)).detect_equalities()
+    relation = relation.gist_domain(piece.block.instances).drop_unused_params()
+    text = str(relation)
+    return text[text.index("{") :] if relation.dim(PARAM) else text

@@ -1,0 +1,58 @@
+"""isl's scheduler, for the skewed and shifted loops that can be tiled together."""
+
+from __future__ import annotations
+
+from functools import reduce
+from itertools import product
+from typing import Any
+
+import islpy as isl
+
+from polyfuse.kernel import limits, regions
+from polyfuse.kernel.expressions import Expr
+from polyfuse.kernel.regions import IN, OUT, PARAM
+from polyfuse.schedule.polyhedral.pieces import Graph, Group, Piece, Row
+
+_LARGEST_COEFFICIENT = 8
+
+
+def outermost_band(graph: Graph, group: Group, *, with_parallel_loop: bool = False) -> list[Row]:
+    """Rows that are each legal as the next loop, and so in any order and in tiles.
+
+    It raises `LimitError` if isl spends more than the scheduler's allowance.
+    """
+    names = {piece: f"piece{number}" for number, piece in enumerate(group)}
+    nothing = isl.UnionMap("{}")
+    validity = coincidence = proximity = nothing
+    with limits.allowance("isl's scheduler", limits.MAX_SCHEDULER_OPERATIONS):
+        for a, b in product(group, group):
+            for found in graph.between(a, b):
+                relation = found.relation.set_tuple_name(IN, names[a]).set_tuple_name(OUT, names[b])
+                coincidence = coincidence.union(relation)
+                validity = validity.union(relation) if found.is_ordered else validity
+                # Later uses of an element follow from the next one, and would hide its distance.
+                proximity = proximity.union(relation.lexmin())
+        instances = [piece.instances.set_tuple_name(names[piece]) for piece in group]
+        domain = reduce(isl.UnionSet.union, map(isl.UnionSet.from_set, instances))
+        context = isl.DEFAULT_CONTEXT
+        context.set_schedule_whole_component(1)
+        context.set_schedule_outer_coincidence(int(with_parallel_loop))
+        context.set_schedule_max_coefficient(_LARGEST_COEFFICIENT)
+        constraints = isl.ScheduleConstraints.on_domain(domain).set_validity(validity.coalesce())
+        constraints = constraints.set_coincidence(coincidence).set_proximity(proximity)
+        band = constraints.compute_schedule().get_root().child(0)
+    if band.get_type() != isl.schedule_node_type.band:
+        return []
+    functions = band.band_get_partial_schedule()
+    return [
+        [_expression(functions.get_at(level), *pair) for pair in zip(group, instances)]
+        for level in range(band.band_n_member())
+    ]
+
+
+def _expression(function: Any, piece: Piece, instances: Any) -> Expr:
+    space = instances.get_space().from_domain().add_dims(OUT, 1)
+    (_, aff), *_ = function.extract_pw_aff(space.align_params(function.get_space())).get_pieces()
+    for position, iname in enumerate(piece.block.loops):
+        aff = aff.set_dim_name(IN, position, iname)
+    return regions.aff_expression(aff.move_dims(PARAM, aff.dim(PARAM), IN, 0, aff.dim(IN)))

@@ -1,0 +1,177 @@
+"""The outer loops: what goes to the cores, in tiles and wavefronts, and what the host runs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+import pymbolic.primitives as p
+
+from polyfuse.errors import LimitError
+from polyfuse.kernel.expressions import free_names, indices, subtract
+from polyfuse.schedule.polyhedral.bands import outermost_band
+from polyfuse.schedule.polyhedral.one_core import STRIP, OneCore, as_written
+from polyfuse.schedule.polyhedral.pieces import (
+    Graph,
+    Group,
+    Piece,
+    Row,
+    entered,
+    fused,
+    in_tile,
+    lead,
+    tiled,
+    with_loops,
+)
+from polyfuse.schedule.polyhedral.registers import tile_loops, with_products_apart
+
+_COLUMN_BLOCK = 256
+_VECTOR_BLOCK = 16384
+
+
+class Cores:
+    """`sizes` has the rule's parameters. `notes` collects what was decided."""
+
+    def __init__(
+        self, graph: Graph, lanes: int, sizes: Mapping[str, int], fresh: Callable[[str], str]
+    ) -> None:
+        self._graph, self._sizes, self._fresh = graph, sizes, fresh
+        self._core = OneCore(graph, lanes, fresh)
+        self.notes: list[str] = []
+
+    def schedule(self, group: Group) -> list[Piece]:
+        """The pieces in the order in which they run, with all their loops."""
+        # Inside a host loop, or beside deeper nests, one loop doesn't repay a launch.
+        fewest = 2 if group[0].loops else min(len(lead(group).long), 2)
+        result: list[Piece] = []
+        serial: list[Piece] = []
+        for cluster in fused(self._graph.components(group, tied=True), self._may_share_groups):
+            spread = self._spread(cluster) if len(lead(cluster).long) >= max(fewest, 1) else None
+            if spread is None:
+                serial += cluster
+            else:
+                result += [*self._core.schedule(serial), *spread]
+                serial = []
+        return [*result, *self._core.schedule(serial)]
+
+    def _spread(self, group: Group) -> list[Piece] | None:
+        return (
+            self._product_tiles(group)
+            or self._parallel_loops(group)
+            or self._skewed_tiles(group)
+            or self._host_loop(group)
+        )
+
+    def _may_share_groups(self, group: Group) -> bool:
+        return not any(map(tile_loops, group)) and bool(self._parallel_rows(group))
+
+    def _parallel_rows(self, group: Group) -> dict[str, Row]:
+        rows = {iname: self._graph.shared(group, iname) for iname in lead(group).long}
+        return {i: row for i, row in rows.items() if row and self._graph.is_parallel(group, row)}
+
+    def _parallel_loops(self, group: Group) -> list[Piece] | None:
+        """Groups for the outer parallel loops, or else for blocks of the vector loop."""
+        rows = self._parallel_rows(group)
+        if not rows:
+            return None
+        deep = [piece for piece in group if len(piece.long) == len(lead(group).long)]
+        wanted = {self._core.vector_loop(piece): piece for piece in deep}
+        outer = [iname for iname in rows if iname not in wanted][:2]
+        if len(lead(group).long) > len(outer) > 0:
+            for iname, axis in zip(outer, range(len(outer))[::-1]):
+                group = entered(group, rows[iname], self._fresh(iname), f"g.{axis}")
+            return self._core.schedule(group)
+        iname = next(iter(rows))
+        size = _COLUMN_BLOCK if len(lead(group).long) > 1 else _VECTOR_BLOCK
+        size = STRIP if iname in wanted and self._core.is_strided(wanted[iname]) else size
+        size = 1 if len(outer) > 1 else size
+        blocks = tiled(group, rows[iname], size, self._fresh(f"{iname}_block"), "g.0")
+        return self._core.schedule(blocks)
+
+    def _product_tiles(self, group: Group) -> list[Piece] | None:
+        """Tiles of a contraction's result, each of which collects all its terms."""
+        first, graph = lead(group), self._graph
+        loops = tile_loops(first) or ()
+        rows = {i: row for i in loops if (row := graph.aligned(group, first, i))}
+        batches = [(i, row) for i, row in self._parallel_rows(group).items() if i not in loops]
+        parallel = [iname for iname, row in rows.items() if graph.is_parallel(group, row)]
+        size = self._sizes["product_tile"]
+        if parallel or (batches and rows):
+            count = len(parallel) + len(batches[:1])
+            axes = iter(f"g.{axis}" for axis in range(count)[::-1])
+            for iname, row in batches[:1]:
+                group = entered(group, row, self._fresh(iname), next(axes))
+            for iname in sorted(rows, key=lambda iname: iname not in parallel):
+                name = self._fresh(f"{iname}_tile")
+                group = tiled(group, rows[iname], size, name, next(axes, None))
+        elif len(rows) == 2:
+            group = self._wavefront(group, list(rows.values()), [size, size], list(rows))
+        else:
+            return None
+        return self._core.schedule(with_products_apart(graph, group))
+
+    def _skewed_tiles(self, group: Group) -> list[Piece] | None:
+        """Tiles of the band that isl finds: in time for a stencil, diagonal for a recurrence."""
+        first = lead(group)
+        depth, has_lanes = len(first.long), self._core.vector_loop(first) is not None
+        if depth < 2 or (depth == 2 and has_lanes and not self._reuses_all_data(first)):
+            return None
+        try:
+            band = outermost_band(self._graph, group)
+        except LimitError as error:
+            self.notes.append(f"{error} The loops are not skewed or tiled.")
+            return None
+        position, seen = group.index(first), set[str]()
+        rows: dict[str, Row] = {}
+        for row in band:
+            own = [i for i in first.long if i in free_names(row[position]) and i not in seen]
+            seen.update(own[-1:])
+            rows.update(dict.fromkeys(own[-1:], row))
+        if len(rows) < 2:
+            return None
+        closest = min(reversed(first.long), key=first.block.stride_costs.__getitem__)
+        names = sorted(rows, key=lambda iname: iname == closest)[:3]
+        sizes = self._tile_sizes(depth, len(names), has_lanes)
+        names = names[: len(sizes)]
+        return self._core.schedule(self._wavefront(group, [rows[i] for i in names], sizes, names))
+
+    def _reuses_all_data(self, piece: Piece) -> bool:
+        accesses = (
+            a for s in piece.block.statements for a in self._graph.dependences.model.accesses(s)
+        )
+        return not any(free_names(indices(a.node)).issuperset(piece.long) for a in accesses)
+
+    def _tile_sizes(self, depth: int, rows: int, has_lanes: bool) -> list[int]:
+        """A step of a tile should fit the second cache, and its vector loop should be long."""
+        steps, height, width = (self._sizes[name] for name in ("steps", "height", "width"))
+        if depth == 2:
+            return [16 * steps, 8 * width] if has_lanes else [4 * height, width]
+        if rows == 2:
+            return [steps, 4 * height]
+        if not has_lanes:
+            # Scalar code hardly waits for memory, and whole rows have simpler bounds.
+            return [max(steps // 4, 1), 4 * height]
+        return (
+            [steps, height, width]
+            if depth == 3
+            else [max(steps // 4, 1), max(height // 2, 1), height]
+        )
+
+    def _wavefront(
+        self, group: Group, rows: Sequence[Row], sizes: Sequence[int], inames: Sequence[str]
+    ) -> list[Piece]:
+        """The host steps through the diagonals of tiles, and a diagonal goes over the cores."""
+        wave, across = self._fresh("wave"), self._fresh(f"{inames[0]}_tile")
+        group = in_tile(group, rows[0], sizes[0], p.Variable(across))
+        group = in_tile(group, rows[1], sizes[1], subtract(p.Variable(wave), p.Variable(across)))
+        group = with_loops(group, [(wave, None), (across, "g.0")])
+        for row, size, iname in zip(rows[2:], sizes[2:], inames[2:]):
+            group = tiled(group, row, size, self._fresh(f"{iname}_tile"))
+        return group
+
+    def _host_loop(self, group: Group) -> list[Piece] | None:
+        """A launch for each iteration of the outermost loop, if that has enough work."""
+        if len(lead(group).long) < 3:
+            return None
+        row = as_written(self._graph, group)
+        result = self.schedule(entered(group, row, self._fresh(str(row[0]))))
+        return result if any(tag == "g.0" for piece in result for _, tag in piece.loops) else None

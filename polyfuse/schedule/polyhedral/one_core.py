@@ -1,0 +1,151 @@
+"""The loops that one core runs: distributed, interchanged and fused again to suit vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import pymbolic.primitives as p
+
+from polyfuse.kernel.expressions import add, multiply, walk
+from polyfuse.kernel.regions import IN, OUT
+from polyfuse.schedule.polyhedral.pieces import (
+    Graph,
+    Group,
+    Piece,
+    Row,
+    entered,
+    fused,
+    lead,
+    tiled,
+)
+from polyfuse.schedule.polyhedral.registers import register_tile
+
+STRIP = 8
+"""The rows that lanes walk together. More could evict each other from the first cache."""
+_STRIDED, _ALL_STRIDED = 0.25, 0.75
+_STAGGERED_ROWS = 4
+_LARGEST_STAGGER = 3
+
+
+class OneCore:
+    def __init__(self, graph: Graph, lanes: int, fresh: Callable[[str], str]) -> None:
+        self._graph, self._lanes, self._fresh = graph, lanes, fresh
+        self._vector_loops: dict[Piece, str | None] = {}
+
+    def schedule(self, group: Group) -> list[Piece]:
+        """The pieces in the order in which they run, with all their loops."""
+        clusters = fused(self._graph.components(group), self._fusing_row)
+        return [piece for cluster in clusters for piece in self._cluster(cluster)]
+
+    def vector_loop(self, piece: Piece) -> str | None:
+        """The old loop that the piece would like to have innermost, as lanes."""
+        if piece not in self._vector_loops:
+            self._vector_loops[piece] = self._best_for_lanes(piece)
+        return self._vector_loops[piece]
+
+    def _best_for_lanes(self, piece: Piece) -> str | None:
+        if self._lanes == 1 or any(tag == "vec" for _, tag in piece.loops):
+            return None
+        costs = piece.block.stride_costs
+        free = [iname for iname in piece.long if self._can_be_innermost(piece, iname)]
+        best = min(reversed(free), key=costs.__getitem__, default=None)
+        if best is None or costs[best] < _ALL_STRIDED:
+            return best
+        # Gathering the lanes pays only where the scalar code would wait for its last result.
+        waits = self._graph.dependences.between(piece.block, piece.block) and _is_slow(piece)
+        return best if waits else None
+
+    def _can_be_innermost(self, piece: Piece, iname: str) -> bool:
+        for found in self._graph.between(piece, piece):
+            relation = found.relation
+            for level, other in enumerate(piece.block.loops):
+                relation = relation if other == iname else relation.equate(IN, level, OUT, level)
+            if (found.is_ordered or iname in found.picks) and not relation.is_empty():
+                return False
+        return True
+
+    def is_strided(self, piece: Piece) -> bool:
+        """Whether its lanes lie in different rows, so that only a few should run together."""
+        iname = self.vector_loop(piece)
+        is_strided = iname is not None and piece.block.stride_costs[iname] > _STRIDED
+        return is_strided and len(piece.long) > 1
+
+    def _next_loops(self, piece: Piece) -> list[str]:
+        """The old loops that the piece could run next and keep its vectors."""
+        lanes = self.vector_loop(piece)
+        if lanes is None:
+            return piece.open[:1]
+        return [iname for iname in piece.long if iname != lanes] or [lanes]
+
+    def _fusing_row(self, group: Group) -> Row | None:
+        """A loop that the pieces shared as written, and can go on sharing at no one's cost."""
+        if any(piece.in_registers for piece in group):
+            return None
+        for iname in self._next_loops(lead(group)):
+            row = self._graph.shared(group, iname)
+            if row is None or not all(iname in piece.open for piece in group):
+                continue
+            wanting = [piece for piece in group if self.vector_loop(piece) == iname]
+            if any(self._next_loops(piece) != [iname] for piece in wanting):
+                continue
+            is_innermost = (
+                any(len(piece.long) == 1 for piece in wanting) and len(lead(group).long) == 1
+            )
+            if not is_innermost or self._graph.suits_lanes(group, row):
+                return row
+        return None
+
+    def _cluster(self, group: Group) -> list[Piece]:
+        first, graph = lead(group), self._graph
+        if len(group) == 1 and first.in_registers:
+            return register_tile(first, self._lanes, self._fresh)
+        if len(group) == 1 and not first.open:
+            return [first]
+        lanes = self.vector_loop(first)
+        needs_strips = lanes in first.longer_than(STRIP) and self.is_strided(first)
+        if lanes and needs_strips and (strips := graph.shared(group, lanes)):
+            return self.schedule(tiled(group, strips, STRIP, self._fresh(f"{lanes}_strip")))
+        if len(group) == 1 and lanes is None and (staggered := self._staggered(first)):
+            return staggered
+        rows = (graph.aligned(group, first, iname) for iname in self._next_loops(first))
+        row = self._fusing_row(group) or next(filter(None, rows), None) or as_written(graph, group)
+        iname = str(row[group.index(first)])
+        is_vector = iname == lanes and len(first.long) == 1 and graph.suits_lanes(group, row)
+        return self.schedule(entered(group, row, self._fresh(iname), "vec" if is_vector else None))
+
+    def _staggered(self, piece: Piece) -> list[Piece] | None:
+        """A recurrence along both loops, as a few rows at a time, each some steps behind the last.
+
+        The rows' chains of dependences then overlap in the processor.
+        """
+        if len(piece.open) != 2 or piece.long != piece.open or not _is_slow(piece):
+            return None
+        outer, inner = map(p.Variable, piece.open)
+        strip = tiled([piece], [outer], _STAGGERED_ROWS, self._fresh(f"{outer}_strip"))
+        for lag in range(1, _LARGEST_STAGGER + 1):
+            row = [add(inner, multiply(lag, add(outer, multiply(-1, strip[0].bases[outer.name]))))]
+            if self._graph.is_legal(strip, row):
+                step = entered(strip, row, self._fresh(f"{inner}_front"))
+                if not self._graph.ordered(step[0], step[0]):
+                    return entered(step, [outer], self._fresh(outer.name), "unr")
+        return None
+
+
+def as_written(graph: Graph, group: Group) -> Row:
+    """The outermost old loop that still matters. That order is right for any part of a nest."""
+    for iname in group[0].block.loops:
+        row = [p.Variable(iname)] * len(group)
+        if any(iname in piece.open for piece in group) or not graph.is_parallel(group, row):
+            return row
+    raise AssertionError("The pieces of a cycle share a loop that carries it.")
+
+
+def _is_slow(piece: Piece) -> bool:
+    """Whether an iteration takes much longer to finish than to start."""
+    for statement in piece.block.statements:
+        for node in walk(statement.value):
+            if isinstance(node, p.Quotient | p.Call | p.Power):
+                return True
+            if isinstance(node, p.Product) and not any(type(c) is int for c in node.children):
+                return True
+    return False

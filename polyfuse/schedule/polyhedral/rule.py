@@ -1,0 +1,51 @@
+"""The CPU rule for nests with dependences or with contractions in them."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from polyfuse.analysis.accesses import Model
+from polyfuse.analysis.contractions import find_contractions
+from polyfuse.codegen.interface import Target
+from polyfuse.kernel.kernel import Kernel
+from polyfuse.schedule.nests import LoopNest
+from polyfuse.schedule.polyhedral.application import applied, prepared
+from polyfuse.schedule.polyhedral.cores import Cores
+from polyfuse.schedule.rule import CPUScheduleRule, NestRule
+from polyfuse.transform.selection import positive
+
+
+class Polyhedral(NestRule, CPUScheduleRule):
+    """Any affine nest: tiles or wavefronts over the cores, vectors or register tiles inside."""
+
+    parameters: ClassVar = {
+        "product_tile": (64, 32, 96, 128),
+        "steps": (32, 8, 16, 64),
+        "height": (16, 8, 32, 64),
+        "width": (512, 128, 256, 2048),
+    }
+
+    def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
+        sizes = {name: positive(name, value) for name, value in self.values.items()}
+        has_product = any(
+            found.columns for found in find_contractions(kernel.nest, nest.statements)
+        )
+        if not has_product and all(nest.carries(iname) != "dependence" for iname in nest.inames):
+            return "it has no contraction, and its loops carry only reductions"
+        if len(nest.inames) == 1 and len(nest.statements) == 1:
+            return "it is a single recurrence"
+        lanes = target.vector_bytes // _item_bytes(kernel, nest) if nest.can_vectorize else 1
+        kernel, graph = prepared(kernel, nest)
+        cores = Cores(graph, max(lanes, 1), sizes, kernel.entry.get_var_name_generator())
+        pieces = cores.schedule(graph.whole())
+        if not any(tag for piece in pieces for _, tag in piece.loops):
+            return " ".join([*cores.notes, "no loop can run in parallel or in vectors"])
+        result = applied(kernel, graph, pieces)
+        return result.with_history(result.steps, (*result.notes, *cores.notes))
+
+
+def _item_bytes(kernel: Kernel, nest: LoopNest) -> int:
+    """The size of the widest element that the nest writes: that of a float64 if it is untyped."""
+    types = Model.of(kernel.nest).types
+    written = (statement.writes or "" for statement in nest.statements)
+    return 8 if types is None else max(4, *(types.storage(name).itemsize for name in written))
