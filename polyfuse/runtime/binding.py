@@ -57,8 +57,7 @@ class Binding:
         self._parameters, self._device = parameters, device
         self._values = {name: parameters.accept(name, value) for name, value in values.items()}
         self._arrays = {n: self._values[n] for n in parameters.arrays if n in self._values}
-        optional = {*parameters.outputs, *parameters.sizes}
-        require_arguments((n for n in parameters.by_name if n not in optional), self._values)
+        require_inputs(parameters, self._values)
         self._dtypes = {name: parameters.type_of(name, v) for name, v in self._values.items()}
         given = {name: Placement.of(array) for name, array in self._arrays.items()}
         self._sizes = solve_placed(parameters, given, self._values)
@@ -203,6 +202,11 @@ def needs_copy(device: Device, name: str, array: Any) -> bool:
 def awkward_span(array: Any) -> int | None:
     """A host array's span, as `host_buffer` wants it: only if the array is no plain block."""
     return None if array.flags.forc and array.size else Placement.of(array).span
+
+
+def require_inputs(parameters: Parameters, values: Mapping[str, Any]) -> None:
+    optional = {*parameters.outputs, *parameters.sizes}
+    require_arguments((name for name in parameters.by_name if name not in optional), values)
 
 
 def require_arguments(required: Iterable[str], values: Mapping[str, Any]) -> None:
