@@ -22,7 +22,7 @@ class Transpose(NestRule, CPUScheduleRule):
     parameters: ClassVar = {"tile": (32, 16, 64)}
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        if reason := _not_elementwise(nest):
+        if reason := moves.not_elementwise(nest):
             return reason
         *outer, last = moves.by_stride(nest, nest.inames)
         tile = self.values["tile"]
@@ -45,7 +45,7 @@ class Elementwise(NestRule, CPUScheduleRule):
     parameters: ClassVar = {"block": (4096, 1024, 16384, 65536)}
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        if reason := _not_elementwise(nest):
+        if reason := moves.not_elementwise(nest):
             return reason
         order = moves.by_stride(nest, nest.inames)
         short: list[str] = []
@@ -130,15 +130,6 @@ class CPUFallback(NestRule, CPUScheduleRule):
                 tags.setdefault(iname, "g.0")
         result = moves.tagged_where_legal(kernel, tags, target)
         return "no loop can run in parallel or in vectors" if result is kernel else result
-
-
-def _not_elementwise(nest: LoopNest) -> str | None:
-    for iname in nest.inames:
-        if iname not in nest.common:
-            return f"loop {iname} encloses only some of the statements"
-        if iname not in nest.independent:
-            return f"the iterations of {iname} depend on each other"
-    return None
 
 
 def _not_a_reduction_nest(nest: LoopNest) -> str | None:

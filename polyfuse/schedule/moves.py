@@ -68,6 +68,15 @@ def runnable(kernel: Kernel, target: Target) -> Kernel:
     return kernel
 
 
+def not_elementwise(nest: LoopNest) -> str | None:
+    for iname in nest.inames:
+        if iname not in nest.common:
+            return f"loop {iname} encloses only some of the statements"
+        if iname not in nest.independent:
+            return f"the iterations of {iname} depend on each other"
+    return None
+
+
 def by_stride(nest: LoopNest, inames: Sequence[str]) -> list[str]:
     """The loops from the longest stride to the shortest. Equal ones stay in order."""
     return sorted(inames, key=lambda iname: -nest.stride_cost(iname))
