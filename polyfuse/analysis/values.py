@@ -35,6 +35,7 @@ from polyfuse.kernel.expressions import (
     linear_form,
     name_of,
     operands,
+    simplify_index,
     substitute,
 )
 from polyfuse.kernel.statements import Statement
@@ -115,9 +116,13 @@ class ValueCheck:
             and free_names(new) <= self._new.nest.integers
         ):
             return False
-        if not pairs.depth and (form := linear_form(new)) is not None:
+        if not pairs.depth:
+            # Mostly the text settles it. isl is slow, above all where there are divisions.
             values = self._pairing.anchors[pairs.new].values
-            if form == linear_form(substitute(old, dict(zip(pairs.old.loops, values)))):
+            moved, form = substitute(old, dict(zip(pairs.old.loops, values))), linear_form(new)
+            if form is not None and form == linear_form(moved):
+                return True
+            if identical(new, moved) or identical(new, simplify_index(moved)):
                 return True
         if not (self._new.is_affine(pairs.new, [new]) and self._old.is_affine(pairs.old, [old])):
             return False
