@@ -226,7 +226,12 @@ class Stage:
             return exact.coalesce()
         # The hull drops a bound that some piece only implies, so the outer loops' come back here.
         inside.append(regions.without(exact, inames).remove_divs().polyhedral_hull().to_set())
-        return regions.intersect([regions.hull(exact.remove_divs()), *inside]).remove_redundancies()
+        shadows = [exact]
+        if exact.n_basic_set() > 1 and len(inames) > 1:
+            # The hull of a stencil's cross has slanted sides, which make for intricate loops.
+            shadows = [regions.without(exact, set(inames) - {iname}) for iname in inames]
+        inside += [regions.hull(shadow.remove_divs()) for shadow in shadows]
+        return regions.intersect(inside).remove_redundancies()
 
     def insert(self, draft: Draft, before: Item | None, after: Item | None = None) -> None:
         """Put the outer loops outermost, and the two items around the loops that they serve."""
