@@ -27,6 +27,8 @@ from polyfuse.kernel.regions import Region
 from polyfuse.kernel.statements import Statement
 from polyfuse.kernel.type_tags import TypedLike
 
+_STAGE = ".stage"
+"""In the id of each statement that combines partial results."""
 _TREE_WIDTH = 64
 """The widest tree over a group whose size is known only at run time."""
 
@@ -137,25 +139,32 @@ class _Lowering:
         start = self._over({**groups, **items}, partial, self._operation.start)
         after: list[Statement] = []
         total = self._combine_items(partial, groups, items, after) if items else partial
+        inside = self._scope.statements
+        first = nest.positions[inside[0]]
+        later = nest.statements[first + len(inside) :]
         if groups:
-            self._combine_groups(total, groups, after)
+            last = self._combine_groups(total, groups, after)
+            # Reductions that share a loop also share their second launch.
+            stages = list(takewhile(lambda s: _STAGE in s.id and s.barrier != "global", later))
+            rest = later[len(stages) :]
+            if rest and _STAGE in rest[0].id and rest[0].loops == self._outer:
+                after, later = [*after, *stages, rest[0]], rest[1:]
+            else:
+                after.append(self._barrier("global"))
         else:
-            after.append(self._finish((), total, regions.EVERYWHERE))
+            last = self._finish((), total, regions.EVERYWHERE)
+        after.append(last)
         if self._kept:
             # Or the last statement would share its loops with whatever follows.
-            region = regions.without(self._region, self._kept)
-            after.append(
-                Statement(self._id(), update.instruction, self._outer, region, barrier="local")
-            )
+            after.append(self._barrier("local"))
 
-        inside, value = self._scope.statements, self._operation.combine(partial, self._contribution)
-        first = nest.positions[inside[0]]
+        value = self._operation.combine(partial, self._contribution)
         statements = (
             *nest.statements[:first],
             replace(start, part="start"),
             *(replace(s, target=partial, value=value) if s is update else s for s in inside),
             *after,
-            *nest.statements[first + len(inside) :],
+            *later,
         )
         return replace(
             nest,
@@ -200,8 +209,10 @@ class _Lowering:
                 fold(axis, 1 << level, 1 << level)
         return cell({})
 
-    def _combine_groups(self, total: Expr, groups: Mapping[str, str], out: list[Statement]) -> None:
-        """Add the statements that store each group's result, and then combine those."""
+    def _combine_groups(
+        self, total: Expr, groups: Mapping[str, str], out: list[Statement]
+    ) -> Statement:
+        """Add the statement that stores each group's result, and return one that combines those."""
         order = sorted(groups, reverse=True)
         extents = [self._extents[tag] for tag in order]
         results = self._temporary("groups", extents)
@@ -219,7 +230,7 @@ class _Lowering:
             index[-1] = add(multiply(width, index[-1]), p.Variable(loops[-1]))
             limits.append(regions.between(0, p.Variable(loops[-1]), width))
         limits += [regions.between(0, value, extent) for value, extent in zip(index, extents)]
-        out.append(self._finish(tuple(loops), element(results, index), regions.intersect(limits)))
+        return self._finish(tuple(loops), element(results, index), regions.intersect(limits))
 
     def _free_item_axes(self) -> dict[str, Expr]:
         """The local axes that the second stage may use: the update's, or else its neighbours'."""
@@ -256,9 +267,13 @@ class _Lowering:
         region = regions.intersect([self._region, *box])
         return Statement(self._id(), self._update.instruction, loops, region, target, value)
 
+    def _barrier(self, kind: str) -> Statement:
+        region = regions.without(self._region, self._kept)
+        return Statement(self._id(), self._update.instruction, self._outer, region, barrier=kind)
+
     def _id(self) -> str:
         self._count += 1
-        return f"{self._update.id}.stage{self._count}"
+        return f"{self._update.id}{_STAGE}{self._count}"
 
     def _loop(self, tag: str | None) -> str:
         iname = self._fresh("group" if tags.is_group(tag) else "item" if tag else "block")
