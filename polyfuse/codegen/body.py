@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import groupby
 
 import cgen
 
@@ -33,6 +34,11 @@ class BodyWriter:
         self._masks = 0
 
     def write(self, nodes: Sequence[Node], scope: Scope) -> Code:
+        # Work-items may take different versions, so none of those can hold a barrier.
+        runs = groupby(nodes, key=lambda node: any(s.barrier for s in statements_in([node])))
+        return [line for _, run in runs for line in self._versions(list(run), scope)]
+
+    def _versions(self, nodes: Sequence[Node], scope: Scope) -> Code:
         known = scope.values.keys() - (scope.lanes.varying if scope.lanes else ())
         full = None if scope.is_edge else tiles.full_tile(self._nest, nodes, known, scope.context)
         if full is None:
@@ -133,6 +139,9 @@ class BodyWriter:
             raise NotVectorizable(
                 f"the range of loop {loop.iname!r} differs between its iterations"
             )
+        if tag == "vec" and scope.is_edge and self._is_one_gpu_vector(span, scope):
+            # A private array stays in registers only if every index is a constant.
+            tag = "unr"
         if tag == "vec":
             if scope.lanes is not None:
                 raise NotVectorizable(f"loop {loop.iname!r} inside it is tagged vec too")
@@ -146,12 +155,24 @@ class BodyWriter:
         code = counted_loop(self._program, span, scope, lambda inner: self.write(loop.body, inner))
         return [*map(cgen.Line, pragmas), code]
 
+    def _is_one_gpu_vector(self, span: Range, scope: Scope) -> bool:
+        storage = self._program.plan.storage.values()
+        if self._program.target.kind != "gpu" or any(s.lane_loop == span.iname for s in storage):
+            return False
+        trips = span.most_trips(scope.context)
+        return trips is not None and trips <= opencl.MAX_WIDTH
+
     def _unrolled(self, loop: Loop, span: Range, scope: Scope) -> tuple[Range, Scope]:
         """A range of constant length that covers `span`."""
         trips = span.most_trips(scope.context)
         if not is_integer(span.first):
             fixed = regions.constant_range(scope.context.intersect(span.region), loop.iname)
             if fixed is not None and (trips is None or len(fixed) <= trips):
+                span, trips = replace(span, first=fixed.start), len(fixed)
+        if trips is None:
+            # Simplified bounds may have lost the constant ones.
+            fixed = regions.constant_range(self._nest.values_of(loop.iname), loop.iname)
+            if fixed is not None:
                 span, trips = replace(span, first=fixed.start), len(fixed)
         if trips is None:
             raise TransformError(

@@ -12,7 +12,9 @@ import pymbolic.primitives as p
 from polyfuse.codegen import recomputation
 from polyfuse.codegen.crossings import ExactCrossings
 from polyfuse.codegen.interface import Target
+from polyfuse.codegen.overrun import Overrun
 from polyfuse.codegen.plan import Axis, Grid, Plan, Repeat, Storage
+from polyfuse.codegen.register_totals import with_register_totals
 from polyfuse.codegen.storage import Placer
 from polyfuse.errors import TransformError
 from polyfuse.kernel import limits, regions, tags
@@ -47,7 +49,7 @@ def plan(nest: Nest, target: Target, item_bytes: Callable[[str], int] | None = N
 class _Planner:
     def __init__(self, given: Nest, target: Target, item_bytes: Callable[[str], int] | None):
         self._given, self._item_bytes = given, item_bytes
-        self._nest = nest = lower_parallel_reductions(given)
+        self._nest = nest = with_register_totals(lower_parallel_reductions(given))
         self._recomputed = recomputation.recomputed_scalars(nest)
         self._crossings = ExactCrossings(nest, self._recomputed)
         body = recomputation.without(in_lockstep(nest, nest.body), self._recomputed)
@@ -55,6 +57,7 @@ class _Planner:
         stages = stages_in(self._parts)
         placer = Placer(self._crossings, stages, self._recomputed, target, self._bytes_of)
         self._placements = placer.place_all()
+        self._storage = {name: placement.storage for name, placement in self._placements.items()}
         self._fresh = name_generator(nest)
         self._tags = dict(nest.tags)
         self._spare_names: dict[str, str] = {}
@@ -71,8 +74,7 @@ class _Planner:
         return next((self._bytes_of(tag.name) for tag in array.tags_of_type(TypedLike)), None)
 
     def result(self) -> Plan:
-        schedule = self._schedule(self._parts, ())
-        storage = {name: placement.storage for name, placement in self._placements.items()}
+        schedule, storage = self._schedule(self._parts, ()), self._storage
         temporaries = {
             name: _with_storage(temporary, storage[name])
             for name, temporary in self._nest.temporaries.items()
@@ -119,6 +121,8 @@ class _Planner:
         }
         working = [placed[statement] for statement in stage.statements]
         axes = tuple(self._axis(tag, name, working, stage.host) for tag, name in names.items())
+        if items := [name for tag, name in names.items() if tags.is_local(tag)]:
+            placed = Overrun(self._nest, placed, self._storage, items).statements()
         body = self._assemble(body, placed, names, stage.host, in_loop=False)
         self._statements += statements_in(body)
         return Grid(axes, body)

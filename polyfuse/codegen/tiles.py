@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Sequence
 import pymbolic.primitives as p
 
 from polyfuse.codegen.ranges import regardless_of
-from polyfuse.kernel import regions
+from polyfuse.kernel import regions, tags
 from polyfuse.kernel.nest import Loop, Nest, Node, loops_in, statements_in
 from polyfuse.kernel.references import references
 from polyfuse.kernel.regions import Region
@@ -28,7 +28,8 @@ def full_tile(
     for region, loops in {id(s.region): (s.region, s.loops) for s in statements}.values():
         spans = {i: regions.constant_range(region, i) for i in loops if i in tile}
         box = {iname: span for iname, span in spans.items() if span}
-        for names, short in _shortfalls(region, box):
+        items = {name for name in known if tags.is_local(nest.tags.get(name))}
+        for names, short in _shortfalls(region, box, items):
             if names <= set(known):
                 full = full.subtract(short)
             elif only_loop in names:
@@ -40,8 +41,13 @@ def full_tile(
     return full
 
 
-def _shortfalls(region: Region, box: dict[str, range]) -> Iterator[tuple[set[str], Region]]:
-    """For each constraint that cuts into the box, the other names in it and where it does so."""
+def _shortfalls(
+    region: Region, box: dict[str, range], items: set[str]
+) -> Iterator[tuple[set[str], Region]]:
+    """For each constraint that cuts into the box, the other names in it and where it does so.
+
+    One that has only the work-items' ids beside the box cuts alike in every group, so is left out.
+    """
     inside = regions.intersect(
         regions.between(span.start, p.Variable(iname), span.stop) for iname, span in box.items()
     )
@@ -51,7 +57,14 @@ def _shortfalls(region: Region, box: dict[str, range]) -> Iterator[tuple[set[str
     for constraint in regions.constraints(edges.compute_divs().get_basic_sets()[0]):
         holds = regions.to_region(regions.constraint_condition(constraint))
         names = set(regions.names_in(holds))
-        if holds is not None and names & box.keys() and names - box.keys():
+        if holds is None or not names & box.keys() or names <= items.union(box):
+            continue
+        if items and any(part.dim(regions.DIV) for part in holds.get_basic_sets()):
+            # A test for the whole group is far simpler than each work-item's own.
+            own = items.union(box)
+            short = regions.without(regions.only(region, own).subtract(holds), own)
+            yield names - own, short.remove_divs()
+        else:
             yield names - box.keys(), regions.without(inside.subtract(holds), box)
 
 
