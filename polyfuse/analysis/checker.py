@@ -7,7 +7,7 @@ parallel loops. It is exact for affine nests at all sizes, and cautious about th
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import partial
+from functools import cache, partial
 
 import loopy as lp
 
@@ -82,14 +82,17 @@ def require_runnable(before: Nest, after: Nest) -> None:
 
 
 def _require_known_bounds(nest: Nest) -> None:
+    @cache
+    def is_unbounded(iname: str) -> bool:
+        return regions.outer_bound(nest.values_of(iname), iname, upper=True) is None
+
     for statement in nest.statements:
         for name in nest.bound_variables(statement):
             writers = {user for user in nest.users[name] if user.writes == name}
             too_early = [
                 loop.iname
                 for loop in nest.paths[statement]
-                if not writers.isdisjoint(loop.statements)
-                and regions.outer_bound(nest.values_of(loop.iname), loop.iname, upper=True) is None
+                if not writers.isdisjoint(loop.statements) and is_unbounded(loop.iname)
             ]
             too_early += [
                 axis
