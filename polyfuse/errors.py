@@ -35,6 +35,10 @@ class ProgramError(PolyfuseError):
     """The calls of a program don't fit together, or an array can't be given a layout."""
 
 
+class CompileError(PolyfuseError):
+    """A list of operators does not make a valid pipeline."""
+
+
 class DeviceError(PolyfuseError):
     """No device suits, or the device can't build or run the kernel."""
 

@@ -47,7 +47,7 @@ def autoschedule(
         for j in range(m):  # vec
             y[i] = y[i] + x[i, j]
     """
-    kernel, target = as_kernel(kernel), _as_target(target)
+    kernel, target = as_kernel(kernel), as_target(target)
     candidates = [_as_rule(rule) for rule in (DEFAULT_RULES if rules is None else rules)]
     available = [rule for rule in candidates if rule.is_target_available(target)]
     notes = list(kernel.notes)
@@ -127,7 +127,7 @@ def _changes(nest: LoopNest, before: Kernel, after: Kernel) -> bool:
     return loops(before) != loops(after)
 
 
-def _as_target(target: Any) -> Target:
+def as_target(target: Any) -> Target:
     if isinstance(target, Target):
         return target
     if isinstance(target, str) and target in NAMED_TARGETS:
