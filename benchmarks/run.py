@@ -21,6 +21,7 @@ from polyfuse.runtime.devices import get_device
 SUITES = (
     "demo",
     "fusion",
+    "programs",
     "polybench",
     "assorted",
     "scaling",

@@ -62,7 +62,7 @@ class Layout:
         matrix = dict(zip(self.axes, _INDICES))
         logical = [p.Variable(matrix.get(axis) or next(others)) for axis in range(rank)]
         before, after = (", ".join(map(str, each)) for each in (logical, self.index(logical)))
-        return f"[{before}] -> [{after}]"
+        return f"{{[{before}] -> [{after}]}}"
 
 
 def _place_names(count: int) -> list[str]:

@@ -81,7 +81,9 @@ class _Planner:
         given = [name for name in flow.interface.arrays if name in values]
         supplied = [name for name in flow.outputs if name in values]
         launches = [step for step in steps if isinstance(step, LaunchStep)]
-        devices = dict.fromkeys(each.device for each in (*steps, *(c.form for c in self._numbers)))
+        devices = dict.fromkeys(
+            [*(s.device for s in steps), *(c.form.device for c in self._numbers)]
+        )
         return Plan(
             tuple(steps),
             tuple(devices) or (situation.devices[None],),

@@ -159,8 +159,13 @@ class Program(CalledByName[Plan]):
         }
 
     def __reduce__(self) -> tuple[Any, ...]:
-        options = {"outputs": self.outputs, "constants": self._constants, "roles": self._roles}
-        options |= {"device": self._device_spec, "check_bounds": self._check_bounds}
+        options = {
+            "outputs": self.outputs,
+            "constants": self._constants,
+            "roles": self._roles,
+            "device": self._device_spec,
+            "check_bounds": self._check_bounds,
+        }
         return _program, (self.calls, options)
 
     def __str__(self) -> str:

@@ -46,7 +46,7 @@ def test_packing_puts_each_element_where_the_map_says(text):
 def test_equal_maps_are_one_layout():
     other = "{[a,b] -> [p,q,r,s] : a = 3p + r and b = 4q + s and 0 <= r < 3 and 0 <= s < 4}"
     assert read_layout(other) == read_layout(isl.Map(TILES))
-    assert str(read_layout(other)) == "[i, j] -> [i // 3, j // 4, i % 3, j % 4]"
+    assert str(read_layout(other)) == "{[i, j] -> [i // 3, j // 4, i % 3, j % 4]}"
     assert read_layout("{[x,y] -> [x,y]}") is None
 
 

@@ -107,7 +107,7 @@ def test_a_chain_of_products_stays_packed_at_every_size_around_a_tile():
         plan = network.plan(**arguments)
         variants.update(plan.variants)
     assert kinds(plan) == "constant call constant call constant call"
-    assert all(f"{name}[i, j] -> [" in str(plan) for name in ("t1", "t2"))
+    assert all(name + "{[i, j] -> [" in str(plan) for name in ("t1", "t2"))
     # One packs weights. The first layer reads a plain array, and the last writes one.
     assert len(variants) == 4
     assert pf.explain(plan.variants[2].kernel).count("in place") == 2
