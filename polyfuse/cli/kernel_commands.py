@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import ast
+from pathlib import Path
 from textwrap import indent
 from typing import Any
 
@@ -13,8 +14,10 @@ import polyfuse as pf
 from polyfuse.analysis.inputs import assumed_dtypes
 from polyfuse.analysis.sizes import describe
 from polyfuse.cli.loading import Loader, run_user_code
-from polyfuse.codegen.interface import Target
+from polyfuse.codegen.interface import NAMED_TARGETS, Signature
+from polyfuse.export.files import exported_files, write_files
 from polyfuse.kernel.from_loopy import as_kernel
+from polyfuse.runtime.compiled import generate_standalone, target_for
 from polyfuse.runtime.devices import get_device
 from polyfuse.testing.runners import run_compiled, time_compiled
 from polyfuse.testing.trials import Trials
@@ -24,13 +27,13 @@ def add_commands(commands: Any) -> None:
     for name, command, summary in (
         ("run", _run, "run a kernel on random inputs, and time it"),
         ("check", _check, "check each step, and compare the result with the original kernel's"),
-        ("emit", _emit, "print a kernel's source"),
+        ("emit", _emit, "print a kernel's source, or export it for use from C"),
     ):
         parser = commands.add_parser(name, help=summary, description=f"{summary.capitalize()}.")
         parser.set_defaults(command=command, usage_error=parser.error)
         _add_options(parser)
         if name == "emit":
-            parser.add_argument("--target", default="opencl", help="the language (default: opencl)")
+            _add_emit_options(parser)
         else:
             parser.add_argument(
                 "--seed", type=natural_number, default=0, help="of the random inputs"
@@ -58,6 +61,20 @@ def add_call_options(parser: argparse.ArgumentParser, about_sizes: str) -> None:
     about_dtypes = "of these arguments, or of all untyped inputs"
     _add_repeated(parser, "--dtype", _dtype, "[NAMES=]TYPE", about_dtypes)
     parser.add_argument("--device", help="as `polyfuse devices` lists it")
+
+
+def _add_emit_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--target", default="opencl", help="opencl (the default) or cuda")
+    parser.add_argument(
+        "-o", "--output", metavar="DIR", help="write the source, a header and a host function there"
+    )
+    parser.add_argument(
+        "--index-bits",
+        type=int,
+        choices=(32, 64),
+        default=64,
+        help="32 is faster on a GPU, and limits arrays to 2**28 elements (default: 64)",
+    )
 
 
 def _assignment(text: str) -> tuple[str, Any]:
@@ -141,8 +158,17 @@ def _check(options: argparse.Namespace) -> None:
 
 
 def _emit(options: argparse.Namespace) -> None:
-    target = Target() if options.device is None else get_device(options.device).target
+    # The GPU that the code is meant for may be in another machine.
+    is_typical = options.device in ("gpu", "cuda")
+    device = NAMED_TARGETS[options.device] if is_typical else options.device
+    target = target_for(options.target, device)
     _, kernel = _kernels(options, target)
     if options.size:
         kernel = pf.fix_parameters(kernel, **dict(options.size))
-    print(pf.generate_code(kernel, options.target, target), end="")
+    signature = Signature(wide_indices=options.index_bits == 64)
+    if options.output is None:
+        print(generate_standalone(kernel, signature, target).source, end="")
+        return
+    files = exported_files(kernel, signature, target)
+    write_files(Path(options.output), files)
+    print(*(Path(options.output, name) for name in files), sep="\n")

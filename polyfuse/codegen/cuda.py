@@ -16,9 +16,9 @@ import cgen
 from polyfuse.codegen import cuda_library, opencl
 from polyfuse.codegen.alignment import ALL_ALIGNED
 from polyfuse.codegen.cuda_library import DEVICE, SCALAR_TYPE, VECTOR_TYPE
+from polyfuse.errors import DeviceError
 
-MAX_BLOCK = (1024, 1024, 64)
-"""The most threads that a block has along each axis."""
+MAX_THREADS, MAX_THREADS_Z = 1024, 64
 MAX_BLOCKS = 2**31 - 1
 
 _IDS = {
@@ -29,10 +29,24 @@ _IDS = {
 }
 
 
+def require_block(group_size: Sequence[int]) -> None:
+    if math.prod(group_size) > MAX_THREADS:
+        raise DeviceError(
+            f"The kernel needs groups of {' x '.join(map(str, group_size))} work-items, but CUDA "
+            f"allows {MAX_THREADS}. Split the loops tagged l.N."
+        )
+    if len(group_size) > 2 and group_size[2] > MAX_THREADS_Z:
+        raise DeviceError(
+            f"The loops tagged l.2 have {group_size[2]} iterations, and CUDA allows "
+            f"{MAX_THREADS_Z} on that axis. Tag the longest loop l.0."
+        )
+
+
 def _kernel_head(match: re.Match[str]) -> str:
     # Without a bound, the compiler may take more registers than the largest block leaves it.
-    threads = math.prod(map(int, match[1].split(","))) if match[1] else MAX_BLOCK[0]
-    return f'extern "C" __global__ void __launch_bounds__({max(threads, 1)})'
+    block = [int(size) for size in match[1].split(",")] if match[1] else [MAX_THREADS]
+    require_block(block)
+    return f'extern "C" __global__ void __launch_bounds__({max(math.prod(block), 1)})'
 
 
 _SPELLINGS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [

@@ -85,14 +85,14 @@ def _source(program: Program, functions: Sequence[str]) -> tuple[str, tuple[str,
     options: tuple[str, ...] = ()
     if words - {"double"}:
         parts.insert(0, opencl.complex_header(has_float64))
-        options = ("-I", _pyopencl_headers())
+        path = pyopencl_headers()
+        options = ("-I", f'"{path}"' if " " in path else path)
     if has_float64:
         parts.insert(0, opencl.ENABLE_FLOAT64)
     return "\n\n".join(parts) + "\n", options
 
 
-def _pyopencl_headers() -> str:
+def pyopencl_headers() -> str:
     spec = find_spec("pyopencl")
     assert spec is not None and spec.origin is not None
-    path = os.path.join(os.path.dirname(spec.origin), "cl")
-    return f'"{path}"' if " " in path else path
+    return os.path.join(os.path.dirname(spec.origin), "cl")

@@ -26,6 +26,8 @@ INLINE = "static inline __attribute__((always_inline))"
 BARRIER = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)"
 ENABLE_FLOAT64 = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable"
 ENABLE_ATOMICS64 = "#pragma OPENCL EXTENSION cl_khr_int64_base_atomics : enable"
+COMPLEX_HEADER = "pyopencl-complex.h"
+INCLUDE_COMPLEX = f"#include <{COMPLEX_HEADER}>"
 CONVERT = """\
 /* PoCL's convert_* functions may go lane by lane. */
 #ifdef __clang__
@@ -102,7 +104,7 @@ def complex_function(name: str, dtype: DType, *arguments: Expr) -> Expr:
 
 
 def complex_header(has_float64: bool) -> str:
-    return "#define PYOPENCL_DEFINE_CDOUBLE\n" * has_float64 + "#include <pyopencl-complex.h>"
+    return "#define PYOPENCL_DEFINE_CDOUBLE\n" * has_float64 + INCLUDE_COMPLEX
 
 
 def literal(value: Any, dtype: DType) -> Expr:

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from polyfuse.codegen.interface import LANGUAGES, NAMED_TARGETS, Signature, Target
+from polyfuse.codegen.interface import LANGUAGES, NAMED_TARGETS, Generated, Signature, Target
 from polyfuse.errors import KernelError, unknown_name, warn
 from polyfuse.kernel.from_loopy import as_kernel
+from polyfuse.kernel.kernel import Kernel
 from polyfuse.runtime.arguments import Parameters
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.binding import Binding, NeedsCopies, Plan
@@ -82,10 +83,15 @@ def generate_code(kernel: Any, target: str = "opencl", device: Any = None) -> st
     With a `device`, the code is for that device. Without one it is for a typical CPU or CUDA GPU,
     and no driver needs to be installed.
     """
-    _, generated = schedule_and_generate(as_kernel(kernel), Signature(), target_for(target, device))
+    return generate_standalone(as_kernel(kernel), Signature(), target_for(target, device)).source
+
+
+def generate_standalone(kernel: Kernel, signature: Signature, target: Target) -> Generated:
+    """Code that someone else will build and launch."""
+    _, generated = schedule_and_generate(kernel, signature, target)
     for note in generated.notes:
         warn(note)
-    return generated.source
+    return generated
 
 
 def target_for(language: str, device: Any) -> Target:

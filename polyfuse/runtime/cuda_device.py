@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyfuse.codegen.cuda import MAX_BLOCK, MAX_BLOCKS
+from polyfuse.codegen.cuda import MAX_BLOCKS, require_block
 from polyfuse.codegen.interface import NAMED_TARGETS
 from polyfuse.errors import DeviceError, first_line
 from polyfuse.runtime.backend import Device, Step
@@ -78,12 +78,7 @@ class CudaDevice(Device):
         self.errors = (self._runtime.CUDARuntimeError, driver_error, MemoryError)
 
     def check_launch(self, groups: Sequence[int], group_size: Sequence[int]) -> None:
-        super().check_launch(groups, group_size)
-        if any(size > most for size, most in zip(group_size, MAX_BLOCK)):
-            raise DeviceError(
-                f"The loops tagged l.2 have {group_size[2]} iterations, and CUDA allows "
-                f"{MAX_BLOCK[2]} on that axis. Tag the longest loop l.0."
-            )
+        require_block(group_size)
         if groups[0] > MAX_BLOCKS:
             raise DeviceError(
                 f"The kernel needs {groups[0]:,} groups, and CUDA allows {MAX_BLOCKS:,}. Split "

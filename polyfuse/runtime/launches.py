@@ -19,9 +19,9 @@ from polyfuse.runtime.variants import Variant
 STATUS = "<status>"
 """The name of the status buffer among a call's buffers."""
 # Waking another core costs about as much as this many statement instances.
-_WORK_PER_GROUP = 1 << 15
+WORK_PER_GROUP = 1 << 15
 # Several groups per core even out cores that are slowed by other work.
-_GROUPS_PER_CORE = 16
+GROUPS_PER_CORE = 16
 
 
 def require_allocation(device: Device, name: str, size: int) -> None:
@@ -73,7 +73,7 @@ class _Step:
         self.group_size = evaluate_shape(launch.group_size, values)
         self.is_empty = 0 in groups or 0 in self.group_size
         if launch.persistent:
-            wanted = max(evaluate(launch.work, values) // _WORK_PER_GROUP, 1)
+            wanted = max(evaluate(launch.work, values) // WORK_PER_GROUP, 1)
             self.grid: tuple[int, ...] = (min(wanted, math.prod(groups), launcher.max_groups),)
             self.group_size = (1,)
         else:
@@ -145,7 +145,7 @@ class Launcher:
         placements: Mapping[str, Placement],
     ) -> None:
         self.variant, self.device, self.placements = variant, device, placements
-        self.max_groups = device.target.cores * _GROUPS_PER_CORE
+        self.max_groups = device.target.cores * GROUPS_PER_CORE
         self._sizes, generated = sizes, variant.generated
         self.checks = generated.checks
         self._narrowed = [item for item in generated.narrowed.items() if item[0] not in sizes]

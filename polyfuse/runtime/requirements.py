@@ -47,14 +47,16 @@ class Requirements:
         for assumption in self.assumptions:
             if not evaluate(assumption, sizes):
                 values = describe(sizes, free_names(assumption))
-                raise ArgumentError(f"The kernel assumes {_spell(assumption)}, but {values}.")
+                raise ArgumentError(
+                    f"The kernel assumes {spell_condition(assumption)}, but {values}."
+                )
         for message, condition in self.out_of_bounds:
             if evaluate(condition, sizes):
                 values = f" with {describe(sizes)}" if sizes else ""
                 raise ArgumentError(f"{message.rstrip('.')}{values}.")
 
 
-def _spell(condition: Expr) -> str:
+def spell_condition(condition: Expr) -> str:
     """A condition as a user would write it: isl turns `n mod 4 = 0` into `n == 4*(n // 4)`."""
     text = str(regions.to_region(condition))
     text = text[text.index(":") + 1 : text.rindex("}")].strip()

@@ -1,0 +1,1 @@
+"""A kernel as files that a C program can use without Python."""

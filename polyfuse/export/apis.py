@@ -1,0 +1,243 @@
+"""The parts of an export that are particular to OpenCL's or CUDA's host API.
+
+Each API's `support` defines the same few things for the launch code: `pf_buffer`, `pf_call`,
+`pf_allocate`, `pf_free`, `pf_clear`, `pf_read` and `pf_launch`. $name is the kernel's.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Api:
+    source_suffix: str
+    host_suffix: str
+    includes: str
+    declarations: str
+    """What the header declares before the function that runs the kernel."""
+    handles: tuple[str, ...]
+    """That function's first parameters. They are the members of `pf_call` too."""
+    array: str
+    """How it declares an array, up to the name."""
+    kernel: str
+    """What `pf_launch` takes for the device function $function, which is the $number-th."""
+    driver_message: str
+    support: str
+
+
+_OPENCL_DECLARATIONS = """\
+/* The kernel, built for one device. Only one thread at a time may use it. */
+typedef struct ${name}_program ${name}_program;
+
+/* If the build fails, the compiler's log goes to stderr. */
+int ${name}_build(cl_context context, cl_device_id device, ${name}_program **program);
+
+void ${name}_release(${name}_program *program);
+
+"""
+
+_OPENCL_SUPPORT = """\
+#include <stdio.h>
+#include <stdlib.h>
+
+/* The text of $name.cl. */
+static const char *pf_source[] = {
+$source
+};
+static const char *const pf_functions[] = {${functions}NULL};
+
+struct ${name}_program {
+  cl_context context;
+  cl_program built;
+  cl_uint cores;
+  cl_kernel kernels[sizeof pf_functions / sizeof *pf_functions];
+};
+
+static void pf_print_log(cl_program built, cl_device_id device)
+{
+  size_t size = 0;
+  clGetProgramBuildInfo(built, device, CL_PROGRAM_BUILD_LOG, 0, NULL, &size);
+  char *log = (char *)calloc(size + 1, 1);
+  if (log && !clGetProgramBuildInfo(built, device, CL_PROGRAM_BUILD_LOG, size, log, NULL))
+    fputs(log, stderr);
+  free(log);
+}
+
+int ${name}_build(cl_context context, cl_device_id device, ${name}_program **program)
+{
+  ${name}_program *own = (${name}_program *)calloc(1, sizeof *own);
+  *program = NULL;
+  if (!own)
+    return CL_OUT_OF_HOST_MEMORY;
+  own->context = context;
+  cl_int status =
+    clGetDeviceInfo(device, CL_DEVICE_MAX_COMPUTE_UNITS, sizeof own->cores, &own->cores, NULL);
+  if (!status)
+    own->built = clCreateProgramWithSource(
+      context, sizeof pf_source / sizeof *pf_source, pf_source, NULL, &status);
+  if (!status && (status = clBuildProgram(own->built, 1, &device, "-w", NULL, NULL)))
+    pf_print_log(own->built, device);
+  for (int n = 0; !status && pf_functions[n]; ++n)
+    own->kernels[n] = clCreateKernel(own->built, pf_functions[n], &status);
+  if (status)
+    ${name}_release(own);
+  else
+    *program = own;
+  return status;
+}
+
+void ${name}_release(${name}_program *program)
+{
+  for (int n = 0; program && program->kernels[n]; ++n)
+    clReleaseKernel(program->kernels[n]);
+  if (program && program->built)
+    clReleaseProgram(program->built);
+  free(program);
+}
+
+typedef cl_mem pf_buffer;
+typedef struct { ${name}_program *program; cl_command_queue queue; } pf_call;
+
+static inline int pf_is_in_order(pf_call call)
+{
+  cl_command_queue_properties flags = 0;
+  clGetCommandQueueInfo(call.queue, CL_QUEUE_PROPERTIES, sizeof flags, &flags, NULL);
+  return !(flags & CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE);
+}
+
+static inline int pf_holds(cl_mem buffer, int64_t bytes)
+{
+  size_t size = 0;
+  if (buffer)
+    clGetMemObjectInfo(buffer, CL_MEM_SIZE, sizeof size, &size, NULL);
+  return (int64_t)size >= bytes;
+}
+
+static inline int pf_allocate(pf_call call, pf_buffer *buffer, int64_t bytes)
+{
+  cl_int status;
+  *buffer = clCreateBuffer(call.program->context, CL_MEM_READ_WRITE, (size_t)bytes, NULL, &status);
+  return status;
+}
+
+/* OpenCL keeps the buffer until the launches that use it have ended. */
+static inline void pf_free(pf_call call, pf_buffer buffer)
+{
+  (void)call;
+  clReleaseMemObject(buffer);
+}
+
+static inline int pf_clear(pf_call call, pf_buffer buffer)
+{
+  const int32_t zero = 0;
+  return clEnqueueFillBuffer(call.queue, buffer, &zero, sizeof zero, 0, sizeof zero, 0, NULL, NULL);
+}
+
+static inline int pf_read(pf_call call, pf_buffer buffer, int32_t *value)
+{
+  return clEnqueueReadBuffer(call.queue, buffer, CL_TRUE, 0, sizeof *value, value, 0, NULL, NULL);
+}
+
+static inline int pf_launch(
+  pf_call call, cl_kernel kernel, const int64_t groups[3], const int64_t items[3],
+  const pf_argument *arguments)
+{
+  size_t all[3], own[3];
+  for (int axis = 0; axis < 3; ++axis) {
+    if (groups[axis] <= 0 || items[axis] <= 0)
+      return 0;
+    own[axis] = (size_t)items[axis];
+    all[axis] = (size_t)(groups[axis] * items[axis]);
+  }
+  for (cl_uint n = 0; arguments[n].value; ++n)
+    PF_TRY(clSetKernelArg(kernel, n, arguments[n].bytes, arguments[n].value));
+  return clEnqueueNDRangeKernel(call.queue, kernel, 3, NULL, all, own, 0, NULL, NULL);
+}"""
+
+_CUDA_SUPPORT = """\
+#include "$name.cu"
+
+/* Not every kernel needs each of these functions. */
+#pragma nv_diag_suppress declared_but_not_referenced
+
+typedef void *pf_buffer;
+typedef struct { cudaStream_t stream; } pf_call;
+
+static inline int pf_holds(const void *array, int64_t bytes)
+{
+  return array || bytes <= 0;
+}
+
+static inline int pf_allocate(pf_call call, pf_buffer *buffer, int64_t bytes)
+{
+  return cudaMallocAsync(buffer, (size_t)bytes, call.stream);
+}
+
+static inline void pf_free(pf_call call, pf_buffer buffer)
+{
+  cudaFreeAsync(buffer, call.stream);
+}
+
+static inline int pf_clear(pf_call call, pf_buffer buffer)
+{
+  return cudaMemsetAsync(buffer, 0, sizeof(int32_t), call.stream);
+}
+
+static inline int pf_read(pf_call call, pf_buffer buffer, int32_t *value)
+{
+  PF_TRY(cudaMemcpyAsync(value, buffer, sizeof *value, cudaMemcpyDeviceToHost, call.stream));
+  return cudaStreamSynchronize(call.stream);
+}
+
+template <class... Parameters>
+static int pf_launch(
+  pf_call call, void (*kernel)(Parameters...), const int64_t groups[3], const int64_t items[3],
+  const pf_argument *arguments)
+{
+  for (int axis = 0; axis < 3; ++axis)
+    if (groups[axis] <= 0 || items[axis] <= 0)
+      return 0;
+  for (int axis = 0; axis < 3; ++axis)
+    if (groups[axis] > INT32_MAX || items[axis] > INT32_MAX)
+      return cudaErrorInvalidConfiguration;
+  void *values[sizeof...(Parameters) + 1];
+  for (size_t n = 0; n <= sizeof...(Parameters); ++n)
+    values[n] = const_cast<void *>(arguments[n].value);
+  const dim3 grid((unsigned)groups[0], (unsigned)groups[1], (unsigned)groups[2]);
+  const dim3 block((unsigned)items[0], (unsigned)items[1], (unsigned)items[2]);
+  return cudaLaunchKernel(kernel, grid, block, values, 0, call.stream);
+}"""
+
+APIS = {
+    "opencl": Api(
+        source_suffix=".cl",
+        host_suffix=".c",
+        includes="""\
+#ifndef CL_TARGET_OPENCL_VERSION
+#define CL_TARGET_OPENCL_VERSION 120
+#endif
+#ifdef __APPLE__
+#include <OpenCL/cl.h>
+#else
+#include <CL/cl.h>
+#endif""",
+        declarations=_OPENCL_DECLARATIONS,
+        handles=("${name}_program *pf_program", "cl_command_queue pf_queue"),
+        array="cl_mem ",
+        kernel="pf_on.program->kernels[$number]",
+        driver_message='"An OpenCL call failed, and this is its error code."',
+        support=_OPENCL_SUPPORT,
+    ),
+    "cuda": Api(
+        source_suffix=".cu",
+        host_suffix=".cu",
+        includes="#include <cuda_runtime_api.h>",
+        declarations="",
+        handles=("cudaStream_t pf_stream",),
+        array="$const$type *",
+        kernel="polyfuse::$function",
+        driver_message="cudaGetErrorString((cudaError_t)status)",
+        support=_CUDA_SUPPORT,
+    ),
+}

@@ -1,0 +1,50 @@
+"""CUDA source as a shared library for the host, built against host_cuda.h."""
+
+import ctypes
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+
+FAULTS = [None, "bad launch configuration", "divergent barrier", "misaligned address"]
+_FLAGS = "-std=c++17 -w -shared -fPIC -fno-gnu-unique -fno-strict-aliasing -fsanitize=alignment"
+
+
+def _without_ptx(source):
+    """Each instruction becomes a call of the header's macro of the same name."""
+    return re.sub(
+        r'asm\("(\S+) %0, %1;" : "=\w"\((\w+)\) : "\w"\((\w+)\)\)',
+        lambda match: f"{match[2]} = {match[1].replace('.', '_')}({match[3]})",
+        source,
+    )
+
+
+def build(source, *options):
+    """The library's bytes. It has a function launch_NAME for each kernel."""
+    text = _without_ptx(source) + "".join(
+        f'\nextern "C" int launch_{name}(const dim3 *shape, void **values, const int *sizes)'
+        f"{{ return emulator::launch(polyfuse::{name}, shape, values, sizes); }}"
+        for name in re.findall(r"__global__ .*\n(\w+)\(", source)
+    )
+    header = Path(__file__).with_name("host_cuda.h")
+    barriers = f"-DHAS_BARRIERS={int('__syncthreads' in source)}"
+    with tempfile.TemporaryDirectory() as folder:
+        compiled, library = Path(folder, "kernel.o"), Path(folder, "kernel.so")
+        command = ["g++", *_FLAGS.split(), barriers, *options, "-include", header, "-xc++", "-c"]
+        _run([*command, "-", "-o", compiled], text)
+        # On its own, so that the sanitizer's library stays out.
+        _run(["gcc", "-shared", compiled, "-o", library, "-lm"])
+        return library.read_bytes()
+
+
+def _run(command, text=""):
+    result = subprocess.run(command, input=text, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[:1500]
+
+
+def load(binary):
+    with tempfile.NamedTemporaryFile(suffix=".so") as file:
+        file.write(binary)
+        file.flush()
+        # Its calls keep Python's lock: the emulator's state is global.
+        return ctypes.PyDLL(file.name)

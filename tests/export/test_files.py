@@ -1,0 +1,203 @@
+"""Exports, built by a C compiler and run without polyfuse."""
+
+import ctypes
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import loopy as lp
+import numpy as np
+import pyopencl as cl
+import pyopencl.array as cl_array
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import polyfuse as pf
+from polyfuse.analysis.interpreter import interpret
+from polyfuse.analysis.sizes import solve_sizes
+from polyfuse.cli.main import main
+from polyfuse.codegen.interface import NAMED_TARGETS, Signature
+from polyfuse.export.files import exported_files, write_files
+from polyfuse.runtime.devices import get_device
+from tests.cuda import host_build
+from tests.scheduled_kernels import CASES
+
+STRICT_C = ["gcc", "-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"]
+KERNEL_FILE = """
+import polyfuse as pf
+knl = pf.make_kernel("{[i,j]: 0<=i<n and 0<=j<m}", "y[i] = alpha*sum(j, a[i,j])", name="rows")
+"""
+MAIN = r"""
+#include <stdio.h>
+#include "rows.h"
+
+int main(void)
+{
+  float a[6] = {1, 2, 3, 4, 5, 6}, y[2];
+  cl_platform_id platform;
+  cl_device_id device;
+  rows_program *program;
+  clGetPlatformIDs(1, &platform, NULL);
+  clGetDeviceIDs(platform, CL_DEVICE_TYPE_ALL, 1, &device, NULL);
+  cl_context context = clCreateContext(NULL, 1, &device, NULL, NULL, NULL);
+  cl_command_queue queue = clCreateCommandQueue(context, device, 0, NULL);
+  cl_mem a_buffer = clCreateBuffer(context, CL_MEM_COPY_HOST_PTR, sizeof a, a, NULL);
+  cl_mem y_buffer = clCreateBuffer(context, CL_MEM_READ_WRITE, sizeof y, NULL, NULL);
+  int status = rows_build(context, device, &program);
+  if (status || (status = rows_run(program, queue, a_buffer, 2, 3, 2, y_buffer)))
+    return printf("%d: %s\n", status, rows_message(status));
+  clEnqueueReadBuffer(queue, y_buffer, CL_TRUE, 0, sizeof y, y, 0, NULL, NULL);
+  printf("%g %g\n", y[0], y[1]);
+  puts(rows_message(rows_run(program, queue, a_buffer, 2, 4, 2, y_buffer)));
+  rows_release(program);
+  return 0;
+}
+"""
+
+
+def opencl_library():
+    """Linker options for the OpenCL loader that PyOpenCL uses, which knows where PoCL is."""
+    if not Path("/usr/include/CL/cl.h").exists():
+        pytest.skip("OpenCL's headers are not installed")
+    path = re.search(r"/\S*libOpenCL\S*", Path("/proc/self/maps").read_text())[0]
+    return [path, f"-Wl,--disable-new-dtags,-rpath,{Path(path).parent}"]
+
+
+class Export:
+    """Calls NAME_run as its header declares it. It takes NumPy arrays, and updates them."""
+
+    def __init__(self, kernel, language, folder, **signature):
+        target = NAMED_TARGETS["cuda"] if language == "cuda" else get_device().target
+        files = exported_files(kernel, Signature(**signature), target)
+        source, header, host = files
+        self._name, self._is_opencl = header.removesuffix(".h"), language == "opencl"
+        self._parameters = re.search(r"_run\((.*?)\);", files[header], re.DOTALL)[1].split(",")
+        write_files(folder, files)
+        if self._is_opencl:
+            command = [*STRICT_C, "-shared", "-fPIC", host, *opencl_library(), "-o", "export.so"]
+            subprocess.run(command, cwd=folder, check=True)
+            self._library, self.queue = ctypes.CDLL(folder / "export.so"), get_device().queue
+            self._program = ctypes.c_void_p()
+            owners = (ctypes.c_void_p(x.int_ptr) for x in (self.queue.context, self.queue.device))
+            assert self._call("build", *owners, ctypes.byref(self._program)) == 0
+        else:
+            text = files[host].replace(f'#include "{source}"', files[source])
+            headers = Path(host_build.__file__).with_name("include")
+            self._library = host_build.load(host_build.build(text, f"-I{folder}", f"-I{headers}"))
+
+    def _call(self, function, *arguments):
+        return self._library[f"{self._name}_{function}"](*arguments)
+
+    def __call__(self, **arguments):
+        """The message for the status."""
+        pointer, on_device = ctypes.c_void_p, {}
+        passed = [self._program, pointer(self.queue.int_ptr)] if self._is_opencl else [None]
+        for parameter in self._parameters[len(passed) :]:
+            *type_, name = re.findall(r"[\w*]+", parameter.replace("*", "* ").replace("[2]", ""))
+            value = arguments[name.rstrip("_")]
+            if type_ == ["cl_mem"]:
+                if value.size and id(value) not in on_device:
+                    on_device[id(value)] = value, cl_array.to_device(self.queue, value)
+                passed.append(pointer(on_device[id(value)][1].data.int_ptr) if value.size else None)
+            elif isinstance(value, np.ndarray):
+                passed.append(value.ctypes)
+            else:
+                passed.append(getattr(ctypes, f"c_{type_[0].removesuffix('_t')}")(value))
+        status = self._call("run", *passed)
+        for value, copy in on_device.values():
+            value[...] = copy.get()
+        message = self._library[f"{self._name}_message"]
+        message.restype = ctypes.c_char_p
+        return message(status).decode()
+
+
+both = pytest.mark.parametrize("language", ["opencl", "cuda"])
+
+
+@pytest.fixture
+def kernel_file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    Path("rows.py").write_text(KERNEL_FILE)
+
+
+def test_a_c_program_builds_and_runs_the_opencl_export(kernel_file, capsys):
+    assert main(["emit", "rows.py", "--auto", "-o", "out"]) == 0
+    assert capsys.readouterr().out.split() == ["out/rows.cl", "out/rows.h", "out/rows_host.c"]
+    Path("out/main.c").write_text(MAIN)
+    command = [*STRICT_C, "main.c", "rows_host.c", *opencl_library(), "-o", "main"]
+    subprocess.run(command, cwd="out", check=True)
+    printed = subprocess.run("out/main", capture_output=True, text=True).stdout
+    assert printed == "12 30\n'a' is missing, or is too small for the sizes.\n"
+
+
+def test_the_cuda_export_has_a_header_for_c(kernel_file):
+    assert main(["emit", "rows.py", "--auto", "--target", "cuda", "-o", "out"]) == 0
+    assert "const float *a,\n    float alpha,\n    int64_t m," in Path("out/rows.h").read_text()
+    assert "a: float32[n, m] with strides (m, 1), read\n" in Path("out/rows.h").read_text()
+    if shutil.which("nvcc"):
+        command = ["nvcc", "-arch=sm_80", "-Werror=all-warnings", "-c", "rows_host.cu"]
+        subprocess.run(command, cwd="out", check=True)
+
+
+def test_only_an_earlier_export_is_replaced(kernel_file, capsys):
+    line = ["emit", "rows.py", "-o", "out"]
+    assert main(line) == main([*line, "--dtype", "float64"]) == 0
+    Path("out/rows.h").write_text("mine")
+    assert main(line) == 1
+    assert "out/rows.h exists, and is not from an earlier export" in capsys.readouterr().err
+    assert Path("out/rows.h").read_text() == "mine"
+    assert "double" in Path("out/rows.cl").read_text()
+    assert main([*line[:-1], "rows.py"]) == 1
+    assert "Can't write to rows.py" in capsys.readouterr().err
+
+
+@both
+@pytest.mark.parametrize(
+    "name",
+    ["shrinking_grid", "softmax_with_a_row_temporary", "empty_two_stage_sum", "rows_over_groups"],
+)
+def test_host_loops_temporaries_and_several_launches(name, language, tmp_path):
+    case = CASES[name]()
+    arrays = case.inputs()
+    sizes = solve_sizes(case.plain.nest, {n: array.shape for n, array in arrays.items()}, {})
+    for output, wanted in interpret(case.plain, **case.arguments).items():
+        arrays.setdefault(output, np.full_like(wanted, np.nan))
+    assert Export(case.scheduled, language, tmp_path)(**arrays, **sizes) == "No error."
+    case.check(arrays)
+
+
+@both
+def test_scalars_of_every_kind_and_awkward_names(language, tmp_path):
+    text = "new[i] = z*x[i] + (class if flag else scale)"
+    dtypes = {"x,z": np.complex64, "flag": np.bool_, "class": np.int8, "scale": np.float16}
+    kernel = pf.make_kernel("{[i]: 0<=i<n}", text, name="größe")
+    run = Export(pf.add_dtypes(kernel, dtypes), language, tmp_path)
+    x, new, z = np.array([1, 2j], "c8"), np.zeros(2, "c8"), np.array([3, 4], "f4")
+    for flag, term in ((True, -7), (False, 0.5)):
+        assert run(x=x, new=new, z=z, flag=flag, scale=0.5, n=2, **{"class": -7}) == "No error."
+        assert_allclose(new, (3 + 4j) * x + term)
+
+
+@both
+def test_a_bad_call_is_refused_with_its_cause(language, tmp_path):
+    declared = [lp.GlobalArg("x", "i4", "m"), lp.GlobalArg("ix", "i4", "n"), ...]
+    kernel = pf.make_kernel(
+        "{[i]: 0<=i<n}", "y[i] = x[ix[i]] + x[i]", declared, assumptions="n mod 2 = 0"
+    )
+    run = Export(kernel, language, tmp_path, wide_indices=False)
+    x, ix, y = np.array([5, 6, 7], "i4"), np.array([2, 0], "i4"), np.zeros(2, "i4")
+    good = {"x": x, "ix": ix, "y": y, "n": 2, "m": 3}
+    assert run(**good | {"n": 1}) == "The kernel assumes n mod 2 = 0."
+    assert "`x[i]`" in run(**good | {"m": 1})
+    assert "too large for 32-bit indices" in run(**good | {"m": 2**28})
+    assert run(**good | {"y": ix}) == "'ix' and 'y' must not share memory."
+    assert_array_equal(y, 0)
+    assert "`x[ix[i]]` is out of bounds" in run(**good | {"ix": ix + 1})
+    assert run(**good) == "No error."
+    assert_array_equal(y, [12, 11])
+    if language == "opencl":
+        unordered = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
+        run.queue = cl.CommandQueue(run.queue.context, properties=unordered)
+        assert run(**good) == "The queue must run its work in order."
