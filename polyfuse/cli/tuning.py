@@ -10,12 +10,13 @@ import numpy as np
 
 import polyfuse as pf
 from polyfuse.analysis.sizes import default_sizes
-from polyfuse.cli.kernel_commands import add_call_options, natural_number, with_dtypes
+from polyfuse.cli.kernel_commands import add_call_options, natural_number
 from polyfuse.cli.loading import Loader
 from polyfuse.errors import first_line
 from polyfuse.extras import require
 from polyfuse.testing.timing import format_seconds
 from polyfuse.tune.lookup import why_unused
+from polyfuse.tune.problem import with_input_dtypes
 from polyfuse.tune.store import Store
 
 
@@ -57,7 +58,8 @@ def _tune(options: argparse.Namespace) -> None:
     loader, dtypes, sizes = Loader(), dict(options.dtype), dict(options.size)
     default = dtypes.pop("", np.float32)
     kernel = loader.kernel(options.kernel)
-    kernel = with_dtypes(pf.add_dtypes(kernel, dtypes) if dtypes else kernel, default)
+    kernel = pf.add_dtypes(kernel, dtypes) if dtypes else kernel
+    kernel = with_input_dtypes(kernel, default)
     if missing := sorted(kernel.nest.sizes - sizes.keys() - default_sizes(kernel.entry).keys()):
         wanted = " ".join(f"--size {name}=..." for name in missing)
         options.usage_error(f"the best schedule depends on the sizes, so give {wanted}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections import defaultdict
 from collections.abc import Callable
-from time import monotonic, sleep
+from time import monotonic
 
 from polyfuse.errors import TuningError
 from polyfuse.tune.examination import Examiner
@@ -30,36 +30,39 @@ class Coordinator:
         """Why workers had to give up."""
         self._machines: defaultdict[str, Machine] = defaultdict(Machine)
         self._threads: list[threading.Thread] = []
-        self._lock = threading.Lock()
+        self._lock, self._has_ended = threading.Lock(), threading.Event()
+        self._serving: set[Worker] = set()
         self._was_lost = self._is_stopped = False
 
     def run(self, on_progress: Callable[[list[Search]], None]) -> None:
         """Return when every search is done, or has no worker left."""
         try:
-            last_alive = monotonic()
+            last_busy = monotonic()
             while True:
                 for worker in self._pool.newcomers():
-                    self._threads.append(
-                        threading.Thread(target=self._serve, args=[worker], daemon=True)
-                    )
-                    self._threads[-1].start()
-                if alive := [thread for thread in self._threads if thread.is_alive()]:
-                    alive[0].join(_POLL_SECONDS)
-                    last_alive = monotonic()
-                elif not self._awaits_workers():
+                    self._start(worker)
+                is_served, searches = bool(self._serving), list(self.searches.values())
+                is_done = bool(searches) and all(search.is_done for search in searches)
+                if not is_served and (is_done or (self.errors and not self._was_lost)):
                     return
-                elif monotonic() - last_alive < self._pool.patience:
-                    sleep(_POLL_SECONDS)
-                else:
-                    self.errors.append(TuningError(_NO_WORKERS.format(self._pool.patience)))
+                if is_served and not is_done:
+                    last_busy = monotonic()
+                # What is awaited is a new worker, or one that has not yet said what device it has.
+                elif monotonic() - last_busy >= self._pool.patience:
+                    if not (is_done or self.errors):
+                        self.errors.append(TuningError(_NO_WORKERS.format(self._pool.patience)))
                     return
-                on_progress(list(self.searches.values()))
+                on_progress(searches)
+                self._has_ended.wait(_POLL_SECONDS)
+                self._has_ended.clear()
         finally:
             self._stop()
 
-    def _awaits_workers(self) -> bool:
-        is_done = bool(self.searches) and all(each.is_done for each in self.searches.values())
-        return not is_done and (self._was_lost or not self.errors)
+    def _start(self, worker: Worker) -> None:
+        thread = threading.Thread(target=self._serve, args=[worker], daemon=True)
+        self._serving.add(worker)
+        thread.start()
+        self._threads.append(thread)
 
     def _stop(self) -> None:
         self._is_stopped = True
@@ -71,17 +74,24 @@ class Coordinator:
 
     def _serve(self, worker: Worker) -> None:
         try:
-            site = worker.site()
+            name = worker.machine()
+            with self._lock:
+                machine = self._machines[name]
+            with machine.shared():
+                site = worker.site()
             with self._lock:
                 if site.hardware not in self.searches:
                     self.searches[site.hardware] = self._begin(site)
-                search, machine = self.searches[site.hardware], self._machines[site.machine]
+                search = self.searches[site.hardware]
             if not self._is_stopped:
                 search.serve(Examiner(worker, machine, self._trial_timeout))
         except WorkerLost:
             self._was_lost = True
         except Exception as error:
             self.errors.append(error)
+        finally:
+            self._serving.discard(worker)
+            self._has_ended.set()
 
 
 _NO_WORKERS = (

@@ -44,7 +44,7 @@ def code_digest(*values: Any) -> str:
 
 class _Describer:
     def __init__(self) -> None:
-        self._met: dict[int, Any] = {}
+        self._met: dict[int, tuple[Any, str]] = {}
         installed = [*site.getsitepackages(), site.getusersitepackages()]
         own = Path(__file__).parents[1]
         self._libraries = [*map(Path, installed), Path(sysconfig.get_path("stdlib")), own]
@@ -52,15 +52,13 @@ class _Describer:
     def describe(self, value: Any) -> str:
         if value is None or isinstance(value, int | float | complex | str | bytes | np.generic):
             return repr(value)
-        if id(value) in self._met:
-            return "..."
-        self._met[id(value)] = value
-        try:
+        if id(value) not in self._met:
+            # The value is kept so that no other gets its id. The dots stand for it inside itself.
+            self._met[id(value)] = value, "..."
             parts = list(map(self.describe, self._parts(value)))
-        finally:
-            del self._met[id(value)]
-        parts = sorted(parts) if isinstance(value, set | frozenset) else parts
-        return digest(f"{type(value).__name__}({', '.join(parts)})")
+            parts = sorted(parts) if isinstance(value, set | frozenset) else parts
+            self._met[id(value)] = value, digest(f"{type(value).__name__}({', '.join(parts)})")
+        return self._met[id(value)][1]
 
     def _parts(self, value: Any) -> Iterator[Any]:
         if isinstance(value, tuple | list | set | frozenset):
@@ -92,13 +90,15 @@ class _Describer:
         elif " at 0x" not in repr(value):
             yield from (type(value), repr(value))
         else:
-            yield from (type(value), getattr(value, "__dict__", None))
+            yield type(value)
+            if not self._is_library(sys.modules.get(type(value).__module__)):
+                yield getattr(value, "__dict__", None)
 
     def _function_parts(self, function: FunctionType) -> Iterator[Any]:
         cells = [_content(cell) for cell in function.__closure__ or ()]
         if self._is_library_file(function.__code__.co_filename):
             # A library's decorator may hold a function of the user's.
-            yield from (function.__qualname__, [c for c in cells if isinstance(c, FunctionType)])
+            yield from (function.__code__, [c for c in cells if isinstance(c, FunctionType)])
             return
         yield from (function.__code__, function.__defaults__, function.__kwdefaults__, cells)
         instructions = list(_instructions(function.__code__))

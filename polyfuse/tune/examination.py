@@ -11,7 +11,7 @@ from polyfuse.tune.machines import Machine
 from polyfuse.tune.pools import Worker
 from polyfuse.tune.records import Point, Trial, spell
 
-# A check may run the reference again, to see how far rounding can move its results.
+# A candidate may be as slow as the reference, and a check may have to run that again.
 _REFERENCE_RUNS = 8
 _STAGES = {
     "generate": "the recipe or the code generator",
@@ -39,7 +39,9 @@ class Examiner:
         self._worker, self.machine, self._trial_timeout = worker, machine, trial_timeout
 
     def _call(self, stage: str, *arguments: Any, timeouts: int = 1) -> Any:
-        limit = self._trial_timeout + _REFERENCE_RUNS * self._worker.call("run_reference")
+        limit, reference_seconds = self._trial_timeout, self._worker.call("run_reference")
+        if stage in ("check", "time", "race"):
+            limit += _REFERENCE_RUNS * reference_seconds
         try:
             return self._worker.call(stage, *arguments, limit=timeouts * limit)
         except Failure as failure:

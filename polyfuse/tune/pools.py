@@ -24,6 +24,8 @@ _POLL_SECONDS = 0.5
 class Worker(Protocol):
     """See `WorkerProcess`."""
 
+    def machine(self) -> str: ...
+
     def site(self) -> Site: ...
 
     def call(self, method: str, *arguments: Any, limit: float | None = None) -> Any: ...
@@ -78,7 +80,9 @@ class DaskPool:
         self._workers: dict[str, _DaskWorker] = {}
 
     def newcomers(self) -> list[Worker]:
-        addresses = sorted(_addresses(self._client) - self._workers.keys())
+        # A worker that was restarted may have its old address.
+        known = {address for address, worker in self._workers.items() if not worker.is_closed}
+        addresses = sorted(_addresses(self._client) - known)
         for address in addresses:
             self._workers[address] = _DaskWorker(self._client, address, self._job, self._device)
         return [self._workers[address] for address in addresses]
@@ -106,13 +110,16 @@ class _DaskWorker:
         self._client, self._address, self._job, self._device = client, address, job, device
         self.token, self.is_closed = uuid.uuid4().hex, False
 
+    def machine(self) -> str:
+        return self._run(_open, self._job, self._device)
+
     def site(self) -> Site:
-        self._run(_open, self._job, self._device)
         return self.call("site")
 
     def call(self, method: str, *arguments: Any, limit: float | None = None) -> Any:
         # As one value, or Dask would look for its own keys and tasks in the points.
         result = self._run(_Request(method, arguments, limit))
+        self.is_closed |= isinstance(result, WorkerLost)
         if isinstance(result, Exception):
             raise result
         return result
@@ -133,6 +140,7 @@ class _DaskWorker:
                     f"The Dask worker {self._address} can't run trials ({type(error).__name__}: "
                     f"{first_line(error)}). It needs the same polyfuse as this process."
                 ) from error
+        self.is_closed = True
         raise WorkerLost
 
 
@@ -141,8 +149,9 @@ class _DaskWorker:
 _processes: dict[str, WorkerProcess] = {}
 
 
-def _open(token: str, job: bytes, device: str | None) -> None:
+def _open(token: str, job: bytes, device: str | None) -> str:
     _processes[token] = WorkerProcess(job, device)
+    return _processes[token].machine()
 
 
 class _Request:

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from polyfuse.analysis.index_inputs import integer_inputs
-from polyfuse.analysis.inputs import declared_dtypes, size_names
+from polyfuse.analysis.inputs import assumed_dtypes, declared_dtypes, size_names
 from polyfuse.analysis.sizes import describe, evaluate_shape, solve
 from polyfuse.analysis.types import infer_types
 from polyfuse.errors import ArgumentError, warn
@@ -62,7 +61,7 @@ class Problem:
         # An output that already holds the right values would pass a candidate that writes none.
         unread = set(declared.outputs) - needs.updated
         inputs = {name: value for name, value in given.items() if name not in {*sizes, *unread}}
-        return Problem(_typed(kernel, declared, dtypes, unread), sizes, inputs)
+        return Problem(_typed(kernel, dtypes), sizes, inputs)
 
     def key(self, hardware: Hardware, recipe: str, recipe_digest: str) -> Key:
         kernel = self.kernel
@@ -103,20 +102,23 @@ def _sizes(
     return dict(sorted(sizes.items()))
 
 
-def _typed(
-    kernel: Kernel, declared: Parameters, given: Mapping[str, Any], unread: set[str]
-) -> Kernel:
-    """Inputs without a type are like the other floats, or float32. Outputs follow from them."""
-    dtypes = {**declared_dtypes(kernel.nest), **given}
-    floats = [dtypes[n] for n in declared.arrays if n in dtypes and dtypes[n].kind == "f"]
-    integers = integer_inputs(kernel.nest) | declared.sizes
-    for name, argument in declared.by_name.items():
-        if name in dtypes or name in unread:
-            continue
-        if not argument.is_array:
-            dtypes[name] = int if name in integers else float
-        else:
-            dtypes[name] = np.result_type(*([np.int32] if name in integers else floats or ["f4"]))
-    types = infer_types(kernel.nest, dtypes, kernel.unit.callables_table)
-    added = {n: types.storage(n) for n, array in declared.arrays.items() if array.dtype is None}
+def with_input_dtypes(kernel: Kernel, default: Any) -> Kernel:
+    """Scalars stay untyped, as they are when a call passes Python numbers."""
+    return _with_dtypes(kernel, assumed_dtypes(kernel.nest, default))
+
+
+def _with_dtypes(kernel: Kernel, dtypes: Mapping[str, Any]) -> Kernel:
+    untyped = kernel.nest.arrays.keys() - declared_dtypes(kernel.nest).keys()
+    added = {name: dtype for name, dtype in dtypes.items() if name in untyped}
     return add_dtypes(kernel, added) if added else kernel
+
+
+def _typed(kernel: Kernel, given: Mapping[str, Any]) -> Kernel:
+    """Inputs without a type are like the other floats, or float32. Outputs follow from them."""
+    nest, known = kernel.nest, {**declared_dtypes(kernel.nest), **given}
+    floats = [known[name] for name in nest.arrays if name in known and known[name].kind == "f"]
+    assumed: dict[str, Any] = assumed_dtypes(nest, np.result_type(*floats or [np.float32]))
+    for name in assumed.keys() - nest.arrays.keys():
+        assumed[name] = float if assumed[name].kind == "f" else int
+    types = infer_types(nest, assumed | known, kernel.unit.callables_table)
+    return _with_dtypes(kernel, {name: types.storage(name) for name in Parameters(kernel).arrays})

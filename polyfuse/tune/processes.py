@@ -49,13 +49,12 @@ class WorkerLost(Exception):
 
 @dataclass(frozen=True)
 class Site:
-    machine: str
     hardware: Hardware
     target: Target
 
     @staticmethod
     def of(device: Device) -> Site:
-        return Site(platform.node(), Hardware.of(device), device.target)
+        return Site(Hardware.of(device), device.target)
 
 
 class WorkerProcess:
@@ -66,6 +65,9 @@ class WorkerProcess:
         self._caching = cache.is_enabled()
         self._child: _Child | None = None
         self._is_closed, self._lock = False, threading.Lock()
+
+    def machine(self) -> str:
+        return platform.node()
 
     def site(self) -> Site:
         return self._site or self.call("site")
@@ -85,10 +87,10 @@ class WorkerProcess:
                 child.stop()
             if self._is_closed:
                 raise WorkerLost from None
+            if method == "run_reference" and child.has_job:
+                raise TuningError(f"The reference failed: {detail}") from None
             if limit is None or not child.has_job:
-                raise TuningError(
-                    f"A worker failed before it came to a candidate: {detail}"
-                ) from None
+                raise TuningError(f"A worker process can't start: {detail}") from None
             raise
 
     def _started(self) -> _Child:

@@ -24,11 +24,13 @@ def replay_winner(kernel: Kernel, document: Any, sizes: Mapping[str, int]) -> Ke
     for step in steps:
         if step.transform.endswith("fix_parameters") and not step.kwargs.items() <= sizes.items():
             raise StepsError(f"{step.call} fixes a value that a call may change.")
+    declared = Parameters(result)
+    for name in sorted(declared.sizes - sizes.keys()):
+        raise StepsError(f"The steps need the size {name!r}.")
     before, after = _interface(kernel, sizes), _interface(result, sizes)
     for name in sorted(before.keys() | after.keys()):
         if before.get(name) != after.get(name):
             raise StepsError(f"The steps change the declaration of {name!r}.")
-    declared = Parameters(result)
     Requirements.of(result.nest, declared).check(declared.arrays, sizes)
     return result.with_history(Steps(kernel.steps + result.steps), result.notes)
 

@@ -12,7 +12,7 @@ from polyfuse.tune.examination import Examiner
 from polyfuse.tune.finals import hold_final
 from polyfuse.tune.laboratory import Job
 from polyfuse.tune.processes import Site, WorkerLost
-from polyfuse.tune.records import Key, Point, Trial, Winner
+from polyfuse.tune.records import Key, Point, Trial
 from polyfuse.tune.sampling import Sampler
 from polyfuse.tune.store import Store
 
@@ -32,33 +32,33 @@ class Search:
     def __init__(self, job: Job, key: Key, site: Site, budget: Budget, store: Store) -> None:
         self._job, self._budget, self._store = job, budget, store
         self.key, self.target, space = key, site.target, job.space
-        self.trials = {
-            point: trial
-            for point, trial in store.trials(key).items()
-            if point in space and (trial.time_limit or math.inf) >= budget.trial_timeout
-        }
-        """A candidate that hung gets another chance if it is now allowed more time."""
+        self.trials = {point: trial for point, trial in store.trials(key).items() if point in space}
+        # A candidate that hung gets another chance if it is now allowed more time.
+        limits = {point: trial.time_limit or math.inf for point, trial in self.trials.items()}
+        self._retries = [point for point in limits if limits[point] < budget.trial_timeout]
+        for point in self._retries:
+            del self.trials[point]
         self.winner, self.warnings = store.winner(key), list[str]()
-        self.is_done = self.was_stored = self._settles(self.winner)
+        if self.winner is not None and self.winner.point not in space:
+            self.winner = None
+        self.is_done = self.was_stored = self._is_settled()
         self._changed = threading.Condition()
         self._running: dict[Point, str | None] = {}
         """The candidates in flight, with their code once that is known."""
-        self._retries: list[Point] = []
         self._losses: Counter[Point] = Counter()
         self._sampler: Sampler | None = None
         self._is_exhausted = self.is_deciding = self._is_stopped = False
 
-    def _settles(self, winner: Winner | None) -> bool:
-        if winner is None or winner.point not in self._job.space:
+    def _is_settled(self) -> bool:
+        winner = self.winner
+        if winner is None or self._retries or winner.trials < len(self.trials):
             return False
-        has_retries = 0 < len(self.trials) < len(self._store.trials(self.key))
-        is_enough = winner.exhaustive or winner.trials >= (self._budget.trials or math.inf)
-        return is_enough and not has_retries and winner.trials >= len(self.trials)
+        return winner.exhaustive or winner.trials >= (self._budget.trials or math.inf)
 
     @property
     def size(self) -> int | None:
         """How many trials there will be, if that is known."""
-        bounds = [self._budget.trials, self._sampler and self._sampler.size]
+        bounds = [self._budget.trials, self._sampler.size if self._sampler else None]
         return min(filter(None, bounds), default=None)
 
     def snapshot(self) -> dict[Point, Trial]:
@@ -117,7 +117,7 @@ class Search:
         else:
             by_code = {t.code: t.seconds for t in self.trials.values() if t.seconds is not None}
             times = {point: by_code.get(t.code, math.inf) for point, t in self.trials.items()}
-            point = self._plan().choose(times, self.trials.keys() | self._running.keys())
+            point = self._plan().choose(times, {*self.trials, *self._running})
         if point is None:
             self._is_exhausted = True
             self._changed.notify_all()
@@ -128,17 +128,18 @@ class Search:
     def _try(self, point: Point, examiner: Examiner) -> None:
         try:
             examiner.examine(point, self)
-        except BaseException as error:
+        except WorkerLost:
+            self._losses[point] += 1
+            if self._losses[point] >= _MOST_WORKERS_LOST and not self._is_stopped:
+                detail = f"{_MOST_WORKERS_LOST} workers were lost while they had it."
+                self.record(point, Trial("crashed", detail))
+            raise
+        finally:
             with self._changed:
-                self._losses[point] += isinstance(error, WorkerLost)
-                if self._losses[point] >= _MOST_WORKERS_LOST and not self._is_stopped:
-                    detail = f"{_MOST_WORKERS_LOST} workers were lost while they had it."
-                    self.record(point, Trial("crashed", detail))
-                elif point in self._running:
+                if point in self._running:
                     del self._running[point]
                     self._retries.append(point)
-                self._changed.notify_all()
-            raise
+                    self._changed.notify_all()
 
     def earlier_with(self, point: Point, code: str) -> Point | None:
         """The candidate that has this code already. If none has, `point` now does."""
