@@ -62,6 +62,18 @@ def count(nest: Nest, sizes: Mapping[str, int], types: Types) -> Counts:
     return Counts(operations.total(), moved, commonest[0][0] if commonest else None, exact)
 
 
+def total(parts: Sequence[Counts]) -> Counts:
+    """The counts of kernels that run one after the other."""
+    flops = [part.flops for part in parts if part.flops is not None]
+    busiest = max(parts, key=lambda part: part.flops or 0, default=None)
+    return Counts(
+        sum(flops) if len(flops) == len(parts) else None,
+        sum(part.bytes for part in parts),
+        busiest.dtype if busiest else None,
+        all(part.exact for part in parts),
+    )
+
+
 def count_instances(nest: Nest, statement: Statement, sizes: Mapping[str, int]) -> int | None:
     """How often a statement runs, conditions on data aside. None if that is not known."""
     if nest.bound_variables(statement):

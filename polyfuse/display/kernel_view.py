@@ -21,6 +21,7 @@ from polyfuse.kernel.expressions import Expr, free_names, simplify_index
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.listing import show
 from polyfuse.kernel.steps import Step
+from polyfuse.runtime.compiled import target_for
 from polyfuse.runtime.layouts import dense_strides
 from polyfuse.runtime.variants import schedule_and_generate
 
@@ -129,8 +130,10 @@ class Source:
         self._helpers, self.functions, self._remarks = "", "", list[str]()
         self._title = "CUDA" if target and target.language == "cuda" else "OpenCL"
         if target is None:
-            kind = "gpu" if any(map(tags.is_local, kernel.nest.tags.values())) else "cpu"
-            target, self._title = NAMED_TARGETS[kind], f"OpenCL for a typical {kind.upper()}"
+            # Of the typical GPUs, the CUDA one allows the most.
+            is_for_gpu = any(map(tags.is_local, kernel.nest.tags.values()))
+            target = target_for("opencl", NAMED_TARGETS["cuda" if is_for_gpu else "cpu"])
+            self._title += f" for a typical {target.kind.upper()}"
         if len(kernel.nest.statements) > _MAX_STATEMENTS_WITH_SOURCE:
             self._remarks.append("The kernel is large. pf.generate_code gives its source.")
             return

@@ -11,7 +11,6 @@ from typing import Any
 
 import ipywidgets
 
-from polyfuse.analysis.sizes import describe
 from polyfuse.display.iteration_space import iteration_space
 from polyfuse.display.kernel_view import Source, nest_html, steps_html
 from polyfuse.display.markup import Html, element, join, note, table, view
@@ -139,7 +138,7 @@ class Panel(ipywidgets.VBox):
             return ""
         seconds, flops = measured.timing.median, measured.counts.flops
         rate = f", {flops / seconds / 1e9:.3g} GFLOP/s" if flops else ""
-        where = f" at {describe(measured.sizes)}" if measured.sizes else ""
+        where = f" at {measured.setting}" if measured.setting else ""
         moved = measured.counts.bytes / seconds / 1e9
         return f"{format_seconds(seconds)}{rate}, {moved:.3g} GB/s{where}"
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from polyfuse.analysis.sizes import describe
 from polyfuse.display.markup import Html, View, element, join, note, table, text_table
 from polyfuse.display.measuring import Measurement, measure
 from polyfuse.display.plots import inline_svg
@@ -23,7 +22,9 @@ def profile(
 
     `kernel` runs exactly as it is scheduled, unless it comes from `jit`. A dict of kernels gives
     a dict of profiles, which shows as one table and one roofline plot. `parameters` holds sizes,
-    and any scalars and arrays that should not be random. The arrays are left as they are.
+    and any scalars and arrays that should not be random. NumPy arrays are left as they are.
+
+    For a jitted NumPy function or a `Program`, `parameters` holds the arguments of a call.
     """
     if not isinstance(kernel, Mapping):
         return Profile(measure(kernel, parameters, device))
@@ -74,7 +75,7 @@ class _Table(View):
         notes = []
         for name, row in self._rows().items():
             measured = row.measurement
-            where = describe(measured.sizes) or "Fixed sizes"
+            where = measured.setting or "Fixed sizes"
             notes += [f"{where}, on {measured.device.name}.", str(Roofs.of(measured))]
             if measured.counts.flops is None:
                 notes.append(f"The operations of {name} can't be counted from the sizes alone.")

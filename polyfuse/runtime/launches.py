@@ -146,7 +146,7 @@ class Launcher:
     ) -> None:
         self.variant, self.device, self.placements = variant, device, placements
         self.max_groups = device.target.cores * GROUPS_PER_CORE
-        self._sizes, generated = sizes, variant.generated
+        self.sizes, generated = sizes, variant.generated
         self.checks = generated.checks
         self._narrowed = [item for item in generated.narrowed.items() if item[0] not in sizes]
         # A host loop may be long, so its steps are made as it runs.
@@ -181,7 +181,7 @@ class Launcher:
         if steps is None or len(steps) > 1 or self._narrowed:
             self.check_scalars(arguments)
         if steps is None:
-            steps = self._steps(self.variant.generated.schedule, self._sizes)
+            steps = self._steps(self.variant.generated.schedule, self.sizes)
         start, program = self.device.start, self.variant.program
         for step in steps:
             packed = step.packed

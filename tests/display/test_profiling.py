@@ -25,6 +25,20 @@ def test_a_real_run_leaves_the_arrays_alone():
     assert (y == 1).all()
 
 
+def test_a_numpy_function_and_a_program():
+    @pf.jit
+    def scale(x, by):
+        x *= by
+
+    x = np.ones((10, 100), np.float32)
+    found = pf.profile(scale, {"x": x, "by": 2.0})
+    assert (found.flops, found.bytes) == (1000, 8000)
+    assert "scale" in str(found) and "x[10, 100]" in str(found)
+    twice = pf.profile(pf.Program([AXPY, AXPY]), {"x": x[0], "y": x[1]})
+    assert (twice.flops, twice.bytes) == (400, 2400)
+    assert (x == 1).all()
+
+
 def test_rates_and_the_nearer_roof(one_millisecond, page):
     streaming = pf.profile(AXPY, {"n": 500_000})
     assert (streaming.gflops, streaming.bandwidth, streaming.share) == pytest.approx((1, 6, 0.6))
@@ -67,8 +81,10 @@ def test_bad_requests():
         (({},), "no kernel"),
         ((AXPY, 100), "takes a dict"),
         ((AXPY, {"m": 100}), "no argument 'm'"),
+        ((MATMUL, {"n": 10**7}), "largest"),
         ((print,), "Expected a kernel"),
-        ((pf.jit(lambda x: x + 1),), "profile each of its kernels"),
+        ((pf.jit(lambda x: x + 1),), "on its arguments"),
+        ((pf.jit(lambda x: x + 1), {"n": 5}), "missing a required argument: 'x'"),
     ]:
         with pytest.raises(pf.PolyfuseError, match=message):
             pf.profile(*arguments)
