@@ -89,7 +89,7 @@ def _carrying_depth(nest: Nest, update: Statement) -> int | None:
         alike = [
             s for s in loop.statements if s.accumulation and identical(s.target, update.target)
         ]
-        values = reach(alike, nest.sizes.union(update.loops[: depth + 1]))
+        values = reach(alike, nest.sizes.union(update.loops[: depth + 1], picks))
         later = regions.compare(p.Variable(iname), "<", p.Variable("'"))
         if not regions.intersect([values, regions.rename(values, {iname: "'"}), later]).is_empty():
             return depth
@@ -222,9 +222,8 @@ class _Lowering:
         loops = [self._loop(None) for _ in order]
         index = [p.Variable(iname) for iname in loops]
         limits = []
-        widths = self._free_item_axes()
-        axis = min(widths, default=None)
-        if axis is not None and is_integer(width := widths[axis]):
+        if widths := self._free_item_axes():
+            axis, width = max(sorted(widths.items()), key=lambda item: item[1])
             # The second stage is a reduction over one group, which is lowered in its turn.
             loops.append(self._loop(axis))
             index[-1] = add(multiply(width, index[-1]), p.Variable(loops[-1]))
@@ -232,13 +231,10 @@ class _Lowering:
         limits += [regions.between(0, value, extent) for value, extent in zip(index, extents)]
         return self._finish(tuple(loops), element(results, index), regions.intersect(limits))
 
-    def _free_item_axes(self) -> dict[str, Expr]:
-        """The local axes that the second stage may use: the update's, or else its neighbours'."""
-        nest = self._nest
-        if own := {tag: extent for tag, extent in self._extents.items() if tags.is_local(tag)}:
-            return own
-        taken = axes_of(nest, self._update)
-        widths: dict[str, Expr] = {}
+    def _free_item_axes(self) -> dict[str, int]:
+        """The local axes of constant length that don't pick the element, for the second stage."""
+        nest, widths = self._nest, dict[str, int]()
+        taken = axes_of(nest, self._update).keys() - self._extents.keys()
         for statement in self._scope.statements:
             for tag, iname in axes_of(nest, statement).items():
                 is_free = tags.is_local(tag) and tag not in taken
