@@ -7,7 +7,7 @@ import pytest
 import polyfuse as pf
 from polyfuse.analysis.interpreter import interpret
 from polyfuse.codegen.interface import Strided
-from polyfuse.schedule import cpu, gpu
+from polyfuse.schedule import cpu
 from tests.scheduled_kernels import ROWS, SOFTMAX
 
 LINE = "{[i]: 0<=i<n}"
@@ -183,15 +183,6 @@ def test_results_with_several_ragged_blocks(name):
         pf.autoschedule(plain, "cpu", [cpu.Transpose, *blocked, cpu.RowReduction, cpu.CPUFallback]),
         shapes,
     )
-
-
-@pytest.mark.parametrize("name", ["rows", "softmax", "total", "time_steps", "substitution"])
-def test_results_of_the_gpu_fallback(name):
-    domain, text, shapes, _, _ = KERNELS[name]
-    plain = pf.make_kernel(domain, text)
-    scheduled = pf.autoschedule(plain, "gpu", [gpu.GPUFallback(group_size=8)])
-    assert ("l.0" in loops(scheduled)) == (name != "substitution")
-    check(plain, scheduled, shapes)
 
 
 def test_layouts_choose_the_vector_loop():

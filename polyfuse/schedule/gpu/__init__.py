@@ -1,0 +1,25 @@
+"""The rules for GPUs: many small work-items, of which neighbours touch neighbouring elements."""
+
+from polyfuse.schedule.gpu.elementwise import GPUElementwise, GPUStencil, GPUTranspose
+from polyfuse.schedule.gpu.fallback import RULES, GPUFallback, GPUParts
+from polyfuse.schedule.gpu.matmul import GPUMatmul
+from polyfuse.schedule.gpu.reductions import (
+    GPUColumnReduction,
+    GPUFullReduction,
+    GPUGemv,
+    GPURowReduction,
+)
+
+__all__ = [
+    "RULES",
+    "GPUColumnReduction",
+    "GPUElementwise",
+    "GPUFallback",
+    "GPUFullReduction",
+    "GPUGemv",
+    "GPUMatmul",
+    "GPUParts",
+    "GPURowReduction",
+    "GPUStencil",
+    "GPUTranspose",
+]

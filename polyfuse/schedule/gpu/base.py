@@ -1,0 +1,107 @@
+"""What the GPU rules share: their base class, and what they ask about a nest's arrays."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from polyfuse.analysis.accesses import Model
+from polyfuse.analysis.types import declared_dtype
+from polyfuse.codegen.interface import Target
+from polyfuse.errors import TransformError
+from polyfuse.kernel.expressions import free_names, is_integer, linear_form
+from polyfuse.kernel.kernel import Kernel
+from polyfuse.kernel.references import Reference, references
+from polyfuse.kernel.statements import Statement
+from polyfuse.schedule.nests import LoopNest
+from polyfuse.schedule.rule import GPUScheduleRule, NestRule
+
+WARP = 32
+"""How many neighbours along l.0 have their accesses served together."""
+UNKNOWN_ITEM_BYTES = 8
+"""The room in local memory that an element of unknown type gets."""
+
+
+class GPURule(NestRule, GPUScheduleRule):
+    """A rule whose parameters are all counts."""
+
+    def __init__(self, **values: Any) -> None:
+        super().__init__(**values)
+        for name, value in self.values.items():
+            if not is_integer(value) or value < 1:
+                raise TransformError(
+                    f"{self.name}: {name} must be a positive integer, not {value!r}."
+                )
+
+    def group_size(self, target: Target) -> int:
+        return min(self.values["group_size"], target.max_group_size)
+
+
+def power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
+
+
+def at_most(count: int, nest: LoopNest, iname: str) -> int:
+    """`count`, or a smaller power of two that is known to cover the loop."""
+    trips = nest.trips(iname)
+    return count if trips is None else min(count, power_of_two(trips))
+
+
+def total_trips(nest: LoopNest, inames: Iterable[str]) -> float:
+    """The product of the loops' lengths. It is infinite if one is not constant."""
+    lengths = [nest.trips(iname) for iname in inames]
+    return math.prod(math.inf if length is None else max(length, 1) for length in lengths)
+
+
+def elements(kernel: Kernel, statements: Iterable[Statement]) -> list[Reference]:
+    """The statements' reads and writes of array elements."""
+    return [use for s in statements for use in references(kernel.nest, s) if use.index]
+
+
+def axes_along(use: Reference, iname: str) -> list[int]:
+    return [axis for axis, index in enumerate(use.index) if iname in free_names(index)]
+
+
+def sole_axis(use: Reference, iname: str) -> int | None:
+    """The axis along which a step of the loop moves to the next index, if it moves no other."""
+    axes = axes_along(use, iname)
+    is_step = len(axes) == 1 and (linear_form(use.index[axes[0]]) or {}).get(iname) == 1
+    return axes[0] if is_step else None
+
+
+def runs_along(nest: LoopNest, use: Reference, iname: str) -> bool:
+    """Whether a step of the loop moves to the next element in memory."""
+    axis = sole_axis(use, iname)
+    return axis is not None and axis == nest.unit_axis(use.array)
+
+
+def item_bytes(kernel: Kernel, name: str) -> int | None:
+    """The size of an array's elements, if its type is declared or follows from those that are."""
+    dtype = declared_dtype(kernel.nest.arrays[name])
+    if dtype is None and (types := Model.of(kernel.nest).types) and name in types.variables:
+        dtype = types.storage(name)
+    return None if dtype is None else dtype.itemsize
+
+
+def vector_lanes(kernel: Kernel, target: Target, nest: LoopNest, inames: Sequence[str]) -> int:
+    """How many neighbouring iterations of these loops a work-item should take as one vector.
+
+    A vector that is not aligned is moved element by element, and then neighbouring work-items are
+    no longer neighbours in memory. Rows of unknown length may start anywhere, so they get vectors
+    only if their elements are too small to keep the memory busy one at a time.
+    """
+    uses = elements(kernel, nest.statements)
+    moving = [(use, iname) for use in uses for iname in inames if axes_along(use, iname)]
+    if not nest.can_vectorize or not moving or not all(runs_along(nest, *pair) for pair in moving):
+        return 1
+    arrays = [kernel.nest.arrays[use.array] for use, _ in moving]
+    sizes = [item_bytes(kernel, array.name) or 0 for array in arrays]
+    if not all(sizes):
+        return 1
+    lanes = max(target.vector_bytes // max(*sizes, 4), 1)
+    are_aligned = all(
+        len(array.shape) == 1 or (is_integer(array.shape[-1]) and array.shape[-1] % lanes == 0)
+        for array in arrays
+    )
+    return lanes if are_aligned or max(sizes) < 4 else 1

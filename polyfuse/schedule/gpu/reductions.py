@@ -1,0 +1,246 @@
+"""Nests with reductions: along rows, across rows, and over everything."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from polyfuse.analysis.contractions import find_contractions
+from polyfuse.codegen.interface import Target
+from polyfuse.kernel import regions
+from polyfuse.kernel.expressions import free_names
+from polyfuse.kernel.hardware import GROUP_AXES
+from polyfuse.kernel.kernel import Kernel
+from polyfuse.schedule import moves
+from polyfuse.schedule.gpu.base import (
+    WARP,
+    GPURule,
+    at_most,
+    elements,
+    power_of_two,
+    total_trips,
+    vector_lanes,
+)
+from polyfuse.schedule.gpu.elementwise import flattened, item_per_output
+from polyfuse.schedule.gpu.grids import Cuts, Part
+from polyfuse.schedule.gpu.inlining import inlined
+from polyfuse.schedule.nests import LoopNest
+
+_SHORT = 7
+"""A loop this short is not worth sharing among work-items."""
+_SWEEPS_PER_SLICE = 4
+"""How often a group goes over its steps before it combines its totals."""
+_ROW_ITEMS = 2 * WARP
+_LONG_ROW = 1 << 16
+_MOST_UNROLLED_SWEEPS = 4
+
+
+class GPURowReduction(GPURule):
+    """Inner loops that run along memory, as in softmax and the norms: a group for each row."""
+
+    parameters: ClassVar = {"group_size": (128, 256, 64, 512, 1024), "per_item": (8, 4, 16)}
+
+    def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
+        if reason := _has_no_rows(nest):
+            return reason
+        if _runs_across_rows(nest):
+            return "neighbouring rows lie closer in memory than the elements of a row"
+        kernel = inlined(kernel, nest)
+        size, per_item = self.group_size(target), self.values["per_item"]
+        return _by_rows(kernel, target, nest.found_in(kernel), size, size, per_item)
+
+
+class GPUColumnReduction(GPURule):
+    """Reductions across rows: a work-item for each column, in each of many slices of the rows."""
+
+    parameters: ClassVar = {"group_size": (256, 128, 512), "per_item": (8, 4, 16, 32)}
+
+    def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
+        if reason := _has_no_rows(nest):
+            return reason
+        if not _runs_across_rows(nest):
+            return "its inner loops run along memory"
+        return _by_columns(kernel, target, nest, self.group_size(target), self.values["per_item"])
+
+
+class GPUGemv(GPURule):
+    """A matrix-vector product, in either orientation. The rows of a group share the vector."""
+
+    parameters: ClassVar = {
+        "group_size": (256, 128, 512),
+        "row_items": (64, 32, 128, 256),
+        "per_item": (8, 4, 16),
+    }
+
+    def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
+        found = find_contractions(kernel.nest, nest.statements, nest.enclosing)
+        if not found or any(contraction.columns for contraction in found):
+            return "it is not a matrix-vector product"
+        if reason := _has_no_rows(nest):
+            return reason
+        size, per_item = self.group_size(target), self.values["per_item"]
+        if _runs_across_rows(nest):
+            return _by_columns(kernel, target, nest, size, per_item)
+        return _by_rows(kernel, target, nest, size, min(self.values["row_items"], size), per_item)
+
+
+class GPUFullReduction(GPURule):
+    """A reduction over the outermost loop: a tree in each group, and a second launch."""
+
+    parameters: ClassVar = {"group_size": (256, 128, 512, 1024), "per_item": (8, 4, 16)}
+
+    def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
+        if nest.independent:
+            return f"loop {nest.independent[0]} is not a reduction"
+        if nest.carries(nest.inames[0]) != "reduction":
+            return f"loop {nest.inames[0]} is not a reduction"
+        size, per_item = self.group_size(target), self.values["per_item"]
+        order = list(nest.inames)
+        is_flat = nest.common == nest.inames and all(nest.carries(i) == "reduction" for i in order)
+        if is_flat:
+            kernel, order = flattened(kernel, nest, moves.by_stride(nest, order), size)
+            kernel = moves.nested(kernel, order)
+            nest = nest.found_in(kernel)
+        shared, outer = _shared_loops(nest), order[0]
+        if not shared:
+            return "it is too small to gain from a schedule"
+        # Inside a sequential loop, two launches for each pass would cost more than they gain.
+        axis = None if nest.enclosing else "g.0"
+        cuts, width = Cuts(kernel), _items_for(nest, shared, size, per_item)
+        if outer not in shared:
+            width = min(width, _ROW_ITEMS) if is_flat else width
+            height = size // width if is_flat else 1
+            rows = _SWEEPS_PER_SLICE * width * per_item // total_trips(nest, shared[:1])
+            rows = max(rows, 2 * _SWEEPS_PER_SLICE) if rows else 0
+            sweeps, items = Part("sweep", max(int(rows), 1)), Part("item", height, "l.1")
+            cuts.cut(outer, Part("slice", 0, axis), sweeps, items)
+            axis = "g.1" if axis and is_flat and not rows else None
+        lanes, items = vector_lanes(kernel, target, nest, shared), Part("item", width, "l.0")
+        for iname in shared:
+            _share(cuts, nest, iname, items, per_item, lanes, axis)
+        return cuts.applied()
+
+
+def _has_no_rows(nest: LoopNest) -> str | None:
+    if not nest.independent:
+        return "no loop around all the statements has independent iterations"
+    if not _shared_loops(nest):
+        return "it has no long inner loop that work-items can share"
+    return None
+
+
+def _shared_loops(nest: LoopNest) -> list[str]:
+    """For each inner nest, the loop that is best for work-items to share."""
+    inner = [iname for iname in reversed(nest.inames) if iname not in nest.independent]
+    free = [i for i in inner if moves.is_long(nest, i, _SHORT) and nest.carries(i) != "dependence"]
+    chosen: list[str] = []
+    for iname in sorted(free, key=nest.stride_cost):
+        if not any(iname in nest.inside(other) or other in nest.inside(iname) for other in chosen):
+            chosen.append(iname)
+    return chosen
+
+
+def _runs_across_rows(nest: LoopNest) -> bool:
+    long = [iname for iname in nest.independent if moves.is_long(nest, iname, 1)]
+    if not long or nest.has_data_dependent_bounds:
+        return False
+    return min(map(nest.stride_cost, long)) < max(map(nest.stride_cost, _shared_loops(nest)))
+
+
+def _items_for(nest: LoopNest, shared: Sequence[str], most: int, per_item: int) -> int:
+    """How many work-items the longest of the loops can keep busy."""
+    longest = max(total_trips(nest, [iname]) for iname in shared)
+    if longest >= most * per_item:
+        return most
+    return min(most, max(power_of_two(-(-int(longest) // per_item)), _SHORT + 1))
+
+
+def _share(
+    cuts: Cuts,
+    nest: LoopNest,
+    iname: str,
+    items: Part,
+    per_item: int,
+    lanes: int = 1,
+    axis: str | None = None,
+) -> None:
+    """Let work-items take turns along a loop. With a group `axis`, each group has a slice of it."""
+    if nest.inside(iname) or nest.has_data_dependent_bounds:
+        per_item = lanes = 1
+    # Where a whole row is unrolled, the compiler keeps it in registers from one pass to the next.
+    span = regions.constant_range(cuts.kernel.nest.values_of(iname), iname)
+    is_short = span is not None and len(span) <= _MOST_UNROLLED_SWEEPS * per_item * items.length
+    sweeps = [Part("sweep", 0, "unr" if is_short and per_item > 1 else None)]
+    cuts.cut(
+        iname,
+        *([Part("slice", 0, axis), Part("sweep", _SWEEPS_PER_SLICE)] if axis else sweeps),
+        Part("step", max(per_item // lanes, 1), "unr"),
+        items,
+        Part("lane", lanes, "vec"),
+    )
+
+
+def _by_rows(
+    kernel: Kernel, target: Target, nest: LoopNest, group_size: int, row_items: int, per_item: int
+) -> Kernel:
+    """Work-items share each row. Rows that need only part of a group share a group."""
+    rows, shared = moves.by_stride(nest, nest.independent), _shared_loops(nest)
+    inner = [iname for iname in nest.inames if iname not in rows]
+    # The rows of a sparse matrix tend to be short.
+    row_items = min(row_items, WARP) if nest.has_data_dependent_bounds else row_items
+    width, lanes = (
+        _items_for(nest, shared, row_items, per_item),
+        vector_lanes(kernel, target, nest, shared),
+    )
+    height = at_most(group_size // width, nest, rows[-1])
+    cuts = Cuts(kernel)
+    last = cuts.cut(rows[-1], Part("tile"), Part("item", height, "l.1"))
+    groups = total_trips(nest, rows) / height
+    is_sliced = _wants_slices(target, nest, shared, groups)
+    is_sliced &= all(total_trips(nest, [iname]) >= _LONG_ROW for iname in shared)
+    axis = "g.0" if is_sliced else None
+    outer = cuts.on_groups(nest, [*rows[:-1], *last["tile"]], GROUP_AXES[is_sliced:])
+    cuts.kernel = moves.nested(cuts.kernel, [*outer, *last["item"], *inner])
+    for iname in shared:
+        _share(cuts, nest, iname, Part("item", width, "l.0"), per_item, lanes, axis)
+    return cuts.applied()
+
+
+def _by_columns(
+    kernel: Kernel, target: Target, nest: LoopNest, group_size: int, per_item: int
+) -> Kernel:
+    """Work-items along l.0 take neighbouring columns, and those along l.1 share each column."""
+    shared = _shared_loops(nest)
+    names = [free_names(use.index) for use in elements(kernel, nest.statements)]
+    streams = any(used >= set(nest.independent) and used.intersection(shared) for used in names)
+    if not streams or all(total_trips(nest, _path(nest, iname)) <= WARP for iname in shared):
+        return item_per_output(kernel, target, nest, nest.independent, group_size)
+    kernel, order = flattened(kernel, nest, moves.by_stride(nest, nest.independent), WARP)
+    nest, cuts, (*others, column) = nest.found_in(kernel), Cuts(kernel), order
+    inner = [iname for iname in nest.inames if iname not in order]
+    width = int(min(WARP, group_size, total_trips(nest, [column])))
+    across = cuts.cut(column, Part("tile"), Part("item", width, "l.0"))
+    axes = list(GROUP_AXES)
+    is_sliced = _wants_slices(target, nest, shared, total_trips(nest, others))
+    axis = axes.pop(min(len(others) + len(across["tile"]), 2)) if is_sliced else None
+    outer = cuts.on_groups(nest, [*others, *across["tile"]], axes)
+    cuts.kernel = moves.nested(cuts.kernel, [*outer, *across["item"], *inner])
+    items = Part("item", max(group_size // width, 1), "l.1")
+    for iname in shared:
+        first = _path(nest, iname)[0]
+        _share(cuts, nest, iname, items, per_item, axis=axis if first == iname else None)
+        cuts.tags |= {first: axis} if axis and first != iname else {}
+    return cuts.applied()
+
+
+def _path(nest: LoopNest, iname: str) -> list[str]:
+    """The loop, after the inner loops that enclose it."""
+    around = (i for i in nest.inames if iname in nest.inside(i) and i not in nest.independent)
+    return [*around, iname]
+
+
+def _wants_slices(target: Target, nest: LoopNest, shared: Sequence[str], groups: float) -> bool:
+    """Whether groups should share the inner loops, as the outer ones make only a few `groups`."""
+    if nest.enclosing or nest.has_data_dependent_bounds or groups >= target.cores:
+        return False
+    return all(nest.carries(i) != "dependence" for iname in shared for i in _path(nest, iname))
