@@ -13,6 +13,7 @@ from polyfuse.codegen.lowering import Lowering
 from polyfuse.codegen.printer import term, text
 from polyfuse.codegen.program import Program
 from polyfuse.codegen.scope import Lanes, Scope
+from polyfuse.kernel import regions
 from polyfuse.kernel.expressions import Expr, add, free_names, indices, multiply, name_of, walk
 from polyfuse.kernel.nest import Loop
 from polyfuse.kernel.statements import Statement
@@ -20,6 +21,8 @@ from polyfuse.kernel.statements import Statement
 _SHARE_OF_CACHE = 3
 """An output that needs a third of the shared cache, beside its inputs, would not stay in it."""
 _ROWS_IN_CACHE = 16
+_LONGEST_STRIP_BYTES = 2048
+_ROWS_AHEAD = 4
 
 
 class CacheHints:
@@ -65,34 +68,51 @@ class CacheHints:
         )
 
     def prefetches(self) -> Code:
-        """A second pass over a row finds it cached, so memory is free to deliver the next one."""
         code: Code = []
-        for name, (reference, stride) in dict(self._rows_read_again()).items():
-            itemsize = self._program.array(name).stored.itemsize
-            longest = self._program.target.cache_bytes // _ROWS_IN_CACHE // itemsize
-            ahead = p.If(p.Comparison(stride, "<=", longest), stride, 0)
+        wanted = {
+            name_of(read): (read, ahead)
+            for statement, read in self._rows_of_inputs()
+            if (ahead := self._ahead(statement, read)) is not None
+        }
+        for reference, ahead in wanted.values():
             self._program.helpers.require(opencl.CACHE_HINTS)
             code.append(
                 cgen.Statement(f"pf_prefetch({self.pointer(reference, self._scope, ahead)})")
             )
         return code
 
-    def _rows_read_again(self) -> Iterator[tuple[str, tuple[Expr, Expr]]]:
-        nest, iname = self._program.nest, self._loop.iname
+    def _rows_of_inputs(self) -> Iterator[tuple[Statement, Expr]]:
+        nest = self._program.nest
         for statement in self._statements:
-            for read in walk(statement.value):
-                if len(indices(read)) < 2 or name_of(read) in (*nest.written, *nest.temporaries):
-                    continue
-                first, last = (nest.users[name_of(read)][end] for end in (0, -1))
-                if iname in first.loops or iname not in last.loops:
-                    continue
-                row = indices(read)[-2]
-                reads_it_too = any(
-                    indices(node)[-2:-1] == (row,) and name_of(node) == name_of(read)
-                    for node in walk(first.value)
-                )
-                if reads_it_too and free_names(row) and self._runs_along_memory(read):
-                    yield name_of(read), (read, self._program.array(name_of(read)).strides[-2])
+            for read in (node for node in walk(statement.value) if len(indices(node)) > 1):
+                is_input = name_of(read) not in (*nest.written, *nest.temporaries)
+                if is_input and free_names(indices(read)[-2]) and self._runs_along_memory(read):
+                    yield statement, read
+
+    def _ahead(self, statement: Statement, read: Expr) -> Expr | None:
+        next_row = self._next_row(read)
+        return self._further_down(statement, read) if next_row is None else next_row
+
+    def _next_row(self, read: Expr) -> Expr | None:
+        """A second pass over a row finds it cached, so memory is free to deliver the next one."""
+        name, iname = name_of(read), self._loop.iname
+        users, array = self._program.nest.users[name], self._program.array(name)
+        if iname in users[0].loops or iname not in users[-1].loops:
+            return None
+        earlier = (n for n in walk(users[0].value) if indices(n) and name_of(n) == name)
+        if not any(indices(node)[:-1] == indices(read)[:-1] for node in earlier):
+            return None
+        longest = self._program.target.cache_bytes // _ROWS_IN_CACHE // array.stored.itemsize
+        return p.If(p.Comparison(array.strides[-2], "<=", longest), array.strides[-2], 0)
+
+    def _further_down(self, statement: Statement, read: Expr) -> Expr | None:
+        """A strip of columns has runs that end before the hardware has noticed them."""
+        array = self._program.array(name_of(read))
+        span = regions.constant_range(statement.region, self._loop.iname)
+        is_strip = span is not None and len(span) * array.stored.itemsize <= _LONGEST_STRIP_BYTES
+        if is_strip and not free_names(indices(read)[-2]).isdisjoint(statement.loops[-2:-1]):
+            return multiply(_ROWS_AHEAD, array.strides[-2])
+        return None
 
     def _runs_along_memory(self, reference: Expr) -> bool:
         """Whether its stride is 1, and its address needs only the counters and the sizes."""

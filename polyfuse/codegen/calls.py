@@ -126,6 +126,8 @@ class Calls:
                     return product if whole >= 0 else ops.binary("/", ops.constant(1), product)
             elif number == 0.5:
                 return self.call("sqrt", [base])
+            elif number == -0.5 and type_.kind == "f" and base.constant is None:
+                return ops.helper("inverse_root", [base], type_)
         arguments = [base, ops.to(exponent, type_)]
         if type_.is_integer:
             return ops.helper("power", arguments, type_)

@@ -55,6 +55,8 @@ _FLOAT = {
     "fmax": "return b != b ? a : a > b ? a : b;",
     "fmin": "return b != b ? a : a < b ? a : b;",
     "sign": "return a > $zero ? $one : a < $zero ? -$one : a == $zero ? $zero : a;",
+    # As with pow, -0 gives +inf, and -inf gives 0.
+    "inverse_root": "return a == -($T)(INFINITY) ? $zero : $one / $sqrt(a + $zero);",
     "isnan": "return a != a;",
     "isinf": "return $fabs(a) == ($T)(INFINITY);",
     "isfinite": "return $fabs(a) < ($T)(INFINITY);",

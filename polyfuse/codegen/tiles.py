@@ -13,6 +13,8 @@ from polyfuse.kernel.references import references
 from polyfuse.kernel.regions import Region
 
 UNROLLED = ("unr", "ilp")
+_LONGEST_VECTORS = 128
+"""A longer `vec` loop gains too little from a constant length to repay a second version."""
 
 
 def full_tile(
@@ -28,6 +30,7 @@ def full_tile(
     for region, loops in {id(s.region): (s.region, s.loops) for s in statements}.values():
         spans = {i: regions.constant_range(region, i) for i in loops if i in tile}
         box = {iname: span for iname, span in spans.items() if span}
+        box = {i: s for i, s in box.items() if nest.tags[i] != "vec" or len(s) <= _LONGEST_VECTORS}
         items = {name for name in known if tags.is_local(nest.tags.get(name))}
         for names, short in _shortfalls(region, box, items):
             if names <= set(known):

@@ -19,21 +19,22 @@ _FEW_TRIPS = 15
 class Transpose(NestRule, CPUScheduleRule):
     """An elementwise nest whose arrays run along different loops: tiles that stay in the cache."""
 
-    parameters: ClassVar = {"tile": (32, 16, 64)}
+    # The lines of a few columns stay in the cache even if all fall into one of its sets.
+    parameters: ClassVar = {"rows": (256, 32, 64, 1024), "columns": (16, 8, 32, 64)}
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
         if reason := moves.not_elementwise(nest):
             return reason
         *outer, last = moves.by_stride(nest, nest.inames)
-        tile = self.values["tile"]
+        height, width = self.values["rows"], self.values["columns"]
         across = [iname for iname in outer if iname in nest.unit_stride_against(last)]
-        if not across or not moves.is_long(nest, last, tile):
+        if not across or not moves.is_long(nest, last, width):
             return "its arrays run along one loop"
         row, outer = across[-1], [iname for iname in outer if iname != across[-1]]
-        if moves.is_long(nest, row, tile):
-            kernel, rows, row = moves.split(kernel, row, tile)
+        if moves.is_long(nest, row, height):
+            kernel, rows, row = moves.split(kernel, row, height)
             outer.append(rows)
-        kernel, tiles, last = moves.split(kernel, last, tile)
+        kernel, tiles, last = moves.split(kernel, last, width)
         kernel = moves.nested(kernel, [*outer, tiles, row, last])
         lanes = {last: "vec"} if nest.can_vectorize else {}
         return moves.tagged(kernel, {**moves.group_tags([*outer, tiles]), **lanes})
@@ -60,7 +61,7 @@ class RowReduction(NestRule, CPUScheduleRule):
     """Reductions along rows, and chains of them as in softmax: a row per group, loops `vec`."""
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        if reason := _not_a_reduction_nest(nest):
+        if reason := moves.not_a_reduction_nest(nest):
             return reason
         if column := _column_loop(nest):
             return f"vectors along {column} suit the memory layout better than along the rows"
@@ -77,7 +78,7 @@ class ColumnReduction(NestRule, CPUScheduleRule):
     parameters: ClassVar = {"block": (256, 64, 1024, 4096)}
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        if reason := _not_a_reduction_nest(nest):
+        if reason := moves.not_a_reduction_nest(nest):
             return reason
         column = _column_loop(nest)
         if column is None:
@@ -130,14 +131,6 @@ class CPUFallback(NestRule, CPUScheduleRule):
                 tags.setdefault(iname, "g.0")
         result = moves.tagged_where_legal(kernel, tags, target)
         return "no loop can run in parallel or in vectors" if result is kernel else result
-
-
-def _not_a_reduction_nest(nest: LoopNest) -> str | None:
-    if not nest.independent:
-        return "no loop around all the statements has independent iterations"
-    if not any(nest.carries(i) == "reduction" for i in nest.inames if i not in nest.independent):
-        return "it has no reduction"
-    return None
 
 
 def _trips(nest: LoopNest, inames: Sequence[str]) -> int | None:

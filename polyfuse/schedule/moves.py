@@ -77,6 +77,14 @@ def not_elementwise(nest: LoopNest) -> str | None:
     return None
 
 
+def not_a_reduction_nest(nest: LoopNest) -> str | None:
+    if not nest.independent:
+        return "no loop around all the statements has independent iterations"
+    if not any(nest.carries(i) == "reduction" for i in nest.inames if i not in nest.independent):
+        return "it has no reduction"
+    return None
+
+
 def by_stride(nest: LoopNest, inames: Sequence[str]) -> list[str]:
     """The loops from the longest stride to the shortest. Equal ones stay in order."""
     return sorted(inames, key=lambda iname: -nest.stride_cost(iname))

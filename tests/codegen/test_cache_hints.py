@@ -51,6 +51,12 @@ def test_only_whole_lines_that_nothing_reads_are_streamed(text):
     assert "streams" not in pf.generate_code(scheduled(text))
 
 
+def test_a_strip_of_columns_is_fetched_some_rows_ahead():
+    sums = pf.add_dtypes(pf.make_kernel(ROWS, "y[j] = sum(i, x[i,j])"), {"x": np.float32})
+    strips = pf.split_iname(sums, "j", 256, outer_tag="g.0", inner_tag="vec")
+    assert "pf_prefetch((" in pf.generate_code(pf.prioritize_loops(strips, "i,j_inner"))
+
+
 def test_the_next_row_is_fetched_in_the_last_pass_over_this_one():
     twice = pf.generate_code(scheduled("<> s = sum(j, x[i,j])\ny[i,j] = x[i,j] / s"))
     assert twice.index("s_sum_lanes") < twice.index("pf_prefetch((ulong)(x + ")

@@ -151,9 +151,9 @@ def test_powers_and_their_special_cases():
     x = sweep(np.dtype(np.float32), 1 << 16)
     y = np.random.default_rng(0).normal(0, 3, len(x)).astype(np.float32)
     y[::2] **= 7
-    x, y = (
-        np.r_[pairs.ravel(), rest] for pairs, rest in zip(np.meshgrid(special, special), (x, y))
-    )
-    x, y = x.astype(np.float32), y.astype(np.float32)
+    pairs = np.meshgrid(*np.float32([special, special]))
+    x, y = (np.append(first, rest) for first, rest in zip(pairs, (x, y)))
     with np.errstate(all="ignore"):
-        require_ulps(in_vectors("z[i] = x[i]**y[i]", x=x, y=y), np.float64(x) ** y, 16)
+        powers, roots = in_vectors("p[i] = x[i]**y[i]\nq[i] = x[i]**-0.5", x=x, y=y)
+        require_ulps(powers, np.float64(x) ** y, 16)
+        require_ulps(roots, np.float64(x) ** np.full(len(x), -0.5), 16)

@@ -59,7 +59,7 @@ KERNELS = {
     "transpose": (
         ROWS,
         "y[i,j] = x[j,i]",
-        {"x": (37, 35)},
+        {"x": (37, 261)},
         "Transpose",
         "i_outer:g.1 j_outer:g.0 i_inner j_inner:vec",
     ),

@@ -1,0 +1,52 @@
+"""The rules for stencils and convolutions, at sizes either side of their tiles."""
+
+import numpy as np
+import pytest
+
+import polyfuse as pf
+from benchmarks.loops.catalogue import ASSORTED
+from polyfuse.schedule.stencils import Convolution, Stencil
+
+CUBE = "{[i,j,k]: 1<=i<n-1 and 1<=j<m-1 and 1<=k<p-1}"
+NEIGHBOURS = "y[i,j,k] = x[i-1,j,k] + x[i+1,j,k] - x[i,j-1,k]*x[i,j+1,k] + x[i,j,k-1] - x[i,j,k+1]"
+
+
+def tags(kernel):
+    return {iname: tag for iname, tag in kernel.nest.tags.items() if tag}
+
+
+def test_a_stencil_gets_tiles_of_planes_rows_and_columns():
+    tiled = pf.autoschedule(pf.make_kernel(CUBE, NEIGHBOURS), "cpu", [Stencil(rows=4, block=16)])
+    assert tags(tiled) == {"i_outer": "g.2", "j_outer": "g.1", "k_outer": "g.0", "k_inner": "vec"}
+    function, inner = pf.compile(tiled), np.s_[1:-1, 1:-1, 1:-1]
+    for shape in (3, 3, 3), (5, 6, 17), (10, 9, 35):
+        x = np.random.default_rng(0).integers(-9, 9, shape).astype(np.float32)
+        before, after = ([np.roll(x, by, axis)[inner] for axis in range(3)] for by in (1, -1))
+        expected = before[0] + after[0] - before[1] * after[1] + before[2] - after[2]
+        np.testing.assert_array_equal(function(x=x)[1:, 1:, 1:], expected)
+
+
+def test_output_channels_share_each_vector_of_the_image():
+    layer = pf.autoschedule(ASSORTED["convolution-layer"].kernel(), "cpu", [Convolution])
+    assert tags(layer).items() >= {"j": "vec", "o_inner": "ilp", "s": "unr"}.items()
+
+
+def test_a_filter_keeps_a_block_of_outputs_in_registers():
+    blocked = pf.autoschedule(ASSORTED["fir-filter"].kernel(), "cpu", [Convolution])
+    assert (blocked.inames, tags(blocked)["i_inner"]) == (("i_outer", "k", "i_inner"), "vec")
+    function = pf.compile(blocked)
+    for n, taps in (1, 1), (31, 2), (32, 9), (33, 5):
+        x, w = np.arange(n + taps - 1.0), np.arange(taps) - 2.0
+        np.testing.assert_array_equal(function(x=x, w=w), np.correlate(x, w))
+
+
+@pytest.mark.parametrize(
+    ("rule", "text", "reason"),
+    [
+        (Stencil, "y[i,j,k] = x[i,j,k-1] + x[i,j,k+1]", "no array at two neighbouring rows"),
+        (Stencil, "x[i,j,k] = x[i-1,j,k] + x[i+1,j,k]", "depend on each other"),
+        (Convolution, "y[i,j] = sum(k, x[i,k]*w[k,j])", "no window slides"),
+    ],
+)
+def test_declines(rule, text, reason):
+    assert reason in pf.explain(pf.autoschedule(pf.make_kernel(CUBE, text), "cpu", [rule]))
