@@ -21,6 +21,7 @@ from polyfuse.runtime.devices import get_device
 SUITES = (
     "demo",
     "fusion",
+    "contractions",
     "programs",
     "polybench",
     "assorted",

@@ -17,6 +17,7 @@ from polyfuse.kernel.expressions import Expr, conjunction, map_operands, rewrite
 from polyfuse.kernel.instructions import scopes_of
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.ordering import nested
+from polyfuse.kernel.reductions import OPERATIONS
 from polyfuse.kernel.type_tags import Accumulator
 from polyfuse.transform.core import proved, transform
 from polyfuse.transform.selection import Names, inames_of, known, matching
@@ -59,6 +60,26 @@ def split_reduction_outward(kernel: Kernel, inames: Names, within: Any = None) -
 def split_reduction_inward(kernel: Kernel, inames: Names, within: Any = None) -> Kernel:
     """Before: `sum((i, j), x)`. After, for "i": `sum(j, sum(i, x))`."""
     return _split_reduction(kernel, inames, within, outward=False)
+
+
+def flattened(kernel: Kernel, ids: Collection[str]) -> Kernel:
+    """The kernel with `sum((i, j), x)` for each `sum(i, sum(j, x))` in these instructions."""
+
+    def rule(node: Expr) -> Expr | None:
+        is_nested = isinstance(node, Reduction) and isinstance(node.expr, Reduction)
+        if not is_nested or str(node.operation) != str(node.expr.operation):
+            return None
+        merged = replace(node.expr, inames=(*node.inames, *node.expr.inames))
+        return rewrite(merged, rule) if str(node.operation) in OPERATIONS else None
+
+    draft, has_changed = Draft(kernel), False
+    for position, item in enumerate(draft.items):
+        if item.id in ids and len(item.regions) > 2:
+            insn = item.mapped(partial(rewrite, rule=rule)).insn
+            scopes = {loops: item.regions[loops] for loops in scopes_of(insn, draft.rules)}
+            has_changed |= len(scopes) < len(item.regions)
+            draft.items[position] = Item(insn, scopes)
+    return proved(kernel, draft.build(), regrouped=True) if has_changed else kernel
 
 
 @transform

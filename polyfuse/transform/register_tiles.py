@@ -29,7 +29,7 @@ from polyfuse.transform.panels import (
 )
 from polyfuse.transform.partial_totals import with_partial_totals
 from polyfuse.transform.privatization import expand_temporary
-from polyfuse.transform.reductions import realized
+from polyfuse.transform.reductions import flattened, realized
 from polyfuse.transform.remapping import Remapping
 from polyfuse.transform.selection import Names, inames_of, matching, positive
 from polyfuse.transform.substitution import assignment_to_subst
@@ -67,7 +67,8 @@ def tile_contraction(
     row, column, depth = named
     matched = matching(kernel, within)
     others = kernel.entry.id_to_insn.keys() - matched
-    kernel = realized(kernel, matched & _inside(kernel, row, column))
+    matched &= _inside(kernel, row, column)
+    kernel = realized(flattened(kernel, matched), matched)
     others |= kernel.entry.id_to_insn.keys() - _inside(kernel, row, column)
     kernel = _self_contained(kernel, others, fixed)
 

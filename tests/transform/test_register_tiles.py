@@ -8,7 +8,6 @@ import pytest
 import polyfuse as pf
 from polyfuse.analysis.inputs import random_arguments
 from polyfuse.analysis.interpreter import interpret
-from polyfuse.transform import partial_totals, tile_contraction
 
 CUBE = "{[i,j,k]: 0<=i<m and 0<=j<n and 0<=k<p}"
 PRODUCT = "c[i,j] = sum(k, a[i,k]*b[k,j])"
@@ -30,7 +29,7 @@ def assert_same(before, after, sizes):
 )
 def test_every_size_around_the_tiles_and_blocks(left, right):
     kernel = pf.make_kernel(CUBE, PRODUCT)
-    tiled = tile_contraction(kernel, "i,j,k", **SMALL, left=left, right=right)
+    tiled = pf.tile_contraction(kernel, "i,j,k", **SMALL, left=left, right=right)
     assert [step.evidence for step in tiled.steps] == ["proved"]
     for sizes in [*itertools.product((0, 1), repeat=3), (3, 3, 2), (4, 8, 3), (5, 9, 4), (2, 5, 7)]:
         assert_same(kernel, tiled, dict(zip("mnp", sizes)))
@@ -60,7 +59,7 @@ KERNELS = {
     "offsets": ("{[i,j,k]: 1<=i<m and 2<=j<n and 1<=k<p}", UPDATE),
     "batches and two depths": (
         "{[q,i,j,k,r]: 0<=q,r<2 and 0<=i<m and 0<=j<n and 0<=k<p}",
-        "c[q,i,j] = sum([k,r], a[q,i,k,r]*b[r,k,j])",
+        "c[q,i,j] = sum(k, sum(r, a[q,i,k,r]*b[r,k,j]))",
     ),
 }
 
@@ -69,7 +68,7 @@ KERNELS = {
 def test_kinds_of_contraction(name):
     kernel = pf.make_kernel(*KERNELS[name])
     depth = [iname for iname in kernel.inames if iname.startswith("k")]
-    tiled = tile_contraction(kernel, f"i,j,{depth[-1]}", **SMALL)
+    tiled = pf.tile_contraction(kernel, f"i,j,{depth[-1]}", **SMALL)
     for sizes in ((9, 10, 4), (1, 3, 1)):
         assert_same(kernel, tiled, dict(zip("mnp", sizes)))
 
@@ -78,12 +77,12 @@ def test_the_trailing_update_of_a_blocked_factorisation_stays_in_its_loop():
     kernel = pf.make_kernel(
         "{[t,i,j,k]: 0<=t and 0<=k<2 and 2t+2<=i,j<n}", "a[i,j] = a[i,j] - a[i,2*t+k]*a[2*t+k,j]"
     )
-    assert_same(kernel, tile_contraction(kernel, "i,j,k", **SMALL, outer="t"), {"n": 11})
+    assert_same(kernel, pf.tile_contraction(kernel, "i,j,k", **SMALL, outer="t"), {"n": 11})
 
 
 def test_the_step_is_saved_and_replayed(tmp_path):
     kernel = pf.make_kernel(CUBE, PRODUCT)
-    tiled = tile_contraction(kernel, "i,j,k", **SMALL)
+    tiled = pf.tile_contraction(kernel, "i,j,k", **SMALL)
     tiled.steps.save(tmp_path / "steps.json")
     assert pf.replay(kernel, tmp_path / "steps.json") == tiled
 
@@ -104,12 +103,12 @@ def test_the_step_is_saved_and_replayed(tmp_path):
 def test_refusals(body, options, message):
     kernel = pf.make_kernel("{[i,j,k]: 0<=i,j,k<n}", body)
     with pytest.raises(pf.TransformError, match=message):
-        tile_contraction(kernel, "i,j,k", **options)
+        pf.tile_contraction(kernel, "i,j,k", **options)
 
 
 def test_partial_totals_let_blocks_of_rows_run_in_parallel():
     kernel = pf.make_kernel("{[i,j]: 0<=i<m and 0<=j<n}", "y[j] = y[j] + a[i,j]")
-    blocks = partial_totals(pf.split_iname(kernel, "i", 4), "i_inner")
+    blocks = pf.partial_totals(pf.split_iname(kernel, "i", 4), "i_inner")
     blocks = pf.tag_inames(pf.distribute(blocks, "i_outer", at="writes:y"), "i_outer:g.0")
     for m in (0, 4, 9):
         assert_same(kernel, blocks, {"m": m, "n": 3})
@@ -126,4 +125,4 @@ def test_partial_totals_let_blocks_of_rows_run_in_parallel():
 def test_partial_totals_refusals(body, message):
     kernel = pf.add_dtypes(pf.make_kernel("{[i,j]: 0<=i,j<n}", body), {"a,y": np.int32})
     with pytest.raises(pf.TransformError, match=message):
-        partial_totals(kernel, "i")
+        pf.partial_totals(kernel, "i")

@@ -1,6 +1,7 @@
 """The CPU rules for contractions: matrix products and their kin, and matrix-vector nests."""
 
+from polyfuse.schedule.contraction.matrix_vector import MatrixVector
 from polyfuse.schedule.contraction.tile_shapes import panel_layouts, register_tile
 from polyfuse.schedule.contraction.tiled import TiledContraction
 
-__all__ = ["TiledContraction", "panel_layouts", "register_tile"]
+__all__ = ["MatrixVector", "TiledContraction", "panel_layouts", "register_tile"]

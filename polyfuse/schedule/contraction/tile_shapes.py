@@ -11,6 +11,7 @@ import pymbolic.primitives as p
 from polyfuse.analysis.contractions import Contraction
 from polyfuse.codegen.interface import Target
 
+_LINE_BYTES = 64
 _REGISTERS = 16
 _VECTORS_PER_ROW = 2
 _ROWS = 6
@@ -25,8 +26,7 @@ def register_tile(target: Target, dtype: Any) -> tuple[int, int]:
     >>> register_tile(Target(vector_bytes=32), np.float32)
     (6, 16)
     """
-    # Narrower types are computed in 4 bytes.
-    lanes = min(target.vector_bytes, _WIDEST_VECTOR_BYTES) // max(np.dtype(dtype).itemsize, 4)
+    lanes = min(target.vector_bytes, _WIDEST_VECTOR_BYTES) // _item_bytes(dtype)
     return _ROWS, _VECTORS_PER_ROW * max(lanes, 1)
 
 
@@ -43,12 +43,21 @@ def cache_block(target: Target, dtype: Any, packs_left: bool, packs_right: bool)
     A block packs its operands for itself. So it has many rows if the right operand is packed, and
     many columns if the left one is. Otherwise small blocks share the work out better.
     """
-    rows = register_tile(target, dtype)[0]
-    if packs_left and packs_right:
-        return 43 * rows, 256, 256
-    if packs_right:
-        return 86 * rows, 128, 256
-    return 22 * rows, 256 if packs_left else 128, 256
+    per_line = _LINE_BYTES // _item_bytes(dtype)
+    # With many cores, a product of middling size must still have a block for each.
+    tall = 86 if target.cores <= 4 else 43 if target.cores <= 16 else 22
+    tiles, lines, depth = {
+        (False, True): (tall, 8, 384),
+        (True, True): (min(tall, 43), 16, 128),
+        (True, False): (16, 16, 384),
+        (False, False): (16, 8, 512),
+    }[packs_left, packs_right]
+    return tiles * _ROWS, lines * per_line, depth
+
+
+def _item_bytes(dtype: Any) -> int:
+    """Narrower types are computed in 4 bytes."""
+    return max(np.dtype(dtype).itemsize, 4)
 
 
 def panel_layouts(target: Target, dtype: Any) -> dict[str, isl.Map]:

@@ -13,6 +13,7 @@ from polyfuse.codegen.interface import Target
 from polyfuse.kernel import regions
 from polyfuse.kernel.expressions import Expr, free_names, indices, name_of
 from polyfuse.kernel.kernel import Kernel
+from polyfuse.kernel.nest import Nest
 from polyfuse.schedule import moves
 from polyfuse.schedule.contraction import operands
 from polyfuse.schedule.contraction.tile_shapes import cache_block, register_tile, rows_that_fit
@@ -40,12 +41,8 @@ class TiledContraction(NestRule, CPUScheduleRule):
     }
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        candidates = find_contractions(kernel.nest, nest.statements, nest.enclosing)
-        found = max(
-            (each for each in candidates if each.columns),
-            key=lambda each: len(each.update.loops),
-            default=None,
-        )
+        candidates = [each for each in _contractions(kernel, nest) if each.columns]
+        found = max(candidates, key=lambda each: len(each.update.loops), default=None)
         if found is None:
             return "no accumulation has operands that each lack a loop of the other"
         if not nest.can_vectorize:
@@ -54,6 +51,10 @@ class TiledContraction(NestRule, CPUScheduleRule):
             if iname not in nest.enclosing and nest.carries(iname) == "dependence":
                 return f"the iterations of {iname} depend on each other"
         found = _oriented(nest, found)
+        kept = {*found.batch, *found.rows, *found.columns}
+        for other in candidates:
+            if kept <= set(other.update.loops) and not kept.isdisjoint(other.depth):
+                return "two contractions share their loops, in different roles"
         row, column, depth = loops = _tiled_loops(nest, found)
         if not all(moves.is_long(nest, iname, 1) for iname in loops) or not (
             moves.is_long(nest, column, _FEW_TRIPS)
@@ -76,6 +77,15 @@ class TiledContraction(NestRule, CPUScheduleRule):
             right=right,
             **({"outer": ",".join(nest.enclosing)} if nest.enclosing else {}),
         )
+
+
+def _contractions(kernel: Kernel, nest: LoopNest) -> list[Contraction]:
+    """Those of the nest, with a sum of sums read as one."""
+    whole, ids = kernel.nest, {statement.instruction for statement in nest.statements}
+    if sum(statement.part == "update" for statement in nest.statements) > 1:
+        whole = Nest.of(kernel.entry, kernel.loop_order, flatten=True)
+    own = [statement for statement in whole.statements if statement.instruction in ids]
+    return find_contractions(whole, own, nest.enclosing)
 
 
 def _oriented(nest: LoopNest, found: Contraction) -> Contraction:

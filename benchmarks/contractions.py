@@ -1,0 +1,94 @@
+"""Matrix products under `jit`, against NumPy's BLAS. NumPy in and out, packing included."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import polyfuse as pf
+from benchmarks.comparison import OWN, Measurement, Workload, called, close_to, measure
+from benchmarks.harness import Options, Row
+
+TARGET = 0.9
+PRODUCTS = [(512, 512, 512), (1024, 1024, 1024), (2048, 2048, 2048), (1103, 1531, 997)]
+MATRICES = [(4096, 4096), (3001, 4103)]
+OTHER_SHAPES = {
+    "few rows": ("ik,kj->ij", (32, 4096, 1024)),
+    "few columns": ("ik,kj->ij", (20000, 512, 16)),
+    "short depth": ("ik,kj->ij", (2048, 16, 2048)),
+    "long depth": ("ik,kj->ij", (64, 100000, 64)),
+    "left transposed": ("ki,kj->ij", (1024, 1024, 1024)),
+    "right transposed": ("ik,jk->ij", (1024, 1024, 1024)),
+    "small batches": ("bik,bkj->bij", (30000, 8, 8, 8)),
+    "batches": ("bik,bkj->bij", (500, 64, 64, 64)),
+    "cached GEMV": ("ik,k->i", (1024, 1024)),
+}
+"""Shapes that have no target. The sizes are in the order in which the letters first appear."""
+WITH_NUMPY: dict[str, Callable[..., Any]] = {
+    "ki,kj->ij": lambda a, b: a.T @ b,
+    "ik,jk->ij": lambda a, b: a @ b.T,
+    "ki,k->i": lambda a, b: b @ a,
+}
+
+
+def _operands(shapes: Sequence[Sequence[int]], dtype: str) -> list[Any]:
+    random = np.random.default_rng(0)
+    return [random.standard_normal(shape, np.dtype(dtype)) for shape in shapes]
+
+
+def _jitted(spec: str, a: Any, b: Any) -> Callable[[], Any]:
+    return partial(pf.jit(pf.make_einsum(spec, "a,b")), a=a, b=b)
+
+
+def _workload(kind: str, spec: str, sizes: Sequence[int], dtype: str) -> Workload:
+    length = dict(zip(dict.fromkeys(filter(str.isalpha, spec)), sizes))
+    *shapes, result = ([length[c] for c in part] for part in spec.replace("->", ",").split(","))
+    with_numpy = WITH_NUMPY.get(spec, np.matmul)
+    return Workload(
+        f"{kind}, {dtype}, {'x'.join(map(str, sizes))}",
+        partial(_operands, shapes, dtype),
+        {OWN: partial(_jitted, spec), "NumPy": called(with_numpy)},
+        close_to(with_numpy, 100 * float(np.finfo(dtype).eps)),
+        flops=2 * math.prod(sizes),
+        bytes=np.dtype(dtype).itemsize * sum(map(math.prod, (*shapes, result))),
+        dtype=dtype,
+    )
+
+
+def workloads(options: Options) -> Iterator[Workload]:
+    for dtype in ("float32",) if options.quick else ("float32", "float64"):
+        for sizes in [(103, 131, 97)] if options.quick else PRODUCTS:
+            yield _workload("matmul", "ik,kj->ij", sizes, dtype)
+        for shape in [(301, 403)] if options.quick else MATRICES:
+            yield _workload("GEMV by rows", "ik,k->i", shape, dtype)
+            yield _workload("GEMV by columns", "ki,k->i", shape, dtype)
+    for kind, (spec, lengths) in () if options.quick else OTHER_SHAPES.items():
+        yield _workload(kind, spec, lengths, "float32")
+
+
+def _extra_memory(measured: Measurement) -> Row:
+    """What a call keeps resident beside its result, which for a square is one operand's size."""
+    operand = measured.workload.bytes / 3
+    extra = max(measured.peak_bytes[OWN] - operand, 0)
+    return Row(
+        f"extra memory of {measured.workload.name}",
+        f"{extra / 2**20:.1f} MiB",
+        f"the operands take {2 * operand / 2**20:.0f} MiB",
+        f"{extra / (2 * operand):.2f} of that",
+        "1",
+        extra <= 2 * operand,
+    )
+
+
+def rows(options: Options) -> Iterator[Row]:
+    measurements = measure(workloads, options)
+    for each in measurements:
+        yield each.row(None if each.workload.name.partition(",")[0] in OTHER_SHAPES else TARGET)
+    largest = "x".join(map(str, max(PRODUCTS)))
+    yield from (
+        _extra_memory(each) for each in measurements if each.workload.name.endswith(largest)
+    )

@@ -1,0 +1,204 @@
+"""The rule for matrix-vector products, in either orientation or in both at once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import ClassVar, NamedTuple
+
+from polyfuse.analysis.contractions import Contraction, find_contractions, is_rectangular
+from polyfuse.codegen.interface import Target
+from polyfuse.kernel import regions
+from polyfuse.kernel.expressions import free_names, indices
+from polyfuse.kernel.kernel import Kernel
+from polyfuse.kernel.statements import Statement
+from polyfuse.schedule import cpu, moves
+from polyfuse.schedule.contraction import operands
+from polyfuse.schedule.nests import LoopNest
+from polyfuse.schedule.rule import CPUScheduleRule, NestRule
+from polyfuse.transform import (
+    duplicate_inames,
+    fuse_loops,
+    partial_totals,
+    privatize_temporaries_with_inames,
+    realize_reduction,
+    separate_full_tiles,
+)
+
+_FEW_TRIPS = 15
+"""Lines this short are better served by vectors across them."""
+
+
+class _Product(NamedTuple):
+    found: Contraction
+    across: str
+    """The loop that steps from line to line."""
+    along: str
+
+    @property
+    def adds_lines(self) -> bool:
+        return self.across in self.found.depth
+
+
+class MatrixVector(NestRule, CPUScheduleRule):
+    """One pass over the matrix, several of its lines at a time, with vectors along the lines.
+
+    A line is a row or a column, whichever lies along memory. A product that adds lines together
+    gets a partial result for each block of lines, so that the blocks can run in parallel.
+    """
+
+    parameters: ClassVar = {"lines": (4, 8, 2), "block": (128, 512, 32), "width": (4096, 1024)}
+
+    def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
+        products = _products(kernel, nest)
+        first, *later = list(dict.fromkeys(product.across for product in products)) or [""]
+        if later and all(product.adds_lines for product in products):
+            kernel = fuse_loops(_realized(kernel, nest), first, later[0])
+            return self.schedule(kernel, target, nest.found_in(kernel))
+        if reason := _obstacle(nest, products):
+            return reason
+        lines, along = products[0].across, list(dict.fromkeys(each.along for each in products))
+        batch = [i for i in products[0].found.update.loops if i in nest.independent]
+        groups = [iname for iname in batch if iname not in (lines, *along)]
+        others = _ids(kernel.nest.statements) - _ids(nest.statements)
+        kernel = _realized(kernel, nest)
+        if not any(product.adds_lines for product in products):
+            return self._bundled(kernel, groups, lines, along, are_independent=True)
+
+        kernel, blocks, lines = moves.split(kernel, lines, self.values["block"])
+        kernel = _with_partial_results(kernel, others, blocks, lines)
+        groups.append(blocks)
+        has_strips = len(along) == 1 and all(product.adds_lines for product in products)
+        if has_strips and moves.is_long(nest, along[0], self.values["width"]):
+            kernel, strips, along[0] = moves.split(kernel, along[0], self.values["width"])
+            groups.append(strips)
+        kernel = self._bundled(kernel, groups, lines, along, are_independent=False)
+        for part in LoopNest.all(kernel):
+            if not part.is_tagged and others.isdisjoint(_ids(part.statements)):
+                folded = cpu.ColumnReduction().apply(kernel, target, part.found_in(kernel))
+                kernel = kernel if isinstance(folded, str) else folded
+        return kernel
+
+    def _bundled(
+        self, kernel: Kernel, groups: list[str], lines: str, along: list[str], are_independent: bool
+    ) -> Kernel:
+        """Several lines side by side, so that they share each load of a vector."""
+        kernel, bundles, line = moves.split(kernel, lines, self.values["lines"])
+        inner = [iname for iname in _inside(kernel, line) if iname not in (*groups, *along)]
+        kernel = moves.nested(kernel, [*groups, bundles, line, *inner, *along])
+        if totals := _kept_across(kernel, line, [*inner, *along]):
+            kernel = privatize_temporaries_with_inames(kernel, line, ",".join(totals))
+        # The lines that are left over run one by one.
+        whole = separate_full_tiles(kernel, line) if _may_be_ragged(kernel, line) else kernel
+        rest = [iname for iname in whole.inames if iname not in kernel.inames]
+        lanes = [iname for iname in (*along, *rest) if not _inside(whole, iname)]
+        shared_out = [*groups, bundles] if are_independent else groups
+        tags = {**moves.group_tags(shared_out[-3:]), **dict.fromkeys(lanes, "vec"), line: "unr"}
+        return moves.tagged(moves.nested(whole, [*inner, *along, line]), tags)
+
+
+def _products(kernel: Kernel, nest: LoopNest) -> list[_Product]:
+    return [
+        _Product(found, *loops)
+        for found in find_contractions(kernel.nest, nest.statements, nest.enclosing)
+        if not found.columns and (loops := _matrix_loops(nest, found))
+    ]
+
+
+def _obstacle(nest: LoopNest, products: Sequence[_Product]) -> str | None:
+    if not products:
+        return "no accumulation has a matrix and a vector for operands"
+    if not nest.can_vectorize:
+        return "it has complex numbers or atomic updates"
+    across, updates = products[0].across, [product.found.update for product in products]
+    for product in products:
+        if product.across != across:
+            return "its matrices lie in different directions"
+        if not is_rectangular(product.found):
+            return "its lines differ in length"
+        if not all(moves.is_long(nest, iname, _FEW_TRIPS) for iname in (across, product.along)):
+            return "its matrix is too narrow"
+        if product.adds_lines and (len(product.found.depth) > 1 or nest.enclosing):
+            return "it adds lines together inside another sequential loop"
+    for iname in updates[0].loops:
+        is_summed = any(iname in product.found.depth for product in products)
+        if not is_summed and iname in nest.inames and nest.carries(iname) == "dependence":
+            return f"the iterations of {iname} depend on each other"
+    deepest = min(len(update.loops) for update in updates)
+    for statement in nest.statements:
+        is_pass = len(statement.loops) >= deepest and statement not in updates
+        if is_pass and (statement.accumulation or indices(statement.target)):
+            return "it makes other passes over the lines"
+    return None
+
+
+def _matrix_loops(nest: LoopNest, found: Contraction) -> tuple[str, str] | None:
+    for matrix in operands.elements_in(found.left):
+        names = free_names(indices(matrix))
+        for ours, theirs in ((found.depth, found.rows), (found.rows, found.depth)):
+            along = [iname for iname in ours if operands.runs_along(nest, matrix, iname)]
+            # In a filter's `x[i + k]` the lines overlap, so there is no matrix to stream.
+            across = [i for i in theirs if i in names and not operands.runs_along(nest, matrix, i)]
+            if along and across:
+                return across[-1], along[-1]
+    return None
+
+
+def _realized(kernel: Kernel, nest: LoopNest) -> Kernel:
+    has_reductions = any(statement.part for statement in nest.statements)
+    return realize_reduction(kernel, within=_match(nest.statements)) if has_reductions else kernel
+
+
+def _with_partial_results(kernel: Kernel, others: set[str], blocks: str, lines: str) -> Kernel:
+    """The kernel with a result for each block of lines, which a nest of its own adds up."""
+    before = kernel
+    kernel = partial_totals(kernel, lines)
+    parts = sorted(kernel.nest.temporaries.keys() - before.nest.temporaries.keys())
+    for name in parts:
+        start = kernel.nest.users[name][0]
+        # Each call puts its axes in front, and the last axis should run along the lines.
+        inner = [i for i in start.loops if i != blocks]
+        for inames in (inner[-1:], [blocks], inner[:-1]):
+            if inames:
+                kernel = privatize_temporaries_with_inames(kernel, ",".join(inames), name)
+    own = [s for s in kernel.nest.statements if s.instruction not in others]
+    later = [s for s in own if lines not in s.loops and s.writes not in parts]
+    shared = {i for s in later for i in s.loops} & {
+        i for s in own if s not in later for i in s.loops
+    }
+    return duplicate_inames(
+        kernel, ",".join(i for i in kernel.inames if i in shared), _match(later)
+    )
+
+
+def _inside(kernel: Kernel, iname: str) -> list[str]:
+    users = (s.loops for s in kernel.nest.statements if iname in s.loops)
+    held = {inner for loops in users for inner in loops[loops.index(iname) + 1 :]}
+    return [inner for inner in kernel.inames if inner in held]
+
+
+def _kept_across(kernel: Kernel, line: str, inner: Sequence[str]) -> list[str]:
+    """The temporaries of one line that live through more than one iteration of its loops."""
+    nest = kernel.nest
+    return [
+        name
+        for name, users in nest.users.items()
+        if name in nest.temporaries and users and all(line in user.loops for user in users)
+        if not any(all(iname in user.loops for user in users) for iname in inner)
+        if not any(
+            line in free_names(indices(user.target)) for user in users if user.writes == name
+        )
+    ]
+
+
+def _may_be_ragged(kernel: Kernel, line: str) -> bool:
+    region = next(s.region for s in kernel.nest.statements if line in s.loops)
+    every_line = regions.without(region, [line]).intersect(regions.only(region, [line]))
+    return not every_line.is_subset(region)
+
+
+def _ids(statements: Iterable[Statement]) -> set[str]:
+    return {statement.instruction for statement in statements}
+
+
+def _match(statements: Iterable[Statement]) -> str:
+    return " or ".join(f"id:{name}" for name in sorted(_ids(statements)))
