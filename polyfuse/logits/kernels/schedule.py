@@ -1,0 +1,39 @@
+"""Schedules for kernels that make several passes over each row, some of them repeatedly."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from polyfuse.codegen.interface import Signature, Target
+from polyfuse.kernel.kernel import Kernel
+from polyfuse.schedule import autoschedule, moves
+from polyfuse.schedule.calls import schedule_call
+from polyfuse.schedule.nests import LoopNest
+from polyfuse.schedule.rule import NestRule
+
+
+class RowPerGroup(NestRule):
+    """A group for each row. Its passes are vector loops on a CPU, and shared out on a GPU."""
+
+    parameters: ClassVar = {"group_size": (256,)}
+
+    def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
+        rows, *inner = nest.inames
+        if nest.common == nest.inames or rows not in nest.independent:
+            return "it is not a series of passes over independent rows"
+        passes = [i for i in inner if nest.trips(i) != 1 and nest.carries(i) != "dependence"]
+        if target.kind == "cpu":
+            lanes = [iname for iname in passes if iname in nest.innermost and nest.can_vectorize]
+            return moves.tagged(kernel, {rows: "g.0", **dict.fromkeys(lanes, "vec")})
+        # A work-item takes whole blocks, so that it can skip them, and they need no barriers.
+        inside = {other for iname in passes for other in nest.inside(iname)}
+        size = min(self.values["group_size"], target.max_group_size)
+        kernel = moves.tagged(kernel, {rows: "g.0"})
+        for iname in (iname for iname in passes if iname not in inside):
+            kernel = moves.split(kernel, iname, size, inner_tag="l.0")[0]
+        return kernel
+
+
+def schedule_rows(kernel: Kernel, signature: Signature, target: Target) -> Kernel:
+    """Any other nest, such as that of an operator which was fused in, goes to the usual rules."""
+    return schedule_call(autoschedule(kernel, target, [RowPerGroup()]), signature, target)

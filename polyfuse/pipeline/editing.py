@@ -1,0 +1,140 @@
+"""Fitting an operator's kernel to its place: names, broadcasting and casts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import loopy as lp
+import pymbolic.primitives as p
+from loopy.symbolic import TypeCast
+
+from polyfuse.analysis.sizes import default_sizes
+from polyfuse.errors import ArgumentError
+from polyfuse.kernel import regions
+from polyfuse.kernel.draft import Draft, Item
+from polyfuse.kernel.expressions import (
+    Expr,
+    element,
+    free_names,
+    indices,
+    is_reference,
+    name_of,
+    rewrite,
+    substitute,
+)
+from polyfuse.kernel.kernel import Kernel
+from polyfuse.kernel.rules import expand_rules
+from polyfuse.kernel.shapes import with_shape
+from polyfuse.kernel.type_tags import DefaultsTo
+
+Rebuild = Callable[[str, list[Expr]], Expr]
+
+
+def renamed(kernel: Kernel, names: Mapping[str, str]) -> Kernel:
+    """The kernel with other names for some arguments, which may be sizes."""
+    names = {old: new for old, new in names.items() if old != new and old in kernel.entry.arg_dict}
+    if not names:
+        return kernel
+    variables = {old: p.Variable(new) for old, new in names.items()}
+
+    def moved(variable: Any) -> Any:
+        tags = (
+            replace(tag, value=substitute(tag.value, variables))
+            if isinstance(tag, DefaultsTo)
+            else tag
+            for tag in variable.tags
+        )
+        changes = {"name": names.get(variable.name, variable.name), "tags": frozenset(tags)}
+        if not isinstance(variable, lp.ValueArg):
+            changes["shape"] = substitute(variable.shape, variables)
+            changes["dim_tags"] = variable.dim_tags and tuple(
+                tag.copy(stride=substitute(tag.stride, variables)) for tag in variable.dim_tags
+            )
+        return variable.copy(**changes)
+
+    draft = _rewritten(kernel, names, lambda name, index: element(names[name], index))
+    draft.items = [
+        Item(item.insn, {loops: regions.rename(r, names) for loops, r in item.regions.items()})
+        for item in draft.items
+    ]
+    draft.args = list(map(moved, draft.args))
+    draft.temporaries = {name: moved(temporary) for name, temporary in draft.temporaries.items()}
+    assumptions = regions.rename(kernel.nest.assumptions, names).get_basic_sets()[0]
+    draft.base = kernel.with_entry(kernel.entry.copy(assumptions=assumptions))
+    return draft.build()
+
+
+def broadcast(kernel: Kernel, ranks: Mapping[str, int]) -> Kernel:
+    """The kernel for arguments that lack some of their leading axes, as NumPy would take them."""
+    declared = {
+        name: kernel.entry.arg_dict[name] for name in ranks.keys() & kernel.nest.arrays.keys()
+    }
+    shorter = {name: arg for name, arg in declared.items() if ranks[name] < len(arg.shape)}
+    if not shorter:
+        return kernel
+
+    def rebuild(name: str, index: list[Expr]) -> Expr:
+        value, dtype = element(name, index[len(index) - ranks[name] :]), shorter[name].dtype
+        return value if ranks[name] or dtype is None else TypeCast(dtype, value)
+
+    def shortened(arg: Any) -> Any:
+        # A scalar stays untyped: as an integer, it would count as a size.
+        rank = ranks[arg.name]
+        return with_shape(arg, arg.shape[-rank:]) if rank else lp.ValueArg(arg.name)
+
+    draft = _rewritten(kernel, shorter, rebuild)
+    draft.args = [shortened(arg) if arg.name in shorter else arg for arg in draft.args]
+    before, after = (_in_shapes(args) for args in (kernel.entry.args, draft.args))
+    for size in sorted(before - after - ranks.keys() - default_sizes(kernel.entry).keys()):
+        name = next(name for name, arg in shorter.items() if size in free_names(arg.shape))
+        raise ArgumentError(f"{name!r} needs {len(shorter[name].shape)} axes, not {ranks[name]}.")
+    return draft.build()
+
+
+def with_cast(kernel: Kernel, name: str) -> Kernel:
+    """The kernel with a variable's declared type moved into its assignments, as a cast.
+
+    The conversion then survives if the variable is replaced by its value.
+    """
+    entry = kernel.entry
+    dtype = entry.get_var_descriptor(name).dtype
+    if dtype is None:
+        return kernel
+
+    def untyped(variable: Any) -> Any:
+        return variable.copy(dtype=None) if variable.name == name else variable
+
+    instructions = [
+        insn.copy(expression=TypeCast(dtype, insn.expression))
+        if isinstance(insn, lp.Assignment) and name_of(insn.assignee) == name
+        else insn
+        for insn in entry.instructions
+    ]
+    temporaries = {n: untyped(temporary) for n, temporary in entry.temporary_variables.items()}
+    args = list(map(untyped, entry.args))
+    return kernel.with_entry(
+        entry.copy(instructions=instructions, args=args, temporary_variables=temporaries)
+    )
+
+
+def _in_shapes(args: Any) -> set[str]:
+    return free_names(tuple(getattr(arg, "shape", ()) for arg in args))
+
+
+def _rewritten(kernel: Kernel, names: Mapping[str, Any], rebuild: Rebuild) -> Draft:
+    """A draft in which each reference to one of `names` is made anew, from its name and index."""
+
+    def rule(node: Expr) -> Expr | None:
+        if is_reference(node) and name_of(node) in names:
+            return rebuild(name_of(node), [rewrite(index, rule) for index in indices(node)])
+        return None
+
+    draft = Draft(kernel)
+    draft.items = [
+        item.mapped(lambda expr: rewrite(expand_rules(expr, draft.rules), rule))
+        for item in draft.items
+    ]
+    draft.rules = {}
+    return draft

@@ -1,0 +1,124 @@
+"""Fusing elementwise operators with their neighbours, where no rule did."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import pymbolic.primitives as p
+
+from polyfuse.errors import LimitError, TransformError
+from polyfuse.kernel.expressions import indices, name_of
+from polyfuse.kernel.kernel import Kernel
+from polyfuse.kernel.listing import show
+from polyfuse.kernel.references import references
+from polyfuse.pipeline.editing import renamed, with_cast
+from polyfuse.pipeline.lowering import is_status, lowered
+from polyfuse.pipeline.operators import INPUT, OUTPUT, Fused, Operator, tagged
+from polyfuse.transform import assignment_to_subst, assume, fuse_kernels
+from polyfuse.transform.concatenation import concatenate
+
+
+class FusedKernels(Fused):
+    """Operators whose kernels are fused. All but one at most are elementwise."""
+
+    def __init__(self, parts: Sequence[Operator]) -> None:
+        super().__init__(parts)
+        self._scheduler = next(filter(None, (part._scheduler for part in parts)), None)
+
+    def variant(self, shape: tuple[int, ...], ranks: Mapping[str, int]) -> tuple[Hashable, ...]:
+        return tuple(
+            part.variant(shape, {own: ranks[name] for own, name in names.items() if name in ranks})
+            for part, names in zip(self.parts, self._renamed)
+        )
+
+    def lower(self, *variant: Any) -> Kernel:
+        kernels = [lowered(part, own) for part, own in zip(self.parts, variant)]
+        result = self._linked(kernels[0], 0, None)
+        for position in range(1, len(kernels)):
+            link = tagged(OUTPUT, position - 1)
+            reader = self._linked(kernels[position], position, result.nest.arrays[link].shape)
+            result = _joined(result, reader, link, self.parts[position]._recomputes_input)
+        return result
+
+    def _linked(self, kernel: Kernel, position: int, shape: Sequence[Any] | None) -> Kernel:
+        """A part's kernel, with names that it shares with the others only where it should."""
+        own = [*kernel.nest.sizes, *filter(is_status, kernel.nest.outputs)]
+        names = {name: tagged(name, position) for name in own} | self._renamed[position]
+        if position < len(self.parts) - 1:
+            names[OUTPUT] = tagged(OUTPUT, position)
+        if shape is not None:
+            names[INPUT] = tagged(OUTPUT, position - 1)
+            for extent, found in zip(kernel.nest.arrays[INPUT].shape, shape):
+                if isinstance(extent, p.Variable) and isinstance(found, p.Variable):
+                    names[extent.name] = found.name
+        return renamed(kernel, names)
+
+
+def _joined(writer: Kernel, reader: Kernel, link: str, recompute: bool) -> Kernel:
+    if recompute:
+        with suppress(TransformError, LimitError):
+            parts = [with_cast(_without_scalars(writer, link), link), reader]
+            joint, _ = concatenate(parts, [link], reader.name)
+            return assignment_to_subst(_of_equal_shapes(joint, writer, reader, link), link)
+    fused = fuse_kernels([writer, reader], temporaries=[link], name=reader.name)
+    return _of_equal_shapes(fused, writer, reader, link)
+
+
+def _of_equal_shapes(joint: Kernel, writer: Kernel, reader: Kernel, link: str) -> Kernel:
+    """`fuse_kernels` lets a kernel read a part of an array, which the operator alone would not."""
+    pairs = zip(writer.nest.arrays[link].shape, reader.nest.arrays[link].shape)
+    equalities = [f"{show(ours)} = {show(theirs)}" for ours, theirs in pairs if ours != theirs]
+    return assume(joint, " and ".join(equalities)) if equalities else joint
+
+
+def _without_scalars(kernel: Kernel, output: str) -> Kernel:
+    """The kernel with the temporaries inside the output's loops replaced by their values."""
+    nest = kernel.nest
+    loops = nest.users[output][0].loops
+    for statement in reversed(nest.statements):
+        if statement.loops == loops and statement.writes in kernel.entry.temporary_variables:
+            kernel = assignment_to_subst(with_cast(kernel, statement.writes), statement.writes)
+    return kernel
+
+
+def is_elementwise(op: Operator) -> bool:
+    """Whether its last loop nest makes each element of `y` from the same element of `x`."""
+    if _has_variants(op):
+        return op._is_elementwise
+    nest = lowered(op).nest
+    loops = nest.statements[-1].loops
+    here = tuple(map(p.Variable, loops))
+    own = [s for s in nest.statements if not set(loops).isdisjoint(s.loops)]
+    return (
+        nest.arrays[INPUT].shape == nest.arrays[OUTPUT].shape
+        and set(nest.users[OUTPUT]) <= set(own)
+        and all(statement.loops == loops for statement in own)
+        and all(
+            indices(reference.node) == here
+            for statement in own
+            for reference in references(nest, statement)
+            if name_of(reference.node) in (INPUT, OUTPUT)
+        )
+    )
+
+
+def with_neighbours_fused(ops: Sequence[Operator]) -> list[Operator]:
+    """An elementwise operator joins the next one, or at the end of the list the one before."""
+    groups: list[list[Operator]] = [[]]
+    for op in ops:
+        groups[-1].append(op)
+        if not is_elementwise(op):
+            groups.append([])
+    last = groups.pop()
+    # The shape after the other operator is not known in time to choose a variant by it.
+    if groups and not any(map(_has_variants, last)):
+        groups[-1] += last
+    elif last:
+        groups.append(last)
+    return [FusedKernels(group) if group[1:] else group[0] for group in groups]
+
+
+def _has_variants(op: Operator) -> bool:
+    return type(op).variant is not Operator.variant

@@ -1,0 +1,130 @@
+"""What an operator is."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from polyfuse.errors import ArgumentError, CompileError, unknown_name
+from polyfuse.pipeline.parameters import Parameter
+
+if TYPE_CHECKING:
+    from polyfuse.pipeline.compiler import Compiler
+    from polyfuse.runtime.variants import Scheduler
+
+INPUT, OUTPUT, STATUS = "x", "y", "status"
+"""The arrays through which an operator's kernels talk to the pipeline."""
+
+
+class Operator:
+    """A step of a pipeline. A subclass sets the types and `parameters`, and defines `lower`.
+
+    Parameters may be given here by name. A call's values override them.
+    """
+
+    input_type: Hashable = None
+    """The type that it takes, or a tuple of those that it accepts."""
+    output_type: Hashable = None
+    """None for the type of its input."""
+    parameters: Sequence[Parameter | str] = ()
+    family: Compiler | None = None
+    """A compiler whose rules and checks apply to every pipeline that holds this operator."""
+
+    _values: Mapping[str, Any] = {}
+    _scheduler: Scheduler | None = None
+    _is_elementwise = False
+    """For an operator with variants, whose kernel can't be looked at before a call."""
+    _recomputes_input = False
+    """Whether to compute an elementwise input at each read, rather than keep it in memory."""
+
+    def __init__(self, **values: Any) -> None:
+        known = self._declared()
+        for name in sorted(values.keys() - known.keys()):
+            raise ArgumentError(f"{self.name}: {unknown_name('parameter', name, known)}")
+        self._values = {n: known[n].check(v) for n, v in values.items() if v is not None}
+
+    def lower(self, *variant: Any) -> Any:
+        """A kernel that reads `x` and writes `y`, or a list of kernels to run in order."""
+        raise CompileError(f"{self.name} must define lower(), which returns its kernel.")
+
+    def variant(self, shape: tuple[int, ...], ranks: Mapping[str, int]) -> tuple[Hashable, ...]:
+        """The arguments of `lower`, for an input's shape and each given argument's rank."""
+        return ()
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__
+
+    @property
+    def values(self) -> Mapping[str, Any]:
+        """The parameters that were given at construction."""
+        return dict(self._values)
+
+    @property
+    def arguments(self) -> Mapping[str, Parameter]:
+        """Each parameter by its name in the kernels, with the constructor's value as default."""
+        return {
+            name: replace(parameter, default=self._values.get(name, parameter.default))
+            for name, parameter in self._declared().items()
+        }
+
+    def _declared(self) -> dict[str, Parameter]:
+        given = (
+            [self.parameters] if isinstance(self.parameters, str | Parameter) else self.parameters
+        )
+        parameters = (p if isinstance(p, Parameter) else Parameter(p) for p in given)
+        return {parameter.name: parameter for parameter in parameters}
+
+    def _with(self, **attributes: Any) -> Self:
+        """A copy with other attributes. The user's own operator may serve several pipelines."""
+        result = copy.copy(self)
+        vars(result).update(attributes)
+        return result
+
+    def __repr__(self) -> str:
+        values = (f"{name}={_brief(value)}" for name, value in self._values.items())
+        return f"{self.name}({', '.join(values)})"
+
+
+class Fused(Operator):
+    """Consecutive operators as one. Each keeps its own parameters."""
+
+    def __init__(self, parts: Iterable[Operator]) -> None:
+        self.parts = tuple(parts)
+        self.input_type, self.output_type = self.parts[0].input_type, self.parts[-1].output_type
+        self._arguments: dict[str, Parameter] = {}
+        self._renamed: list[dict[str, str]] = []
+        """For each part, what its kernels' arguments are called here."""
+        for position, part in enumerate(self.parts):
+            names = {n: tagged(n, position) if n in self._arguments else n for n in part.arguments}
+            self._arguments |= {names[n]: parameter for n, parameter in part.arguments.items()}
+            self._renamed.append(names)
+
+    @property
+    def arguments(self) -> Mapping[str, Parameter]:
+        return self._arguments
+
+    def __repr__(self) -> str:
+        return f"{self.name}({', '.join(map(repr, self.parts))})"
+
+
+def tagged(name: str, position: int) -> str:
+    """A name that one part of a fused operator has to itself."""
+    return f"{name}_of_part{position}"
+
+
+def type_name(type_: Hashable) -> str:
+    if isinstance(type_, tuple):
+        return " or ".join(map(type_name, type_))
+    return getattr(type_, "name", None) or getattr(type_, "__name__", None) or str(type_)
+
+
+def _brief(value: Any) -> str:
+    shape = getattr(value, "shape", ())
+    if shape:
+        return f"<array of shape {tuple(shape)}>"
+    return str(value) if isinstance(value, np.generic) else repr(value)

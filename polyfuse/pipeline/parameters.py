@@ -1,0 +1,96 @@
+"""An operator's parameters, and the checks on their values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import numpy as np
+
+from polyfuse.errors import ArgumentError
+from polyfuse.runtime.arguments import Argument, as_array
+from polyfuse.runtime.device_arrays import for_caller
+
+_NUMBERS = (int, float, np.number, np.bool_, complex)
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter:
+    """A value that an operator gets at its construction or at a call.
+
+    `valid` takes a number or a NumPy array, and says elementwise what is in range. `expected` says
+    the same in words. With a `dtype`, values of the same or a narrower kind are converted to it.
+    """
+
+    name: str
+    _: KW_ONLY
+    default: Any = None
+    optional: bool = False
+    dtype: Any = None
+    valid: Callable[[Any], Any] | None = None
+    expected: str = "in its range"
+
+    def check(self, value: Any) -> Any:
+        """The value as a number or an array, if it is of the right kind and in range."""
+        if not isinstance(value, _NUMBERS):
+            value = self._as_array(value)
+        if self.dtype is not None:
+            self._require_kind(value)
+        if self.valid is not None:
+            is_valid = self.valid(value)
+            if is_valid is not True and not np.all(is_valid):
+                place = np.argwhere(~np.asarray(is_valid))[0] if np.ndim(value) else ()
+                name = f"{self.name}[{', '.join(map(str, place))}]" if len(place) else self.name
+                found = np.asarray(value)[tuple(place)]
+                raise ArgumentError(f"{name} must be {self.expected}, but it is {found}.")
+        return value
+
+    def argument(self, value: Any) -> Any:
+        """What the kernel gets for a value."""
+        value = self.check(value)
+        if self.dtype is None:
+            return value
+        if isinstance(value, np.ndarray):
+            return np.ascontiguousarray(value, self.dtype)
+        return np.dtype(self.dtype).type(value)
+
+    def _as_array(self, value: Any) -> Any:
+        array = accept_array(self.name, value)
+        if self.dtype is not None or self.valid is not None:
+            array = on_host(array)
+        if array_dtype(array).kind not in "biufc":
+            raise ArgumentError(
+                f"{self.name} must be a number or an array of numbers, not {repr(value)[:60]}."
+            )
+        return on_host(array)[()] if array.ndim == 0 else array
+
+    def _require_kind(self, value: Any) -> None:
+        wanted = np.dtype(self.dtype).kind
+        if type(value) is int or (type(value) is float and wanted == "f") or not np.size(value):
+            return
+        found = np.asarray(value).dtype
+        if found.kind not in {"b": "b", "f": "iuf", "c": "iufc"}.get(wanted, "iu"):
+            kind = {"b": "a bool", "f": "a real number", "c": "a number"}.get(wanted, "an integer")
+            raise ArgumentError(f"{self.name} must be {kind}, but its type is {found}.")
+
+
+def accept_array(name: str, value: Any) -> Any:
+    """A NumPy array for whatever is in host memory. A device array stays as it is."""
+    return value if type(value) is np.ndarray else for_caller(_runtime_array(name, value))
+
+
+def array_dtype(array: Any) -> np.dtype[Any]:
+    """The NumPy type of an accepted array, which may be a tensor."""
+    return array.dtype if type(array) is np.ndarray else _runtime_array("", array).dtype
+
+
+def _runtime_array(name: str, value: Any) -> Any:
+    return as_array(Argument(name, None, is_array=True), value)
+
+
+def on_host(array: Any) -> Any:
+    """An accepted array as a NumPy array."""
+    if isinstance(array, np.ndarray):
+        return array
+    return array.cpu().numpy() if hasattr(array, "cpu") else array.get()

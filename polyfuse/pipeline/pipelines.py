@@ -1,0 +1,179 @@
+"""A list of operators as a function."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from polyfuse.analysis.sizes import evaluate_shape, solve_sizes
+from polyfuse.analysis.types import infer_types
+from polyfuse.codegen.interface import Signature
+from polyfuse.errors import ArgumentError, CompileError, unknown_name
+from polyfuse.kernel.kernel import Kernel
+from polyfuse.pipeline.compiler import Check, Compiler, FusionRule, as_operators
+from polyfuse.pipeline.operators import INPUT, OUTPUT, Operator, type_name
+from polyfuse.pipeline.parameters import accept_array, array_dtype, on_host
+from polyfuse.pipeline.stages import Stage
+from polyfuse.runtime.devices import get_device
+from polyfuse.schedule.driver import as_target
+from polyfuse.transform import add_dtypes
+
+
+class Pipeline:
+    """Operators that run in order: `pipeline(array, **parameters)`.
+
+    `ops` has them as they were checked, and `compiled_ops` as they run, a kernel each. With
+    `compile=False` they are checked but not fused.
+    """
+
+    _family: Compiler | None = None
+
+    def __init__(
+        self,
+        ops: Iterable[Operator],
+        input_type: Hashable = None,
+        compile: bool = True,
+        *,
+        custom_fusion_rules: Iterable[FusionRule] | None = None,
+        custom_validity_checks: Iterable[Check] | None = None,
+        compiler: Compiler | None = None,
+        device: Any = None,
+    ) -> None:
+        custom, written = Compiler(), as_operators(ops)
+        rules = _as_list(custom_fusion_rules, "custom_fusion_rules")
+        checks = _as_list(custom_validity_checks, "custom_validity_checks")
+        for rule in rules:
+            custom.register_fusion_rule(rule)
+        for check in checks:
+            custom.register_validity_check(check)
+        if not isinstance(compiler, Compiler | None):
+            raise CompileError(f"compiler= takes a Compiler, not {compiler!r}.")
+        whole = custom._joined([compiler, self._family, *(op.family for op in written)])
+        self.ops = tuple(whole._check(written, input_type))
+        self.compiled_ops = tuple(whole._fuse(list(self.ops))) if compile else self.ops
+        if device is not None:
+            get_device(device)
+        self._device = device
+        options = {"custom_fusion_rules": rules, "custom_validity_checks": checks}
+        self._remake = partial(
+            type(self), written, input_type, compile, **options, compiler=compiler, device=device
+        )
+        self._stages = [Stage(op, device) for op in self.compiled_ops]
+        used = {p.name for op in self.compiled_ops for p in op.arguments.values()}
+        # A rule may drop a parameter, and calls should not depend on the rules.
+        self._names = used.union(p.name for op in self.ops for p in op.arguments.values())
+
+    @property
+    def input_type(self) -> Hashable:
+        return self.ops[0].input_type
+
+    @property
+    def output_type(self) -> Hashable:
+        return self.ops[-1].output_type
+
+    def __call__(self, array: Any, /, **parameters: Any) -> Any:
+        result, statuses = self._run(accept_array("the input", array), self._arguments(parameters))
+        for status in statuses:
+            for place in np.argwhere(status < 0):
+                raise ArgumentError(
+                    f"An operator refuses the input at index {', '.join(map(str, place))}, "
+                    f"with the status {status[tuple(place)]}."
+                )
+        return result
+
+    def _run(self, x: Any, arguments: list[dict[str, Any]]) -> tuple[Any, list[Any]]:
+        """The result, and the statuses of all stages in host memory."""
+        statuses: list[Any] = []
+        for stage, own in zip(self._stages, arguments):
+            x, more = stage.run(x, own)
+            statuses += more
+        return x, [on_host(status) for status in statuses]
+
+    def _arguments(self, parameters: Mapping[str, Any], complete: bool = True) -> list[Any]:
+        for name in parameters:
+            if name not in self._names:
+                raise ArgumentError(unknown_name("parameter", name, self._names))
+        return [stage.arguments(parameters, complete=complete) for stage in self._stages]
+
+    def kernels(self, array: Any, /, target: Any = None, **parameters: Any) -> list[Kernel]:
+        """The typed and scheduled kernels of a call, in order. Nothing runs.
+
+        `target` is as for `autoschedule`. Each kernel's `x` is the `y` of the one before.
+        """
+        array, kernels = accept_array("the input", array), []
+        shape, dtype = tuple(array.shape), array_dtype(array)
+        target = as_target(self._device if target is None else target)
+        for stage, arguments in zip(self._stages, self._arguments(parameters, complete=False)):
+            kernel = stage.kernel(shape, arguments)
+            kernel, shape, dtype = _typed_for(kernel, shape, dtype, arguments)
+            kernels.append(stage.scheduler(kernel, Signature(), target))
+        return kernels
+
+    def explain(self) -> str:
+        """The operators before and after fusion, with their types."""
+        return f"Operators:\n{_listing(self.ops)}\nAfter fusion:\n{_listing(self.compiled_ops)}"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._remake, ()
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({list(self.ops)})"
+
+    def __str__(self) -> str:
+        return self.explain()
+
+
+def compile_pipeline(
+    ops: Iterable[Operator],
+    custom_fusion_rules: Iterable[FusionRule] | None = None,
+    custom_validity_checks: Iterable[Check] | None = None,
+    *,
+    input_type: Hashable = None,
+    device: Any = None,
+) -> Pipeline:
+    """Check and fuse the operators. A custom rule wins over their own of the same priority."""
+    return Pipeline(
+        ops,
+        input_type,
+        custom_fusion_rules=custom_fusion_rules,
+        custom_validity_checks=custom_validity_checks,
+        device=device,
+    )
+
+
+def _as_list(items: Any, name: str) -> list[Any]:
+    if not isinstance(items, Iterable | None):
+        raise CompileError(f"{name} must be a list, not {items!r}.")
+    return list(items or ())
+
+
+def _typed_for(
+    kernel: Kernel, shape: tuple[int, ...], dtype: Any, arguments: Mapping[str, Any]
+) -> tuple[Kernel, tuple[int, ...], Any]:
+    """The kernel with the dtypes of a call, and the shape and dtype of its result."""
+    declared, arrays = kernel.entry.arg_dict, kernel.nest.arrays
+    given = {name: value for name, value in arguments.items() if name in declared}
+    shapes = {INPUT: shape} | {n: tuple(value.shape) for n, value in given.items() if n in arrays}
+    result = evaluate_shape(arrays[OUTPUT].shape, solve_sizes(kernel.nest, shapes, given))
+    dtypes = {
+        name: array_dtype(value) if name in arrays else _scalar_dtype(value, dtype)
+        for name, value in given.items()
+        if declared[name].dtype is None and name not in kernel.nest.sizes
+    }
+    kernel = add_dtypes(kernel, {INPUT: dtype, **dtypes})
+    return kernel, result, infer_types(kernel.nest, {}, kernel.unit.callables_table).storage(OUTPUT)
+
+
+def _scalar_dtype(value: Any, like: Any) -> Any:
+    """A Python float takes the precision in which the input is computed."""
+    return np.result_type(like, np.float32) if type(value) is float else np.asarray(value).dtype
+
+
+def _listing(ops: Sequence[Operator]) -> str:
+    return "\n".join(
+        f"  {position}. {op!r}: {type_name(op.input_type)} -> {type_name(op.output_type)}"
+        for position, op in enumerate(ops)
+    )

@@ -1,0 +1,77 @@
+"""Running one operator of a compiled pipeline."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from functools import lru_cache
+from typing import Any
+
+from polyfuse.errors import ArgumentError
+from polyfuse.kernel.kernel import Kernel
+from polyfuse.pipeline.editing import broadcast
+from polyfuse.pipeline.lowering import lowered
+from polyfuse.pipeline.operators import INPUT, OUTPUT, Operator
+from polyfuse.runtime.compiled import CompiledKernel
+from polyfuse.runtime.variants import Scheduler
+from polyfuse.schedule.calls import schedule_call
+
+_MAX_SHAPES = 256
+
+
+class Stage:
+    def __init__(self, op: Operator, device: Any) -> None:
+        self.op, self._device = op, device
+        self.scheduler = op._scheduler or schedule_call
+        self._parameters = dict(op.arguments)
+        self._kernels: dict[Hashable, Kernel] = {}
+        self._compiled: dict[Hashable, tuple[CompiledKernel, list[str]]] = {}
+
+    def arguments(self, given: Mapping[str, Any], *, complete: bool = True) -> dict[str, Any]:
+        """The kernel's arguments but `x`: a call's values, or else the operator's own, checked."""
+        arguments = {}
+        for name, parameter in self._parameters.items():
+            value = given.get(parameter.name)
+            if value is None:
+                value = parameter.default
+            if value is not None:
+                arguments[name] = parameter.argument(value)
+            elif complete and not parameter.optional:
+                raise ArgumentError(
+                    f"{parameter.name} is missing. Pass it to the call, or to its operator."
+                )
+        return arguments
+
+    def kernel(self, shape: tuple[int, ...], arguments: Mapping[str, Any]) -> Kernel:
+        """The unscheduled kernel for an input of that shape."""
+        ranks = {name: getattr(value, "ndim", 0) for name, value in arguments.items()}
+        variant = self.op.variant(shape, ranks)
+        key = (variant, *ranks.items())
+        if key not in self._kernels:
+            self._kernels[key] = broadcast(lowered(self.op, variant), ranks)
+        return self._kernels[key]
+
+    def run(self, x: Any, arguments: dict[str, Any]) -> tuple[Any, list[Any]]:
+        """The result, and the statuses."""
+        key = (x.shape, *arguments, *[getattr(value, "ndim", 0) for value in arguments.values()])
+        found = self._compiled.get(key)
+        if found is None:
+            if len(self._compiled) >= _MAX_SHAPES:
+                self._compiled.clear()
+            kernel = self.kernel(tuple(x.shape), arguments)
+            unused = [name for name in arguments if name not in kernel.entry.arg_dict]
+            found = self._compiled[key] = _compiled(kernel, self._device, self.scheduler), unused
+        function, unused = found
+        for name in unused:
+            del arguments[name]
+        arguments[INPUT] = x
+        result = function(**arguments)
+        if not isinstance(result, tuple):
+            return result, []
+        outputs = dict(zip(function.kernel.nest.outputs, result))
+        return outputs.pop(OUTPUT), list(outputs.values())
+
+
+@lru_cache(maxsize=128)
+def _compiled(kernel: Kernel, device: Any, scheduler: Scheduler) -> CompiledKernel:
+    """Pipelines share their builds, so that one for each request costs little."""
+    return CompiledKernel(kernel, device, True, scheduler)

@@ -1,0 +1,91 @@
+"""Lowering, fusing and running operators."""
+
+import numpy as np
+import pytest
+
+import polyfuse as pf
+from polyfuse.pipeline import CompileError, Operator, Parameter, Pipeline, compile_pipeline
+
+ROWS = "{[i,j]: 0<=i<n and 0<=j<m}"
+
+
+def operator(*texts, parameters=(), domain=ROWS):
+    def lower(self):
+        return [pf.make_kernel(domain, text) for text in texts]
+
+    return type("Op", (Operator,), {"input_type": "rows", "parameters": parameters, "lower": lower})
+
+
+GAIN = Parameter("gain", default=2, valid=lambda gain: gain > 0, expected="positive")
+Scale = operator("y[i,j] = gain[i,j]*x[i,j]", parameters=[GAIN])
+Rectify = operator(
+    "if x[r,c] > 0 \n y[r,c] = x[r,c] \n else \n y[r,c] = 0 \n end",
+    domain="{[r,c]: 0<=r<m and 0<=c<n}",
+)
+Centre = operator("mean[i] = sum(j, x[i,j])/m", "y[i,j] = x[i,j] - mean[i]")
+Total = operator("y[i] = sum(j, x[i,j])")
+X = np.random.default_rng(0).standard_normal((3, 20))
+
+
+@pytest.mark.parametrize("fuse", [True, False])
+def test_elementwise_operators_fuse_with_their_neighbours(fuse):
+    gains = np.arange(1.0, 21)
+    pipeline = Pipeline([Scale(gain=gains), Rectify(), Scale(), Total()], compile=fuse)
+    np.testing.assert_allclose(pipeline(X), 2 * np.maximum(gains * X, 0).sum(1))
+    assert len(pipeline.compiled_ops) == (1 if fuse else 4)
+
+
+def test_fused_operators_take_one_pass_and_keep_no_array():
+    (kernel,) = compile_pipeline([Scale(), Rectify(), Scale(), Total()]).kernels(X, "cpu")
+    assert len(kernel.inames) == 2
+    assert all(temporary.shape == () for temporary in kernel.nest.temporaries.values())
+    assert "__kernel" in pf.generate_code(kernel)
+
+
+def test_an_operator_of_two_kernels_and_a_calls_value_over_the_operators():
+    pipeline = compile_pipeline([Centre(), Scale(gain=5)])
+    assert len(pipeline.compiled_ops) == 1
+    np.testing.assert_allclose(pipeline(X, gain=3), 3 * (X - X.mean(1, keepdims=True)))
+
+
+def test_each_kernel_is_typed_for_the_result_of_the_one_before():
+    Count = operator("y[i] = sum(j, x[i,j] > 0)")
+    Reverse = operator("y[i] = x[n-1-i]", domain="{[i]: 0<=i<n}")
+    kernels = compile_pipeline([Count(), Reverse()]).kernels(X, "gpu")
+    assert [k.entry.arg_dict["x"].dtype.numpy_dtype for k in kernels] == [np.float64, np.int64]
+
+
+def test_a_fused_operator_still_needs_the_whole_of_its_input():
+    Four = operator("y[i,j] = x[i,j]", domain="{[i,j]: 0<=i<n and 0<=j<4}")
+    with pytest.raises(pf.ArgumentError, match="4"):
+        compile_pipeline([Scale(), Four()])(X)
+
+
+def test_a_negative_status_makes_the_call_raise():
+    Guard = operator("status[i] = -2 if x[i,0] < 0 else 0 \n y[i,j] = x[i,j]")
+    pipeline = compile_pipeline([Guard()])
+    assert (pipeline(abs(X)) == abs(X)).all()
+    with pytest.raises(pf.ArgumentError, match="at index 1, with the status -2"):
+        pipeline(abs(X) * [[1], [-1], [1]])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("z[i,j] = x[i,j]", "must read the array 'x' and write the array 'y'"),
+        ("x[i,j] = 0 \n y[i,j] = x[i,j]", "must not write 'x'"),
+        ("y[i,j] = x[i,j] + bias[j]", "reads 'bias'. List that in its `parameters`"),
+    ],
+)
+def test_a_kernel_must_keep_to_the_operators_interface(text, message):
+    with pytest.raises(CompileError, match=message):
+        compile_pipeline([operator(text)()])
+
+
+def test_parameters_are_checked():
+    with pytest.raises(pf.ArgumentError, match="Did you mean 'gain'"):
+        Scale(gian=1)
+    with pytest.raises(pf.ArgumentError, match="gain must be positive, but it is -1"):
+        Scale(gain=-1)
+    with pytest.raises(pf.ArgumentError, match=r"gain\[0, 1\] must be positive, but it is 0"):
+        compile_pipeline([Scale()])(X, gain=[[1, 0]])
