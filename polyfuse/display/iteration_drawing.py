@@ -19,13 +19,13 @@ _COLOURS = dict(zip(KINDS, (BLUE, GREEN, ORANGE, PURPLE)))
 class Window:
     """The part of a layout that fits in a picture, around some places."""
 
-    _LINES, _COLUMNS = 24, 32
+    _WIDE, _CLOSE = (24, 32), (10, 16)
 
     def __init__(self, layout: Layout, focus: Sequence[Place]) -> None:
         counts = len(layout.line_labels), len(layout.column_labels)
         self.lines, self.columns = (
             _around([place[axis] for place in focus], length, counts[axis])
-            for axis, length in enumerate((self._LINES, self._COLUMNS))
+            for axis, length in enumerate(self._CLOSE if focus else self._WIDE)
         )
         self.is_whole = (len(self.lines), len(self.columns)) == counts
 

@@ -27,12 +27,12 @@ from polyfuse.runtime.variants import schedule_and_generate
 
 _EVIDENCE_STYLES = {"proved": "good", "tested": "doubtful", "asserted": "bad"}
 _TAG_MEANINGS = {
-    "g": "groups",
-    "l": "work-items",
-    "vec": "vector lanes",
-    "unr": "unrolled",
-    "unr_hint": "unrolled by the compiler",
-    "ilp": "independent, and moved innermost",
+    "g": "Over groups",
+    "l": "Over work-items",
+    "vec": "In vector lanes",
+    "unr": "Unrolled",
+    "unr_hint": "Unrolled by the compiler",
+    "ilp": "Moved innermost",
 }
 _DEVICE_FUNCTION = re.compile(r'^(__kernel|extern "C")', re.MULTILINE)
 # Generating code for more would keep the user waiting for a view that they may not open.
@@ -104,9 +104,12 @@ def _extent(expr: Expr) -> str:
 
 
 def nest_html(kernel: Kernel) -> Html:
-    used = sorted(set(filter(None, kernel.nest.tags.values())))
-    meanings = {kind: _TAG_MEANINGS[kind] for kind in (tag.partition(".")[0] for tag in used)}
-    legend = "; ".join(f"{kind}: {meaning}" for kind, meaning in meanings.items())
+    # On a long line, the tag itself may be out of sight.
+    loops: dict[str, list[str]] = {}
+    for iname, tag in kernel.nest.tags.items():
+        if tag is not None:
+            loops.setdefault(_TAG_MEANINGS[tag.partition(".")[0]], []).append(iname)
+    legend = " ".join(f"{meaning}: {', '.join(inames)}." for meaning, inames in loops.items())
     listing = element("pre", highlighted(str(kernel), "python"), style="nest")
     return join([listing, note(legend)])
 

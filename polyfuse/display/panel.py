@@ -89,6 +89,7 @@ class Panel(ipywidgets.VBox):
         try:
             if key not in self._attempts:
                 self._verdict.value = view(note("Checking..."))
+                self._code.value = self._source.value = ""
                 with attempt.recording():
                     attempt.kernel = self._recipe(self._written, **attempt.values)
                 self._attempts[key] = attempt

@@ -17,7 +17,7 @@ def test_a_kernel_shows_its_nest_its_steps_and_its_source(page):
     kernel = pf.assume(kernel, "n > 2")
     shown = page(kernel)
     assert str(kernel) in shown.text
-    assert "g: groups; vec: vector lanes" in shown.text
+    assert "Over groups: i. In vector lanes: j." in shown.text
     assert '2tag_inames("j:vec")asserted3assume("n > 2")proved' in shown.text
     assert "with x as float32" in shown.text
     source = pf.generate_code(pf.add_dtypes(kernel, {"x": np.float32}))
