@@ -32,6 +32,7 @@ from polyfuse.kernel.nest import Loop, statements_in
 
 _SLICE_ELEMENTS = 64
 _UNKNOWN_TRIPS = 16
+_SHARES_PER_GROUP = 32
 
 
 def scratch_elements(storage: Storage) -> Expr:
@@ -207,7 +208,10 @@ class DeviceFunction:
                 yield cgen.Statement(f"{array.c_name} += {text(offset)}")
 
     def _share_of_groups(self, ids: Sequence[Value], body: Code) -> Code:
-        """A loop over this started group's block of the logical groups, axis 0 changing fastest."""
+        """A loop over this started group's shares of the logical groups, axis 0 changing fastest.
+
+        Given a counter, it draws small shares until none is left. Otherwise it has one share.
+        """
         own = self._program.names.own
         counts = [own(f"groups{axis}") for axis in range(len(ids))]
         for axis, (name, value) in enumerate(zip(counts, ids)):
@@ -215,10 +219,16 @@ class DeviceFunction:
             self._parameters.append((parameter, f"const {type_name(value.dtype)} {name}"))
         total, first, stop, group = map(own, ("groups", "first_group", "stop_group", "group"))
         started, me = f"(long){opencl.STARTED_GROUPS}", f"(long){opencl.STARTED_GROUP}"
+        tickets, shares, share = map(own, ("tickets", "shares", "share"))
+        self._parameters.append((Parameter("tickets"), f"{opencl.pointer('global', INT)}{tickets}"))
+        most, drawn = f"{_SHARES_PER_GROUP} * {started}", f"{tickets} ? atomic_inc({tickets})"
         code: Code = [
             cgen.Assign(f"const long {total}", f"(long){' * '.join(counts)}"),
-            cgen.Assign(f"const long {first}", f"{total} * {me} / {started}"),
-            cgen.Assign(f"const long {stop}", f"{total} * ({me} + 1) / {started}"),
+            cgen.Assign(f"const long {shares}", f"{tickets} ? {most} : {started}"),
+        ]
+        ends = [
+            cgen.Assign(f"const long {first}", f"{total} * {share} / {shares}"),
+            cgen.Assign(f"const long {stop}", f"{total} * ({share} + 1) / {shares}"),
         ]
         counter = "long"
         if len(ids) == 1:
@@ -228,7 +238,9 @@ class DeviceFunction:
             numbers[:-1] = [f"{number} % {n}" for number, n in zip(numbers[:-1], counts)]
             body = [*map(_constant, ids, numbers), *body]
         head = (f"{counter} {group} = {first}", f"{group} < ({counter}){stop}", f"++{group}")
-        return [*code, cgen.For(*head, cgen.Block(body))]
+        turns = (f"long {share} = {drawn} : {me}", f"{share} < {shares}")
+        one_share = cgen.Block([*ends, cgen.For(*head, cgen.Block(body))])
+        return [*code, cgen.For(*turns, f"{share} = {drawn} : {shares}", one_share)]
 
     def _work(self) -> Expr:
         """The number of statement instances, as if each loop always ran its longest."""

@@ -158,7 +158,10 @@ class LaunchCode:
             yield cgen.Assign(f"const int64_t {name}[]", _listed([*extents, "1", "1"][:3]))
         places = []
         for number, parameter in enumerate(launch.parameters):
-            if parameter.dtype is None:
+            if parameter.kind == "tickets":
+                place = "pf_no_tickets"
+                yield cgen.Assign(f"const cl_mem {place}", "NULL")
+            elif parameter.dtype is None:
                 is_argument = parameter.kind == "array"
                 place = self.names[parameter.name] if is_argument else self._buffer(parameter.name)
             else:

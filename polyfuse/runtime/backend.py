@@ -33,6 +33,8 @@ class Step(Protocol):
     group_size: tuple[int, ...]
     buffers: list[tuple[int, str]]
     """The position and the name of each parameter that is a buffer."""
+    tickets: tuple[int, bool] | None
+    """The position of a persistent launch's counter, and whether it gets one or null."""
 
 
 class Device(ABC):

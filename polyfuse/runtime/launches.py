@@ -22,6 +22,9 @@ STATUS = "<status>"
 WORK_PER_GROUP = 1 << 15
 # Several groups per core even out cores that are slowed by other work.
 GROUPS_PER_CORE = 16
+# PoCL hands a core many groups at once, so heavy ones can end up together. From this much work on,
+# it pays to start one group per core and let them draw their work from a counter.
+_WORK_FOR_TICKETS = 1 << 22
 
 
 def require_allocation(device: Device, name: str, size: int) -> None:
@@ -72,9 +75,12 @@ class _Step:
         groups = evaluate_shape(launch.groups, values)
         self.group_size = evaluate_shape(launch.group_size, values)
         self.is_empty = 0 in groups or 0 in self.group_size
+        self.tickets: tuple[int, bool] | None = None
         if launch.persistent:
-            wanted = max(evaluate(launch.work, values) // WORK_PER_GROUP, 1)
-            self.grid: tuple[int, ...] = (min(wanted, math.prod(groups), launcher.max_groups),)
+            work, cores = evaluate(launch.work, values), launcher.device.target.cores
+            started = min(max(work // WORK_PER_GROUP, 1), math.prod(groups), launcher.max_groups)
+            draws = work >= _WORK_FOR_TICKETS and started > cores
+            self.grid: tuple[int, ...] = (cores if draws else started,)
             self.group_size = (1,)
         else:
             counts, self.group_size = _checked_grid(launcher.device, groups, self.group_size)
@@ -85,7 +91,9 @@ class _Step:
         self.packed: tuple[Any, ...] = ()
         for position, parameter in enumerate(launch.parameters):
             name, dtype = parameter.name, parameter.dtype
-            if dtype is None:
+            if parameter.kind == "tickets":
+                self.tickets = (position, draws)
+            elif dtype is None:
                 self.buffers.append((position, STATUS if parameter.kind == "status" else name))
             elif parameter.kind == "scalar" and name not in values:
                 self.scalars.append((position, name, _packer(name, dtype)))

@@ -18,6 +18,7 @@ from polyfuse.runtime.programs import OpenCLProgram, build_program, load_program
 POCL = "Portable Computing Language"
 _READ = cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR
 _WRITE = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
+_COUNTER, _ZERO = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, np.zeros(1, np.int32)
 # OpenCL reports only the last-level cache, which the cores share.
 _PRIVATE_CACHE_BYTES = 1 << 20
 
@@ -100,6 +101,10 @@ class OpenCLDevice(Device):
         with program.lock:
             for position, name in step.buffers:
                 function.set_arg(position, buffers[name])
+            if step.tickets is not None:
+                position, draws = step.tickets
+                counter = cl.Buffer(self.context, _COUNTER, 0, _ZERO) if draws else None
+                function.set_arg(position, counter)
             # The public set_arg finds out that a value is no buffer by a C++ exception: 12 us.
             function._set_arg_buf_multi(scalars)
             event = cl.enqueue_nd_range_kernel(

@@ -136,3 +136,11 @@ def test_the_statements_around_a_product_are_scheduled_too():
     """
     kernel = pf.autoschedule(pf.make_kernel(CUBE, body), "cpu")
     assert all(any(kernel.nest.tags[i] for i in s.loops) for s in kernel.nest.statements)
+
+
+def test_a_long_launch_runs_each_block_once_however_the_cores_draw_them():
+    update = pf.jit(pf.make_kernel(CUBE, "c[i,j] = c[i,j] + a[i,k]*b[k,j]"))
+    a, b, c = np.ones((600, 9)), np.ones((9, 9000)), np.zeros((600, 9000))
+    for _ in range(2):
+        update(a=a, b=b, c=c)
+    assert (c == 18).all()
