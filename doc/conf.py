@@ -23,9 +23,10 @@ PUBLIC_IN_KERNEL = {"name", "inames", "steps", "to_loopy"}
 
 
 def add_contents(app, page, source):
-    """The README's table is the one list of the pages, and gives their order."""
+    """The README's table gives the order of the pages. Any that it lacks come last."""
     if page == "index":
         pages = re.findall(r"^\| \[.*?\]\(doc/([\w-]+)\.md\)", README.read_text("utf-8"), re.M)
+        pages += sorted(app.env.found_docs - {page, *pages})
         source[0] += "\n".join(["\n```{toctree}", ":hidden:", *pages, "```\n"])
 
 
