@@ -32,6 +32,7 @@ SUITES = (
     "memory",
     "checking",
     "generation",
+    "tuning",
 )
 """Modules of this package, each with a function `rows(options)`."""
 

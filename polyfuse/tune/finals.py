@@ -89,7 +89,9 @@ def hold_final(space: Space, trials: Mapping[Point, Trial], examiner: Examiner) 
 
 def choose(timings: Mapping[Point, Timing], default: Point | None) -> Point:
     """The fastest candidate that beats the default beyond doubt, or else the default."""
-    ranked = sorted(timings, key=lambda point: timings[point].median)
+    rounds = max(len(timing.samples) for timing in timings.values())
+    stayers = [point for point, timing in timings.items() if len(timing.samples) == rounds]
+    ranked = sorted(stayers, key=lambda point: timings[point].median)
     if default is None or default not in timings:
         return ranked[0]
     return next((point for point in ranked if _beats(timings[point], timings[default])), default)

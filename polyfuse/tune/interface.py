@@ -61,7 +61,9 @@ def tune(
     if executor is not None and workers is not None:
         raise TuningError("With executor=, the cluster has the workers. Leave workers= out.")
     space = as_space(recipe)
-    job = Job(Problem.of(kernel, {} if parameters is None else parameters), space, reference, seed)
+    job = Job(
+        Problem.of(kernel, {} if parameters is None else parameters), space, reference, int(seed)
+    )
     store, digest = Store(), code_digest(space.digest(), reference)
 
     def begin(site: Site) -> Search:

@@ -74,6 +74,19 @@ class WorkerProcess:
 
     def call(self, method: str, *arguments: Any, limit: float | None = None) -> Any:
         """Call a method of the `Laboratory`. Without a limit, no candidate is involved."""
+        if limit is not None:
+            return self._call(method, arguments, limit)
+        # The first failure may be another's doing, such as the out-of-memory killer's.
+        with suppress(Failure):
+            return self._call(method, arguments, None)
+        try:
+            return self._call(method, arguments, None)
+        except Failure as failure:
+            has_started = self._child is not None and self._child.has_job
+            subject = "The reference failed" if has_started else "A worker process can't start"
+            raise TuningError(f"{subject}: {failure.args[1]}") from None
+
+    def _call(self, method: str, arguments: Any, limit: float | None) -> Any:
         child = self._started()
         try:
             if not child.has_job:
@@ -81,16 +94,11 @@ class WorkerProcess:
                 child.has_job = True
             return child.ask(method, arguments, limit)
         except Failure as failure:
-            status, detail = failure.args
             # A kernel that wrote the wrong values may have written them anywhere.
-            if status in ("crashed", "hung", "wrong"):
+            if failure.args[0] in ("crashed", "hung", "wrong"):
                 child.stop()
             if self._is_closed:
                 raise WorkerLost from None
-            if method == "run_reference" and child.has_job:
-                raise TuningError(f"The reference failed: {detail}") from None
-            if limit is None or not child.has_job:
-                raise TuningError(f"A worker process can't start: {detail}") from None
             raise
 
     def _started(self) -> _Child:

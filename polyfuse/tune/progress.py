@@ -23,16 +23,18 @@ class Progress:
         is_watched = "ipykernel" in sys.modules or getattr(sys.stderr, "isatty", bool)()
         self._title, self._is_shown = title, is_watched if shown is None else shown
         self._bar: Any = None
+        if self._is_shown:
+            # Without ipywidgets, it warns that a notebook gets the bar as text.
+            with warnings.catch_warnings(action="ignore"):
+                from tqdm.auto import tqdm
+            self._new_bar = tqdm
 
     def show(self, searches: Sequence[Search]) -> None:
         if not self._is_shown or all(search.was_stored for search in searches):
             return
         trials = [trial for search in searches for trial in search.snapshot().values()]
         if self._bar is None:
-            # Without ipywidgets, it warns that a notebook gets the bar as text.
-            with warnings.catch_warnings(action="ignore"):
-                from tqdm.auto import tqdm
-            self._bar = tqdm(desc=self._title, initial=len(trials), **_STYLE)
+            self._bar = self._new_bar(desc=self._title, initial=len(trials), **_STYLE)
         sizes = [search.size for search in searches]
         total = None if None in sizes else max(sum(filter(None, sizes)), len(trials))
         if total != self._bar.total:

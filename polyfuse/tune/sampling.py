@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 import random
+import threading
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
@@ -17,6 +19,20 @@ _SMALL = 32
 """A model of so few candidates would do no better than chance."""
 _RANDOM_TRIALS = 10
 _WALKS, _LONGEST_WALK = 20, 12
+
+# Optuna's log level and Python's warning filters belong to the whole process.
+_silencing = threading.Lock()
+
+
+@contextmanager
+def _quiet(optuna: Any) -> Iterator[None]:
+    with _silencing, warnings.catch_warnings(action="ignore"):
+        verbosity = optuna.logging.get_verbosity()
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        try:
+            yield
+        finally:
+            optuna.logging.set_verbosity(verbosity)
 
 
 class Sampler:
@@ -63,7 +79,8 @@ class Sampler:
         if self._listed is not None:
             return self.any_untried(taken)
         generator = random.Random(f"{self._seed} {len(taken)}")
-        suggestion = self._suggest(times, generator.getrandbits(31))
+        with _quiet(self._optuna):
+            suggestion = self._suggest(times, generator.getrandbits(31))
         # The estimator likes to repeat its best point, and knows nothing of the constraints.
         for length in range(_LONGEST_WALK):
             for _ in range(_WALKS if length else 1):
@@ -95,18 +112,12 @@ class Sampler:
             for point, time in times.items()
             if all(label in self._axes[name] for name, label in point)
         ]
-        verbosity = optuna.logging.get_verbosity()
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
-        try:
-            with warnings.catch_warnings(action="ignore"):
-                estimator = optuna.samplers.TPESampler(
-                    n_startup_trials=_RANDOM_TRIALS, multivariate=True, seed=seed
-                )
-                study = optuna.create_study(sampler=estimator)
-                study.add_trials(history)
-                chosen = study.ask(kinds).params
-        finally:
-            optuna.logging.set_verbosity(verbosity)
+        estimator = optuna.samplers.TPESampler(
+            n_startup_trials=_RANDOM_TRIALS, multivariate=True, seed=seed
+        )
+        study = optuna.create_study(sampler=estimator)
+        study.add_trials(history)
+        chosen = study.ask(kinds).params
         return tuple(
             (name, chosen[name] if ladder is None else ladder[chosen[name]])
             for name, ladder in self._ladders.items()
