@@ -55,7 +55,9 @@ class _Seed(_PerRow):
         if isinstance(value, _Entropy):
             return np.uint64(secrets.randbits(64))
         if isinstance(value, np.random.Generator):
-            return value.integers(2**64, dtype=np.uint64)
+            # This is several times as quick as `integers`. Some generators give 32 bits at a time.
+            raw = value.bit_generator.random_raw
+            return np.uint64((raw() << 32 ^ raw()) % 2**64)
         return super().argument(value)
 
 

@@ -11,6 +11,7 @@ from polyfuse.kernel.kernel import Kernel
 from polyfuse.pipeline.editing import broadcast
 from polyfuse.pipeline.lowering import lowered
 from polyfuse.pipeline.operators import INPUT, OUTPUT, Operator
+from polyfuse.pipeline.parameters import Parameter
 from polyfuse.runtime.compiled import CompiledKernel
 from polyfuse.runtime.variants import Scheduler
 from polyfuse.schedule.calls import schedule_call
@@ -33,7 +34,10 @@ class Stage:
             value = given.get(parameter.name)
             if value is None:
                 value = parameter.default
-            if value is not None:
+            # A cache would take -0.0 for 0.0.
+            if type(value) in (int, float) and value:
+                arguments[name] = _number_argument(parameter, value)
+            elif value is not None:
                 arguments[name] = parameter.argument(value)
             elif complete and not parameter.optional:
                 raise ArgumentError(
@@ -69,6 +73,12 @@ class Stage:
             return result, []
         outputs = dict(zip(function.kernel.nest.outputs, result))
         return outputs.pop(OUTPUT), list(outputs.values())
+
+
+@lru_cache(maxsize=64, typed=True)
+def _number_argument(parameter: Parameter, value: float) -> Any:
+    """Calls mostly repeat their numbers, and checking a few takes as long as a small kernel."""
+    return parameter.argument(value)
 
 
 @lru_cache(maxsize=128)
