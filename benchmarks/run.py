@@ -23,6 +23,7 @@ SUITES = (
     "fusion",
     "contractions",
     "programs",
+    "sampling",
     "polybench",
     "assorted",
     "scaling",
