@@ -149,7 +149,9 @@ class BodyWriter:
         pragmas = []
         if tag in tiles.UNROLLED:
             span, scope = self._unrolled(loop, span, scope)
-            pragmas = [opencl.unroll()]
+            # A CPU's compiler would spend most of its time on the few partial tiles.
+            is_rare = scope.is_edge and self._program.target.kind == "cpu"
+            pragmas = [opencl.unroll(1 if is_rare else None)]
         elif tag.startswith("unr_hint"):
             pragmas = [opencl.unroll(int(tag[9:]) if tag[9:] else None)]
         code = counted_loop(self._program, span, scope, lambda inner: self.write(loop.body, inner))

@@ -7,6 +7,8 @@ import re
 from collections.abc import Iterable, Sequence
 from importlib.util import find_spec
 
+import pymbolic.primitives as p
+
 from polyfuse.analysis.types import infer_types
 from polyfuse.codegen import cuda, opencl
 from polyfuse.codegen.declarations import temporary_declaration
@@ -59,7 +61,10 @@ def _schedule(
         if isinstance(part, Repeat):
             inside = [*host, Range(part.iname, part.first, add(part.last, 1))]
             body = _schedule(program, part.body, inside, functions)
-            schedule.append(HostLoop(part.iname, part.first, part.last, body))
+            last = part.last
+            if part.has_work is not True:
+                last = p.If(part.has_work, last, add(part.first, -1))
+            schedule.append(HostLoop(part.iname, part.first, last, body))
         elif part.body:
             name = program.names.function(program.nest.kernel.name, len(functions))
             source, launch = DeviceFunction(program, part, host, name).write()

@@ -39,6 +39,8 @@ class Repeat:
     first: Expr
     last: Expr
     body: tuple[Grid | Repeat, ...]
+    has_work: Expr = True
+    """A condition on the sizes, without which nothing in it runs."""
 
 
 @dataclass(frozen=True)

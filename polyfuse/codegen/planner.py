@@ -48,7 +48,7 @@ def plan(nest: Nest, target: Target, item_bytes: Callable[[str], int] | None = N
 
 class _Planner:
     def __init__(self, given: Nest, target: Target, item_bytes: Callable[[str], int] | None):
-        self._given, self._item_bytes = given, item_bytes
+        self._given, self._target, self._item_bytes = given, target, item_bytes
         self._nest = nest = with_register_totals(lower_parallel_reductions(given))
         self._recomputed = recomputation.recomputed_scalars(nest)
         self._crossings = ExactCrossings(nest, self._recomputed)
@@ -105,7 +105,12 @@ class _Planner:
                 f"Groups depend on each other inside loop {iname!r}, so the host must run it, but "
                 "its range depends on data. Use one group inside it, with tags l.0 or vec."
             )
-        return Repeat(iname, first, last, self._schedule(part.body, (*host, iname)))
+        body = self._schedule(part.body, (*host, iname))
+        if self._target.kind != "cpu":
+            return Repeat(iname, first, last, body)
+        # A kernel may have one schedule for small sizes and another for large ones.
+        sizes = reach(inside, self._nest.sizes).remove_divs().coalesce()
+        return Repeat(iname, first, last, body, regions.to_condition(sizes))
 
     def _grid(self, stage: Stage) -> Grid:
         names = self._axis_names(stage)

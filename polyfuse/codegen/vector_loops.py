@@ -41,6 +41,8 @@ from polyfuse.kernel.statements import Statement
 
 _MAX_PEELED_VECTORS = 2
 _SHORT_LOOP_VECTORS = 8
+_FEW_TRIPS = "#pragma clang loop vectorize(disable) unroll(disable)"
+"""For what is left after the vectors. Working on it can triple the time of a build."""
 _MOST_NODES_TWICE = 400
 """A larger body is not written at a second width, which would slow the build."""
 
@@ -134,6 +136,7 @@ class VectorLoop:
             rest = replace(span, first=subtract(span.stop, trips % width))
             code += [self._scalar(rest)] if is_ragged else []
         elif is_ragged or inner.stop != span.stop:
+            code += [cgen.Line(_FEW_TRIPS)] * (program.target.kind == "cpu")
             code.append(counted_loop(program, span, scope, self._body, resume_at=steps.next))
         return code
 

@@ -12,19 +12,24 @@ from polyfuse.kernel import limits
 from polyfuse.kernel.from_loopy import as_kernel
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.runtime.devices import get_device
-from polyfuse.schedule import contraction, cpu, gpu, moves
+from polyfuse.schedule import contraction, cpu, gpu, moves, polyhedral, stencils
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import ScheduleRule, takes_nest
 
 DEFAULT_RULES: tuple[ScheduleRule, ...] = (
     contraction.TiledContraction(),
+    contraction.MatrixVector(),
     cpu.Transpose(),
+    stencils.Stencil(),
     cpu.Elementwise(),
+    stencils.Convolution(),
+    polyhedral.Distribution(),
+    polyhedral.Polyhedral(),
     cpu.RowReduction(),
     cpu.ColumnReduction(),
     cpu.FullReduction(),
     cpu.CPUFallback(),
-    gpu.GPUFallback(),
+    *gpu.RULES,
 )
 
 
@@ -61,9 +66,10 @@ def autoschedule(
         if nest.is_tagged:
             notes.append(f"{heading} left alone, as they have tags")
             continue
+        others = {statement.id for statement in kernel.nest.statements} - _ids(nest)
         kernel, lines = _schedule_nest(kernel, target, nest, available, whole_kernel_results)
         notes.append("\n  ".join([heading, *lines]))
-        waiting |= _split_off(kernel, nest)
+        waiting |= _split_off(kernel, nest, others)
     return kernel.with_history(kernel.steps, tuple(notes))
 
 
@@ -84,7 +90,9 @@ def _schedule_nest(
         if isinstance(result, str):
             lines.append(f"{rule.name} declined: {result}")
         elif takes_nest(rule.apply) or _changes(nest, kernel, result):
-            return result, [*lines, f"{rule!r} applied"]
+            remarks = [f"  {note}" for note in result.notes[len(kernel.notes) :]]
+            result = result.with_history(result.steps, kernel.notes)
+            return result, [*lines, f"{rule!r} applied", *remarks]
         else:
             lines.append(f"{rule!r} applied, to other loops")
             kernel, nest = result, nest.found_in(result)
@@ -112,10 +120,11 @@ def _ids(nest: LoopNest) -> set[str]:
     return {statement.id for statement in nest.statements}
 
 
-def _split_off(kernel: Kernel, nest: LoopNest) -> set[str]:
+def _split_off(kernel: Kernel, nest: LoopNest, others: set[str]) -> set[str]:
     """The statements of a nest that a rule has left in smaller nests without tags."""
-    parts = (part for part in LoopNest.all(kernel) if not part.is_tagged)
-    return {name for part in parts if _ids(part) < _ids(nest) for name in _ids(part)}
+    parts = [part for part in LoopNest.all(kernel) if others.isdisjoint(_ids(part))]
+    smaller = (part for part in parts if len(part.statements) < len(nest.statements))
+    return {name for part in smaller if not part.is_tagged for name in _ids(part)}
 
 
 def _changes(nest: LoopNest, before: Kernel, after: Kernel) -> bool:

@@ -34,12 +34,14 @@ def renamed_variable(expr: Expr, old: str, new: str) -> Expr:
     return rewrite(expr, rule)
 
 
-def with_separate_live_ranges(kernel: Kernel, inames: Collection[str]) -> Kernel:
+def with_separate_live_ranges(
+    kernel: Kernel, inames: Collection[str], names: Collection[str] | None = None
+) -> Kernel:
     """Rename temporaries so that the uses in these loops can be private. Nothing is checked."""
     nest = kernel.nest
     shared = [
         name
-        for name in kernel.entry.temporary_variables
+        for name in (kernel.entry.temporary_variables if names is None else names)
         if len({user.instruction for user in nest.users[name] if user.writes == name}) > 1
         and any(
             0 < sum(iname in user.loops for user in nest.users[name]) < len(nest.users[name])

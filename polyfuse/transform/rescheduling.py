@@ -83,7 +83,10 @@ def reschedule(
     for inames in loops:
         if sorted(inames, key=draft.loop_order.index) != inames:
             raise TransformError(f"The loops {', '.join(inames)} nest in two ways. Rename one.")
-    return proved(kernel, draft.build(), origins)
+    # Each part of a split instruction may start a temporary afresh, in parallel loops of its own.
+    users = kernel.nest.users
+    started = [n for n in draft.temporaries if users[n] and moved[users[n][0].instruction] > 1]
+    return proved(kernel, with_separate_live_ranges(draft.build(), tags or (), started), origins)
 
 
 def _entries(kernel: Kernel, schedule: Any) -> list[tuple[str, Any]]:

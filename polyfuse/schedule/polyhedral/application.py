@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import takewhile
 
 import islpy as isl
+from pytools import UniqueNameGenerator
 
 from polyfuse.errors import TransformError
 from polyfuse.kernel import regions
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.nest import loops_in
-from polyfuse.kernel.regions import IN, OUT, PARAM, Region
+from polyfuse.kernel.regions import IN, OUT, Region
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.polyhedral.dependences import Dependences
-from polyfuse.schedule.polyhedral.pieces import Graph, Piece
+from polyfuse.schedule.polyhedral.pieces import LOOP_NUMBER, Graph, Piece
 from polyfuse.transform import privatize_temporaries_with_inames, realize_reduction
 from polyfuse.transform.live_ranges import with_separate_live_ranges
 from polyfuse.transform.rescheduling import reschedule, separate_temporaries
@@ -49,8 +50,12 @@ def applied(kernel: Kernel, graph: Graph, pieces: Sequence[Piece]) -> Kernel:
             expansions.setdefault(inames, []).append(name)
     for inames, names in expansions.items():
         kernel = privatize_temporaries_with_inames(kernel, list(inames), names)
-    schedule = [(s.id, _as_text(piece)) for piece in pieces for s in piece.block.statements]
-    tags = {name: tag for piece in pieces for name, tag in piece.loops if tag}
+    old = {iname for piece in pieces for iname in piece.block.loops}
+    fresh_name = UniqueNameGenerator(kernel.entry.all_variable_names() - old)
+    loops = dict(loop for piece in pieces for loop in piece.loops)
+    names = {loop: fresh_name(loop.partition(LOOP_NUMBER)[0]) for loop in loops}
+    schedule = [(s.id, _as_text(one, names)) for one in pieces for s in one.block.statements]
+    tags = {names[loop]: tag for loop, tag in loops.items() if tag}
     return reschedule(kernel, schedule, tags)
 
 
@@ -60,6 +65,27 @@ def _interleaved(
     """The private loops of a temporary whose iterations now overlap in their use of it."""
     if len({user.block for user in users}) == 1 and private == users[0].block.loops:
         return ()
+    needed = {
+        i for part in _sharing_values(users, sizes) for i in _overlapping(part, private, sizes)
+    }
+    return tuple(iname for iname in private if iname in needed)
+
+
+def _sharing_values(users: Sequence[Piece], sizes: frozenset[str]) -> list[list[Piece]]:
+    """The users in each of the versions that a schedule has for different sizes."""
+    versions: list[tuple[Region, list[Piece]]] = []
+    for user in users:
+        where = regions.only(regions.from_domain(user.instances), sizes)
+        met = [version for version in versions if not version[0].is_disjoint(where)]
+        versions = [version for version in versions if not any(version is m for m in met)]
+        members = [*(member for _, others in met for member in others), user]
+        versions.append((regions.unite([where, *(region for region, _ in met)]), members))
+    return [members for _, members in versions]
+
+
+def _overlapping(
+    users: Sequence[Piece], private: tuple[str, ...], sizes: frozenset[str]
+) -> list[str]:
     levels = takewhile(lambda level: len(set(level)) == 1, zip(*(user.loops for user in users)))
     shared = [level[0][0] for level in levels]
     wanted = sizes.union(shared, private)
@@ -70,14 +96,15 @@ def _interleaved(
 
     # A value stays within one iteration of these loops.
     around = list(takewhile(lambda name: determines(private, name), shared))
-    return tuple(iname for iname in private if not determines(around, iname))
+    return [iname for iname in private if not determines(around, iname)]
 
 
-def _as_text(piece: Piece) -> str:
+def _as_text(piece: Piece, final_names: Mapping[str, str]) -> str:
     names, old = [name for name, _ in piece.loops], piece.block.loops
     graph: Region = regions.from_domain(piece.instances)
     relation = isl.Map.from_range(regions.over(graph, [*old, *names]))
     relation = relation.move_dims(IN, 0, OUT, 0, len(old)).detect_equalities()
     relation = relation.gist_domain(piece.block.instances).drop_unused_params()
-    text = str(relation)
-    return text[text.index("{") :] if relation.dim(PARAM) else text
+    for position, name in enumerate(names):
+        relation = relation.set_dim_name(OUT, position, final_names[name])
+    return "{" + str(relation).partition("{")[2]

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 
 import pymbolic.primitives as p
 
 from polyfuse.errors import LimitError
+from polyfuse.kernel import regions
 from polyfuse.kernel.expressions import free_names, indices, subtract
+from polyfuse.kernel.regions import Region
 from polyfuse.schedule.polyhedral.bands import outermost_band
-from polyfuse.schedule.polyhedral.one_core import STRIP, OneCore, as_written
+from polyfuse.schedule.polyhedral.one_core import STRIP, OneCore
 from polyfuse.schedule.polyhedral.pieces import (
     Graph,
     Group,
@@ -26,26 +29,26 @@ from polyfuse.schedule.polyhedral.registers import tile_loops, with_products_apa
 
 _COLUMN_BLOCK = 256
 _VECTOR_BLOCK = 16384
+_LAUNCH_WORK = 1 << 18
+"""With fewer iterations than this, a launch costs more than a second core saves."""
 
 
 class Cores:
     """`sizes` has the rule's parameters. `notes` collects what was decided."""
 
-    def __init__(
-        self, graph: Graph, lanes: int, sizes: Mapping[str, int], fresh: Callable[[str], str]
-    ) -> None:
-        self._graph, self._sizes, self._fresh = graph, sizes, fresh
-        self._core = OneCore(graph, lanes, fresh)
+    def __init__(self, graph: Graph, lanes: int, sizes: Mapping[str, int]) -> None:
+        self._graph, self._sizes = graph, sizes
+        self._core = OneCore(graph, lanes)
         self.notes: list[str] = []
 
     def schedule(self, group: Group) -> list[Piece]:
         """The pieces in the order in which they run, with all their loops."""
-        # Inside a host loop, or beside deeper nests, one loop doesn't repay a launch.
-        fewest = 2 if group[0].loops else min(len(lead(group).long), 2)
+        # Beside deeper nests, a single loop doesn't repay a launch.
+        fewest = 2 if len(lead(group).long) > 1 else 1
         result: list[Piece] = []
         serial: list[Piece] = []
         for cluster in fused(self._graph.components(group, tied=True), self._may_share_groups):
-            spread = self._spread(cluster) if len(lead(cluster).long) >= max(fewest, 1) else None
+            spread = self._spread(cluster) if len(lead(cluster).long) >= fewest else None
             if spread is None:
                 serial += cluster
             else:
@@ -58,19 +61,16 @@ class Cores:
             self._product_tiles(group)
             or self._parallel_loops(group)
             or self._skewed_tiles(group)
+            or self._around_pivot(group)
             or self._host_loop(group)
         )
 
     def _may_share_groups(self, group: Group) -> bool:
-        return not any(map(tile_loops, group)) and bool(self._parallel_rows(group))
-
-    def _parallel_rows(self, group: Group) -> dict[str, Row]:
-        rows = {iname: self._graph.shared(group, iname) for iname in lead(group).long}
-        return {i: row for i, row in rows.items() if row and self._graph.is_parallel(group, row)}
+        return not any(map(tile_loops, group)) and bool(self._graph.parallel_rows(group))
 
     def _parallel_loops(self, group: Group) -> list[Piece] | None:
         """Groups for the outer parallel loops, or else for blocks of the vector loop."""
-        rows = self._parallel_rows(group)
+        rows = self._graph.parallel_rows(group)
         if not rows:
             return None
         deep = [piece for piece in group if len(piece.long) == len(lead(group).long)]
@@ -78,13 +78,13 @@ class Cores:
         outer = [iname for iname in rows if iname not in wanted][:2]
         if len(lead(group).long) > len(outer) > 0:
             for iname, axis in zip(outer, range(len(outer))[::-1]):
-                group = entered(group, rows[iname], self._fresh(iname), f"g.{axis}")
+                group = entered(group, rows[iname], self._graph.new_loop(iname), f"g.{axis}")
             return self._core.schedule(group)
         iname = next(iter(rows))
         size = _COLUMN_BLOCK if len(lead(group).long) > 1 else _VECTOR_BLOCK
         size = STRIP if iname in wanted and self._core.is_strided(wanted[iname]) else size
         size = 1 if len(outer) > 1 else size
-        blocks = tiled(group, rows[iname], size, self._fresh(f"{iname}_block"), "g.0")
+        blocks = tiled(group, rows[iname], size, self._graph.new_loop(f"{iname}_block"), "g.0")
         return self._core.schedule(blocks)
 
     def _product_tiles(self, group: Group) -> list[Piece] | None:
@@ -92,16 +92,18 @@ class Cores:
         first, graph = lead(group), self._graph
         loops = tile_loops(first) or ()
         rows = {i: row for i in loops if (row := graph.aligned(group, first, i))}
-        batches = [(i, row) for i, row in self._parallel_rows(group).items() if i not in loops]
+        batches = [
+            (i, row) for i, row in self._graph.parallel_rows(group).items() if i not in loops
+        ]
         parallel = [iname for iname, row in rows.items() if graph.is_parallel(group, row)]
         size = self._sizes["product_tile"]
         if parallel or (batches and rows):
             count = len(parallel) + len(batches[:1])
             axes = iter(f"g.{axis}" for axis in range(count)[::-1])
             for iname, row in batches[:1]:
-                group = entered(group, row, self._fresh(iname), next(axes))
+                group = entered(group, row, self._graph.new_loop(iname), next(axes))
             for iname in sorted(rows, key=lambda iname: iname not in parallel):
-                name = self._fresh(f"{iname}_tile")
+                name = self._graph.new_loop(f"{iname}_tile")
                 group = tiled(group, rows[iname], size, name, next(axes, None))
         elif len(rows) == 2:
             group = self._wavefront(group, list(rows.values()), [size, size], list(rows))
@@ -113,7 +115,9 @@ class Cores:
         """Tiles of the band that isl finds: in time for a stencil, diagonal for a recurrence."""
         first = lead(group)
         depth, has_lanes = len(first.long), self._core.vector_loop(first) is not None
-        if depth < 2 or (depth == 2 and has_lanes and not self._reuses_all_data(first)):
+        if depth < (3 if first.loops else 2):
+            return None
+        if depth == 2 and has_lanes and not self._reuses_all_data(first):
             return None
         try:
             band = outermost_band(self._graph, group)
@@ -160,18 +164,52 @@ class Cores:
         self, group: Group, rows: Sequence[Row], sizes: Sequence[int], inames: Sequence[str]
     ) -> list[Piece]:
         """The host steps through the diagonals of tiles, and a diagonal goes over the cores."""
-        wave, across = self._fresh("wave"), self._fresh(f"{inames[0]}_tile")
+        wave, across = self._graph.new_loop("wave"), self._graph.new_loop(f"{inames[0]}_tile")
         group = in_tile(group, rows[0], sizes[0], p.Variable(across))
         group = in_tile(group, rows[1], sizes[1], subtract(p.Variable(wave), p.Variable(across)))
         group = with_loops(group, [(wave, None), (across, "g.0")])
         for row, size, iname in zip(rows[2:], sizes[2:], inames[2:]):
-            group = tiled(group, row, size, self._fresh(f"{iname}_tile"))
+            group = tiled(group, row, size, self._graph.new_loop(f"{iname}_tile"))
         return group
 
+    def _around_pivot(self, group: Group) -> list[Piece] | None:
+        parts = self._graph.around_pivot(group[0], group[0].open[0]) if len(group) == 1 else None
+        return parts and self.schedule(parts)
+
     def _host_loop(self, group: Group) -> list[Piece] | None:
-        """A launch for each iteration of the outermost loop, if that has enough work."""
-        if len(lead(group).long) < 3:
+        """Launches for each iteration of the outermost loop, at sizes where they have enough work.
+
+        At smaller sizes one core runs the whole loop, in a version of its own.
+        """
+        row = self._graph.as_written(group)
+        if row is None:
+            # Only a temporary holds these together.
+            parts = self._graph.components(group)
+            spread = [piece for part in parts for piece in self.schedule(part)]
+            return spread if _has_groups(spread) else None
+        inside = entered(group, row, self._graph.new_loop(str(row[0])))
+        large = _sizes_worth_a_launch(lead(inside))
+        if large.is_empty():
             return None
-        row = as_written(self._graph, group)
-        result = self.schedule(entered(group, row, self._fresh(str(row[0]))))
-        return result if any(tag == "g.0" for piece in result for _, tag in piece.loops) else None
+        spread = self.schedule([piece.where(large) for piece in inside])
+        if not _has_groups(spread):
+            return None
+        small = [piece.where(large.complement()) for piece in group]
+        return [*spread, *self._core.schedule([s for s in small if not s.instances.is_empty()])]
+
+
+def _has_groups(pieces: Sequence[Piece]) -> bool:
+    return any(tag == "g.0" for piece in pieces for _, tag in piece.loops)
+
+
+def _sizes_worth_a_launch(piece: Piece) -> Region:
+    """The sizes at which the piece's loops can all be long, in some iteration of those outside."""
+    unknown = [iname for iname, trips in piece.trips.items() if trips is None]
+    wanted = _LAUNCH_WORK / math.prod(trips or 1 for trips in piece.trips.values())
+    if not unknown:
+        return regions.EVERYWHERE if wanted <= 1 else regions.NOWHERE
+    length = round(wanted ** (1 / len(unknown)))
+    far_apart = regions.intersect(regions.compare(length, "<=", p.Variable(i)) for i in unknown)
+    distances = piece.distances.intersect(regions.over(far_apart, piece.block.loops)).params()
+    sizes = regions.without(distances, [name for name, _ in piece.loops])
+    return regions.hull(sizes.remove_divs())

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import pymbolic.primitives as p
 
 from polyfuse.kernel.expressions import add, multiply, walk
@@ -28,8 +26,8 @@ _LARGEST_STAGGER = 3
 
 
 class OneCore:
-    def __init__(self, graph: Graph, lanes: int, fresh: Callable[[str], str]) -> None:
-        self._graph, self._lanes, self._fresh = graph, lanes, fresh
+    def __init__(self, graph: Graph, lanes: int) -> None:
+        self._graph, self._lanes = graph, lanes
         self._vector_loops: dict[Piece, str | None] = {}
 
     def schedule(self, group: Group) -> list[Piece]:
@@ -49,7 +47,9 @@ class OneCore:
         costs = piece.block.stride_costs
         free = [iname for iname in piece.long if self._can_be_innermost(piece, iname)]
         best = min(reversed(free), key=costs.__getitem__, default=None)
-        if best is None or costs[best] < _ALL_STRIDED:
+        if best is None or costs[best] <= _STRIDED:
+            return best
+        if costs[best] < _ALL_STRIDED and all(costs[i] >= costs[best] for i in piece.long):
             return best
         # Gathering the lanes pays only where the scalar code would wait for its last result.
         waits = self._graph.dependences.between(piece.block, piece.block) and _is_slow(piece)
@@ -98,46 +98,50 @@ class OneCore:
     def _cluster(self, group: Group) -> list[Piece]:
         first, graph = lead(group), self._graph
         if len(group) == 1 and first.in_registers:
-            return register_tile(first, self._lanes, self._fresh)
+            return register_tile(graph, first, self._lanes)
         if len(group) == 1 and not first.open:
             return [first]
         lanes = self.vector_loop(first)
         needs_strips = lanes in first.longer_than(STRIP) and self.is_strided(first)
         if lanes and needs_strips and (strips := graph.shared(group, lanes)):
-            return self.schedule(tiled(group, strips, STRIP, self._fresh(f"{lanes}_strip")))
-        if len(group) == 1 and lanes is None and (staggered := self._staggered(first)):
+            return self.schedule(
+                tiled(group, strips, STRIP, self._graph.new_loop(f"{lanes}_strip"))
+            )
+        is_blocked = len(group) == 1 and lanes is None and first.long == first.open
+        if is_blocked and len(first.open) == 1 and (parts := self._around_pivot(first)):
+            return self.schedule(parts)
+        if is_blocked and (staggered := self._staggered(first)):
             return staggered
         rows = (graph.aligned(group, first, iname) for iname in self._next_loops(first))
-        row = self._fusing_row(group) or next(filter(None, rows), None) or as_written(graph, group)
+        row = self._fusing_row(group) or next(filter(None, rows), None) or graph.as_written(group)
+        assert row is not None, "The pieces of a cycle share a loop that carries it."
         iname = str(row[group.index(first)])
         is_vector = iname == lanes and len(first.long) == 1 and graph.suits_lanes(group, row)
-        return self.schedule(entered(group, row, self._fresh(iname), "vec" if is_vector else None))
+        return self.schedule(
+            entered(group, row, self._graph.new_loop(iname), "vec" if is_vector else None)
+        )
+
+    def _around_pivot(self, piece: Piece) -> list[Piece] | None:
+        (iname,) = piece.open
+        waits = self._lanes > 1 and not self._can_be_innermost(piece, iname)
+        return self._graph.around_pivot(piece, iname) if waits else None
 
     def _staggered(self, piece: Piece) -> list[Piece] | None:
         """A recurrence along both loops, as a few rows at a time, each some steps behind the last.
 
         The rows' chains of dependences then overlap in the processor.
         """
-        if len(piece.open) != 2 or piece.long != piece.open or not _is_slow(piece):
+        if len(piece.open) != 2 or not _is_slow(piece):
             return None
         outer, inner = map(p.Variable, piece.open)
-        strip = tiled([piece], [outer], _STAGGERED_ROWS, self._fresh(f"{outer}_strip"))
+        strip = tiled([piece], [outer], _STAGGERED_ROWS, self._graph.new_loop(f"{outer}_strip"))
         for lag in range(1, _LARGEST_STAGGER + 1):
             row = [add(inner, multiply(lag, add(outer, multiply(-1, strip[0].bases[outer.name]))))]
             if self._graph.is_legal(strip, row):
-                step = entered(strip, row, self._fresh(f"{inner}_front"))
+                step = entered(strip, row, self._graph.new_loop(f"{inner}_front"))
                 if not self._graph.ordered(step[0], step[0]):
-                    return entered(step, [outer], self._fresh(outer.name), "unr")
+                    return entered(step, [outer], self._graph.new_loop(outer.name), "unr")
         return None
-
-
-def as_written(graph: Graph, group: Group) -> Row:
-    """The outermost old loop that still matters. That order is right for any part of a nest."""
-    for iname in group[0].block.loops:
-        row = [p.Variable(iname)] * len(group)
-        if any(iname in piece.open for piece in group) or not graph.is_parallel(group, row):
-            return row
-    raise AssertionError("The pieces of a cycle share a loop that carries it.")
 
 
 def _is_slow(piece: Piece) -> bool:

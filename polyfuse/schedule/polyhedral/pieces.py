@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import product
+from itertools import count, product
 from typing import Any, TypeAlias
 
 import islpy as isl
@@ -20,6 +20,7 @@ from polyfuse.kernel.expressions import Expr, add, multiply, subtract
 from polyfuse.kernel.regions import IN, OUT, SET, Region
 from polyfuse.schedule.polyhedral.dependences import Block, Dependence, Dependences
 
+LOOP_NUMBER = "#"
 SHORT = 7
 """A loop of at most this many iterations is not worth vectors, tiles or cores."""
 
@@ -36,10 +37,14 @@ class Piece:
     """It is a part of a contraction whose instances may run in any order."""
 
     @cached_property
+    def distances(self) -> Any:
+        """The differences between its instances in one iteration of the new loops."""
+        return isl.Map.from_domain_and_range(self.instances, self.instances).deltas()
+
+    @cached_property
     def trips(self) -> dict[str, int | None]:
         """The most values that each old loop takes in one iteration of the new ones."""
-        pairs = isl.Map.from_domain_and_range(self.instances, self.instances).deltas()
-        spans = (pairs.dim_max_val(axis) for axis in range(len(self.block.loops)))
+        spans = (self.distances.dim_max_val(axis) for axis in range(len(self.block.loops)))
         return {
             iname: None if span.is_infty() else span.to_python() + 1 if span.is_int() else 0
             for iname, span in zip(self.block.loops, spans)
@@ -126,7 +131,12 @@ class Graph:
 
     def __init__(self, dependences: Dependences) -> None:
         self.dependences = dependences
+        self._numbers = count()
         self._left: dict[tuple[Piece, Piece], list[Dependence]] = {}
+
+    def new_loop(self, stem: str) -> str:
+        """A name that no old loop has. `application` gives it its final form."""
+        return f"{stem}{LOOP_NUMBER}{next(self._numbers)}"
 
     def whole(self) -> list[Piece]:
         return [Piece(block, block.instances) for block in self.dependences.blocks]
@@ -205,6 +215,37 @@ class Graph:
             return None
         row = [p.Variable(iname)] * len(group)
         return row if self.is_legal(group, row) else None
+
+    def as_written(self, group: Group) -> Row | None:
+        """The outermost old loop that still matters, if it encloses the whole group.
+
+        The written order is right for any part of a nest, so this row is always legal.
+        """
+        for iname in group[0].block.loops:
+            if not all(iname in piece.block.loops for piece in group):
+                break
+            row = [p.Variable(iname)] * len(group)
+            if any(iname in piece.open for piece in group) or not self.is_parallel(group, row):
+                return row
+        return None
+
+    def parallel_rows(self, group: Group) -> dict[str, Row]:
+        """The long old loops around the whole group that carry nothing, outermost first."""
+        rows = {iname: self.shared(group, iname) for iname in lead(group).long}
+        return {iname: row for iname, row in rows.items() if row and self.is_parallel(group, row)}
+
+    def around_pivot(self, piece: Piece, iname: str) -> list[Piece] | None:
+        """The iterations before, at and after an outer loop's value, if all wait only for that one.
+
+        That is how an update in place uses a pivot row.
+        """
+        row = [p.Variable(iname)]
+        for pivot in (p.Variable(i) for i in piece.block.loops if i not in piece.open):
+            parts = [piece.where(regions.compare(row[0], sign, pivot)) for sign in ("<", "==", ">")]
+            parts = [part for part in parts if not part.instances.is_empty()]
+            if len(parts) > 1 and all(self.is_parallel([part], row) for part in parts):
+                return parts
+        return None
 
     def aligned(self, group: Group, first: Piece, iname: str) -> Row | None:
         """A legal row that is `iname` in the first piece, and one of their loops in the others."""

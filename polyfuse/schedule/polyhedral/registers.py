@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any
@@ -96,7 +96,7 @@ def _cuts(piece: Piece, unfit: Any, depth: Sequence[str]) -> list[Any] | None:
     return cuts
 
 
-def register_tile(piece: Piece, lanes: int, fresh: Callable[[str], str]) -> list[Piece]:
+def register_tile(graph: Graph, piece: Piece, lanes: int) -> list[Piece]:
     """Loops that the code generator turns into a block of totals in vector registers."""
     found, loops, costs = piece.block.contraction, tile_loops(piece), piece.block.stride_costs
     assert found is not None and loops is not None
@@ -107,10 +107,10 @@ def register_tile(piece: Piece, lanes: int, fresh: Callable[[str], str]) -> list
     group = [piece]
 
     def enter(iname: str, tag: str | None = None) -> list[Piece]:
-        return entered(group, [p.Variable(iname)], fresh(iname), tag)
+        return entered(group, [p.Variable(iname)], graph.new_loop(iname), tag)
 
     def tile(iname: str, size: int, suffix: str) -> list[Piece]:
-        return tiled(group, [p.Variable(iname)], size, fresh(f"{iname}_{suffix}"))
+        return tiled(group, [p.Variable(iname)], size, graph.new_loop(f"{iname}_{suffix}"))
 
     for iname in (i for i in piece.open if i not in (row, column, *depth)):
         group = enter(iname)

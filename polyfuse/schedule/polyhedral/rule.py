@@ -36,7 +36,7 @@ class Polyhedral(NestRule, CPUScheduleRule):
             return "it is a single recurrence"
         lanes = target.vector_bytes // _item_bytes(kernel, nest) if nest.can_vectorize else 1
         kernel, graph = prepared(kernel, nest)
-        cores = Cores(graph, max(lanes, 1), sizes, kernel.entry.get_var_name_generator())
+        cores = Cores(graph, max(lanes, 1), sizes)
         pieces = cores.schedule(graph.whole())
         if not any(tag for piece in pieces for _, tag in piece.loops):
             return " ".join([*cores.notes, "no loop can run in parallel or in vectors"])

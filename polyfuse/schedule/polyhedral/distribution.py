@@ -1,0 +1,38 @@
+"""The rule that takes several contractions out of one nest, for the contraction rule to tile."""
+
+from __future__ import annotations
+
+import pymbolic.primitives as p
+
+from polyfuse.analysis.contractions import find_contractions
+from polyfuse.codegen.interface import Target
+from polyfuse.kernel.kernel import Kernel
+from polyfuse.schedule.nests import LoopNest
+from polyfuse.schedule.polyhedral.application import applied, prepared
+from polyfuse.schedule.polyhedral.pieces import Group, Piece, entered, fused
+from polyfuse.schedule.rule import CPUScheduleRule, NestRule
+
+
+class Distribution(NestRule, CPUScheduleRule):
+    """A nest with several matrix products: a nest for each, which the other rules then take."""
+
+    def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
+        if sum(bool(c.columns) for c in find_contractions(kernel.nest, nest.statements)) < 2:
+            return "it has fewer than two matrix products"
+        kernel, graph = prepared(kernel, nest)
+        whole = graph.whole()
+        clusters = fused(graph.components(whole, tied=True), lambda group: _products(group) < 2)
+        if len(clusters) == 1:
+            return "its products depend on each other in a cycle"
+        pieces: list[Piece] = []
+        for cluster in clusters:
+            names = {iname: graph.new_loop(iname) for iname in nest.inames}
+            for piece in sorted(cluster, key=whole.index):
+                for iname in piece.block.loops:
+                    (piece,) = entered([piece], [p.Variable(iname)], names[iname])
+                pieces.append(piece)
+        return applied(kernel, graph, pieces)
+
+
+def _products(group: Group) -> int:
+    return sum(piece.block.contraction is not None for piece in group)
