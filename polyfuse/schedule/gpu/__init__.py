@@ -1,7 +1,8 @@
 """The rules for GPUs: many small work-items, of which neighbours touch neighbouring elements."""
 
-from polyfuse.schedule.gpu.elementwise import GPUElementwise, GPUStencil, GPUTranspose
+from polyfuse.schedule.gpu.elementwise import GPUElementwise
 from polyfuse.schedule.gpu.fallback import RULES, GPUFallback, GPUParts
+from polyfuse.schedule.gpu.local_tiles import GPUStencil, GPUTranspose
 from polyfuse.schedule.gpu.matmul import GPUMatmul
 from polyfuse.schedule.gpu.reductions import (
     GPUColumnReduction,

@@ -13,10 +13,9 @@ from polyfuse.schedule import moves
 from polyfuse.schedule.gpu.base import GPURule
 from polyfuse.schedule.gpu.elementwise import (
     GPUElementwise,
-    GPUStencil,
-    GPUTranspose,
     item_per_output,
 )
+from polyfuse.schedule.gpu.local_tiles import GPUStencil, GPUTranspose
 from polyfuse.schedule.gpu.matmul import GPUMatmul
 from polyfuse.schedule.gpu.reductions import (
     GPUColumnReduction,

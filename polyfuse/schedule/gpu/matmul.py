@@ -92,7 +92,7 @@ class GPUMatmul(GPURule):
         ]
         if {operand.side for operand in operands} != {row, column}:
             return "its operands are not tiles of arrays"
-        sides, depth = self._shape(kernel, target, nest, found, operands, row, column)
+        sides, depth = self._shape(kernel, target, nest, operands, row, column)
         if not depth:
             return "no tiles of its operands fit in local memory"
         inner = [iname for iname in nest.inames if iname not in nest.independent]
@@ -104,7 +104,6 @@ class GPUMatmul(GPURule):
         kernel: Kernel,
         target: Target,
         nest: LoopNest,
-        found: Sequence[Contraction],
         operands: Sequence[_Operand],
         row: str,
         column: str,
@@ -116,9 +115,10 @@ class GPUMatmul(GPURule):
             iname: _Side(items, max(at_most(items * self.values[name], nest, iname) // items, 1))
             for iname, items, name in ((row, height, "rows"), (column, width, "columns"))
         }
-        known = [item_bytes(kernel, operand.use.array) for operand in operands]
-        sizes = [size or UNKNOWN_ITEM_BYTES for size in known]
-        total_bytes, depth = len(found) * max(4, *filter(None, known), 0), self.values["depth"]
+        sizes = [item_bytes(kernel, each.use.array) or UNKNOWN_ITEM_BYTES for each in operands]
+        names = {statement.writes or "" for statement in nest.statements if statement.accumulation}
+        total_bytes = sum(max(item_bytes(kernel, name) or 0, 4) for name in names)
+        depth = self.values["depth"]
         while True:
             totals = sides[row].per_item * sides[column].per_item
             lengths = (sides[operand.side].length + _LANES for operand in operands)
