@@ -17,6 +17,7 @@ from polyfuse.kernel.expressions import (
     name_of,
     operands,
     rewrite,
+    walk,
 )
 from polyfuse.kernel.nest import Nest
 from polyfuse.kernel.reductions import Operation
@@ -191,7 +192,8 @@ def is_separable(
 
 
 def _leaves(expr: Expr) -> Iterator[Expr]:
-    if is_reference(expr):
+    """The array elements, and the largest parts that have none, such as `cos(i*k)`."""
+    if is_reference(expr) or not any(isinstance(node, p.Subscript) for node in walk(expr)):
         yield expr
     else:
         for operand in operands(expr):

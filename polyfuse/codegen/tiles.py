@@ -15,6 +15,8 @@ from polyfuse.kernel.regions import Region
 UNROLLED = ("unr", "ilp")
 _LONGEST_VECTORS = 128
 """A longer `vec` loop gains too little from a constant length to repay a second version."""
+_LONGEST_BESIDE_A_TILE = 32
+"""The same for one that is no part of the register tile that would be copied with it."""
 
 
 def full_tile(
@@ -25,12 +27,15 @@ def full_tile(
     tile = {loop.iname for loop in loops_in(nodes) if nest.tags[loop.iname] in (*UNROLLED, "vec")}
     if not tile or any(statement.barrier for statement in statements):
         return None
+    unrolled = {iname for iname in tile if nest.tags[iname] in UNROLLED}
     only_loop = nodes[0].iname if len(nodes) == 1 and isinstance(nodes[0], Loop) else None
     full = regions.EVERYWHERE
     for region, loops in {id(s.region): (s.region, s.loops) for s in statements}.values():
         spans = {i: regions.constant_range(region, i) for i in loops if i in tile}
         box = {iname: span for iname, span in spans.items() if span}
-        box = {i: s for i, s in box.items() if nest.tags[i] != "vec" or len(s) <= _LONGEST_VECTORS}
+        is_beside = bool(unrolled) and unrolled.isdisjoint(loops)
+        longest = _LONGEST_BESIDE_A_TILE if is_beside else _LONGEST_VECTORS
+        box = {i: span for i, span in box.items() if i in unrolled or len(span) <= longest}
         items = {name for name in known if tags.is_local(nest.tags.get(name))}
         for names, short in _shortfalls(region, box, items):
             if names <= set(known):

@@ -70,6 +70,8 @@ def tile_contraction(
     matched &= _inside(kernel, row, column)
     kernel = realized(flattened(kernel, matched), matched)
     others |= kernel.entry.id_to_insn.keys() - _inside(kernel, row, column)
+    if any(member.barrier for member in _members(kernel, others)):
+        raise TransformError(f"There is a barrier inside the loops {row} and {column}.")
     kernel = _self_contained(kernel, others, fixed)
 
     summed = _tiled_updates(kernel.nest, _members(kernel, others), row, column, depth, fixed)
