@@ -13,6 +13,10 @@ from polyfuse.runtime.arguments import Argument, as_array
 from polyfuse.runtime.layouts import is_addressable
 from polyfuse.runtime.memory import Array
 
+# Ever new views of one constant, such as w[:n] for a growing n, must not fill the memory.
+_MOST_COPIES = 8
+_LEAST_ROOM = 1 << 20
+
 
 class Snapshot:
     """The owner of a constant's memory, and of its packed copies, which die with it.
@@ -25,16 +29,21 @@ class Snapshot:
         self._memory = memory
         interface = memory.__array_interface__
         self.__array_interface__ = {**interface, "data": (interface["data"][0], True)}
-        self._derived: dict[Any, Any] = {}
+        self._derived: dict[Any, tuple[Any, int]] = {}
+        self._room = max(_MOST_COPIES * memory.nbytes, _LEAST_ROOM)
         self._lock = threading.Lock()
 
-    def derived(self, key: Any, make: Callable[[], Any]) -> Any:
-        """The result of `make`, which is called once per key."""
-        if key not in self._derived:
-            with self._lock:
-                if key not in self._derived:
-                    self._derived[key] = make()
-        return self._derived[key]
+    def derived(self, key: Any, size: int, make: Callable[[], Any]) -> Any:
+        """The result of `make`, which takes `size` bytes. It is kept while there is room."""
+        if found := self._derived.get(key):
+            return found[0]
+        with self._lock:
+            if key not in self._derived:
+                self._derived[key] = make(), size
+                self._room -= size
+            while self._room < 0 and (oldest := next(iter(self._derived))) != key:
+                self._room += self._derived.pop(oldest)[1]
+            return self._derived[key][0]
 
 
 def snapshot_of(value: Any) -> Snapshot | None:

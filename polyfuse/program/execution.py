@@ -72,7 +72,9 @@ class Plan:
 def execute(plan: Plan, arguments: dict[str, Any]) -> None:
     """Run the steps, and add the outputs that the plan allocates to `arguments`."""
     buffers: list[Any] = [None] * plan.buffer_count
-    events: dict[Device, list[Any]] = {device: [] for device in plan.devices}
+    events: dict[Device, list[Any]] = {}
+    for device in plan.devices:
+        events[device] = []
     waits = plan._waits
     for late in plan.late_scalars:
         late.launcher.check_scalars(late.arguments(arguments))

@@ -57,12 +57,17 @@ class Layout:
         return tuple(logical), substitute(self.is_taken, own)
 
     def __str__(self) -> str:
-        rank = max(self.axes) + 1
-        others = iter(f"b{axis}" for axis in range(rank))
-        matrix = dict(zip(self.axes, _INDICES))
-        logical = [p.Variable(matrix.get(axis) or next(others)) for axis in range(rank)]
-        before, after = (", ".join(map(str, each)) for each in (logical, self.index(logical)))
-        return f"{{[{before}] -> [{after}]}}"
+        return _spell(self)
+
+
+@lru_cache(maxsize=256)
+def _spell(layout: Layout) -> str:
+    rank = max(layout.axes) + 1
+    others = iter(f"b{axis}" for axis in range(rank))
+    matrix = dict(zip(layout.axes, _INDICES))
+    logical = [p.Variable(matrix.get(axis) or next(others)) for axis in range(rank)]
+    before, after = (", ".join(map(str, each)) for each in (logical, layout.index(logical)))
+    return f"{{[{before}] -> [{after}]}}"
 
 
 def _place_names(count: int) -> list[str]:

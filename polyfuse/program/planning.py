@@ -174,7 +174,7 @@ class _Planner:
             awkward_span(self._values[name]),
             self._numbers[copy],
             self._bytes(copy),
-            repr((self._dtypes[name], self._shapes.placements[name], window, layout)),
+            repr((self._dtypes[name], self._shapes.placements[name], window, str(layout))),
         )
 
     def _converter(self, operation: Convert) -> Launcher:

@@ -55,6 +55,10 @@ class Program(CalledByName[Plan]):
             raise ProgramError("A program takes a list of one or more kernels or pf.Calls.")
         if isinstance(outputs, str):
             outputs = outputs.replace(",", " ").split()
+        if not isinstance(outputs, Iterable | None):
+            raise ProgramError(f"outputs= takes the names of arrays, not {outputs!r}.")
+        if not isinstance(constants, Mapping | None) or not isinstance(roles, Mapping | None):
+            raise ProgramError("constants= and roles= each take a dict, keyed by an array's name.")
         flow = Flow(
             [call if isinstance(call, Call) else Call(call) for call in calls],
             None if outputs is None else list(outputs),
@@ -95,8 +99,8 @@ class Program(CalledByName[Plan]):
 
     @property
     def inputs(self) -> tuple[str, ...]:
-        """The arrays that a call must pass."""
-        return tuple(name for name in self._flow.inputs if name not in self._constants)
+        """The arrays and scalars that a call must pass."""
+        return tuple(name for name in self._flow.required if name not in self._constants)
 
     @property
     def outputs(self) -> tuple[str, ...]:

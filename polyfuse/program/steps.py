@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from polyfuse.program.constants import snapshot_of
 from polyfuse.runtime.backend import Device
@@ -14,7 +14,8 @@ from polyfuse.runtime.launches import Launcher
 from polyfuse.runtime.transfers import device_buffer, host_buffer, send
 
 
-class Run(NamedTuple):
+@dataclass(slots=True)
+class Run:
     """One call of a program."""
 
     values: Mapping[str, Any]
@@ -52,16 +53,13 @@ class LaunchStep(Step):
         return {**self.numbers, **{argument: values[name] for argument, name in self.scalars}}
 
     def perform(self, run: Run) -> None:
-        values, buffers, events, waits = run
-        launcher, device = self.launcher, self.device
-        events[device] = launch(
-            launcher,
-            {name: buffers[number] for name, number in self.buffers},
-            self.arguments(values) if self.scalars else self.numbers,
-            events[device],
-            # Its temporaries can come from the pool, and go back, only if it is waited for.
-            waits and bool(launcher.scratch),
-        )
+        launcher, events, own = self.launcher, run.events, {}
+        for name, number in self.buffers:
+            own[name] = run.buffers[number]
+        arguments = self.arguments(run.values) if self.scalars else self.numbers
+        # Its temporaries can come from the pool, and go back, only if it is waited for.
+        waits = run.waits and bool(launcher.scratch)
+        events[self.device] = launch(launcher, own, arguments, events[self.device], waits)
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +102,7 @@ class ConstantStep(Step):
         array = run.values[self.array]
         snapshot, key = snapshot_of(array), (self.device.site, self.contents, array.ctypes.data)
         assert snapshot is not None
-        run.buffers[self.buffer] = snapshot.derived(key, partial(self._make, array))
+        run.buffers[self.buffer] = snapshot.derived(key, self.size, partial(self._make, array))
 
     def _make(self, array: Any) -> Any:
         device = self.device

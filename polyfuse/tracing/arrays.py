@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from polyfuse.program.constants import constant
+from polyfuse.program.constants import constant, snapshot_of
 from polyfuse.tracing.graph import NO_AXES, DType, Node
 from polyfuse.tracing.scalars import NUMBERS, Scalar, concrete
 from polyfuse.tracing.trace import Storage, Trace, supported, untraceable
@@ -265,11 +265,13 @@ def as_operand(trace: Trace, value: Any) -> Any:
     if isinstance(value, np.ndarray) and type(value) not in (np.ndarray, np.memmap):
         raise untraceable(f"a {type(value).__name__}", "Use a plain array.")
     array = np.asarray(concrete(value))
-    supported(array.dtype)
+    dtype = supported(array.dtype)
     if not array.ndim:
         return array[()]
     # The kernels run later, and by then the function may have changed the array.
-    storage = trace.input(constant(array))
+    storage = trace.input(
+        constant(array) if snapshot_of(array) else np.array(array, dtype, order="K")
+    )
     return Tracer(storage, storage.whole, is_writable=False)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from polyfuse.errors import ArgumentError
 from polyfuse.kernel.kernel import Kernel
+from polyfuse.program.constants import constant
 from polyfuse.program.library import Library
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.calling import device_for, require_unforked
@@ -134,7 +135,14 @@ class TracedFunction:
         device, count = self._device_for(call), len(call.arrays)
         same_as = same_as or range(count)
         recording = Recording(self._function, args, kwargs, call, same_as)
-        trace, program_key = recording.trace, (recording.key(), tuple(call.key), device)
+        trace = recording.trace
+        is_kept = self._surroundings.is_complete and recording.is_repeatable and not call.is_opaque
+        # A function that changes what it reaches, as by appending to a list, must run every time.
+        is_kept = is_kept and self._surroundings.is_current()
+        if is_kept:
+            # Later calls use these very arrays, so they are worth packing.
+            trace.arrays[count:] = map(constant, trace.arrays[count:])
+        program_key = (recording.key(), tuple(call.key), device)
         program = self._programs.get(program_key)
         if program is None:
             launches = self._compiler.launches(recording, device.target)
@@ -153,7 +161,7 @@ class TracedFunction:
             trace.read_after_write,
             list(trace.written),
         )
-        if self._surroundings.is_complete and recording.is_repeatable and not call.is_opaque:
+        if is_kept:
             _make_room(self._plans)
             self._plans[key] = [plan, *self._plans.get(key, ())][:_MAX_KEPT_PER_KEY]
         return plan, trace.values

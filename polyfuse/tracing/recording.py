@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from polyfuse.errors import TraceError
+from polyfuse.program.constants import snapshot_of
 from polyfuse.tracing import elementwise, reductions, shaping  # noqa: F401 (they add handlers)
 from polyfuse.tracing.arrays import Tracer, as_operand
 from polyfuse.tracing.calls import Call, is_array, is_scalar, map_leaves
@@ -83,7 +84,9 @@ class Recording:
         """Recordings with equal keys run the same launches."""
         stores = tuple((s.buffer.number, s.view, s.value.number) for s in self.stores)
         outputs = tuple((node.number, view) for node, view in self.outputs.items())
-        captured = tuple((x.shape, x.strides) for x in self.trace.arrays[len(self.inputs) :])
+        captured = tuple(
+            (x.shape, x.strides, not snapshot_of(x)) for x in self.trace.arrays[len(self.inputs) :]
+        )
         return self.trace.graph.key(), stores, outputs, captured
 
     def _describe(self, returned: Any) -> Any:

@@ -6,7 +6,7 @@ import math
 import string
 from collections.abc import Sequence
 from functools import partial, reduce
-from itertools import combinations
+from itertools import chain, combinations
 from typing import Any
 
 import numpy as np
@@ -317,7 +317,7 @@ def _einsum(
     dtype: Any = None,
     **options: Any,
 ) -> Any:
-    options.pop("optimize", None)
+    optimize = options.pop("optimize", False)
     refuse_options("numpy.einsum", options)
     if not isinstance(subscripts, str):
         raise untraceable("numpy.einsum with lists of axes", "Give the subscripts as a string.")
@@ -339,4 +339,19 @@ def _einsum(
     unnamed = len({label for own in labels for label in own if isinstance(label, int)})
     output = spelled_out(result, len(result.replace("...", "")) + unnamed)
     dtype = result_type(arrays) if dtype is None else supported(dtype)
+    if optimize is not False and len(arrays) > 2:
+        stand_ins = (np.broadcast_to(False, array._view.shape) for array in arrays)
+        _, *path = np.einsum_path(subscripts, *stand_ins, optimize=optimize)[0]
+        for step in path[:-1]:
+            _contract_some(arrays, labels, step, output, dtype)
     return deliver(_contract(arrays, labels, output, dtype), out, "safe")
+
+
+def _contract_some(
+    arrays: list[Tracer], labels: list[list[Any]], chosen: Any, output: Sequence[Any], dtype: DType
+) -> None:
+    """One step of an einsum's path: its product takes the place of the chosen operands."""
+    factors, own = zip(*((arrays.pop(n), labels.pop(n)) for n in sorted(chosen, reverse=True)))
+    needed = {*output, *chain(*labels)}
+    labels.append([label for label in dict.fromkeys(chain(*own[::-1])) if label in needed])
+    arrays.append(_contract(factors[::-1], own[::-1], labels[-1], dtype)[...])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import enum
+import operator
 import types
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -81,6 +82,10 @@ class Surroundings:
             return True
         if isinstance(value, tuple | frozenset):
             return all(map(self._watch, value))
+        if type(value) in (list, dict):
+            items = _items_of(value)
+            self._checks.append((partial(_still_holds, value, items), True))
+            return all(map(self._watch, items))
         if type(value) is np.ndarray and snapshot_of(value):
             # NumPy lets even a read-only array be given another shape or dtype in place.
             self._checks.append((partial(_is_seen_as, value, _how_seen(value)), True))
@@ -129,6 +134,15 @@ class Surroundings:
             "__getattr__" in vars(module) and module.__name__.partition(".")[0] != "numpy"
             for module in self._modules
         )
+
+
+def _items_of(container: Any) -> list[Any]:
+    return [*container, *container.values()] if type(container) is dict else [*container]
+
+
+def _still_holds(container: Any, before: list[Any]) -> bool:
+    items = _items_of(container)
+    return len(items) == len(before) and all(map(operator.is_, items, before))
 
 
 def _how_seen(array: Any) -> tuple[Any, ...]:

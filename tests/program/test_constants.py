@@ -1,6 +1,7 @@
 import gc
 import pickle
 import weakref
+from functools import partial
 
 import numpy as np
 import pytest
@@ -37,11 +38,18 @@ def test_only_constants_count_as_constant():
 
 def test_packed_copies_die_with_the_constant():
     w = pf.constant([1.0])
-    packed = weakref.ref(snapshot_of(w).derived("key", lambda: np.ones(1)))
+    packed = weakref.ref(snapshot_of(w).derived("key", 8, lambda: np.ones(1)))
     assert packed() is not None
     del w
     gc.collect()
     assert packed() is None
+
+
+def test_ever_new_views_push_the_oldest_copies_out():
+    w, made = pf.constant(np.zeros(1 << 20, np.uint8)), []
+    for view in [*range(8), *range(8), 8, 1, 0]:
+        snapshot_of(w).derived(view, w.nbytes, partial(made.append, view))
+    assert made == [*range(9), 0]
 
 
 @pytest.mark.parametrize("value", ["weights", None, [[1], [2, 3]], np.ma.array([1.0])])

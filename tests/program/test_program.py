@@ -17,8 +17,8 @@ X = np.arange(1.0, 8.0)
 
 def test_it_is_called_like_a_kernel():
     program = pf.Program([pf.Call(SCALE, y="t"), pf.Call(SCALE, x="t", s=3.0)])
-    assert (program.inputs, program.outputs) == (("x",), ("y",))
-    assert str(program) == "program(x) -> y\n  scale(y=t)\n  scale(x=t, s=3.0)"
+    assert (program.inputs, program.outputs) == (("x", "s"), ("y",))
+    assert str(program) == "program(x, s) -> y\n  scale(y=t)\n  scale(x=t, s=3.0)"
     for x in (X, X[:1], X[:0], list(X), X.astype(">f8")):
         assert_array_equal(program(x=x, s=2.0), 6 * np.asarray(x), strict=True)
     y = np.zeros(7)
@@ -104,6 +104,7 @@ def test_a_late_failure_leaves_a_supplied_output_alone():
         (lambda: pf.Program([pf.Call(SCALE, n="x")]), "'x' is an array, but a number"),
         (lambda: pf.Program([ADD], constants={"y": X}), "the program writes it"),
         (lambda: pf.Program([ADD], constants={"w": X}), "no input array 'w'"),
+        (lambda: pf.Program([ADD], constants=["x"]), "take a dict"),
         (lambda: pf.Program([ADD], roles={"x": "left"}), "fewer than two axes"),
         (lambda: pf.Program([DOUBLE], roles={"x": "lhs"}), "no role 'lhs'"),
         (

@@ -84,6 +84,21 @@ def test_captured_arrays_and_objects_never_go_stale():
         module.gain += 1
 
 
+def test_captured_lists_and_dicts_are_watched():
+    layers, log = [{"gain": pf.constant(X)}], []
+    jitted = pf.jit(lambda x: sum(layer["gain"] * x for layer in layers))
+    assert_same(jitted(X), X * X)
+    plans = jitted._plans.copy()
+    assert_same(jitted(X), X * X)
+    assert plans and jitted._plans == plans
+    layers[0]["gain"] = pf.constant(-X)
+    assert_same(jitted(X), -X * X)
+    logged = pf.jit(lambda x: log.append("called"))
+    for _ in range(3):
+        logged(X)
+        assert log.pop() == "called"
+
+
 def test_random_numbers_are_drawn_at_every_call():
     noisy = pf.jit(lambda x: x + np.random.normal(size=x.shape))
     assert not np.array_equal(noisy(X), noisy(X))

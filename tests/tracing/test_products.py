@@ -48,6 +48,14 @@ def test_a_product_has_a_nest_to_itself_and_runs_once(function, products):
     assert [kernel.count("for ") for kernel in kernels] == [3] * products
 
 
+def test_einsum_follows_numpys_path_when_asked_to():
+    def triple(optimize):
+        return lambda x, w, b: np.einsum("ik,kj,j->i", x, w, b, optimize=optimize)
+
+    assert [len(kernels_of(triple(flag), X, W, B)) for flag in (False, True)] == [1, 2]
+    assert_same(pf.jit(triple(True))(X, W, B), triple(True)(X, W, B))
+
+
 @pytest.fixture
 def packed(monkeypatch):
     """The names of the constants, as they are packed."""
