@@ -116,8 +116,8 @@ KERNELS = {
         "{[j,k]: 0<=j<n and 0<=k<5}",
         "y[j] = sum(k, w[k]*x[j+k])",
         {"x": (41,), "w": (5,)},
-        "ColumnReduction",
-        f"{BLOCKS} k",
+        "Convolution",
+        "j_outer:g.0 k:unr j_inner:vec",
     ),
     "total": (LINE, "s = sum(i, x[i])", {"x": (37,)}, "FullReduction", "i_outer:g.0 i_inner:vec"),
     "matrix_maximum": (
