@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from polyfuse.display.panel import Panel
+
 LESSONS = sorted((Path(__file__).parents[2] / "notebooks").glob("*.ipynb"))
 
 
@@ -21,8 +23,11 @@ def test_a_lesson_runs(lesson, shell, tmp_path, monkeypatch):
     errors = []
     shell.showtraceback = lambda *_, **__: errors.append(traceback.format_exc())
     for cell in code_cells(lesson):
-        shell.run_cell("".join(cell["source"])).raise_error()
+        outcome = shell.run_cell("".join(cell["source"]))
+        outcome.raise_error()
         assert errors == []
+        # A widget shows its errors instead of raising them.
+        assert not isinstance(outcome.result, Panel) or "GB/s" in repr(outcome.result)
 
 
 def test_lessons_are_numbered_and_stored_without_outputs():
