@@ -2,6 +2,5 @@
 
 from polyfuse.tune.exchange import export_winners, import_winners
 from polyfuse.tune.interface import tune
-from polyfuse.tune.result import TuningResult
 
-__all__ = ["TuningResult", "export_winners", "import_winners", "tune"]
+__all__ = ["export_winners", "import_winners", "tune"]

@@ -1,4 +1,4 @@
-"""What a search is filed under, and what it leaves behind."""
+"""What a search may spend, what it is filed under, and what it leaves behind."""
 
 from __future__ import annotations
 
@@ -23,6 +23,14 @@ _NOISE = 1.05
 
 def spell(point: Point) -> str:
     return ", ".join(f"{name}={label}" for name, label in point)
+
+
+@dataclass(frozen=True)
+class Budget:
+    trials: int | None
+    deadline: float | None
+    """By `time.monotonic`."""
+    trial_timeout: float
 
 
 @dataclass(frozen=True)

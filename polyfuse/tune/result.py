@@ -91,6 +91,8 @@ class TuningResult:
         tally = ", ".join(f"{counts[status]} {status}" for status in STATUSES if counts[status])
         lines = [outcome, f"For {key}."]
         lines.append(f"Trials: {tally}." if tally else "The winner was imported, without trials.")
+        if not self._point:
+            lines.append("There was no parameter to search. A recipe can declare some.")
         if self._winner is None:
             lines.append("The search did not end. The same call goes on from here.")
         elif reason := why_unused(self._winner):
@@ -106,7 +108,10 @@ class TuningResult:
         return sorted(self._trials, key=rank)
 
     def _header(self) -> list[str]:
-        return [*dict(self._point), "status", "median", "spread", "calls", "final", "note"]
+        names = list(dict(self._point))
+        if len({name.rpartition(".")[0] for name in names}) == 1:
+            names = [name.rpartition(".")[2] for name in names]
+        return [*names, "status", "median", "spread", "calls", "final", "note"]
 
     def _cells(self, point: Point) -> list[str]:
         trial = self._trials[point]

@@ -5,27 +5,18 @@ from __future__ import annotations
 import math
 import threading
 from collections import Counter
-from dataclasses import dataclass
 from time import monotonic
 
 from polyfuse.tune.examination import Examiner
 from polyfuse.tune.finals import hold_final
 from polyfuse.tune.laboratory import Job
 from polyfuse.tune.processes import Site, WorkerLost
-from polyfuse.tune.records import Key, Point, Trial
+from polyfuse.tune.records import Budget, Key, Point, Trial
 from polyfuse.tune.sampling import Sampler
 from polyfuse.tune.store import Store
 
 _MOST_WORKERS_LOST = 2
 """With one candidate, before it is taken for the cause."""
-
-
-@dataclass(frozen=True)
-class Budget:
-    trials: int | None
-    deadline: float | None
-    """By `time.monotonic`."""
-    trial_timeout: float
 
 
 class Search:

@@ -1,13 +1,14 @@
 """Workers that make up their times, so that a search can be tested without a build or a clock."""
 
 import random
-import sys
 import threading
 import time
+from ast import literal_eval
 from dataclasses import dataclass, field
 
 import polyfuse as pf
 from polyfuse.testing.timing import Timing
+from polyfuse.tune import driver
 from polyfuse.tune.processes import Site
 from polyfuse.tune.records import Hardware
 
@@ -34,7 +35,7 @@ class Cluster:
         self.calls.clear()
         self.active, self.lock = [], threading.Lock()
         self._new = [_Worker(self, *place) for place in self.places]
-        monkeypatch.setattr(sys.modules["polyfuse.tune.interface"], "LocalPool", lambda *_: self)
+        monkeypatch.setattr(driver, "LocalPool", lambda *_: self)
         return pf.tune(kernel, recipe, parameters or {"n": 100}, **options)
 
     def newcomers(self):
@@ -49,7 +50,7 @@ class Cluster:
 
 
 def _values(point):
-    return point and {name: eval(label) for name, label in point}
+    return None if point is None else {name: literal_eval(label) for name, label in point}
 
 
 @dataclass(eq=False)

@@ -14,6 +14,7 @@ from polyfuse.testing.timing import Timing
 from polyfuse.tune.finals import choose
 from polyfuse.tune.laboratory import Failure
 from polyfuse.tune.processes import WorkerLost
+from polyfuse.tune.spaces import as_space
 from tests.tune.simulation import SCALE, Cluster
 
 POWERS = [8, 1, 2, 4, 16, 32, 64, 128]
@@ -282,3 +283,31 @@ def test_the_progress_bar_stays_out_of_logs_unless_it_is_asked_for(monkeypatch, 
 def test_bad_arguments(arguments, message):
     with pytest.raises(pf.PolyfuseError, match=message):
         pf.tune(**{"kernel": SCALE, "recipe": line, "parameters": {"n": 10}, **arguments})
+
+
+def test_a_rules_parameters_make_its_space():
+    @pf.schedule_rule(size=[8, 16, 0])
+    def blocks(kernel, target, nest, size):
+        return pf.split_iname(kernel, "i", size, outer_tag="g.0") if size else "it needs a size"
+
+    space, target = as_space(blocks(size=16)), pf.Target()
+    axes = space.axes(SCALE, target)
+    assert space.values(space.default(axes)) == {"blocks.size": 16}
+    eight, _, zero = space.points(axes)
+    assert space.apply(SCALE, target, eight).steps[-1].args == ("i", 8)
+    with pytest.raises(pf.TransformError, match="blocks declined: it needs a size"):
+        space.apply(SCALE, target, zero)
+    # Only the rules that apply count, and a tag keeps them all away.
+    assert list(as_space(None).axes(SCALE, target)) == ["Elementwise.block"]
+    assert as_space(None).axes(pf.tag_inames(SCALE, "i:vec"), target) == {}
+
+
+def test_a_space_of_one_point(monkeypatch):
+    result = Cluster(lambda: 1.0).tune(monkeypatch, pf.recipe(lambda knl: knl))
+    assert (result.values, len(result.trials), result.is_final) == ({}, 1, True)
+    assert "no parameter to search" in result._repr_html_()
+
+
+def test_an_array_in_another_layout_is_not_tuned_silently(monkeypatch):
+    with pytest.warns(pf.PolyfuseWarning, match="'x' doesn't have the strides"):
+        Cluster(valley).tune(monkeypatch, line, parameters={"x": np.ones(20)[::2]}, trials=1)
