@@ -48,7 +48,7 @@ class Plan:
 
     @property
     def scratch_bytes(self) -> int:
-        """The memory for intermediate arrays, on all devices together."""
+        """The memory for intermediates and for the kernels' temporaries, on all devices."""
         return sum(size for _, size in self.scratch.values())
 
     @cached_property
@@ -91,7 +91,7 @@ def execute(plan: Plan, arguments: dict[str, Any]) -> None:
             )
         for number, (device, size) in plan.scratch.items():
             buffers[number] = scratch_buffer(device, size, call_waits=waits)
-        run = Run(arguments, buffers, events, waits)
+        run = Run(arguments, buffers, events)
         for step in plan.steps:
             step.perform(run)
         if plan._publishes:

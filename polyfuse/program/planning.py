@@ -136,10 +136,16 @@ class _Planner:
             origin = source.form.device
             return TransferStep("transfer", device, target.array, None, origin, buffers, size)
         kind = rewriting.conversion_name(source.form.layout, target.form.layout)
-        names = list(zip(("source", "target"), buffers))
-        return LaunchStep(
-            kind, device, _describe(target), self._converter(operation), names, {}, ()
-        )
+        launcher = self._converter(operation)
+        names = [*zip(("source", "target"), buffers), *self._temporaries(launcher)]
+        return LaunchStep(kind, device, _describe(target), launcher, names, {}, ())
+
+    def _temporaries(self, launcher: Launcher) -> list[tuple[str, int]]:
+        """Buffers for one step. As the plan owns them, no step has to be waited for."""
+        taken = [(name, self._buffers.take(launcher.device, n)) for name, n in launcher.scratch]
+        for _, number in taken:
+            self._buffers.give_back(number)
+        return taken
 
     def _invoke(self, operation: Invoke) -> Step:
         site, callee, copies = operation
@@ -157,7 +163,10 @@ class _Planner:
             device,
             f"{site.call.kernel.name}({', '.join(map(_describe, copies.values()))})",
             launcher,
-            [(name, self._numbers[copy]) for name, copy in copies.items()],
+            [
+                *((name, self._numbers[c]) for name, c in copies.items()),
+                *self._temporaries(launcher),
+            ],
             {name: value for name, value in site.numbers.items() if name not in sizes},
             [(own, name) for own, name in site.scalars.items() if own not in sizes],
         )

@@ -9,7 +9,7 @@ from typing import Any
 
 from polyfuse.program.constants import snapshot_of
 from polyfuse.runtime.backend import Device
-from polyfuse.runtime.execution import launch
+from polyfuse.runtime.execution import launch, launch_with_scratch
 from polyfuse.runtime.launches import Launcher
 from polyfuse.runtime.transfers import device_buffer, host_buffer, send
 
@@ -21,8 +21,6 @@ class Run:
     values: Mapping[str, Any]
     buffers: list[Any]
     events: dict[Device, list[Any]]
-    waits: bool
-    """Whether it will wait for its work before it returns."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,13 +51,11 @@ class LaunchStep(Step):
         return {**self.numbers, **{argument: values[name] for argument, name in self.scalars}}
 
     def perform(self, run: Run) -> None:
-        launcher, events, own = self.launcher, run.events, {}
+        device, events, own = self.device, run.events, {}
         for name, number in self.buffers:
             own[name] = run.buffers[number]
         arguments = self.arguments(run.values) if self.scalars else self.numbers
-        # Its temporaries can come from the pool, and go back, only if it is waited for.
-        waits = run.waits and bool(launcher.scratch)
-        events[self.device] = launch(launcher, own, arguments, events[self.device], waits)
+        events[device] = launch_with_scratch(self.launcher, own, arguments, events[device], False)
 
 
 @dataclass(frozen=True, eq=False)

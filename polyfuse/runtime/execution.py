@@ -50,9 +50,20 @@ def launch(
     events: list[Any],
     waits: bool,
 ) -> list[Any]:
-    device, variant = launcher.device, launcher.variant
     for name, size in launcher.scratch:
-        buffers[name] = scratch_buffer(device, size, call_waits=waits)
+        buffers[name] = scratch_buffer(launcher.device, size, call_waits=waits)
+    return launch_with_scratch(launcher, buffers, arguments, events, waits)
+
+
+def launch_with_scratch(
+    launcher: Launcher,
+    buffers: dict[str, Any],
+    arguments: Mapping[str, Any],
+    events: list[Any],
+    waits: bool,
+) -> list[Any]:
+    """`buffers` has those of the temporaries too."""
+    device, variant = launcher.device, launcher.variant
     if launcher.checks:
         status = np.zeros(1, np.int32)
         buffers[STATUS] = host_buffer(device, status, True)
