@@ -268,6 +268,13 @@ KERNELS = {
         {"a": (131, 5)},
         lambda a: a.cumsum(1),
     ),
+    "wavefront": GPUKernel(
+        "GPUFallback",
+        "{[i,j]: 1<=i<n and 1<=j<m}",
+        "a[i,j] = (a[i-1,j] + a[i,j-1] + a[i,j]) / 3",
+        {"a": (7, 9)},
+        None,
+    ),
     "substitution": GPUKernel(
         "GPUFallback",
         "{[i,j]: 0<=j<i<n}",

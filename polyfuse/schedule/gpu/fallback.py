@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import ClassVar
 
 from polyfuse.analysis.contractions import find_contractions
 from polyfuse.codegen.interface import Target
 from polyfuse.errors import LimitError, TransformError
+from polyfuse.kernel import tags
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.schedule import moves
-from polyfuse.schedule.gpu.base import GPURule
-from polyfuse.schedule.gpu.elementwise import (
-    GPUElementwise,
-    item_per_output,
-)
+from polyfuse.schedule.gpu.base import WARP, GPURule, total_trips
+from polyfuse.schedule.gpu.elementwise import GPUElementwise, item_per_output
 from polyfuse.schedule.gpu.local_tiles import GPUStencil, GPUTranspose
 from polyfuse.schedule.gpu.matmul import GPUMatmul
 from polyfuse.schedule.gpu.reductions import (
@@ -24,6 +23,7 @@ from polyfuse.schedule.gpu.reductions import (
     GPURowReduction,
 )
 from polyfuse.schedule.nests import LoopNest
+from polyfuse.schedule.polyhedral import with_parallel_loops
 from polyfuse.transform import distribute
 
 
@@ -43,21 +43,68 @@ class GPUParts(GPURule):
 
 
 class GPUFallback(GPURule):
-    """Any nest: its parallel loops go to the grid, and sequential ones around them to the host."""
+    """Any nest: its parallel loops go to the grid, and sequential ones around them to the host.
+
+    If the loops as written leave heavy work to one work-item, the polyhedral scheduler looks for
+    parallel ones, such as the cells of a wavefront.
+    """
 
     parameters: ClassVar = {"group_size": (128, 64, 256)}
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        if nest.independent:
+        result = self._as_written(kernel, target, nest)
+        if serial := _serial_work(result, nest):
             with suppress(TransformError, LimitError):
-                size = self.group_size(target)
-                result = item_per_output(kernel, target, nest, nest.independent, size)
-                return moves.runnable(result, target)
-        result = _each_scheduled(kernel, target, nest.inner_nests())
+                other = with_parallel_loops(kernel, nest)
+                other = self._each(other, target, nest.found_in(other).parts())
+                result = other if _serial_work(other, nest) < serial else result
         return "no loop can run in parallel" if result is kernel else result
 
+    def _as_written(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel:
+        if total_trips(nest, nest.independent) < WARP:
+            result = self._each(kernel, target, nest.inner_nests())
+            if result is not kernel or not nest.independent:
+                return result
+        with suppress(TransformError, LimitError):
+            size = self.group_size(target)
+            result = item_per_output(kernel, target, nest, nest.independent, size)
+            return moves.runnable(result, target)
+        return self._each(kernel, target, nest.inner_nests())
 
-RULES = (
+    def _each(self, kernel: Kernel, target: Target, nests: Iterable[LoopNest]) -> Kernel:
+        for nest in nests:
+            nest = nest.found_in(kernel)
+            if nest.statements and not nest.is_tagged:
+                kernel = self._by_first_rule(kernel, target, nest)
+        return kernel
+
+    def _by_first_rule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel:
+        for rule in _SPECIAL_RULES:
+            with suppress(TransformError, LimitError):
+                result = rule.schedule(kernel, target, nest)
+                if isinstance(result, Kernel) and isinstance(rule, GPUParts):
+                    return self._each(result, target, nest.found_in(result).parts())
+                if isinstance(result, Kernel):
+                    return moves.runnable(result, target)
+        return self._as_written(kernel, target, nest)
+
+
+def _serial_work(kernel: Kernel, nest: LoopNest) -> list[int]:
+    """The depths of the nest's statements that `kernel` leaves to one work-item, deepest first.
+
+    A statement in a single long loop is not worth the launches of a wavefront.
+    """
+    tagged = {
+        statement.instruction
+        for statement in kernel.nest.statements
+        if any(tags.is_local(kernel.nest.tags[iname]) for iname in statement.loops)
+    }
+    serial = (s for s in nest.statements if s.instruction not in tagged)
+    depths = (sum(moves.is_long(nest, iname, WARP) for iname in s.loops) for s in serial)
+    return sorted((depth for depth in depths if depth > 1), reverse=True)
+
+
+_SPECIAL_RULES = (
     GPUMatmul(),
     GPUFullReduction(),
     GPUParts(),
@@ -67,20 +114,5 @@ RULES = (
     GPUGemv(),
     GPURowReduction(),
     GPUColumnReduction(),
-    GPUFallback(),
 )
-
-
-def _each_scheduled(kernel: Kernel, target: Target, nests: list[LoopNest]) -> Kernel:
-    """Schedule each of the nests by the first rule that applies."""
-    for nest in nests:
-        nest = nest.found_in(kernel)
-        for rule in RULES if nest.statements and not nest.is_tagged else ():
-            with suppress(TransformError, LimitError):
-                result = rule.schedule(kernel, target, nest)
-                if isinstance(result, Kernel):
-                    kernel = moves.runnable(result, target)
-                    if isinstance(rule, GPUParts):
-                        kernel = _each_scheduled(kernel, target, nest.found_in(kernel).parts())
-                    break
-    return kernel
+RULES = (*_SPECIAL_RULES, GPUFallback())

@@ -60,7 +60,9 @@ class GPUColumnReduction(GPURule):
             return reason
         if not _runs_across_rows(nest):
             return "its inner loops run along memory"
-        return _by_columns(kernel, target, nest, self.group_size(target), self.values["per_item"])
+        kernel = inlined(kernel, nest)
+        size, per_item = self.group_size(target), self.values["per_item"]
+        return _by_columns(kernel, target, nest.found_in(kernel), size, per_item)
 
 
 class GPUGemv(GPURule):
