@@ -34,6 +34,7 @@ SUITES = (
     "checking",
     "generation",
     "tuning",
+    "gpu",
 )
 """Modules of this package, each with a function `rows(options)`."""
 
