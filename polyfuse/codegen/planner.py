@@ -35,6 +35,8 @@ from polyfuse.kernel.regions import Region
 from polyfuse.kernel.statements import Statement
 from polyfuse.kernel.type_tags import TypedLike
 
+_MAX_IDLE_TRIPS = 1024
+
 
 def plan(nest: Nest, target: Target, item_bytes: Callable[[str], int] | None = None) -> Plan:
     """Plan a nest whose parallel loops are legal.
@@ -232,8 +234,15 @@ class _Planner:
         bounds = {name for statement in inside for name in nest.bound_variables(statement)}
         bounds.difference_update(statement.writes for statement in inside)
         uniform = (name for name in bounds if not any(map(tags.is_local, nest.private_axes[name])))
-        groups = (name for tag, name in names.items() if tags.is_group(tag))
-        region = reach(inside, nest.sizes.union(loops, groups, uniform)).remove_divs().coalesce()
+        known = nest.sizes.union(loops, (name for t, name in names.items() if tags.is_group(t)))
+        if bounds and self._target.kind == "cpu":
+            # PoCL 3.0 miscompiles a loop whose barriers are under a condition on data. Where the
+            # range is short whatever the data, only the other statements need the condition.
+            region = reach(inside, known).remove_divs().coalesce()
+            spans = [regions.constant_range(region, iname) for iname in loops]
+            if all(span is not None and len(span) <= _MAX_IDLE_TRIPS for span in spans):
+                return region
+        region = reach(inside, known.union(uniform)).remove_divs().coalesce()
         for iname in loops if bounds else ():
             if any(regions.outer_bound(region, iname, upper=up) is None for up in (False, True)):
                 raise TransformError(
