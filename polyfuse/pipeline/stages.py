@@ -54,19 +54,23 @@ class Stage:
             self._kernels[key] = broadcast(lowered(self.op, variant), ranks)
         return self._kernels[key]
 
-    def run(self, x: Any, arguments: dict[str, Any]) -> tuple[Any, list[Any]]:
-        """The result, and the statuses."""
-        key = (x.shape, *arguments, *[getattr(value, "ndim", 0) for value in arguments.values()])
+    def function(self, shape: tuple[int, ...], arguments: dict[str, Any]) -> CompiledKernel:
+        """The compiled kernel. The arguments that it has no use for are removed."""
+        key = (shape, *arguments, *[getattr(value, "ndim", 0) for value in arguments.values()])
         found = self._compiled.get(key)
         if found is None:
             if len(self._compiled) >= _MAX_SHAPES:
                 self._compiled.clear()
-            kernel = self.kernel(tuple(x.shape), arguments)
+            kernel = self.kernel(tuple(shape), arguments)
             unused = [name for name in arguments if name not in kernel.entry.arg_dict]
             found = self._compiled[key] = _compiled(kernel, self._device, self.scheduler), unused
-        function, unused = found
-        for name in unused:
+        for name in found[1]:
             del arguments[name]
+        return found[0]
+
+    def run(self, x: Any, arguments: dict[str, Any]) -> tuple[Any, list[Any]]:
+        """The result, and the statuses."""
+        function = self.function(x.shape, arguments)
         arguments[INPUT] = x
         result = function(**arguments)
         if not isinstance(result, tuple):

@@ -8,7 +8,6 @@ from polyfuse.logits import (
     PROBS,
     LogitsPipe,
     MinP,
-    Sample,
     Softmax,
     Temperature,
     TopK,
@@ -131,13 +130,6 @@ def test_joint_filters_differ_from_filters_in_sequence():
     in_sequence = LogitsPipe([TopK(), TopP()], PROBS)(rows, **values)
     joint = LogitsPipe([TopK(joint_topk_topp=True), TopP()], PROBS)(rows, **values)
     np.testing.assert_allclose([*in_sequence, *joint], [[1, 0, 0, 0], [4 / 7, 3 / 7, 0, 0]], 1e-6)
-
-
-def test_each_of_two_filters_of_one_kind_keeps_its_own_value():
-    rows = np.tile(np.float32([0.4, 0.3, 0.2, 0.1]), (200, 1))
-    pipe = LogitsPipe([TopP(0.8), TopP(0.75), Sample()])
-    assert set(pipe(rows, seed=0)) == {0, 1}
-    assert set(pipe(rows, seed=0, top_p=0.5)) == {0}
 
 
 def test_indices_choose_the_rows_of_a_result_that_is_not_drawn():

@@ -74,6 +74,12 @@ def test_the_default_rules(ops, fused):
     assert len(LogitsPipe(ops, compile=False).compiled_ops) == len(ops)
 
 
+def test_each_of_two_fused_filters_of_one_kind_keeps_its_own_value():
+    pipe = LogitsPipe([TopK(9), TopK(4), Sample(seed=0)], PROBS)
+    assert list(pipe._arguments({})[0].values()) == [9, 4, 0]
+    assert list(pipe._arguments({"top_k": 2})[0].values()) == [2, 2, 0]
+
+
 def test_a_subclass_with_its_own_kernel_is_not_taken_for_its_base():
     class Odd(TopK):
         def lower(self, *variant):

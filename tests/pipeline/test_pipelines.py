@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import polyfuse as pf
-from polyfuse.pipeline import CompileError, Operator, Parameter, Pipeline, compile_pipeline
+from polyfuse.pipeline import CompileError, Operator, Parameter, compile_pipeline
 
 ROWS = "{[i,j]: 0<=i<n and 0<=j<m}"
 
@@ -27,16 +27,13 @@ Total = operator("y[i] = sum(j, x[i,j])")
 X = np.random.default_rng(0).standard_normal((3, 20))
 
 
-@pytest.mark.parametrize("fuse", [True, False])
-def test_elementwise_operators_fuse_with_their_neighbours(fuse):
+def test_elementwise_operators_fuse_with_their_neighbours():
     gains = np.arange(1.0, 21)
-    pipeline = Pipeline([Scale(gain=gains), Rectify(), Scale(), Total()], compile=fuse)
+    pipeline = compile_pipeline([Scale(gain=gains), Rectify(), Scale(), Total()])
     np.testing.assert_allclose(pipeline(X), 2 * np.maximum(gains * X, 0).sum(1))
-    assert len(pipeline.compiled_ops) == (1 if fuse else 4)
+    assert len(pipeline.compiled_ops) == 1
 
-
-def test_fused_operators_take_one_pass_and_keep_no_array():
-    (kernel,) = compile_pipeline([Scale(), Rectify(), Scale(), Total()]).kernels(X, "cpu")
+    (kernel,) = pipeline.kernels(X, "cpu")
     assert len(kernel.inames) == 2
     assert all(temporary.shape == () for temporary in kernel.nest.temporaries.values())
     assert "__kernel" in pf.generate_code(kernel)

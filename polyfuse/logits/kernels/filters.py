@@ -8,7 +8,7 @@ from polyfuse.logits.kernels.passes import Row
 def top_k(row: Row, k: str) -> str:
     # With k blocks or more, k values reach the lowest of their tops.
     has_k_blocks = f"{k} <= 1 + (m - 1)//{row.plan.block}"
-    search = _bisect(
+    return _bisect(
         row,
         needed=f"{k} < m",
         lowest=f"fmax(bar, lowest_top) if {has_k_blocks} else bar",
@@ -16,7 +16,6 @@ def top_k(row: Row, k: str) -> str:
         is_too_low=f"larger >= {k}",
         new_high=f"above if larger == {k} else high",
     )
-    return f"<float32> lowest_top = min(summary, tops[summary]) \n {search}"
 
 
 def top_p(row: Row, p: str) -> str:

@@ -52,9 +52,12 @@ class Row:
         """
         value, load = self.load(f"{self.plan.block}*block + token")
         checked = value if self.holds_logits else f"NAN if {value} < 0 else {value}"
+        has_top_k = any(kind == "top_k" for kind, _ in self.plan.filters)
         impossible = "-INFINITY" if self.holds_logits else "0"
         parts = [
             f"""
+            <float32> peak = -INFINITY
+            {"<float32> lowest_top = INFINITY" * has_top_k}
             for block
                 <float32> top = -INFINITY
                 for token
@@ -62,8 +65,9 @@ class Row:
                     top = max(top, {checked})
                 end
                 tops[block] = top
+                peak = max(peak, top)
+                {"lowest_top = min(lowest_top, top)" * has_top_k}
             end
-            <float32> peak = max(summary, tops[summary])
             <> is_good = {impossible} < peak < INFINITY
             <float32> bar = {impossible} if is_good else INFINITY
         """
