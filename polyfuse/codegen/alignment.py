@@ -13,7 +13,15 @@ import pymbolic.primitives as p
 
 from polyfuse.codegen.memory import Array
 from polyfuse.codegen.scope import Lanes
-from polyfuse.kernel.expressions import Expr, add, free_names, is_integer, multiply, substitute
+from polyfuse.kernel.expressions import (
+    Expr,
+    add,
+    free_names,
+    is_integer,
+    multiply,
+    simplify_index,
+    substitute,
+)
 
 ALL_ALIGNED = "pf_aligned"
 """The body's template parameter: whether all the conditions hold."""
@@ -39,9 +47,8 @@ class Alignment:
             return None
         size = min(array.stored.itemsize * lanes.width, _WIDEST_BYTES)
         start = add(lanes.first, multiply(lanes.width, p.Variable(lanes.iname)))
-        needed = self._divides(
-            size // array.stored.itemsize, substitute(index, {lanes.iname: start})
-        )
+        index = simplify_index(substitute(index, {lanes.iname: start}))
+        needed = self._divides(size // array.stored.itemsize, index)
         if needed is None or array.space != "global":
             return "true" if needed == [] else None
         self.pointers[array.c_name] = max(size, self.pointers.get(array.c_name, 0))
@@ -54,7 +61,7 @@ class Alignment:
             return [] if divisor == 1 or expr % divisor == 0 else None
         if isinstance(expr, p.Product):
             divisor //= math.gcd(divisor, math.prod(filter(is_integer, expr.children)))
-            ways = (self._divides(divisor, factor) for factor in expr.children)
+            ways = (self._divides(divisor, f) for f in expr.children if not is_integer(f))
             return min((way for way in ways if way is not None), key=len, default=None)
         if not isinstance(expr, p.Sum):
             return [(expr, divisor)] if self._is_uniform(expr) else None

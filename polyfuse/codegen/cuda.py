@@ -16,7 +16,10 @@ import cgen
 from polyfuse.codegen import cuda_library, opencl
 from polyfuse.codegen.alignment import ALL_ALIGNED
 from polyfuse.codegen.cuda_library import DEVICE, SCALAR_TYPE, VECTOR_TYPE
+from polyfuse.codegen.plan import Axis
 from polyfuse.errors import DeviceError
+from polyfuse.kernel import tags
+from polyfuse.kernel.expressions import is_integer
 
 MAX_THREADS, MAX_THREADS_Z = 1024, 64
 MAX_BLOCKS = 2**31 - 1
@@ -77,20 +80,28 @@ _FUNCTION_HEAD = re.compile(
 )
 
 
-def source(preambles: Iterable[str], parts: Iterable[str]) -> str:
-    """A whole program, which needs no header."""
-    own = (part for part in parts if part != opencl.QUIET_VECTOR_CALLS)
-    code = "\n\n".join([*map(_on_device, preambles), *own])
+def source(preambles: Sequence[str], parts: Iterable[str]) -> str:
+    """A whole program, which needs no header. A preamble that is CUDA already stays as it is."""
+    native = "".join(f"{preamble}\n\n" for preamble in preambles if "__device__" in preamble)
+    foreign = (_FUNCTION_HEAD.sub(r"__device__ \1", p) for p in preambles if "__device__" not in p)
+    code = "\n\n".join([*foreign, *(part for part in parts if part != opencl.QUIET_VECTOR_CALLS)])
     for pattern, replacement in _SPELLINGS:
         code = re.sub(pattern, replacement, code)
-    body = "\n\n".join([*cuda_library.needed_by(code), code.strip()])
+    body = "\n\n".join([*cuda_library.needed_by(code, native), code.strip()])
     # In a namespace, OpenCL's float4 can hide CUDA's, which has no operators.
-    return f"namespace polyfuse {{\n\n{body}\n\n}}  // namespace polyfuse\n"
+    return f"{native}namespace polyfuse {{\n\n{body}\n\n}}  // namespace polyfuse\n"
 
 
-def _on_device(preamble: str) -> str:
-    """A preamble whose functions kernels may call. One that was written for CUDA stays as it is."""
-    return preamble if "__device__" in preamble else _FUNCTION_HEAD.sub(r"__device__ \1", preamble)
+def thread_ranges(axes: Sequence[Axis]) -> list[cgen.Generable]:
+    """Tests that never hold, from which the compiler learns to drop guards in unrolled loops.
+
+    `__builtin_assume` would do that too, but it costs the loads their read-only path.
+    """
+    return [
+        cgen.Statement(f"if ({opencl.hardware_id(axis.tag)} >= {axis.extent}) return")
+        for axis in axes
+        if tags.is_local(axis.tag) and is_integer(axis.extent) and axis.extent > 0
+    ]
 
 
 def body_template(name: str, parameters: Sequence[str], body: str) -> str:

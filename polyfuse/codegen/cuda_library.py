@@ -225,14 +225,14 @@ def _complex_definition(real: str, function: str) -> str | None:
     return None
 
 
-def needed_by(code: str) -> list[str]:
-    """The definitions that `code` needs, each after those that it needs itself."""
+def needed_by(code: str, preamble: str) -> list[str]:
+    """The definitions that `code` needs beyond the preamble, each after those that it uses."""
     definitions, seen = [], set()
 
     def visit(text: str) -> None:
         for name, bracket in re.findall(r"\b([A-Za-z]\w*)(\(?)", text):
             # These are ordinary words, which may name a variable or a preamble's own function.
-            is_other = name in _GENERIC and (not bracket or _defines(code, name))
+            is_other = name in _GENERIC and (not bracket or _defines(preamble + code, name))
             if name not in seen and not is_other:
                 seen.add(name)
                 if (definition := _definition(name)) is not None:

@@ -78,6 +78,8 @@ class DeviceFunction:
             body = self._share_of_groups(ids, body)
         else:
             body = [*map(self._id_declaration, ids, (axis.tag for axis in axes), sources), *body]
+        if program.helpers.in_cuda:
+            body[:0] = cuda.thread_ranges(axes)
         if opencl.STREAM in program.used:
             body.append(cgen.Statement(opencl.END_STREAMS))
 

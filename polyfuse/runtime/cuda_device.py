@@ -6,7 +6,6 @@ import ctypes.util
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
-from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +13,7 @@ import numpy as np
 from polyfuse.codegen.cuda import MAX_BLOCKS, require_block
 from polyfuse.codegen.interface import NAMED_TARGETS
 from polyfuse.errors import DeviceError, first_line
+from polyfuse.extras import MissingExtra, require
 from polyfuse.runtime.backend import Device, Step
 from polyfuse.runtime.cuda_arrays import CUPY, CudaArray, CudaBuffer, Library
 from polyfuse.runtime.memory import Array
@@ -23,7 +23,6 @@ _NO_GPU = (
     "No CUDA GPU was found ({}). Leave device= out to run on the CPU. "
     'pf.generate_code(kernel, target="cuda") gives CUDA source without a GPU.'
 )
-_INSTALL = "`pip install 'polyfuse[cuda]'`"
 # CuPy passes a NumPy scalar's bytes as they are, so any type of the right size will do.
 _OF_SIZE = {dtype.itemsize: dtype for dtype in map(np.dtype, ("u1", "u2", "u4", "u8", "c16"))}
 
@@ -72,7 +71,7 @@ class CudaDevice(Device):
             self.identity = ("cuda", self._capability, *self._cuda.nvrtc.getVersion())
         except (OSError, RuntimeError) as error:
             raise DeviceError(
-                f"CuPy can't load NVRTC ({first_line(error)}). Install it with {_INSTALL}."
+                f"CuPy can't load NVRTC ({first_line(error)}). The cuda extra brings it."
             ) from error
         driver_error = self._cuda.driver.CUDADriverError
         self.errors = (self._runtime.CUDARuntimeError, driver_error, MemoryError)
@@ -185,12 +184,11 @@ def _compile(nvrtc: Any, source: str, capability: int, device_name: str) -> byte
 
 def _cuda() -> Any:
     try:
-        return import_module("cupy").cuda
-    except ImportError as error:
-        if not any(map(ctypes.util.find_library, ("cuda", "nvcuda"))):
-            reason = f"there is no NVIDIA driver; a GPU also needs {_INSTALL}"
-            raise DeviceError(_NO_GPU.format(reason)) from error
-        raise DeviceError(f"Running CUDA needs CuPy. Install it with {_INSTALL}.") from error
+        return require("cupy", extra="cuda", purpose="Running CUDA").cuda
+    except MissingExtra as error:
+        if any(map(ctypes.util.find_library, ("cuda", "nvcuda"))):
+            raise DeviceError(str(error)) from error
+        raise DeviceError(_NO_GPU.format("there is no NVIDIA driver, and no CuPy")) from error
 
 
 def count_gpus() -> int:

@@ -2,12 +2,17 @@
 
 import ctypes
 import re
+import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
+import pytest
+
 FAULTS = [None, "bad launch configuration", "divergent barrier", "misaligned address"]
-_FLAGS = "-std=c++17 -w -shared -fPIC -fno-gnu-unique -fno-strict-aliasing -fsanitize=alignment"
+_FLAGS = ["-std=c++17", "-w", "-fPIC", "-fno-gnu-unique", "-fno-strict-aliasing"]
+# As on Arm, and as on a GPU.
+_FLAGS += ["-funsigned-char", "-fsanitize=alignment"]
 
 
 def _without_ptx(source):
@@ -26,11 +31,13 @@ def build(source, *options):
         f"{{ return emulator::launch(polyfuse::{name}, shape, values, sizes); }}"
         for name in re.findall(r"__global__ .*\n(\w+)\(", source)
     )
+    if not shutil.which("g++"):
+        pytest.skip("g++ is not installed")
     header = Path(__file__).with_name("host_cuda.h")
     barriers = f"-DHAS_BARRIERS={int('__syncthreads' in source)}"
     with tempfile.TemporaryDirectory() as folder:
         compiled, library = Path(folder, "kernel.o"), Path(folder, "kernel.so")
-        command = ["g++", *_FLAGS.split(), barriers, *options, "-include", header, "-xc++", "-c"]
+        command = ["g++", *_FLAGS, barriers, *options, "-include", header, "-xc++", "-c"]
         _run([*command, "-", "-o", compiled], text)
         # On its own, so that the sanitizer's library stays out.
         _run(["gcc", "-shared", compiled, "-o", library, "-lm"])

@@ -276,5 +276,5 @@ def make_torch(machine):
         cuda=SimpleNamespace(
             Stream=Stream, stream=lambda stream: stream, current_stream=lambda gpu: streams[-1]
         ),
-        **{name: f"torch.{name}" for name in ("uint8", "int64", "float32", "float64")},
+        **{name: f"torch.{name}" for name in ("uint8", "int32", "float16", "float32", "float64")},
     )

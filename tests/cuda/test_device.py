@@ -79,6 +79,22 @@ def test_traced_functions(cupy, torch):
     assert_array_equal(on_gpu.get() - x, np.repeat([[0], [1], [1]], 4, 1))
 
 
+def test_a_program_crosses_between_opencl_and_cuda(torch):
+    kernel = pf.make_kernel(LINE, "y[i] = x[n-1-i] + i")
+    calls = [
+        pf.Call(kernel, x="a", y="b", device="cuda"),
+        pf.Call(kernel, x="b", y="c", device="cpu"),
+        pf.Call(kernel, x="c", y="d", device="cuda"),
+    ]
+    found = pf.Program(calls, outputs=["d"])(a=torch.tensor(X**2, device="cuda"))
+    assert_array_equal(found.cpu().numpy(), ((X[::-1] ** 2 + X)[::-1] + X)[::-1] + X)
+
+
+def test_auto_test_compares_a_cuda_kernel(cupy):
+    plain = pf.add_dtypes(pf.make_kernel(LINE, "y[i] = x[n-1-i]"), {"x": np.float32})
+    pf.auto_test_vs_ref(plain, spread(plain, "i", 4), parameters={"n": 9}, device="cuda")
+
+
 def test_device_arrays_are_neither_copied_nor_waited_for(machine):
     cupy, torch, run = sys.modules["cupy"], sys.modules["torch"], reverse()
     run(x=X)
@@ -148,7 +164,7 @@ def test_the_devices_command_lists_gpus(machine, capsys):
         (0, True, "No CUDA GPU was found .the driver lists none"),
         (None, True, "No CUDA GPU was found .cudaErrorInsufficientDriver"),
         (None, False, "No CUDA GPU was found .there is no NVIDIA driver"),
-        (1, False, r"needs CuPy. Install it with `pip install 'polyfuse\[cuda\]'`"),
+        (1, False, "needs cupy .* Install the cuda extra"),
     ],
 )
 def test_without_a_gpu_the_error_says_so(machine, monkeypatch, gpus, has_cupy, message):

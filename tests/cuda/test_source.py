@@ -6,10 +6,15 @@ import loopy as lp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from pymbolic import parse
 
 import polyfuse as pf
 from polyfuse.analysis.interpreter import interpret
+from polyfuse.codegen.alignment import Alignment
+from polyfuse.codegen.memory import Array
+from polyfuse.codegen.scope import Lanes
 from polyfuse.kernel import functions
+from polyfuse.kernel.listing import show
 from tests.codegen import test_arithmetic as arithmetic
 from tests.codegen.test_arithmetic import FLOATS, all_pairs, check, integers
 from tests.cuda import nvrtc
@@ -26,7 +31,21 @@ def test_a_maximum_compiles_without_a_header():
         assert f".target {architecture}" in nvrtc.compile_for(architecture, source)[0]
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "time_steps_across_groups",
+        "time_steps_in_a_group",
+        "exchange_in_a_loop",
+        "empty_two_stage_sum",
+        "integer_maximum_over_groups",
+        "group_of_unknown_size",
+        "update_over_four_axes",
+        "barriers_that_end_nested_loops",
+        "reduction_loop_outermost",
+        "lanes_that_keep_a_value",
+    ],
+)
 def test_barriers_relaunches_and_temporaries(cupy, name):
     case = CASES[name]()
     case.check(pf.compile(case.scheduled)(**case.inputs()))
@@ -120,10 +139,12 @@ def test_preambles_opencl_functions_and_names_that_cuda_reserves(cupy):
       return as_float(as_int(a) & 0x7fffffff);
     }
     """
-    text = (
-        "this[i] = step(new[i], i) + mad(new[i], threadIdx, native_exp(0.0)) + popcount(int8(-i))"
-    )
-    kernel = pf.make_kernel(LINE, text, preambles=[("own", preamble)])
+    native = "__device__ float mix(float a) { struct { float s0; } b = {a}; return b.s0; }"
+    text = """
+    <> first = step(new[i], i) + mad(mix(new[i]), threadIdx, native_exp(0.0))
+    this[i] = first + popcount(int8(-i))
+    """
+    kernel = pf.make_kernel(LINE, text, preambles=[("own", preamble), ("native", native)])
     found = pf.compile(spread(kernel, "i", 2))(new=np.array([-1, -3, 5], "f4"), threadIdx=2.0)
     assert_array_equal(found, [1 - 1 + 0, 3 - 5 + 8, 2 + 11 + 7])
 
@@ -160,6 +181,30 @@ def test_vectors_work_at_any_alignment(cupy):
         assert_array_equal(run(x=x).get(), 2 * x.get())
     x = cupy.asarray(values.reshape(4, 10))[:, :8]
     assert_array_equal(run(x=x).get(), 2 * x.get())
+
+
+@pytest.mark.parametrize(
+    ("index", "conditions"),
+    [
+        ("i + 8*r - 4", []),
+        ("i + 2*(2*r + 6)", []),
+        ("i + r*n", [("n", 4)]),
+        ("i + 2*n*r + m + 1", [("n", 2), ("m + 1", 4)]),
+        ("i + (n + 2)*r", [("n + 2", 4)]),
+        ("i + 2*r", None),
+        ("i + 4*r + 2", None),
+        ("i + r*r", None),
+        ("i + ix[r]", None),
+    ],
+)
+def test_the_conditions_for_alignment(index, conditions):
+    alignment, dtype = Alignment(["n", "m"]), np.dtype(np.float32)
+    array, lanes = (
+        Array("x", None, dtype, "global", (), ()),
+        Lanes("i", 4, frozenset(), set(), first=0),
+    )
+    assert (alignment.of(array, parse(index), lanes) is None) == (conditions is None)
+    assert [(show(expr), divisor) for expr, divisor in alignment.multiples] == (conditions or [])
 
 
 def test_more_groups_than_a_side_axis_takes(cupy):
