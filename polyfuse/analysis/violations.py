@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -86,9 +86,13 @@ def _least(points: Any, values: range) -> Any:
 
     for axis in range(points.dim(SET)):
         up_to = partial(points.upper_bound_val, SET, axis)
-        first = bisect_left(values, True, key=lambda v, up_to=up_to: not up_to(v).is_empty())
+        first = bisect_left(values, True, key=partial(_has_points, up_to))
         points = up_to(values[first])
     return points
+
+
+def _has_points(up_to: Callable[[int], Any], value: int) -> bool:
+    return not up_to(value).is_empty()
 
 
 def coordinates(points: Any) -> tuple[int, ...]:
