@@ -20,7 +20,7 @@ from polyfuse.schedule.contraction.tile_shapes import cache_block, register_tile
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import CPUScheduleRule, NestRule
 from polyfuse.transform import tile_contraction
-from polyfuse.transform.panels import ACROSS_DEPTH, ALONG_DEPTH, IN_PLACE
+from polyfuse.transform.register_tiles import ACROSS_DEPTH, ALONG_DEPTH, IN_PLACE
 
 _FEW_TRIPS = 3
 """A loop this short can't fill a vector, and gives a packed value too few uses."""
@@ -35,6 +35,7 @@ class TiledContraction(NestRule, CPUScheduleRule):
 
     parameters: ClassVar = {
         "tile_rows": (None, 4, 8, 12),
+        "tile_columns": (None, 8, 16, 32),
         "block_rows": (None, 96, 258, 516),
         "block_columns": (None, 64, 128, 256),
         "block_depth": (None, 128, 256, 512),
@@ -62,7 +63,7 @@ class TiledContraction(NestRule, CPUScheduleRule):
             return "its loops are too short for a tile"
 
         dtype, values = operands.total_dtype(kernel, found), self.values
-        columns = register_tile(target, dtype)[1]
+        columns = values["tile_columns"] or register_tile(target, dtype)[1]
         rows = values["tile_rows"] or _even_share(rows_that_fit(target, found), nest.trips(row))
         left = _left_source(kernel, nest, found, dtype, row, depth)
         right = _right_source(kernel, nest, found, columns, column, depth)
