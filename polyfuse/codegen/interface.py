@@ -44,6 +44,8 @@ class Target:
     """"opencl" or, on a GPU, "cuda"."""
     shared_cache_bytes: int = 32 << 20
     """The last level of cache."""
+    vector_registers: int = 16
+    """How many a CPU's core has."""
 
     def __post_init__(self) -> None:
         if self.kind not in _TYPICAL:

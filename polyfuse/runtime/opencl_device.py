@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -140,4 +141,6 @@ def target_of(device: Any) -> Target:
         max_group_size=device.max_work_group_size,
         local_memory_bytes=device.local_mem_size,
         has_float64="cl_khr_fp64" in device.extensions.split(),
+        # AVX-512 has 32 too, but a device that reports its width may still compile for AVX2.
+        vector_registers=32 if platform.machine().lower() in ("aarch64", "arm64") else 16,
     )

@@ -17,12 +17,12 @@ from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import ScheduleRule, takes_nest
 
 DEFAULT_RULES: tuple[ScheduleRule, ...] = (
+    stencils.Convolution(),
     contraction.TiledContraction(),
     contraction.MatrixVector(),
     cpu.Transpose(),
     stencils.Stencil(),
     cpu.Elementwise(),
-    stencils.Convolution(),
     polyhedral.Distribution(),
     polyhedral.Polyhedral(),
     cpu.RowReduction(),

@@ -12,11 +12,11 @@ from polyfuse.analysis.contractions import Contraction
 from polyfuse.codegen.interface import Target
 
 _LINE_BYTES = 64
-_REGISTERS = 16
-_VECTORS_PER_ROW = 2
 _ROWS = 6
-"""Twelve totals, a row of the right operand and an element of the left fill 15 of 16 registers."""
-_WIDEST_VECTOR_BYTES = 32
+_REGISTERS_PER_VECTOR = 8
+"""A vector of the tile's width takes six totals, one of the right operand, and a share of one for
+the left operand."""
+_WIDEST_WITH_16_REGISTERS = 32
 """PoCL may report 64-byte vectors and yet compile for AVX2, where each takes two registers."""
 
 
@@ -26,15 +26,21 @@ def register_tile(target: Target, dtype: Any) -> tuple[int, int]:
     >>> register_tile(Target(vector_bytes=32), np.float32)
     (6, 16)
     """
-    lanes = min(target.vector_bytes, _WIDEST_VECTOR_BYTES) // _item_bytes(dtype)
-    return _ROWS, _VECTORS_PER_ROW * max(lanes, 1)
+    width = target.vector_bytes
+    if target.vector_registers <= 16:
+        width = min(width, _WIDEST_WITH_16_REGISTERS)
+    return _ROWS, _vectors_per_row(target) * max(width // _item_bytes(dtype), 1)
+
+
+def _vectors_per_row(target: Target) -> int:
+    return max(target.vector_registers // _REGISTERS_PER_VECTOR, 1)
 
 
 def rows_that_fit(target: Target, found: Contraction) -> int:
     """The tile's rows, less those whose registers this contraction needs for something else."""
-    # A comparison that keeps NaN takes a mask, and a sum of products takes nothing.
-    spare = 1 if found.operation.node is p.Sum else 3
-    return max(min((_REGISTERS - spare) // _VECTORS_PER_ROW - len(found.right), _ROWS), 2)
+    # Beside an element of the left operand, a comparison that keeps NaN takes two for its masks.
+    free = target.vector_registers - (1 if found.operation.node is p.Sum else 3)
+    return max(min(free // _vectors_per_row(target) - len(found.right), _ROWS), 2)
 
 
 def cache_block(target: Target, dtype: Any, packs_left: bool, packs_right: bool) -> tuple[int, ...]:

@@ -109,6 +109,8 @@ def test_the_layouts_decide_what_is_packed(body, layouts, loops, left, right):
 def test_the_tile_follows_the_vector_width_and_the_type():
     narrow = pf.Target(vector_bytes=16)
     assert step_for(PRODUCT, target=narrow).args[1] == register_tile(narrow, np.float32) == (6, 8)
+    roomy = pf.Target(vector_bytes=64, vector_registers=32)
+    assert step_for(PRODUCT, target=roomy).args[1] == (6, 64)
     assert step_for(PRODUCT, dtypes={"a": np.float64}).args[1] == (6, 8)
 
 
