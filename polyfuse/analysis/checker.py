@@ -110,7 +110,7 @@ def _require_known_bounds(nest: Nest) -> None:
 def _require_same_values(pairing: Correspondence) -> None:
     before, after = pairing.old.nest, pairing.new.nest
     order = OrderCheck(pairing)
-    settled: set[str] = set()
+    same_writes: set[str] = set()
     reassociated: set[str] = set()
     swaps: dict[object, Swap] = {}
     for name in sorted(after.written):
@@ -120,11 +120,11 @@ def _require_same_values(pairing: Correspondence) -> None:
             if not swap.only_reassociates:
                 swaps.setdefault(name, swap)
         if name not in swaps and _has_the_same_writes(pairing, name):
-            settled.add(name)
+            same_writes.add(name)
 
-    values = ValueCheck(pairing, order, settled, reassociated)
+    values = ValueCheck(pairing, order, same_writes, reassociated)
     checks = [partial(values.check_statement, statement) for statement in pairing.anchors]
-    checks += [partial(values.check_output, n) for n in before.outputs if n not in settled]
+    checks += [partial(values.check_output, n) for n in before.outputs if n not in same_writes]
     rewritten = None
     for one_check in checks:
         try:
@@ -148,6 +148,8 @@ def _has_the_same_writes(pairing: Correspondence, name: str) -> bool:
         return False
     for statement in after.users[name]:
         anchor = pairing.anchors.get(statement)
+        if anchor is None and statement.writes != name and not after.private_axes.get(name):
+            continue
         if anchor is None or (statement.writes == name) != (anchor.old.writes == name):
             return False
         if after.private_axes.get(name) and not pairing.uses_the_old_copy(statement, name):

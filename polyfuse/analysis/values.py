@@ -48,12 +48,18 @@ class ValueCheck:
         self,
         pairing: Correspondence,
         order: OrderCheck,
-        settled: Collection[str],
+        same_writes: Collection[str],
         reassociated: Collection[str],
     ) -> None:
-        """On `settled` arrays, counterparts are known to see the same values."""
+        """On the arrays in `same_writes`, the writes correspond and no conflict has swapped."""
         self._pairing, self._old, self._new = pairing, pairing.old, pairing.new
-        self._order, self._settled, self._reassociated = order, settled, reassociated
+        self._order, self._same_writes, self._reassociated = order, same_writes, reassociated
+        # On these, counterparts are known to see the same values.
+        self._settled = {
+            name
+            for name in same_writes
+            if all(user in pairing.anchors for user in self._new.nest.users[name])
+        }
         self._rounding = RoundingCheck(self._old.nest, self._new.nest)
         self._constant = (
             self._old.nest.arrays.keys() - self._old.nest.written - self._new.nest.written
@@ -141,11 +147,31 @@ class ValueCheck:
             )
         if self._same_reductions(pairs, new, old):
             return
+        if isinstance(new, Access) and isinstance(old, Access) and self._are_final(new, old):
+            self._same(pairs, indices(new.node), indices(old.node))
+            return
         for rest in self._look_through(pairs, new, old, on_new_side=True):
             for left in self._look_through(rest, old, new, on_new_side=False):
                 if not (isinstance(new, Access) and isinstance(old, Access)):
                     raise differs(left, getattr(new, "node", new), getattr(old, "node", old))
                 self._same_sources(left, new, old)
+
+    def _are_final(self, new: Access, old: Access) -> bool:
+        """Whether both read one array after its last write, when it is as good as an input."""
+        name = new.array
+        if (
+            name != old.array
+            or name not in self._same_writes
+            or type(new.node) is not type(old.node)
+        ):
+            return False
+        return not self._new.nest.private_axes.get(name) and all(
+            model.nest.positions[user] < model.nest.positions.get(read.statement, -1)
+            and not model.shared_depth(user, read.statement)
+            for model, read in ((self._new, new), (self._old, old))
+            for user in model.nest.users[name]
+            if user.writes == name
+        )
 
     def _look_through(
         self, pairs: Pairs, read: Access | Expr, other: Access | Expr, *, on_new_side: bool

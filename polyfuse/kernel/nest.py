@@ -213,7 +213,8 @@ class Nest:
 
     def offset(self, iname: str) -> Expr:
         """The iteration's number, from 0: the id of the group or work-item that runs it."""
-        return subtract(p.Variable(iname), self.bound(iname, upper=False))
+        first = self.bound(iname, upper=False)
+        return p.Variable(iname) if first == 0 else subtract(p.Variable(iname), first)
 
     @cached_property
     def private_axes(self) -> Mapping[str, tuple[str, ...]]:

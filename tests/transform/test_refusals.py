@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 
 import polyfuse as pf
+from polyfuse.analysis.checker import check
 from polyfuse.analysis.inputs import random_arguments
 from polyfuse.analysis.interpreter import interpret
+from polyfuse.analysis.violations import Violation
 from tests.kernel_zoo import (
     assert_same_results,
     matmul,
@@ -299,3 +301,16 @@ def test_a_counterexample_from_a_set_on_which_lexmin_fails():
     )
     with pytest.raises(pf.IllegalTransform, match="would read s before"):
         pf.prioritize_loops(pf.shift(kernel, "j", -2), "j,i")
+
+
+def test_a_copy_of_a_finished_array_must_be_of_the_right_elements():
+    text = "y[i] = 2*x[i] {id=make}\nfor j\n%s\nend"
+    before = pf.make_kernel("{[i,j]: 0<=i,j<n}", text % "z[j] = y[j] {id=use}")
+
+    def through(index):
+        body = f"<> t = y[{index}] {{id=copy}}\nz[j] = t {{id=use}}"
+        return pf.make_kernel("{[i,j]: 0<=i,j<n}", text % body)
+
+    check(before.nest, through("j").nest, {})
+    with pytest.raises(Violation):
+        check(before.nest, through("n-1-j").nest, {})
