@@ -46,6 +46,28 @@ class Snapshot:
             return self._derived[key][0]
 
 
+class Constant(np.ndarray):
+    """It differs from a plain array only in refusing `ufunc.at`, which ignores being read-only."""
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        if method == "at" and snapshot_of(inputs[0]):
+            raise ValueError("assignment destination is read-only")
+        plain = {name: _plain(value) for name, value in options.items()}
+        return getattr(ufunc, method)(*_plain(inputs), **plain)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return np.array, (np.asarray(self),)
+
+    def __repr__(self) -> str:
+        return repr(np.asarray(self))
+
+
+def _plain(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(map(_plain, value))
+    return np.asarray(value) if type(value) is Constant else value
+
+
 def snapshot_of(value: Any) -> Snapshot | None:
     """The owner of a constant, or of the constant that an array is a view of."""
     while isinstance(value, np.ndarray):
@@ -56,7 +78,7 @@ def snapshot_of(value: Any) -> Snapshot | None:
 def constant(array: Any) -> Array:
     """A read-only copy of an array, which programs and jitted functions pack only once.
 
-    The result is an ordinary NumPy array, and its views are constant too. Later writes to the
+    The result is a NumPy array, and its views are constant too. Later writes to the
     original don't reach it: to change a weight, make a new constant.
 
     >>> w = constant([1.0, 2.0])
@@ -64,11 +86,12 @@ def constant(array: Any) -> Array:
     Traceback (most recent call last):
     ValueError: assignment destination is read-only
     """
-    if type(array) is np.ndarray and snapshot_of(array) and is_addressable(array):
+    if type(array) in (Constant, np.ndarray) and snapshot_of(array) and is_addressable(array):
         return array
     array = as_array(Argument("the constant", None), array)
     if not isinstance(array, np.ndarray):
         raise ArgumentError("A constant is made from an array in host memory. Copy it there first.")
     if array.dtype.kind not in "biufc":
         raise ArgumentError(f"A constant holds numbers, but this has dtype {array.dtype}.")
-    return np.asarray(Snapshot(np.array(array, array.dtype.newbyteorder("="), order="K")))
+    memory = np.array(array, array.dtype.newbyteorder("="), order="K")
+    return np.asarray(Snapshot(memory)).view(Constant)

@@ -81,12 +81,7 @@ Operation = Invoke | Convert | Transfer | Clear
 
 
 class Lowering:
-    def __init__(
-        self,
-        flow: Flow,
-        situation: Situation,
-        layouts: Mapping[Use, Layout],
-    ) -> None:
+    def __init__(self, flow: Flow, situation: Situation, layouts: Mapping[Use, Layout]) -> None:
         self._flow, self._situation, self._layouts = flow, situation, layouts
         self.operations: list[Operation] = []
         self.homes: dict[str, Copy] = {}

@@ -89,9 +89,9 @@ class Program(CalledByName[Plan]):
     def _constant(self, name: str, value: Any) -> Any:
         if name in self._flow.written:
             raise ProgramError(f"{name!r} can't be constant, because the program writes it.")
-        if name not in self._flow.inputs:
+        if name not in self._parameters.arrays:
             raise ProgramError(unknown_name("input array", name, self._flow.inputs))
-        return constant(self._parameters.accept(name, value))
+        return np.asarray(constant(self._parameters.accept(name, value)))
 
     @property
     def calls(self) -> tuple[Call, ...]:

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NoReturn
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from polyfuse.program.constants import constant, snapshot_of
+from polyfuse.program.constants import Constant, constant, snapshot_of
 from polyfuse.tracing.graph import NO_AXES, DType, Node
 from polyfuse.tracing.scalars import NUMBERS, Scalar, concrete
 from polyfuse.tracing.trace import Storage, Trace, supported, untraceable
@@ -262,7 +262,7 @@ def as_operand(trace: Trace, value: Any) -> Any:
         return value
     if isinstance(value, NUMBERS):
         return value if type(value) in NUMBERS else np.asarray(value)[()]
-    if isinstance(value, np.ndarray) and type(value) not in (np.ndarray, np.memmap):
+    if isinstance(value, np.ndarray) and type(value) not in (np.ndarray, np.memmap, Constant):
         raise untraceable(f"a {type(value).__name__}", "Use a plain array.")
     array = np.asarray(concrete(value))
     dtype = supported(array.dtype)

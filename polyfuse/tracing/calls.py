@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from polyfuse.errors import ArgumentError
-from polyfuse.program.constants import snapshot_of
+from polyfuse.program.constants import Constant, snapshot_of
 from polyfuse.runtime.arguments import from_dlpack
 from polyfuse.runtime.device_arrays import DeviceArray
 from polyfuse.tracing.arrays import Tracer
@@ -110,7 +110,7 @@ class Call:
 def _as_plain_array(value: Any) -> Any:
     if not isinstance(value, np.ndarray):
         return from_dlpack("a tensor", value)
-    if not isinstance(value, np.memmap):
+    if not isinstance(value, np.memmap | Constant):
         raise ArgumentError(
             f"An argument is a {type(value).__name__}, whose operators may differ from an "
             "ndarray's. Pass np.asarray(...) of it."

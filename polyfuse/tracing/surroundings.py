@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from polyfuse.program.constants import snapshot_of
+from polyfuse.program.constants import Constant, snapshot_of
 
 _MISSING = object()
 _IMMUTABLE = (
@@ -86,7 +86,7 @@ class Surroundings:
             items = _items_of(value)
             self._checks.append((partial(_still_holds, value, items), True))
             return all(map(self._watch, items))
-        if type(value) is np.ndarray and snapshot_of(value):
+        if type(value) in (Constant, np.ndarray) and snapshot_of(value):
             # NumPy lets even a read-only array be given another shape or dtype in place.
             self._checks.append((partial(_is_seen_as, value, _how_seen(value)), True))
             return True

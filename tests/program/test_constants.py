@@ -14,13 +14,24 @@ def test_a_constant_is_a_copy_that_nothing_makes_writable():
     original = np.asfortranarray(np.arange(6.0).reshape(2, 3))
     w = pf.constant(original)
     original += 1
-    assert type(w) is np.ndarray and w.flags.f_contiguous and w.tolist() == [[0, 1, 2], [3, 4, 5]]
+    assert (
+        type(w + 1) is np.ndarray and w.flags.f_contiguous and w.tolist() == [[0, 1, 2], [3, 4, 5]]
+    )
     for view in (w, w.T, w[1:]):
         assert pf.constant(view) is view
         with pytest.raises(ValueError, match="read-only"):
             view += 1
+        with pytest.raises(ValueError, match="read-only"):
+            np.add.at(view, (0, 0), 1)
         with pytest.raises(ValueError, match="WRITEABLE"):
             view.flags.writeable = True
+
+
+def test_a_copy_of_a_constant_can_be_updated():
+    updated = pf.constant([1.0, 2.0]).copy()
+    updated *= 2
+    np.add.at(updated, [0, 0], 1)
+    assert pf.constant(updated).tolist() == [4, 4]
 
 
 def test_only_constants_count_as_constant():
