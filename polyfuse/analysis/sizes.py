@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ from polyfuse.kernel.type_tags import DefaultsTo
 
 _UNBOUNDED = 1 << 64
 _FUNCTIONS: dict[str, Callable[..., Any]] = {"min": min, "max": max, "abs": abs}
+_FOLDS: dict[type, Callable[..., Any]] = {p.Sum: sum, p.Product: math.prod, p.Min: min, p.Max: max}
 
 
 class _Evaluator(EvaluationMapper):
@@ -32,7 +34,14 @@ def evaluate(expr: Expr, sizes: Mapping[str, int]) -> int:
     """The value of an integer expression or a condition."""
     if type(expr) is int:
         return expr
-    return sizes[expr.name] if type(expr) is p.Variable else _Evaluator(sizes)(expr)
+    if type(expr) is p.Variable:
+        return sizes[expr.name]
+    # A host loop evaluates these for each launch, and the mapper takes five times as long.
+    if fold := _FOLDS.get(type(expr)):
+        return fold([evaluate(child, sizes) for child in expr.children])
+    if type(expr) is p.FloorDiv:
+        return evaluate(expr.numerator, sizes) // evaluate(expr.denominator, sizes)
+    return _Evaluator(sizes)(expr)
 
 
 def evaluate_shape(extents: Iterable[Expr], sizes: Mapping[str, int]) -> tuple[int, ...]:

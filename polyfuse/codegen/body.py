@@ -17,6 +17,7 @@ from polyfuse.codegen.lowering import Lowering
 from polyfuse.codegen.printer import text, word
 from polyfuse.codegen.program import Program
 from polyfuse.codegen.ranges import Range
+from polyfuse.codegen.row_prefetch import next_strip
 from polyfuse.codegen.scope import Scope
 from polyfuse.codegen.values import NotVectorizable, Value
 from polyfuse.codegen.vector_loops import VectorLoop
@@ -154,8 +155,11 @@ class BodyWriter:
             pragmas = [opencl.unroll(1 if is_rare else None)]
         elif tag.startswith("unr_hint"):
             pragmas = [opencl.unroll(int(tag[9:]) if tag[9:] else None)]
-        code = counted_loop(self._program, span, scope, lambda inner: self.write(loop.body, inner))
-        return [*map(cgen.Line, pragmas), code]
+
+        def body(inner: Scope) -> Code:
+            return [*next_strip(self._program, loop, inner), *self.write(loop.body, inner)]
+
+        return [*map(cgen.Line, pragmas), counted_loop(self._program, span, scope, body)]
 
     def _is_one_gpu_vector(self, span: Range, scope: Scope) -> bool:
         storage = self._program.plan.storage.values()

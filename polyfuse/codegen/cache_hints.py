@@ -47,7 +47,7 @@ class CacheHints:
             if statement.writes in nest.outputs
             and not any(statement.writes in user.reads for user in nest.users[statement.writes])
             and self._program.array(statement.writes).stored.itemsize == element_bytes
-            and self._runs_along_memory(statement.target)
+            and self.runs_along_memory(statement.target)
             and not statement.guards
             and self._scope.context.is_subset(statement.region)
             and not Lowering(self._program, self._scope, statement).checked_axes(statement.target)
@@ -86,7 +86,7 @@ class CacheHints:
         for statement in self._statements:
             for read in (node for node in walk(statement.value) if len(indices(node)) > 1):
                 is_input = name_of(read) not in (*nest.written, *nest.temporaries)
-                if is_input and free_names(indices(read)[-2]) and self._runs_along_memory(read):
+                if is_input and free_names(indices(read)[-2]) and self.runs_along_memory(read):
                     yield statement, read
 
     def _ahead(self, statement: Statement, read: Expr) -> Expr | None:
@@ -114,10 +114,11 @@ class CacheHints:
             return multiply(_ROWS_AHEAD, array.strides[-2])
         return None
 
-    def _runs_along_memory(self, reference: Expr) -> bool:
+    def runs_along_memory(self, reference: Expr, *, either_way: bool = False) -> bool:
         """Whether its stride is 1, and its address needs only the counters and the sizes."""
         array, index = self._program.array(name_of(reference)), indices(reference)
         if not isinstance(reference, p.Subscript) or len(index) != len(array.shape):
             return False
         is_plain = free_names(index) <= self._scope.values.keys() and None not in array.shape
-        return is_plain and self._lanes.step(add(*map(multiply, index, array.strides))) == 1
+        steps = (1, -1) if either_way else (1,)
+        return is_plain and self._lanes.step(add(*map(multiply, index, array.strides))) in steps

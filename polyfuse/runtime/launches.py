@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ GROUPS_PER_CORE = 16
 # PoCL hands a core many groups at once, so heavy ones can end up together. From this much work on,
 # it pays to start one group per core and let them draw their work from a counter.
 _WORK_FOR_TICKETS = 1 << 22
+_MOST_STEPS_KEPT = 10_000
 
 
 def require_allocation(device: Device, name: str, size: int) -> None:
@@ -157,9 +159,9 @@ class Launcher:
         self.sizes, generated = sizes, variant.generated
         self.checks = generated.checks
         self._narrowed = [item for item in generated.narrowed.items() if item[0] not in sizes]
-        # A host loop may be long, so its steps are made as it runs.
-        is_flat = all(isinstance(item, Launch) for item in generated.schedule)
-        self._fixed_steps = list(self._steps(generated.schedule, sizes)) if is_flat else None
+        # Making a step takes longer than launching it. Only very long host loops do so as they run.
+        first_steps = list(islice(self._steps(generated.schedule, sizes), _MOST_STEPS_KEPT + 1))
+        self._fixed_steps = first_steps if len(first_steps) <= _MOST_STEPS_KEPT else None
         started = self.max_groups
         if self._fixed_steps is not None:
             started = min(max((step.grid[0] for step in self._fixed_steps), default=1), started)

@@ -21,7 +21,6 @@ from polyfuse.schedule.polyhedral.registers import register_tile
 STRIP = 8
 """The rows that lanes walk together. More could evict each other from the first cache."""
 _STRIDED, _ALL_STRIDED = 0.25, 0.75
-_STAGGERED_ROWS = 4
 _LARGEST_STAGGER = 3
 
 
@@ -53,7 +52,7 @@ class OneCore:
             return best
         # Gathering the lanes pays only where the scalar code would wait for its last result.
         waits = self._graph.dependences.between(piece.block, piece.block) and _is_slow(piece)
-        return best if waits else None
+        return best if waits and not self._graph.around_pivot(piece, piece.long[-1]) else None
 
     def _can_be_innermost(self, piece: Piece, iname: str) -> bool:
         for found in self._graph.between(piece, piece):
@@ -131,24 +130,25 @@ class OneCore:
 
         The rows' chains of dependences then overlap in the processor.
         """
-        if len(piece.open) != 2 or not _is_slow(piece):
+        if len(piece.open) != 2:
             return None
         outer, inner = map(p.Variable, piece.open)
-        strip = tiled([piece], [outer], _STAGGERED_ROWS, self._graph.new_loop(f"{outer}_strip"))
+        strip = tiled([piece], [outer], STRIP, self._graph.new_loop(f"{outer}_strip"))
         for lag in range(1, _LARGEST_STAGGER + 1):
             row = [add(inner, multiply(lag, add(outer, multiply(-1, strip[0].bases[outer.name]))))]
             if self._graph.is_legal(strip, row):
                 step = entered(strip, row, self._graph.new_loop(f"{inner}_front"))
                 if not self._graph.ordered(step[0], step[0]):
-                    return entered(step, [outer], self._graph.new_loop(outer.name), "unr")
+                    tag = "vec" if self._lanes > 1 and _is_slow(piece) else "unr"
+                    return entered(step, [outer], self._graph.new_loop(outer.name), tag)
         return None
 
 
 def _is_slow(piece: Piece) -> bool:
-    """Whether an iteration takes much longer to finish than to start."""
+    """Whether an iteration takes much longer to finish than to start, or may branch."""
     for statement in piece.block.statements:
         for node in walk(statement.value):
-            if isinstance(node, p.Quotient | p.Call | p.Power):
+            if isinstance(node, p.Quotient | p.Call | p.Power | p.If | p.Min | p.Max):
                 return True
             if isinstance(node, p.Product) and not any(type(c) is int for c in node.children):
                 return True
