@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import cgen
 import numpy as np
+import pymbolic.primitives as p
 
 from polyfuse.analysis.promotion import BOOL, Type, promote
 from polyfuse.codegen import opencl
@@ -14,7 +15,7 @@ from polyfuse.codegen.lowering import Lowering
 from polyfuse.codegen.printer import text, word
 from polyfuse.codegen.values import HALF, NotVectorizable, Value
 from polyfuse.errors import KernelError
-from polyfuse.kernel.expressions import Expr, indices, name_of
+from polyfuse.kernel.expressions import Expr, identical, indices, name_of
 from polyfuse.kernel.listing import show
 from polyfuse.kernel.reductions import Accumulation
 from polyfuse.kernel.statements import Statement
@@ -44,7 +45,19 @@ def assignment(lower: Lowering, statement: Statement) -> Code:
         steps = [lanes.step(index) for index in indices(statement.target)]
         if not any(step is not None and step != 0 for step in steps):
             raise NotVectorizable(f"several lanes may update {show(statement.target)}")
-    return store(lower, statement.target, lower(statement.value))
+    return store(lower, statement.target, lower(_with_square_fused(lower, statement)))
+
+
+def _with_square_fused(lower: Lowering, statement: Statement) -> Expr:
+    """`s + x*x` for the accumulation `s + x**2`. Only within one expression do the two fuse."""
+    accumulation = statement.accumulation
+    term = accumulation.contribution if accumulation else None
+    if not (accumulation and isinstance(term, p.Power) and identical(term.exponent, 2)):
+        return statement.value
+    base = lower.program.types.of(term.base)
+    if base is None or base.kind != "f":
+        return statement.value
+    return accumulation.operation.combine(statement.target, p.Product((term.base, term.base)))
 
 
 def is_shared_by_lanes(lower: Lowering, statement: Statement) -> bool:

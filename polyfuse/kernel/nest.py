@@ -57,6 +57,13 @@ def build_tree(statements: Iterable[Statement], depth: int = 0) -> tuple[Node, .
     return tuple(nodes)
 
 
+def _starts_at_zero(values: Region, iname: str) -> bool:
+    """Whether 0 is the least value at all sizes. The constraints may say so only for integers."""
+    first = values.intersect(regions.compare(p.Variable(iname), "==", 0))
+    never_less = values.is_subset(regions.compare(0, "<=", p.Variable(iname)))
+    return never_less and values.is_subset(regions.without(first, [iname]))
+
+
 def integer_arguments(kernel: Any) -> frozenset[str]:
     """The scalar arguments of a loopy kernel that are known to be integers."""
     used = {name for domain in kernel.domains for name in domain.get_var_names(regions.PARAM)}
@@ -204,6 +211,8 @@ class Nest:
                     "hardware or be distributed. Split it, and use the part of constant length."
                 )
             span = regions.constant_range(values, iname) if free_names(bound) else None
+            if not upper and linear_form(bound) is None and _starts_at_zero(values, iname):
+                bound = 0
             self._bounds[iname, upper] = span[-1 if upper else 0] if span else bound
         return self._bounds[iname, upper]
 

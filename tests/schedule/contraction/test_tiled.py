@@ -146,3 +146,12 @@ def test_a_long_launch_runs_each_block_once_however_the_cores_draw_them():
     for _ in range(2):
         update(a=a, b=b, c=c)
     assert (c == 18).all()
+
+
+def test_an_upper_triangle_of_distances_gets_plain_groups_and_fused_squares():
+    kernel = pf.make_kernel(
+        "{[i,j,k]: 0<=i<=j<n and 0<=k<p}", "c[i,j] = sum(k, (a[i,k]-a[j,k])**2)"
+    )
+    tiled = pf.autoschedule(pf.add_dtypes(kernel, {"a": np.float32}), "cpu")
+    assert tiled.nest.bound("j_block", upper=False) == 0
+    assert "square" not in pf.generate_code(tiled)
