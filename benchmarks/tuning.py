@@ -10,7 +10,6 @@ from __future__ import annotations
 import json
 import os
 import pickle
-import statistics
 import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -121,17 +120,18 @@ def _built(case: _Case, values: Mapping[str, Any], folder: Path) -> Any:
 
 
 def _race(case: _Case, contenders: Sequence[Any], rounds: int) -> list[float]:
-    """The median time of each compiled kernel, from calls in turns."""
-    arguments, samples = case.arguments, [[] for _ in contenders]
+    """The time of each compiled kernel, from calls in turns, less the machine's drift."""
+    arguments, samples = case.arguments, np.zeros((rounds, len(contenders)))
     generator = np.random.default_rng(0)
     for compiled in contenders:
         compiled(**arguments)
-    for _ in range(rounds):
+    for turn in samples:
         for number in generator.permutation(len(contenders)):
             start = perf_counter()
             contenders[number](**arguments)
-            samples[number].append(perf_counter() - start)
-    return list(map(statistics.median, samples))
+            turn[number] = perf_counter() - start
+    typical = np.median(samples, axis=1, keepdims=True)
+    return (np.median(samples / typical, axis=0) * np.median(typical)).tolist()
 
 
 def _exhaustive(case: _Case, folder: Path) -> list[dict[str, Any]]:

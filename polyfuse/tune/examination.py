@@ -75,9 +75,11 @@ class Examiner:
         with self.machine.shared():
             self._call("check", point)
 
-    def race(self, points: Sequence[Point | None]) -> list[Timing]:
+    def race(
+        self, points: Sequence[Point | None], fewest_rounds: int, seconds_each: float
+    ) -> list[Timing]:
         with self.machine.alone():
-            return self._call("race", points, timeouts=4 * len(points))
+            return self._call("race", points, fewest_rounds, seconds_each, timeouts=4 * len(points))
 
     def steps(self, point: Point) -> Any:
         with self.machine.shared():

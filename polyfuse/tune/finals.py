@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import statistics
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from operator import truediv
 from typing import Any
 
 from polyfuse.testing.timing import Timing
@@ -14,7 +16,10 @@ from polyfuse.tune.laboratory import Failure
 from polyfuse.tune.records import Key, Point, Trial, Winner, spell
 from polyfuse.tune.spaces import Space
 
-_FINALISTS = 6
+# A machine's speed can drift by a quarter during a search, so first times only pick the heat.
+_IN_HEAT, _IN_FINAL, _HEAT_MARGIN = 12, 4, 1.6
+_HEAT, _FINAL = (5, 0.2), (11, 0.5)
+"""The fewest rounds, and the seconds for each candidate."""
 _LEAST_GAIN = 1.01
 _DEVIATIONS = 2.5
 """Of the count of rounds won, from what chance would give: about 1 in 150 for each finalist."""
@@ -46,26 +51,21 @@ def ranking(trials: Mapping[Point, Trial]) -> list[Point]:
 def hold_final(space: Space, trials: Mapping[Point, Trial], examiner: Examiner) -> Final:
     """No winner comes of it if no candidate works, or if the race itself fails."""
     earlier = {p: replace(t, final_seconds=None) for p, t in trials.items() if t.final_seconds}
-    final, ranked = Final(earlier), ranking(trials)
-    default = next(filter(space.is_default, ranked), None)
-    entrants: list[Point | None] = []
-    # The best of an earlier, shorter search has a seat, whatever its first time was.
-    holder = min(earlier, key=lambda point: trials[point].final_seconds or 0, default=None)
-    for point in sorted(ranked, key=lambda point: point not in (default, holder)):
-        if len(entrants) < _FINALISTS + (default is not None):
-            try:
-                examiner.check(point)
-                entrants.append(point)
-            except Failure as failure:
-                final.trials[point] = examiner.failed(failure, trials[point].code)
+    final, default = Final(earlier), next(filter(space.is_default, ranking(trials)), None)
+    entrants = _entrants(trials, default, examiner, final)
     if not entrants:
         return final
-    if not space.is_automatic:
-        with suppress(Failure):
-            examiner.check(None)
-            entrants.append(None)
     try:
-        timings = dict(zip(entrants, examiner.race(entrants)))
+        challengers = [point for point in entrants if point != default]
+        if len(challengers) > _IN_FINAL:
+            heat = dict(zip(challengers, examiner.race(challengers, *_HEAT)))
+            challengers = _fastest_first(heat)[:_IN_FINAL]
+        runners: list[Point | None] = [p for p in entrants if p == default or p in challengers]
+        if not space.is_automatic:
+            with suppress(Failure):
+                examiner.check(None)
+                runners.append(None)
+        timings = dict(zip(runners, examiner.race(runners, *_FINAL)))
     except Failure as failure:
         final.warnings.append(f"No winner is stored. {failure.args[1]}")
         return final
@@ -87,11 +87,40 @@ def hold_final(space: Space, trials: Mapping[Point, Trial], examiner: Examiner) 
     return final
 
 
+def _entrants(
+    trials: Mapping[Point, Trial], default: Point | None, examiner: Examiner, final: Final
+) -> list[Point]:
+    """The default and the fastest, checked again on this worker. `final` gets those that fail."""
+    # The best of an earlier, shorter search has a seat, whatever its first time was.
+    earlier = {point: trial.final_seconds for point, trial in trials.items() if trial.final_seconds}
+    seated = default, min(earlier, key=earlier.__getitem__, default=None)
+    entrants: list[Point] = []
+    best = math.inf
+    for point in sorted(ranking(trials), key=lambda point: point not in seated):
+        seconds, others = trials[point].seconds or math.inf, len({*entrants} - {default})
+        if others >= _IN_HEAT or (others >= _IN_FINAL and seconds > _HEAT_MARGIN * best):
+            break
+        try:
+            examiner.check(point)
+        except Failure as failure:
+            final.trials[point] = examiner.failed(failure, trials[point].code)
+        else:
+            entrants.append(point)
+            best = min(best, seconds)
+    return entrants
+
+
+def _fastest_first(timings: Mapping[Point, Timing]) -> list[Point]:
+    """Those that stayed in the race. A time counts against the others of its round."""
+    rounds = max(len(timing.samples) for timing in timings.values())
+    stayers = {point: t.samples for point, t in timings.items() if len(t.samples) == rounds}
+    typical = list(map(statistics.median, zip(*stayers.values())))
+    return sorted(stayers, key=lambda p: statistics.median(map(truediv, stayers[p], typical)))
+
+
 def choose(timings: Mapping[Point, Timing], default: Point | None) -> Point:
     """The fastest candidate that beats the default beyond doubt, or else the default."""
-    rounds = max(len(timing.samples) for timing in timings.values())
-    stayers = [point for point, timing in timings.items() if len(timing.samples) == rounds]
-    ranked = sorted(stayers, key=lambda point: timings[point].median)
+    ranked = _fastest_first(timings)
     if default is None or default not in timings:
         return ranked[0]
     return next((point for point in ranked if _beats(timings[point], timings[default])), default)

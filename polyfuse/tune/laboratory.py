@@ -39,9 +39,8 @@ from polyfuse.tune.records import Point
 from polyfuse.tune.replaying import replay_winner
 from polyfuse.tune.spaces import Space
 
-_TRIAL_SECONDS, _FINAL_SECONDS = 0.15, 0.3
-"""For each candidate that is timed."""
-_FEWEST_CALLS, _FEWEST_ROUNDS, _MOST_CALLS = 5, 11, 300
+_TRIAL_SECONDS = 0.15
+_FEWEST_CALLS, _MOST_CALLS = 5, 300
 _SLOW, _HOPELESS = 2, 10
 """As multiples of the best time."""
 # A first call pays for page faults and cold caches, but not this much.
@@ -151,7 +150,9 @@ class Laboratory:
                     return Timing(tuple(samples)), True
         return Timing(tuple(samples)), False
 
-    def race(self, points: Sequence[Point | None]) -> list[Timing]:
+    def race(
+        self, points: Sequence[Point | None], fewest_rounds: int, seconds_each: float
+    ) -> list[Timing]:
         """Time the candidates in turns, so that whatever disturbs one disturbs them all."""
         timers = list(map(self._timer, points))
         samples: list[list[float]] = [[] for _ in points]
@@ -159,8 +160,8 @@ class Laboratory:
         with _failing_as("error"):
             for timer in timers:
                 timer()
-            deadline = perf_counter() + _FINAL_SECONDS * len(points)
-            while _goes_on(rounds, _FEWEST_ROUNDS, deadline):
+            deadline = perf_counter() + seconds_each * len(points)
+            while _goes_on(rounds, fewest_rounds, deadline):
                 for each in shuffler.sample(running, len(running)):
                     samples[each].append(timers[each]())
                 best = min(statistics.median(samples[each]) for each in running)

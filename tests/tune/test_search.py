@@ -118,8 +118,16 @@ def test_no_trial_starts_after_the_timeout_but_the_first(monkeypatch):
 def test_a_lucky_first_time_does_not_pick_the_winner(monkeypatch):
     cluster = Cluster(valley, first_seconds=lambda tile: 0.1 if tile == 1 else valley(tile))
     assert cluster.tune(monkeypatch, line).values == {"tile": 32}
-    (entrants,) = cluster.called("race")
-    assert {"tile": 8} in entrants and {"tile": 1} in entrants
+    assert {"tile": 8} in cluster.called("race")[-1] and {"tile": 1} in cluster.called("race")[0]
+
+
+def test_an_unlucky_first_time_does_not_keep_the_best_out_of_the_final(monkeypatch):
+    def first_seconds(tile):
+        return 1.3 if tile == 32 else 1.0
+
+    cluster = Cluster(valley, first_seconds=first_seconds)
+    assert cluster.tune(monkeypatch, line).values == {"tile": 32}
+    assert list(map(len, cluster.called("race"))) == [7, 6]
 
 
 def test_noise_alone_seldom_unseats_the_default():
