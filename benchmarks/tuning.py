@@ -22,9 +22,10 @@ import numpy as np
 
 import polyfuse as pf
 from benchmarks.harness import Options, Row
+from polyfuse.runtime.cache import key_for
 from polyfuse.testing.timing import format_seconds
 from polyfuse.transform import tile_contraction
-from polyfuse.tune.digests import code_digest
+from polyfuse.tune.digests import code_digest, digest
 
 TRIALS, TARGET = 40, 1.05
 _SURVIVORS = (32, 8)
@@ -109,7 +110,7 @@ def _cases() -> Iterator[_Case]:
 
 def _built(case: _Case, values: Mapping[str, Any], folder: Path) -> Any:
     """The point, compiled. It is checked when it is first made."""
-    path = folder / f"{code_digest(case.kernel, case.recipe, values)}.pickle"
+    path = folder / f"{key_for(code_digest(case.kernel, case.recipe, values))}.pickle"
     if path.exists():
         return pf.compile(pickle.loads(path.read_bytes()))
     compiled = pf.compile(case.recipe(case.kernel, **values))
@@ -137,7 +138,7 @@ def _race(case: _Case, contenders: Sequence[Any], rounds: int) -> list[float]:
 def _exhaustive(case: _Case, folder: Path) -> list[dict[str, Any]]:
     """The best few points. It shares no code with the search that it is compared to."""
     points = list(case.recipe.space())
-    path = folder / f"{case.kernel.name}-{code_digest(case.kernel, case.recipe)}.json"
+    path = folder / f"{case.name} {digest(repr(points))}.json"
     if not path.exists():
         compiled = [_built(case, values, folder) for values in points]
         times = _race(case, compiled, 9)
