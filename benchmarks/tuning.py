@@ -33,10 +33,10 @@ _SURVIVORS = (32, 8)
 
 
 @pf.recipe(
-    tile=[(6, 16), (4, 24), (8, 8)],
-    rows=[168, 48, 504],
-    columns=[96, 48, 192, 384, 768],
-    depth=[64, 32, 128, 256, 512],
+    tile=[(8, 8), (6, 16), (4, 24)],
+    rows=[48, 168, 504],
+    columns=[48, 96, 192, 384, 768],
+    depth=[32, 64, 128, 256, 512],
 )
 def blocked_matmul(knl, tile, rows, columns, depth):
     return tile_contraction(knl, "i,j,k", tile, (rows, columns, depth), left="in place")
@@ -131,7 +131,7 @@ def _race(case: _Case, contenders: Sequence[Any], rounds: int) -> list[float]:
             start = perf_counter()
             contenders[number](**arguments)
             turn[number] = perf_counter() - start
-    typical = np.median(samples, axis=1, keepdims=True)
+    typical = np.exp(np.log(samples).mean(axis=1, keepdims=True))
     return (np.median(samples / typical, axis=0) * np.median(typical)).tolist()
 
 

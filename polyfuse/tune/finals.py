@@ -114,7 +114,7 @@ def _fastest_first(timings: Mapping[Point, Timing]) -> list[Point]:
     """Those that stayed in the race. A time counts against the others of its round."""
     rounds = max(len(timing.samples) for timing in timings.values())
     stayers = {point: t.samples for point, t in timings.items() if len(t.samples) == rounds}
-    typical = list(map(statistics.median, zip(*stayers.values())))
+    typical = list(map(statistics.geometric_mean, zip(*stayers.values())))
     return sorted(stayers, key=lambda p: statistics.median(map(truediv, stayers[p], typical)))
 
 
