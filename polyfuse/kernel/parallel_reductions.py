@@ -22,7 +22,8 @@ from polyfuse.kernel.expressions import (
     multiply,
 )
 from polyfuse.kernel.hardware import axes_of, reach, whole_extent
-from polyfuse.kernel.nest import Loop, Nest
+from polyfuse.kernel.nest import Loop, Nest, loops_in
+from polyfuse.kernel.references import references
 from polyfuse.kernel.regions import Region
 from polyfuse.kernel.statements import Statement
 from polyfuse.kernel.type_tags import TypedLike
@@ -125,8 +126,24 @@ class _Lowering:
         return (
             loop.iname not in picks
             and picks.isdisjoint(_written_in(loop))
-            and all(_commutes(user, self._update) for user in users)
+            and all(_commutes(user, self._update) or self._misses(user, loop) for user in users)
         )
+
+    def _misses(self, user: Statement, loop: Loop) -> bool:
+        """Whether a statement uses only other elements than the one that the loop updates."""
+        target = self._update.target
+        if not free_names(indices(target)).isdisjoint(inner.iname for inner in loops_in([loop])):
+            return False
+        for use in references(self._nest, user):
+            if use.array == self._name and not (user is self._update and use.node == target):
+                pairs = zip(use.index, indices(target))
+                is_same = p.LogicalAnd(tuple(p.Comparison(a, "==", b) for a, b in pairs))
+                same = regions.to_region(is_same, self._nest.integers)
+                if same is None or type(use.node) is not type(target):
+                    return False
+                if not use.region.is_disjoint(same):
+                    return False
+        return True
 
     def _extent(self, iname: str) -> Expr:
         return whole_extent(self._nest, iname)
