@@ -54,7 +54,7 @@ class GPUKernel:
             outputs = outputs._asdict() if len(expected) > 1 else dict.fromkeys(expected, outputs)
         for name, wanted in expected.items():
             error = 30 * np.finfo(self.dtype).eps if self.dtype != np.float16 else 1e-3
-            atol = error * np.abs(wanted).mean()
+            atol = error * np.abs(wanted).sum() / max(np.size(wanted), 1)
             np.testing.assert_allclose(outputs[name], wanted, rtol=error, atol=atol, err_msg=name)
 
 

@@ -244,3 +244,14 @@ def test_an_untyped_kernel_and_a_device_as_the_target():
 def test_parameters_are_counts(value):
     with pytest.raises(pf.TransformError, match="GPUMatmul: depth must be a positive integer"):
         gpu.GPUMatmul(depth=value)
+
+
+def test_a_sum_that_reads_other_elements_of_its_array_has_one_tree():
+    statements = plan(scheduled("substitution").nest, CUDA).nest.statements
+    assert {statement.loops for statement in statements if statement.barrier} == {("i",)}
+
+
+def test_a_range_that_starts_anywhere_gets_no_more_groups_than_it_needs():
+    kernel = pf.autoschedule(pf.make_kernel("{[i]: k<=i<n}", "y[i] = 1"), "cuda")
+    (grid,) = plan(kernel.nest, CUDA).schedule
+    assert evaluate(grid.axes[0].extent, {"k": 5000, "n": 6000}) <= 2

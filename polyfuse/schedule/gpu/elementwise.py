@@ -9,6 +9,7 @@ from typing import ClassVar, NamedTuple
 
 from polyfuse.codegen.interface import Target
 from polyfuse.errors import TransformError
+from polyfuse.kernel.expressions import is_integer
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.schedule import moves
 from polyfuse.schedule.gpu.base import (
@@ -110,11 +111,12 @@ def item_per_output(
         return tiled(kernel, nest, order, group_size, per_item, lanes=lanes).kernel
     cuts, steps = Cuts(kernel), max(per_item // lanes, 1)
     inner = [iname for iname in nest.inames if iname not in order]
-    # Inner loops may need scratch arrays, which a fixed grid would get for all its groups.
+    # Inner loops' scratch arrays, or a start that varies, would always take the whole grid.
+    first = None if inner or nest.enclosing else kernel.nest.bound(order[0], upper=False)
     strided = [Part("sweep"), Part("group", _MOST_GROUPS, "g.0")]
     parts = cuts.cut(
         order[0],
-        *([Part("group", 0, "g.0")] if inner else strided),
+        *(strided if is_integer(first) and first >= 0 else [Part("group", 0, "g.0")]),
         Part("step", steps, "unr"),
         Part("item", group_size, "l.0"),
         Part("lane", lanes, "vec"),

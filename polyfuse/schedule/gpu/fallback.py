@@ -90,18 +90,18 @@ class GPUFallback(GPURule):
 
 
 def _serial_work(kernel: Kernel, nest: LoopNest) -> list[int]:
-    """The depths of the nest's statements that `kernel` leaves to one work-item, deepest first.
+    """For the nest's statements that `kernel` leaves to one group, how many long loops stay serial.
 
-    A statement in a single long loop is not worth the launches of a wavefront.
+    The most come first. A single loop is not worth the launches of a wavefront.
     """
-    tagged = {
-        statement.instruction
-        for statement in kernel.nest.statements
-        if any(tags.is_local(kernel.nest.tags[iname]) for iname in statement.loops)
-    }
-    serial = (s for s in nest.statements if s.instruction not in tagged)
-    depths = (sum(moves.is_long(nest, iname, WARP) for iname in s.loops) for s in serial)
-    return sorted((depth for depth in depths if depth > 1), reverse=True)
+    counts = []
+    for statement in nest.statements:
+        parts = (s for s in kernel.nest.statements if s.instruction == statement.instruction)
+        used = [kernel.nest.tags[iname] for part in parts for iname in part.loops]
+        if not any(map(tags.is_group, used)):
+            depth = sum(moves.is_long(nest, iname, WARP) for iname in statement.loops)
+            counts.append(depth - any(map(tags.is_local, used)))
+    return sorted((count for count in counts if count > 1), reverse=True)
 
 
 _SPECIAL_RULES = (
