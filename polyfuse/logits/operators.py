@@ -101,6 +101,7 @@ class Sample(RowOperator):
 
     input_type, output_type = (LOGITS, PROBS), INDICES
     parameters = (named.SEED, named.ROW_INDICES)
+    _output_is_status = True
 
 
 class SelectRows(Operator):

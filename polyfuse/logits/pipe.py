@@ -12,6 +12,7 @@ from polyfuse.logits.operators import SAMPLING, SelectRows, require_rows
 from polyfuse.logits.types import INDICES, LOGITS, TensorType
 from polyfuse.pipeline import Operator, Pipeline
 from polyfuse.pipeline.parameters import accept_array, array_dtype, on_host
+from polyfuse.pipeline.pipelines import first_refused
 from polyfuse.pipeline.stages import Stage
 
 
@@ -58,12 +59,11 @@ class LogitsPipe(Pipeline):
                     f"indices[{place}] is {rows[place]}, but the input has {x.shape[0]} rows."
                 )
         result, statuses = self._run(x, arguments)
-        # A row that `indices` leaves out may hold anything.
-        statuses = statuses if rows is None else [status[rows] for status in statuses]
-        for status in [*statuses, on_host(result)] if self._draws else statuses:
-            if status.size and status.flat[status.argmin()] < 0:
-                first = np.argwhere(status < 0)[0][0]
-                raise self._bad_row(x, first if rows is None else rows[first])
+        for status in statuses:
+            # A draw's status is by output row. An input row that is left out may hold anything.
+            is_by_output = rows is None or (self._draws and status is statuses[-1])
+            if (row := first_refused(status if is_by_output else status[rows])) is not None:
+                raise self._bad_row(x, row if rows is None else rows[row])
         if rows is not None and not self._draws:
             return self._select.run(result, {"indices": rows})[0]
         return result

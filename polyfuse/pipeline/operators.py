@@ -38,6 +38,8 @@ class Operator:
     _scheduler: Scheduler | None = None
     _is_elementwise = False
     """For an operator with variants, whose kernel can't be looked at before a call."""
+    _output_is_status = False
+    """Whether `y` is negative where the input is refused, which saves a call an array."""
     _recomputes_input = False
     """Whether to compute an elementwise input at each read, rather than keep it in memory."""
 
@@ -96,6 +98,7 @@ class Fused(Operator):
     def __init__(self, parts: Iterable[Operator]) -> None:
         self.parts = tuple(parts)
         self.input_type, self.output_type = self.parts[0].input_type, self.parts[-1].output_type
+        self._output_is_status = self.parts[-1]._output_is_status
         self._arguments: dict[str, Parameter] = {}
         self._renamed: list[dict[str, str]] = []
         """For each part, what its kernels' arguments are called here."""

@@ -77,10 +77,10 @@ class Pipeline:
     def __call__(self, array: Any, /, **parameters: Any) -> Any:
         result, statuses = self._run(accept_array("the input", array), self._arguments(parameters))
         for status in statuses:
-            for place in np.argwhere(status < 0):
+            if (row := first_refused(status)) is not None:
                 raise ArgumentError(
-                    f"An operator refuses the input at index {', '.join(map(str, place))}, "
-                    f"with the status {status[tuple(place)]}."
+                    f"An operator refuses row {row} of its input, with the status "
+                    f"{np.atleast_1d(status)[row].min()}."
                 )
         return result
 
@@ -142,6 +142,13 @@ def compile_pipeline(
         custom_validity_checks=custom_validity_checks,
         device=device,
     )
+
+
+def first_refused(status: Any) -> int | None:
+    """The first row with a negative status."""
+    if status.size and status.flat[status.argmin()] < 0:
+        return int(np.argwhere(np.atleast_1d(status) < 0)[0, 0])
+    return None
 
 
 def _as_list(items: Any, name: str) -> list[Any]:

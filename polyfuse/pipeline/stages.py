@@ -73,10 +73,11 @@ class Stage:
         function = self.function(x.shape, arguments)
         arguments[INPUT] = x
         result = function(**arguments)
-        if not isinstance(result, tuple):
-            return result, []
-        outputs = dict(zip(function.kernel.nest.outputs, result))
-        return outputs.pop(OUTPUT), list(outputs.values())
+        statuses = []
+        if isinstance(result, tuple):
+            outputs = dict(zip(function.kernel.nest.outputs, result))
+            result, statuses = outputs.pop(OUTPUT), list(outputs.values())
+        return result, [*statuses, result] if self.op._output_is_status else statuses
 
 
 @lru_cache(maxsize=64, typed=True)

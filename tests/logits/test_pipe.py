@@ -177,6 +177,11 @@ def test_a_bad_row_is_named(name, has_draw):
                 pipe(rows, **values)
 
 
+def test_a_plain_pipeline_of_these_operators_refuses_bad_rows_too():
+    with pytest.raises(pf.ArgumentError, match="refuses row 1"):
+        compile_pipeline([Sample()], input_type=LOGITS)(np.float32([[0, 1], [np.nan, 1]]))
+
+
 def test_an_empty_batch(make_pipe):
     input_type, ops = PIPELINES["in sequence"]
     ids = make_pipe(ops, input_type)(np.ones((0, 9), np.float32), **per_row(ops, 0))

@@ -62,7 +62,7 @@ def test_a_negative_status_makes_the_call_raise():
     Guard = operator("status[i] = -2 if x[i,0] < 0 else 0 \n y[i,j] = x[i,j]")
     pipeline = compile_pipeline([Guard()])
     assert (pipeline(abs(X)) == abs(X)).all()
-    with pytest.raises(pf.ArgumentError, match="at index 1, with the status -2"):
+    with pytest.raises(pf.ArgumentError, match="row 1 of its input, with the status -2"):
         pipeline(abs(X) * [[1], [-1], [1]])
 
 

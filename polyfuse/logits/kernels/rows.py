@@ -19,7 +19,8 @@ def row_kernel(plan: RowPlan) -> Kernel:
     if plan.has_temperature and plan.writes == "logits":
         text = ["for i", row.survey(), writes.before_dividing(row), "end", writes.DIVIDED]
     elif plan.has_indices:
-        text = ["for i", "<int32> source = indices[i]", "for row", *_statements(row), "end", "end"]
+        choose_row = ["y[i] = -1", "<int32> source = indices[i]", "for row"]
+        text = ["for i", *choose_row, *_statements(row), "end", "end"]
     else:
         text = ["for i", *_statements(row), "end"]
     return make_kernel(
