@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,13 @@ class _Entropy:
 
 class _Seed(_PerRow):
     def check(self, value: Any) -> Any:
-        return value if isinstance(value, np.random.Generator | _Entropy) else super().check(value)
+        if isinstance(value, np.random.Generator | _Entropy):
+            return value
+        if isinstance(value, list | tuple) and all(type(seed) is int for seed in value):
+            # Left to itself, NumPy makes floats of a list with integers on both sides of 2**63.
+            with suppress(OverflowError):
+                value = np.array(value, np.uint64)
+        return super().check(value)
 
     def argument(self, value: Any) -> Any:
         if isinstance(value, _Entropy):

@@ -43,7 +43,7 @@ class LogitsPipe(Pipeline):
 
     def __call__(self, array: Any, /, *, generator: Any = None, **parameters: Any) -> Any:
         """Ids as int32, or else a float32 array. `generator=` is another name for `seed=`."""
-        x = accept_array("the input", array)
+        x = accept_array("array", array)
         require_rows(tuple(x.shape))
         if (dtype := array_dtype(x)).char not in "fe":
             raise ArgumentError(f"The input must be float32 or float16, not {dtype}. Convert it.")

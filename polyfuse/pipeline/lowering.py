@@ -37,6 +37,9 @@ def lowered(op: Operator, variant: Sequence[Hashable] = ()) -> Kernel:
     known = {INPUT, *kernel.nest.outputs, *kernel.nest.sizes, *op.arguments}
     for name in sorted(kernel.entry.arg_dict.keys() - known):
         raise CompileError(f"{op.name}'s kernel reads {name!r}. List that in its `parameters`.")
+    # Sizes are taken from the first array that has them, so a misfit is blamed on a parameter.
+    args = sorted(kernel.entry.args, key=lambda arg: arg.name != INPUT)
+    kernel = kernel.with_entry(kernel.entry.copy(args=args))
     dtype = getattr(op.output_type, "dtype", None)
     if dtype is not None and kernel.entry.arg_dict[OUTPUT].dtype is None:
         return add_dtypes(kernel, {OUTPUT: dtype})

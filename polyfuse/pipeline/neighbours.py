@@ -35,25 +35,34 @@ class FusedKernels(Fused):
 
     def lower(self, *variant: Any) -> Kernel:
         kernels = [lowered(part, own) for part, own in zip(self.parts, variant)]
-        result = self._linked(kernels[0], 0, None)
+        result = self._linked(kernels, 0, ())
         for position in range(1, len(kernels)):
             link = tagged(OUTPUT, position - 1)
-            reader = self._linked(kernels[position], position, result.nest.arrays[link].shape)
+            reader = self._linked(kernels, position, result.nest.arrays[link].shape)
             result = _joined(result, reader, link, self.parts[position]._recomputes_input)
         return result
 
-    def _linked(self, kernel: Kernel, position: int, shape: Sequence[Any] | None) -> Kernel:
-        """A part's kernel, with names that it shares with the others only where it should."""
-        own = [*kernel.nest.sizes, *filter(is_status, kernel.nest.outputs)]
-        names = {name: tagged(name, position) for name in own} | self._renamed[position]
-        if position < len(self.parts) - 1:
+    def _linked(self, kernels: list[Kernel], position: int, shape: Sequence[Any]) -> Kernel:
+        """A part's kernel, with names that it shares with the others only where it should.
+
+        `shape` is that of the result before it. Sizes keep their names if they can, for errors.
+        """
+        kernel, taken = kernels[position], set(self.arguments)
+        for number, other in enumerate(kernels):
+            if number != position:
+                yielding = other.nest.sizes if number > position else ()
+                taken |= other.entry.all_variable_names().difference(yielding)
+        own = [*kernel.nest.sizes & taken, *filter(is_status, kernel.nest.outputs)]
+        names = {name: tagged(name, position) for name in own}
+        if position < len(kernels) - 1:
             names[OUTPUT] = tagged(OUTPUT, position)
-        if shape is not None:
+        if position > 0:
             names[INPUT] = tagged(OUTPUT, position - 1)
-            for extent, found in zip(kernel.nest.arrays[INPUT].shape, shape):
-                if isinstance(extent, p.Variable) and isinstance(found, p.Variable):
-                    names[extent.name] = found.name
-        return renamed(kernel, names)
+        for extent, found in zip(kernel.nest.arrays[INPUT].shape, shape):
+            is_free = isinstance(found, p.Variable) and found.name not in names.values()
+            if is_free and isinstance(extent, p.Variable):
+                names[extent.name] = found.name
+        return renamed(kernel, names | self._renamed[position])
 
 
 def _joined(writer: Kernel, reader: Kernel, link: str, recompute: bool) -> Kernel:

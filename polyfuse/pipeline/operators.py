@@ -79,7 +79,10 @@ class Operator:
             [self.parameters] if isinstance(self.parameters, str | Parameter) else self.parameters
         )
         parameters = (p if isinstance(p, Parameter) else Parameter(p) for p in given)
-        return {parameter.name: parameter for parameter in parameters}
+        declared = {parameter.name: parameter for parameter in parameters}
+        for name in sorted(declared.keys() & {INPUT, OUTPUT, STATUS}):
+            raise CompileError(f"{self.name} can't have a parameter {name!r}. Choose another name.")
+        return declared
 
     def _with(self, **attributes: Any) -> Self:
         """A copy with other attributes. The user's own operator may serve several pipelines."""

@@ -75,7 +75,7 @@ class Pipeline:
         return self.ops[-1].output_type
 
     def __call__(self, array: Any, /, **parameters: Any) -> Any:
-        result, statuses = self._run(accept_array("the input", array), self._arguments(parameters))
+        result, statuses = self._run(accept_array("array", array), self._arguments(parameters))
         for status in statuses:
             if (row := first_refused(status)) is not None:
                 raise ArgumentError(
@@ -103,7 +103,7 @@ class Pipeline:
 
         `target` is as for `autoschedule`. Each kernel's `x` is the `y` of the one before.
         """
-        array, kernels = accept_array("the input", array), []
+        array, kernels = accept_array("array", array), []
         shape, dtype = tuple(array.shape), array_dtype(array)
         target = as_target(self._device if target is None else target)
         for stage, arguments in zip(self._stages, self._arguments(parameters, complete=False)):

@@ -79,7 +79,21 @@ def test_a_kernel_must_keep_to_the_operators_interface(text, message):
         compile_pipeline([operator(text)()])
 
 
+def test_a_parameter_of_the_wrong_length_is_named_in_a_fused_kernel():
+    with pytest.raises(pf.ArgumentError, match=r"'gain' has shape \(7,\), .* m=20 from 'x'"):
+        compile_pipeline([Scale(), Total()])(X, gain=np.ones(7))
+
+
+def test_names_may_mean_other_things_in_a_neighbour():
+    Shift = operator(
+        "y[m,n] = x[m,n] + i", parameters=["i"], domain="{[m,n]: 0<=m<j and 0<=n<gain}"
+    )
+    np.testing.assert_allclose(compile_pipeline([Shift(i=1.0), Scale()])(X), 2 * (X + 1))
+
+
 def test_parameters_are_checked():
+    with pytest.raises(CompileError, match="can't have a parameter 'x'"):
+        operator("y[i,j] = x[i,j]", parameters=["x"])()
     with pytest.raises(pf.ArgumentError, match="Did you mean 'gain'"):
         Scale(gian=1)
     with pytest.raises(pf.ArgumentError, match="gain must be positive, but it is -1"):

@@ -13,7 +13,7 @@ from polyfuse.schedule.rule import NestRule
 
 
 class RowPerGroup(NestRule):
-    """A group for each row. Its passes are vector loops on a CPU, and shared out on a GPU."""
+    """A group for each row, with vector loops inside. A GPU's work-items share each pass."""
 
     parameters: ClassVar = {"group_size": (256,)}
 
@@ -22,14 +22,17 @@ class RowPerGroup(NestRule):
         if nest.common == nest.inames or rows not in nest.independent:
             return "it is not a series of passes over independent rows"
         passes = [i for i in inner if nest.trips(i) != 1 and nest.carries(i) != "dependence"]
-        if target.kind == "cpu":
-            lanes = [iname for iname in passes if iname in nest.innermost and nest.can_vectorize]
-            return moves.tagged(kernel, {rows: "g.0", **dict.fromkeys(lanes, "vec")})
-        # A work-item takes whole blocks, so that it can skip them, and they need no barriers.
-        inside = {other for iname in passes for other in nest.inside(iname)}
+        shared: list[str] = []
+        if target.kind != "cpu":
+            # A work-item takes whole blocks, so that it can skip them, and they need no barriers.
+            inside = {other for iname in passes for other in nest.inside(iname)}
+            shared = [iname for iname in passes if iname not in inside]
+        lanes = [
+            i for i in passes if i in nest.innermost and i not in shared and nest.can_vectorize
+        ]
+        kernel = moves.tagged(kernel, {rows: "g.0", **dict.fromkeys(lanes, "vec")})
         size = min(self.values["group_size"], target.max_group_size)
-        kernel = moves.tagged(kernel, {rows: "g.0"})
-        for iname in (iname for iname in passes if iname not in inside):
+        for iname in shared:
             kernel = moves.split(kernel, iname, size, inner_tag="l.0")[0]
         return kernel
 
