@@ -56,7 +56,7 @@ def in_pytorch(has_top_k: bool) -> Callable[[Any], Any]:
 def check(has_top_k: bool, ids: Any, x: Any) -> None:
     """Each id is in its row's nucleus. The tests check the distribution."""
     assert len(ids) == len(x)
-    for token, row in zip(np.asarray(ids), np.float64(x)):
+    for token, row in zip(np.asarray(ids), x.astype(np.float64)):
         kept = np.sort(row)[-TOP_K:] if has_top_k else row
         weights = np.exp((kept - kept.max()) / TEMPERATURE)
         assert row[token] >= kept.min() and weights[kept > row[token]].sum() < TOP_P * weights.sum()

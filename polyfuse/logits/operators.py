@@ -27,7 +27,7 @@ class RowOperator(Operator):
     input_type: Any
     output_type: Any
     _scheduler = staticmethod(schedule_rows)
-    _recomputes_input = True
+    _recomputes_input = _is_dense = True
 
     def variant(self, shape: tuple[int, ...], ranks: Mapping[str, int]) -> tuple[Hashable, ...]:
         require_rows(shape)

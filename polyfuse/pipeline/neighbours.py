@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import pymbolic.primitives as p
 
+from polyfuse.analysis.dataflow import reads_initial_value, writes_every_element
 from polyfuse.errors import LimitError, TransformError
-from polyfuse.kernel.expressions import indices, name_of
+from polyfuse.kernel.expressions import indices
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.listing import show
+from polyfuse.kernel.nest import Nest
 from polyfuse.kernel.references import references
 from polyfuse.pipeline.editing import renamed, with_cast
 from polyfuse.pipeline.lowering import is_status, lowered
@@ -87,30 +90,10 @@ def _without_scalars(kernel: Kernel, output: str) -> Kernel:
     nest = kernel.nest
     loops = nest.users[output][0].loops
     for statement in reversed(nest.statements):
-        if statement.loops == loops and statement.writes in kernel.entry.temporary_variables:
-            kernel = assignment_to_subst(with_cast(kernel, statement.writes), statement.writes)
+        name = statement.writes
+        if name and name in kernel.entry.temporary_variables and statement.loops == loops:
+            kernel = assignment_to_subst(with_cast(kernel, name), name)
     return kernel
-
-
-def is_elementwise(op: Operator) -> bool:
-    """Whether its last loop nest makes each element of `y` from the same element of `x`."""
-    if _has_variants(op):
-        return op._is_elementwise
-    nest = lowered(op).nest
-    loops = nest.statements[-1].loops
-    here = tuple(map(p.Variable, loops))
-    own = [s for s in nest.statements if not set(loops).isdisjoint(s.loops)]
-    return (
-        nest.arrays[INPUT].shape == nest.arrays[OUTPUT].shape
-        and set(nest.users[OUTPUT]) <= set(own)
-        and all(statement.loops == loops for statement in own)
-        and all(
-            indices(reference.node) == here
-            for statement in own
-            for reference in references(nest, statement)
-            if name_of(reference.node) in (INPUT, OUTPUT)
-        )
-    )
 
 
 def with_neighbours_fused(ops: Sequence[Operator]) -> list[Operator]:
@@ -118,15 +101,47 @@ def with_neighbours_fused(ops: Sequence[Operator]) -> list[Operator]:
     groups: list[list[Operator]] = [[]]
     for op in ops:
         groups[-1].append(op)
-        if not is_elementwise(op):
+        if not _is_elementwise(op):
             groups.append([])
     last = groups.pop()
     # The shape after the other operator is not known in time to choose a variant by it.
-    if groups and not any(map(_has_variants, last)):
+    if last and groups and not any(map(_has_variants, last)) and _fills_output(groups[-1][-1]):
         groups[-1] += last
     elif last:
         groups.append(last)
     return [FusedKernels(group) if group[1:] else group[0] for group in groups]
+
+
+def _is_elementwise(op: Operator) -> bool:
+    """Whether its last loop nest makes each element of `y` from the same element of `x`."""
+    if _has_variants(op):
+        return op._is_elementwise
+    nest = lowered(op).nest
+    last = nest.users[OUTPUT][-1]
+    here = indices(last.target)
+    own = [s for s in nest.statements if not set(last.loops).isdisjoint(s.loops)]
+    return (
+        nest.arrays[INPUT].shape == nest.arrays[OUTPUT].shape
+        and Counter(here) == Counter(map(p.Variable, last.loops))
+        and set(nest.users[OUTPUT]) <= set(own)
+        and all(statement.loops == last.loops for statement in own)
+        and all(
+            reference.index == here
+            for statement in own
+            for reference in references(nest, statement)
+            if reference.array in (INPUT, OUTPUT)
+        )
+        and _is_filled(nest)
+    )
+
+
+def _fills_output(op: Operator) -> bool:
+    return op._is_dense if _has_variants(op) else _is_filled(lowered(op).nest)
+
+
+def _is_filled(nest: Nest) -> bool:
+    """Where a kernel writes nothing, its result has zeros, but a temporary would hold anything."""
+    return writes_every_element(nest, OUTPUT) and not reads_initial_value(nest, OUTPUT)
 
 
 def _has_variants(op: Operator) -> bool:

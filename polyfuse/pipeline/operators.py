@@ -36,8 +36,9 @@ class Operator:
 
     _values: Mapping[str, Any] = {}
     _scheduler: Scheduler | None = None
-    _is_elementwise = False
-    """For an operator with variants, whose kernel can't be looked at before a call."""
+    _is_elementwise = _is_dense = False
+    """What is known of an operator with variants, whose kernels can't be looked at before a call.
+    A dense one writes all of `y`."""
     _output_is_status = False
     """Whether `y` is negative where the input is refused, which saves a call an array."""
     _recomputes_input = False

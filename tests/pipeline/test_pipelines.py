@@ -58,6 +58,12 @@ def test_a_fused_operator_still_needs_the_whole_of_its_input():
         compile_pipeline([Scale(), Four()])(X)
 
 
+def test_an_operator_that_relies_on_zeros_in_its_result_keeps_that_array():
+    Positive = operator("if x[i,j] > 0 \n y[i,j] = x[i,j] \n end")
+    assert len(compile_pipeline([Positive(), Total()]).compiled_ops) == 2
+    assert len(compile_pipeline([Positive(), Scale()]).compiled_ops) == 2
+
+
 def test_a_negative_status_makes_the_call_raise():
     Guard = operator("status[i] = -2 if x[i,0] < 0 else 0 \n y[i,j] = x[i,j]")
     pipeline = compile_pipeline([Guard()])
