@@ -163,13 +163,15 @@ def _atomic_update(lower: Lowering, statement: Statement) -> Code:
     value = replace(lower, replaced=(statement.target, before))(statement.value)
     new = text(opencl.reinterpret(memory.encoded(value, array, 1), bits))
     pointer = f"volatile {opencl.pointer(array.space, bits)}"
+    swap = opencl.compare_and_swap(bits)
     attempt = [
         cgen.Assign(old, seen),
-        cgen.Assign(seen, f"{opencl.compare_and_swap(bits)}({place}, {old}, {new})"),
+        cgen.Assign(seen, f"{swap}({place}, {old}, {new})"),
     ]
     update = [
         cgen.Assign(f"{pointer}{place}", f"({pointer})&{text(memory.element(address))}"),
-        cgen.Statement(f"{opencl.type_name(bits)} {old}, {seen} = *{place}"),
+        # A plain read would race with the others' swaps. Swapping 0 for 0 only reads.
+        cgen.Statement(f"{opencl.type_name(bits)} {old}, {seen} = {swap}({place}, 0, 0)"),
         cgen.DoWhile(f"{seen} != {old}", cgen.Block(attempt)),
     ]
     return only_if(address.condition, update) if address.condition else [cgen.Block(update)]
