@@ -37,6 +37,7 @@ _OPTIONAL_KINDS: dict[str, tuple[type, str]] = {
 }
 
 _is_unchecked: ContextVar[bool] = ContextVar("unchecked", default=False)
+_is_speculative: ContextVar[bool] = ContextVar("speculative", default=False)
 _evidence: ContextVar[list[str] | None] = ContextVar("evidence", default=None)
 steps_taken: ContextVar[list[Step] | None] = ContextVar("steps_taken", default=None)
 """A recipe sets this, to know at which step it failed."""
@@ -50,6 +51,16 @@ def unchecked() -> Iterator[None]:
         yield
     finally:
         _is_unchecked.reset(token)
+
+
+@contextmanager
+def speculatively() -> Iterator[None]:
+    """For steps that a rule tries: one that has no effect is no mistake of the user's."""
+    token = _is_speculative.set(True)
+    try:
+        yield
+    finally:
+        _is_speculative.reset(token)
 
 
 @contextmanager
@@ -139,7 +150,7 @@ def as_step(
             raise TransformError(f"{step.call}: {error}") from error.__cause__
         finally:
             _evidence.reset(token)
-        if not may_do_nothing and _is_same(kernel, result):
+        if not (may_do_nothing or _is_speculative.get()) and _is_same(kernel, result):
             warn(f"{step.call} had no effect.")
         step = replace(step, evidence=max(evidence, key=EVIDENCE.index))
         if (taken := steps_taken.get()) is not None:

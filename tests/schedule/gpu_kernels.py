@@ -268,6 +268,14 @@ KERNELS = {
         {"a": (131, 5)},
         lambda a: a.cumsum(1),
     ),
+    "histogram": GPUKernel(
+        "GPUFallback",
+        LINE,
+        "counts[bins[i]] = counts[bins[i]] + 1  {atomic}",
+        {"bins": np.arange(300, dtype=np.int32) % 7, "counts": np.zeros(7, np.int32)},
+        lambda bins, counts: np.bincount(bins),
+        [lp.GlobalArg("counts", np.int32, shape=(7,), for_atomic=True)],
+    ),
     "wavefront": GPUKernel(
         "GPUFallback",
         "{[i,j]: 1<=i<n and 1<=j<m}",

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import polyfuse as pf
+from benchmarks.loops.catalogue import PROBLEMS
 from polyfuse.analysis.sizes import evaluate, evaluate_shape
 from polyfuse.codegen.generate import generate
 from polyfuse.codegen.interface import MAX_SIDE_GROUPS, NAMED_TARGETS, Signature, Strided, Target
@@ -207,6 +208,16 @@ def test_a_triangular_product_keeps_its_guards():
     np.testing.assert_allclose(pf.compile(tiled)(a=a, b=b), np.tril(a) @ b, rtol=1e-5)
 
 
+def test_sums_along_rows_and_along_columns_get_a_grid_each():
+    kernel = typed(ROWS, "s[j] = s[j] + r[i]*a[i,j]\nq[i] = q[i] + a[i,j]*p[j]")
+    assert applied(pf.autoschedule(kernel, "gpu")) == ["GPUParts", "GPUGemv", "GPUGemv"]
+
+
+def test_scans_that_share_their_scalars_are_spread_without_a_warning():
+    kernel = pf.autoschedule(PROBLEMS["deriche"].kernel(), "gpu")
+    assert "left as written" not in pf.explain(kernel)
+
+
 def test_layouts_decide_the_rule():
     fortran = {"x": Strided(unit_axis=0)}
     copy, sums = typed(ROWS, "y[i,j] = x[i,j]"), typed(ROWS, "y[i] = sum(j, x[i,j])")
@@ -225,6 +236,9 @@ def test_known_sizes_shape_the_groups():
     assert axes(pf.fix_parameters(sums, n=2, m=1 << 20))["g.0"] == 256
     thin = pf.fix_parameters(typed(CUBE, "c[i,j] = sum(k, a[i,k]*b[k,j])"), p=3)
     assert applied(pf.autoschedule(thin, "cuda")) == ["GPUFallback"]
+    for name, sizes in (("matmul", {"m": 20, "n": 9}), ("transpose", {"m": 20, "n": 9})):
+        small = pf.autoschedule(pf.fix_parameters(KERNELS[name].plain, **sizes), "cuda")
+        assert f"{KERNELS[name].rule} declined: all of it is a single tile" in pf.explain(small)
 
 
 def test_an_array_with_a_declared_type_is_not_inlined():

@@ -25,13 +25,15 @@ from polyfuse.schedule.gpu.reductions import (
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.polyhedral import with_parallel_loops
 from polyfuse.transform import distribute
+from polyfuse.transform.core import speculatively
 
 
 class GPUParts(GPURule):
     """A loop around several inner nests that each want a grid of their own: it is distributed."""
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        if nest.common == nest.inames:
+        # Sums along different loops of one nest, as in BiCG, are the exception.
+        if nest.common == nest.inames and any(nest.carries(i) != "reduction" for i in nest.inames):
             return "all its statements have the same loops"
         found = find_contractions(kernel.nest, nest.statements, nest.enclosing)
         sides = {iname for each in found if each.columns for iname in (*each.rows, *each.columns)}
@@ -54,20 +56,21 @@ class GPUFallback(GPURule):
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
         result = self._as_written(kernel, target, nest)
         if serial := _serial_work(result, nest):
-            with suppress(TransformError, LimitError):
+            with suppress(TransformError, LimitError), speculatively():
                 other = with_parallel_loops(kernel, nest)
                 other = self._each(other, target, nest.found_in(other).parts())
                 result = other if _serial_work(other, nest) < serial else result
         return "no loop can run in parallel" if result is kernel else result
 
     def _as_written(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel:
-        if total_trips(nest, nest.independent) < WARP:
+        # Atomic updates share elements, yet carry nothing.
+        loops = nest.independent or [i for i in nest.common[:1] if nest.carries(i) is None]
+        if total_trips(nest, loops) < WARP:
             result = self._each(kernel, target, nest.inner_nests())
-            if result is not kernel or not nest.independent:
+            if result is not kernel or not loops:
                 return result
         with suppress(TransformError, LimitError):
-            size = self.group_size(target)
-            result = item_per_output(kernel, target, nest, nest.independent, size)
+            result = item_per_output(kernel, target, nest, loops, self.group_size(target))
             return moves.runnable(result, target)
         return self._each(kernel, target, nest.inner_nests())
 

@@ -128,6 +128,8 @@ def _with_copies(
     padding: Sequence[int] = (),
 ) -> Kernel | str:
     """The tiles with a local copy for as many of the reads as there is room for."""
+    if not tiles.outer:
+        return "all of it is a single tile"
     cuts, room = Cuts(tiles.kernel), target.local_memory_bytes
     for use in distinct_footprints(reads):
         with suppress(TransformError):

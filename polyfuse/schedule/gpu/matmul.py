@@ -95,6 +95,9 @@ class GPUMatmul(GPURule):
         sides, depth = self._shape(kernel, target, nest, operands, row, column)
         if not depth:
             return "no tiles of its operands fit in local memory"
+        lengths = {iname: side.length for iname, side in sides.items()}
+        if not any(moves.is_long(nest, i, lengths.get(i, 1)) for i in nest.independent):
+            return "all of it is a single tile"
         inner = [iname for iname in nest.inames if iname not in nest.independent]
         kernel = _with_scalar_totals(moves.nested(kernel, [*nest.independent, *inner]), found)
         return _Tiling(kernel, nest.found_in(kernel), sides, depth).result(operands)

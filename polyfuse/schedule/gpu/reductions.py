@@ -167,7 +167,8 @@ def _share(
     axis: str | None = None,
 ) -> None:
     """Let work-items take turns along a loop. With a group `axis`, each group has a slice of it."""
-    if nest.inside(iname) or nest.has_data_dependent_bounds:
+    holds_loops = not set(nest.inside(iname)) <= set(nest.independent)
+    if holds_loops or nest.has_data_dependent_bounds:
         per_item = lanes = 1
     # Where a whole row is unrolled, the compiler keeps it in registers from one pass to the next.
     span = regions.constant_range(cuts.kernel.nest.values_of(iname), iname)
