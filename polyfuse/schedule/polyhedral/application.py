@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import takewhile
 
 import islpy as isl
+import pymbolic.primitives as p
 from pytools import UniqueNameGenerator
 
 from polyfuse.errors import TransformError
@@ -13,9 +15,10 @@ from polyfuse.kernel import regions
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.nest import loops_in
 from polyfuse.kernel.regions import IN, OUT, Region
+from polyfuse.kernel.statements import Statement
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.polyhedral.dependences import Dependences
-from polyfuse.schedule.polyhedral.pieces import LOOP_NUMBER, Graph, Piece
+from polyfuse.schedule.polyhedral.pieces import LOOP_NUMBER, Graph, Piece, entered
 from polyfuse.transform import privatize_temporaries_with_inames, realize_reduction
 from polyfuse.transform.live_ranges import with_separate_live_ranges
 from polyfuse.transform.rescheduling import reschedule, separate_temporaries
@@ -45,25 +48,45 @@ def applied(kernel: Kernel, graph: Graph, pieces: Sequence[Piece]) -> Kernel:
     """The kernel under the schedule, with the temporaries expanded that it needs in many copies."""
     expansions: dict[tuple[str, ...], list[str]] = {}
     for name, private in graph.dependences.private.items():
-        users = [u for u in pieces if any(s.touches(name) for s in u.block.statements)]
+        users = [u for u in pieces if u.block.touches(name)]
         if inames := _interleaved(users, private, kernel.nest.sizes):
             expansions.setdefault(inames, []).append(name)
     for inames, names in expansions.items():
         kernel = privatize_temporaries_with_inames(kernel, list(inames), names)
-    old = {iname for piece in pieces for iname in piece.block.loops}
+    placed = [
+        (s, _with_short_loops(graph, piece, s)) for piece in pieces for s in piece.block.statements
+    ]
+    old = {iname for statement, _ in placed for iname in statement.loops}
     fresh_name = UniqueNameGenerator(kernel.entry.all_variable_names() - old)
-    loops = dict(loop for piece in pieces for loop in piece.loops)
+    loops = dict(loop for _, piece in placed for loop in piece.loops)
     names = {loop: fresh_name(loop.partition(LOOP_NUMBER)[0]) for loop in loops}
-    schedule = [(s.id, _as_text(one, names)) for one in pieces for s in one.block.statements]
+    schedule = [(statement.id, _as_text(piece, names)) for statement, piece in placed]
     tags = {names[loop]: tag for loop, tag in loops.items() if tag}
-    return reschedule(kernel, schedule, tags)
+    before = [(s.id, s.loops) for block in graph.dependences.blocks for s in block.statements]
+    after = [(s.id, tuple(names[loop] for loop, _ in piece.loops)) for s, piece in placed]
+    return kernel if before == after and not tags else reschedule(kernel, schedule, tags)
+
+
+def _with_short_loops(graph: Graph, piece: Piece, statement: Statement) -> Piece:
+    """A statement of the piece alone, inside the short loops that it has of its own."""
+    short = statement.loops[len(piece.block.loops) :]
+    if not short:
+        return piece
+    instances = graph.dependences.model.instances(statement)
+    block = replace(piece.block, loops=statement.loops, instances=instances)
+    own = regions.over(regions.from_domain(piece.instances), statement.loops)
+    group = [replace(piece, block=block, instances=own.intersect(instances), bases={})]
+    for iname in short:
+        # The statements of one piece share these loops, and no other piece does.
+        group = entered(group, [p.Variable(iname)], f"{iname}{LOOP_NUMBER}{id(piece)}", "unr")
+    return group[0]
 
 
 def _interleaved(
     users: Sequence[Piece], private: tuple[str, ...], sizes: frozenset[str]
 ) -> tuple[str, ...]:
     """The private loops of a temporary whose iterations now overlap in their use of it."""
-    if len({user.block for user in users}) == 1 and private == users[0].block.loops:
+    if len({user.block for user in users}) == 1 and len(private) >= len(users[0].block.loops):
         return ()
     needed = {
         i for part in _sharing_values(users, sizes) for i in _overlapping(part, private, sizes)

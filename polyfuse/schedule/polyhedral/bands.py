@@ -22,14 +22,13 @@ def outermost_band(graph: Graph, group: Group, *, with_parallel_loop: bool = Fal
     It raises `LimitError` if isl spends more than the scheduler's allowance.
     """
     names = {piece: f"piece{number}" for number, piece in enumerate(group)}
-    nothing = isl.UnionMap("{}")
-    validity = coincidence = proximity = nothing
+    validity = proximity = isl.UnionMap("{}")
     with limits.allowance("isl's scheduler", limits.MAX_SCHEDULER_OPERATIONS):
         for a, b in product(group, group):
             for found in graph.between(a, b):
                 relation = found.relation.set_tuple_name(IN, names[a]).set_tuple_name(OUT, names[b])
-                coincidence = coincidence.union(relation)
-                validity = validity.union(relation) if found.is_ordered else validity
+                # Sums keep their order too, or two tiles of one wave might add to one element.
+                validity = validity.union(relation)
                 # Later uses of an element follow from the next one, and would hide its distance.
                 proximity = proximity.union(relation.lexmin())
         instances = [piece.instances.set_tuple_name(names[piece]) for piece in group]
@@ -39,7 +38,7 @@ def outermost_band(graph: Graph, group: Group, *, with_parallel_loop: bool = Fal
         context.set_schedule_outer_coincidence(int(with_parallel_loop))
         context.set_schedule_max_coefficient(_LARGEST_COEFFICIENT)
         constraints = isl.ScheduleConstraints.on_domain(domain).set_validity(validity.coalesce())
-        constraints = constraints.set_coincidence(coincidence).set_proximity(proximity)
+        constraints = constraints.set_coincidence(validity).set_proximity(proximity)
         band = constraints.compute_schedule().get_root().child(0)
     if band.get_type() != isl.schedule_node_type.band:
         return []

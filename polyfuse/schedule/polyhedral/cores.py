@@ -9,7 +9,7 @@ import pymbolic.primitives as p
 
 from polyfuse.errors import LimitError
 from polyfuse.kernel import regions
-from polyfuse.kernel.expressions import free_names, indices, subtract
+from polyfuse.kernel.expressions import free_names, subtract
 from polyfuse.kernel.regions import Region
 from polyfuse.schedule.polyhedral.bands import outermost_band
 from polyfuse.schedule.polyhedral.one_core import STRIP, OneCore
@@ -27,7 +27,7 @@ from polyfuse.schedule.polyhedral.pieces import (
 )
 from polyfuse.schedule.polyhedral.registers import tile_loops, with_products_apart
 
-_COLUMN_BLOCK = 256
+_COLUMN_BLOCK = 512
 _VECTOR_BLOCK = 16384
 _LAUNCH_WORK = 1 << 18
 """With fewer iterations than this, a launch costs more than a second core saves."""
@@ -117,7 +117,8 @@ class Cores:
         depth, has_lanes = len(first.long), self._core.vector_loop(first) is not None
         if depth < (3 if first.loops else 2):
             return None
-        if depth == 2 and has_lanes and not self._reuses_all_data(first):
+        is_streaming = any(names.issuperset(first.long) for names in first.block.subscripts)
+        if depth == 2 and has_lanes and is_streaming:
             return None
         try:
             band = outermost_band(self._graph, group)
@@ -134,21 +135,16 @@ class Cores:
             return None
         closest = min(reversed(first.long), key=first.block.stride_costs.__getitem__)
         names = sorted(rows, key=lambda iname: iname == closest)[:3]
-        sizes = self._tile_sizes(depth, len(names), has_lanes)
+        sizes = self._tile_sizes(first, len(names), has_lanes)
         names = names[: len(sizes)]
         return self._core.schedule(self._wavefront(group, [rows[i] for i in names], sizes, names))
 
-    def _reuses_all_data(self, piece: Piece) -> bool:
-        accesses = (
-            a for s in piece.block.statements for a in self._graph.dependences.model.accesses(s)
-        )
-        return not any(free_names(indices(a.node)).issuperset(piece.long) for a in accesses)
-
-    def _tile_sizes(self, depth: int, rows: int, has_lanes: bool) -> list[int]:
+    def _tile_sizes(self, piece: Piece, rows: int, has_lanes: bool) -> list[int]:
         """A step of a tile should fit the second cache, and its vector loop should be long."""
         steps, height, width = (self._sizes[name] for name in ("steps", "height", "width"))
+        depth, is_costly = len(piece.long), piece.block.has(p.Call | p.Power)
         if depth == 2:
-            return [16 * steps, 8 * width] if has_lanes else [4 * height, width]
+            return [16 * steps, 8 * width] if has_lanes and not is_costly else [4 * height, width]
         if rows == 2:
             return [steps, 4 * height]
         if not has_lanes:

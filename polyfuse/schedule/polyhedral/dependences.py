@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import reduce
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
 from itertools import combinations, groupby, product
+from types import UnionType
 from typing import Any
 
 import islpy as isl
@@ -13,11 +15,16 @@ import islpy as isl
 from polyfuse.analysis.accesses import Access, Model, Relation
 from polyfuse.analysis.contractions import Contraction, find_contractions
 from polyfuse.analysis.dataflow import sources
-from polyfuse.kernel.expressions import free_names, indices
-from polyfuse.kernel.nest import Nest
-from polyfuse.kernel.regions import IN, OUT
+from polyfuse.kernel.expressions import free_names, indices, walk
+from polyfuse.kernel.nest import Loop, Nest, loops_in
+from polyfuse.kernel.regions import IN, OUT, SET
 from polyfuse.kernel.statements import Statement
+from polyfuse.schedule.moves import is_long
 from polyfuse.schedule.nests import LoopNest
+
+SHORT = 7
+"""A loop of at most this many iterations is not worth vectors, tiles or cores."""
+_MOST_UNROLLED = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,15 +32,25 @@ class Block:
     """Neighbours in one loop body that share scalars or form a recurrence."""
 
     statements: tuple[Statement, ...]
+    loops: tuple[str, ...]
+    """The loops that get a schedule. A statement may have short ones of its own inside them."""
     instances: Any
     """An isl set with a dimension for each loop."""
     stride_costs: Mapping[str, float]
     contraction: Contraction | None
     """Its matrix product, or the like, if it has one."""
 
-    @property
-    def loops(self) -> tuple[str, ...]:
-        return self.statements[0].loops
+    def touches(self, name: str) -> bool:
+        return any(statement.touches(name) for statement in self.statements)
+
+    @cached_property
+    def subscripts(self) -> list[set[str]]:
+        """The names in the indices of each access."""
+        nodes = walk([(s.target, s.value, s.guards) for s in self.statements])
+        return [free_names(indices(node)) for node in nodes if indices(node)]
+
+    def has(self, kinds: type | UnionType) -> bool:
+        return any(isinstance(node, kinds) for s in self.statements for node in walk(s.value))
 
 
 @dataclass(frozen=True)
@@ -60,8 +77,9 @@ class Dependences:
         }
         """For each temporary, the loops across which it carries nothing."""
         self._found: dict[tuple[Block, Block], list[Dependence]] = {}
-        runs = groupby(nest.statements, key=whole.paths.__getitem__)
-        self.blocks = [block for _, run in runs for block in self._blocks(list(run))]
+        self._short: dict[Loop, bool] = {}
+        runs = groupby(nest.statements, key=self._outer_path)
+        self.blocks = [block for path, run in runs for block in self._blocks(list(run), len(path))]
 
     def _private_loops(self, name: str) -> tuple[str, ...]:
         model, users = self.model, self._whole.users[name]
@@ -78,25 +96,57 @@ class Dependences:
                     depth -= 1
         return users[0].loops[:depth]
 
-    def _blocks(self, run: Sequence[Statement]) -> Iterator[Block]:
+    def _outer_path(self, statement: Statement) -> tuple[Loop, ...]:
+        """The loops around a statement, less the short innermost ones, which stay as they are."""
+        path = self._whole.paths[statement]
+        while len(path) > 1 and self._is_short(path[-1]):
+            path = path[:-1]
+        return path
+
+    def _is_short(self, loop: Loop) -> bool:
+        if loop not in self._short:
+            inames = [inner.iname for inner in loops_in([loop])]
+            self._short[loop] = (
+                self._are_short(inames)
+                and math.prod(self._nest.trips(iname) or 1 for iname in inames) <= _MOST_UNROLLED
+                and self._product(loop.statements) is None
+            )
+        return self._short[loop]
+
+    def _are_short(self, inames: Sequence[str]) -> bool:
+        return not any(is_long(self._nest, iname, SHORT) for iname in inames)
+
+    def _product(self, statements: Sequence[Statement]) -> Contraction | None:
+        found = find_contractions(self._whole, statements)
+        if statements[-1].writes not in self._whole.temporaries:
+            # In place, the loop that it sums over may hold other users of the array.
+            found += find_contractions(replace(self._whole, statements=tuple(statements)))
+        return next((c for c in found if c.columns and not self._are_short(c.depth)), None)
+
+    def _blocks(self, run: Sequence[Statement], depth: int) -> Iterator[Block]:
         joined = set[int]()
         for (first, a), (last, b) in combinations(enumerate(run), 2):
-            if not joined.issuperset(range(first, last)) and self._belong_together(a, b):
+            if not joined.issuperset(range(first, last)) and self._belong_together(a, b, depth):
                 joined.update(range(first, last))
         stops = [position + 1 for position in range(len(run)) if position not in joined]
+        loops = run[0].loops[:depth]
         for start, stop in zip([0, *stops], stops):
             statements = tuple(run[start:stop])
-            instances = reduce(isl.Set.union, map(self.model.instances, statements)).coalesce()
-            costs = {i: self._nest.stride_cost(i, statements) for i in statements[0].loops}
-            products = [c for c in find_contractions(self._whole, statements) if c.columns]
-            yield Block(statements, instances, costs, products[0] if products else None)
+            parts = (_outer(self.model.instances(s), SET, depth) for s in statements)
+            instances = reduce(isl.Set.union, parts).coalesce()
+            costs = {iname: self._nest.stride_cost(iname, statements) for iname in loops}
+            yield Block(statements, loops, instances, costs, self._product(statements))
 
-    def _belong_together(self, a: Statement, b: Statement) -> bool:
+    def _belong_together(self, a: Statement, b: Statement, depth: int) -> bool:
+        are_branches = a.writes == b.writes and bool(a.guards and b.guards)
+        if are_branches or self.model.shared_depth(a, b) > depth:
+            return True
         for name in self._whole.temporaries.keys() & {a.writes, b.writes}:
-            if not self._whole.temporaries[name].shape and a.touches(name) and b.touches(name):
+            is_local = len(self.private.get(name, ())) >= depth
+            is_scalar = not self._whole.temporaries[name].shape
+            if (is_local or is_scalar) and a.touches(name) and b.touches(name):
                 return True
-        outer = len(a.loops) - 1
-        return any(not _in_one_iteration(d.relation, outer).is_empty() for d in self._of(b, a))
+        return any(not _in_one_iteration(d.relation, depth - 1).is_empty() for d in self._of(b, a))
 
     def between(self, first: Block, second: Block) -> list[Dependence]:
         if (first, second) not in self._found:
@@ -104,7 +154,9 @@ class Dependences:
             for a, b in product(first.statements, second.statements):
                 for found in self._of(a, b):
                     key = (found.is_ordered, found.picks)
-                    merged[key] = found.relation.union(merged.get(key, found.relation))
+                    relation = _outer(found.relation, IN, len(first.loops))
+                    relation = _outer(relation, OUT, len(second.loops))
+                    merged[key] = relation.union(merged.get(key, relation))
             if first is second:
                 same = first.instances.identity()
                 merged = {key: relation.subtract(same) for key, relation in merged.items()}
@@ -135,8 +187,13 @@ class Dependences:
     def _distinct(self, statement: Statement) -> list[Access]:
         """The accesses, less the reads that the write makes redundant."""
         *reads, write = self.model.accesses(statement)
-        key = lambda access: (access.array, id(access.relation), access.accumulates)  # noqa: E731
-        return list({key(access): access for access in (*reads, write)}.values())
+        distinct = {(a.array, id(a.relation), a.accumulates): a for a in (*reads, write)}
+        return list(distinct.values())
+
+
+def _outer(points: Any, kind: Any, depth: int) -> Any:
+    """A set or a map without the dimensions of the loops below some depth."""
+    return points.project_out(kind, depth, points.dim(kind) - depth)
 
 
 def _in_one_iteration(relation: Relation, depth: int) -> Relation:

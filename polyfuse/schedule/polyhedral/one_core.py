@@ -6,6 +6,7 @@ import pymbolic.primitives as p
 
 from polyfuse.kernel.expressions import add, multiply, walk
 from polyfuse.kernel.regions import IN, OUT
+from polyfuse.schedule.polyhedral.dependences import Block
 from polyfuse.schedule.polyhedral.pieces import (
     Graph,
     Group,
@@ -31,7 +32,11 @@ class OneCore:
 
     def schedule(self, group: Group) -> list[Piece]:
         """The pieces in the order in which they run, with all their loops."""
-        clusters = fused(self._graph.components(group), self._fusing_row)
+        parts: list[Group] = []
+        for tied in self._graph.components(group, tied=True):
+            # Parting the users of a temporary takes an array of it, so that is the last resort.
+            parts += [tied] if self._fusing_row(tied) else self._graph.components(tied)
+        clusters = fused(parts, self._fusing_row)
         return [piece for cluster in clusters for piece in self._cluster(cluster)]
 
     def vector_loop(self, piece: Piece) -> str | None:
@@ -44,14 +49,15 @@ class OneCore:
         if self._lanes == 1 or any(tag == "vec" for _, tag in piece.loops):
             return None
         costs = piece.block.stride_costs
-        free = [iname for iname in piece.long if self._can_be_innermost(piece, iname)]
+        moving = [i for i in piece.long if any(i in names for names in piece.block.subscripts)]
+        free = [i for i in moving or piece.long if self._can_be_innermost(piece, i)]
         best = min(reversed(free), key=costs.__getitem__, default=None)
         if best is None or costs[best] <= _STRIDED:
             return best
-        if costs[best] < _ALL_STRIDED and all(costs[i] >= costs[best] for i in piece.long):
+        if costs[best] < _ALL_STRIDED and all(costs[i] >= costs[best] for i in moving):
             return best
         # Gathering the lanes pays only where the scalar code would wait for its last result.
-        waits = self._graph.dependences.between(piece.block, piece.block) and _is_slow(piece)
+        waits = self._graph.dependences.between(piece.block, piece.block) and _is_slow(piece.block)
         return best if waits and not self._graph.around_pivot(piece, piece.long[-1]) else None
 
     def _can_be_innermost(self, piece: Piece, iname: str) -> bool:
@@ -67,7 +73,7 @@ class OneCore:
         """Whether its lanes lie in different rows, so that only a few should run together."""
         iname = self.vector_loop(piece)
         is_strided = iname is not None and piece.block.stride_costs[iname] > _STRIDED
-        return is_strided and len(piece.long) > 1
+        return is_strided and iname != piece.long[-1]
 
     def _next_loops(self, piece: Piece) -> list[str]:
         """The old loops that the piece could run next and keep its vectors."""
@@ -78,7 +84,8 @@ class OneCore:
 
     def _fusing_row(self, group: Group) -> Row | None:
         """A loop that the pieces shared as written, and can go on sharing at no one's cost."""
-        if any(piece.in_registers for piece in group):
+        # Parts of one block are apart for a reason.
+        if len({piece.block for piece in group}) < len(group) or any(x.in_registers for x in group):
             return None
         for iname in self._next_loops(lead(group)):
             row = self._graph.shared(group, iname)
@@ -130,7 +137,7 @@ class OneCore:
 
         The rows' chains of dependences then overlap in the processor.
         """
-        if len(piece.open) != 2:
+        if len(piece.open) != 2 or self._graph.around_pivot(piece, piece.open[0]):
             return None
         outer, inner = map(p.Variable, piece.open)
         strip = tiled([piece], [outer], STRIP, self._graph.new_loop(f"{outer}_strip"))
@@ -139,17 +146,15 @@ class OneCore:
             if self._graph.is_legal(strip, row):
                 step = entered(strip, row, self._graph.new_loop(f"{inner}_front"))
                 if not self._graph.ordered(step[0], step[0]):
-                    tag = "vec" if self._lanes > 1 and _is_slow(piece) else "unr"
+                    tag = "vec" if self._lanes > 1 and _is_slow(piece.block) else "unr"
                     return entered(step, [outer], self._graph.new_loop(outer.name), tag)
         return None
 
 
-def _is_slow(piece: Piece) -> bool:
+def _is_slow(block: Block) -> bool:
     """Whether an iteration takes much longer to finish than to start, or may branch."""
-    for statement in piece.block.statements:
-        for node in walk(statement.value):
-            if isinstance(node, p.Quotient | p.Call | p.Power | p.If | p.Min | p.Max):
-                return True
-            if isinstance(node, p.Product) and not any(type(c) is int for c in node.children):
-                return True
-    return False
+    nodes = walk([statement.value for statement in block.statements])
+    return block.has(p.Quotient | p.Call | p.Power | p.If | p.Min | p.Max) or any(
+        isinstance(node, p.Product) and not any(type(factor) is int for factor in node.children)
+        for node in nodes
+    )

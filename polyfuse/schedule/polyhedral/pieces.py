@@ -18,11 +18,9 @@ import pymbolic.primitives as p
 from polyfuse.kernel import regions
 from polyfuse.kernel.expressions import Expr, add, multiply, subtract
 from polyfuse.kernel.regions import IN, OUT, SET, Region
-from polyfuse.schedule.polyhedral.dependences import Block, Dependence, Dependences
+from polyfuse.schedule.polyhedral.dependences import SHORT, Block, Dependence, Dependences
 
 LOOP_NUMBER = "#"
-SHORT = 7
-"""A loop of at most this many iterations is not worth vectors, tiles or cores."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -163,7 +161,7 @@ class Graph:
         """
         reaches = {a: {a, *(b for b in group if self.ordered(a, b))} for a in group}
         for name in self.dependences.private if tied else ():
-            users = [u for u in group if any(s.touches(name) for s in u.block.statements)]
+            users = [u for u in group if u.block.touches(name)]
             for user in users:
                 reaches[user].update(users)
         for middle, piece in product(group, group):
@@ -240,6 +238,8 @@ class Graph:
         That is how an update in place uses a pivot row.
         """
         row = [p.Variable(iname)]
+        if self.is_parallel([piece], row):
+            return None
         for pivot in (p.Variable(i) for i in piece.block.loops if i not in piece.open):
             parts = [piece.where(regions.compare(row[0], sign, pivot)) for sign in ("<", "==", ">")]
             parts = [part for part in parts if not part.instances.is_empty()]

@@ -32,8 +32,6 @@ class Polyhedral(NestRule, CPUScheduleRule):
         )
         if not has_product and all(nest.carries(iname) != "dependence" for iname in nest.inames):
             return "it has no contraction, and its loops carry only reductions"
-        if len(nest.inames) == 1 and len(nest.statements) == 1:
-            return "it is a single recurrence"
         lanes = target.vector_bytes // _item_bytes(kernel, nest) if nest.can_vectorize else 1
         kernel, graph = prepared(kernel, nest)
         cores = Cores(graph, max(lanes, 1), sizes)
