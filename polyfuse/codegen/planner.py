@@ -15,6 +15,7 @@ from polyfuse.codegen.interface import Target
 from polyfuse.codegen.overrun import Overrun
 from polyfuse.codegen.plan import Axis, Grid, Plan, Repeat, Storage
 from polyfuse.codegen.register_totals import with_register_totals
+from polyfuse.codegen.selects import with_selects
 from polyfuse.codegen.storage import Placer
 from polyfuse.errors import TransformError
 from polyfuse.kernel import limits, regions, tags
@@ -51,7 +52,7 @@ def plan(nest: Nest, target: Target, item_bytes: Callable[[str], int] | None = N
 class _Planner:
     def __init__(self, given: Nest, target: Target, item_bytes: Callable[[str], int] | None):
         self._given, self._target, self._item_bytes = given, target, item_bytes
-        self._nest = nest = with_register_totals(lower_parallel_reductions(given))
+        self._nest = nest = with_register_totals(lower_parallel_reductions(with_selects(given)))
         self._recomputed = recomputation.recomputed_scalars(nest)
         self._crossings = ExactCrossings(nest, self._recomputed)
         body = recomputation.without(in_lockstep(nest, nest.body), self._recomputed)

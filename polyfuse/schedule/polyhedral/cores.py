@@ -12,7 +12,7 @@ from polyfuse.kernel import regions
 from polyfuse.kernel.expressions import free_names, subtract
 from polyfuse.kernel.regions import Region
 from polyfuse.schedule.polyhedral.bands import outermost_band
-from polyfuse.schedule.polyhedral.one_core import STRIP, OneCore
+from polyfuse.schedule.polyhedral.one_core import STRIP, OneCore, is_slow
 from polyfuse.schedule.polyhedral.pieces import (
     Graph,
     Group,
@@ -28,6 +28,8 @@ from polyfuse.schedule.polyhedral.pieces import (
 from polyfuse.schedule.polyhedral.registers import tile_loops, with_products_apart
 
 _COLUMN_BLOCK = 512
+_STREAMED_BLOCK = 2048
+"""Memory delivers short pieces of rows at half its speed."""
 _VECTOR_BLOCK = 16384
 _LAUNCH_WORK = 1 << 18
 """With fewer iterations than this, a launch costs more than a second core saves."""
@@ -82,6 +84,8 @@ class Cores:
             return self._core.schedule(group)
         iname = next(iter(rows))
         size = _COLUMN_BLOCK if len(lead(group).long) > 1 else _VECTOR_BLOCK
+        if len(lead(group).long) == 2 and _only_streams(lead(group)):
+            size = _STREAMED_BLOCK
         size = STRIP if iname in wanted and self._core.is_strided(wanted[iname]) else size
         size = 1 if len(outer) > 1 else size
         blocks = tiled(group, rows[iname], size, self._graph.new_loop(f"{iname}_block"), "g.0")
@@ -192,6 +196,12 @@ class Cores:
             return None
         small = [piece.where(large.complement()) for piece in group]
         return [*spread, *self._core.schedule([s for s in small if not s.instances.is_empty()])]
+
+
+def _only_streams(piece: Piece) -> bool:
+    """Whether it writes a new element in each iteration, and has little to compute."""
+    targets = (free_names(statement.target) for statement in piece.block.statements)
+    return not is_slow(piece.block) and any(names.issuperset(piece.long) for names in targets)
 
 
 def _has_groups(pieces: Sequence[Piece]) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pymbolic.primitives as p
 
-from polyfuse.kernel.expressions import add, multiply, walk
+from polyfuse.kernel.expressions import add, multiply, subtract, walk
 from polyfuse.kernel.regions import IN, OUT
 from polyfuse.schedule.polyhedral.dependences import Block
 from polyfuse.schedule.polyhedral.pieces import (
@@ -22,7 +22,8 @@ from polyfuse.schedule.polyhedral.registers import register_tile
 STRIP = 8
 """The rows that lanes walk together. More could evict each other from the first cache."""
 _STRIDED, _ALL_STRIDED = 0.25, 0.75
-_LARGEST_STAGGER = 3
+_LAG = 9
+"""A lag of one is mostly legal, but rows whose length is a power of two then share cache sets."""
 
 
 class OneCore:
@@ -57,7 +58,7 @@ class OneCore:
         if costs[best] < _ALL_STRIDED and all(costs[i] >= costs[best] for i in moving):
             return best
         # Gathering the lanes pays only where the scalar code would wait for its last result.
-        waits = self._graph.dependences.between(piece.block, piece.block) and _is_slow(piece.block)
+        waits = self._graph.dependences.between(piece.block, piece.block) and is_slow(piece.block)
         return best if waits and not self._graph.around_pivot(piece, piece.long[-1]) else None
 
     def _can_be_innermost(self, piece: Piece, iname: str) -> bool:
@@ -141,17 +142,17 @@ class OneCore:
             return None
         outer, inner = map(p.Variable, piece.open)
         strip = tiled([piece], [outer], STRIP, self._graph.new_loop(f"{outer}_strip"))
-        for lag in range(1, _LARGEST_STAGGER + 1):
-            row = [add(inner, multiply(lag, add(outer, multiply(-1, strip[0].bases[outer.name]))))]
-            if self._graph.is_legal(strip, row):
-                step = entered(strip, row, self._graph.new_loop(f"{inner}_front"))
-                if not self._graph.ordered(step[0], step[0]):
-                    tag = "vec" if self._lanes > 1 and _is_slow(piece.block) else "unr"
-                    return entered(step, [outer], self._graph.new_loop(outer.name), tag)
-        return None
+        row = [add(inner, multiply(_LAG, subtract(outer, strip[0].bases[outer.name])))]
+        if not self._graph.is_legal(strip, row):
+            return None
+        step = entered(strip, row, self._graph.new_loop(f"{inner}_front"))
+        if not self._graph.is_parallel(step, [outer]):
+            return None
+        tag = "vec" if self._lanes > 1 and is_slow(piece.block) else "unr"
+        return entered(step, [outer], self._graph.new_loop(outer.name), tag)
 
 
-def _is_slow(block: Block) -> bool:
+def is_slow(block: Block) -> bool:
     """Whether an iteration takes much longer to finish than to start, or may branch."""
     nodes = walk([statement.value for statement in block.statements])
     return block.has(p.Quotient | p.Call | p.Power | p.If | p.Min | p.Max) or any(

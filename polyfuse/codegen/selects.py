@@ -1,0 +1,47 @@
+"""Branches that set one element, as a single store of a selected value."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import loopy as lp
+import pymbolic.primitives as p
+from loopy.symbolic import TypeCast
+
+from polyfuse.kernel.expressions import free_names, identical
+from polyfuse.kernel.nest import Nest
+from polyfuse.kernel.statements import Statement
+
+
+def with_selects(nest: Nest) -> Nest:
+    """An equivalent nest with such branches joined in `vec` loops, where a masked store is slow.
+
+    Before: `if c: y[i] = a`, `else: y[i] = b`. After: `y[i] = a if c else b`.
+    """
+    statements: list[Statement] = []
+    for statement in nest.statements:
+        while statements and (both := _joined(nest, statements[-1], statement)):
+            statement = both
+            statements.pop()
+        statements.append(statement)
+    if len(statements) == len(nest.statements):
+        return nest
+    return replace(nest, statements=tuple(statements))
+
+
+def _joined(nest: Nest, then: Statement, else_: Statement) -> Statement | None:
+    if not then.guards or then.loops != else_.loops or "vec" not in map(nest.tags.get, then.loops):
+        return None
+    *outer, test = then.guards
+    if not identical((then.target, *outer, p.LogicalNot(test)), (else_.target, *else_.guards)):
+        return None
+    dtype = nest.arrays[then.writes or ""].dtype
+    # The first branch could change the test, and an accumulation must stay one.
+    is_plain = then.writes not in free_names((then.guards, getattr(then.target, "index", ())))
+    if not is_plain or any(s.accumulation or s.atomic for s in (then, else_)):
+        return None
+    if dtype in (None, lp.auto) or not then.region.is_equal(else_.region):
+        return None
+    # Each branch is converted as its store would have, not to the type that the two have together.
+    value = p.If(test, TypeCast(dtype, then.value), TypeCast(dtype, else_.value))
+    return replace(then, value=value, guards=tuple(outer))
