@@ -18,12 +18,12 @@ from polyfuse.schedule.rule import ScheduleRule, takes_nest
 
 DEFAULT_RULES: tuple[ScheduleRule, ...] = (
     stencils.Convolution(),
+    polyhedral.Distribution(),
     contraction.TiledContraction(),
     contraction.MatrixVector(),
     cpu.Transpose(),
     stencils.Stencil(),
     cpu.Elementwise(),
-    polyhedral.Distribution(),
     polyhedral.Polyhedral(),
     cpu.RowReduction(),
     cpu.ColumnReduction(),

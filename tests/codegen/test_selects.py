@@ -1,5 +1,7 @@
 """Branches in vector loops."""
 
+import re
+
 import numpy as np
 
 import polyfuse as pf
@@ -13,7 +15,7 @@ def vectorised(text, dtypes):
 def test_branches_that_set_one_element_need_no_masked_store():
     text = "if x[i] < 0 \n y[i] = big[i] \n elif x[i] < 5 \n y[i] = x[i] \n else \n y[i] = 7 \n end"
     knl = vectorised(text, {"x": np.float64, "y,big": np.int64})
-    assert "pf_store_global_long4_if" not in pf.generate_code(knl, target=pf.Target())
+    assert not re.search(r"pf_store_\w+_if_", pf.generate_code(knl))
     x, big = np.linspace(-9, 9, 21), np.full(21, 2**60 + 1)
     expected = np.where(x < 0, big, np.where(x < 5, x.astype(np.int64), 7))
     np.testing.assert_array_equal(pf.compile(knl)(x=x, big=big), expected)

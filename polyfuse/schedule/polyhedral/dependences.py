@@ -117,11 +117,8 @@ class Dependences:
         return not any(is_long(self._nest, iname, SHORT) for iname in inames)
 
     def _product(self, statements: Sequence[Statement]) -> Contraction | None:
-        found = find_contractions(self._whole, statements)
-        if statements[-1].writes not in self._whole.temporaries:
-            # In place, the loop that it sums over may hold other users of the array.
-            found += find_contractions(replace(self._whole, statements=tuple(statements)))
-        return next((c for c in found if c.columns and not self._are_short(c.depth)), None)
+        found = products(self._whole, statements)
+        return next((c for c in found if not self._are_short(c.depth)), None)
 
     def _blocks(self, run: Sequence[Statement], depth: int) -> Iterator[Block]:
         joined = set[int]()
@@ -189,6 +186,16 @@ class Dependences:
         *reads, write = self.model.accesses(statement)
         distinct = {(a.array, id(a.relation), a.accumulates): a for a in (*reads, write)}
         return list(distinct.values())
+
+
+def products(whole: Nest, statements: Sequence[Statement]) -> Iterator[Contraction]:
+    """The contractions that have rows and columns, also those that work in place."""
+    for statement in statements:
+        found = find_contractions(whole, [statement])
+        if not found and statement.accumulation and statement.writes not in whole.temporaries:
+            # The loop that it sums over may hold other users of the array.
+            found = find_contractions(replace(whole, statements=(statement,)))
+        yield from (contraction for contraction in found if contraction.columns)
 
 
 def _outer(points: Any, kind: Any, depth: int) -> Any:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import pymbolic.primitives as p
 
-from polyfuse.analysis.contractions import find_contractions
 from polyfuse.codegen.interface import Target
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.polyhedral.application import applied, prepared
+from polyfuse.schedule.polyhedral.dependences import products
 from polyfuse.schedule.polyhedral.pieces import Group, Piece, entered, fused
 from polyfuse.schedule.rule import CPUScheduleRule, NestRule
 
@@ -17,8 +17,8 @@ class Distribution(NestRule, CPUScheduleRule):
     """A nest with several matrix products: a nest for each, which the other rules then take."""
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        if sum(bool(c.columns) for c in find_contractions(kernel.nest, nest.statements)) < 2:
-            return "it has fewer than two matrix products"
+        if len({found.depth for found in products(kernel.nest, nest.statements)}) < 2:
+            return "it has no two matrix products over different loops"
         kernel, graph = prepared(kernel, nest)
         whole = graph.whole()
         clusters = fused(graph.components(whole, tied=True), lambda group: _products(group) < 2)

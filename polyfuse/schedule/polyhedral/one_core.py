@@ -36,7 +36,7 @@ class OneCore:
         parts: list[Group] = []
         for tied in self._graph.components(group, tied=True):
             # Parting the users of a temporary takes an array of it, so that is the last resort.
-            parts += [tied] if self._fusing_row(tied) else self._graph.components(tied)
+            parts += [tied] if self._may_stay_tied(tied) else self._graph.components(tied)
         clusters = fused(parts, self._fusing_row)
         return [piece for cluster in clusters for piece in self._cluster(cluster)]
 
@@ -47,7 +47,7 @@ class OneCore:
         return self._vector_loops[piece]
 
     def _best_for_lanes(self, piece: Piece) -> str | None:
-        if self._lanes == 1 or any(tag == "vec" for _, tag in piece.loops):
+        if self._lanes == 1:
             return None
         costs = piece.block.stride_costs
         moving = [i for i in piece.long if any(i in names for names in piece.block.subscripts)]
@@ -81,7 +81,7 @@ class OneCore:
         lanes = self.vector_loop(piece)
         if lanes is None:
             return piece.open[:1]
-        return [iname for iname in piece.long if iname != lanes] or [lanes]
+        return [iname for iname in piece.open if iname != lanes] or [lanes]
 
     def _fusing_row(self, group: Group) -> Row | None:
         """A loop that the pieces shared as written, and can go on sharing at no one's cost."""
@@ -92,15 +92,18 @@ class OneCore:
             row = self._graph.shared(group, iname)
             if row is None or not all(iname in piece.open for piece in group):
                 continue
-            wanting = [piece for piece in group if self.vector_loop(piece) == iname]
-            if any(self._next_loops(piece) != [iname] for piece in wanting):
-                continue
-            is_innermost = (
-                any(len(piece.long) == 1 for piece in wanting) and len(lead(group).long) == 1
-            )
-            if not is_innermost or self._graph.suits_lanes(group, row):
+            depth = len(lead(group).open)
+            wanting = [x for x in group if len(x.open) >= depth and self.vector_loop(x) == iname]
+            if not wanting or (depth == 1 and self._graph.suits_lanes(group, row)):
                 return row
         return None
+
+    def _may_stay_tied(self, group: Group) -> bool:
+        if self._fusing_row(group):
+            return True
+        # Whatever a piece would like, a loop that carries a cycle can't become its lanes.
+        row = None if any(x.in_registers for x in group) else self._graph.as_written(group)
+        return row is not None and not self._graph.suits_lanes(group, row)
 
     def _cluster(self, group: Group) -> list[Piece]:
         first, graph = lead(group), self._graph
@@ -123,7 +126,7 @@ class OneCore:
         row = self._fusing_row(group) or next(filter(None, rows), None) or graph.as_written(group)
         assert row is not None, "The pieces of a cycle share a loop that carries it."
         iname = str(row[group.index(first)])
-        is_vector = iname == lanes and len(first.long) == 1 and graph.suits_lanes(group, row)
+        is_vector = iname == lanes and len(first.open) == 1 and graph.suits_lanes(group, row)
         return self.schedule(
             entered(group, row, self._graph.new_loop(iname), "vec" if is_vector else None)
         )

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import ClassVar
 
 from polyfuse.analysis.accesses import Model
-from polyfuse.analysis.contractions import find_contractions
 from polyfuse.codegen.interface import Target
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.polyhedral.application import applied, prepared
 from polyfuse.schedule.polyhedral.cores import Cores
+from polyfuse.schedule.polyhedral.dependences import products
 from polyfuse.schedule.rule import CPUScheduleRule, NestRule
 from polyfuse.transform.selection import positive
 
@@ -27,9 +27,7 @@ class Polyhedral(NestRule, CPUScheduleRule):
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
         sizes = {name: positive(name, value) for name, value in self.values.items()}
-        has_product = any(
-            found.columns for found in find_contractions(kernel.nest, nest.statements)
-        )
+        has_product = any(products(kernel.nest, nest.statements))
         if not has_product and all(nest.carries(iname) != "dependence" for iname in nest.inames):
             return "it has no contraction, and its loops carry only reductions"
         lanes = target.vector_bytes // _item_bytes(kernel, nest) if nest.can_vectorize else 1
