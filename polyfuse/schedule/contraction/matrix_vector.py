@@ -46,7 +46,7 @@ class MatrixVector(NestRule, CPUScheduleRule):
     gets a partial result for each block of lines, so that the blocks can run in parallel.
     """
 
-    parameters: ClassVar = {"lines": (4, 8, 2), "block": (128, 512, 32), "width": (4096, 1024)}
+    parameters: ClassVar = {"lines": (4, 8, 2), "block": (256, 64, 1024), "width": (16384, 4096)}
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
         products = _products(kernel, nest)

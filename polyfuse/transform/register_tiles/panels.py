@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import loopy as lp
@@ -21,8 +21,8 @@ from polyfuse.transform.register_tiles.blocks import (
     substituted,
 )
 
-_ROW_PADDING = 16
-"""Elements between a panel's rows, which a power of two apart would compete for a cache set."""
+_LINE_PADDING = 16
+"""Elements between a left operand's lines, which a power of two apart would compete for a cache set."""
 
 
 @dataclass(frozen=True)
@@ -53,57 +53,57 @@ class Panels:
 
     def __init__(self, builder: Builder, slab: Slab, side: Side, operand: Expr) -> None:
         self._builder, self._slab, self.side, self.operand = builder, slab, side, operand
-        self._is_left = side is slab.frame.rows
-        # The tile takes single elements from the left, so there a row can stay in one piece.
-        self._keeps_rows = self._is_left and side.source == ALONG_DEPTH
-        shape = (side.tiles, slab.depth.block + 1, side.tile)
-        if self._keeps_rows:
-            shape = (side.tiles, side.tile, slab.depth.block + _ROW_PADDING)
-        self._name = builder.draft.fresh_name("left_panels" if self._is_left else "right_panels")
+        # The tile takes single elements from the left, so there a line can stay in one piece.
+        self._lines = side.source if side is slab.frame.rows else None
+        shape: tuple[int, ...] = (side.tiles, slab.depth.block + 1, side.tile)
+        if self._lines == ALONG_DEPTH:
+            shape = (side.cut.block, slab.depth.block + _LINE_PADDING)
+        elif self._lines == ACROSS_DEPTH:
+            shape = (slab.depth.block, side.cut.block + _LINE_PADDING)
+        self._name = builder.draft.fresh_name("left_panels" if self._lines else "right_panels")
         builder.draft.temporaries[self._name] = lp.TemporaryVariable(self._name, shape=shape)
         self._pad()
         self._pack()
 
     def slot(self, tile: Expr, step: Expr, lane: Expr) -> Expr:
-        return element(self._name, (tile, lane, step) if self._keeps_rows else (tile, step, lane))
+        if self._lines is None:
+            return element(self._name, (tile, step, lane))
+        row = self.side.offset(tile, lane)
+        return element(self._name, (row, step) if self._lines == ALONG_DEPTH else (step, row))
 
     def _pad(self) -> None:
         """Fill a ragged last panel with its last values, which are safe to compute with."""
         side, last = self.side, self.side.cut.last
-        tile, step, lane = self._loops("pad", depth_first=False)
-        start = side.cut.at(side.offset(tile, 0))
-        self._fill(
-            "pad", (tile, step, lane), last, regions.between(start, last, add(start, side.tile - 1))
-        )
+        order = ["tile", "lane", "step"] if self._lines == ALONG_DEPTH else ["tile", "step", "lane"]
+        place = self._loops("pad", order)
+        start = side.cut.at(side.offset(place[0], 0))
+        self._fill("pad", place, last, regions.between(start, last, add(start, side.tile - 1)))
 
     def _pack(self) -> None:
-        side = self.side
-        tile, step, lane = self._loops("pack", depth_first=side.source == ACROSS_DEPTH)
-        position = side.cut.at(side.offset(tile, lane))
-        self._fill("pack", (tile, step, lane), position, regions.EVERYWHERE)
+        side, order = self.side, ["lane", "step"] if self._lines else ["tile", "step", "lane"]
+        if side.source == ACROSS_DEPTH:
+            order = ["step", *(axis for axis in order if axis != "step")]
+        tile, _, lane = place = self._loops("pack", order)
+        self._fill("pack", place, side.cut.at(side.offset(tile, lane)), regions.EVERYWHERE)
 
-    def _loops(self, role: str, *, depth_first: bool) -> tuple[Expr, Expr, Expr]:
-        """Loops over the tiles, the depth and the lanes, nested so as to read along memory."""
-        lengths = {"tile": self.side.tiles, "step": self._slab.depth.block, "lane": self.side.tile}
-        order = ["step", "tile", "lane"] if depth_first else ["tile", "step", "lane"]
-        innermost = "unr" if self._is_left else "vec"
-        if self._keeps_rows:
-            order, innermost = ["tile", "lane", "step"], "vec"
-        loops = {
-            axis: self._builder.loop(f"{role}_{axis}", lengths[axis], tag)
-            for axis, tag in zip(order, (None, None, innermost))
-        }
-        return loops["tile"], loops["step"], loops["lane"]
+    def _loops(self, role: str, order: Sequence[str]) -> tuple[Expr, Expr, Expr]:
+        """The tile, the step and the lane. Without a loop over tiles, the lanes span the block."""
+        lanes = self.side.tile if "tile" in order else self.side.cut.block
+        lengths = {"tile": self.side.tiles, "step": self._slab.depth.block, "lane": lanes}
+        loops = {axis: self._builder.loop(f"{role}_{axis}", lengths[axis]) for axis in order}
+        self._builder.tag(loops[order[-1]].name, "vec")
+        return loops.get("tile", 0), loops["step"], loops["lane"]
 
     def _fill(
-        self, role: str, loops: tuple[Expr, Expr, Expr], position: Expr, where: Region
+        self, role: str, place: tuple[Expr, Expr, Expr], position: Expr, where: Region
     ) -> None:
         builder, slab = self._builder, self._slab
-        values = {self.side.cut.iname: position, slab.depth.iname: slab.depth.at(loops[1])}
+        loops = [loop for loop in place if isinstance(loop, p.Variable)]
+        values = {self.side.cut.iname: position, slab.depth.iname: slab.depth.at(place[1])}
         used = regions.without(slab.terms, (c.iname for c in slab.cuts if c.iname not in values))
         parts = [regions.substitute(used, values), slab.has_terms, where, builder.box(loops)]
         region = regions.intersect(parts).coalesce()
         if not region.is_empty():
             value = substituted(self.operand, {**slab.renamed, **values})
-            name, target = f"{role}_{self._name}", self.slot(*loops)
+            name, target = f"{role}_{self._name}", self.slot(*place)
             builder.add(name, target, value, (*slab.loops, *loops), region)

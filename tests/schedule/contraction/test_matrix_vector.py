@@ -15,7 +15,7 @@ PRODUCT = "y[i] = sum(k, a[i,k]*x[k])"
 @pytest.mark.parametrize(("order", "launches"), [("C", 1), ("F", 2)])
 def test_both_orientations_are_exact_around_the_bundles_and_blocks(order, launches):
     product, random = pf.jit(pf.make_kernel(SQUARE, PRODUCT)), np.random.default_rng(0)
-    for lines, length in itertools.product([0, 3, 4, 5, 127, 128, 129], [7, 9, 4095, 4097]):
+    for lines, length in itertools.product([0, 3, 4, 5, 255, 256, 257], [7, 9, 16383, 16385]):
         a = random.integers(-4, 5, (lines, length)).astype(np.float32)
         a = a if order == "C" else a.T
         x = random.integers(-4, 5, a.shape[1]).astype(np.float32)
