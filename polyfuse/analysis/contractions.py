@@ -210,9 +210,10 @@ def _result(nest: Nest, update: Statement) -> Expr | None:
     return None
 
 
-def is_rectangular(contraction: Contraction) -> bool:
-    """Whether the bounds of its row, column and depth loops don't depend on each other."""
+def is_rectangular(contraction: Contraction, inames: Collection[str] = ()) -> bool:
+    """Whether the bounds of its row, column and depth loops, or of some, are independent."""
     own = {*contraction.rows, *contraction.columns, *contraction.depth}
-    region = contraction.update.region
-    box = regions.intersect(regions.without(region, own - {iname}) for iname in own)
+    asked = set(inames or own)
+    region = regions.without(contraction.update.region, own - asked)
+    box = regions.intersect(regions.without(region, asked - {iname}) for iname in asked)
     return box.is_subset(region)

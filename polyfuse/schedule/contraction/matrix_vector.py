@@ -50,9 +50,10 @@ class MatrixVector(NestRule, CPUScheduleRule):
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
         products = _products(kernel, nest)
-        first, *later = list(dict.fromkeys(product.across for product in products)) or [""]
-        if later and all(product.adds_lines for product in products):
-            kernel = fuse_loops(_realized(kernel, nest), first, later[0])
+        across = list(dict.fromkeys(product.across for product in products))
+        if len(across) > 1 and all(product.adds_lines for product in products):
+            # Two sums by columns share one loop, and so one pair of launches.
+            kernel = fuse_loops(_realized(kernel, nest), across[0], across[1])
             return self.schedule(kernel, target, nest.found_in(kernel))
         if reason := _obstacle(nest, products):
             return reason
@@ -74,7 +75,7 @@ class MatrixVector(NestRule, CPUScheduleRule):
         kernel = self._bundled(kernel, groups, lines, along, are_independent=False)
         for part in LoopNest.all(kernel):
             if not part.is_tagged and others.isdisjoint(_ids(part.statements)):
-                folded = cpu.ColumnReduction().apply(kernel, target, part.found_in(kernel))
+                folded = cpu.ColumnReduction().apply(kernel, target, part)
                 kernel = kernel if isinstance(folded, str) else folded
         return kernel
 
@@ -162,12 +163,10 @@ def _with_partial_results(kernel: Kernel, others: set[str], blocks: str, lines: 
                 kernel = privatize_temporaries_with_inames(kernel, ",".join(inames), name)
     own = [s for s in kernel.nest.statements if s.instruction not in others]
     later = [s for s in own if lines not in s.loops and s.writes not in parts]
-    shared = {i for s in later for i in s.loops} & {
-        i for s in own if s not in later for i in s.loops
-    }
-    return duplicate_inames(
-        kernel, ",".join(i for i in kernel.inames if i in shared), _match(later)
-    )
+    around_later = {iname for s in later for iname in s.loops}
+    around_rest = {iname for s in own if s not in later for iname in s.loops}
+    shared = [iname for iname in kernel.inames if iname in around_later & around_rest]
+    return duplicate_inames(kernel, ",".join(shared), _match(later))
 
 
 def _inside(kernel: Kernel, iname: str) -> list[str]:

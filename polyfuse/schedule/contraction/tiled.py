@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import numpy as np
 import pymbolic.primitives as p
 
-from polyfuse.analysis.contractions import Contraction, find_contractions
+from polyfuse.analysis.contractions import Contraction, find_contractions, is_rectangular
 from polyfuse.codegen.interface import Target
 from polyfuse.kernel import regions
 from polyfuse.kernel.expressions import Expr, free_names, indices, name_of
@@ -25,6 +25,7 @@ from polyfuse.transform.register_tiles import ACROSS_DEPTH, ALONG_DEPTH, IN_PLAC
 _FEW_TRIPS = 3
 """A loop this short can't fill a vector, and gives a packed value too few uses."""
 _LONG = 32
+"""Among loops this long, the layout decides which one is tiled."""
 
 
 class TiledContraction(NestRule, CPUScheduleRule):
@@ -46,20 +47,12 @@ class TiledContraction(NestRule, CPUScheduleRule):
         found = max(candidates, key=lambda each: len(each.update.loops), default=None)
         if found is None:
             return "no accumulation has operands that each lack a loop of the other"
-        if not nest.can_vectorize:
-            return "it has complex numbers or atomic updates"
-        for iname in found.batch:
-            if iname not in nest.enclosing and nest.carries(iname) == "dependence":
-                return f"the iterations of {iname} depend on each other"
         found = _oriented(nest, found)
-        kept = {*found.batch, *found.rows, *found.columns}
-        for other in candidates:
-            if kept <= set(other.update.loops) and not kept.isdisjoint(other.depth):
-                return "two contractions share their loops, in different roles"
         row, column, depth = loops = _tiled_loops(nest, found)
-        if not all(moves.is_long(nest, iname, 1) for iname in loops) or not (
-            moves.is_long(nest, column, _FEW_TRIPS)
-        ):
+        if reason := _obstacle(nest, found, candidates):
+            return reason
+        least = {row: 1, column: _FEW_TRIPS, depth: 1}
+        if not all(moves.is_long(nest, iname, trips) for iname, trips in least.items()):
             return "its loops are too short for a tile"
 
         dtype, values = operands.total_dtype(kernel, found), self.values
@@ -87,6 +80,18 @@ def _contractions(kernel: Kernel, nest: LoopNest) -> list[Contraction]:
         whole = Nest.of(kernel.entry, kernel.loop_order, flatten=True)
     own = [statement for statement in whole.statements if statement.instruction in ids]
     return find_contractions(whole, own, nest.enclosing)
+
+
+def _obstacle(nest: LoopNest, found: Contraction, others: Sequence[Contraction]) -> str | None:
+    if not nest.can_vectorize:
+        return "it has complex numbers or atomic updates"
+    for iname in found.batch:
+        if iname not in nest.enclosing and nest.carries(iname) == "dependence":
+            return f"the iterations of {iname} depend on each other"
+    kept = {*found.batch, *found.rows, *found.columns}
+    if any(kept <= set(each.update.loops) and kept.intersection(each.depth) for each in others):
+        return "two contractions share their loops, in different roles"
+    return None
 
 
 def _oriented(nest: LoopNest, found: Contraction) -> Contraction:
@@ -147,18 +152,11 @@ def _left_source(
         is_local = operands.runs_along(nest, operand, depth) or operands.panel_width(operand, row)
         return bool(is_local or depth not in free_names(operand)) and not is_converted
 
-    is_boxed = _is_boxed(found, row, depth)
+    # A surplus row reads the last one, which must have the same range of the depth.
+    is_boxed = is_rectangular(found, (row, depth))
     if is_boxed and all(_stays_put(kernel, nest, x) and suits(x) for x in found.left):
         return IN_PLACE
     return _direction(nest, found.left, row, depth)
-
-
-def _is_boxed(found: Contraction, row: str, depth: str) -> bool:
-    """Whether every row has the same range of the depth."""
-    region = found.update.region
-    others = {*found.rows, *found.columns, *found.depth} - {row, depth}
-    pairs = regions.without(region, others)
-    return regions.without(pairs, [row]).intersect(regions.without(pairs, [depth])).is_subset(pairs)
 
 
 def _right_source(
@@ -175,5 +173,5 @@ def _right_source(
 
 
 def _direction(nest: LoopNest, side: Sequence[Expr], across: str, depth: str) -> str:
-    shares = (operands.share_along(nest, side, iname) for iname in (depth, across))
-    return ALONG_DEPTH if next(shares) > next(shares) else ACROSS_DEPTH
+    along_depth, along_other = (operands.share_along(nest, side, i) for i in (depth, across))
+    return ALONG_DEPTH if along_depth > along_other else ACROSS_DEPTH

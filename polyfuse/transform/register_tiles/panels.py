@@ -22,7 +22,7 @@ from polyfuse.transform.register_tiles.blocks import (
 )
 
 _LINE_PADDING = 16
-"""Elements between a left operand's lines, which a power of two apart would compete for a cache set."""
+"""Elements between the left's lines, which a power of two apart would compete for a cache set."""
 
 
 @dataclass(frozen=True)
