@@ -1,0 +1,76 @@
+"""Random kernels under the automatic rules, against the interpreter.
+
+From the repository's root: python -m tests.property.schedules --kernels 200 --target cpu
+"""
+
+import argparse
+import random
+import sys
+import tempfile
+import traceback
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+import polyfuse as pf
+from polyfuse.analysis.inputs import random_arguments
+from polyfuse.analysis.interpreter import interpret
+from polyfuse.schedule import DEFAULT_RULES
+from tests.property.kernels import random_program
+from tests.property.sequences import Sequence, sizes_for
+
+LARGER_SIZES = [(11, 9), (19, 21)]
+
+
+def with_small_tiles(rule):
+    """Each parameter at its least, so that small sizes have several tiles."""
+    numeric = {n: v for n, v in rule.parameters.items() if all(type(x) is int for x in v)}
+    return type(rule)(**{name: min(values) for name, values in numeric.items()})
+
+
+def check_schedule(seed, target):
+    """Returns the lines that say which rules applied. Unsigned numbers wrap, and so stay exact."""
+    rng = random.Random(seed)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", pf.PolyfuseWarning)
+        program = random_program(rng)
+        while not Sequence(program, Counter()).is_well_defined():
+            program = random_program(rng)
+        kernel, dtype = program.kernel(), np.uint64 if "sum" in program.source() else np.uint32
+        rules = list(map(with_small_tiles, DEFAULT_RULES)) if seed % 2 else None
+        scheduled = pf.autoschedule(kernel, target, rules)
+        function, names = pf.compile(scheduled), [arg.name for arg in kernel.entry.args]
+        for sizes in sizes_for(kernel.nest, LARGER_SIZES):
+            arguments = random_arguments(kernel, sizes, placeholder=dtype, names=names)
+            wanted = interpret(kernel, **arguments)
+            function(**arguments)
+            for name, values in wanted.items():
+                assert np.array_equal(arguments[name], values), f"{name} at {sizes}\n{scheduled}"
+        with tempfile.TemporaryDirectory() as folder:
+            scheduled.steps.save(Path(folder, "steps.json"))
+            assert str(pf.replay(kernel, Path(folder, "steps.json"))) == str(scheduled)
+    return [line.strip() for line in pf.explain(scheduled).splitlines() if " applied" in line]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--kernels", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0, help="that of the first kernel")
+    parser.add_argument("--target", default="cpu", choices=["cpu", "gpu"])
+    options = parser.parse_args()
+    pf.set_caching_enabled(False)
+    tally, failures = Counter(), 0
+    for seed in range(options.seed, options.seed + options.kernels):
+        try:
+            tally.update(line.split("(")[0] for line in check_schedule(seed, options.target))
+        except Exception:
+            failures += 1
+            print(f"# seed {seed}\n{traceback.format_exc(limit=-4)}", flush=True)
+    print(f"{dict(tally)}\n{failures} failures in {options.kernels} kernels")
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
