@@ -21,6 +21,9 @@ from tests.schedule.gpu_kernels import CUBE, KERNELS, LINE, scheduled
 from tests.scheduled_kernels import ROWS
 
 CUDA = NAMED_TARGETS["cuda"]
+TINY_SIZES = dict.fromkeys(["matmul", "dot", "column_sums", "transpose"], (0, 1)) | {
+    "softmax": (1,)
+}
 
 
 def applied(kernel):
@@ -48,8 +51,14 @@ def test_the_rule(name):
 
 
 @pytest.mark.parametrize("name", KERNELS)
-def test_results_on_the_default_device(name):
-    KERNELS[name].check(pf.compile(scheduled(name))(**KERNELS[name].inputs()))
+def test_results_on_the_default_device(name, monkeypatch):
+    # Saving a binary makes PoCL build the kernel a second time.
+    monkeypatch.setenv("POLYFUSE_NO_CACHE", "1")
+    case, function = KERNELS[name], pf.compile(scheduled(name))
+    case.check(function(**case.inputs()))
+    for length in TINY_SIZES.get(name, ()):
+        tiny = replace(case, shapes={a: (length,) * len(s) for a, s in case.shapes.items()})
+        tiny.check(function(**tiny.inputs()))
 
 
 ON_OCLGRIND = """
@@ -114,7 +123,7 @@ def test_traced_functions_on_oclgrind(run_python, oclgrind):
             assert len(variant.generated.schedule) == launches, rule
             assert launches > 1 or not variant.generated.scratch, rule
     """
-    assert run_python(script, **oclgrind).stderr == ""
+    assert run_python(script, POLYFUSE_NO_CACHE=1, **oclgrind).stderr == ""
 
 
 @pytest.mark.parametrize(
@@ -187,17 +196,6 @@ def test_a_small_device_gets_small_tiles(name):
         assert np.prod([axis.extent for axis in grid.axes if axis.tag[0] == "l"]) <= 16
     copies = [storage for name, storage in planned.storage.items() if name.endswith("fetch")]
     assert all(storage.space == "local" for storage in copies)
-
-
-@pytest.mark.parametrize("name", ["matmul", "dot", "column_sums", "softmax", "transpose"])
-def test_sizes_of_zero_and_one(name):
-    case = KERNELS[name]
-    function = pf.compile(scheduled(name))
-    for length in (0, 1):
-        shapes = {array: (length,) * len(shape) for array, shape in case.shapes.items()}
-        if length or name != "softmax":
-            small = replace(case, shapes=shapes)
-            small.check(function(**small.inputs()))
 
 
 def test_a_triangular_product_keeps_its_guards():
