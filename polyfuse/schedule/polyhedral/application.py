@@ -51,8 +51,8 @@ def applied(kernel: Kernel, graph: Graph, pieces: Sequence[Piece]) -> Kernel:
         users = [u for u in pieces if u.block.touches(name)]
         if inames := _interleaved(users, private, kernel.nest.sizes):
             expansions.setdefault(inames, []).append(name)
-    for inames, names in expansions.items():
-        kernel = privatize_temporaries_with_inames(kernel, list(inames), names)
+    for inames, temporaries in expansions.items():
+        kernel = privatize_temporaries_with_inames(kernel, list(inames), temporaries)
     placed = [
         (s, _with_short_loops(graph, piece, s)) for piece in pieces for s in piece.block.statements
     ]

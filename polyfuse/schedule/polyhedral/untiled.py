@@ -38,8 +38,8 @@ class _Loops:
     def _cluster(self, group: Group) -> list[Piece]:
         first, graph = lead(group), self._graph
         if rows := graph.parallel_rows(group):
-            iname, row = next(iter(rows.items()))
-            return self.schedule(entered(group, row, self._graph.new_loop(iname)))
+            iname = next(iter(rows))
+            return self.schedule(entered(group, rows[iname], self._graph.new_loop(iname)))
         if len(group) == 1 and not first.open:
             return [first]
         row = graph.as_written(group)
