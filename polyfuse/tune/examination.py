@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Protocol
 
 from polyfuse.testing.timing import Timing
@@ -29,6 +30,8 @@ class Ledger(Protocol):
 
     def best_seconds(self) -> float: ...
 
+    def yardstick(self) -> tuple[Point, float] | None: ...
+
     def record(self, point: Point, trial: Trial) -> None: ...
 
 
@@ -37,6 +40,8 @@ class Examiner:
 
     def __init__(self, worker: Worker, machine: Machine, trial_timeout: float) -> None:
         self._worker, self.machine, self._trial_timeout = worker, machine, trial_timeout
+        self._usable: dict[Point, bool] = {}
+        """Whether a candidate that was checked on this worker passed."""
 
     def _call(self, stage: str, *arguments: Any, timeouts: int = 1) -> Any:
         limit, reference_seconds = self._trial_timeout, self._worker.call("run_reference")
@@ -57,13 +62,26 @@ class Examiner:
                 code = self._call("generate", point)
             if (earlier := ledger.earlier_with(point, code)) is not None:
                 raise Failure("duplicate", f"It has the code of {spell(earlier)}.")
-            self.check(point)
+            with self.machine.shared():
+                self._call("check", point)
+                self._usable[point] = True
+                self._if_usable(ledger.yardstick())
             with self.machine.alone():
-                timing, is_slow = self._call("time", point, ledger.best_seconds())
+                # Another worker may have ended the very first trial meanwhile.
+                yardstick = self._if_usable(ledger.yardstick())
+                timing, is_slow = self._call("time", point, ledger.best_seconds(), yardstick)
                 ledger.record(point, _timed("slow" if is_slow else "ok", timing, code))
         except Failure as failure:
             with self.machine.shared():
                 ledger.record(point, self.failed(failure, code))
+
+    def _if_usable(self, yardstick: tuple[Point, float] | None) -> tuple[Point, float] | None:
+        if yardstick is not None and yardstick[0] not in self._usable:
+            self._usable[yardstick[0]] = False
+            with suppress(Failure):
+                self._call("check", yardstick[0])
+                self._usable[yardstick[0]] = True
+        return yardstick if yardstick is not None and self._usable[yardstick[0]] else None
 
     def failed(self, failure: Failure, code: str | None) -> Trial:
         status, detail = failure.args

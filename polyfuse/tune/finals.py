@@ -16,7 +16,7 @@ from polyfuse.tune.laboratory import Failure
 from polyfuse.tune.records import Key, Point, Trial, Winner, spell
 from polyfuse.tune.spaces import Space
 
-# A machine's speed can drift by a quarter during a search, so first times only pick the heat.
+# Among dozens of short timings some are lucky, so first times only pick the heat.
 _IN_HEAT, _IN_FINAL, _HEAT_MARGIN = 12, 4, 1.6
 _HEAT, _FINAL = (5, 0.2), (11, 0.5)
 """The fewest rounds, and the seconds for each candidate."""

@@ -39,7 +39,7 @@ from polyfuse.tune.records import Point
 from polyfuse.tune.replaying import replay_winner
 from polyfuse.tune.spaces import Space
 
-_TRIAL_SECONDS = 0.15
+_TRIAL_SECONDS = 0.25
 _FEWEST_CALLS, _MOST_CALLS = 5, 300
 _SLOW, _HOPELESS = 2, 10
 """As multiples of the best time."""
@@ -136,16 +136,26 @@ class Laboratory:
             if mismatch:
                 raise Failure("wrong", " ".join(mismatch.split()))
 
-    def time(self, point: Point, best: float) -> tuple[Timing, bool]:
-        """Return the times, and whether the candidate was given up as slow."""
+    def time(
+        self, point: Point, best: float, yardstick: tuple[Point, float] | None
+    ) -> tuple[Timing, bool]:
+        """Return the times, and whether the candidate was given up as slow.
+
+        The yardstick is an earlier candidate with its time. It is called in turns with this one,
+        whose times are scaled by how much faster or slower the machine has become since.
+        """
         timer = self._timer(point)
+        gauge, usual = (
+            (self._timer(yardstick[0]), yardstick[1]) if yardstick else (lambda: 1.0, 1.0)
+        )
         with _failing_as("error"):
             first = timer()
             if first > _HOPELESS * best + _FIRST_CALL_SECONDS:
                 return Timing((first,)), True
-            deadline, samples = perf_counter() + _TRIAL_SECONDS, [timer()]
+            gauge()
+            deadline, samples = perf_counter() + _TRIAL_SECONDS, list[float]()
             while _goes_on(len(samples), _FEWEST_CALLS, deadline):
-                samples.append(timer())
+                samples.append(timer() * usual / gauge())
                 if _is_beaten(samples, best):
                     return Timing(tuple(samples)), True
         return Timing(tuple(samples)), False

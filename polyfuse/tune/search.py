@@ -15,6 +15,7 @@ from polyfuse.tune.records import Budget, Key, Point, Trial
 from polyfuse.tune.sampling import Sampler
 from polyfuse.tune.store import Store
 
+_SLOWEST_YARDSTICK = 2.5
 _MOST_WORKERS_LOST = 2
 """With one candidate, before it is taken for the cause."""
 
@@ -153,6 +154,12 @@ class Search:
 
     def best_seconds(self) -> float:
         return min((t.seconds for t in self.snapshot().values() if t.seconds), default=math.inf)
+
+    def yardstick(self) -> tuple[Point, float] | None:
+        """The first candidate that is not much slower than the best, so that it seldom changes."""
+        slowest = _SLOWEST_YARDSTICK * self.best_seconds()
+        timed = ((p, t.seconds) for p, t in self.snapshot().items() if t.seconds is not None)
+        return next((pair for pair in timed if pair[1] <= slowest), None)
 
     def record(self, point: Point, trial: Trial) -> None:
         self._store.save(self.key, {point: trial})
