@@ -6,9 +6,10 @@ import math
 import random
 import threading
 import warnings
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import islice
+from itertools import combinations_with_replacement, islice
 from typing import Any
 
 from polyfuse.extras import require
@@ -17,7 +18,8 @@ from polyfuse.tune.spaces import Axes, Space
 
 _SMALL = 32
 """A model of so few candidates would do no better than chance."""
-_RANDOM_TRIALS = 10
+_OPENING_TRIALS, _OPENING_SHARE, _DRAWS = 16, 0.4, 100
+_ESTIMATOR_TURN = 3
 _WALKS, _LONGEST_WALK = 20, 12
 
 # Optuna's log level and Python's warning filters belong to the whole process.
@@ -36,7 +38,10 @@ def _quiet(optuna: Any) -> Iterator[None]:
 
 
 class Sampler:
-    """Goes through a small space, and lets Optuna's estimator choose in a large one.
+    """Goes through a small space. In a large one it first spreads out, and then closes in.
+
+    Optuna's estimator finds good regions, but can step over a narrow optimum. So it takes turns
+    with single steps from the best point.
 
     A choice depends only on the trials so far, so a search can go on in another process.
     """
@@ -46,6 +51,7 @@ class Sampler:
     ) -> None:
         self._space, self._axes, self._seed = space, axes, seed
         self.default = space.default(axes)
+        self._opening = min(_OPENING_TRIALS, _OPENING_SHARE * (trials or math.inf))
         most = None if trials is None and not has_deadline else max(trials or 0, _SMALL)
         points = list(islice(space.points(axes), None if most is None else most + 1))
         self._listed: list[Point] | None = None
@@ -79,25 +85,61 @@ class Sampler:
         if self._listed is not None:
             return self.any_untried(taken)
         generator = random.Random(f"{self._seed} {len(taken)}")
+        if len(taken) < self._opening:
+            point = self._most_novel(taken, generator)
+        elif len(taken) % _ESTIMATOR_TURN:
+            point = self._beside_the_best(times, taken, generator)
+        else:
+            point = None
+        return point or self._estimate(times, taken, generator) or self.any_untried(taken)
+
+    def _is_open(self, point: Point, taken: Collection[Point]) -> bool:
+        return point not in taken and self._space.allows(point)
+
+    def _most_novel(self, taken: Collection[Point], generator: random.Random) -> Point | None:
+        """Of some random points, the one whose values and pairs of values were tried least."""
+        seen = Counter(pair for point in taken for pair in combinations_with_replacement(point, 2))
+        drawn = (
+            tuple((name, generator.choice(labels)) for name, labels in self._axes.items())
+            for _ in range(_DRAWS)
+        )
+        return min(
+            (point for point in drawn if self._is_open(point, taken)),
+            key=lambda point: sum(seen[pair] for pair in combinations_with_replacement(point, 2)),
+            default=None,
+        )
+
+    def _beside_the_best(
+        self, times: Mapping[Point, float], taken: Collection[Point], generator: random.Random
+    ) -> Point | None:
+        """A step in one parameter from the fastest point that has such a step left."""
+        for start in sorted(times, key=times.__getitem__):
+            if steps := [p for p in self._neighbours(start) if self._is_open(p, taken)]:
+                return generator.choice(steps)
+        return None
+
+    def _neighbours(self, point: Point) -> Iterator[Point]:
+        for name, label in point:
+            near = self._axes[name]
+            if (ladder := self._ladders[name]) is not None and label in ladder:
+                rung = ladder.index(label)
+                near = ladder[max(rung - 1, 0) : rung + 2]
+            yield from (tuple({**dict(point), name: n}.items()) for n in near if n != label)
+
+    def _estimate(
+        self, times: Mapping[Point, float], taken: Collection[Point], generator: random.Random
+    ) -> Point | None:
         with _quiet(self._optuna):
             suggestion = self._suggest(times, generator.getrandbits(31))
         # The estimator likes to repeat its best point, and knows nothing of the constraints.
         for length in range(_LONGEST_WALK):
             for _ in range(_WALKS if length else 1):
-                point = self._walk(suggestion, length, generator)
-                if point not in taken and self._space.allows(point):
+                point = suggestion
+                for _ in range(length):
+                    point = generator.choice(list(self._neighbours(point)))
+                if self._is_open(point, taken):
                     return point
-        return self.any_untried(taken)
-
-    def _walk(self, start: Point, length: int, generator: random.Random) -> Point:
-        labels = dict(start)
-        for name in generator.choices(list(labels), k=length):
-            near = self._axes[name]
-            if (ladder := self._ladders[name]) is not None:
-                rung = ladder.index(labels[name])
-                near = ladder[max(rung - 1, 0) : rung + 2]
-            labels[name] = generator.choice([n for n in near if n != labels[name]] or near)
-        return tuple(labels.items())
+        return None
 
     def _suggest(self, times: Mapping[Point, float], seed: int) -> Point:
         optuna = self._optuna
@@ -112,9 +154,7 @@ class Sampler:
             for point, time in times.items()
             if all(label in self._axes[name] for name, label in point)
         ]
-        estimator = optuna.samplers.TPESampler(
-            n_startup_trials=_RANDOM_TRIALS, multivariate=True, seed=seed
-        )
+        estimator = optuna.samplers.TPESampler(n_startup_trials=1, multivariate=True, seed=seed)
         study = optuna.create_study(sampler=estimator)
         study.add_trials(history)
         chosen = study.ask(kinds).params
