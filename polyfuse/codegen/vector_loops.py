@@ -43,7 +43,6 @@ _MAX_PEELED_VECTORS = 2
 _SHORT_LOOP_VECTORS = 8
 _FEW_TRIPS = "#pragma clang loop vectorize(disable) unroll(disable)"
 """For what is left after the vectors. Working on it can triple the time of a build."""
-_MOST_NODES_FOUR_TIMES = 24
 _MOST_NODES_TWICE = 400
 """A larger body is not written at a second width, which would slow the build."""
 
@@ -162,12 +161,6 @@ class VectorLoop:
         streamed = hints.streamable(size) if wide * size == opencl.LINE_BYTES else []
         has_math = any(isinstance(node, p.Call) and name_of(node) in INLINED for node in nodes)
         if not streamed and not (has_math and wide > width):
-            target = self._loop.statements[-1].target
-            array = program.array(name_of(target))
-            if array.space == "global" and hints.runs_along_memory(target):
-                copies = 4 if len(nodes) <= _MOST_NODES_FOUR_TIMES else 1
-                pointer = hints.pointer(target, at_first)
-                return steps.aligning(body, pointer, array.stored.itemsize, copies)
             return [steps.overlapping(body)]
         flags = {statement.target: steps.streams for statement in streamed}
         wide_body = [*hints.prefetches(), *self._vector_body(inside, wide, {}, streamed=flags)]

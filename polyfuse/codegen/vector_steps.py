@@ -12,7 +12,6 @@ from polyfuse.codegen.program import Program
 from polyfuse.codegen.values import Value
 
 _FEWEST_STREAMED_LINES = 8
-_FEWEST_ALIGNED_VECTORS = 16
 
 
 class VectorSteps:
@@ -51,26 +50,6 @@ class VectorSteps:
         back = cgen.Assign(self.next, f"{self.next} < {last} ? {self.next} : {last}")
         whole = self.wide(body, self._width, stop)
         return cgen.While(f"{self.next} < {stop}", cgen.Block([back, whole]))
-
-    def aligning(self, body: Code, pointer: str, size: int, copies: int) -> Code:
-        """Like `overlapping`. In a long loop the second vector also moves back, to align `pointer`.
-
-        A store across two cache lines costs twice as much, and so do the loads beside it.
-        """
-        at, stop, width, end = self.next, self._stop, self._width, self._own("end")
-        is_long = f"{stop} - {at} >= {_FEWEST_ALIGNED_VECTORS * width}"
-        back = cgen.Assign(at, f"{at} < {stop} - {width} ? {at} : {stop} - {width}")
-        align = [cgen.Statement(f"{at} -= {pointer} / {size} % {width}"), cgen.Assign(end, stop)]
-        turn = [
-            back,
-            cgen.Line(opencl.unroll(copies)),
-            self.wide(body, width, end),
-            cgen.If(f"{end} < {stop}", cgen.Block(align)),
-        ]
-        return [
-            cgen.Assign(f"{self._type} {end}", f"{is_long} ? {at} + {width} : {stop}"),
-            cgen.While(f"{at} < {stop}", cgen.Block(turn)),
-        ]
 
     def streaming(
         self, body: Code, line_body: Code, line: int, is_large: str, pointers: list[str]
