@@ -19,6 +19,7 @@ from polyfuse.kernel.expressions import (
     rewrite,
     simplify_index,
     substitute,
+    walk,
 )
 from polyfuse.kernel.instructions import with_dependencies
 from polyfuse.kernel.kernel import Kernel
@@ -59,10 +60,15 @@ class Remapping:
                 inames = (*kept, *self.new) if len(kept) < len(node.inames) else node.inames
                 return replace(node, inames=inames, expr=self.expression(node.expr))
             if isinstance(node, p.Subscript) and not free_names(node.index).isdisjoint(self.values):
-                return map_operands(node, lambda index: simplify_index(self.expression(index)))
+                return map_operands(node, self._index)
             return substitute(node, self.values) if isinstance(node, p.Variable) else None
 
         return rewrite(expr, rule)
+
+    def _index(self, index: Expr) -> Expr:
+        # The checker compares an index that reads an array term by term, so those keep their order.
+        reads = any(isinstance(node, p.Subscript) for node in walk(index))
+        return self.expression(index) if reads else simplify_index(self.expression(index))
 
     def item(self, item: Item, loop_names: Collection[str]) -> Item:
         needed = free_names(tuple(self.values.values())).intersection(loop_names) - set(self.new)

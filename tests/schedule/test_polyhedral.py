@@ -180,6 +180,10 @@ def test_temporaries_get_no_more_axes_than_they_need():
     assert (ranks("repeated-blur"), ranks("viterbi"), ranks("row-scan")) == ({0}, {1}, {1})
 
 
+def test_a_strip_of_rows_prefetches_the_next():
+    assert "pf_prefetch((ulong)(d + " in pf.generate_code(scheduled("subsequence"))
+
+
 def test_small_sizes_take_one_launch():
     kernel = pf.autoschedule(PROBLEMS["viterbi"].kernel(), "cpu")
     loop, _ = schedule_and_generate(kernel, Signature(), pf.Target())[1].schedule

@@ -47,6 +47,15 @@ def test_loops_fuse_with_a_shift():
     require_same(pair(), fused, x=(6,))
 
 
+def test_an_index_may_mix_a_loop_with_data():
+    knl = pf.make_kernel("{[i]: 0<=i<n}", "y[i] = x[i + ahead[0]] {id=s}")
+    blocks = reschedule(knl, [("s", "{[i] -> [b = floor(i/4), r = i mod 4]}")])
+    for changed in (blocks, pf.split_iname(knl, "i", 4)):
+        assert changed.steps[-1].evidence == "proved"
+        result = interpret(changed, x=np.arange(9.0), ahead=np.array([2]), n=6)
+        np.testing.assert_array_equal(result["y"], np.arange(2, 8))
+
+
 def test_the_parts_of_an_instruction_get_a_private_temporary_each():
     knl = pf.make_kernel("{[i]: 0<=i<n}", "<> t = 2*x[i] {id=a} \n y[i] = t*t {id=b}")
     halves = ["{[i] -> [low = i]: 2i < n}", "{[i] -> [high = i]: 2i >= n}"]

@@ -83,22 +83,24 @@ class Cores:
                 group = entered(group, rows[iname], self._graph.new_loop(iname), f"g.{axis}")
             return self._core.schedule(group)
         iname = next(iter(rows))
-        size = _COLUMN_BLOCK if len(lead(group).long) > 1 else _VECTOR_BLOCK
-        if len(lead(group).long) == 2 and _only_streams(lead(group)):
-            size = _STREAMED_BLOCK
-        size = STRIP if iname in wanted and self._core.is_strided(wanted[iname]) else size
-        size = 1 if len(outer) > 1 else size
+        # With no lanes to feed and every loop parallel, a row is enough for a group.
+        size = 1 if len(outer) > 1 else self._block_size(wanted.get(iname, lead(group)))
         blocks = tiled(group, rows[iname], size, self._graph.new_loop(f"{iname}_block"), "g.0")
         return self._core.schedule(blocks)
+
+    def _block_size(self, piece: Piece) -> int:
+        if self._core.is_strided(piece):
+            return STRIP
+        if len(piece.long) == 1:
+            return _VECTOR_BLOCK
+        return _STREAMED_BLOCK if len(piece.long) == 2 and _only_streams(piece) else _COLUMN_BLOCK
 
     def _product_tiles(self, group: Group) -> list[Piece] | None:
         """Tiles of a contraction's result, each of which collects all its terms."""
         first, graph = lead(group), self._graph
         loops = tile_loops(first) or ()
         rows = {i: row for i in loops if (row := graph.aligned(group, first, i))}
-        batches = [
-            (i, row) for i, row in self._graph.parallel_rows(group).items() if i not in loops
-        ]
+        batches = [(i, row) for i, row in graph.parallel_rows(group).items() if i not in loops]
         parallel = [iname for iname, row in rows.items() if graph.is_parallel(group, row)]
         size = self._sizes["product_tile"]
         if parallel or (batches and rows):
@@ -129,11 +131,10 @@ class Cores:
         except LimitError as error:
             self.notes.append(f"{error} The loops are not skewed or tiled.")
             return None
-        position, seen = group.index(first), set[str]()
-        rows: dict[str, Row] = {}
+        # Each row stands for the innermost old loop that the rows before it have not taken.
+        position, rows = group.index(first), dict[str, Row]()
         for row in band:
-            own = [i for i in first.long if i in free_names(row[position]) and i not in seen]
-            seen.update(own[-1:])
+            own = [i for i in first.long if i in free_names(row[position]) and i not in rows]
             rows.update(dict.fromkeys(own[-1:], row))
         if len(rows) < 2:
             return None
@@ -152,13 +153,11 @@ class Cores:
         if rows == 2:
             return [steps, 4 * height]
         if not has_lanes:
-            # Scalar code hardly waits for memory, and whole rows have simpler bounds.
+            # A recurrence hardly waits for memory, and whole rows have simpler bounds.
             return [max(steps // 4, 1), 4 * height]
-        return (
-            [steps, height, width]
-            if depth == 3
-            else [max(steps // 4, 1), max(height // 2, 1), height]
-        )
+        if depth == 3:
+            return [steps, height, width]
+        return [max(steps // 4, 1), max(height // 2, 1), height]
 
     def _wavefront(
         self, group: Group, rows: Sequence[Row], sizes: Sequence[int], inames: Sequence[str]
