@@ -113,7 +113,7 @@ def obstacle() -> str | None:
     except pf.DeviceError as error:
         return str(error)
     if find_spec("torch") is None:
-        return "PyTorch is not installed: `pip install 'polyfuse[bench]'`."
+        return "PyTorch is not installed: `pip install '.[bench]'` in a clone."
     import torch
 
     return None if torch.cuda.is_available() else "This build of PyTorch can't use the GPU."

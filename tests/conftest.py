@@ -1,6 +1,7 @@
 """Keeps the tests away from the user's cache, its settings, and the tuning database."""
 
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -38,6 +39,24 @@ def _private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("POLYFUSE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def _no_saved_binaries(request, monkeypatch):
+    """Asking PoCL for a binary compiles it again, which would take a fifth of the suite's time."""
+    if request.path.parent.name not in ("runtime", "cuda", "tune", "cli"):
+        monkeypatch.setattr(
+            "polyfuse.runtime.variants.Variant.save_binary",
+            lambda variant: setattr(variant, "awaits_saving", False),
+        )
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _interruptible():
+    """A background job inherits an ignored SIGINT, and the tests of Ctrl-C would then hang."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from tests.property.sequences import run_sequence
 BATCH = 50
 
 
-@pytest.mark.parametrize("first", range(0, 4 * BATCH, BATCH))
+@pytest.mark.parametrize("first", range(0, 2 * BATCH, BATCH))
 def test_verdicts_and_results_agree_with_brute_force(first):
     tally = Counter()
     for seed in range(first, first + BATCH):

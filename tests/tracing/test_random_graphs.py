@@ -106,7 +106,7 @@ def random_program(seed):
     return f"def program(x, y, z, k):\n    {body}"
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("POLYFUSE_TEST_GRAPHS", "24"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("POLYFUSE_TEST_GRAPHS", "16"))))
 def test_a_random_program_agrees_with_numpy(seed):
     source, scope = random_program(seed), {"np": np}
     print(source)

@@ -130,8 +130,6 @@ def test_a_script_survives_a_kill_ctrl_c_and_a_hang(tmp_path):
             stdout=subprocess.PIPE,
             text=True,
             start_new_session=True,
-            # A background job inherits an ignored SIGINT.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
         )
         if stop_with:
             wait_until(lambda: "stall" in log.read_text() or script.poll() is not None)
