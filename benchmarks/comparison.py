@@ -202,7 +202,7 @@ def measure(
                 each.peak_bytes[implementation] = peak
                 if implementation == OWN:
                     each.warm_seconds = max(first - median, 0)
-                    each.cold_seconds = cold[name][0] - median if cold else None
+                    each.cold_seconds = max(cold[name][0] - median, 0) if cold else None
     return list(found.values())
 
 

@@ -156,7 +156,9 @@ class VectorLoop:
         program, size = self._program, self._element_bytes()
         nodes = [node for statement in self._loop.statements for node in walk(statement.value)]
         wide = min(2 * width, opencl.LINE_BYTES // size, opencl.MAX_WIDTH)
-        if program.target.kind != "cpu" or len(nodes) > _MOST_NODES_TWICE:
+        # What an inner loop keeps in registers might not fit there twice.
+        has_loops = any(isinstance(node, Loop) for node in self._loop.body)
+        if program.target.kind != "cpu" or has_loops or len(nodes) > _MOST_NODES_TWICE:
             return [steps.overlapping(body)]
         streamed = hints.streamable(size) if wide * size == opencl.LINE_BYTES else []
         has_math = any(isinstance(node, p.Call) and name_of(node) in INLINED for node in nodes)

@@ -51,6 +51,12 @@ def test_only_whole_lines_that_nothing_reads_are_streamed(text):
     assert "streams" not in pf.generate_code(scheduled(text))
 
 
+def test_totals_of_an_inner_loop_keep_the_width_of_a_register():
+    sums = pf.add_dtypes(pf.make_kernel(ROWS, "y[i] = exp(sum(j, x[j,i]))"), {"x": np.float32})
+    source = pf.generate_code(pf.tag_inames(sums, "i:vec"))
+    assert "float8" in source and "float16" not in source
+
+
 def test_a_strip_of_columns_is_fetched_some_rows_ahead():
     sums = pf.add_dtypes(pf.make_kernel(ROWS, "y[j] = sum(i, x[i,j])"), {"x": np.float32})
     strips = pf.split_iname(sums, "j", 256, outer_tag="g.0", inner_tag="vec")
