@@ -182,10 +182,12 @@ class StatementBuilder:
             region = region.intersect(outer.region)
         inner = replace(outer, loops=loops, region=region, part="update")
         operation = OPERATIONS.get(name)
-        if operation and isinstance(body, p.If) and identical(body.else_, operation.neutral):
+        # Each transform may have added a mask of its own.
+        while operation and isinstance(body, p.If) and identical(body.else_, operation.neutral):
             narrowed = self._under(inner, body.condition)
-            if narrowed.guards == inner.guards:
-                inner, body = narrowed, body.then
+            if narrowed.guards != inner.guards:
+                break
+            inner, body = narrowed, body.then
 
         stem = f"{self._target}_{name.partition('(')[0]}"
         totals = [p.Variable(self._fresh_name(stem)) for _ in range(reduction.operation.arg_count)]

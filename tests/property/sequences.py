@@ -70,6 +70,9 @@ class Sequence:
             return
         try:
             result = step(self.kernel)
+        except pf.LimitError:
+            self.tally[step.name, "past the limit on effort"] += 1
+            return
         except pf.IllegalTransform as refusal:
             self.tally[step.name, self._confirm(refusal, step, candidate)] += 1
             return

@@ -1,8 +1,11 @@
 from collections import Counter
 
+import numpy as np
 import pytest
 
+import polyfuse as pf
 import polyfuse.transform.core
+from polyfuse.analysis.interpreter import interpret
 from polyfuse.analysis.violations import Violation
 from tests.property.sequences import run_sequence
 
@@ -16,8 +19,19 @@ def test_verdicts_and_results_agree_with_brute_force(first):
         script = run_sequence(seed, tally, compiled=seed % 10 == 0)
         assert script is None, f"seed {seed}\n{script}"
     verdicts = Counter(verdict for _, verdict in tally.elements())
+    assert not verdicts["past the limit on effort"]
     assert verdicts["accepted"] >= BATCH
     assert verdicts["refused"] >= BATCH // 4
+
+
+def test_a_reduction_that_two_steps_have_masked_may_be_shifted():
+    kernel = pf.make_kernel(
+        ["{[i]: 0<=i<n}", "{[r]: 0<=r<=i}", "{[j]: 0<=j<n}"],
+        "for i\n a[i] = sum(r, x[i,r]) {id=total}\n for j\n b[i,j] = x[i,j]\n end\n end",
+    )
+    merged = pf.rename_iname(kernel, "r", "j", existing_ok=True)
+    shifted, x = pf.shift(merged, "j", 2, within="id:total"), np.arange(9).reshape(3, 3)
+    assert interpret(shifted, x=x)["a"].tolist() == [0, 7, 21]
 
 
 def accept_all(*nests):
