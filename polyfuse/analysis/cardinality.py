@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polyfuse.errors import LimitError
+from polyfuse.kernel import regions
 from polyfuse.kernel.regions import SET
 
 _CHUNK = 1 << 20
@@ -29,7 +30,7 @@ class _Inequality(NamedTuple):
 
 def cardinality(points: Any) -> int:
     """For a bounded `isl.Set` that has no parameters."""
-    parts = points.coalesce().compute_divs().make_disjoint().get_basic_sets()
+    parts = regions.coalesced(points).compute_divs().make_disjoint().get_basic_sets()
     # Lifting makes a dimension of each floor. It has one value per point, so the count stays.
     return sum(_count_convex(part.lift().flatten()) for part in parts if not part.is_empty())
 

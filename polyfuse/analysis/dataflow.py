@@ -152,7 +152,7 @@ def _shares_inner_loop(model: Model, write: Access, others: Sequence[Access], de
 def _less(instances: Any, relations: Sequence[tuple[Any, Relation]]) -> Any:
     for _, relation in relations:
         instances = instances.subtract(relation.domain())
-    return instances.coalesce()
+    return regions.coalesced(instances)
 
 
 def _later_of(
@@ -166,7 +166,7 @@ def _later_of(
         relation = relation.subtract_domain(known.domain())
         result.append((other, known))
     result.append((write, relation))
-    return [(access, part.coalesce()) for access, part in result if not part.is_empty()]
+    return [(access, regions.coalesced(part)) for access, part in result if not part.is_empty()]
 
 
 def _visible(
@@ -180,7 +180,7 @@ def _visible(
         else:
             later = relation.apply_range(model.before(source.statement, write.statement))
             result = result.union(earlier.intersect(later))
-    return result.coalesce()
+    return regions.coalesced(result)
 
 
 def _first_branches(model: Model, writes: Sequence[Access]) -> Iterator[Access]:

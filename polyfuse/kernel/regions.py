@@ -66,6 +66,14 @@ def intersect(regions: Iterable[Region]) -> Region:
     return reduce(isl.Set.intersect, regions, EVERYWHERE)
 
 
+def coalesced(points: Any) -> Any:
+    """A set or a relation in fewer pieces, or as it is where isl's own checks trip on it."""
+    try:
+        return points.coalesce()
+    except isl.Error:
+        return points
+
+
 def unite(regions: Iterable[Region]) -> Region:
     return reduce(isl.Set.union, regions, NOWHERE).coalesce()
 

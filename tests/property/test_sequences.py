@@ -24,6 +24,10 @@ def test_verdicts_and_results_agree_with_brute_force(first):
     assert verdicts["refused"] >= BATCH // 4
 
 
+def test_a_sequence_on_whose_dataflow_isl_fails_to_coalesce():
+    assert run_sequence(4157, Counter()) is None
+
+
 def test_a_reduction_that_two_steps_have_masked_may_be_shifted():
     kernel = pf.make_kernel(
         ["{[i]: 0<=i<n}", "{[r]: 0<=r<=i}", "{[j]: 0<=j<n}"],
