@@ -16,6 +16,7 @@ from polyfuse.runtime.backend import Device
 from polyfuse.runtime.cuda_device import find_gpu
 from polyfuse.runtime.opencl_device import POCL, OpenCLDevice, kind_of
 from polyfuse.runtime.pinning import new_workers_pinned
+from polyfuse.runtime.pocl_cpu import prepare_cpu
 
 NO_DEVICE = (
     "No OpenCL device was found. To run on the CPU, install PoCL: `pip install "
@@ -38,7 +39,9 @@ def list_devices() -> dict[str, Any]:
                 devices = platform.get_devices()
         except cl.Error:
             continue
-        found.update({f"{platform_number}:{n}": device for n, device in enumerate(devices)})
+        for number, device in enumerate(devices):
+            prepare_cpu(device)
+            found[f"{platform_number}:{number}"] = device
     return found
 
 

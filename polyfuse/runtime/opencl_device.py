@@ -14,6 +14,7 @@ from pyopencl.array import Array as OpenCLArray
 from polyfuse.codegen.interface import Target
 from polyfuse.runtime.backend import Device, Step
 from polyfuse.runtime.memory import Array
+from polyfuse.runtime.pocl_cpu import UNKNOWN, has_avx512, prepare_cpu
 from polyfuse.runtime.programs import OpenCLProgram, build_program, load_program, require_linker
 
 POCL = "Portable Computing Language"
@@ -33,7 +34,8 @@ class OpenCLDevice(Device):
         self.name, self.target = device.name.strip(), target_of(device)
         self.max_allocation = device.max_mem_alloc_size
         self.site = (self.context, device)
-        versions = (platform.version, device.version, device.driver_version)
+        version = device.version.replace(UNKNOWN, prepare_cpu(device) or UNKNOWN)
+        versions = (platform.version, version, device.driver_version)
         self.identity = (platform.name, device.name, *versions)
         self.is_pocl: bool = platform.name == POCL
 
@@ -132,6 +134,7 @@ def kind_of(device: Any) -> str:
 def target_of(device: Any) -> Target:
     cores = device.max_compute_units
     cache_share = device.global_mem_cache_size // cores
+    is_arm = platform.machine().lower() in ("aarch64", "arm64")
     return Target(
         kind=kind_of(device),
         vector_bytes=max(4 * device.native_vector_width_float, 16),
@@ -141,6 +144,6 @@ def target_of(device: Any) -> Target:
         max_group_size=device.max_work_group_size,
         local_memory_bytes=device.local_mem_size,
         has_float64="cl_khr_fp64" in device.extensions.split(),
-        # AVX-512 has 32 too, but a device that reports its width may still compile for AVX2.
-        vector_registers=32 if platform.machine().lower() in ("aarch64", "arm64") else 16,
+        # A device that reports the width of AVX-512 may still compile for AVX2.
+        vector_registers=32 if is_arm or has_avx512(prepare_cpu(device)) else 16,
     )

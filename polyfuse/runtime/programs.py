@@ -70,6 +70,12 @@ def build_failure(device_name: str, log: str) -> PolyfuseError:
     """The error to raise for a compiler's log."""
     if unknown := _UNKNOWN_FUNCTION.search(log):
         return KernelError(unknown_name("function", unknown[1], ARITIES))
+    if "unknown target CPU" in log:
+        return DeviceError(
+            f"{device_name!r} can't build kernels, because this PoCL is older than the CPU. "
+            "Install another, with `apt install pocl-opencl-icd` or `conda install -c conda-forge "
+            "pocl`, and choose it with POLYFUSE_DEVICE. `polyfuse devices` lists them."
+        )
     lines = [line.strip() for line in log.splitlines()]
     causes = [line for line in lines if "error" in line.lower()][:3] or lines[:1]
     return DeviceError(
