@@ -44,6 +44,14 @@ def _fused(name: str, *arrays: Any) -> Callable[[], Any]:
     return partial(function, *arrays)
 
 
+def _with_numba(name: str, *arrays: Any) -> Callable[[], Any]:
+    from benchmarks.numba_functions import FUNCTIONS
+
+    # The harness takes Numba's functions for built once they are prepared.
+    FUNCTIONS[name](*arrays)
+    return partial(FUNCTIONS[name], *arrays)
+
+
 def _workload(name: str, size: tuple[int, int]) -> Workload:
     shapes, with_numpy = functions.SHAPES[name](*size), functions.with_numpy()[name]
     implementations = {
@@ -55,6 +63,7 @@ def _workload(name: str, size: tuple[int, int]) -> Workload:
     }
     if name not in functions.PRODUCTS:
         implementations["numexpr"] = lambda *x: partial(functions.with_numexpr()[name], *x)
+        implementations["Numba"] = partial(_with_numba, name)
     written, flops = functions.costs(name, shapes)
     return Workload(
         f"{name}, {'x'.join(map(str, shapes[0]))}",

@@ -89,12 +89,13 @@ def dense(x: Any, weight: Any, bias: Any) -> Any:
     return np.maximum(x @ weight + bias, 0)
 
 
-def _named(*functions: Callable[..., Any]) -> Functions:
+def named(*functions: Callable[..., Any]) -> Functions:
+    """They are in the order of `SHAPES`, and may stop before the products."""
     return dict(zip(SHAPES, functions))
 
 
 def with_numpy() -> Functions:
-    return _named(
+    return named(
         *(bias_gelu, gated_silu, lstm_cell, softmax, layer_norm, rms_norm, blur, symmetrise),
         *(product, product, dense),
     )
@@ -131,7 +132,7 @@ def with_numexpr() -> Functions:
         return run("(a + b + c) / 3", a=x[:-2], b=x[1:-1], c=x[2:])
 
     gelu = "half * (x + b) * (1 + tanh(root * (x + b + cubic * (x + b)**3)))"
-    return _named(
+    return named(
         lambda x, b: run(gelu, x=x, b=b),
         lambda x: run("g / (1 + exp(-g)) * v", **dict(zip("gv", np.split(x, 2, axis=-1)))),
         lstm,
@@ -156,7 +157,7 @@ def with_torch() -> Functions:
         cell = forget.sigmoid() * cell + remember.sigmoid() * new.tanh()
         return output.sigmoid() * cell.tanh(), cell
 
-    return _named(
+    return named(
         lambda x, bias: functional.gelu(x + bias, approximate="tanh"),
         gated,
         lstm,
@@ -181,7 +182,7 @@ def with_jax() -> Functions:
         cell = nn.sigmoid(forget) * cell + nn.sigmoid(remember) * jnp.tanh(new)
         return nn.sigmoid(output) * jnp.tanh(cell), cell
 
-    return _named(
+    return named(
         lambda x, bias: nn.gelu(x + bias, approximate=True),
         *(gated, lstm, nn.softmax, layer_norm, rms_norm, blur, symmetrise, product, product),
         lambda x, weight, bias: nn.relu(x @ weight + bias),

@@ -1,0 +1,145 @@
+"""The fused NumPy workloads as Numba's users write them: explicit loops, with rows in parallel.
+
+Each takes float32 arrays and returns new ones. A Python literal would make the arithmetic float64.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+from numba import njit, prange
+from numpy import float32
+
+from benchmarks.numpy_functions import EPSILON, Functions, named
+
+_parallel = njit(parallel=True, fastmath=True, error_model="numpy")
+_TILE = 32
+
+
+@njit(fastmath=True, error_model="numpy", inline="always")
+def _sigmoid(x: Any) -> Any:
+    return float32(1) / (float32(1) + math.exp(-x))
+
+
+@njit(fastmath=True, error_model="numpy", inline="always")
+def _tanh(x: Any) -> Any:
+    """The C library's `tanhf` takes several times as long as its `expf`."""
+    return float32(2) * _sigmoid(float32(2) * x) - float32(1)
+
+
+@_parallel
+def bias_gelu(x: Any, bias: Any) -> Any:
+    out = np.empty_like(x)
+    for i in prange(x.shape[0]):
+        for j in range(x.shape[1]):
+            y = x[i, j] + bias[j]
+            inner = float32(0.7978845608028654) * (y + float32(0.044715) * y * y * y)
+            out[i, j] = y * _sigmoid(float32(2) * inner)
+    return out
+
+
+@_parallel
+def gated_silu(x: Any) -> Any:
+    n, m = x.shape[0], x.shape[1] // 2
+    out = np.empty((n, m), x.dtype)
+    for i in prange(n):
+        gate, value = x[i, :m], x[i, m:]
+        for j in range(m):
+            out[i, j] = gate[j] * _sigmoid(gate[j]) * value[j]
+    return out
+
+
+@_parallel
+def lstm_cell(gates: Any, cell: Any) -> Any:
+    n, m = cell.shape
+    hidden, new_cell = np.empty_like(cell), np.empty_like(cell)
+    for i in prange(n):
+        remember, forget = gates[i, :m], gates[i, m : 2 * m]
+        new, output = gates[i, 2 * m : 3 * m], gates[i, 3 * m :]
+        for j in range(m):
+            state = _sigmoid(forget[j]) * cell[i, j] + _sigmoid(remember[j]) * _tanh(new[j])
+            new_cell[i, j] = state
+            hidden[i, j] = _sigmoid(output[j]) * _tanh(state)
+    return hidden, new_cell
+
+
+@_parallel
+def softmax(x: Any) -> Any:
+    out, m = np.empty_like(x), x.shape[1]
+    for i in prange(x.shape[0]):
+        top, total = x[i, 0], float32(0)
+        for j in range(m):
+            top = max(top, x[i, j])
+        for j in range(m):
+            e = math.exp(x[i, j] - top)
+            out[i, j] = e
+            total += e
+        scale = float32(1) / total
+        for j in range(m):
+            out[i, j] *= scale
+    return out
+
+
+@_parallel
+def layer_norm(x: Any, weight: Any, bias: Any) -> Any:
+    out, m = np.empty_like(x), x.shape[1]
+    for i in prange(x.shape[0]):
+        total, squares = float32(0), float32(0)
+        for j in range(m):
+            total += x[i, j]
+        mean = total / float32(m)
+        for j in range(m):
+            squares += (x[i, j] - mean) * (x[i, j] - mean)
+        scale = float32(1) / math.sqrt(squares / float32(m) + float32(EPSILON))
+        for j in range(m):
+            out[i, j] = (x[i, j] - mean) * scale * weight[j] + bias[j]
+    return out
+
+
+@_parallel
+def rms_norm(x: Any, weight: Any) -> Any:
+    out, m = np.empty_like(x), x.shape[1]
+    for i in prange(x.shape[0]):
+        squares = float32(0)
+        for j in range(m):
+            squares += x[i, j] * x[i, j]
+        scale = float32(1) / math.sqrt(squares / float32(m) + float32(EPSILON))
+        for j in range(m):
+            out[i, j] = x[i, j] * scale * weight[j]
+    return out
+
+
+@_parallel
+def blur(x: Any) -> Any:
+    """With fastmath the divisions become one product, so the first stage is not worth keeping."""
+    n, m = x.shape[0] - 2, x.shape[1] - 2
+    out, three = np.empty((n, m), x.dtype), float32(3)
+    for i in prange(n):
+        above, level, below = x[i], x[i + 1], x[i + 2]
+        for j in range(m):
+            first = (above[j] + above[j + 1] + above[j + 2]) / three
+            second = (level[j] + level[j + 1] + level[j + 2]) / three
+            third = (below[j] + below[j + 1] + below[j + 2]) / three
+            out[i, j] = (first + second + third) / three
+    return out
+
+
+@_parallel
+def symmetrise(a: Any) -> Any:
+    out, n = np.empty_like(a), a.shape[0]
+    for strip in prange((n + _TILE - 1) // _TILE):
+        top = strip * _TILE
+        for left in range(0, n, _TILE):
+            for i in range(top, min(top + _TILE, n)):
+                row, column = a[i, left : left + _TILE], a[left : left + _TILE, i]
+                result = out[i, left : left + _TILE]
+                for j in range(len(result)):
+                    result[j] = row[j] + column[j]
+    return out
+
+
+FUNCTIONS: Functions = named(
+    bias_gelu, gated_silu, lstm_cell, softmax, layer_norm, rms_norm, blur, symmetrise
+)
