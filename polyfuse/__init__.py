@@ -36,6 +36,7 @@ from polyfuse.program.encodings import register_resolver
 from polyfuse.program.program import Program
 from polyfuse.runtime.cache import CacheMode, set_caching_enabled
 from polyfuse.runtime.compiled import compile, generate_code
+from polyfuse.runtime.pocl_cpu import prepare_before_builds as _prepare_before_builds
 from polyfuse.schedule import (
     CPUScheduleRule,
     GPUScheduleRule,
@@ -181,6 +182,8 @@ __all__ = [
     "unchecked",
     "unroll_and_jam",
 ]
+
+_prepare_before_builds()
 
 
 def load_ipython_extension(shell: Any) -> None:

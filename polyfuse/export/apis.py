@@ -226,7 +226,9 @@ APIS = {
         handles=("${name}_program *pf_program", "cl_command_queue pf_queue"),
         array="cl_mem ",
         kernel="pf_on.program->kernels[$number]",
-        driver_message='"An OpenCL call failed, and this is its error code."',
+        driver_message="""status == CL_BUILD_PROGRAM_FAILURE
+    ? "The OpenCL driver can't build the kernel. Its log went to stderr."
+    : "An OpenCL call failed, and this is its error code.\"""",
         support=_OPENCL_SUPPORT,
     ),
     "cuda": Api(

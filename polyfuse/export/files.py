@@ -91,7 +91,9 @@ const char *${name}_message(int status)
   const int number = status - PF_REFUSAL;
   if (number >= 0 && number < $message_count)
     return refusals[number];
-  return status ? $driver_message : "No error.";
+  if (!status)
+    return "No error.";
+  return $driver_message;
 }
 """
 

@@ -12,9 +12,11 @@ import re
 import struct
 from collections.abc import Set
 from contextlib import suppress
-from functools import cache
+from functools import cache, wraps
 from pathlib import Path
 from typing import Any
+
+import pyopencl as cl
 
 UNKNOWN = "generic"
 _AVX2 = {"avx2", "fma", "f16c", "bmi1", "bmi2", "abm", "movbe"}
@@ -43,6 +45,22 @@ def prepare_cpu(device: Any) -> str | None:
             if _rename(device.int_ptr, triple, substitute):
                 return substitute
     return name
+
+
+def prepare_before_builds() -> None:
+    """Do it for PyOpenCL's and loopy's kernels too, which a script may build before any of ours.
+
+    Opening the devices on import instead would start PoCL's threads, and so forbid a fork.
+    """
+    build = cl.Program.build
+
+    @wraps(build)
+    def prepared_build(program: Any, *arguments: Any, **options: Any) -> Any:
+        for device in getattr(vars(program).get("_context"), "devices", ()):
+            prepare_cpu(device)
+        return build(program, *arguments, **options)
+
+    cl.Program.build = prepared_build
 
 
 def stand_in(flags: Set[str]) -> str:

@@ -54,6 +54,13 @@ int main(void)
   return 0;
 }
 """
+MAIN_BESIDE_POLYFUSE = """
+import ctypes
+from polyfuse.runtime.devices import list_devices
+
+list_devices()
+ctypes.CDLL("out/main").main()
+"""
 
 
 def opencl_library():
@@ -122,13 +129,19 @@ def kernel_file(tmp_path, monkeypatch):
     Path("rows.py").write_text(KERNEL_FILE)
 
 
-def test_a_c_program_builds_and_runs_the_opencl_export(kernel_file, capsys):
+def test_a_c_program_builds_and_runs_the_opencl_export(kernel_file, capsys, run_python):
     assert main(["emit", "rows.py", "--auto", "-o", "out"]) == 0
     assert capsys.readouterr().out.split() == ["out/rows.cl", "out/rows.h", "out/rows_host.c"]
     Path("out/main.c").write_text(MAIN)
     command = [*STRICT_C, "main.c", "rows_host.c", *opencl_library(), "-o", "main"]
     subprocess.run(command, cwd="out", check=True)
-    printed = subprocess.run("out/main", capture_output=True, text=True).stdout
+    result = subprocess.run("out/main", capture_output=True, text=True)
+    if "unknown target CPU" in result.stderr:
+        # The wheel's PoCL builds for a newer CPU only in a process where polyfuse has named it.
+        assert "can't build" in result.stdout
+        subprocess.run([*command, "-shared", "-fPIC"], cwd="out", check=True)
+        result = run_python(MAIN_BESIDE_POLYFUSE)
+    printed = result.stdout
     assert printed == "12 30\n'a' is missing, or is too small for the sizes.\n"
 
 

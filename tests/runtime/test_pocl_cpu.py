@@ -57,3 +57,13 @@ def test_which_cpus_are_compiled_for_with_avx512():
 
 def test_a_compiler_that_does_not_know_the_cpu_says_what_to_install():
     assert "pocl-opencl-icd" in str(build_failure("cpu", "error: unknown target CPU 'generic'"))
+
+
+def test_a_script_may_build_its_own_kernels_before_any_of_ours(run_python):
+    script = """
+        import pyopencl as cl, polyfuse
+
+        context = cl.Context(cl.get_platforms()[0].get_devices()[:1])
+        print(cl.Program(context, "kernel void own() {}").build().kernel_names)
+    """
+    assert run_python(script).stdout == "own\n"
