@@ -15,7 +15,7 @@ from polyfuse.display.dependences import Run
 from polyfuse.display.iteration_drawing import Window, draw
 from polyfuse.display.iterations import Layout, Place
 from polyfuse.display.markup import Html, View, element, join, note, text_table
-from polyfuse.display.plots import inline_svg
+from polyfuse.display.plots import plot_or
 from polyfuse.errors import ArgumentError, Counterexample, IllegalTransform, unknown_name
 from polyfuse.kernel import regions
 from polyfuse.kernel.from_loopy import as_kernel
@@ -118,7 +118,7 @@ class IterationSpace(View):
         return join([message, self.picture()])
 
     def picture(self) -> Html:
-        plot = element("div", inline_svg(self.figure())) if self._layout.points else ""
+        plot = plot_or(self.figure, element("pre", self._grid())) if self._layout.points else ""
         return join([plot, note(self._caption())])
 
     def _caption(self) -> str:
@@ -144,17 +144,19 @@ class IterationSpace(View):
         return ". ".join(sentences) + "."
 
     def __str__(self) -> str:
+        parts = [self._refusal, self._caption(), self._layout.points and self._grid()]
+        return "\n".join(str(part) for part in parts if part)
+
+    def _grid(self) -> str:
+        """The picture, as text."""
         layout, window = self._layout, self._window
-        lines = [*([str(self._refusal)] if self._refusal else []), self._caption()]
-        if not layout.points:
-            return "\n".join(lines)
         cells = {p: str(n) if layout.is_numbered else "." for n, p in enumerate(layout.points, 1)}
         cells.update({place: f"[{cells[place]}]" for place in self._marked})
         rows = [
             [layout.line_labels[line], *(cells.get(Place(line, c), "") for c in window.columns)]
             for line in window.lines
         ]
-        lines.append(text_table(["", *(layout.column_labels[c] for c in window.columns)], rows))
+        lines = [text_table(["", *(layout.column_labels[c] for c in window.columns)], rows)]
         distances: dict[str, Counter[tuple[int, int]]] = {}
         for (start, end), kind in layout.arrows.items():
             distance = (end.line - start.line, end.column - start.column)

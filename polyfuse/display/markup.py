@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
 from html import escape
+from importlib import import_module
 from typing import Any
-
-from polyfuse.extras import require
 
 BLUE, ORANGE, GREEN, RED, PURPLE = "#2f81f7", "#d9820b", "#24a148", "#f03e3e", "#a468f0"
 """Hues of middle brightness, which show on white and on black."""
@@ -111,10 +110,13 @@ def text_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def highlighted(source: str, language: str) -> Html:
-    pygments, lexers, formatters = (
-        require(name, extra="notebook", purpose="Highlighted source")
-        for name in ("pygments", "pygments.lexers", "pygments.formatters")
-    )
+    """Without Pygments, the text has no colours."""
+    try:
+        pygments, lexers, formatters = map(
+            import_module, ("pygments", "pygments.lexers", "pygments.formatters")
+        )
+    except ImportError:
+        return join([source.rstrip()])
     formatter = formatters.HtmlFormatter(nowrap=True, classprefix="pf-")
     return Html(pygments.highlight(source, lexers.get_lexer_by_name(language), formatter).rstrip())
 

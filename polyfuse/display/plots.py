@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from polyfuse.display.markup import Html
-from polyfuse.extras import require
+from polyfuse.display.markup import Html, element, join, note
+from polyfuse.extras import MissingExtra, require
 
 INK = "#010203"
 """Black in a file. On a page it becomes the colour of the text."""
@@ -52,3 +52,11 @@ def inline_svg(figure: Any) -> Html:
     # Inline, the figure's style sheet would apply to the whole page.
     svg = re.sub(r"<(style|metadata)\b.*?</\1>", "", svg[svg.index("<svg") :], flags=re.DOTALL)
     return Html(svg.replace(INK, "currentColor"))
+
+
+def plot_or(draw: Callable[[], Any], substitute: object = "") -> Html:
+    """The figure that `draw` makes. Without Matplotlib, the substitute and what to install."""
+    try:
+        return element("div", inline_svg(draw()))
+    except MissingExtra as error:
+        return join([substitute, note(error)])

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from polyfuse.display.markup import Html, View, element, join, note, table, text_table
+from polyfuse.display.markup import Html, View, join, note, table, text_table
 from polyfuse.display.measuring import Measurement, measure
-from polyfuse.display.plots import inline_svg
+from polyfuse.display.plots import plot_or
 from polyfuse.display.roofline import Roofs, draw
 from polyfuse.errors import ArgumentError
 from polyfuse.testing.timing import format_seconds
@@ -51,7 +51,7 @@ class _Table(View):
 
     def content(self) -> Html:
         has_plot = any(row.measurement.intensity for row in self._rows().values())
-        plot = element("div", inline_svg(self.figure())) if has_plot else ""
+        plot = plot_or(self.figure) if has_plot else ""
         return join([table(_HEADER, self._cells(), range(1, 6)), plot, *map(note, self._notes())])
 
     def __str__(self) -> str:

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from itertools import accumulate
 from typing import Any
 
 from polyfuse.display import markup
 from polyfuse.display.markup import BLUE, GREEN, RED, Html, element
-from polyfuse.display.plots import INK, drawing, inline_svg, matplotlib, new_figure
-from polyfuse.extras import MissingExtra
+from polyfuse.display.plots import INK, drawing, inline_svg, matplotlib, new_figure, plot_or
 from polyfuse.testing.timing import format_seconds
 from polyfuse.tune.records import DROPPED, FAILED, Point, Trial
 
@@ -39,8 +37,7 @@ def result_html(
         parts.append(table(rows[:shown]))
         if rest := rows[shown:]:
             parts.append(markup.folded(f"{len(rest)} more", table(rest)))
-        with suppress(MissingExtra):
-            parts.append(inline_svg(plot()))
+        parts.append(plot_or(plot))
     return str(markup.view(*parts))
 
 
