@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,13 @@ from polyfuse.runtime.compiled import compile
 from polyfuse.testing.reference import Reference
 from polyfuse.testing.runners import time_compiled
 from polyfuse.testing.timing import Timing
+
+_USAGE = "Call it as auto_test_vs_ref(ref, test, parameters={...})."
+# They choose what loopy prints, and how it runs the kernels. None changes what must match.
+_IGNORED_LOOPY_OPTIONS = {
+    *("print_code", "print_ref_code", "dump_binary", "warmup_rounds", "fills_entire_output"),
+    *("max_test_kernel_count", "blacklist_ref_vendors"),
+}
 
 
 @dataclass(frozen=True)
@@ -56,6 +64,7 @@ def auto_test_vs_ref(
     op_count: Sequence[float] = (),
     op_label: Sequence[str] = (),
     quiet: bool = False,
+    **loopy_options: Any,
 ) -> Report:
     """Check that `test` computes what `ref` does, or raise `MismatchError`. Then time both.
 
@@ -64,9 +73,16 @@ def auto_test_vs_ref(
     any scalars and arrays that should not be random. Loopy's `(ref, context, test)` works too.
     """
     if isinstance(test, cl.Context | cl.CommandQueue):
-        device, test, rest = test, rest[0] if rest else ref, rest[1:]
+        device, test, rest = (
+            test,
+            rest[0] if rest else loopy_options.pop("test_prog", ref),
+            rest[1:],
+        )
+        if len(rest) > 1:
+            op_count, op_label, rest = rest[0], rest[1], rest[2:]
     if len(rest) + (parameters is not None) > 1 or not all(isinstance(r, Mapping) for r in rest):
-        raise ArgumentError("Call it as auto_test_vs_ref(ref, test, parameters={...}).")
+        raise ArgumentError(_USAGE)
+    _require_options(loopy_options, rtol, atol, op_count, op_label)
     tests = [
         _compiled(each, device) for each in (test if isinstance(test, list | tuple) else [test])
     ]
@@ -81,6 +97,18 @@ def auto_test_vs_ref(
         for count, label in zip(op_count, op_label):
             print(f"  {label}/s:", ", ".join(f"{count / t.median:.3g}" for t in report.timings))
     return report
+
+
+def _require_options(
+    loopy_options: Mapping[str, Any], rtol: Any, atol: Any, op_count: Any, op_label: Any
+) -> None:
+    for name in sorted(loopy_options.keys() - _IGNORED_LOOPY_OPTIONS):
+        raise ArgumentError(f"There is no option {name!r}. {_USAGE}")
+    for name, value in (("rtol", 0 if rtol is None else rtol), ("atol", atol)):
+        if not (isinstance(value, Real) and float(value) >= 0):
+            raise ArgumentError(f"{name} must be a number of 0 or more, not {value!r}.")
+    if not (np.iterable(op_count) and np.iterable(op_label)) or isinstance(op_label, str):
+        raise ArgumentError('Give lists, as in op_count=[2e-9 * n**3], op_label=["GFLOP"].')
 
 
 def _compiled(test: Any, device: Any) -> Any:

@@ -11,9 +11,11 @@ _MIN_RUNS, _MAX_RUNS = 3, 1000
 
 
 def format_seconds(seconds: float) -> str:
+    # Rounding comes first, or 999.7 us would read "1e+03 us".
+    seconds = float(f"{seconds:.3g}")
     for unit, size in (("s", 1.0), ("ms", 1e-3)):
         if seconds >= size:
-            return f"{seconds / size:.3g} {unit}"
+            return f"{seconds / size:g} {unit}"
     return f"{seconds * 1e6:.3g} us"
 
 
@@ -32,6 +34,9 @@ class Timing:
         """The middle half of the calls took between these two times."""
         low, _, high = statistics.quantiles(self.samples, method="inclusive")
         return low, high
+
+    def __repr__(self) -> str:
+        return f"<Timing of {len(self.samples)} calls, median {format_seconds(self.median)}>"
 
     def __str__(self) -> str:
         low, high = map(format_seconds, self.quartiles)

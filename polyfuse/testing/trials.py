@@ -19,7 +19,7 @@ from polyfuse.analysis.inputs import (
     small_sizes,
     valid_sizes,
 )
-from polyfuse.analysis.sizes import solve
+from polyfuse.analysis.sizes import describe, solve
 from polyfuse.analysis.types import infer_types
 from polyfuse.errors import ArgumentError, unknown_name
 from polyfuse.kernel import regions
@@ -35,6 +35,10 @@ class Trials:
     """Makes arguments that suit all of some kernels. The first says which arrays are inputs."""
 
     def __init__(self, kernels: Sequence[Kernel], parameters: Mapping[str, Any], seed: int) -> None:
+        if not isinstance(parameters, Mapping):
+            raise ArgumentError(f'parameters takes a dict like {{"n": 1000}}, not {parameters!r}.')
+        if not isinstance(seed, int | np.integer) or seed < 0:
+            raise ArgumentError(f"seed must be an integer of 0 or more, not {seed!r}.")
         self._kernels, self.seed = kernels, seed
         nests = [kernel.nest for kernel in kernels]
         self._owners = {arg.name: k for k in reversed(kernels) for arg in k.entry.args}
@@ -100,6 +104,14 @@ class Trials:
 
     def arguments(self, sizes: Mapping[str, int], *, signed: bool = True) -> dict[str, Any]:
         """Random inputs, and poison in each output."""
+        try:
+            return self._arguments(sizes, signed)
+        except MemoryError as error:
+            raise ArgumentError(
+                f"The arrays for {describe(sizes)} don't fit in memory. Use smaller sizes."
+            ) from error
+
+    def _arguments(self, sizes: Mapping[str, int], signed: bool) -> dict[str, Any]:
         arguments = {**self._given, **sizes}
         for kernel in self._kernels:
             arguments |= random_arguments(

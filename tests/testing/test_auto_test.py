@@ -131,6 +131,11 @@ def test_loopys_call_with_loopys_kernels(capsys):
     assert len(report.timings) == 2
     assert all(sizes["n"] % 4 == 0 for sizes in report.sizes)
     assert "GFlop/s" in capsys.readouterr().out
+    quickly = {"vary_sizes": False, "print_code": False}
+    report = pf.auto_test_vs_ref(knl, context, split, [1], ["MB"], {"n": 8}, **quickly)
+    assert report.sizes == ({"n": 8},) and "MB/s" in capsys.readouterr().out
+    with pytest.raises(pf.MismatchError):
+        pf.auto_test_vs_ref(knl, context, test_prog=line("y[i] = x[i]"), **quickly)
 
 
 def test_mistakes_in_the_call_are_named():
@@ -143,3 +148,20 @@ def test_mistakes_in_the_call_are_named():
         pf.auto_test_vs_ref(np.negative, knl, N)
     with pytest.raises(pf.ArgumentError, match="assumption"):
         pf.auto_test_vs_ref(knl, knl, {"n": 2})
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"n": 5}, "no option 'n'"),
+        ({"parameters": [5]}, "parameters takes a dict"),
+        ({"parameters": {"n": 2**55}, "vary_sizes": False}, "don't fit in memory"),
+        ({"seed": None}, "seed must be"),
+        ({"rtol": float("nan")}, "rtol must be"),
+        ({"atol": "1e-3"}, "atol must be"),
+        ({"op_count": 3}, "Give lists"),
+    ],
+)
+def test_bad_options_are_named(options, message):
+    with pytest.raises(pf.ArgumentError, match=message):
+        pf.auto_test_vs_ref(line("y[i] = x[i]"), line("y[i] = x[i]"), **options)

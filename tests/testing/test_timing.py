@@ -1,4 +1,4 @@
-from polyfuse.testing.timing import Timing, time_calls
+from polyfuse.testing.timing import Timing, format_seconds, time_calls
 
 
 def test_neither_the_first_call_nor_the_preparation_counts():
@@ -13,3 +13,8 @@ def test_neither_the_first_call_nor_the_preparation_counts():
 
 def test_prints_the_median_and_the_spread():
     assert str(Timing((4e-4, 1.2e-3, 2e-3))) == "1.2 ms (quartiles 800 us to 1.6 ms, 3 calls)"
+
+
+def test_a_time_that_rounds_up_gets_the_next_unit():
+    times = [999.4e-6, 999.7e-6, 0.9999, 1234.0]
+    assert list(map(format_seconds, times)) == ["999 us", "1 ms", "1 s", "1230 s"]
