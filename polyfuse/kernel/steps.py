@@ -127,12 +127,15 @@ def _read_document(document: Any) -> Iterable[Step]:
         if unknown := fields.keys() - {"transform", "args", "kwargs", "evidence"}:
             raise ValueError(f"step {number} has the unknown field {min(unknown)!r}")
         if fields["evidence"] not in EVIDENCE:
-            raise ValueError(f"step {number} has the unknown evidence {fields['evidence']!r}")
+            raise ValueError(
+                f"step {number} has the unknown evidence {fields['evidence']!r}, which is not "
+                f"one of {', '.join(EVIDENCE)}"
+            )
         values: dict[str, Any] = fields
         try:
             args, kwargs = tuple(_decode(values["args"])), _decode(values["kwargs"])
-        except (TypeError, KeyError, ValueError, isl.Error) as error:
-            raise ValueError(f"step {number} has an argument that can't be read") from error
+        except ValueError as error:
+            raise ValueError(f"in step {number}, {error}") from error
         yield Step(values["transform"], args, kwargs, values["evidence"])
 
 
@@ -180,18 +183,25 @@ def _decode(value: Any) -> Any:
         return value
     if not any(key.startswith("$") for key in value):
         return {key: _decode(item) for key, item in value.items()}
-    ((kind, content),) = value.items()
-    return _DECODERS[kind](_decode(content))
+    try:
+        ((kind, content),) = value.items()
+        expected, decode = _DECODERS[kind]
+        if not isinstance(content, expected):
+            raise TypeError
+        return decode(_decode(content))
+    except (TypeError, KeyError, ValueError, SyntaxError, isl.Error) as error:
+        shown = json.dumps(value, ensure_ascii=False)
+        raise ValueError(f"the argument {shown} can't be read") from error
 
 
-_DECODERS: dict[str, Any] = {
-    "$address_space": lambda name: lp.AddressSpace[name],
-    "$float": float,
-    "$auto": lambda _: lp.auto,
-    "$dtype": np.dtype,
-    "$tuple": tuple,
-    "$set": frozenset,
-    "$items": dict,
-    "$map": lambda text: isl.BasicMap(str(text)),
-    "$constraints": lambda text: isl.BasicSet(str(text)),
+_DECODERS: dict[str, tuple[type, Any]] = {
+    "$address_space": (str, lambda name: lp.AddressSpace[name]),
+    "$float": (str, float),
+    "$auto": (bool, lambda _: lp.auto),
+    "$dtype": (str, np.dtype),
+    "$tuple": (list, tuple),
+    "$set": (list, frozenset),
+    "$items": (list, dict),
+    "$map": (str, isl.BasicMap),
+    "$constraints": (str, isl.BasicSet),
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import reprlib
 from collections.abc import Callable
 from dataclasses import asdict, fields
 from typing import Any
@@ -63,10 +64,11 @@ def from_record(record: Any) -> Winner:
     if unknown := record.keys() - _FIELDS.keys():
         raise ValueError(f"a winner has the unknown field {min(unknown)!r}")
     # Some tools leave out the fields that are null.
-    record = dict.fromkeys(_FIELDS) | record
+    given, record = record, dict.fromkeys(_FIELDS) | record
     for name, (holds, wording) in _FIELDS.items():
         if not holds(record[name]):
-            raise ValueError(f'a winner\'s "{name}" must be {wording}')
+            found = f"not {reprlib.repr(given[name])}" if name in given else "but is missing"
+            raise ValueError(f'a winner\'s "{name}" must be {wording}, {found}')
     if record["steps"] is not None:
         try:
             Steps.from_document(record["steps"])

@@ -145,6 +145,8 @@ def document(*steps, **fields):
         (document({"transform": "os.system", "args": ["true"]}), "no transform 'os.system'"),
         (document({"transform": "loopy.parse_fortran"}), "no transform"),
         (document({"transform": "assume", "args": [{"$pickle": "x"}]}), "can't be read"),
+        (document({"transform": "add_dtypes", "args": [{"a": {"$dtype": None}}]}), "null} can't"),
+        (document({"transform": "tile", "args": [{"$tuple": "ij"}]}), '"ij"} can'),
         (document({"transform": "split_iname", "args": ["i"]}), "missing a required argument"),
         (document({"transform": "tile", "args": [3, {}]}), "step 1"),
     ],
