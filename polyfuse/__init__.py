@@ -1,6 +1,6 @@
 """Write the loops. polyfuse proves each transformation safe, and makes the result fast."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 # It must come before loopy is imported.
 import polyfuse.foreign_caches  # noqa: F401
@@ -191,3 +191,17 @@ def load_ipython_extension(shell: Any) -> None:
     from polyfuse.display.magic import KernelMagics
 
     shell.register_magics(KernelMagics)
+
+
+# A type checker would take every misspelled name for valid if it saw this function.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        from importlib import import_module
+
+        from polyfuse.hints import advice_for
+
+        if name in ("logits", "pipeline"):
+            return import_module(f"polyfuse.{name}")
+        message = f"module 'polyfuse' has no attribute {name!r}. {advice_for(name, __all__)}"
+        raise AttributeError(message.rstrip())

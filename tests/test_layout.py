@@ -6,8 +6,9 @@ from pathlib import Path
 import polyfuse as pf
 
 PACKAGE = Path(pf.__file__).parent
-LAYERS = """version errors extras foreign_caches kernel analysis transform codegen runtime export
-    testing schedule program tracing tune jit pipeline logits display __init__ cli __main__"""
+LAYERS = """version errors extras foreign_caches hints kernel analysis transform codegen runtime
+    export testing schedule program tracing tune jit pipeline logits display __init__ cli
+    __main__"""
 
 
 def imported_layers(path):

@@ -89,8 +89,11 @@ def _assignment(text: str) -> tuple[str, Any]:
 
 def _size(text: str) -> tuple[str, int]:
     name, value = _assignment(text)
+    if type(value) is float and value.is_integer():
+        return name, int(value)
     if type(value) is not int:
-        raise argparse.ArgumentTypeError(f"{name} must be an integer, not {value!r}")
+        advice = ". Repeat --size for each size" * ("=" in str(value))
+        raise argparse.ArgumentTypeError(f"{name} must be an integer, not {value!r}{advice}")
     return name, value
 
 

@@ -14,6 +14,8 @@ import loopy as lp
 from polyfuse.errors import PolyfuseError, first_line, unknown_name
 from polyfuse.kernel.from_loopy import as_kernel
 from polyfuse.kernel.kernel import Kernel
+from polyfuse.runtime.compiled import CompiledKernel
+from polyfuse.tracing.function import TracedFunction
 from polyfuse.transform.recipes import Recipe
 
 
@@ -25,10 +27,14 @@ class Loader:
 
     def kernel(self, spec: str) -> Kernel:
         """A name may also stand for a function without arguments that makes the kernel."""
-        found = self._find(spec, "kernel", _is_kernel)
-        if callable(found) and not _is_kernel(found):
+        found = self._find(spec, "kernel", _is_kernel, _is_compiled)
+        if isinstance(found, Recipe):
+            raise PolyfuseError(f"{spec} is a recipe, not a kernel. Pass it with --recipe.")
+        if isinstance(found, TracedFunction):
+            raise PolyfuseError(f"{spec} is a NumPy function. The command line takes kernels.")
+        if callable(found) and not (_is_kernel(found) or _is_compiled(found)):
             found = run_user_code(spec, found)
-        return as_kernel(found)
+        return found.kernel if _is_compiled(found) else as_kernel(found)
 
     def recipe(self, spec: str) -> Any:
         """A name may also stand for a plain function from a kernel to a kernel."""
@@ -37,12 +43,16 @@ class Loader:
             raise PolyfuseError(f"{spec} is a {type(found).__name__}, not a recipe.")
         return found
 
-    def _find(self, spec: str, kind: str, is_wanted: Callable[[Any], bool]) -> Any:
+    def _find(self, spec: str, kind: str, *tests: Callable[[Any], bool]) -> Any:
+        """Without a name, the first of the tests that any variable passes picks the variable."""
         file, _, name = spec.rpartition(":")
         if not (file and name.isidentifier()):
             file, name = spec, ""
+        if not Path(file).is_file():
+            raise PolyfuseError(f"There is no file {file}. Name a {kind} as FILE.py[:name].")
         names = self._run(Path(file))
-        wanted = {key: value for key, value in names.items() if is_wanted(value)}
+        passing = ({key: value for key, value in names.items() if test(value)} for test in tests)
+        wanted: dict[str, Any] = next(filter(None, passing), {})
         if name:
             if name not in names:
                 raise PolyfuseError(f"In {file}: {unknown_name(kind, name, wanted)}")
@@ -57,8 +67,6 @@ class Loader:
         return next(iter(wanted.values()))
 
     def _run(self, file: Path) -> dict[str, Any]:
-        if not file.is_file():
-            raise PolyfuseError(f"There is no file {file}.")
         path = file.resolve()
         if path not in self._files:
             # As `python FILE.py` does, so that the file can import its neighbours.
@@ -69,6 +77,10 @@ class Loader:
 
 def _is_kernel(value: Any) -> bool:
     return isinstance(value, Kernel | lp.TranslationUnit | lp.LoopKernel)
+
+
+def _is_compiled(value: Any) -> bool:
+    return isinstance(value, CompiledKernel)
 
 
 def run_user_code(spec: str, function: Callable[[], Any]) -> Any:

@@ -25,7 +25,10 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """The exit status is 0 for success, 1 for a refusal or a mismatch, and 2 for wrong usage."""
-    options = _parser().parse_args(argv)
+    parser, words = _parser(), sys.argv[1:] if argv is None else argv
+    if not words:
+        parser.exit(2, parser.format_help())
+    options = parser.parse_args(words)
     try:
         options.command(options)
         sys.stdout.flush()

@@ -39,6 +39,14 @@ def as_kernel(kernel: Any) -> Kernel:
     return adopt(unit.with_kernel(entry), loop_order)
 
 
+def _where_its_kernel_is(value: Any) -> str:
+    if isinstance(getattr(value, "kernel", None), Kernel):
+        return " Pass its .kernel, or .variant(x=x).kernel for the one that a call runs."
+    if hasattr(type(value), "kernels"):
+        return " Pass one of its .kernels."
+    return ""
+
+
 def single_kernel_unit(kernel: Any) -> Any:
     """A translation unit with one kernel, into which the kernels that it calls are inlined."""
     if isinstance(kernel, lp.LoopKernel):
@@ -46,7 +54,7 @@ def single_kernel_unit(kernel: Any) -> Any:
     if not isinstance(kernel, lp.TranslationUnit):
         raise KernelError(
             f"Expected a kernel from pf.make_kernel or loopy.make_kernel, not a "
-            f"{type(kernel).__name__}."
+            f"{type(kernel).__name__}.{_where_its_kernel_is(kernel)}"
         )
     names = [n for n, c in kernel.callables_table.items() if isinstance(c, lp.CallableKernel)]
     entries = sorted(kernel.entrypoints) or names

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 from loopy.tools import LoopyKeyBuilder
 
+from polyfuse.errors import KernelError
 from polyfuse.kernel.listing import format_nest
 from polyfuse.kernel.nest import Nest
 from polyfuse.kernel.steps import Steps
@@ -55,6 +56,13 @@ class Kernel:
     def to_loopy(self) -> Any:
         """An ordinary loopy translation unit that runs in this kernel's order."""
         return self.unit.with_kernel(export(self.nest, self.loop_order))
+
+    def __call__(self, *arguments: Any, **named: Any) -> NoReturn:
+        raise KernelError(
+            "A kernel is not called as in loopy. pf.compile(kernel)(x=x) runs it as it is "
+            "scheduled, and pf.jit(kernel)(x=x) schedules it first. Both return the outputs, "
+            "without an event, and take a queue as device=."
+        )
 
     def with_entry(self, entry: Any, loop_order: Any = None) -> Kernel:
         """A kernel with another loopy kernel inside. Nothing is checked."""

@@ -40,7 +40,7 @@ def checked(
     >>> print(knl.steps)
     loopy.split_iname("i", 4)  # proved
     """
-    if not callable(function):
+    if isinstance(function, Kernel | lp.TranslationUnit) or not callable(function):
         raise TransformError(f"checked() takes a function of a loopy kernel, not {function!r}.")
     name = getattr(function, "__name__", type(function).__name__)
     prefix = LOOPY_PREFIX if getattr(lp, name, None) is function else CUSTOM_PREFIX

@@ -39,6 +39,8 @@ def replay(
     `functions`.
     """
     kernel = as_kernel(kernel)
+    if not isinstance(steps, str | os.PathLike | Iterable):
+        raise StepsError(f"replay takes a path or a kernel's .steps, not a {type(steps).__name__}.")
     source = f"{os.fspath(steps)}, step" if isinstance(steps, str | os.PathLike) else "Step"
     steps = Steps.load(steps) if isinstance(steps, str | os.PathLike) else Steps(steps)
     done = len(kernel.steps)

@@ -11,13 +11,14 @@ import numpy as np
 from polyfuse.analysis.inputs import assumed_dtypes, declared_dtypes, size_names
 from polyfuse.analysis.sizes import describe, evaluate_shape, solve
 from polyfuse.analysis.types import infer_types
-from polyfuse.errors import ArgumentError, warn
+from polyfuse.errors import ArgumentError, TuningError, warn
 from polyfuse.kernel.from_loopy import as_kernel
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.runtime.arguments import Parameters
 from polyfuse.runtime.device_arrays import DeviceArray
 from polyfuse.runtime.layouts import Placement
 from polyfuse.runtime.requirements import Requirements
+from polyfuse.tracing.function import TracedFunction
 from polyfuse.transform import add_dtypes
 from polyfuse.tune.digests import kernel_digest
 from polyfuse.tune.records import Hardware, Key
@@ -71,6 +72,11 @@ class Problem:
 
 def kernel_in(value: Any) -> Kernel:
     """A kernel, or that of a result of `jit` or `compile`."""
+    if isinstance(value, TracedFunction):
+        raise TuningError(
+            "A NumPy function under pf.jit doesn't use winners, so it can't be tuned. Write its "
+            "loops with pf.make_kernel, or tune one of its .kernels and call that."
+        )
     inner = getattr(value, "kernel", None)
     return inner if isinstance(inner, Kernel) else as_kernel(value)
 

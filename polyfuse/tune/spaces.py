@@ -170,9 +170,10 @@ def as_space(recipe: Any) -> Space:
         return RuleSpace(recipe())
     if recipe is None or isinstance(recipe, ScheduleRule):
         return RuleSpace(recipe)
-    advice = (
-        "Give it the values to try, as in @pf.recipe(tile=[8, 16, 32])."
-        if callable(recipe)
-        else 'Sizes go by name: pf.tune(kernel, parameters={"n": 1024}).'
-    )
+    if isinstance(recipe, Kernel):
+        advice = "Pass the recipe itself, after the kernel: pf.tune(kernel, recipe)."
+    elif callable(recipe):
+        advice = "Give it the values to try, as in @pf.recipe(tile=[8, 16, 32])."
+    else:
+        advice = 'Sizes go by name: pf.tune(kernel, parameters={"n": 1024}).'
     raise TuningError(f"A {type(recipe).__name__} is neither a recipe nor a rule. {advice}")

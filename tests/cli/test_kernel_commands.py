@@ -37,6 +37,12 @@ def in_double(knl):
 def wrong(knl):
     return pf.make_kernel("{[i]: 1<=i<n}", "a[i] = a[i-1] + 2")
 """,
+    "jitted.py": """
+import polyfuse as pf
+
+run = pf.jit(pf.make_kernel("{[i]: 0<=i<n}", "y[i] = 2*x[i]", name="twice"))
+traced = pf.jit(lambda x: 2 * x)
+""",
     "broken.py": "x = 1\ny = x / 0\n",
     "empty.py": "",
 }
@@ -95,6 +101,11 @@ def test_emit_takes_types_and_sizes(polyfuse):
     assert "double" in polyfuse("emit one.py --dtype x,alpha=float64")
     assert "double" in polyfuse("emit one.py --recipe recipes.py:in_double")
     assert "12345" in polyfuse("emit one.py --size n=12345")
+    assert "12000" in polyfuse("emit one.py --size n=1.2e4")
+
+
+def test_a_jitted_kernel_stands_for_its_kernel(polyfuse):
+    assert "twice" in polyfuse("emit jitted.py") == polyfuse("emit jitted.py:run")
 
 
 @pytest.mark.parametrize(
@@ -105,6 +116,9 @@ def test_emit_takes_types_and_sizes(polyfuse):
         ("emit two.py", "has the kernels knl, recurrence. Choose one"),
         ("emit two.py:recurence", "Did you mean 'recurrence'"),
         ("emit broken.py", "broken.py, line 2: ZeroDivisionError"),
+        ("emit recipes.py:spread", "Pass it with --recipe"),
+        ("emit jitted.py:traced", "is a NumPy function"),
+        ("emit one.py --recipe spread", "Name a recipe as FILE.py[:name]"),
         ("emit one.py --recipe one.py:knl", "not a recipe"),
         ("emit one.py --recipe recipes.py --set tlie=4", "'tile'"),
         ("emit one.py --steps absent.json", "Can't read absent.json"),

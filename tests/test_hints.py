@@ -1,0 +1,44 @@
+"""The usual first mistakes, most of them from changing `lp.` to `pf.`, name their remedy."""
+
+import pytest
+
+import polyfuse as pf
+
+KERNEL = pf.make_kernel("{[i]: 0<=i<n}", "y[i] = 2*x[i]")
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"),
+    [
+        ("add_and_infer_dtypes", "Use pf.add_dtypes"),
+        ("extract_subst", "pf.checked(lp.extract_subst)"),
+        ("GlobalArg", "Keep loopy's lp.GlobalArg"),
+        ("split_inames", "Did you mean pf.split_iname?"),
+    ],
+)
+def test_a_missing_name_says_what_to_write(name, advice):
+    with pytest.raises(AttributeError) as caught:
+        getattr(pf, name)
+    assert advice in str(caught.value)
+
+
+def test_the_documented_subpackages_need_no_import_of_their_own():
+    assert pf.__getattr__("logits").LogitsPipe.__name__ == "LogitsPipe"
+
+
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [
+        (lambda: KERNEL(None, x=[1.0]), "pf.compile(kernel)(x=x)"),
+        (lambda: pf.checked(KERNEL), "takes a function"),
+        (lambda: pf.replay(KERNEL, KERNEL), "a kernel's .steps"),
+        (lambda: pf.explain(pf.jit(KERNEL)), ".variant(x=x).kernel"),
+        (lambda: pf.explain(pf.jit(lambda x: x)), "one of its .kernels"),
+        (lambda: pf.tune(pf.jit(lambda x: x)), "doesn't use winners"),
+        (lambda: pf.tune(KERNEL, KERNEL), "Pass the recipe itself"),
+    ],
+)
+def test_a_value_of_the_wrong_kind_says_what_to_pass(mistake, advice):
+    with pytest.raises(pf.PolyfuseError) as caught:
+        mistake()
+    assert advice in str(caught.value)
