@@ -12,6 +12,7 @@ import pymbolic.primitives as p
 from polyfuse.codegen import recomputation
 from polyfuse.codegen.crossings import ExactCrossings
 from polyfuse.codegen.interface import Target
+from polyfuse.codegen.lane_indices import with_plain_lane_indices
 from polyfuse.codegen.overrun import Overrun
 from polyfuse.codegen.plan import Axis, Grid, Plan, Repeat, Storage
 from polyfuse.codegen.register_totals import with_register_totals
@@ -52,7 +53,8 @@ def plan(nest: Nest, target: Target, item_bytes: Callable[[str], int] | None = N
 class _Planner:
     def __init__(self, given: Nest, target: Target, item_bytes: Callable[[str], int] | None):
         self._given, self._target, self._item_bytes = given, target, item_bytes
-        self._nest = nest = with_register_totals(lower_parallel_reductions(with_selects(given)))
+        nest = with_plain_lane_indices(with_selects(given))
+        self._nest = nest = with_register_totals(lower_parallel_reductions(nest))
         self._recomputed = recomputation.recomputed_scalars(nest)
         self._crossings = ExactCrossings(nest, self._recomputed)
         body = recomputation.without(in_lockstep(nest, nest.body), self._recomputed)

@@ -303,6 +303,12 @@ def to_expression(function: Affine) -> Expr:
     return result
 
 
+def simplest_in(region: Region, index: Expr, integers: Collection[str]) -> Expr:
+    """An index without the divisions that the region settles, as in `(16*t + lane) % 16`."""
+    function = to_affine(index, integers)
+    return index if function is None else to_expression(function.gist_params(region))
+
+
 def constraint_condition(constraint: Any) -> Expr:
     terms, constant, _ = _terms(constraint.get_aff())
     larger = [term for term in terms if term[0] > 0]

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pymbolic.primitives as p
 
-from polyfuse.analysis.contractions import find_contractions
+from polyfuse.analysis.contractions import Contraction, find_contractions
 from polyfuse.codegen.interface import Target
 from polyfuse.errors import PolyfuseError, ProgramError, first_line
 from polyfuse.kernel.expressions import Expr, indices, name_of
@@ -16,9 +16,11 @@ from polyfuse.kernel.nest import Nest
 from polyfuse.program.layouts import Layout, read_layout
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.devices import get_device
-from polyfuse.schedule.contraction import panel_layouts
+from polyfuse.schedule.contraction import panel_layouts, register_tile
 
 ROLES = ("left", "right", "result")
+_MOST_PADDING = 4 << 20
+"""In bytes, where it is also several times the matrix."""
 Resolver: TypeAlias = Callable[[str, "np.dtype[Any]", Target], Any]
 
 
@@ -38,15 +40,40 @@ class Query(NamedTuple):
 
 def find_encodings(nest: Nest) -> dict[str, Encoding]:
     """The arguments that have one role in the matrix products that are yet to be scheduled."""
+    return _unambiguous(_roles_in(nest))
+
+
+def find_matrices_after_vectors(nest: Nest) -> dict[str, Encoding]:
+    """Each `w` of a `sum(k, x[k]*w[k,j])`, as the right operand of a product with one row.
+
+    As it lies, its rows would be added up by blocks, and a second launch would add the blocks.
+    """
+    products = _unscheduled(nest)
+    if any(len(each.update.loops) != 2 for each in products):
+        return {}
+    return _unambiguous(
+        (name_of(matrix), Encoding("right", axes))
+        for each in products
+        for matrix in each.left
+        if (axes := _axes_along(matrix, (each.depth[-1], each.rows[-1]))) and axes[0] < axes[1]
+    )
+
+
+def _unambiguous(uses: Iterable[tuple[str, Encoding]]) -> dict[str, Encoding]:
     found: dict[str, set[Encoding]] = {}
-    for name, encoding in _roles_in(nest):
+    for name, encoding in uses:
         found.setdefault(name, set()).add(encoding)
     return {name: own.pop() for name, own in found.items() if len(own) == 1}
 
 
+def _unscheduled(nest: Nest) -> list[Contraction]:
+    products = find_contractions(nest)
+    return [each for each in products if not any(nest.tags[i] for i in each.update.loops)]
+
+
 def _roles_in(nest: Nest) -> Iterator[tuple[str, Encoding]]:
-    for product in find_contractions(nest):
-        if not product.columns or any(nest.tags[iname] for iname in product.update.loops):
+    for product in _unscheduled(nest):
+        if not product.columns:
             continue
         row, column, depth = product.rows[-1], product.columns[-1], product.depth[-1]
         for role, operands, loops in (
@@ -65,6 +92,14 @@ def _axes_along(operand: Expr, loops: tuple[str, str]) -> tuple[int, int] | None
     if index.count(first) != 1 or index.count(second) != 1:
         return None
     return index.index(first), index.index(second)
+
+
+def is_slender(array: Any, target: Target) -> bool:
+    """Whether panels across its short side would be large, and mostly padding."""
+    if array.ndim < 2 or not array.size or target.kind != "cpu":
+        return False
+    growth = register_tile(target, array.dtype)[1] / min(array.shape[-2:])
+    return bool(growth > 2 and (growth - 1) * array.nbytes > _MOST_PADDING)
 
 
 def _panels(role: str, dtype: np.dtype[Any], target: Target) -> Any:

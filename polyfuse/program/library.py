@@ -11,7 +11,7 @@ import numpy as np
 from polyfuse.analysis.types import infer_types
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.program import rewriting
-from polyfuse.program.encodings import Encoding, find_encodings
+from polyfuse.program.encodings import Encoding, find_encodings, find_matrices_after_vectors
 from polyfuse.program.layouts import Layout
 from polyfuse.runtime.arguments import Parameters
 from polyfuse.runtime.requirements import Requirements
@@ -36,7 +36,14 @@ class Callee:
 
     @cached_property
     def encodings(self) -> dict[str, Encoding]:
-        found = find_encodings(self.kernel.nest)
+        return self._movable(find_encodings(self.kernel.nest))
+
+    @cached_property
+    def constant_encodings(self) -> dict[str, Encoding]:
+        """With those that pay only for an array which is packed once."""
+        return self._movable(find_matrices_after_vectors(self.kernel.nest)) | self.encodings
+
+    def _movable(self, found: Mapping[str, Encoding]) -> dict[str, Encoding]:
         return {name: encoding for name, encoding in found.items() if name in self.relocatable}
 
     def output_dtypes(self, given: Mapping[str, Any]) -> dict[str, np.dtype[Any]]:

@@ -28,13 +28,16 @@ class Situation:
     constants: frozenset[str]
     owners: Mapping[str, Device]
     """Where the device arrays are."""
+    slender: frozenset[str] = frozenset()
+    """The constants that stay as they lie, since padding to panels could multiply their size."""
 
     def device_of(self, site: Site) -> Device:
         return self.devices[site.device]
 
     def key(self) -> tuple[Any, ...]:
         dtypes = frozenset((name, kind, type(kind)) for name, kind in self.dtypes.items())
-        return *self.devices.values(), dtypes, self.constants, frozenset(self.owners.items())
+        owners = frozenset(self.owners.items())
+        return *self.devices.values(), dtypes, self.constants, owners, self.slender
 
 
 class Form(NamedTuple):

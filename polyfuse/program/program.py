@@ -11,7 +11,7 @@ import numpy as np
 from polyfuse.errors import ArgumentError, ProgramError, unknown_name
 from polyfuse.program.calls import Call
 from polyfuse.program.constants import constant, snapshot_of
-from polyfuse.program.encodings import ROLES
+from polyfuse.program.encodings import ROLES, is_slender
 from polyfuse.program.execution import Plan, execute
 from polyfuse.program.flow import Flow
 from polyfuse.program.library import Library
@@ -138,7 +138,9 @@ class Program(CalledByName[Plan]):
         device = devices[None]
         if unusable := tuple(name for name, x in arrays.items() if needs_copy(device, name, x)):
             return NeedsCopies(device, unusable)
-        situation = Situation(devices, dtypes, frozenset(_constant_names(arrays)), owners)
+        constants = frozenset(_constant_names(arrays))
+        slender = frozenset(name for name in constants if is_slender(arrays[name], device.target))
+        situation = Situation(devices, dtypes, constants, owners, slender)
         with self._lock:
             if (key := situation.key()) not in self._specializations:
                 self._specializations[key] = specialize(self._flow, self._roles, situation)

@@ -66,7 +66,7 @@ def _resolve_layouts(
         if array in roles:
             encodings |= _in_role(uses, roles[array])
         elif array in situation.constants:
-            encodings |= _as_operands(uses)
+            encodings |= {} if array in situation.slender else _as_operands(uses)
         elif array not in flow.interface.arrays:
             encodings |= _in_chain(uses)
     queries = {
@@ -94,7 +94,8 @@ def _in_role(uses: list[Use], role: str) -> dict[Use, Encoding]:
 
 
 def _as_operands(uses: list[Use]) -> dict[Use, Encoding]:
-    return {use: encoding for use in uses if (encoding := _found(use)) is not None}
+    found = {use: use.site.callee.constant_encodings.get(use.argument) for use in uses}
+    return {use: encoding for use, encoding in found.items() if encoding and use.rank > 1}
 
 
 def _in_chain(uses: list[Use]) -> dict[Use, Encoding]:

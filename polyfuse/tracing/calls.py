@@ -62,6 +62,9 @@ class Call:
         key = self.key
         for value in values:
             kind = type(value)
+            if kind is Constant:
+                self.given[len(self.arrays)] = value
+                value, kind = np.asarray(value), np.ndarray
             if kind is np.ndarray:
                 dtype = value.dtype
                 key += (dtype, value.shape, value.strides, value.flags.num)

@@ -136,12 +136,8 @@ def split_array_axis(
 
 
 def _simplest(index: Expr, region: Region, kernel: Kernel) -> Expr:
-    function = regions.to_affine(index, kernel.nest.integers)
-    if function is None:
-        return index
-    return min(
-        index, regions.to_expression(function.gist_params(region)), key=lambda e: len(str(e))
-    )
+    simpler = regions.simplest_in(region, index, kernel.nest.integers)
+    return min(index, simpler, key=lambda each: len(str(each)))
 
 
 @transform

@@ -125,3 +125,26 @@ def test_constants_are_packed_once_and_never_stale(monkeypatch):
     assert len(log) == 2
     with pytest.raises(pf.ArgumentError, match="'w0' is a constant"):
         network(x=integers(9, 5), w0=parameters["w0"])
+
+
+def test_a_vector_times_a_constant_is_one_launch_on_the_panels_of_a_batch():
+    layer = pf.jit(lambda x, w, b: np.maximum(x @ w + b, 0))
+    for depth, columns in [(37, 300), (20, 3), (5, 256)]:
+        x, w, b = integers(1, depth), integers(depth, columns), integers(columns)
+        assert_array_equal(layer(x, pf.constant(w), b), np.maximum(x @ w + b, 0), strict=True)
+    width = register_tile(get_device().target, np.float32)[1]
+    assert f"w{{[i, j] -> [j // {width}, i, j % {width}]}}" in str(layer.program.traced_plan)
+    (variant,) = layer.variants
+    assert len(variant.generated.schedule) == 1 and "load_indexed" not in variant.source
+
+
+def test_a_vector_times_a_constant_with_a_reduction_after_it():
+    x, w = integers(37), integers(37, 150)
+    assert pf.jit(lambda x, w: (x @ w).max())(x, pf.constant(w)) == (x @ w).max()
+
+
+def test_a_long_and_narrow_constant_is_not_padded():
+    product = pf.jit(lambda x, w: x @ w)
+    x, w = integers(200_000), integers(200_000, 2)
+    assert_array_equal(product(x, pf.constant(w)), x @ w, strict=True)
+    assert "//" not in str(product.program.traced_plan)

@@ -13,6 +13,7 @@ from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.statements import Statement
 from polyfuse.schedule import cpu, moves
 from polyfuse.schedule.contraction import operands
+from polyfuse.schedule.contraction.vector_panels import by_panels, find_panels
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import CPUScheduleRule, NestRule
 from polyfuse.transform import (
@@ -43,12 +44,15 @@ class MatrixVector(NestRule, CPUScheduleRule):
     """One pass over the matrix, several of its lines at a time, with vectors along the lines.
 
     A line is a row or a column, whichever lies along memory. A product that adds lines together
-    gets a partial result for each block of lines, so that the blocks can run in parallel.
+    gets a partial result for each block of lines, so that the blocks can run in parallel. A matrix
+    that is stored in panels needs none: a group keeps the totals of a few panels in registers.
     """
 
     parameters: ClassVar = {"lines": (4, 8, 2), "block": (256, 64, 1024), "width": (16384, 4096)}
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
+        if panels := find_panels(kernel, nest):
+            return by_panels(kernel, target, panels)
         products = _products(kernel, nest)
         across = list(dict.fromkeys(product.across for product in products))
         if len(across) > 1 and all(product.adds_lines for product in products):

@@ -59,3 +59,10 @@ def panel_width(element: Expr, iname: str) -> int | None:
     width = parts[0].denominator
     is_plain = all((x.numerator, x.denominator) == (p.Variable(iname), width) for x in parts)
     return width if is_plain and isinstance(width, int) else None
+
+
+def panel_lanes(nest: LoopNest, element: Expr, iname: str) -> int | None:
+    """The `panel_width`, if the elements of a panel's row are neighbours in memory."""
+    lane = indices(element)[nest.unit_axis(name_of(element)) or 0]
+    is_last = isinstance(lane, p.Remainder) and iname in free_names(lane)
+    return panel_width(element, iname) if is_last else None

@@ -163,8 +163,7 @@ def _right_source(
     kernel: Kernel, nest: LoopNest, found: Contraction, columns: int, column: str, depth: str
 ) -> str:
     def is_panel(operand: Expr) -> bool:
-        lane = indices(operand)[nest.unit_axis(name_of(operand)) or 0]
-        return operands.panel_width(operand, column) == columns and isinstance(lane, p.Remainder)
+        return operands.panel_lanes(nest, operand, column) == columns
 
     starts_a_panel = kernel.nest.bound(column, upper=False) == 0
     if starts_a_panel and all(_stays_put(kernel, nest, x) and is_panel(x) for x in found.right):

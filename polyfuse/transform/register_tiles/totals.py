@@ -198,11 +198,11 @@ class TiledTotal:
 
 
 def _simplest(node: Expr, values: Mapping[str, Expr], region: Region) -> Expr:
-    """An element without the divisions that a tile's range settles, as in `(16*t + lane) % 16`."""
+    """An element without the divisions that a tile's range settles."""
     integers = regions.names_in(region)
 
     def simplest(index: Expr) -> Expr:
-        function = regions.to_affine(index, integers) if linear_form(index) is None else None
-        return index if function is None else regions.to_expression(function.gist_params(region))
+        is_linear = linear_form(index) is not None
+        return index if is_linear else regions.simplest_in(region, index, integers)
 
     return map_operands(substituted(node, values), simplest)
