@@ -100,6 +100,8 @@ def converter(kind: Kind, source: Kind) -> Callable[[Any], Any]:
     """Converts as C does: integers wrap, and fractions and imaginary parts are dropped."""
     dtype = dtype_of(kind)
     make = (int if kind is Index else kind) if is_weak(kind) else dtype.type
+    if dtype.kind == "b" and source is None:
+        return lambda value: make(value > 0)
     if dtype.kind in "bc":
         return make
     if dtype.kind == "f":

@@ -106,6 +106,18 @@ _INSTRUCTIONS = {
     **{name: f"__builtin_{name}" for name in ("floor", "ceil", "trunc", "rint")},
     "rsqrt": "1 / __builtin_sqrt",
 }
+# PoCL's vector versions of these go wrong. `fmod` of a double8 is off for some whole quotients, and
+# can loop for ever. `tan` of floats spoils the small lanes of a vector that has a large one. Each
+# text returns if it can answer for all lanes, and else they go to the scalar function one by one.
+_SAFE_CASES = {
+    "fmod": """\
+const $T x = $fabs(a), y = $fabs(b), q = $trunc(x / y);
+/* Below the limit, q is at most 1 too large, and r is exact. */
+const $T r = $fma(-q, y, x);
+if ($all(q < ($T)($whole_limit) && r == r))
+  return $copysign(r < ($T)(0) ? r + y : r, a);""",
+    "tan": "if ($all($fabs(a) < ($T)(100)))\n  return $tan(a);",
+}
 
 
 def signed(dtype: DType) -> DType:
@@ -194,14 +206,44 @@ class Helpers:
         return self.define(name, type_name(dtype), [f"{own} a"], f"return {halves};")
 
     def builtin(self, function: str, dtype: DType, width: int, arity: int) -> str:
-        """One of the device's math functions, in the form that is safe and fast to call.
+        """One of the device's math functions, in the form that is safe and fast to call."""
+        if self.on_cpu and width > 1 and function in _SAFE_CASES:
+            return self._around_fault(function, dtype, width, arity)
+        return self._device_function(function, dtype, width, arity)
+
+    def _around_fault(self, function: str, dtype: DType, width: int, arity: int) -> str:
+        own, names, template = (
+            type_name(dtype, width),
+            "ab"[:arity],
+            Template(_SAFE_CASES[function]),
+        )
+        words = {
+            "T": own,
+            "all": self.fold("&", signed(dtype), width),
+            "whole_limit": f"0x1p{np.finfo(dtype).nmant}f",
+        }
+        for used in template.get_identifiers():
+            if used not in words:
+                words[used] = self._device_function(used, dtype, width, ARITIES[used])
+        copies = ", ".join(f"{x}s = {{{x}}}" for x in names)
+        body = (
+            f"{template.substitute(words)}\n"
+            f"union {{ {own} all; {type_name(dtype)} lane[{width}]; }} {copies};\n"
+            f"{opencl.unroll(1)}\nfor (int n = 0; n < {width}; ++n)\n"
+            f"  as.lane[n] = {function}({', '.join(f'{x}s.lane[n]' for x in names)});\n"
+            "return as.all;"
+        )
+        return self.define(f"pf_safe_{function}_{own}", own, [f"{own} {x}" for x in names], body)
+
+    def _device_function(self, function: str, dtype: DType, width: int, arity: int) -> str:
+        """An instruction where there is one, and else a call with vectors that the library takes.
 
         PoCL may build a kernel for AVX2 and link it to a library that was built for AVX-512. Then
         no built-in function is inlined, and passing one a 64-byte vector crashes.
         """
         is_instruction = function in _INSTRUCTIONS
         own, names = type_name(dtype, width), "abc"[:arity]
-        name = f"pf_builtin_{function}_{own}"
+        name, parameters = f"pf_builtin_{function}_{own}", [f"{own} {x}" for x in names]
         if self.in_cuda and width > 1:
             return self.lanewise(name, own, own, arity, function, width)
         if not self.on_cpu or not (is_instruction or dtype.itemsize * width > 16):
@@ -209,18 +251,17 @@ class Helpers:
         cases = [f"return {function}({', '.join(names)});"]
         if dtype.itemsize * width > 16:
             self.require(opencl.CALL_BYTES)
-            half = self.builtin(function, dtype, width // 2, arity)
+            half = self._device_function(function, dtype, width // 2, arity)
             halves = (f"{half}({', '.join(f'{x}.{end}' for x in names)})" for end in ("lo", "hi"))
-            cases[:0] = [
-                f"#if PF_CALL_BYTES < {dtype.itemsize * width}",
-                f"return ({own})({', '.join(halves)});",
-                "#else",
-            ]
+            in_halves = f"return ({own})({', '.join(halves)});"
+            if function == "pow" and dtype.itemsize == 8 and width > 4:
+                # In PoCL's `pow` of a double8, a base near 0 spoils other lanes.
+                return self.define(name, own, parameters, in_halves)
+            cases[:0] = [f"#if PF_CALL_BYTES < {dtype.itemsize * width}", in_halves, "#else"]
         if is_instruction:
             scalar = _INSTRUCTIONS[function] + "f" * (dtype.itemsize == 4)
             lanes = [[opencl.lane(x, n) if width > 1 else x for x in names] for n in range(width)]
             calls = ",".join(f"\n  {scalar}({', '.join(lane)})" for lane in lanes)
             rest = ["#el" + cases[0][1:], *cases[1:]] if len(cases) > 1 else ["#else", *cases]
             cases = [f"#if {opencl.HAS_MATH_INSTRUCTIONS}", f"return ({own})({calls});", *rest]
-        parameters = [f"{own} {x}" for x in names]
         return self.define(name, own, parameters, "\n".join([*cases, "#endif"]))

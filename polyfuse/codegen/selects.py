@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import Any
 
 import loopy as lp
 import pymbolic.primitives as p
 from loopy.symbolic import TypeCast
 
-from polyfuse.kernel.expressions import free_names, identical
+from polyfuse.kernel.expressions import Expr, free_names, identical
 from polyfuse.kernel.nest import Nest
 from polyfuse.kernel.statements import Statement
 
@@ -43,5 +44,11 @@ def _joined(nest: Nest, then: Statement, else_: Statement) -> Statement | None:
     if dtype in (None, lp.auto) or not then.region.is_equal(else_.region):
         return None
     # Each branch is converted as its store would have, not to the type that the two have together.
-    value = p.If(test, TypeCast(dtype, then.value), TypeCast(dtype, else_.value))
-    return replace(then, value=value, guards=tuple(outer))
+    arms = (_converted(branch.value, dtype) for branch in (then, else_))
+    return replace(then, value=p.If(test, *arms), guards=tuple(outer))
+
+
+def _converted(value: Expr, dtype: Any) -> Expr:
+    # Loopy has no cast to bool.
+    is_bool = dtype.numpy_dtype.kind == "b"
+    return p.Comparison(value, "!=", 0) if is_bool else TypeCast(dtype, value)

@@ -84,6 +84,17 @@ def test_float_operators(dtype, tag):
     check(expressions, tag, **all_pairs(np.array(FLOATS, dtype)))
 
 
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_no_lane_changes_what_the_devices_functions_give_in_another(dtype):
+    random = np.random.default_rng(0)
+    rare = [*FLOATS, 1e-18, -1e-9, 200, 3e9, -1e18]
+    kinds = [random.integers(-300, 300, 8000), random.random(8000), random.choice(rare, 2000)]
+    a, b = (random.permutation(np.concatenate(kinds)).astype(dtype) for _ in "ab")
+    names = "tan asin acos atan sinh cosh asinh acosh atanh cbrt exp2 expm1 log2 log10 log1p"
+    pairs = ["atan2(a, b)", "hypot(a, b)", "a**b", "fmod(a, b)", "a % b", "a // 3"]
+    check([*(f"{name}(a)" for name in names.split()), *pairs], "vec", a=a, b=b)
+
+
 @both
 @pytest.mark.parametrize(
     ("left", "right"), [("i1", "u1"), ("i8", "u8"), ("i4", "f4"), ("u1", "f4"), ("u4", "i2")]

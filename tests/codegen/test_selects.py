@@ -26,3 +26,10 @@ def test_a_branch_that_changes_the_test_stays_a_branch():
     y = np.linspace(-9, 9, 21)
     result = pf.compile(vectorised(text, {"y": np.float64}))(y=y.copy())
     np.testing.assert_array_equal(result, np.where(y < 0, 2, 2 * y))
+
+
+def test_branches_that_set_a_bool():
+    text = "if x[i] < 0 \n y[i] = x[i] + 3 \n else \n y[i] = x[i] > 4 \n end"
+    x = np.arange(-9.0, 12)
+    result = pf.compile(vectorised(text, {"x": np.float64, "y": np.bool_}))(x=x)
+    np.testing.assert_array_equal(result, np.where(x < 0, x != -3, x > 4))

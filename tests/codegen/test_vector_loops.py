@@ -136,6 +136,7 @@ def test_reductions(dtype):
     signs = product(i, -1 if x[i] > 3 else 1)
     every = all(i, x[i] < 38)
     one = any(i, x[i] > 38)
+    never = max(i, x[i] > 50)
     """
     kernel = pf.make_kernel(LINE, text)
     kernel = pf.tag_inames(kernel, dict.fromkeys(kernel.inames, "vec"))
