@@ -6,8 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from textwrap import indent
 from typing import Any
 
+import islpy as isl
+
 from polyfuse.codegen.interface import NAMED_TARGETS, Strided, Target
-from polyfuse.errors import LimitError, TransformError
+from polyfuse.errors import LimitError, TransformError, first_line
 from polyfuse.kernel import limits
 from polyfuse.kernel.from_loopy import as_kernel
 from polyfuse.kernel.kernel import Kernel
@@ -108,6 +110,11 @@ def _attempt(rule: ScheduleRule, kernel: Kernel, target: Target, nest: LoopNest)
                 return moves.runnable(result, target)
     except (TransformError, LimitError) as error:
         return " ".join(str(error).split())
+    except isl.Error as error:
+        if not type(rule).__module__.startswith("polyfuse."):
+            raise
+        # The rules further down ask less of isl.
+        return f"isl failed: {first_line(error)}"
     if result is None or isinstance(result, str):
         return result or "it gave no reason"
     raise TransformError(

@@ -39,7 +39,13 @@ def outermost_band(graph: Graph, group: Group, *, with_parallel_loop: bool = Fal
         context.set_schedule_max_coefficient(_LARGEST_COEFFICIENT)
         constraints = isl.ScheduleConstraints.on_domain(domain).set_validity(validity.coalesce())
         constraints = constraints.set_coincidence(validity).set_proximity(proximity)
-        band = constraints.compute_schedule().get_root().child(0)
+        try:
+            band = constraints.compute_schedule().get_root().child(0)
+        except isl.Error as error:
+            # The written order may itself need coefficients beyond the bound, or strides.
+            if "unable to carry" not in str(error):
+                raise
+            return []
     if band.get_type() != isl.schedule_node_type.band:
         return []
     functions = band.band_get_partial_schedule()
