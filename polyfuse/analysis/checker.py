@@ -121,6 +121,12 @@ def _require_same_values(pairing: Correspondence) -> None:
                 swaps.setdefault(name, swap)
         if name not in swaps and _has_the_same_writes(pairing, name):
             same_writes.add(name)
+    # A split accumulation may have a total under another name, which must be read the same way.
+    reassociated |= {
+        name_of(new.target)
+        for new, anchor in pairing.anchors.items()
+        if new.accumulation and anchor.old.accumulation and anchor.old.writes in reassociated
+    }
 
     values = ValueCheck(pairing, order, same_writes, reassociated)
     checks = [partial(values.check_statement, statement) for statement in pairing.anchors]
