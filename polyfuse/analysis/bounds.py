@@ -9,7 +9,7 @@ import pymbolic.primitives as p
 from loopy.symbolic import LinearSubscript
 
 from polyfuse.kernel import regions
-from polyfuse.kernel.expressions import Expr, free_names, multiply, walk
+from polyfuse.kernel.expressions import Expr, free_names, multiply, subtract, walk
 from polyfuse.kernel.listing import show
 from polyfuse.kernel.nest import Nest
 from polyfuse.kernel.references import Reference, references
@@ -58,6 +58,11 @@ class Bounds:
         key = (id(region), repr(index), extent)
         if key not in self._violations:
             outside = inside(index, extent, self._nest.integers)
+            if outside is None and isinstance(index, p.Remainder):
+                # Whatever wraps around stays below a positive divisor.
+                holds = inside(subtract(index.denominator, 1), extent, self._nest.integers)
+                if holds is not None and region.intersect(self._nest.assumptions).is_subset(holds):
+                    outside = regions.EVERYWHERE
             if outside is not None:
                 outside = region.intersect(self._nest.assumptions).subtract(outside)
                 is_safe = outside.is_empty()

@@ -13,6 +13,7 @@ from polyfuse.analysis import bounds
 from polyfuse.analysis.promotion import BOOL, COUNT, operation_type, promote
 from polyfuse.codegen import opencl
 from polyfuse.codegen.memory import Address, Array
+from polyfuse.codegen.peeling import settled
 from polyfuse.codegen.printer import infix, word
 from polyfuse.codegen.program import Program, c_strides
 from polyfuse.codegen.scope import Scope
@@ -215,6 +216,8 @@ class Lowering:
         program, lanes, name = self.program, self.scope.lanes, name_of(reference)
         if self.replaced is not None and reference == self.replaced[0]:
             return self.replaced[1]
+        if lanes is not None and reference in lanes.loaded:
+            return lanes.loaded[reference]
         if name in self.scope.values:
             program.used.add(name)
             value = self.scope.values[name]
@@ -257,6 +260,8 @@ class Lowering:
         strides = array.strides
         if isinstance(reference, LinearSubscript):
             index, strides = self._unflattened(name, index[0], array)
+        if lanes is not None:
+            index = tuple(settled(each, scope.everywhere, program.nest.integers) for each in index)
         flat = add(*map(multiply, index, strides)) if index else 0
         step = lanes.step(flat) if lanes else 0
         width = lanes.width if lanes and lanes.varies(index) else 1

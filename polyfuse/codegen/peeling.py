@@ -1,18 +1,32 @@
-"""Leaving the ends of a `vec` loop to scalar code, so that the rest needs no masks."""
+"""Leaving the ends of a `vec` loop to scalar code, so that the rest needs no masks or gathers."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
+from itertools import permutations
 
 import pymbolic.primitives as p
 
 from polyfuse.codegen import ranges
 from polyfuse.codegen.ranges import Range
 from polyfuse.kernel import regions
-from polyfuse.kernel.expressions import Expr, add, free_names, is_integer, subtract, walk
+from polyfuse.kernel.expressions import (
+    Expr,
+    add,
+    free_names,
+    indices,
+    is_integer,
+    multiply,
+    rewrite,
+    subtract,
+    walk,
+)
 from polyfuse.kernel.nest import Loop, Nest
 from polyfuse.kernel.regions import Region
+
+_LONGEST_PATTERN = 32
+"""A remainder by no more than this repeats a pattern, rather than wrapping around an edge."""
 
 
 def interior(nest: Nest, loop: Loop, span: Range, context: Region, most: int) -> Range:
@@ -39,6 +53,8 @@ def _conditions(nest: Nest, loop: Loop) -> Iterator[Region]:
     found = [regions.to_condition(region) for region in ranges.distinct_regions(loop.statements)]
     values = walk([statement.value for statement in loop.statements])
     found += [node.condition for node in values if isinstance(node, p.If)]
+    subscripts = [indices(node) for s in loop.statements for node in walk((s.target, s.value))]
+    found += [condition for node in walk(subscripts) for condition, _ in _cases(node)]
     unsettled = ranges.set_inside(loop)
     for node in dict.fromkeys(node for node in walk(found) if isinstance(node, p.Comparison)):
         if free_names(node) & unsettled != {loop.iname}:
@@ -47,6 +63,34 @@ def _conditions(nest: Nest, loop: Loop) -> Iterator[Region]:
             holds = regions.to_region(replace(node, operator=operator), nest.integers)
             if holds is not None:
                 yield from (holds, holds.complement())
+
+
+def settled(index: Expr, context: Region, integers: Collection[str]) -> Expr:
+    """An index without the wrapping and the clamping whose outcome `context` decides."""
+
+    def rule(node: Expr) -> Expr | None:
+        for condition, value in _cases(node):
+            holds = regions.to_region(condition, integers)
+            if holds is not None and context.is_subset(holds):
+                return rewrite(value, rule)
+        return None
+
+    return rewrite(index, rule)
+
+
+def _cases(node: Expr) -> Iterator[tuple[Expr, Expr]]:
+    """Conditions under which a part of an index has a simpler form, each with that form."""
+    if isinstance(node, p.Remainder):
+        is_short = is_integer(node.denominator) and node.denominator <= _LONGEST_PATTERN
+        for turns in () if is_short else (0, 1):
+            rest = subtract(node.numerator, multiply(turns, node.denominator))
+            inside = (p.Comparison(rest, ">=", 0), p.Comparison(rest, "<", node.denominator))
+            yield p.LogicalAnd(inside), rest
+    elif isinstance(node, p.If):
+        yield from ((node.condition, node.then), (p.LogicalNot(node.condition), node.else_))
+    elif isinstance(node, p.Min | p.Max) and len(node.children) == 2:
+        for ours, theirs in permutations(node.children):
+            yield p.Comparison(ours, "<=" if isinstance(node, p.Min) else ">=", theirs), ours
 
 
 def _extreme(node: type, values: list[Expr]) -> Expr:

@@ -32,6 +32,8 @@ class Lanes:
     """Where the loop starts, if every vector starts a whole number of vectors after that."""
     streamed: Mapping[Expr, str] = field(default_factory=dict)
     """The targets that fill a cache line, each with the flag that sends it past the caches."""
+    loaded: Mapping[Expr, Value] = field(default_factory=dict)
+    """The reads whose values are in registers already."""
 
     def varies(self, expr: Expr) -> bool:
         return not self.varying.isdisjoint(free_names(expr))

@@ -25,6 +25,7 @@ from polyfuse.codegen.scope import Lanes, Scope
 from polyfuse.codegen.values import NotVectorizable, Value
 from polyfuse.codegen.vector_math import INLINED
 from polyfuse.codegen.vector_steps import VectorSteps
+from polyfuse.codegen.windows import COPIES, Windows
 from polyfuse.kernel.expressions import (
     Expr,
     add,
@@ -112,8 +113,10 @@ class VectorLoop:
         body = [*([] if is_short else hints.prefetches()), *body]
 
         vectors = totals.start()
+        at_first = inside.with_value(span.iname, replace(iname, code=word(steps.next)))
+        if not (is_short or totals or hints.streamable(self._element_bytes())):
+            vectors += self._sliding(steps, hints, width, inside, at_first)
         if overlaps:
-            at_first = inside.with_value(span.iname, replace(iname, code=word(steps.next)))
             vectors += self._repeating(steps, hints, body, width, inside, at_first)
         else:
             # A short loop is a register tile, whose private arrays need constant indices.
@@ -139,6 +142,16 @@ class VectorLoop:
             code += [cgen.Line(_FEW_TRIPS)] * (program.target.kind == "cpu")
             code.append(counted_loop(program, span, scope, self._body, resume_at=steps.next))
         return code
+
+    def _sliding(
+        self, steps: VectorSteps, hints: CacheHints, width: int, inside: Scope, at_first: Scope
+    ) -> Code:
+        """All but the last few vectors, if their loads can be shared."""
+        found = Windows(self._program, self._loop, inside, hints, width)
+        if not found:
+            return []
+        body = [*hints.prefetches(), *self._vector_body(inside, width, {}, loaded=found.values())]
+        return [steps.looking_ahead(found.opened(at_first), found.around(body), COPIES)]
 
     def _repeating(
         self,
@@ -184,6 +197,7 @@ class VectorLoop:
         totals: dict[Statement, Value],
         first: Expr | None = None,
         streamed: dict[Expr, str] | None = None,
+        loaded: dict[Expr, Value] | None = None,
     ) -> Code:
         """A private temporary stays a scalar until a write shows that it differs between lanes."""
         varying = {self._loop.iname}
@@ -198,6 +212,7 @@ class VectorLoop:
                 scope.mask,
                 first,
                 streamed or {},
+                loaded or {},
             )
             code = self._body(replace(scope, lanes=lanes))
             if varying.isdisjoint(lanes.taken_as_uniform):

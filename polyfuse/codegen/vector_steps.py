@@ -34,11 +34,15 @@ class VectorSteps:
         copy = [cgen.Assign(f"const int {self.copy}", "0")] * has_totals
         return self._whole(self._width, [*copy, cgen.Assign(self._declared, self.next), *body])
 
-    def unrolled(self, body: Code, copies: int) -> cgen.Generable:
+    def unrolled(self, body: Code, copies: int, stop: str | None = None) -> cgen.Generable:
         start = cgen.Assign(self._declared, f"{self.next} + {self.copy} * {self._width}")
         head = (f"int {self.copy} = 0", f"{self.copy} < {copies}", f"++{self.copy}")
         each = cgen.For(*head, cgen.Block([start, *body]))
-        return self._whole(copies * self._width, [cgen.Line(opencl.unroll()), each])
+        return self._whole(copies * self._width, [cgen.Line(opencl.unroll()), each], stop)
+
+    def looking_ahead(self, start: Code, body: Code, copies: int) -> cgen.Generable:
+        """As `unrolled`, for a body that needs a whole vector to follow it."""
+        return cgen.Block([*start, self.unrolled(body, copies, f"{self._stop} - {self._width}")])
 
     def wide(self, body: Code, width: int, stop: str | None = None) -> cgen.Generable:
         return self._whole(width, [cgen.Assign(self._declared, self.next), *body], stop)

@@ -266,3 +266,45 @@ def test_a_full_tile_has_no_guards_and_an_accumulator_of_its_own():
     full = source[source.index("if (") + 2 : source.index("else")]
     assert "if (" not in full
     assert re.search(r"float \w+\[96\]", full)
+
+
+def test_neighbours_come_from_one_load():
+    text = """
+    for i, j
+        y[i,j] = y[i,j] + x[i,j-2] - 2*x[i,j] + 3*x[i,j+1] + x[0,j]
+        z[i,j] = z[i,j] + k[j-1]*k[j] - (k[j+2] if k[j] > 0 else 0)
+    end
+    """
+    kernel = vectorized(
+        "{[i,j]: 0<=i<n and 2<=j<m-2}", text, "j", [lp.GlobalArg("x,y,z", shape="n,m")]
+    )
+
+    def arguments(m):
+        k = random.integers(-9, 9, m, np.int32)
+        return {"x": floats(2, m), "y": floats(2, m), "z": np.zeros((2, m), np.int32), "k": k}
+
+    for m in (7, 83, 84, 150):
+        given = arguments(m)
+        wanted = interpret(kernel, **{name: array.copy() for name, array in given.items()})
+        y, z = pf.compile(kernel)(**given)
+        np.testing.assert_allclose(y, wanted["y"], atol=1e-5)
+        np.testing.assert_array_equal(z, wanted["z"])
+    assert "window1_ahead" in source_for(
+        kernel, x=given["x"].dtype, y=y.dtype, z=z.dtype, k=z.dtype
+    )
+
+
+def test_indices_that_wrap_or_clamp_need_no_gather():
+    text = """
+    y[i] = (x[(i-1) % n] + 2*x[(i+1) % n] + 3*x[(i+n-2) % n] + 4*x[max(i-1, 0)]
+            + 5*x[min(i+3, n-1)] + 6*x[i+1 if i < n-1 else 0])
+    """
+    kernel = vectorized(LINE, text, declarations=[lp.GlobalArg("x", shape="n")])
+    source = check(kernel, lambda n: {"x": floats(n)}, [0, 1, 2, 19, 20, 21, 95])
+    assert "indexed" not in source and "is_inside" not in source
+
+
+def test_a_remainder_by_another_size_is_still_checked():
+    kernel = vectorized(LINE, "y[i] = x[i % p]", declarations=[lp.GlobalArg("x", shape="m")])
+    with pytest.raises(pf.ArgumentError, match="out of bounds"):
+        pf.compile(kernel)(x=floats(5), n=40, p=6)
