@@ -59,9 +59,9 @@ OTHERS = [
     ),
     Problem(
         "repeated-blur",
-        {"steps": 5, "n": 11},
-        "a[n,n] b[n,n] w[3,3]",
-        "{[t,i,j,r,s]: 0<=t<steps and 1<=i,j<n-1 and 0<=r,s<3}",
+        {"steps": 5, "m": 33, "n": 5},
+        "a[m,n] b[m,n] w[3,3]",
+        "{[t,i,j,r,s]: 0<=t<steps and 1<=i<m-1 and 1<=j<n-1 and 0<=r,s<3}",
         """
         for t
             for i, j
@@ -86,6 +86,36 @@ OTHERS = [
         end
         """,
     ),
+    Problem(
+        "upwind",
+        {"steps": 37, "n": 150},
+        "a[n] b[n]",
+        "{[t,i]: 0<=t<steps and 2<=i<n}",
+        """
+        for t
+            for i
+                b[i] = a[i] - 0.1*(3*a[i] - 4*a[i-1] + a[i-2])  {dep=*}
+            end
+            for i
+                a[i] = b[i]
+            end
+        end
+        """,
+    ),
+    # isl's scheduler finds nothing for this one.
+    Problem(
+        "red-black",
+        {"steps": 2, "n": 11},
+        "u[n,n]",
+        "{[t,c,i,j]: 0<=t<steps and 0<=c<2 and 1<=i,j<n-1}",
+        """
+        for t, c, i, j
+            if (i + j) % 2 == c
+                u[i,j] = 0.25*(u[i-1,j] + u[i+1,j] + u[i,j-1] + u[i,j+1])
+            end
+        end
+        """,
+    ),
     Problem("column-scan", {"m": 5, "n": 9}, "y[m,n]", GRID, "y[i,j] = y[i-1,j] + y[i,j]"),
 ]
 SIZES = {
@@ -94,8 +124,8 @@ SIZES = {
     "nussinov": {"n": 29},
     "gramschmidt": {"m": 21, "n": 18},
     "floyd-warshall": {"n": 9},
-    "fdtd-2d": {"steps": 10, "m": 11, "n": 21},
-    "heat-3d": {"steps": 3, "n": 7},
+    "fdtd-2d": {"steps": 10, "m": 19, "n": 21},
+    "heat-3d": {"steps": 3, "n": 8},
     "seidel-2d": {"steps": 3, "n": 19},
     "adi": {"steps": 2, "n": 11},
     "viterbi": {"steps": 4, "n": 9},
@@ -110,6 +140,7 @@ def scheduled(name):
     with pytest.MonkeyPatch.context() as patch:
         # So that the versions for large sizes run too.
         patch.setattr(cores, "_LAUNCH_WORK", 36)
+        patch.setattr(cores, "_FEWEST_DIAMONDS", 1)
         return pf.autoschedule(CASES[name].kernel(), "cpu", [SMALL_TILES])
 
 
@@ -137,9 +168,11 @@ def require_right(problem, run, sizes=None):
         ("elimination", ". g.0 . . . . unr vec"),
         ("gramschmidt", ". g.0 . . vec"),
         ("floyd-warshall", ". g.0 vec"),
-        ("fdtd-2d", ". g.0 . . . vec"),
-        ("heat-3d", ". g.0 . . . vec"),
-        ("repeated-blur", ". g.0 . . . vec unr unr"),
+        ("fdtd-2d", ". . g.0 . . . vec"),
+        ("heat-3d", ". . g.0 . . . vec"),
+        ("repeated-blur", ". . g.0 . . . vec unr unr"),
+        ("upwind", ". . g.0 . vec"),
+        ("red-black", ". . g.0 vec"),
         ("seidel-2d", ". g.0 . . vec"),
         ("subsequence", ". g.0 . . vec"),
         ("pair-forces", ". g.0 . vec"),
@@ -194,6 +227,17 @@ def test_small_sizes_take_one_launch():
         return last - first + 1
 
     assert (launches(100), launches(1000)) == (0, 8)
+
+
+def test_a_stencil_takes_two_launches_for_a_band_of_steps_and_a_small_one_none():
+    kernel = pf.autoschedule(PROBLEMS["jacobi-1d"].kernel(), "cpu")
+    bands, _ = schedule_and_generate(kernel, Signature(), pf.Target())[1].schedule
+
+    def trips(loop, n):
+        sizes = {"steps": 1000, "n": n, bands.iname: 0}
+        return evaluate(loop.last, sizes) - evaluate(loop.first, sizes) + 1
+
+    assert (trips(bands, 2000), trips(bands, 10**6), trips(bands.body[0], 10**6)) == (0, 2, 2)
 
 
 def test_past_its_budget_the_scheduler_gives_way_and_says_so(monkeypatch):

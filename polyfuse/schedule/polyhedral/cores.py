@@ -9,9 +9,10 @@ import pymbolic.primitives as p
 
 from polyfuse.errors import LimitError
 from polyfuse.kernel import regions
-from polyfuse.kernel.expressions import free_names, subtract
+from polyfuse.kernel.expressions import add, free_names, multiply, subtract
 from polyfuse.kernel.regions import Region
 from polyfuse.schedule.polyhedral.bands import outermost_band
+from polyfuse.schedule.polyhedral.diamonds import Cone, cone_of
 from polyfuse.schedule.polyhedral.one_core import STRIP, OneCore, is_slow
 from polyfuse.schedule.polyhedral.pieces import (
     Graph,
@@ -31,6 +32,7 @@ _COLUMN_BLOCK = 512
 _STREAMED_BLOCK = 2048
 """Memory delivers short pieces of rows at half its speed."""
 _VECTOR_BLOCK = 16384
+_FEWEST_DIAMONDS = 3
 _LAUNCH_WORK = 1 << 18
 """With fewer iterations than this, a launch costs more than a second core saves."""
 
@@ -140,9 +142,40 @@ class Cores:
             return None
         closest = min(reversed(first.long), key=first.block.stride_costs.__getitem__)
         names = sorted(rows, key=lambda iname: iname == closest)[:3]
+        cone = cone_of(self._graph, group, rows[names[0]], rows[names[1]]) if has_lanes else None
+        if cone is not None:
+            return self._diamonds(group, cone, {iname: rows[iname] for iname in names})
         sizes = self._tile_sizes(first, len(names), has_lanes)
         names = names[: len(sizes)]
         return self._core.schedule(self._wavefront(group, [rows[i] for i in names], sizes, names))
+
+    def _diamonds(self, group: Group, cone: Cone, rows: Mapping[str, Row]) -> list[Piece]:
+        """Two launches for each band of time steps. One core sweeps a grid of only a few tiles."""
+        time, across, *along = rows
+        space = [iname for iname in lead(group).long if iname != time]
+        steps, height, width = (self._sizes[name] for name in ("steps", "height", "width"))
+        steps, side, length = {
+            1: (16 * steps, 4 * width, 0),
+            2: (steps, 4 * height, width),
+        }.get(len(space), (steps, height, height))
+        steps = max(min(steps, side // (2 * cone.slope)), 1)
+        large = _sizes_with_extent(lead(group), space, _FEWEST_DIAMONDS * side * len(space))
+        if large.is_empty():
+            return self._core.schedule(group)
+        band = self._graph.new_loop(f"{time}_tile")
+        start = multiply(cone.slope * steps, p.Variable(band))
+        sides = [[subtract(value, start) for value in row] for row in (cone.rising, cone.falling)]
+        tiles = self._wavefront(
+            tiled([piece.where(large) for piece in group], rows[time], steps, band),
+            [*sides, *(rows[iname] for iname in along)],
+            [side, side, length],
+            [across, across, *along],
+        )
+        return [*self._core.schedule(tiles), *self._on_one_core(group, large.complement())]
+
+    def _on_one_core(self, group: Group, sizes: Region) -> list[Piece]:
+        parts = (piece.where(sizes) for piece in group)
+        return self._core.schedule([part for part in parts if not part.instances.is_empty()])
 
     def _tile_sizes(self, piece: Piece, rows: int, has_lanes: bool) -> list[int]:
         """A step of a tile should fit the second cache, and its vector loop should be long."""
@@ -193,8 +226,7 @@ class Cores:
         spread = self.schedule([piece.where(large) for piece in inside])
         if not _has_groups(spread):
             return None
-        small = [piece.where(large.complement()) for piece in group]
-        return [*spread, *self._core.schedule([s for s in small if not s.instances.is_empty()])]
+        return [*spread, *self._on_one_core(group, large.complement())]
 
 
 def _only_streams(piece: Piece) -> bool:
@@ -215,6 +247,15 @@ def _sizes_worth_a_launch(piece: Piece) -> Region:
         return regions.EVERYWHERE if wanted <= 1 else regions.NOWHERE
     length = round(wanted ** (1 / len(unknown)))
     far_apart = regions.intersect(regions.compare(length, "<=", p.Variable(i)) for i in unknown)
+    return _sizes_with_distances(piece, far_apart)
+
+
+def _sizes_with_extent(piece: Piece, inames: Sequence[str], least: int) -> Region:
+    """The sizes at which the lengths of these loops can add up to `least`."""
+    return _sizes_with_distances(piece, regions.compare(least, "<=", add(*map(p.Variable, inames))))
+
+
+def _sizes_with_distances(piece: Piece, far_apart: Region) -> Region:
     distances = piece.distances.intersect(regions.over(far_apart, piece.block.loops)).params()
     sizes = regions.without(distances, [name for name, _ in piece.loops])
     return regions.hull(sizes.remove_divs())
