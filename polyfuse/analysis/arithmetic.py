@@ -19,6 +19,7 @@ from loopy.symbolic import TypeCast
 from polyfuse.errors import KernelError
 from polyfuse.kernel.expressions import (
     Expr,
+    Index,
     is_constant,
     is_integer,
     is_reference,
@@ -28,11 +29,6 @@ from polyfuse.kernel.expressions import (
 )
 from polyfuse.kernel.functions import FLOATING, REAL, SAME_TYPE, TESTS
 from polyfuse.kernel.reductions import HIGHEST, LOWEST
-
-
-class Index(int):
-    """The kind of inames and sizes: weak, except that it widens small integers to int32."""
-
 
 Kind: TypeAlias = Any
 """A `numpy.dtype`; int, Index, float or complex for a weak value, which takes the precision

@@ -12,7 +12,6 @@ from loopy.symbolic import LinearSubscript
 
 from polyfuse.analysis.arithmetic import (
     Evaluator,
-    Index,
     Kind,
     Value,
     computed_in,
@@ -23,15 +22,23 @@ from polyfuse.analysis.arithmetic import (
 )
 from polyfuse.analysis.enumeration import Point, integer_function, run_order
 from polyfuse.analysis.sizes import describe, evaluate, evaluate_shape, solve_sizes
-from polyfuse.analysis.types import declared_dtype, index_names, infer_types
+from polyfuse.analysis.types import declared_dtype, infer_types
 from polyfuse.errors import ArgumentError, KernelError, unknown_name
 from polyfuse.kernel import regions
-from polyfuse.kernel.expressions import Expr, free_names, indices, is_reference, name_of, walk
+from polyfuse.kernel.expressions import (
+    Expr,
+    Index,
+    free_names,
+    indices,
+    is_reference,
+    name_of,
+    walk,
+)
 from polyfuse.kernel.from_loopy import as_kernel
 from polyfuse.kernel.functions import ARITIES, CONSTANTS
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.listing import show
-from polyfuse.kernel.nest import Nest
+from polyfuse.kernel.nest import Nest, index_names
 from polyfuse.kernel.statements import Statement
 from polyfuse.kernel.type_tags import TypedLike
 

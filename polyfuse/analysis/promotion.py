@@ -13,7 +13,7 @@ from loopy.symbolic import TypeCast
 
 from polyfuse.errors import KernelError
 from polyfuse.kernel import functions
-from polyfuse.kernel.expressions import Expr, is_integer, name_of
+from polyfuse.kernel.expressions import Expr, Index, is_integer, name_of
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,8 @@ _NOT_ON_BOOL = (p.FloorDiv, p.Remainder, p.Power, p.LeftShift, p.RightShift)
 
 
 def constant_type(value: Any) -> Type:
+    if isinstance(value, Index):
+        return COUNT
     return Type(value.dtype) if isinstance(value, np.generic) else PYTHON_TYPES[type(value)]
 
 

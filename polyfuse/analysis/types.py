@@ -26,17 +26,16 @@ from polyfuse.analysis.promotion import (
     summed,
 )
 from polyfuse.errors import ArgumentError, KernelError, first_line
-from polyfuse.kernel import functions, regions
+from polyfuse.kernel import functions
 from polyfuse.kernel.expressions import (
     Expr,
-    free_names,
     is_constant,
     is_reference,
     name_of,
     operands,
 )
 from polyfuse.kernel.listing import signed_term
-from polyfuse.kernel.nest import Nest
+from polyfuse.kernel.nest import Nest, index_names
 from polyfuse.kernel.statements import Statement
 from polyfuse.kernel.type_tags import TypedLike
 
@@ -110,20 +109,6 @@ class Types:
 
 def declared_dtype(variable: Any) -> np.dtype[Any] | None:
     return None if variable.dtype in (None, lp.auto) else variable.dtype.numpy_dtype
-
-
-def index_names(nest: Nest) -> frozenset[str]:
-    """The inames, and the scalars that give a loop's extent, an array's layout or an offset."""
-    kernel = nest.kernel
-    sizes = set(kernel.assumptions.get_var_names(regions.PARAM))
-    for domain in kernel.domains:
-        sizes.update(domain.get_var_names(regions.PARAM))
-    for array in nest.arrays.values():
-        strides = [getattr(tag, "stride", None) for tag in array.dim_tags or ()]
-        sizes |= free_names((array.shape, *strides, array.offset))
-    scalars = [arg for arg in kernel.args if isinstance(arg, lp.ValueArg)]
-    typed = {arg.name for arg in scalars if declared_dtype(arg) is not None}
-    return (nest.integers - typed) | sizes.intersection(arg.name for arg in scalars)
 
 
 def infer_types(

@@ -19,6 +19,7 @@ from polyfuse.codegen.planner import plan
 from polyfuse.codegen.preambles import user_preambles
 from polyfuse.codegen.program import Program
 from polyfuse.codegen.ranges import Range
+from polyfuse.codegen.reassociation import require_exact_partial_totals
 from polyfuse.kernel import limits
 from polyfuse.kernel.expressions import add
 from polyfuse.kernel.kernel import Kernel
@@ -31,6 +32,7 @@ def generate(kernel: Kernel, signature: Signature, target: Target) -> Generated:
         planned = plan(kernel.nest, target, lambda name: given.storage(name).itemsize)
         # Planning may split a reduction, whose parts keep the types of the whole.
         types = infer_types(planned.nest, signature.dtypes, callables, settled=given)
+        require_exact_partial_totals(planned.nest, types)
         program, functions = Program(planned, types, signature, target), list[str]()
         schedule = _schedule(program, planned.schedule, (), functions)
         can_rehearse = not program.checks or program.bounds.can_rehearse()

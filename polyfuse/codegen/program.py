@@ -46,7 +46,8 @@ class Program:
         parts = [(s.target, s.value, s.guards) for s in self.nest.statements]
         called = {name_of(node) for node in walk(parts) if isinstance(node, p.Call)}
         called |= {getattr(f, "name_in_target", None) or "" for f in types.callables.values()}
-        self.names = Names({*types.variables, *self.nest.arrays}, called)
+        tables = (name for name, storage in plan.storage.items() if storage.space == "constant")
+        self.names = Names({*types.variables, *self.nest.arrays}, called, tables)
         self.checks: dict[str, int] = {}
         """The number of each run-time check, by its message."""
         self.notes: dict[str, None] = {}

@@ -75,6 +75,8 @@ def _make_kernel(
     declarations = Declarations(kernel_data, options, text.declared)
     fixed = options.pop("fixed_parameters", None) or {}
     priorities = options.pop("loop_priority", None) or ()
+    if any(isinstance(priority, str) for priority in priorities):
+        raise KernelError('loop_priority is a set of tuples of inames, like {("j", "i")}.')
     in_sequence = options.pop("seq_dependencies", False)
     shell = _empty_unit(options)
 

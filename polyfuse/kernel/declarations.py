@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import loopy as lp
@@ -30,6 +30,8 @@ class Declarations:
         self._order = "F" if options.pop("default_order", "C") in ("f", "F") else "C"
         self._args: dict[str, Any] = {}
         self._guess = False
+        if not isinstance(kernel_data, Iterable):
+            raise KernelError(f"Give the declarations as a list, not as {kernel_data!r}.")
         for entry in kernel_data.split(",") if isinstance(kernel_data, str) else kernel_data:
             if entry is ... or (isinstance(entry, str) and entry.strip() == "..."):
                 self._guess = True

@@ -32,6 +32,19 @@ _OPERAND_FIELDS: dict[type, tuple[str, ...]] = {
 }
 
 
+class Index(int):
+    """The kind of inames and sizes: weak, except that it widens small integers to int32.
+
+    A size that was fixed stays one, as a literal of this class.
+    """
+
+    def __neg__(self) -> Index:
+        return Index(-int(self))
+
+    def update_persistent_hash(self, key_hash: Any, key_builder: Any) -> None:
+        key_builder.rec(key_hash, ("index", int(self)))
+
+
 def operands(expr: Expr) -> tuple[Expr, ...]:
     """The direct subexpressions. An array's or a function's name is not one."""
     fields = _OPERAND_FIELDS.get(type(expr))

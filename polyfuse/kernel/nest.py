@@ -266,3 +266,17 @@ class Nest:
             for iname, axis in inames
             if iname is not None
         )
+
+
+def index_names(nest: Nest) -> frozenset[str]:
+    """The inames, and the scalars that give a loop's extent, an array's layout or an offset."""
+    kernel = nest.kernel
+    sizes = set(kernel.assumptions.get_var_names(regions.PARAM))
+    for domain in kernel.domains:
+        sizes.update(domain.get_var_names(regions.PARAM))
+    for array in nest.arrays.values():
+        strides = [getattr(tag, "stride", None) for tag in array.dim_tags or ()]
+        sizes |= free_names((array.shape, *strides, array.offset))
+    scalars = [arg for arg in kernel.args if isinstance(arg, lp.ValueArg)]
+    typed = {arg.name for arg in scalars if arg.dtype not in (None, lp.auto)}
+    return (nest.integers - typed) | sizes.intersection(arg.name for arg in scalars)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -12,33 +12,45 @@ import numpy as np
 from polyfuse.errors import KernelError, unknown_name
 from polyfuse.kernel import regions
 from polyfuse.kernel.draft import Draft, Item
-from polyfuse.kernel.expressions import Expr, is_constant, is_integer, simplify_index, substitute
+from polyfuse.kernel.expressions import (
+    Expr,
+    Index,
+    indices,
+    is_constant,
+    is_integer,
+    is_reference,
+    rewrite,
+    simplify_index,
+    substitute,
+)
 from polyfuse.kernel.kernel import Kernel
+from polyfuse.kernel.nest import index_names
+from polyfuse.kernel.type_tags import DefaultsTo
 
 
-def checked_values(kernel: Kernel, values: Mapping[str, Any]) -> dict[str, Any]:
-    """The values as literals of the arguments' types."""
+def _literal(kernel: Kernel, name: str, value: Any) -> Any:
+    """The value in the type that the argument has in arithmetic."""
     scalars = {arg.name: arg for arg in kernel.entry.args if isinstance(arg, lp.ValueArg)}
-    result = {}
-    for name, value in values.items():
-        if name not in scalars:
-            raise KernelError(unknown_name("scalar argument", name, scalars))
-        is_size = name in kernel.nest.sizes
-        if not (is_integer(value) if is_size else is_constant(value)):
-            wanted = "an integer" if is_size else "a number"
-            raise KernelError(f"The value of {name!r} must be {wanted}, not {value!r}.")
-        dtype = scalars[name].dtype
-        if is_size:
-            value = int(value)
-        elif dtype is not None:
-            value = np.dtype(dtype.numpy_dtype).type(value)
-        result[name] = value
-    return result
+    if name not in scalars:
+        raise KernelError(unknown_name("scalar argument", name, scalars))
+    is_size = name in kernel.nest.sizes
+    if not (is_integer(value) if is_size else is_constant(value)):
+        wanted = "an integer" if is_size else "a number"
+        raise KernelError(f"The value of {name!r} must be {wanted}, not {value!r}.")
+    if name in index_names(kernel.nest):
+        return Index(value)
+    if scalars[name].dtype is None:
+        return value
+    dtype = scalars[name].dtype.numpy_dtype
+    is_too_large = is_size and not np.iinfo(dtype).min <= int(value) <= np.iinfo(dtype).max
+    if is_too_large or (np.iscomplexobj(value) and dtype.kind != "c"):
+        raise KernelError(f"{name!r} is {dtype}, which can't hold {value!r}.")
+    return dtype.type(value)
 
 
 def fix_values(kernel: Kernel, values: Mapping[str, Any]) -> Kernel:
-    values = checked_values(kernel, values)
-    sizes = {name: value for name, value in values.items() if name in kernel.nest.sizes}
+    values = {name: _literal(kernel, name, value) for name, value in values.items()}
+    sizes = {name: int(value) for name, value in values.items() if name in kernel.nest.sizes}
     assumptions = regions.substitute(kernel.nest.assumptions, sizes).coalesce()
     if assumptions.is_empty():
         raise KernelError(
@@ -49,7 +61,21 @@ def fix_values(kernel: Kernel, values: Mapping[str, Any]) -> Kernel:
     def fixed(expr: Expr) -> Expr:
         return simplify_index(substitute(expr, sizes))
 
+    def with_literals(expr: Expr, hidden: Collection[str] = ()) -> Expr:
+        typed = {name: value for name, value in values.items() if name not in hidden}
+        # In a subscript every integer is wide.
+        plain = {name: sizes.get(name, value) for name, value in typed.items()}
+
+        def rule(node: Expr) -> Expr | None:
+            if not is_reference(node):
+                return None
+            return substitute(node, plain if indices(node) else typed)
+
+        return rewrite(expr, rule)
+
     def resized(array: Any) -> Any:
+        for tag in array.tags_of_type(DefaultsTo):
+            array = array.copy(tags=array.tags - {tag} | {DefaultsTo(fixed(tag.value))})
         if not isinstance(getattr(array, "shape", None), tuple):
             return array
         strides = [tag.copy(stride=fixed(tag.stride)) for tag in array.dim_tags or ()]
@@ -58,13 +84,12 @@ def fix_values(kernel: Kernel, values: Mapping[str, Any]) -> Kernel:
     draft = Draft(kernel)
     draft.items = [
         Item(item.insn, {s: regions.substitute(r, sizes) for s, r in item.regions.items()}).mapped(
-            lambda expr: substitute(expr, values)
+            with_literals
         )
         for item in draft.items
     ]
     for name, rule in draft.rules.items():
-        free = {key: value for key, value in values.items() if key not in rule.arguments}
-        draft.rules[name] = replace(rule, expression=substitute(rule.expression, free))
+        draft.rules[name] = replace(rule, expression=with_literals(rule.expression, rule.arguments))
     draft.args = [resized(arg) for arg in draft.args if arg.name not in values]
     draft.temporaries = {name: resized(tv) for name, tv in draft.temporaries.items()}
     result = draft.build()

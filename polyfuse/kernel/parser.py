@@ -98,6 +98,8 @@ class _Builtins(FunctionToPrimitiveMapper):
     """Leaves `max(a, b)` and `min(a, b)` as calls, until the statement's loops are known."""
 
     def map_call(self, expr: Expr) -> Expr:
+        if not isinstance(expr.function, p.Variable):
+            raise ValueError("only a name can be called")
         name = getattr(expr.function, "name", None)
         if name in _CAST_NAMES and len(expr.parameters) == 1:
             return TypeCast(np.dtype(name), self.rec(expr.parameters[0]))
@@ -110,6 +112,8 @@ class _Builtins(FunctionToPrimitiveMapper):
         return super().map_call(expr)
 
     def map_subscript(self, expr: Expr) -> Expr:
+        if not isinstance(expr.aggregate, p.Variable):
+            raise ValueError("only a name can be indexed, with one bracket, like `a[i,j]`")
         return p.Subscript(self.rec(expr.aggregate), tuple(map(self.rec, indices(expr))))
 
     def map_variable(self, expr: Expr) -> Expr:

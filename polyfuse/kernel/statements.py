@@ -158,15 +158,26 @@ class StatementBuilder:
             if isinstance(node, p.Subscript) and not isinstance(node.index, tuple):
                 # `a[i]` and `a[(i,)]` must compare equal.
                 return p.Subscript(node.aggregate, (self._realize(node.index, frame),))
-            if isinstance(node, p.If) and any(isinstance(n, Reduction) for n in walk(node)):
+            if isinstance(node, p.If) and _reduces(node):
                 # A reduction in a branch that is not taken must not read anything.
                 test = self._realize(node.condition, frame)
                 then = self._realize(node.then, self._under(frame, test))
                 else_ = self._realize(node.else_, self._under(frame, p.LogicalNot(test)))
                 return p.If(test, then, else_)
+            if isinstance(node, p.LogicalAnd | p.LogicalOr) and _reduces(node):
+                return self._realize_in_turn(node, frame)
             return None
 
         return rewrite(expr, rule)
+
+    def _realize_in_turn(self, node: Expr, frame: Statement) -> Expr:
+        """An `and` or an `or`, whose reductions run only if the operands before leave it open."""
+        tests = []
+        for child in node.children:
+            tests.append(self._realize(child, frame))
+            is_and = isinstance(node, p.LogicalAnd)
+            frame = self._under(frame, tests[-1] if is_and else p.LogicalNot(tests[-1]))
+        return type(node)(tuple(tests))
 
     def _reduce(self, reduction: Any, outer: Statement) -> list[Expr]:
         name, body, inames = str(reduction.operation), reduction.expr, set(reduction.inames)
@@ -206,6 +217,10 @@ class StatementBuilder:
                 replace(inner, id=f"{label}.update{number}", target=total, value=value)
             )
         return totals
+
+
+def _reduces(expr: Expr) -> bool:
+    return any(isinstance(node, Reduction) for node in walk(expr))
 
 
 def _starts(name: str) -> list[Expr]:

@@ -176,6 +176,12 @@ def _encode(value: Any) -> Any:
     raise TypeError(f"a {type(value).__name__} has no form in JSON.")
 
 
+def _read_map(text: str) -> Any:
+    """Loopy's transforms take only convex maps, as `BasicMap`s."""
+    relation = isl.Map(text)
+    return isl.BasicMap(text) if relation.n_basic_map() <= 1 else relation
+
+
 def _decode(value: Any) -> Any:
     if isinstance(value, list):
         return [_decode(item) for item in value]
@@ -202,6 +208,6 @@ _DECODERS: dict[str, tuple[type, Any]] = {
     "$tuple": (list, tuple),
     "$set": (list, frozenset),
     "$items": (list, dict),
-    "$map": (str, isl.BasicMap),
+    "$map": (str, _read_map),
     "$constraints": (str, isl.BasicSet),
 }

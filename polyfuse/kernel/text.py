@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import count
 from typing import Any
 
 import loopy as lp
@@ -56,7 +57,10 @@ class TextReader:
         self.rules: dict[str, Any] = {}
         self.declared: dict[str, Any] = {}
         self._stack = [_Frame("", syntax.get_default_insn_options_dict())]
-        for piece in _logical_lines(instructions):
+        pieces = list(_logical_lines(instructions))
+        taken = set(re.findall(r"\bcondition_\d+", " ".join(map(str, pieces))))
+        self._flags = (name for n in count() if (name := f"condition_{n}") not in taken)
+        for piece in pieces:
             if isinstance(piece, lp.SubstitutionRule):
                 self.rules[piece.name] = piece
             elif isinstance(piece, lp.InstructionBase):
@@ -96,6 +100,8 @@ class TextReader:
             self._add_rule(parse_expression(match["lhs"]), parse_expression(match["rhs"]))
         elif match := syntax.INSN_RE.match(text):
             self._add_assignment(match, text)
+        elif text.endswith(":"):
+            raise ValueError("a block has no colon, and closes with `end`")
         else:
             raise ValueError("expected an assignment, `for i`, `if ...` or `end`")
 
@@ -117,7 +123,7 @@ class TextReader:
         depth = len(outer.conditions)
         failed: tuple[Expr, ...] = ()
         for number, test in enumerate(frame.tests):
-            name = f"condition_{sum(key.startswith('condition_') for key in self.declared)}"
+            name = next(self._flags)
             self.declared[name] = None
             flag = p.Variable(name)
             value = p.If(conjunction([*failed, test]), True, False)
@@ -168,6 +174,8 @@ class TextReader:
         own = [parse_expression(test) for option in tests for test in option.split(":")]
         options["predicates"] = frame.options["predicates"].union([conjunction(own)] if own else [])
         build: Callable[..., Instruction] = lp.Assignment
+        if isinstance(value, tuple | list):
+            raise ValueError("the right side must be one expression")
         if len(targets) > 1:
             build = lp.CallInstruction
             del options["atomicity"]

@@ -28,7 +28,7 @@ def make_einsum(spec: str, arg_names: Names, **options: Any) -> Kernel:
     for i in range(Ni):
         out[i] = a[i, i]
     """
-    match = re.fullmatch(r"([A-Za-z,]*)(?:->([A-Za-z]*))?", spec.replace(" ", ""))
+    match = re.fullmatch(r"([A-Za-z,]*)(?:->([A-Za-z]*))?", str(spec).replace(" ", ""))
     if match is None:
         raise KernelError(f'{spec!r} is not an einsum of letters, like "ik,kj->ij".')
     inputs, letters, names = match[1].split(","), match[1].replace(",", ""), name_list(arg_names)
@@ -39,6 +39,8 @@ def make_einsum(spec: str, arg_names: Names, **options: Any) -> Kernel:
         raise KernelError(f"{spec!r} has {len(inputs)} operands, but there are {len(names)} names.")
     if len(set(output)) < len(output) or not set(output) <= set(letters):
         raise KernelError(f"The output of {spec!r} must have distinct letters from the inputs.")
+    for name in sorted({"out", *(f"N{letter}" for letter in letters)}.intersection(names)):
+        raise KernelError(f"An operand can't be called {name!r}, like the output or a size.")
     # An operand may be called `a` while `a` is an index too.
     loops = {c: f"{c}_" if c in names else c for c in dict.fromkeys([*output, *letters])}
     summed = [loop for letter, loop in loops.items() if letter not in output]

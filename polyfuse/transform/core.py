@@ -129,6 +129,7 @@ def as_step(
         if _evidence.get() is not None:
             return function(kernel, *args, **kwargs)
         kernel = as_kernel(kernel)
+        args, kwargs = tuple(map(_reusable, args)), {k: _reusable(v) for k, v in kwargs.items()}
         step = Step(name, tuple(map(_snapshot, args)), {k: _snapshot(v) for k, v in kwargs.items()})
         try:
             _require_types(signature.bind(kernel, *args, **kwargs))
@@ -166,6 +167,10 @@ def _require_types(call: inspect.BoundArguments) -> None:
         kind, wording = _OPTIONAL_KINDS.get(annotation, (object, ""))
         if value is not None and not isinstance(value, kind):
             raise TypeError(f"{name} must be {wording}, not {value!r}")
+
+
+def _reusable(value: Any) -> Any:
+    return list(value) if isinstance(value, Iterator) else value
 
 
 def _snapshot(value: Any) -> Any:

@@ -62,7 +62,10 @@ def fuse_kernels(
     parts = [as_kernel(kernel) for kernel in kernels] if is_list else []
     if not parts:
         raise TransformError("fuse_kernels needs a list of one or more kernels.")
-    for array, writer, reader in data_flow or ():
+    for flow in data_flow or ():
+        if not isinstance(flow, list | tuple) or len(flow) != 3:
+            raise TransformError(f"data_flow lists (array, writer, reader), not {flow!r}.")
+        array, writer, reader = flow
         if writer >= reader:
             raise TransformError(
                 f"fuse_kernels runs the kernels in order, so {array!r} can't flow from kernel "

@@ -41,6 +41,9 @@ from polyfuse.transform.staging import Use, visit_uses
 def reindex(
     draft: Draft, name: str, new_index: Callable[[Sequence[Expr], Region], Sequence[Expr]]
 ) -> None:
+    if getattr(draft.temporaries.get(name), "initializer", None) is not None:
+        raise TransformError(f"{name!r} is a constant table. Rearrange its initializer instead.")
+
     def visit(use: Use) -> Expr | None:
         if isinstance(use.node, lp.LinearSubscript) and name_of(use.node) == name:
             raise TransformError(f"`{use.node}` depends on the layout of {name!r}.")

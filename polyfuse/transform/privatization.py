@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from loopy.symbolic import LinearSubscript
+
 from polyfuse.errors import TransformError
 from polyfuse.kernel.draft import Draft
 from polyfuse.kernel.expressions import (
@@ -28,6 +30,8 @@ def with_leading_indices(draft: Draft, name: str, leading: Sequence[Expr]) -> No
     """Put more indices in front of every access to a variable."""
 
     def rule(node: Expr) -> Expr | None:
+        if isinstance(node, LinearSubscript) and name_of(node) == name:
+            raise TransformError(f"`{node}` depends on the shape of {name!r}. Index each axis.")
         if is_reference(node) and name_of(node) == name:
             return element(name, [*leading, *(rewrite(index, rule) for index in indices(node))])
         return None

@@ -31,6 +31,8 @@ class Recipe:
         parameters: Mapping[str, Any],
         constraints: Iterable[Constraint] = (),
     ) -> None:
+        if not callable(function):
+            raise TransformError(f"A recipe is made from a function, not {function!r}.")
         update_wrapper(self, function)
         self.function, self.constraints = function, tuple(constraints)
         self.name: str = getattr(function, "__name__", "recipe")

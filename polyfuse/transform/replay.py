@@ -43,6 +43,8 @@ def replay(
         raise StepsError(f"replay takes a path or a kernel's .steps, not a {type(steps).__name__}.")
     source = f"{os.fspath(steps)}, step" if isinstance(steps, str | os.PathLike) else "Step"
     steps = Steps.load(steps) if isinstance(steps, str | os.PathLike) else Steps(steps)
+    for other in (step for step in steps if not isinstance(step, Step)):
+        raise StepsError(f"replay takes a path or a kernel's .steps, and {other!r} is not a step.")
     done = len(kernel.steps)
     if list(map(_identity, steps[:done])) != list(map(_identity, kernel.steps)):
         done = 0

@@ -21,7 +21,8 @@ def name_list(names: Names | None) -> list[str]:
     if isinstance(names, set | frozenset):
         names = sorted(names)
     listed: Any = [] if names is None else names.split(",") if isinstance(names, str) else names
-    if not isinstance(listed, Iterable) or not all(isinstance(name, str) for name in listed):
+    listed = list(listed) if isinstance(listed, Iterable) else [listed]
+    if not all(isinstance(name, str) for name in listed):
         raise TransformError(f'Expected names, like "i,j", not {names!r}.')
     return [name.strip() for name in listed if name.strip()]
 
@@ -98,6 +99,6 @@ def read_address_space(space: Any) -> Any:
     if space is None or space is lp.auto:
         return lp.auto
     names = {member.name.lower(): member for member in lp.AddressSpace}
-    if space not in names and space not in names.values():
+    if space not in [*names, *names.values()]:
         raise TransformError(unknown_name("address space", space, names))
-    return names.get(space) or lp.AddressSpace(names.get(space, space))
+    return lp.AddressSpace(names.get(space, space))

@@ -135,13 +135,13 @@ def test_a_registered_callable():
 def test_a_constant_table(dtype):
     values = np.array([[1, 0, 3], [-4, 5, 6]]).astype(dtype)
     table = lp.TemporaryVariable(
-        "table",
+        "step",  # The name of one of OpenCL's functions.
         initializer=values,
         read_only=True,
         address_space=lp.AddressSpace.GLOBAL,
         shape=lp.auto,
     )
-    kernel = pf.make_kernel(LINE, "y[i] = table[i % 2, i % 3]", [table, ...])
+    kernel = pf.make_kernel(LINE, "y[i] = step[i % 2, i % 3]", [table, ...])
     i = np.arange(9)
     np.testing.assert_array_equal(pf.compile(kernel)(n=9), values[i % 2, i % 3], strict=True)
 

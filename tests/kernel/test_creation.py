@@ -120,6 +120,17 @@ def test_a_statement_runs_over_its_own_constraints(domain, expected):
     assert run(domain, "y[i] = sum(j, 1)", n=3)["y"] == expected
 
 
+def test_a_reduction_after_and_or_or_runs_only_where_it_matters():
+    text = "y[i] = i > 0 and sum(j, x[i-1,j]) > 0 \n z[i] = i == 0 or sum(j, x[i-1,j]) > 0"
+    results = run(GRID, text, lp.GlobalArg("x", shape="n,m"), x=np.array([[1], [-1], [0]]))
+    assert results == {"y": [False, True, False], "z": [True, True, False]}
+
+
+def test_a_kept_condition_hides_no_variable():
+    text = "for i \n if a[i] > 0 \n a[i] = 0 \n a[i] = condition_0 \n end \n end"
+    assert run(LINE, text, a=np.array([5, -5]), condition_0=7) == {"a": [7, -5]}
+
+
 def test_kernels_that_isl_would_simplify_alike_differ():
     one, other = (
         pf.make_kernel(f"{{[i,j]: {low}<=i<n and 0<=j<i}}", "y[i] = sum(j, x[j])") for low in (0, 1)
@@ -195,6 +206,10 @@ def test_loopy_s_options():
         (LINE, "y = sum(k, x[k])", "no iname 'k'"),
         (LINE, "y[i] = x[i] + x[i,i]", "has 2 indices"),
         (LINE, "y[i] = x[:]", "not allowed"),
+        (LINE, "y[i] = x[0][i]", "one bracket"),
+        (LINE, "y[i] = x[i](2)", "only a name can be called"),
+        (LINE, "y[i] = x[i], 2", "one expression"),
+        (LINE, "for i: \n y[i] = 1 \n end", "no colon"),
         (LINE, "y[i] = sqrt(1, 2)", "takes 1 argument"),
         (LINE, "n = 3", "is a size"),
         (LINE, "i = 3", "is an iname"),

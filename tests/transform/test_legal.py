@@ -1,5 +1,7 @@
 """Legal transforms are proved, do what they say, and keep the interpreter's results."""
 
+import pickle
+
 import loopy as lp
 import numpy as np
 import pytest
@@ -337,6 +339,33 @@ def test_fixed_parameters():
     kernel = pf.fix_parameters(kernel_of("y[i,j] = alpha*x[i,j]")(), m=3, alpha=0.5)
     assert [arg.name for arg in kernel.entry.args] == ["n", "x", "y"]
     np.testing.assert_array_equal(interpret(kernel, x=np.ones((2, 3)))["y"], np.full((2, 3), 0.5))
+
+
+def test_a_fixed_parameter_keeps_its_type():
+    kernel = kernel_of("y[i] = n*x[i] \n z[i] = x[i] - s*x[i]", "{[i]: 0<=i<n}")()
+    kernel, x = pf.add_dtypes(kernel, {"s": np.int16}), np.arange(20, dtype=np.uint8)
+    fixed = pf.fix_parameters(kernel, n=20, s=99)
+    for results in (interpret(fixed, x=x), pf.compile(fixed)(x=x)._asdict()):
+        for name, wanted in interpret(kernel, x=x, s=99).items():
+            np.testing.assert_array_equal(results[name], wanted, strict=True)
+    assert pickle.loads(pickle.dumps(fixed)) == fixed
+    with pytest.raises(pf.TransformError, match="can't hold 40000"):
+        pf.fix_parameters(kernel, s=40_000)
+
+
+def test_a_size_that_defaults_to_a_fixed_one():
+    parts = [
+        pf.make_kernel("{[i]: 0<=i<n}", "t[i] = 2*x[i]"),
+        pf.make_kernel("{[j]: 0<=j<m}", "s = sum(j, t[j])"),
+    ]
+    fused = pf.fuse_kernels(parts, temporaries="t")
+    assert pf.compile(pf.fix_parameters(fused, n=4))(x=np.ones(4)) == 8
+
+
+def test_names_may_come_from_a_generator():
+    kernel = pf.prioritize_loops(kernel_of("y[i,j] = x[i,j]")(), (name for name in "ji"))
+    assert kernel.inames == ("j", "i")
+    assert kernel.steps[0].args == (["j", "i"],)
 
 
 def test_batching():

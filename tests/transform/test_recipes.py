@@ -178,6 +178,14 @@ def test_tags_and_matches_are_saved_as_text(tmp_path):
     assert pf.replay(split, tmp_path / "steps.json") == both
 
 
+def test_a_map_in_pieces_is_saved(tmp_path):
+    kernel = pf.make_kernel("{[i]: 0<=i<n}", "y[i] = x[i] {id=a}")
+    pieces = isl.Map("{[i] -> [k]: (k = i and i < 3) or (k = i + 5 and i >= 3)}")
+    moved = pf.reschedule(kernel, [("a", pieces)])
+    moved.steps.save(tmp_path / "steps.json")
+    assert str(pf.replay(kernel, tmp_path / "steps.json")) == str(moved)
+
+
 def test_a_set_prints_in_order():
     kernel = pf.add_prefetch(matmul(), "a", fetch_outer_inames=frozenset("kji"))
     assert kernel.steps[-1].call == 'add_prefetch("a", fetch_outer_inames={"i", "j", "k"})'

@@ -186,6 +186,24 @@ def test_an_integer_total_of_fractions_keeps_its_order():
     refusal(pf.prioritize_loops, pf.add_dtypes(kernel, {"s": np.int32, "x": np.float32}), "j,i")
 
 
+@pytest.mark.parametrize(
+    "step", [lambda k: pf.tag_inames(k, "i:g.0"), lambda k: pf.partial_totals(k, "i")]
+)
+def test_partial_totals_of_fractions_are_refused_once_a_call_gives_the_types(step):
+    run = pf.compile(step(pf.make_kernel("{[i]: 0<=i<n}", "s[0] = s[0] + x[i]")))
+    with pytest.raises(pf.ArgumentError, match="'s' is int32, so it is truncated"):
+        run(s=np.full(1, 30, np.int32), x=np.full(20, -0.5))
+
+
+def test_a_layout_that_something_depends_on_stays():
+    values, space = np.ones((2, 3)), lp.AddressSpace.GLOBAL
+    table = lp.TemporaryVariable("t", initializer=values, read_only=True, address_space=space)
+    with pytest.raises(pf.TransformError, match="constant table"):
+        pf.tag_array_axes(in_one_loop("y[i] = t[0, i % 3]", table), "t", "f,f")
+    with pytest.raises(pf.TransformError, match="depends on the shape of 'a'"):
+        pf.to_batched(in_one_loop("y[i] = a[[i]]", lp.GlobalArg("a", shape="n,n")), 2, "a,y")
+
+
 def test_a_stride_that_meets_an_equality():
     kernel = pf.make_kernel(
         "{[i,j,l,k]: 0<=i<4 and i<j<n and 0<=l<=i and 0<=k<n and k mod 2 = 0}",
@@ -223,6 +241,7 @@ def test_argmax_keeps_its_order():
         (lambda k: pf.fix_parameters(k, mm=3), "Did you mean 'm'"),
         (lambda k: pf.fix_parameters(k, m=1.5), "must be an integer"),
         (lambda k: pf.fix_parameters(pf.assume(k, "m > 4"), m=3), "breaks the assumption"),
+        (lambda k: pf.add_prefetch(k, "a", temporary_address_space=[]), "no address space"),
         (lambda k: pf.add_dtypes(k, {"a": "floaty"}), "not a NumPy type"),
         (lambda k: pf.add_dtypes(k, {"m": np.float32}), "is a size"),
         (lambda k: pf.add_prefetch(k, "a", "k", temporary_address_space="local"), "constant"),

@@ -10,10 +10,11 @@ import numpy as np
 import pymbolic.primitives as p
 
 from polyfuse.analysis.contractions import Contraction
-from polyfuse.analysis.types import declared_dtype, index_names, infer_types
+from polyfuse.analysis.types import declared_dtype, infer_types
 from polyfuse.errors import PolyfuseError
 from polyfuse.kernel.expressions import Expr, free_names, indices, linear_form, name_of, walk
 from polyfuse.kernel.kernel import Kernel
+from polyfuse.kernel.nest import index_names
 from polyfuse.schedule.nests import LoopNest
 
 
