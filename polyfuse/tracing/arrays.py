@@ -12,7 +12,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from polyfuse.program.constants import Constant, constant, snapshot_of
 from polyfuse.tracing.graph import NO_AXES, DType, Node
-from polyfuse.tracing.scalars import NUMBERS, Scalar, concrete
+from polyfuse.tracing.scalars import BINARY_OPERATORS, NUMBERS, Scalar, concrete
 from polyfuse.tracing.trace import Storage, Trace, supported, untraceable
 from polyfuse.tracing.views import Shape, View
 
@@ -198,21 +198,7 @@ def _in_place(name: str) -> Any:
     return method
 
 
-for _name in [
-    "add",
-    "sub",
-    "mul",
-    "matmul",
-    "truediv",
-    "floordiv",
-    "mod",
-    "pow",
-    "lshift",
-    "rshift",
-    "and",
-    "or",
-    "xor",
-]:
+for _name in (*BINARY_OPERATORS, "matmul"):
     setattr(Tracer, f"__i{_name}__", _in_place(f"__i{_name}__"))
 
 

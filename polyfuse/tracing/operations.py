@@ -13,55 +13,21 @@ from loopy.types import NumpyType
 from polyfuse.kernel.expressions import Expr, call
 from polyfuse.tracing.graph import DType
 
+_TRIGONOMETRIC = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
+_COSTLY_NAMES = (
+    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "cbrt", "hypot", "erf", "erfc"),
+    *_TRIGONOMETRIC,
+)
+_CHEAP_NAMES = (
+    *("sqrt", "fabs", "rint", "floor", "ceil", "trunc", "sign", "copysign", "nextafter"),
+    *("fmax", "fmin", "fmod", "isnan", "isinf", "isfinite", "signbit", "real", "imag"),
+)
 _COSTLY_CALLS = {
-    **{
-        name: name
-        for name in [
-            "exp",
-            "exp2",
-            "expm1",
-            "log",
-            "log2",
-            "log10",
-            "log1p",
-            "cbrt",
-            "hypot",
-            "erf",
-            "erfc",
-        ]
-    },
-    **{name: name for name in ["sin", "cos", "tan", "sinh", "cosh", "tanh"]},
-    **{f"arc{name}": f"a{name}" for name in ["sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2"]},
+    **{name: name for name in _COSTLY_NAMES},
+    **{f"arc{name}": f"a{name}" for name in (*_TRIGONOMETRIC, "tan2")},
 }
 _CALLS = {
-    **{
-        name: name
-        for name in [
-            "sqrt",
-            "fabs",
-            "rint",
-            "floor",
-            "ceil",
-            "trunc",
-            "sign",
-            "copysign",
-            "nextafter",
-        ]
-    },
-    **{
-        name: name
-        for name in [
-            "fmax",
-            "fmin",
-            "fmod",
-            "isnan",
-            "isinf",
-            "isfinite",
-            "signbit",
-            "real",
-            "imag",
-        ]
-    },
+    **{name: name for name in _CHEAP_NAMES},
     **_COSTLY_CALLS,
     "absolute": "abs",
     "conjugate": "conj",

@@ -13,6 +13,10 @@ import numpy as np
 from polyfuse.tracing.trace import Trace
 
 NUMBERS = (bool, int, float, complex, np.number, np.bool_)
+BINARY_OPERATORS = (
+    *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"),
+    *("lshift", "rshift", "and", "or", "xor"),
+)
 
 
 class Scalar:
@@ -104,21 +108,7 @@ def _binary(function: Callable[[Any, Any], Any], *, reflected: bool) -> Any:
 
 
 def _define_operators() -> None:
-    for name in [
-        "add",
-        "sub",
-        "mul",
-        "truediv",
-        "floordiv",
-        "mod",
-        "pow",
-        "lshift",
-        "rshift",
-        "and",
-        "or",
-        "xor",
-        "divmod",
-    ]:
+    for name in (*BINARY_OPERATORS, "divmod"):
         function = getattr(operator, f"__{name}__", divmod)
         setattr(Scalar, f"__{name}__", _binary(function, reflected=False))
         setattr(Scalar, f"__r{name}__", _binary(function, reflected=True))
