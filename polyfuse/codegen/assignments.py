@@ -12,6 +12,7 @@ from polyfuse.analysis.promotion import BOOL, Type, promote
 from polyfuse.codegen import opencl
 from polyfuse.codegen.helpers import signed
 from polyfuse.codegen.lowering import Lowering
+from polyfuse.codegen.memory import Address
 from polyfuse.codegen.printer import text, word
 from polyfuse.codegen.values import HALF, NotVectorizable, Value
 from polyfuse.errors import KernelError
@@ -84,7 +85,19 @@ def store(lower: Lowering, target: Expr, value: Value) -> Code:
                 program.memory.stream(address, value, lower.scope.lanes.streamed[target])
             )
         ]
+    if (mask := address.mask) is not None and _repeats_lanes(lower, address):
+        # Those lanes have stored here already. To put back what they find needs no branches.
+        address = replace(address, mask=None)
+        found = program.memory.load(replace(address, condition=None))
+        value = program.ops.select(mask, program.ops.to(value, array.type), found, array.type)
     return only_if(address.condition, [cgen.Statement(program.memory.store(address, value))])
+
+
+def _repeats_lanes(lower: Lowering, address: Address) -> bool:
+    """Whether it is a whole vector, masked only where the loop's last one moves back."""
+    lanes, step = lower.scope.lanes, address.step
+    is_whole = step is not None and step.constant == 1 and address.array.dtype != HALF
+    return is_whole and lanes is not None and address.mask is lanes.wanted
 
 
 def _store_in_register(lower: Lowering, target: Expr, value: Value) -> Code:
