@@ -14,7 +14,17 @@ from polyfuse.codegen.printer import term, text
 from polyfuse.codegen.program import Program
 from polyfuse.codegen.scope import Lanes, Scope
 from polyfuse.kernel import regions
-from polyfuse.kernel.expressions import Expr, add, free_names, indices, multiply, name_of, walk
+from polyfuse.kernel.expressions import (
+    Expr,
+    add,
+    free_names,
+    indices,
+    is_integer,
+    multiply,
+    name_of,
+    subtract,
+    walk,
+)
 from polyfuse.kernel.nest import Loop
 from polyfuse.kernel.statements import Statement
 
@@ -69,11 +79,13 @@ class CacheHints:
 
     def prefetches(self) -> Code:
         code: Code = []
+        reads = list(self._rows_of_inputs())
         wanted = {
             name_of(read): (read, ahead)
-            for statement, read in self._rows_of_inputs()
+            for statement, read in reads
             if (ahead := self._ahead(statement, read)) is not None
         }
+        wanted |= self._rows_below([read for _, read in reads])
         for reference, ahead in wanted.values():
             self._program.helpers.require(opencl.CACHE_HINTS)
             code.append(
@@ -92,6 +104,16 @@ class CacheHints:
     def _ahead(self, statement: Statement, read: Expr) -> Expr | None:
         next_row = self._next_row(read)
         return self._further_down(statement, read) if next_row is None else next_row
+
+    def _rows_below(self, reads: list[Expr]) -> dict[str, tuple[Expr, Expr]]:
+        """A stencil finds all but its last row cached, which hides that one from the hardware."""
+        wanted = {}
+        for name in dict.fromkeys(map(name_of, reads)):
+            own = [read for read in reads if name_of(read) == name]
+            rows = {_distance(read, own[0]): read for read in own}
+            if len(known := [row for row in rows if row is not None]) > 1:
+                wanted[name] = (rows[max(known)], self._program.array(name).strides[-2])
+        return wanted
 
     def _next_row(self, read: Expr) -> Expr | None:
         """A second pass over a row finds it cached, so memory is free to deliver the next one."""
@@ -122,3 +144,9 @@ class CacheHints:
         is_plain = free_names(index) <= self._scope.values.keys() and None not in array.shape
         steps = (1, -1) if either_way else (1,)
         return is_plain and self._lanes.step(add(*map(multiply, index, array.strides))) in steps
+
+
+def _distance(read: Expr, other: Expr) -> tuple[int, ...] | None:
+    """How many planes and rows one element lies past another, if that is constant."""
+    steps = tuple(map(subtract, indices(read)[:-1], indices(other)[:-1]))
+    return steps if all(map(is_integer, steps)) else None

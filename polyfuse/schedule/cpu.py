@@ -14,6 +14,9 @@ from polyfuse.schedule.rule import CPUScheduleRule, NestRule
 
 _FEW_TRIPS = 15
 """A reduction this short would spend its time combining lanes."""
+_MOST_INTERLEAVED = 4
+"""The compiler sorts rows this short into lanes by shuffles, which beats a load for each lane."""
+_MOST_UNROLLED = 16
 
 
 class Transpose(NestRule, CPUScheduleRule):
@@ -54,7 +57,8 @@ class Elementwise(NestRule, CPUScheduleRule):
             short.insert(0, order.pop())
         # Around a short unit-stride loop, lanes would have to gather and scatter.
         is_strided = bool(short) and nest.stride_cost(order[-1]) > 0
-        return _blocked(kernel, nest, order, short, self.values["block"], vec=not is_strided)
+        kernel = _blocked(kernel, nest, order, short, self.values["block"], vec=not is_strided)
+        return _unrolled(kernel, nest, short) if is_strided else kernel
 
 
 class RowReduction(NestRule, CPUScheduleRule):
@@ -88,7 +92,9 @@ class ColumnReduction(NestRule, CPUScheduleRule):
         block = self.values["block"]
         if _are_short(nest, inner):
             # The accumulators stay in registers if the lanes go around the short loops.
-            return _blocked(kernel, nest, [*outer, column], inner, block, vec=True)
+            vec = nest.stride_cost(column) == 0 or (_trips(nest, inner) or 0) > _MOST_INTERLEAVED
+            kernel = _blocked(kernel, nest, [*outer, column], inner, block, vec=vec)
+            return kernel if vec else _unrolled(kernel, nest, inner)
         return _blocked(kernel, nest, [*outer, column], (), block, vec=True, between=inner)
 
 
@@ -145,6 +151,12 @@ def _are_short(nest: LoopNest, inames: Sequence[str]) -> bool:
     return not any(moves.is_long(nest, iname, _FEW_TRIPS) for iname in inames)
 
 
+def _unrolled(kernel: Kernel, nest: LoopNest, inames: Sequence[str]) -> Kernel:
+    """The kernel with these short loops unrolled, if that leaves it small."""
+    is_small = (_trips(nest, inames) or 0) <= _MOST_UNROLLED and all(map(nest.is_fixed, inames))
+    return moves.tagged(kernel, dict.fromkeys(inames if is_small else (), "unr"))
+
+
 def _column_loop(nest: LoopNest) -> str | None:
     """The independent loop that makes better vectors than the other loops do, if there is one."""
     long = [iname for iname in nest.independent if moves.is_long(nest, iname, 3)]
@@ -155,6 +167,12 @@ def _column_loop(nest: LoopNest) -> str | None:
     last = {i for s in nest.statements for i in [i for i in s.loops if i in inner][-1:]}
     # A loop over the blocks of a row says nothing of the vectors inside a block.
     last = {iname for iname in last if last.isdisjoint(nest.inside(iname))}
+    if (
+        _are_short(nest, inner)
+        and not _are_short(nest, [column])
+        and all(map(nest.is_fixed, inner))
+    ):
+        return column
     ours, theirs = nest.stride_cost(column), max(map(nest.stride_cost, last))
     return column if ours < theirs or (ours == theirs and _are_short(nest, inner)) else None
 

@@ -181,6 +181,16 @@ class LoopNest:
         span = regions.constant_range(nest.values_of(iname).intersect(nest.assumptions), iname)
         return None if span is None else len(span)
 
+    def is_fixed(self, iname: str) -> bool:
+        """Whether a loop has the same constant bounds wherever it runs."""
+        return self.trips(iname) is not None and all(
+            regions.without(s.region, [iname])
+            .intersect(regions.only(s.region, [iname]))
+            .is_subset(s.region)
+            for s in self.statements
+            if iname in s.loops
+        )
+
     def stride_cost(self, iname: str, statements: Iterable[Statement] | None = None) -> float:
         """How far a step of the loop moves through memory, averaged over its accesses.
 

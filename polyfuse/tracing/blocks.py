@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
+from polyfuse.tracing.narrow_loops import narrow_loops
 from polyfuse.tracing.nests import Access, Loop, Nest, Op
 from polyfuse.tracing.operations import COSTLY
 
@@ -27,9 +28,14 @@ class Block:
     def depth(self) -> int:
         return 0 if self.parent is None else self.parent.depth + 1
 
+    @property
+    def all_loops(self) -> list[Loop]:
+        """Those around its operations, outermost first."""
+        return self.loops if self.parent is None else [*self.parent.all_loops, *self.loops]
+
 
 class Blocks:
-    def __init__(self, nest: Nest, *, keeps_rows: bool) -> None:
+    def __init__(self, nest: Nest, *, for_cpu: bool) -> None:
         self._accesses = [op.detail for op in nest.ops if op.kind in ("load", "store")]
         reductions = [op for op in nest.ops if op.kind == "reduce"]
         if not nest.loops and not reductions:
@@ -52,9 +58,13 @@ class Blocks:
             self.homes[op] = self._home(op)
         self.kept: dict[Op, Op] = {}
         """For an operation that reads a row, the one in an earlier loop that fills it."""
-        self.ops = self._needed(nest.ops, self._twins(nest.ops, reductions) if keeps_rows else {})
+        # On a GPU each work-item's row would be global memory, and computing is cheaper than that.
+        self.ops = self._needed(nest.ops, self._twins(nest.ops, reductions) if for_cpu else {})
         for op in self.ops:
             self.homes[op].ops.append(op)
+        paths = (block.all_loops for block in (*self._spine, *self.bodies.values()))
+        is_plain = for_cpu and not nest.products
+        self.narrow = frozenset(narrow_loops(paths, self._accesses) if is_plain else ())
 
     def _give_a_loop(self, nest: Nest) -> None:
         """One element then takes the same kernel as many."""

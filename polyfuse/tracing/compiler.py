@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from polyfuse.codegen.interface import Target
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.runtime.layouts import Placement
@@ -20,7 +22,7 @@ class Launch(NamedTuple):
     kernel: Kernel
     arrays: Mapping[str, tuple[Node, Placement]]
     numbers: Mapping[str, Any]
-    """The sizes, and the constants that are not compiled in."""
+    """The sizes and constants that are not compiled in."""
     slots: Mapping[str, int]
     """The scalar arguments, by their place on the tape."""
 
@@ -37,26 +39,26 @@ class Compiler:
 
     def launches(self, recording: Recording, target: Target) -> list[Launch]:
         nests = partition(recording.trace.graph, list(recording.outputs), recording.stores)
-        # On a GPU each work-item's row would be global memory, and computing is cheaper than that.
-        blocks = (Blocks(nest, keeps_rows=target.kind == "cpu") for nest in nests)
+        blocks = (Blocks(nest, for_cpu=target.kind == "cpu") for nest in nests)
         return [self._launch(Outliner(each, recording.names), target) for each in blocks]
 
     def _launch(self, nest: Outliner, target: Target) -> Launch:
         literals, kernel = self._compiled(nest, target.has_float64)
-        arrays = {name: (node, nest.placements[name]) for name, node in nest.buffers.items()}
-        constants = {name: x for name, x in nest.constants.items() if name not in literals}
-        return Launch(kernel, arrays, {**nest.sizes, **constants}, nest.slots)
+        numbers = {n: x for n, x in (nest.sizes | nest.constants).items() if n not in literals}
+        return Launch(kernel, nest.windows, numbers, nest.slots)
 
     def _compiled(self, nest: Outliner, has_float64: bool) -> _Compiled:
-        """A constant is compiled in until it is seen to change. From then on it is an argument."""
+        """Constants and narrow sizes are compiled in until they change, and then are arguments."""
         known = self._known.get((nest.outline, has_float64))
         if known is None:
             literals = {n: value for n, value in nest.constants.items() if n not in nest.varying}
+            literals |= {name: nest.sizes[name] for name in nest.narrow}
         else:
+            now = nest.sizes | nest.constants
             literals = {
                 name: value
                 for name, value in known.literals.items()
-                if value.tobytes() == nest.constants[name].tobytes()
+                if np.array(value).tobytes() == np.array(now[name]).tobytes()
             }
             if len(literals) == len(known.literals):
                 return known

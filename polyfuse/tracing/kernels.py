@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import loopy as lp
@@ -14,7 +15,7 @@ from pytools import UniqueNameGenerator
 from polyfuse.kernel import regions
 from polyfuse.kernel.creation import make_kernel
 from polyfuse.kernel.draft import Draft, assignment
-from polyfuse.kernel.expressions import Expr, add, element, multiply
+from polyfuse.kernel.expressions import Expr, add, element, is_integer, multiply
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.reductions import OPERATIONS
 from polyfuse.tracing.graph import DType
@@ -42,7 +43,10 @@ def write_kernel(
     scalars: Mapping[str, DType],
     has_float64: bool,
 ) -> Kernel:
-    """Each of the outline's constants and scalars is among `literals` or among `scalars`."""
+    """Each of the outline's constants and scalars is among `literals` or among `scalars`.
+
+    Some of its sizes may be among `literals` too.
+    """
     return _Writer(name, outline, literals, scalars, has_float64).kernel()
 
 
@@ -66,11 +70,11 @@ class _Writer:
         self._outline, self._literals, self._scalars = outline, literals, scalars
         self._has_float64 = has_float64
         self._draft = Draft(make_kernel("{:}", [], name=name))
-        self._sizes = {iname: p.Variable(size) for iname, size in outline.sizes}
+        self._sizes = {iname: self._number(size) for iname, size in outline.sizes}
+        self._size_names = dict.fromkeys(n for _, n in outline.sizes if n not in literals)
         self._counters: dict[str, Expr] = {iname: p.Variable(iname) for iname in self._sizes}
-        arrays = (array for array, _, _ in outline.arrays)
-        taken = {*scalars, *arrays, *(name for pair in outline.sizes for name in pair)}
-        self._fresh = UniqueNameGenerator(taken)
+        arrays = (array.name for array in outline.arrays)
+        self._fresh = UniqueNameGenerator({*scalars, *arrays, *self._sizes, *self._size_names})
         self._steps = list(steps_in(outline.body))
         self._uses = Counter(operand for step in self._steps for operand in step.operands)
         self._rows = {s.detail: self._fresh("row") for s in self._steps if s.kind == "row"}
@@ -81,12 +85,12 @@ class _Writer:
         draft, steps = self._draft, self._steps
         self._write(self._outline.body, _Place())
         read, written = ({s.detail[0] for s in steps if s.kind == k} for k in ("load", "store"))
-        for name, dtype, loops in self._outline.arrays:
-            shape = tuple(self._sizes[iname] for iname in loops)
+        for name, dtype, loops, margin in self._outline.arrays:
+            shape = tuple(add(self._sizes[iname], more) for iname, more in zip(loops, margin))
             roles = {"is_input": name in read, "is_output": name in written}
             draft.args.append(lp.GlobalArg(name, dtype, shape, order="C", **roles))
         draft.args += [lp.ValueArg(name, dtype) for name, dtype in self._scalars.items()]
-        draft.args += [lp.ValueArg(size.name) for size in dict.fromkeys(self._sizes.values())]
+        draft.args += [lp.ValueArg(name) for name in self._size_names]
         return draft.build()
 
     def _assign(self, target: Expr, value: Expr, place: _Place) -> None:
@@ -145,8 +149,9 @@ class _Writer:
                 self._draft.temporaries[name] = lp.TemporaryVariable(name, step.dtype, shape=shape)
                 self._assign(self._element(name, body.loops), value, place)
 
-    def _element(self, name: str, loops: tuple[str, ...]) -> Expr:
-        return element(name, [self._counters[iname] for iname in loops])
+    def _element(self, name: str, loops: tuple[str, ...], shift: Sequence[int] = ()) -> Expr:
+        steps = zip_longest(loops, shift, fillvalue=0)
+        return element(name, [add(self._counters[iname], by) for iname, by in steps])
 
     def _number(self, name: int | str) -> Expr:
         return name if isinstance(name, int) else self._literals.get(name, p.Variable(name))
@@ -168,6 +173,7 @@ class _Writer:
 
     def _reduce(self, step: Step, place: _Place) -> Expr:
         name, in_blocks, body = step.detail
+        in_blocks = in_blocks and not all(is_integer(self._sizes[iname]) for iname in body.loops)
         operation, dtype = OPERATIONS[name], step.dtype
         if in_blocks and self._has_float64:
             dtype = np.dtype(_WIDER.get(dtype.type, dtype))
@@ -186,14 +192,14 @@ class _Writer:
         return self._temporary("t", step.dtype, expression("cast", step.dtype, [total]), place)
 
     def _enter_blocks(self, loops: tuple[str, ...], place: _Place) -> tuple[_Place, _Place]:
-        """The place of each block of the last loop, and the place inside a block."""
-        place, last = self._enter(loops[:-1], place), loops[-1]
+        """The place of each block of the last long loop, and the innermost place in a block."""
+        position = max(n for n, iname in enumerate(loops) if not is_integer(self._sizes[iname]))
+        place, last = self._enter(loops[:position], place), loops[position]
         block, size = self._fresh(f"{last}_block"), self._sizes[last]
         self._draft.loop_order += [block, last]
         first = multiply(SUM_BLOCK, p.Variable(block))
         self._counters[last] = add(first, p.Variable(last))
         blocks = place.inside(block, regions.between(0, first, size))
         within = regions.between(0, p.Variable(last), SUM_BLOCK)
-        return blocks, blocks.inside(
-            last, within & regions.compare(self._counters[last], "<", size)
-        )
+        inner = blocks.inside(last, within & regions.compare(self._counters[last], "<", size))
+        return blocks, self._enter(loops[position + 1 :], inner)

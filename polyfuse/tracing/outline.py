@@ -11,15 +11,17 @@ from pytools import UniqueNameGenerator
 from polyfuse.runtime.layouts import Placement
 from polyfuse.tracing.blocks import Block, Blocks
 from polyfuse.tracing.graph import DType, Node
+from polyfuse.tracing.neighbours import Neighbour, find_neighbours, loops_by_stride
 from polyfuse.tracing.nests import Access, Loop, Op
 
 
 class Step(NamedTuple):
     """An operation. Its operands are the numbers of other steps.
 
-    The detail of a "load" or a "store" is the array and its loops; of a "position", its start and
-    each loop with its step; of a "row", the step that fills it; of a "reduce", the operation,
-    whether to add in blocks, and the `Body`; and of a "constant" or a "scalar", its name.
+    The detail of a "load" or a "store" is the array, its loops and the shift along each; of a
+    "position", its start and each loop with its step; of a "row", the step that fills it; of a
+    "reduce", the operation, whether to add in blocks, and the `Body`; and of a "constant" or a
+    "scalar", its name.
     """
 
     number: int
@@ -35,18 +37,25 @@ class Body(NamedTuple):
     inner: Body | None
 
 
+class Array(NamedTuple):
+    name: str
+    dtype: DType
+    loops: tuple[str, ...]
+    margin: tuple[int, ...]
+    """Each axis is longer than its loop by this much."""
+
+
 class Outline(NamedTuple):
     """It holds no extent, stride, offset or constant."""
 
     body: Body
     sizes: tuple[tuple[str, str], ...]
     """Each loop with the name of its extent."""
-    arrays: tuple[tuple[str, DType, tuple[str, ...]], ...]
-    """Each one's name and type, and a loop that is as long as each of its axes."""
+    arrays: tuple[Array, ...]
 
 
 class Outliner:
-    """Each distinct view of a buffer becomes an array argument, indexed by loop counters alone."""
+    """Each distinct view of a buffer becomes an array argument, unless it has neighbours."""
 
     def __init__(self, blocks: Blocks, names: Mapping[Any, str]) -> None:
         """`names` suggests names for buffers, and for slots of the tape."""
@@ -55,7 +64,8 @@ class Outliner:
         self._numbers = {op: number for number, op in enumerate(blocks.ops)}
         self._inames: dict[Loop, str] = {}
         self._as_long: dict[Loop, Loop] = {}
-        self._arrays: dict[tuple[Node, Placement], tuple[str, list[Loop]]] = {}
+        self._neighbours = find_neighbours(blocks.ops)
+        self._arrays: dict[tuple[Node, Placement, tuple[int, ...]], tuple[Array, list[Loop]]] = {}
         self.constants: dict[str, Any] = {}
         self.varying: set[str] = set()
         """The constants that follow from the shapes."""
@@ -65,15 +75,14 @@ class Outliner:
         leaders = dict.fromkeys(map(self._leader, self._inames))
         sizes = {loop: self._fresh(f"n{self._inames[loop]}") for loop in leaders}
         self.sizes = {name: loop.extent for loop, name in sizes.items()}
-        self.buffers = {name: buffer for (buffer, _), (name, _) in self._arrays.items()}
-        self.placements = {name: place for (_, place), (name, _) in self._arrays.items()}
+        self.narrow = {sizes[self._leader(loop)] for loop in blocks.narrow}
+        """The sizes that are worth compiling in."""
+        self.windows = {array.name: key[:2] for key, (array, _) in self._arrays.items()}
+        """Each array's buffer, and its place in that."""
         self.outline = Outline(
             body,
             tuple((iname, sizes[self._leader(loop)]) for loop, iname in self._inames.items()),
-            tuple(
-                (name, buffer.dtype, tuple(self._inames[loop] for loop in loops))
-                for (buffer, _), (name, loops) in self._arrays.items()
-            ),
+            tuple(array for array, _ in self._arrays.values()),
         )
 
     def _name_loops(self, root: Block) -> None:
@@ -130,14 +139,17 @@ class Outliner:
     def _integer(self, value: int, usual: int) -> int | str:
         return value if value == usual else self._constant(np.int64(value), True)
 
-    def _element(self, access: Access) -> tuple[str, tuple[str, ...]]:
-        loops = sorted(access.strides, key=lambda loop: -abs(access.strides[loop]))
-        shape, strides = [loop.extent for loop in loops], [access.strides[loop] for loop in loops]
-        key = (access.buffer, Placement(tuple(shape), tuple(strides), access.offset))
-        if key not in self._arrays:
-            usual = "captured" if access.buffer.kind == "input" else "stored"
-            self._arrays[key] = (self._fresh(self._names.get(access.buffer, usual)), loops)
-        name, earlier = self._arrays[key]
+    def _element(self, access: Access) -> tuple[str, tuple[str, ...], tuple[int, ...]]:
+        loops, buffer = loops_by_stride(access), access.buffer
+        inames, none = tuple(self._inames[loop] for loop in loops), (0,) * len(loops)
+        offset, shift, margin = self._neighbours.get(access, Neighbour(access.offset, none, none))
+        shape = tuple(loop.extent + more for loop, more in zip(loops, margin))
+        place = Placement(shape, tuple(access.strides[loop] for loop in loops), offset)
+        if (buffer, place, margin) not in self._arrays:
+            usual = "captured" if buffer.kind == "input" else "stored"
+            name = self._fresh(self._names.get(buffer, usual))
+            self._arrays[buffer, place, margin] = (Array(name, buffer.dtype, inames, margin), loops)
+        array, earlier = self._arrays[buffer, place, margin]
         for a, b in zip(earlier, loops):
             self._share_extent(a, b)
-        return name, tuple(self._inames[loop] for loop in loops)
+        return array.name, inames, shift

@@ -67,3 +67,9 @@ def test_the_next_row_is_fetched_in_the_last_pass_over_this_one():
     twice = pf.generate_code(scheduled("<> s = sum(j, x[i,j])\ny[i,j] = x[i,j] / s"))
     assert twice.index("s_sum_lanes") < twice.index("pf_prefetch((ulong)(x + ")
     assert "pf_prefetch((" not in pf.generate_code(scheduled("y[i] = sum(j, x[i,j])"))
+
+
+def test_a_stencil_fetches_only_the_row_below_it():
+    source = pf.generate_code(scheduled("y[i,j] = x[i+2,j] + x[i,j] + x[i+1,j+1]"))
+    (fetch,) = {line.strip() for line in source.splitlines() if "pf_prefetch((" in line}
+    assert "(i + 2)" in fetch

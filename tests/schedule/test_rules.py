@@ -47,7 +47,7 @@ KERNELS = {
         "y[i,j] = -x[i,j]",
         {"x": (37, 3)},
         "Elementwise",
-        "i_outer:g.0 i_inner j",
+        "i_outer:g.0 i_inner j:unr",
     ),
     "written_backwards": (
         ROWS,

@@ -115,3 +115,50 @@ def test_a_kernel_can_be_taken_out_and_transformed():
     assert isinstance(kernel, pf.Kernel) and "__kernel" in variant.source
     own = pf.compile(pf.split_iname(kernel, "i", 4, outer_tag="g.0"))
     assert_same(own(x=x, weight=weight, constant=20), layer_norm(x, weight))
+
+
+def test_the_slices_of_a_stencil_are_one_array():
+    def laplacian(u):
+        return u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:] - 4 * u[1:-1, 1:-1]
+
+    jitted = check(laplacian, values((20, 37)))
+    assert sorted(jitted.kernels[0].nest.arrays) == ["result", "u"]
+    assert "Stencil(rows=16, block=2048) applied" in pf.explain(jitted.variants[0].kernel)
+    large = values((40, 50))
+    for u in large[3:, 5:-7], large.T, large[::2, 1::3], large[::-1], large[:4, :4]:
+        assert_same(jitted(u), laplacian(u))
+
+
+def test_a_window_does_not_reach_past_its_array():
+    def corner(x):
+        rows = np.lib.stride_tricks.sliding_window_view(x, 4)
+        return rows[0:13:6] + rows[1:14:6] + rows[6:19:6]
+
+    assert len(check(corner, values(22)).kernels[0].nest.arrays) == 4
+    assert len(check(corner, values(23)).kernels[0].nest.arrays) == 2
+
+
+@pytest.mark.parametrize(
+    ("function", "width", "rule"),
+    [
+        (lambda x: (x - x[0]) / 3, 3, "Elementwise"),
+        (lambda x: x / np.linalg.norm(x, axis=1, keepdims=True), 3, "ColumnReduction"),
+        (softmax, 10, "ColumnReduction"),
+        (lambda x: x.mean(0), 21, "ColumnReduction"),
+    ],
+)
+def test_a_tall_array_has_its_narrow_axis_compiled_in(function, width, rule):
+    jitted = pf.jit(function)
+    for rows in 40_001, 5:
+        x = values((rows, width))
+        assert_same(jitted(x), function(x))
+    (variant,) = jitted.variants
+    assert f"range({width})" in str(jitted.kernels[0]) and jitted.cache_info().misses == 1
+    assert f"{rule}(block=" in pf.explain(variant.kernel) and variant.generated.notes == ()
+
+
+def test_a_narrow_axis_that_changes_becomes_an_argument():
+    jitted = pf.jit(lambda x: x.max(1))
+    for shape in (40_000, 2), (40_000, 3), (40_000, 5), (7, 2):
+        assert_same(jitted(values(shape)), values(shape).max(1))
+    assert jitted.cache_info().misses == 2
