@@ -12,6 +12,7 @@ from polyfuse.analysis.interpreter import interpret
 CUBE = "{[i,j,k]: 0<=i<m and 0<=j<n and 0<=k<p}"
 PRODUCT = "c[i,j] = sum(k, a[i,k]*b[k,j])"
 UPDATE = "c[i,j] = c[i,j] + a[i,k]*b[k,j]"
+IN_PANELS = "c[i,j] = sum(k, a[i,k]*b[j//8, k, j%8])"
 SMALL = {"tile": (2, 4), "block": (4, 8, 3)}
 
 
@@ -33,6 +34,17 @@ def test_every_size_around_the_tiles_and_blocks(left, right):
     assert [step.evidence for step in tiled.steps] == ["proved"]
     for sizes in [*itertools.product((0, 1), repeat=3), (3, 3, 2), (4, 8, 3), (5, 9, 4), (2, 5, 7)]:
         assert_same(kernel, tiled, dict(zip("mnp", sizes)))
+
+
+@pytest.mark.parametrize("right", ["across depth", "in place"])
+def test_narrow_tiles_for_every_number_of_last_columns(right):
+    kernel = pf.make_kernel(CUBE, PRODUCT if right != "in place" else IN_PANELS)
+    tiled = pf.tile_contraction(kernel, "i,j,k", (2, 8), (4, 16, 3), right=right, edge=2)
+    assert "edge_j_lane" in tiled.inames
+    for n in (1, 2, 3, 4, 5, 8, 9, 12, 13, 19):
+        assert_same(kernel, tiled, {"m": 3, "n": n, "p": 4})
+    with pytest.raises(pf.TransformError, match="at most half of the tile's 8"):
+        pf.tile_contraction(kernel, "i,j,k", (2, 8), edge=5)
 
 
 KERNELS = {

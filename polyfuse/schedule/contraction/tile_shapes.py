@@ -32,6 +32,12 @@ def register_tile(target: Target, dtype: Any) -> tuple[int, int]:
     return _ROWS, _vectors_per_row(target) * max(width // _item_bytes(dtype), 1)
 
 
+def edge_width(dtype: Any, columns: int) -> int | None:
+    """A cache line, for a tile so wide that a few last columns would waste most of it."""
+    per_line = _LINE_BYTES // _item_bytes(dtype)
+    return per_line if columns >= 4 * per_line else None
+
+
 def _vectors_per_row(target: Target) -> int:
     return max(target.vector_registers // _REGISTERS_PER_VECTOR, 1)
 

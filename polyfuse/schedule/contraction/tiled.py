@@ -16,7 +16,12 @@ from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.nest import Nest
 from polyfuse.schedule import moves
 from polyfuse.schedule.contraction import operands
-from polyfuse.schedule.contraction.tile_shapes import cache_block, register_tile, rows_that_fit
+from polyfuse.schedule.contraction.tile_shapes import (
+    cache_block,
+    edge_width,
+    register_tile,
+    rows_that_fit,
+)
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import CPUScheduleRule, NestRule
 from polyfuse.transform import tile_contraction
@@ -36,7 +41,7 @@ class TiledContraction(NestRule, CPUScheduleRule):
 
     parameters: ClassVar = {
         "tile_rows": (None, 4, 8, 12),
-        "tile_columns": (None, 8, 16, 32),
+        "tile_columns": (None, 8, 16, 32, 64),
         "block_rows": (None, 96, 258, 516),
         "block_columns": (None, 64, 128, 256),
         "block_depth": (None, 128, 256, 512),
@@ -62,6 +67,9 @@ class TiledContraction(NestRule, CPUScheduleRule):
         right = _right_source(kernel, nest, found, columns, column, depth)
         chosen = (values["block_rows"], values["block_columns"], values["block_depth"])
         usual = cache_block(target, dtype, left != IN_PLACE, right != IN_PLACE)
+        options: dict[str, Any] = {"outer": ",".join(nest.enclosing)} if nest.enclosing else {}
+        if (edge := edge_width(dtype, columns)) and is_rectangular(found):
+            options["edge"] = edge
         return tile_contraction(
             kernel,
             ",".join(loops),
@@ -69,7 +77,7 @@ class TiledContraction(NestRule, CPUScheduleRule):
             tuple(size or default for size, default in zip(chosen, usual)),
             left=left,
             right=right,
-            **({"outer": ",".join(nest.enclosing)} if nest.enclosing else {}),
+            **options,
         )
 
 

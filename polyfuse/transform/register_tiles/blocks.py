@@ -60,6 +60,8 @@ class Frame:
     """The old batch loops, in terms of the new ones."""
     rows: Side
     columns: Side
+    edge: int | None
+    """The width of a narrower tile for the last columns."""
 
     def values(self, row: Expr, column: Expr) -> dict[str, Expr]:
         """The old loops at these offsets in the block."""

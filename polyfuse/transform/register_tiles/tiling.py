@@ -46,6 +46,7 @@ def tile_contraction(
     right: str = ACROSS_DEPTH,
     outer: Names = (),
     within: Any = None,
+    edge: int | None = None,
 ) -> Kernel:
     """Schedule a contraction for a CPU. `inames` are a row, a column and a depth loop: "i,j,k".
 
@@ -55,12 +56,15 @@ def tile_contraction(
 
     `left` and `right` say which way an operand's elements are neighbours, "along depth" or "across
     depth", or that it is read "in place". The loops in `outer` stay as they are. The other loops
-    around the contraction are distributed, and run in parallel where they can.
+    around the contraction are distributed, and run in parallel where they can. With `edge`, last
+    columns that fill no more than half a tile get tiles of that width.
     """
     named, fixed = inames_of(kernel, inames), inames_of(kernel, outer)
     if len(named) != 3 or not set(named).isdisjoint(fixed):
         raise TransformError('Name a row, a column and a depth loop, as in "i,j,k".')
     tile, block = _sizes("tile", tile, 2), _sizes("block", block, 3)
+    if edge is not None and positive("The edge", edge) > tile[1] // 2:
+        raise TransformError(f"The edge can be at most half of the tile's {tile[1]} columns.")
     for source in (left, right):
         if source not in SOURCES:
             raise TransformError(unknown_name("source of an operand", source, SOURCES))
@@ -70,7 +74,7 @@ def tile_contraction(
     # With a total of its own, an update no longer ties its loops to the statements around it.
     kernel = with_partial_totals(kernel, summed)
     tiling = _Tiling(kernel, members_of(kernel, others), fixed)
-    frame = tiling.frame((row, column), tile, block, (left, right))
+    frame = tiling.frame((row, column), tile, block, (left, right), edge)
     for update, loops in summed.items():
         tiling.add_total(frame, update, depth if depth in loops else loops[-1], block[2])
     return tiling.result(frame)
@@ -98,7 +102,12 @@ class _Tiling:
         self._totals: list[TiledTotal] = []
 
     def frame(
-        self, inames: Sequence[str], tile: list[int], block: list[int], sources: Sequence[str]
+        self,
+        inames: Sequence[str],
+        tile: list[int],
+        block: list[int],
+        sources: Sequence[str],
+        edge: int | None,
     ) -> Frame:
         builder, is_free = self._builder, self._independent.get
         batch = {i: builder.loop(f"{i}_batch") for i in self._common if i not in inames}
@@ -112,7 +121,8 @@ class _Tiling:
         parallel[:0] = batches[: len(GROUP_AXES) - len(parallel)]
         for iname, axis in zip(reversed(parallel), GROUP_AXES):
             builder.tag(iname, axis)
-        return Frame((*self._outer, *map(str, batch.values()), *blocks), batch, *sides)
+        rows, columns = sides
+        return Frame((*self._outer, *map(str, batch.values()), *blocks), batch, rows, columns, edge)
 
     def add_total(self, frame: Frame, update_id: str, depth: str, depth_block: int) -> None:
         update = self._rest.pop(update_id)

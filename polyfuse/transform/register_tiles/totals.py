@@ -13,10 +13,12 @@ from polyfuse.errors import TransformError
 from polyfuse.kernel import regions
 from polyfuse.kernel.expressions import (
     Expr,
+    add,
     element,
     identical,
     linear_form,
     map_operands,
+    multiply,
     name_of,
     rewrite,
     substitute,
@@ -36,6 +38,18 @@ class _Tile(NamedTuple):
     step: p.Variable
     row: p.Variable
     lane: p.Variable
+    strip: p.Variable | None = None
+    """The loop over the narrow tiles that stand in for one at the edge."""
+    lanes: int = 0
+
+    @property
+    def loops(self) -> list[p.Variable]:
+        strips = [] if self.strip is None else [self.strip]
+        return [self.down, self.across, *strips, self.step, self.row, self.lane]
+
+    @property
+    def column(self) -> Expr:
+        return self.lane if self.strip is None else add(multiply(self.lanes, self.strip), self.lane)
 
 
 class TiledTotal:
@@ -115,8 +129,10 @@ class TiledTotal:
         exact = regions.intersect([self._terms(tile), *bounds])
         if exact.is_empty():
             raise TransformError("The bounds leave no iterations that fill a tile.")
-        name = self._add_terms("tile", tile, self._padded(exact, tile.row, tile.lane))
-        self.exact[name], self.steps[name] = exact, [tile.step.name]
+        if self._frame.edge is None or bounds:
+            self._add_tile("tile", tile, exact)
+        else:
+            self._add_tiles_by_width(tile, self._frame.edge)
 
         # Where a bound on the depth cuts through a tile, the terms that it leaves run one by one.
         for number in range(len(bounds)):
@@ -125,19 +141,37 @@ class TiledTotal:
             fringe = regions.intersect([self._terms(tile), *met]).subtract(unmet)
             self._add_terms("fringe", tile, fringe.coalesce())
 
-    def _tile(self, tiles: Sequence[p.Variable], prefix: str, row_tag: str | None) -> _Tile:
+    def _add_tiles_by_width(self, wide: _Tile, edge: int) -> None:
+        columns = self._frame.columns
+        strips = columns.tile // 2 // edge
+        beyond_strips = columns.cut.at(columns.offset(wide.across, strips * edge))
+        is_wide = regions.compare(beyond_strips, "<=", columns.cut.last)
+        self._add_tile("tile", wide, self._terms(wide).intersect(is_wide))
+        strip = self._builder.loop("edge_strip", strips)
+        narrow = self._tile((wide.down, wide.across), "edge_", "unr", edge)
+        narrow = narrow._replace(strip=strip, lanes=edge)
+        self._add_tile("edge", narrow, self._terms(narrow).subtract(is_wide).coalesce())
+
+    def _add_tile(self, role: str, tile: _Tile, exact: Region) -> None:
+        if not exact.is_empty():
+            name = self._add_terms(role, tile, self._padded(exact, tile.row, tile.lane))
+            self.exact[name], self.steps[name] = exact, [tile.step.name]
+
+    def _tile(
+        self, tiles: Sequence[p.Variable], prefix: str, row_tag: str | None, lanes: int = 0
+    ) -> _Tile:
         loop, rows, columns = self._builder.loop, self._frame.rows, self._frame.columns
         return _Tile(
             tiles[0],
             tiles[1],
             loop(f"{prefix}{self._slab.depth.iname}_step", self._slab.depth.block),
             loop(f"{prefix}{rows.cut.iname}_row", rows.tile, row_tag),
-            loop(f"{prefix}{columns.cut.iname}_lane", columns.tile, "vec"),
+            loop(f"{prefix}{columns.cut.iname}_lane", lanes or columns.tile, "vec"),
         )
 
     def _index(self, tile: _Tile) -> tuple[Expr, Expr]:
         rows, columns = self._frame.rows, self._frame.columns
-        return rows.offset(tile.down, tile.row), columns.offset(tile.across, tile.lane)
+        return rows.offset(tile.down, tile.row), columns.offset(tile.across, tile.column)
 
     def _values(self, tile: _Tile) -> dict[str, Expr]:
         """The update's loops, in terms of a tile's."""
@@ -147,7 +181,7 @@ class TiledTotal:
 
     def _terms(self, tile: _Tile) -> Region:
         region = regions.substitute(self._update.region, self._values(tile))
-        return region.intersect(self._builder.box((*self._slab.loops, *tile)))
+        return region.intersect(self._builder.box((*self._slab.loops, *tile.loops)))
 
     def _for_all_lanes(self, tile: _Tile) -> list[Region]:
         """For each bound that ties the depth to a row or column, where it holds in a whole tile."""
@@ -184,14 +218,14 @@ class TiledTotal:
                 if identical(node, panels.operand):
                     if panels.side is rows:
                         return panels.slot(tile.down, tile.step, tile.row)
-                    return panels.slot(tile.across, tile.step, tile.lane)
+                    return panels.slot(tile.across, tile.step, tile.column)
             if any(identical(node, operand) for operand in self._unpacked_left):
                 return substituted(node, clamped)
             if isinstance(node, p.Subscript):
                 return _simplest(node, values, region)
             return substitute(node, values) if isinstance(node, p.Variable) else None
 
-        value, loops = rewrite(self._update.value, rule), (*self._slab.loops, *tile)
+        value, loops = rewrite(self._update.value, rule), (*self._slab.loops, *tile.loops)
         name = self._builder.add(f"{self._update.id}_{role}", total, value, loops, region)
         self.origins[name] = Origin(self._update.id, values)
         return name
