@@ -158,7 +158,12 @@ class _Planner:
         span = regions.constant_range(ids, name) if tags.is_local(tag) else None
         if span is not None:
             return Axis(tag, name, max(span.stop, 1))
-        return Axis(tag, name, add(regions.outer_bound(ids, name, upper=True), 1))
+        last = regions.outer_bound(ids, name, upper=True)
+        # A statement that runs only at some sizes may give a bound that is too large at others.
+        for bound in last.children if isinstance(last, p.Max) else ():
+            if ids.is_subset(regions.compare(p.Variable(name), "<=", bound)):
+                return Axis(tag, name, add(bound, 1))
+        return Axis(tag, name, add(last, 1))
 
     def _on_grid(
         self, statement: Statement, names: Mapping[str, str], known: dict[object, Region]

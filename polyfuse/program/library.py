@@ -15,7 +15,8 @@ from polyfuse.program.encodings import Encoding, find_encodings, find_matrices_a
 from polyfuse.program.layouts import Layout
 from polyfuse.runtime.arguments import Parameters
 from polyfuse.runtime.requirements import Requirements
-from polyfuse.runtime.variants import Scheduler, Variants, runs_user_code
+from polyfuse.runtime.variants import Scheduler, runs_user_code
+from polyfuse.schedule.calls import AutomaticVariants
 
 
 class Callee:
@@ -23,7 +24,7 @@ class Callee:
 
     def __init__(self, kernel: Kernel, schedule: Scheduler) -> None:
         self.kernel, self.parameters = kernel, Parameters(kernel)
-        self.variants = Variants(kernel, self.parameters, schedule)
+        self.variants = AutomaticVariants(kernel, self.parameters, schedule)
         self._dtypes: dict[Any, dict[str, np.dtype[Any]]] = {}
 
     @cached_property

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any
@@ -20,7 +20,7 @@ from polyfuse.runtime.launches import Launcher, require_allocation, require_fit
 from polyfuse.runtime.layouts import Placement, is_addressable, overlaps_itself
 from polyfuse.runtime.requirements import Requirements
 from polyfuse.runtime.transfers import NewOutput
-from polyfuse.runtime.variants import Variant, Variants
+from polyfuse.runtime.variants import Check, Variant, Variants
 
 
 @dataclass(frozen=True)
@@ -132,10 +132,10 @@ class Placed:
         variants: Variants,
         device: Device,
         check_bounds: bool,
-        check: Callable[[Requirements], None] = lambda requirements: None,
+        check: Check = lambda requirements: None,
     ) -> tuple[Signature, Variant]:
         signature = self.signature(device, check_bounds)
-        variants = variants.for_call(signature, self.sizes, device)
+        variants = variants.for_call(signature, self.sizes, device, check)
         variant = variants.get(signature, device, check)
         scratch = (evaluate(scratch.elements, self.sizes) for scratch in variant.generated.scratch)
         if not signature.wide_indices and max(scratch, default=0) >= NARROW_LIMIT:

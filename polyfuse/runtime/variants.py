@@ -26,6 +26,8 @@ from polyfuse.runtime.programs import BUILD_SETTINGS
 from polyfuse.runtime.requirements import Requirements
 
 Scheduler: TypeAlias = Callable[[Kernel, Signature, Target], Kernel]
+Check: TypeAlias = Callable[[Requirements], None]
+"""Refuses a call that doesn't meet them."""
 
 # One for the process: isl's context and the switches of loopy and PyOpenCL are global.
 _building = threading.RLock()
@@ -40,6 +42,11 @@ class _Entry:
     scheduled: Kernel | bytes
     """The kernel, without the caller's own steps."""
     binary: bytes | None = None
+
+    @cached_property
+    def kernel(self) -> Kernel:
+        kernel = self.scheduled
+        return pickle.loads(kernel) if isinstance(kernel, bytes) else kernel
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A warm call has no use for the kernel, so it is unpickled only if someone asks for it.
@@ -65,10 +72,7 @@ class Variant:
     @cached_property
     def kernel(self) -> Kernel:
         """The kernel as it was scheduled."""
-        kernel = self._entry.scheduled
-        if isinstance(kernel, bytes):
-            kernel = pickle.loads(kernel)
-        assert isinstance(kernel, Kernel)
+        kernel = self._entry.kernel
         return kernel.with_history(Steps(self._history + kernel.steps), kernel.notes)
 
     def save_binary(self) -> None:
@@ -89,15 +93,16 @@ class Variants:
         self._kernel, self._parameters, self._schedule = kernel, parameters, schedule
         self._edition = edition
         self._made: dict[Any, Variant] = {}
+        self._entries: dict[Any, _Entry] = {}
         self._requirements: Requirements | None = None
 
-    def for_call(self, signature: Signature, sizes: Mapping[str, int], device: Device) -> Variants:
-        """The variants that serve these sizes. A tuned kernel has others for those it knows."""
+    def for_call(
+        self, signature: Signature, sizes: Mapping[str, int], device: Device, check: Check
+    ) -> Variants:
+        """The variants that serve these sizes. A subclass has others for some."""
         return self
 
-    def get(
-        self, signature: Signature, device: Device, check: Callable[[Requirements], None]
-    ) -> Variant:
+    def get(self, signature: Signature, device: Device, check: Check) -> Variant:
         """`check` comes first, so that a bad call is refused before anything is built."""
         description = _describe(signature)
         slot = (description, device.site)
@@ -116,20 +121,24 @@ class Variants:
                     warn(note)
             return self._made[slot]
 
-    def code(
-        self, signature: Signature, device: Device, check: Callable[[Requirements], None]
-    ) -> Generated:
+    def code(self, signature: Signature, device: Device, check: Check) -> Generated:
         """What `get` would build."""
-        with _building:
-            key = self._key(_describe(signature), device)
-            return self._entry(key, signature, device, check).generated
+        return self._entry(signature, device, check).generated
 
-    def _entry(
-        self,
-        key: str | None,
-        signature: Signature,
-        device: Device,
-        check: Callable[[Requirements], None],
+    def _entry(self, signature: Signature, device: Device, check: Check) -> _Entry:
+        description = _describe(signature)
+        slot = (description, device.site)
+        if slot not in self._entries:
+            with _building:
+                if slot not in self._entries:
+                    key = self._key(description, device)
+                    self._entries[slot] = self._load_or_generate(key, signature, device, check)
+                    return self._entries[slot]
+        check(self._entries[slot].requirements)
+        return self._entries[slot]
+
+    def _load_or_generate(
+        self, key: str | None, signature: Signature, device: Device, check: Check
     ) -> _Entry:
         kernel, entry = self._kernel, cache.load(key) if key else None
         if self._requirements is None:
@@ -152,10 +161,10 @@ class Variants:
         signature: Signature,
         description: str,
         device: Device,
-        check: Callable[[Requirements], None],
+        check: Check,
     ) -> Variant:
         key = self._key(description, device)
-        entry = self._entry(key, signature, device, check)
+        entry = self._entry(signature, device, check)
         options = tuple(entry.generated.build_options)
         if entry.binary is not None:
             try:

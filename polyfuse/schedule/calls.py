@@ -2,17 +2,61 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
+
 import numpy as np
 
+from polyfuse.analysis.sizes import evaluate, evaluate_shape
 from polyfuse.analysis.types import infer_types
-from polyfuse.codegen.interface import Signature, Target
+from polyfuse.codegen.interface import Launch, Signature, Target
 from polyfuse.kernel.kernel import Kernel
-from polyfuse.schedule.driver import autoschedule
+from polyfuse.runtime.arguments import Parameters
+from polyfuse.runtime.backend import Device
+from polyfuse.runtime.variants import Check, Scheduler, Variants
+from polyfuse.schedule.contraction import DeepContraction
+from polyfuse.schedule.driver import DEFAULT_RULES, autoschedule
+from polyfuse.transform import tile_contraction
+
+_LONG_WORK = 1 << 27
+"""Statement instances that take a core about a millisecond in a register tile."""
 
 
 def schedule_call(kernel: Kernel, signature: Signature, target: Target) -> Kernel:
     """`autoschedule`, with the dtypes and layouts of the call."""
     return autoschedule(typed_for_call(kernel, signature), target, layouts=signature.layouts)
+
+
+def _schedule_deep_call(kernel: Kernel, signature: Signature, target: Target) -> Kernel:
+    rules = (DeepContraction(), *DEFAULT_RULES)
+    return autoschedule(typed_for_call(kernel, signature), target, rules, layouts=signature.layouts)
+
+
+class AutomaticVariants(Variants):
+    """One schedule serves all sizes, but for those at which a product would leave cores idle."""
+
+    def __init__(
+        self, kernel: Kernel, parameters: Parameters, schedule: Scheduler = schedule_call
+    ) -> None:
+        super().__init__(kernel, parameters, schedule)
+        self._deep = Variants(kernel, parameters, _schedule_deep_call)
+
+    def for_call(
+        self, signature: Signature, sizes: Mapping[str, int], device: Device, check: Check
+    ) -> Variants:
+        if device.target.kind != "cpu":
+            return self
+        entry = self._entry(signature, device, check)
+        launches = (item for item in entry.generated.schedule if isinstance(item, Launch))
+        if not any(_leaves_cores_idle(launch, sizes, device.target) for launch in launches):
+            return self
+        is_tiled = any(step.transform == tile_contraction.__name__ for step in entry.kernel.steps)
+        return self._deep if is_tiled else self
+
+
+def _leaves_cores_idle(launch: Launch, sizes: Mapping[str, int], target: Target) -> bool:
+    groups = math.prod(evaluate_shape(launch.groups, sizes))
+    return 0 < groups < target.cores and evaluate(launch.work, sizes) >= groups * _LONG_WORK
 
 
 def typed_for_call(kernel: Kernel, signature: Signature) -> Kernel:

@@ -15,9 +15,9 @@ from polyfuse.errors import PolyfuseError, TuningError, first_line, warn
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.compiled import CompiledKernel
-from polyfuse.runtime.variants import Variants
+from polyfuse.runtime.variants import Check, Variants
 from polyfuse.schedule import moves
-from polyfuse.schedule.calls import schedule_call, typed_for_call
+from polyfuse.schedule.calls import AutomaticVariants, schedule_call, typed_for_call
 from polyfuse.testing.timing import format_seconds
 from polyfuse.tune.digests import kernel_digest
 from polyfuse.tune.problem import array_dtypes
@@ -48,15 +48,17 @@ def note_new_winners() -> None:
         kernel._plans.clear()
 
 
-class _TunedVariants(Variants):
+class _TunedVariants(AutomaticVariants):
     def __init__(self, kernel: Kernel, parameters: Any) -> None:
-        super().__init__(kernel, parameters, schedule_call)
+        super().__init__(kernel, parameters)
         self._of_winner: dict[str, Variants] = {}
 
-    def for_call(self, signature: Signature, sizes: Mapping[str, int], device: Device) -> Variants:
+    def for_call(
+        self, signature: Signature, sizes: Mapping[str, int], device: Device, check: Check
+    ) -> Variants:
         winner = self._winner(signature, sizes, device)
         if winner is None:
-            return self
+            return super().for_call(signature, sizes, device, check)
         record = json.dumps(to_record(winner), sort_keys=True)
         variants = Variants(self._kernel, self._parameters, _WinnersSchedule(winner).apply, record)
         return self._of_winner.setdefault(record, variants)

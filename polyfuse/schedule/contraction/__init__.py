@@ -1,7 +1,8 @@
 """The CPU rules for contractions: matrix products and their kin, and matrix-vector nests."""
 
+from polyfuse.schedule.contraction.deep import DeepContraction
 from polyfuse.schedule.contraction.matrix_vector import MatrixVector
 from polyfuse.schedule.contraction.tile_shapes import panel_layouts, register_tile
 from polyfuse.schedule.contraction.tiled import TiledContraction
 
-__all__ = ["MatrixVector", "TiledContraction", "panel_layouts", "register_tile"]
+__all__ = ["DeepContraction", "MatrixVector", "TiledContraction", "panel_layouts", "register_tile"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
 from polyfuse.analysis.contractions import Contraction, find_contractions, is_rectangular
@@ -10,18 +10,20 @@ from polyfuse.codegen.interface import Target
 from polyfuse.kernel import regions
 from polyfuse.kernel.expressions import free_names, indices
 from polyfuse.kernel.kernel import Kernel
-from polyfuse.kernel.statements import Statement
-from polyfuse.schedule import cpu, moves
+from polyfuse.schedule import moves
 from polyfuse.schedule.contraction import operands
+from polyfuse.schedule.contraction.partial_results import (
+    added_up,
+    instructions_outside,
+    realized,
+    with_partial_results,
+)
 from polyfuse.schedule.contraction.vector_panels import by_panels, find_panels
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import CPUScheduleRule, NestRule
 from polyfuse.transform import (
-    duplicate_inames,
     fuse_loops,
-    partial_totals,
     privatize_temporaries_with_inames,
-    realize_reduction,
     separate_full_tiles,
 )
 
@@ -57,31 +59,27 @@ class MatrixVector(NestRule, CPUScheduleRule):
         across = list(dict.fromkeys(product.across for product in products))
         if len(across) > 1 and all(product.adds_lines for product in products):
             # Two sums by columns share one loop, and so one pair of launches.
-            kernel = fuse_loops(_realized(kernel, nest), across[0], across[1])
+            kernel = fuse_loops(realized(kernel, nest), across[0], across[1])
             return self.schedule(kernel, target, nest.found_in(kernel))
         if reason := _obstacle(nest, products):
             return reason
         lines, along = products[0].across, list(dict.fromkeys(each.along for each in products))
         batch = [i for i in products[0].found.update.loops if i in nest.independent]
         groups = [iname for iname in batch if iname not in (lines, *along)]
-        others = _ids(kernel.nest.statements) - _ids(nest.statements)
-        kernel = _realized(kernel, nest)
+        others = instructions_outside(kernel, nest)
+        kernel = realized(kernel, nest)
         if not any(product.adds_lines for product in products):
             return self._bundled(kernel, groups, lines, along, are_independent=True)
 
         kernel, blocks, lines = moves.split(kernel, lines, self.values["block"])
-        kernel = _with_partial_results(kernel, others, blocks, lines)
+        kernel = with_partial_results(kernel, others, blocks, lines)
         groups.append(blocks)
         has_strips = len(along) == 1 and all(product.adds_lines for product in products)
         if has_strips and moves.is_long(nest, along[0], self.values["width"]):
             kernel, strips, along[0] = moves.split(kernel, along[0], self.values["width"])
             groups.append(strips)
         kernel = self._bundled(kernel, groups, lines, along, are_independent=False)
-        for part in LoopNest.all(kernel):
-            if not part.is_tagged and others.isdisjoint(_ids(part.statements)):
-                folded = cpu.ColumnReduction().apply(kernel, target, part)
-                kernel = kernel if isinstance(folded, str) else folded
-        return kernel
+        return added_up(kernel, target, others)
 
     def _bundled(
         self, kernel: Kernel, groups: list[str], lines: str, along: list[str], are_independent: bool
@@ -148,31 +146,6 @@ def _matrix_loops(nest: LoopNest, found: Contraction) -> tuple[str, str] | None:
     return None
 
 
-def _realized(kernel: Kernel, nest: LoopNest) -> Kernel:
-    has_reductions = any(statement.part for statement in nest.statements)
-    return realize_reduction(kernel, within=_match(nest.statements)) if has_reductions else kernel
-
-
-def _with_partial_results(kernel: Kernel, others: set[str], blocks: str, lines: str) -> Kernel:
-    """The kernel with a result for each block of lines, which a nest of its own adds up."""
-    before = kernel
-    kernel = partial_totals(kernel, lines)
-    parts = sorted(kernel.nest.temporaries.keys() - before.nest.temporaries.keys())
-    for name in parts:
-        start = kernel.nest.users[name][0]
-        # Each call puts its axes in front, and the last axis should run along the lines.
-        inner = [i for i in start.loops if i != blocks]
-        for inames in (inner[-1:], [blocks], inner[:-1]):
-            if inames:
-                kernel = privatize_temporaries_with_inames(kernel, ",".join(inames), name)
-    own = [s for s in kernel.nest.statements if s.instruction not in others]
-    later = [s for s in own if lines not in s.loops and s.writes not in parts]
-    around_later = {iname for s in later for iname in s.loops}
-    around_rest = {iname for s in own if s not in later for iname in s.loops}
-    shared = [iname for iname in kernel.inames if iname in around_later & around_rest]
-    return duplicate_inames(kernel, ",".join(shared), _match(later))
-
-
 def _inside(kernel: Kernel, iname: str) -> list[str]:
     users = (s.loops for s in kernel.nest.statements if iname in s.loops)
     held = {inner for loops in users for inner in loops[loops.index(iname) + 1 :]}
@@ -197,11 +170,3 @@ def _may_be_ragged(kernel: Kernel, line: str) -> bool:
     region = next(s.region for s in kernel.nest.statements if line in s.loops)
     every_line = regions.without(region, [line]).intersect(regions.only(region, [line]))
     return not every_line.is_subset(region)
-
-
-def _ids(statements: Iterable[Statement]) -> set[str]:
-    return {statement.instruction for statement in statements}
-
-
-def _match(statements: Iterable[Statement]) -> str:
-    return " or ".join(f"id:{name}" for name in sorted(_ids(statements)))

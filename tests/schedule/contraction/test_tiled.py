@@ -44,9 +44,9 @@ def test_padding_spreads_no_nan_and_a_long_sum_stays_accurate():
     a[6, 1], b[2, 16] = np.inf, np.nan
     expected = (a[:, :, None] * b).sum(1)
     np.testing.assert_array_equal(product(a=a, b=b), expected)
-    tenths = np.full((1, 1 << 20), 0.1, np.float32)
-    total = product(a=tenths, b=np.ones((1 << 20, 1), np.float32))
-    np.testing.assert_allclose(total, 0.1 * (1 << 20), rtol=1e-4)
+    tenths = np.full((1, 1 << 17), 0.1, np.float32)
+    total = product(a=tenths, b=np.ones((1 << 17, 1), np.float32))
+    np.testing.assert_allclose(total, 0.1 * (1 << 17), rtol=1e-4)
 
 
 def test_transposed_and_sliced_operands_with_a_prologue_and_an_epilogue():

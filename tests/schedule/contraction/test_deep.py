@@ -1,0 +1,31 @@
+import numpy as np
+import pytest
+
+import polyfuse as pf
+from polyfuse.analysis.inputs import random_arguments
+from polyfuse.analysis.interpreter import interpret
+from polyfuse.runtime.devices import get_device
+from polyfuse.schedule.contraction import DeepContraction
+
+CUBE = "{[i,j,k]: 0<=i<m and 0<=j<n and 0<=k<p}"
+
+
+def test_only_a_small_result_of_a_long_depth_is_shared_by_depth():
+    gram = pf.jit(lambda x: x.T @ x + 1)
+    # Small integers add up exactly, in any order.
+    tall = np.random.default_rng(0).integers(-2, 3, (40_001, 100)).astype(np.float32)
+    shared = 2 if get_device().target.cores > 1 else 1
+    for x, launches in [(tall, shared), (tall[:500], 1)]:
+        np.testing.assert_array_equal(gram(x), x.T @ x + 1, strict=True)
+        assert [len(variant.generated.schedule) for variant in gram.variants] == [launches]
+
+
+@pytest.mark.parametrize(
+    "body", ["c[i,j] = c[i,j] + a[i,k]*b[k,j]", "c[i,j] = min(k, a[i,k] + b[j,k])"]
+)
+def test_blocks_of_the_depth_add_up(body):
+    kernel = pf.make_kernel(CUBE, body)
+    deep = pf.autoschedule(kernel, "cpu", [DeepContraction(block=3)])
+    assert "tile_contraction" in str(deep.steps) and deep.nest.tags["k_outer_batch"] == "g.2"
+    arguments = random_arguments(kernel, {"m": 2, "n": 3, "p": 7})
+    np.testing.assert_allclose(*(interpret(k, **arguments)["c"] for k in (deep, kernel)))
