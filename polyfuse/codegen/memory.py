@@ -10,6 +10,7 @@ import pymbolic.primitives as p
 from polyfuse.analysis.promotion import BOOL, Type
 from polyfuse.codegen import opencl
 from polyfuse.codegen.arithmetic import Arithmetic
+from polyfuse.codegen.masked_moves import with_instructions
 from polyfuse.codegen.opencl import DType, type_name
 from polyfuse.codegen.printer import infix, text, word
 from polyfuse.codegen.values import HALF, NotVectorizable, Value
@@ -166,7 +167,12 @@ class Memory:
             )
         if not is_load:
             parameters.append(f"{own} value")
-        return self._helpers.define(name, own if is_load else "void", parameters, shortcut + body)
+        # Taking the address of a private array would keep it out of registers.
+        if shortcut and not pattern and self._helpers.on_cpu and array.space == "global":
+            body = with_instructions(self._helpers, action, array.stored, width, body, shortcut)
+        else:
+            body = shortcut + body
+        return self._helpers.define(name, own if is_load else "void", parameters, body)
 
     def is_inside(self, index: Value, extent: Value, mask: Value | None, report: Expr) -> Value:
         """Where an index is in range. If it is not, `report`, a buffer and a number, is made."""

@@ -107,6 +107,20 @@ def test_conditional_loads_and_stores():
     )
 
 
+def test_masked_loads_and_stores_of_every_size():
+    names = ["i1", "u2", "f4", "f8"]
+    stores = "\n".join(f"y_{name}[i] = x_{name}[i+k] if i + k < n else 7" for name in names)
+    arrays = {f"{role}_{name}": name for role in "xy" for name in names}
+    text = f"for i \n if on[i] > 0 \n {stores} \n end \n end"
+    check(
+        vectorized(LINE, text, declarations=[lp.GlobalArg(",".join(arrays), shape="n")]),
+        lambda n: {
+            **{array: random.integers(0, 99, n).astype(name) for array, name in arrays.items()},
+            **{"on": floats(n), "k": 5},
+        },
+    )
+
+
 def test_the_ends_of_a_stencil_are_peeled():
     text = "y[i] = (x[i-1] if i > 0 else 0) + (x[i+2] if i + 2 < n else 0)"
     kernel = vectorized(LINE, text, declarations=[lp.GlobalArg("x", shape="n")])
