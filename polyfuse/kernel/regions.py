@@ -182,10 +182,7 @@ def _product(a: Affine, b: Affine, context: Region | None) -> Affine | None:
     for few, other in ((a, b), (b, a)):
         for name in names_in(few):
             span = constant_range(context, name)
-            # Cases that each hold a division cost isl far more.
-            divides = any(piece.dim(isl.dim_type.div) for _, piece in other.get_pieces())
-            limit = _MAX_DIVIDING_CASES if divides else _MAX_PRODUCT_CASES
-            if span is None or not 0 < len(span) <= limit:
+            if span is None or not 0 < len(span) <= _most_cases(other):
                 continue
             cases = []
             for number in span:
@@ -198,13 +195,23 @@ def _product(a: Affine, b: Affine, context: Region | None) -> Affine | None:
                 cases.append(factor.mul(other).intersect_params(case))
             else:
                 return reduce(isl.PwAff.union_add, cases)
+    # After a skew, a factor such as `i - j` takes few values though its names take many.
+    for few, other in ((a, b), (b, a)):
+        if (factor := _by_value(few, context, _most_cases(other))) is not None:
+            return factor.mul(other)
     return None
 
 
-def _by_value(function: Affine, context: Region) -> Affine | None:
+def _most_cases(function: Affine) -> int:
+    """Cases that each hold a division cost isl far more."""
+    divides = any(piece.dim(DIV) for _, piece in function.get_pieces())
+    return _MAX_DIVIDING_CASES if divides else _MAX_PRODUCT_CASES
+
+
+def _by_value(function: Affine, context: Region, limit: int = _MAX_PRODUCT_CASES) -> Affine | None:
     """`function` as one constant piece per value, if it takes few values in `context`."""
     span = constant_range(context.intersect(function.eq_set(_from_form({"'": 1}))), "'")
-    if span is None or len(span) > _MAX_PRODUCT_CASES:
+    if span is None or len(span) > limit:
         return None
     constants = [_from_form({"": number}) for number in span or [0]]
     return reduce(isl.PwAff.union_add, (c.intersect_params(function.eq_set(c)) for c in constants))
