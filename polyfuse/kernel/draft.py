@@ -78,7 +78,8 @@ class Draft:
         self.fresh_name = entry.get_var_name_generator()
         self.fresh_id = entry.get_instruction_id_generator()
         domains = DomainReader(entry.domains)
-        integers = integer_arguments(entry).union(kernel.loop_order)
+        self._sizes = integer_arguments(entry)
+        integers = self._sizes.union(kernel.loop_order)
         self.items = []
         for insn in entry.instructions:
             item = Item(insn, {s: domains.region(s) for s in scopes_of(insn, self.rules)})
@@ -89,6 +90,11 @@ class Draft:
                 insn = insn.copy(predicates=frozenset([conjunction(rest)] if rest else []))
                 item = Item(insn, item.regions).restricted(holds)
             self.items.append(item)
+
+    @property
+    def data(self) -> set[str]:
+        """The variables that are not sizes."""
+        return {*self.temporaries, *(arg.name for arg in self.args)} - self._sizes
 
     def without_rules_over(self, item: Item, inames: Collection[str]) -> Item:
         """The item with those rules expanded that would hide `inames` from a rewrite."""

@@ -43,7 +43,7 @@ def tested(
     compared = False
     for seed, sizes in enumerate(_sizes(before, after)):
         try:
-            inputs = _inputs(before, after, sizes, seed)
+            inputs = _inputs(before, after, sizes, seed, functions)
             expected = interpret(before, functions=functions, **_taken_by(before, inputs))
         except PolyfuseError as error:
             detail = f"{obstacle.detail}\nNor could it be tested: {first_line(error)}"
@@ -89,7 +89,9 @@ def _same_array_sizes(before: Kernel, after: Kernel, sizes: Mapping[str, int]) -
     )
 
 
-def _inputs(before: Kernel, after: Kernel, sizes: Mapping[str, int], seed: int) -> dict[str, Any]:
+def _inputs(
+    before: Kernel, after: Kernel, sizes: Mapping[str, int], seed: int, functions: Any
+) -> dict[str, Any]:
     # Positive inputs keep logarithms and roots finite; signed ones catch a lost sign.
     own = {name: value for name, value in sizes.items() if name in before.entry.arg_dict}
     types = declared_dtypes(after.nest)
@@ -97,7 +99,7 @@ def _inputs(before: Kernel, after: Kernel, sizes: Mapping[str, int], seed: int) 
     # An output that only the new kernel reads starts as it would in a call that supplies it.
     for name in before.nest.outputs:
         if name not in inputs and any(name in s.reads for s in after.nest.statements):
-            dtype = interpret(before, **inputs)[name].dtype
+            dtype = interpret(before, functions=functions, **inputs)[name].dtype
             inputs[name] = np.full(shape_of(before.entry.arg_dict[name], sizes), 3, dtype)
     return inputs
 

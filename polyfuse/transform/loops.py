@@ -15,7 +15,7 @@ from polyfuse.kernel.expressions import Expr, add, free_names, is_integer, multi
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.ordering import prioritized
 from polyfuse.kernel.parser import parse_expression
-from polyfuse.kernel.regions import IN, OUT, Region
+from polyfuse.kernel.regions import IN, OUT, PARAM, Region
 from polyfuse.transform.core import proved, proved_otherwise, transform
 from polyfuse.transform.remapping import Remapping
 from polyfuse.transform.selection import (
@@ -31,7 +31,18 @@ from polyfuse.transform.tags import tag_inames
 
 def _remapped(kernel: Kernel, draft: Draft, remapping: Remapping, within: Any = None) -> Kernel:
     origins = remapping.apply(draft, None if within is None else matching(kernel, within))
-    return proved(kernel, draft.build(), origins)
+    return proved(kernel, _with_sizes(draft.build(), kernel.nest.sizes), origins)
+
+
+def _with_sizes(kernel: Kernel, sizes: frozenset[str]) -> Kernel:
+    """The `k` of `x[i + k]` is a size by its place. In `x[j // 4 + k]`, it has to be named one."""
+    assumptions = kernel.entry.assumptions
+    for name in sorted(sizes - kernel.nest.sizes):
+        count = assumptions.dim(PARAM)
+        assumptions = assumptions.add_dims(PARAM, 1).set_dim_name(PARAM, count, name)
+    if assumptions is kernel.entry.assumptions:
+        return kernel
+    return kernel.with_entry(kernel.entry.copy(assumptions=assumptions))
 
 
 def _with_tags(kernel: Kernel, wanted: dict[str, Any]) -> Kernel:
@@ -221,7 +232,7 @@ def skew(kernel: Kernel, iname: str, by: str, factor: int = 1) -> Kernel:
     """
     if not is_integer(factor):
         raise TransformError(f"The factor must be an integer, not {factor!r}.")
-    inames_of(kernel, [iname, by])
+    inames_of(kernel, [one_iname(kernel, iname), one_iname(kernel, by)])
     return _moved(kernel, iname, multiply(int(factor), p.Variable(by)), None)
 
 
@@ -294,7 +305,8 @@ def map_domain(kernel: Kernel, transform_map: Any) -> Kernel:
         if function is None:
             raise TransformError(f"The map does not determine {name}.")
         values[name] = regions.to_expression(function)
-    for name in sorted(free_names(tuple(values.values())) - kernel.nest.integers - set(new)):
+    used = free_names(tuple(values.values())).union(regions.names_in(reached))
+    for name in sorted(used - kernel.nest.integers - set(new)):
         raise TransformError(f"The map uses {name!r}, which is neither a size nor an iname.")
     return _remapped(kernel, draft, Remapping(values, new, extra=reached))
 

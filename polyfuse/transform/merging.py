@@ -56,7 +56,7 @@ class LoopMerger:
             for iname in moved:
                 into, shift = self._moves[iname]
                 values[iname] = add(p.Variable(into), -shift)
-                item = Remapping({iname: values[iname]}, [into]).item(item, ())
+                item = Remapping({iname: values[iname]}, [into]).item(item, (), draft.data)
             draft.items[position], origins[item.id] = item, Origin(item.id, values)
         return proved(self._kernel, regrouped(draft.build()), origins)
 

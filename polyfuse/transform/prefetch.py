@@ -142,7 +142,8 @@ def _computing(
     fill = Item(insn, scopes)
     for iname in sorted(reduction_inames(body), key=draft.loop_order.index):
         draft.loop_order.append(draft.fresh_name(iname))
-        fill = Remapping.renaming({iname: draft.loop_order[-1]}).item(fill, draft.loop_order)
+        renaming = Remapping.renaming({iname: draft.loop_order[-1]})
+        fill = renaming.item(fill, draft.loop_order, draft.data)
     return fill
 
 

@@ -53,24 +53,29 @@ class Remapping:
             else loops.difference(self.values).union(self.new)
         )
 
-    def expression(self, expr: Expr) -> Expr:
+    def expression(self, expr: Expr, data: Collection[str] = ()) -> Expr:
+        """An index is simplified unless it reads an array or one of `data`.
+
+        Those may have a type that wraps, so the checker compares such an index term by term.
+        """
+
+        def index(old: Expr) -> Expr:
+            new = self.expression(old, data)
+            reads = any(isinstance(node, p.Subscript) for node in walk(old))
+            return new if reads or not free_names(old).isdisjoint(data) else simplify_index(new)
+
         def rule(node: Expr) -> Expr | None:
             if isinstance(node, Reduction):
                 kept = [iname for iname in node.inames if iname not in self.values]
                 inames = (*kept, *self.new) if len(kept) < len(node.inames) else node.inames
-                return replace(node, inames=inames, expr=self.expression(node.expr))
+                return replace(node, inames=inames, expr=self.expression(node.expr, data))
             if isinstance(node, p.Subscript) and not free_names(node.index).isdisjoint(self.values):
-                return map_operands(node, self._index)
+                return map_operands(node, index)
             return substitute(node, self.values) if isinstance(node, p.Variable) else None
 
         return rewrite(expr, rule)
 
-    def _index(self, index: Expr) -> Expr:
-        # The checker compares an index that reads an array term by term, so those keep their order.
-        reads = any(isinstance(node, p.Subscript) for node in walk(index))
-        return self.expression(index) if reads else simplify_index(self.expression(index))
-
-    def item(self, item: Item, loop_names: Collection[str]) -> Item:
+    def item(self, item: Item, loop_names: Collection[str], data: Collection[str]) -> Item:
         needed = free_names(tuple(self.values.values())).intersection(loop_names) - set(self.new)
         scopes = {}
         for loops, region in item.regions.items():
@@ -87,7 +92,7 @@ class Remapping:
                     self._regions[id(region)] = (region, self._convert(region))
                 region = self._regions[id(region)][1]
             scopes[self._loops(loops)] = region
-        insn = item.mapped(self.expression).insn
+        insn = item.mapped(lambda expr: self.expression(expr, data)).insn
         return Item(insn.copy(within_inames=self._loops(item.own_loops)), scopes)
 
     def apply(self, draft: Draft, ids: Collection[str] | None = None) -> dict[str, Origin | None]:
@@ -98,15 +103,15 @@ class Remapping:
             raise TransformError(
                 f"No matching instruction is in the loop {', '.join(self.values)}."
             )
-        is_total = len(chosen) == len(users)
+        is_total, data = len(chosen) == len(users), draft.data
         for name in rules_that_mention(draft.rules, self.values) if is_total else ():
             rule = draft.rules[name]
             if self.values.keys().isdisjoint(rule.arguments):
-                draft.rules[name] = replace(rule, expression=self.expression(rule.expression))
+                draft.rules[name] = replace(rule, expression=self.expression(rule.expression, data))
         for position, item in enumerate(draft.items):
             if item.id in chosen:
                 item = item if is_total else draft.without_rules_over(item, self.values)
-                draft.items[position] = self.item(item, draft.loop_order)
+                draft.items[position] = self.item(item, draft.loop_order, data)
 
         slots = [n for n, iname in enumerate(draft.loop_order) if iname in self.values]
         arriving = [i for i in self.new if i in self.values or i not in draft.loop_order]

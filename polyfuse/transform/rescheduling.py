@@ -129,7 +129,8 @@ def _moved(kernel: Kernel, draft: Draft, item: Item, relation: Any) -> tuple[Ite
     graph = anywhere.intersect(regions.rename(item.region, primed))
     values = {iname: _solved(item, [anywhere, graph], iname, primed) for iname in old}
     region = regions.without(graph, primed.values()).coalesce()
-    insn = draft.without_rules_over(item, old).mapped(Remapping(values, new).expression).insn
+    remapping, item = Remapping(values, new), draft.without_rules_over(item, old)
+    insn = item.mapped(lambda expr: remapping.expression(expr, draft.data)).insn
     return Item(insn.copy(within_inames=frozenset(new)), {frozenset(new): region}), values
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import loopy as lp
@@ -20,6 +20,8 @@ def name_list(names: Names | None) -> list[str]:
     """Names given as "i,j" or as a collection."""
     if isinstance(names, set | frozenset):
         names = sorted(names)
+    elif isinstance(names, Iterator):
+        names = list(names)
     listed: Any = [] if names is None else names.split(",") if isinstance(names, str) else names
     listed = list(listed) if isinstance(listed, Iterable) else [listed]
     if not all(isinstance(name, str) for name in listed):

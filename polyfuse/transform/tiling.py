@@ -151,7 +151,7 @@ def _separate(kernel: Kernel, inames: Sequence[str], below: Sequence[str]) -> Ke
             }
             copy = item.restricted(full.complement())
             for old, new in own.items():
-                copy = Remapping.renaming({old: new}).item(copy, draft.loop_order)
+                copy = Remapping.renaming({old: new}).item(copy, draft.loop_order, draft.data)
             rest.append(Item(copy.insn.copy(id=draft.fresh_id(f"{item.id}_rest")), copy.regions))
             origins[rest[-1].id] = Origin(item.id, Remapping.renaming(own).values)
             draft.items[position] = item.restricted(full)

@@ -79,6 +79,8 @@ CASES = {
     "unroll a recurrence": (recurrence, lambda k: pf.split_iname(k, "i", 4, inner_tag="unr")),
     "chunk a recurrence": (recurrence, lambda k: pf.chunk_iname(k, "i", 3)),
     "chunk over groups": (scalar, lambda k: pf.chunk_iname(k, "i", 4, outer_tag="g.0")),
+    "skew chunks": (scalar, lambda k: pf.skew(pf.chunk_iname(k, "i", 2), "i_outer", "i_inner")),
+    "shift chunks": (recurrence, lambda k: pf.shift(pf.chunk_iname(k, "i", 3), "i_outer", "n")),
     "chunk a reduction": (matmul, lambda k: pf.chunk_iname(k, "k", 3)),
     "split part": (
         scalar,
@@ -269,6 +271,32 @@ def test_steps_replay(case, tmp_path):
 def test_on_the_device(case):
     make, steps = CASES[case]
     pf.auto_test_vs_ref(make(), steps(make()))
+
+
+@pytest.mark.parametrize("index", ["t + 1 + j", "(j + k) % n", "j + k"])
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda k: pf.tile(k, "i,j", 2),
+        lambda k: pf.chunk_iname(k, "j", 2),
+        lambda k: pf.shift(k, "j", 1),
+        lambda k: pf.fuse_loops(k, "j", "r"),
+    ],
+    ids=["tile", "chunk", "shift", "fuse"],
+)
+def test_an_index_may_add_a_scalar(index, step):
+    text = f"for i \n <> t = ix[i] \n z[i,r] = 1 \n y[i,j] = x[{index}] \n end"
+    kernel = pf.make_kernel("{[i,j,r]: 0<=i,j,r<n}", text, [lp.GlobalArg("x", shape=300), ...])
+    # The sum `t + 1` wraps, so the order of the terms matters.
+    arguments = {"ix": np.array([255, 0, 7], np.uint8), "x": np.arange(300)}
+    arguments |= {"k": 2} if "k" in index else {}
+    result = step(kernel)
+    assert result.steps[-1].evidence == "proved"
+    assert np.array_equal(interpret(result, **arguments)["y"], interpret(kernel, **arguments)["y"])
+
+
+def test_names_may_come_from_an_iterator():
+    assert loops_of(pf.prioritize_loops(scalar(), reversed(["i", "j"])), "y") == ("j", "i")
 
 
 def test_a_split_recurrence_counts_up():

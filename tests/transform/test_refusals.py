@@ -238,6 +238,8 @@ def test_argmax_keeps_its_order():
         (lambda k: pf.join_inames(k, "i,j"), "length of j is not constant"),
         (lambda k: pf.map_domain(k, "{[i] -> [r]: r = floor(i/2)}"), "one-to-one"),
         (lambda k: pf.map_domain(k, "nonsense"), "syntax error"),
+        (lambda k: pf.map_domain(k, "[q] -> {[i] -> [r]: r = i < q}"), "'q', which is neither"),
+        (lambda k: pf.skew(k, "i", ""), "no iname ''"),
         (lambda k: pf.fix_parameters(k, mm=3), "Did you mean 'm'"),
         (lambda k: pf.fix_parameters(k, m=1.5), "must be an integer"),
         (lambda k: pf.fix_parameters(pf.assume(k, "m > 4"), m=3), "breaks the assumption"),

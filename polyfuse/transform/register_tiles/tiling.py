@@ -173,7 +173,7 @@ class _Tiling:
             own: dict[str, Expr] = {i: new for i, new in inner.items() if i in item.own_loops}
             loops = [*frame.loops[len(self._outer) :], *map(str, (*offsets, *own.values()))]
             remapping = Remapping(shared | own, loops, extra=builder.box(loops))
-            moved = remapping.item(draft.without_rules_over(item, remapping.values), ())
+            moved = remapping.item(draft.without_rules_over(item, remapping.values), (), draft.data)
             items.append(moved.mapped(lambda expr: substitute(expr, blocks)))
             origins[item.id] = Origin(item.id, remapping.values)
         return items
