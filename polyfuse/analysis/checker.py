@@ -12,6 +12,8 @@ from functools import cache, partial
 import loopy as lp
 
 from polyfuse.analysis.bounds import out_of_bounds
+from polyfuse.analysis.dataflow import reads_initial_value
+from polyfuse.analysis.liveness import live_instances
 from polyfuse.analysis.order import OrderCheck, Swap
 from polyfuse.analysis.origins import Correspondence, Origin
 from polyfuse.analysis.races import find_races, race_violation
@@ -21,6 +23,9 @@ from polyfuse.errors import Counterexample
 from polyfuse.kernel import limits, regions, tags
 from polyfuse.kernel.expressions import name_of
 from polyfuse.kernel.nest import Nest
+from polyfuse.kernel.statements import Statement
+
+_MANY_CASES = 4
 
 
 def check(before: Nest, after: Nest, origins: Mapping[str, Origin | None]) -> None:
@@ -107,7 +112,7 @@ def _require_known_bounds(nest: Nest) -> None:
                 )
 
 
-def _require_same_values(pairing: Correspondence) -> None:
+def _require_same_values(pairing: Correspondence, *, probe: bool = True) -> None:
     before, after = pairing.old.nest, pairing.new.nest
     order = OrderCheck(pairing)
     same_writes: set[str] = set()
@@ -117,8 +122,10 @@ def _require_same_values(pairing: Correspondence) -> None:
         for swap in order.swaps(name):
             if swap.first.accumulates and swap.second.accumulates:
                 reassociated |= {name, name_of(pairing.anchors[swap.first.statement].old.target)}
-            if not swap.only_reassociates:
-                swaps.setdefault(name, swap)
+            if not swap.only_reassociates and name not in swaps:
+                swaps[name] = swap
+                if probe and swap.relation.n_basic_map() > _MANY_CASES:
+                    _probe(pairing, swap)
         if name not in swaps and _has_the_same_writes(pairing, name):
             same_writes.add(name)
     # A split accumulation may have a total under another name, which must be read the same way.
@@ -129,7 +136,7 @@ def _require_same_values(pairing: Correspondence) -> None:
     }
 
     values = ValueCheck(pairing, order, same_writes, reassociated)
-    checks = [partial(values.check_statement, statement) for statement in pairing.anchors]
+    checks = [partial(_check_statement, pairing, values, s) for s in pairing.anchors]
     checks += [partial(values.check_output, n) for n in before.outputs if n not in same_writes]
     rewritten = None
     for one_check in checks:
@@ -146,6 +153,38 @@ def _require_same_values(pairing: Correspondence) -> None:
             raise
     if rewritten:
         raise rewritten
+
+
+def _probe(pairing: Correspondence, swap: Swap) -> None:
+    """Look for a counterexample at the swap's smallest sizes, where the dataflow has few cases."""
+    try:
+        _require_same_values(pairing.at(Sample.of(swap.relation).sizes), probe=False)
+    except Violation as violation:
+        if violation.proven:
+            raise
+
+
+def _check_statement(pairing: Correspondence, values: ValueCheck, statement: Statement) -> None:
+    """A value may change if no output depends on it."""
+    try:
+        values.check_statement(statement)
+    except Violation as violation:
+        is_exact = all(access.exact for access in pairing.new.accesses(statement))
+        live = live_instances(pairing.old) if is_exact and violation.kind != "expression" else None
+        old = pairing.anchors[statement].old
+        if live is None or pairing.old.instances(old).is_subset(live[old]):
+            raise
+        values.check_statement(statement, only=live[old])
+        if _reads_what_is_not_there(pairing.old.nest, pairing.new.nest):
+            raise
+        _require_in_bounds(pairing.old.nest, pairing.new.nest)
+
+
+def _reads_what_is_not_there(before: Nest, after: Nest) -> bool:
+    """Whether the new nest reads an unset temporary, or an output that calls need not supply."""
+    unset = [name for name, variable in after.temporaries.items() if variable.initializer is None]
+    unset += [name for name in before.outputs if not reads_initial_value(before, name)]
+    return any(reads_initial_value(after, name) for name in unset)
 
 
 def _has_the_same_writes(pairing: Correspondence, name: str) -> bool:

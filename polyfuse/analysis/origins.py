@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pymbolic.primitives as p
@@ -42,6 +42,7 @@ class Correspondence:
 
     def __init__(self, before: Nest, after: Nest, origins: Mapping[str, Origin | None]) -> None:
         self.old, self.new = Model.of(before), Model.of(after)
+        self._origins = origins
         self.anchors: dict[Statement, Anchor] = {}
         self.copies: dict[Statement, list[Statement]] = {s: [] for s in before.statements}
         self.untraced: list[Statement] = []
@@ -70,6 +71,16 @@ class Correspondence:
                 self.copies[old].append(statement)
             elif in_scope:
                 self.untraced.append(statement)
+
+    def at(self, sizes: Mapping[str, int]) -> Correspondence:
+        """The same pairs, with some sizes fixed."""
+        fixed = regions.intersect(regions.compare(p.Variable(n), "==", v) for n, v in sizes.items())
+
+        def narrowed(nest: Nest) -> Nest:
+            (assumptions,) = nest.assumptions.intersect(fixed).get_basic_sets()
+            return replace(nest, kernel=nest.kernel.copy(assumptions=assumptions))
+
+        return Correspondence(narrowed(self.old.nest), narrowed(self.new.nest), self._origins)
 
     def old_instances(self, statement: Statement) -> Any:
         """The instances of an old statement, at the sizes that the new kernel admits."""

@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 from itertools import product
+from typing import Any
 
 import islpy as isl
 import pymbolic.primitives as p
@@ -21,9 +22,7 @@ from polyfuse.analysis.dataflow import final_read, sources
 from polyfuse.analysis.order import OrderCheck, Swap
 from polyfuse.analysis.origins import Correspondence
 from polyfuse.analysis.rounding import RoundingCheck
-from polyfuse.analysis.violations import (
-    Violation,
-)
+from polyfuse.analysis.violations import Violation
 from polyfuse.analysis.wrong_values import Pairs, differs, wrong_source, wrong_updates
 from polyfuse.kernel.expressions import (
     Expr,
@@ -65,9 +64,13 @@ class ValueCheck:
             self._old.nest.arrays.keys() - self._old.nest.written - self._new.nest.written
         )
 
-    def check_statement(self, statement: Statement) -> None:
+    def check_statement(self, statement: Statement, only: Any = None) -> None:
+        """With `only`, a set of the counterpart's instances, the others may change."""
         anchor = self._pairing.anchors[statement]
-        old, pairs = anchor.old, Pairs(statement, anchor.old, anchor.relation)
+        relation = anchor.relation if only is None else anchor.relation.intersect_range(only)
+        if only is not None and relation.is_empty():
+            return
+        old, pairs = anchor.old, Pairs(statement, anchor.old, relation)
         if statement.accumulation and old.accumulation and statement.writes in self._reassociated:
             if statement.accumulation.operation is not old.accumulation.operation:
                 raise differs(pairs, statement.value, old.value)
@@ -312,9 +315,8 @@ class ValueCheck:
             anchored = {first.statement, second.statement} <= self._pairing.anchors.keys()
             reversal = self._order.reversal(first.statement, second.statement) if anchored else None
             if reversal is not None:
-                together = (
-                    one.reverse().apply_range(other).intersect(self._new.conflict(first, second))
-                )
+                seen = one.intersect_domain(pairs.relation.domain()).reverse().apply_range(other)
+                together = seen.intersect(self._new.conflict(first, second))
                 if not (swapped := together.intersect(reversal)).is_empty():
                     raise self._order.violation(Swap(first, second, swapped))
 

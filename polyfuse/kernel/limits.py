@@ -16,6 +16,7 @@ MAX_UNROLLED_STATEMENTS = 8192
 MAX_RULE_INVOCATIONS = 4096
 MAX_ISL_OPERATIONS = 30_000_000
 MAX_SCHEDULER_OPERATIONS = 2_000_000
+MAX_LIVENESS_OPERATIONS = 1_000_000
 
 # isl has one context, and so one operation counter, for the whole process.
 _isl_lock = threading.RLock()

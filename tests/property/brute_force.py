@@ -44,17 +44,29 @@ class Terms:
         kind, *rest = self.parts[term]
         return tuple(rest) if kind == "input" and rest[0].startswith("w") else None
 
+    def closure(self, terms):
+        """The terms, and all that they are made of."""
+        found, pending = set(), list(terms)
+        while pending:
+            if (term := pending.pop()) not in found:
+                found.add(term)
+                kind, *rest = self.parts[term]
+                pending += [] if isinstance(kind, str) else rest
+        return found
+
 
 @dataclass
 class Run:
     outputs: dict = field(default_factory=dict)
     computed: dict = field(default_factory=dict)
     """The values that each labelled instance computed, less the total that it added to."""
-    totals: set = field(default_factory=set)
-    partial_totals: set = field(default_factory=set)
+    needed: set = field(default_factory=set)
+    """The labels of the instances that the outputs depend on."""
     faults: list = field(default_factory=list)
     """Races, and accesses out of bounds."""
     reads_unset: bool = False
+    updated: set = field(default_factory=set)
+    """The outputs of which an element was read before it was written."""
 
 
 class SymbolicMachine:
@@ -76,6 +88,9 @@ class SymbolicMachine:
         for cell, term in self._memory.items():
             if cell[0] in self.nest.outputs and term != self._initial(cell):
                 self._result.outputs[cell] = term
+        self._result.needed = set(
+            map(self.terms.label, self.terms.closure(self._result.outputs.values()))
+        )
         return self._result
 
     def _initial(self, cell):
@@ -166,11 +181,7 @@ class SymbolicMachine:
             if node is p.Sum and (label := terms.label(values[-1])):
                 own = tuple(value for value, skip in zip(values, is_total) if not skip)
                 self._result.computed.setdefault(label, set()).add(own)
-            result = terms.combine(node, values)
-            if is_total[0] and len(values) > 1:
-                self._result.totals.add(result)
-                self._result.partial_totals.update(set(values) - {result})
-            return result
+            return terms.combine(node, values)
 
         return combine
 
@@ -181,6 +192,8 @@ class SymbolicMachine:
             cell = locate()
             term = self._memory[cell] if cell in self._memory else self._initial(cell)
             self._result.reads_unset |= term == self.terms.unset
+            if cell not in self._memory and cell[0] in self.nest.outputs:
+                self._result.updated.add(cell[0])
             return term
 
         return read
@@ -207,16 +220,16 @@ def with_labelled_copies(kernel):
 def difference(old, new, *, strict=False):
     """How the new run falls short of the old one, or None.
 
-    A strict comparison also counts a change in a total that nothing ever reads.
+    A strict comparison also counts any other change, if the new run reads what may not be there.
     """
     if new.faults and not old.faults:
         return new.faults[0]
+    reads_unset = new.reads_unset or new.updated - old.updated
     for label, values in new.computed.items():
-        if not values <= old.computed.get(label, values):
+        matters = label in old.needed or (strict and reads_unset)
+        if matters and not values <= old.computed.get(label, values):
             return f"the instance with {label[0]}{list(label[1])} computes another value"
     for cell in sorted(old.outputs.keys() | new.outputs.keys()):
         if old.outputs.get(cell) != new.outputs.get(cell):
             return f"{cell[0]}{list(cell[2])} ends with another value"
-    if strict and old.totals - old.partial_totals - new.totals - new.partial_totals:
-        return "a total comes out differently"
     return None

@@ -205,6 +205,8 @@ def main():
         if script := run_sequence(seed, tally, compiled=compiled):
             failures += 1
             print(f"# seed {seed}\n{script}\n", flush=True)
+        if (seed + 1) % 250 == 0:
+            print(f"# done up to seed {seed}", file=sys.stderr, flush=True)
     for name in sorted({name for name, _ in tally}):
         counts = (
             f"{count} {what}" for (each, what), count in sorted(tally.items()) if each == name

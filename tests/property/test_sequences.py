@@ -24,8 +24,15 @@ def test_verdicts_and_results_agree_with_brute_force(first):
     assert verdicts["refused"] >= BATCH // 4
 
 
-def test_a_sequence_on_whose_dataflow_isl_fails_to_coalesce():
-    assert run_sequence(4157, Counter()) is None
+@pytest.mark.parametrize(
+    "seed",
+    [3012, 4157, 4532, 4553],
+    ids=["dataflow with many cases", "isl fails to coalesce", "skewed chunks", "an unused value"],
+)
+def test_a_hard_sequence(seed):
+    tally = Counter()
+    assert run_sequence(seed, tally) is None
+    assert not any(verdict == "past the limit on effort" for _, verdict in tally)
 
 
 def test_a_reduction_that_two_steps_have_masked_may_be_shifted():
