@@ -6,6 +6,7 @@ Uncorrected, it reads `a*b//c` as `a*(b//c)`, `not a == b` as `(not a) == b`, `a
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
@@ -51,10 +52,14 @@ _CAST_NAMES = {
     }.items()
     for bits in widths
 }
+_MODULES = tuple(map(p.Variable, ("np", "numpy", "math")))
 
 
 class _Parser(LoopyParser):
     def parse_float(self, text: str) -> Any:
+        # Loopy drops any other letters, so that `2n` would be 2.
+        if not re.fullmatch(r".*[\d.](j|jf|fj|f|d)?|.*\..*[FL]", text):
+            raise ValueError(f"`{text}` is not a number. Write a product with `*`")
         # A plain imaginary literal takes the precision around it, like any other.
         return complex(text) if text[-1] == "j" and text[-2] != "f" else super().parse_float(text)
 
@@ -98,11 +103,14 @@ class _Builtins(FunctionToPrimitiveMapper):
     """Leaves `max(a, b)` and `min(a, b)` as calls, until the statement's loops are known."""
 
     def map_call(self, expr: Expr) -> Expr:
-        if not isinstance(expr.function, p.Variable):
-            raise ValueError("only a name can be called")
         name = getattr(expr.function, "name", None)
+        is_cast = name in _CAST_NAMES and getattr(expr.function, "aggregate", None) in _MODULES
+        if not (is_cast or isinstance(self.rec(expr.function), p.Variable)):
+            raise ValueError("only a name can be called")
         if name in _CAST_NAMES and len(expr.parameters) == 1:
             return TypeCast(np.dtype(name), self.rec(expr.parameters[0]))
+        if name in ("int", "float", "double"):
+            raise ValueError("a cast names its width, as in int64(x) or float32(x)")
         if name == "cse":
             return self.rec(expr.parameters[0])
         if name in ("max", "min") and len(expr.parameters) > 1:
@@ -110,6 +118,11 @@ class _Builtins(FunctionToPrimitiveMapper):
             if not isinstance(first, tuple | list):
                 return p.Call(expr.function, tuple(map(self.rec, (first, *rest))))
         return super().map_call(expr)
+
+    def map_lookup(self, expr: Expr) -> Expr:
+        if expr.aggregate in _MODULES and expr.name not in ("real", "imag"):
+            raise ValueError(f"a kernel has no `{expr}`. Call functions as exp(x), and pass values")
+        return super().map_lookup(expr)
 
     def map_subscript(self, expr: Expr) -> Expr:
         if not isinstance(expr.aggregate, p.Variable):

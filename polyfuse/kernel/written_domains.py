@@ -63,7 +63,9 @@ def _atoms(text: str) -> Iterator[str]:
 def _read_constraint(text: str, domain: str) -> Region:
     quantified = re.findall(r"\bexists\s*\(?([^:]*):", text)
     bound = {_NAME.findall(part)[0] for names in quantified for part in _split(names, ",")[::2]}
-    # `2n` is isl's way to write 2*n.
+    # `2n` is isl's way to write 2*n. It would read `1e3` and `1_000` as such products too.
+    for number in re.findall(r"\b\d+(?:[eE]\d+|(?:_\d+)+)\b", text):
+        raise KernelError(f"In the domain {domain!r}, write `{number}` in plain digits.")
     spaced = re.sub(r"\b(\d+)([A-Za-z_])", r"\1 \2", text)
     names = sorted(set(_NAME.findall(spaced)) - _ISL_WORDS - bound)
     try:

@@ -69,7 +69,8 @@ def load_program(
 def build_failure(device_name: str, log: str) -> PolyfuseError:
     """The error to raise for a compiler's log."""
     if unknown := _UNKNOWN_FUNCTION.search(log):
-        return KernelError(unknown_name("function", unknown[1], ARITIES))
+        public = (name for name in ARITIES if not name.startswith("_"))
+        return KernelError(unknown_name("function", unknown[1], public))
     if "unknown target CPU" in log:
         return DeviceError(
             f"{device_name!r} can't build kernels, because this PoCL is older than the CPU. "
