@@ -171,6 +171,8 @@ def _described(code: LaunchCode, argument: Argument, dtype: np.dtype[np.generic]
     line += f"{dtype}[{', '.join(map(show, argument.shape))}]"
     if len(argument.shape) > 1 or argument.strides not in (None, (), (1,)):
         line += f" with strides ({', '.join(map(show, strides_of(argument)))})"
+    if argument.has_offset:
+        line += f" from element {show(code.offsets[argument.name])} on"
     if not argument.is_output:
         return f"{line}, read"
     return f"{line}, {'read and written' if code.is_updated(argument) else 'written'}"

@@ -45,6 +45,7 @@ class LaunchCode:
         self, kernel: Kernel, generated: Generated, signature: Signature, target: Target
     ) -> None:
         self._generated, self._language = generated, target.language
+        self.offsets = {name: array.offset for name, array in kernel.nest.arrays.items()}
         self._is_narrow = not signature.wide_indices
         self.parameters = Parameters(kernel)
         self._requirements = Requirements.of(kernel.nest, self.parameters)
@@ -64,11 +65,15 @@ class LaunchCode:
         """How many elements the array's memory must have."""
         if None in array.shape:
             return 0
-        if strides_of(array) == c_strides(array.shape):
+        if _is_dense(array):
             return multiply(*(p.Max((extent, 0)) for extent in array.shape))
+        return _unless_empty(array, add(self._end(array, p.Max), 1))
+
+    def _end(self, array: Argument, extremum: Any) -> Expr:
+        """The place of the array's first element in memory for `p.Min`, or its last for `p.Max`."""
         axes = zip(array.shape, strides_of(array))
-        last = add(*(multiply(add(extent, -1), p.Max((stride, 0))) for extent, stride in axes))
-        return p.If(p.Comparison(p.Min((*array.shape, 1)), ">", 0), add(last, 1), 0)
+        reaches = (multiply(add(extent, -1), extremum((stride, 0))) for extent, stride in axes)
+        return add(self.offsets[array.name], *reaches)
 
     def _size(self, expr: Expr) -> str:
         return spelling.size(expr, self.names)
@@ -114,6 +119,10 @@ class LaunchCode:
                 )
                 message = f"{name!r} is missing, or is too small for the sizes."
                 yield self._refuse(f"!pf_holds({names[name]}, {size})", message)
+            # A CUDA pointer may lie within its allocation, but a buffer has nothing before it.
+            if self._language == "opencl" and not _is_dense(array) and None not in array.shape:
+                first = self._size(_unless_empty(array, self._end(array, p.Min)))
+                yield self._refuse(f"({first}) < 0", f"{name!r} would start before its buffer.")
         for a, b in combinations(arrays, 2):
             if arrays[a].is_output or arrays[b].is_output:
                 test = f"{names[a]} && (const void *){names[a]} == (const void *){names[b]}"
@@ -194,6 +203,14 @@ class LaunchCode:
 
 def strides_of(array: Argument) -> tuple[Expr, ...]:
     return c_strides(array.shape) if array.strides is None else tuple(map(multiply, array.strides))
+
+
+def _is_dense(array: Argument) -> bool:
+    return strides_of(array) == c_strides(array.shape) and not array.has_offset
+
+
+def _unless_empty(array: Argument, place: Expr) -> Expr:
+    return p.If(p.Comparison(p.Min((*array.shape, 1)), ">", 0), place, 0)
 
 
 def _parts(schedule: Sequence[Launch | HostLoop]) -> Iterator[Launch | HostLoop]:

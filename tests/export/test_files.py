@@ -214,3 +214,14 @@ def test_a_bad_call_is_refused_with_its_cause(language, tmp_path):
         unordered = cl.command_queue_properties.OUT_OF_ORDER_EXEC_MODE_ENABLE
         run.queue = cl.CommandQueue(run.queue.context, properties=unordered)
         assert run(**good) == "The queue must run its work in order."
+
+
+def test_a_declared_offset_and_a_negative_stride_stay_within_the_buffer(tmp_path):
+    declared = [lp.GlobalArg("x", "i4", "n", offset=3, dim_tags="stride:-1"), ...]
+    run = Export(pf.make_kernel("{[i]: 0<=i<n}", "y[i] = x[i]", declared), "opencl", tmp_path)
+    assert "from element 3 on" in (tmp_path / "loopy_kernel.h").read_text()
+    x, y = np.arange(4, dtype="i4"), np.zeros(5, "i4")
+    assert run(x=x, y=y, n=5) == "'x' would start before its buffer."
+    assert "too small" in run(x=x[:3], y=y, n=3)
+    assert run(x=x, y=y, n=4) == "No error."
+    assert_array_equal(y, [3, 2, 1, 0, 0])
