@@ -110,7 +110,8 @@ class _Describer:
                 yield [vars(used)[member] for member in sorted(attributes & vars(used).keys())]
 
     def _is_library(self, module: ModuleType | None) -> bool:
-        if module is not None and module.__name__ in sys.builtin_module_names:
+        # Under a profiler or a debugger, `__main__` has that tool's file and the user's classes.
+        if module is not None and module.__name__ in ("__main__", *sys.builtin_module_names):
             return module.__name__ != "__main__"
         return self._is_library_file(getattr(module, "__file__", None) or "")
 
