@@ -55,7 +55,7 @@ class Store:
         query = f"SELECT point, {', '.join(_TRIAL)} FROM trials WHERE search = ({_SEARCH_ID})"
         with self._explained():
             return {
-                tuple(sorted(dict(json.loads(point)).items())): Trial(*rest)
+                tuple(sorted(dict(json.loads(point)).items())): _trial(rest)
                 for point, *rest in self._read(f"{query} ORDER BY rowid", _columns(key))
             }
 
@@ -149,6 +149,15 @@ def _has_tables(database: sqlite3.Connection) -> bool:
         raise ValueError("it belongs to another program")
     require_version(version, VERSION)
     return True
+
+
+def _trial(row: list[Any]) -> Trial:
+    """SQLite lets an editor put text into a column of numbers."""
+    trial = Trial(*row)
+    for value in (trial.seconds, trial.spread, trial.final_seconds, trial.time_limit):
+        if isinstance(value, str | bytes):
+            raise ValueError(f"a trial has {value!r} in place of a number")
+    return trial
 
 
 def _columns(key: Key) -> list[str]:

@@ -204,6 +204,13 @@ def test_a_bad_database_is_refused_and_left_alone(damage, message):
     assert path.read_bytes() == before
 
 
+def test_a_trial_with_text_for_its_time_is_refused():
+    shutil.copy(SAMPLES / "tuning_version_1.sqlite", database_path())
+    executing("UPDATE trials SET seconds = 'n/a'")(database_path())
+    with pytest.raises(pf.TuningError, match="'n/a' in place of a number"):
+        Store().trials(Store().winners()[0].key)
+
+
 def test_a_database_that_cannot_be_made_shows_before_any_trial(monkeypatch, tmp_path):
     (tmp_path / "file").touch()
     monkeypatch.setenv("POLYFUSE_TUNING_DB", str(tmp_path / "file" / "tuning.sqlite"))
