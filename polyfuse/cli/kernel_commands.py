@@ -111,7 +111,9 @@ def _dtype(text: str) -> tuple[str, np.dtype[Any]]:
         raise argparse.ArgumentTypeError(f"{dtype!r} is not a NumPy type") from None
 
 
-def _kernels(options: argparse.Namespace, target: Any) -> tuple[pf.Kernel, pf.Kernel]:
+def _kernels(
+    options: argparse.Namespace, target: Any, *, fixes_sizes: bool = False
+) -> tuple[pf.Kernel, pf.Kernel]:
     """The kernel as it is written, and as the options transform it."""
     if options.set and not options.recipe:
         options.usage_error("--set needs --recipe")
@@ -119,8 +121,10 @@ def _kernels(options: argparse.Namespace, target: Any) -> tuple[pf.Kernel, pf.Ke
     default = dtypes.pop("", np.float32)
     written = loader.kernel(options.kernel)
     written = pf.add_dtypes(written, dtypes) if dtypes else written
+    fixed = dict(options.size) if fixes_sizes else {}
     if options.auto:
-        return written, pf.autoschedule(with_dtypes(written, default), target)
+        # The rules choose better where they know the sizes.
+        return written, pf.autoschedule(_completed(written, default, fixed), target)
     result = written
     if options.steps:
         result = pf.replay(written, options.steps)
@@ -128,13 +132,14 @@ def _kernels(options: argparse.Namespace, target: Any) -> tuple[pf.Kernel, pf.Ke
         recipe, values = loader.recipe(options.recipe), dict(options.set)
         result = run_user_code(options.recipe, lambda: as_kernel(recipe(written, **values)))
     # Only now, since the recipe may have added types of its own.
-    return written, with_dtypes(result, default)
+    return written, _completed(result, default, fixed)
 
 
-def with_dtypes(kernel: pf.Kernel, default: Any) -> pf.Kernel:
-    """The kernel with a type for every input."""
+def _completed(kernel: pf.Kernel, default: Any, fixed: dict[str, int]) -> pf.Kernel:
+    """The kernel with a type for every input, and with these sizes fixed."""
     dtypes = assumed_dtypes(kernel.nest, default)
-    return pf.add_dtypes(kernel, dtypes) if dtypes else kernel
+    kernel = pf.add_dtypes(kernel, dtypes) if dtypes else kernel
+    return pf.fix_parameters(kernel, **fixed) if fixed else kernel
 
 
 def _run(options: argparse.Namespace) -> None:
@@ -165,9 +170,7 @@ def _emit(options: argparse.Namespace) -> None:
     is_typical = options.device in ("gpu", "cuda")
     device = NAMED_TARGETS[options.device] if is_typical else options.device
     target = target_for(options.target, device)
-    _, kernel = _kernels(options, target)
-    if options.size:
-        kernel = pf.fix_parameters(kernel, **dict(options.size))
+    _, kernel = _kernels(options, target, fixes_sizes=True)
     signature = Signature(wide_indices=options.index_bits == 64)
     if options.output is None:
         print(generate_standalone(kernel, signature, target).source, end="")

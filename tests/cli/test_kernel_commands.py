@@ -104,6 +104,16 @@ def test_emit_takes_types_and_sizes(polyfuse):
     assert "12000" in polyfuse("emit one.py --size n=1.2e4")
 
 
+def test_emit_schedules_for_the_sizes_that_it_fixes(polyfuse):
+    Path("sums.py").write_text(
+        "import polyfuse as pf\n"
+        'knl = pf.make_kernel("{[i,j]: 0<=i<n and 0<=j<m}", "y[i] = sum(j, x[i,j])")\n'
+        "short = pf.fix_parameters(knl, m=8)"
+    )
+    line = "emit --auto --target cuda sums.py:"
+    assert polyfuse(f"{line}knl --size m=8") == polyfuse(f"{line}short")
+
+
 def test_a_jitted_kernel_stands_for_its_kernel(polyfuse):
     assert "twice" in polyfuse("emit jitted.py") == polyfuse("emit jitted.py:run")
 
