@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import cgen
 import pymbolic.primitives as p
@@ -33,6 +33,7 @@ _SHARE_OF_CACHE = 3
 _ROWS_IN_CACHE = 16
 _LONGEST_STRIP_BYTES = 2048
 _ROWS_AHEAD = 4
+_PACKED_ROWS_AHEAD = 8
 
 
 class CacheHints:
@@ -78,7 +79,6 @@ class CacheHints:
         )
 
     def prefetches(self) -> Code:
-        code: Code = []
         reads = list(self._rows_of_inputs())
         wanted = {
             name_of(read): (read, ahead)
@@ -86,7 +86,22 @@ class CacheHints:
             if (ahead := self._ahead(statement, read)) is not None
         }
         wanted |= self._rows_below([read for _, read in reads])
-        for reference, ahead in wanted.values():
+        return self._fetched(wanted.values())
+
+    def packing_prefetches(self) -> Code:
+        """For a loop of a few vectors that copies a piece of each of many rows into a temporary."""
+        nest, wanted = self._program.nest, []
+        for statement, read in self._rows_of_inputs():
+            rows = free_names(indices(read)[-2]).intersection(statement.loops[-3:-1])
+            is_copy = statement.writes in nest.temporaries and not statement.accumulation
+            if is_copy and indices(statement.target) and any(not nest.tags[i] for i in rows):
+                stride = self._program.array(name_of(read)).strides[-2]
+                wanted.append((read, multiply(_PACKED_ROWS_AHEAD, stride)))
+        return self._fetched(wanted)
+
+    def _fetched(self, wanted: Iterable[tuple[Expr, Expr]]) -> Code:
+        code: Code = []
+        for reference, ahead in wanted:
             self._program.helpers.require(opencl.CACHE_HINTS)
             code.append(
                 cgen.Statement(f"pf_prefetch({self.pointer(reference, self._scope, ahead)})")

@@ -110,7 +110,7 @@ class VectorLoop:
         start = None if overlaps else inner.first
         hints = CacheHints(program, self._loop, inside)
         body = self._vector_body(inside, width, totals.slots(steps.copy), start)
-        body = [*([] if is_short else hints.prefetches()), *body]
+        body = [*(hints.packing_prefetches() if is_short else hints.prefetches()), *body]
 
         vectors = totals.start()
         at_first = inside.with_value(span.iname, replace(iname, code=word(steps.next)))

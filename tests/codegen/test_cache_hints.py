@@ -73,3 +73,9 @@ def test_a_stencil_fetches_only_the_row_below_it():
     source = pf.generate_code(scheduled("y[i,j] = x[i+2,j] + x[i,j] + x[i+1,j+1]"))
     (fetch,) = {line.strip() for line in source.splitlines() if "pf_prefetch((" in line}
     assert "(i + 2)" in fetch
+
+
+def test_packing_fetches_rows_ahead_and_a_register_tile_does_not():
+    product = pf.add_dtypes(pf.make_einsum("ik,kj->ij", "a,b"), {"a,b": np.float32})
+    source = pf.generate_code(pf.autoschedule(product, "cpu"))
+    assert "pf_prefetch((ulong)(b + " in source and "pf_prefetch((ulong)(a + " not in source
