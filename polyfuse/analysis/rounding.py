@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from polyfuse.analysis.accesses import Model
-from polyfuse.analysis.types import declared_dtype
+from polyfuse.analysis.inputs import declared_dtypes
+from polyfuse.analysis.types import declared_dtype, infer_types
 from polyfuse.analysis.violations import Violation, abbreviated
+from polyfuse.errors import PolyfuseError
 from polyfuse.kernel.expressions import is_reference, name_of
 from polyfuse.kernel.nest import Nest
 from polyfuse.kernel.statements import Statement
@@ -53,3 +57,28 @@ class RoundingCheck:
         if declared is None or str(actual) != str(declared):
             detail = f"`{abbreviated(statement)}` converts its value in only one of the kernels."
             raise Violation(detail, proven=False, kind="expression")
+
+
+def retyping(before: Nest, after: Nest) -> Violation | None:
+    """Even a write that nothing reads widens a variable, so adding or dropping one may matter.
+
+    A type is the widest of those that flow in. So each untyped input is widened in turn.
+    """
+    inferred = [
+        name
+        for name in sorted(before.written & after.written - before.accumulators.keys())
+        if all(declared_dtype(nest.arrays[name]) is None for nest in (before, after))
+    ]
+    declared = declared_dtypes(after)
+    read = frozenset().union(*(statement.reads for statement in before.statements))
+    untyped = sorted(read & before.kernel.arg_dict.keys() - declared.keys() - before.sizes)
+    narrow = dict.fromkeys(untyped, np.int8) | declared
+    for wide in [{}, *({name: np.float64} for name in untyped)] if inferred else ():
+        try:
+            old, new = (infer_types(nest, narrow | wide) for nest in (before, after))
+        except PolyfuseError:
+            continue
+        for name in (name for name in inferred if old.storage(name) != new.storage(name)):
+            detail = f"{name!r} may be {new.storage(name)} where it was {old.storage(name)}."
+            return Violation(detail, proven=False, kind="expression")
+    return None

@@ -11,13 +11,14 @@ from typing import Any
 
 import loopy as lp
 
+from polyfuse.analysis.rounding import retyping
 from polyfuse.analysis.violations import Violation
 from polyfuse.errors import KernelError, PolyfuseError, TransformError, first_line
 from polyfuse.kernel.from_loopy import single_kernel_unit
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.parameters import fix_values
 from polyfuse.transform.builders import to_batched
-from polyfuse.transform.core import Origins, as_step, proved
+from polyfuse.transform.core import Origins, as_step, is_unchecked, proved
 from polyfuse.transform.evidence import tested
 from polyfuse.transform.markers import Markers
 from polyfuse.transform.round_trip import for_loopy, from_transformed
@@ -92,6 +93,13 @@ def _apply_checked(kernel: Kernel, run: Callable[[Any], Any], functions: Any) ->
     given = given if before is kernel else for_loopy(before)
     after = from_transformed(before, given, unit, origins)
     before = _with_arguments_of(after, before)
+    result = _verified(before, after, origins, functions)
+    if not is_unchecked() and (obstacle := retyping(before.nest, after.nest)):
+        return tested(before, after, obstacle, functions)
+    return result
+
+
+def _verified(before: Kernel, after: Kernel, origins: Origins, functions: Any) -> Kernel:
     try:
         return proved(before, after, origins)
     except Violation as violation:

@@ -350,6 +350,18 @@ def test_a_wrong_script_is_refused(make, script):
         pf.checked(script)(make())
 
 
+def test_an_unused_write_still_sets_the_type():
+    kernel = pf.make_kernel(
+        "{[i]: 0<=i<n}",
+        "<> t = a[i] {dep=*} \n y[i] = t*t {dep=*} \n t = b[i] {id=unused} \n z[i] = b[i]",
+    )
+    drop = pf.checked(lambda unit: lp.remove_instructions(unit, {"unused"}))
+    assert drop(kernel).steps[-1].evidence == "tested"
+    assert drop(pf.add_dtypes(kernel, {"a,b": np.float32})).steps[-1].evidence == "proved"
+    with pytest.raises(pf.IllegalTransform, match="changes the result"):
+        drop(pf.add_dtypes(kernel, {"a": np.int8, "b": np.float32}))
+
+
 def test_an_opaque_call_needs_a_python_version():
     def call_twice(unit):
         (insn,) = unit.default_entrypoint.instructions
