@@ -22,6 +22,8 @@ from polyfuse.runtime.requirements import Requirements
 from polyfuse.runtime.transfers import NewOutput
 from polyfuse.runtime.variants import Check, Variant, Variants
 
+_COPIED_SHARE = 8
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -82,7 +84,7 @@ class Binding:
         generated = variant.generated
         at_risk = self._supplied_outputs if generated.checks else ()
         rehearsal = None
-        if at_risk and generated.can_rehearse:
+        if at_risk and generated.can_rehearse and not self._are_cheap_to_copy(at_risk):
             rehearsal = self._launcher(
                 variants.get(replace(signature, rehearsal=True), device, check)
             )
@@ -108,6 +110,11 @@ class Binding:
             tuple(pair for pair in pairs if pair[0] in self._supplied_outputs),
             () if rehearsal else at_risk,
         )
+
+    def _are_cheap_to_copy(self, outputs: tuple[str, ...]) -> bool:
+        """A rehearsal takes a second build and reads the indices twice, as for a histogram."""
+        sizes = {n: self._placements[n].span * a.dtype.itemsize for n, a in self._arrays.items()}
+        return _COPIED_SHARE * sum(sizes[name] for name in outputs) < sum(sizes.values())
 
     def _launcher(self, variant: Variant) -> Launcher:
         return Launcher(variant, self._device, self._sizes, self._placements)

@@ -53,3 +53,12 @@ def test_indices_that_the_kernel_itself_writes(on_device):
 def test_the_checks_can_be_turned_off(gather):
     trusting = pf.compile(gather.kernel, check_bounds=False)
     assert_array_equal(trusting(x=np.arange(5.0)[:3], ix=np.array([4, 0])), [4, 0])
+
+
+def test_a_small_output_is_copied_and_stays_as_it_was():
+    count = pf.compile(pf.make_kernel(LINE, "h[ix[i]] = h[ix[i]] + 1"))
+    h, ix = np.ones(2), np.arange(100) % 2
+    assert count(h=h, ix=ix) is h
+    with pytest.raises(pf.ArgumentError, match="out of bounds"):
+        count(h=h, ix=np.append(ix, 2))
+    assert_array_equal(h, [51, 51])
