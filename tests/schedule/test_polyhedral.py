@@ -172,7 +172,7 @@ def require_right(problem, run, sizes=None):
         ("heat-3d", ". . g.0 . . . vec"),
         ("repeated-blur", ". . g.0 . . . vec unr unr"),
         ("upwind", ". . g.0 . vec"),
-        ("red-black", ". . g.0 vec"),
+        ("red-black", ". . g.0 ."),
         ("seidel-2d", ". g.0 . . vec"),
         ("subsequence", ". g.0 . . vec"),
         ("pair-forces", ". g.0 . vec"),

@@ -8,9 +8,9 @@ from typing import Any
 
 import islpy as isl
 
-from polyfuse.kernel import limits, regions
+from polyfuse.kernel import limits
 from polyfuse.kernel.expressions import Expr
-from polyfuse.kernel.regions import IN, OUT, PARAM
+from polyfuse.kernel.regions import IN, OUT
 from polyfuse.schedule.polyhedral.pieces import Graph, Group, Piece, Row
 
 _LARGEST_COEFFICIENT = 8
@@ -58,6 +58,4 @@ def outermost_band(graph: Graph, group: Group, *, with_parallel_loop: bool = Fal
 def _expression(function: Any, piece: Piece, instances: Any) -> Expr:
     space = instances.get_space().from_domain().add_dims(OUT, 1)
     (_, aff), *_ = function.extract_pw_aff(space.align_params(function.get_space())).get_pieces()
-    for position, iname in enumerate(piece.block.loops):
-        aff = aff.set_dim_name(IN, position, iname)
-    return regions.aff_expression(aff.move_dims(PARAM, aff.dim(PARAM), IN, 0, aff.dim(IN)))
+    return piece.expression(aff)

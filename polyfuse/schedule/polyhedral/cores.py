@@ -13,7 +13,7 @@ from polyfuse.kernel.expressions import add, free_names, multiply, subtract
 from polyfuse.kernel.regions import Region
 from polyfuse.schedule.polyhedral.bands import outermost_band
 from polyfuse.schedule.polyhedral.diamonds import Cone, cone_of
-from polyfuse.schedule.polyhedral.one_core import STRIP, OneCore, is_slow
+from polyfuse.schedule.polyhedral.one_core import STRIP, OneCore, is_costly, is_slow
 from polyfuse.schedule.polyhedral.pieces import (
     Graph,
     Group,
@@ -180,9 +180,9 @@ class Cores:
     def _tile_sizes(self, piece: Piece, rows: int, has_lanes: bool) -> list[int]:
         """A step of a tile should fit the second cache, and its vector loop should be long."""
         steps, height, width = (self._sizes[name] for name in ("steps", "height", "width"))
-        depth, is_costly = len(piece.long), piece.block.has(p.Call | p.Power)
+        depth, is_light = len(piece.long), has_lanes and not is_costly(piece.block)
         if depth == 2:
-            return [16 * steps, 8 * width] if has_lanes and not is_costly else [4 * height, width]
+            return [16 * steps, 8 * width] if is_light else [4 * height, width]
         if rows == 2:
             return [steps, 4 * height]
         if not has_lanes:

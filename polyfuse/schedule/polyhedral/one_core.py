@@ -120,6 +120,10 @@ class OneCore:
         is_blocked = len(group) == 1 and lanes is None and first.long == first.open
         if is_blocked and len(first.open) == 1 and (parts := self._around_pivot(first)):
             return self.schedule(parts)
+        is_last = len(group) == 1 and len(first.open) == 1
+        # Masked stores and gathers are slower than scalar code, unless there is much to compute.
+        if is_last and not is_costly(first.block) and (counter := first.counter(first.open[0])):
+            return entered(group, [counter], graph.new_loop(first.open[0]))
         if is_blocked and (staggered := self._staggered(first)):
             return staggered
         rows = (graph.aligned(group, first, iname) for iname in self._next_loops(first))
@@ -153,6 +157,10 @@ class OneCore:
             return None
         tag = "vec" if self._lanes > 1 and is_slow(piece.block) else "unr"
         return entered(step, [outer], self._graph.new_loop(outer.name), tag)
+
+
+def is_costly(block: Block) -> bool:
+    return block.has(p.Call | p.Power)
 
 
 def is_slow(block: Block) -> bool:

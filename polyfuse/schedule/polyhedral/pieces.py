@@ -17,7 +17,7 @@ import pymbolic.primitives as p
 
 from polyfuse.kernel import regions
 from polyfuse.kernel.expressions import Expr, add, multiply, subtract
-from polyfuse.kernel.regions import IN, OUT, SET, Region
+from polyfuse.kernel.regions import IN, OUT, PARAM, SET, Region
 from polyfuse.schedule.polyhedral.dependences import SHORT, Block, Dependence, Dependences
 
 LOOP_NUMBER = "#"
@@ -59,6 +59,20 @@ class Piece:
     @property
     def long(self) -> list[str]:
         return self.longer_than(SHORT)
+
+    def counter(self, iname: str) -> Expr | None:
+        """What counts an old loop's values if they have gaps, as under `if (i + j) % 2 == 0`."""
+        found = self.instances.get_stride_info(self.block.loops.index(iname))
+        if (stride := found.get_stride().to_python()) == 1:
+            return None
+        return p.FloorDiv(subtract(p.Variable(iname), self.expression(found.get_offset())), stride)
+
+    def expression(self, function: Any) -> Expr:
+        """An `isl.Aff` on the instances, in terms of the old loops."""
+        for position, iname in enumerate(self.block.loops):
+            function = function.set_dim_name(IN, position, iname)
+        moved = function.move_dims(PARAM, function.dim(PARAM), IN, 0, function.dim(IN))
+        return regions.aff_expression(moved)
 
     def where(self, region: Region) -> Piece:
         """The part in a region of the old loops, the new ones and the sizes."""
