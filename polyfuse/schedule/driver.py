@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from textwrap import indent
 from typing import Any
 
@@ -16,7 +17,8 @@ from polyfuse.kernel.kernel import Kernel
 from polyfuse.runtime.devices import get_device
 from polyfuse.schedule import contraction, cpu, gpu, moves, polyhedral, stencils
 from polyfuse.schedule.nests import LoopNest
-from polyfuse.schedule.rule import ScheduleRule, takes_nest
+from polyfuse.schedule.rule import NestRule, ScheduleRule, takes_nest
+from polyfuse.transform.core import always_checked
 
 DEFAULT_RULES: tuple[ScheduleRule, ...] = (
     stencils.Convolution(),
@@ -102,8 +104,10 @@ def _schedule_nest(
 
 
 def _attempt(rule: ScheduleRule, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
+    is_built_in = isinstance(rule, NestRule)
+    checking = always_checked() if is_built_in else nullcontext()
     try:
-        with limits.analysis_budget(f"The rule {rule.name}"):
+        with checking, limits.analysis_budget(f"The rule {rule.name}"):
             extra = {"nest": nest} if takes_nest(rule.apply) else {}
             result: Any = rule.apply(kernel, target, **extra)
             if isinstance(result, Kernel):
@@ -111,7 +115,7 @@ def _attempt(rule: ScheduleRule, kernel: Kernel, target: Target, nest: LoopNest)
     except (TransformError, LimitError) as error:
         return " ".join(str(error).split())
     except isl.Error as error:
-        if not type(rule).__module__.startswith("polyfuse."):
+        if not is_built_in:
             raise
         # The rules further down ask less of isl.
         return f"isl failed: {first_line(error)}"

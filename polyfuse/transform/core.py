@@ -54,6 +54,16 @@ def unchecked() -> Iterator[None]:
 
 
 @contextmanager
+def always_checked() -> Iterator[None]:
+    """For code that finds out what is legal by trying it, even if its caller is `unchecked`."""
+    token = _is_unchecked.set(False)
+    try:
+        yield
+    finally:
+        _is_unchecked.reset(token)
+
+
+@contextmanager
 def speculatively() -> Iterator[None]:
     """For steps that a rule tries: one that has no effect is no mistake of the user's."""
     token = _is_speculative.set(True)

@@ -1,8 +1,10 @@
+import islpy as isl
 import pytest
 
 import polyfuse as pf
 from polyfuse.codegen.interface import Target
 from polyfuse.runtime.devices import get_device
+from polyfuse.schedule.cpu import Elementwise
 
 TWO_NESTS = "y[i] = 2*x[i]\na[j+1] = a[j] + 1"
 
@@ -90,3 +92,17 @@ def test_mistakes_are_named(kernel):
         pf.autoschedule(kernel, "cpu", [pf.schedule_rule(lambda kernel, target: kernel.unit)])
     with pytest.raises(pf.DeviceError):
         pf.autoschedule(kernel, "no such device")
+
+
+def test_built_in_rules_prove_their_steps_even_where_the_user_does_not():
+    scan = pf.make_kernel("{[i,j]: 1<=i<n and 0<=j<m}", "y[i,j] = y[i-1,j] + x[i,j]")
+    with pf.unchecked():
+        scheduled = pf.autoschedule(scan, "cpu")
+    assert {step.evidence for step in scheduled.steps} == {"proved"}
+
+
+def test_a_built_in_rule_declines_where_isl_fails(monkeypatch):
+    monkeypatch.setattr(Elementwise, "schedule", lambda *_: isl.Set("{"))
+    scheduled = pf.autoschedule(pf.make_kernel("{[i]: 0<=i<n}", "y[i] = 2*x[i]"), "cpu")
+    assert "Elementwise declined: isl failed" in pf.explain(scheduled)
+    assert scheduled.steps
