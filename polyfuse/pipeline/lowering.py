@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from functools import lru_cache
+from typing import Any
 
 from polyfuse.errors import CompileError, KernelError, TransformError
 from polyfuse.kernel.from_loopy import as_kernel
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.pipeline.operators import INPUT, OUTPUT, STATUS, Operator
 from polyfuse.transform import add_dtypes, fuse_kernels
+from polyfuse.transform.core import always_checked
+
+remembered = lru_cache(maxsize=128)
+"""For the steps from operators to builds, so that a pipeline for each request costs little."""
 
 
 def is_status(name: str) -> bool:
@@ -18,29 +24,34 @@ def is_status(name: str) -> bool:
 
 def lowered(op: Operator, variant: Sequence[Hashable] = ()) -> Kernel:
     """The operator's kernels as one, whose only outputs are `y` and the statuses."""
-    given = op.lower(*variant)
+    given, dtype = op.lower(*variant), getattr(op.output_type, "dtype", None)
     try:
-        parts = [as_kernel(k) for k in (given if isinstance(given, list | tuple) else [given])]
-        written = {name for part in parts for name in part.nest.outputs}
-        for name in sorted(written & {INPUT, *op.arguments}):
-            raise CompileError(
-                f"{op.name}'s kernel must not write {name!r}, which is the caller's."
-            )
-        if OUTPUT not in written or not any(INPUT in part.nest.arrays for part in parts):
-            raise CompileError(
-                f"{op.name}'s kernel must read the array {INPUT!r} and write the array {OUTPUT!r}."
-            )
-        internal = sorted(name for name in written if name != OUTPUT and not is_status(name))
-        kernel = fuse_kernels(parts, temporaries=internal) if internal or parts[1:] else parts[0]
+        parts = tuple(map(as_kernel, given if isinstance(given, list | tuple) else [given]))
+        return _as_one(parts, op.name, frozenset(op.arguments), dtype)
     except (KernelError, TransformError) as error:
         raise CompileError(f"{op.name} can't be lowered: {error}") from error
-    known = {INPUT, *kernel.nest.outputs, *kernel.nest.sizes, *op.arguments}
+
+
+@remembered
+@always_checked()
+def _as_one(
+    parts: tuple[Kernel, ...], owner: str, parameters: frozenset[str], dtype: Any
+) -> Kernel:
+    written = {name for part in parts for name in part.nest.outputs}
+    for name in sorted(written & {INPUT, *parameters}):
+        raise CompileError(f"{owner}'s kernel must not write {name!r}, which is the caller's.")
+    if OUTPUT not in written or not any(INPUT in part.nest.arrays for part in parts):
+        raise CompileError(
+            f"{owner}'s kernel must read the array {INPUT!r} and write the array {OUTPUT!r}."
+        )
+    internal = sorted(name for name in written if name != OUTPUT and not is_status(name))
+    kernel = fuse_kernels(parts, temporaries=internal) if internal or parts[1:] else parts[0]
+    known = {INPUT, *kernel.nest.outputs, *kernel.nest.sizes, *parameters}
     for name in sorted(kernel.entry.arg_dict.keys() - known):
-        raise CompileError(f"{op.name}'s kernel reads {name!r}. List that in its `parameters`.")
+        raise CompileError(f"{owner}'s kernel reads {name!r}. List that in its `parameters`.")
     # Sizes are taken from the first array that has them, so a misfit is blamed on a parameter.
     args = sorted(kernel.entry.args, key=lambda arg: arg.name != INPUT)
     kernel = kernel.with_entry(kernel.entry.copy(args=args))
-    dtype = getattr(op.output_type, "dtype", None)
     if dtype is not None and kernel.entry.arg_dict[OUTPUT].dtype is None:
         return add_dtypes(kernel, {OUTPUT: dtype})
     return kernel

@@ -17,10 +17,11 @@ from polyfuse.kernel.listing import show
 from polyfuse.kernel.nest import Nest
 from polyfuse.kernel.references import references
 from polyfuse.pipeline.editing import renamed, with_cast
-from polyfuse.pipeline.lowering import is_status, lowered
+from polyfuse.pipeline.lowering import is_status, lowered, remembered
 from polyfuse.pipeline.operators import INPUT, OUTPUT, Fused, Operator, tagged
 from polyfuse.transform import assignment_to_subst, assume, fuse_kernels
 from polyfuse.transform.concatenation import concatenate
+from polyfuse.transform.core import always_checked
 
 
 class FusedKernels(Fused):
@@ -65,9 +66,16 @@ class FusedKernels(Fused):
             is_free = isinstance(found, p.Variable) and found.name not in names.values()
             if is_free and isinstance(extent, p.Variable):
                 names[extent.name] = found.name
-        return renamed(kernel, names | self._renamed[position])
+        return _renamed(kernel, *(names | self._renamed[position]).items())
 
 
+@remembered
+def _renamed(kernel: Kernel, *names: tuple[str, str]) -> Kernel:
+    return renamed(kernel, dict(names))
+
+
+@remembered
+@always_checked()
 def _joined(writer: Kernel, reader: Kernel, link: str, recompute: bool) -> Kernel:
     if recompute:
         with suppress(TransformError, LimitError):

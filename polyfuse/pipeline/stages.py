@@ -9,7 +9,7 @@ from typing import Any
 from polyfuse.errors import ArgumentError
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.pipeline.editing import broadcast
-from polyfuse.pipeline.lowering import lowered
+from polyfuse.pipeline.lowering import lowered, remembered
 from polyfuse.pipeline.operators import INPUT, OUTPUT, Operator
 from polyfuse.pipeline.parameters import Parameter
 from polyfuse.runtime.compiled import CompiledKernel
@@ -51,7 +51,7 @@ class Stage:
         variant = self.op.variant(shape, ranks)
         key = (variant, *ranks.items())
         if key not in self._kernels:
-            self._kernels[key] = broadcast(lowered(self.op, variant), ranks)
+            self._kernels[key] = _broadcast(lowered(self.op, variant), *ranks.items())
         return self._kernels[key]
 
     def function(self, shape: tuple[int, ...], arguments: dict[str, Any]) -> CompiledKernel:
@@ -86,7 +86,11 @@ def _number_argument(parameter: Parameter, value: float) -> Any:
     return parameter.argument(value)
 
 
-@lru_cache(maxsize=128)
+@remembered
+def _broadcast(kernel: Kernel, *ranks: tuple[str, int]) -> Kernel:
+    return broadcast(kernel, dict(ranks))
+
+
+@remembered
 def _compiled(kernel: Kernel, device: Any, scheduler: Scheduler) -> CompiledKernel:
-    """Pipelines share their builds, so that one for each request costs little."""
     return CompiledKernel(kernel, device, True, scheduler)

@@ -106,3 +106,8 @@ def test_parameters_are_checked():
         Scale(gain=-1)
     with pytest.raises(pf.ArgumentError, match=r"gain\[0, 1\] must be positive, but it is 0"):
         compile_pipeline([Scale()])(X, gain=[[1, 0]])
+
+
+def test_a_second_pipeline_proves_nothing_again():
+    first, second = (compile_pipeline([Scale(), Total()])._stages[0] for _ in range(2))
+    assert first.kernel(X.shape, {"gain": 2}) is second.kernel(X.shape, {"gain": 3})
