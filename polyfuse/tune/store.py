@@ -119,7 +119,7 @@ class Store:
 
     def _connect(self, mode: str) -> closing[sqlite3.Connection]:
         uri = f"{self.path.as_uri()}?mode={mode}"
-        return closing(sqlite3.connect(uri, _BUSY_SECONDS, isolation_level=None, uri=True))
+        return closing(sqlite3.connect(uri, timeout=_BUSY_SECONDS, isolation_level=None, uri=True))
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
