@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+
 from polyfuse.codegen import opencl
 from polyfuse.codegen.helpers import Helpers
 from polyfuse.codegen.opencl import DType, type_name
@@ -22,6 +24,36 @@ const uint{n} rounded = size >= 0x47800000u ? special : size < 0x38800000u ? sub
 const uint{n} wide = rounded | ((as_uint{n}(a) >> 16) & 0x8000u);
 return {narrowed};"""
 
+# By width, what x86 needs for a single instruction, and its call. A last 4 keeps the rounding mode.
+_FROM_BY_X86 = {
+    8: ("__F16C__", "as_float8(__builtin_ia32_vcvtph2ps256(__builtin_astype(bits, shorts)))"),
+    16: (
+        "__AVX512F__",
+        "as_float16(__builtin_ia32_vcvtph2ps512_mask("
+        "__builtin_astype(bits, shorts), __builtin_astype((float16)(0), floats), 0xffff, 4))",
+    ),
+}
+_TO_BY_X86 = {
+    8: ("__F16C__", "as_ushort8(__builtin_ia32_vcvtps2ph256(__builtin_astype(a, floats), 0))"),
+    16: (
+        "__AVX512F__",
+        "as_ushort16(__builtin_ia32_vcvtps2ph512_mask("
+        "__builtin_astype(a, floats), 0, __builtin_astype((short16)(0), shorts), 0xffff))",
+    ),
+}
+
+
+def _with_instruction(calls: Mapping[int, tuple[str, str]], width: int, portable: str) -> str:
+    if width not in calls:
+        return portable
+    feature, code = calls[width]
+    return (
+        f"#if defined(__clang__) && defined({feature})\n"
+        f"typedef short shorts __attribute__((vector_size({2 * width})));\n"
+        f"typedef float floats __attribute__((vector_size({4 * width})));\n"
+        f"return {code};\n#else\n{portable}\n#endif"
+    )
+
 
 def from_half(helpers: Helpers, width: int) -> str:
     n = "" if width == 1 else width
@@ -32,6 +64,7 @@ def from_half(helpers: Helpers, width: int) -> str:
         body = 'float a;\nasm("cvt.f32.f16 %0, %1;" : "=f"(a) : "h"(bits));\nreturn a;'
     elif helpers.on_cpu:
         body = _FROM_BITS.format(n=n, widened=_resized(helpers, "bits", "uint", width))
+        body = _with_instruction(_FROM_BY_X86, width, body)
     else:
         body = f"return vload_half{n}(0, (__private const half *)&bits);"
     return helpers.define(name, f"float{n}", [f"ushort{n} bits"], body)
@@ -48,6 +81,7 @@ def to_half(helpers: Helpers, dtype: DType, width: int) -> str:
         body = f"ushort bits;\n{convert}\nreturn bits;"
     elif helpers.on_cpu and dtype.itemsize == 4:
         body = _TO_BITS.format(n=n, narrowed=_resized(helpers, "wide", "ushort", width))
+        body = _with_instruction(_TO_BY_X86, width, body)
     elif helpers.on_cpu and width > 1:
         half = to_half(helpers, dtype, width // 2)
         body = f"return (ushort{n})({half}(a.lo), {half}(a.hi));"

@@ -8,7 +8,7 @@ import numpy as np
 import pymbolic.primitives as p
 
 from polyfuse.analysis.promotion import BOOL, Type
-from polyfuse.codegen import opencl
+from polyfuse.codegen import opencl, strided_loads
 from polyfuse.codegen.arithmetic import Arithmetic
 from polyfuse.codegen.masked_moves import with_instructions
 from polyfuse.codegen.opencl import DType, type_name
@@ -117,11 +117,31 @@ class Memory:
         if address.is_aligned is not None:
             function = f"pf_{action}<{address.is_aligned}, {address.width}>"
             return call(function, infix(arguments[0], "+", arguments[1]), *stored)
+        if action == "load" and self._is_shuffled(address):
+            return call(self._shuffling_load(address), *arguments)
         if address.step is not None and address.step.constant != 1:
             arguments.append(address.step.code)
         if address.mask is not None:
             arguments.append(address.mask.code)
         return call(self._transfer_function(action, address), *arguments, *stored)
+
+    def _is_shuffled(self, address: Address) -> bool:
+        step = address.step and address.step.constant
+        is_plain = self._helpers.on_cpu and address.mask is None and address.array.space == "global"
+        return is_plain and strided_loads.is_short(step, address.width)
+
+    def _shuffling_load(self, address: Address) -> str:
+        assert address.step is not None
+        array, width, step = address.array, address.width, address.step.constant
+        own = type_name(array.stored, width)
+        plain = self._transfer_function("load", replace(address, step=self._ops.constant(1)))
+        by_lanes = f"return {self._transfer_function('load', address)}(p, at, {step});"
+        return self._helpers.define(
+            f"{plain}_by_{str(step).replace('-', 'minus_')}",
+            own,
+            [f"{opencl.pointer(array.space, array.stored, const=True)}p", "long at"],
+            strided_loads.load_body(own, width, step, plain, by_lanes),
+        )
 
     def _transfer_function(self, action: str, address: Address) -> str:
         array, width, step = address.array, address.width, address.step

@@ -8,7 +8,7 @@ tools/fit_vector_math.py derives the coefficients.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
@@ -108,7 +108,10 @@ class _Format:
         return f"{bits:#x}{'u' if self.dtype == np.float32 else 'ul'}"
 
     def polynomial(self, name: str, x: str) -> str:
-        *rest, text = map(self.number, map(float, _COEFFICIENTS[name, self.dtype.name].split()))
+        return self.horner([*map(float, _COEFFICIENTS[name, self.dtype.name].split())], x)
+
+    def horner(self, coefficients: Sequence[float], x: str) -> str:
+        *rest, text = map(self.number, coefficients)
         for coefficient in reversed(rest):
             text = f"({text}*{x} + {coefficient})"
         return text
@@ -204,8 +207,49 @@ def _sine(f: _Format, *, is_cosine: bool) -> list[str]:
     ]
 
 
+def _pow_of_doubles(f: _Format) -> list[str]:
+    """exp(y*log(x)), with each step as a head and a tail, so that whole powers come out exact.
+
+    Heads have so few bits that their products are exact, whether or not they are fused.
+    """
+    real, bits, root = f.real, f.bits, f.pattern(math.sqrt(0.5))
+    ln2_high = Fraction(round(_LN2 * 2**40), 2**40)
+    high, low = f.number(ln2_high), f.number(_LN2 - ln2_high)
+    rounder, nan = f.number(f.rounder + f.bias), f"({real})(NAN)"
+
+    def head(x: str, length: int) -> str:
+        return f"as_{real}(as_{bits}({x}) & {2**64 - 2 ** (f.mantissa + 1 - length):#x}ul)"
+
+    atanh_tail = f.horner([2 / k for k in range(5, 25, 2)], "z")
+    exp_tail = f.horner([1 / math.factorial(k) for k in range(2, 15)], "r")
+    return [
+        # log(x) = n*log(2) + 2*atanh(s) + 2*atanh(t), where s is short and t is tiny.
+        f"{bits} k = as_{bits}(x) + ({f.pattern(1)} - {root});",
+        f"{real} n = as_{real}((k >> {f.mantissa}) | {f.pattern(f.rounder)}) - {rounder};",
+        f"{real} d = as_{real}((k & {2**f.mantissa - 1:#x}ul) + {root}) - 1.0;",
+        f"{real} s = {head('d/(d + 2.0)', 17)}, dh = {head('d', 26)};",
+        f"{real} t = (((d - 2.0*s) - s*dh) - s*(d - dh))/((d + 2.0) - d*s);",
+        f"{real} z = s*s, c = z*s, q = {head(f'c*{f.number(2 / 3)}', 26)};",
+        f"{real} rest = (2.0*c - 3.0*q)*{f.number(1 / 3)} + c*z*{atanh_tail};",
+        f"rest += t*(t*t*{f.number(2 / 3)} + 2.0) + n*{low};",
+        f"{real} lh = {head(f'n*{high} + 2.0*s + q + rest', 26)}, yh = {head('y', 26)};",
+        f"{real} ll = (((n*{high} - lh) + 2.0*s) + q) + rest;",
+        # y*log(x) = m*log(2) + r + e.
+        f"{real} ph = yh*lh, pl = (y - yh)*lh + y*ll, whole = ph + pl;",
+        f"{real} u = whole*{f.number(1 / _LN2)} + {rounder}, m = u - {rounder};",
+        f"{real} rh = ph - m*{high}, rl = pl - m*{low}, r = rh + rl, e = (rh - r) + rl;",
+        f"{real} w = 1.0 + r, power = w + (((1.0 - w) + r) + (r*r*{exp_tail} + e*w));",
+        f"power *= as_{real}(as_{bits}(u) << {f.mantissa});",
+        f"power = whole*whole < {700.0**2} ? power : whole < -746.0 ? {f.splat(0)} : {nan};",
+        f"power = x >= {f.number(2.0 ** (1 - f.bias))} && x < ({real})(INFINITY) ? power : {nan};",
+        f"return as_{bits}(x) == 0 && y > 0.0 ? {f.splat(0)} : power;",
+    ]
+
+
 def _pow(f: _Format) -> list[str]:
     """exp(y*log(x)) in double precision, which leaves room for the error of the logarithm."""
+    if f.dtype == np.float64:
+        return _pow_of_doubles(f)
     d = f.double
     power = f"pf_exp_{d.real}({d.convert('y')}*pf_log_{d.real}({d.convert('x')}))"
     return [f"return as_{f.bits}(x) >> 31 != 0 ? ({f.real})(NAN) : {f.convert(power)};"]
@@ -223,7 +267,7 @@ _BODIES: dict[str, Callable[[_Format], list[str]]] = {
 INLINED = frozenset(_BODIES)
 PARTIAL = frozenset({"sin", "cos", "pow"})
 """These also need float64."""
-_FLOAT32_ONLY = ("erf", "pow")
+_FLOAT32_ONLY = ("erf",)
 
 
 def inline_function(name: str, dtype: Any, width: int) -> tuple[str, list[str]] | None:
@@ -232,7 +276,8 @@ def inline_function(name: str, dtype: Any, width: int) -> tuple[str, list[str]] 
     dtypes = (np.float32,) if name in _FLOAT32_ONLY else (np.float32, np.float64)
     if name not in _BODIES or f.dtype not in dtypes or width not in _WIDTHS:
         return None
-    needed = [_definition(each, f.double) for each in ("exp", "log") if name == "pow"]
+    widens = name == "pow" and f.dtype == np.float32
+    needed = [_definition(each, f.double) for each in ("exp", "log") if widens]
     needed += [opencl.CONVERT] * (name in PARTIAL)
     return f"pf_{name}_{f.real}", [*needed, _definition(name, f)]
 

@@ -190,8 +190,8 @@ def test_operands_of_the_wrong_kind_are_refused(text, dtype, message):
         pf.compile(pf.make_kernel("{[i]: 0<=i<n}", f"y[i] = {text}"))(x=np.zeros(3, dtype), n=3)
 
 
-@both
-def test_float16_conversions_are_exact(tag):
+@pytest.mark.parametrize("lanes", [1, 4, 8, 16])
+def test_float16_conversions_are_exact(lanes):
     halves = np.arange(2**16, dtype=np.uint16).view(np.float16)
     with np.errstate(all="ignore"):
         widened = halves.astype(np.float32)
@@ -200,6 +200,6 @@ def test_float16_conversions_are_exact(tag):
         x = np.append(x, np.float32([65519.99, 65520, 1e30, 1e-30]))
         rounded = x.astype(np.float16)
     kernel = pf.make_kernel("{[i]: 0<=i<n}", "h[i] = float16(x[i])\ny[i] = float32(z[i])")
-    found = pf.compile(pf.tag_inames(kernel, {"i": tag}) if tag else kernel)(x=x, z=rounded)
+    found = pf.compile(pf.split_iname(kernel, "i", lanes, inner_tag="vec"))(x=x, z=rounded)
     np.testing.assert_array_equal(found.h, rounded, strict=True)
     np.testing.assert_array_equal(found.y, rounded.astype(np.float32), strict=True)

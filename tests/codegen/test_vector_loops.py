@@ -67,6 +67,15 @@ def test_broadcasts_strides_and_gathers():
     )
 
 
+def test_short_strides_in_both_directions():
+    steps = {"a": "2*i", "b": "3*i + 1", "c": "4*i + 3", "d": "n-1-i", "e": "3*(n-1-i)"}
+    text = "\n".join(f"{y}[i] = x[{index}] + small[{index}]" for y, index in steps.items())
+    check(
+        vectorized(LINE, text),
+        lambda n: {"x": floats(4 * n), "small": random.integers(0, 99, 4 * n, np.uint8)},
+    )
+
+
 def test_arrays_of_any_layout():
     run = pf.compile(vectorized(ROWS, "y[i,j] = 2*x[i,j]", "j"))
     x = floats(6, 75)

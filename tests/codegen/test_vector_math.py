@@ -157,3 +157,17 @@ def test_powers_and_their_special_cases():
         powers, roots = in_vectors("p[i] = x[i]**y[i]\nq[i] = x[i]**-0.5", x=x, y=y)
         require_ulps(powers, np.float64(x) ** y, 16)
         require_ulps(roots, np.float64(x) ** np.full(len(x), -0.5), 16)
+
+
+def test_powers_of_doubles():
+    special = [0, -0.0, 1, -1, 2, -2, 3, -3, 0.5, -0.5, 5e-324, 1e308, np.inf, -np.inf, np.nan]
+    x, random = sweep(np.dtype(np.float64), 1 << 16), np.random.default_rng(0)
+    with np.errstate(all="ignore"):
+        # The largest results magnify the logarithm's error most.
+        y = random.uniform(-760, 760, len(x)) / np.log(abs(x))
+        y[::3] = random.normal(0, 3, len(y[::3]))
+        x, y = (np.append(a, b) for a, b in zip(np.meshgrid(special, special), (x, y)))
+        require_ulps(in_vectors("p[i] = x[i]**y[i]", x=x, y=y), np.longdouble(x) ** y, 2)
+    whole = [(a, b, a**b) for a in range(1, 200) for b in range(53) if a**b < 2**53]
+    x, y, wanted = np.array(whole, np.float64).T.copy()
+    np.testing.assert_array_equal(in_vectors("p[i] = x[i]**y[i]", x=x, y=y), wanted)
