@@ -23,6 +23,7 @@ from polyfuse.transform.core import always_checked
 DEFAULT_RULES: tuple[ScheduleRule, ...] = (
     stencils.Convolution(),
     polyhedral.Distribution(),
+    contraction.SmallContraction(),
     contraction.TiledContraction(),
     contraction.MatrixVector(),
     cpu.Transpose(),

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
-from polyfuse.tracing.narrow_loops import narrow_loops
+from polyfuse.tracing.narrow_loops import narrow_loops, small_matrices
 from polyfuse.tracing.nests import Access, Loop, Nest, Op
 from polyfuse.tracing.operations import COSTLY
 
@@ -63,8 +63,8 @@ class Blocks:
         for op in self.ops:
             self.homes[op].ops.append(op)
         paths = (block.all_loops for block in (*self._spine, *self.bodies.values()))
-        is_plain = for_cpu and not nest.products
-        self.narrow = frozenset(narrow_loops(paths, self._accesses) if is_plain else ())
+        found = small_matrices(paths) if nest.products else narrow_loops(paths, self._accesses)
+        self.narrow = frozenset(found if for_cpu else ())
 
     def _give_a_loop(self, nest: Nest) -> None:
         """One element then takes the same kernel as many."""

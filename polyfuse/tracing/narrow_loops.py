@@ -33,5 +33,13 @@ def narrow_loops(paths: Iterable[Sequence[Loop]], accesses: Iterable[Access]) ->
                 yield loop
 
 
+def small_matrices(paths: Iterable[Sequence[Loop]]) -> Iterator[Loop]:
+    """Of a matrix product: the depth and the columns if both are short, and short rows too."""
+    for path in paths:
+        short = list(takewhile(lambda loop: loop.extent <= _LONGEST_ROW, reversed(path)))
+        if len(short) > 1 and math.prod(loop.extent for loop in path[:-2]) >= _FEWEST_ROWS:
+            yield from short
+
+
 def _are_many_rows(loops: Iterable[Loop]) -> bool:
     return math.prod(loop.extent for loop in loops if loop.extent > _LONGEST_ROW) >= _FEWEST_ROWS

@@ -2,7 +2,15 @@
 
 from polyfuse.schedule.contraction.deep import DeepContraction
 from polyfuse.schedule.contraction.matrix_vector import MatrixVector
+from polyfuse.schedule.contraction.small import SmallContraction
 from polyfuse.schedule.contraction.tile_shapes import panel_layouts, register_tile
 from polyfuse.schedule.contraction.tiled import TiledContraction
 
-__all__ = ["DeepContraction", "MatrixVector", "TiledContraction", "panel_layouts", "register_tile"]
+__all__ = [
+    "DeepContraction",
+    "MatrixVector",
+    "SmallContraction",
+    "TiledContraction",
+    "panel_layouts",
+    "register_tile",
+]
