@@ -36,6 +36,8 @@ class Report:
     """One for each tested kernel."""
     reference_timing: Timing | None
     """None if the reference was only interpreted."""
+    uncompared: tuple[str, ...] = ()
+    """The outputs that the reference doesn't give."""
 
     @property
     def timing(self) -> Timing:
@@ -48,7 +50,10 @@ class Report:
         for number, timing in enumerate(self.timings):
             rows.append((f"test {number}" if len(self.timings) > 1 else "test", timing))
         head = f"Results match at {count} set{'s' * (count > 1)} of sizes. Time per call at {last}:"
-        return "\n".join([head, *(f"  {label:<9}  {timing}" for label, timing in rows)])
+        lines = [head, *(f"  {label:<9}  {timing}" for label, timing in rows)]
+        if self.uncompared:
+            lines.append(f"Not compared, as the reference lacks them: {', '.join(self.uncompared)}")
+        return "\n".join(lines)
 
 
 def auto_test_vs_ref(
@@ -133,4 +138,11 @@ def _compare(
                     )
     reference.require_numbers()
     timings = [time_compiled(test, case.arguments, trials.inputs) for test in tests]
-    return Report(tuple(choices), trials.seed, tuple(timings), reference.time(case.arguments))
+    outputs = {name for test in tests for name in test.kernel.nest.outputs}
+    return Report(
+        sizes=tuple(choices),
+        seed=trials.seed,
+        timings=tuple(timings),
+        reference_timing=reference.time(case.arguments),
+        uncompared=tuple(sorted(outputs - case.expected.keys())),
+    )

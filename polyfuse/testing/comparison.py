@@ -78,7 +78,7 @@ def first_difference(
     if not (is_inexact(found) or is_inexact(expected)):
         return _difference(found != expected, np.zeros(()))
     dtype = found.dtype if is_inexact(found) else expected.dtype
-    atol += 2 * float(np.finfo(dtype).smallest_subnormal)
+    atol += 2 * float(np.finfo(dtype).smallest_subnormal) * is_inexact(found)
     if is_inexact(found) and (found.dtype.kind == "c" or expected.dtype.kind != "c"):
         # A wider reference may be finite where the kernel's type has to overflow.
         expected = np.where(np.isinf(narrow := expected.astype(dtype)), narrow, expected)

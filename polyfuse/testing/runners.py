@@ -131,7 +131,10 @@ class NumpyReference:
             raise ArgumentError(
                 f"The reference must return {', '.join(outputs)}: in that order, or in a dict."
             )
-        return {name: np.asarray(value) for name, value in result.items()}
+        arrays = {name: np.asarray(value) for name, value in result.items()}
+        for name in (name for name, array in arrays.items() if array.dtype.kind not in "biufc"):
+            raise ArgumentError(f"The reference's {name!r} must be numbers, not {result[name]!r}.")
+        return arrays
 
     def time(self, arguments: Arguments) -> Timing:
         return _time(self._function, self._own(arguments), self._kernel, self._inputs)

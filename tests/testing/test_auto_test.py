@@ -107,6 +107,14 @@ def test_a_numpy_reference_may_update_in_place_and_give_several_outputs():
         pf.auto_test_vs_ref(lambda x: x, knl, {"n": 9, "s": 2.0})
 
 
+def test_an_output_that_the_reference_lacks_is_reported():
+    knl = pf.compile(line("y[i] = x[i]\nz[i] = 7"))
+    report = pf.auto_test_vs_ref(lambda x: {"y": x}, knl, N, vary_sizes=False)
+    assert report.uncompared == ("z",) and str(report).endswith("the reference lacks them: z")
+    with pytest.raises(pf.ArgumentError, match="'z' must be numbers, not None"):
+        pf.auto_test_vs_ref(lambda x: (x, None), knl, N)
+
+
 def test_index_arrays_and_sizes_that_were_left_out_are_made_up():
     report = pf.auto_test_vs_ref(lambda x, ix: x[ix], pf.make_kernel(LINE, "y[i] = x[ix[i]]"))
     assert len(report.sizes) > 5
