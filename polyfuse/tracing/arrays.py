@@ -93,6 +93,11 @@ class Tracer(NDArrayOperatorsMixin):
             raise untraceable(f"ndarray.{name}", OUTSIDE)
         raise AttributeError(f"'numpy.ndarray' object has no attribute {name!r}")
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_"):
+            raise untraceable(f"assigning to ndarray.{name}", "Make a new array instead.")
+        super().__setattr__(name, value)
+
     def __getitem__(self, key: Any) -> Tracer:
         view, is_element = self._indexed(key)
         return computed(self._trace, self._storage.read(view)) if is_element else seen(self, view)

@@ -21,10 +21,10 @@ from polyfuse.tracing.arrays import (
     type_of,
     view_of,
 )
-from polyfuse.tracing.graph import DType
+from polyfuse.tracing.graph import DType, Node
 from polyfuse.tracing.operations import COMPARISONS, EXPRESSIONS, ON_COMPLEX
 from polyfuse.tracing.scalars import Scalar, concrete
-from polyfuse.tracing.trace import Trace, supported, untraceable
+from polyfuse.tracing.trace import DerivedStorage, Trace, supported, untraceable
 from polyfuse.tracing.views import View, common_order
 
 _BOOL = np.dtype(bool)
@@ -240,10 +240,14 @@ def _nan_to_num(
 
 
 def _complex_part(trace: Trace, name: str, value: Tracer) -> Tracer:
-    part = apply(trace, name, [value], [value.dtype, np.finfo(value.dtype).dtype])
+    dtype, layout = np.finfo(value.dtype).dtype, _layout([value])
+
+    def part() -> Node:
+        return trace.graph.node("apply", dtype, layout, [node_of(trace, value, value.dtype)], name)
+
     # In NumPy it is a view. A write that didn't reach the complex array must not pass.
-    part._is_writable = False
-    return part
+    storage = DerivedStorage(trace, dtype, layout, part)
+    return Tracer(storage, layout, is_scalar=not layout.shape, is_writable=False)
 
 
 @handles(np.real)

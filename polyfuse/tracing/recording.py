@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
 import re
 from collections.abc import Callable, Sequence
@@ -20,6 +21,8 @@ from polyfuse.tracing.scalars import Scalar
 from polyfuse.tracing.surroundings import is_plain_value
 from polyfuse.tracing.trace import Storage, Trace
 from polyfuse.tracing.views import View
+
+_DEEPEST_SEARCH = 4
 
 
 @dataclass(frozen=True)
@@ -103,7 +106,7 @@ class Recording:
             if type(leaf) is Scalar:
                 return ScalarResult(leaf._slot)
             if type(leaf) is not Tracer:
-                if any(type(x) is Tracer for x in getattr(leaf, "__dict__", {}).values()):
+                if _holds_traced_values(leaf, self.trace):
                     raise TraceError(
                         f"jit can't trace returning arrays inside a {type(leaf).__name__}. Return "
                         "them in a tuple, a named tuple, a list or a dict."
@@ -144,6 +147,17 @@ def _run(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
         if isinstance(error.__cause__, TraceError):
             raise error.__cause__ from None
         raise
+
+
+def _holds_traced_values(value: Any, trace: Trace) -> bool:
+    """Whether an object that `map_leaves` can't rebuild would hand stand-ins to the caller."""
+    found = [value]
+    for _ in range(_DEEPEST_SEARCH):
+        holders = (x for x in found if not (callable(x) or inspect.ismodule(x)))
+        found = gc.get_referents(*holders)
+        if any(type(x) in (Tracer, Scalar) and x._trace is trace for x in found):
+            return True
+    return False
 
 
 def _is_writable(array: Any) -> bool:

@@ -142,7 +142,13 @@ handles(np.min, np.amin)(partial(_without_dtype, "min"))
 handles(np.any)(partial(_without_dtype, "any"))
 handles(np.all)(partial(_without_dtype, "all"))
 handles(np.count_nonzero)(lambda trace, a, axis=None, **kw: a.astype(bool).sum(axis, **kw))
-handles(np.trace)(lambda trace, a, *args, **kwargs: np.diagonal(a, *args, **kwargs).sum(-1))
+
+
+@handles(np.trace)
+def _diagonal_sum(
+    trace: Trace, a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1, *args: Any, **kwargs: Any
+) -> Any:
+    return np.diagonal(a, offset, axis1, axis2).sum(-1, *args, **kwargs)
 
 
 def _mean_type(a: Tracer, dtype: Any) -> DType:
@@ -199,9 +205,15 @@ handles(np.std)(partial(_spread, True))
 
 @handles(np.linalg.norm)
 def _norm(trace: Trace, x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
-    if ord is not None and (ord != 2 or len(_axes(x, axis)) != 1):
-        raise untraceable(f"numpy.linalg.norm with ord={ord!r}", "Write it with sum or max.")
+    ord, rank = concrete(ord), len(_axes(x, axis))
+    if rank not in (1, 2) and (axis is not None or ord is not None):
+        raise ValueError("Improper number of dimensions to norm.")
     x = x.astype(_mean_type(x, None))
+    if rank == 1 and ord in (1, np.inf):
+        magnitudes, options = abs(x), {"axis": axis, "keepdims": keepdims}
+        return magnitudes.sum(**options) if ord == 1 else magnitudes.max(initial=0, **options)
+    if ord not in (None, 2 if rank == 1 else "fro"):
+        raise untraceable(f"numpy.linalg.norm with ord={ord!r}", "Write it with sum or max.")
     return np.sqrt(np.square(abs(x) if x.dtype.kind == "c" else x).sum(axis, keepdims=keepdims))
 
 
@@ -238,6 +250,23 @@ handles(np.argmax)(partial(_position_of, "max"))
 handles(np.argmin)(partial(_position_of, "min"))
 
 
+def _with_axes(array: Tracer, own: Sequence[Any], labels: list[Any]) -> Tracer:
+    """A view with an axis for each of `labels`. One that `own` has twice is a diagonal."""
+    shape, strides, view = [1] * len(labels), [0] * len(labels), array._view
+    for label, length, stride in zip(own, view.shape, view.strides):
+        shape[labels.index(label)] = length
+        strides[labels.index(label)] += stride
+    return seen(array, View.of(shape, strides, view.offset))
+
+
+def _product_type(arrays: Sequence[Tracer], dtype: Any, casting: Any) -> DType:
+    if dtype is None:
+        return result_type(arrays)
+    for array in arrays:
+        np.empty(0, array.dtype).astype(dtype, casting=casting)
+    return supported(dtype)
+
+
 def _contract(
     arrays: Sequence[Tracer], labels: Sequence[Sequence[Any]], output: Sequence[Any], dtype: DType
 ) -> Any:
@@ -246,11 +275,7 @@ def _contract(
     factors: list[Any] = []
     for array, own in zip(arrays, labels):
         array = array[...].astype(dtype, copy=False).astype(_wide(dtype), copy=False)
-        shape, strides, view = [1] * len(every), [0] * len(every), array._view
-        for label, length, stride in zip(own, view.shape, view.strides):
-            shape[every.index(label)] = length
-            strides[every.index(label)] += stride
-        factors.append(seen(array, View.of(shape, strides, view.offset)))
+        factors.append(_with_axes(array, own, every))
     product, axes = reduce(np.multiply, factors), range(len(output), len(every))
     free = [{axis for axis in range(len(output)) if f._view.shape[axis] > 1} for f in factors]
     pairs = combinations(set().union(*free), 2)
@@ -279,7 +304,7 @@ def _matmul(
     rows, columns = ["i"] * (a.ndim > 1), ["j"] * (b.ndim > 1)
     labels = [[*range(2 - a.ndim, 0), *rows, "k"], [*range(2 - b.ndim, 0), "k", *columns]]
     output = [*range(2 - max(a.ndim, b.ndim), 0), *rows, *columns]
-    dtype = result_type([a, b]) if dtype is None else supported(dtype)
+    dtype = _product_type([a, b], dtype, "same_kind")
     return deliver(_contract([a, b], labels, output, dtype), out)
 
 
@@ -338,7 +363,10 @@ def _einsum(
         result = "..." + "".join(x for x in sorted(string.ascii_letters) if inputs.count(x) == 1)
     unnamed = len({label for own in labels for label in own if isinstance(label, int)})
     output = spelled_out(result, len(result.replace("...", "")) + unnamed)
-    dtype = result_type(arrays) if dtype is None else supported(dtype)
+    if len(arrays) == 1 and out is None and output and set(output) == set(labels[0]):
+        # NumPy returns a view, whatever the dtype, and so sees later writes.
+        return _with_axes(arrays[0], labels[0], output)
+    dtype = _product_type(arrays, dtype, "safe")
     if optimize is not False and len(arrays) > 2:
         stand_ins = (np.broadcast_to(False, array._view.shape) for array in arrays)
         _, *path = np.einsum_path(subscripts, *stand_ins, optimize=optimize)[0]

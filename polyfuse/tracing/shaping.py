@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from functools import partial
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -30,9 +31,11 @@ _VIEWS = """
 _READ_ONLY_VIEWS = (np.broadcast_to, np.diagonal, np.lib.stride_tricks.sliding_window_view)
 
 
-def _view(function: Any, trace: Trace, array: Any, *args: Any, **kwargs: Any) -> Any:
+def _view(function: Any, trace: Trace, /, *args: Any, **kwargs: Any) -> Any:
     """NumPy works out the view, on a stand-in."""
-    array = as_array(trace, array)
+    if not args:
+        args = (kwargs.pop(next(iter(signature(function).parameters))),)
+    array, args = as_array(trace, args[0]), args[1:]
     if not array.ndim and function is np.flip:
         return array[()]
     result = function(array._view.stand_in(), *concrete(args), **concrete(kwargs))
@@ -100,9 +103,15 @@ if hasattr(np, "unstack"):
     handles(np.unstack)(lambda trace, x, axis=0: tuple(np.moveaxis(x, axis, 0)))
 handles(np.shape)(lambda trace, a: a.shape)
 handles(np.ndim)(lambda trace, a: a.ndim)
-handles(np.size)(lambda trace, a, axis=None: a.size if axis is None else a.shape[axis])
 handles(np.iscomplexobj)(lambda trace, x: x.dtype.kind == "c")
 handles(np.copy)(lambda trace, a, order="K", subok=False: a[...].copy(order))
+
+
+@handles(np.size)
+def _size(trace: Trace, a: Tracer, axis: Any = None) -> int:
+    size = np.size(_shaped_like(a), concrete(axis))
+    trace.lengths_read.add(size)
+    return size
 
 
 @handles(np.concatenate)

@@ -170,3 +170,19 @@ class Storage:
         return sum(view.size for view in views) == self.whole.size and not any(
             view.overlaps(other) for count, view in enumerate(views) for other in views[:count]
         )
+
+
+class DerivedStorage(Storage):
+    """What is a view in NumPy, but is computed here: it follows the writes to its source."""
+
+    def __init__(self, trace: Trace, dtype: DType, whole: View, value: Callable[[], Node]) -> None:
+        super().__init__(trace, dtype, whole, whole.size)
+        self._value, self.contents = value, value()
+
+    def read(self, view: View) -> Node:
+        self.contents = self._value()
+        return super().read(view)
+
+    def in_memory(self) -> Node:
+        self.contents = self._value()
+        return super().in_memory()

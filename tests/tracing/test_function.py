@@ -168,12 +168,26 @@ def test_byte_swapped_arrays_and_tensors():
         (lambda x: np.exp(x, out=np.zeros(10)), "not an argument"),
         (lambda x: x.astype(object), "dtype object"),
         (lambda x: np.floor(x) < 1j, "complex"),
+        (lambda x: setattr(x * 1j, "real", 0), "assigning to ndarray.real"),
     ],
 )
 def test_what_cant_be_traced_is_named_with_its_line(function, named):
     with pytest.raises(pf.TraceError, match=named) as caught:
         pf.jit(function)(X)
     assert f"{__file__}, line {function.__code__.co_firstlineno}:" in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "holder",
+    [
+        lambda x: collections.OrderedDict(a=x),
+        lambda x: collections.deque([x]),
+        lambda x: types.SimpleNamespace(parts=[x]),
+    ],
+)
+def test_results_inside_other_objects_are_refused(holder):
+    with pytest.raises(pf.TraceError, match="returning arrays inside"):
+        pf.jit(holder)(X)
 
 
 def test_a_tracer_that_escapes_is_refused():

@@ -64,3 +64,25 @@ def test_long_sums_are_as_accurate_as_numpys(shape):
 )
 def test_products(function, shapes, dtype):
     check(function, *(values(shape, dtype, seed) for seed, shape in enumerate(shapes)))
+
+
+def test_norms_and_traces():
+    def function(x):
+        rows = [np.linalg.norm(x, order, axis=1) for order in (1, 2, np.inf)]
+        return sum(rows) * np.linalg.norm(x, "fro"), np.trace(x, 1, dtype=float)
+
+    check(function, values((4, 6)))
+
+
+@pytest.mark.parametrize(
+    ("function", "error"),
+    [
+        (lambda x: np.linalg.norm(x[None], axis=(0, 1, 2)), ValueError),
+        (lambda x: np.matmul(x, x, dtype=int), TypeError),
+        (lambda x: np.einsum("ij,ij", x, x, dtype=int), TypeError),
+    ],
+)
+def test_what_numpy_refuses_is_refused(function, error):
+    for each in function, pf.jit(function):
+        with pytest.raises(error):
+            each(values((3, 3)))

@@ -148,3 +148,18 @@ def test_arguments_that_share_memory():
     x.flags.writeable = False
     with pytest.raises(ValueError, match="read-only"):
         write_then_read(x, np.zeros(5))
+
+
+def test_views_from_einsum_and_real_see_later_writes():
+    def function(x):
+        z = x * 1j
+        transposed, imaginary = np.einsum("ij->ji", x), z.imag
+        np.einsum("ii->i", x)[...] = 0
+        z *= 2
+        return transposed + imaginary
+
+    check(function, values((4, 4)))
+
+
+def test_an_array_may_be_passed_by_its_name():
+    check(lambda x: np.flip(m=np.transpose(a=x)) + 1, values((4, 3)))
