@@ -25,6 +25,7 @@ from polyfuse.codegen.printer import infix, text, word
 from polyfuse.codegen.program import Program, stride_name
 from polyfuse.codegen.ranges import Range
 from polyfuse.codegen.scope import Scope
+from polyfuse.codegen.tickets import DRAW, SHARES_PER_GROUP
 from polyfuse.codegen.values import ANY_LONG, INT, LONG, Value, count
 from polyfuse.kernel import regions, tags
 from polyfuse.kernel.expressions import Expr, add, is_integer, multiply, subtract
@@ -32,7 +33,6 @@ from polyfuse.kernel.nest import Loop, statements_in
 
 _SLICE_ELEMENTS = 64
 _UNKNOWN_TRIPS = 16
-_SHARES_PER_GROUP = 32
 
 
 def scratch_elements(storage: Storage) -> Expr:
@@ -212,7 +212,7 @@ class DeviceFunction:
     def _share_of_groups(self, ids: Sequence[Value], body: Code) -> Code:
         """A loop over this started group's shares of the logical groups, axis 0 changing fastest.
 
-        Given a counter, it draws small shares until none is left. Otherwise it has one share.
+        Given counters, it draws small shares until none is left. Otherwise it has one share.
         """
         own = self._program.names.own
         counts = [own(f"groups{axis}") for axis in range(len(ids))]
@@ -222,9 +222,14 @@ class DeviceFunction:
         total, first, stop, group = map(own, ("groups", "first_group", "stop_group", "group"))
         started, me = f"(long){opencl.STARTED_GROUPS}", f"(long){opencl.STARTED_GROUP}"
         tickets, shares, share = map(own, ("tickets", "shares", "share"))
+        home, emptied = own("home"), own("emptied")
+        self._program.helpers.require(DRAW)
         self._parameters.append((Parameter("tickets"), f"{opencl.pointer('global', INT)}{tickets}"))
-        most, drawn = f"{_SHARES_PER_GROUP} * {started}", f"{tickets} ? atomic_inc({tickets})"
+        most = f"{SHARES_PER_GROUP} * {started}"
+        drawn = f"{tickets} ? pf_draw({tickets}, {home}, &{emptied})"
         code: Code = [
+            cgen.Assign(f"const int {home}", f"{tickets} ? pf_home({tickets}) : 0"),
+            cgen.Assign(f"int {emptied}", "0"),
             cgen.Assign(f"const long {total}", f"(long){' * '.join(counts)}"),
             cgen.Assign(f"const long {shares}", f"{tickets} ? {most} : {started}"),
         ]

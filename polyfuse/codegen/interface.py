@@ -107,8 +107,8 @@ class Parameter:
     kind: str
     """"array", "offset" or "stride" of an argument; "scalar", an argument or a host loop's iname;
     "scratch", a buffer; "status", the int32 buffer in which a failed check leaves its number, from
-    1; "groups", the launch's logical group count along an axis; or "tickets", null or an int32 that
-    starts at 0, with which the started groups of a persistent launch draw their work."""
+    1; "groups", the launch's logical group count along an axis; or "tickets", null or the fresh
+    counters of `tickets.py`, with which a persistent launch's started groups draw their work."""
     name: str = ""
     dtype: np.dtype[Any] | None = None
     """The type in which a value is passed. None for a buffer."""

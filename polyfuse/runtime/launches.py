@@ -24,8 +24,8 @@ WORK_PER_GROUP = 1 << 15
 # Several groups per core even out cores that are slowed by other work.
 GROUPS_PER_CORE = 16
 # PoCL hands a core many groups at once, so heavy ones can end up together. From this much work on,
-# it pays to start one group per core and let them draw their work from a counter.
-_WORK_FOR_TICKETS = 1 << 22
+# it pays to start one group per core and let them draw their work: see codegen/tickets.py.
+_WORK_FOR_TICKETS = 1 << 20
 _MOST_STEPS_KEPT = 10_000
 
 

@@ -12,15 +12,16 @@ import pyopencl as cl
 from pyopencl.array import Array as OpenCLArray
 
 from polyfuse.codegen.interface import Target
+from polyfuse.codegen.tickets import fresh_counters
 from polyfuse.runtime.backend import Device, Step
 from polyfuse.runtime.memory import Array
-from polyfuse.runtime.pocl_cpu import UNKNOWN, has_avx512, prepare_cpu
+from polyfuse.runtime.pocl_cpu import UNKNOWN, cpu_flags, has_avx512, prepare_cpu
 from polyfuse.runtime.programs import OpenCLProgram, build_program, load_program, require_linker
 
 POCL = "Portable Computing Language"
 _READ = cl.mem_flags.READ_ONLY | cl.mem_flags.USE_HOST_PTR
 _WRITE = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
-_COUNTER, _ZERO = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR, np.zeros(1, np.int32)
+_COUNTERS = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
 # OpenCL reports only the last-level cache, which the cores share.
 _PRIVATE_CACHE_BYTES = 1 << 20
 
@@ -106,14 +107,19 @@ class OpenCLDevice(Device):
                 function.set_arg(position, buffers[name])
             if step.tickets is not None:
                 position, draws = step.tickets
-                counter = cl.Buffer(self.context, _COUNTER, 0, _ZERO) if draws else None
-                function.set_arg(position, counter)
+                # An argument is not kept alive before the launch is enqueued.
+                counters = self._counters(step.grid[0]) if draws else None
+                function.set_arg(position, counters)
             # The public set_arg finds out that a value is no buffer by a C++ exception: 12 us.
             function._set_arg_buf_multi(scalars)
             event = cl.enqueue_nd_range_kernel(
                 self.queue, function, step.grid, step.group_size, None, wait_for
             )
         return [event]
+
+    def _counters(self, started: int) -> Any:
+        contents = fresh_counters(started, has_rdtscp=self.is_pocl and "rdtscp" in cpu_flags())
+        return cl.Buffer(self.context, _COUNTERS, 0, contents)
 
     def wait(self, events: list[Any]) -> None:
         for event in events:

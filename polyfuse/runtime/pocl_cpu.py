@@ -41,7 +41,7 @@ def prepare_cpu(device: Any) -> str | None:
     triple, name = found.groups()
     if name == UNKNOWN:
         with suppress(OSError):
-            substitute = stand_in(set(Path("/proc/cpuinfo").read_text().split()))
+            substitute = stand_in(cpu_flags())
             if _rename(device.int_ptr, triple, substitute):
                 return substitute
     return name
@@ -61,6 +61,14 @@ def prepare_before_builds() -> None:
         return build(program, *arguments, **options)
 
     cl.Program.build = prepared_build
+
+
+@cache
+def cpu_flags() -> frozenset[str]:
+    """The features that Linux lists for the CPU, among other words."""
+    with suppress(OSError):
+        return frozenset(Path("/proc/cpuinfo").read_text().split())
+    return frozenset()
 
 
 def stand_in(flags: Set[str]) -> str:

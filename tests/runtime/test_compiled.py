@@ -2,6 +2,7 @@
 
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import loopy as lp
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import polyfuse as pf
+from polyfuse.runtime.devices import get_device
 
 LINE = "{[i]: 0<=i<n}"
 
@@ -239,3 +241,14 @@ def test_the_compiler_prints_no_warnings(capfd):
     kernel = pf.make_kernel(LINE, "y[i] = x[i]", preambles=[("noisy", "#warning noisy")])
     assert_array_equal(pf.compile(kernel)(x=[1.0]), [1.0])
     assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("cores", [1, 3])
+def test_a_long_launch_runs_each_group_once(monkeypatch, cores):
+    monkeypatch.setattr(get_device(), "target", replace(get_device().target, cores=cores))
+    kernel = pf.make_kernel("{[i,j]: 0<=i<n and 0<=j<m}", "x[i,j] = x[i,j] + i")
+    function = pf.compile(pf.tag_inames(kernel, "i:g.0"))
+    for shape in (5, 500_000), (100_003, 21):
+        x = np.ones(shape, np.int32)
+        function(x=x)
+        assert (x == np.arange(1, len(x) + 1)[:, None]).all()
