@@ -61,10 +61,9 @@ def hold_final(space: Space, trials: Mapping[Point, Trial], examiner: Examiner) 
             heat = dict(zip(challengers, examiner.race(challengers, *_HEAT)))
             challengers = _fastest_first(heat)[:_IN_FINAL]
         runners: list[Point | None] = [p for p in entrants if p == default or p in challengers]
-        if not space.is_automatic:
-            with suppress(Failure):
-                examiner.check(None)
-                runners.append(None)
+        with suppress(Failure):
+            examiner.check(None)
+            runners.append(None)
         timings = dict(zip(runners, examiner.race(runners, *_FINAL)))
     except Failure as failure:
         final.warnings.append(f"No winner is stored. {failure.args[1]}")

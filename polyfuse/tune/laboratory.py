@@ -34,6 +34,7 @@ from polyfuse.testing.resident import Resident
 from polyfuse.testing.runners import own_arguments
 from polyfuse.testing.timing import Timing
 from polyfuse.transform.recipes import RecipeFault
+from polyfuse.tune.lookup import UntunedKernel
 from polyfuse.tune.problem import Problem
 from polyfuse.tune.records import Point
 from polyfuse.tune.replaying import replay_winner
@@ -90,7 +91,7 @@ class Laboratory:
         kernel, target = self._problem.kernel, self._device.target
         with _failing_as("illegal"):
             if point is None:
-                return CompiledKernel(autoschedule(kernel, target), self._device)
+                return UntunedKernel(kernel, self._device)
             return CompiledKernel(self._job.space.apply(kernel, target, point), self._device)
 
     def _resident(self, kernel: Kernel) -> Resident:
@@ -130,11 +131,22 @@ class Laboratory:
 
     def check(self, point: Point | None) -> None:
         compiled = self._candidate(point)
+        if point is None and self._job.space.starts_from_rules:
+            self._require_other_than_rules(compiled)
         for case in self._cases:
             with _failing_as("error"):
                 mismatch = case.mismatch(compiled)
             if mismatch:
                 raise Failure("wrong", " ".join(mismatch.split()))
+
+    def _require_other_than_rules(self, automatic: CompiledKernel) -> None:
+        """Only at some sizes does `jit` depart from the rules' default, which is in the race."""
+        kernel = self._problem.kernel
+        with _failing_as("error"):
+            chosen = automatic.variant(**own_arguments(kernel, self._cases[-1].arguments)).kernel
+            usual = autoschedule(kernel, self._device.target)
+        if chosen.steps == usual.steps:
+            raise Failure("duplicate", "It is the default.")
 
     def time(
         self, point: Point, best: float, yardstick: tuple[Point, float] | None

@@ -15,7 +15,7 @@ from polyfuse.errors import PolyfuseError, TuningError, first_line, warn
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.compiled import CompiledKernel
-from polyfuse.runtime.variants import Check, Variants
+from polyfuse.runtime.variants import Check, Scheduler, Variants
 from polyfuse.schedule import moves
 from polyfuse.schedule.calls import AutomaticVariants, schedule_call, typed_for_call
 from polyfuse.testing.timing import format_seconds
@@ -27,6 +27,14 @@ from polyfuse.tune.store import Store, database_path
 from polyfuse.tune.winner_records import to_record
 
 _alive: weakref.WeakSet[TunedKernel] = weakref.WeakSet()
+
+
+class UntunedKernel(CompiledKernel):
+    """What `jit` runs where no winner is stored."""
+
+    def __init__(self, kernel: Kernel, device: Device) -> None:
+        super().__init__(kernel, device, True, schedule_call)
+        self._variants = AutomaticVariants(self.kernel, self._parameters)
 
 
 class TunedKernel(CompiledKernel):
@@ -59,8 +67,10 @@ class _TunedVariants(AutomaticVariants):
         winner = self._winner(signature, sizes, device)
         if winner is None:
             return super().for_call(signature, sizes, device, check)
+        own = super().for_call(signature, sizes, device, check) if why_unused(winner) else self
+        schedule = _WinnersSchedule(winner, own._schedule or schedule_call)
         record = json.dumps(to_record(winner), sort_keys=True)
-        variants = Variants(self._kernel, self._parameters, _WinnersSchedule(winner).apply, record)
+        variants = Variants(self._kernel, self._parameters, schedule.apply, record)
         return self._of_winner.setdefault(record, variants)
 
     def _winner(
@@ -105,6 +115,7 @@ def _noted(kernel: Kernel, note: str) -> Kernel:
 @dataclass(frozen=True)
 class _WinnersSchedule:
     winner: Winner
+    otherwise: Scheduler
 
     def apply(self, kernel: Kernel, signature: Signature, target: Target) -> Kernel:
         winner, reason = self.winner, why_unused(self.winner)
@@ -118,7 +129,7 @@ class _WinnersSchedule:
                 reason = first_line(error).rstrip(".")
                 warn(f"The stored winner {winner} of {kernel.name!r} is not used: {reason}.")
         note = f"Not tuned: the stored winner {winner} is not used: {reason}"
-        return schedule_call(_noted(kernel, note), signature, target)
+        return self.otherwise(_noted(kernel, note), signature, target)
 
 
 def _winners_named(kernel: str) -> list[Winner]:

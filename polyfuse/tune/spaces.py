@@ -24,8 +24,8 @@ Axes = Mapping[str, Sequence[str]]
 
 class Space(ABC):
     name: str
-    is_automatic = False
-    """Whether the default is the schedule that `jit` finds by itself."""
+    starts_from_rules = False
+    """Whether the default is the schedule that the built-in rules find by themselves."""
 
     def __init__(self, choices: Mapping[str, Sequence[Any]], defaults: Mapping[str, Any]) -> None:
         self._values: dict[str, dict[str, Any]] = {name: {} for name in sorted(choices)}
@@ -110,7 +110,7 @@ class RuleSpace(Space):
     """
 
     def __init__(self, own: ScheduleRule | None = None) -> None:
-        self._own, self.is_automatic = own, own is None
+        self._own, self.starts_from_rules = own, own is None
         self.name = "rules" if own is None else own.name
         pairs = [(rule, name) for rule in self._tuned() for name in rule.parameters]
         super().__init__(

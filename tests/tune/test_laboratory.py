@@ -4,8 +4,10 @@ import itertools
 
 import pytest
 
+import polyfuse as pf
+from polyfuse.runtime.devices import get_device
 from polyfuse.tune import laboratory
-from polyfuse.tune.laboratory import Job, Laboratory
+from polyfuse.tune.laboratory import Failure, Job, Laboratory
 from polyfuse.tune.problem import Problem
 from polyfuse.tune.spaces import as_space
 from tests.tune.simulation import SCALE
@@ -50,3 +52,14 @@ def test_a_race_is_run_in_turns_and_a_slow_runner_leaves_it(bench):
     assert len(fast.samples) == len(other.samples) >= 11 and len(slow.samples) == 3
     rounds = {tuple(bench.calls[n : n + 2]) for n in range(12, len(bench.calls), 2)}
     assert rounds == {(0.01, 0.012), (0.012, 0.01)}
+
+
+def test_the_automatic_schedule_joins_a_search_of_the_rules_only_where_it_differs(bench):
+    with pytest.raises(Failure, match="duplicate"):
+        bench.check(None)
+    if get_device().target.cores > 1:
+        cube = "{[i,j,k]: 0<=i,j<n and 0<=k<p}"
+        gram = pf.make_kernel(cube, "c[i,j] = sum(k, a[k,i]*a[k,j])")
+        problem = Problem.of(gram, {"n": 100, "p": 40_001})
+        deep = Laboratory(Job(problem, as_space(None), lambda a: a.T @ a, 0), None)
+        deep.check(None)
