@@ -15,7 +15,16 @@ from polyfuse.codegen import opencl
 from polyfuse.codegen.helpers import unsigned
 from polyfuse.codegen.opencl import DType
 from polyfuse.codegen.printer import infix, prefix
-from polyfuse.codegen.values import ANY_LONG, INT, LONG, Converter, Span, Value, fits
+from polyfuse.codegen.values import (
+    ANY_LONG,
+    INT,
+    LONG,
+    MOST_CONSTANT_BITS,
+    Converter,
+    Span,
+    Value,
+    fits,
+)
 from polyfuse.errors import KernelError
 from polyfuse.kernel.expressions import Expr, call
 
@@ -277,8 +286,9 @@ def _span(value: Value) -> Span:
 
 def _folded(symbol: str, a: Any, b: Any) -> Any:
     """Python's result for two constants, unless the device should decide."""
-    if a is None or b is None or a != a or b != b or (symbol == "left_shift" and b > 64):
+    if a is None or b is None or a != a or b != b:
         return None
+    b = min(b, MOST_CONSTANT_BITS) if symbol == "left_shift" else b
     try:
         return _PYTHON[symbol](a, b)
     except (ArithmeticError, ValueError):

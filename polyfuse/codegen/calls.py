@@ -12,13 +12,12 @@ from polyfuse.codegen import opencl, vector_math
 from polyfuse.codegen.arithmetic import Arithmetic, widest
 from polyfuse.codegen.helpers import signed
 from polyfuse.codegen.opencl import DType
-from polyfuse.codegen.values import NotVectorizable, Value, limit
+from polyfuse.codegen.values import MOST_CONSTANT_BITS, NotVectorizable, Value, limit
 from polyfuse.errors import KernelError
 from polyfuse.kernel import functions
 from polyfuse.kernel.expressions import call
 
 _MAX_MULTIPLIED_POWER = 8
-_MAX_FOLDED_POWER = 128
 _ON_COMPLEX = {"sqrt", "exp", "log", "sin", "cos", "tan", "sinh", "cosh", "tanh", "conj", "pow"}
 _KEEP_INTEGERS = {"floor", "ceil", "trunc", "conj", "real"}
 
@@ -116,10 +115,11 @@ class Calls:
     def power(self, base: Value, exponent: Value, type_: Type) -> Value:
         ops, number = self._ops, exponent.constant
         base = ops.to(base, type_)
-        if number is not None and number.imag == 0 and abs(number) <= _MAX_FOLDED_POWER:
+        if number is not None and number.imag == 0 and math.isfinite(number.real):
             whole = int(number.real)
             if whole == number and (whole >= 0 or not type_.is_integer):
                 if type_.weak and type_.is_integer and base.constant is not None:
+                    whole = min(whole, MOST_CONSTANT_BITS) if abs(base.constant) > 1 else whole
                     return ops.constant(base.constant**whole, type_)
                 if abs(whole) <= _MAX_MULTIPLIED_POWER:
                     product = self._multiplied(base, abs(whole))

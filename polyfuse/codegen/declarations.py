@@ -32,8 +32,6 @@ def temporary_declaration(program: Program, name: str, width: int = 1) -> cgen.G
     if initial is None:
         return cgen.Statement(declared)
     items = np.asarray(initial).astype(array.dtype).ravel()
-    if array.is_register and not array.shape:
-        return cgen.Assign(declared, text(ops.constant(items[0]).code))
     items = items.view(array.stored) if array.dtype == HALF else items
     values = (_initial_value(item, program.helpers.in_cuda) for item in items)
     lines = textwrap.wrap(", ".join(values) or "0", 96)

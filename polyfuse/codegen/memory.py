@@ -126,7 +126,7 @@ class Memory:
         return call(self._transfer_function(action, address), *arguments, *stored)
 
     def _is_shuffled(self, address: Address) -> bool:
-        step = address.step and address.step.constant
+        step = None if address.step is None else address.step.constant
         is_plain = self._helpers.on_cpu and address.mask is None and address.array.space == "global"
         return is_plain and strided_loads.is_short(step, address.width)
 

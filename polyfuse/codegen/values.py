@@ -22,6 +22,8 @@ INT, LONG = np.dtype(np.int32), np.dtype(np.int64)
 HALF, FLOAT = np.dtype(np.float16), np.dtype(np.float32)
 Span: TypeAlias = tuple[int, int]
 ANY_LONG: Span = (-(2**63), 2**63 - 1)
+MOST_CONSTANT_BITS = 1023
+"""A longer integer is refused, so it need not be computed either."""
 
 
 class NotVectorizable(Exception):
@@ -88,6 +90,8 @@ class Converter:
     def constant(self, number: Any, type_: Type | None = None) -> Value:
         type_ = type_ or constant_type(number)
         if type_.weak and type_.is_integer:
+            if int(number).bit_length() > MOST_CONSTANT_BITS:
+                raise KernelError("An integer constant is beyond every type. Write it as a float.")
             span = (int(number), int(number))
             dtype = INT if fits(span, INT) else LONG
             code = opencl.literal(_wrapped(number, dtype), dtype)

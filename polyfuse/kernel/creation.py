@@ -29,7 +29,7 @@ from polyfuse.kernel.loop_names import LoopNamer
 from polyfuse.kernel.ordering import prioritized
 from polyfuse.kernel.parameters import fix_values
 from polyfuse.kernel.parser import resolve_extrema
-from polyfuse.kernel.rules import reduction_inames
+from polyfuse.kernel.rules import invoked_rule, reduction_inames
 from polyfuse.kernel.source_order import obey_dependencies, open_loops, warn_where_loopy_differs
 from polyfuse.kernel.text import Line, TextReader
 from polyfuse.kernel.written_domains import WrittenDomains
@@ -130,6 +130,9 @@ def _find_loops(lines: Sequence[Line], written: WrittenDomains, rules: Mapping[s
     """Set each instruction's conditions and `within_inames`, and resolve its `max` and `min`."""
     inames = frozenset(written.inames)
     for line in lines:
+        for target in getattr(line.insn, "assignees", ()):
+            if invoked_rule(target, rules):
+                raise KernelError(f"In `{line.text}`: {name_of(target)!r} is a rule's name.")
         conditions = [conjunction(line.conditions)] if line.conditions else []
         insn = line.insn.copy(predicates=frozenset(conditions))
         opened = [block.iname for block in line.blocks]

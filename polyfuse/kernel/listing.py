@@ -21,6 +21,7 @@ from polyfuse.kernel.expressions import (
     name_of,
     rewrite,
 )
+from polyfuse.kernel.hardware import reach
 from polyfuse.kernel.nest import Loop, Nest, Node
 from polyfuse.kernel.regions import Region
 from polyfuse.kernel.statements import Statement
@@ -60,9 +61,7 @@ def show(expr: Expr) -> str:
 
 def loop_reach(nest: Nest, loop: Loop, known: Sequence[str]) -> Region:
     """Where some statement of the loop runs, in terms of its iname and the `known` names."""
-    wanted = nest.sizes.union(known, [loop.iname])
-    distinct = {id(statement.region): statement.region for statement in loop.statements}
-    return regions.unite(regions.only(region, wanted) for region in distinct.values())
+    return reach(loop.statements, nest.sizes.union(known, [loop.iname]))
 
 
 def format_nest(nest: Nest) -> str:
@@ -75,8 +74,8 @@ def _lines(nest: Nest, nodes: Sequence[Node], known: list[str], context: Region)
             yield _statement(nest, node, context)
             known = [*known, node.writes] if node.writes else known
             continue
-        reach = loop_reach(nest, node, known).remove_unknown_divs().gist(context)
-        low, high = (regions.outer_bound(reach, node.iname, upper=up) for up in (False, True))
+        values = loop_reach(nest, node, known).remove_unknown_divs().gist(context)
+        low, high = (regions.outer_bound(values, node.iname, upper=up) for up in (False, True))
         inside = context
         if low is None or high is None:
             span = "..."

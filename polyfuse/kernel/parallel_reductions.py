@@ -118,7 +118,7 @@ class _Lowering:
         self._varying = summed | {name for name in _written_in(self._scope) if name}
         self._region = regions.without(update.region, self._varying)
         axes = sorted(axes_of(nest, update).items())
-        self._extents = {tag: self._extent(iname) for tag, iname in axes if iname in summed}
+        self._extents = {tag: whole_extent(nest, iname) for tag, iname in axes if iname in summed}
 
     def _can_span(self, loop: Loop, picks: set[str]) -> bool:
         """Whether the partial results may stay apart for the whole of an enclosing loop."""
@@ -144,9 +144,6 @@ class _Lowering:
                 if not use.region.is_disjoint(same):
                     return False
         return True
-
-    def _extent(self, iname: str) -> Expr:
-        return whole_extent(self._nest, iname)
 
     def result(self) -> Nest:
         nest, update = self._nest, self._update
@@ -255,7 +252,7 @@ class _Lowering:
         for statement in self._scope.statements:
             for tag, iname in axes_of(nest, statement).items():
                 is_free = tags.is_local(tag) and tag not in taken
-                if is_free and is_integer(extent := self._extent(iname)):
+                if is_free and is_integer(extent := whole_extent(nest, iname)):
                     widths[tag] = max(widths.get(tag, 1), extent)
         return widths
 

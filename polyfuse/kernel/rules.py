@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import pymbolic.primitives as p
@@ -10,7 +10,15 @@ from loopy.symbolic import Reduction
 
 from polyfuse.errors import KernelError
 from polyfuse.kernel import limits
-from polyfuse.kernel.expressions import Expr, free_names, name_of, rewrite, substitute, walk
+from polyfuse.kernel.expressions import (
+    Expr,
+    free_names,
+    is_reference,
+    name_of,
+    rewrite,
+    substitute,
+    walk,
+)
 
 
 def invoked_rule(expr: Expr, rules: Collection[str]) -> str | None:
@@ -56,6 +64,7 @@ def expand_rules(
             )
         body = rewrite(rule.expression, expand)
         values = [rewrite(value, expand) for value in arguments]
+        _require_values(node, rule, values)
         captured = free_names(tuple(values)) & reduction_inames(body)
         if captured:
             raise KernelError(
@@ -65,6 +74,19 @@ def expand_rules(
         return substitute(body, dict(zip(rule.arguments, values)))
 
     return rewrite(expr, expand)
+
+
+def _require_values(invocation: Expr, rule: Any, values: Sequence[Expr]) -> None:
+    """A parameter that is only ever indexed would silently stand for the array of its name."""
+    nodes = [node for node in walk(rule.expression) if is_reference(node)]
+    scalars = {node.name for node in nodes if isinstance(node, p.Variable)}
+    arrays = set(map(name_of, nodes)) - scalars
+    for parameter, value in zip(rule.arguments, values):
+        if parameter in arrays and value != p.Variable(parameter):
+            raise KernelError(
+                f"`{invocation}` passes an array as {parameter!r}, and a rule takes only values. "
+                "Pass an element, or name the array in the rule."
+            )
 
 
 def reduction_inames(expr: Expr) -> set[str]:

@@ -146,6 +146,8 @@ class TextReader:
         if not all(isinstance(name, p.Variable) for name in names):
             raise ValueError("a rule starts like `f(x, y) :=`")
         name, *arguments = map(name_of, names)
+        if len(set(arguments)) < len(arguments):
+            raise ValueError("two parameters have one name")
         if name in self.rules:
             raise ValueError(f"the rule {name!r} is defined twice")
         self.rules[name] = lp.SubstitutionRule(name, tuple(arguments), body)

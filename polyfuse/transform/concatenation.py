@@ -25,6 +25,7 @@ from polyfuse.kernel.expressions import (
     name_of,
     rewrite,
     subtract,
+    walk,
 )
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.listing import show
@@ -41,16 +42,11 @@ def concatenate(
     for kernel in kernels:
         interface.add(kernel)
     joint = Draft(kernels[0])
-    joint.items, joint.loop_order, joint.temporaries, joint.rules, joint.iname_tags = (
-        [],
-        [],
-        {},
-        {},
-        {},
-    )
+    joint.items, joint.loop_order = [], []
+    joint.temporaries, joint.rules, joint.iname_tags = {}, {}, {}
     everything = set().union(*(kernel.entry.all_variable_names() for kernel in kernels))
     fresh_name, fresh_id = UniqueNameGenerator(everything), UniqueNameGenerator()
-    taken, source = set(interface.args), {}
+    taken, source = set(interface.args).union(*map(_built_in_names, kernels)), {}
     for number, kernel in enumerate(kernels):
         part = Draft(kernel)
         own = [*part.loop_order, *part.temporaries, *part.rules]
@@ -73,7 +69,7 @@ def concatenate(
     entry = joint.build().entry.copy(
         name=name,
         assumptions=interface.assumptions.coalesce().get_basic_sets()[0],
-        preambles=tuple(dict.fromkeys(each for e in entries for each in e.preambles)),
+        preambles=_preambles(entries),
         preamble_generators=tuple(
             dict.fromkeys(each for e in entries for each in e.preamble_generators)
         ),
@@ -87,6 +83,23 @@ def concatenate(
     }
     unit = unit.copy(callables_table=constantdict({**functions, **unit.callables_table}))
     return Kernel(unit, tuple(iname for iname in joint.loop_order if iname in entry.inames)), source
+
+
+def _built_in_names(kernel: Kernel) -> set[str]:
+    """The functions and constants that it uses, which another kernel's names must not hide."""
+    parts = [(s.target, s.value, s.guards) for s in kernel.nest.statements]
+    names = {name_of(node) for node in walk(parts) if isinstance(node, p.Call | p.Variable)}
+    return names - kernel.entry.all_variable_names() - kernel.nest.temporaries.keys()
+
+
+def _preambles(entries: Sequence[Any]) -> tuple[tuple[Any, str], ...]:
+    """Each tag counts once in a kernel, so two kernels' different texts need different ones."""
+    texts: dict[Any, str] = {}
+    for entry in entries:
+        for tag, text in reversed(dict(reversed(entry.preambles)).items()):
+            while texts.setdefault(tag, text) != text:
+                tag = f"{tag} "
+    return tuple(texts.items())
 
 
 def _rename(draft: Draft, names: Mapping[str, str]) -> None:

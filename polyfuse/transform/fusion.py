@@ -19,6 +19,7 @@ from polyfuse.transform.remapping import Remapping, regrouped
 from polyfuse.transform.selection import (
     Names,
     inames_of,
+    known,
     matching,
     name_list,
     new_name,
@@ -90,7 +91,8 @@ def duplicate_inames(
         raise TransformError(f"There are {len(old)} inames, but {len(wanted)} new names.")
     names = {i: new_name(draft, name, i + (suffix or "")) for i, name in zip(old, wanted)}
     result = _renamed(kernel, draft, names, within)
-    new_tags = {names[iname]: tag for iname, tag in (tags or {}).items() if iname in names}
+    new_tags = {names.get(iname, iname): tag for iname, tag in (tags or {}).items()}
+    known("duplicated iname", new_tags, list(names.values()))
     return tag_inames(result, new_tags) if new_tags else result
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import loopy as lp
@@ -18,11 +19,11 @@ from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.nest import Nest
 from polyfuse.kernel.steps import EVIDENCE, Step, Steps
 from polyfuse.transform.concatenation import concatenate
-from polyfuse.transform.contraction import contracted
-from polyfuse.transform.core import as_step
+from polyfuse.transform.core import always_checked, as_step
 from polyfuse.transform.merging import LoopMerger
 from polyfuse.transform.prefetch import precompute
 from polyfuse.transform.selection import Names, known
+from polyfuse.transform.shrinking import contracted
 from polyfuse.transform.substitution import assignment_to_subst
 from polyfuse.transform.tiling import tile
 
@@ -111,7 +112,9 @@ def _fuse(
     candidates = _worth_recomputing(joint.nest, internal) if recompute else []
     redone = candidates[:_MAX_RECOMPUTED]
     try:
-        result, notes = _merged(joint, source, redone)
+        # Only the checker's refusal tells that a producer can't be recomputed.
+        with always_checked() if redone else nullcontext():
+            result, notes = _merged(joint, source, redone)
     except (Violation, TransformError, LimitError) as obstacle:
         if not redone:
             raise

@@ -170,6 +170,12 @@ def test_a_constant_that_does_not_fit_is_refused():
         run(x=np.zeros(3, np.uint8))
 
 
+def test_long_constants_are_exact_until_no_type_holds_them():
+    check(["a * 2**200", "a / (1 << 70)", "a * (-1)**1001"], None, a=np.arange(3.0))
+    with pytest.raises(pf.KernelError, match="beyond every type"):
+        check(["a / 10**(10**9)"], None, a=np.arange(3.0))
+
+
 def test_a_python_integer_that_does_not_fit_is_refused():
     run = pf.compile(pf.make_kernel("{[i]: 0<=i<n}", "y[i] = x[i] + k"))
     with pytest.raises(pf.ArgumentError, match="int8"):

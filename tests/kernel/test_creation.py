@@ -225,6 +225,9 @@ def test_loopy_s_options():
         (LINE, "y[i] = 1 {dep=nope}", "no instruction id 'nope'"),
         (LINE, "y[i] = 1 {id=a,dep=b} \n z[i] = 1 {id=b,dep=a}", "contradict"),
         (LINE, "y[i] = 1 {colour=red}", "colour"),
+        (LINE, "f(a) := a[i] \n y[i] = f(x)", "takes only values"),
+        (LINE, "f(a, a) := a \n y[i] = f(1, 2)", "two parameters"),
+        (LINE, "f := 2 \n <> f = 3 \n y[i] = f", "is a rule's name"),
         (LINE, "f(a) := f(a) \n y[i] = f(i)", "invokes itself"),
     ],
 )

@@ -200,3 +200,28 @@ def test_a_long_stencil_chain_recomputes_only_its_end(monkeypatch):
     x = np.arange(9.0) ** 2
     wanted = np.convolve(x, [1, 5, 10, 10, 5, 1], "valid")
     np.testing.assert_array_equal(interpret(fused, t0=x)["t5"], wanted)
+
+
+def test_one_kernel_s_names_hide_nothing_in_another():
+    first = K(LINE, "exp(a) := a + 1 \n <> inf = 2 \n z[i] = inf*exp(x[i])")
+    fused_and_right([first, K(LINE, "y[i] = min(exp(x[i]), inf)")], {"x": np.arange(4.0)})
+
+
+def test_preambles_that_share_a_tag_are_all_kept():
+    def scaling(output, factor):
+        code = f"double times{factor}(double a) {{ return {factor}*a; }}"
+        return K(LINE, f"{output}[i] = times{factor}(x[i])", preambles=[("mine", code)])
+
+    fused = pf.fuse_kernels([scaling("u", 2), scaling("v", 3), scaling("w", 3)])
+    assert np.ravel(pf.compile(fused)(x=np.ones(1))).tolist() == [2, 3, 3]
+
+
+def test_recomputing_is_checked_even_where_steps_are_not():
+    chain = [
+        K(LINE, "t[i] = 2*x[i]"),
+        K(LINE, "x[i] = 0"),
+        K("{[i]: 0<=i<n-1}", "y[i] = t[i] + t[i+1]"),
+    ]
+    with pf.unchecked():
+        fused = pf.fuse_kernels(chain, temporaries="t")
+    assert interpret(fused, x=np.arange(4.0))["y"].tolist() == [2, 6, 10]
