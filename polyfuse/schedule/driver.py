@@ -16,11 +16,13 @@ from polyfuse.kernel.from_loopy import as_kernel
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.runtime.devices import get_device
 from polyfuse.schedule import contraction, cpu, gpu, moves, polyhedral, stencils
+from polyfuse.schedule.named_indices import NamedIndices
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import NestRule, ScheduleRule, takes_nest
 from polyfuse.transform.core import always_checked
 
 DEFAULT_RULES: tuple[ScheduleRule, ...] = (
+    NamedIndices(),
     stencils.Convolution(),
     polyhedral.Distribution(),
     contraction.SmallContraction(),

@@ -141,6 +141,7 @@ def scheduled(name):
         # So that the versions for large sizes run too.
         patch.setattr(cores, "_LAUNCH_WORK", 36)
         patch.setattr(cores, "_FEWEST_DIAMONDS", 1)
+        patch.setattr(cores, "_FEWEST_WAVE_TILES", 1)
         return pf.autoschedule(CASES[name].kernel(), "cpu", [SMALL_TILES])
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import pymbolic.primitives as p
 
@@ -32,7 +32,7 @@ _COLUMN_BLOCK = 512
 _STREAMED_BLOCK = 2048
 """Memory delivers short pieces of rows at half its speed."""
 _VECTOR_BLOCK = 16384
-_FEWEST_DIAMONDS = 3
+_FEWEST_DIAMONDS, _FEWEST_WAVE_TILES = 3, 2
 _LAUNCH_WORK = 1 << 18
 """With fewer iterations than this, a launch costs more than a second core saves."""
 
@@ -43,6 +43,7 @@ class Cores:
     def __init__(self, graph: Graph, lanes: int, sizes: Mapping[str, int]) -> None:
         self._graph, self._sizes = graph, sizes
         self._core = OneCore(graph, lanes)
+        self._small_core = OneCore(graph, lanes, has_long_rows=False)
         self.notes: list[str] = []
 
     def schedule(self, group: Group) -> list[Piece]:
@@ -147,7 +148,13 @@ class Cores:
             return self._diamonds(group, cone, {iname: rows[iname] for iname in names})
         sizes = self._tile_sizes(first, len(names), has_lanes)
         names = names[: len(sizes)]
-        return self._core.schedule(self._wavefront(group, [rows[i] for i in names], sizes, names))
+        # A diagonal must have room for two tiles, or its launch buys nothing.
+        space = first.long if depth == 2 else [i for i in first.long if i != names[0]]
+        side = self._sizes["width"] if depth == 2 else 2 * sizes[1]
+        large = _sizes_with_extent(first, space, _FEWEST_WAVE_TILES * side)
+        return self._in_versions(
+            group, large, lambda part: self._wavefront(part, [rows[i] for i in names], sizes, names)
+        )
 
     def _diamonds(self, group: Group, cone: Cone, rows: Mapping[str, Row]) -> list[Piece]:
         """Two launches for each band of time steps. One core sweeps a grid of only a few tiles."""
@@ -160,22 +167,26 @@ class Cores:
         }.get(len(space), (steps, height, height))
         steps = max(min(steps, side // (2 * cone.slope)), 1)
         large = _sizes_with_extent(lead(group), space, _FEWEST_DIAMONDS * side * len(space))
-        if large.is_empty():
-            return self._core.schedule(group)
         band = self._graph.new_loop(f"{time}_tile")
         start = multiply(cone.slope * steps, p.Variable(band))
         sides = [[subtract(value, start) for value in row] for row in (cone.rising, cone.falling)]
-        tiles = self._wavefront(
-            tiled([piece.where(large) for piece in group], rows[time], steps, band),
-            [*sides, *(rows[iname] for iname in along)],
-            [side, side, length],
-            [across, across, *along],
-        )
-        return [*self._core.schedule(tiles), *self._on_one_core(group, large.complement())]
 
-    def _on_one_core(self, group: Group, sizes: Region) -> list[Piece]:
-        parts = (piece.where(sizes) for piece in group)
-        return self._core.schedule([part for part in parts if not part.instances.is_empty()])
+        def in_tiles(part: Group) -> list[Piece]:
+            return self._wavefront(
+                tiled(part, rows[time], steps, band),
+                [*sides, *(rows[iname] for iname in along)],
+                [side, side, length],
+                [across, across, *along],
+            )
+
+        return self._in_versions(group, large, in_tiles)
+
+    def _in_versions(
+        self, group: Group, large: Region, in_tiles: Callable[[Group], Group]
+    ) -> list[Piece]:
+        """Tiles at the `large` sizes, and the plain loops at the others."""
+        tiles = [] if large.is_empty() else in_tiles([piece.where(large) for piece in group])
+        return [*self._core.schedule(tiles), *self._small_core.schedule(_outside(group, large))]
 
     def _tile_sizes(self, piece: Piece, rows: int, has_lanes: bool) -> list[int]:
         """A step of a tile should fit the second cache, and its vector loop should be long."""
@@ -226,7 +237,12 @@ class Cores:
         spread = self.schedule([piece.where(large) for piece in inside])
         if not _has_groups(spread):
             return None
-        return [*spread, *self._on_one_core(group, large.complement())]
+        return [*spread, *self._core.schedule(_outside(group, large))]
+
+
+def _outside(group: Group, sizes: Region) -> list[Piece]:
+    parts = (piece.where(sizes.complement()) for piece in group)
+    return [part for part in parts if not part.instances.is_empty()]
 
 
 def _only_streams(piece: Piece) -> bool:

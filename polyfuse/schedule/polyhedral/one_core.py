@@ -27,8 +27,8 @@ _LAG = 9
 
 
 class OneCore:
-    def __init__(self, graph: Graph, lanes: int) -> None:
-        self._graph, self._lanes = graph, lanes
+    def __init__(self, graph: Graph, lanes: int, *, has_long_rows: bool = True) -> None:
+        self._graph, self._lanes, self._has_long_rows = graph, lanes, has_long_rows
         self._vector_loops: dict[Piece, str | None] = {}
 
     def schedule(self, group: Group) -> list[Piece]:
@@ -124,7 +124,7 @@ class OneCore:
         # Masked stores and gathers are slower than scalar code, unless there is much to compute.
         if is_last and not is_costly(first.block) and (counter := first.counter(first.open[0])):
             return entered(group, [counter], graph.new_loop(first.open[0]))
-        if is_blocked and (staggered := self._staggered(first)):
+        if is_blocked and self._has_long_rows and (staggered := self._staggered(first)):
             return staggered
         rows = (graph.aligned(group, first, iname) for iname in self._next_loops(first))
         row = self._fusing_row(group) or next(filter(None, rows), None) or graph.as_written(group)
