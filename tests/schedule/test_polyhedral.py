@@ -270,7 +270,7 @@ def test_a_tile_size_must_be_positive():
         Polyhedral(height=0).apply(CASES["subsequence"].kernel(), pf.Target())
 
 
-@pytest.mark.parametrize("name", ["seidel-2d", "subsequence", "elimination", "adi"])
+@pytest.mark.parametrize("name", ["seidel-2d", "subsequence", "elimination", "adi", "red-black"])
 def test_the_untiled_schedule_has_parallel_loops_around_the_most_work(name):
     plain = CASES[name].kernel()
     kernel = with_parallel_loops(plain, LoopNest.first(plain))

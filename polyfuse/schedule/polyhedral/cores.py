@@ -129,6 +129,9 @@ class Cores:
         is_streaming = any(names.issuperset(first.long) for names in first.block.subscripts)
         if depth == 2 and has_lanes and is_streaming:
             return None
+        # isl can take minutes over the dataflow of skewed tiles that have gaps.
+        if any(piece.counter(iname) for piece in group for iname in piece.open):
+            return None
         try:
             band = outermost_band(self._graph, group)
         except LimitError as error:
