@@ -6,6 +6,8 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from polyfuse.errors import CompileError, PolyfuseError, first_line
 from polyfuse.pipeline.neighbours import with_neighbours_fused
 from polyfuse.pipeline.operators import Operator, type_name
@@ -55,6 +57,7 @@ class Compiler:
     """Fusion rules and validity checks, and the types that a pipeline may start with."""
 
     def __init__(self, input_types: Iterable[Hashable] | None = None) -> None:
+        input_types = [input_types] if isinstance(input_types, str) else input_types
         self._input_types = None if input_types is None else tuple(input_types)
         self._rules: list[FusionRule] = []
         self._checks: list[Check] = []
@@ -85,7 +88,8 @@ class Compiler:
         first = self._first_type(written[0], input_type)
         ops = _typed(written, first)
         for check in self._checks:
-            if _called(check, "The validity check", list(ops)) is False:
+            verdict = _called(check, "The validity check", list(ops))
+            if verdict is False or verdict is np.False_:
                 raise CompileError(f"The validity check {_name(check)} refuses {ops}.")
         for reorder in self._reorderings:
             written = reorder(written)
@@ -164,7 +168,7 @@ def _place(op: Operator, position: int) -> str:
 def _accepted(op: Operator, position: int) -> tuple[Hashable, ...]:
     if op.input_type is None:
         raise CompileError(f"{_place(op, position)} must set input_type.")
-    return op.input_type if isinstance(op.input_type, tuple) else (op.input_type,)
+    return tuple(op.input_type) if isinstance(op.input_type, tuple | list) else (op.input_type,)
 
 
 def _given(op: Operator, found: Hashable) -> Operator:

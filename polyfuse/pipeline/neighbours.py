@@ -33,7 +33,7 @@ class FusedKernels(Fused):
 
     def variant(self, shape: tuple[int, ...], ranks: Mapping[str, int]) -> tuple[Hashable, ...]:
         return tuple(
-            part.variant(shape, {own: ranks[name] for own, name in names.items() if name in ranks})
+            part._variant(shape, {own: ranks[name] for own, name in names.items() if name in ranks})
             for part, names in zip(self.parts, self._renamed)
         )
 

@@ -75,11 +75,17 @@ class Operator:
             for name, parameter in self._declared().items()
         }
 
+    def _variant(self, shape: tuple[int, ...], ranks: Mapping[str, int]) -> tuple[Hashable, ...]:
+        found: object = self.variant(shape, ranks)
+        if not isinstance(found, tuple):
+            raise CompileError(f"{self.name}.variant must return a tuple, not {found!r}.")
+        return found
+
     def _declared(self) -> dict[str, Parameter]:
         given = (
             [self.parameters] if isinstance(self.parameters, str | Parameter) else self.parameters
         )
-        parameters = (p if isinstance(p, Parameter) else Parameter(p) for p in given)
+        parameters = (p if isinstance(p, Parameter) else Parameter(p) for p in given or ())
         declared = {parameter.name: parameter for parameter in parameters}
         for name in sorted(declared.keys() & {INPUT, OUTPUT, STATUS}):
             raise CompileError(f"{self.name} can't have a parameter {name!r}. Choose another name.")
@@ -125,7 +131,7 @@ def tagged(name: str, position: int) -> str:
 
 
 def type_name(type_: Hashable) -> str:
-    if isinstance(type_, tuple):
+    if isinstance(type_, tuple | list):
         return " or ".join(map(type_name, type_))
     return getattr(type_, "name", None) or getattr(type_, "__name__", None) or str(type_)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from polyfuse.errors import ArgumentError
+from polyfuse.errors import ArgumentError, CompileError
 from polyfuse.runtime.arguments import Argument, as_array
 from polyfuse.runtime.device_arrays import for_caller
 
@@ -31,6 +31,16 @@ class Parameter:
     valid: Callable[[Any], Any] | None = None
     expected: str = "in its range"
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise CompileError(f"A parameter is a name or a Parameter, not {self.name!r}.")
+        if not (self.valid is None or callable(self.valid)):
+            raise CompileError(f"{self.name}: valid= takes a function, not {self.valid!r}.")
+        try:
+            np.dtype(self.dtype)
+        except TypeError:
+            raise CompileError(f"{self.name}: {self.dtype!r} is not a dtype.") from None
+
     def check(self, value: Any) -> Any:
         """The value as a number or an array, if it is of the right kind and in range."""
         if not isinstance(value, _NUMBERS):
@@ -51,9 +61,19 @@ class Parameter:
         value = self.check(value)
         if self.dtype is None:
             return value
+        if np.dtype(self.dtype).kind in "iu":
+            self._require_fit(value)
         if isinstance(value, np.ndarray):
             return np.ascontiguousarray(value, self.dtype)
         return np.dtype(self.dtype).type(value)
+
+    def _require_fit(self, value: Any) -> None:
+        """A conversion would wrap around."""
+        limits = np.iinfo(self.dtype)
+        is_array = isinstance(value, np.ndarray)
+        for end in (value.min(initial=0), value.max(initial=0)) if is_array else (value,):
+            if not limits.min <= int(end) <= limits.max:
+                raise ArgumentError(f"{self.name} must fit in {limits.dtype}, but it has {end}.")
 
     def _as_array(self, value: Any) -> Any:
         array = accept_array(self.name, value)

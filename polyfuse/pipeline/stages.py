@@ -48,7 +48,7 @@ class Stage:
     def kernel(self, shape: tuple[int, ...], arguments: Mapping[str, Any]) -> Kernel:
         """The unscheduled kernel for an input of that shape."""
         ranks = {name: getattr(value, "ndim", 0) for name, value in arguments.items()}
-        variant = self.op.variant(shape, ranks)
+        variant = self.op._variant(shape, ranks)
         key = (variant, *ranks.items())
         if key not in self._kernels:
             self._kernels[key] = _broadcast(lowered(self.op, variant), *ranks.items())

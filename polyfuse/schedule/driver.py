@@ -60,7 +60,15 @@ def autoschedule(
             y[i] = y[i] + x[i, j]
     """
     kernel, target = as_kernel(kernel), as_target(target)
-    candidates = [_as_rule(rule) for rule in (DEFAULT_RULES if rules is None else rules)]
+    rules = DEFAULT_RULES if rules is None else rules
+    is_list = isinstance(rules, Iterable) and not isinstance(rules, str)
+    candidates = [_as_rule(rule) for rule in (rules if is_list else [rules])]
+    for name, layout in (layouts or {}).items():
+        if not isinstance(layout, Strided):
+            raise TransformError(
+                f"The layout of {name!r} must be a polyfuse.codegen.interface.Strided, "
+                f"not {layout!r}."
+            )
     available = [rule for rule in candidates if rule.is_target_available(target)]
     notes = list(kernel.notes)
     if skipped := [rule.name for rule in candidates if rule not in available]:

@@ -6,6 +6,8 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
+import numpy as np
+
 from polyfuse.codegen.interface import Target
 from polyfuse.errors import TransformError, unknown_name
 from polyfuse.kernel.kernel import Kernel
@@ -21,6 +23,7 @@ class ScheduleRule:
     def __init__(self, **values: Any) -> None:
         for name in sorted(values.keys() - self.parameters.keys()):
             raise TransformError(f"{self.name}: {unknown_name('parameter', name, self.parameters)}")
+        _require_choices(self.parameters)
         self.values = {name: choices[0] for name, choices in self.parameters.items()} | values
 
     @property
@@ -74,6 +77,13 @@ def takes_nest(function: Callable[..., Any]) -> bool:
     return "nest" in inspect.signature(function).parameters
 
 
+def _require_choices(parameters: Mapping[str, Any]) -> None:
+    for name, choices in parameters.items():
+        is_list = isinstance(choices, Sequence | np.ndarray) and not isinstance(choices, str)
+        if not is_list or len(choices) == 0:
+            raise TransformError(f"The parameter {name!r} needs a list of values, default first.")
+
+
 def schedule_rule(
     function: Callable[..., Any] | None = None,
     /,
@@ -92,9 +102,9 @@ def schedule_rule(
     """
     if kind not in _BASES:
         raise TransformError(unknown_name("kind of target", kind, ["cpu", "gpu"]))
-    for name, choices in parameters.items():
-        if isinstance(choices, str) or not isinstance(choices, Sequence) or not choices:
-            raise TransformError(f"The parameter {name!r} needs a list of values, default first.")
+    if not (function is None or callable(function)):
+        raise TransformError(f"schedule_rule takes a function, not {function!r}. Is kind= missing?")
+    _require_choices(parameters)
 
     def make(function: Callable[..., Any]) -> type:
         def on_nest(self: Any, kernel: Kernel, target: Target, nest: Any = None) -> Any:

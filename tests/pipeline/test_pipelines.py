@@ -111,3 +111,24 @@ def test_parameters_are_checked():
 def test_a_second_pipeline_proves_nothing_again():
     first, second = (compile_pipeline([Scale(), Total()])._stages[0] for _ in range(2))
     assert first.kernel(X.shape, {"gain": 2}) is second.kernel(X.shape, {"gain": 3})
+
+
+@pytest.mark.parametrize("value", [300, np.int64(-129), np.array([1, 128])])
+def test_an_integer_parameter_must_fit_its_dtype(value):
+    with pytest.raises(pf.ArgumentError, match="gain must fit in int8"):
+        Parameter("gain", dtype=np.int8).argument(value)
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: Parameter(3), "a name or a Parameter"),
+        (lambda: Parameter("gain", dtype="flot"), "not a dtype"),
+        (lambda: Parameter("gain", valid=3), "takes a function"),
+        (lambda: compile_pipeline([Total()], None, [lambda ops: np.False_]), "refuses"),
+        (lambda: compile_pipeline([Total()._with(variant=lambda *_: 3)])(X), "return a tuple"),
+    ],
+)
+def test_mistakes_in_declarations_are_named(make, message):
+    with pytest.raises(CompileError, match=message):
+        make()

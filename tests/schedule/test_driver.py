@@ -106,3 +106,13 @@ def test_a_built_in_rule_declines_where_isl_fails(monkeypatch):
     scheduled = pf.autoschedule(pf.make_kernel("{[i]: 0<=i<n}", "y[i] = 2*x[i]"), "cpu")
     assert "Elementwise declined: isl failed" in pf.explain(scheduled)
     assert scheduled.steps
+
+
+def test_one_rule_needs_no_list_and_mistaken_arguments_are_named(kernel):
+    assert "blocks(size=8) applied" in pf.explain(pf.autoschedule(kernel, "cpu", blocks))
+    with pytest.raises(pf.TransformError, match="layout of 'x' must be"):
+        pf.autoschedule(kernel, "cpu", layouts={"x": 0})
+    with pytest.raises(pf.TransformError, match="takes a function"):
+        pf.schedule_rule("cpu")
+    with pytest.raises(pf.TransformError, match="needs a list of values"):
+        type("Rule", (pf.ScheduleRule,), {"parameters": {"size": 8}})()
