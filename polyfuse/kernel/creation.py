@@ -13,7 +13,7 @@ import loopy as lp
 from loopy.kernel.creation import resolve_dependencies
 from loopy.transform.instruction import uniquify_instruction_ids
 
-from polyfuse.errors import KernelError, first_line, unknown_name
+from polyfuse.errors import KernelError, first_line, unknown_name, warn
 from polyfuse.kernel import limits
 from polyfuse.kernel.declarations import Declarations
 from polyfuse.kernel.draft import Draft
@@ -76,7 +76,7 @@ def _make_kernel(
     fixed = options.pop("fixed_parameters", None) or {}
     priorities = options.pop("loop_priority", None) or ()
     if any(isinstance(priority, str) for priority in priorities):
-        raise KernelError('loop_priority is a set of tuples of inames, like {("j", "i")}.')
+        warn('A string in loop_priority is read letter by letter. Give tuples: {("j", "i")}.')
     in_sequence = options.pop("seq_dependencies", False)
     shell = _empty_unit(options)
 

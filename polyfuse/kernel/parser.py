@@ -25,7 +25,7 @@ from loopy.symbolic import (
 )
 from pytools.lex import InvalidTokenError, ParseError
 
-from polyfuse.errors import KernelError, LimitError, first_line
+from polyfuse.errors import KernelError, LimitError, first_line, warn
 from polyfuse.kernel.expressions import (
     Expr,
     conjunction,
@@ -59,7 +59,9 @@ class _Parser(LoopyParser):
     def parse_float(self, text: str) -> Any:
         # Loopy drops any other letters, so that `2n` would be 2.
         if not re.fullmatch(r".*[\d.](j|jf|fj|f|d)?|.*\..*[FL]", text):
-            raise ValueError(f"`{text}` is not a number. Write a product with `*`")
+            if not re.fullmatch(r".*[\d.](F|[uU]?(l|ll|L|LL)?)", text):
+                raise ValueError(f"`{text}` is not a number. Write a product with `*`")
+            warn(f"`{text}` is read as a number with a C suffix. Write a product with `*`.")
         # A plain imaginary literal takes the precision around it, like any other.
         return complex(text) if text[-1] == "j" and text[-2] != "f" else super().parse_float(text)
 

@@ -39,7 +39,9 @@ def make_einsum(spec: str, arg_names: Names, **options: Any) -> Kernel:
         raise KernelError(f"{spec!r} has {len(inputs)} operands, but there are {len(names)} names.")
     if len(set(output)) < len(output) or not set(output) <= set(letters):
         raise KernelError(f"The output of {spec!r} must have distinct letters from the inputs.")
-    for name in sorted({"out", *(f"N{letter}" for letter in letters)}.intersection(names)):
+    # An operand that is indexed as the output is may be the output, and is then updated in place.
+    others = [name for name, own in zip(names, inputs) if (name, own) != ("out", output)]
+    for name in sorted({"out", *(f"N{letter}" for letter in letters)}.intersection(others)):
         raise KernelError(f"An operand can't be called {name!r}, like the output or a size.")
     # An operand may be called `a` while `a` is an index too.
     loops = {c: f"{c}_" if c in names else c for c in dict.fromkeys([*output, *letters])}

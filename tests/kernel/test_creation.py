@@ -273,3 +273,19 @@ def test_the_fingerprint_ignores_the_hash_seed():
         for seed in "123"
     }
     assert len(prints) == 1
+
+
+def test_spellings_that_may_be_mistakes_work_with_a_warning():
+    with pytest.warns(pf.PolyfuseWarning, match="letter by letter"):
+        kernel = pf.make_kernel("{[i,j]: 0<=i,j<3}", "y[i,j] = 1", loop_priority=["j,i"])
+    assert kernel.loop_order == ("j", "i")
+    with pytest.warns(pf.PolyfuseWarning, match="C suffix"):
+        kernel = pf.make_kernel("{[i]: 0<=i<1}", "y[i] = 2L")
+    assert interpret(kernel)["y"] == 2
+
+
+def test_an_einsum_may_update_an_operand_that_is_indexed_as_its_output():
+    scale = pf.make_einsum("i,i->i", "out,b")
+    assert interpret(scale, out=np.array([2.0]), b=np.array([3.0]))["out"] == 6
+    with pytest.raises(pf.KernelError, match="can't be called 'out'"):
+        pf.make_einsum("ik,kj->ij", "out,b")
