@@ -12,6 +12,7 @@ import pymbolic.primitives as p
 
 from polyfuse.analysis.promotion import BOOL, WEAK_INT, Type, promote
 from polyfuse.codegen import opencl
+from polyfuse.codegen.division import constant_divider
 from polyfuse.codegen.helpers import unsigned
 from polyfuse.codegen.opencl import DType
 from polyfuse.codegen.printer import infix, prefix
@@ -92,6 +93,11 @@ class Arithmetic(Converter):
             symbol = _ON_BOOLS.get(symbol, symbol)
         if type_.is_integer and (shortcut := self._by_power_of_two(symbol, a, b)):
             return shortcut
+        is_division = symbol == "/" and dtype.kind == "f" and a.width > 1 and self.helpers.on_cpu
+        if is_division and (
+            by_constant := constant_divider(self.helpers, b.constant, dtype, width)
+        ):
+            return Value(call(by_constant, self.code_in(a, dtype, width)), type_, dtype, width)
         if symbol[0].isalpha():
             return self.helper(symbol, [a, b], type_)
         # C widens small scalars, and leaves the overflow of signed ones undefined.
