@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import zip_longest
 from typing import Any, NamedTuple
 
 import loopy as lp
@@ -150,7 +149,7 @@ class _Writer:
                 self._assign(self._element(name, body.loops), value, place)
 
     def _element(self, name: str, loops: tuple[str, ...], shift: Sequence[int] = ()) -> Expr:
-        steps = zip_longest(loops, shift, fillvalue=0)
+        steps = zip(loops, shift or [0] * len(loops))
         return element(name, [add(self._counters[iname], by) for iname, by in steps])
 
     def _number(self, name: int | str) -> Expr:

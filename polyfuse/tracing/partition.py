@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from polyfuse.tracing.graph import Graph, Node, Store, stores_of
 from polyfuse.tracing.nests import Access, MustStore, Nest, build_nest
+from polyfuse.tracing.pieces import in_cells
 from polyfuse.tracing.views import View
 
 
@@ -17,7 +18,7 @@ def partition(graph: Graph, buffers: Sequence[Node], stores: Sequence[Store]) ->
         partitioner = _Partitioner(graph, shared)
         for buffer in buffers:
             partitioner.fill(buffer)
-        for group in _groups(stores):
+        for group in _groups(graph, stores):
             partitioner.add(group)
         nests = partitioner.nests
         counts = Counter(product for nest in nests for product in nest.products)
@@ -29,10 +30,10 @@ def partition(graph: Graph, buffers: Sequence[Node], stores: Sequence[Store]) ->
     return nests
 
 
-def _groups(stores: Sequence[Store]) -> list[list[Store]]:
+def _groups(graph: Graph, stores: Sequence[Store]) -> list[list[Store]]:
     """Stores of one shape share a nest, unless one must wait for another."""
     groups: list[list[Store]] = []
-    for store in (store for store in stores if store.view.size):
+    for store in (cell for each in stores if each.view.size for cell in in_cells(graph, each)):
         for group in reversed(groups):
             if any(s.buffer is store.buffer and s.view.overlaps(store.view) for s in group):
                 groups.append([store])
@@ -78,7 +79,8 @@ class _Partitioner:
                     self.nests.append(task)
             elif task not in self._filled:
                 self._filled.add(task)
-                pending += [self._nest(group) for group in reversed(_groups(stores_of(task)))]
+                groups = _groups(self._graph, stores_of(task))
+                pending += [self._nest(group) for group in reversed(groups)]
 
     def _nest(self, group: Sequence[Store]) -> Nest:
         buffer = group[0].buffer

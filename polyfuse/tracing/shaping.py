@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from functools import partial
 from inspect import signature
+from itertools import accumulate, pairwise, product
 from typing import Any
 
 import numpy as np
@@ -19,7 +21,7 @@ from polyfuse.tracing.arrays import (
     seen,
     uninitialised,
 )
-from polyfuse.tracing.elementwise import deliver
+from polyfuse.tracing.elementwise import deliver, refuse_options
 from polyfuse.tracing.scalars import concrete
 from polyfuse.tracing.trace import Trace, supported, untraceable
 from polyfuse.tracing.views import View, common_order
@@ -28,6 +30,7 @@ _VIEWS = """
     transpose matrix_transpose swapaxes moveaxis rollaxis squeeze flip fliplr flipud rot90 split
     array_split hsplit vsplit dsplit
 """
+_PAD_MODES = ("constant", "edge", "wrap", "reflect", "symmetric")
 _READ_ONLY_VIEWS = (np.broadcast_to, np.diagonal, np.lib.stride_tricks.sliding_window_view)
 
 
@@ -178,6 +181,48 @@ def _roll(trace: Trace, a: Any, shift: Any, axis: Any = None) -> Any:
         cut = -int(step) % max(a._view.shape[normalize_axis_index(int(along), a.ndim)], 1)
         a = np.concatenate(np.split(a, [cut], int(along))[::-1], int(along))
     return a
+
+
+@handles(np.pad)
+def _pad(trace: Trace, array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Any:
+    array, widths = as_array(trace, array), np.asarray(concrete(pad_width))
+    if mode not in _PAD_MODES:
+        raise untraceable(f"numpy.pad with mode={mode!r}", f"Use {', '.join(_PAD_MODES)}.")
+    fills = concrete(options.pop("constant_values", 0)) if mode == "constant" else 0
+    refuse_options("numpy.pad", options)
+    if widths.dtype.kind != "i":
+        raise TypeError("`pad_width` must be of integral type.")
+    if (widths < 0).any():
+        raise ValueError("index can't contain negative values")
+    widths, fills = (np.broadcast_to(each, (array.ndim, 2)) for each in (widths, fills))
+    sides = [_sides(mode, n, *map(int, both)) for n, both in zip(array._view.shape, widths)]
+    shape = [after.stop for _, _, (after, _) in sides]
+    is_fortran = layout_like(array._view, "A") != layout_like(array._view, "C")
+    result = _empty_like(trace, array, order="F" if is_fortran else "C", shape=shape)
+    for chosen in product(range(3), repeat=array.ndim):
+        places, sources = ([side[n][k] for side, n in zip(sides, chosen)] for k in (0, 1))
+        if all(place.start < place.stop for place in places):
+            outside = [fill[n // 2] for fill, n in zip(fills, chosen) if n != 1]
+            is_filled = outside and mode == "constant"
+            result[(*places, ...)] = outside[-1] if is_filled else array[(*sources, ...)]
+    return result
+
+
+def _sides(mode: str, length: int, before: int, after: int) -> list[tuple[slice, slice]]:
+    """Before, inside and after one axis: the place in the result, and the slice that it copies."""
+    skip = int(mode == "reflect")
+    most = {"constant": math.inf, "edge": math.inf if length else 0}.get(mode, length - skip)
+    if max(before, after) > max(most, 0):
+        raise untraceable(f"numpy.pad in mode {mode!r} beyond one copy of the array", "Pad twice.")
+    sources = [slice(1), slice(None), slice(-1, None)]
+    if mode == "wrap":
+        sources[::2] = slice(length - before, None), slice(after)
+    elif mode in ("reflect", "symmetric"):
+        # Counted from the end, a stop before the first element needs no special case.
+        first, last = skip - 1 - length, -1 - skip
+        sources[::2] = slice(first + before, first, -1), slice(last, last - after, -1)
+    places = pairwise(accumulate([0, before, length, after]))
+    return [(slice(*ends), source) for ends, source in zip(places, sources)]
 
 
 @handles(np.diff)

@@ -162,3 +162,26 @@ def test_a_narrow_axis_that_changes_becomes_an_argument():
     for shape in (40_000, 2), (40_000, 3), (40_000, 5), (7, 2):
         assert_same(jitted(values(shape)), values(shape).max(1))
     assert jitted.cache_info().misses == 2
+
+
+def periodic(u):
+    return np.roll(u, 1, 0) + np.roll(u, -1, 0) + np.roll(u, 1, 1) + np.roll(u, -1, 1) - 4 * u
+
+
+def rotary(x, angle):
+    first, second = np.split(x, 2, axis=-1)
+    return x * np.cos(angle) + np.concatenate([-second, first], -1) * np.sin(angle)
+
+
+def padded(u):
+    u = np.pad(u, 1, constant_values=2)
+    return u[:-2, 1:-1] * u[1:-1, 2:] - u[2:, :-2]
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "count"),
+    [(periodic, [(6, 21)], 4), (rotary, [(5, 8), (5, 8)], 1), (padded, [(6, 21)], 4)],
+)
+def test_joined_arrays_are_read_from_their_parts(function, shapes, count):
+    kernels = check(function, *map(values, shapes)).kernels
+    assert len(kernels) == count and not any("stored" in str(kernel) for kernel in kernels)

@@ -163,3 +163,9 @@ def test_views_from_einsum_and_real_see_later_writes():
 
 def test_an_array_may_be_passed_by_its_name():
     check(lambda x: np.flip(m=np.transpose(a=x)) + 1, values((4, 3)))
+
+
+@pytest.mark.parametrize("mode", ["constant", "edge", "wrap", "reflect", "symmetric"])
+def test_pad(mode):
+    options = {"constant_values": [(1, 2), (3, 4.5)]} if mode == "constant" else {}
+    check(lambda x: np.pad(x, [(2, 2), (0, 3)], mode, **options), values((3, 4)), ulps=0)
