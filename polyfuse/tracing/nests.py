@@ -13,6 +13,8 @@ from polyfuse.tracing.views import Shape, View
 
 MAX_RECOMPUTATIONS = 9
 """At how many indices a nest may compute one value: enough for the producer of a 3x3 stencil."""
+_MOST_COSTLY_NEIGHBOURS = 3
+"""The same for a costly function, at indices that lie a step apart."""
 
 
 @dataclass(eq=False)
@@ -102,7 +104,7 @@ class _Builder:
     def __init__(self, stored: Mapping[Node, Node], extents: Mapping[Any, list[int]]) -> None:
         self._stored, self._extents = stored, extents
         self._known: dict[tuple[Node, Indices], Op] = {}
-        self._visits = Counter[Node]()
+        self._visits: dict[Node, list[Indices]] = {}
         self._outer: list[Loop] = []
         self._levels: list[frozenset[Loop]] = []
         self._ops: list[Op] = []
@@ -176,11 +178,11 @@ class _Builder:
             self._known[node, index] = op
             return op
         around = frozenset(loop for axis in index for loop, _ in axis.steps)
-        self._visits[node] += 1
+        self._visits.setdefault(node, []).append(index)
         if node.kind == "load":
             op = Op("load", node.dtype, (), _access(node.operands[0], node.detail, index))
         elif node.kind == "reduce":
-            if self._visits[node] > 1 or not self._admit_reduction(around):
+            if len(self._visits[node]) > 1 or not self._admit_reduction(around):
                 raise MustStore(node)
             loops: list[Loop] = []
             inner = list(index)
@@ -214,14 +216,28 @@ class _Builder:
         return True
 
     def _is_wasteful(self, node: Node, around: frozenset[Loop]) -> bool:
-        if self._visits[node] > MAX_RECOMPUTATIONS:
+        visits = self._visits[node]
+        if len(visits) > MAX_RECOMPUTATIONS:
             return True
         if node.detail not in COSTLY:
             return False
+        if (
+            sum(any(_are_neighbours(a, b) for b in visits) for a in visits)
+            > _MOST_COSTLY_NEIGHBOURS
+        ):
+            return True
         if any(loop.around for loop in around):
             return not any(loop.around == around for loop in around)
         # It changes in the innermost loop, and an outer one would repeat all of that.
         return 0 < len(around) < len(self._outer) and self._outer[-1] in around
+
+
+def _are_neighbours(a: Indices, b: Indices) -> bool:
+    """Whether one is the other, an iteration later."""
+    return a != b and all(
+        x == y or (x.steps == y.steps and [abs(x.start - y.start)] == [abs(n) for _, n in x.steps])
+        for x, y in zip(a, b)
+    )
 
 
 def _whole_operand(path: Sequence[Node], node: Node) -> Node:

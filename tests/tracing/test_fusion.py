@@ -86,6 +86,11 @@ def test_work_that_fusion_would_repeat_is_stored():
     assert len(check(lambda x: x - x.max(), values((5, 9))).kernels) == 2
 
 
+def test_a_costly_function_under_a_stencil_is_computed_once():
+    kernels = check(lambda x: blur(np.tanh(x)), values((7, 21))).kernels
+    assert [str(kernel).count("tanh(") for kernel in kernels] == [1, 0]
+
+
 def test_a_long_stencil_chain_does_not_blow_up():
     def smooth(x):
         for _ in range(12):
