@@ -6,7 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import ClassVar
 
+import pymbolic.primitives as p
+
 from polyfuse.codegen.interface import Target
+from polyfuse.kernel.expressions import walk
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.schedule import moves
 from polyfuse.schedule.nests import LoopNest
@@ -57,7 +60,9 @@ class Elementwise(NestRule, CPUScheduleRule):
             short.insert(0, order.pop())
         # Around a short unit-stride loop, lanes would have to gather and scatter.
         is_strided = bool(short) and nest.stride_cost(order[-1]) > 0
-        kernel = _blocked(kernel, nest, order, short, self.values["block"], vec=not is_strided)
+        # Lanes that are all loaded and stored one by one only slow the build, unless there is math.
+        vec = not is_strided and (nest.stride_cost(order[-1]) < 1 or _has_calls(nest))
+        kernel = _blocked(kernel, nest, order, short, self.values["block"], vec=vec)
         return _unrolled(kernel, nest, short) if is_strided else kernel
 
 
@@ -145,6 +150,11 @@ def _trips(nest: LoopNest, inames: Sequence[str]) -> int | None:
     if len(trips) < len(inames):
         return None
     return max(math.prod(trips.get(iname, 1) for iname in s.loops) for s in nest.statements)
+
+
+def _has_calls(nest: LoopNest) -> bool:
+    nodes = walk([statement.value for statement in nest.statements])
+    return any(isinstance(node, p.Call | p.Power | p.Quotient) for node in nodes)
 
 
 def _are_short(nest: LoopNest, inames: Sequence[str]) -> bool:

@@ -21,8 +21,6 @@ from polyfuse.schedule import moves
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import CPUScheduleRule, NestRule
 
-_LANES = 8
-"""A vector of float32 in AVX2. Wider types just take more registers."""
 _LONGEST_UNROLLED = 7
 
 
@@ -82,7 +80,8 @@ class Convolution(NestRule, CPUScheduleRule):
             kernel, tile, copy = moves.split(kernel, sharing[-1], count)
             order, tags = [lane, *reduced, copy], {lane: "vec", copy: "ilp"}
         else:
-            kernel, tile, lane = moves.split(kernel, lane, count * _LANES // 2)
+            # As many lanes as `count` vectors of float64 have. Narrower types take fewer registers.
+            kernel, tile, lane = moves.split(kernel, lane, count * target.vector_bytes // 8)
             order, tags = [*reduced, lane], {lane: "vec"}
         short = [i for i in reduced if not moves.is_long(nest, i, _LONGEST_UNROLLED)]
         tags |= dict.fromkeys(short[-1:], "unr")
