@@ -19,7 +19,7 @@ from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.reductions import OPERATIONS
 from polyfuse.tracing.graph import DType
 from polyfuse.tracing.operations import expression
-from polyfuse.tracing.outline import Body, Outline, Step
+from polyfuse.tracing.outline import Axes, Body, Outline, Step
 
 SUM_BLOCK = 1024
 """The most terms that are added up before their sum joins a wider total."""
@@ -84,8 +84,11 @@ class _Writer:
         draft, steps = self._draft, self._steps
         self._write(self._outline.body, _Place())
         read, written = ({s.detail[0] for s in steps if s.kind == k} for k in ("load", "store"))
-        for name, dtype, loops, margin in self._outline.arrays:
-            shape = tuple(add(self._sizes[iname], more) for iname, more in zip(loops, margin))
+        for name, dtype, axes, margin in self._outline.arrays:
+            shape = tuple(
+                add(*(self._sizes[iname] for iname in loops), 1 - len(loops) + more)
+                for loops, more in zip(axes, margin)
+            )
             roles = {"is_input": name in read, "is_output": name in written}
             draft.args.append(lp.GlobalArg(name, dtype, shape, order="C", **roles))
         draft.args += [lp.ValueArg(name, dtype) for name, dtype in self._scalars.items()]
@@ -146,11 +149,11 @@ class _Writer:
             if number in self._rows:
                 name, shape = self._rows[number], (self._sizes[body.loops[0]],)
                 self._draft.temporaries[name] = lp.TemporaryVariable(name, step.dtype, shape=shape)
-                self._assign(self._element(name, body.loops), value, place)
+                self._assign(self._element(name, (body.loops,), [0]), value, place)
 
-    def _element(self, name: str, loops: tuple[str, ...], shift: Sequence[int] = ()) -> Expr:
-        steps = zip(loops, shift or [0] * len(loops))
-        return element(name, [add(self._counters[iname], by) for iname, by in steps])
+    def _element(self, name: str, axes: Axes, shift: Sequence[int]) -> Expr:
+        counters = ([self._counters[iname] for iname in loops] for loops in axes)
+        return element(name, [add(*terms, by) for terms, by in zip(counters, shift)])
 
     def _number(self, name: int | str) -> Expr:
         return name if isinstance(name, int) else self._literals.get(name, p.Variable(name))
@@ -161,7 +164,7 @@ class _Writer:
         if step.kind == "load":
             return self._element(*step.detail)
         if step.kind == "row":
-            return self._element(self._rows[step.detail], body.loops)
+            return self._element(self._rows[step.detail], (body.loops,), [0])
         if step.kind == "reduce":
             return self._reduce(step, place)
         if step.kind == "position":

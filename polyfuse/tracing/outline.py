@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from itertools import groupby
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from pytools import UniqueNameGenerator
@@ -15,10 +16,14 @@ from polyfuse.tracing.neighbours import Neighbour, find_neighbours, loops_by_str
 from polyfuse.tracing.nests import Access, Loop, Op
 
 
+Axes: TypeAlias = tuple[tuple[str, ...], ...]
+"""For each axis, the loops whose sum indexes it. Only a sliding window has several."""
+
+
 class Step(NamedTuple):
     """An operation. Its operands are the numbers of other steps.
 
-    The detail of a "load" or a "store" is the array, its loops and the shift along each; of a
+    The detail of a "load" or a "store" is the array, its axes and the shift along each; of a
     "position", its start and each loop with its step; of a "row", the step that fills it; of a
     "reduce", the operation, whether to add in blocks, and the `Body`; and of a "constant" or a
     "scalar", its name.
@@ -40,9 +45,9 @@ class Body(NamedTuple):
 class Array(NamedTuple):
     name: str
     dtype: DType
-    loops: tuple[str, ...]
+    axes: Axes
     margin: tuple[int, ...]
-    """Each axis is longer than its loop by this much."""
+    """How far each axis reaches past its loops."""
 
 
 class Outline(NamedTuple):
@@ -65,7 +70,9 @@ class Outliner:
         self._inames: dict[Loop, str] = {}
         self._as_long: dict[Loop, Loop] = {}
         self._neighbours = find_neighbours(blocks.ops)
-        self._arrays: dict[tuple[Node, Placement, tuple[int, ...]], tuple[Array, list[Loop]]] = {}
+        # A product is tiled as one of matrices, even if its operand is a sliding window.
+        self._may_slide = not any(op.kind == "reduce" and op.detail.is_product for op in blocks.ops)
+        self._arrays: dict[tuple[Any, ...], tuple[Array, list[Loop]]] = {}
         self.constants: dict[str, Any] = {}
         self.varying: set[str] = set()
         """The constants that follow from the shapes."""
@@ -139,17 +146,24 @@ class Outliner:
     def _integer(self, value: int, usual: int) -> int | str:
         return value if value == usual else self._constant(np.int64(value), True)
 
-    def _element(self, access: Access) -> tuple[str, tuple[str, ...], tuple[int, ...]]:
-        loops, buffer = loops_by_stride(access), access.buffer
-        inames, none = tuple(self._inames[loop] for loop in loops), (0,) * len(loops)
+    def _element(self, access: Access) -> tuple[str, Axes, tuple[int, ...]]:
+        loops, buffer, runs = loops_by_stride(access), access.buffer, self._axes(access)
+        axes, none = tuple(tuple(self._inames[at] for at in run) for run in runs), (0,) * len(runs)
         offset, shift, margin = self._neighbours.get(access, Neighbour(access.offset, none, none))
-        shape = tuple(loop.extent + more for loop, more in zip(loops, margin))
-        place = Placement(shape, tuple(access.strides[loop] for loop in loops), offset)
-        if (buffer, place, margin) not in self._arrays:
+        shape = (1 + more + sum(at.extent - 1 for at in run) for run, more in zip(runs, margin))
+        place = Placement(tuple(shape), tuple(access.strides[run[0]] for run in runs), offset)
+        key = (buffer, place, *(tuple(at.extent for at in run) for run in runs))
+        if key not in self._arrays:
             usual = "captured" if buffer.kind == "input" else "stored"
             name = self._fresh(self._names.get(buffer, usual))
-            self._arrays[buffer, place, margin] = (Array(name, buffer.dtype, inames, margin), loops)
-        array, earlier = self._arrays[buffer, place, margin]
+            self._arrays[key] = (Array(name, buffer.dtype, axes, margin), loops)
+        array, earlier = self._arrays[key]
         for a, b in zip(earlier, loops):
             self._share_extent(a, b)
-        return array.name, inames, shift
+        return array.name, axes, shift
+
+    def _axes(self, access: Access) -> list[list[Loop]]:
+        loops = loops_by_stride(access)
+        if self._may_slide and access not in self._neighbours:
+            return [list(run) for _, run in groupby(loops, key=access.strides.get)]
+        return [[loop] for loop in loops]

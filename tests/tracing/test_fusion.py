@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from numpy.lib.stride_tricks import sliding_window_view
 
 import polyfuse as pf
 from polyfuse.kernel.expressions import walk
@@ -136,7 +137,7 @@ def test_the_slices_of_a_stencil_are_one_array():
 
 def test_a_window_does_not_reach_past_its_array():
     def corner(x):
-        rows = np.lib.stride_tricks.sliding_window_view(x, 4)
+        rows = sliding_window_view(x, 4)
         return rows[0:13:6] + rows[1:14:6] + rows[6:19:6]
 
     assert len(check(corner, values(22)).kernels[0].nest.arrays) == 4
@@ -190,3 +191,12 @@ def padded(u):
 def test_joined_arrays_are_read_from_their_parts(function, shapes, count):
     kernels = check(function, *map(values, shapes)).kernels
     assert len(kernels) == count and not any("stored" in str(kernel) for kernel in kernels)
+
+
+def test_a_sliding_window_is_one_axis():
+    jitted = pf.jit(lambda x, n: sliding_window_view(x, n, axis=-1).std(-1))
+    for shape, n in ((3, 90), 7), ((2, 1100), 1030), ((4, 3), 2):
+        x = values(shape)
+        assert_same(jitted(x, n), sliding_window_view(x, n, axis=-1).std(-1))
+    assert "Convolution(totals=8) applied" in pf.explain(jitted.variants[0].kernel)
+    assert jitted.cache_info().misses == 1
