@@ -11,10 +11,9 @@ from pytools import UniqueNameGenerator
 
 from polyfuse.runtime.layouts import Placement
 from polyfuse.tracing.blocks import Block, Blocks
-from polyfuse.tracing.graph import DType, Node
+from polyfuse.tracing.graph import DType
 from polyfuse.tracing.neighbours import Neighbour, find_neighbours, loops_by_stride
 from polyfuse.tracing.nests import Access, Loop, Op
-
 
 Axes: TypeAlias = tuple[tuple[str, ...], ...]
 """For each axis, the loops whose sum indexes it. Only a sliding window has several."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from polyfuse.tracing.graph import Graph, Node, Store, stores_of
 from polyfuse.tracing.nests import Access, MustStore, Nest, build_nest
@@ -102,25 +102,43 @@ class _Partitioner:
 
 def _with_old_values_saved(graph: Graph, nests: list[Nest], buffer: Node) -> list[Nest]:
     """A load of an argument means its value before the call. Copy what would be overwritten."""
+    loads = list(_overwritten(nests, buffer))
+    views = list(dict.fromkeys(map(_view, loads)))
+
+    def copy_of(view: View, layout: View) -> Node:
+        return graph.assembled(buffer.dtype, view.size, [(layout, graph.load(buffer, view))])
+
+    if len(views) > 1 and sum(view.size for view in views) >= buffer.layout.size:
+        # The slices of a stencil are nearly the same memory, so one copy serves them all.
+        copies = [copy_of(buffer.layout, buffer.layout)]
+        for load in (each for nest in nests for each in _accesses(nest, "load", buffer)):
+            load.buffer = copies[0]
+    else:
+        layouts = [View.dense(view.shape, view.order) for view in views]
+        copies = list(map(copy_of, views, layouts))
+        for load in loads:
+            number = views.index(_view(load))
+            load.buffer, load.offset = copies[number], 0
+            load.strides = dict(zip(load.strides, layouts[number].strides))
+    return [*(build_nest(stores_of(copy), {}) for copy in copies), *nests]
+
+
+def _overwritten(nests: Sequence[Nest], buffer: Node) -> Iterator[Access]:
+    """The loads that an earlier nest, or another iteration of their own, may have spoilt."""
     written: list[tuple[Nest, Access]] = []
-    copies: dict[View, Node] = {}
     for nest in nests:
-        own = [op for op in nest.ops if op.kind in ("load", "store") and op.detail.buffer is buffer]
-        written += [(nest, op.detail) for op in own if op.kind == "store"]
-        for load in (op.detail for op in own if op.kind == "load"):
-            view = _view(load)
+        written += [(nest, store) for store in _accesses(nest, "store", buffer)]
+        for load in _accesses(nest, "load", buffer):
             if any(
-                _view(store).overlaps(view)
+                _view(store).overlaps(_view(load))
                 and (at is not nest or (store.offset, store.strides) != (load.offset, load.strides))
                 for at, store in written
             ):
-                layout = View.dense(view.shape, view.order)
-                if view not in copies:
-                    parts = [(layout, graph.load(buffer, view))]
-                    copies[view] = graph.assembled(buffer.dtype, view.size, parts)
-                load.buffer, load.offset = copies[view], 0
-                load.strides = dict(zip(load.strides, layout.strides))
-    return [*(build_nest(stores_of(copy), {}) for copy in copies.values()), *nests]
+                yield load
+
+
+def _accesses(nest: Nest, kind: str, buffer: Node) -> list[Access]:
+    return [op.detail for op in nest.ops if op.kind == kind and op.detail.buffer is buffer]
 
 
 def _view(access: Access) -> View:

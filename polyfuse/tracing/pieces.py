@@ -35,8 +35,7 @@ def in_cells(graph: Graph, store: Store) -> list[Store]:
     shape, nodes = store.view.shape, _below(store.value, through=("apply",))
     loads = (node for node in nodes if node.kind == "load" and node.shape == shape)
     joined = {load: parts for load in loads if (parts := _parts(load))}
-    # Old values of an argument would have to be saved once for each cell.
-    if not joined or store.buffer.kind == "input":
+    if not joined:
         return [store]
     boxes = [part.box for parts in joined.values() for part in parts]
     spans = [_spans(length, [box[axis] for box in boxes]) for axis, length in enumerate(shape)]

@@ -200,3 +200,16 @@ def test_a_sliding_window_is_one_axis():
         assert_same(jitted(x, n), sliding_window_view(x, n, axis=-1).std(-1))
     assert "Convolution(totals=8) applied" in pf.explain(jitted.variants[0].kernel)
     assert jitted.cache_info().misses == 1
+
+
+def test_a_stencil_in_place_copies_its_array_once():
+    def relax(u):
+        u[1:-1, 1:-1] = blur(u)
+
+    jitted = check(relax, values((9, 21)))
+    assert len(jitted.kernels) == 2
+    memory = values((12, 24))
+    expected = memory.copy()
+    jitted(memory[:0:-1, 2:])
+    relax(expected[:0:-1, 2:])
+    assert_same(memory, expected)
