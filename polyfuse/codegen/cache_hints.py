@@ -33,6 +33,7 @@ _SHARE_OF_CACHE = 3
 _ROWS_IN_CACHE = 16
 _LONGEST_STRIP_BYTES = 2048
 _ROWS_AHEAD = 4
+_MOST_ROWS_FETCHED = 8
 _PACKED_ROWS_AHEAD = 8
 
 
@@ -85,7 +86,7 @@ class CacheHints:
             for statement, read in reads
             if (ahead := self._ahead(statement, read)) is not None
         }
-        wanted |= self._rows_below([read for _, read in reads])
+        wanted = self._side_by_side(reads) | wanted | self._rows_below([read for _, read in reads])
         return self._fetched(wanted.values())
 
     def packing_prefetches(self) -> Code:
@@ -120,6 +121,12 @@ class CacheHints:
         next_row = self._next_row(read)
         return self._further_down(statement, read) if next_row is None else next_row
 
+    def _side_by_side(self, reads: list[tuple[Statement, Expr]]) -> dict[str, tuple[Expr, Expr]]:
+        """The hardware is slow to pick up several rows at once, above all the parts of a split."""
+        reduces = any(statement.accumulation for statement in self._statements)
+        rows = {name_of(read): (read, self._rows_on(read, 1)) for _, read in reads}
+        return rows if 1 < len(rows) <= _MOST_ROWS_FETCHED and not reduces else {}
+
     def _rows_below(self, reads: list[Expr]) -> dict[str, tuple[Expr, Expr]]:
         """A stencil finds all but its last row cached, which hides that one from the hardware."""
         wanted = {}
@@ -131,16 +138,22 @@ class CacheHints:
         return wanted
 
     def _next_row(self, read: Expr) -> Expr | None:
-        """A second pass over a row finds it cached, so memory is free to deliver the next one."""
+        """A second pass over a row finds it cached, so memory is free to deliver a later one."""
         name, iname = name_of(read), self._loop.iname
-        users, array = self._program.nest.users[name], self._program.array(name)
+        users = self._program.nest.users[name]
         if iname in users[0].loops or iname not in users[-1].loops:
             return None
         earlier = (n for n in walk(users[0].value) if indices(n) and name_of(n) == name)
         if not any(indices(node)[:-1] == indices(read)[:-1] for node in earlier):
             return None
+        return self._rows_on(read, 2)
+
+    def _rows_on(self, read: Expr, count: int) -> Expr:
+        """The distance to a later row, or 0 if rows are too long to wait in the cache."""
+        array = self._program.array(name_of(read))
         longest = self._program.target.cache_bytes // _ROWS_IN_CACHE // array.stored.itemsize
-        return p.If(p.Comparison(array.strides[-2], "<=", longest), array.strides[-2], 0)
+        stride = array.strides[-2]
+        return p.If(p.Comparison(stride, "<=", longest), multiply(count, stride), 0)
 
     def _further_down(self, statement: Statement, read: Expr) -> Expr | None:
         """A strip of columns has runs that end before the hardware has noticed them."""

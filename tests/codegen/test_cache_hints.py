@@ -79,3 +79,9 @@ def test_packing_fetches_rows_ahead_and_a_register_tile_does_not():
     product = pf.add_dtypes(pf.make_einsum("ik,kj->ij", "a,b"), {"a,b": np.float32})
     source = pf.generate_code(pf.autoschedule(product, "cpu"))
     assert "pf_prefetch((ulong)(b + " in source and "pf_prefetch((ulong)(a + " not in source
+
+
+def test_a_loop_over_several_rows_fetches_the_next_of_each():
+    kernel = pf.add_dtypes(scheduled("y[i,j] = exp(x[i,j])*v[i,j]*w[j]"), {"v,w": np.float32})
+    source = pf.generate_code(kernel)
+    assert [f"pf_prefetch((ulong)({name} + " in source for name in "xvw"] == [True, True, False]
