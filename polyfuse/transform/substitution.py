@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from typing import Any
 
 import loopy as lp
+import numpy as np
 import pymbolic.primitives as p
+from loopy.symbolic import TypeCast
 
+from polyfuse.analysis.types import declared_dtype
+from polyfuse.analysis.violations import Violation
 from polyfuse.errors import TransformError
 from polyfuse.kernel import regions
 from polyfuse.kernel.draft import Draft, Item
@@ -24,7 +29,7 @@ from polyfuse.kernel.expressions import (
 from polyfuse.kernel.instructions import read_names, scopes_of, written_names
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.rules import expand_rules
-from polyfuse.transform.core import transform
+from polyfuse.transform.core import always_checked, proved, transform
 from polyfuse.transform.evidence import proved_or_tested
 from polyfuse.transform.selection import Names, inames_of, matching, one_array
 from polyfuse.transform.staging import Use, visit_uses
@@ -41,7 +46,7 @@ def assignment_to_subst(
     """Compute a variable's value where it is read, by a rule named `<name>_subst`.
 
     The variable needs a single assignment. A temporary that nothing reads any more goes away; an
-    argument is still written.
+    argument is still written. The rule casts to a declared type that may differ from the value's.
 
     >>> from polyfuse import make_kernel
     >>> knl = make_kernel("{[i,j]: 0<=i<=n and 0<=j<n}", "<> t[i] = 2*x[i] \\n y[j] = t[j+1]")
@@ -103,7 +108,19 @@ def assignment_to_subst(
         }
     reduced = writer.all_loops - writer.own_loops
     draft.loop_order.sort(key=reduced.__contains__)
+    if (dtype := _narrowing_dtype(kernel, lhs_name, body)) is not None:
+        with suppress(Violation), always_checked():
+            return proved(kernel, draft.build())
+        rule = draft.rules[name]
+        draft.rules[name] = rule.copy(expression=TypeCast(dtype, rule.expression))
     return proved_or_tested(kernel, draft.build(), {})
+
+
+def _narrowing_dtype(kernel: Kernel, name: str, value: Expr) -> np.dtype[Any] | None:
+    """The declared type, if storing in it might round or wrap. An index stays affine."""
+    dtype = declared_dtype(kernel.nest.arrays[name])
+    is_index = dtype in (np.int32, np.int64) and free_names(value) <= kernel.nest.integers
+    return None if is_index else dtype
 
 
 def _index_offsets(writer: Item, kernel: Kernel) -> dict[str, Expr]:

@@ -463,3 +463,11 @@ def test_a_shift_that_moves_a_load_pipelines_its_loop():
             pf.shift(kernel, "i", amount, "id:load", after=after)
     with pytest.raises(pf.TransformError, match="stays in place"):
         pf.shift(kernel, "i", -1, "id:load", after="id:load")
+
+
+@pytest.mark.parametrize("declaration", ["<uint8> t = i", "<float32> t = x[i]", "<int32> t = x[i]"])
+def test_a_substituted_value_is_converted_as_its_variable_was(declaration):
+    kernel = pf.make_kernel("{[i]: 0<=i<n}", f"{declaration} \n y[i] = t + x[i]")
+    x = np.linspace(0, 7, 300)
+    before, after = (interpret(k, x=x)["y"] for k in (kernel, pf.assignment_to_subst(kernel, "t")))
+    np.testing.assert_array_equal(after, before)
