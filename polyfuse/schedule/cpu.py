@@ -125,9 +125,8 @@ class FullReduction(NestRule, CPUScheduleRule):
             return moves.tagged(kernel, tags) if tags else "it is too small to gain from a schedule"
         if rows == 1:
             return moves.tagged(kernel, {**tags, outer: "g.0"})
-        kernel = moves.split(kernel, outer, rows, outer_tag="g.0", inner_tag=tags.pop(outer, None))[
-            0
-        ]
+        lanes = tags.pop(outer, None)
+        kernel, _, _ = moves.split(kernel, outer, rows, outer_tag="g.0", inner_tag=lanes)
         return moves.tagged(kernel, tags)
 
 
