@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 
 import numpy as np
 
 from polyfuse.analysis.sizes import evaluate, evaluate_shape
 from polyfuse.analysis.types import infer_types
 from polyfuse.codegen.interface import Launch, Signature, Target
+from polyfuse.errors import CacheMissError
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.runtime.arguments import Parameters
 from polyfuse.runtime.backend import Device
@@ -51,7 +53,12 @@ class AutomaticVariants(Variants):
         if not any(_leaves_cores_idle(launch, sizes, device.target) for launch in launches):
             return self
         is_tiled = any(step.transform == tile_contraction.__name__ for step in entry.kernel.steps)
-        return self._deep if is_tiled else self
+        if is_tiled:
+            # Where building is forbidden, the usual schedule will do.
+            with suppress(CacheMissError):
+                self._deep.code(signature, device, check)
+                return self._deep
+        return self
 
 
 def _leaves_cores_idle(launch: Launch, sizes: Mapping[str, int], target: Target) -> bool:

@@ -36,11 +36,19 @@ class Compiler:
     def __init__(self, name: str) -> None:
         self._name = name
         self._known: dict[tuple[Outline, bool], _Compiled] = {}
+        self._compiles_sizes_in = True
 
     def launches(self, recording: Recording, target: Target) -> list[Launch]:
         nests = partition(recording.trace.graph, list(recording.outputs), recording.stores)
         blocks = (Blocks(nest, for_cpu=target.kind == "cpu") for nest in nests)
         return [self._launch(Outliner(each, recording.names), target) for each in blocks]
+
+    def avoid_narrow_kernels(self) -> bool:
+        """Take every size as an argument from now on. Return whether that is a change."""
+        were_used, self._compiles_sizes_in = self._compiles_sizes_in, False
+        if were_used:
+            self._known.clear()
+        return were_used
 
     def _launch(self, nest: Outliner, target: Target) -> Launch:
         literals, kernel = self._compiled(nest, target.has_float64)
@@ -52,7 +60,7 @@ class Compiler:
         known = self._known.get((nest.outline, has_float64))
         if known is None:
             literals = {n: value for n, value in nest.constants.items() if n not in nest.varying}
-            literals |= {name: nest.sizes[name] for name in nest.narrow}
+            literals |= {name: nest.sizes[name] for name in nest.narrow if self._compiles_sizes_in}
         else:
             now = nest.sizes | nest.constants
             literals = {

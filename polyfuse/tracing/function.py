@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyfuse.errors import ArgumentError
+from polyfuse.errors import ArgumentError, CacheMissError
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.program.constants import constant
 from polyfuse.program.library import Library
@@ -145,8 +145,7 @@ class TracedFunction:
         program_key = (recording.key(), tuple(call.key), device)
         program = self._programs.get(program_key)
         if program is None:
-            launches = self._compiler.launches(recording, device.target)
-            program = TracedProgram(recording, launches, self._library, device)
+            program = self._program(recording, device)
             self._misses += not self._variants.issuperset(program.traced_plan.variants)
             self._variants.update(program.traced_plan.variants)
             _make_room(self._programs)
@@ -165,6 +164,16 @@ class TracedFunction:
             _make_room(self._plans)
             self._plans[key] = [plan, *self._plans.get(key, ())][:_MAX_KEPT_PER_KEY]
         return plan, trace.values
+
+    def _program(self, recording: Recording, device: Device) -> TracedProgram:
+        launches = self._compiler.launches(recording, device.target)
+        try:
+            return TracedProgram(recording, launches, self._library, device)
+        except CacheMissError:
+            # A cache that was filled by calls on small arrays has the general kernels.
+            if not self._compiler.avoid_narrow_kernels():
+                raise
+        return self._program(recording, device)
 
     def _device_for(self, call: Call) -> Device:
         return device_for(self._device, {f"array {n}": x for n, x in enumerate(call.arrays)})

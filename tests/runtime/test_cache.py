@@ -154,3 +154,15 @@ def test_a_kernel_whose_source_depends_on_the_users_python_is_not_stored():
     assert_array_equal(run(x=X), 2 * X)
     assert "// from a generator" in run.variant(x=X).source
     assert cache.usage() == (0, 0)
+
+
+def test_a_cache_that_small_calls_filled_serves_tall_arrays(monkeypatch):
+    def gram(x):
+        return x.T @ x, x.sum(1)
+
+    pf.jit(gram)(np.ones((9, 100), np.float32))
+    monkeypatch.setenv("POLYFUSE_ABORT_ON_CACHE_MISS", "1")
+    for columns in (3, 100):
+        x = np.ones((40_000, columns), np.float32)
+        for found, expected in zip(pf.jit(gram)(x), gram(x)):
+            assert_array_equal(found, expected)
