@@ -64,7 +64,8 @@ class Run:
     """The labels of the instances that the outputs depend on."""
     faults: list = field(default_factory=list)
     """Races, and accesses out of bounds."""
-    reads_unset: bool = False
+    reads_unset: dict = field(default_factory=dict)
+    """For each instruction that read anything, whether that was ever an unset temporary."""
     updated: set = field(default_factory=set)
     """The outputs of which an element was read before it was written."""
 
@@ -187,11 +188,13 @@ class SymbolicMachine:
 
     def _reader(self, statement, node, is_operand):
         locate = self._cell(statement, node, "operand" if is_operand else "total")
+        reader = statement.instruction
 
         def read():
             cell = locate()
             term = self._memory[cell] if cell in self._memory else self._initial(cell)
-            self._result.reads_unset |= term == self.terms.unset
+            unset = self._result.reads_unset
+            unset[reader] = unset.get(reader, False) or term == self.terms.unset
             if cell not in self._memory and cell[0] in self.nest.outputs:
                 self._result.updated.add(cell[0])
             return term
@@ -224,7 +227,7 @@ def difference(old, new, *, strict=False):
     """
     if new.faults and not old.faults:
         return new.faults[0]
-    reads_unset = new.reads_unset or new.updated - old.updated
+    reads_unset = any(new.reads_unset.values()) or new.updated - old.updated
     for label, values in new.computed.items():
         matters = label in old.needed or (strict and reads_unset)
         if matters and not values <= old.computed.get(label, values):
@@ -232,4 +235,7 @@ def difference(old, new, *, strict=False):
     for cell in sorted(old.outputs.keys() | new.outputs.keys()):
         if old.outputs.get(cell) != new.outputs.get(cell):
             return f"{cell[0]}{list(cell[2])} ends with another value"
+    for reader, did in old.reads_unset.items():
+        if strict and not did and new.reads_unset.get(reader):
+            return f"{reader} reads a temporary that is not set"
     return None

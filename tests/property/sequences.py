@@ -58,7 +58,7 @@ class Sequence:
     def is_well_defined(self):
         runs = (self._machine.run(tuple(sizes.items())) for sizes in sizes_for(self.kernel.nest))
         has_work = self.kernel.nest.outputs and self.kernel.inames
-        return has_work and not any(run.reads_unset or run.faults for run in runs)
+        return has_work and not any(any(run.reads_unset.values()) or run.faults for run in runs)
 
     def attempt(self, step):
         """Apply the step if it is legal, and compare polyfuse's verdict with brute force."""

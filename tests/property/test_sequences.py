@@ -26,8 +26,8 @@ def test_verdicts_and_results_agree_with_brute_force(first):
 
 @pytest.mark.parametrize(
     "seed",
-    [3012, 4157, 4532, 4553],
-    ids=["dataflow with many cases", "isl fails to coalesce", "skewed chunks", "an unused value"],
+    [3012, 4157, 4532, 4553, 5028],
+    ids=["many cases", "isl fails to coalesce", "skewed chunks", "unused", "unused and unset"],
 )
 def test_a_hard_sequence(seed):
     tally = Counter()
