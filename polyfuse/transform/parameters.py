@@ -11,10 +11,11 @@ import numpy as np
 from polyfuse.errors import TransformError
 from polyfuse.kernel import regions
 from polyfuse.kernel.creation import read_assumptions
+from polyfuse.kernel.instructions import read_names
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.parameters import fix_values
 from polyfuse.transform.core import transform
-from polyfuse.transform.selection import known
+from polyfuse.transform.selection import known, matching
 
 
 @transform
@@ -49,7 +50,13 @@ def fix_parameters(kernel: Kernel, /, **value_dict: Any) -> Kernel:
     """Replace sizes and other scalar arguments by constants.
 
     Before: `for i in range(n)`. After `fix_parameters(knl, n=8)`: `for i in range(8)`.
+    The arguments go away, so loopy's `within` must match every instruction that reads them.
     """
+    if "within" in value_dict and "within" not in kernel.entry.arg_dict:
+        matched, rules = matching(kernel, value_dict.pop("within")), kernel.entry.substitutions
+        for insn in (insn for insn in kernel.entry.instructions if insn.id not in matched):
+            for name in sorted(value_dict.keys() & read_names(insn, rules)):
+                raise TransformError(f"{insn.id!r} reads {name!r} too, but `within` leaves it out.")
     return fix_values(kernel, value_dict) if value_dict else kernel
 
 

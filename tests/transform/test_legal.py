@@ -471,3 +471,11 @@ def test_a_substituted_value_is_converted_as_its_variable_was(declaration):
     x = np.linspace(0, 7, 300)
     before, after = (interpret(k, x=x)["y"] for k in (kernel, pf.assignment_to_subst(kernel, "t")))
     np.testing.assert_array_equal(after, before)
+
+
+def test_fixing_a_parameter_within_the_instructions_that_read_it():
+    kernel = pf.make_kernel("{[i]: 0<=i<2}", "y[i] = s {id=first} \n z[i] = 1 {id=second}")
+    fixed = pf.fix_parameters(kernel, s=3, within="id:first")
+    assert interpret(fixed)["y"].tolist() == [3, 3] and "within=" in str(fixed.steps)
+    with pytest.raises(pf.TransformError, match="'first' reads 's' too"):
+        pf.fix_parameters(kernel, s=3, within="id:second")
