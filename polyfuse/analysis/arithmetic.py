@@ -290,3 +290,12 @@ class Evaluator:
                 f"of it: functions={{{name!r}: ...}}."
             )
         return _apply(_FUNCTIONS.get(name) or getattr(np, name), parts, kind, result)
+
+
+class IndexEvaluator(Evaluator):
+    """For a subscript, in which every integer is widened to 64 bits."""
+
+    def __call__(self, expr: Expr) -> Value:
+        value = super().__call__(expr)
+        dtype = dtype_of(value.kind)
+        return Value(value.to(Index), Index) if dtype.kind in "iu" and dtype.itemsize < 8 else value

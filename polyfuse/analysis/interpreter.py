@@ -12,6 +12,7 @@ from loopy.symbolic import LinearSubscript
 
 from polyfuse.analysis.arithmetic import (
     Evaluator,
+    IndexEvaluator,
     Kind,
     Value,
     computed_in,
@@ -241,7 +242,8 @@ class Interpreter:
         copy = integer_function(self._nest.private_index(name, statement))
         if not indices(node):
             return lambda: copy(point)
-        subscripts = [self._evaluator(statement)(index) for index in indices(node)]
+        evaluator = IndexEvaluator(lambda part: self._load(statement, part), self._functions)
+        subscripts = [evaluator(index) for index in indices(node)]
         if any(dtype_of(subscript.kind).kind in "fc" for subscript in subscripts):
             raise KernelError(f"`{show(node)}` has an index that is not an integer.")
         computes = [subscript.compute for subscript in subscripts]

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
+import numpy as np
 import pymbolic.primitives as p
 from loopy.symbolic import LinearSubscript, TypeCast
 
 from polyfuse.analysis import bounds
-from polyfuse.analysis.promotion import BOOL, COUNT, operation_type, promote
+from polyfuse.analysis.promotion import BOOL, COUNT, Type, operation_type, promote
 from polyfuse.codegen import opencl
 from polyfuse.codegen.memory import Address, Array
 from polyfuse.codegen.peeling import settled
@@ -52,6 +54,8 @@ _SYMBOLS = {
     p.LeftShift: "left_shift",
     p.RightShift: "right_shift",
 }
+_BY_SIGN = {p.Remainder: "remainder", p.FloorDiv: "floor_divide", p.RightShift: "right_shift"}
+_UINT64 = Type(np.dtype(np.uint64))
 _MAX_LANE_STEP = 1 << 16
 _FAR = opencl.MAX_WIDTH * _MAX_LANE_STEP
 
@@ -117,9 +121,22 @@ class Lowering:
         parts = [lower(operand) for operand in operands(expr)]
         if isinstance(expr, p.Call):
             return calls.call(name_of(expr), parts)
+        if self.in_index and type(expr) in _BY_SIGN and self._is_unsigned(expr, parts):
+            left, right = (ops.cast(part, _UINT64) for part in parts)
+            return ops.binary(_BY_SIGN[type(expr)], left, right)
         if type(expr) in _SYMBOLS:
             return reduce(lambda a, b: self._binary(expr, a, b), parts)
         return self._operation(expr, parts)
+
+    def _is_unsigned(self, expr: Expr, parts: list[Value]) -> bool:
+        """Whether it divides uint64 data, such as a hash, whose top bit is no sign."""
+        left = operands(expr)[0]
+        is_data = not free_names(left) <= self.program.nest.integers
+        if is_data and all(part.type.is_integer for part in parts):
+            # Some types go together only once they are widened.
+            with suppress(KernelError):
+                return self.program.types.of(left) == _UINT64
+        return False
 
     def _binary(self, expr: Expr, a: Value, b: Value) -> Value:
         type_ = operation_type(expr, [a.type, b.type])

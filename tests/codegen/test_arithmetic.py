@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import polyfuse as pf
+from polyfuse.analysis.interpreter import interpret
 
 NUMPY = {
     **{name: getattr(np, name) for name in dir(np) if isinstance(getattr(np, name), np.ufunc)},
@@ -168,6 +169,22 @@ def test_a_constant_that_does_not_fit_is_refused():
     run = pf.compile(pf.make_kernel("{[i]: 0<=i<n}", "y[i] = x[i] + 300"))
     with pytest.raises(pf.KernelError, match="300 doesn't fit uint8"):
         run(x=np.zeros(3, np.uint8))
+
+
+@pytest.mark.parametrize("tag", [None, "vec"])
+def test_a_subscript_widens_small_integers_and_keeps_a_hash_unsigned(tag):
+    indices = ["x[i] % n", "(x[i]*31 + k[i]) % 199", "x[i] >> 57", "x[i] // 2**57", "(k[i]*77) % n"]
+    lines = [f"y[{row}, i] = a[{index}]" for row, index in enumerate(indices)]
+    kernel = pf.make_kernel("{[i,j]: 0<=i<m and 0<=j<n}", ["for i", *lines, "end", "b[j] = a[j]"])
+    kernel = pf.tag_inames(kernel, {"i": tag}) if tag else kernel
+    random = np.random.default_rng(0)
+    x, k = random.integers(0, 2**64, 37, np.uint64), random.integers(0, 256, 37, np.uint8)
+    expected = [x % 200, (x * 31 + k) % 199, x >> 57, x // 2**57, k.astype(int) * 77 % 200]
+    arguments = {"a": np.arange(200), "x": x, "k": k, "n": 200}
+    y = np.zeros((len(indices), 37), int)
+    pf.compile(kernel)(y=y, **arguments)
+    np.testing.assert_array_equal(y, expected)
+    np.testing.assert_array_equal(interpret(kernel, **arguments)["y"], expected)
 
 
 def test_long_constants_are_exact_until_no_type_holds_them():
