@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import pymbolic.primitives as p
 
 from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.inputs import declared_dtypes
 from polyfuse.analysis.types import declared_dtype, infer_types
 from polyfuse.analysis.violations import Violation, abbreviated
 from polyfuse.errors import PolyfuseError
-from polyfuse.kernel.expressions import is_reference, name_of
+from polyfuse.kernel.expressions import Expr, free_names, is_reference, name_of, operands, walk
 from polyfuse.kernel.nest import Nest
 from polyfuse.kernel.statements import Statement
+
+_WRAPPING = (p.Sum, p.Product, p.Power, p.LeftShift, p.BitwiseNot)
+_REDUCING = (p.Remainder, p.FloorDiv, p.RightShift)
 
 
 class RoundingCheck:
@@ -59,6 +64,51 @@ class RoundingCheck:
             raise Violation(detail, proven=False, kind="expression")
 
 
+def has_hash(nest: Nest, index: Expr) -> bool:
+    """Whether it divides or shifts arithmetic on data, where wrapping around is often meant."""
+    return any(_data_arithmetic(nest, node) for node in walk(index) if isinstance(node, _REDUCING))
+
+
+def require_no_wrapping(nest: Nest, statement: Statement) -> None:
+    """For a value that moves into or out of a subscript, where small integers don't wrap around.
+
+    A test on small inputs would not see the difference.
+    """
+    if not (nodes := _data_arithmetic(nest, statement.value)):
+        return
+    declared = declared_dtypes(nest)
+    untyped = _untyped_inputs(nest, declared)
+    assumed = {name: np.int8 if name in nest.arrays else np.int64 for name in untyped}
+    try:
+        types = infer_types(nest, assumed | declared)
+    except PolyfuseError:
+        return
+    kinds = filter(None, map(types.of, nodes))
+    if any(kind.is_integer and kind.dtype.itemsize < 8 for kind in kinds):
+        detail = (
+            f"`{abbreviated(statement)}` may wrap around, which it would not inside a subscript. "
+            "Give its operands 64 bits, as with int64(...)."
+        )
+        raise Violation(detail, proven=False)
+
+
+def _data_arithmetic(nest: Nest, expr: Expr) -> list[Expr]:
+    nodes = (node for node in _outside_subscripts(expr) if isinstance(node, _WRAPPING))
+    return [node for node in nodes if not free_names(node).isdisjoint(nest.arrays)]
+
+
+def _outside_subscripts(expr: Expr) -> Iterator[Expr]:
+    if not is_reference(expr):
+        yield expr
+        for operand in operands(expr):
+            yield from _outside_subscripts(operand)
+
+
+def _untyped_inputs(nest: Nest, declared: Mapping[str, Any]) -> list[str]:
+    read = frozenset().union(*(statement.reads for statement in nest.statements))
+    return sorted(read & nest.kernel.arg_dict.keys() - declared.keys() - nest.sizes)
+
+
 def retyping(before: Nest, after: Nest) -> Violation | None:
     """Even a write that nothing reads widens a variable, so adding or dropping one may matter.
 
@@ -70,8 +120,7 @@ def retyping(before: Nest, after: Nest) -> Violation | None:
         if all(declared_dtype(nest.arrays[name]) is None for nest in (before, after))
     ]
     declared = declared_dtypes(after)
-    read = frozenset().union(*(statement.reads for statement in before.statements))
-    untyped = sorted(read & before.kernel.arg_dict.keys() - declared.keys() - before.sizes)
+    untyped = _untyped_inputs(before, declared)
     narrow = dict.fromkeys(untyped, np.int8) | declared
     for wide in [{}, *({name: np.float64} for name in untyped)] if inferred else ():
         try:

@@ -21,7 +21,7 @@ from polyfuse.analysis.accesses import Access, Model
 from polyfuse.analysis.dataflow import final_read, sources
 from polyfuse.analysis.order import OrderCheck, Swap
 from polyfuse.analysis.origins import Correspondence
-from polyfuse.analysis.rounding import RoundingCheck
+from polyfuse.analysis.rounding import RoundingCheck, has_hash, require_no_wrapping
 from polyfuse.analysis.violations import Violation
 from polyfuse.analysis.wrong_values import Pairs, differs, wrong_source, wrong_updates
 from polyfuse.kernel.expressions import (
@@ -60,6 +60,7 @@ class ValueCheck:
             if all(user in pairing.anchors for user in self._new.nest.users[name])
         }
         self._rounding = RoundingCheck(self._old.nest, self._new.nest)
+        self._is_in_hash = False
         self._constant = (
             self._old.nest.arrays.keys() - self._old.nest.written - self._new.nest.written
         )
@@ -81,7 +82,7 @@ class ValueCheck:
         for name in self._old.nest.bound_variables(old):
             self._same(pairs, p.Variable(name), p.Variable(name))
         if not (self._new.accesses(statement)[-1].affine and self._old.accesses(old)[-1].affine):
-            self._same(pairs, indices(statement.target), indices(old.target))
+            self._same_indices(pairs, indices(statement.target), indices(old.target))
         self._rounding.require_same_storage(statement, old)
 
     def check_output(self, name: str) -> None:
@@ -96,7 +97,7 @@ class ValueCheck:
         if new_reads and old_reads and name_of(new) == name_of(old) and type(new) is type(old):
             name = name_of(new)
             if name in self._constant or (name in self._settled and not pairs.depth):
-                return self._same(pairs, indices(new), indices(old))
+                return self._same_indices(pairs, indices(new), indices(old))
         if new_reads or old_reads:
             for new_read, old_read in product(new_reads or [new], old_reads or [old]):
                 self._same_reads(pairs, new_read, old_read)
@@ -108,6 +109,14 @@ class ValueCheck:
         for new_operand, old_operand in zip(operands(new), operands(old)):
             self._same(pairs, new_operand, old_operand)
         return None
+
+    def _same_indices(self, pairs: Pairs, new: Expr, old: Expr) -> None:
+        was_in_hash = self._is_in_hash
+        self._is_in_hash = has_hash(self._new.nest, new) or has_hash(self._old.nest, old)
+        try:
+            self._same(pairs, new, old)
+        finally:
+            self._is_in_hash = was_in_hash
 
     @staticmethod
     def _reads(model: Model, statement: Statement, node: Expr) -> list[Access]:
@@ -151,7 +160,7 @@ class ValueCheck:
         if self._same_reductions(pairs, new, old):
             return
         if isinstance(new, Access) and isinstance(old, Access) and self._are_final(new, old):
-            self._same(pairs, indices(new.node), indices(old.node))
+            self._same_indices(pairs, indices(new.node), indices(old.node))
             return
         for rest in self._look_through(pairs, new, old, on_new_side=True):
             for left in self._look_through(rest, old, new, on_new_side=False):
@@ -198,6 +207,8 @@ class ValueCheck:
                 self._rounding.require_lossless(
                     model.nest, write.statement, is_final=read.statement.target is None
                 )
+                if self._is_in_hash:
+                    require_no_wrapping(model.nest, write.statement)
                 source, depth = write.statement, pairs.depth + 1
                 if on_new_side:
                     self._resume(Pairs(source, pairs.old, through, depth), source.value, other)
@@ -269,7 +280,7 @@ class ValueCheck:
         if not (new.affine and old.affine):
             if new.array != old.array:
                 raise differs(pairs, new.node, old.node)
-            self._same(pairs, indices(new.node), indices(old.node))
+            self._same_indices(pairs, indices(new.node), indices(old.node))
         found = sources(self._new, new, reassociate=new.array in self._reassociated)
         wanted = sources(self._old, old, reassociate=old.array in self._reassociated)
         for (write, relation), (old_write, old_relation) in product(found.last, wanted.last):
