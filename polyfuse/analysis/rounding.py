@@ -78,18 +78,26 @@ def require_no_wrapping(nest: Nest, statement: Statement) -> None:
         return
     declared = declared_dtypes(nest)
     untyped = _untyped_inputs(nest, declared)
-    assumed = {name: np.int8 if name in nest.arrays else np.int64 for name in untyped}
+    # A neighbour's index, as in `ix[i] + 1`, is no hash. It has room in 32 bits.
+    is_offset = all(_is_offset(nest, node) for node in nodes)
+    least, enough = (np.int32, 4) if is_offset else (np.int8, 8)
+    assumed = {name: least if name in nest.arrays else np.int64 for name in untyped}
     try:
         types = infer_types(nest, assumed | declared)
     except PolyfuseError:
         return
     kinds = filter(None, map(types.of, nodes))
-    if any(kind.is_integer and kind.dtype.itemsize < 8 for kind in kinds):
+    if any(kind.is_integer and kind.dtype.itemsize < enough for kind in kinds):
         detail = (
             f"`{abbreviated(statement)}` may wrap around, which it would not inside a subscript. "
             "Give its operands 64 bits, as with int64(...)."
         )
         raise Violation(detail, proven=False)
+
+
+def _is_offset(nest: Nest, node: Expr) -> bool:
+    data = [term for term in operands(node) if not free_names(term).isdisjoint(nest.arrays)]
+    return isinstance(node, p.Sum) and len(data) == 1 and is_reference(data[0])
 
 
 def _data_arithmetic(nest: Nest, expr: Expr) -> list[Expr]:

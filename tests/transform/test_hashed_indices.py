@@ -19,5 +19,6 @@ def test_a_hash_that_may_wrap_around_stays_out_of_a_subscript(value, index):
     for narrow in (kernel, pf.add_dtypes(kernel, {"x": np.uint32})):
         with pytest.raises(pf.IllegalTransform, match="may wrap around"):
             pf.assignment_to_subst(narrow, "h")
-    for safe in (pf.add_dtypes(kernel, {"x": np.int64}), hashing("x[i] + 1", "h")):
+    neighbours = [hashing("x[i] + 1", plain) for plain in ("h", "h % n")]
+    for safe in (pf.add_dtypes(kernel, {"x": np.int64}), *neighbours):
         assert pf.assignment_to_subst(safe, "h").steps[-1].evidence == "proved"
