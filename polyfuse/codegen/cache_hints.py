@@ -28,8 +28,8 @@ from polyfuse.kernel.expressions import (
 from polyfuse.kernel.nest import Loop
 from polyfuse.kernel.statements import Statement
 
-_SHARE_OF_CACHE = 2
-"""An output that needs half of the shared cache, beside its inputs, would not stay in it."""
+_SHARE_OF_CACHE = 3
+"""An output that needs a third of the shared cache, beside its inputs, would not stay in it."""
 _ROWS_IN_CACHE = 16
 _LONGEST_STRIP_BYTES = 2048
 _ROWS_AHEAD = 4
