@@ -22,6 +22,7 @@ from polyfuse.codegen.printer import text, word
 from polyfuse.codegen.program import Program
 from polyfuse.codegen.ranges import Range
 from polyfuse.codegen.scope import Lanes, Scope
+from polyfuse.codegen.transposed_loads import transposed_loads
 from polyfuse.codegen.values import NotVectorizable, Value
 from polyfuse.codegen.vector_math import INLINED
 from polyfuse.codegen.vector_steps import VectorSteps
@@ -109,8 +110,9 @@ class VectorLoop:
         overlaps = not is_short and not program.helpers.in_cuda and self._may_repeat()
         start = None if overlaps else inner.first
         hints = CacheHints(program, self._loop, inside)
-        body = self._vector_body(inside, width, totals.slots(steps.copy), start)
-        body = [*(hints.packing_prefetches() if is_short else hints.prefetches()), *body]
+        blocks, loaded = transposed_loads(program, self._loop, inside, width)
+        body = self._vector_body(inside, width, totals.slots(steps.copy), start, loaded=loaded)
+        body = [*(hints.packing_prefetches() if is_short else hints.prefetches()), *blocks, *body]
 
         vectors = totals.start()
         at_first = inside.with_value(span.iname, replace(iname, code=word(steps.next)))

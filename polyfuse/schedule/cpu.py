@@ -26,23 +26,35 @@ class Transpose(NestRule, CPUScheduleRule):
     """An elementwise nest whose arrays run along different loops: tiles that stay in the cache."""
 
     # The lines of a few columns stay in the cache even if all fall into one of its sets.
-    parameters: ClassVar = {"rows": (256, 32, 64, 1024), "columns": (16, 8, 32, 64)}
+    parameters: ClassVar = {
+        "rows": (256, 32, 64, 1024),
+        "columns": (None, 8, 16, 32, 64),
+        "bundle": (None, 1, 4, 8),
+    }
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
         if reason := moves.not_elementwise(nest):
             return reason
         *outer, last = moves.by_stride(nest, nest.inames)
-        height, width = self.values["rows"], self.values["columns"]
+        # Elements of 8 bytes gain nothing from a transposition in registers.
+        usual_width, usual_bundle = (32, 4) if moves.item_bytes(kernel, nest) == 4 else (16, 1)
+        height, width = self.values["rows"], self.values["columns"] or usual_width
         across = [iname for iname in outer if iname in nest.unit_stride_against(last)]
         if not across or not moves.is_long(nest, last, width):
             return "its arrays run along one loop"
         row, outer = across[-1], [iname for iname in outer if iname != across[-1]]
+        bundle = self.values["bundle"] or usual_bundle
+        is_bundled = nest.can_vectorize and bundle > 1 and moves.is_long(nest, row, bundle)
         if moves.is_long(nest, row, height):
             kernel, rows, row = moves.split(kernel, row, height)
             outer.append(rows)
         kernel, tiles, last = moves.split(kernel, last, width)
-        kernel = moves.nested(kernel, [*outer, tiles, row, last])
-        lanes = {last: "vec"} if nest.can_vectorize else {}
+        order, lanes = [row, last], {last: "vec"} if nest.can_vectorize else {}
+        if is_bundled:
+            # Rows inside the lanes are loaded as a block, and transposed in registers.
+            kernel, row, copy = moves.split(kernel, row, bundle)
+            order, lanes = [row, last, copy], {**lanes, copy: "unr"}
+        kernel = moves.nested(kernel, [*outer, tiles, *order])
         return moves.tagged(kernel, {**moves.group_tags([*outer, tiles]), **lanes})
 
 

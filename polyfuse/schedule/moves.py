@@ -7,6 +7,7 @@ from contextlib import suppress
 from itertools import combinations
 from typing import Any
 
+from polyfuse.analysis.accesses import Model
 from polyfuse.codegen.interface import Target
 from polyfuse.codegen.planner import plan
 from polyfuse.errors import LimitError, TransformError
@@ -93,6 +94,13 @@ def by_stride(nest: LoopNest, inames: Sequence[str]) -> list[str]:
 def is_long(nest: LoopNest, iname: str, than: int) -> bool:
     trips = nest.trips(iname)
     return trips is None or trips > than
+
+
+def item_bytes(kernel: Kernel, nest: LoopNest) -> int:
+    """The size of the widest element that the nest writes: that of a float64 if it is untyped."""
+    types = Model.of(kernel.nest).types
+    written = (statement.writes or "" for statement in nest.statements)
+    return 8 if types is None else max(4, *(types.storage(name).itemsize for name in written))
 
 
 def fills_vectors(nest: LoopNest, iname: str) -> bool:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from polyfuse.analysis.accesses import Model
 from polyfuse.codegen.interface import Target
 from polyfuse.kernel.kernel import Kernel
+from polyfuse.schedule import moves
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.polyhedral.application import applied, prepared
 from polyfuse.schedule.polyhedral.cores import Cores
@@ -30,7 +30,7 @@ class Polyhedral(NestRule, CPUScheduleRule):
         has_product = any(products(kernel.nest, nest.statements))
         if not has_product and all(nest.carries(iname) != "dependence" for iname in nest.inames):
             return "it has no contraction, and its loops carry only reductions"
-        lanes = target.vector_bytes // _item_bytes(kernel, nest) if nest.can_vectorize else 1
+        lanes = target.vector_bytes // moves.item_bytes(kernel, nest) if nest.can_vectorize else 1
         kernel, graph = prepared(kernel, nest)
         cores = Cores(graph, max(lanes, 1), sizes)
         pieces = cores.schedule(graph.whole())
@@ -38,10 +38,3 @@ class Polyhedral(NestRule, CPUScheduleRule):
             return " ".join([*cores.notes, "no loop can run in parallel or in vectors"])
         result = applied(kernel, graph, pieces)
         return result.with_history(result.steps, (*result.notes, *cores.notes))
-
-
-def _item_bytes(kernel: Kernel, nest: LoopNest) -> int:
-    """The size of the widest element that the nest writes: that of a float64 if it is untyped."""
-    types = Model.of(kernel.nest).types
-    written = (statement.writes or "" for statement in nest.statements)
-    return 8 if types is None else max(4, *(types.storage(name).itemsize for name in written))
