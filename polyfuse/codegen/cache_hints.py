@@ -118,8 +118,12 @@ class CacheHints:
                     yield statement, read
 
     def _ahead(self, statement: Statement, read: Expr) -> Expr | None:
-        next_row = self._next_row(read)
-        return self._further_down(statement, read) if next_row is None else next_row
+        found = (
+            self._next_row(read),
+            self._further_down(statement, read),
+            self._next_to_buffer(statement, read),
+        )
+        return next((ahead for ahead in found if ahead is not None), None)
 
     def _side_by_side(self, reads: list[tuple[Statement, Expr]]) -> dict[str, tuple[Expr, Expr]]:
         """The hardware is slow to pick up several rows at once, above all the parts of a split."""
@@ -162,6 +166,15 @@ class CacheHints:
         is_strip = span is not None and len(span) * array.stored.itemsize <= _LONGEST_STRIP_BYTES
         if is_strip and not free_names(indices(read)[-2]).isdisjoint(statement.loops[-2:-1]):
             return multiply(_ROWS_AHEAD, array.strides[-2])
+        return None
+
+    def _next_to_buffer(self, statement: Statement, read: Expr) -> Expr | None:
+        """Other loops work on a buffered row before the next is read, and the hardware stops."""
+        nest = self._program.nest
+        rows = free_names(indices(read)[-2]).intersection(statement.loops[-2:-1])
+        is_buffer = statement.writes in nest.temporaries and indices(statement.target)
+        if is_buffer and not statement.accumulation and any(not nest.tags[i] for i in rows):
+            return self._program.array(name_of(read)).strides[-2]
         return None
 
     def runs_along_memory(self, reference: Expr, *, either_way: bool = False) -> bool:

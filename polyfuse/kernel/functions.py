@@ -36,6 +36,9 @@ FLOATING = {
 }
 """Functions with a floating-point result, and their numbers of arguments."""
 
+COSTLY = (FLOATING.keys() | {"pow"}) - {"fabs", "rint", "round", "copysign", "fdim", "fma", "sqrt"}
+"""Functions that take far longer than storing a result and loading it again."""
+
 SAME_TYPE = {**_names("floor ceil trunc sign conj", 1), **_names("pow fmax fmin fmod", 2)}
 """Functions whose result has the type of their arguments."""
 

@@ -29,6 +29,7 @@ DEFAULT_RULES: tuple[ScheduleRule, ...] = (
     contraction.TiledContraction(),
     contraction.MatrixVector(),
     cpu.Transpose(),
+    stencils.StencilChain(),
     stencils.Stencil(),
     cpu.Elementwise(),
     polyhedral.Polyhedral(),

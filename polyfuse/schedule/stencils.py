@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import ClassVar
 
@@ -20,26 +20,27 @@ from polyfuse.kernel.kernel import Kernel
 from polyfuse.schedule import moves
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import CPUScheduleRule, NestRule
+from polyfuse.transform.row_buffers import buffer_rows, share_saved
 
+_LEAST_SAVED = 0.1
+_SHORTEST_BUFFERED = 32
 _LONGEST_UNROLLED = 7
 
 
 class Stencil(NestRule, CPUScheduleRule):
     """One sweep that reads neighbouring rows or planes: tiles in which those are still cached."""
 
-    parameters: ClassVar = {
+    parameters: ClassVar[Mapping[str, Sequence[int]]] = {
         "rows": (16, 4, 8, 32, 64, 128),
         "block": (2048, 128, 256, 512, 1024, 8192),
     }
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        if reason := moves.not_elementwise(nest):
-            return reason
+        return _not_a_sweep(nest) or self._tiled(kernel, nest)[0]
+
+    def _tiled(self, kernel: Kernel, nest: LoopNest) -> tuple[Kernel, list[str]]:
+        """The kernel in tiles, and the loops inside a tile."""
         *outer, last = moves.by_stride(nest, nest.inames)
-        if _shifted_loops(nest).isdisjoint(outer):
-            return "it reads no array at two neighbouring rows"
-        if nest.stride_cost(last) > 0 or not moves.fills_vectors(nest, last):
-            return "no long loop runs along all its arrays"
         tiles, points = list(outer[:-2]), []
         lengths = dict.fromkeys(outer[-2:], self.values["rows"]) | {last: self.values["block"]}
         for iname, length in lengths.items():
@@ -48,7 +49,25 @@ class Stencil(NestRule, CPUScheduleRule):
                 tiles.append(tile)
             points.append(iname)
         kernel = moves.nested(kernel, [*tiles, *points])
-        return moves.tagged(kernel, {**moves.group_tags(tiles), points[-1]: "vec"})
+        return moves.tagged(kernel, {**moves.group_tags(tiles), points[-1]: "vec"}), points
+
+
+class StencilChain(Stencil):
+    """A stencil of stencils, such as a separable filter: each stage once, a row at a time."""
+
+    # Each tile computes the rows above it again, so tiles are taller.
+    parameters: ClassVar = {"rows": (32, 16, 64, 128), "block": (2048, 512, 1024, 8192)}
+
+    def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
+        if reason := _not_a_sweep(nest):
+            return reason
+        order = moves.by_stride(nest, nest.inames)
+        if not moves.is_long(nest, order[-1], _SHORTEST_BUFFERED):
+            return "its rows are too short to repay a loop for each stage"
+        if share_saved(moves.nested(kernel, order), *order[-2:]) < _LEAST_SAVED:
+            return "neighbouring points share too little of their work"
+        kernel, points = self._tiled(kernel, nest)
+        return buffer_rows(kernel, *points[-2:])
 
 
 class Convolution(NestRule, CPUScheduleRule):
@@ -87,6 +106,17 @@ class Convolution(NestRule, CPUScheduleRule):
         tags |= dict.fromkeys(short[-1:], "unr")
         kernel = moves.nested(kernel, [*outer, tile, *order])
         return moves.tagged(kernel, {**moves.group_tags([*outer, tile]), **tags})
+
+
+def _not_a_sweep(nest: LoopNest) -> str | None:
+    if reason := moves.not_elementwise(nest):
+        return reason
+    *outer, last = moves.by_stride(nest, nest.inames)
+    if _shifted_loops(nest).isdisjoint(outer):
+        return "it reads no array at two neighbouring rows"
+    if nest.stride_cost(last) > 0 or not moves.fills_vectors(nest, last):
+        return "no long loop runs along all its arrays"
+    return None
 
 
 def _elements(nest: LoopNest, *, innermost: bool = False) -> Iterator[Expr]:

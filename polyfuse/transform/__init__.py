@@ -35,6 +35,7 @@ from polyfuse.transform.reductions import (
 from polyfuse.transform.register_tiles import tile_contraction
 from polyfuse.transform.replay import replay
 from polyfuse.transform.rescheduling import reschedule, separate_temporaries
+from polyfuse.transform.row_buffers import buffer_rows
 from polyfuse.transform.substitution import assignment_to_subst
 from polyfuse.transform.tags import add_inames_for_unused_hw_axes, tag_inames
 from polyfuse.transform.tiling import separate_full_tiles, tile, unroll_and_jam
@@ -47,6 +48,7 @@ __all__ = [
     "assignment_to_subst",
     "assume",
     "buffer_array",
+    "buffer_rows",
     "checked",
     "chunk_iname",
     "distribute",

@@ -24,14 +24,12 @@ from polyfuse.kernel.expressions import (
     subtract,
     walk,
 )
-from polyfuse.kernel.functions import FLOATING
+from polyfuse.kernel.functions import COSTLY
 from polyfuse.kernel.instructions import written_names
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.rules import expand_rules
 from polyfuse.transform.core import proved, transform
 from polyfuse.transform.selection import inames_of
-
-_COSTLY = (FLOATING.keys() | {"pow"}) - {"fabs", "rint", "round", "copysign", "fdim", "fma", "sqrt"}
 
 
 @dataclass(frozen=True)
@@ -46,7 +44,7 @@ def _costly_values(draft: Draft, iname: str) -> Iterator[_Value]:
 
     def inside(item: Item, expr: Expr, loops: frozenset[str]) -> Iterator[_Value]:
         nodes = list(walk(expr))
-        if not any(isinstance(node, p.Call) and name_of(node) in _COSTLY for node in nodes):
+        if not any(isinstance(node, p.Call) and name_of(node) in COSTLY for node in nodes):
             return
         if isinstance(expr, Reduction):
             loops = loops.union(expr.inames)

@@ -85,3 +85,9 @@ def test_a_loop_over_several_rows_fetches_the_next_of_each():
     kernel = pf.add_dtypes(scheduled("y[i,j] = exp(x[i,j])*v[i,j]*w[j]"), {"v,w": np.float32})
     source = pf.generate_code(kernel)
     assert [f"pf_prefetch((ulong)({name} + " in source for name in "xvw"] == [True, True, False]
+
+
+def test_a_stage_fetches_the_row_that_it_buffers_next():
+    text = "y[i,j] = exp(x[i,j]) - exp(x[i+1,j])"
+    kernel = pf.add_dtypes(pf.make_kernel(ROWS, text), {"x": np.float32})
+    assert "pf_prefetch((ulong)(x + " in pf.generate_code(pf.autoschedule(kernel, "cpu"))

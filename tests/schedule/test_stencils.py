@@ -5,7 +5,7 @@ import pytest
 
 import polyfuse as pf
 from benchmarks.loops.catalogue import ASSORTED
-from polyfuse.schedule.stencils import Convolution, Stencil
+from polyfuse.schedule.stencils import Convolution, Stencil, StencilChain
 
 CUBE = "{[i,j,k]: 1<=i<n-1 and 1<=j<m-1 and 1<=k<p-1}"
 NEIGHBOURS = "y[i,j,k] = x[i-1,j,k] + x[i+1,j,k] - x[i,j-1,k]*x[i,j+1,k] + x[i,j,k-1] - x[i,j,k+1]"
@@ -24,6 +24,23 @@ def test_a_stencil_gets_tiles_of_planes_rows_and_columns():
         before, after = ([np.roll(x, by, axis)[inner] for axis in range(3)] for by in (1, -1))
         expected = before[0] + after[0] - before[1] * after[1] + before[2] - after[2]
         np.testing.assert_array_equal(function(x=x)[1:, 1:, 1:], expected)
+
+
+def separable(x):
+    x = x[:-2] - 3 * x[1:-1] + 2 * x[2:]
+    x = np.maximum(x[:, :-2], x[:, 1:-1]) + 5 * x[:, 2:]
+    return x[..., :-2] * x[..., 1:-1] - x[..., 2:]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.uint8, np.int64])
+def test_each_stage_of_a_separable_filter_is_computed_once(dtype):
+    function = pf.jit(separable)
+    for shape in (5, 6, 7), (4, 34, 50), (4, 35, 2051), (19, 67, 40):
+        x = np.random.default_rng(0).integers(0, 9, shape).astype(dtype)
+        np.testing.assert_array_equal(function(x), separable(x))
+    for variant in function.variants:
+        assert "buffer_rows" in str(variant.kernel.steps)
+        assert len(variant.generated.schedule) == 1
 
 
 def test_output_channels_share_each_vector_of_the_image():
@@ -45,6 +62,7 @@ def test_a_filter_keeps_a_block_of_outputs_in_registers():
     [
         (Stencil, "y[i,j,k] = x[i,j,k-1] + x[i,j,k+1]", "no array at two neighbouring rows"),
         (Stencil, "x[i,j,k] = x[i-1,j,k] + x[i+1,j,k]", "depend on each other"),
+        (StencilChain, NEIGHBOURS, "share too little"),
         (Convolution, "y[i,j] = sum(k, x[i,k]*w[k,j])", "no window slides"),
     ],
 )
