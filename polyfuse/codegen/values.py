@@ -164,6 +164,11 @@ class Converter:
         if source.kind == "c" and dtype.kind == "b":
             equal = self.helpers.operation("equal", source, 1, 2)
             return prefix("!", call(equal, code, opencl.literal(0j, source)))
+        if source.kind in "fc" and dtype.kind in "iu" and dtype != INT and dtype.itemsize < 8:
+            # C leaves a float that doesn't fit undefined. From a wider integer, it wraps around.
+            wider = INT if dtype.itemsize < 4 else LONG
+            whole = Value(self._converted(value, wider), Type(wider), wider, width)
+            return self._converted(whole, dtype)
         if source.kind == "c":
             return opencl.cast(opencl.complex_function("real", source, code), dtype)
         if dtype.kind == "b":

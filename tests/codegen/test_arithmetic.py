@@ -226,3 +226,14 @@ def test_float16_conversions_are_exact(lanes):
     found = pf.compile(pf.split_iname(kernel, "i", lanes, inner_tag="vec"))(x=x, z=rounded)
     np.testing.assert_array_equal(found.h, rounded, strict=True)
     np.testing.assert_array_equal(found.y, rounded.astype(np.float32), strict=True)
+
+
+@pytest.mark.parametrize("tag", [None, "vec"])
+@pytest.mark.parametrize("dtype", [np.float16, np.float32, np.float64])
+def test_a_float_wraps_around_in_a_narrow_integer(tag, dtype):
+    x = np.resize(np.array([200, 300.5, -200, -1, -0.5, 40000, -40000], dtype), 37)
+    narrow = ["int8", "uint8", "int16", "uint16", "uint32"]
+    check([(f"{name}(x)", f"x.astype(np.int64).astype(np.{name})") for name in narrow], tag, x=x)
+    store = pf.make_kernel("{[i]: 0<=i<n}", "y[i] = x[i]")
+    y = pf.compile(pf.tag_inames(store, {"i": tag}) if tag else store)(x=x, y=np.zeros(37, "u1"))
+    np.testing.assert_array_equal(y, x.astype(np.int64).astype(np.uint8))
