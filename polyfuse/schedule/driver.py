@@ -33,6 +33,7 @@ DEFAULT_RULES: tuple[ScheduleRule, ...] = (
     stencils.Stencil(),
     cpu.Elementwise(),
     polyhedral.Polyhedral(),
+    contraction.ColumnTotals(),
     cpu.RowReduction(),
     cpu.ColumnReduction(),
     cpu.FullReduction(),

@@ -92,9 +92,9 @@ KERNELS = {
         "j:g.0 i:vec",
     ),
     "column_sums": (
-        ROWS,
+        "{[i,j]: 0<=i<20 and 0<=j<m}",
         "y[j] = sum(i, x[i,j])",
-        {"x": (3, 37)},
+        {"x": (20, 37)},
         "ColumnReduction",
         "j_outer:g.0 i j_inner:vec",
     ),
@@ -190,7 +190,7 @@ def test_layouts_choose_the_vector_loop():
     copy = pf.autoschedule(pf.make_kernel(ROWS, "y[i,j] = x[i,j]"), "cpu", layouts=fortran)
     sums = pf.autoschedule(pf.make_kernel(ROWS, "y[i] = sum(j, x[i,j])"), "cpu", layouts=fortran)
     assert loops(copy) == "j:g.1 i_outer:g.0 i_inner:vec"
-    assert loops(sums) == "i_outer:g.0 j i_inner:vec"
+    assert loops(sums).startswith("j_outer:g.1 i_outer:g.0 j_inner_outer i_inner:vec ")
 
 
 def test_a_declared_order_counts_as_a_layout():

@@ -66,15 +66,27 @@ class MatrixVector(NestRule, CPUScheduleRule):
         lines, along = products[0].across, list(dict.fromkeys(each.along for each in products))
         batch = [i for i in products[0].found.update.loops if i in nest.independent]
         groups = [iname for iname in batch if iname not in (lines, *along)]
-        others = instructions_outside(kernel, nest)
-        kernel = realized(kernel, nest)
         if not any(product.adds_lines for product in products):
-            return self._bundled(kernel, groups, lines, along, are_independent=True)
-
-        kernel, blocks, lines = moves.split(kernel, lines, self.values["block"])
-        kernel = with_partial_results(kernel, others, blocks, lines)
-        groups.append(blocks)
+            return self._bundled(realized(kernel, nest), groups, lines, along, are_independent=True)
         has_strips = len(along) == 1 and all(product.adds_lines for product in products)
+        return self._in_blocks(kernel, target, nest, groups, lines, along, has_strips=has_strips)
+
+    def _in_blocks(
+        self,
+        kernel: Kernel,
+        target: Target,
+        nest: LoopNest,
+        groups: list[str],
+        lines: str,
+        along: list[str],
+        *,
+        has_strips: bool,
+    ) -> Kernel:
+        """A partial result for each block of lines, and a second launch that adds them up."""
+        others = instructions_outside(kernel, nest)
+        kernel, blocks, lines = moves.split(realized(kernel, nest), lines, self.values["block"])
+        kernel = with_partial_results(kernel, others, blocks, lines, along)
+        groups.append(blocks)
         if has_strips and moves.is_long(nest, along[0], self.values["width"]):
             kernel, strips, along[0] = moves.split(kernel, along[0], self.values["width"])
             groups.append(strips)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from polyfuse.codegen.interface import Target
 from polyfuse.kernel.kernel import Kernel
@@ -26,10 +26,12 @@ def realized(kernel: Kernel, nest: LoopNest) -> Kernel:
     return realize_reduction(kernel, within=_match(nest.statements)) if has_reductions else kernel
 
 
-def with_partial_results(kernel: Kernel, others: set[str], blocks: str, lines: str) -> Kernel:
+def with_partial_results(
+    kernel: Kernel, others: set[str], blocks: str, lines: str, along: Collection[str] = ()
+) -> Kernel:
     """The kernel with a result for each block of lines, which a nest of its own adds up.
 
-    `others` are the instructions outside the product's nest.
+    `others` are the instructions outside the product's nest, and `along` its loops along a line.
     """
     before = kernel
     kernel = partial_totals(kernel, lines)
@@ -37,7 +39,7 @@ def with_partial_results(kernel: Kernel, others: set[str], blocks: str, lines: s
     for name in parts:
         start = kernel.nest.users[name][0]
         # Each call puts its axes in front, and the last axis should run along the lines.
-        inner = [i for i in start.loops if i != blocks]
+        inner = sorted((i for i in start.loops if i != blocks), key=along.__contains__)
         for inames in (inner[-1:], [blocks], inner[:-1]):
             if inames:
                 kernel = privatize_temporaries_with_inames(kernel, ",".join(inames), name)
