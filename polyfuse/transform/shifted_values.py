@@ -121,6 +121,7 @@ class ShiftedValues:
             name in nest.temporaries
             and not nest.arrays[name].shape
             and self._writes[name] == 1
+            and name not in nest.users[name][0].reads
             and all(self._loops[1] in user.loops for user in nest.users[name])
         )
 

@@ -95,6 +95,17 @@ def test_values_that_only_look_alike_or_that_may_not_move(text):
         pf.buffer_rows(pf.make_kernel(PLANE, text), "i", "j")
 
 
+def test_a_temporary_that_the_next_iteration_reads_stays():
+    text = """
+    for i, j
+        y[i,j] = exp(x[i,j]) - exp(x[i+1,j]) + (t if j > 0 else 0) {dep=*}
+        <> t = x[i,j]
+    end
+    """
+    kernel = pf.make_kernel(PLANE, text)
+    assert_same_results(kernel, pf.buffer_rows(kernel, "i", "j"))
+
+
 def test_a_temporary_that_rounds_stays():
     text = """
     for i, j
