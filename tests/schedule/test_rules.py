@@ -92,6 +92,14 @@ KERNELS = {
         "j:g.0 i:vec",
     ),
     "column_sums": (
+        ROWS,
+        "y[j] = sum(i, x[i,j])",
+        {"x": (3, 37)},
+        "ColumnTotals",
+        "i_outer:g.1 j_outer:g.0 i_inner_outer j_inner:vec i_inner_inner:unr i_inner_inner_rest "
+        "j_inner_rest:vec j_0_outer:g.0 i_outer_0 j_0_inner:vec",
+    ),
+    "short_column_sums": (
         "{[i,j]: 0<=i<20 and 0<=j<m}",
         "y[j] = sum(i, x[i,j])",
         {"x": (20, 37)},
@@ -190,7 +198,10 @@ def test_layouts_choose_the_vector_loop():
     copy = pf.autoschedule(pf.make_kernel(ROWS, "y[i,j] = x[i,j]"), "cpu", layouts=fortran)
     sums = pf.autoschedule(pf.make_kernel(ROWS, "y[i] = sum(j, x[i,j])"), "cpu", layouts=fortran)
     assert loops(copy) == "j:g.1 i_outer:g.0 i_inner:vec"
-    assert loops(sums).startswith("j_outer:g.1 i_outer:g.0 j_inner_outer i_inner:vec ")
+    assert loops(sums) == (
+        "j_outer:g.1 i_outer:g.0 j_inner_outer i_inner:vec j_inner_inner:unr j_inner_inner_rest "
+        "i_inner_rest:vec i_0_outer:g.0 j_outer_0 i_0_inner:vec"
+    )
 
 
 def test_a_declared_order_counts_as_a_layout():

@@ -147,10 +147,10 @@ def test_a_window_does_not_reach_past_its_array():
 @pytest.mark.parametrize(
     ("function", "width", "rule"),
     [
-        (lambda x: (x - x[0]) / 3, 3, "Elementwise"),
-        (lambda x: x / np.linalg.norm(x, axis=1, keepdims=True), 3, "ColumnReduction"),
-        (softmax, 10, "ColumnReduction"),
-        (lambda x: x.mean(0), 21, "ColumnTotals"),
+        (lambda x: (x - x[0]) / 3, 3, "Elementwise(block="),
+        (lambda x: x / np.linalg.norm(x, axis=1, keepdims=True), 3, "ColumnReduction(block="),
+        (softmax, 10, "ColumnReduction(block="),
+        (lambda x: x.mean(0), 21, "ColumnTotals(lines=4, block="),
     ],
 )
 def test_a_tall_array_has_its_narrow_axis_compiled_in(function, width, rule):
@@ -160,7 +160,7 @@ def test_a_tall_array_has_its_narrow_axis_compiled_in(function, width, rule):
         assert_same(jitted(x), function(x))
     (variant,) = jitted.variants
     assert f"range({width})" in str(jitted.kernels[0]) and jitted.cache_info().misses == 1
-    assert f"{rule}(" in pf.explain(variant.kernel) and variant.generated.notes == ()
+    assert rule in pf.explain(variant.kernel) and variant.generated.notes == ()
 
 
 def test_a_narrow_axis_that_changes_becomes_an_argument():
