@@ -214,6 +214,4 @@ def is_rectangular(contraction: Contraction, inames: Collection[str] = ()) -> bo
     """Whether the bounds of its row, column and depth loops, or of some, are independent."""
     own = {*contraction.rows, *contraction.columns, *contraction.depth}
     asked = set(inames or own)
-    region = regions.without(contraction.update.region, own - asked)
-    box = regions.intersect(regions.without(region, asked - {iname}) for iname in asked)
-    return box.is_subset(region)
+    return regions.is_box(regions.without(contraction.update.region, own - asked), asked)

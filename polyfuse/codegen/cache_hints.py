@@ -91,11 +91,9 @@ class CacheHints:
 
     def packing_prefetches(self) -> Code:
         """For a loop of a few vectors that copies a piece of each of many rows into a temporary."""
-        nest, wanted = self._program.nest, []
+        wanted = []
         for statement, read in self._rows_of_inputs():
-            rows = free_names(indices(read)[-2]).intersection(statement.loops[-3:-1])
-            is_copy = statement.writes in nest.temporaries and not statement.accumulation
-            if is_copy and indices(statement.target) and any(not nest.tags[i] for i in rows):
+            if self._buffers_rows(statement, read, statement.loops[-3:-1]):
                 stride = self._program.array(name_of(read)).strides[-2]
                 wanted.append((read, multiply(_PACKED_ROWS_AHEAD, stride)))
         return self._fetched(wanted)
@@ -170,12 +168,16 @@ class CacheHints:
 
     def _next_to_buffer(self, statement: Statement, read: Expr) -> Expr | None:
         """Other loops work on a buffered row before the next is read, and the hardware stops."""
-        nest = self._program.nest
-        rows = free_names(indices(read)[-2]).intersection(statement.loops[-2:-1])
-        is_buffer = statement.writes in nest.temporaries and indices(statement.target)
-        if is_buffer and not statement.accumulation and any(not nest.tags[i] for i in rows):
+        if self._buffers_rows(statement, read, statement.loops[-2:-1]):
             return self._program.array(name_of(read)).strides[-2]
         return None
+
+    def _buffers_rows(self, statement: Statement, read: Expr, loops: Iterable[str]) -> bool:
+        """Whether it fills a temporary array from rows that one of these loops takes in turn."""
+        nest = self._program.nest
+        rows = free_names(indices(read)[-2]).intersection(loops)
+        is_buffer = statement.writes in nest.temporaries and bool(indices(statement.target))
+        return is_buffer and not statement.accumulation and any(not nest.tags[i] for i in rows)
 
     def runs_along_memory(self, reference: Expr, *, either_way: bool = False) -> bool:
         """Whether its stride is 1, and its address needs only the counters and the sizes."""

@@ -59,6 +59,12 @@ def operands(expr: Expr) -> tuple[Expr, ...]:
     return tuple(getattr(expr, "children", ()))
 
 
+def eager_operands(expr: Expr) -> tuple[Expr, ...]:
+    """The operands that are evaluated whatever the values of the others."""
+    is_lazy = isinstance(expr, p.If | p.LogicalAnd | p.LogicalOr)
+    return operands(expr)[: 1 if is_lazy else None]
+
+
 def with_operands(expr: Expr, new: Sequence[Expr]) -> Expr:
     if isinstance(expr, p.Subscript):
         return p.Subscript(expr.aggregate, tuple(new))

@@ -92,6 +92,12 @@ def only(region: Region, names: Collection[str]) -> Region:
     return without(region, [name for name in region.get_var_names(PARAM) if name not in names])
 
 
+def is_box(region: Region, names: Collection[str]) -> bool:
+    """Whether the bounds of none of `names` depend on another of them."""
+    sides = (without(region, set(names) - {name}) for name in names)
+    return intersect(sides).is_subset(region)
+
+
 def rename(region: Region, names: Mapping[str, str]) -> Region:
     return substitute(region, {old: p.Variable(new) for old, new in names.items() if old != new})
 

@@ -14,11 +14,11 @@ from polyfuse.kernel.draft import Draft, Item, assignment
 from polyfuse.kernel.expressions import (
     Expr,
     add,
+    eager_operands,
     element,
     free_names,
     identical,
     name_of,
-    operands,
     rewrite,
     substitute,
     subtract,
@@ -50,8 +50,7 @@ def _costly_values(draft: Draft, iname: str) -> Iterator[_Value]:
             loops = loops.union(expr.inames)
         elif iname in loops & free_names(expr) and not any(isinstance(n, Reduction) for n in nodes):
             yield _Value(item, loops, expr)
-        is_lazy = isinstance(expr, p.If | p.LogicalAnd | p.LogicalOr)
-        for operand in operands(expr)[: 1 if is_lazy else None]:
+        for operand in eager_operands(expr):
             yield from inside(item, operand, loops)
 
     for item in draft.items:

@@ -107,13 +107,13 @@ def _find(kernel: Kernel, row: str, column: str) -> tuple[Draft, list[Item], Shi
         for item in draft.items[places[0] : places[-1] + 1]
     ]
     region = body[0].region
-    box = regions.without(region, [row]).intersect(regions.without(region, [column]))
-    if len(body) > len(places) or not all(
+    is_uniform = len(body) == len(places) and all(
         isinstance(item.insn, lp.Assignment)
         and not item.insn.predicates
-        and item.region.is_equal(box)
+        and item.region.is_equal(region)
         for item in body
-    ):
+    )
+    if not is_uniform or not regions.is_box(region, loops):
         raise TransformError("Each statement must assign at all the points of one rectangle.")
     pairs = [(item.insn.assignee, item.insn.expression) for item in body]
     return draft, body, ShiftedValues(kernel.nest, loops, pairs)

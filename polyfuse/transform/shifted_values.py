@@ -15,6 +15,7 @@ from polyfuse.analysis.types import declared_dtype
 from polyfuse.kernel.expressions import (
     Expr,
     add,
+    eager_operands,
     element,
     indices,
     is_constant,
@@ -92,7 +93,7 @@ class ShiftedValues:
 
     def stages(self) -> list[Pattern]:
         """The patterns that are worth a buffer, each after those that it holds."""
-        uses = Counter(placed.pattern for placed in reached(self._results, ()))
+        uses = Counter(placed.pattern for placed in _reached(self._results, ()))
         candidates = [each for each in self._patterns.values() if uses[each] > 1 and _fits(each)]
         chosen: list[Pattern] = []
         while candidates:
@@ -113,7 +114,7 @@ class ShiftedValues:
 
     def used_by(self, stage: Pattern | None, stages: Collection[Pattern]) -> set[Placed]:
         """What a stage at no shift, or with None the body, evaluates or takes from a buffer."""
-        return reached(self._results if stage is None else stage.parts, stages)
+        return _reached(self._results if stage is None else stage.parts, stages)
 
     def _is_local(self, name: str) -> bool:
         nest = self._nest
@@ -165,7 +166,7 @@ class ShiftedValues:
         return self._leaf(element(name, index), (moving[0], moving[1])).at((shift[0], shift[1]))
 
     def _leaf(self, node: Expr, moves: tuple[bool, bool] | None) -> Pattern:
-        cost = _LOAD if indices(node) and moves != (False, False) and is_reference(node) else 0
+        cost = _LOAD if indices(node) and moves != (False, False) else 0
         pattern = Pattern(node, (), moves or (True, True), 1, cost)
         return self._patterns.setdefault((repr(node), moves), pattern)
 
@@ -181,7 +182,7 @@ class ShiftedValues:
         return self._patterns[key].at(shift)
 
 
-def reached(roots: Iterable[Placed], stages: Collection[Pattern]) -> set[Placed]:
+def _reached(roots: Iterable[Placed], stages: Collection[Pattern]) -> set[Placed]:
     """The roots and all their parts, but for those of a stage."""
     found, pending = set(), list(roots)
     while pending:
@@ -213,6 +214,5 @@ def _unconditional_reads(node: Expr) -> Iterator[Expr]:
     if is_reference(node):
         yield node
         return
-    is_lazy = isinstance(node, p.If | p.LogicalAnd | p.LogicalOr)
-    for operand in operands(node)[: 1 if is_lazy else None]:
+    for operand in eager_operands(node):
         yield from _unconditional_reads(operand)
