@@ -1,9 +1,10 @@
 """Past a limit, polyfuse refuses at once."""
 
+import numpy as np
 import pytest
 
 import polyfuse as pf
-from polyfuse.kernel import limits
+from polyfuse.kernel import limits, watchdog
 from tests.kernel_zoo import matmul
 
 LINE = "{[i]: 0<=i<n}"
@@ -49,3 +50,38 @@ def test_analysis_effort(monkeypatch):
         with pytest.raises(pf.LimitError, match="analysis effort"):
             pf.tile(kernel, "i,j,k", 4)
     assert pf.tile(kernel, "i,j,k", 4).steps[0].evidence == "proved"
+
+
+@pytest.mark.parametrize("timer", [watchdog._posix_timer, watchdog._python_timer])
+def test_analysis_time(monkeypatch, timer):
+    kernel = matmul()
+    with monkeypatch.context() as patch:
+        patch.setattr(limits, "abort_isl_after", timer)
+        patch.setattr(limits, "MAX_ANALYSIS_SECONDS", 0.05)
+        with pytest.raises(pf.LimitError, match=r"0\.05 s, the limit on analysis effort"):
+            pf.checked(lambda unit: [pf.tile(kernel, "i,j,k", 4) for _ in range(10**4)])(kernel)
+    assert pf.tile(kernel, "i,j,k", 4).steps[0].evidence == "proved"
+
+
+def test_the_scheduler_is_stopped_inside_one_call(monkeypatch):
+    """Here isl's integers grow, so that a few of its operations take minutes."""
+    monkeypatch.setattr(limits, "MAX_OPTIONAL_SECONDS", 0.5)
+    stages = {
+        4: "t[i,j] = 3*x[i,j] + i",
+        2: "u[i,j] = t[i,j+2]*t[i+2,j+2] + t[i,j]",
+        0: "x[i,j] = u[i,j+1] - 5*u[i+2,j+2] + u[i,j]",
+    }
+    kernels = [
+        pf.make_kernel(f"{{[i,j]: 0<=i<n+{halo} and 0<=j<m+{halo}}}", text)
+        for halo, text in stages.items()
+    ]
+    x = np.arange(40.0 * 50).reshape(40, 50) % 7
+    t = 3 * x + np.arange(40)[:, None]
+    u = t[:-2, 2:] * t[2:, 2:] + t[:-2, :-2]
+    expected = x.copy()
+    expected[:-4, :-4] = u[:-2, 1:-1] - 5 * u[2:, 2:] + u[:-2, :-2]
+
+    fused = pf.jit(pf.fuse_kernels(kernels, temporaries="t,u"))
+    fused(x=x)
+    np.testing.assert_array_equal(x, expected)
+    assert "isl's scheduler exceeded its budget" in pf.explain(fused.variant(x=x).kernel)

@@ -244,7 +244,7 @@ def test_a_stencil_takes_two_launches_for_a_band_of_steps_and_a_small_one_none()
 def test_past_its_budget_the_scheduler_gives_way_and_says_so(monkeypatch):
     monkeypatch.setattr(limits, "MAX_SCHEDULER_OPERATIONS", 100)
     kernel = pf.autoschedule(PROBLEMS["jacobi-2d"].kernel(), "cpu")
-    assert "isl's scheduler exceeded its budget of 100 steps" in pf.explain(kernel)
+    assert "isl's scheduler exceeded its budget of 100 isl operations" in pf.explain(kernel)
     assert paths(kernel) == {". g.0 vec", ". . vec"}
 
 

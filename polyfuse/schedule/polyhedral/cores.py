@@ -44,6 +44,7 @@ class Cores:
         self._graph, self._sizes = graph, sizes
         self._core = OneCore(graph, lanes)
         self._small_core = OneCore(graph, lanes, has_long_rows=False)
+        self._scheduler_gave_up = False
         self.notes: list[str] = []
 
     def schedule(self, group: Group) -> list[Piece]:
@@ -132,9 +133,12 @@ class Cores:
         # isl can take minutes over the dataflow of skewed tiles that have gaps.
         if any(piece.counter(iname) for piece in group for iname in piece.open):
             return None
+        if self._scheduler_gave_up:
+            return None
         try:
             band = outermost_band(self._graph, group)
         except LimitError as error:
+            self._scheduler_gave_up = True
             self.notes.append(f"{error} The loops are not skewed or tiled.")
             return None
         # Each row stands for the innermost old loop that the rows before it have not taken.
