@@ -87,6 +87,18 @@ class Types:
         result = promote(total, own)
         return promote(result, WEAK_INT) if is_subtracted and result == BOOL else result
 
+    def can_reassociate(self, update: Statement) -> bool:
+        """Whether the order of an accumulation's terms changes no more than a float's rounding.
+
+        It does if each store truncates a fraction, makes a bool, or wraps a maximum around.
+        """
+        assert update.accumulation is not None and update.writes is not None
+        total, value = self.variables[update.writes], self.of(update.value)
+        if value is None or total.kind in "fc" or np.can_cast(value.dtype, total.dtype):
+            return True
+        wraps_alike = update.accumulation.operation.name in ("sum", "product")
+        return wraps_alike and total.is_integer and value.is_integer
+
     def is_registered(self, function: str) -> bool:
         return function not in functions.ARITIES and function in self.callables
 

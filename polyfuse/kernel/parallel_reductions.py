@@ -104,7 +104,7 @@ class _Lowering:
         assert update.accumulation is not None and update.writes is not None
         self._nest, self._update, self._name = nest, update, update.writes
         self._operation = update.accumulation.operation
-        self._contribution = update.accumulation.contribution
+        self._accumulation = update.accumulation
         self._fresh = name_generator(nest)
         self._tags, self._temporaries = dict(nest.tags), dict(nest.temporaries)
         self._count = 0
@@ -172,7 +172,7 @@ class _Lowering:
             # Or the last statement would share its loops with whatever follows.
             after.append(self._barrier("local"))
 
-        value = self._operation.combine(partial, self._contribution)
+        value = self._accumulation.onto(partial)
         statements = (
             *nest.statements[:first],
             replace(start, part="start"),

@@ -47,6 +47,23 @@ class Accumulation:
 
     operation: Operation
     contribution: Expr
+    """The other terms, to see what they read. To compute them, use `onto`: apart from the total,
+    as in `a - b` from `s + a - b`, they would be combined in a narrower type."""
+    value: Expr
+    path: tuple[int, ...]
+    """The positions of the operands that lead from `value` to the target."""
+
+    def onto(self, total: Expr) -> Expr:
+        """The value with another total of the target's type in the target's place."""
+        return _with_operand(self.value, self.path, total)
+
+
+def _with_operand(expr: Expr, path: tuple[int, ...], operand: Expr) -> Expr:
+    if not path:
+        return operand
+    children = list(expr.children)
+    children[path[0]] = _with_operand(children[path[0]], path[1:], operand)
+    return type(expr)(tuple(children))
 
 
 def find_accumulation(target: Expr, value: Expr) -> Accumulation | None:
@@ -54,15 +71,15 @@ def find_accumulation(target: Expr, value: Expr) -> Accumulation | None:
     if operation is None:
         return None
 
-    def terms(expr: Expr) -> list[Expr] | None:
-        """The other terms of `expr`, if the target is one of its terms."""
+    def search(expr: Expr) -> tuple[list[Expr], tuple[int, ...]] | None:
+        """The other terms of `expr` and the path to the target, if that is one of its terms."""
         if identical(expr, target):
-            return []
+            return [], ()
         for position, child in enumerate(expr.children if type(expr) is type(value) else ()):
-            inner = terms(child)
-            if inner is not None:
-                return [*expr.children[:position], *inner, *expr.children[position + 1 :]]
+            if (inner := search(child)) is not None:
+                others = [*expr.children[:position], *inner[0], *expr.children[position + 1 :]]
+                return others, (position, *inner[1])
         return None
 
-    rest = terms(value)
-    return Accumulation(operation, operation.combine(*rest)) if rest else None
+    rest, path = search(value) or ([], ())
+    return Accumulation(operation, operation.combine(*rest), value, path) if rest else None

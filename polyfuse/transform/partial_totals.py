@@ -12,7 +12,7 @@ from polyfuse.analysis.accesses import Model
 from polyfuse.errors import TransformError
 from polyfuse.kernel import regions
 from polyfuse.kernel.draft import Draft, Item, assignment
-from polyfuse.kernel.expressions import Expr, free_names, identical, indices, name_of, rewrite
+from polyfuse.kernel.expressions import Expr, free_names, indices, name_of
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.listing import show
 from polyfuse.kernel.statements import Statement
@@ -91,7 +91,7 @@ def with_partial_totals(kernel: Kernel, summed: Mapping[str, Sequence[str]]) -> 
 
         ids = [item.id for item in draft.items]
         item = draft.items[ids.index(update.id)]
-        insn = item.insn.copy(assignee=part, expression=_retargeted(update, part))
+        insn = item.insn.copy(assignee=part, expression=update.accumulation.onto(part))
         draft.items[ids.index(update.id)] = Item(insn, item.regions)
         inside = next(loop for loop in nest.paths[update] if loop.iname in loops).statements
         draft.items.insert(ids.index(inside[-1].instruction) + 1, fold)
@@ -102,19 +102,6 @@ def with_partial_totals(kernel: Kernel, summed: Mapping[str, Sequence[str]]) -> 
         for insn in entry.instructions
     ]
     return result.with_entry(entry.copy(instructions=instructions))
-
-
-def _retargeted(update: Statement, total: Expr) -> Expr:
-    """The value of an accumulation, with `total` for the one term that is its target."""
-    found: list[Expr] = []
-
-    def rule(node: Expr) -> Expr | None:
-        if not found and identical(node, update.target):
-            found.append(node)
-            return total
-        return None if type(node) is type(update.value) else node
-
-    return rewrite(update.value, rule)
 
 
 def _scalar_like(variable: Any, name: str) -> Any:
