@@ -114,3 +114,16 @@ class Bounds:
 def out_of_bounds(nest: Nest) -> list[tuple[str, Region]]:
     """A message for each affine access that is sure to leave its array, and the sizes for that."""
     return Bounds(nest).violations()
+
+
+def unguarded_reads(before: Nest, after: Nest) -> list[str]:
+    """The reads at an index from data that have lost the conditions which may keep it in range."""
+    old = _indirect_reads(before)
+    guarded = {use.array for use in old} - {use.array for use in old if use.certain}
+    new = _indirect_reads(after) if guarded else []
+    return [show(use.node) for use in new if use.certain and use.array in guarded]
+
+
+def _indirect_reads(nest: Nest) -> list[Reference]:
+    uses = (use for statement in nest.statements for use in references(nest, statement))
+    return [use for use in uses if not use.is_write and not free_names(use.index) <= nest.integers]

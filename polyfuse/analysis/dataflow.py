@@ -228,6 +228,43 @@ def reads_initial_value(nest: Nest, name: str) -> bool:
         return any(source is None for read in reads for source, _ in sources(model, read).last)
 
 
+def unwritten(model: Model, read: Access) -> Relation:
+    """From the read's instances to the elements that it may find without a write before it."""
+    nest, reader = model.nest, read.statement
+    writes = [
+        model.accesses(user)[-1] for user in nest.users[read.array] if user.writes == read.array
+    ]
+    sure = {w for w in writes if w.exact} | set(_first_branches(model, writes))
+    missing = read.relation
+    if not read.affine:
+        if _just_written(model, read):
+            return isl.Map.empty(missing.get_space())
+        box = _box(nest, read.array)
+        if box is not None:
+            missing = missing.intersect_range(
+                box.insert_dims(OUT, 0, len(nest.private_axes.get(read.array, ())))
+            )
+    # Mostly the same iteration has written it, which is far cheaper to show than the dataflow.
+    for write in reversed(writes):
+        writer = write.statement
+        if nest.positions[writer] >= nest.positions[reader]:
+            continue
+        if write in sure or _runs_whenever(model, write, read):
+            same = isl.Map.from_domain_and_range(missing.domain(), write.relation.domain())
+            for level in range(model.shared_depth(writer, reader)):
+                same = same.equate(IN, level, OUT, level)
+            missing = missing.subtract(same.apply_range(write.relation))
+            if missing.is_empty():
+                return missing
+    if read.affine:
+        unset = [relation for write, relation in sources(model, read).last if write is None]
+        return unset[0] if unset else isl.Map.empty(missing.get_space())
+    for write in (write for write in writes if write in sure):
+        earlier = model.before(write.statement, reader).reverse()
+        missing = missing.subtract(earlier.apply_range(write.relation))
+    return missing
+
+
 def _just_written(model: Model, read: Access) -> bool:
     """Whether the same iteration has always written to the very same index before."""
     nest, reader = model.nest, read.statement
@@ -262,16 +299,22 @@ def writes_every_element(nest: Nest, name: str) -> bool:
         return _cover(model, name, [access for access in model.by_array[name] if access.is_write])
 
 
-def _cover(model: Model, name: str, writes: Sequence[Access]) -> bool:
-    shape = model.nest.arrays[name].shape
+def _box(nest: Nest, name: str) -> Any:
+    """The set of an array's elements, or None if its shape is not affine."""
+    shape = nest.arrays[name].shape
     axes = [f"'{axis}" for axis in range(len(shape))]
-    box = model.nest.assumptions
+    box = nest.assumptions
     for axis, extent in zip(axes, shape):
         inside = regions.to_region(p.Comparison(p.Variable(axis), "<", extent))
         if inside is None:
-            return False
+            return None
         box = box.intersect(inside).intersect(regions.compare(0, "<=", p.Variable(axis)))
-    left = regions.over(box, axes)
+    return regions.over(box, axes)
+
+
+def _cover(model: Model, name: str, writes: Sequence[Access]) -> bool:
+    if (left := _box(model.nest, name)) is None:
+        return False
     for write in {*(w for w in writes if w.exact), *_first_branches(model, writes)}:
         left = left.subtract(write.relation.range())
     return left.is_empty()

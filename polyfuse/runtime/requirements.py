@@ -5,12 +5,14 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from itertools import chain
 
 from polyfuse.analysis import dataflow
 from polyfuse.analysis.bounds import out_of_bounds
 from polyfuse.analysis.sizes import describe, evaluate
+from polyfuse.analysis.unset import UnsetRead, unset_reads
 from polyfuse.errors import ArgumentError
-from polyfuse.kernel import regions
+from polyfuse.kernel import limits, regions
 from polyfuse.kernel.expressions import Expr, free_names
 from polyfuse.kernel.nest import Nest
 from polyfuse.runtime.arguments import Parameters
@@ -21,12 +23,14 @@ class Requirements:
     assumptions: tuple[Expr, ...]
     out_of_bounds: tuple[tuple[str, Expr], ...]
     """Messages, each with the condition on the sizes under which it applies."""
+    unset: tuple[UnsetRead, ...]
     updated: frozenset[str]
     """The outputs whose values before the call matter."""
     zeroed: frozenset[str]
     """The outputs that start as zeros if the call allocates them."""
 
     @staticmethod
+    @limits.analysis_budget("Finding what a call must satisfy")
     def of(nest: Nest, parameters: Parameters) -> Requirements:
         assumed = regions.to_condition(nest.assumptions)
         is_conjunction = nest.assumptions.n_basic_set() == 1 and hasattr(assumed, "children")
@@ -35,6 +39,7 @@ class Requirements:
         return Requirements(
             assumed.children if is_conjunction else (assumed,),
             tuple((text, regions.to_condition(sizes)) for text, sizes in out_of_bounds(nest)),
+            tuple(unset_reads(nest)),
             frozenset(name for name in read if parameters.arrays[name].is_input),
             frozenset(read | partial),
         )
@@ -50,7 +55,10 @@ class Requirements:
                 raise ArgumentError(
                     f"The kernel assumes {spell_condition(assumption)}, but {values}."
                 )
-        for message, condition in self.out_of_bounds:
+        unset = (
+            (read.message(sizes), True) for read in self.unset if evaluate(read.condition, sizes)
+        )
+        for message, condition in chain(self.out_of_bounds, unset):
             if evaluate(condition, sizes):
                 values = f" with {describe(sizes)}" if sizes else ""
                 raise ArgumentError(f"{message.rstrip('.')}{values}.")
