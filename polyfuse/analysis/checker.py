@@ -11,7 +11,7 @@ from functools import cache, partial
 
 import loopy as lp
 
-from polyfuse.analysis.bounds import out_of_bounds
+from polyfuse.analysis.bounds import out_of_bounds, unguarded_reads
 from polyfuse.analysis.dataflow import reads_initial_value
 from polyfuse.analysis.liveness import live_instances
 from polyfuse.analysis.order import OrderCheck, Swap
@@ -220,3 +220,7 @@ def _require_in_bounds(before: Nest, after: Nest) -> None:
         if not newly.is_empty():
             sample = Sample.of(regions.over(newly, []).identity())
             raise Violation(sample.opening + message, Counterexample(sample.sizes))
+    for read in unguarded_reads(before, after):
+        raise Violation(
+            f"`{read}` was read only under a condition, and would be read without it.", proven=False
+        )

@@ -37,7 +37,7 @@ from polyfuse.kernel.expressions import (
 from polyfuse.kernel.listing import signed_term
 from polyfuse.kernel.nest import Nest, index_names
 from polyfuse.kernel.statements import Statement
-from polyfuse.kernel.type_tags import TypedLike
+from polyfuse.kernel.type_tags import KeepsType, OutputOf, TypedLike
 
 _HALF, _SINGLE = np.dtype(np.float16), np.dtype(np.float32)
 _SUPPORTED = frozenset(map(np.dtype, "?bhiqBHIQefdFD"))
@@ -198,13 +198,18 @@ def _infer(nest: Nest, types: Types, writers: Mapping[str, list[Statement]]) -> 
     }
 
     # What is stored in a stand-in would otherwise be stored in its model, and so widens that.
-    writers = dict(writers)
+    given, writers = writers, dict(writers)
     for name in models:
         seen, model = {name}, models[name]
         while model in models and model not in seen:
             seen, model = seen | {model}, models[model]
         if model in writers and model not in models:
             writers[model] = [*writers[model], *writers[name]]
+
+    returned = {n: tag.position for n in writers for tag in nest.arrays[n].tags_of_type(OutputOf)}
+    converting = {insn.id for insn in nest.kernel.instructions if KeepsType() in insn.tags}
+    for name in returned:
+        writers[name] = [w for w in writers[name] if w.instruction not in converting]
 
     def next_type(name: str) -> Type | None:
         if name in models:
@@ -226,9 +231,15 @@ def _infer(nest: Nest, types: Types, writers: Mapping[str, list[Statement]]) -> 
         for name in order:
             while (type_ := next_type(name)) and type_ != types.variables.get(name):
                 types.variables[name], changed = type_, True
+    if weak := [name for name in returned if types.variables.get(name, BOOL).weak]:
+        # The later kernels would get it as an array, so their types are found anew.
+        first = min(map(returned.__getitem__, weak))
+        fixed = {n: Type(types.variables[n].dtype) for n in weak if returned[n] == first}
+        types.variables = {n: t for n, t in types.variables.items() if n not in writers} | fixed
+        return _infer(nest, types, {n: own for n, own in given.items() if n not in fixed})
     for name in writers:
         type_ = types.variables.setdefault(name, WEAK_FLOAT)
-        if name in nest.temporaries:
+        if name in nest.temporaries and name not in returned:
             types.inferred_temporaries.add(name)
         else:
             types.variables[name] = Type(type_.dtype)

@@ -283,9 +283,13 @@ class ValueCheck:
             self._same_indices(pairs, indices(new.node), indices(old.node))
         found = sources(self._new, new, reassociate=new.array in self._reassociated)
         wanted = sources(self._old, old, reassociate=old.array in self._reassociated)
+        starts_as_zeros = all(
+            getattr(model.nest.arrays[read.array], "initializer", False) is None
+            for model, read in ((self._new, new), (self._old, old))
+        )
         for (write, relation), (old_write, old_relation) in product(found.last, wanted.last):
-            if old_write is None and old.array not in self._constant | set(self._old.nest.outputs):
-                continue  # The old kernel read a temporary that was not set.
+            if write is None and old_write is None and starts_as_zeros:
+                continue
             both = pairs.relation.intersect_domain(relation.domain()).intersect_range(
                 old_relation.domain()
             )

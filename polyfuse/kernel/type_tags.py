@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from pytools.tag import UniqueTag, tag_dataclass
+from pytools.tag import Tag, UniqueTag, tag_dataclass
 
 
 @tag_dataclass
@@ -12,6 +12,19 @@ class TypedLike(UniqueTag):
     """The temporary has the type of another variable."""
 
     name: str
+
+
+@tag_dataclass
+class OutputOf(UniqueTag):
+    """The array has the type in which one of several fused kernels would have returned it."""
+
+    position: tuple[int, ...]
+    """Of that kernel, in each fusion that it went through."""
+
+
+@tag_dataclass
+class KeepsType(Tag):
+    """The instruction converts what it stores in an earlier kernel's output."""
 
 
 @tag_dataclass
