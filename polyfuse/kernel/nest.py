@@ -208,7 +208,9 @@ class Nest:
             if bound is None:
                 raise TransformError(
                     f"The range of loop {iname!r} depends on data, so it can't be spread over "
-                    "hardware or be distributed. Split it, and use the part of constant length."
+                    "hardware or be distributed. Leave it as it is, and use a part of constant "
+                    f"length: the inner loop of a split, as in split_iname(kernel, {iname!r}, 64, "
+                    "inner_tag=...). If it comes from a split, that inner loop is there already."
                 )
             span = regions.constant_range(values, iname) if free_names(bound) else None
             if not upper and linear_form(bound) is None and _starts_at_zero(values, iname):

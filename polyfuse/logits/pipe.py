@@ -11,7 +11,7 @@ from polyfuse.errors import ArgumentError
 from polyfuse.logits.operators import SAMPLING, SelectRows, require_rows
 from polyfuse.logits.types import INDICES, LOGITS, TensorType
 from polyfuse.pipeline import Operator, Pipeline
-from polyfuse.pipeline.parameters import accept_array, array_dtype, on_host
+from polyfuse.pipeline.parameters import accept_array, on_host
 from polyfuse.pipeline.pipelines import first_refused
 from polyfuse.pipeline.stages import Stage
 
@@ -45,8 +45,8 @@ class LogitsPipe(Pipeline):
         """Ids as int32, or else a float32 array. `generator=` is another name for `seed=`."""
         x = accept_array("array", array)
         require_rows(tuple(x.shape))
-        if (dtype := array_dtype(x)).char not in "fe":
-            raise ArgumentError(f"The input must be float32 or float16, not {dtype}. Convert it.")
+        if x.dtype.char not in "fe":
+            raise ArgumentError(f"The input must be float32 or float16, not {x.dtype}. Convert it.")
         if generator is not None:
             if parameters.get("seed") is not None:
                 raise ArgumentError("Pass seed= or generator=, not both.")

@@ -10,6 +10,7 @@ import numpy as np
 
 from polyfuse.errors import ArgumentError, CompileError
 from polyfuse.runtime.arguments import Argument, as_array
+from polyfuse.runtime.cuda_arrays import CudaArray
 from polyfuse.runtime.device_arrays import for_caller
 
 _NUMBERS = (int, float, np.number, np.bool_, complex)
@@ -60,7 +61,7 @@ class Parameter:
         """What the kernel gets for a value."""
         value = self.check(value)
         if self.dtype is None:
-            return value
+            return value if isinstance(value, _NUMBERS) else accept_array(self.name, value)
         if np.dtype(self.dtype).kind in "iu":
             self._require_fit(value)
         if isinstance(value, np.ndarray):
@@ -79,11 +80,14 @@ class Parameter:
         array = accept_array(self.name, value)
         if self.dtype is not None or self.valid is not None:
             array = on_host(array)
-        if array_dtype(array).kind not in "biufc":
+        if array.dtype.kind not in "biufc":
             raise ArgumentError(
                 f"{self.name} must be a number or an array of numbers, not {repr(value)[:60]}."
             )
-        return on_host(array)[()] if array.ndim == 0 else array
+        if array.ndim == 0:
+            return on_host(array)[()]
+        # Which stream a CUDA array must wait for is known only at a call.
+        return value if isinstance(array, CudaArray) else array
 
     def _require_kind(self, value: Any) -> None:
         wanted = np.dtype(self.dtype).kind
@@ -96,21 +100,13 @@ class Parameter:
 
 
 def accept_array(name: str, value: Any) -> Any:
-    """A NumPy array for whatever is in host memory. A device array stays as it is."""
-    return value if type(value) is np.ndarray else for_caller(_runtime_array(name, value))
-
-
-def array_dtype(array: Any) -> np.dtype[Any]:
-    """The NumPy type of an accepted array, which may be a tensor."""
-    return array.dtype if type(array) is np.ndarray else _runtime_array("", array).dtype
-
-
-def _runtime_array(name: str, value: Any) -> Any:
-    return as_array(Argument(name, None, is_array=True), value)
+    """A NumPy array for whatever is in host memory, or else a device array."""
+    return value if type(value) is np.ndarray else as_array(Argument(name, None, True), value)
 
 
 def on_host(array: Any) -> Any:
     """An accepted array as a NumPy array."""
     if isinstance(array, np.ndarray):
         return array
+    array = for_caller(array)
     return array.cpu().numpy() if hasattr(array, "cpu") else array.get()

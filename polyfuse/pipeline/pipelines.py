@@ -15,7 +15,7 @@ from polyfuse.errors import ArgumentError, CompileError, unknown_name
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.pipeline.compiler import Check, Compiler, FusionRule, as_operators
 from polyfuse.pipeline.operators import INPUT, OUTPUT, Operator, type_name
-from polyfuse.pipeline.parameters import accept_array, array_dtype, on_host
+from polyfuse.pipeline.parameters import accept_array, on_host
 from polyfuse.pipeline.stages import Stage
 from polyfuse.runtime.devices import get_device
 from polyfuse.schedule.driver import as_target
@@ -104,7 +104,7 @@ class Pipeline:
         `target` is as for `autoschedule`. Each kernel's `x` is the `y` of the one before.
         """
         array, kernels = accept_array("array", array), []
-        shape, dtype = tuple(array.shape), array_dtype(array)
+        shape, dtype = tuple(array.shape), array.dtype
         target = as_target(self._device if target is None else target)
         for stage, arguments in zip(self._stages, self._arguments(parameters, complete=False)):
             kernel = stage.kernel(shape, arguments)
@@ -166,7 +166,7 @@ def _typed_for(
     shapes = {INPUT: shape} | {n: tuple(value.shape) for n, value in given.items() if n in arrays}
     result = evaluate_shape(arrays[OUTPUT].shape, solve_sizes(kernel.nest, shapes, given))
     dtypes = {
-        name: array_dtype(value) if name in arrays else _scalar_dtype(value, dtype)
+        name: value.dtype if name in arrays else _scalar_dtype(value, dtype)
         for name, value in given.items()
         if declared[name].dtype is None and name not in kernel.nest.sizes
     }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,7 +12,14 @@ from polyfuse.errors import DeviceError, first_line
 from polyfuse.program.steps import LaunchStep, Run, Step
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.device_arrays import DeviceArray
-from polyfuse.runtime.transfers import NewOutput, device_buffer, host_buffer, scratch_buffer
+from polyfuse.runtime.transfers import (
+    MergedOutput,
+    NewOutput,
+    device_buffer,
+    host_buffer,
+    output_buffer,
+    scratch_buffer,
+)
 from polyfuse.runtime.variants import Variant
 
 
@@ -76,11 +84,15 @@ def execute(plan: Plan, arguments: dict[str, Any]) -> None:
     for device in plan.devices:
         events[device] = []
     waits = plan._waits
+    merged: list[MergedOutput] = []
     for late in plan.late_scalars:
         late.launcher.check_scalars(late.arguments(arguments))
     try:
         for number, device, name, is_written, span in plan.host_arrays:
-            buffers[number] = host_buffer(device, arguments[name], is_written, span)
+            if is_written:
+                buffers[number] = output_buffer(device, arguments[name], span, merged)
+            else:
+                buffers[number] = host_buffer(device, arguments[name], False, span)
         for number, device, name in plan.device_arrays:
             array = arguments[name]
             buffers[number] = array.base_data if array.size else device_buffer(device, 0)
@@ -96,13 +108,16 @@ def execute(plan: Plan, arguments: dict[str, Any]) -> None:
             step.perform(run)
         if plan._publishes:
             _publish(plan, run)
+            for each in merged:
+                each.merge()
         if waits:
             for device, last in events.items():
                 device.wait(last)
     except BaseException as error:
         # The arrays must not be freed under a running kernel.
         for device in plan.devices:
-            device.finish()
+            with suppress(*device.errors):
+                device.finish()
         if any(isinstance(error, device.errors) for device in plan.devices):
             names = " or ".join(repr(each.name) for each in plan.devices)
             raise DeviceError(f"{names} can't run the program: {first_line(error)}") from error

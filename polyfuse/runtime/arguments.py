@@ -18,7 +18,7 @@ from polyfuse.kernel.expressions import Expr, free_names
 from polyfuse.kernel.instructions import written_names
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.nest import integer_arguments
-from polyfuse.runtime.cuda_arrays import CudaArray, as_cuda_array
+from polyfuse.runtime.cuda_arrays import CudaArray, as_cuda_array, has_cuda_interface
 from polyfuse.runtime.device_arrays import DeviceArray, for_caller
 from polyfuse.runtime.layouts import dense_strides
 
@@ -101,7 +101,7 @@ def _as_scalar(argument: Argument, value: Any) -> Any:
     for kind in PYTHON_SCALARS:
         if isinstance(value, kind):
             return kind(value)
-    if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+    if is_tensor(value) and not isinstance(value, np.ndarray):
         value = from_dlpack(argument.name, value)
     if isinstance(value, DeviceArray) and value.shape == ():
         is_cuda = isinstance(value, CudaArray)
@@ -121,7 +121,7 @@ def as_array(argument: Argument, value: Any) -> Any:
         if hasattr(value, "mask"):
             raise ArgumentError(f"{name!r} is a masked array. Pass {name}.filled(...).")
         return np.asarray(value)
-    if hasattr(value, "__dlpack__"):
+    if is_tensor(value):
         return from_dlpack(name, value)
     if argument.is_output:
         raise ArgumentError(
@@ -139,6 +139,13 @@ def as_array(argument: Argument, value: Any) -> Any:
         raise ArgumentError(f"Can't make an array of {name!r}: {first_line(error)}") from error
 
 
+def is_tensor(value: Any) -> bool:
+    """Whether it is an array that offers its memory, as `from_dlpack` needs."""
+    return not isinstance(value, type) and (
+        hasattr(value, "__dlpack__") or has_cuda_interface(value)
+    )
+
+
 def from_dlpack(name: str, tensor: Any) -> Any:
     """A NumPy array or a `CudaArray` in the memory of another library's array."""
     if (on_gpu := as_cuda_array(name, tensor)) is not None:
@@ -153,7 +160,7 @@ def from_dlpack(name: str, tensor: Any) -> Any:
         if getattr(tensor, "is_neg", bool)():
             raise ArgumentError(f"{name!r} is a negated view. Pass {name}.resolve_neg().")
         return np.from_dlpack(tensor)
-    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+    except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
         raise ArgumentError(f"Can't use the tensor {name!r}: {first_line(error)}") from error
 
 

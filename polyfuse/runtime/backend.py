@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from polyfuse.codegen.interface import Target
 from polyfuse.errors import DeviceError
@@ -35,6 +35,14 @@ class Step(Protocol):
     """The position and the name of each parameter that is a buffer."""
     tickets: tuple[int, bool] | None
     """The position of a persistent launch's counter, and whether it gets one or null."""
+
+
+class Rows(NamedTuple):
+    """`height` runs of `width` bytes, which start `pitch` bytes apart."""
+
+    width: int
+    height: int
+    pitch: int
 
 
 class Device(ABC):
@@ -98,6 +106,12 @@ class Device(ABC):
     def copy(
         self, target: Any, to: int, source: Any, start: int, size: int, wait_for: Any
     ) -> list[Any]: ...
+
+    @abstractmethod
+    def copy_rows(
+        self, target: Any, to: int, source: Any, start: int, rows: Rows, wait_for: Any
+    ) -> list[Any]:
+        """Like `copy`, but the bytes between the rows stay as they are."""
 
     @abstractmethod
     def start(

@@ -15,6 +15,7 @@ from polyfuse.errors import ArgumentError
 from polyfuse.kernel.expressions import name_of
 from polyfuse.runtime.arguments import Parameters
 from polyfuse.runtime.backend import Device
+from polyfuse.runtime.cuda_arrays import CudaArray
 from polyfuse.runtime.device_arrays import DeviceArray
 from polyfuse.runtime.launches import Launcher, require_allocation, require_fit
 from polyfuse.runtime.layouts import Placement, is_addressable, overlaps_itself
@@ -225,7 +226,8 @@ def require_arguments(required: Iterable[str], values: Mapping[str, Any]) -> Non
 
 
 def require_writable(name: str, array: Any) -> None:
-    if isinstance(array, np.ndarray) and not array.flags.writeable:
+    is_read_only = isinstance(array, CudaArray) and array.queue.is_read_only
+    if is_read_only or (isinstance(array, np.ndarray) and not array.flags.writeable):
         raise ArgumentError(f"The kernel writes {name!r}, but that array is read-only.")
     if overlaps_itself(array):
         raise ArgumentError(

@@ -1,4 +1,4 @@
-"""CuPy arrays and PyTorch CUDA tensors, seen alike. Neither library is imported until it is met."""
+"""The CUDA arrays of CuPy, PyTorch and others, seen alike. Nothing is imported until one is met."""
 
 from __future__ import annotations
 
@@ -11,10 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from polyfuse.errors import ArgumentError
+from polyfuse.errors import ArgumentError, PolyfuseError, first_line
+from polyfuse.extras import require
 from polyfuse.runtime.memory import Array
 
 _LARGEST_ITEM = 16
+_INTERFACE = "__cuda_array_interface__"
 _TORCH_DTYPES = frozenset(np.dtype(code).name for code in "?bhiqBHIQefdFD")
 
 
@@ -60,6 +62,9 @@ class Library(ABC):
     """A library of GPU arrays. Each has its own memory pool, and its own current stream."""
 
     name: str
+    is_unknown = False
+    """Whether all that is known of it is what its arrays say of themselves."""
+    is_read_only = False
 
     @abstractmethod
     def wrap(self, name: str, array: Any) -> CudaArray: ...
@@ -75,9 +80,9 @@ class Library(ABC):
         """The handle of the current stream."""
 
     def _array(
-        self, name: str, owner: Any, gpu: int, pointer: int, dtype: Any, strides: tuple[int, ...]
+        self, name: str, owner: Any, gpu: int, pointer: int, dtype: Any, shape: Any, strides: Any
     ) -> CudaArray:
-        shape = tuple(owner.shape)
+        shape, strides = tuple(shape), tuple(strides)
         if 0 in shape:
             return CudaArray(gpu, self, CudaBuffer(0, 0, owner), shape, dtype, strides, 0)
         if pointer % dtype.itemsize:
@@ -93,14 +98,20 @@ class _CuPy(Library):
 
     def wrap(self, name: str, array: Any) -> CudaArray:
         data = array.data
-        return self._array(name, array, data.device_id, data.ptr, array.dtype, array.strides)
+        return self._array(
+            name, array, data.device_id, data.ptr, array.dtype, array.shape, array.strides
+        )
 
     def unwrap(self, array: CudaArray) -> Any:
-        cupy, owner = import_module("cupy"), array.base_data.owner
-        start = owner.data if isinstance(owner, cupy.ndarray) else owner
+        cupy, start = import_module("cupy"), self._memory(array)
         if array.size:
             start += array.base_data.pointer + array.offset - start.ptr
         return cupy.ndarray(array.shape, array.dtype, start, array.strides if array.size else None)
+
+    def _memory(self, array: CudaArray) -> Any:
+        """A CuPy pointer that keeps the array's memory alive."""
+        owner = array.base_data.owner
+        return owner.data if isinstance(owner, import_module("cupy").ndarray) else owner
 
     def allocate(self, gpu: int, size: int) -> CudaBuffer:
         cuda = import_module("cupy").cuda
@@ -110,6 +121,42 @@ class _CuPy(Library):
 
     def stream(self, gpu: int) -> int:
         return import_module("cupy").cuda.get_current_stream(gpu).ptr
+
+
+class _Unknown(_CuPy):
+    """Any library whose arrays have the CUDA array interface. Results are CuPy's."""
+
+    is_unknown = True
+
+    def __init__(self, is_read_only: bool) -> None:
+        self.is_read_only = is_read_only
+
+    def wrap(self, name: str, array: Any) -> CudaArray:
+        cuda = require("cupy", extra="cuda", purpose=f"The CUDA array {name!r}").cuda
+        interface = getattr(array, _INTERFACE)
+        if interface.get("mask") is not None:
+            raise ArgumentError(f"{name!r} is a masked array. Pass one without a mask.")
+        shape, dtype = interface["shape"], np.dtype(interface["typestr"])
+        if dtype.kind not in "biufc":
+            raise ArgumentError(f"{name!r} has dtype {dtype}, which is no number. Convert it.")
+        dense = [dtype.itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        pointer, runtime = interface["data"][0], cuda.runtime
+        gpu = runtime.getDevice() if 0 in shape else runtime.pointerGetAttributes(pointer).device
+        if gpu < 0:
+            raise ArgumentError(
+                f"{name!r} says that it is a CUDA array, but no GPU has its memory."
+            )
+        if interface.get("stream") is not None:
+            with cuda.Device(gpu):
+                runtime.streamSynchronize(interface["stream"])
+        return self._array(
+            name, array, gpu, pointer, dtype, shape, interface.get("strides") or dense
+        )
+
+    def _memory(self, array: CudaArray) -> Any:
+        cuda, buffer = import_module("cupy").cuda, array.base_data
+        memory = cuda.UnownedMemory(buffer.pointer, buffer.size, buffer.owner, array.context)
+        return cuda.MemoryPointer(memory, 0)
 
 
 class _PyTorch(Library):
@@ -132,7 +179,8 @@ class _PyTorch(Library):
             )
         dtype = np.dtype(kind)
         strides = tuple(stride * dtype.itemsize for stride in array.stride())
-        return self._array(name, array, array.device.index, array.data_ptr(), dtype, strides)
+        gpu = array.device.index
+        return self._array(name, array, gpu, array.data_ptr(), dtype, array.shape, strides)
 
     def unwrap(self, array: CudaArray) -> Any:
         torch, owner, size = import_module("torch"), array.base_data.owner, array.dtype.itemsize
@@ -160,13 +208,28 @@ class _PyTorch(Library):
 
 
 CUPY, PYTORCH = _CuPy(), _PyTorch()
+_READ_ONLY, _WRITABLE = _Unknown(is_read_only=True), _Unknown(is_read_only=False)
 
 
 def as_cuda_array(name: str, value: Any) -> CudaArray | None:
-    """None unless `value` is a CuPy array, or a PyTorch tensor on a GPU."""
+    """None unless `value` is an array on a CUDA GPU."""
     cupy, torch = sys.modules.get("cupy"), sys.modules.get("torch")
     if cupy and isinstance(value, cupy.ndarray):
         return CUPY.wrap(name, value)
-    if torch and isinstance(value, torch.Tensor) and value.is_cuda:
-        return PYTORCH.wrap(name, value)
-    return None
+    if torch and isinstance(value, torch.Tensor):
+        return PYTORCH.wrap(name, value) if value.is_cuda else None
+    try:
+        if (interface := getattr(value, _INTERFACE, None)) is None:
+            return None
+        return (_READ_ONLY if interface["data"][1] else _WRITABLE).wrap(name, value)
+    except PolyfuseError:
+        raise
+    except (LookupError, RuntimeError, TypeError, ValueError) as error:
+        raise ArgumentError(
+            f"Can't use the {_INTERFACE} of {name!r}: {type(error).__name__}: {first_line(error)}"
+        ) from error
+
+
+def has_cuda_interface(value: Any) -> bool:
+    """It doesn't evaluate the property, which may wait for a GPU, or raise."""
+    return hasattr(type(value), _INTERFACE) or _INTERFACE in getattr(value, "__dict__", ())

@@ -14,7 +14,7 @@ from polyfuse.codegen.cuda import MAX_BLOCKS, require_block
 from polyfuse.codegen.interface import NAMED_TARGETS
 from polyfuse.errors import DeviceError, first_line
 from polyfuse.extras import MissingExtra, require
-from polyfuse.runtime.backend import Device, Step
+from polyfuse.runtime.backend import Device, Rows, Step
 from polyfuse.runtime.cuda_arrays import CUPY, CudaArray, CudaBuffer, Library
 from polyfuse.runtime.memory import Array
 from polyfuse.runtime.programs import build_failure
@@ -25,6 +25,7 @@ _NO_GPU = (
 )
 # CuPy passes a NumPy scalar's bytes as they are, so any type of the right size will do.
 _OF_SIZE = {dtype.itemsize: dtype for dtype in map(np.dtype, ("u1", "u2", "u4", "u8", "c16"))}
+_MAX_PITCH = 2**31 - 1
 
 
 class _Stream(NamedTuple):
@@ -58,8 +59,8 @@ class CudaProgram:
 class CudaDevice(Device):
     """A GPU, as one library uses it: with that library's memory pool and current stream."""
 
-    def __init__(self, gpu: int, library: Library) -> None:
-        self._cuda, self._library = _cuda(), library
+    def __init__(self, gpu: int, library: Library, is_synchronous: bool) -> None:
+        self._cuda, self._library, self._is_synchronous = _cuda(), library, is_synchronous
         self._runtime = self._cuda.runtime
         properties = self._runtime.getDeviceProperties(gpu)
         self.context, self.site = gpu, ("cuda", gpu)
@@ -127,6 +128,20 @@ class CudaDevice(Device):
         self._move(target.pointer + to, source.pointer + start, size, direction)
         return []
 
+    def copy_rows(
+        self, target: CudaBuffer, to: int, source: CudaBuffer, start: int, rows: Rows, wait_for: Any
+    ) -> list[Any]:
+        width, height, pitch = rows
+        if pitch > _MAX_PITCH:
+            for row in range(0, height * pitch, pitch):
+                self.copy(target, to + row, source, start + row, width, wait_for)
+            return []
+        ends = target.pointer + to, pitch, source.pointer + start, pitch
+        with self._cuda.Device(self.context):
+            direction = self._runtime.memcpyDeviceToDevice
+            self._runtime.memcpy2DAsync(*ends, width, height, direction, self._stream())
+        return []
+
     def start(
         self,
         program: CudaProgram,
@@ -149,7 +164,9 @@ class CudaDevice(Device):
         self.finish()
 
     def flush(self) -> None:
-        """CUDA starts work without being asked."""
+        """CUDA starts work without being asked. An unknown library can't wait for it, so we do."""
+        if self._is_synchronous:
+            self.finish()
 
     def finish(self) -> None:
         with self._cuda.Device(self.context):
@@ -203,29 +220,40 @@ def count_gpus() -> int:
     return count
 
 
+def list_gpus() -> list[str]:
+    """The names of the GPUs that can be used, in the order of their numbers."""
+    try:
+        gpus = range(count_gpus())
+    except DeviceError:
+        return []
+    return [_cuda().runtime.getDeviceProperties(gpu)["name"].decode() for gpu in gpus]
+
+
 def find_gpu(number: str) -> CudaDevice:
     """The GPU that follows "cuda:" in a device's name, or else CuPy's current one."""
     count = count_gpus()
     if number and not (number.isdecimal() and int(number) < count):
         choices = ", ".join(f"cuda:{gpu}" for gpu in range(count))
         raise DeviceError(f"There is no device 'cuda:{number}'. The CUDA devices are: {choices}.")
-    return open_gpu(int(number) if number else _cuda().runtime.getDevice(), CUPY)
+    return open_gpu(int(number) if number else _cuda().runtime.getDevice(), CUPY, False)
 
 
 @cache
-def open_gpu(gpu: int, library: Library) -> CudaDevice:
-    return CudaDevice(gpu, library)
+def open_gpu(gpu: int, library: Library, is_synchronous: bool) -> CudaDevice:
+    return CudaDevice(gpu, library, is_synchronous)
 
 
 def gpu_for(chosen: Device | None, arrays: Mapping[str, Any]) -> CudaDevice:
     """Where a call runs that has CUDA arrays among its device arrays."""
-    first_name, first = next(item for item in arrays.items() if isinstance(item[1], CudaArray))
+    on_gpu = [item for item in arrays.items() if isinstance(item[1], CudaArray)]
+    # The arrays of an unknown library are waited for, so they suit any stream.
+    first_name, first = min(on_gpu, key=lambda item: item[1].queue.is_unknown)
     for name, array in arrays.items():
         if array.context != first.context:
             raise DeviceError(
                 f"{first_name!r} is on cuda:{first.context}, and {name!r} is on another device."
             )
-        if array.queue is not first.queue:
+        if array.queue is not first.queue and not array.queue.is_unknown:
             raise DeviceError(
                 f"{first_name!r} is from {first.queue.name} and {name!r} from {array.queue.name}, "
                 "and each has its own current stream. Convert one with cupy.from_dlpack or "
@@ -236,4 +264,5 @@ def gpu_for(chosen: Device | None, arrays: Mapping[str, Any]) -> CudaDevice:
             f"{first_name!r} is on cuda:{first.context}, but the kernel is for {chosen.name!r}. "
             f'Leave device= out, or pass device="cuda:{first.context}".'
         )
-    return open_gpu(first.context, first.queue)
+    library = CUPY if first.queue.is_unknown else first.queue
+    return open_gpu(first.context, library, any(array.queue.is_unknown for _, array in on_gpu))

@@ -13,7 +13,7 @@ import pyopencl as cl
 from polyfuse.errors import DeviceError, first_line
 from polyfuse.foreign_caches import give_pocl_a_writable_cache
 from polyfuse.runtime.backend import Device
-from polyfuse.runtime.cuda_device import find_gpu
+from polyfuse.runtime.cuda_device import find_gpu, list_gpus
 from polyfuse.runtime.opencl_device import POCL, OpenCLDevice, kind_of
 from polyfuse.runtime.pinning import new_workers_pinned
 from polyfuse.runtime.pocl_cpu import prepare_cpu
@@ -52,7 +52,8 @@ def get_device(spec: Any = None) -> Device:
     """The device that `spec` names, or else POLYFUSE_DEVICE or PYOPENCL_CTX, or else a CPU.
 
     `spec` is "cpu", "gpu", a part of a device's or platform's name, "platform:device" as in
-    PYOPENCL_CTX, a PyOpenCL queue, context or device, or else "cuda" or "cuda:N".
+    PYOPENCL_CTX, a PyOpenCL queue, context or device, or else "cuda" or "cuda:N". A name that
+    no OpenCL device has is looked for among the CUDA GPUs.
     """
     if isinstance(spec, Device):
         return spec
@@ -69,20 +70,30 @@ def get_device(spec: Any = None) -> Device:
                 return find_gpu(number)
         if isinstance(spec, str):
             spec = _find(spec, origin)
+        if isinstance(spec, int):
+            return find_gpu(str(spec))
         return _open(spec) if isinstance(spec, cl.Device) else _adopt(spec)
 
 
 @lru_cache(maxsize=32)
 def _find(spec: str, origin: str) -> Any:
+    """An OpenCL device, or else the number of a CUDA GPU."""
     devices = list_devices()
-    if not devices:
+    if matches := [device for number, device in devices.items() if _matches(spec, number, device)]:
+        # A CPU works on NumPy arrays in place.
+        return next((device for device in matches if kind_of(device) == "cpu"), matches[0])
+    gpus, part = list_gpus(), spec.strip().lower()
+    if not part or (origin != "PYOPENCL_CTX" and not part.isdigit()):
+        for gpu, name in enumerate(gpus):
+            if part in ("gpu", "nvidia") or part in name.lower():
+                return gpu
+    if not devices and not gpus:
         raise DeviceError(NO_DEVICE)
-    matches = [device for number, device in devices.items() if _matches(spec, number, device)]
-    if not matches:
-        choices = ", ".join(f"{number} ({d.name.strip()})" for number, d in devices.items())
-        raise DeviceError(f"No device matches {origin}={spec!r}. The devices are: {choices}.")
-    # A CPU works on NumPy arrays in place.
-    return next((device for device in matches if kind_of(device) == "cpu"), matches[0])
+    choices = [f"{number} ({device.name.strip()})" for number, device in devices.items()]
+    choices += [f"cuda:{gpu} ({name})" for gpu, name in enumerate(gpus)]
+    raise DeviceError(
+        f"No device matches {origin}={spec!r}. The devices are: {', '.join(choices)}."
+    )
 
 
 def _matches(spec: str, number: str, device: Any) -> bool:
@@ -109,7 +120,9 @@ _opened: dict[Any, OpenCLDevice] = {}
 def _open(device: Any) -> Device:
     if device not in _opened:
         try:
-            _opened[device] = OpenCLDevice(cl.CommandQueue(cl.Context([device])))
+            # On Intel's runtime, a queue doesn't keep its context alive.
+            context = cl.Context([device])
+            _opened[device] = OpenCLDevice(cl.CommandQueue(context))
         except cl.Error as error:
             raise DeviceError(f"Can't open {device.name!r}: {first_line(error)}") from error
     return _opened[device]

@@ -10,18 +10,29 @@ import numpy as np
 from polyfuse.errors import ArgumentError, DeviceError, first_line
 from polyfuse.runtime.binding import Plan
 from polyfuse.runtime.launches import STATUS, Launcher
-from polyfuse.runtime.transfers import device_buffer, host_buffer, scratch_buffer, update_host
+from polyfuse.runtime.transfers import (
+    MergedOutput,
+    device_buffer,
+    host_buffer,
+    output_buffer,
+    scratch_buffer,
+    update_host,
+)
 
 
 def execute(plan: Plan, arguments: dict[str, Any]) -> None:
     """Run the kernel, and add the outputs that it allocates to `arguments`."""
     device, buffers = plan.device, {}
     events: list[Any] = []
+    merged: list[MergedOutput] = []
     # Host memory is the caller's again when the call returns, so the device must be done with it.
     waits = bool(plan.host_arrays) or not plan.device_arrays
     try:
         for name, is_written, span in plan.host_arrays:
-            buffers[name] = host_buffer(device, arguments[name], is_written, span)
+            if is_written and (span or name in plan.variant.requirements.zeroed):
+                buffers[name] = output_buffer(device, arguments[name], span, merged)
+            else:
+                buffers[name] = host_buffer(device, arguments[name], is_written, span)
         for name in plan.device_arrays:
             array = arguments[name]
             buffers[name] = array.base_data if array.size else device_buffer(device, 0)
@@ -39,6 +50,8 @@ def execute(plan: Plan, arguments: dict[str, Any]) -> None:
             for name in plan.outputs:
                 if isinstance(arguments[name], np.ndarray):
                     update_host(device, buffers[name], events)
+            for each in merged:
+                each.merge()
     except device.errors as error:
         raise DeviceError(f"{device.name!r} can't run the kernel: {first_line(error)}") from error
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import platform
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,7 @@ from pyopencl.array import Array as OpenCLArray
 
 from polyfuse.codegen.interface import Target
 from polyfuse.codegen.tickets import fresh_counters
-from polyfuse.runtime.backend import Device, Step
+from polyfuse.runtime.backend import Device, Rows, Step
 from polyfuse.runtime.memory import Array
 from polyfuse.runtime.pocl_cpu import UNKNOWN, cpu_flags, has_avx512, prepare_cpu
 from polyfuse.runtime.programs import OpenCLProgram, build_program, load_program, require_linker
@@ -24,6 +26,7 @@ _WRITE = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
 _COUNTERS = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
 # OpenCL reports only the last-level cache, which the cores share.
 _PRIVATE_CACHE_BYTES = 1 << 20
+_HOST_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 
 
 class OpenCLDevice(Device):
@@ -86,11 +89,21 @@ class OpenCLDevice(Device):
     def copy(
         self, target: Any, to: int, source: Any, start: int, size: int, wait_for: Any
     ) -> list[Any]:
+        place = {"byte_count": size, "src_offset": start, "dst_offset": to}
+        return self._copy(target, source, wait_for, place)
+
+    def copy_rows(
+        self, target: Any, to: int, source: Any, start: int, rows: Rows, wait_for: Any
+    ) -> list[Any]:
+        place = {"src_origin": (start, 0), "dst_origin": (to, 0), "region": rows[:2]}
+        place |= dict.fromkeys(("src_pitches", "dst_pitches"), (rows.pitch,))
+        return self._copy(target, source, wait_for, place)
+
+    def _copy(self, target: Any, source: Any, wait_for: Any, place: Any) -> list[Any]:
         ends = (
             data.as_buffer(self.context) if isinstance(data, cl.SVMPointer) else data
             for data in (target, source)
         )
-        place = {"byte_count": size, "src_offset": start, "dst_offset": to}
         return [cl.enqueue_copy(self.queue, *ends, wait_for=wait_for, **place)]
 
     def start(
@@ -138,18 +151,31 @@ def kind_of(device: Any) -> str:
 
 
 def target_of(device: Any) -> Target:
-    cores = device.max_compute_units
-    cache_share = device.global_mem_cache_size // cores
+    cores, last_cache = device.max_compute_units, device.global_mem_cache_size
+    if kind_of(device) == "cpu" and device.platform.name != POCL:
+        # Intel's runtime reports a core's own cache, and compiles for the width that it reports.
+        last_cache = max(last_cache, _largest_host_cache())
+        is_avx512 = device.native_vector_width_float >= 16
+    else:
+        # PoCL may report the width of AVX-512 and still compile for AVX2.
+        is_avx512 = has_avx512(prepare_cpu(device))
     is_arm = platform.machine().lower() in ("aarch64", "arm64")
     return Target(
         kind=kind_of(device),
         vector_bytes=max(4 * device.native_vector_width_float, 16),
         cores=cores,
-        cache_bytes=min(cache_share or _PRIVATE_CACHE_BYTES, _PRIVATE_CACHE_BYTES),
-        shared_cache_bytes=device.global_mem_cache_size or Target.shared_cache_bytes,
+        cache_bytes=min(last_cache // cores or _PRIVATE_CACHE_BYTES, _PRIVATE_CACHE_BYTES),
+        shared_cache_bytes=last_cache or Target.shared_cache_bytes,
         max_group_size=device.max_work_group_size,
         local_memory_bytes=device.local_mem_size,
         has_float64="cl_khr_fp64" in device.extensions.split(),
-        # A device that reports the width of AVX-512 may still compile for AVX2.
-        vector_registers=32 if is_arm or has_avx512(prepare_cpu(device)) else 16,
+        vector_registers=32 if is_arm or is_avx512 else 16,
     )
+
+
+def _largest_host_cache() -> int:
+    """In bytes, as Linux lists it, or else a typical one."""
+    with suppress(OSError, ValueError):
+        sizes = (path.read_text().strip() for path in _HOST_CACHES.glob("index*/size"))
+        return max(int(size.removesuffix("K")) << 10 for size in sizes)
+    return Target.shared_cache_bytes

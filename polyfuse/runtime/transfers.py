@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from itertools import product
 from typing import Any
 
 import numpy as np
 
 from polyfuse.runtime import memory
-from polyfuse.runtime.backend import Device
+from polyfuse.runtime.backend import Device, Rows
 from polyfuse.runtime.layouts import Placement, dense_strides, spanned_memory
 from polyfuse.runtime.memory import Array
 
@@ -37,6 +39,35 @@ def scratch_buffer(device: Device, size: int, *, call_waits: bool) -> Any:
 def update_host(device: Device, buffer: Any, wait_for: list[Any]) -> None:
     """Make what the device wrote to a host buffer visible."""
     device.update_host(buffer, wait_for)
+
+
+class MergedOutput:
+    """A host array that a device with its own memory writes in part.
+
+    Only what the device changed comes back. The rest, such as the gaps of a view, may be another
+    thread's to write meanwhile.
+    """
+
+    def __init__(self, device: Device, array: Array, span: int | None) -> None:
+        flat = array.reshape(-1, order="A") if span is None else spanned_memory(array, span)
+        self._words = flat.view(f"u{min(array.itemsize, 8)}")
+        self._before = self._words.copy()
+        self._after = self._before.copy()
+        self.buffer = device.mirror(self._after, True)
+
+    def merge(self) -> None:
+        """Call it after `update_host`."""
+        np.copyto(self._words, self._after, where=self._after != self._before)
+
+
+def output_buffer(
+    device: Device, array: Array, span: int | None, merged: list[MergedOutput]
+) -> Any:
+    """`host_buffer` for an array that may be written in part. What needs merging joins `merged`."""
+    if device.works_in_host_memory or span == 0:
+        return host_buffer(device, array, True, span)
+    merged.append(MergedOutput(device, array, span))
+    return merged[-1].buffer
 
 
 class NewOutput:
@@ -90,9 +121,29 @@ def copy_back(device: Device, original: Any, copy: Any) -> None:
     if isinstance(original, np.ndarray):
         original[...] = copy
     elif copy is not original:
-        start, size = _byte_span(original)
-        for event in device.copy(original.base_data, start, copy.base_data, 0, size, copy.events):
+        # The gaps of a view may have been written since the copy was made.
+        first, events = _byte_span(original)[0], list(copy.events)
+        for start, rows in _rows(original):
+            ends = original.base_data, first + start, copy.base_data, start
+            if rows.height > 1:
+                events = device.copy_rows(*ends, rows, events)
+            else:
+                events = device.copy(*ends, rows.width, events)
+        for event in events:
             original.add_event(event)
+        device.flush()
+
+
+def _rows(array: Any) -> Iterator[tuple[int, Rows]]:
+    """Blocks that hold just the array's elements, each with its place in the array's span."""
+    axes = sorted((abs(stride), n) for stride, n in zip(array.strides, array.shape) if n > 1)
+    width = array.dtype.itemsize
+    while axes and axes[0][0] == width:
+        width *= axes.pop(0)[1]
+    pitch, height = longest = max(axes, key=lambda axis: axis[1], default=(width, 1))
+    others = (range(0, axis[0] * axis[1], axis[0]) for axis in axes if axis is not longest)
+    for starts in product(*others):
+        yield sum(starts), Rows(width, height, pitch)
 
 
 def _byte_span(array: Any) -> tuple[int, int]:

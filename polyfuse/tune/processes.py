@@ -22,6 +22,7 @@ from dataclasses import dataclass
 from typing import IO, Any
 
 import numpy as np
+import pyopencl as cl
 
 from polyfuse.codegen.interface import Target
 from polyfuse.errors import PolyfuseError, TuningError, first_line
@@ -226,11 +227,22 @@ def serve(replies: int) -> None:
                     result = Site.of(device)
                 else:
                     result = getattr(laboratory, method)(*arguments)
-            except (Failure, PolyfuseError) as error:
-                result = error
             except Exception as error:
-                result = Failure("error", f"{type(error).__name__}: {first_line(error)}")
+                if limit is not None and (fault := _driver_fault(error, device)):
+                    result = Failure("crashed", f"the device failed ({first_line(fault)}).")
+                elif isinstance(error, Failure | PolyfuseError):
+                    result = error
+                else:
+                    result = Failure("error", f"{type(error).__name__}: {first_line(error)}")
             _send(pipe, (result,))
+
+
+def _driver_fault(error: BaseException | None, device: Device) -> Exception | None:
+    """The driver's error behind this one. It may have left the process's context dead."""
+    while error is not None and not isinstance(error, device.errors):
+        error = error.__cause__
+    is_bad_source = isinstance(error, cl.Error) and "BUILD_PROGRAM_FAILURE" in str(error)
+    return None if is_bad_source or isinstance(error, MemoryError) else error
 
 
 def _start(job: bytes, name: str | None, caching: bool) -> tuple[Laboratory, Device]:

@@ -26,7 +26,7 @@ class Machine:
         self.pending = {}
         """The work that waits in each stream."""
         self.copies, self.launches, self.builds = [], [], []
-        self._blocks = []
+        self._blocks, self._places = [], []
 
     def allocate(self, size):
         if size > self.free_bytes:
@@ -34,6 +34,7 @@ class Machine:
         block = np.full(size + 3 * _GUARD, _JUNK, np.uint8)
         start = _GUARD + -block.ctypes.data % _GUARD
         self._blocks.append((block, start, size))
+        self._places.append((block.ctypes.data, block.ctypes.data + block.size, self.gpu))
         return block.ctypes.data + start
 
     def upload(self, array):
@@ -59,6 +60,16 @@ class Machine:
             # Pageable memory is read before the call returns.
             source = ctypes.string_at(source, size)
         self.enqueue(stream, lambda: ctypes.memmove(target, source, size))
+
+    def copy_rows(self, target, target_pitch, source, source_pitch, width, height, kind, stream):
+        assert width <= min(target_pitch, source_pitch)
+        for row in range(height):
+            self.copy(target + row * target_pitch, source + row * source_pitch, width, kind, stream)
+
+    def attributes(self, pointer):
+        """CUDA gives the device -2 for memory that it doesn't know."""
+        found = (gpu for start, stop, gpu in self._places if start <= pointer < stop)
+        return SimpleNamespace(device=next(found, -2))
 
     @contextmanager
     def using(self, gpu):
@@ -194,6 +205,8 @@ def make_cupy(machine):
         memcpyDeviceToHost="to host",
         memcpyDeviceToDevice="on device",
         memcpyAsync=machine.copy,
+        memcpy2DAsync=machine.copy_rows,
+        pointerGetAttributes=machine.attributes,
         memsetAsync=lambda pointer, value, size, stream: machine.enqueue(
             stream, lambda: ctypes.memset(pointer, value, size)
         ),
@@ -206,6 +219,8 @@ def make_cupy(machine):
         Module=_module_type(machine),
         Device=machine.using,
         Stream=Stream,
+        UnownedMemory=lambda ptr, size, owner, device_id: Pointer(ptr, device_id),
+        MemoryPointer=lambda memory, offset: memory + offset,
         get_current_stream=lambda gpu=-1: streams[-1],
         alloc=lambda size: Pointer(machine.allocate(size), machine.gpu),
     )
