@@ -17,6 +17,7 @@ from polyfuse.runtime.cuda_device import gpu_for
 from polyfuse.runtime.device_arrays import DeviceArray, for_caller
 from polyfuse.runtime.devices import get_device
 from polyfuse.runtime.layouts import overlap, spans_meet
+from polyfuse.runtime.tensors import mark_written
 from polyfuse.runtime.transfers import copy_back, private_copy
 
 _MAX_PLANS = 256
@@ -58,6 +59,8 @@ class CalledByName(ABC, Generic[AnyPlan]):
         values = arguments.copy()
         self._run(values)
         outputs = self._parameters.outputs
+        for name in outputs:
+            mark_written(arguments.get(name))
         # A supplied output comes back as the caller's own object, which may be a tensor.
         results = [
             for_caller(values[n]) if arguments.get(n) is None else arguments[n] for n in outputs
