@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 import loopy as lp
@@ -24,6 +25,7 @@ from polyfuse.analysis.arithmetic import (
 from polyfuse.analysis.enumeration import Point, integer_function, run_order
 from polyfuse.analysis.sizes import describe, evaluate, evaluate_shape, solve_sizes
 from polyfuse.analysis.types import declared_dtype, infer_types
+from polyfuse.analysis.unset import unset_reads
 from polyfuse.errors import ArgumentError, KernelError, unknown_name
 from polyfuse.kernel import regions
 from polyfuse.kernel.expressions import (
@@ -31,7 +33,6 @@ from polyfuse.kernel.expressions import (
     Index,
     free_names,
     indices,
-    is_reference,
     name_of,
     walk,
 )
@@ -41,7 +42,7 @@ from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.listing import show
 from polyfuse.kernel.nest import Nest, index_names
 from polyfuse.kernel.statements import Statement
-from polyfuse.kernel.type_tags import TypedLike
+from polyfuse.kernel.type_tags import OutputOf, TypedLike
 
 Array = np.ndarray[Any, Any]
 Functions = Mapping[str, Callable[..., Any]]
@@ -152,7 +153,7 @@ class Interpreter:
                 self._add_array(variable, variable.initializer)
                 continue
             self._cells[name], self._kinds[name] = {}, None
-            if declared_dtype(variable) is None:
+            if declared_dtype(variable) is None and not variable.tags_of_type(OutputOf):
                 undecided.append(name)
             else:
                 self._kinds[name] = computed_in(self._types.storage(name))
@@ -185,24 +186,18 @@ class Interpreter:
         if self._types.storage(name) == np.float16:
             value = Value(value.to(np.dtype(np.float16)), np.dtype(np.float16))
         compute = value.to(kind)
-        is_set = self._copies_a_set_value(statement) if name in self._cells else None
 
         def act() -> None:
             if all(guard() for guard in guards):
-                if is_set is None or is_set():
-                    memory[locate()] = compute()
-                else:
-                    memory.pop(locate(), None)
+                memory[locate()] = compute()
 
         return act
 
-    def _copies_a_set_value(self, statement: Statement) -> Callable[[], bool] | None:
-        """A prefetch may copy unset elements of a temporary, as long as nothing uses them."""
-        source = statement.value
-        if not is_reference(source) or name_of(source) not in self._cells:
-            return None
-        cells, locate = self._cells[name_of(source)], self._locator(statement, source)
-        return lambda: locate() in cells
+    @cached_property
+    def _unset_error(self) -> str | None:
+        """Why a call would refuse to read an unset element. Else such an element is zero."""
+        reads = (read for read in unset_reads(self._nest) if evaluate(read.condition, self._sizes))
+        return next((read.message(self._sizes) for read in reads), None)
 
     def _load(self, statement: Statement, node: Expr) -> Value:
         name = name_of(node)
@@ -214,11 +209,11 @@ class Interpreter:
             cells, locate = self._cells[name], self._locator(statement, node)
 
             def read() -> Any:
-                if (key := locate()) not in cells:
-                    raise KernelError(
-                        f"`{show(node)}` is read before it is set{self._at(statement)}."
-                    )
-                return cells[key]
+                if (key := locate()) in cells:
+                    return cells[key]
+                if self._unset_error:
+                    raise KernelError(f"{self._unset_error}.")
+                return constant(False).to(self._kinds[name])()
 
             return Value(read, self._kinds[name])
         if name in self._kinds and name not in self._scalars:

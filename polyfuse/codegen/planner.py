@@ -18,6 +18,7 @@ from polyfuse.codegen.plan import Axis, Grid, Plan, Repeat, Storage
 from polyfuse.codegen.register_totals import with_register_totals
 from polyfuse.codegen.selects import with_selects
 from polyfuse.codegen.storage import Placer
+from polyfuse.codegen.zero_fill import with_zero_fills
 from polyfuse.errors import TransformError
 from polyfuse.kernel import limits, regions, tags
 from polyfuse.kernel.barriers import with_barriers
@@ -53,7 +54,7 @@ def plan(nest: Nest, target: Target, item_bytes: Callable[[str], int] | None = N
 class _Planner:
     def __init__(self, given: Nest, target: Target, item_bytes: Callable[[str], int] | None):
         self._given, self._target, self._item_bytes = given, target, item_bytes
-        nest = with_plain_lane_indices(with_selects(given))
+        nest = with_plain_lane_indices(with_selects(with_zero_fills(given)))
         self._nest = nest = with_register_totals(lower_parallel_reductions(nest))
         self._recomputed = recomputation.recomputed_scalars(nest)
         self._crossings = ExactCrossings(nest, self._recomputed)

@@ -91,6 +91,8 @@ class LaunchCode:
                 yield self._refuse(f"!({self._size(assumption)})", message)
         for message, condition in self._requirements.out_of_bounds:
             yield self._refuse(self._size(condition), message)
+        for read in self._requirements.unset:
+            yield self._refuse(self._size(read.condition), read.message())
         for name, dtype in self._generated.narrowed.items():
             own = self.names[name]
             test = f"(int64_t)({spelling.element_type(dtype)}){own} != {own}"

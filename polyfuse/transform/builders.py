@@ -8,6 +8,7 @@ from typing import Any
 import loopy as lp
 import pymbolic.primitives as p
 
+from polyfuse.analysis.unset import needing_zeros
 from polyfuse.errors import KernelError, TransformError
 from polyfuse.kernel import regions
 from polyfuse.kernel.creation import make_kernel
@@ -86,7 +87,8 @@ def to_batched(
     """Run the kernel once for each index of a new first axis of some arguments.
 
     `nbatches` is a number, or the name of a new size. Before: `for i: y[i] = x[i]`. After:
-    `for ibatch: for i: y[ibatch, i] = x[ibatch, i]`.
+    `for ibatch: for i: y[ibatch, i] = x[ibatch, i]`. With `sequential`, a batch finds in the
+    temporaries what the one before has left there.
     """
     nest, draft = kernel.nest, Draft(kernel)
     varying = known("argument", batch_varying_args, kernel.entry.arg_dict)
@@ -114,6 +116,11 @@ def to_batched(
             )
             draft.args[position] = with_shape(array, (count, *array.shape), "C")
             with_leading_indices(draft, arg.name, [p.Variable(iname)])
+    # What one batch leaves in a temporary must not stand in for the next one's zeros.
+    for name in () if sequential else needing_zeros(nest):
+        temporary = draft.temporaries[name]
+        draft.temporaries[name] = with_shape(temporary, (count, *temporary.shape), "C")
+        with_leading_indices(draft, name, [p.Variable(iname)])
     draft.items = [
         Item(
             item.insn.copy(within_inames=item.own_loops | {iname}),

@@ -27,15 +27,19 @@ from polyfuse.kernel.expressions import (
     subtract,
     walk,
 )
+from polyfuse.kernel.instructions import written_names
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.listing import show
 from polyfuse.kernel.shapes import with_shape
-from polyfuse.kernel.type_tags import DefaultsTo, TypedLike
+from polyfuse.kernel.type_tags import DefaultsTo, KeepsType, OutputOf, TypedLike
 from polyfuse.transform.remapping import Remapping
 
 
 def concatenate(
-    kernels: Sequence[Kernel], temporaries: Collection[str], name: str
+    kernels: Sequence[Kernel],
+    temporaries: Collection[str],
+    name: str,
+    suffixes: Sequence[str] | None = None,
 ) -> tuple[Kernel, dict[str, int]]:
     """The joint kernel, and for each instruction the number of the kernel that it is from."""
     interface = _Interface()
@@ -47,22 +51,40 @@ def concatenate(
     everything = set().union(*(kernel.entry.all_variable_names() for kernel in kernels))
     fresh_name, fresh_id = UniqueNameGenerator(everything), UniqueNameGenerator()
     taken, source = set(interface.args).union(*map(_built_in_names, kernels)), {}
+    passed_on = _passed_on(kernels)
     for number, kernel in enumerate(kernels):
         part = Draft(kernel)
         own = [*part.loop_order, *part.temporaries, *part.rules]
-        _rename(part, {old: fresh_name(old) for old in own if old in taken})
+        suffix, others = (
+            suffixes[number] if suffixes else "",
+            [*kernels[:number], *kernels[number + 1 :]],
+        )
+        common = [
+            n
+            for n in part.temporaries
+            if suffix and any(n in k.entry.all_variable_names() for k in others)
+        ]
+        names = {old: fresh_name(old + suffix) for old in common}
+        _rename(part, names | {old: fresh_name(old) for old in own if old in taken - names.keys()})
         taken.update(part.loop_order, part.temporaries, part.rules)
         for item in part.items:
-            joint.items.append(Item(item.insn.copy(id=fresh_id(item.id)), item.regions))
+            insn = item.insn.copy(id=fresh_id(item.id))
+            if any(passed_on.get(target, number) < number for target in written_names(insn)):
+                insn = insn.tagged(KeepsType())
+            joint.items.append(Item(insn, item.regions))
             source[joint.items[-1].id] = number
         joint.loop_order += part.loop_order
-        joint.temporaries |= part.temporaries
+        for own_name, temporary in part.temporaries.items():
+            is_fused = temporary.tags_of_type(OutputOf)
+            joint.temporaries[own_name] = _output_of(number, temporary) if is_fused else temporary
         joint.rules |= part.rules
         joint.iname_tags |= {iname: part.iname_tags[iname] for iname in part.loop_order}
+    for passed, number in passed_on.items():
+        interface.args[passed] = _output_of(number, interface.args[passed])
     joint.args = [arg for arg in interface.args.values() if arg.name not in temporaries]
     for array in (interface.args[name] for name in temporaries):
         joint.temporaries[array.name] = lp.TemporaryVariable(
-            array.name, array.dtype, shape=array.shape
+            array.name, array.dtype, shape=array.shape, tags=array.tags
         )
 
     entries = [kernel.entry for kernel in kernels]
@@ -83,6 +105,26 @@ def concatenate(
     }
     unit = unit.copy(callables_table=constantdict({**functions, **unit.callables_table}))
     return Kernel(unit, tuple(iname for iname in joint.loop_order if iname in entry.inames)), source
+
+
+def _passed_on(kernels: Sequence[Kernel]) -> dict[str, int]:
+    """The untyped outputs that later kernels use, each with the number of its first writer."""
+    first: dict[str, int] = {}
+    for number, kernel in enumerate(kernels):
+        for name in kernel.nest.outputs:
+            first.setdefault(name, number)
+    return {
+        name: number
+        for name, number in first.items()
+        if all(getattr(k.entry.arg_dict.get(name), "dtype", None) is None for k in kernels)
+        and any(name in later.entry.arg_dict for later in kernels[number + 1 :])
+    }
+
+
+def _output_of(number: int, array: Any) -> Any:
+    earlier = array.tags_of_type(OutputOf)
+    position = (number, *(inner for tag in earlier for inner in tag.position))
+    return array.copy(tags=array.tags - earlier | {OutputOf(position)})
 
 
 def _built_in_names(kernel: Kernel) -> set[str]:
@@ -183,14 +225,19 @@ class _Interface:
             raise TransformError(
                 f"{old.name!r} has {len(first)} axes in one kernel and {len(second)} in another."
             )
+        # Of two tags that exclude each other, the earlier kernel's holds.
+        unique = tuple(type(tag) for tag in old.tags if isinstance(tag, DefaultsTo | OutputOf))
+        tags = old.tags | {tag for tag in new.tags if not isinstance(tag, unique)}
         if not arrays:
-            return old.copy(dtype=dtype)
+            return old.copy(dtype=dtype, tags=tags)
         if old.name in self._sizes:
             raise TransformError(f"{old.name!r} is a size in one kernel and an array in another.")
         shape = tuple(self._extent(old.name, a, b, new_sizes) for a, b in zip(first, second))
         merged = arrays[0] if shape == first else with_shape(arrays[0], shape)
         is_output = any(arg.is_output for arg in arrays)
-        return merged.copy(dtype=dtype, is_output=is_output, is_input=old.is_input or new.is_input)
+        # What an earlier kernel returns needs no supplying, whatever a later one reads of it.
+        is_input = old.is_input or (new.is_input and not old.is_output)
+        return merged.copy(dtype=dtype, tags=tags, is_output=is_output, is_input=is_input)
 
     def _extent(self, name: str, first: Expr, second: Expr, new_sizes: Collection[str]) -> Expr:
         excess = subtract(second, first)

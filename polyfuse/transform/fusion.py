@@ -8,6 +8,7 @@ from typing import Any
 from polyfuse.analysis.origins import Origin
 from polyfuse.analysis.violations import Violation
 from polyfuse.errors import TransformError
+from polyfuse.kernel import regions
 from polyfuse.kernel.draft import Draft
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.nest import Loop, loops_in
@@ -65,6 +66,10 @@ def rename_iname(
         new_name(draft, new_iname, new_iname)
     elif not existing_ok:
         raise TransformError(f"The loop {new_iname} exists. Pass existing_ok=True to fuse with it.")
+    elif raise_on_domain_mismatch:
+        old, new = (kernel.nest.values_of(iname) for iname in (old_iname, new_iname))
+        if not regions.rename(old, {old_iname: new_iname}).is_equal(new):
+            raise TransformError(f"The ranges of {old_iname} and {new_iname} differ.")
     if preserve_tags and not draft.iname_tags.get(new_iname):
         draft.iname_tags[new_iname] = draft.iname_tags[old_iname]
     return _renamed(kernel, draft, {old_iname: new_iname}, within)

@@ -7,17 +7,21 @@ from contextlib import nullcontext
 from typing import Any
 
 import loopy as lp
+import pymbolic.primitives as p
 from loopy.symbolic import Reduction
 
 from polyfuse.analysis.accesses import Model
-from polyfuse.analysis.dataflow import sources
+from polyfuse.analysis.dataflow import reads_initial_value, sources, unwritten
 from polyfuse.analysis.violations import Violation
 from polyfuse.errors import LimitError, TransformError
-from polyfuse.kernel.expressions import free_names, indices, walk
+from polyfuse.kernel import limits, regions
+from polyfuse.kernel.draft import Draft, Item, assignment
+from polyfuse.kernel.expressions import element, free_names, indices, walk
 from polyfuse.kernel.from_loopy import as_kernel
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.nest import Nest
 from polyfuse.kernel.steps import EVIDENCE, Step, Steps
+from polyfuse.kernel.type_tags import KeepsType, OutputOf
 from polyfuse.transform.concatenation import concatenate
 from polyfuse.transform.core import always_checked, as_step
 from polyfuse.transform.merging import LoopMerger
@@ -49,7 +53,8 @@ def fuse_kernels(
     the interface and shrink. With `recompute`, a stencil's cheap input is computed anew for each
     tile, which keeps the tiles independent; without, it becomes a rolling window.
 
-    Loopy's `suffixes` and `data_flow` are accepted and not needed.
+    Of two kernels' loops, rules or temporaries of one name, the later gets a number. With loopy's
+    `suffixes`, such temporaries get their kernel's suffix. `data_flow` is only checked.
 
     >>> from polyfuse import make_kernel
     >>> double = make_kernel("{[i]: 0<=i<n}", "t[i] = 2*x[i]")
@@ -63,10 +68,21 @@ def fuse_kernels(
     parts = [as_kernel(kernel) for kernel in kernels] if is_list else []
     if not parts:
         raise TransformError("fuse_kernels needs a list of one or more kernels.")
+    if suffixes and not (
+        isinstance(suffixes, list | tuple)
+        and len(suffixes) == len(parts)
+        and all(isinstance(suffix, str) and f"_{suffix}".isidentifier() for suffix in suffixes)
+    ):
+        raise TransformError(f"suffixes needs an ending for each kernel's names, not {suffixes!r}.")
     for flow in data_flow or ():
         if not isinstance(flow, list | tuple) or len(flow) != 3:
             raise TransformError(f"data_flow lists (array, writer, reader), not {flow!r}.")
         array, writer, reader = flow
+        for number in (writer, reader):
+            if not isinstance(number, int) or not 0 <= number < len(parts):
+                raise TransformError(f"data_flow names kernel {number!r}, of {len(parts)}.")
+            if array not in parts[number].entry.arg_dict:
+                raise TransformError(f"data_flow names {array!r}, which kernel {number} lacks.")
         if writer >= reader:
             raise TransformError(
                 f"fuse_kernels runs the kernels in order, so {array!r} can't flow from kernel "
@@ -74,8 +90,10 @@ def fuse_kernels(
             )
     try:
         internal = known("output", temporaries, {n for part in parts for n in part.nest.outputs})
-        joint, source = concatenate(parts, internal, name or "fused")
-        _require_internal(joint.nest, internal)
+        with limits.analysis_budget("Joining the kernels"):
+            joint, source = concatenate(parts, internal, name or "fused", suffixes)
+            _require_internal(joint.nest, parts, internal)
+            joint = _with_initial_zeros(joint, source, internal)
     except TransformError as error:
         raise TransformError(f"fuse_kernels: {error}") from None
     fuse = as_step(
@@ -92,11 +110,17 @@ def fuse_kernels(
     return result.with_history(Steps([step]), result.notes)
 
 
-def _require_internal(nest: Nest, names: Collection[str]) -> None:
+def _require_internal(nest: Nest, parts: Sequence[Kernel], names: Collection[str]) -> None:
     if not nest.outputs:
         raise TransformError("Every output is among the temporaries, so there would be no result.")
     model = Model.of(nest)
     for name in names:
+        first = next(part for part in parts if name in part.entry.arg_dict)
+        is_supplied = first.entry.arg_dict[name].is_input and (
+            name not in first.nest.outputs or reads_initial_value(first.nest, name)
+        )
+        if not is_supplied and first.nest.arrays[name].shape == nest.arrays[name].shape:
+            continue
         for read in (a for a in model.by_array[name] if not a.is_write and a.exact):
             found = sources(model, read)
             if not found.since and any(write is None for write, _ in found.last):
@@ -104,6 +128,27 @@ def _require_internal(nest: Nest, names: Collection[str]) -> None:
                     f"`{read.node}` reads elements that no earlier statement writes, so {name!r} "
                     "can't be a temporary."
                 )
+
+
+def _with_initial_zeros(joint: Kernel, source: dict[str, int], names: Sequence[str]) -> Kernel:
+    """An output has zeros where nothing is written. These statements put them in a temporary."""
+    nest, draft, model = joint.nest, Draft(joint), Model.of(joint.nest)
+    for name in names:
+        reads = (access for access in model.by_array[name] if not access.is_write)
+        shape = nest.arrays[name].shape
+        is_affine = all(regions.to_affine(extent, nest.sizes) is not None for extent in shape)
+        if not is_affine or all(unwritten(model, read).is_empty() for read in reads):
+            continue
+        inames = [draft.fresh_name(f"{name}_dim_{axis}") for axis in range(len(shape))]
+        index = list(map(p.Variable, inames))
+        box = regions.intersect(regions.between(0, i, extent) for i, extent in zip(index, shape))
+        fill = assignment(draft.fresh_id(f"{name}_zero"), element(name, index), 0, inames, box)
+        number = source[nest.users[name][0].instruction]
+        place = next(n for n, item in enumerate(draft.items) if source[item.id] == number)
+        draft.items.insert(place, Item(fill.insn.tagged(KeepsType()), fill.regions))
+        draft.loop_order[:0] = inames
+        source[fill.id] = -len(draft.items)
+    return joint if len(draft.items) == len(joint.entry.instructions) else draft.build()
 
 
 def _fuse(
@@ -138,7 +183,17 @@ def _merged(
         result = assignment_to_subst(result, scalar)
     for name in arrays:
         result = _recomputed(result, name, tiles)
+    result = _typed_as_before(result, joint, arrays)
     return result, merger.notes + [f"{name} is recomputed for each tile." for name in arrays]
+
+
+def _typed_as_before(kernel: Kernel, before: Kernel, names: Collection[str]) -> Kernel:
+    temporaries = dict(kernel.entry.temporary_variables)
+    for name in names:
+        old, new = before.nest.temporaries[name], temporaries[name]
+        if not new.tags_of_type(OutputOf):
+            temporaries[name] = new.copy(tags=new.tags | old.tags_of_type(OutputOf))
+    return kernel.with_entry(kernel.entry.copy(temporary_variables=temporaries))
 
 
 def _worth_recomputing(nest: Nest, internal: Collection[str]) -> list[str]:
@@ -153,6 +208,7 @@ def _worth_recomputing(nest: Nest, internal: Collection[str]) -> list[str]:
         is_cheap = (
             isinstance(insn, lp.Assignment)
             and not statement.guards
+            and bool(nest.arrays[name].shape or name not in internal)
             and not any(isinstance(node, Reduction) for node in walk(insn.expression))
             and not any(nest.tags[iname] for user in nest.users[name] for iname in user.loops)
             and all(user.writes != name for user in readers)

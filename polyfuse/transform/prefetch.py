@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass
 from typing import Any
 
 import pymbolic.primitives as p
@@ -27,15 +29,17 @@ from polyfuse.kernel.instructions import scopes_of
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.parser import parse_expression
 from polyfuse.kernel.rules import expand_rules, invoked_rule, reduction_inames, rules_that_mention
-from polyfuse.transform.copy_loops import tag_copy_loops
-from polyfuse.transform.core import transform
+from polyfuse.transform.copy_loops import AxisOptions, tag_copy_loops
+from polyfuse.transform.core import proved, transform
 from polyfuse.transform.evidence import proved_or_tested
+from polyfuse.transform.guarding import Guard, guard_for
 from polyfuse.transform.remapping import Remapping
 from polyfuse.transform.selection import (
     Names,
     inames_of,
     name_list,
     new_name,
+    one_address_space,
     one_array,
     read_address_space,
 )
@@ -43,81 +47,102 @@ from polyfuse.transform.staging import Stage, Use
 from polyfuse.transform.uses import Uses
 
 
-def _stage_values(
-    kernel: Kernel,
-    wanted: Expr,
-    sweep_inames: Names | None,
-    within: Any,
-    outer_inames: Names | None,
-    loop_names: Sequence[str | None],
-    make_temporary: Callable[[Draft, Stage], Any],
-    instruction_id: str,
-    box: Sequence[Expr] | None,
-    default_tag: Any,
-    loop_tags: Mapping[Any, Any],
-    default_names: Callable[[int], str],
-    footprint: Sequence[Expr] = (),
-) -> Kernel:
-    draft, sweep = Draft(kernel), inames_of(kernel, sweep_inames)
-    uses = Uses(draft, wanted, sweep, within)
-    uses.narrow(footprint)
-    sample = uses.found[0]
-    template = sample.node
+@dataclass(frozen=True)
+class _Request:
+    """What `add_prefetch` and `precompute` ask for, in common terms."""
+
+    heads: Sequence[Expr]
+    footprints: Sequence[Sequence[Expr]]
+    sweep: Sequence[str]
+    within: Any
+    outer: Names | None
+    axes: AxisOptions
+    make_temporary: Callable[[Draft, Stage], Any]
+    instruction_id: str
+    box: Sequence[Expr] | None = None
+
+
+def _stage_values(kernel: Kernel, request: _Request) -> Kernel:
+    draft, sweep, name = Draft(kernel), request.sweep, name_of(request.heads[0])
+    uses = Uses(draft, request.heads, sweep, request.within)
+    uses.narrow(request.footprints)
+    guard = guard_for(kernel.nest, dict(draft.rules), uses.found, sweep)
+    template, swept = _template(draft, uses, guard, request)
+    by_iteration = template is uses.found[0].node
     body = expand_rules(template, draft.rules)
-    if uses.are_affine():
-        formal = [p.Variable(f"'{n}") for n in range(len(operands(sample.node)))]
-        template = _with_arguments(sample.node, formal)
-        body = expand_rules(template, draft.rules)
-        extra = [p.Variable(iname) for iname in sweep if iname in free_names(body)]
+    # Inner rules stay rules, to be precomputed in their turn, unless they hide a loop.
+    inlined = rules_that_mention(draft.rules, kernel.loop_order) | {name}
+    value = expand_rules(template, draft.rules, inlined.__contains__)
+    if guard:
+        body, value = guard.ahead(template, body), guard.ahead(template, value)
+    order, labels = request.axes.ordered(swept, 0 if by_iteration else len(operands(template)))
 
-        def index_of(use: Use) -> list[Expr]:
-            return [*extra, *operands(use.node)]
+    def axes_at(node: Expr) -> list[Expr]:
+        index = [*map(p.Variable, swept), *operands(node)]
+        return [index[axis] for axis in order]
 
-        formal = [*extra, *formal]
-    elif all(identical(use.node, sample.node) for use in uses.found):
-        # With an index that is not affine, the values are stored by iteration instead.
-        formal, box = [p.Variable(iname) for iname in sweep if iname in free_names(body)], None
-
-        def index_of(use: Use) -> list[Expr]:
-            return formal
-    else:
-        raise TransformError(
-            f"The uses of {wanted} differ and are not affine. Pick one with `within`."
-        )
-
-    outer = None if outer_inames is None else inames_of(kernel, outer_inames)
-    read = free_names(body) - free_names(tuple(formal))
-    stage = Stage(kernel, uses.found, index_of, sweep, outer, read)
+    outer = None if request.outer is None else inames_of(kernel, request.outer)
+    read = free_names(body) - free_names(tuple(axes_at(template)))
+    stage = Stage(kernel, uses.found, lambda use: axes_at(use.node), sweep, outer, read)
     for iname in sorted(read.intersection(kernel.loop_order) - stage.outer):
         raise TransformError(f"The values depend on {iname}, which must be swept or stay outside.")
-    inames = []
-    for axis in stage.kept:
-        chosen = loop_names[axis] if axis < len(loop_names) and loop_names[axis] else None
-        reused = chosen in kernel.loop_order and all(chosen not in use.loops for use in uses.found)
-        inames.append(chosen if chosen and reused else new_name(draft, chosen, default_names(axis)))
-    temporary = make_temporary(draft, stage)
+    free = {i for i in kernel.loop_order if all(i not in use.loops for use in uses.found)}
+    loops = request.axes.loops(draft, order, labels, stage.kept, free)
+    inames = [loops[axis] for axis in stage.kept]
+    temporary = request.make_temporary(draft, stage)
+    region = stage.region(inames, uses.found, None if by_iteration else request.box)
+    for single in set(loops.values()).difference(inames):
+        region = region.intersect(regions.between(0, p.Variable(single), 1))
+    target = element(temporary.name, [p.Variable(iname) for iname in inames])
+    fill_id = draft.fresh_id(request.instruction_id)
+    fill = assignment(fill_id, target, 0, stage.outer.union(loops.values()), region)
+
+    before = _with_guard(kernel, draft, uses, guard) if guard else kernel
     draft.temporaries[temporary.name] = temporary
-    values = {variable.name: value for variable, value in zip(formal, stage.index(inames))}
-    fill = assignment(
-        draft.fresh_id(instruction_id),
-        element(temporary.name, [p.Variable(iname) for iname in inames]),
-        0,
-        stage.outer.union(inames),
-        stage.region(inames, uses.found, box),
-    )
-    draft.loop_order += [iname for iname in inames if iname not in draft.loop_order]
-    # Inner rules stay rules, to be precomputed in their turn, unless they hide a loop.
-    inlined = rules_that_mention(draft.rules, kernel.loop_order) | {name_of(wanted)}
-    value = expand_rules(template, draft.rules, inlined.__contains__)
-    fill = _computing(draft, fill, value, values, sample)
-    uses.replace(stage, temporary.name)
+    draft.loop_order += [iname for iname in loops.values() if iname not in draft.loop_order]
+    values = {axis.name: index for axis, index in zip(axes_at(template), stage.index(inames))}
+    fill = _computing(draft, fill, value, values, uses.found[0])
+    if guard:
+        draft.items = uses.rewritten(
+            draft.items, lambda use: guard.at_use(use.node, stage.slot(temporary.name, use))
+        )
+    else:
+        uses.replace(stage, temporary.name)
     stage.insert(draft, fill)
-    result = proved_or_tested(kernel, draft.build(), {})
-    wanted_tags = {
-        iname: loop_tags.get(iname, loop_tags.get(axis, default_tag))
-        for axis, iname in zip(stage.kept, inames)
-    }
-    return tag_copy_loops(result, wanted_tags)
+    result = proved_or_tested(before, draft.build(), {})
+    return tag_copy_loops(result, request.axes.tags(loops, labels, stage.kept))
+
+
+def _template(
+    draft: Draft, uses: Uses, guard: Guard | None, request: _Request
+) -> tuple[Expr, list[str]]:
+    """The use with a formal name for each index, and the swept loops that it still depends on.
+
+    With an index that is not affine, or a condition that moves along, it keeps its indices, and the
+    values are stored by iteration.
+    """
+    template, own = uses.found[0].node, guard.own if guard else None
+    is_one = all(identical(use.node, template) for use in uses.found)
+    by_iteration = is_one and (own is not None or request.axes.are_only(request.sweep))
+    if uses.are_affine() and not by_iteration:
+        formal = [p.Variable(f"'{n}") for n in range(len(operands(template)))]
+        template = _with_arguments(template, formal)
+    elif not is_one:
+        raise TransformError(
+            f"The uses of {request.heads[0]} differ and are not affine. Pick one with `within`."
+        )
+    needed = free_names((expand_rules(template, draft.rules), own))
+    return template, [iname for iname in request.sweep if iname in needed]
+
+
+def _with_guard(kernel: Kernel, draft: Draft, uses: Uses, guard: Guard) -> Kernel:
+    """The kernel with the guard spelled out at each use, where it changes nothing."""
+    proved(kernel, draft.build())
+    spelled = copy(draft)
+    spelled.items = uses.rewritten(
+        draft.items, lambda use: guard.at_use(use.node, guard.ahead(use.node, use.node))
+    )
+    return spelled.build()
 
 
 def _with_arguments(node: Expr, arguments: Sequence[Expr]) -> Expr:
@@ -171,7 +196,7 @@ def add_prefetch(
     The copy goes to private, local or global memory as its users need. `padding` lengthens its
     last axis, against bank conflicts; a list lengthens as many of the last axes. `var_name` may
     have an index, as in "a[i,:]". It picks the reads that move with those loops, and a slice
-    stands for a whole axis.
+    stands for a whole axis. A read that only a condition keeps in bounds is copied under it.
 
     >>> from polyfuse import make_kernel
     >>> knl = make_kernel("{[i,k]: 0<=i<n and 0<=k<3}", "y[i] = sum(k, x[i+k])")
@@ -191,13 +216,18 @@ def add_prefetch(
     if not all(is_integer(extra) and extra >= 0 for extra in paddings):
         raise TransformError(f"The padding must be 0 or a positive integer, not {padding!r}.")
     array = one_array(kernel, name_of(wanted))
-    footprint = indices(wanted) or _footprint(footprint_subscripts)
-    wanted = getattr(wanted, "aggregate", wanted)
-    sweep = name_list(sweep_inames) + _loops_over_slices(
-        kernel, array.name, footprint, sweep_inames
-    )
-    space = read_address_space(
-        temporary_scope if temporary_address_space is None else temporary_address_space
+    if indices(wanted) and footprint_subscripts is not None:
+        raise TransformError(
+            f"{var_name!r} has an index, so footprint_subscripts must be left out."
+        )
+    footprints = [indices(wanted)] if indices(wanted) else _footprints(footprint_subscripts)
+    sweep = inames_of(kernel, sweep_inames)
+    for footprint in footprints:
+        sweep += _loops_over_slices(kernel, array.name, footprint, sweep)
+    if len(paddings) > max(len(array.shape), len(sweep), 1):
+        raise TransformError(f"The padding {padding!r} is for more axes than the copy has.")
+    space = one_address_space(
+        temporary_address_space=temporary_address_space, temporary_scope=temporary_scope
     )
 
     def make_temporary(draft: Draft, stage: Stage) -> Any:
@@ -207,27 +237,40 @@ def add_prefetch(
     # Copying a little more makes simpler loops. It is harmless if nothing writes the array.
     may_round_up = fetch_bounding_box or array.name not in kernel.nest.written
     labels = array.dim_names or range(len(array.shape) + len(sweep))
-    return _stage_values(
-        kernel,
-        wanted,
+    axes = AxisOptions(
+        "dim_arg_names",
+        dim_arg_names,
+        lambda axis, _: f"{array.name}_dim_{labels[min(axis, len(labels) - 1)]}",
+        default_tag,
+    )
+    request = _Request(
+        [getattr(wanted, "aggregate", wanted)],
+        footprints,
         sweep,
         within,
         fetch_outer_inames,
-        name_list(dim_arg_names) if isinstance(dim_arg_names, str) else dim_arg_names or (),
+        axes,
         make_temporary,
-        prefetch_insn_id or rule_name or f"{array.name}_fetch_rule",
+        _free_id(kernel, prefetch_insn_id) or rule_name or f"{array.name}_fetch_rule",
         array.shape if may_round_up else None,
-        default_tag,
-        {},
-        lambda axis: f"{array.name}_dim_{labels[min(axis, len(labels) - 1)]}",
-        footprint,
     )
+    return _stage_values(kernel, request)
 
 
-def _footprint(subscripts: Any) -> tuple[Expr, ...]:
-    first = subscripts[0] if isinstance(subscripts, list | tuple) and subscripts else subscripts
-    parsed = parse_expression(first) if isinstance(first, str) else first
-    return () if parsed is None else parsed if isinstance(parsed, tuple) else (parsed,)
+def _free_id(kernel: Kernel, wanted: str | None) -> str | None:
+    if wanted in kernel.entry.id_to_insn:
+        raise TransformError(f"The instruction id {wanted!r} is taken.")
+    return wanted
+
+
+def _expressions(given: Any) -> list[Expr]:
+    listed = given if isinstance(given, list | tuple) else [given]
+    return [parse_expression(each) if isinstance(each, str) else each for each in listed]
+
+
+def _footprints(subscripts: Any) -> list[tuple[Expr, ...]]:
+    found = [] if subscripts is None else _expressions(subscripts)
+    return [each if isinstance(each, tuple) else (each,) for each in found] or [()]
 
 
 def _loops_over_slices(
@@ -261,38 +304,40 @@ def precompute(
     """Store the values that a substitution rule takes in the `sweep_inames` loops.
 
     Before: `for i: y[i] = f(i) + f(i+1)`. After: a loop that fills `f_0`, and then
-    `for i: y[i] = f_0[i] + f_0[i+1]`. Exactly the values that are used get computed, in the order
-    of the rule's arguments, so `storage_axes` and `fetch_bounding_box` change nothing.
+    `for i: y[i] = f_0[i] + f_0[i+1]`. Exactly the values that are used get computed, so
+    `fetch_bounding_box` changes nothing. The axes are the swept loops that the rule names and then
+    its arguments, unless `storage_axes` orders them. `subst_use` may list several tagged
+    invocations, as in `["f$one", "f$two"]`.
     """
-    first = subst_use[0] if isinstance(subst_use, list | tuple) and subst_use else subst_use
-    wanted = parse_expression(first) if isinstance(first, str) else first
-    rules = kernel.entry.substitutions
-    if invoked_rule(wanted, rules) is None:
-        raise TransformError(unknown_name("substitution rule", first, rules))
-    wanted = getattr(wanted, "function", wanted)
-    rule = rules[name_of(wanted)]
-    free = free_names(expand_rules(rule.expression, rules)).difference(rule.arguments)
-    labels = [i for i in inames_of(kernel, sweep_inames) if i in free] + list(rule.arguments)
-    names = name_list(precompute_inames)
-    defaults = [label if label in rule.arguments else f"{rule.name}_{label}" for label in labels]
-    by_label = dict(storage_axis_to_tag or {})
-    axis_tags = {axis: by_label[label] for axis, label in enumerate(labels) if label in by_label}
+    rules, invocations = kernel.entry.substitutions, _expressions(subst_use)
+    for invocation in invocations or [subst_use]:
+        if invoked_rule(invocation, rules) is None:
+            raise TransformError(unknown_name("substitution rule", str(invocation), rules))
+        if name_of(invocation) != name_of(invocations[0]):
+            raise TransformError(f"{invocation} is another rule. Precompute one at a time.")
+    rule = rules[name_of(invocations[0])]
+    space = read_address_space(temporary_address_space)
 
     def make_temporary(draft: Draft, stage: Stage) -> Any:
-        name = new_name(draft, temporary_name, rule.name)
-        return stage.temporary(name, read_address_space(temporary_address_space), dtype=dtype)
+        return stage.temporary(new_name(draft, temporary_name, rule.name), space, dtype=dtype)
 
-    return _stage_values(
-        kernel,
-        wanted,
-        sweep_inames,
+    axes = AxisOptions(
+        "precompute_inames",
+        precompute_inames,
+        lambda _, label: label if label in rule.arguments else f"{rule.name}_{label}",
+        default_tag,
+        storage_axis_to_tag or {},
+        storage_axes,
+        rule.arguments,
+    )
+    request = _Request(
+        [getattr(each, "function", each) for each in invocations],
+        [getattr(each, "parameters", ()) for each in invocations],
+        inames_of(kernel, sweep_inames),
         within,
         precompute_outer_inames,
-        names,
+        axes,
         make_temporary,
-        compute_insn_id or rule.name,
-        None,
-        default_tag,
-        by_label | axis_tags,
-        lambda axis: defaults[axis] if axis < len(defaults) else f"{rule.name}_{axis}",
+        _free_id(kernel, compute_insn_id) or rule.name,
     )
+    return _stage_values(kernel, request)

@@ -97,6 +97,14 @@ def matching(kernel: Kernel, within: Any) -> set[str]:
     return ids
 
 
+def one_address_space(**given: Any) -> Any:
+    """The address space that several parameters may ask for."""
+    spaces = {read_address_space(space) for space in given.values()} - {lp.auto}
+    if len(spaces) > 1:
+        raise TransformError(f"{' and '.join(given)} ask for different address spaces.")
+    return spaces.pop() if spaces else lp.auto
+
+
 def read_address_space(space: Any) -> Any:
     if space is None or space is lp.auto:
         return lp.auto

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import reduce
 from itertools import product
 from typing import Any
 
@@ -24,6 +25,7 @@ from polyfuse.kernel.expressions import (
     map_operands,
     subtract,
 )
+from polyfuse.kernel.instructions import sorted_predicates
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.listing import show
 from polyfuse.kernel.ordering import nested
@@ -40,31 +42,45 @@ class Use:
     node: Expr
     loops: frozenset[str]
     region: Region
-    is_write: bool
+    is_write: bool = False
+    conditions: tuple[Expr, ...] = ()
+    """Those on data under which it is evaluated, in the order in which they are tested."""
 
 
 def visit_uses(kernel: Kernel, item: Item, visit: Callable[[Use], Expr | None]) -> Item:
     """Offer each node to `visit`, operands first, and put what it returns in the node's place."""
 
-    def narrowed(region: Region, condition: Expr) -> Region:
-        return split_conditions([condition], region, kernel.nest.integers)[0]
+    def given(place: Use, condition: Expr) -> Use:
+        region, rest = split_conditions([condition], place.region, kernel.nest.integers)
+        return replace(place, region=region, conditions=place.conditions + rest)
 
-    def rebuild(node: Expr, loops: frozenset[str], region: Region, is_write: bool = False) -> Expr:
+    def rebuild(node: Expr, place: Use, is_write: bool = False) -> Expr:
         if isinstance(node, Reduction):
-            loops = loops.union(node.inames)
-            region = region.intersect(item.regions[loops])
+            loops = place.loops.union(node.inames)
+            place = replace(place, loops=loops, region=place.region.intersect(item.regions[loops]))
         if isinstance(node, p.If):
-            then = rebuild(node.then, loops, narrowed(region, node.condition))
-            else_ = rebuild(node.else_, loops, narrowed(region, p.LogicalNot(node.condition)))
-            node = p.If(rebuild(node.condition, loops, region), then, else_)
+            then = rebuild(node.then, given(place, node.condition))
+            else_ = rebuild(node.else_, given(place, p.LogicalNot(node.condition)))
+            node = p.If(rebuild(node.condition, place), then, else_)
+        elif isinstance(node, p.LogicalAnd | p.LogicalOr):
+            tests, later = [], place
+            for test in node.children:
+                tests.append(rebuild(test, later))
+                later = given(later, test if isinstance(node, p.LogicalAnd) else p.LogicalNot(test))
+            node = type(node)(tuple(tests))
         else:
-            node = map_operands(node, lambda operand: rebuild(operand, loops, region))
-        replacement = visit(Use(item, node, loops, region, is_write))
+            node = map_operands(node, lambda operand: rebuild(operand, place))
+        replacement = visit(Use(item, node, place.loops, place.region, is_write, place.conditions))
         return node if replacement is None else replacement
 
-    targets = getattr(item.insn, "assignees", ())
-    own, region = item.own_loops, item.region
-    return item.mapped(lambda e: rebuild(e, own, region, any(e is t for t in targets)))
+    targets, predicates = getattr(item.insn, "assignees", ()), item.insn.predicates
+    outside = Use(item, None, item.own_loops, item.region)
+    inside = reduce(given, sorted_predicates(item.insn), outside)
+    return item.mapped(
+        lambda e: rebuild(
+            e, outside if any(e is c for c in predicates) else inside, any(e is t for t in targets)
+        )
+    )
 
 
 @dataclass(frozen=True)

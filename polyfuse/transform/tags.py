@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 from collections.abc import Mapping
+from itertools import combinations
 from typing import Any
 
 from loopy.kernel.data import InameImplementationTag, parse_tag
@@ -51,7 +52,11 @@ def tag_inames(
         y[i] = 2*x[i]
     """
     result, named = kernel, []
-    for pattern, tag in _pairs(iname_to_tag):
+    pairs = _pairs(iname_to_tag)
+    for (pattern, tag), (other, second) in combinations(pairs, 2):
+        if pattern == other and tag != second and tag in _TAGS and second in _TAGS:
+            raise TransformError(f"The loop {pattern} can't be both {tag} and {second}.")
+    for pattern, tag in pairs:
         inames = fnmatch.filter(kernel.loop_order, pattern)
         if not inames and not ignore_nonexistent:
             raise TransformError(unknown_name("iname", pattern, kernel.loop_order))

@@ -42,6 +42,8 @@ def tile(
     """
     names = inames_of(kernel, list(inames) if isinstance(inames, Mapping) else inames)
     if isinstance(inames, Mapping):
+        if sizes is not None:
+            raise TransformError(f"The dict gives the tile sizes, so leave out sizes={sizes!r}.")
         sizes = list(inames.values())
     lengths = [sizes] * len(names) if is_integer(sizes) else sizes
     if not isinstance(lengths, Sequence) or len(lengths) != len(names) or not names:

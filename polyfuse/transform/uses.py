@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 import pymbolic.primitives as p
 
-from polyfuse.errors import TransformError
+from polyfuse.errors import TransformError, unknown_name
 from polyfuse.kernel import regions
 from polyfuse.kernel.draft import Draft, Item
 from polyfuse.kernel.expressions import (
@@ -32,9 +32,16 @@ class Uses:
     """The occurrences of an array or a rule inside the swept loops."""
 
     def __init__(
-        self, draft: Draft, wanted: Expr, sweep: Collection[str], within: Any, writes: bool = False
+        self,
+        draft: Draft,
+        heads: Sequence[Expr],
+        sweep: Collection[str],
+        within: Any,
+        writes: bool = False,
     ) -> None:
-        self._footprint: Sequence[Expr] = ()
+        """`heads` are the variable's name, each with the tags that a use must have."""
+        self._footprints: Sequence[Sequence[Expr]] = [()]
+        wanted, self._tags = heads[0], [getattr(head, "tags", frozenset()) for head in heads]
         self._draft, self._wanted, self._sweep, self._writes = draft, wanted, sweep, writes
         self._ids, name = matching(draft.base, within), name_of(wanted)
         plain = {n: r for n, r in draft.rules.items() if n != name}
@@ -51,7 +58,7 @@ class Uses:
             else item
             for item in draft.items
         ]
-        if name in draft.rules and not getattr(wanted, "tags", None):
+        if name in draft.rules and not all(self._tags):
             draft.items = [
                 refolded(draft, item, name, sweep) if item.id in self._ids else item
                 for item in draft.items
@@ -75,24 +82,37 @@ class Uses:
             use.item.id in self._ids
             and (self._writes or not use.is_write)
             and (not self._sweep or not use.loops.isdisjoint(self._sweep))
-            and getattr(self._wanted, "tags", frozenset()) <= getattr(head, "tags", frozenset())
-            and self._follows(use, self._footprint)
+            and any(tags <= getattr(head, "tags", frozenset()) for tags in self._tags)
+            and any(self._follows(use, footprint) for footprint in self._footprints)
         )
 
-    def narrow(self, footprint: Sequence[Expr]) -> None:
-        """Keep the uses that move like `footprint`, if any do: x[j,k] leaves out x[i,k]."""
-        if alike := [use for use in self.found if self._follows(use, footprint)]:
-            self.found, self._footprint = alike, footprint
+    def narrow(self, footprints: Sequence[Sequence[Expr]]) -> None:
+        """Keep the uses that move like a footprint, if any do: x[j,k] leaves out x[i,k]."""
+        names, rank = self._draft.base.entry.all_variable_names(), len(operands(self.found[0].node))
+        for footprint in filter(None, footprints):
+            if len(footprint) != rank:
+                text = ", ".join(map(str, footprint))
+                raise TransformError(f"{self._wanted} takes {rank} indices, unlike ({text}).")
+            for name in sorted(free_names([i for i in footprint if not isinstance(i, p.Slice)])):
+                if not any(_stands_for(name, other) for other in names):
+                    raise TransformError(unknown_name("loop or variable", name, names))
+        if alike := [u for u in self.found if any(self._follows(u, f) for f in footprints)]:
+            self.found, self._footprints = alike, footprints
 
     @staticmethod
     def _follows(use: Use, footprint: Sequence[Expr]) -> bool:
-        # As in loopy, a footprint may name a loop that has since been split into `name_...`.
         return all(
-            any(iname == name or iname.startswith(f"{name}_") for name in free_names(pattern))
+            any(_stands_for(name, iname) for name in free_names(pattern))
             for index, pattern in zip(operands(use.node), footprint)
             if not isinstance(pattern, p.Slice)
             for iname in free_names(index) & use.loops
         )
+
+    def rewritten(self, items: Sequence[Item], rule: Callable[[Use], Expr]) -> list[Item]:
+        def visit(use: Use) -> Expr | None:
+            return rule(use) if self._is_one(use) else None
+
+        return [visit_uses(self._draft.base, item, visit) for item in items]
 
     def replace(self, stage: Stage, name: str) -> None:
         """Use the temporary `name`. Rules around the uses stay rules if they can, so that they can
@@ -100,10 +120,7 @@ class Uses:
         draft = self._draft
 
         def replaced(items: Sequence[Item]) -> list[Item]:
-            def slot(use: Use) -> Expr | None:
-                return stage.slot(name, use) if self._is_one(use) else None
-
-            return [visit_uses(draft.base, item, slot) for item in items]
+            return self.rewritten(items, lambda use: stage.slot(name, use))
 
         def counts(items: Sequence[Item], rules: Mapping[str, Any]) -> list[int]:
             nodes = (_named_nodes(expressions_of(item.insn, rules)) for item in items)
@@ -137,6 +154,11 @@ class Uses:
         integers = self._draft.base.nest.integers
         arguments = (index for use in self.found for index in operands(use.node))
         return all(regions.to_affine(index, integers) is not None for index in arguments)
+
+
+def _stands_for(name: str, iname: str) -> bool:
+    """As in loopy, a footprint may name a loop that has since been split into `name_...`."""
+    return iname == name or iname.startswith(f"{name}_")
 
 
 def _named_nodes(expr: Expr) -> list[Expr]:

@@ -132,10 +132,9 @@ def test_an_index_out_of_range_is_an_error(index):
         elementwise("x[ix[i]]", x=np.ones(2), ix=np.array([0, index]))
 
 
-def test_reading_an_unset_temporary_is_an_error():
+def test_a_temporary_that_data_leaves_unset_is_zero():
     knl = pf.make_kernel(LINE, "if x[i] > 0\n<> t = x[i]\nend\ny[i] = t")
-    with pytest.raises(pf.KernelError, match="`t` is read before it is set at i=0"):
-        interpret(knl, x=np.array([-1, 1]))
+    assert interpret(knl, x=np.array([-1, 1]))["y"].tolist() == [0, 1]
 
 
 def test_bad_arguments_are_named():
