@@ -7,13 +7,18 @@ from typing import Any
 
 import loopy as lp
 
+from polyfuse.codegen.interface import Signature, Target
+from polyfuse.kernel.fp_contract import with_fp_contract
+from polyfuse.kernel.from_loopy import as_kernel
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.schedule.calls import schedule_call
 from polyfuse.tracing.function import TracedFunction
 from polyfuse.tune.lookup import TunedKernel
 
 
-def jit(kernel: Any = None, device: Any = None, check_bounds: bool = True) -> Any:
+def jit(
+    kernel: Any = None, device: Any = None, check_bounds: bool = True, *, contract: bool = False
+) -> Any:
     """Like `compile`, but each variant of the kernel is first scheduled automatically.
 
     >>> import numpy as np, polyfuse as pf
@@ -33,7 +38,12 @@ def jit(kernel: Any = None, device: Any = None, check_bounds: bool = True) -> An
     (array([-1.,  0.,  1.]), 1)
     """
     if kernel is None:
-        return partial(jit, device=device, check_bounds=check_bounds)
+        return partial(jit, device=device, check_bounds=check_bounds, contract=contract)
     if callable(kernel) and not isinstance(kernel, Kernel | lp.TranslationUnit | lp.LoopKernel):
-        return TracedFunction(kernel, device, schedule_call)
-    return TunedKernel(kernel, device, check_bounds)
+        return TracedFunction(kernel, device, _schedule_contracted if contract else schedule_call)
+    kernel = as_kernel(kernel)
+    return TunedKernel(with_fp_contract(kernel) if contract else kernel, device, check_bounds)
+
+
+def _schedule_contracted(kernel: Kernel, signature: Signature, target: Target) -> Kernel:
+    return with_fp_contract(schedule_call(kernel, signature, target))

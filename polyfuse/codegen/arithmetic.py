@@ -54,7 +54,7 @@ _COMPARISONS = {
 }
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}
 _ON_BOOLS = {"+": "|", "max": "|", "*": "&", "min": "&", "-": "^"}
-_ON_COMPLEX = {"+": "add", "-": "sub", "*": "mul", "/": "divide"}
+_ON_COMPLEX = {"+": "add", "-": "sub", "*": "multiply", "/": "divide"}
 _WRAPPING = ("+", "-", "*")
 _ULONG = np.dtype(np.uint64)
 
@@ -80,12 +80,62 @@ class Arithmetic(Converter):
     ) -> Value:
         """`in_range` promises that an index expression doesn't overflow its operands' type."""
         type_ = type_ or promote(a.type, b.type)
+        if symbol in ("+", "-") and type_.kind in "fc":
+            return self._add_floats(symbol, a, b, type_)
+        value = self._binary(symbol, a, b, type_, in_range)
+        if symbol == "*" and type_.kind in "fc" and value.constant is None:
+            return replace(value, products=((self.to(a, type_), self.to(b, type_)),))
+        return value
+
+    def square(self, base: Value) -> Value:
+        value = self.helper("square", [base], base.type)
+        return replace(value, products=((base, base),)) if base.type.kind in "fc" else value
+
+    def _add_floats(self, symbol: str, a: Value, b: Value, type_: Type) -> Value:
+        """Only what is added to a total uses multiply-adds, unless the kernel allows more."""
+        dtype = self.computed_in(type_)
+        left, right = (x.products if x.dtype == dtype else () for x in (a, b))
+        if right and (a.is_total or self.helpers.contracts):
+            value = self._add_products(a, right, type_, is_subtracted=symbol == "-")
+        elif left and (b.is_total or self.helpers.contracts):
+            total = b if symbol == "+" else self.negate(self.to(b, type_))
+            value = self._add_products(total, left, type_, is_subtracted=False)
+        else:
+            value = self._binary(symbol, a, b, type_, False)
+            # A difference of equal products must be 0, also as a term.
+            if left and right and symbol == "+":
+                value = replace(value, products=left + right)
+        return replace(value, is_total=a.is_total or b.is_total)
+
+    def _add_products(
+        self,
+        total: Value,
+        products: Sequence[tuple[Value, Value]],
+        type_: Type,
+        *,
+        is_subtracted: bool,
+    ) -> Value:
+        (a, b), *rest = products
+        if rest:
+            # The total waits for one addition, however many products there are.
+            term = self.binary("*", a, b, type_)
+            for product in rest:
+                term = self._add_products(term, [product], type_, is_subtracted=False)
+            return self._binary("-" if is_subtracted else "+", total, term, type_, False)
+        operands = [self.negate(a) if is_subtracted else a, b, self.to(total, type_)]
+        dtype, width = self.computed_in(type_), widest(operands)
+        codes = [self.code_in(operand, dtype, width) for operand in operands]
+        return Value(call(self.helpers.multiply_add(dtype, width), *codes), type_, dtype, width)
+
+    def _binary(self, symbol: str, a: Value, b: Value, type_: Type, in_range: bool) -> Value:
         a, b, width = self.to(a, type_), self.to(b, type_), widest([a, b])
         if type_.weak and (folded := _folded(symbol, a.constant, b.constant)) is not None:
             return self.constant(folded, type_)
         if type_.weak and type_.is_integer and symbol in ("+", "-", "*", "max", "min"):
             return self._counting(symbol, a, b, type_, in_range)
         dtype = self.computed_in(type_)
+        if dtype.kind == "c" and symbol in ("*", "/"):
+            return self.helper(_ON_COMPLEX[symbol], [a, b], type_)
         if dtype.kind == "c":
             codes = (self.code_in(value, dtype, width) for value in (a, b))
             return Value(opencl.complex_function(_ON_COMPLEX[symbol], dtype, *codes), type_, dtype)
@@ -98,6 +148,10 @@ class Arithmetic(Converter):
             by_constant := constant_divider(self.helpers, b.constant, dtype, width)
         ):
             return Value(call(by_constant, self.code_in(a, dtype, width)), type_, dtype, width)
+        is_product = symbol == "*" and dtype.kind == "f"
+        if is_product and (rounded := self.helpers.rounded_product(dtype, width)):
+            factors = (self.code_in(value, dtype, width) for value in (a, b))
+            return Value(call(rounded, *factors), type_, dtype, width)
         if symbol[0].isalpha():
             return self.helper(symbol, [a, b], type_)
         # C widens small scalars, and leaves the overflow of signed ones undefined.
@@ -186,7 +240,8 @@ class Arithmetic(Converter):
             code = opencl.complex_function("neg", value.dtype, value.code)
         else:
             code = prefix("-", value.code)
-        return Value(code, type_, value.dtype, value.width)
+        products = tuple((self.negate(a), b) for a, b in value.products)
+        return Value(code, type_, value.dtype, value.width, products=products)
 
     def invert(self, value: Value) -> Value:
         if value.type == BOOL:

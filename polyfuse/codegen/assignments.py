@@ -16,7 +16,7 @@ from polyfuse.codegen.memory import Address
 from polyfuse.codegen.printer import text, word
 from polyfuse.codegen.values import HALF, NotVectorizable, Value
 from polyfuse.errors import KernelError
-from polyfuse.kernel.expressions import Expr, identical, indices, name_of
+from polyfuse.kernel.expressions import Expr, indices, name_of, walk
 from polyfuse.kernel.listing import show
 from polyfuse.kernel.reductions import Accumulation
 from polyfuse.kernel.statements import Statement
@@ -46,19 +46,18 @@ def assignment(lower: Lowering, statement: Statement) -> Code:
         steps = [lanes.step(index) for index in indices(statement.target)]
         if not any(step is not None and step != 0 for step in steps):
             raise NotVectorizable(f"several lanes may update {show(statement.target)}")
-    return store(lower, statement.target, lower(_with_square_fused(lower, statement)))
+    if _adds_products(lower, statement) and lower.program.is_loop_sum(statement):
+        total = replace(lower(statement.target), is_total=True)
+        value = replace(lower, replaced=(statement.target, total))(statement.value)
+        return store(lower, statement.target, value)
+    return store(lower, statement.target, lower(statement.value))
 
 
-def _with_square_fused(lower: Lowering, statement: Statement) -> Expr:
-    """`s + x*x` for the accumulation `s + x**2`. Only within one expression do the two fuse."""
-    accumulation = statement.accumulation
-    term = accumulation.contribution if accumulation else None
-    if not (accumulation and isinstance(term, p.Power) and identical(term.exponent, 2)):
-        return statement.value
-    base = lower.program.types.of(term.base)
-    if base is None or base.kind != "f":
-        return statement.value
-    return accumulation.operation.combine(statement.target, p.Product((term.base, term.base)))
+def _adds_products(lower: Lowering, statement: Statement) -> bool:
+    if statement.accumulation is None or lower.program.array(name_of(statement.target)).type.kind not in "fc":
+        return False
+    parts = walk(statement.accumulation.contribution)
+    return any(isinstance(part, p.Product | p.Power) for part in parts)
 
 
 def is_shared_by_lanes(lower: Lowering, statement: Statement) -> bool:
@@ -138,14 +137,14 @@ def _accumulate(lower: Lowering, statement: Statement, accumulation: Accumulatio
     ops, lanes, mask = lower.program.ops, lower.scope.lanes, lower.scope.mask
     assert lanes is not None
     type_, symbol = total_type(lower, statement, accumulation), SYMBOLS[accumulation.operation.name]
-    term = ops.to(lower(accumulation.contribution), type_)
+    term = lower(accumulation.contribution)
     if mask is not None:
         term = ops.select(mask, term, lower(accumulation.operation.start), type_)
     if (total := lanes.totals.get(statement)) is not None:
-        updated = ops.code_in(ops.binary(symbol, total, term, type_), total.dtype)
-        return [cgen.Assign(text(total.code), text(updated))]
+        updated = ops.binary(symbol, replace(total, is_total=True), term, type_)
+        return [cgen.Assign(text(total.code), text(ops.code_in(updated, total.dtype)))]
     dtype = ops.computed_in(type_)
-    terms = Value(ops.code_in(term, dtype, lanes.width), type_, dtype, lanes.width)
+    terms = Value(ops.code_in(ops.to(term, type_), dtype, lanes.width), type_, dtype, lanes.width)
     scalar = replace(lower, scope=replace(lower.scope, mask=None))
     return only_if(mask and ops.any_lane(mask), add_lanes(scalar, statement, terms))
 

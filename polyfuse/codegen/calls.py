@@ -19,6 +19,7 @@ from polyfuse.kernel.expressions import call
 
 _MAX_MULTIPLIED_POWER = 8
 _ON_COMPLEX = {"sqrt", "exp", "log", "sin", "cos", "tan", "sinh", "cosh", "tanh", "conj", "pow"}
+_COMPLEX_POWERS = {2: "square", -1: "reciprocal", 0.5: "sqrt"}
 _KEEP_INTEGERS = {"floor", "ceil", "trunc", "conj", "real"}
 
 
@@ -67,10 +68,13 @@ class Calls:
         return Value(call(function, *codes), result, dtype, width)
 
     def _function(self, name: str, dtype: DType, width: int, arity: int) -> str:
-        """An inline version where there is one, and otherwise the device's own."""
+        """An inline version where there is one, and otherwise the device's own.
+
+        Scalars take the same code as vectors, so a value doesn't depend on its place in a loop.
+        """
         helpers, is_partial = self._ops.helpers, name in vector_math.PARTIAL
         inline = vector_math.inline_function(name, dtype, width) if helpers.on_cpu else None
-        if inline is None or (is_partial and (width == 1 or not self._ops.has_float64)):
+        if inline is None or (is_partial and not self._ops.has_float64):
             return helpers.builtin(name, dtype, width, arity)
         function, definitions = inline
         for definition in definitions:
@@ -79,11 +83,10 @@ class Calls:
             return function
         own, names = opencl.type_name(dtype, width), "ab"[:arity]
         device_own, passed = helpers.builtin(name, dtype, width, arity), ", ".join(names)
-        body = (
-            f"const {own} y = {function}({passed});\n"
-            f"if (!{helpers.fold('|', signed(dtype), width)}(y != y))\n  return y;\n"
-            f"return y != y ? {device_own}({passed}) : y;"
-        )
+        body = f"const {own} y = {function}({passed});\n"
+        if width > 1:
+            body += f"if (!{helpers.fold('|', signed(dtype), width)}(y != y))\n  return y;\n"
+        body += f"return y != y ? {device_own}({passed}) : y;"
         return helpers.define(f"pf_any_{name}_{own}", own, [f"{own} {x}" for x in names], body)
 
     def _of_integers(self, name: str, arguments: Sequence[Value], result: Type) -> Value:
@@ -102,7 +105,7 @@ class Calls:
         ops, dtype = self._ops, arguments[0].dtype
         if name in ("isnan", "isinf", "isfinite"):
             return ops.truth(ops.helper(name, arguments, arguments[0].type).code, dtype, 1)
-        if name in ("sqrt", "exp", "pow"):
+        if name in _ON_COMPLEX and name != "conj":
             return ops.helper(name, arguments, result)
         if name not in _ON_COMPLEX and name not in functions.REAL:
             raise KernelError(
@@ -115,8 +118,13 @@ class Calls:
     def power(self, base: Value, exponent: Value, type_: Type) -> Value:
         ops, number = self._ops, exponent.constant
         base = ops.to(base, type_)
-        if number is not None and number.imag == 0 and math.isfinite(number.real):
-            whole = int(number.real)
+        if type_.kind == "c":
+            # The shortcuts of NumPy's `**`. Each has its own results at zeros and infinities.
+            if number in _COMPLEX_POWERS:
+                return ops.helper(_COMPLEX_POWERS[number], [base], type_)
+            return ops.helper("pow", [base, exponent], type_)
+        if number is not None and math.isfinite(number):
+            whole = int(number)
             if whole == number and (whole >= 0 or not type_.is_integer):
                 if type_.weak and type_.is_integer and base.constant is not None:
                     whole = min(whole, MOST_CONSTANT_BITS) if abs(base.constant) > 1 else whole
@@ -133,12 +141,12 @@ class Calls:
             return ops.helper("power", arguments, type_)
         if type_.weak and (folded := _folded("pow", arguments)) is not None:
             return ops.constant(folded, type_)
-        return (self._of_complex if type_.kind == "c" else self._of_floats)("pow", arguments, type_)
+        return self._of_floats("pow", arguments, type_)
 
     def _multiplied(self, base: Value, exponent: int) -> Value:
         if exponent < 2:
             return base if exponent else self._ops.constant(1, base.type)
-        square = self._ops.helper("square", [self._multiplied(base, exponent // 2)], base.type)
+        square = self._ops.square(self._multiplied(base, exponent // 2))
         return self._ops.binary("*", square, base) if exponent % 2 else square
 
     def _opaque(self, name: str, arguments: Sequence[Value]) -> Value:

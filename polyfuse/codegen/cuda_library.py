@@ -163,33 +163,6 @@ _COMPLEX = {
     "$Z conj($Z a)": "return $Z{a.real, -a.imag};",
     "$Z add($Z a, $Z b)": "return $Z{a.real + b.real, a.imag + b.imag};",
     "$Z sub($Z a, $Z b)": "return $Z{a.real - b.real, a.imag - b.imag};",
-    "$Z mul($Z a, $Z b)": """\
-return $Z{a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real};""",
-    "$Z divide($Z a, $Z b)": """\
-/* Smith's method, which squares nothing that could overflow. */
-if (fabs(b.real) < fabs(b.imag))
-  a = $Z{a.imag, -a.real}, b = $Z{b.imag, -b.real};
-const $T ratio = b.real == 0 ? b.imag : b.imag / b.real, scale = b.real + b.imag * ratio;
-return $Z{(a.real + a.imag * ratio) / scale, (a.imag - a.real * ratio) / scale};""",
-    "$Z sqrt($Z a)": """\
-const $T large = sqrt(fabs(a.real) / 2 + hypot(a.real / 2, a.imag / 2));
-const $T small = large == 0 ? 0 : fabs(a.imag) / (2 * large);
-return a.real < 0 ? $Z{small, copysign(large, a.imag)} : $Z{large, copysign(small, a.imag)};""",
-    "$Z exp($Z a)": "return $Z{exp(a.real) * cos(a.imag), exp(a.real) * sin(a.imag)};",
-    "$Z log($Z a)": "return $Z{log(hypot(a.real, a.imag)), atan2(a.imag, a.real)};",
-    "$Z pow($Z a, $Z b)": "return ${C}_exp(${C}_mul(b, ${C}_log(a)));",
-    "$Z sin($Z a)": "return $Z{sin(a.real) * cosh(a.imag), cos(a.real) * sinh(a.imag)};",
-    "$Z cos($Z a)": "return $Z{cos(a.real) * cosh(a.imag), -sin(a.real) * sinh(a.imag)};",
-    "$Z sinh($Z a)": "return $Z{sinh(a.real) * cos(a.imag), cosh(a.real) * sin(a.imag)};",
-    "$Z cosh($Z a)": "return $Z{cosh(a.real) * cos(a.imag), sinh(a.real) * sin(a.imag)};",
-    "$Z tanh($Z a)": """\
-const $T s = sinh(a.real), c = cos(a.imag), scale = s * s + c * c;
-if (fabs(a.real) > 20)
-  return $Z{copysign(($T)1, a.real), 4 * sin(a.imag) * c * exp(-2 * fabs(a.real))};
-return $Z{s * cosh(a.real) / scale, sin(a.imag) * c / scale};""",
-    "$Z tan($Z a)": """\
-const $Z turned = ${C}_tanh($Z{-a.imag, a.real});
-return $Z{turned.imag, -turned.real};""",
 }
 
 

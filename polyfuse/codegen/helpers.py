@@ -8,7 +8,7 @@ from textwrap import indent
 
 import numpy as np
 
-from polyfuse.codegen import opencl
+from polyfuse.codegen import complex_math, opencl
 from polyfuse.codegen.opencl import DType, type_name
 from polyfuse.kernel.functions import ARITIES
 
@@ -17,7 +17,6 @@ from polyfuse.kernel.functions import ARITIES
 _ANY_KIND = {
     "max": "return a > b ? a : b;",
     "min": "return a < b ? a : b;",
-    "square": "return a * a;",
 }
 _INTEGER = {
     "square": "return $wrap($unsign(a) * $unsign(a));",
@@ -50,6 +49,7 @@ return b == $zero ? $zero : b == -$one ? $wrap(-$unsign(a)) : q;""",
     "fmod": _SAFE_DIVISOR + "return a % d;",
 }
 _FLOAT = {
+    "square": "return $times(a, a);",
     "max": "return a != a ? a : a > b ? a : b;",
     "min": "return a != a ? a : a < b ? a : b;",
     "fmax": "return b != b ? a : a > b ? a : b;",
@@ -70,31 +70,11 @@ const $T q = (a - r) / b - (r != $zero && (r < $zero) != (b < $zero) ? $one : $z
 const $T whole = $floor(q) + (q - $floor(q) > ($T)(0.5f) ? $one : $zero);
 return b == $zero ? a / b : q == $zero ? $copysign($zero, a / b) : whole;""",
 }
-_COMPLEX = {
-    "square": "return ${C}_mul(a, a);",
-    "equal": "return a.real == b.real && a.imag == b.imag;",
-    "isnan": "return isnan(a.real) || isnan(a.imag);",
-    "isinf": "return isinf(a.real) || isinf(a.imag);",
-    "isfinite": "return isfinite(a.real) && isfinite(a.imag);",
-    "widen": "return cdouble_new(a.real, a.imag);",
-    "narrow": "return cfloat_new(a.real, a.imag);",
-    # PyOpenCL's own versions miss the sign of zero on the branch cut, and multiply 0 by infinity.
-    "sqrt": """\
-if (isinf(a.imag))
-  return ${C}_new(INFINITY, a.imag);
-const $T root = ${C}_sqrt(a);
-return ${C}_new(fabs(root.real), copysign(root.imag, a.imag));""",
-    "exp": "return a.imag == 0 ? ${C}_new(exp(a.real), a.imag) : ${C}_exp(a);",
-    "pow": """\
-if (b.real == 0 && b.imag == 0)
-  return ${C}_new(1, 0);
-return a.real == 0 && a.imag == 0 && b.real > 0 ? ${C}_new(0, 0) : ${C}_pow(a, b);""",
-}
 _TEXTS = {
     "i": _ANY_KIND | _INTEGER | _SIGNED,
     "u": _ANY_KIND | _INTEGER | _UNSIGNED,
     "f": _ANY_KIND | _FLOAT,
-    "c": _COMPLEX,
+    "c": complex_math.TEXTS,
 }
 _RESULTS = {
     **dict.fromkeys(("isnan", "isinf", "isfinite", "signbit", "equal"), "$M"),
@@ -129,10 +109,12 @@ def unsigned(dtype: DType) -> DType:
 
 
 class Helpers:
-    def __init__(self, on_cpu: bool, in_cuda: bool) -> None:
-        self.on_cpu, self.in_cuda = on_cpu, in_cuda
+    def __init__(self, on_cpu: bool, in_cuda: bool, contracts: bool) -> None:
+        self.on_cpu, self.in_cuda, self.contracts = on_cpu, in_cuda, contracts
         self.definitions: dict[str, str] = {}
         """Each comes after those that it calls."""
+        if not (contracts or in_cuda):
+            self.require(opencl.CONTRACT_OFF)
 
     def require(self, definition: str) -> None:
         self.definitions.setdefault(definition, definition)
@@ -151,13 +133,37 @@ class Helpers:
         body = f"return ({result})({', '.join(lanes)});"
         return self.define(name, result, [f"{parameter} {x}" for x in names], body)
 
+    def rounded_product(self, dtype: DType, width: int) -> str | None:
+        """The function to call where the compiler might contract a `*`.
+
+        CUDA has no pragma against that, and exported source can't rely on a compiler's options.
+        """
+        if self.contracts or not self.in_cuda:
+            return None
+        scalar, own = "__fmul_rn" if dtype.itemsize == 4 else "__dmul_rn", type_name(dtype, width)
+        if width == 1:
+            return scalar
+        return self.lanewise(f"pf_multiply_{own}", own, own, 2, scalar, width)
+
+    def multiply_add(self, dtype: DType, width: int) -> str:
+        """The function for `a*b + c`, in one instruction if the device has one."""
+        if dtype.kind == "c":
+            return self.operation("multiply_add", dtype, width, 3)
+        if self.in_cuda:
+            return self.builtin("fma", dtype, width, 3)
+        if not self.on_cpu:
+            return "mad"
+        # `fma` would be emulated on a CPU that lacks it, and PoCL may not inline `mad`.
+        own, body = type_name(dtype, width), f"{opencl.CONTRACT_ON}\nreturn a * b + c;"
+        return self.define(f"pf_multiply_add_{own}", own, [f"{own} {x}" for x in "abc"], body)
+
     def operation(self, operation: str, dtype: DType, width: int, arity: int) -> str:
         """The function for an operation that C lacks, or defines otherwise than NumPy does."""
         own = type_name(dtype, width)
         name = f"pf_{operation}_{own}"
         if name in self.definitions:
             return name
-        parameters = [f"{own} {parameter}" for parameter in "ab"[:arity]]
+        parameters = [f"{own} {parameter}" for parameter in "abc"[:arity]]
         if width > 1 and (operation == "power" or self.in_cuda):
             scalar, result = self.operation(operation, dtype, 1, arity), own
             if _RESULTS.get(operation) == "$M":
@@ -170,7 +176,8 @@ class Helpers:
             "U": twin,
             "I": type_name(signed(dtype), width),
             "M": "int" if width == 1 else type_name(signed(dtype), width),
-            "C": own[:-2],
+            "R": own[1:-2],
+            "new": f"{own[:-2]}_new",
             "zero": f"({own})(0)",
             "one": f"({own})(1)",
             "bits": 8 * dtype.itemsize,
@@ -180,10 +187,24 @@ class Helpers:
         template = Template(_TEXTS[dtype.kind][operation])
         for function in template.get_identifiers():
             if function not in words:
-                words[function] = self.builtin(function, dtype, width, ARITIES[function])
+                words[function] = self._function_in_text(function, dtype, width)
         result = Template(_RESULTS.get(operation, own)).substitute(words)
         body = template.substitute(words)
         return self.define(name, result, parameters, body)
+
+    def _function_in_text(self, word: str, dtype: DType, width: int) -> str:
+        if word.startswith("complex_"):
+            operation = word.removeprefix("complex_")
+            return self.operation(operation, dtype, 1, complex_math.ARITIES[operation])
+        real = np.finfo(dtype).dtype
+        if word == "mad":
+            return self.multiply_add(real, width)
+        if word != "times":
+            return self.builtin(word, real, width, ARITIES[word])
+        own = type_name(real, width)
+        return self.rounded_product(real, width) or self.define(
+            f"pf_times_{own}", own, [f"{own} a", f"{own} b"], "return a * b;"
+        )
 
     def fold(self, operation: str, dtype: DType, width: int) -> str:
         """The function that combines a vector's lanes by "+", "*", "&", "|", "max" or "min"."""

@@ -26,6 +26,7 @@ INLINE = "static inline __attribute__((always_inline))"
 BARRIER = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)"
 ENABLE_FLOAT64 = "#pragma OPENCL EXTENSION cl_khr_fp64 : enable"
 ENABLE_ATOMICS64 = "#pragma OPENCL EXTENSION cl_khr_int64_base_atomics : enable"
+CONTRACT_OFF, CONTRACT_ON = (f"#pragma OPENCL FP_CONTRACT {state}" for state in ("OFF", "ON"))
 COMPLEX_HEADER = "pyopencl-complex.h"
 INCLUDE_COMPLEX = f"#include <{COMPLEX_HEADER}>"
 CONVERT = """\

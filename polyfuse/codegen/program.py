@@ -17,12 +17,15 @@ from polyfuse.codegen.arithmetic import Arithmetic
 from polyfuse.codegen.calls import Calls
 from polyfuse.codegen.helpers import Helpers
 from polyfuse.codegen.interface import Signature, Target
+from polyfuse.codegen.loop_sums import is_loop_sum
 from polyfuse.codegen.memory import Array, Memory
 from polyfuse.codegen.names import Names
 from polyfuse.codegen.plan import Plan
 from polyfuse.codegen.values import HALF, INT, LONG
 from polyfuse.errors import KernelError
 from polyfuse.kernel.expressions import Expr, multiply, name_of, walk
+from polyfuse.kernel.fp_contract import has_fp_contract
+from polyfuse.kernel.statements import Statement
 
 
 def stride_name(array: str, axis: int) -> str:
@@ -39,7 +42,11 @@ class Program:
         self.plan, self.nest, self.types = plan, plan.nest, types
         self.signature, self.target = signature, target
         self.index_dtype = LONG if signature.wide_indices else INT
-        self.helpers = Helpers(on_cpu=target.kind == "cpu", in_cuda=target.language == "cuda")
+        self.helpers = Helpers(
+            on_cpu=target.kind == "cpu",
+            in_cuda=target.language == "cuda",
+            contracts=has_fp_contract(self.nest.kernel),
+        )
         self.ops = Arithmetic(self.helpers, target.has_float64)
         self.calls, self.memory = Calls(self.ops, types), Memory(self.ops)
         self.bounds = Bounds(self.nest)
@@ -55,6 +62,14 @@ class Program:
         """The names that the function being written has used so far."""
         self.alignment = Alignment()
         self._arrays: dict[str, Array] = {}
+        self._loop_sums: dict[str, bool] = {}
+
+    def is_loop_sum(self, statement: Statement) -> bool:
+        """The answer for the nest's own statement, of which the writer may hold a changed copy."""
+        if statement.id not in self._loop_sums:
+            own = (each for each in self.nest.statements if each.id == statement.id)
+            self._loop_sums[statement.id] = any(is_loop_sum(self.nest, each) for each in own)
+        return self._loop_sums[statement.id]
 
     def array(self, name: str) -> Array:
         self.used.add(name)

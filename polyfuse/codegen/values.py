@@ -46,6 +46,10 @@ class Value:
     """Unsigned arithmetic whose low bits are this integer."""
     is_limit: bool = False
     """An infinity that stands for the least or the greatest value of whatever type it meets."""
+    products: tuple[tuple[Value, Value], ...] = ()
+    """The factors of each term, if this is a floating-point product or a sum of such."""
+    is_total: bool = False
+    """It is the running total of a sum over a loop."""
 
 
 def fits(span: Span, dtype: DType) -> bool:

@@ -283,6 +283,6 @@ def inline_function(name: str, dtype: Any, width: int) -> tuple[str, list[str]] 
 
 
 def _definition(name: str, f: _Format) -> str:
-    body = "".join(f"  {line}\n" for line in _BODIES[name](f))
+    body = "".join(f"  {line}\n" for line in (opencl.CONTRACT_ON, *_BODIES[name](f)))
     parameters = f"{f.real} x" + f", {f.real} y" * (name == "pow")
     return f"{opencl.INLINE} {f.real} pf_{name}_{f.real}({parameters})\n{{\n{body}}}"

@@ -8,6 +8,7 @@ from typing import Any
 
 from polyfuse.codegen.interface import LANGUAGES, NAMED_TARGETS, Generated, Signature, Target
 from polyfuse.errors import KernelError, unknown_name, warn
+from polyfuse.kernel.fp_contract import with_fp_contract
 from polyfuse.kernel.from_loopy import as_kernel
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.runtime.arguments import Parameters
@@ -63,18 +64,22 @@ class CompiledKernel(CalledByName[Plan]):
         return f"<compiled polyfuse kernel {self.kernel.name}({arguments})>"
 
 
-def compile(kernel: Any, device: Any = None, check_bounds: bool = True) -> CompiledKernel:
+def compile(
+    kernel: Any, device: Any = None, check_bounds: bool = True, *, contract: bool = False
+) -> CompiledKernel:
     """A function that runs the kernel exactly as it is scheduled.
 
     Code is built when a call first needs it, once for each combination of dtypes and layouts.
-    With `check_bounds=False`, indices that come from data are trusted.
+    With `check_bounds=False`, indices that come from data are trusted. With `contract=True`, any
+    product and sum may become one multiply-add, not only the terms of a sum over a loop.
 
     >>> import numpy as np, polyfuse as pf
     >>> double = pf.compile(pf.make_kernel("{[i]: 0<=i<n}", "y[i] = 2*x[i]"))
     >>> double(x=np.arange(4.0))
     array([0., 2., 4., 6.])
     """
-    return CompiledKernel(kernel, device, check_bounds)
+    kernel = as_kernel(kernel)
+    return CompiledKernel(with_fp_contract(kernel) if contract else kernel, device, check_bounds)
 
 
 def generate_code(kernel: Any, target: str = "opencl", device: Any = None) -> str:

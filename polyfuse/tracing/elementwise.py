@@ -36,7 +36,7 @@ def _log_add(a: Any, b: Any, exp: Any, log_of_base: float) -> Any:
 
 
 def _reciprocal(a: Any) -> Any:
-    return 1 / a if a.dtype.kind in "fc" else np.where(abs(a) == 1, a, 0)
+    return a**-1 if a.dtype.kind in "fc" else np.where(abs(a) == 1, a, 0)
 
 
 _COMPOSED: dict[str, Callable[..., Any]] = {

@@ -26,13 +26,14 @@ def queue():
 @cache
 def program(fused):
     """One device function per case, which runs the width that it is told to."""
-    source = f"#pragma OPENCL FP_CONTRACT {'ON' if fused else 'OFF'}\n"
+    source = ""
     for name, dtype in CASES:
         scalar, calls = "float" if dtype == np.float32 else "double", ""
         for width in WIDTHS:
             function, (definition,) = inline_function(name, dtype, width)
             cast = f"(__global {scalar}{width if width > 1 else ''} *)"
-            source += definition + "\n"
+            source += definition.replace("CONTRACT ON", f"CONTRACT {'ON' if fused else 'OFF'}")
+            source += "\n"
             calls += (
                 f"if (width == {width}) for (int i = 0; i < n/{width}; ++i)"
                 f" ({cast}y)[i] = {function}(({cast}x)[i]);\n"

@@ -11,6 +11,8 @@ import pytest
 
 FAULTS = [None, "bad launch configuration", "divergent barrier", "misaligned address"]
 _FLAGS = ["-std=c++17", "-w", "-fPIC", "-fno-gnu-unique", "-fno-strict-aliasing"]
+# The header spells `__fmul_rn` as a plain product.
+_FLAGS += ["-ffp-contract=off"]
 # As on Arm, and as on a GPU.
 _FLAGS += ["-funsigned-char", "-fsanitize=alignment"]
 

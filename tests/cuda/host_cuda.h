@@ -30,6 +30,8 @@ template <class T> bool isnan(T a) { return __builtin_isnan(a); }
 template <class T> bool isinf(T a) { return __builtin_isinf(a); }
 template <class T> bool isfinite(T a) { return __builtin_isfinite(a); }
 }
+#define __fmul_rn(a, b) ((float)(a) * (float)(b))
+#define __dmul_rn(a, b) ((double)(a) * (double)(b))
 #define __popcll __builtin_popcountll
 #define __clzll __builtin_clzll
 

@@ -33,7 +33,7 @@ class Row:
         """A new temporary, and the statement that reads a token's value into it.
 
         An operator that is fused in is computed there. In a statement of its own, it can't merge
-        with what follows into a multiply-add, so it rounds alike in every pass.
+        with a sum into a multiply-add, so it rounds alike in every pass.
         """
         value = self.fresh("value")
         return value, f"<float32> {value} = x[{self._index}, {position}]"
