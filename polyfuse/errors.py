@@ -23,7 +23,7 @@ class TransformError(PolyfuseError):
     """A transform was asked for something that it can't do."""
 
 
-class ArgumentError(PolyfuseError):
+class ArgumentError(PolyfuseError, ValueError):
     """A call's arguments don't fit the kernel."""
 
 

@@ -16,7 +16,8 @@ import numpy as np
 import pymbolic.primitives as p
 from loopy.symbolic import TypeCast
 
-from polyfuse.errors import KernelError
+from polyfuse.errors import ArgumentError, KernelError
+from polyfuse.kernel.conversions import is_index_mark, is_mark
 from polyfuse.kernel.expressions import (
     Expr,
     Index,
@@ -36,6 +37,7 @@ of what it meets; or None for the start of a max or a min, which takes any type.
 
 _WEAK = (None, int, Index, float, complex)
 _BOOL = np.dtype(bool)
+_NEGATIVE_POWER = "Integers to negative integer powers are not allowed. Make the base a float."
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,8 @@ def converter(kind: Kind, source: Kind) -> Callable[[Any], Any]:
         return lambda value: make(low if value < 0 else high)
 
     def wrap(value: Any) -> Any:
+        if type(value) is float and (source is int or source is Index):
+            raise ArgumentError(_NEGATIVE_POWER)
         number = int(value.real) if math.isfinite(value.real) else low
         return make((number - low) % (high - low + 1) + low)
 
@@ -131,8 +135,18 @@ def _elementary(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def _power(base: Any, exponent: Any) -> Any:
     if isinstance(base, np.integer) and exponent < 0:
-        return base ** -(exponent % -2) if abs(base) == 1 else 0
+        raise ArgumentError(_NEGATIVE_POWER)
     return np.power(base, exponent)
+
+
+def _weak_power(base: int, exponent: int) -> Any:
+    """Python's. Only a float can take the fraction that a negative exponent gives."""
+    if abs(base) == 1:
+        return base ** (exponent % 2)
+    if exponent < 0:
+        return float(np.power(float(base), exponent))
+    is_huge = exponent * math.log2(abs(base) or 1) > 1023
+    return int(np.power(base, exponent)) if is_huge else base**exponent
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -190,9 +204,13 @@ class Evaluator:
     """Turns expressions into values. `load` does that for variables and array elements."""
 
     def __init__(
-        self, load: Callable[[Expr], Value], functions: Mapping[str, Callable[..., Any]]
+        self,
+        load: Callable[[Expr], Value],
+        functions: Mapping[str, Callable[..., Any]],
+        result: Callable[[Expr], Kind] = lambda call: None,
     ) -> None:
-        self._load, self._functions = load, functions
+        """`result` gives the declared dtype of a call of one of `functions`, if it has one."""
+        self._load, self._functions, self._result = load, functions, result
 
     def __call__(self, expr: Expr) -> Value:
         if is_constant(expr):
@@ -203,12 +221,17 @@ class Evaluator:
             return self._negate(self(operand))
         if isinstance(expr, p.Sum):
             return reduce(self._add, expr.children[1:], self(expr.children[0]))
+        if is_mark(expr):
+            return self._marked(expr)
         parts = [self(operand) for operand in operands(expr)]
         node = type(expr)
         if node in _OPERATORS:
             return reduce(lambda a, b: _operate(_OPERATORS[node], a, b), parts)
         if node is p.Power and is_integer(expr.exponent) and expr.exponent < 0:
             return self._same_type(_power, [parts[0], constant(float(expr.exponent))])
+        is_power = node is p.Power or (isinstance(expr, p.Call) and name_of(expr) == "pow")
+        if is_power and all(part.kind is int or part.kind is Index for part in parts):
+            return _operate(_weak_power, *parts)
         if node is p.Lookup and expr.name in REAL:
             return self._call(expr.name, parts)
         if node in _UFUNCS:
@@ -233,11 +256,15 @@ class Evaluator:
             dtype = expr.type.numpy_dtype
             rounded = Value(parts[0].to(dtype), dtype)
             return Value(rounded.to(computed_in(dtype)), computed_in(dtype))
-        if node is p.CommonSubexpression:
-            return parts[0]
         if isinstance(expr, p.Call):
-            return self._call(name_of(expr), parts)
+            return self._call(name_of(expr), parts, self._result(expr))
         raise KernelError(f"The interpreter can't evaluate `{expr}`.")
+
+    def _marked(self, mark: Expr) -> Value:
+        """A mark's value is the same in a subscript and outside one."""
+        own = IndexEvaluator if is_index_mark(mark) else Evaluator
+        value = own(self._load, self._functions, self._result)(mark.child)
+        return Value(value.to(Index), Index) if is_index_mark(mark) else value
 
     def _add(self, total: Value, term: Expr) -> Value:
         # `a - b` is parsed as `a + -1*b`, but an unsigned `b` must be widened before it is negated.
@@ -266,13 +293,14 @@ class Evaluator:
         left, right = a.compute, b.compute
         return Value(lambda: np.bool_(function(left(), right())), _BOOL)
 
-    def _call(self, name: str, parts: Sequence[Value]) -> Value:
+    def _call(self, name: str, parts: Sequence[Value], declared: Kind = None) -> Value:
         if name in (LOWEST, HIGHEST):
             return Value(lambda: -math.inf if name == LOWEST else math.inf, None)
         kind = promote([part.kind for part in parts])
         if name in self._functions:
             given, kind = self._functions[name], float if kind is None else kind
-            convert = converter(kind, kind)
+            kind = kind if declared is None else computed_in(declared)
+            convert = converter(kind, float)
             return Value(lambda: convert(given(*[part.compute() for part in parts])), kind)
         if name in FLOATING:
             kind = result = _floating(kind)

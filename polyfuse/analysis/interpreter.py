@@ -23,6 +23,7 @@ from polyfuse.analysis.arithmetic import (
     promote,
 )
 from polyfuse.analysis.enumeration import Point, integer_function, run_order
+from polyfuse.analysis.powers import ExponentArguments
 from polyfuse.analysis.sizes import describe, evaluate, evaluate_shape, solve_sizes
 from polyfuse.analysis.types import declared_dtype, infer_types
 from polyfuse.analysis.unset import unset_reads
@@ -83,6 +84,7 @@ class Interpreter:
         self._require_known(arguments)
         arrays = {n: np.asarray(value) for n, value in arguments.items() if n in nest.arrays}
         scalars = {n: value for n, value in arguments.items() if n not in nest.arrays}
+        scalars |= ExponentArguments(nest).as_floats(scalars)
         self._sizes = solve_sizes(nest, {n: a.shape for n, a in arrays.items()}, scalars)
         assumed = regions.to_condition(nest.assumptions)
         if not evaluate(assumed, self._sizes):
@@ -174,8 +176,12 @@ class Interpreter:
         kind = promote([self._kinds[name], *kinds])
         return kind if is_weak(kind) else computed_in(self._types.storage(name))
 
-    def _evaluator(self, statement: Statement) -> Evaluator:
-        return Evaluator(lambda node: self._load(statement, node), self._functions)
+    def _evaluator(self, statement: Statement, own: type[Evaluator] = Evaluator) -> Evaluator:
+        return own(lambda node: self._load(statement, node), self._functions, self._result)
+
+    def _result(self, call: Expr) -> Kind:
+        type_ = None if name_of(call) in ARITIES else self._types.of(call)
+        return None if type_ is None or type_.weak else type_.dtype
 
     def _action(self, statement: Statement) -> Callable[[], None]:
         evaluator, name = self._evaluator(statement), name_of(statement.target)
@@ -237,7 +243,7 @@ class Interpreter:
         copy = integer_function(self._nest.private_index(name, statement))
         if not indices(node):
             return lambda: copy(point)
-        evaluator = IndexEvaluator(lambda part: self._load(statement, part), self._functions)
+        evaluator = self._evaluator(statement, IndexEvaluator)
         subscripts = [evaluator(index) for index in indices(node)]
         if any(dtype_of(subscript.kind).kind in "fc" for subscript in subscripts):
             raise KernelError(f"`{show(node)}` has an index that is not an integer.")

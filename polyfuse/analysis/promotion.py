@@ -109,7 +109,7 @@ def operation_type(node: Expr, operands: Sequence[Type]) -> Type:
 
 
 def function_type(name: str, arguments: Sequence[Type]) -> Type:
-    """A function that polyfuse doesn't know is taken to return its arguments' type."""
+    """For polyfuse's own functions. `signatures` knows the device's."""
     if name in functions.TESTS:
         return BOOL
     if name in functions.FLOATING:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from polyfuse.analysis.accesses import Access, Model, Relation
+from polyfuse.analysis.atomics import commuting_kind
 from polyfuse.analysis.violations import (
     Instance,
     Sample,
@@ -43,10 +44,11 @@ def carried_conflicts(nest: Nest, loop: Loop) -> Iterator[Race]:
     is_hardware = tags.is_hardware(nest.tags[loop.iname])
 
     def resolved_by(access: Access) -> str | None:
-        """What makes conflicts among such accesses harmless: atomics, or partial results."""
+        """What makes conflicts among such accesses harmless: commuting atomics, or partial results."""
         statement = access.statement
         if statement.atomic and identical(access.node, statement.target):
-            return f"atomic {access.accumulates}"
+            kind = commuting_kind(nest, access)
+            return kind and f"atomic {kind}"
         varying = written.union(statement.loops[depth:] if is_hardware else [loop.iname])
         index = (*nest.private_index(access.array, statement), *indices(access.node))
         return access.accumulates if free_names(index).isdisjoint(varying) else None

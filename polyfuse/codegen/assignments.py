@@ -8,6 +8,7 @@ import cgen
 import numpy as np
 import pymbolic.primitives as p
 
+from polyfuse.analysis.powers import as_float, with_float_operands
 from polyfuse.analysis.promotion import BOOL, Type, promote
 from polyfuse.codegen import opencl
 from polyfuse.codegen.helpers import signed
@@ -23,6 +24,7 @@ from polyfuse.kernel.statements import Statement
 
 Code = list[cgen.Generable]
 SYMBOLS = {"sum": "+", "product": "*", "max": "max", "min": "min", "any": "|", "all": "&"}
+_TOTAL = p.Variable(".total")
 
 
 def only_if(condition: Value | None, code: Code) -> Code:
@@ -50,7 +52,13 @@ def assignment(lower: Lowering, statement: Statement) -> Code:
         total = replace(lower(statement.target), is_total=True)
         value = replace(lower, replaced=(statement.target, total))(statement.value)
         return store(lower, statement.target, value)
-    return store(lower, statement.target, lower(statement.value))
+    return store(lower, statement.target, lower(_stored_value(lower, statement)))
+
+
+def _stored_value(lower: Lowering, statement: Statement) -> Expr:
+    types = lower.program.types
+    is_float = types.variables[name_of(statement.target)].kind in "fc"
+    return as_float(statement.value, types) if is_float else statement.value
 
 
 def _adds_products(lower: Lowering, statement: Statement) -> bool:
@@ -122,11 +130,10 @@ def total_type(lower: Lowering, statement: Statement, accumulation: Accumulation
     own = types.variables[name_of(statement.target)]
     if operation in ("any", "all"):
         return BOOL
-    type_ = promote(own, types.of(accumulation.contribution) or own)
-    wraps_alike = own.is_integer and type_.is_integer and operation in ("sum", "product")
+    type_ = promote(own, types.of(statement.value) or own)
     if type_.kind == "c":
         raise NotVectorizable("OpenCL has no vectors of complex numbers")
-    if own.kind != "f" and type_.dtype != own.dtype and not wraps_alike:
+    if not types.can_reassociate(statement):
         raise NotVectorizable(
             f"{statement.writes!r} is {own.dtype}, but its terms are {type_.dtype}"
         )
@@ -136,15 +143,17 @@ def total_type(lower: Lowering, statement: Statement, accumulation: Accumulation
 def _accumulate(lower: Lowering, statement: Statement, accumulation: Accumulation) -> Code:
     ops, lanes, mask = lower.program.ops, lower.scope.lanes, lower.scope.mask
     assert lanes is not None
-    type_, symbol = total_type(lower, statement, accumulation), SYMBOLS[accumulation.operation.name]
-    term = lower(accumulation.contribution)
+    type_, total = total_type(lower, statement, accumulation), lanes.totals.get(statement)
+    accumulation = replace(accumulation, value=with_float_operands(statement.value, lower.program.types))
+    start = total or ops.to(lower(accumulation.operation.start), type_)
+    onto_start = replace(lower, replaced=(_TOTAL, replace(start, is_total=total is not None)))
+    updated = ops.to(onto_start(accumulation.onto(_TOTAL)), type_)
     if mask is not None:
-        term = ops.select(mask, term, lower(accumulation.operation.start), type_)
-    if (total := lanes.totals.get(statement)) is not None:
-        updated = ops.binary(symbol, replace(total, is_total=True), term, type_)
-        return [cgen.Assign(text(total.code), text(ops.code_in(updated, total.dtype)))]
+        updated = ops.select(mask, updated, start, type_)
     dtype = ops.computed_in(type_)
-    terms = Value(ops.code_in(ops.to(term, type_), dtype, lanes.width), type_, dtype, lanes.width)
+    terms = Value(ops.code_in(updated, dtype, lanes.width), type_, dtype, lanes.width)
+    if total is not None:
+        return [cgen.Assign(text(total.code), text(terms.code))]
     scalar = replace(lower, scope=replace(lower.scope, mask=None))
     return only_if(mask and ops.any_lane(mask), add_lanes(scalar, statement, terms))
 

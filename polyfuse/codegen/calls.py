@@ -7,15 +7,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from polyfuse.analysis.promotion import BOOL, Type, common, function_type
+from polyfuse.analysis.signatures import signature
 from polyfuse.analysis.types import Types
 from polyfuse.codegen import opencl, vector_math
 from polyfuse.codegen.arithmetic import Arithmetic, widest
 from polyfuse.codegen.helpers import signed
 from polyfuse.codegen.opencl import DType
 from polyfuse.codegen.values import MOST_CONSTANT_BITS, NotVectorizable, Value, limit
-from polyfuse.errors import KernelError
+from polyfuse.errors import KernelError, unknown_name
 from polyfuse.kernel import functions
-from polyfuse.kernel.expressions import call
+from polyfuse.kernel.expressions import Expr, call
 
 _MAX_MULTIPLIED_POWER = 8
 _ON_COMPLEX = {"sqrt", "exp", "log", "sin", "cos", "tan", "sinh", "cosh", "tanh", "conj", "pow"}
@@ -24,8 +25,8 @@ _KEEP_INTEGERS = {"floor", "ceil", "trunc", "conj", "real"}
 
 
 class Calls:
-    def __init__(self, arithmetic: Arithmetic, types: Types) -> None:
-        self._ops, self._types = arithmetic, types
+    def __init__(self, arithmetic: Arithmetic, types: Types, kernel: Any) -> None:
+        self._ops, self._types, self._kernel = arithmetic, types, kernel
         self.specialized: list[Any] = []
         """The registered callables that were used, for their preambles."""
         self.opaque: dict[tuple[str, tuple[Type, ...]], Type] = {}
@@ -159,16 +160,30 @@ class Calls:
             dtypes = {key: Type(t.numpy_dtype) for key, t in function.arg_id_to_dtype.items() if t}
             types = [dtypes.get(position, type_) for position, type_ in enumerate(types)]
             name, result = function.name_in_target or name, dtypes[-1]
+        elif found := signature(self._kernel, name, types):
+            types, result = list(found.parameters), found.result
         else:
-            result = function_type(name, types)
-            # C's built-in functions are overloaded, and refuse a mix of float and double.
-            types = [
-                result if type_.weak and type_.kind == result.kind else type_ for type_ in types
-            ]
+            public = (each for each in functions.ARITIES if not each.startswith("_"))
+            raise KernelError(
+                f"{unknown_name('function', name, public)} If it is your own, polyfuse can't tell "
+                f"the type of its result. Declare it in a preamble, as in `float {name}(float a);`, "
+                "and wrap a macro in such a function."
+            )
         self.opaque[name, tuple(types)] = result
-        codes = (ops.cast(argument, type_).code for argument, type_ in zip(arguments, types))
-        dtype, code = ops.computed_in(result), call(name, *codes)
+        code = call(name, *(_in_own_type(ops.cast(x, _strong(own))) for x, own in zip(arguments, types)))
+        dtype = ops.computed_in(result)
         return Value(code if dtype.kind in "bc" else opencl.cast(code, dtype), result, dtype)
+
+
+def _strong(type_: Type) -> Type:
+    """A weak integer may be held in 32 bits or in 64."""
+    return Type(type_.dtype) if type_.is_integer else type_
+
+
+def _in_own_type(value: Value) -> Expr:
+    """C widens small integers, and a function may be overloaded."""
+    is_small = value.type.is_integer and value.dtype.itemsize < 4
+    return opencl.cast(value.code, value.dtype) if is_small else value.code
 
 
 def _folded(name: str, arguments: Sequence[Value]) -> Any:

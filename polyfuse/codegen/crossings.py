@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import islpy as isl
 import pymbolic.primitives as p
 
+from polyfuse.analysis.atomics import commuting_kind
 from polyfuse.analysis.accesses import Access, Model, Relation
 from polyfuse.kernel import tags
 from polyfuse.kernel.crossings import Crossings, Question
@@ -54,7 +55,7 @@ class ExactCrossings(Crossings):
             self._crosses(a, b, question)
             for a in self._distinct(first, array, second)
             for b in later
-            if not _commute(a.access, b.access) and not a.is_apart_from(b)
+            if not _commute(self.model.nest, a.access, b.access) and not a.is_apart_from(b)
         )
 
     def _distinct(
@@ -116,15 +117,8 @@ class ExactCrossings(Crossings):
         return self._id_functions[statement, axes]
 
 
-def _commute(a: Access, b: Access) -> bool:
+def _commute(nest: Nest, a: Access, b: Access) -> bool:
     if not a.is_write and not b.is_write:
         return True
-    return _atomic_kind(a) is not None and _atomic_kind(a) == _atomic_kind(b)
-
-
-def _atomic_kind(access: Access) -> str | None:
-    """What an atomic update does to its target. Updates of one kind may come in any order."""
-    statement = access.statement
-    if not statement.atomic or access.array != statement.writes:
-        return None
-    return access.accumulates or statement.id
+    kind = commuting_kind(nest, a)
+    return kind is not None and kind == commuting_kind(nest, b)

@@ -25,8 +25,8 @@ _INTEGER = {
     "left_shift": "return $unsign(b) < ($U)($bits) ? $wrap($unsign(a) << $unsign(b)) : $zero;",
     "right_shift": "return $unsign(b) < ($U)($bits) ? a >> b : a < $zero ? ($T)(-1) : $zero;",
     "power": """\
-if (b < 0)
-  return a == 1 || a == -1 ? (b & 1 ? a : 1) : 0;
+if (b < 0) /* Other bases than -1 are refused. */
+  return b & 1 ? a : 1;
 $U result = 1;
 for ($U base = a; b; b >>= 1, base *= base)
   result *= b & 1 ? base : 1;

@@ -12,6 +12,7 @@ import pymbolic.primitives as p
 from loopy.symbolic import LinearSubscript, TypeCast
 
 from polyfuse.analysis import bounds
+from polyfuse.analysis.powers import alternates, is_signed_power, with_float_operands
 from polyfuse.analysis.promotion import BOOL, COUNT, Type, operation_type, promote
 from polyfuse.codegen import opencl
 from polyfuse.codegen.memory import Address, Array
@@ -19,9 +20,10 @@ from polyfuse.codegen.peeling import settled
 from polyfuse.codegen.printer import infix, word
 from polyfuse.codegen.program import Program, c_strides
 from polyfuse.codegen.scope import Scope
-from polyfuse.codegen.values import HALF, INT, LONG, NotVectorizable, Value, fits
+from polyfuse.codegen.values import ANY_LONG, HALF, INT, LONG, NotVectorizable, Value, fits
 from polyfuse.errors import KernelError
 from polyfuse.kernel import functions, regions
+from polyfuse.kernel.conversions import is_index_mark, is_mark
 from polyfuse.kernel.expressions import (
     Expr,
     add,
@@ -106,6 +108,12 @@ class Lowering:
             return ops.constant(expr)
         if is_reference(expr):
             return self._read(expr)
+        if is_index_mark(expr):
+            return self.index(expr.child)
+        if is_mark(expr):
+            return replace(self, in_index=False, in_range=False)(expr.child)
+        if self.program.has_signed_powers:
+            expr = with_float_operands(expr, self.program.types)
         if isinstance(expr, p.Sum):
             return reduce(self._add, expr.children[1:], self(expr.children[0]))
         if (operand := negated(expr)) is not None:
@@ -119,6 +127,8 @@ class Lowering:
         # Only sums and products come out right when their parts wrap around.
         lower = self if isinstance(expr, p.Product) else replace(self, in_range=False)
         parts = [lower(operand) for operand in operands(expr)]
+        if is_signed_power(expr) and all(part.type.kind in "biu" for part in parts):
+            parts[1] = self._natural_exponent(expr, parts)
         if isinstance(expr, p.Call):
             return calls.call(name_of(expr), parts)
         if self.in_index and type(expr) in _BY_SIGN and self._is_unsigned(expr, parts):
@@ -127,6 +137,34 @@ class Lowering:
         if type(expr) in _SYMBOLS:
             return reduce(lambda a, b: self._binary(expr, a, b), parts)
         return self._operation(expr, parts)
+
+    def _natural_exponent(self, power: Expr, parts: list[Value]) -> Value:
+        """The exponent of an integer, with a check that makes the call raise if it is negative."""
+        ops, exponent, mask = self.program.ops, parts[1], self.scope.mask
+        is_natural = exponent.type.kind != "i" or (
+            exponent.type.weak
+            and (exponent.span[0] >= 0 or alternates(power) or self._is_at_least(operands(power)[1], 0))
+        )
+        if is_natural or self.statement is None or promote(parts[0].type, exponent.type).kind == "f":
+            return exponent
+        self.program.checks_exponents = True
+        report = self._report(
+            f"Integers to negative integer powers are not allowed, as in `{show(power)}`. "
+            "Make the base a float."
+        )
+        # With its lowest bit gone, every natural number is below the limit.
+        half = ops.binary("right_shift", exponent, ops.constant(1))
+        test = self.program.memory.is_inside(half, ops.constant(ANY_LONG[1]), mask, report)
+        if test.width == 1 and mask is not None:
+            test = ops.logical("&&", ops.any_lane(mask), test)
+        return ops.select(test, exponent, ops.constant(0), exponent.type)
+
+    def _report(self, message: str) -> tuple[Expr, Expr]:
+        """The buffer in which a failed check leaves its number, and that number."""
+        program = self.program
+        number = program.checks.setdefault(message, len(program.checks) + 1)
+        program.used.add(STATUS)
+        return word(program.names.own("status")), word(str(number))
 
     def _is_unsigned(self, expr: Expr, parts: list[Value]) -> bool:
         """Whether it divides uint64 data, such as a hash, whose top bit is no sign."""
@@ -165,7 +203,7 @@ class Lowering:
             return calls.call(expr.name, parts)
         if isinstance(expr, TypeCast) and type_.dtype == HALF:
             return ops.from_half_bits(ops.half_bits(parts[0]), parts[0].width)
-        if isinstance(expr, TypeCast | p.CommonSubexpression):
+        if isinstance(expr, TypeCast):
             return ops.cast(parts[0], type_)
         raise KernelError(f"polyfuse can't generate code for `{expr}`.")
 
@@ -335,10 +373,7 @@ class Lowering:
     ) -> Value:
         """Whether an index is in range: a scalar for all lanes, or else `mask` narrowed."""
         program, lanes, index = self.program, self.scope.lanes, indices(reference)[axis]
-        message = bounds.describe(reference, name_of(reference), axis, shape)
-        number = program.checks.setdefault(message, len(program.checks) + 1)
-        program.used.add(STATUS)
-        report = (word(program.names.own("status")), word(str(number)))
+        report = self._report(bounds.describe(reference, name_of(reference), axis, shape))
         step, lower = lanes.step(index) if lanes else 0, replace(self, first_lane=False)
         if lanes and mask is None and is_integer(step) and step > 0:
             # All lanes are in range if the first leaves room for the rest.

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import pymbolic.primitives as p
 
+from polyfuse.analysis.powers import is_signed_power
 from polyfuse.codegen.plan import Storage
 from polyfuse.kernel import functions, regions
 from polyfuse.kernel.expressions import free_names, indices, is_integer, name_of, walk
@@ -80,6 +81,9 @@ class Overrun:
         calls = (name_of(node) for node in walk(statement.value) if isinstance(node, p.Call))
         known = {*functions.ARITIES, functions.LOWEST, functions.HIGHEST}
         if statement.guards or self._nest.bound_variables(statement) or not known >= set(calls):
+            return False
+        # A leftover value could fail an exponent's check.
+        if any(map(is_signed_power, walk(statement.value))):
             return False
         for use in references(self._nest, statement):
             storage = self._storage.get(use.array)

@@ -10,6 +10,7 @@ import pymbolic.primitives as p
 from loopy.kernel.array import FixedStrideArrayDimTag
 
 from polyfuse.analysis.bounds import Bounds
+from polyfuse.analysis.powers import is_signed_power
 from polyfuse.analysis.promotion import Type
 from polyfuse.analysis.types import Types
 from polyfuse.codegen.alignment import Alignment
@@ -48,7 +49,7 @@ class Program:
             contracts=has_fp_contract(self.nest.kernel),
         )
         self.ops = Arithmetic(self.helpers, target.has_float64)
-        self.calls, self.memory = Calls(self.ops, types), Memory(self.ops)
+        self.calls, self.memory = Calls(self.ops, types, self.nest.kernel), Memory(self.ops)
         self.bounds = Bounds(self.nest)
         parts = [(s.target, s.value, s.guards) for s in self.nest.statements]
         called = {name_of(node) for node in walk(parts) if isinstance(node, p.Call)}
@@ -57,12 +58,18 @@ class Program:
         self.names = Names({*types.variables, *self.nest.arrays}, called, tables)
         self.checks: dict[str, int] = {}
         """The number of each run-time check, by its message."""
+        self.has_signed_powers = any(map(is_signed_power, walk(parts)))
+        self.checks_exponents = False
         self.notes: dict[str, None] = {}
         self.used: set[str] = set()
         """The names that the function being written has used so far."""
         self.alignment = Alignment()
         self._arrays: dict[str, Array] = {}
         self._loop_sums: dict[str, bool] = {}
+
+    def can_rehearse(self) -> bool:
+        """Whether the run-time checks are sure to come out the same if no argument is written."""
+        return not self.checks or (not self.checks_exponents and self.bounds.can_rehearse())
 
     def is_loop_sum(self, statement: Statement) -> bool:
         """The answer for the nest's own statement, of which the writer may hold a changed copy."""

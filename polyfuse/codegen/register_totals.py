@@ -77,7 +77,7 @@ def _summing_loop(nest: Nest, update: Statement, block: tuple[str, ...]) -> Loop
 
 def _with_total(nest: Nest, update: Statement, block: tuple[str, ...], scope: Loop) -> Nest:
     assert update.accumulation is not None and update.writes is not None
-    operation, contribution = update.accumulation.operation, update.accumulation.contribution
+    operation = update.accumulation.operation
     total = p.Variable(name_generator(nest)(f"{update.writes}_total"))
     depth = nest.paths[update].index(scope)
     summed = update.loops[depth : -len(block)]
@@ -86,7 +86,7 @@ def _with_total(nest: Nest, update: Statement, block: tuple[str, ...], scope: Lo
         loops=(*update.loops[:depth], *block),
         region=regions.without(update.region, summed).coalesce(),
     )
-    added = replace(update, target=total, value=operation.combine(total, contribution))
+    added = replace(update, target=total, value=update.accumulation.onto(total))
     first, inside = nest.positions[scope.statements[0]], scope.statements
     statements = (
         *nest.statements[:first],

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
+from polyfuse.analysis.powers import ExponentArguments
 from polyfuse.codegen.interface import LANGUAGES, NAMED_TARGETS, Generated, Signature, Target
 from polyfuse.errors import KernelError, unknown_name, warn
 from polyfuse.kernel.fp_contract import with_fp_contract
@@ -40,6 +42,11 @@ class CompiledKernel(CalledByName[Plan]):
         self._check_bounds = bool(check_bounds)
         super().__init__(self.kernel.name, Parameters(self.kernel))
         self._variants = Variants(self.kernel, self._parameters, schedule)
+        self._untyped_scalars = [
+            name
+            for name, arg in self._parameters.by_name.items()
+            if not arg.is_array and arg.dtype is None and name not in self._parameters.sizes
+        ]
 
     @property
     def device(self) -> Device:
@@ -49,6 +56,17 @@ class CompiledKernel(CalledByName[Plan]):
     def variant(self, /, **arguments: Any) -> Variant:
         """The code for a call, without running it: see its `kernel` and its `source`."""
         return self._final_plan(arguments).variant
+
+    @cached_property
+    def _exponents(self) -> ExponentArguments:
+        return ExponentArguments(self.kernel.nest)
+
+    def _plan(self, values: dict[str, Any]) -> Plan | NeedsCopies:
+        for name in self._untyped_scalars:
+            if type(values.get(name)) is int:
+                values.update(self._exponents.as_floats(values))
+                break
+        return super()._plan(values)
 
     def _make_plan(self, values: Mapping[str, Any]) -> Plan | NeedsCopies:
         binding = Binding(self._parameters, values, device_for(self._chosen_device, values))

@@ -1,0 +1,61 @@
+"""Zeros of both signs, infinities, NaN, and the ends of the range, against NumPy."""
+
+import numpy as np
+import pytest
+
+import polyfuse as pf
+
+COMPLEX = """
+    a+b; a-b; -a; -a*b; a*b; a/b; 1/a; (1+2j)/a; abs(1/a); 2*a; a/2; a**2; a**3; a**-1; a**-2; a**0.5
+    a**7; a**2.5; a**b; abs(a); conj(a); sqrt(a); exp(a); log(a); sin(a); cos(a); tan(a); sinh(a)
+    cosh(a); tanh(a); a==b; isnan(a); isinf(a); isfinite(a)
+"""
+REAL = """
+    a+b; a-b; -a; a-0; a+0; 0-a; a*0; a*b; a/b; a/3; a//b; a%b; a**b; a**2; a**3; a**-1; a**-2; a**0.5
+    a**-0.5; a**0; abs(a); sign(a); sqrt(a); cbrt(a); exp(a); exp2(a); expm1(a); log(a); log2(a)
+    log10(a); log1p(a); sin(a); cos(a); tan(a); asin(a); acos(a); atan(a); sinh(a); cosh(a); tanh(a)
+    asinh(a); acosh(a); atanh(a); rint(a); floor(a); ceil(a); trunc(a); atan2(a,b); hypot(a,b)
+    copysign(a,2); nextafter(a,b); fmod(a,b); a<b; a!=b; isnan(a); isinf(a)
+"""
+
+
+def listed(text):
+    return [each.strip() for line in text.strip().splitlines() for each in line.split(";")]
+
+
+def specials(dtype, *more):
+    info = np.finfo(dtype)
+    sizes = [0, info.smallest_subnormal, 0.75, 1, 3, info.max, np.inf, *more]
+    return np.array([*sizes, *np.negative(sizes), np.nan], info.dtype)
+
+
+def complex_grid(parts, dtype):
+    grid = np.empty((len(parts), len(parts)), dtype)
+    grid.real, grid.imag = parts[:, None], parts
+    return grid.ravel()
+
+
+def differences(found, wanted, ulps):
+    """Where they differ. Both parts of a complex number may be off by a share of the larger."""
+    if wanted.dtype.kind == "b":
+        return found != wanted
+    info = np.finfo(wanted.dtype)
+    ours, theirs = (np.stack([x.real, x.imag]) for x in (found, wanted))
+    scale = np.where(np.isfinite(theirs), abs(theirs), 0).max(0)
+    is_near = abs(ours - theirs) <= ulps * (info.eps * scale + info.smallest_subnormal)
+    is_same = np.where((ours == 0) & (theirs == 0), np.signbit(ours) == np.signbit(theirs), is_near)
+    return ~(is_same | (np.isinf(theirs) & (ours == theirs)) | np.isnan(ours + 0) & np.isnan(theirs)).all(0)
+
+
+def faults(expressions, a, b, tag=None):
+    lines = [f"y{number}[i] = {text}" for number, text in enumerate(expressions)]
+    kernel = pf.make_kernel("{[i]: 0<=i<n}", "\n".join(["a := p[i]", "b := q[i]", *lines]))
+    results = pf.compile(pf.tag_inames(kernel, {"i": tag}) if tag else kernel)(p=a, q=b)
+    found = {}
+    for number, text in enumerate(expressions):
+        with np.errstate(all="ignore"):
+            ours, wanted = getattr(results, f"y{number}"), eval(text, dict(vars(np)), {"a": a, "b": b})
+            wrong = np.flatnonzero(differences(ours, wanted, 16))
+        if len(wrong):
+            found[text] = (len(wrong), [(a[n], b[n], ours[n], wanted[n]) for n in wrong[:: len(wrong) // 4 + 1]])
+    return found
