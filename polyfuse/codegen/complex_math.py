@@ -21,7 +21,11 @@ TEXTS = {
     "widen": "return cdouble_new(a.real, a.imag);",
     "narrow": "return cfloat_new(a.real, a.imag);",
     "square": "return $complex_multiply(a, a);",
+    # NumPy's `*` on arrays has these multiply-adds, and its `power` has none.
     "multiply": """\
+return $new($mad(a.real, b.real, -$times(a.imag, b.imag)),
+            $mad(a.real, b.imag, $times(a.imag, b.real)));""",
+    "product": """\
 return $new($times(a.real, b.real) - $times(a.imag, b.imag),
             $times(a.real, b.imag) + $times(a.imag, b.real));""",
     "multiply_add": """\
@@ -120,26 +124,27 @@ if (a.real == 0 && a.imag == 0)
   return b.real > 0 ? $new(0, 0) : $new(NAN, NAN);
 if (b.imag == 0 && $fabs(b.real) < 100 && b.real == (int)b.real) {
   if (b.real == 1 || b.real == 2 || b.real == 3) {
-    const $T square = $complex_square(a);
-    return b.real == 1 ? a : b.real == 2 ? square : $complex_multiply(a, square);
+    const $T square = $complex_product(a, a);
+    return b.real == 1 ? a : b.real == 2 ? square : $complex_product(a, square);
   }
   $T power = $new(1, 0);
-  for (int n = (int)$fabs(b.real); n; n >>= 1, a = $complex_square(a))
+  for (int n = (int)$fabs(b.real); n; n >>= 1, a = $complex_product(a, a))
     if (n & 1)
-      power = $complex_multiply(power, a);
+      power = $complex_product(power, a);
   return b.real < 0 ? $complex_divide($new(1, 0), power) : power;
 }
 const $T l = $complex_log(a);
-$T w = $complex_multiply(b, l);
+$T w = $complex_product(b, l);
 /* C's product of an infinity is an infinity. */
-if (isnan(w.real) && isnan(w.imag) && ($complex_isinf(b) || $complex_isinf(l))) {
-  w = $complex_multiply($complex_direction(b), $complex_direction(l));
-  w = $new(w.real * INFINITY, w.imag * INFINITY);
+if (isnan(w.real) && isnan(w.imag)) {
+  const $T way = $complex_product($complex_direction(b), $complex_direction(l));
+  if ($complex_isinf(b) || $complex_isinf(l) || $complex_isinf(way))
+    w = $new(way.real * INFINITY, way.imag * INFINITY);
 }
 return $complex_exp(w);""",
 }
 ARITIES = {
     **dict.fromkeys(TEXTS, 1),
-    **dict.fromkeys(("equal", "multiply", "divide", "grown", "pow"), 2),
+    **dict.fromkeys(("equal", "multiply", "product", "divide", "grown", "pow"), 2),
     "multiply_add": 3,
 }

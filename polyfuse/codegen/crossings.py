@@ -55,7 +55,7 @@ class ExactCrossings(Crossings):
             self._crosses(a, b, question)
             for a in self._distinct(first, array, second)
             for b in later
-            if not _commute(self.model.nest, a.access, b.access) and not a.is_apart_from(b)
+            if not _commute(self.nest, a.access, b.access) and not a.is_apart_from(b)
         )
 
     def _distinct(
@@ -80,7 +80,8 @@ class ExactCrossings(Crossings):
             (tag, statement.loops.index(iname), self.nest.bound(iname, upper=False))
             for tag, iname in self.axes[statement].items()
         )
-        key = (str(relation), placement, access.exact, access.is_write, _atomic_kind(access))
+        kind = commuting_kind(self.nest, access)
+        key = (str(relation), placement, access.exact, access.is_write, kind)
         index = indices(access.node) if isinstance(access.node, p.Subscript) else ()
         constants = {axis: value for axis, value in enumerate(index) if is_integer(value)}
         return _Use(access, self._patterns.setdefault(key, len(self._patterns)), constants)

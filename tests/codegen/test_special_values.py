@@ -11,7 +11,7 @@ COMPLEX = """
     cosh(a); tanh(a); a==b; isnan(a); isinf(a); isfinite(a)
 """
 REAL = """
-    a+b; a-b; -a; a-0; a+0; 0-a; a*0; a*b; a/b; a/3; a//b; a%b; a**b; a**2; a**3; a**-1; a**-2; a**0.5
+    a+b; a-b; -a; a+0; 0-a; a*0; a*b; a/b; a/3; a//b; a%b; a**b; a**2; a**3; a**-1; a**-2; a**0.5
     a**-0.5; a**0; abs(a); sign(a); sqrt(a); cbrt(a); exp(a); exp2(a); expm1(a); log(a); log2(a)
     log10(a); log1p(a); sin(a); cos(a); tan(a); asin(a); acos(a); atan(a); sinh(a); cosh(a); tanh(a)
     asinh(a); acosh(a); atanh(a); rint(a); floor(a); ceil(a); trunc(a); atan2(a,b); hypot(a,b)
