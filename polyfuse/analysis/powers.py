@@ -31,7 +31,10 @@ def is_signed_power(expr: Expr) -> bool:
     if not (is_call or isinstance(expr, p.Power)):
         return False
     exponent = operands(expr)[1]
-    return not is_constant(exponent) or (is_call and is_integer(exponent) and exponent < 0)
+    if is_constant(exponent):
+        return is_call and is_integer(exponent) and exponent < 0
+    leaves = (node for node in walk(exponent) if not isinstance(node, p.Sum | p.Product | p.Power))
+    return not all(is_integer(leaf) and leaf >= 0 for leaf in leaves)
 
 
 def alternates(power: Expr) -> bool:

@@ -44,7 +44,7 @@ def carried_conflicts(nest: Nest, loop: Loop) -> Iterator[Race]:
     is_hardware = tags.is_hardware(nest.tags[loop.iname])
 
     def resolved_by(access: Access) -> str | None:
-        """What makes conflicts among such accesses harmless: commuting atomics, or partial results."""
+        """What makes such accesses' conflicts harmless: commuting atomics, or partial results."""
         statement = access.statement
         if statement.atomic and identical(access.node, statement.target):
             kind = commuting_kind(nest, access)

@@ -25,6 +25,7 @@ from polyfuse.analysis.promotion import (
     promote,
     summed,
 )
+from polyfuse.analysis.signatures import signature
 from polyfuse.errors import ArgumentError, KernelError, first_line
 from polyfuse.kernel import functions
 from polyfuse.kernel.expressions import (
@@ -46,6 +47,8 @@ _SUPPORTED = frozenset(map(np.dtype, "?bhiqBHIQefdFD"))
 @dataclass
 class Types:
     variables: dict[str, Type] = field(default_factory=dict)
+    kernel: Any = field(default=None, kw_only=True)
+    """The loopy kernel, whose preambles may declare functions."""
     callables: Mapping[Any, Any] = field(default_factory=dict)
     """The loopy callables that are registered with the kernel."""
     inferred_temporaries: set[str] = field(default_factory=set)
@@ -76,6 +79,11 @@ class Types:
                 if len(known) < len(parts):
                     return None
                 return Type(self.specialize(name, known).arg_id_to_dtype[-1].numpy_dtype)
+            if name not in functions.ARITIES and self.kernel is not None:
+                if len(known) < len(parts):
+                    return None
+                if found := signature(self.kernel, name, known):
+                    return found.result
         return operation_type(expr, known) if known or not parts else None
 
     def _with_term(self, total: Type | None, term: Expr) -> Type | None:
@@ -134,7 +142,7 @@ def infer_types(
     A declared type wins over a given one, and a given one over an inferred one. The variables
     of `settled`, the types of an earlier form of the kernel, keep theirs.
     """
-    types = Types(dict.fromkeys(index_names(nest), COUNT), callables or {})
+    types = Types(dict.fromkeys(index_names(nest), COUNT), callables or {}, kernel=nest.kernel)
     if settled is not None:
         types.variables.update(settled.variables)
         types.inferred_temporaries.update(settled.inferred_temporaries)

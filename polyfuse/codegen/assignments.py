@@ -62,7 +62,10 @@ def _stored_value(lower: Lowering, statement: Statement) -> Expr:
 
 
 def _adds_products(lower: Lowering, statement: Statement) -> bool:
-    if statement.accumulation is None or lower.program.array(name_of(statement.target)).type.kind not in "fc":
+    if (
+        statement.accumulation is None
+        or lower.program.array(name_of(statement.target)).type.kind not in "fc"
+    ):
         return False
     parts = walk(statement.accumulation.contribution)
     return any(isinstance(part, p.Product | p.Power) for part in parts)
@@ -144,7 +147,9 @@ def _accumulate(lower: Lowering, statement: Statement, accumulation: Accumulatio
     ops, lanes, mask = lower.program.ops, lower.scope.lanes, lower.scope.mask
     assert lanes is not None
     type_, total = total_type(lower, statement, accumulation), lanes.totals.get(statement)
-    accumulation = replace(accumulation, value=with_float_operands(statement.value, lower.program.types))
+    accumulation = replace(
+        accumulation, value=with_float_operands(statement.value, lower.program.types)
+    )
     start = total or ops.to(lower(accumulation.operation.start), type_)
     onto_start = replace(lower, replaced=(_TOTAL, replace(start, is_total=total is not None)))
     updated = ops.to(onto_start(accumulation.onto(_TOTAL)), type_)

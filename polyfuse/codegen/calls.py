@@ -25,8 +25,8 @@ _KEEP_INTEGERS = {"floor", "ceil", "trunc", "conj", "real"}
 
 
 class Calls:
-    def __init__(self, arithmetic: Arithmetic, types: Types, kernel: Any) -> None:
-        self._ops, self._types, self._kernel = arithmetic, types, kernel
+    def __init__(self, arithmetic: Arithmetic, types: Types) -> None:
+        self._ops, self._types = arithmetic, types
         self.specialized: list[Any] = []
         """The registered callables that were used, for their preambles."""
         self.opaque: dict[tuple[str, tuple[Type, ...]], Type] = {}
@@ -160,17 +160,19 @@ class Calls:
             dtypes = {key: Type(t.numpy_dtype) for key, t in function.arg_id_to_dtype.items() if t}
             types = [dtypes.get(position, type_) for position, type_ in enumerate(types)]
             name, result = function.name_in_target or name, dtypes[-1]
-        elif found := signature(self._kernel, name, types):
+        elif found := signature(self._types.kernel, name, types):
             types, result = list(found.parameters), found.result
         else:
             public = (each for each in functions.ARITIES if not each.startswith("_"))
             raise KernelError(
                 f"{unknown_name('function', name, public)} If it is your own, polyfuse can't tell "
-                f"the type of its result. Declare it in a preamble, as in `float {name}(float a);`, "
-                "and wrap a macro in such a function."
+                f"the type of its result. Declare it in a preamble, as in "
+                f"`float {name}(float a);`, and wrap a macro in such a function."
             )
         self.opaque[name, tuple(types)] = result
-        code = call(name, *(_in_own_type(ops.cast(x, _strong(own))) for x, own in zip(arguments, types)))
+        code = call(
+            name, *(_in_own_type(ops.cast(x, _strong(own))) for x, own in zip(arguments, types))
+        )
         dtype = ops.computed_in(result)
         return Value(code if dtype.kind in "bc" else opencl.cast(code, dtype), result, dtype)
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import islpy as isl
 import pymbolic.primitives as p
 
-from polyfuse.analysis.atomics import commuting_kind
 from polyfuse.analysis.accesses import Access, Model, Relation
+from polyfuse.analysis.atomics import commuting_kind
 from polyfuse.kernel import tags
 from polyfuse.kernel.crossings import Crossings, Question
 from polyfuse.kernel.expressions import indices, is_integer

@@ -35,7 +35,7 @@ def generate(kernel: Kernel, signature: Signature, target: Target) -> Generated:
         require_exact_partial_totals(planned.nest, types)
         program, functions = Program(planned, types, signature, target), list[str]()
         schedule = _schedule(program, planned.schedule, (), functions)
-        can_rehearse = not program.checks or program.bounds.can_rehearse()
+        can_rehearse = program.can_rehearse()
     source, options = _source(program, functions)
     names = (argument.name for argument in kernel.entry.args)
     return Generated(

@@ -143,9 +143,17 @@ class Lowering:
         ops, exponent, mask = self.program.ops, parts[1], self.scope.mask
         is_natural = exponent.type.kind != "i" or (
             exponent.type.weak
-            and (exponent.span[0] >= 0 or alternates(power) or self._is_at_least(operands(power)[1], 0))
+            and (
+                exponent.span[0] >= 0
+                or alternates(power)
+                or self._is_at_least(operands(power)[1], 0)
+            )
         )
-        if is_natural or self.statement is None or promote(parts[0].type, exponent.type).kind == "f":
+        if (
+            is_natural
+            or self.statement is None
+            or promote(parts[0].type, exponent.type).kind == "f"
+        ):
             return exponent
         self.program.checks_exponents = True
         report = self._report(

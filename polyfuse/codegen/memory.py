@@ -208,7 +208,7 @@ class Memory:
             name = f"pf_is_inside_{own}_if_{result}"
             longest = text(opencl.literal(np.iinfo(index.dtype).max, index.dtype))
             end = f"length < 0 ? 0 : length < {longest} ? length : {longest}"
-            test = infix(word("index >= 0"), "&&", word("index < end"))
+            test = infix(word(f"index >= ({type_name(index.dtype)})0"), "&&", word("index < end"))
             body = (
                 f"const {type_name(index.dtype)} end = {end};\n"
                 f"const {result} inside = {text(ops.truth(test, index.dtype, width).code)};\n"

@@ -49,7 +49,7 @@ class Program:
             contracts=has_fp_contract(self.nest.kernel),
         )
         self.ops = Arithmetic(self.helpers, target.has_float64)
-        self.calls, self.memory = Calls(self.ops, types, self.nest.kernel), Memory(self.ops)
+        self.calls, self.memory = Calls(self.ops, types), Memory(self.ops)
         self.bounds = Bounds(self.nest)
         parts = [(s.target, s.value, s.guards) for s in self.nest.statements]
         called = {name_of(node) for node in walk(parts) if isinstance(node, p.Call)}

@@ -7,16 +7,14 @@ import re
 from polyfuse.kernel.functions import FLOATING
 
 _SCALAR = r"(u?(?:char|short|int|long|longlong)|float|double)"
-_REAL = """
-    acospi asinpi atanpi atan2pi cospi sinpi tanpi logb mad maxmag minmag powr remainder mix step
-    smoothstep degrees radians dot length distance normalize fast_length fast_distance
-    fast_normalize normcdf normcdfinv erfinv erfcinv erfcx rcbrt rhypot j0 j1 y0 y1 nearbyint
-    cyl_bessel_i0 cyl_bessel_i1 norm3d rnorm3d norm4d rnorm4d
-""".split()
-_WITH_SUFFIX = [*_REAL, *FLOATING, *"pow floor ceil trunc fmax fmin fmod fdivide saturate".split()]
+_REAL = (
+    r"(acos|asin|atan2?|cos|sin|tan)pi|logb|mad|(max|min)mag|powr|remainder|mix|(smooth)?step|dot"
+    r"|degrees|radians|(fast_)?(length|distance|normalize)|normcdf(inv)?|erfc?inv|erfcx|rcbrt"
+    r"|rhypot|[jy][01]|nearbyint|cyl_bessel_i[01]|r?norm[34]d"
+)
+_WITH_SUFFIX = "|".join([_REAL, *FLOATING, "pow|floor|ceil|trunc|fmax|fmin|fmod|fdivide|saturate"])
 _KINDS = {
-    "floating": rf"{'|'.join(_REAL)}"
-    r"|(native|half)_(sin|cos|tan|r?sqrt|exp\d*|log\d*|recip|divide|powr)",
+    "floating": rf"{_REAL}|(native|half)_(sin|cos|tan|r?sqrt|exp\d*|log\d*|recip|divide|powr)",
     "test": r"is(equal|notequal|(greater|less)(equal)?|lessgreater|normal|ordered|unordered)",
     "same": r"popcount|c[lt]z|m(ul|ad)(_hi|24)|(mad|add|sub)_sat|r?hadd|rotate|clamp|bitselect",
     "scaled": r"ldexp|pown|rootn|scalbn",
@@ -27,7 +25,7 @@ _KINDS = {
     "uint": r"get_work_dim|__(brev|byte_perm|umul(hi|24)|u?sad)|__\w+2uint_r[nzud]",
     "long": r"get_((global|local)_(id|size)|group_id|num_groups)|ll?(rint|round)f?|__mul64hi",
     "ulong": r"__brevll|__umul64hi",
-    "float": rf"(__)?({'|'.join(_WITH_SUFFIX)})f|__(?!fma_)(f[a-z]+|\w+2float)_r[nzud]",
+    "float": rf"(__)?({_WITH_SUFFIX})f|__(?!fma_)(f[a-z]+|\w+2float)_r[nzud]",
     "double": r"__(d[a-z]+|fma|\w+2double)_r[nzud]",
 }
 _CONVERSION = re.compile(rf"(?:as|convert|__[a-z]+_as)_{_SCALAR}(?:_sat)?(?:_rt[ezpn])?")

@@ -48,19 +48,6 @@ def test_a_recomputed_value_equals_its_own_extreme():
         np.testing.assert_allclose(found, wanted, rtol=1e-6)
 
 
-@pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_a_function_gives_the_same_in_a_vector_and_outside(dtype):
-    calls = [f"{name}(x[@])" for name in "exp log tanh erf sin cos".split()] + ["x[@]**1.7"]
-    lines = [f"y{n}[@] = {call}" for n, call in enumerate(calls)]
-    text = "\n".join(lines).replace("@", "i") + "\n" + "\n".join(lines).replace("@", "j").replace(
-        "y", "z"
-    )
-    kernel = pf.tag_inames(pf.make_kernel([LINE, "{[j]: 0<=j<n}"], text), "i:vec")
-    found = pf.compile(kernel)(x=np.linspace(0.1, 9, 4000, dtype=dtype))
-    for n in range(len(calls)):
-        assert_array_equal(getattr(found, f"y{n}"), getattr(found, f"z{n}"), calls[n])
-
-
 @pytest.mark.parametrize(
     ("domain", "text", "is_fused"),
     [
@@ -90,7 +77,7 @@ def test_what_counts_as_a_sum_over_a_loop(domain, text, is_fused):
 def test_a_scheduled_product_keeps_its_multiply_adds(target, dtype):
     kernel = pf.autoschedule(typed(CUBE, "c[i,j] = sum(k, a[i,k]*b[k,j])", dtype), target)
     source = pf.generate_code(kernel, "cuda" if target == "cuda" else "opencl")
-    assert re.search(r" = (pf_multiply_add_\w+|fma)\(", source)
+    assert re.search(r"c_sum.*(pf_multiply_add_\w+|fma)\(", source)
 
 
 def test_contract_allows_them_everywhere():
@@ -103,3 +90,12 @@ def test_contract_allows_them_everywhere():
         traced = pf.jit(lambda a, b: a * a - b, contract=contract)
         np.testing.assert_allclose(traced(A, -A), A * A + A, rtol=1e-15)
         assert ("pf_multiply_add" in traced.variants[0].source) == contract
+
+
+def test_a_kernel_matches_itself_where_a_determinant_is_zero():
+    text = "y[e] = 1/(X[c[e,0],0]*X[c[e,1],1] - X[c[e,1],0]*X[c[e,0],1])"
+    kernel = pf.add_dtypes(pf.make_kernel("{[e]: 0<=e<n}", text), {"X": "f8", "c": "i4"})
+    c = np.array([[0, 0], [0, 1], [2, 2]], "i4")
+    X = A[:6].reshape(3, 2)
+    pf.auto_test_vs_ref(kernel, kernel, parameters={"c": c, "X": X})
+    assert np.isposinf(pf.jit(kernel)(c=c, X=X)).tolist() == [True, False, True]

@@ -6,8 +6,8 @@ import pytest
 import polyfuse as pf
 
 COMPLEX = """
-    a+b; a-b; -a; -a*b; a*b; a/b; 1/a; (1+2j)/a; abs(1/a); 2*a; a/2; a**2; a**3; a**-1; a**-2; a**0.5
-    a**7; a**2.5; a**b; abs(a); conj(a); sqrt(a); exp(a); log(a); sin(a); cos(a); tan(a); sinh(a)
+    a+b; a-b; -a; -a*b; a*b; a/b; 1/a; (1+2j)/a; abs(1/a); 2*a; a/2; a**2; a**3; a**-1; a**-2
+    a**0.5; a**7; a**2.5; abs(a); conj(a); sqrt(a); exp(a); log(a); sin(a); cos(a); tan(a); sinh(a)
     cosh(a); tanh(a); a==b; isnan(a); isinf(a); isfinite(a)
 """
 REAL = """
@@ -44,18 +44,38 @@ def differences(found, wanted, ulps):
     scale = np.where(np.isfinite(theirs), abs(theirs), 0).max(0)
     is_near = abs(ours - theirs) <= ulps * (info.eps * scale + info.smallest_subnormal)
     is_same = np.where((ours == 0) & (theirs == 0), np.signbit(ours) == np.signbit(theirs), is_near)
-    return ~(is_same | (np.isinf(theirs) & (ours == theirs)) | np.isnan(ours + 0) & np.isnan(theirs)).all(0)
+    is_same |= np.isinf(theirs) & (ours == theirs) | np.isnan(ours) & np.isnan(theirs)
+    return ~is_same.all(0)
 
 
-def faults(expressions, a, b, tag=None):
+def faults(expressions, values, tag=None, ulps=16):
+    """For each expression that is wrong at some pair of values, one such case."""
+    a, b = np.repeat(values, len(values)), np.tile(values, len(values))
     lines = [f"y{number}[i] = {text}" for number, text in enumerate(expressions)]
     kernel = pf.make_kernel("{[i]: 0<=i<n}", "\n".join(["a := p[i]", "b := q[i]", *lines]))
     results = pf.compile(pf.tag_inames(kernel, {"i": tag}) if tag else kernel)(p=a, q=b)
     found = {}
     for number, text in enumerate(expressions):
         with np.errstate(all="ignore"):
-            ours, wanted = getattr(results, f"y{number}"), eval(text, dict(vars(np)), {"a": a, "b": b})
-            wrong = np.flatnonzero(differences(ours, wanted, 16))
-        if len(wrong):
-            found[text] = (len(wrong), [(a[n], b[n], ours[n], wanted[n]) for n in wrong[:: len(wrong) // 4 + 1]])
+            wanted = eval(text, dict(vars(np)), {"a": a, "b": b})
+            ours = getattr(results, f"y{number}")
+            for n in np.flatnonzero(differences(ours, wanted, ulps))[:1]:
+                found[text] = (a[n], b[n], ours[n], wanted[n])
     return found
+
+
+@pytest.mark.parametrize("dtype", ["c8", "c16"])
+def test_complex_functions(dtype):
+    assert faults(listed(COMPLEX), complex_grid(specials(dtype), dtype)) == {}
+
+
+@pytest.mark.parametrize("dtype", ["c8", "c16"])
+def test_complex_powers(dtype):
+    # A power's angle has the logarithm's error times the exponent, so extremes have no one value.
+    parts = np.array([0.0, -0.0, 0.75, -0.75, 1, -1, 3, -3, np.inf, -np.inf, np.nan])
+    assert faults(["a**b", "a"], complex_grid(parts, dtype)) == {}
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_real_functions(dtype):
+    assert faults(listed(REAL), specials(dtype), "vec") == {}
