@@ -29,6 +29,11 @@ class RowOperator(Operator):
     _scheduler = staticmethod(schedule_rows)
     _recomputes_input = _is_dense = True
 
+    def __init_subclass__(cls) -> None:
+        # What is known of the row kernel says nothing of a subclass's own.
+        if cls.lower is not RowOperator.lower:
+            cls._is_elementwise = cls._is_dense = False
+
     def variant(self, shape: tuple[int, ...], ranks: Mapping[str, int]) -> tuple[Hashable, ...]:
         require_rows(shape)
         return block_length(shape[1]), "indices" in ranks, bool(ranks.get("seed"))

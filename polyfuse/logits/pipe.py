@@ -51,14 +51,14 @@ class LogitsPipe(Pipeline):
             if parameters.get("seed") is not None:
                 raise ArgumentError("Pass seed= or generator=, not both.")
             parameters["seed"] = generator
-        arguments = self._arguments(parameters)
-        rows = (arguments[-1] if self._draws else self._select.arguments(parameters)).get("indices")
+        calls = self._calls(parameters)
+        rows = (calls[-1][1] if self._draws else self._select.arguments(parameters)).get("indices")
         if rows is not None:
             for place in np.flatnonzero(rows >= x.shape[0])[:1]:
                 raise ArgumentError(
                     f"indices[{place}] is {rows[place]}, but the input has {x.shape[0]} rows."
                 )
-        result, statuses = self._run(x, arguments)
+        result, statuses = self._run(x, calls)
         for status in statuses:
             # A draw's status is by output row. An input row that is left out may hold anything.
             is_by_output = rows is None or (self._draws and status is statuses[-1])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from polyfuse.errors import CompileError, PolyfuseError, first_line
 from polyfuse.pipeline.neighbours import with_neighbours_fused
-from polyfuse.pipeline.operators import Operator, type_name
+from polyfuse.pipeline.operators import Operator, parameter_names, parameters_of, type_name, unfused
 
 Check = Callable[[list[Operator]], Any]
 _REWRITES_PER_OPERATOR = 100
@@ -81,7 +81,7 @@ class Compiler:
         """The operators that a pipeline would run: checked, and then fused."""
         ops = as_operators(ops)
         whole = self._joined(op.family for op in ops)
-        return whole._fuse(whole._check(ops, input_type))
+        return whole._fuse(whole._check(ops, input_type))[0]
 
     def _check(self, written: list[Operator], input_type: Hashable) -> list[Operator]:
         """Copies of the operators, each with one input type and one output type."""
@@ -125,26 +125,36 @@ class Compiler:
             )
         return choices[0]
 
-    def _fuse(self, ops: list[Operator]) -> list[Operator]:
+    def _fuse(
+        self, ops: Sequence[Operator], late: Set[str] = frozenset()
+    ) -> tuple[list[Operator], set[str]]:
+        """The operators to run, and the parameters of those that rules replaced or made.
+
+        `late` are the parameters that a call gives. The rules don't get to see values for them.
+        """
+        ops, rewritten = [op._without(late) for op in ops], set()
         rules = sorted(self._rules, key=lambda rule: -rule.priority)
         longest = max((len(rule.pattern) for rule in rules), default=1)
         position, rewrites_left = 0, _REWRITES_PER_OPERATOR * len(ops)
         while position < len(ops):
             windows = ((rule, ops[position : position + len(rule.pattern)]) for rule in rules)
-            match = next(((rule, run) for rule, run in windows if rule.matches(run)), None)
+            built = ((run, _applied(rule, run, position, late)) for rule, run in windows)
+            match = next(((run, op) for run, op in built if op is not None), None)
             if match is None:
                 position += 1
                 continue
-            rule, window = match
+            window, op = match
             if not rewrites_left:
                 raise CompileError(
                     f"The rules keep rewriting {_place(window[0], position)}. Add a guard, so "
                     "that a rule doesn't match its own result."
                 )
             rewrites_left -= 1
-            ops = [*ops[:position], _built(rule, window, position), *ops[position + len(window) :]]
+            if unfused([op]) != unfused(window):
+                rewritten |= parameter_names([op, *window])
+            ops = [*ops[:position], op, *ops[position + len(window) :]]
             position = max(position - longest + 1, 0)
-        return with_neighbours_fused(ops)
+        return with_neighbours_fused(ops), rewritten
 
 
 def as_operators(ops: Iterable[Operator]) -> list[Operator]:
@@ -191,11 +201,41 @@ def _typed(ops: Sequence[Operator], found: Hashable) -> list[Operator]:
     return typed
 
 
+def _applied(
+    rule: FusionRule, window: list[Operator], position: int, late: Set[str]
+) -> Operator | None:
+    """The operator that the rule puts in the window's place, if it applies."""
+    try:
+        if not rule.matches(window):
+            return None
+        op = _built(rule, window, position)
+        return _inheriting(op, window, position, late) if _takes(late, op, window) else None
+    except PolyfuseError:
+        # The rule needs a value that only the call has.
+        if late:
+            return None
+        raise
+
+
+def _takes(late: Set[str], op: Operator, window: list[Operator]) -> bool:
+    """Whether a call's values reach the operator just as they would have reached the window."""
+
+    def uses(ops: list[Operator]) -> set[Any]:
+        return {
+            (parameter.name, parameter.dtype is None or np.dtype(parameter.dtype).str)
+            for parameter in parameters_of(ops)
+            if parameter.name in late
+        }
+
+    fixed = {name for part in unfused([op]) for name in part.values}
+    return late.isdisjoint(fixed) and uses([op]) == uses(window)
+
+
 def _built(rule: FusionRule, window: list[Operator], position: int) -> Operator:
-    """The rule's operator, with the types and the construction values of those that it replaces."""
+    """The rule's operator, with the types of those that it replaces."""
     assert rule.build is not None
     op = _called(rule.build, "The builder", list(window))
-    replaced = f"{', '.join(old.name for old in window)} at position {position}"
+    replaced = _run_of(window, position)
     if not isinstance(op, Operator):
         raise CompileError(f"The rule for {replaced} built {op!r}, which is not an Operator.")
     wanted = window[0].input_type, window[-1].output_type
@@ -205,16 +245,26 @@ def _built(rule: FusionRule, window: list[Operator], position: int) -> Operator:
             f"The rule for {replaced} built {op.name}, from {type_name(op.input_type)} to "
             f"{type_name(op.output_type)}, but {' to '.join(map(type_name, wanted))} is expected."
         )
+    return op
+
+
+def _inheriting(op: Operator, window: list[Operator], position: int, late: Set[str]) -> Operator:
+    """The operator with the window's construction values, where it has none of its own."""
     inherited = {}
-    for name in op._declared().keys() - op.values.keys():
-        olds = [p.default for old in window for p in old.arguments.values() if p.name == name]
+    for name in op._declared().keys() - op.values.keys() - late:
+        olds = [parameter.default for parameter in parameters_of(window) if parameter.name == name]
         if len({id(v) if hasattr(v, "__len__") else v for v in olds}) > 1:
             raise CompileError(
-                f"{replaced} have different values of {name!r}. The rule must give {op.name} one."
+                f"{_run_of(window, position)} have different values of {name!r}. The rule must "
+                f"give {op.name} one."
             )
         if olds and olds[0] is not None:
             inherited[name] = olds[0]
     return op._with(_values={**inherited, **op.values})
+
+
+def _run_of(window: list[Operator], position: int) -> str:
+    return f"{', '.join(old.name for old in window)} at position {position}"
 
 
 def _called(function: Callable[[list[Operator]], Any], role: str, ops: list[Operator]) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,15 +16,19 @@ from polyfuse.kernel import regions
 from polyfuse.kernel.draft import Draft, Item
 from polyfuse.kernel.expressions import (
     Expr,
+    add,
     element,
     free_names,
     indices,
     is_reference,
     name_of,
     rewrite,
+    simplify_index,
     substitute,
 )
 from polyfuse.kernel.kernel import Kernel
+from polyfuse.kernel.nest import Nest
+from polyfuse.kernel.references import references
 from polyfuse.kernel.rules import expand_rules
 from polyfuse.kernel.shapes import with_shape
 from polyfuse.kernel.type_tags import DefaultsTo
@@ -117,6 +121,38 @@ def with_cast(kernel: Kernel, name: str) -> Kernel:
     return kernel.with_entry(
         entry.copy(instructions=instructions, args=args, temporary_variables=temporaries)
     )
+
+
+def with_default_extents(kernel: Kernel) -> Kernel:
+    """The kernel with defaults for sizes that no input's shape has.
+
+    An axis that is indexed by data has a size of its own. If a loop also runs along that axis,
+    either length stands in for the other.
+    """
+    nest, entry = kernel.nest, kernel.entry
+    inputs = [arg for arg in entry.args if arg.name not in nest.outputs]
+    unknown = set(nest.sizes - _in_shapes(inputs) - default_sizes(entry).keys())
+    pairs = list(_axes_and_loops(nest)) if unknown else []
+    defaults = {}
+    for size, value in pairs * len(unknown):
+        if getattr(size, "name", None) in unknown and unknown.isdisjoint(free_names(value)):
+            defaults[size.name] = DefaultsTo(value)
+            unknown.remove(size.name)
+    args = [
+        a.copy(tags=a.tags | {defaults[a.name]}) if a.name in defaults else a for a in entry.args
+    ]
+    return kernel.with_entry(entry.copy(args=args)) if defaults else kernel
+
+
+def _axes_and_loops(nest: Nest) -> Iterator[tuple[Expr, Expr]]:
+    """The lengths of an argument's axis and of a loop that indexes it, in both orders."""
+    for statement in (each for each in nest.statements if not nest.bound_variables(each)):
+        for use in references(nest, statement):
+            shape = () if use.array in nest.temporaries else nest.arrays[use.array].shape or ()
+            for index, extent in zip(use.index, shape):
+                if getattr(index, "name", None) in nest.tags and extent is not None:
+                    length = simplify_index(add(nest.bound(index.name, upper=True), 1))
+                    yield from ((extent, length), (length, extent))
 
 
 def _in_shapes(args: Any) -> set[str]:

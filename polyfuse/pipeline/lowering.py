@@ -9,6 +9,7 @@ from typing import Any
 from polyfuse.errors import CompileError, KernelError, TransformError
 from polyfuse.kernel.from_loopy import as_kernel
 from polyfuse.kernel.kernel import Kernel
+from polyfuse.pipeline.editing import with_default_extents
 from polyfuse.pipeline.operators import INPUT, OUTPUT, STATUS, Operator
 from polyfuse.transform import add_dtypes, fuse_kernels
 from polyfuse.transform.core import always_checked
@@ -51,7 +52,7 @@ def _as_one(
         raise CompileError(f"{owner}'s kernel reads {name!r}. List that in its `parameters`.")
     # Sizes are taken from the first array that has them, so a misfit is blamed on a parameter.
     args = sorted(kernel.entry.args, key=lambda arg: arg.name != INPUT)
-    kernel = kernel.with_entry(kernel.entry.copy(args=args))
+    kernel = with_default_extents(kernel.with_entry(kernel.entry.copy(args=args)))
     if dtype is not None and kernel.entry.arg_dict[OUTPUT].dtype is None:
         return add_dtypes(kernel, {OUTPUT: dtype})
     return kernel

@@ -148,7 +148,7 @@ def _fills_output(op: Operator) -> bool:
 
 
 def _is_filled(nest: Nest) -> bool:
-    """Where a kernel writes nothing, its result has zeros, but a temporary would hold anything."""
+    """A result with zeros where nothing is written can't be replaced by its value."""
     return writes_every_element(nest, OUTPUT) and not reads_initial_value(nest, OUTPUT)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
@@ -97,6 +97,10 @@ class Operator:
         vars(result).update(attributes)
         return result
 
+    def _without(self, names: Collection[str]) -> Self:
+        """A copy that was not given these parameters at construction."""
+        return self._with(_values={n: v for n, v in self._values.items() if n not in names})
+
     def __repr__(self) -> str:
         values = (f"{name}={_brief(value)}" for name, value in self._values.items())
         return f"{self.name}({', '.join(values)})"
@@ -113,9 +117,16 @@ class Fused(Operator):
         self._renamed: list[dict[str, str]] = []
         """For each part, what its kernels' arguments are called here."""
         for position, part in enumerate(self.parts):
-            names = {n: tagged(n, position) if n in self._arguments else n for n in part.arguments}
+            names = {name: self._free_name(name, part, position) for name in part.arguments}
             self._arguments |= {names[n]: parameter for n, parameter in part.arguments.items()}
             self._renamed.append(names)
+
+    def _free_name(self, name: str, part: Operator, position: int) -> str:
+        free = name
+        # A part that is fused itself has tagged names too.
+        while free in self._arguments or (free != name and free in part.arguments):
+            free = tagged(free, position)
+        return free
 
     @property
     def arguments(self) -> Mapping[str, Parameter]:
@@ -123,6 +134,20 @@ class Fused(Operator):
 
     def __repr__(self) -> str:
         return f"{self.name}({', '.join(map(repr, self.parts))})"
+
+
+def unfused(ops: Iterable[Operator]) -> list[Operator]:
+    """The operators, with each fused one's parts in its place."""
+    return [part for op in ops for part in (unfused(op.parts) if isinstance(op, Fused) else [op])]
+
+
+def parameters_of(ops: Iterable[Operator]) -> list[Parameter]:
+    return [parameter for op in ops for parameter in op.arguments.values()]
+
+
+def parameter_names(ops: Iterable[Operator]) -> set[str]:
+    """The names by which a call gives values to these operators."""
+    return {parameter.name for parameter in parameters_of(ops)}
 
 
 def tagged(name: str, position: int) -> str:

@@ -14,9 +14,10 @@ from polyfuse.codegen.interface import Signature
 from polyfuse.errors import ArgumentError, CompileError, unknown_name
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.pipeline.compiler import Check, Compiler, FusionRule, as_operators
-from polyfuse.pipeline.operators import INPUT, OUTPUT, Operator, type_name
+from polyfuse.pipeline.fusions import Fusions
+from polyfuse.pipeline.operators import INPUT, OUTPUT, Operator, parameter_names, type_name
 from polyfuse.pipeline.parameters import accept_array, on_host
-from polyfuse.pipeline.stages import Stage
+from polyfuse.pipeline.stages import Calls
 from polyfuse.runtime.devices import get_device
 from polyfuse.schedule.driver import as_target
 from polyfuse.transform import add_dtypes
@@ -53,7 +54,8 @@ class Pipeline:
             raise CompileError(f"compiler= takes a Compiler, not {compiler!r}.")
         whole = custom._joined([compiler, self._family, *(op.family for op in written)])
         self.ops = tuple(whole._check(written, input_type))
-        self.compiled_ops = tuple(whole._fuse(list(self.ops))) if compile else self.ops
+        self._fusions = Fusions(whole if compile else None, self.ops, device)
+        self.compiled_ops = tuple(stage.op for stage in self._fusions.first.stages)
         if device is not None:
             get_device(device)
         self._device = device
@@ -61,10 +63,8 @@ class Pipeline:
         self._remake = partial(
             type(self), written, input_type, compile, **options, compiler=compiler, device=device
         )
-        self._stages = [Stage(op, device) for op in self.compiled_ops]
-        used = {p.name for op in self.compiled_ops for p in op.arguments.values()}
         # A rule may drop a parameter, and calls should not depend on the rules.
-        self._names = used.union(p.name for op in self.ops for p in op.arguments.values())
+        self._names = parameter_names([*self.ops, *self.compiled_ops])
 
     @property
     def input_type(self) -> Hashable:
@@ -75,7 +75,7 @@ class Pipeline:
         return self.ops[-1].output_type
 
     def __call__(self, array: Any, /, **parameters: Any) -> Any:
-        result, statuses = self._run(accept_array("array", array), self._arguments(parameters))
+        result, statuses = self._run(accept_array("array", array), self._calls(parameters))
         for status in statuses:
             if (row := first_refused(status)) is not None:
                 raise ArgumentError(
@@ -84,19 +84,21 @@ class Pipeline:
                 )
         return result
 
-    def _run(self, x: Any, arguments: list[dict[str, Any]]) -> tuple[Any, list[Any]]:
+    def _run(self, x: Any, calls: Calls) -> tuple[Any, list[Any]]:
         """The result, and the statuses of all stages in host memory."""
         statuses: list[Any] = []
-        for stage, own in zip(self._stages, arguments):
-            x, more = stage.run(x, own)
-            statuses += more
+        for whole, arguments in calls:
+            for stage, own in whole.calls(x.shape, arguments):
+                x, more = stage.run(x, own)
+                statuses += more
         return x, [on_host(status) for status in statuses]
 
-    def _arguments(self, parameters: Mapping[str, Any], complete: bool = True) -> list[Any]:
+    def _calls(self, parameters: Mapping[str, Any], complete: bool = True) -> Calls:
         for name in parameters:
             if name not in self._names:
                 raise ArgumentError(unknown_name("parameter", name, self._names))
-        return [stage.arguments(parameters, complete=complete) for stage in self._stages]
+        stages = self._fusions.stages(parameters)
+        return [(stage, stage.arguments(parameters, complete=complete)) for stage in stages]
 
     def kernels(self, array: Any, /, target: Any = None, **parameters: Any) -> list[Kernel]:
         """The typed and scheduled kernels of a call, in order. Nothing runs.
@@ -106,10 +108,10 @@ class Pipeline:
         array, kernels = accept_array("array", array), []
         shape, dtype = tuple(array.shape), array.dtype
         target = as_target(self._device if target is None else target)
-        for stage, arguments in zip(self._stages, self._arguments(parameters, complete=False)):
-            kernel = stage.kernel(shape, arguments)
-            kernel, shape, dtype = _typed_for(kernel, shape, dtype, arguments)
-            kernels.append(stage.scheduler(kernel, Signature(), target))
+        for whole, arguments in self._calls(parameters, complete=False):
+            for stage, own in whole.calls(shape, arguments):
+                kernel, shape, dtype = _typed_for(stage.kernel(shape, own), shape, dtype, own)
+                kernels.append(stage.scheduler(kernel, Signature(), target))
         return kernels
 
     def explain(self) -> str:

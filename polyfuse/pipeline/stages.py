@@ -6,10 +6,11 @@ from collections.abc import Hashable, Mapping
 from functools import lru_cache
 from typing import Any
 
-from polyfuse.errors import ArgumentError
+from polyfuse.errors import ArgumentError, LimitError, TransformError
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.pipeline.editing import broadcast
 from polyfuse.pipeline.lowering import lowered, remembered
+from polyfuse.pipeline.neighbours import FusedKernels
 from polyfuse.pipeline.operators import INPUT, OUTPUT, Operator
 from polyfuse.pipeline.parameters import Parameter
 from polyfuse.runtime.compiled import CompiledKernel
@@ -17,6 +18,9 @@ from polyfuse.runtime.variants import Scheduler
 from polyfuse.schedule.calls import schedule_call
 
 _MAX_SHAPES = 256
+
+Calls = list[tuple["Stage", dict[str, Any]]]
+"""Each stage with its arguments."""
 
 
 class Stage:
@@ -26,6 +30,20 @@ class Stage:
         self._parameters = dict(op.arguments)
         self._kernels: dict[Hashable, Kernel] = {}
         self._compiled: dict[Hashable, tuple[CompiledKernel, list[str]]] = {}
+        self._parts: list[tuple[Stage, dict[str, str]]] = []
+
+    def calls(self, shape: tuple[int, ...], arguments: dict[str, Any]) -> Calls:
+        """This stage, or a stage for each of its parts if their kernels can't be fused."""
+        if isinstance(self.op, FusedKernels) and not (self._kernels or self._parts):
+            try:
+                self.kernel(tuple(shape), arguments)
+            except (TransformError, LimitError):
+                stages = (Stage(part, self._device) for part in self.op.parts)
+                self._parts = list(zip(stages, self.op._renamed))
+        return [
+            (stage, {own: arguments[name] for own, name in names.items() if name in arguments})
+            for stage, names in self._parts
+        ] or [(self, arguments)]
 
     def arguments(self, given: Mapping[str, Any], *, complete: bool = True) -> dict[str, Any]:
         """The kernel's arguments but `x`: a call's values, or else the operator's own, checked."""
@@ -72,7 +90,16 @@ class Stage:
         """The result, and the statuses."""
         function = self.function(x.shape, arguments)
         arguments[INPUT] = x
-        result = function(**arguments)
+        try:
+            result = function(**arguments)
+        except ArgumentError as error:
+            cause, advice, _ = str(error).partition(" Pass ")
+            if not (advice and "don't determine" in cause):
+                raise
+            raise ArgumentError(
+                f"{self.op!r}: {cause} List each in its operator's `parameters` and pass it, or "
+                "declare the arrays' shapes in the kernel."
+            ) from None
         statuses = []
         if isinstance(result, tuple):
             outputs = dict(zip(function.kernel.nest.outputs, result))

@@ -31,7 +31,7 @@ def test_philox_gives_the_known_answers_of_its_authors():
 def test_on_a_cpu_a_draw_is_one_launch_of_vector_code_without_scratch_buffers():
     ops, rows = PIPELINES["in sequence"][1], random_rows(LOGITS, (2, 1000))
     pipe, values = LogitsPipe(ops), per_row(ops, 2)
-    (stage,), (arguments,) = pipe._stages, pipe._arguments(values)
+    ((stage, arguments),) = pipe._calls(values)
     variant = stage.function(rows.shape, arguments).variant(x=rows, **arguments)
     assert len(variant.generated.schedule) == 1
     assert not variant.generated.scratch and not variant.generated.notes
@@ -57,7 +57,7 @@ def test_a_gpu_schedule_has_no_races_and_draws_the_ids_of_the_cpu(oclgrind, run_
     (kernel,) = pipe.kernels(rows, SMALL_GPU, **values)
     expected = [*pipe(rows, **values, seed=5)[:4], -1]
     rows[4, 7] = np.nan
-    arguments = {"x": rows, **pipe._arguments({**values, "seed": 5})[0]}
+    arguments = {"x": rows, **pipe._calls({**values, "seed": 5})[0][1]}
     (tmp_path / "call").write_bytes(pickle.dumps((kernel, arguments)))
     script = f"""
         import pickle, polyfuse as pf

@@ -76,8 +76,8 @@ def test_the_default_rules(ops, fused):
 
 def test_each_of_two_fused_filters_of_one_kind_keeps_its_own_value():
     pipe = LogitsPipe([TopK(9), TopK(4), Sample(seed=0)], PROBS)
-    assert list(pipe._arguments({})[0].values()) == [9, 4, 0]
-    assert list(pipe._arguments({"top_k": 2})[0].values()) == [2, 2, 0]
+    assert list(pipe._calls({})[0][1].values()) == [9, 4, 0]
+    assert list(pipe._calls({"top_k": 2})[0][1].values()) == [2, 2, 0]
 
 
 def test_a_subclass_with_its_own_kernel_is_not_taken_for_its_base():
@@ -214,7 +214,7 @@ def test_a_users_operators_run_inside_the_draw():
     bias = random_rows(LOGITS, 200, seed=1)
     call = {"bias": bias, "indices": np.ones(10_000, int), "seed": 0}
     assert misfit(pipe(rows, **call), exact_row(ops, rows[1], bias=bias)) < WORST_MISFIT
-    (stage,) = pipe._stages
+    (stage,) = pipe._fusions.first.stages
     (kernel,) = stage._kernels.values()
     assert max(len(array.shape) for array in kernel.nest.temporaries.values()) == 1
     with pytest.raises(pf.ArgumentError, match="Row 1 is valid as given, but an operator"):

@@ -109,7 +109,9 @@ def test_parameters_are_checked():
 
 
 def test_a_second_pipeline_proves_nothing_again():
-    first, second = (compile_pipeline([Scale(), Total()])._stages[0] for _ in range(2))
+    first, second = (
+        compile_pipeline([Scale(), Total()])._fusions.first.stages[0] for _ in range(2)
+    )
     assert first.kernel(X.shape, {"gain": 2}) is second.kernel(X.shape, {"gain": 3})
 
 
