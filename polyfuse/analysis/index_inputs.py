@@ -29,7 +29,7 @@ from polyfuse.kernel.references import Reference, references
 _BITWISE = (p.BitwiseAnd, p.BitwiseOr, p.BitwiseXor, p.BitwiseNot, p.LeftShift, p.RightShift)
 
 
-def _sources(nest: Nest, expr: Expr, *, through_casts: bool = True) -> set[str]:
+def _sources(nest: Nest, expr: Expr, *, stop_at: tuple[type, ...] = ()) -> set[str]:
     """The variables whose values flow into `expr`, other than by a test or a subscript."""
     found: set[str] = set()
     pending = [expr]
@@ -42,9 +42,7 @@ def _sources(nest: Nest, expr: Expr, *, through_casts: bool = True) -> set[str]:
                 pending += [s.value for s in nest.users.get(name, ()) if s.writes == name]
         elif isinstance(node, p.If):
             pending += [node.then, node.else_]
-        elif not isinstance(node, p.Comparison) and (
-            through_casts or not isinstance(node, TypeCast)
-        ):
+        elif not isinstance(node, (p.Comparison, *stop_at)):
             pending += operands(node)
     return found
 
@@ -64,7 +62,13 @@ def integer_inputs(nest: Nest) -> set[str]:
     for statement in nest.statements:
         for node in walk((statement.target, statement.value, *statement.guards)):
             uses += operands(node) if isinstance(node, _BITWISE) else indices(node)
-    return _sources(nest, uses, through_casts=False) | nest.sizes
+    return _sources(nest, uses, stop_at=(TypeCast,)) | nest.sizes
+
+
+def unreduced_indices(nest: Nest) -> set[str]:
+    """The variables that reach subscripts or bounds other than through a remainder or a mask."""
+    uses = [index for s in nest.statements for use in references(nest, s) for index in use.index]
+    return _sources(nest, uses + _bounds(nest), stop_at=(p.Remainder, p.BitwiseAnd, p.Min))
 
 
 def index_ranges(nest: Nest, sizes: Mapping[str, Any]) -> dict[str, range]:

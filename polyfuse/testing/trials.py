@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import cycle
 from typing import Any
 
 import numpy as np
+import pymbolic.primitives as p
 
 from polyfuse.analysis.dataflow import reads_initial_value
 from polyfuse.analysis.inputs import (
@@ -26,6 +27,7 @@ from polyfuse.kernel import regions
 from polyfuse.kernel.expressions import free_names
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.testing.comparison import Array
+from polyfuse.testing.index_data import least_sizes
 
 # Primes, so that no tile or vector divides them.
 _RAGGED = (67, 37, 53, 29)
@@ -62,13 +64,22 @@ class Trials:
         self._pinned = free_names(tuple(extents.values()))
         stated = self._pinned.union(parameters).intersection(self._size_names)
         self._stated = solve(stated, extents, shapes, parameters)
-        self._valid = regions.intersect(map(valid_sizes, nests))
+        self._valid = regions.intersect([*map(valid_sizes, nests), *self._room_for_indices()])
         self.inputs = [
             name
             for name, owner in self._owners.items()
             if name not in owner.nest.written
             or (name in input_names(owner.nest) and reads_initial_value(owner.nest, name))
         ]
+
+    def _room_for_indices(self) -> Iterator[regions.Region]:
+        fixed = {name: self._stated[name] for name in self._pinned & self._stated.keys()}
+        for nest in (kernel.nest for kernel in self._kernels):
+            free = [name for name in size_names(nest) if name not in fixed]
+            for name, least in least_sizes(nest, self._given, fixed, free):
+                # The bounds are cautious, so a size that the caller states may do as well.
+                least = min(least, self._stated.get(name, least))
+                yield regions.compare(p.Variable(name), ">=", least)
 
     def _declaration(self, name: str) -> Any:
         return self._owners[name].nest.arrays[name]

@@ -173,3 +173,30 @@ def test_mistakes_in_the_call_are_named():
 def test_bad_options_are_named(options, message):
     with pytest.raises(pf.ArgumentError, match=message):
         pf.auto_test_vs_ref(line("y[i] = x[i]"), line("y[i] = x[i]"), **options)
+
+
+@pytest.mark.parametrize(
+    ("text", "given", "least"),
+    [
+        ("y[c[e]] = y[c[e]] + v[e]", {"c": [0, 5, 2]}, 6),
+        ("y[c[e]] = y[c[e]] + v[e]", {"c": [0, 5, 2], "y_shape0": 6}, 6),
+        ("z[e] = y[2*c[e] + 1]", {"c": [0, 500, 2]}, 1002),
+        ("z[e] = y[c[e] % y_shape0]", {"c": [0, 2**30, 2]}, 1),
+    ],
+)
+def test_given_indices_size_the_arrays_that_they_index(text, given, least):
+    knl = pf.make_kernel("{[e]: 0<=e<n}", text, [lp.GlobalArg("y", shape="y_shape0"), ...])
+    report = pf.auto_test_vs_ref(knl, knl, parameters=given, quiet=True)
+    assert min(sizes["y_shape0"] for sizes in report.sizes) == least
+
+
+def test_given_row_starts_and_columns_size_a_sparse_product():
+    knl = pf.make_kernel(
+        ["{[i]: 0<=i<n}", "{[e]: lo<=e<hi}"],
+        "<> lo = starts[i]\n<> hi = starts[i+1]\ny[i] = sum(e, v[e]*x[c[e]])",
+    )
+    given = {"starts": [0, 40, 90], "c": np.arange(90) * 2}
+    report = pf.auto_test_vs_ref(knl, knl, parameters=given, quiet=True)
+    assert report.sizes[-1]["x_shape0"] == 179
+    report = pf.auto_test_vs_ref(knl, knl, parameters={"starts": [0, 40, 90]}, quiet=True)
+    assert report.sizes[-1]["v_shape0"] == 90
