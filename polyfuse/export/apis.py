@@ -1,7 +1,8 @@
 """The parts of an export that are particular to OpenCL's or CUDA's host API.
 
 Each API's `support` defines the same few things for the launch code: `pf_buffer`, `pf_call`,
-`pf_allocate`, `pf_free`, `pf_clear`, `pf_read` and `pf_launch`. $name is the kernel's.
+`pf_bytes`, `pf_distance`, `pf_allocate`, `pf_free`, `pf_clear`, `pf_read` and `pf_launch`.
+$name is the kernel's.
 """
 
 from __future__ import annotations
@@ -106,12 +107,41 @@ static inline int pf_is_in_order(pf_call call)
   return !(flags & CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE);
 }
 
-static inline int pf_holds(cl_mem buffer, int64_t bytes)
+static inline int64_t pf_bytes(cl_mem buffer)
 {
   size_t size = 0;
   if (buffer)
     clGetMemObjectInfo(buffer, CL_MEM_SIZE, sizeof size, &size, NULL);
-  return (int64_t)size >= bytes;
+  return (int64_t)size;
+}
+
+static inline int pf_holds(cl_mem buffer, int64_t bytes)
+{
+  return pf_bytes(buffer) >= bytes;
+}
+
+/* Where a buffer starts: within *whole, or within the host's memory if that is null. */
+static inline int64_t pf_start(cl_mem buffer, cl_mem *whole)
+{
+  void *host = NULL;
+  size_t offset = 0;
+  *whole = NULL;
+  clGetMemObjectInfo(buffer, CL_MEM_ASSOCIATED_MEMOBJECT, sizeof *whole, whole, NULL);
+  clGetMemObjectInfo(buffer, CL_MEM_OFFSET, sizeof offset, &offset, NULL);
+  if (!*whole)
+    *whole = buffer;
+  clGetMemObjectInfo(*whole, CL_MEM_HOST_PTR, sizeof host, &host, NULL);
+  if (host)
+    *whole = NULL;
+  return (int64_t)((uintptr_t)host + offset);
+}
+
+/* The bytes from a's start to b's. Those in separate memories are further apart than any size. */
+static inline int64_t pf_distance(cl_mem a, cl_mem b)
+{
+  cl_mem whole_a, whole_b;
+  const int64_t distance = pf_start(b, &whole_b) - pf_start(a, &whole_a);
+  return whole_a == whole_b ? distance : INT64_MAX / 2;
 }
 
 static inline int pf_allocate(pf_call call, pf_buffer *buffer, int64_t bytes)
@@ -167,6 +197,17 @@ typedef struct { cudaStream_t stream; } pf_call;
 static inline int pf_holds(const void *array, int64_t bytes)
 {
   return array || bytes <= 0;
+}
+
+/* A pointer vouches only for its first byte. */
+static inline int64_t pf_bytes(const void *array)
+{
+  return array != NULL;
+}
+
+static inline int64_t pf_distance(const void *a, const void *b)
+{
+  return (int64_t)((uintptr_t)b - (uintptr_t)a);
 }
 
 static inline int pf_allocate(pf_call call, pf_buffer *buffer, int64_t bytes)

@@ -69,6 +69,15 @@ $support
 
 $integer_functions
 
+/* Whether runs of a and of b bytes meet, if b starts `gap` bytes after a and both repeat at each
+ * `pitch` bytes. With a pitch of 0 they don't repeat. */
+static inline int pf_meet(int64_t gap, int64_t a, int64_t b, int64_t pitch)
+{
+  if (pitch)
+    return pf_remainder(gap, pitch) < a || pitch - pf_remainder(gap, pitch) < b;
+  return a > 0 && b > 0 && gap < a && -gap < b;
+}
+
 static int pf_check_and_launch(
     pf_call pf_on,
     pf_buffer *pf_buffers$own_parameters)

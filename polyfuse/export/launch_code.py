@@ -11,6 +11,7 @@ import cgen
 import numpy as np
 import pymbolic.primitives as p
 
+from polyfuse.analysis.dataflow import reads_initial_value
 from polyfuse.codegen.interface import (
     NARROW_LIMIT,
     Generated,
@@ -24,7 +25,7 @@ from polyfuse.codegen.names import Names
 from polyfuse.codegen.program import c_strides
 from polyfuse.export import spelling
 from polyfuse.export.apis import APIS
-from polyfuse.kernel.expressions import Expr, add, multiply
+from polyfuse.kernel.expressions import Expr, add, call, multiply
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.runtime.arguments import Argument, Parameters
 from polyfuse.runtime.launches import GROUPS_PER_CORE, WORK_PER_GROUP
@@ -46,6 +47,7 @@ class LaunchCode:
     ) -> None:
         self._generated, self._language = generated, target.language
         self.offsets = {name: array.offset for name, array in kernel.nest.arrays.items()}
+        self._nest = kernel.nest
         self._is_narrow = not signature.wide_indices
         self.parameters = Parameters(kernel)
         self._requirements = Requirements.of(kernel.nest, self.parameters)
@@ -59,7 +61,7 @@ class LaunchCode:
         self.statements = [*self._refusals(), *self._work()]
 
     def is_updated(self, array: Argument) -> bool:
-        return array.name in self._requirements.updated
+        return reads_initial_value(self._nest, array.name)
 
     def _span(self, array: Argument) -> Expr:
         """How many elements the array's memory must have."""
@@ -125,10 +127,41 @@ class LaunchCode:
             if self._language == "opencl" and not _is_dense(array) and None not in array.shape:
                 first = self._size(_unless_empty(array, self._end(array, p.Min)))
                 yield self._refuse(f"({first}) < 0", f"{name!r} would start before its buffer.")
-        for a, b in combinations(arrays, 2):
-            if arrays[a].is_output or arrays[b].is_output:
-                test = f"{names[a]} && (const void *){names[a]} == (const void *){names[b]}"
-                yield self._refuse(test, f"{a!r} and {b!r} must not share memory.")
+        used = [array for name, array in arrays.items() if name in self._generated.dtypes]
+        for a, b in combinations(used, 2):
+            if a.is_output or b.is_output:
+                message = f"{a.name!r} and {b.name!r} must not share memory."
+                yield self._refuse(self._overlap(a, b), message)
+
+    def _overlap(self, a: Argument, b: Argument) -> str:
+        """Arrays overlap if their spans meet, unless they interleave, as blocks of columns do."""
+        own_a, own_b = self.names[a.name], self.names[b.name]
+        pitches = [0]
+        if not (_is_dense(a) or _is_dense(b) or None in (*a.shape, *b.shape)):
+            pitches += [call("abs", step) for step in self._steps(a)]
+        tests = [own_a, own_b]
+        for pitch in pitches:
+            (first_a, bytes_a), (first_b, bytes_b) = self._run(a, pitch), self._run(b, pitch)
+            gap = f"pf_distance({own_a}, {own_b}) + ({first_b}) - ({first_a})"
+            tests.append(f"pf_meet({gap}, {bytes_a}, {bytes_b}, {self._size(pitch)})")
+        return "\n    && ".join(tests)
+
+    def _steps(self, array: Argument) -> list[Expr]:
+        size = self._generated.dtypes[array.name].itemsize
+        return [multiply(size, stride) for stride in strides_of(array)]
+
+    def _run(self, array: Argument, pitch: Expr) -> tuple[str, str]:
+        """The first byte and the length of what the array covers, up to multiples of `pitch`."""
+        if None in array.shape:
+            return "0", f"pf_bytes({self.names[array.name]})"
+        size, reaches = self._generated.dtypes[array.name].itemsize, []
+        for extent, step in zip(array.shape, self._steps(array)):
+            reach = multiply(add(extent, -1), step)
+            repeats = p.Comparison(p.Remainder(step, pitch), "==", 0)
+            reaches.append(reach if pitch == 0 else p.If(repeats, 0, reach))
+        first = add(multiply(size, self.offsets[array.name]), *(p.Min((r, 0)) for r in reaches))
+        length = add(size, *(call("abs", reach) for reach in reaches))
+        return self._size(first), self._size(_unless_empty(array, length))
 
     def _work(self) -> Code:
         for scratch in self._generated.scratch:
@@ -222,8 +255,8 @@ def _parts(schedule: Sequence[Launch | HostLoop]) -> Iterator[Launch | HostLoop]
             yield from _parts(part.body)
 
 
-def _try(call: str) -> cgen.Generable:
-    return cgen.Statement(f"PF_TRY({call})")
+def _try(code: str) -> cgen.Generable:
+    return cgen.Statement(f"PF_TRY({code})")
 
 
 def _listed(items: Sequence[str]) -> str:

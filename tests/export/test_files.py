@@ -103,7 +103,9 @@ class Export:
         for parameter in self._parameters[len(passed) :]:
             *type_, name = re.findall(r"[\w*]+", parameter.replace("*", "* ").replace("[2]", ""))
             value = arguments[name.rstrip("_")]
-            if type_ == ["cl_mem"]:
+            if isinstance(value, cl.Buffer):
+                passed.append(pointer(value.int_ptr))
+            elif type_ == ["cl_mem"]:
                 if value.size and id(value) not in on_device:
                     on_device[id(value)] = value, cl_array.to_device(self.queue, value)
                 passed.append(pointer(on_device[id(value)][1].data.int_ptr) if value.size else None)
@@ -225,3 +227,50 @@ def test_a_declared_offset_and_a_negative_stride_stay_within_the_buffer(tmp_path
     assert "too small" in run(x=x[:3], y=y, n=3)
     assert run(x=x, y=y, n=4) == "No error."
     assert_array_equal(y, [3, 2, 1, 0, 0])
+
+
+def test_buffers_that_overlap_in_part_are_refused(tmp_path):
+    kernel = pf.add_dtypes(pf.make_kernel("{[i]: 0<=i<n}", "y[i] = x[i] + 1"), {"x": "u1"})
+    run = Export(kernel, "opencl", tmp_path)
+    context, step = run.queue.context, run.queue.device.mem_base_addr_align
+    memory = np.zeros(4 * step, "u1")
+    whole = cl.Buffer(context, cl.mem_flags.COPY_HOST_PTR, hostbuf=memory)
+    first, second = (
+        cl.Buffer(context, cl.mem_flags.USE_HOST_PTR, hostbuf=memory[at:]) for at in (0, step)
+    )
+    for x, y in (
+        (whole, whole[step:]),
+        (first, second),
+        (first, second.get_sub_region(0, 2 * step)),
+    ):
+        assert "must not share memory" in run(x=x, y=y, n=step + 1)
+        assert "must not share memory" in run(x=y, y=x, n=step + 1)
+        assert run(x=x, y=y, n=step) == "No error."
+        found = np.zeros(step, "u1")
+        cl.enqueue_copy(run.queue, found, y)
+        assert_array_equal(found, 1)
+
+
+def test_pointers_may_interleave_but_not_overlap(tmp_path):
+    declared = [lp.GlobalArg("x,y", "i4", "n,m", dim_tags="stride:pitch,stride:1"), ...]
+    kernel = pf.make_kernel("{[i,j]: 0<=i<n and 0<=j<m}", "y[i,j] = x[i,j] + 1", declared)
+    run = Export(kernel, "cuda", tmp_path)
+    for row, column in np.ndindex(5, 5):
+        memory = np.zeros((6, 6), "i4")
+        x, y = memory[2:4, 2:4], memory[row : row + 2, column : column + 2]
+        is_shared = np.shares_memory(x, y)
+        assert ("share memory" in run(x=x, y=y, n=2, m=2, pitch=6)) == is_shared
+        assert_array_equal(y, not is_shared)
+
+
+def test_a_read_of_an_unset_temporary_is_refused(tmp_path):
+    kernel = pf.make_kernel(
+        "{[i,j]: 0<=i<m and 0<=j<n}",
+        "t[i] = x[i]\ny[j] = t[j]",
+        [lp.TemporaryVariable("t", shape=4), lp.GlobalArg("x", "i4", "m"), ...],
+    )
+    run = Export(kernel, "opencl", tmp_path)
+    x, y = np.array([1, 2], "i4"), np.zeros(3, "i4")
+    assert "t[" in run(x=x, y=y, m=2, n=3)
+    assert run(x=x, y=y, m=2, n=2) == "No error."
+    assert_array_equal(y, [1, 2, 0])
