@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pymbolic.primitives as p
 
 from polyfuse.analysis.checker import require_runnable
+from polyfuse.analysis.critical_sizes import Case, critical_cases, require_same_footprints
 from polyfuse.analysis.inputs import (
     declared_dtypes,
     is_small,
@@ -19,11 +21,14 @@ from polyfuse.analysis.inputs import (
     valid_sizes,
 )
 from polyfuse.analysis.interpreter import interpret
+from polyfuse.analysis.sizes import describe
 from polyfuse.analysis.violations import Violation
 from polyfuse.errors import Counterexample, PolyfuseError, first_line
 from polyfuse.kernel import regions
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.transform.core import Origins, proved, record_evidence
+
+Sizes = dict[str, int]
 
 
 def proved_or_tested(before: Kernel, after: Kernel, origins: Origins) -> Kernel:
@@ -32,16 +37,21 @@ def proved_or_tested(before: Kernel, after: Kernel, origins: Origins) -> Kernel:
     except Violation as violation:
         if violation.kind != "expression":
             raise
-        return tested(before, after, violation)
+        return tested(before, after, origins, violation)
 
 
 def tested(
-    before: Kernel, after: Kernel, obstacle: Violation, functions: Mapping[str, Any] | None = None
+    before: Kernel,
+    after: Kernel,
+    origins: Origins,
+    obstacle: Violation,
+    functions: Mapping[str, Any] | None = None,
 ) -> Kernel:
-    """`after`, if it has no races and agrees with `before` on random inputs."""
+    """`after`, if it has no races and agrees with `before` on random inputs at critical sizes."""
     require_runnable(before.nest, after.nest)
     compared = False
-    for seed, sizes in enumerate(_sizes(before, after)):
+    choices, untested = _sizes(before, after, origins)
+    for seed, sizes in enumerate(choices):
         try:
             inputs = _inputs(before, after, sizes, seed, functions)
             expected = interpret(before, functions=functions, **_taken_by(before, inputs))
@@ -57,6 +67,10 @@ def tested(
         for name, wanted in expected.items():
             _compare(name, wanted, found[name], sizes, opening)
             compared = compared or bool(np.isfinite(wanted).any())
+    require_same_footprints(before.nest, after.nest)
+    for case, sizes in untested:
+        detail = f"Nor could it be tested: {case.description} only from {describe(sizes)} on."
+        raise Violation(f"{obstacle.detail}\n{detail}", proven=False)
     if not compared:
         detail = "Nor could it be tested: no size that is small enough gives a finite result."
         raise Violation(f"{obstacle.detail}\n{detail}", proven=False)
@@ -64,8 +78,13 @@ def tested(
     return after
 
 
-def _sizes(before: Kernel, after: Kernel) -> Iterator[dict[str, int]]:
-    """Small sizes, and some that reach past the first block of the longest constant loop."""
+def _sizes(
+    before: Kernel, after: Kernel, origins: Origins
+) -> tuple[list[Sizes], list[tuple[Case, Sizes]]]:
+    """The sizes to test at, and the critical cases that are too large for the interpreter.
+
+    Besides small sizes, some reach past the first block of the longest constant loop.
+    """
     nests = (before.nest, after.nest)
     spans = (regions.constant_range(after.nest.values_of(i), i) for i in after.loop_order)
     block = max((len(span) for span in spans if span), default=0)
@@ -73,11 +92,31 @@ def _sizes(before: Kernel, after: Kernel) -> Iterator[dict[str, int]]:
     valid = regions.intersect(map(valid_sizes, nests))
     wishes = [dict.fromkeys(names, 8)]
     wishes += [{n: 2 * block + 3 if n == long else 3 for n in names} for long in names if block]
-    choices = [*small_sizes(before, after), *(nearest_sizes(valid, wish) for wish in wishes)]
-    for sizes in choices:
+    choices: list[Sizes] = []
+
+    def offer(sizes: Sizes | None) -> bool:
         fits = sizes is not None and all(is_small(nest, sizes) for nest in nests)
         if sizes is not None and fits and _same_array_sizes(before, after, sizes):
-            yield sizes
+            choices.append(sizes)
+        return fits
+
+    for sizes in (*small_sizes(before, after), *(nearest_sizes(valid, wish) for wish in wishes)):
+        offer(sizes)
+    untested = []
+    for case in critical_cases(*nests, origins):
+        if any(_is_among(sizes, case.sizes) for sizes in choices):
+            continue
+        first = nearest_sizes(valid.intersect(case.sizes), dict.fromkeys(names, 2))
+        if first is not None and offer(first):
+            offer(nearest_sizes(valid, {name: 2 * size - 1 for name, size in first.items()}))
+        elif first is not None and not case.is_shared:
+            untested.append((case, first))
+    return choices, untested
+
+
+def _is_among(sizes: Sizes, region: regions.Region) -> bool:
+    fixed = (regions.compare(p.Variable(name), "==", size) for name, size in sizes.items())
+    return not regions.intersect([region, *fixed]).is_empty()
 
 
 def _same_array_sizes(before: Kernel, after: Kernel, sizes: Mapping[str, int]) -> bool:

@@ -95,7 +95,7 @@ def _apply_checked(kernel: Kernel, run: Callable[[Any], Any], functions: Any) ->
     before = _with_arguments_of(after, before)
     result = _verified(before, after, origins, functions)
     if not is_unchecked() and (obstacle := retyping(before.nest, after.nest)):
-        return tested(before, after, obstacle, functions)
+        return tested(before, after, origins, obstacle, functions)
     return result
 
 
@@ -113,7 +113,7 @@ def _verified(before: Kernel, after: Kernel, origins: Origins, functions: Any) -
             set(before.nest.outputs) != set(after.nest.outputs)
         ):
             raise obstacle from None
-        return tested(before, after, obstacle, functions)
+        return tested(before, after, origins, obstacle, functions)
 
 
 def _trace(given: Any, run: Callable[[Any], Any]) -> tuple[Origins, Mapping[str, Any]]:

@@ -350,6 +350,64 @@ def test_a_wrong_script_is_refused(make, script):
         pf.checked(script)(make())
 
 
+def rewriting(old, new):
+    """A script that gives the statement `old` the value of `new`."""
+    kernels = [pf.make_kernel("{[i,j]: 0<=i,j<n}", text) for text in (old, new)]
+
+    def script(unit):
+        value = kernels[1].entry.instructions[0].expression
+        return lp.map_instructions(
+            unit.default_entrypoint, None, lambda i: i.copy(expression=value)
+        )
+
+    return pf.checked(script)(kernels[0])
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("x[i]", "x[i % 64]"),
+        ("x[i]", "x[i % 1000000]"),
+        ("x[i]", "x[i & 255]"),
+        ("x[i]", "x[min(i, 500)]"),
+        ("x[i]", "x[i] if i < 100000 else 0"),
+        ("x[i]", "x[i if i < 64 else n + 63 - i]"),
+        ("2*x[i]", "x[i] + x[i % 64]"),
+        ("x[i] + i", "x[i] + i % 100"),
+        ("x[i] + i // 100", "x[i]"),
+        ("x[i] + i", "x[i] + uint8(i)"),
+        ("x[i] > 1.999", "x[i % 64] > 1.999"),
+        ("max(j, x[j])", "max(j, x[j % 32])"),
+    ],
+)
+def test_small_sizes_never_overrule_isl(old, new):
+    with pytest.raises(pf.IllegalTransform):
+        rewriting(f"y[i] = {old}", f"y[i] = {new}")
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("x[i] + x[n-1-i]", "x[n-1-i] + x[i]"),
+        ("sum(j, x[j])", "sum(j, x[n-1-j])"),
+        ("2*x[i] + i % 1000000", "x[i] + x[i] + i % 1000000"),
+        ("2*x[i] + i", "x[i] + x[i] + 64*(i // 64) + i % 64"),
+    ],
+)
+def test_a_right_rewrite_is_still_tested(old, new):
+    assert rewriting(f"y[i] = {old}", f"y[i] = {new}").steps[-1].evidence == "tested"
+
+
+@pytest.mark.parametrize("distance", [100, 100_000])
+def test_a_rewrite_hides_no_wrong_order(distance):
+    def script(unit):
+        return lp.map_domain(lp.fold_constants(unit), isl.BasicMap("{[i] -> [r]: r = -i}"))
+
+    kernel = pf.make_kernel("{[i]: 0<=i<n}", f"a[i + {distance}] = 2*3*a[i]")
+    with pytest.raises(pf.IllegalTransform):
+        pf.checked(script)(kernel)
+
+
 def test_an_unused_write_still_sets_the_type():
     kernel = pf.make_kernel(
         "{[i]: 0<=i<n}",
