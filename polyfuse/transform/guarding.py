@@ -7,12 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import pymbolic.primitives as p
-from loopy.symbolic import Reduction
+from loopy.symbolic import LinearSubscript, Reduction
 
 from polyfuse.analysis.bounds import extents, inside
 from polyfuse.errors import TransformError
 from polyfuse.kernel.expressions import (
     Expr,
+    call,
     conjunction,
     free_names,
     identical,
@@ -21,6 +22,7 @@ from polyfuse.kernel.expressions import (
     is_reference,
     name_of,
     operands,
+    rewrite,
     walk,
 )
 from polyfuse.kernel.listing import show
@@ -48,8 +50,12 @@ class Guard:
         return conjunction(_requirements(self.nest, expand_rules(node, self.rules), None))
 
     def ahead(self, node: Expr, value: Expr) -> Expr:
-        # False is the one constant that widens no type.
-        return p.If(self.condition(node), value, False)
+        # False widens no type of an array's, but would make a weak value strong.
+        filler = rewrite(expand_rules(node, self.rules), _harmless)
+        is_strong = any(
+            isinstance(n, p.Subscript | LinearSubscript | Reduction) for n in walk(filler)
+        )
+        return p.If(self.condition(node), value, False if is_strong else filler)
 
     def at_use(self, node: Expr, stored: Expr) -> Expr:
         return stored if self.own is not None else p.If(self.condition(node), stored, node)
@@ -88,6 +94,16 @@ def guard_for(
             "read out of bounds. Pick one use with `within`."
         )
     return Guard(nest, rules, None)
+
+
+def _harmless(node: Expr) -> Expr | None:
+    """A node of the same type, without the condition or the exponent that might fault."""
+    if isinstance(node, p.If):
+        return p.If(False, *rewrite((node.then, node.else_), _harmless))
+    if isinstance(node, p.Power) and not is_constant(node.exponent):
+        base, exponent = rewrite((node.base, node.exponent), _harmless)
+        return p.Power(base, call("abs", exponent))
+    return None
 
 
 def _reduces(expr: Expr) -> bool:

@@ -93,6 +93,12 @@ def test_each_private_and_shared_copy_starts_as_zeros(tag):
     np.testing.assert_array_equal(z, x[0, ::-1].clip(0))
 
 
+def test_the_zeros_change_no_type():
+    kernel = pf.make_kernel(BOTH, "<> t[i] = 0.1 {if=x[i] > 0} \n y[j] = t[j]*x[j]")
+    x = np.float32([3, -1, 7])
+    np.testing.assert_array_equal(pf.compile(kernel)(x=x), 0.1 * x.clip(0), strict=True)
+
+
 def test_writing_first_costs_nothing():
     cases = """
         for i

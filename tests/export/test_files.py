@@ -196,6 +196,18 @@ def test_scalars_of_every_kind_and_awkward_names(language, tmp_path):
 
 
 @both
+def test_an_unset_temporary_is_zero_or_refused(language, tmp_path):
+    text = "<> t[i] = x[i] {if=i < 3 and x[i] > 0} \n y[j] = t[n-1-j]"
+    kernel = pf.add_dtypes(pf.make_kernel("{[i,j]: 0<=i,j<n}", text), {"x": "i4"})
+    run = Export(pf.tag_inames(kernel, "i:g.0, j:g.0"), language, tmp_path)
+    x, y = np.array([5, 6, 7, 8], "i4"), np.ones(4, "i4")
+    for sign in (1, -1):
+        assert run(x=sign * x, y=y, n=3) == "No error."
+        assert_array_equal(y[:3], (sign * x).clip(0)[2::-1])
+    assert "nothing has written t[3]" in run(x=x, y=y, n=4)
+
+
+@both
 def test_a_bad_call_is_refused_with_its_cause(language, tmp_path):
     declared = [lp.GlobalArg("x", "i4", "m"), lp.GlobalArg("ix", "i4", "n"), ...]
     kernel = pf.make_kernel(

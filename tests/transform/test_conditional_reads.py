@@ -10,6 +10,7 @@ from polyfuse.analysis.interpreter import interpret
 DATA = {
     "x": np.arange(1.0, 7.0),
     "ix": np.array([2, -1, 5, 99, 0, -7]),
+    "w": np.arange(6, dtype=np.float32),
     "c": np.array([1, 0, 1, 0, 1, 0]),
     "y": np.array([1.0, -1, 1, -1, 1, -1]),
 }
@@ -61,12 +62,19 @@ def test_prefetch(text):
         "f(a) := 2*x[a] \n y[i] = f(ix[i]) if c[i] > 0 else 0",
         "f(a) := 7 // ix[a] + 7 % ix[a] + x[a] \n y[i] = f(i) if c[i] > 0 and ix[i] != 0 else 0",
         "f(a) := x[ix[a]] > 2 \n z[i] = (c[i] > 0 and f(i)) or (i > 0 and c[i-1] > 0 and f(i-1))",
+        "f(a) := 0.1 if x[ix[a]] > 2 else 2**(a-2) \n z[i] = f(i)*w[i] if c[i] > 0 and i > 1 else 0",
         "f(a) := 2**ix[a] + x[a] \n y[i] = f(i) if c[i] > 0 else 0",
     ],
 )
 def test_precompute(text):
     kernel = K(text)
     assert_proved_and_same(kernel, pf.precompute(kernel, "f", "i_inner"))
+
+
+def test_a_guarded_weak_value_stays_weak():
+    kernel = K("f(a) := 0.1 if x[ix[a]] > 2 else 3 \n z[i] = f(i)*w[i] if c[i] > 0 else 0")
+    found = pf.compile(pf.precompute(kernel, "f", "i_inner"))(**arguments(kernel))
+    np.testing.assert_array_equal(found, np.float32([0, 0, 0.2, 0, 12, 0]), strict=True)
 
 
 def test_a_precomputed_reduction_takes_its_condition_along():
