@@ -119,3 +119,17 @@ def test_the_advice_for_a_size_that_nothing_gives_can_be_followed():
         Pipeline([operator(text, "ids")()])(rows, ids=[2, 0])
     found = Pipeline([operator(text, "ids", "y_shape1")()])(rows, ids=[2, 0], y_shape1=3)
     assert_array_equal(found, [[1, 0, 0], [4, 0, 3]])
+
+
+@pytest.mark.parametrize(
+    ("first", "x", "between"),
+    [
+        ("0.3 if x[i,j] > 4 else 0.1", np.float32([[3, 7]]), np.float64([[0.1, 0.3]])),
+        ("100 if x[i,j] > 4 else 7", np.uint8([[3, 200]]), np.int64([[7, 100]])),
+        ("x[i,j]*x[i,j]", np.float16([[0.25, 512]]), np.float16([[0.0625, np.inf]])),
+    ],
+)
+def test_a_result_that_is_passed_on_has_the_type_of_an_array(first, x, between):
+    ops = [operator(f"y[i,j] = {first}")(), operator("y[i,j] = x[i,j]*w[j]", "w")()]
+    w = 1 / x[0] if x.dtype.kind == "f" else x[0]
+    assert_array_equal(Pipeline(ops)(x, w=w), between * w, strict=True)
