@@ -9,6 +9,7 @@ import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import reduce
 from typing import Any, TypeAlias
 
@@ -149,6 +150,13 @@ def _weak_power(base: int, exponent: int) -> Any:
     return int(np.power(base, exponent)) if is_huge else base**exponent
 
 
+def _fma(x: Any, y: Any, z: Any) -> Any:
+    rough = np.longdouble(x) * y + z
+    if not (x and y and np.isfinite(np.float64(rough))):
+        return rough
+    return float(Fraction(float(x)) * Fraction(float(y)) + Fraction(float(z)))
+
+
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "erf": math.erf,
     "erfc": math.erfc,
@@ -158,7 +166,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "exp10": lambda x: np.power(10.0, x),
     "round": lambda x: np.trunc(x) + np.sign(x) if abs(x - np.trunc(x)) >= 0.5 else np.trunc(x),
     "fdim": lambda x, y: 0.0 if x <= y else x - y,
-    "fma": lambda x, y, z: np.longdouble(x) * y + z,
+    "fma": _fma,
     "pow": _power,
 }
 _OPERATORS: dict[type, Callable[[Any, Any], Any]] = {

@@ -10,7 +10,7 @@ import numpy as np
 
 from polyfuse.codegen import complex_math, opencl
 from polyfuse.codegen.opencl import DType, type_name
-from polyfuse.kernel.functions import ARITIES
+from polyfuse.kernel.functions import ARITIES, COSTLY
 
 # Each text serves scalars and vectors alike. $T is the type, $U its unsigned twin (32 bits at
 # least for a scalar, which C would promote to int), and $M the type of a comparison's result.
@@ -98,6 +98,7 @@ if ($all(q < ($T)($whole_limit) && r == r))
   return $copysign(r < ($T)(0) ? r + y : r, a);""",
     "tan": "if ($all($fabs(a) < ($T)(100)))\n  return $tan(a);",
 }
+_ROUNDED_BY_WIDTH = COSTLY - _INSTRUCTIONS.keys() - _SAFE_CASES.keys()
 
 
 def signed(dtype: DType) -> DType:
@@ -230,7 +231,17 @@ class Helpers:
         """One of the device's math functions, in the form that is safe and fast to call."""
         if self.on_cpu and width > 1 and function in _SAFE_CASES:
             return self._around_fault(function, dtype, width, arity)
+        if self.on_cpu and function in _ROUNDED_BY_WIDTH and dtype.itemsize * width < 16:
+            return self._in_whole_register(function, dtype, width, arity)
         return self._device_function(function, dtype, width, arity)
+
+    def _in_whole_register(self, function: str, dtype: DType, width: int, arity: int) -> str:
+        """PoCL's library rounds differently for values that don't fill 16 bytes."""
+        own, whole, names = type_name(dtype, width), type_name(dtype, 16 // dtype.itemsize), "ab"
+        filled = (f"({whole})({', '.join([x] * width)})" for x in names[:arity])
+        body = f"return {function}({', '.join(filled)}).{'s0' if width == 1 else 'lo'};"
+        parameters = [f"{own} {x}" for x in names[:arity]]
+        return self.define(f"pf_builtin_{function}_{own}", own, parameters, body)
 
     def _around_fault(self, function: str, dtype: DType, width: int, arity: int) -> str:
         own, names, template = (

@@ -12,9 +12,9 @@ import pymbolic.primitives as p
 from polyfuse.analysis.promotion import BOOL, COUNT, Type, constant_type
 from polyfuse.codegen import opencl
 from polyfuse.codegen.halves import from_half, to_half
-from polyfuse.codegen.helpers import Helpers, signed
+from polyfuse.codegen.helpers import Helpers, signed, unsigned
 from polyfuse.codegen.opencl import DType
-from polyfuse.codegen.printer import infix, prefix, word
+from polyfuse.codegen.printer import infix, prefix, text, word
 from polyfuse.errors import DeviceError, KernelError
 from polyfuse.kernel.expressions import Expr, call
 
@@ -174,7 +174,11 @@ class Converter:
             whole = Value(self._converted(value, wider), Type(wider), wider, width)
             return self._converted(whole, dtype)
         if source.kind == "c":
-            return opencl.cast(opencl.complex_function("real", source, code), dtype)
+            real = Type(np.finfo(source).dtype)
+            part = Value(opencl.complex_function("real", source, code), real, real.dtype)
+            return self._converted(part, dtype)
+        if source.kind == "f" and dtype == np.uint64:
+            return call(self._to_uint64(source, width), code)
         if dtype.kind == "b":
             zero = self.code_in(self.constant(0), source, width)
             return self.truth(infix(code, "!=", zero), source, width).code
@@ -184,6 +188,22 @@ class Converter:
             one, zero = (self.code_in(self.constant(n), dtype, width) for n in (1, 0))
             return self.by_mask(value, one, zero, dtype)
         return self._resized(code, source, dtype, width)
+
+    def _to_uint64(self, source: DType, width: int) -> str:
+        """C leaves a negative float undefined. By way of an int64, it wraps around."""
+        own, result = self.type_name(source, width), unsigned(LONG)
+
+        def converted(code: Expr, old: DType, new: DType) -> Expr:
+            return opencl.cast(code, new) if width == 1 else self._resized(code, old, new, width)
+
+        positive, negative = (
+            call(self.helpers.operation(side, source, width, 2), word("a"), word(f"({own})(0)"))
+            for side in ("fmax", "fmin")
+        )
+        wrapped = converted(converted(negative, source, LONG), LONG, result)
+        body = f"return {text(infix(converted(positive, source, result), '+', wrapped))};"
+        name = self.type_name(result, width)
+        return self.helpers.define(f"pf_{name}_of_{own}", name, [f"{own} a"], body)
 
     def _resized(self, code: Expr, source: DType, dtype: DType, width: int) -> Expr:
         if source == dtype:

@@ -2,12 +2,14 @@
 
 import pickle
 import re
+from fractions import Fraction
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import polyfuse as pf
+from polyfuse.analysis.interpreter import interpret
 from polyfuse.kernel.fp_contract import with_fp_contract
 
 LINE, CUBE = "{[i]: 0<=i<n}", "{[i,j,k]: 0<=i,j,k<n}"
@@ -46,6 +48,24 @@ def test_a_recomputed_value_equals_its_own_extreme():
     x, keep = A[:100].astype("f4").reshape(2, 50) + 3, np.array([[False], [True]])
     for found, wanted in zip(pf.jit(both)(x, keep), both(x, keep)):
         np.testing.assert_allclose(found, wanted, rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_function_gives_the_same_in_a_vector_and_outside(dtype):
+    names = ["exp", "log", "tanh", "erf", "sin", "cos", "exp2", "atan", "sinh"]
+    calls = [*(f"{name}(x[i])" for name in names), "x[i]**1.7", "atan2(x[i], 3)", "sin(1e7*x[i])"]
+    text = "\n".join(f"y{n}[i] = {call}" for n, call in enumerate(calls))
+    text += "\n" + text.replace("[i]", "[j]").replace("y", "z")
+    kernel = pf.tag_inames(pf.make_kernel([LINE, "{[j]: 0<=j<n}"], text), "i:vec")
+    found = pf.compile(kernel)(x=np.linspace(0.1, 9, 4000, dtype=dtype))
+    for n, call in enumerate(calls):
+        assert_array_equal(getattr(found, f"y{n}"), getattr(found, f"z{n}"), call)
+
+
+def test_a_written_fma_rounds_once():
+    kernel = pf.make_kernel(LINE, "y[i] = fma(a[i], a[i], -a[i]*a[i])")
+    wanted = [float(Fraction(a) ** 2 - Fraction(a * a)) for a in A]
+    assert pf.compile(kernel)(a=A).tolist() == interpret(kernel, a=A)["y"].tolist() == wanted
 
 
 @pytest.mark.parametrize(

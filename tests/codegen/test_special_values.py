@@ -79,3 +79,11 @@ def test_complex_powers(dtype):
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
 def test_real_functions(dtype):
     assert faults(listed(REAL), specials(dtype), "vec") == {}
+
+
+@pytest.mark.parametrize("tag", [None, "vec"])
+def test_a_negative_float_wraps_around_in_uint64(tag):
+    x = [-3.5, -0.5, 0.0, 7.5, -(2.0**62), 2.0**63 + 2.0**41] * 8
+    kernel = pf.make_kernel("{[i]: 0<=i<n}", "y[i] = uint64(x[i])\nz[i] = uint64(float32(x[i]))")
+    for found in pf.compile(pf.tag_inames(kernel, {"i": tag}))(x=np.array(x)):
+        assert found.tolist() == [int(each) % 2**64 for each in x]
