@@ -34,6 +34,7 @@ from polyfuse.kernel.expressions import (
     map_operands,
     rewrite,
 )
+from polyfuse.kernel.functions import FLOATING
 
 # Python binds these tighter than comparisons (200) and looser than shifts (205).
 _BINARY = {
@@ -121,6 +122,11 @@ class _Builtins(FunctionToPrimitiveMapper):
                 return p.Call(expr.function, tuple(map(self.rec, (first, *rest))))
         return super().map_call(expr)
 
+    def map_bitwise_xor(self, expr: Expr) -> Expr:
+        if any(map(_is_floating, expr.children)):
+            raise ValueError("`^` is the exclusive or of integers. Write a power with `**`")
+        return super().map_bitwise_xor(expr)
+
     def map_lookup(self, expr: Expr) -> Expr:
         if expr.aggregate in _MODULES and expr.name not in ("real", "imag"):
             raise ValueError(f"a kernel has no `{expr}`. Call functions as exp(x), and pass values")
@@ -136,9 +142,18 @@ class _Builtins(FunctionToPrimitiveMapper):
         return tagged if isinstance(tagged, TaggedVariable) else expr
 
 
+def _is_floating(expr: Expr) -> bool:
+    """Whether it is no integer, whatever the types of its variables."""
+    if isinstance(expr, p.Sum | p.Product):
+        return any(map(_is_floating, expr.children))
+    if isinstance(expr, p.Call):
+        return getattr(expr.function, "name", None) in (*FLOATING, "float32", "float64")
+    return isinstance(expr, p.Quotient | float | complex | np.inexact)
+
+
 def parse_expression(text: str) -> Expr:
     try:
-        return _Builtins()(_Parser()(text))
+        expr = _Builtins()(_Parser()(text))
     except RecursionError as error:
         raise LimitError(
             f"The expression `{text.strip()[:60]}...` nests too deeply. Give its parts names."
@@ -147,6 +162,12 @@ def parse_expression(text: str) -> Expr:
         raise KernelError(f"syntax error in `{text.strip()}`") from error
     except (TypeError, ValueError, RuntimeError) as error:
         raise KernelError(f"syntax error in `{text.strip()}`: {first_line(error)}") from error
+    if re.search(r"\S\^[23]\b", re.sub(r"\[[^][]*\]", "[]", text)):
+        raise KernelError(
+            f"In `{text.strip()}`: `^` is not a power, which is `**`. For an exclusive or, put "
+            "spaces around it."
+        )
+    return expr
 
 
 def resolve_extrema(expr: Expr, inames: Collection[str], loops: Collection[str]) -> Expr:

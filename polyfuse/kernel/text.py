@@ -14,6 +14,7 @@ from loopy.kernel import creation as syntax
 from loopy.symbolic import TypeAnnotation
 
 from polyfuse.errors import KernelError, first_line
+from polyfuse.kernel.characters import as_ascii
 from polyfuse.kernel.expressions import Expr, conjunction, free_names, is_reference, name_of
 from polyfuse.kernel.instructions import Instruction, sorted_predicates, written_names
 from polyfuse.kernel.parser import parse_expression
@@ -75,6 +76,7 @@ class TextReader:
 
     def _read(self, text: str) -> None:
         frame = self._stack[-1]
+        _check_punctuation(text)
         if match := syntax.WITH_OPTIONS_RE.match(text):
             options = syntax.parse_insn_options(frame.options, match["options"])
             self._stack.append(replace(frame, opener=text, options=options, tests=()))
@@ -213,6 +215,20 @@ class TextReader:
         self.lines.append(Line(insn.copy(predicates=frozenset()), frame.blocks, conditions, text))
 
 
+def _check_punctuation(text: str) -> None:
+    if ";" in text:
+        raise ValueError("there is no `;`. A statement ends with its line, and commas part options")
+    if wrong := re.search(r"=[<>!](?!=)", text):
+        raise ValueError(f"`{wrong[0]}` is written `{wrong[0][::-1]}`")
+    if "}" in text and "{" not in text:
+        raise ValueError("the options lack their `{`")
+    # Loopy would take all that follows a missing comma for the first option's value.
+    for option in text.partition("{")[2].rstrip("} ").split(","):
+        key, _, value = (part.strip() for part in option.partition("="))
+        if key not in ("if", "dep_query", "nosync_query") and re.search(r"=|\w\s+\w", value):
+            raise ValueError(f"`{option.strip()}` lacks a comma between options, or a colon")
+
+
 def _logical_lines(instructions: Any) -> Iterator[Any]:
     """Instruction objects, and lines without comments, joined while a bracket is open."""
     if isinstance(instructions, str) or not isinstance(instructions, Iterable):
@@ -225,7 +241,7 @@ def _logical_lines(instructions: Any) -> Iterator[Any]:
         if not isinstance(piece, str):
             raise KernelError(f"An instruction must be text or a loopy instruction, not {piece!r}.")
         for line in piece.splitlines():
-            pending = f"{pending} {line.partition('#')[0].strip()}".strip()
+            pending = f"{pending} {as_ascii(line.partition('#')[0]).strip()}".strip()
             if pending and sum(map(pending.count, "([{")) <= sum(map(pending.count, ")]}")):
                 yield pending
                 pending = ""
