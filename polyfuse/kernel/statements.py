@@ -226,8 +226,8 @@ def _reduces(expr: Expr) -> bool:
 def _starts(name: str) -> list[Expr]:
     if name in OPERATIONS:
         return [OPERATIONS[name].start]
-    if name in ("argmax", "argmin"):
-        return [OPERATIONS[name[3:]].start, -1]
+    if name.startswith(("argmax", "argmin")):
+        return [OPERATIONS[name[3:6]].start, -1]
     if name.startswith("segmented("):
         return [OPERATIONS[name[10:-1]].start, 0]
     raise KernelError(f"polyfuse does not know the reduction {name!r}. Write it as a loop.")
@@ -243,6 +243,9 @@ def _updates(name: str, totals: list[Expr], values: list[Expr]) -> list[tuple[Ex
             (total, p.If(new_extra, value, continued)),
             (extra, p.BitwiseOr((extra, new_extra))),
         ]
+    if name.endswith("(last)"):
+        wins = p.Comparison(value, ">=" if name.startswith("argmax") else "<=", total)
+        return [(extra, p.If(wins, new_extra, extra)), (total, p.If(wins, value, total))]
     # As in NumPy, the first of equal values wins, and a NaN beats every number.
     beaten = p.LogicalNot(p.Comparison(value, "<=" if name == "argmax" else ">=", total))
     better = p.LogicalAnd((p.Comparison(total, "==", total), beaten))

@@ -15,6 +15,7 @@ from loopy.kernel.array import VectorArrayDimTag
 from loopy.symbolic import Reduction
 
 from polyfuse.kernel import limits, tags
+from polyfuse.kernel.arithmetic_marks import NumpyArithmetic, mark_of
 from polyfuse.kernel.barriers import with_barriers
 from polyfuse.kernel.crossings import Crossings
 from polyfuse.kernel.expressions import free_names, walk
@@ -49,6 +50,8 @@ def export(nest: Nest, loop_order: Sequence[str]) -> Any:
         else:
             kernel, placed = spell_out(crossings, parts, homes), "any"
         kernel = _with_plain_sizes(nest, kernel)
+        if not any(map(mark_of, nest.kernel.instructions)):
+            kernel = kernel.copy(tags=kernel.tags | {NumpyArithmetic()})
         return _without_more_barriers(with_dependencies(kernel, chained=True), placed)
 
 

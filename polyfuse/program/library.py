@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from polyfuse.analysis.loopy_arithmetic import with_loopy_arithmetic
 from polyfuse.analysis.types import infer_types
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.program import rewriting
@@ -52,8 +53,8 @@ class Callee:
         # Python's `float` equals the dtype float64, but its type differs.
         key = tuple((name, kind, type(kind)) for name, kind in given.items())
         if key not in self._dtypes:
-            nest, callables = self.kernel.nest, self.kernel.unit.callables_table
-            types = infer_types(nest, given, callables)
+            kernel = with_loopy_arithmetic(self.kernel, given)
+            types = infer_types(kernel.nest, given, kernel.unit.callables_table)
             self._dtypes[key] = {name: types.storage(name) for name in self.parameters.outputs}
         return self._dtypes[key]
 

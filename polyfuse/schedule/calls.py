@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from polyfuse.analysis.loopy_arithmetic import with_loopy_arithmetic
 from polyfuse.analysis.sizes import evaluate, evaluate_shape
 from polyfuse.analysis.types import infer_types
 from polyfuse.codegen.interface import Launch, Signature, Target
@@ -67,6 +68,7 @@ def _leaves_cores_idle(launch: Launch, sizes: Mapping[str, int], target: Target)
 
 
 def typed_for_call(kernel: Kernel, signature: Signature) -> Kernel:
+    kernel = with_loopy_arithmetic(kernel, signature.dtypes)
     # A Python scalar stays untyped, so that it takes the precision of what it meets. So does an
     # integer scalar: declaring it would make it a size, which calls don't know to check.
     known = {

@@ -9,6 +9,7 @@ from typing import Any
 
 import islpy as isl
 
+from polyfuse.analysis.loopy_arithmetic import with_loopy_arithmetic
 from polyfuse.codegen.interface import NAMED_TARGETS, Strided, Target
 from polyfuse.errors import LimitError, TransformError, first_line
 from polyfuse.kernel import limits
@@ -61,7 +62,7 @@ def autoschedule(
         for j in range(m):  # vec
             y[i] = y[i] + x[i, j]
     """
-    kernel, target = as_kernel(kernel), as_target(target)
+    kernel, target = with_loopy_arithmetic(as_kernel(kernel)), as_target(target)
     rules = DEFAULT_RULES if rules is None else rules
     is_list = isinstance(rules, Iterable) and not isinstance(rules, str)
     candidates = [_as_rule(rule) for rule in (rules if is_list else [rules])]

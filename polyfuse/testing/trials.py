@@ -20,6 +20,7 @@ from polyfuse.analysis.inputs import (
     small_sizes,
     valid_sizes,
 )
+from polyfuse.analysis.loopy_arithmetic import with_loopy_arithmetic
 from polyfuse.analysis.sizes import describe, solve
 from polyfuse.analysis.types import infer_types
 from polyfuse.errors import ArgumentError, unknown_name
@@ -137,7 +138,8 @@ class Trials:
         for kernel in self._kernels:
             missing = [name for name in kernel.nest.outputs if name not in arguments]
             given = {name: getattr(v, "dtype", type(v)) for name, v in arguments.items()}
-            types = infer_types(kernel.nest, given | self._dtypes, kernel.unit.callables_table)
+            nest = with_loopy_arithmetic(kernel, given | self._dtypes).nest
+            types = infer_types(nest, given | self._dtypes, kernel.unit.callables_table)
             for name in missing:
                 shape = shape_of(kernel.nest.arrays[name], sizes)
                 arguments[name] = poison(shape, types.storage(name), self.seed)

@@ -12,6 +12,7 @@ from functools import wraps
 from typing import Any, Concatenate, ParamSpec
 
 from polyfuse.analysis.checker import check
+from polyfuse.analysis.loopy_arithmetic import with_loopy_arithmetic
 from polyfuse.analysis.origins import Origin
 from polyfuse.analysis.violations import Violation
 from polyfuse.errors import IllegalTransform, KernelError, TransformError, warn
@@ -138,7 +139,7 @@ def as_step(
     def apply(kernel: Any, *args: Any, **kwargs: Any) -> Kernel:
         if _evidence.get() is not None:
             return function(kernel, *args, **kwargs)
-        kernel = as_kernel(kernel)
+        kernel = with_loopy_arithmetic(as_kernel(kernel))
         args, kwargs = tuple(map(_reusable, args)), {k: _reusable(v) for k, v in kwargs.items()}
         step = Step(name, tuple(map(_snapshot, args)), {k: _snapshot(v) for k, v in kwargs.items()})
         try:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from polyfuse.analysis.inputs import assumed_dtypes, declared_dtypes, size_names
+from polyfuse.analysis.loopy_arithmetic import with_loopy_arithmetic
 from polyfuse.analysis.sizes import describe, evaluate_shape, solve
 from polyfuse.analysis.types import infer_types
 from polyfuse.errors import ArgumentError, TuningError, warn
@@ -126,5 +127,6 @@ def _typed(kernel: Kernel, given: Mapping[str, Any]) -> Kernel:
     assumed: dict[str, Any] = assumed_dtypes(nest, np.result_type(*floats or [np.float32]))
     for name in assumed.keys() - nest.arrays.keys():
         assumed[name] = float if assumed[name].kind == "f" else int
-    types = infer_types(nest, assumed | known, kernel.unit.callables_table)
+    kernel = with_loopy_arithmetic(kernel, assumed | known)
+    types = infer_types(kernel.nest, assumed | known, kernel.unit.callables_table)
     return _with_dtypes(kernel, {name: types.storage(name) for name in Parameters(kernel).arrays})
