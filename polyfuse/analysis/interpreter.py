@@ -23,12 +23,14 @@ from polyfuse.analysis.arithmetic import (
     promote,
 )
 from polyfuse.analysis.enumeration import Point, integer_function, run_order
+from polyfuse.analysis.loopy_arithmetic import with_loopy_arithmetic
 from polyfuse.analysis.powers import ExponentArguments
 from polyfuse.analysis.sizes import describe, evaluate, evaluate_shape, solve_sizes
 from polyfuse.analysis.types import declared_dtype, infer_types
 from polyfuse.analysis.unset import unset_reads
 from polyfuse.errors import ArgumentError, KernelError, unknown_name
 from polyfuse.kernel import regions
+from polyfuse.kernel.array_layouts import separate_parts, unpack, with_shifted_arrays
 from polyfuse.kernel.expressions import (
     Expr,
     Index,
@@ -81,6 +83,7 @@ class Interpreter:
     ) -> None:
         self._nest = nest = kernel.nest
         self._functions = functions or {}
+        unpack(separate_parts(kernel.entry), arguments := dict(arguments))
         self._require_known(arguments)
         arrays = {n: np.asarray(value) for n, value in arguments.items() if n in nest.arrays}
         scalars = {n: value for n, value in arguments.items() if n not in nest.arrays}
@@ -92,6 +95,9 @@ class Interpreter:
         given: dict[str, Any] = {name: array.dtype for name, array in arrays.items()}
         for name, value in scalars.items():
             given[name] = type(value) if type(value) in _PYTHON_NUMBERS else np.asarray(value).dtype
+        offsets = {n: a.offset for n, a in nest.arrays.items() if evaluate(a.offset, self._sizes)}
+        kernel = with_loopy_arithmetic(with_shifted_arrays(kernel, offsets), given)
+        self._nest = nest = kernel.nest
         self._types = infer_types(nest, given, kernel.unit.callables_table)
         self._point: Point = dict(self._sizes)
         self._kinds: dict[str, Kind] = dict.fromkeys(index_names(nest), Index)

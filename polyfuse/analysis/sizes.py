@@ -12,6 +12,7 @@ import pymbolic.primitives as p
 from pymbolic.mapper.evaluator import EvaluationMapper
 
 from polyfuse.errors import ArgumentError
+from polyfuse.kernel.declarations import Required
 from polyfuse.kernel.expressions import Expr, free_names, linear_form
 from polyfuse.kernel.nest import Nest
 from polyfuse.kernel.type_tags import DefaultsTo
@@ -62,8 +63,9 @@ def solve_sizes(
 
 
 def default_sizes(kernel: Any) -> dict[str, Expr]:
-    """What the sizes of a fused loopy kernel are if nothing else determines them."""
-    return {arg.name: tag.value for arg in kernel.args for tag in arg.tags_of_type(DefaultsTo)}
+    """What a loopy kernel's sizes are if nothing else determines them, or `Required`."""
+    defaults = {a.name: tag.value for a in kernel.args for tag in a.tags_of_type(DefaultsTo)}
+    return defaults | {a.name: tag for a in kernel.args for tag in a.tags_of_type(Required)}
 
 
 @dataclass(frozen=True)
@@ -84,9 +86,10 @@ def solve(
     """Values of `names` at which each array's `extents` are exactly its entry in `shapes`."""
     sizes = {name: as_size(name, given_scalars[name]) for name in names if name in given_scalars}
     origins = dict.fromkeys(sizes, "as given")
+    _require_given({name: (defaults or {}).get(name) for name in names if name not in sizes})
     axes = [axis for array, shape in shapes.items() for axis in _axes(array, extents[array], shape)]
     while True:
-        while found := _next_size(axes, sizes):
+        while found := _next_size(axes, sizes) or _joint_size(axes, sizes):
             name, sizes[name], array = found
             origins[name] = f"from {array!r}"
         unset = ((name, value) for name, value in (defaults or {}).items() if name not in sizes)
@@ -110,6 +113,15 @@ def solve(
             f"Pass {', '.join(f'{name}=...' for name in missing)}."
         )
     return sizes
+
+
+def _require_given(defaults: Mapping[str, Any]) -> None:
+    for name in sorted(name for name in defaults if isinstance(defaults[name], Required)):
+        hint = "".join(f" Did the kernel mean {near!r}?" for near in defaults[name].near_names)
+        raise ArgumentError(
+            f"The argument {name!r} is missing. It is neither an iname nor a size in the domain, "
+            f"so no shape determines it. Pass it by name.{hint}"
+        )
 
 
 def as_size(name: str, value: Any) -> int:
@@ -163,6 +175,26 @@ def _next_size(axes: Sequence[_Axis], sizes: Mapping[str, int]) -> tuple[str, in
     for name, array in at_empty_axes + at_floors:
         low, high = fitting[name]
         return name, high if high < _UNBOUNDED else low, array
+    return None
+
+
+def _joint_size(axes: Sequence[_Axis], sizes: Mapping[str, int]) -> tuple[str, int, str] | None:
+    """A size that several linear extents determine together, by Gauss-Jordan elimination."""
+    rows: list[tuple[dict[str, int], str]] = []
+    for axis in axes:
+        unknown, form = axis.names - sizes.keys(), linear_form(axis.extent)
+        if unknown and form is not None and axis.length:
+            rest = evaluate(axis.extent, {**sizes, **dict.fromkeys(unknown, 0)}) - axis.length
+            rows.append(({name: form.get(name, 0) for name in unknown} | {"": rest}, axis.array))
+    for pivot, _ in rows:
+        name = min((name for name in pivot if name and pivot[name]), default=None)
+        for row, _ in rows:
+            if name and row is not pivot and (factor := row.get(name)):
+                for key in row.keys() | pivot.keys():
+                    row[key] = row.get(key, 0) * pivot[name] - pivot.get(key, 0) * factor
+    for row, array in rows:
+        if len(left := [name for name in row if name and row[name]]) == 1:
+            return left[0], -row[""] // row[left[0]], array
     return None
 
 

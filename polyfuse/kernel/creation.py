@@ -26,9 +26,12 @@ from polyfuse.kernel.expressions import (
 from polyfuse.kernel.instructions import expressions_of, map_expressions, read_names
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.loop_names import LoopNamer
+from polyfuse.kernel.loopy_fields import check_options
+from polyfuse.kernel.misspellings import Spelling
 from polyfuse.kernel.ordering import prioritized
 from polyfuse.kernel.parameters import fix_values
 from polyfuse.kernel.parser import resolve_extrema
+from polyfuse.kernel.regions import PARAM
 from polyfuse.kernel.rules import invoked_rule, reduction_inames
 from polyfuse.kernel.source_order import obey_dependencies, open_loops, warn_where_loopy_differs
 from polyfuse.kernel.text import Line, TextReader
@@ -82,6 +85,7 @@ def _make_kernel(
 
     _find_loops(text.lines, written, rules)
     _inherit_loops(text.lines, written, rules, declarations.temporaries)
+    _check_spelling(text.lines, rules, written, declarations, shell.default_entrypoint)
     _resolve_ids(text.lines, shell.default_entrypoint)
     lines = obey_dependencies(text.lines, rules)
     if not in_sequence:
@@ -94,6 +98,9 @@ def _make_kernel(
     draft.items = [namer.name_loops(line) for line in lines]
     draft.loop_order = namer.order
     for priority in sorted(priorities):
+        for iname in () if isinstance(priority, str) else priority:
+            if iname not in (known := {*namer.order, *written.inames}):
+                raise KernelError(f"In loop_priority: {unknown_name('iname', iname, known)}")
         draft.loop_order = prioritized(draft.loop_order, [i for i in priority if i in namer.order])
     kernel = declarations.complete(draft, written.parameters)
     return fix_values(kernel, fixed) if fixed else kernel
@@ -103,6 +110,13 @@ def _empty_unit(options: Mapping[str, Any]) -> Any:
     """A translation unit with the user's name, assumptions, preambles and options."""
     options = {"lang_version": lp.MOST_RECENT_LANGUAGE_VERSION, **options}
     assumptions = options.pop("assumptions", None)
+    check_options(options.get("options"))
+    target = options.get("target")
+    if isinstance(target, lp.TargetBase) and not isinstance(target, lp.OpenCLTarget):
+        warn(
+            f"target={type(target).__name__}() applies only to .to_loopy(). polyfuse's own "
+            "language comes from the device, or from pf.generate_code(kernel, target=...)."
+        )
     try:
         unit = lp.make_kernel("{:}", [], [], **options)
     except (lp.LoopyError, TypeError, ValueError) as error:
@@ -182,6 +196,31 @@ def _inherit_loops(
             if not inherited - reduced <= loops:
                 line.insn = line.insn.copy(within_inames=frozenset(loops | (inherited - reduced)))
                 changed = True
+
+
+def _check_spelling(
+    lines: Sequence[Line],
+    rules: Mapping[str, Any],
+    written: WrittenDomains,
+    declarations: Declarations,
+    empty: Any,
+) -> None:
+    sizes = written.parameters | declarations.layout_names
+    spelling = Spelling(lines, rules, written.inames, sizes | declarations.names)
+    spelling.check_inames()
+    spelling.check_calls(declarations.names, bool(empty.preambles or empty.preamble_generators))
+    unused = declarations.names - spelling.used - sizes
+    spelling.check_declarations(unused, declarations.temporaries)
+    spelling.check_targets(declarations.temporaries)
+    known = (sizes | spelling.used | declarations.names).difference(written.inames)
+    for name in sorted(set(empty.assumptions.get_var_names(PARAM)) - known):
+        raise KernelError(f"In the assumptions: {unknown_name('size', name, sizes or known)}")
+    loops = {line.insn.within_inames for line in lines}
+    if loops and all(map(written.is_contradictory, loops)):
+        raise KernelError(
+            f"The domain is empty at all sizes, so `{lines[0].text}` would never run. Check the "
+            f"bounds of {', '.join(sorted(lines[0].insn.within_inames))}."
+        )
 
 
 def _resolve_ids(lines: Sequence[Line], empty: Any) -> None:

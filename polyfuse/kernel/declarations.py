@@ -3,21 +3,39 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping
+from difflib import get_close_matches
 from typing import Any
 
 import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
-from loopy.kernel.array import FixedStrideArrayDimTag
+from loopy.kernel.array import (
+    ArrayBase,
+    ComputedStrideArrayDimTag,
+    FixedStrideArrayDimTag,
+    convert_computed_to_fixed_dim_tags,
+)
+from pytools.tag import UniqueTag, tag_dataclass
 
 from polyfuse.errors import KernelError, unknown_name
 from polyfuse.kernel import regions
+from polyfuse.kernel.array_layouts import with_declared_layouts, with_separate_arrays
 from polyfuse.kernel.draft import Draft
-from polyfuse.kernel.expressions import free_names, is_reference, name_of, walk
+from polyfuse.kernel.expressions import Expr, free_names, indices, is_reference, name_of, walk
 from polyfuse.kernel.functions import ARITIES, CONSTANTS
 from polyfuse.kernel.instructions import expressions_of, read_names, written_names
 from polyfuse.kernel.kernel import Kernel
+from polyfuse.kernel.loopy_fields import check_fields
+from polyfuse.kernel.parser import parse_expression
 from polyfuse.kernel.shapes import has_shape, infer_shapes, with_shape
+from polyfuse.kernel.type_tags import DefaultsTo
+
+
+@tag_dataclass
+class Required(UniqueTag):
+    """The scalar is never solved from a shape."""
+
+    near_names: tuple[str, ...]
 
 
 class Declarations:
@@ -27,7 +45,10 @@ class Declarations:
         self, kernel_data: Any, options: dict[str, Any], in_text: Mapping[str, Any]
     ) -> None:
         self.temporaries = dict(options.pop("temporary_variables", None) or {})
-        self._order = "F" if options.pop("default_order", "C") in ("f", "F") else "C"
+        order = options.pop("default_order", "C")
+        if order not in ("C", "c", "F", "f", lp.auto, None):
+            raise KernelError(unknown_name("default_order", order, "CF"))
+        self._order = "F" if order in ("f", "F") else "C"
         self._args: dict[str, Any] = {}
         self._guess = False
         if not isinstance(kernel_data, Iterable):
@@ -55,6 +76,15 @@ class Declarations:
     def names(self) -> set[str]:
         return {*self._args, *self.temporaries}
 
+    @property
+    def layout_names(self) -> set[str]:
+        """The sizes in the declared shapes, strides and offsets."""
+        return set().union(*map(layout_names, (*self._args.values(), *self.temporaries.values())))
+
+    def _in_default_order(self, array: Any) -> Any:
+        is_open = isinstance(array, lp.ArrayArg) and array.order is lp.auto
+        return array.copy(order=self._order) if is_open else array
+
     def complete(self, draft: Draft, sizes: Collection[str]) -> Kernel:
         """Build the draft, with a declaration and a shape for every variable that it uses."""
         instructions = [item.insn for item in draft.items]
@@ -63,10 +93,9 @@ class Declarations:
         written = set().union(*map(written_names, instructions))
         indexed = {name_of(n) for n in nodes if is_reference(n) and not isinstance(n, p.Variable)}
         read = set().union(*(read_names(insn, draft.rules) for insn in instructions))
+        check_fields(draft.base.entry, read)
         sizes = {*sizes, *draft.base.entry.assumptions.get_var_names(regions.PARAM)}
-        for array in (*self._args.values(), *self.temporaries.values()):
-            if isinstance(getattr(array, "shape", None), tuple):
-                sizes |= free_names((array.shape, _strides(array)))
+        sizes |= self.layout_names
         for name in sorted((written | indexed | self.names) & set(draft.loop_order)):
             raise KernelError(f"{name!r} is an iname, so it can't also be a variable.")
         for name in sorted((written | indexed) & sizes - self.temporaries.keys()):
@@ -88,10 +117,11 @@ class Declarations:
             if isinstance(arg, lp.ValueArg):
                 _check_scalar(arg, written | indexed, sizes)
             else:
-                arg = as_plain_array(arg)
-                is_input = name in read or name not in written
+                arg = as_plain_array(self._in_default_order(arg))
+                is_output = name in written or (name not in read and arg.is_output is True)
+                is_input = name in read or not is_output
                 arg = arg.copy(
-                    is_output=name in written,
+                    is_output=is_output,
                     is_input=is_input if arg.is_input is None else arg.is_input,
                 )
             draft.args.append(arg)
@@ -99,7 +129,30 @@ class Declarations:
             if self.temporaries[name].initializer is None:
                 raise KernelError(f"The temporary {name!r} is read, but nothing writes it.")
         draft.temporaries = {name: as_plain_array(tv) for name, tv in self.temporaries.items()}
-        return with_inferred_shapes(draft.build())
+        draft.args = with_offset_arguments(draft.args)
+        kernel = with_separate_arrays(with_inferred_shapes(draft.build()), self._args)
+        kernel = with_declared_layouts(kernel, self.temporaries)
+        return _with_required_scalars(kernel, nodes, sizes)
+
+
+def _with_required_scalars(kernel: Kernel, nodes: list[Any], sizes: Collection[str]) -> Kernel:
+    """A name in a subscript enters the inferred shape, but it is no size: a call must pass it."""
+    subscripts = free_names(tuple(indices(node) for node in nodes if is_reference(node)))
+    compared = free_names(tuple(node for node in nodes if isinstance(node, p.Comparison)))
+    subscripted = tuple(indices(n) for c in nodes if isinstance(c, p.Comparison) for n in walk(c))
+    offsets = subscripts.difference(sizes, compared - free_names(subscripted))
+    others = sorted({*kernel.loop_order, *kernel.entry.temporary_variables, *sizes})
+
+    def required(arg: Any) -> Any:
+        if not isinstance(arg, lp.ValueArg) or arg.name not in offsets:
+            return arg
+        return arg.copy(
+            tags=arg.tags | {Required(tuple(get_close_matches(arg.name, others, 1, 0.5)))}
+        )
+
+    if offsets.isdisjoint(kernel.entry.arg_dict):
+        return kernel
+    return kernel.with_entry(kernel.entry.copy(args=list(map(required, kernel.entry.args))))
 
 
 def _check_calls(nodes: list[Any]) -> None:
@@ -123,19 +176,57 @@ def _strides(array: Any) -> tuple[Any, ...]:
     return tuple(stride for stride in strides if stride is not lp.auto)
 
 
-def as_plain_array(array: Any) -> Any:
-    """An array in ordinary memory, with fixed strides and no offset.
+def layout_names(variable: Any) -> set[str]:
+    if not isinstance(variable, ArrayBase):
+        return set()
+    shape = variable.shape if isinstance(variable.shape, tuple) else ()
+    return free_names((shape, _strides(variable), _offset(variable)))
 
-    Calls adapt to any offset and strides by themselves, so loopy's ways to ask are dropped.
-    """
-    if not isinstance(array, lp.ArrayArg | lp.TemporaryVariable):
-        array = lp.GlobalArg(array.name, array.dtype, array.shape)
-    if array.offset is lp.auto or isinstance(array.offset, str):
-        array = array.copy(offset=0)
-    is_fixed = all(isinstance(tag, FixedStrideArrayDimTag) for tag in array.dim_tags or ())
-    if has_shape(array) and not (is_fixed and len(_strides(array)) == len(array.shape)):
-        array = with_shape(array, array.shape)
-    return array
+
+def _offset(array: Any) -> Expr:
+    if isinstance(array.offset, str):
+        return parse_expression(array.offset)
+    return 0 if array.offset in (None, lp.auto) else array.offset
+
+
+def as_plain_array(array: Any) -> Any:
+    """An array in ordinary memory. Calls adapt to any offset and strides, so `auto` is dropped."""
+    if isinstance(array, lp.ConstantArg):
+        layout = {name: getattr(array, name) for name in ("dim_tags", "offset", "order", "tags")}
+        array = lp.GlobalArg(array.name, array.dtype, array.shape, **layout)
+    elif isinstance(array, lp.ImageArg):
+        array = lp.GlobalArg(array.name, array.dtype, array.shape, tags=array.tags)
+    if _offset(array) is not array.offset:
+        array = array.copy(offset=_offset(array))
+    return _with_strides(array, array.shape) if has_shape(array) else array
+
+
+def _with_strides(array: Any, shape: tuple[Expr, ...]) -> Any:
+    """The array with this shape, and with the strides that its axis tags ask for."""
+    tags = array.dim_tags
+    if tags is None or len(tags) != len(shape):
+        return with_shape(array, shape) if shape or not has_shape(array) else array
+    kinds = FixedStrideArrayDimTag | ComputedStrideArrayDimTag
+    if not all(isinstance(t, kinds) and getattr(t, "stride", 1) is not lp.auto for t in tags):
+        return with_shape(array, shape)
+    if array.shape == shape and len(_strides(array)) == len(shape):
+        return array
+    fixed = convert_computed_to_fixed_dim_tags(array.name, len(shape), 1, shape, tags)
+    return with_shape(array, shape).copy(dim_tags=tuple(fixed))
+
+
+def with_offset_arguments(args: list[Any]) -> list[Any]:
+    """The arguments, with an integer for each name in an offset. A call may leave those out."""
+    arrays = [arg for arg in args if not isinstance(arg, lp.ValueArg)]
+    names = free_names(tuple(array.offset for array in arrays))
+    optional = names - free_names(tuple(a.shape for a in arrays if isinstance(a.shape, tuple)))
+    args = [*args, *(lp.ValueArg(n) for n in sorted(names - {arg.name for arg in args}))]
+
+    def integer(arg: Any) -> Any:
+        defaults = {DefaultsTo(0)} if arg.name in optional else set()
+        return arg.copy(dtype=arg.dtype or lp.to_loopy_type(np.int64), tags=arg.tags | defaults)
+
+    return [integer(arg) if arg.name in names else arg for arg in args]
 
 
 def with_inferred_shapes(kernel: Kernel) -> Kernel:
@@ -149,7 +240,7 @@ def with_inferred_shapes(kernel: Kernel) -> Kernel:
     shapes = infer_shapes(kernel.nest, new_size)
 
     def shaped(array: Any) -> Any:
-        return with_shape(array, shapes[array.name]) if array.name in shapes else array
+        return _with_strides(array, shapes[array.name]) if array.name in shapes else array
 
     temporaries = {name: shaped(tv) for name, tv in entry.temporary_variables.items()}
     args = [*map(shaped, entry.args), *added]

@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 import warnings
+from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
+from constantdict import constantdict
 from loopy import schedule
-from loopy.symbolic import Reduction, TypeCast
+from loopy.symbolic import Reduction, ResolvedFunction, TypeCast
 
 from polyfuse.errors import KernelError, PolyfuseError, first_line
-from polyfuse.kernel import tags
-from polyfuse.kernel.declarations import as_plain_array, with_inferred_shapes
-from polyfuse.kernel.expressions import Expr, is_constant, is_integer, operands, rewrite
-from polyfuse.kernel.instructions import Instruction, map_expressions, scopes_of
+from polyfuse.kernel import limits, tags
+from polyfuse.kernel.arithmetic_marks import with_marks
+from polyfuse.kernel.array_layouts import with_declared_layouts, with_separate_arrays
+from polyfuse.kernel.declarations import as_plain_array, with_inferred_shapes, with_offset_arguments
+from polyfuse.kernel.expressions import Expr, call, is_constant, is_integer, operands, rewrite
+from polyfuse.kernel.functions import ARITIES
+from polyfuse.kernel.inlining import inline_callees, kernel_names
+from polyfuse.kernel.instructions import Instruction, map_expressions, read_names, scopes_of
 from polyfuse.kernel.kernel import Kernel
+from polyfuse.kernel.loopy_fields import check_fields
 from polyfuse.kernel.ordering import forced_nesting, nested
 from polyfuse.kernel.rules import expand_rules
 
@@ -28,15 +36,54 @@ def as_kernel(kernel: Any) -> Kernel:
     """`kernel` itself, or a loopy kernel as a `Kernel`."""
     if isinstance(kernel, Kernel):
         return kernel
-    unit = single_kernel_unit(kernel)
+    with limits.analysis_budget("Reading the kernel"):
+        return _converted(single_kernel_unit(kernel))
+
+
+def _converted(unit: Any) -> Kernel:
+    unit = _unresolved(unit)
+    entry = unit.default_entrypoint
+    check_fields(
+        entry, set().union(*(read_names(i, entry.substitutions) for i in entry.instructions))
+    )
     try:
         instructions, loop_order = _loopy_order(unit)
     except PolyfuseError:
         raise
     except (lp.LoopyError, RuntimeError, ValueError) as error:
         raise KernelError(f"Loopy finds no order for this kernel: {first_line(error)}") from error
-    entry = unit.default_entrypoint.copy(instructions=instructions)
-    return adopt(unit.with_kernel(entry), loop_order)
+    entry = with_marks(entry.copy(instructions=instructions))
+    kernel = adopt(unit.with_kernel(entry), loop_order)
+    return with_declared_layouts(kernel, entry.temporary_variables)
+
+
+def _unresolved(unit: Any) -> Any:
+    """Calls of loopy's built-in functions by their names again, and NaN nodes as numbers."""
+    entry, table = unit.default_entrypoint, unit.callables_table
+    built_in = {
+        key: function.name
+        for key, function in table.items()
+        if type(function).__module__.startswith("loopy.")
+        and function.name in (*ARITIES, "max", "min")
+    }
+
+    def rule(node: Expr) -> Expr | None:
+        if isinstance(node, p.NaN):
+            return (node.data_type or float)("nan")
+        function = node.function if isinstance(node, p.Call) else None
+        if isinstance(function, ResolvedFunction) and function.name in built_in:
+            return call(built_in[function.name], *rewrite(node.parameters, rule))
+        return None
+
+    rules = entry.substitutions.items()
+    entry = entry.copy(
+        instructions=[map_expressions(i, partial(rewrite, rule=rule)) for i in entry.instructions],
+        substitutions=constantdict(
+            {name: replace(each, expression=rewrite(each.expression, rule)) for name, each in rules}
+        ),
+    )
+    table = constantdict({key: each for key, each in table.items() if key not in built_in})
+    return unit.copy(callables_table=table).with_kernel(entry)
 
 
 def _where_its_kernel_is(value: Any) -> str:
@@ -56,33 +103,32 @@ def single_kernel_unit(kernel: Any) -> Any:
             f"Expected a kernel from pf.make_kernel or loopy.make_kernel, not a "
             f"{type(kernel).__name__}.{_where_its_kernel_is(kernel)}"
         )
-    names = [n for n, c in kernel.callables_table.items() if isinstance(c, lp.CallableKernel)]
-    entries = sorted(kernel.entrypoints) or names
+    entries = sorted(kernel.entrypoints) or kernel_names(kernel)
     if len(entries) != 1:
         raise KernelError(
             f"The translation unit has the kernels {', '.join(entries)}. Pick one with "
             "`.with_entrypoints(name)`."
         )
-    unit = kernel.with_entrypoints(entries[0])
-    for name in names:
-        if name != entries[0] and name in unit.callables_table:
-            unit = lp.inline_callable_kernel(unit, name)
-    return unit
+    return inline_callees(kernel.with_entrypoints(entries[0]))
 
 
 def adopt(unit: Any, loop_order: list[str]) -> Kernel:
     """A kernel from a unit whose instruction list is in order already."""
     entry = unit.default_entrypoint
     used = {n for i in entry.instructions for s in scopes_of(i, entry.substitutions) for n in s}
+    declared = entry.arg_dict
     entry = entry.copy(
-        args=[a if isinstance(a, lp.ValueArg) else as_plain_array(a) for a in entry.args],
+        args=with_offset_arguments(
+            [a if isinstance(a, lp.ValueArg) else as_plain_array(a) for a in entry.args]
+        ),
         temporary_variables={n: as_plain_array(t) for n, t in entry.temporary_variables.items()},
         loop_priority=frozenset(),
         linearization=None,
         state=lp.KernelState.INITIAL,
     )
     order = tuple(iname for iname in loop_order if iname in used)
-    return with_inferred_shapes(Kernel(unit.with_kernel(entry), order))
+    kernel = with_inferred_shapes(Kernel(unit.with_kernel(entry), order))
+    return with_separate_arrays(kernel, declared)
 
 
 def _skeleton(entry: Any) -> Any:
@@ -114,12 +160,15 @@ def _skeleton(entry: Any) -> Any:
     def as_integer(variable: Any) -> Any:
         if getattr(variable, "initializer", None) is not None:
             variable = variable.copy(initializer=None, read_only=False)
+        if isinstance(variable, lp.TemporaryVariable):
+            variable = variable.copy(base_storage=None, offset=0)
         return variable.copy(dtype=lp.to_loopy_type(np.int32, for_atomic=_is_atomic(variable)))
 
     known = entry.all_variable_names()
     return entry.copy(
         instructions=[assignment(insn) for insn in entry.instructions],
         substitutions={},
+        state=lp.KernelState.INITIAL,
         args=[as_integer(arg) for arg in entry.args],
         temporary_variables={n: as_integer(t) for n, t in entry.temporary_variables.items()},
     )

@@ -79,7 +79,8 @@ def fix_values(kernel: Kernel, values: Mapping[str, Any]) -> Kernel:
         if not isinstance(getattr(array, "shape", None), tuple):
             return array
         strides = [tag.copy(stride=fixed(tag.stride)) for tag in array.dim_tags or ()]
-        return array.copy(shape=tuple(map(fixed, array.shape)), dim_tags=tuple(strides))
+        shape = tuple(map(fixed, array.shape))
+        return array.copy(shape=shape, dim_tags=tuple(strides), offset=fixed(array.offset))
 
     draft = Draft(kernel)
     draft.items = [

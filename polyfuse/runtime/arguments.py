@@ -11,9 +11,11 @@ from typing import Any
 
 import loopy as lp
 import numpy as np
+from constantdict import constantdict
 
 from polyfuse.analysis.sizes import default_sizes, evaluate
 from polyfuse.errors import ArgumentError, first_line, unknown_name
+from polyfuse.kernel.array_layouts import PartOf, separate_parts
 from polyfuse.kernel.expressions import Expr, free_names
 from polyfuse.kernel.instructions import written_names
 from polyfuse.kernel.kernel import Kernel
@@ -34,9 +36,13 @@ class Argument:
     is_array: bool = False
     shape: tuple[Expr, ...] = ()
     strides: tuple[Expr, ...] | None = None
-    has_offset: bool = False
+    offset: Expr = 0
     is_output: bool = False
     is_input: bool = True
+
+    @property
+    def has_offset(self) -> bool:
+        return self.offset != 0
 
     def strides_at(self, shape: Sequence[int], sizes: Mapping[str, int]) -> tuple[int, ...]:
         if self.strides is None:
@@ -47,6 +53,8 @@ class Argument:
 class Parameters:
     """A kernel's declarations. Reading them takes no analysis, so a warm start can afford it."""
 
+    parts: Mapping[str, PartOf] = constantdict()
+
     def __init__(self, kernel: Kernel) -> None:
         entry = kernel.entry
         written = set().union(*map(written_names, entry.instructions))
@@ -55,6 +63,7 @@ class Parameters:
         self.outputs = tuple(name for name, arg in self.arrays.items() if arg.is_output)
         in_strides = free_names(tuple(arg.strides or () for arg in self.arrays.values()))
         self.sizes = integer_arguments(entry) | in_strides
+        self.parts = separate_parts(entry)
         self.default_sizes = default_sizes(entry)
         self.strides_only = in_strides - free_names(tuple(a.shape for a in self.arrays.values()))
 
@@ -87,7 +96,7 @@ def _describe(arg: Any, is_output: bool) -> Argument:
         return Argument(arg.name, dtype)
     strides = None if arg.dim_tags is None else tuple(tag.stride for tag in arg.dim_tags)
     is_input = arg.is_input is not False or not is_output
-    return Argument(arg.name, dtype, True, arg.shape, strides, arg.offset != 0, is_output, is_input)
+    return Argument(arg.name, dtype, True, arg.shape, strides, arg.offset, is_output, is_input)
 
 
 def _require_kind(name: str, dtype: np.dtype[Any], declared: np.dtype[Any]) -> None:

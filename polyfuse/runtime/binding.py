@@ -12,7 +12,7 @@ import numpy as np
 from polyfuse.analysis.sizes import evaluate, evaluate_shape, solve
 from polyfuse.codegen.interface import NARROW_LIMIT, Signature, Strided
 from polyfuse.errors import ArgumentError
-from polyfuse.kernel.expressions import name_of
+from polyfuse.kernel.expressions import Expr, add, name_of
 from polyfuse.runtime.arguments import Parameters
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.cuda_arrays import CudaArray
@@ -143,7 +143,7 @@ class Placed:
         check: Check = lambda requirements: None,
     ) -> tuple[Signature, Variant]:
         signature = self.signature(device, check_bounds)
-        variants = variants.for_call(signature, self.sizes, device, check)
+        variants = variants.shifted(self._shifts()).for_call(signature, self.sizes, device, check)
         variant = variants.get(signature, device, check)
         scratch = (evaluate(scratch.elements, self.sizes) for scratch in variant.generated.scratch)
         if not signature.wide_indices and max(scratch, default=0) >= NARROW_LIMIT:
@@ -152,6 +152,15 @@ class Placed:
         for name in self.sizes.keys() & variant.generated.narrowed.keys():
             require_fit(name, self.sizes[name], variant.generated.narrowed[name])
         return signature, variant
+
+    def _shifts(self) -> dict[str, Expr]:
+        """A declared offset counts from the start of the buffer, as in loopy."""
+        offsets = {name: self.parameters.arrays[name].offset for name in self.placements}
+        return {
+            name: add(offset, -self.placements[name].start)
+            for name, offset in offsets.items()
+            if offset != 0 and evaluate(offset, self.sizes) != self.placements[name].start
+        }
 
     def signature(self, device: Device, check_bounds: bool) -> Signature:
         layouts = {}
@@ -179,14 +188,20 @@ def solve_placed(
     declared = parameters.arrays
     extents = {name: declared[name].shape for name in placements}
     shapes = {name: placement.shape for name, placement in placements.items()}
-    # A name that is declared as a stride is read off the array, as in loopy.
+    # A name that is declared as a stride or an offset is read off the array, as in loopy.
     from_strides = {
         name_of(stride): actual
         for name, placement in placements.items()
         for stride, actual in zip(declared[name].strides or (), placement.strides)
         if getattr(stride, "name", None) in parameters.strides_only
     }
-    given = {**from_strides, **scalars}
+    from_offsets = {
+        name_of(offset): placement.start
+        for name, placement in placements.items()
+        if hasattr(offset := declared[name].offset, "name")
+        and offset.name in parameters.default_sizes
+    }
+    given = {**from_strides, **from_offsets, **scalars}
     return solve(parameters.sizes, extents, shapes, given, parameters.default_sizes)
 
 

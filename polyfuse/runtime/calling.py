@@ -9,6 +9,7 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 
 from polyfuse.errors import ArgumentError, DeviceError
+from polyfuse.kernel.array_layouts import unpack
 from polyfuse.runtime.arguments import PYTHON_SCALARS, Parameters, named_outputs
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.binding import NeedsCopies
@@ -116,6 +117,7 @@ class CalledByName(ABC, Generic[AnyPlan]):
         require_unforked()
         key = self._key(values)
         if key is None:
+            unpack(self._parameters.parts, values)
             for name, value in list(values.items()):
                 if value is None and name in self._parameters.by_name:
                     del values[name]

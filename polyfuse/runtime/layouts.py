@@ -48,6 +48,11 @@ class Placement:
     def is_empty(self) -> bool:
         return 0 in self.shape
 
+    @property
+    def start(self) -> int:
+        """How many elements of the buffer lie before the array. A host array has none."""
+        return self.offset - Placement.tight(self.shape, self.strides).offset
+
     @cached_property
     def span(self) -> int:
         """How many elements the buffer must have."""

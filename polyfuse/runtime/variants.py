@@ -13,10 +13,13 @@ from typing import Any, TypeAlias
 import loopy as lp
 import numpy as np
 
+from polyfuse.analysis.loopy_arithmetic import with_loopy_arithmetic
 from polyfuse.analysis.races import require_race_free
 from polyfuse.codegen.generate import generate
 from polyfuse.codegen.interface import Generated, Signature, Target
 from polyfuse.errors import first_line, warn
+from polyfuse.kernel.array_layouts import with_shifted_arrays
+from polyfuse.kernel.expressions import Expr
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.steps import Steps
 from polyfuse.runtime import cache
@@ -95,6 +98,19 @@ class Variants:
         self._made: dict[Any, Variant] = {}
         self._entries: dict[Any, _Entry] = {}
         self._requirements: Requirements | None = None
+        self._shifted: dict[Any, Variants] = {}
+
+    def shifted(self, shifts: Mapping[str, Expr]) -> Variants:
+        """The variants for arrays that don't lie at the offsets that the kernel declares."""
+        if not shifts:
+            return self
+        with _building:
+            if (key := tuple(shifts.items())) not in self._shifted:
+                kernel = with_shifted_arrays(self._kernel, shifts)
+                self._shifted[key] = Variants(
+                    kernel, self._parameters, self._schedule, self._edition
+                )
+            return self._shifted[key]
 
     def for_call(
         self, signature: Signature, sizes: Mapping[str, int], device: Device, check: Check
@@ -207,6 +223,7 @@ def schedule_and_generate(
         # Transforms check their results, but nothing has checked the tags that a kernel came with.
         if all(step.evidence != "asserted" for step in kernel.steps):
             require_race_free(kernel.nest)
+        kernel = with_loopy_arithmetic(kernel, signature.dtypes)
         if schedule is not None:
             kernel = schedule(kernel, signature, target)
         return kernel, generate(kernel, signature, target)

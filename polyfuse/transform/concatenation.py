@@ -83,6 +83,8 @@ def concatenate(
         interface.args[passed] = _output_of(number, interface.args[passed])
     joint.args = [arg for arg in interface.args.values() if arg.name not in temporaries]
     for array in (interface.args[name] for name in temporaries):
+        if array.offset != 0:
+            raise TransformError(f"{array.name!r} has an offset, so it can't be a temporary.")
         joint.temporaries[array.name] = lp.TemporaryVariable(
             array.name, array.dtype, shape=array.shape, tags=array.tags
         )
@@ -232,6 +234,8 @@ class _Interface:
             return old.copy(dtype=dtype, tags=tags)
         if old.name in self._sizes:
             raise TransformError(f"{old.name!r} is a size in one kernel and an array in another.")
+        if len({array.offset for array in arrays}) > 1:
+            raise TransformError(f"{old.name!r} has the offsets {old.offset} and {new.offset}.")
         shape = tuple(self._extent(old.name, a, b, new_sizes) for a, b in zip(first, second))
         merged = arrays[0] if shape == first else with_shape(arrays[0], shape)
         is_output = any(arg.is_output for arg in arrays)
