@@ -38,7 +38,8 @@ format: $(READY)
 
 $(VENV)/.peers: $(READY)
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[bench]'
-	bash .ci/apt-install gcc clang-16 libpolly-16-dev || echo "Going on without the missing compilers."
+	bash .ci/apt-install gcc clang-14 clang-19 libpolly-19-dev || \
+	    echo "Going on without the missing compilers."
 	touch $@
 
 bench: $(VENV)/.peers

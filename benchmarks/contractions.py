@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 import polyfuse as pf
-from benchmarks.comparison import OWN, Measurement, Workload, called, close_to, measure
+from benchmarks.comparison import Measurement, measure
 from benchmarks.harness import Options, Row
+from benchmarks.workload import OWN, Workload, called, close_to
 
 TARGET = 0.9
 PRODUCTS = [(512, 512, 512), (1024, 1024, 1024), (2048, 2048, 2048), (1103, 1531, 997)]
@@ -85,10 +86,11 @@ def _extra_memory(measured: Measurement) -> Row:
 
 
 def rows(options: Options) -> Iterator[Row]:
-    measurements = measure(workloads, options)
-    for each in measurements:
+    measurements = []
+    for each in measure(workloads, options):
+        measurements.append(each)
         yield each.row(None if each.workload.name.partition(",")[0] in OTHER_SHAPES else TARGET)
     largest = "x".join(map(str, max(PRODUCTS)))
-    yield from (
-        _extra_memory(each) for each in measurements if each.workload.name.endswith(largest)
-    )
+    for each in measurements:
+        if each.workload.name.endswith(largest) and OWN in each.peak_bytes:
+            yield _extra_memory(each)

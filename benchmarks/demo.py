@@ -7,8 +7,9 @@ from functools import partial
 from typing import Any
 
 import polyfuse as pf
-from benchmarks.comparison import OWN, Workload, called, close_to, measure
+from benchmarks.comparison import measure
 from benchmarks.harness import Options, Row
+from benchmarks.workload import OWN, Workload, called, close_to
 from polyfuse.cli.demo_kernels import EXAMPLES, Example
 from polyfuse.runtime.devices import get_device
 

@@ -14,17 +14,9 @@ import numpy as np
 
 import polyfuse as pf
 from benchmarks import numpy_functions as functions
-from benchmarks.comparison import (
-    OWN,
-    Workload,
-    called,
-    close_to,
-    mean_row,
-    measure,
-    with_jax,
-    with_torch,
-)
+from benchmarks.comparison import mean_row, measure
 from benchmarks.harness import Options, Row
+from benchmarks.workload import OWN, Workload, called, close_to, with_jax, with_torch
 
 SIZES = [(4096, 1024), (3002, 1103)]
 
@@ -44,12 +36,10 @@ def _fused(name: str, *arrays: Any) -> Callable[[], Any]:
     return partial(function, *arrays)
 
 
-def _with_numba(name: str, *arrays: Any) -> Callable[[], Any]:
-    from benchmarks.numba_functions import FUNCTIONS
+def _with_numba(name: str, parallel: bool, *arrays: Any) -> Callable[[], Any]:
+    from benchmarks.numba_functions import compiled
 
-    # The harness takes Numba's functions for built once they are prepared.
-    FUNCTIONS[name](*arrays)
-    return partial(FUNCTIONS[name], *arrays)
+    return partial(compiled(name, parallel), *arrays)
 
 
 def _workload(name: str, size: tuple[int, int]) -> Workload:
@@ -63,7 +53,8 @@ def _workload(name: str, size: tuple[int, int]) -> Workload:
     }
     if name not in functions.PRODUCTS:
         implementations["numexpr"] = lambda *x: partial(functions.with_numexpr()[name], *x)
-        implementations["Numba"] = partial(_with_numba, name)
+        implementations["Numba"] = partial(_with_numba, name, False)
+        implementations["parallel Numba"] = partial(_with_numba, name, True)
     written, flops = functions.costs(name, shapes)
     return Workload(
         f"{name}, {'x'.join(map(str, shapes[0]))}",
@@ -82,7 +73,10 @@ def workloads(options: Options) -> Iterator[Workload]:
 
 
 def rows(options: Options) -> Iterator[Row]:
-    measurements = measure(workloads, options)
-    yield from (each.row(0.9) for each in measurements)
+    measurements = []
+    for each in measure(workloads, options):
+        measurements.append(each)
+        calls_blas = each.workload.name.startswith(functions.PRODUCTS)
+        yield each.row(0.9, also=["NumPy"] if calls_blas else [])
     if measurements:
         yield mean_row("NumPy functions", measurements, 1.2)

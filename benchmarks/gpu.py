@@ -15,8 +15,8 @@ from importlib.util import find_spec
 from typing import Any
 
 import polyfuse as pf
-from benchmarks.comparison import OWN
 from benchmarks.harness import Options, Row
+from benchmarks.workload import OWN
 from polyfuse.runtime import cuda_device
 from polyfuse.testing.timing import format_seconds
 

@@ -21,7 +21,7 @@ from typing import Any
 @dataclass(frozen=True)
 class Options:
     rounds: int = 3
-    """Processes per measurement."""
+    """How often each measurement is made."""
     quick: bool = False
     """Smaller sizes and shorter timings. The targets are not meant for these."""
     filter: str = ""
@@ -29,7 +29,13 @@ class Options:
     peers: str = ""
     """A regular expression that picks peers by name."""
     cache: str = ""
-    """A folder in which builds are kept from run to run. Cold times are then not measured."""
+    """A folder that keeps polyfuse's builds from run to run. Cold times are then not measured."""
+    peer_cache: str = "build/peers"
+    """The folder that keeps the peers' builds, and the results that loops are checked against."""
+    output: str = ""
+    """The folder for the report."""
+    resume: bool = False
+    """Take the comparisons that `output` has already, and make only the others."""
 
     def wants(self, name: str) -> bool:
         return re.search(self.filter, name) is not None

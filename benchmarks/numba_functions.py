@@ -6,30 +6,31 @@ Each takes float32 arrays and returns new ones. A Python literal would make the 
 from __future__ import annotations
 
 import math
+from functools import cache
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 from numba import njit, prange
 from numpy import float32
 
+from benchmarks.loops.peers import NUMBA_OPTIONS
 from benchmarks.numpy_functions import EPSILON, Functions, named
 
-_parallel = njit(parallel=True, fastmath=True, error_model="numpy")
 _TILE = 32
 
 
-@njit(fastmath=True, error_model="numpy", inline="always")
+@njit(**NUMBA_OPTIONS, inline="always")
 def _sigmoid(x: Any) -> Any:
     return float32(1) / (float32(1) + math.exp(-x))
 
 
-@njit(fastmath=True, error_model="numpy", inline="always")
+@njit(**NUMBA_OPTIONS, inline="always")
 def _tanh(x: Any) -> Any:
     """The C library's `tanhf` takes several times as long as its `expf`."""
     return float32(2) * _sigmoid(float32(2) * x) - float32(1)
 
 
-@_parallel
 def bias_gelu(x: Any, bias: Any) -> Any:
     out = np.empty_like(x)
     for i in prange(x.shape[0]):
@@ -40,7 +41,6 @@ def bias_gelu(x: Any, bias: Any) -> Any:
     return out
 
 
-@_parallel
 def gated_silu(x: Any) -> Any:
     n, m = x.shape[0], x.shape[1] // 2
     out = np.empty((n, m), x.dtype)
@@ -51,7 +51,6 @@ def gated_silu(x: Any) -> Any:
     return out
 
 
-@_parallel
 def lstm_cell(gates: Any, cell: Any) -> Any:
     n, m = cell.shape
     hidden, new_cell = np.empty_like(cell), np.empty_like(cell)
@@ -65,7 +64,6 @@ def lstm_cell(gates: Any, cell: Any) -> Any:
     return hidden, new_cell
 
 
-@_parallel
 def softmax(x: Any) -> Any:
     out, m = np.empty_like(x), x.shape[1]
     for i in prange(x.shape[0]):
@@ -82,7 +80,6 @@ def softmax(x: Any) -> Any:
     return out
 
 
-@_parallel
 def layer_norm(x: Any, weight: Any, bias: Any) -> Any:
     out, m = np.empty_like(x), x.shape[1]
     for i in prange(x.shape[0]):
@@ -98,7 +95,6 @@ def layer_norm(x: Any, weight: Any, bias: Any) -> Any:
     return out
 
 
-@_parallel
 def rms_norm(x: Any, weight: Any) -> Any:
     out, m = np.empty_like(x), x.shape[1]
     for i in prange(x.shape[0]):
@@ -111,22 +107,20 @@ def rms_norm(x: Any, weight: Any) -> Any:
     return out
 
 
-@_parallel
 def blur(x: Any) -> Any:
-    """With fastmath the divisions become one product, so the first stage is not worth keeping."""
+    """With one product for all the divisions, the first stage is not worth keeping."""
     n, m = x.shape[0] - 2, x.shape[1] - 2
-    out, three = np.empty((n, m), x.dtype), float32(3)
+    out, ninth = np.empty((n, m), x.dtype), float32(1 / 9)
     for i in prange(n):
         above, level, below = x[i], x[i + 1], x[i + 2]
         for j in range(m):
-            first = (above[j] + above[j + 1] + above[j + 2]) / three
-            second = (level[j] + level[j + 1] + level[j + 2]) / three
-            third = (below[j] + below[j + 1] + below[j + 2]) / three
-            out[i, j] = (first + second + third) / three
+            first = above[j] + above[j + 1] + above[j + 2]
+            second = level[j] + level[j + 1] + level[j + 2]
+            third = below[j] + below[j + 1] + below[j + 2]
+            out[i, j] = (first + second + third) * ninth
     return out
 
 
-@_parallel
 def symmetrise(a: Any) -> Any:
     out, n = np.empty_like(a), a.shape[0]
     for strip in prange((n + _TILE - 1) // _TILE):
@@ -140,6 +134,15 @@ def symmetrise(a: Any) -> Any:
     return out
 
 
-FUNCTIONS: Functions = named(
+_FUNCTIONS: Functions = named(
     bias_gelu, gated_silu, lstm_cell, softmax, layer_norm, rms_norm, blur, symmetrise
 )
+
+
+@cache
+def compiled(name: str, parallel: bool) -> Any:
+    """In a serial function `prange` is `range`."""
+    function = FunctionType(_FUNCTIONS[name].__code__, globals())
+    # Numba's cache tells functions apart by name, and not by their options.
+    function.__qualname__ += "_parallel" if parallel else "_serial"
+    return njit(function, parallel=parallel, cache=True, **NUMBA_OPTIONS)

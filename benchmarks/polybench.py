@@ -5,27 +5,24 @@ from __future__ import annotations
 import statistics
 from collections.abc import Iterator
 
-from benchmarks.comparison import Workload, mean_row
 from benchmarks.harness import Options, Row
 from benchmarks.loops.catalogue import POLYBENCH
-from benchmarks.loops.workloads import as_workload, measure_and_count
+from benchmarks.loops.workloads import as_workload, compared
+from benchmarks.workload import Workload
 from polyfuse.testing.timing import format_seconds
-
-MEAN_SPEEDUPS = {"gcc": 4, "Polly": 1.5, "Numba": None}
 
 
 def workloads(options: Options) -> list[Workload]:
-    return [as_workload(problem, options, list(MEAN_SPEEDUPS)) for problem in POLYBENCH.values()]
+    return [as_workload(problem, options) for problem in POLYBENCH.values()]
 
 
 def rows(options: Options) -> Iterator[Row]:
-    measurements = measure_and_count(workloads, options)
-    if not measurements:
-        return
-    yield from (each.row(0.9, ["gcc"], also=["Polly", "Numba"]) for each in measurements)
-    for peer, wanted in MEAN_SPEEDUPS.items():
-        yield mean_row("PolyBench", measurements, wanted, [peer])
-    if cold := [each.cold_seconds for each in measurements if each.cold_seconds is not None]:
+    cold = []
+    for row in compared("PolyBench", workloads, options):
+        yield row
+        if row.details.get("cold_seconds") is not None:
+            cold.append(row.details["cold_seconds"])
+    if cold:
         for name, seconds, limit in (
             ("median", statistics.median(cold), 5),
             ("worst", max(cold), 30),

@@ -16,17 +16,9 @@ from typing import Any
 import numpy as np
 
 import polyfuse as pf
-from benchmarks.comparison import (
-    OWN,
-    Workload,
-    called,
-    close_to,
-    mean_row,
-    measure,
-    with_jax,
-    with_torch,
-)
+from benchmarks.comparison import mean_row, measure
 from benchmarks.harness import Options, Row, in_new_process
+from benchmarks.workload import OWN, Workload, called, close_to, with_jax, with_torch
 from polyfuse.program.flow import Flow
 from polyfuse.program.library import Library
 from polyfuse.program.lowering import Situation
@@ -131,8 +123,10 @@ def time_passes() -> list[float]:
 
 
 def rows(options: Options) -> Iterator[Row]:
-    measurements = measure(workloads, options)
-    yield from (each.row(1.0) for each in measurements)
+    measurements = []
+    for each in measure(workloads, options):
+        measurements.append(each)
+        yield each.row(1.0)
     if measurements:
         yield mean_row("MLP with constant weights", measurements, 1.0)
     if options.wants("the specialisation pass"):

@@ -3,18 +3,44 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping, Sequence
+import platform
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
+from functools import partial
+from importlib import metadata
+from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import numpy as np
 
-from benchmarks.comparison import OWN
 from benchmarks.harness import Options, Row
+from benchmarks.workload import OWN
+from polyfuse.runtime.devices import get_device
 from polyfuse.testing.ceilings import peak_bandwidth, peak_flops
 from polyfuse.testing.timing import format_seconds
+
+
+def machine() -> str:
+    """The device, the versions, and the kernels that NumPy's BLAS has chosen."""
+    device = get_device()
+    packages = filter(find_spec, ("numpy", "numba", "numexpr", "torch", "jax"))
+    facts = [
+        f"{device.name}, {device.target.cores} cores, {8 * device.target.vector_bytes}-bit vectors",
+        f"driver {device.cl_device.driver_version}, Python {platform.python_version()}",
+        *(f"{name} {metadata.version(name)}" for name in packages),
+    ]
+    if find_spec("threadpoolctl"):
+        from threadpoolctl import threadpool_info
+
+        facts += [
+            f"{pool['internal_api']} {pool['version']} with {pool.get('architecture')} kernels"
+            f" on {pool['num_threads']} threads"
+            for pool in threadpool_info()
+            if pool["user_api"] == "blas"
+        ]
+    return ", ".join(facts)
 
 
 def with_roofline(row: Row) -> Row:
@@ -43,22 +69,54 @@ _COLUMNS: dict[str, Callable[[Row], str]] = {
     "Warm": _detail("warm_seconds", format_seconds),
     "Peak": _detail("peak_bytes", lambda peaks: f"{peaks[OWN] / 2**20:.0f} MiB"),
 }
+_OUTCOMES = ("seconds", "slower_than", "missing")
 
 
-def table(rows: Sequence[Row]) -> str:
-    columns = {title: cell for title, cell in _COLUMNS.items() if any(map(cell, rows))}
+def section(suite: str, rows: Sequence[Row]) -> str:
+    """The suite's table, and every peer's time where there are several."""
+    tables = [_table(rows, _COLUMNS)]
+    compared = [row for row in rows if "seconds" in row.details]
+    names = (name for row in compared for key in _OUTCOMES for name in row.details[key])
+    if len(times := {name: partial(_time_of, name) for name in names}) > 2:
+        tables.append(_table(compared, {"Benchmark": _COLUMNS["Benchmark"], **times}))
+    return "\n\n".join([f"### {suite}", *tables])
+
+
+def _time_of(implementation: str, row: Row) -> str:
+    seconds, bound, reason = (row.details[key].get(implementation) for key in _OUTCOMES)
+    if seconds:
+        return format_seconds(median(seconds))
+    return f"over {format_seconds(bound)}" if bound else reason or ""
+
+
+def _table(rows: Sequence[Row], cells: dict[str, Callable[[Row], str]]) -> str:
+    columns = {title: cell for title, cell in cells.items() if any(map(cell, rows))}
     lines = [list(columns), ["---"] * len(columns)]
     lines += [[cell(row) for cell in columns.values()] for row in rows]
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
 
 
-def save(folder: Path, machine: str, options: Options, results: Mapping[str, list[Row]]) -> None:
-    folder.mkdir(parents=True, exist_ok=True)
-    suites = {suite: list(map(asdict, rows)) for suite, rows in results.items()}
-    everything = {"machine": machine, "options": asdict(options), "suites": suites}
-    (folder / "results.json").write_text(json.dumps(everything, indent=1))
-    if compared := [r for rows in results.values() for r in rows if "speedup" in r.details]:
-        _plot(compared, machine).savefig(folder / "speedups.png", dpi=110)
+def save(machine: str, options: Options, suite: str, rows: Sequence[Row]) -> None:
+    """Replace one suite in the report. The others stay, each with the settings of its run."""
+    path = Path(options.output, "results.json")
+    saved = json.loads(path.read_text()) if path.exists() else {}
+    runs = saved.get("runs", {}) | {suite: {"machine": machine, "options": asdict(options)}}
+    suites = {name: saved["suites"][name] for name in runs if name != suite}
+    suites[suite] = list(map(asdict, rows))
+    draft = path.with_suffix(".draft")
+    draft.write_text(json.dumps({"runs": runs, "suites": suites}, indent=1))
+    draft.replace(path)
+    machines = dict.fromkeys(run["machine"] for run in runs.values())
+    sections = [section(name, [Row(**row) for row in suites[name]]) for name in runs]
+    path.with_name("tables.md").write_text("\n\n".join([*machines, *sections]) + "\n")
+
+
+def plot(folder: Path) -> None:
+    saved = json.loads((folder / "results.json").read_text())
+    rows = [Row(**row) for rows in saved["suites"].values() for row in rows]
+    machines = dict.fromkeys(run["machine"] for run in saved["runs"].values())
+    if compared := [row for row in rows if "speedup" in row.details]:
+        _plot(compared, "\n".join(machines)).savefig(folder / "speedups.png", dpi=110)
 
 
 def _plot(rows: Sequence[Row], machine: str) -> Any:
@@ -75,5 +133,5 @@ def _plot(rows: Sequence[Row], machine: str) -> Any:
     axes.set(xscale="log", ylim=(len(rows), -1))
     axes.set_xlabel("speed-up over the peer; lines span the rounds; orange misses its target")
     axes.axvline(1, color="grey")
-    figure.suptitle(machine, fontsize=8)
+    figure.suptitle(machine, fontsize=8, wrap=True)
     return figure

@@ -5,18 +5,16 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
-import platform
 import re
 import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-
-from benchmarks import report
-from benchmarks.harness import Options, Row
-from polyfuse.runtime.devices import get_device
+from benchmarks import comparison, report
+from benchmarks.harness import Options, Row, in_new_process
 
 SUITES = (
     "demo",
@@ -37,23 +35,30 @@ SUITES = (
     "gpu",
 )
 """Modules of this package, each with a function `rows(options)`."""
+_FOLDER: dict[str, Any] = {"metavar": "DIR", "type": lambda path: path and os.path.abspath(path)}
 
 
 def _arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}; the default is all")
-    add("--rounds", type=int, help="processes per measurement (default 3, or 1 with --quick)")
+    add("--rounds", type=int, help="of each measurement (default 3, or 1 with --quick)")
     add("--quick", action="store_true", help="smaller sizes and shorter timings")
     add("--filter", default="", metavar="REGEX", help="only the workloads whose names match")
     add("--peers", default="", metavar="REGEX", help="only the peers whose names match")
-    add("--cache", default="", metavar="DIR", help="keep builds there, and skip the cold times")
-    add("--output", type=Path, metavar="DIR", help="write results.json and speedups.png there")
+    add("--cache", **_FOLDER, help="keep polyfuse's builds there, and skip the cold times")
+    add("--peer-cache", **_FOLDER, help="keep the peers' builds there (default build/peers)")
+    add("--build", action="store_true", help="only fill the caches, and time nothing")
+    add("--output", **_FOLDER, help="write results.json, tables.md and speedups.png there")
+    add("--resume", action="store_true", help="keep the comparisons that --output has already")
+    parser.set_defaults(cache="", peer_cache=Options.peer_cache, output="")
     arguments = parser.parse_args()
     if arguments.rounds is None:
         arguments.rounds = 1 if arguments.quick else 3
     if not set(arguments.suites) <= set(SUITES) or arguments.rounds < 1:
         parser.error(f"the suites are {', '.join(SUITES)}, and there must be a round")
+    if arguments.resume and not arguments.output:
+        parser.error("--resume needs the --output of the run that it continues")
     for pattern in (arguments.filter, arguments.peers):
         try:
             re.compile(pattern)
@@ -65,25 +70,40 @@ def _arguments() -> argparse.Namespace:
 def main() -> int:
     arguments = _arguments()
     options = Options(**{each.name: getattr(arguments, each.name) for each in fields(Options)})
-    device = get_device()
-    machine = (
-        f"{device.name}, {device.target.cores} cores, {8 * device.target.vector_bytes}-bit "
-        f"vectors, driver {device.cl_device.driver_version}, Python {platform.python_version()}, "
-        f"NumPy {np.__version__}"
-    )
-    print(machine)
-    results: dict[str, list[Row]] = {}
+    # These would choose the kernels of NumPy's BLAS for it. Every timed process starts later.
+    for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
+        os.environ.pop(name, None)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["POLYFUSE_CACHE_DIR"] = options.cache or folder
         os.environ["POLYFUSE_TUNING_DB"] = f"{folder}/tuning.sqlite"
-        for suite in arguments.suites or SUITES:
-            rows = importlib.import_module(f"benchmarks.{suite}").rows(options)
-            if found := list(map(report.with_roofline, rows)):
-                results[suite] = found
-                print(f"\n### {suite}\n\n{report.table(found)}", flush=True)
-                if arguments.output:
-                    report.save(arguments.output, machine, options, results)
-    return int(not options.quick and any(not r.met for rows in results.values() for r in rows))
+        return (_build if arguments.build else _run)(arguments.suites or SUITES, options)
+
+
+def _build(suites: Sequence[str], options: Options) -> int:
+    modules = [importlib.import_module(f"benchmarks.{suite}") for suite in suites]
+    built = [comparison.build(m.workloads, options) for m in modules if hasattr(m, "workloads")]
+    return int(not all(built))
+
+
+def _run(suites: Sequence[str], options: Options) -> int:
+    machine, everything = in_new_process(report.machine), []
+    print(machine)
+    if options.output:
+        Path(options.output).mkdir(parents=True, exist_ok=True)
+    for suite in suites:
+        rows: list[Row] = []
+        for row in importlib.import_module(f"benchmarks.{suite}").rows(options):
+            rows.append(report.with_roofline(row))
+            print(f"{row.name}: {row.result or row.measured}", file=sys.stderr, flush=True)
+            if options.output:
+                report.save(machine, options, suite, rows)
+        if rows:
+            print(f"\n{report.section(suite, rows)}", flush=True)
+        everything += rows
+    if options.output and everything:
+        report.plot(Path(options.output))
+    missed = [row for row in everything if not row.met]
+    return int(any(not options.quick or "failed" in row.details for row in missed))
 
 
 if __name__ == "__main__":

@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.comparison import OWN, Workload, measure, with_torch
+from benchmarks.comparison import measure
 from benchmarks.harness import Options, Row
+from benchmarks.workload import OWN, Workload, with_torch
 from polyfuse.analysis.sizes import evaluate_shape
 from polyfuse.codegen.planner import plan
 from polyfuse.logits import LogitsPipe, Sample, Softmax, Temperature, TopK, TopP
@@ -53,7 +54,7 @@ def in_pytorch(has_top_k: bool) -> Callable[[Any], Any]:
     return sample
 
 
-def check(has_top_k: bool, ids: Any, x: Any) -> None:
+def check(has_top_k: bool, x: Any, ids: Any) -> None:
     """Each id is in its row's nucleus. The tests check the distribution."""
     assert len(ids) == len(x)
     for token, row in zip(np.asarray(ids), x.astype(np.float64)):
@@ -70,7 +71,7 @@ def workloads(options: Options) -> Iterator[Workload]:
             f"{filters} sampling, {batch} x {vocabulary:,}",
             partial(logits, batch, vocabulary),
             {OWN: partial(own, has_top_k), "PyTorch": with_torch(partial(in_pytorch, has_top_k))},
-            partial(check, has_top_k),
+            partial(partial, check, has_top_k),
             bytes=4 * batch * vocabulary,
         )
 

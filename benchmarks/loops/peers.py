@@ -1,126 +1,110 @@
-"""A problem's loops, exactly as written, for Numba and for the C compilers.
+"""The compilers that get a problem's loops: gcc, Polly and Numba, each serial and parallel.
 
-A printed kernel is Python, so Numba takes it as it is, and the C is translated from its tree.
+Like polyfuse, they may reassociate, use multiply-adds and fill the widest vectors, and may not
+replace a division by a reciprocal. They may also assume finite values, without which they don't
+reassociate a `min` or a `max`.
 """
 
 from __future__ import annotations
 
-import ast
 import ctypes
-import math
+import importlib.util
+import os
+import platform
 import subprocess
-import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+import sys
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from hashlib import sha256
 from pathlib import Path
-from textwrap import indent
 from typing import Any
 
-import numpy as np
-
+from benchmarks.loops.parallel import PARALLEL_LOOPS
 from benchmarks.loops.problem import Problem
-from polyfuse.kernel.listing import show
+from benchmarks.loops.sources import c_source, python_source
+from benchmarks.workload import NoParallelLoop
 
-COMPILERS = {
-    "gcc": "gcc -O3 -march=native",
-    "Polly": "clang-16 -O3 -march=native -mllvm -polly -mllvm -polly-parallel",
+# Python's error model would test each divisor, which stops vectorisation.
+NUMBA_OPTIONS: dict[str, Any] = {
+    "fastmath": {"reassoc", "contract", "nsz", "nnan", "ninf"},
+    "error_model": "numpy",
 }
-_C_HEADER = """
-#include <math.h>
-#define max(a, b) ((a) > (b) ? (a) : (b))
-#define min(a, b) ((a) < (b) ? (a) : (b))
-#define abs fabs
-#define float64 (double)
-"""
-_OPERATORS = {
-    ast.Add: "+",
-    ast.Sub: "-",
-    ast.Mult: "*",
-    ast.Div: "/",
-    ast.Lt: "<",
-    ast.LtE: "<=",
-    ast.Eq: "==",
+_FLAGS = (
+    "-O3 -march=native -ffp-contract=fast -fassociative-math -fno-signed-zeros -fno-trapping-math"
+    " -fno-math-errno -ffinite-math-only"
+) + (" -mprefer-vector-width=512" if platform.machine() == "x86_64" else "")
+REFERENCE = "reference"
+_COMMANDS = {
+    "parallel Polly 14": f"clang-14 {_FLAGS} -mllvm -polly -mllvm -polly-parallel",
+    "parallel gcc": f"gcc {_FLAGS} -fopenmp",
+    "parallel Polly 19": f"clang-19 {_FLAGS} -mllvm -polly -mllvm -polly-parallel",
+    "gcc": f"gcc {_FLAGS}",
+    "Polly 14": f"clang-14 {_FLAGS} -mllvm -polly",
+    "Polly 19": f"clang-19 {_FLAGS} -mllvm -polly",
+    REFERENCE: "gcc -O3 -march=native",
 }
+C_PEERS = [name for name in _COMMANDS if name != REFERENCE]
+PEERS = [*C_PEERS, "parallel Numba", "Numba"]
+"""In the order in which they run. Only a faster C peer stops a C peer, as they have a target."""
 
 
-def _listing(problem: Problem) -> tuple[str, dict[str, list[str]]]:
-    """The loops, and the shape of each temporary."""
-    kernel = problem.kernel()
-    text = str(kernel).replace("_lowest()", "-INFINITY").replace("_highest()", "INFINITY")
-    return text, {name: list(map(show, t.shape)) for name, t in kernel.nest.temporaries.items()}
+def prepared(
+    peer: str, problem: Problem, arguments: Mapping[str, Any], folder: Path
+) -> Callable[[], None]:
+    """A call of the peer's build, which is kept in `folder`."""
+    sizes = {name: arguments[name] for name in problem.sizes}
+    is_annotated = peer in ("parallel gcc", "parallel Numba")
+    parallel = PARALLEL_LOOPS[problem.name].split() if is_annotated else []
+    if is_annotated and not parallel:
+        raise NoParallelLoop
+    arrays, scalars = ([arguments[n] for n in names] for names in (problem.shapes, problem.scalars))
+    if peer.endswith("Numba"):
+        source = python_source(problem, sizes, parallel)
+        return _with_numba(source, is_annotated, [*arrays, *scalars], folder)
+    library = _library(_COMMANDS[peer], c_source(problem, sizes, parallel), folder)
+    if peer.startswith("parallel") and b"GOMP_parallel" not in library.read_bytes():
+        raise NoParallelLoop
+    pointers = [array.ctypes.data_as(ctypes.c_void_p) for array in arrays]
+    return partial(ctypes.CDLL(str(library)).loops, *pointers, *map(ctypes.c_double, scalars))
 
 
-def with_numba(problem: Problem, arguments: Mapping[str, Any]) -> Callable[[], None]:
+def cached(folder: Path, key: object, suffix: str, write: Callable[[Path], object]) -> Path:
+    """The file for a key. If there is none, `write` makes it, and it appears only when whole."""
+    path = folder.resolve() / (sha256(repr(key).encode()).hexdigest()[:32] + suffix)
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f"{os.getpid()}-{path.name}")
+        write(draft)
+        draft.replace(path)
+    return path
+
+
+def _library(command: str, source: str, folder: Path) -> Path:
+    def compile_to(path: Path) -> None:
+        linking = ["-shared", "-fPIC", "-xc", "-", "-o", str(path), "-lm", "-lgomp"]
+        subprocess.run([*command.split(), *linking], input=source, text=True, check=True)
+
+    return cached(folder / "c", [command, _macros(command), source], ".so", compile_to)
+
+
+@cache
+def _macros(command: str) -> str:
+    """They tell the compiler's version, and the CPU that `native` stands for."""
+    arguments = [command.split()[0], "-march=native", "-dM", "-E", "-xc", os.devnull]
+    return subprocess.run(arguments, capture_output=True, text=True, check=True).stdout
+
+
+def _with_numba(source: str, parallel: bool, values: list[Any], folder: Path) -> Callable[[], None]:
+    """Numba caches only a function that has a file, and doesn't look at its options."""
     import numba
 
-    loops, temporaries = _listing(problem)
-    arrays = [f"{name} = empty(({', '.join(s)},))\n" for name, s in temporaries.items() if s]
-    names = {"empty": np.empty, "sqrt": math.sqrt, "float64": float, "INFINITY": math.inf}
-    exec(f"def loops({', '.join(arguments)}):\n" + indent("".join(arrays) + loops, " "), names)
-    # Python's error model would test each divisor, which stops vectorisation.
-    compiled = numba.njit(tuple(map(numba.typeof, arguments.values())), error_model="numpy")
-    return partial(compiled(names["loops"]), *arguments.values())
-
-
-def c_source(problem: Problem, sizes: Mapping[str, int]) -> str:
-    """Constant sizes and arrays with several dimensions, as PolyBench has them."""
-    loops, temporaries = _listing(problem)
-    parameters = [
-        f"double {name}[restrict {shape.replace(',', '][')}]"
-        for name, shape in problem.shapes.items()
-    ]
-    parameters += [f"double {name}" for name in problem.scalars]
-    lines = [
-        _C_HEADER,
-        *(f"#define {name} {size}" for name, size in sizes.items()),
-        f"void loops({', '.join(parameters)}) {{",
-        *(f"double {name}{''.join(f'[{n}]' for n in s)};" for name, s in temporaries.items()),
-        *_c_statements(ast.parse(loops).body),
-        "}",
-    ]
-    return "\n".join(lines)
-
-
-def with_c(compiler: str, problem: Problem, arguments: Mapping[str, Any]) -> Callable[[], None]:
-    source = c_source(problem, {name: arguments[name] for name in problem.sizes})
-    with tempfile.TemporaryDirectory() as folder:
-        library = str(Path(folder, "loops.so"))
-        command = [*COMPILERS[compiler].split(), "-shared", "-fPIC", "-xc", "-", "-o", library]
-        subprocess.run([*command, "-lm", "-lgomp"], input=source, text=True, check=True)
-        function = ctypes.CDLL(library).loops
-    arrays = [arguments[name].ctypes.data_as(ctypes.c_void_p) for name in problem.shapes]
-    return partial(function, *arrays, *(ctypes.c_double(arguments[n]) for n in problem.scalars))
-
-
-def _c_statements(nodes: Sequence[ast.stmt]) -> Iterator[str]:
-    for node in nodes:
-        match node:
-            case ast.For(ast.Name(i), ast.Call(args=bounds), body):
-                first, stop = ["0", *map(_c, bounds)][-2:]
-                yield f"for (int {i} = {first}; {i} < {stop}; {i}++) {{"
-                yield from (*_c_statements(body), "}")
-            case ast.If(test, body):
-                yield from (f"if ({_c(test)}) {{", *_c_statements(body), "}")
-            case ast.Assign([target], value):
-                yield f"{_c(target)} = {_c(value)};"
-            case _:
-                raise NotImplementedError(ast.unparse(node))
-
-
-def _c(node: ast.expr) -> str:
-    match node:
-        case ast.Name() | ast.Constant():
-            return ast.unparse(node)
-        case ast.Subscript(ast.Name(name), index):
-            return name + "".join(f"[{_c(each)}]" for each in getattr(index, "elts", [index]))
-        case ast.BinOp(left, ast.Pow(), ast.Constant(2)):
-            return f"({_c(left)} * {_c(left)})"
-        case ast.BinOp(left, operator, right) | ast.Compare(left, [operator], [right]):
-            return f"({_c(left)} {_OPERATORS[type(operator)]} {_c(right)})"
-        case ast.UnaryOp(ast.USub(), operand):
-            return f"(-{_c(operand)})"
-        case ast.IfExp(test, then, otherwise):
-            return f"({_c(test)} ? {_c(then)} : {_c(otherwise)})"
-        case ast.Call(ast.Name(name), operands):
-            return f"{name}({', '.join(map(_c, operands))})"
-    raise NotImplementedError(ast.unparse(node))
+    key = [source, sorted(NUMBA_OPTIONS["fastmath"])]
+    text = "from numba import prange\n" + source
+    path = cached(folder / "python", key, ".py", lambda draft: draft.write_text(text))
+    spec = importlib.util.spec_from_file_location(f"loops_{path.stem}", path)
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    signature = tuple(map(numba.typeof, values))
+    compiled = numba.njit(signature, parallel=parallel, cache=True, **NUMBA_OPTIONS)(module.loops)
+    return partial(compiled, *values)

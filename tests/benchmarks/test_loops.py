@@ -9,6 +9,8 @@ import polyfuse as pf
 from benchmarks.comparison import is_installed
 from benchmarks.loops import peers
 from benchmarks.loops.catalogue import POLYBENCH, PROBLEMS
+from benchmarks.loops.parallel import PARALLEL_LOOPS
+from benchmarks.loops.sources import python_source
 from tests.benchmarks import references
 
 
@@ -42,5 +44,20 @@ def test_under_jit(name):
 
 @pytest.mark.skipif(not is_installed("gcc"), reason="gcc is not installed")
 @pytest.mark.parametrize("name", ["correlation", "durbin", "nussinov", "viterbi"])
-def test_the_c_peer_computes_the_same(name):
-    require_right(name, lambda arguments: peers.with_c("gcc", PROBLEMS[name], arguments)(), 13)
+def test_the_c_peer_computes_the_same(name, tmp_path):
+    peer = "parallel gcc" if PARALLEL_LOOPS[name] else "gcc"
+    require_right(name, lambda given: peers.prepared(peer, PROBLEMS[name], given, tmp_path)(), 13)
+
+
+@pytest.mark.parametrize("name", [name for name in PROBLEMS if PARALLEL_LOOPS[name]])
+def test_the_loops_marked_as_parallel_may_run_backwards(name):
+    problem, parallel = PROBLEMS[name], PARALLEL_LOOPS[name].split()
+
+    def run(arguments):
+        source = python_source(problem, {n: arguments[n] for n in problem.sizes}, parallel)
+        assert source.count("prange") == len(parallel)
+        names = {"prange": lambda *bounds: reversed(range(*bounds))}
+        exec(source, names)
+        names["loops"](*(arguments[n] for n in (*problem.shapes, *problem.scalars)))
+
+    require_right(name, run, 9 if len(problem.sizes) > 1 else 6)

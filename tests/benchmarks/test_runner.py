@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.comparison import close_to
+from benchmarks.workload import close_to
 
 
 def test_the_runner_prints_and_saves_a_comparison(tmp_path):
@@ -23,11 +23,13 @@ def test_the_runner_prints_and_saves_a_comparison(tmp_path):
     row = json.loads((tmp_path / "results.json").read_text())["suites"]["fusion"][0]
     assert set(row["details"]["seconds"]) == {"polyfuse", "NumPy"}
     assert (tmp_path / "speedups.png").stat().st_size
+    assert "| RMS norm, 3002x1103 |" in (tmp_path / "tables.md").read_text()
 
 
 @pytest.mark.parametrize("wrong", [abs, np.float64, lambda x: x[:1], lambda x: x * np.nan])
 def test_a_wrong_result_is_not_timed(wrong):
-    x, check = np.array([-1, 2], np.float32), close_to(lambda x: x, 1e-5)
-    check(x, x)
+    x = np.array([-1, 2], np.float32)
+    check = close_to(lambda x: x, 1e-5)(x)
+    check(x)
     with pytest.raises(AssertionError):
-        check(wrong(x), x)
+        check(wrong(x))
