@@ -10,12 +10,16 @@ from typing import Any
 import numpy as np
 
 import polyfuse as pf
-from benchmarks.comparison import Measurement, measure
+from benchmarks.comparison import Measurement, mean_row, measure
 from benchmarks.harness import Options, Row
+from benchmarks.numpy_functions import product
 from benchmarks.workload import OWN, Workload, called, close_to
 
-TARGET = 0.9
-PRODUCTS = [(512, 512, 512), (1024, 1024, 1024), (2048, 2048, 2048), (1103, 1531, 997)]
+TARGETS = {"matmul": 0.95, "GEMV": 0.9}
+PRODUCTS = [
+    *((n, n, n) for n in (256, 512, 1024, 2048)),
+    *((251, 263, 257), (509, 523, 499), (1103, 1531, 997)),
+]
 MATRICES = [(4096, 4096), (3001, 4103)]
 OTHER_SHAPES = {
     "few rows": ("ik,kj->ij", (32, 4096, 1024)),
@@ -26,7 +30,6 @@ OTHER_SHAPES = {
     "right transposed": ("ik,jk->ij", (1024, 1024, 1024)),
     "small batches": ("bik,bkj->bij", (30000, 8, 8, 8)),
     "batches": ("bik,bkj->bij", (500, 64, 64, 64)),
-    "cached GEMV": ("ik,k->i", (1024, 1024)),
 }
 """Shapes that have no target. The sizes are in the order in which the letters first appear."""
 WITH_NUMPY: dict[str, Callable[..., Any]] = {
@@ -41,18 +44,18 @@ def _operands(shapes: Sequence[Sequence[int]], dtype: str) -> list[Any]:
     return [random.standard_normal(shape, np.dtype(dtype)) for shape in shapes]
 
 
-def _jitted(spec: str, a: Any, b: Any) -> Callable[[], Any]:
-    return partial(pf.jit(pf.make_einsum(spec, "a,b")), a=a, b=b)
+def _jitted(function: Callable[..., Any], a: Any, b: Any) -> Callable[[], Any]:
+    return partial(pf.jit(function), a, b)
 
 
 def _workload(kind: str, spec: str, sizes: Sequence[int], dtype: str) -> Workload:
     length = dict(zip(dict.fromkeys(filter(str.isalpha, spec)), sizes))
     *shapes, result = ([length[c] for c in part] for part in spec.replace("->", ",").split(","))
-    with_numpy = WITH_NUMPY.get(spec, np.matmul)
+    with_numpy = WITH_NUMPY.get(spec, product)
     return Workload(
         f"{kind}, {dtype}, {'x'.join(map(str, sizes))}",
         partial(_operands, shapes, dtype),
-        {OWN: partial(_jitted, spec), "NumPy": called(with_numpy)},
+        {OWN: partial(_jitted, with_numpy), "NumPy": called(with_numpy)},
         close_to(with_numpy, 100 * float(np.finfo(dtype).eps)),
         flops=2 * math.prod(sizes),
         bytes=np.dtype(dtype).itemsize * sum(map(math.prod, (*shapes, result))),
@@ -85,11 +88,18 @@ def _extra_memory(measured: Measurement) -> Row:
     )
 
 
+def _kind(measured: Measurement) -> str:
+    return measured.workload.name.split()[0].rstrip(",")
+
+
 def rows(options: Options) -> Iterator[Row]:
     measurements = []
     for each in measure(workloads, options):
         measurements.append(each)
-        yield each.row(None if each.workload.name.partition(",")[0] in OTHER_SHAPES else TARGET)
+        yield each.row(TARGETS.get(_kind(each)))
+    for kind, title in (("matmul", "Matrix products from 256 to 2048"), ("GEMV", "Large GEMV")):
+        if chosen := [each for each in measurements if _kind(each) == kind]:
+            yield mean_row(title, chosen, baseline="NumPy's BLAS", least=TARGETS[kind])
     largest = "x".join(map(str, max(PRODUCTS)))
     for each in measurements:
         if each.workload.name.endswith(largest) and OWN in each.peak_bytes:

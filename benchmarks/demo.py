@@ -26,7 +26,7 @@ def _jitted(example: Example, *arrays: Any) -> Callable[[], Any]:
 
 def _with_loopy(example: Example, *arrays: Any) -> Callable[[], Any]:
     """A row per group. Loopy's `vec` can't take these loops."""
-    device, named = get_device(), dict(zip(("x", *example.vectors), arrays))
+    device, named = get_device("cpu"), dict(zip(("x", *example.vectors), arrays))
     kernel = pf.add_dtypes(example.kernel(), {"y": arrays[0].dtype})
     executor = pf.tag_inames(kernel, "i:g.0").to_loopy().executor(device.context)
     return lambda: executor(device.queue, **named)[1][0]

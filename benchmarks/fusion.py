@@ -19,6 +19,7 @@ from benchmarks.harness import Options, Row
 from benchmarks.workload import OWN, Workload, called, close_to, with_jax, with_torch
 
 SIZES = [(4096, 1024), (3002, 1103)]
+_PEERS = "the fastest of NumPy, numexpr, Numba, PyTorch, `torch.compile` and JAX"
 
 
 def random_arrays(shapes: Sequence[tuple[int, ...]]) -> list[Any]:
@@ -36,14 +37,14 @@ def _fused(name: str, *arrays: Any) -> Callable[[], Any]:
     return partial(function, *arrays)
 
 
-def _with_numba(name: str, parallel: bool, *arrays: Any) -> Callable[[], Any]:
+def with_numba(name: str, parallel: bool, *arrays: Any) -> Callable[[], Any]:
     from benchmarks.numba_functions import compiled
 
     return partial(compiled(name, parallel), *arrays)
 
 
-def _workload(name: str, size: tuple[int, int]) -> Workload:
-    shapes, with_numpy = functions.SHAPES[name](*size), functions.with_numpy()[name]
+def workload(name: str, shapes: Sequence[tuple[int, ...]]) -> Workload:
+    with_numpy = functions.with_numpy()[name]
     implementations = {
         OWN: partial(_fused, name),
         "NumPy": called(with_numpy),
@@ -53,8 +54,9 @@ def _workload(name: str, size: tuple[int, int]) -> Workload:
     }
     if name not in functions.PRODUCTS:
         implementations["numexpr"] = lambda *x: partial(functions.with_numexpr()[name], *x)
-        implementations["Numba"] = partial(_with_numba, name, False)
-        implementations["parallel Numba"] = partial(_with_numba, name, True)
+    if name not in functions.PRODUCTS or name == "GEMV":
+        implementations["Numba"] = partial(with_numba, name, False)
+        implementations["parallel Numba"] = partial(with_numba, name, True)
     written, flops = functions.costs(name, shapes)
     return Workload(
         f"{name}, {'x'.join(map(str, shapes[0]))}",
@@ -69,7 +71,7 @@ def _workload(name: str, size: tuple[int, int]) -> Workload:
 def workloads(options: Options) -> Iterator[Workload]:
     for name in functions.SHAPES:
         for size in SIZES[-1:] if options.quick else SIZES:
-            yield _workload(name, size)
+            yield workload(name, functions.SHAPES[name](*size))
 
 
 def rows(options: Options) -> Iterator[Row]:
@@ -79,4 +81,4 @@ def rows(options: Options) -> Iterator[Row]:
         calls_blas = each.workload.name.startswith(functions.PRODUCTS)
         yield each.row(0.9, also=["NumPy"] if calls_blas else [])
     if measurements:
-        yield mean_row("NumPy functions", measurements, 1.2)
+        yield mean_row("Large NumPy functions", measurements, 1.3, baseline=_PEERS, least=0.9)

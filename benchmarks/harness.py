@@ -36,6 +36,10 @@ class Options:
     """The folder for the report."""
     resume: bool = False
     """Take the comparisons that `output` has already, and make only the others."""
+    own: bool = False
+    """Take the peers' times that `output` has already, and measure polyfuse again."""
+    opencl: bool = True
+    """Time polyfuse through PyOpenCL too."""
 
     def wants(self, name: str) -> bool:
         return re.search(self.filter, name) is not None

@@ -134,9 +134,47 @@ def symmetrise(a: Any) -> Any:
     return out
 
 
+def gemv(a: Any, x: Any) -> Any:
+    out = np.empty(a.shape[0], a.dtype)
+    for i in prange(a.shape[0]):
+        total = float32(0)
+        for j in range(a.shape[1]):
+            total += a[i, j] * x[j]
+        out[i] = total
+    return out
+
+
+def laplacian(u: Any) -> Any:
+    out = np.empty((u.shape[0] - 2, u.shape[1] - 2), u.dtype)
+    for i in prange(out.shape[0]):
+        above, level, below = u[i], u[i + 1], u[i + 2]
+        for j in range(out.shape[1]):
+            around = above[j + 1] + below[j + 1] + level[j] + level[j + 2]
+            out[i, j] = around - float32(4) * level[j + 1]
+    return out
+
+
+@njit(**NUMBA_OPTIONS)
+def _linear(x: Any, weight: Any, bias: Any) -> Any:
+    out = np.empty((x.shape[0], len(bias)), x.dtype)
+    for i in range(x.shape[0]):
+        row = out[i]
+        row[:] = bias
+        for k in range(x.shape[1]):
+            factor = x[i, k]
+            for j in range(len(row)):
+                row[j] += factor * weight[k, j]
+    return out
+
+
+def perceptron(x: Any, w0: Any, b0: Any, w1: Any, b1: Any, w2: Any, b2: Any) -> Any:
+    hidden = np.maximum(_linear(x, w0, b0), float32(0))
+    return _linear(np.maximum(_linear(hidden, w1, b1), float32(0)), w2, b2)
+
+
 _FUNCTIONS: Functions = named(
-    bias_gelu, gated_silu, lstm_cell, softmax, layer_norm, rms_norm, blur, symmetrise
-)
+    bias_gelu, gated_silu, lstm_cell, softmax, layer_norm, rms_norm, blur, symmetrise, gemv
+) | {"Laplacian": laplacian, "perceptron": perceptron}
 
 
 @cache

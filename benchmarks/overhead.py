@@ -13,14 +13,14 @@ from benchmarks.harness import Options, Row, in_new_process
 from polyfuse.runtime.devices import get_device
 from polyfuse.testing.timing import format_seconds, time_calls
 
-NAME = "a call on 16 floats"
+NAME = "a call on 16 floats, on PyOpenCL"
 LIMIT = 2
 
 
 def time_both() -> tuple[float, float]:
     """A polyfuse call, and a launch whose arguments are set already. They take turns."""
-    x, device = np.ones(16, np.float32), get_device()
-    twice = pf.jit(pf.make_kernel("{[i]: 0<=i<n}", "y[i] = 2*x[i]"))
+    x, device = np.ones(16, np.float32), get_device("cpu")
+    twice = pf.jit(pf.make_kernel("{[i]: 0<=i<n}", "y[i] = 2*x[i]"), device)
     np.testing.assert_array_equal(twice(x=x), 2 * x)
 
     source = "kernel void twice(global float *x) { x[get_global_id(0)] *= 2; }"

@@ -29,7 +29,6 @@ from polyfuse.schedule.calls import schedule_call
 from polyfuse.testing.timing import format_seconds
 
 NETWORKS = [
-    ("ReLU", 1, (1024, 1024, 1024, 1024)),
     ("ReLU", 16, (1024, 1024, 1024, 1024)),
     ("ReLU", 128, (784, 512, 256, 10)),
     ("ReLU", 256, (1024, 1024, 1024, 1024)),
@@ -78,22 +77,25 @@ def _arrays(rows: int, widths: Sequence[int]) -> list[Any]:
     return arrays
 
 
-def workloads(options: Options) -> Iterator[Workload]:
-    for activation, rows, widths in NETWORKS[2:3] if options.quick else NETWORKS:
-        weights = sum(a * b for a, b in itertools.pairwise(widths))
-        yield Workload(
-            f"MLP {'-'.join(map(str, widths))}, {activation}, batch {rows}",
-            partial(_arrays, rows, widths),
-            {
-                OWN: partial(_jitted, activation),
-                "NumPy": called(_in_numpy(activation)),
-                "PyTorch": with_torch(partial(_in_torch, activation)),
-                "JAX": with_jax(partial(_in_jax, activation)),
-            },
-            close_to(_in_numpy(activation), 1e-5),
-            flops=2 * rows * weights,
-            bytes=4 * (weights + rows * (widths[0] + widths[-1])),
-        )
+def workload(activation: str, rows: int, widths: Sequence[int]) -> Workload:
+    weights = sum(a * b for a, b in itertools.pairwise(widths))
+    return Workload(
+        f"MLP {'-'.join(map(str, widths))}, {activation}, batch {rows}",
+        partial(_arrays, rows, widths),
+        {
+            OWN: partial(_jitted, activation),
+            "NumPy": called(_in_numpy(activation)),
+            "PyTorch": with_torch(partial(_in_torch, activation)),
+            "JAX": with_jax(partial(_in_jax, activation)),
+        },
+        close_to(_in_numpy(activation), 1e-5),
+        flops=2 * rows * weights,
+        bytes=4 * (weights + rows * (widths[0] + widths[-1])),
+    )
+
+
+def workloads(options: Options) -> list[Workload]:
+    return [workload(*network) for network in (NETWORKS[1:2] if options.quick else NETWORKS)]
 
 
 def time_passes() -> list[float]:
@@ -128,7 +130,8 @@ def rows(options: Options) -> Iterator[Row]:
         measurements.append(each)
         yield each.row(1.0)
     if measurements:
-        yield mean_row("MLP with constant weights", measurements, 1.0)
+        peers = "the fastest of NumPy, PyTorch and JAX"
+        yield mean_row("Perceptrons with constant weights", measurements, 1.0, baseline=peers)
     if options.wants("the specialisation pass"):
         caches = {"POLYFUSE_CACHE_DIR": options.cache} if options.cache else {}
         first, *later = in_new_process(time_passes, **caches)

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.harness import Options, Row
-from benchmarks.workload import OWN
+from benchmarks.workload import LAUNCHERS, OWN
 from polyfuse.runtime.devices import get_device
 from polyfuse.testing.ceilings import peak_bandwidth, peak_flops
 from polyfuse.testing.timing import format_seconds
@@ -24,11 +24,11 @@ from polyfuse.testing.timing import format_seconds
 
 def machine() -> str:
     """The device, the versions, and the kernels that NumPy's BLAS has chosen."""
-    device = get_device()
+    device, opencl = get_device(), get_device("cpu")
     packages = filter(find_spec, ("numpy", "numba", "numexpr", "torch", "jax"))
     facts = [
         f"{device.name}, {device.target.cores} cores, {8 * device.target.vector_bytes}-bit vectors",
-        f"driver {device.cl_device.driver_version}, Python {platform.python_version()}",
+        f"OpenCL driver {opencl.cl_device.driver_version}, Python {platform.python_version()}",
         *(f"{name} {metadata.version(name)}" for name in packages),
     ]
     if find_spec("threadpoolctl"):
@@ -64,6 +64,7 @@ _COLUMNS: dict[str, Callable[[Row], str]] = {
     "Baseline": lambda row: row.baseline,
     "Result": lambda row: row.result,
     "Target": lambda row: row.target + ("" if row.met else " **missed**"),
+    "On PyOpenCL": _detail("opencl", str),
     "Roofline": _detail("roofline", "{:.0%}".format),
     "Cold": _detail("cold_seconds", format_seconds),
     "Warm": _detail("warm_seconds", format_seconds),
@@ -74,11 +75,12 @@ _OUTCOMES = ("seconds", "slower_than", "missing")
 
 def section(suite: str, rows: Sequence[Row]) -> str:
     """The suite's table, and every peer's time where there are several."""
-    tables = [_table(rows, _COLUMNS)]
+    tables = [table(rows)]
     compared = [row for row in rows if "seconds" in row.details]
     names = (name for row in compared for key in _OUTCOMES for name in row.details[key])
-    if len(times := {name: partial(_time_of, name) for name in names}) > 2:
-        tables.append(_table(compared, {"Benchmark": _COLUMNS["Benchmark"], **times}))
+    times = {name: partial(_time_of, name) for name in names}
+    if len(times.keys() - set(LAUNCHERS)) > 1:
+        tables.append(table(compared, {"Benchmark": _COLUMNS["Benchmark"], **times}))
     return "\n\n".join([f"### {suite}", *tables])
 
 
@@ -89,7 +91,7 @@ def _time_of(implementation: str, row: Row) -> str:
     return f"over {format_seconds(bound)}" if bound else reason or ""
 
 
-def _table(rows: Sequence[Row], cells: dict[str, Callable[[Row], str]]) -> str:
+def table(rows: Sequence[Row], cells: dict[str, Callable[[Row], str]] = _COLUMNS) -> str:
     columns = {title: cell for title, cell in cells.items() if any(map(cell, rows))}
     lines = [list(columns), ["---"] * len(columns)]
     lines += [[cell(row) for cell in columns.values()] for row in rows]

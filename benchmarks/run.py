@@ -13,21 +13,23 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from benchmarks import comparison, report
+from benchmarks import comparison, pages, report
 from benchmarks.harness import Options, Row, in_new_process
 
 SUITES = (
-    "demo",
+    "tiny",
+    "small",
+    "startup",
     "fusion",
     "contractions",
     "programs",
     "sampling",
     "polybench",
     "assorted",
+    "demo",
     "scaling",
     "tracing",
     "overhead",
-    "startup",
     "memory",
     "checking",
     "generation",
@@ -51,14 +53,17 @@ def _arguments() -> argparse.Namespace:
     add("--build", action="store_true", help="only fill the caches, and time nothing")
     add("--output", **_FOLDER, help="write results.json, tables.md and speedups.png there")
     add("--resume", action="store_true", help="keep the comparisons that --output has already")
+    add("--own", action="store_true", help="keep only the peers' times that --output has already")
+    add("--no-opencl", dest="opencl", action="store_false", help="only the default launcher")
+    add("--publish", action="store_true", help="only copy the tables of --output to the manual")
     parser.set_defaults(cache="", peer_cache=Options.peer_cache, output="")
     arguments = parser.parse_args()
     if arguments.rounds is None:
         arguments.rounds = 1 if arguments.quick else 3
     if not set(arguments.suites) <= set(SUITES) or arguments.rounds < 1:
         parser.error(f"the suites are {', '.join(SUITES)}, and there must be a round")
-    if arguments.resume and not arguments.output:
-        parser.error("--resume needs the --output of the run that it continues")
+    if (arguments.resume or arguments.own or arguments.publish) and not arguments.output:
+        parser.error("--resume, --own and --publish need the --output of a run")
     for pattern in (arguments.filter, arguments.peers):
         try:
             re.compile(pattern)
@@ -70,6 +75,9 @@ def _arguments() -> argparse.Namespace:
 def main() -> int:
     arguments = _arguments()
     options = Options(**{each.name: getattr(arguments, each.name) for each in fields(Options)})
+    if arguments.publish:
+        pages.publish(Path(options.output), Path(__file__).parent.parent)
+        return 0
     # These would choose the kernels of NumPy's BLAS for it. Every timed process starts later.
     for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):
         os.environ.pop(name, None)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.comparison import measure
+from benchmarks.comparison import Measurement, mean_row, measure
 from benchmarks.harness import Options, Row
 from benchmarks.workload import OWN, Workload, with_torch
 from polyfuse.analysis.sizes import evaluate_shape
@@ -94,7 +94,13 @@ def scratch_row(vocabulary: int) -> Row:
 
 
 def rows(options: Options) -> Iterator[Row]:
+    by_filters: dict[str, list[Measurement]] = {}
     for each in measure(workloads, options):
-        yield each.row(WANTED[each.workload.name.partition(" sampling")[0]])
+        filters = each.workload.name.partition(" sampling")[0]
+        by_filters.setdefault(filters, []).append(each)
+        yield each.row(WANTED[filters])
+    for filters, measurements in by_filters.items():
+        peer = "PyTorch's `topk`" if "top-k" in filters else "sorting in PyTorch"
+        yield mean_row(f"Sampling with {filters}", measurements, baseline=peer)
     if options.wants("scratch memory of sampling"):
         yield scratch_row(VOCABULARIES[0])

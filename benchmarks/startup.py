@@ -1,65 +1,53 @@
-"""The first call in a new process, with the disk cache empty and then filled."""
+"""The import and the first call in a new process, with the caches empty and then filled."""
 
 from __future__ import annotations
 
 import statistics
 import tempfile
-import time
 from collections.abc import Iterator
+from typing import Any
 
-import polyfuse as pf
+from benchmarks.first_call import time_import_and_call
 from benchmarks.harness import Options, Row, in_new_process
-from polyfuse.cli.demo_kernels import EXAMPLES
 from polyfuse.testing.timing import format_seconds
 
-LIMIT = 0.1
-COLD_SECONDS = 2
-_EXAMPLES = {example.name: example for example in EXAMPLES}
+NAMES = ("bias + GELU", "softmax", "layer norm")
+COLD_SECONDS, IMPORT_SECONDS = 0.5, 0.37
 
 
-def time_first_call(name: str, traced: bool) -> float:
-    """Everything after the imports: making the kernel, opening the device, and the call."""
-    example = _EXAMPLES[name]
-    arguments = example.arguments(4096, 1024)
-    start = time.perf_counter()
-    pf.jit(example.with_numpy if traced else example.kernel())(**arguments)
-    return time.perf_counter() - start
-
-
-def cold_and_warm(name: str, traced: bool) -> list[float]:
+def _first_calls(name: str, processes: int, **environment: str) -> list[Any]:
+    """Only polyfuse's cache passes from one process to the next."""
     with tempfile.TemporaryDirectory() as folder:
-        # PoCL's own cache is empty both times, so the gain is that of polyfuse's alone.
         return [
             in_new_process(
-                time_first_call,
+                time_import_and_call,
                 name,
-                traced,
                 POLYFUSE_CACHE_DIR=f"{folder}/polyfuse",
                 POCL_CACHE_DIR=f"{folder}/pocl-{run}",
+                XDG_CACHE_HOME=f"{folder}/others-{run}",
+                **environment,
             )
-            for run in ("cold", "warm")
+            for run in range(processes)
         ]
 
 
+def _row(name: str, seconds: float, limit: float, **details: str) -> Row:
+    result, target = f"{seconds / limit:.2f} of the target", f"{format_seconds(limit)} or less"
+    return Row(name, format_seconds(seconds), "", result, target, seconds <= limit, details)
+
+
 def rows(options: Options) -> Iterator[Row]:
-    for name in filter(options.wants, _EXAMPLES):
-        (cold, warm), (traced, _) = (
-            map(statistics.median, zip(*(cold_and_warm(name, t) for _ in range(options.rounds))))
-            for t in (False, True)
-        )
-        yield Row(
-            f"{name} in NumPy, first call, cold",
-            format_seconds(traced),
-            "",
-            "",
-            f"under {COLD_SECONDS} s",
-            traced < COLD_SECONDS,
-        )
-        yield Row(
-            f"{name}, first call, warm cache",
-            format_seconds(warm),
-            f"{format_seconds(cold)} (cold)",
-            f"{warm / cold:.1%} of cold",
-            f"{LIMIT:.0%} or less",
-            warm / cold <= LIMIT,
-        )
+    imports = []
+    for name in filter(options.wants, NAMES):
+        first, warm = _first_calls(name, 2)
+        cold = [first, *(_first_calls(name, 1)[0] for _ in range(options.rounds - 1))]
+        imports += [imported for imported, _ in cold]
+        on_opencl = _first_calls(name, 2, POLYFUSE_DEVICE="cpu") if options.opencl else []
+        beside = [{"opencl": format_seconds(called)} for _, called in on_opencl] or [{}, {}]
+        seconds = statistics.median(called for _, called in cold)
+        yield _row(f"{name}, first call, empty caches", seconds, COLD_SECONDS, **beside[0])
+        share = f"{warm[1] / seconds:.0%} of that with empty caches"
+        label = f"{name}, first call, filled cache"
+        yield Row(label, format_seconds(warm[1]), "", share, details=beside[1])
+    if imports:
+        yield _row("`import polyfuse`", statistics.median(imports), IMPORT_SECONDS)

@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import statistics
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -27,8 +28,10 @@ from benchmarks.harness import Options, resident_bytes
 from benchmarks.workload import OWN, NoParallelLoop, Workload
 from polyfuse.testing.timing import time_calls
 
-LONG_CALL = 0.5
+_LONG_CALL = 0.1
 """A call that takes more seconds than this is timed once in each round."""
+_ROUND = 0.1
+"""The seconds for which a shorter one is timed in each round."""
 
 # A worker that is forked from a server need not import polyfuse again.
 _PROCESSES = multiprocessing.get_context("forkserver")
@@ -118,7 +121,7 @@ def _serve(
         while job := pipe.recv():
             if job != current:
                 current = job
-                rounds = _rounds(workloads[job.workload], implementation, job, options)
+                rounds = _rounds(workloads[job.workload], implementation, job)
             answer: Sample | Exception
             try:
                 answer = next(rounds)
@@ -131,9 +134,7 @@ def _serve(
             pipe.send(answer)
 
 
-def _rounds(
-    workload: Workload, implementation: str, job: Job, options: Options
-) -> Iterator[Sample]:
+def _rounds(workload: Workload, implementation: str, job: Job) -> Iterator[Sample]:
     originals, check = pickle.loads(job.inputs.read_bytes())
     # A copy is allocated as a user's array is, which one that lies in a pickle is not.
     arguments = [np.copy(x) if isinstance(x, np.ndarray) else x for x in originals]
@@ -141,7 +142,7 @@ def _rounds(
 
     def restore() -> None:
         for array, original in zip(arguments, originals):
-            if workload.in_place and isinstance(array, np.ndarray):
+            if isinstance(array, np.ndarray):
                 array[...] = original
 
     before, start = resident_bytes(), time.perf_counter()
@@ -165,14 +166,21 @@ def _rounds(
     seconds = first if is_built else None
     while True:
         if seconds is None:
-            restore()
+            if workload.in_place:
+                restore()
             seconds = _timed(call)[1]
-        if seconds < LONG_CALL:
-            seconds = time_calls(
-                call, seconds=0.1 if options.quick else 0.2, prepare=restore
-            ).median
+        if seconds < _LONG_CALL:
+            seconds = _median(call, restore if workload.in_place else None)
         yield Sample(preparation + first, seconds, kept + resident_bytes("VmHWM") - before)
         seconds = None
+
+
+def _median(call: Callable[[], Any], prepare: Callable[[], None] | None) -> float:
+    """`time_calls` stops after a number of calls, which a tiny one reaches before it is warm."""
+    deadline, samples = time.perf_counter() + _ROUND, list[float]()
+    while not samples or time.perf_counter() < deadline:
+        samples += time_calls(call, seconds=_ROUND, prepare=prepare).samples
+    return statistics.median(samples)
 
 
 def _timed(call: Callable[[], Any], bound: float = 0) -> tuple[Any, float]:

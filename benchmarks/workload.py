@@ -9,7 +9,9 @@ from typing import Any
 
 import numpy as np
 
-OWN = "polyfuse"
+OWN, OPENCL = "polyfuse", "polyfuse on PyOpenCL"
+"""The default launcher, and the same implementation in a process whose device is "cpu"."""
+LAUNCHERS = (OWN, OPENCL)
 
 Prepare = Callable[..., Callable[[], Any]]
 """From a workload's arguments to a call that returns a finished result."""
@@ -33,6 +35,10 @@ class Workload:
     """Calls change their arguments, which are then restored before each call."""
     has_compiled_peers: bool = False
     """A peer is built once it is prepared, so its first call tells its speed."""
+
+    @property
+    def peers(self) -> list[str]:
+        return [name for name in self.implementations if name != OWN]
 
 
 class NoParallelLoop(Exception):

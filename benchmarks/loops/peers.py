@@ -35,10 +35,10 @@ _FLAGS = (
 ) + (" -mprefer-vector-width=512" if platform.machine() == "x86_64" else "")
 REFERENCE = "reference"
 _COMMANDS = {
-    "parallel Polly 14": f"clang-14 {_FLAGS} -mllvm -polly -mllvm -polly-parallel",
     "parallel gcc": f"gcc {_FLAGS} -fopenmp",
-    "parallel Polly 19": f"clang-19 {_FLAGS} -mllvm -polly -mllvm -polly-parallel",
     "gcc": f"gcc {_FLAGS}",
+    "parallel Polly 14": f"clang-14 {_FLAGS} -mllvm -polly -mllvm -polly-parallel",
+    "parallel Polly 19": f"clang-19 {_FLAGS} -mllvm -polly -mllvm -polly-parallel",
     "Polly 14": f"clang-14 {_FLAGS} -mllvm -polly",
     "Polly 19": f"clang-19 {_FLAGS} -mllvm -polly",
     REFERENCE: "gcc -O3 -march=native",

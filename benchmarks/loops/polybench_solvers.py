@@ -205,7 +205,7 @@ PROBLEMS = (
     ),
     Problem(
         "floyd-warshall",
-        {"n": 1600},  # LARGE has 2800, which takes gcc and Polly over 10 s.
+        {"n": 1000},  # LARGE has 2800.
         "path[n,n]",
         "{[k,i,j]: 0<=k,i,j<n}",
         """
@@ -217,7 +217,7 @@ PROBLEMS = (
     ),
     Problem(
         "nussinov",
-        {"n": 2500},
+        {"n": 1500},  # LARGE has 2500.
         "bases[n] score[n,n]",
         # The rows are filled from the last up, so row n-1-r is the r-th.
         "{[r,j,k]: 0<=r<n and n-r<=j<n and n-r<=k<j}",

@@ -1,4 +1,4 @@
-"""PolyBench/C 4.2's stencils, at its LARGE sizes."""
+"""PolyBench/C 4.2's stencils, on its LARGE grids. Fewer steps keep the peers affordable."""
 
 from benchmarks.loops.problem import Problem
 
@@ -17,7 +17,7 @@ def _heat(old: str, new: str) -> str:
 PROBLEMS = (
     Problem(
         "adi",
-        {"steps": 500, "n": 1000},
+        {"steps": 50, "n": 1000},
         "u[n,n] v[n,n] p[n,n] q[n,n]",
         "{[t,i,j]: 0<=t<steps and 1<=i,j<n-1}",
         """
@@ -56,7 +56,7 @@ PROBLEMS = (
     ),
     Problem(
         "fdtd-2d",
-        {"steps": 500, "m": 1000, "n": 1200},
+        {"steps": 100, "m": 1000, "n": 1200},
         "ex[m,n] ey[m,n] hz[m,n] source[steps]",
         "{[t,i,j,i1,j1,i2,j2]: 0<=t<steps and 0<=i<m and 0<=j<n"
         " and 1<=i1<m and 1<=j1<n and 0<=i2<m-1 and 0<=j2<n-1}",
@@ -79,7 +79,7 @@ PROBLEMS = (
     ),
     Problem(
         "heat-3d",
-        {"steps": 500, "n": 120},
+        {"steps": 100, "n": 120},
         "a[n,n,n] b[n,n,n]",
         "{[t,i,j,k]: 0<=t<steps and 1<=i,j,k<n-1}",
         f"for t {_heat('a', 'b')} {_heat('b', 'a')} end",
@@ -102,7 +102,7 @@ PROBLEMS = (
     ),
     Problem(
         "jacobi-2d",
-        {"steps": 500, "n": 1300},
+        {"steps": 100, "n": 1300},
         "a[n,n] b[n,n]",
         "{[t,i,j]: 0<=t<steps and 1<=i,j<n-1}",
         """
@@ -118,7 +118,7 @@ PROBLEMS = (
     ),
     Problem(
         "seidel-2d",
-        {"steps": 200, "n": 2000},  # LARGE has 500 steps, which take gcc over 10 s.
+        {"steps": 20, "n": 2000},
         "a[n,n]",
         "{[t,i,j]: 0<=t<steps and 1<=i,j<n-1}",
         """

@@ -35,7 +35,7 @@ def compared(title: str, workloads: Workloads, options: Options) -> Iterator[Row
         in_c = each.fastest(peers.C_PEERS)
         yield each.row(LEAST_SPEEDUP, also=[in_c] if in_c and in_c != each.fastest() else [])
     if measurements:
-        yield mean_row(title, measurements)
+        yield mean_row(title, measurements, baseline="the fastest of gcc, Polly and Numba")
         yield mean_row(
             title,
             measurements,

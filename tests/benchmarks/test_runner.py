@@ -21,7 +21,7 @@ def test_the_runner_prints_and_saves_a_comparison(tmp_path):
     )
     assert "| RMS norm, 3002x1103 |" in result.stdout, result.stderr
     row = json.loads((tmp_path / "results.json").read_text())["suites"]["fusion"][0]
-    assert set(row["details"]["seconds"]) == {"polyfuse", "NumPy"}
+    assert set(row["details"]["seconds"]) == {"polyfuse", "polyfuse on PyOpenCL", "NumPy"}
     assert (tmp_path / "speedups.png").stat().st_size
     assert "| RMS norm, 3002x1103 |" in (tmp_path / "tables.md").read_text()
 
