@@ -11,7 +11,7 @@ import islpy as isl
 import pymbolic.primitives as p
 from loopy.symbolic import LinearSubscript
 
-from polyfuse.analysis.types import Types, declared_dtype, infer_types
+from polyfuse.analysis.types import Types, declared_dtype, infer_types, known_types, models_of
 from polyfuse.errors import PolyfuseError
 from polyfuse.kernel import regions
 from polyfuse.kernel.expressions import Expr, identical, name_of
@@ -19,6 +19,7 @@ from polyfuse.kernel.nest import Nest
 from polyfuse.kernel.references import Reference, references
 from polyfuse.kernel.regions import IN, OUT, Region
 from polyfuse.kernel.statements import Statement
+from polyfuse.kernel.type_tags import CallTypes
 
 Relation: TypeAlias = Any
 """An `isl.Map`. A statement's instances have one dimension per loop, outermost first."""
@@ -119,15 +120,29 @@ class Model:
         except PolyfuseError:
             return None
 
+    @cached_property
+    def known_types(self) -> Types:
+        """The types of those variables whose types no call can change."""
+        return known_types(self.nest)
+
+    @property
+    def likely_types(self) -> Types:
+        """`known_types`, and if possible those of outputs that a call does not supply."""
+        is_for_a_call = self.nest.kernel.tags_of_type(CallTypes)
+        return self.known_types if is_for_a_call else self.types or self.known_types
+
     def _is_reassociable(self, statement: Statement) -> bool:
-        """An integer total of fractions is truncated at each step, so its order matters."""
+        """Where the types are not known, whoever relies on it calls `assume_any_order`."""
         if statement.accumulation is None:
             return False
-        dtype = declared_dtype(self.nest.arrays[name_of(statement.target)])
-        if dtype is None or dtype.kind in "fc" or self.types is None:
+        name = name_of(statement.target)
+        model = models_of(self.nest, name)[-1]
+        dtype = declared_dtype(self.nest.arrays[name]) or declared_dtype(self.nest.arrays[model])
+        is_inferred = dtype is None and model in self.nest.temporaries
+        if is_inferred or (dtype is not None and dtype.kind in "fc"):
             return True
-        term = self.types.of(statement.accumulation.contribution)
-        return term is None or term.dtype.kind in ("b" if dtype.kind == "b" else "biu")
+        types = self.likely_types
+        return types.if_known(statement.value) is None or types.can_reassociate(statement)
 
     def _access(self, reference: Reference, is_old_value: bool) -> Access:
         statement, index = reference.statement, reference.index

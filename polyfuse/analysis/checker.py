@@ -11,6 +11,7 @@ from functools import cache, partial
 
 import loopy as lp
 
+from polyfuse.analysis.assumptions import assume_any_order
 from polyfuse.analysis.bounds import out_of_bounds, unguarded_reads
 from polyfuse.analysis.dataflow import reads_initial_value
 from polyfuse.analysis.liveness import live_instances
@@ -134,6 +135,8 @@ def _require_same_values(pairing: Correspondence, *, probe: bool = True) -> None
         for new, anchor in pairing.anchors.items()
         if new.accumulation and anchor.old.accumulation and anchor.old.writes in reassociated
     }
+    for name in reassociated & after.arrays.keys():
+        assume_any_order(after, name)
 
     values = ValueCheck(pairing, order, same_writes, reassociated)
     checks = [partial(_check_statement, pairing, values, s) for s in pairing.anchors]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import pymbolic.primitives as p
 
 from polyfuse.kernel import regions
+from polyfuse.kernel.conversions import is_negative_product
 from polyfuse.kernel.expressions import (
     Expr,
     free_names,
@@ -159,12 +160,13 @@ def split_operands(
     """The largest parts of a term that use only rows, and those that use only columns."""
     sides: tuple[list[Expr], list[Expr]] = ([], [])
 
-    def visit(node: Expr) -> None:
+    def visit(node: Expr, is_added: bool = False) -> None:
         used = loops_used(nest, node)
         in_rows, in_columns = not used.isdisjoint(rows), not used.isdisjoint(columns)
-        if in_rows and in_columns:
-            for operand in () if is_reference(node) else operands(node):
-                visit(operand)
+        # The sign of a subtraction stays behind: on its own, `-b` might wrap around.
+        if (in_rows and in_columns) or (is_added and is_negative_product(node)):
+            for position, operand in enumerate(() if is_reference(node) else operands(node)):
+                visit(operand, position > 0 and isinstance(node, p.Sum))
         elif (in_rows or in_columns) and not any(identical(node, x) for x in sides[in_columns]):
             sides[in_columns].append(node)
 

@@ -24,6 +24,7 @@ from polyfuse.analysis.arithmetic import (
 )
 from polyfuse.analysis.enumeration import Point, integer_function, run_order
 from polyfuse.analysis.loopy_arithmetic import with_loopy_arithmetic
+from polyfuse.analysis.marks import at_types
 from polyfuse.analysis.powers import ExponentArguments
 from polyfuse.analysis.sizes import describe, evaluate, evaluate_shape, solve_sizes
 from polyfuse.analysis.types import declared_dtype, infer_types
@@ -99,6 +100,7 @@ class Interpreter:
         kernel = with_loopy_arithmetic(with_shifted_arrays(kernel, offsets), given)
         self._nest = nest = kernel.nest
         self._types = infer_types(nest, given, kernel.unit.callables_table)
+        self._nest = nest = at_types(nest, self._types)
         self._point: Point = dict(self._sizes)
         self._kinds: dict[str, Kind] = dict.fromkeys(index_names(nest), Index)
         self._scalars: dict[str, Any] = {}

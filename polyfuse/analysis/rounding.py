@@ -1,24 +1,26 @@
-"""A value that passes through a variable of a declared type may be rounded there."""
+"""A value that passes through a variable may be converted there, or escape a conversion."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import pymbolic.primitives as p
+from loopy.symbolic import TypeCast
 
 from polyfuse.analysis.accesses import Model
+from polyfuse.analysis.assumptions import assume
 from polyfuse.analysis.inputs import declared_dtypes
-from polyfuse.analysis.types import declared_dtype, infer_types
+from polyfuse.analysis.places import can_stand, is_held_exactly
+from polyfuse.analysis.types import converts, declared_dtype, infer_types, models_of
 from polyfuse.analysis.violations import Violation, abbreviated
 from polyfuse.errors import PolyfuseError
-from polyfuse.kernel.expressions import Expr, free_names, is_reference, name_of, operands, walk
-from polyfuse.kernel.nest import Nest
+from polyfuse.kernel.conversions import is_index_mark, is_mark, label_of
+from polyfuse.kernel.expressions import Expr, is_reference, name_of
+from polyfuse.kernel.nest import Nest, index_names
+from polyfuse.kernel.places import ANYWHERE, Place, conditions_to_stand
 from polyfuse.kernel.statements import Statement
-
-_WRAPPING = (p.Sum, p.Product, p.Power, p.LeftShift, p.BitwiseNot)
-_REDUCING = (p.Remainder, p.FloorDiv, p.RightShift)
+from polyfuse.kernel.type_tags import EXACT_STORES, OutputOf, TypeLabel
 
 
 class RoundingCheck:
@@ -43,73 +45,96 @@ class RoundingCheck:
             detail = f"`{abbreviated(old)}` stored {then}, and would store {now}."
             raise Violation(detail, proven=False, kind="expression")
 
-    def require_lossless(self, nest: Nest, statement: Statement, *, is_final: bool) -> None:
-        """A variable that holds a value in only one of the kernels must hold it as it is."""
-        name, value = name_of(statement.target), statement.value
-        declared = declared_dtype(nest.arrays[name])
-        is_copy = is_reference(value) and name_of(value) in nest.arrays
-        # A call sets the type of an output that has none. Storing a buffer back converts as before.
-        if name in nest.temporaries:
-            if declared is None:
-                return
-        elif is_final or (is_copy and name_of(value) in nest.temporaries):
+    def unwrapped(
+        self, nest: Nest, statement: Statement, other: Expr, place: Place, *, is_final: bool
+    ) -> tuple[Expr, Place]:
+        """One kernel reads what `statement` stored, where the other has `other` at `place`.
+
+        This returns the part of `other` that must equal the stored expression, and its place.
+        """
+        name, is_converted = name_of(statement.target), False
+        for _ in range(_wrappings(other) - _wrappings(statement.value)):
+            if self._converts_like(other, nest, name):
+                is_converted = True
+            elif isinstance(other, TypeCast) or label_of(other) is not None:
+                break
+            place = ANYWHERE if is_mark(other) else place.inside_cast(other.type.numpy_dtype)
+            other = other.child
+        if not is_converted:
+            _require_lossless(nest, statement, place, is_final=is_final)
+        return other, place
+
+    def _converts_like(self, wrapping: Expr, nest: Nest, name: str) -> bool:
+        if isinstance(wrapping, TypeCast):
+            types = Model.of(nest).known_types
+            is_strong = name in types.variables and not types.variables[name].weak
+            return is_strong and types.storage(name) == wrapping.type.numpy_dtype
+        label, model = label_of(wrapping), models_of(nest, name)[-1]
+        if label == "":
+            is_sole = sum(user.writes == name for user in nest.users[name]) == 1
+            return is_sole and bool(nest.arrays[name].tags_of_type(OutputOf))
+        variable = self._after.arrays.get(model)
+        return label is not None and variable is not None and TypeLabel(label) in variable.tags
+
+
+def _wrappings(expr: Expr) -> int:
+    is_wrapping = isinstance(expr, TypeCast) or (is_mark(expr) and not is_index_mark(expr))
+    return 1 + _wrappings(expr.child) if is_wrapping else 0
+
+
+def holds_exactly(nest: Nest, name: str, value: Expr, place: Place = ANYWHERE) -> bool:
+    """Whether a variable is known to hold `value` as it is, for a reader at `place`."""
+    if not converts(nest, name):
+        return True
+    is_copy = is_reference(value) and name_of(value) in nest.arrays
+    if is_copy and models_of(nest, name_of(value))[-1] == models_of(nest, name)[-1]:
+        return True
+    types = Model.of(nest).known_types
+    if name not in types.variables:
+        return False
+    if types.variables[name].weak:
+        return types.if_known(value) == types.variables[name]
+    return is_held_exactly(value, types.storage(name), types, place)
+
+
+def _require_lossless(nest: Nest, statement: Statement, place: Place, *, is_final: bool) -> None:
+    """A variable that holds a value in only one of the kernels must hold it as it is."""
+    name, value = name_of(statement.target), statement.value
+    if name not in nest.temporaries:
+        # Storing a buffer back converts as before.
+        if is_final or (is_reference(value) and name_of(value) in nest.temporaries):
             return
-        if is_copy:
-            actual = self._storage(nest, name_of(value))
-        else:
-            kind = types.of(value) if (types := Model.of(nest).types) else None
-            actual = kind and kind.dtype
-        if declared is None or str(actual) != str(declared):
-            detail = f"`{abbreviated(statement)}` converts its value in only one of the kernels."
-            raise Violation(detail, proven=False, kind="expression")
-
-
-def has_hash(nest: Nest, index: Expr) -> bool:
-    """Whether it divides or shifts arithmetic on data, where wrapping around is often meant."""
-    return any(_data_arithmetic(nest, node) for node in walk(index) if isinstance(node, _REDUCING))
-
-
-def require_no_wrapping(nest: Nest, statement: Statement) -> None:
-    """For a value that moves into or out of a subscript, where small integers don't wrap around.
-
-    A test on small inputs would not see the difference.
-    """
-    if not (nodes := _data_arithmetic(nest, statement.value)):
+        if declared_dtype(nest.arrays[name]) is None:
+            assume(name, EXACT_STORES)
+    if holds_exactly(nest, name, value, place):
         return
-    declared = declared_dtypes(nest)
-    untyped = _untyped_inputs(nest, declared)
-    # A neighbour's index, as in `ix[i] + 1`, is no hash. It has room in 32 bits.
-    is_offset = all(_is_offset(nest, node) for node in nodes)
-    least, enough = (np.int32, 4) if is_offset else (np.int8, 8)
-    assumed = {name: least if name in nest.arrays else np.int64 for name in untyped}
-    try:
-        types = infer_types(nest, assumed | declared)
-    except PolyfuseError:
+    detail = f"`{abbreviated(statement)}` converts its value in only one of the kernels."
+    dtype, own = declared_dtype(nest.arrays[name]), Model.of(nest).known_types.if_known(value)
+    # A test on small numbers would not see an integer wrap around.
+    may_wrap_around = (
+        dtype is not None
+        and dtype.kind in "iu"
+        and (own is None or own.is_integer)
+        and not np.can_cast(np.int64 if own is None else own.dtype, dtype)
+    )
+    raise Violation(detail, proven=False, kind="order" if may_wrap_around else "expression")
+
+
+def require_same_meaning(nest: Nest, statement: Statement, place: Place) -> None:
+    """For a value that is stored in one kernel, and stands at `place` in the other."""
+    types, value = Model.of(nest).known_types, statement.value
+    if can_stand(value, types, place):
         return
-    kinds = filter(None, map(types.of, nodes))
-    if any(kind.is_integer and kind.dtype.itemsize < enough for kind in kinds):
-        detail = (
-            f"`{abbreviated(statement)}` may wrap around, which it would not inside a subscript. "
-            "Give its operands 64 bits, as with int64(...)."
+    if types.if_known(value) is not None:
+        where = "inside a subscript" if place.bits else "as a part of its reader"
+        raise Violation(
+            f"`{abbreviated(statement)}` may wrap around, which it would not {where}. "
+            "Give its operands 64 bits, as with int64(...).",
+            proven=False,
         )
-        raise Violation(detail, proven=False)
-
-
-def _is_offset(nest: Nest, node: Expr) -> bool:
-    data = [term for term in operands(node) if not free_names(term).isdisjoint(nest.arrays)]
-    return isinstance(node, p.Sum) and len(data) == 1 and is_reference(data[0])
-
-
-def _data_arithmetic(nest: Nest, expr: Expr) -> list[Expr]:
-    nodes = (node for node in _outside_subscripts(expr) if isinstance(node, _WRAPPING))
-    return [node for node in nodes if not free_names(node).isdisjoint(nest.arrays)]
-
-
-def _outside_subscripts(expr: Expr) -> Iterator[Expr]:
-    if not is_reference(expr):
-        yield expr
-        for operand in operands(expr):
-            yield from _outside_subscripts(operand)
+    for name, condition in conditions_to_stand(value, place):
+        if name not in index_names(nest):
+            assume(name, condition)
 
 
 def _untyped_inputs(nest: Nest, declared: Mapping[str, Any]) -> list[str]:

@@ -26,8 +26,9 @@ from polyfuse.analysis.promotion import (
     summed,
 )
 from polyfuse.analysis.signatures import signature
-from polyfuse.errors import ArgumentError, KernelError, first_line
+from polyfuse.errors import ArgumentError, KernelError, PolyfuseError, first_line
 from polyfuse.kernel import functions
+from polyfuse.kernel.conversions import is_index_mark, label_of
 from polyfuse.kernel.expressions import (
     Expr,
     is_constant,
@@ -38,9 +39,10 @@ from polyfuse.kernel.expressions import (
 from polyfuse.kernel.listing import signed_term
 from polyfuse.kernel.nest import Nest, index_names
 from polyfuse.kernel.statements import Statement
-from polyfuse.kernel.type_tags import KeepsType, OutputOf, TypedLike
+from polyfuse.kernel.type_tags import CallTypes, KeepsType, OutputOf, TypedLike, TypeLabel
 
 _HALF, _SINGLE = np.dtype(np.float16), np.dtype(np.float32)
+_PYTHON_NAMES = {python.__name__: python for python in PYTHON_TYPES}
 _SUPPORTED = frozenset(map(np.dtype, "?bhiqBHIQefdFD"))
 
 
@@ -52,6 +54,8 @@ class Types:
     callables: Mapping[Any, Any] = field(default_factory=dict)
     """The loopy callables that are registered with the kernel."""
     inferred_temporaries: set[str] = field(default_factory=set)
+    labelled: dict[str, list[str]] = field(default_factory=dict)
+    """The variables that have each `TypeLabel`."""
 
     def storage(self, name: str) -> np.dtype[Any]:
         """The type that an argument or a temporary has in memory."""
@@ -67,6 +71,10 @@ class Types:
             if name not in self.variables and name in functions.CONSTANTS:
                 return constant_type(functions.CONSTANTS[name])
             return self.variables.get(name)
+        if is_index_mark(expr):
+            return COUNT
+        if (label := label_of(expr)) is not None:
+            return self._labelled(label, expr.child)
         parts = (expr.then, expr.else_) if isinstance(expr, p.If) else operands(expr)
         if isinstance(expr, p.Sum):
             return reduce(self._with_term, parts[1:], self.of(parts[0]))
@@ -85,6 +93,32 @@ class Types:
                 if found := signature(self.kernel, name, known):
                     return found.result
         return operation_type(expr, known) if known or not parts else None
+
+    def if_known(self, expr: Expr) -> Type | None:
+        """The type of an expression, or None unless every variable that it rests on has one."""
+        sources = _type_sources(expr, self.labelled)
+        if any(name not in self.variables and name not in functions.CONSTANTS for name in sources):
+            return None
+        try:
+            return self.of(expr)
+        except KernelError:
+            return None
+
+    def is_in_memory(self, expr: Expr) -> bool:
+        """Whether it reads a variable that holds its type, as an inferred float16 does not."""
+        return is_reference(expr) and name_of(expr) not in self.inferred_temporaries
+
+    def _labelled(self, label: str, value: Expr) -> Type | None:
+        if label not in self.labelled:
+            # It was an output that no call can supply.
+            return (own := self.of(value)) and Type(own.dtype)
+        found = {self.variables.get(name) for name in self.labelled[label]}
+        if len(found - {None}) > 1:
+            raise ArgumentError(
+                f"{' and '.join(map(repr, self.labelled[label]))} must have one type: each was the "
+                f"{label!r} of an assignment_to_subst. Declare their types before that step."
+            )
+        return None if None in found else found.pop()
 
     def _with_term(self, total: Type | None, term: Expr) -> Type | None:
         """`a - b` is spelled `a + -1*b`, but the -1 must not turn a bool `b` into an int64."""
@@ -142,11 +176,85 @@ def infer_types(
     A declared type wins over a given one, and a given one over an inferred one. The variables
     of `settled`, the types of an earlier form of the kernel, keep theirs.
     """
-    types = Types(dict.fromkeys(index_names(nest), COUNT), callables or {}, kernel=nest.kernel)
+    types, writers = _stated_types(nest, given, callables or nest.callables, settled)
+    _require_inputs(nest, types, writers)
+    _infer(nest, types, writers)
+    if settled is None:
+        types.inferred_temporaries -= _half_buffers(nest, types)
+    for statement in nest.statements:
+        _require_storable(statement, types)
+    return types
+
+
+def known_types(nest: Nest) -> Types:
+    """The types that no call can change: those that follow from declarations and `CallTypes`."""
+    given = {
+        name: _PYTHON_NAMES.get(spelling) or np.dtype(spelling)
+        for tag in nest.kernel.tags_of_type(CallTypes)
+        for name, spelling in tag.types
+    }
+    try:
+        types, writers = _stated_types(nest, given, nest.callables, None)
+        unknown = nest.kernel.arg_dict.keys() - types.variables.keys()
+        sources = {
+            name: _type_sources(tuple(s.value for s in own), types.labelled)
+            | set(models_of(nest, name))
+            for name, own in writers.items()
+        }
+        while more := {n for n in sources.keys() - unknown if not unknown.isdisjoint(sources[n])}:
+            unknown |= more
+        _infer(nest, types, {name: own for name, own in writers.items() if name not in unknown})
+    except PolyfuseError:
+        # A call reports it.
+        return Types(dict.fromkeys(index_names(nest), COUNT))
+    return types
+
+
+def with_call_types(entry: Any, given: Mapping[str, Any]) -> Any:
+    """The loopy kernel with a note of a call's types, which `known_types` then counts on."""
+    spelled = sorted(
+        (name, dtype.str if isinstance(dtype, np.dtype) else dtype.__name__)
+        for name, dtype in given.items()
+    )
+    others = entry.tags - entry.tags_of_type(CallTypes)
+    return entry.copy(tags=others | {CallTypes(tuple(spelled))})
+
+
+def models_of(nest: Nest, name: str) -> list[str]:
+    """The variable, the one whose type it has, and so on."""
+    chain = [name]
+    for link in chain:
+        models = (tag.name for tag in nest.arrays[link].tags_of_type(TypedLike))
+        chain += [model for model in models if model in nest.arrays and model not in chain]
+    return chain
+
+
+def converts(nest: Nest, name: str) -> bool:
+    """Whether the variable's type may be another than that of the values that it is given."""
+    variable = nest.arrays[name]
+    is_told = any(isinstance(tag, TypedLike | OutputOf) for tag in variable.tags)
+    return is_told or name not in nest.temporaries or declared_dtype(variable) is not None
+
+
+def _type_sources(expr: Expr, labelled: Mapping[str, list[str]]) -> set[str]:
+    """The variables that an expression's type follows from. A subscript has no part in it."""
+    if is_reference(expr):
+        return {name_of(expr)}
+    names = set(labelled.get(label_of(expr) or "", ()))
+    return names.union(*(_type_sources(operand, labelled) for operand in operands(expr)))
+
+
+def _stated_types(
+    nest: Nest, given: Mapping[str, Any], callables: Mapping[Any, Any], settled: Types | None
+) -> tuple[Types, dict[str, list[Statement]]]:
+    """The types that need no inference, and the statements that write the other variables."""
+    types = Types(dict.fromkeys(index_names(nest), COUNT), callables, kernel=nest.kernel)
     if settled is not None:
         types.variables.update(settled.variables)
         types.inferred_temporaries.update(settled.inferred_temporaries)
     for variable in (*nest.kernel.args, *nest.temporaries.values()):
+        for tag in variable.tags_of_type(TypeLabel):
+            types.labelled.setdefault(tag.label, []).append(variable.name)
         if variable.name not in types.variables:
             stated = _stated_type(variable, given)
             if stated is not None:
@@ -155,11 +263,20 @@ def infer_types(
     for statement in nest.statements:
         if statement.writes in writers:
             writers[statement.writes].append(statement)
-    _require_inputs(nest, types, writers)
-    _infer(nest, types, writers)
-    for statement in nest.statements:
-        _require_storable(statement, types)
-    return types
+    return types, writers
+
+
+def _half_buffers(nest: Nest, types: Types) -> set[str]:
+    """The buffers of float16 arrays, which round as those do. A partial total need not."""
+    return {
+        name
+        for name in types.inferred_temporaries
+        if types.variables[name].dtype == _HALF
+        and models_of(nest, name)[-1] not in types.inferred_temporaries
+        and not all(
+            s.accumulation or is_constant(s.value) for s in nest.users[name] if s.writes == name
+        )
+    }
 
 
 def _stated_type(variable: Any, given: Mapping[str, Any]) -> Type | None:

@@ -21,9 +21,10 @@ from polyfuse.analysis.accesses import Access, Model
 from polyfuse.analysis.dataflow import final_read, sources
 from polyfuse.analysis.order import OrderCheck, Swap
 from polyfuse.analysis.origins import Correspondence
-from polyfuse.analysis.rounding import RoundingCheck, has_hash, require_no_wrapping
+from polyfuse.analysis.rounding import RoundingCheck, require_same_meaning
 from polyfuse.analysis.violations import Violation
 from polyfuse.analysis.wrong_values import Pairs, differs, wrong_source, wrong_updates
+from polyfuse.kernel.conversions import is_index_mark, is_mark
 from polyfuse.kernel.expressions import (
     Expr,
     free_names,
@@ -37,6 +38,8 @@ from polyfuse.kernel.expressions import (
     simplify_index,
     substitute,
 )
+from polyfuse.kernel.places import ANYWHERE, INDEX
+from polyfuse.kernel.reductions import Accumulation
 from polyfuse.kernel.statements import Statement
 
 _MAX_COPY_DEPTH = 64
@@ -60,7 +63,6 @@ class ValueCheck:
             if all(user in pairing.anchors for user in self._new.nest.users[name])
         }
         self._rounding = RoundingCheck(self._old.nest, self._new.nest)
-        self._is_in_hash = False
         self._constant = (
             self._old.nest.arrays.keys() - self._old.nest.written - self._new.nest.written
         )
@@ -75,7 +77,7 @@ class ValueCheck:
         if statement.accumulation and old.accumulation and statement.writes in self._reassociated:
             if statement.accumulation.operation is not old.accumulation.operation:
                 raise differs(pairs, statement.value, old.value)
-            self._same(pairs, statement.accumulation.contribution, old.accumulation.contribution)
+            self._same(pairs, _terms(statement.accumulation), _terms(old.accumulation))
         else:
             self._same(pairs, statement.value, old.value)
         self._same(pairs, statement.guards, old.guards)
@@ -102,21 +104,16 @@ class ValueCheck:
             for new_read, old_read in product(new_reads or [new], old_reads or [old]):
                 self._same_reads(pairs, new_read, old_read)
             return None
-        if self._same_integers(pairs, new, old):
+        if self._same_integers(pairs, new.child if is_index_mark(new) else new, old):
             return None
         if not _same_node(new, old):
             raise differs(pairs, new, old)
-        for new_operand, old_operand in zip(operands(new), operands(old)):
-            self._same(pairs, new_operand, old_operand)
+        for place, *parts in zip(pairs.place.of_operands(new), operands(new), operands(old)):
+            self._same(replace(pairs, place=place), *parts)
         return None
 
     def _same_indices(self, pairs: Pairs, new: Expr, old: Expr) -> None:
-        was_in_hash = self._is_in_hash
-        self._is_in_hash = has_hash(self._new.nest, new) or has_hash(self._old.nest, old)
-        try:
-            self._same(pairs, new, old)
-        finally:
-            self._is_in_hash = was_in_hash
+        self._same(replace(pairs, place=INDEX), new, old)
 
     @staticmethod
     def _reads(model: Model, statement: Statement, node: Expr) -> list[Access]:
@@ -204,18 +201,19 @@ class ValueCheck:
                 if through.is_empty():
                     continue
                 remaining = remaining.subtract_domain(relation.domain())
-                self._rounding.require_lossless(
-                    model.nest, write.statement, is_final=read.statement.target is None
-                )
-                if self._is_in_hash:
-                    require_no_wrapping(model.nest, write.statement)
                 source, depth = write.statement, pairs.depth + 1
+                inner, place = self._rounding.unwrapped(
+                    model.nest, source, other, pairs.place, is_final=read.statement.target is None
+                )
+                if isinstance(inner, Access):
+                    place = ANYWHERE
+                require_same_meaning(model.nest, source, place)
                 if on_new_side:
-                    self._resume(Pairs(source, pairs.old, through, depth), source.value, other)
+                    resumed = Pairs(source, pairs.old, through, depth, place)
+                    self._resume(resumed, source.value, inner)
                 else:
-                    self._resume(
-                        Pairs(pairs.new, source, through.reverse(), depth), other, source.value
-                    )
+                    resumed = Pairs(pairs.new, source, through.reverse(), depth, place)
+                    self._resume(resumed, inner, source.value)
         if not remaining.is_empty():
             yield replace(pairs, relation=remaining if on_new_side else remaining.reverse())
 
@@ -270,9 +268,7 @@ class ValueCheck:
         relation = pairs.relation.apply_domain(new_terms).apply_range(old_terms)
         relation = relation.intersect(new_counter.apply_range(old_counter.reverse()))
         inner = Pairs(new_update, old_update, relation, pairs.depth + 1)
-        self._same(
-            inner, new_update.accumulation.contribution, old_update.accumulation.contribution
-        )
+        self._same(inner, _terms(new_update.accumulation), _terms(old_update.accumulation))
         self._same(inner, new_update.guards, old_update.guards)
         return True
 
@@ -340,6 +336,14 @@ class ValueCheck:
         return anchor is not None and anchor.old is old.statement
 
 
+def _terms(accumulation: Accumulation) -> Expr:
+    """The value with a constant for the total. It keeps the grouping, which decides the types."""
+    term = accumulation.contribution
+    if len(operands(accumulation.value)) == 2 and accumulation.path == (1,):
+        return accumulation.operation.update(0.0, term)
+    return accumulation.onto(0.0)
+
+
 def _same_node(new: Expr, old: Expr) -> bool:
     """Whether two nodes do the same with their operands."""
     if is_constant(new) or is_constant(old):
@@ -352,6 +356,8 @@ def _same_node(new: Expr, old: Expr) -> bool:
         return name_of(new) == name_of(old)
     if isinstance(new, TypeCast):
         return new.type == old.type
+    if is_mark(new):
+        return new.prefix == old.prefix
     if isinstance(new, p.Comparison):
         return new.operator == old.operator
     return not isinstance(new, p.Lookup) or new.name == old.name

@@ -22,6 +22,7 @@ from polyfuse.kernel.expressions import (
     Expr,
 )
 from polyfuse.kernel.listing import show
+from polyfuse.kernel.places import ANYWHERE, Place
 from polyfuse.kernel.statements import Statement
 
 
@@ -34,6 +35,8 @@ class Pairs:
     relation: Relation
     depth: int = 0
     """How many statements were looked through to get here."""
+    place: Place = ANYWHERE
+    """Where the expressions stand. If one is a whole statement's value, where the other does."""
 
 
 def differs(pairs: Pairs, new: Expr, old: Expr) -> Violation:

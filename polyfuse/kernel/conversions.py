@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import pymbolic.primitives as p
 
-from polyfuse.kernel.expressions import Expr
+from polyfuse.kernel.expressions import Expr, rewrite, walk
 
 _INDEX, _LIKE = "index", "like "
 
@@ -26,12 +26,28 @@ def as_index(expr: Expr) -> Expr:
 
 
 def as_stored(label: str, expr: Expr) -> Expr:
-    """`as_value(expr)`, converted to the type of the variable with the tag `TypeLabel(label)`."""
+    """`as_value(expr)`, converted to the type of the variable with the tag `TypeLabel(label)`.
+
+    With no label, that is the type of a new array: it is not weak, and a float16 is rounded.
+    """
     return p.CommonSubexpression(expr, _LIKE + label)
+
+
+def is_negative_product(expr: Expr) -> bool:
+    """Whether it is spelled like `-x` or `-2*x`, which a sum would subtract."""
+    return isinstance(expr, p.Product) and type(expr.children[0]) is int and expr.children[0] < 0
 
 
 def is_mark(expr: Expr) -> bool:
     return isinstance(expr, p.CommonSubexpression)
+
+
+def has_marks(expr: Expr) -> bool:
+    return any(map(is_mark, walk(expr)))
+
+
+def unmarked(expr: Expr) -> Expr:
+    return rewrite(expr, lambda node: unmarked(node.child) if is_mark(node) else None)
 
 
 def is_index_mark(expr: Expr) -> bool:

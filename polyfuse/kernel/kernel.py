@@ -9,10 +9,12 @@ from typing import Any, NoReturn
 from loopy.tools import LoopyKeyBuilder
 
 from polyfuse.errors import KernelError
+from polyfuse.kernel import limits
 from polyfuse.kernel.listing import format_nest
 from polyfuse.kernel.nest import Nest
 from polyfuse.kernel.steps import Steps
 from polyfuse.kernel.to_loopy import export
+from polyfuse.kernel.unmarking import without_marks
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -46,7 +48,9 @@ class Kernel:
 
     @cached_property
     def nest(self) -> Nest:
-        return Nest.of(self.entry, self.loop_order)
+        with limits.analysis_budget("Reading the kernel's loops"):
+            nest = Nest.of(self.entry, self.loop_order)
+        return replace(nest, callables=self.unit.callables_table)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -55,7 +59,7 @@ class Kernel:
 
     def to_loopy(self) -> Any:
         """An ordinary loopy translation unit that runs in this kernel's order."""
-        return self.unit.with_kernel(export(self.nest, self.loop_order))
+        return self.unit.with_kernel(without_marks(export(self.nest, self.loop_order), self.nest))
 
     def __call__(self, *arguments: Any, **named: Any) -> NoReturn:
         raise KernelError(
@@ -85,7 +89,8 @@ class Kernel:
         return hash(self.fingerprint)
 
     def __str__(self) -> str:
-        return format_nest(self.nest)
+        with limits.analysis_budget("Printing the kernel"):
+            return format_nest(self.nest)
 
     def __repr__(self) -> str:
         arguments = ", ".join(arg.name for arg in self.entry.args)

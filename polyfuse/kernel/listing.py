@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pymbolic.primitives as p
 from loopy.symbolic import StringifyMapper
 from pymbolic.mapper.stringifier import PREC_NONE, PREC_PRODUCT, PREC_SUM
 
-from polyfuse.kernel import regions, tags
+from polyfuse.kernel import limits, regions, tags
+from polyfuse.kernel.conversions import is_index_mark, is_negative_product, label_of, unmarked
 from polyfuse.kernel.expressions import (
     Expr,
     add,
@@ -31,7 +33,7 @@ def signed_term(term: Expr) -> tuple[bool, Expr]:
     """Whether a term of a sum is better subtracted, and what to add or subtract."""
     if is_constant(term) and isinstance(term, int | float) and term < 0:
         return True, -term
-    if isinstance(term, p.Product) and type(term.children[0]) is int and term.children[0] < 0:
+    if is_negative_product(term):
         weight, *rest = term.children
         factors = rest if weight == -1 else [-weight, *rest]
         return True, factors[0] if len(factors) == 1 else p.Product(tuple(factors))
@@ -51,6 +53,14 @@ class _Printer(StringifyMapper):
             return super().map_product(expr, enclosing)
         return self.parenthesize_if_needed(f"-{self.rec(rest, PREC_PRODUCT)}", enclosing, PREC_SUM)
 
+    def map_common_subexpression(self, expr: Any, enclosing: int) -> str:
+        if (label := label_of(expr)) == "":
+            return self.rec(expr.child, enclosing)
+        text = self.rec(expr.child, PREC_NONE)
+        if label is not None:
+            return f"like({label}, {text})"
+        return f"{'index' if is_index_mark(expr) else 'value'}({text})"
+
     def map_type_cast(self, expr: Any, enclosing: int) -> str:
         return f"{expr.type.numpy_dtype.name}({self.rec(expr.child, PREC_NONE)})"
 
@@ -66,6 +76,16 @@ def loop_reach(nest: Nest, loop: Loop, known: Sequence[str]) -> Region:
 
 def format_nest(nest: Nest) -> str:
     return "\n".join(_lines(nest, nest.body, [], nest.assumptions))
+
+
+def format_unmarked(nest: Nest) -> str:
+    """Without the marks that keep moved values' types, on which no schedule depends."""
+    statements = (
+        replace(s, target=unmarked(s.target), value=unmarked(s.value), guards=unmarked(s.guards))
+        for s in nest.statements
+    )
+    with limits.analysis_budget("Printing the kernel"):
+        return format_nest(replace(nest, statements=tuple(statements)))
 
 
 def _lines(nest: Nest, nodes: Sequence[Node], known: list[str], context: Region) -> Iterator[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 from typing import Any, TypeAlias
@@ -95,6 +95,8 @@ class Nest:
     """The temporaries that hold reductions."""
     tags: Mapping[str, str | None]
     sizes: frozenset[str]
+    callables: Mapping[Any, Any] = field(default_factory=dict)
+    """The loopy callables that are registered with the kernel, for their types."""
 
     @staticmethod
     def of(kernel: Any, loop_order: Sequence[str], *, flatten: bool = False) -> Nest:

@@ -8,9 +8,11 @@ from typing import Any
 
 import loopy as lp
 import numpy as np
+import pymbolic.primitives as p
 
 from polyfuse.errors import KernelError, unknown_name
 from polyfuse.kernel import regions
+from polyfuse.kernel.conversions import as_value, is_mark, is_negative_product
 from polyfuse.kernel.draft import Draft, Item
 from polyfuse.kernel.expressions import (
     Expr,
@@ -67,9 +69,22 @@ def fix_values(kernel: Kernel, values: Mapping[str, Any]) -> Kernel:
         plain = {name: sizes.get(name, value) for name, value in typed.items()}
 
         def rule(node: Expr) -> Expr | None:
+            if isinstance(node, p.Sum):
+                first, *terms = node.children
+                return p.Sum((rewrite(first, rule), *map(term_with_literals, terms)))
             if not is_reference(node):
                 return None
-            return substitute(node, plain if indices(node) else typed)
+            return rewrite(node, index_rule) if indices(node) else substitute(node, typed)
+
+        def index_rule(node: Expr) -> Expr | None:
+            if is_mark(node):
+                return rewrite(node, rule)
+            return plain.get(node.name) if isinstance(node, p.Variable) else None
+
+        def term_with_literals(term: Expr) -> Expr:
+            # `a + c*b` must not become a subtraction, which would widen `b` before it negates.
+            new = rewrite(term, rule)
+            return as_value(new) if is_negative_product(new) > is_negative_product(term) else new
 
         return rewrite(expr, rule)
 

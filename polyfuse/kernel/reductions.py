@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import pymbolic.primitives as p
 
+from polyfuse.kernel.conversions import as_value, is_negative_product
 from polyfuse.kernel.expressions import Expr, identical
 
 
@@ -18,6 +19,11 @@ class Operation:
 
     def combine(self, *values: Expr) -> Expr:
         return values[0] if len(values) == 1 else self.node(values)
+
+    def update(self, total: Expr, term: Expr) -> Expr:
+        """One step of a reduction. A term such as `-a[k]` is negated in its own type."""
+        is_signed = self.node is p.Sum and is_negative_product(term)
+        return self.combine(total, as_value(term) if is_signed else term)
 
     @property
     def start(self) -> Expr:

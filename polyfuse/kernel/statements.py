@@ -235,10 +235,10 @@ def _starts(name: str) -> list[Expr]:
 
 def _updates(name: str, totals: list[Expr], values: list[Expr]) -> list[tuple[Expr, Expr]]:
     if name in OPERATIONS:
-        return [(totals[0], OPERATIONS[name].combine(totals[0], values[0]))]
+        return [(totals[0], OPERATIONS[name].update(totals[0], values[0]))]
     (total, extra), (value, new_extra) = totals, values
     if name.startswith("segmented("):
-        continued = OPERATIONS[name[10:-1]].combine(total, value)
+        continued = OPERATIONS[name[10:-1]].update(total, value)
         return [
             (total, p.If(new_extra, value, continued)),
             (extra, p.BitwiseOr((extra, new_extra))),

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
+from dataclasses import field
 from typing import Any
 
 from pytools.tag import Tag, UniqueTag, tag_dataclass
@@ -35,7 +37,56 @@ class Accumulator(UniqueTag):
 
 
 @tag_dataclass
+class TypeLabel(Tag):
+    """What `conversions.as_stored` calls the variable, which a renaming does not change."""
+
+    label: str
+
+
+ANY_ORDER = "any order"
+"""The accumulations into the variable may take their terms in any order."""
+EXACT_STORES = "exact stores"
+"""What is stored in the variable has its type already."""
+SIGNED = "signed"
+"""Negating the variable does not wrap around."""
+WIDE = {32: "32 bits", 64: "64 bits"}
+"""Arithmetic on the variable does not wrap around below that width."""
+
+
+@tag_dataclass
+class Assumes(Tag):
+    """A condition on the variable's type, on which a step's proof rests."""
+
+    condition: str
+    step: str = field(compare=False)
+
+    def update_persistent_hash(self, key_hash: Any, key_builder: Any) -> None:
+        key_builder.rec(key_hash, ("assumes", self.condition))
+
+
+@tag_dataclass
+class CallTypes(UniqueTag):
+    """On a kernel that is scheduled for a call: the types of arguments that stay undeclared.
+
+    Each is a dtype's string, or the name of a Python type.
+    """
+
+    types: tuple[tuple[str, str], ...]
+
+
+@tag_dataclass
 class DefaultsTo(UniqueTag):
     """The value of a size, in terms of other sizes, where neither a call nor a shape gives one."""
 
     value: Any
+
+
+def with_variable_tags(entry: Any, added: Mapping[str, Iterable[Tag]]) -> Any:
+    """The loopy kernel with more tags on some arguments and temporaries."""
+
+    def tagged(variable: Any) -> Any:
+        more = added.get(variable.name)
+        return variable.copy(tags=variable.tags.union(more)) if more else variable
+
+    temporaries = {name: tagged(t) for name, t in entry.temporary_variables.items()}
+    return entry.copy(args=list(map(tagged, entry.args)), temporary_variables=temporaries)

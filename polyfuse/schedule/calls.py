@@ -9,8 +9,10 @@ from contextlib import suppress
 import numpy as np
 
 from polyfuse.analysis.loopy_arithmetic import with_loopy_arithmetic
+from polyfuse.analysis.assumptions import require_assumptions
+from polyfuse.analysis.marks import with_marks_resolved
 from polyfuse.analysis.sizes import evaluate, evaluate_shape
-from polyfuse.analysis.types import infer_types
+from polyfuse.analysis.types import infer_types, with_call_types
 from polyfuse.codegen.interface import Launch, Signature, Target
 from polyfuse.errors import CacheMissError
 from polyfuse.kernel.kernel import Kernel
@@ -77,6 +79,9 @@ def typed_for_call(kernel: Kernel, signature: Signature) -> Kernel:
         if isinstance(dtype, np.dtype) and (name in kernel.nest.arrays or dtype.kind not in "iu")
     }
     types = infer_types(kernel.nest, signature.dtypes, kernel.unit.callables_table)
+    require_assumptions(kernel.nest, types)
     known |= {name: types.storage(name) for name in kernel.nest.outputs}
     args = [a.copy(dtype=known[a.name]) if a.name in known else a for a in kernel.entry.args]
-    return kernel.with_entry(kernel.entry.copy(args=args)) if known else kernel
+    rest = {name: dtype for name, dtype in signature.dtypes.items() if name not in known}
+    entry = with_call_types(kernel.entry.copy(args=args), rest)
+    return with_marks_resolved(kernel.with_entry(entry))

@@ -32,7 +32,6 @@ class NamedIndices(NestRule):
                 used |= free_names(counted[name].value)
                 with suppress(TransformError):
                     inlined = assignment_to_subst(result, name)
-                    # A declared type may wrap the value, which a test at small sizes won't see.
                     result = inlined if inlined.steps[-1].evidence == "proved" else result
         return "no temporary in an index follows from the loops" if result is kernel else result
 

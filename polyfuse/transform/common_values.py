@@ -10,6 +10,7 @@ import pymbolic.primitives as p
 from loopy.symbolic import Reduction
 
 from polyfuse.errors import TransformError
+from polyfuse.kernel.conversions import is_negative_product
 from polyfuse.kernel.draft import Draft, Item, assignment
 from polyfuse.kernel.expressions import (
     Expr,
@@ -48,6 +49,8 @@ def _costly_values(draft: Draft, iname: str) -> Iterator[_Value]:
             return
         if isinstance(expr, Reduction):
             loops = loops.union(expr.inames)
+        elif is_negative_product(expr):
+            pass  # The sign may belong to a subtraction, so it stays behind.
         elif iname in loops & free_names(expr) and not any(isinstance(n, Reduction) for n in nodes):
             yield _Value(item, loops, expr)
         for operand in eager_operands(expr):

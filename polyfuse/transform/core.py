@@ -11,12 +11,19 @@ from dataclasses import replace
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec
 
+from polyfuse.analysis.assumptions import (
+    assume_any_order,
+    collecting,
+    recorded,
+    require_assumptions,
+)
 from polyfuse.analysis.checker import check
 from polyfuse.analysis.loopy_arithmetic import with_loopy_arithmetic
 from polyfuse.analysis.origins import Origin
 from polyfuse.analysis.violations import Violation
-from polyfuse.errors import IllegalTransform, KernelError, TransformError, warn
+from polyfuse.errors import ArgumentError, IllegalTransform, KernelError, TransformError, warn
 from polyfuse.kernel import limits
+from polyfuse.kernel.expressions import name_of
 from polyfuse.kernel.from_loopy import as_kernel
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.nest import Nest
@@ -106,7 +113,10 @@ def proved(
         record_evidence("asserted")
         return after
     if regrouped:
-        old, new = (Nest.of(k.entry, k.loop_order, flatten=True) for k in (before, after))
+        old, new = (
+            replace(Nest.of(k.entry, k.loop_order, flatten=True), callables=k.nest.callables)
+            for k in (before, after)
+        )
     try:
         check(old, new, origins or {})
     except Violation as violation:
@@ -149,9 +159,13 @@ def as_step(
         evidence = ["proved"]
         token = _evidence.set(evidence)
         try:
-            with limits.analysis_budget(step.call):
+            with limits.analysis_budget(step.call), collecting() as assumed:
                 result = function(kernel, *args, **kwargs)
                 require_unrollable(result.nest)
+                if "tested" in evidence:
+                    # The test chose types of its own, at which a total may have been regrouped.
+                    for update in (s for s in kernel.nest.statements if s.accumulation):
+                        assume_any_order(kernel.nest, name_of(update.target))
         except Violation as violation:
             _place_example(violation, kernel)
             advice = remedy(violation, kernel, lambda k: function(k, *args, **kwargs), BUILT_IN)
@@ -164,12 +178,25 @@ def as_step(
             _evidence.reset(token)
         if not (may_do_nothing or _is_speculative.get()) and _is_same(kernel, result):
             warn(f"{step.call} had no effect.")
+        result = _with_assumptions(kernel, result, assumed, step)
         step = replace(step, evidence=max(evidence, key=EVIDENCE.index))
         if (taken := steps_taken.get()) is not None:
             taken.append(step)
         return result.with_history(Steps((*kernel.steps, step)), result.notes)
 
     return apply
+
+
+def _with_assumptions(
+    before: Kernel, after: Kernel, assumed: set[tuple[str, str]], step: Step
+) -> Kernel:
+    """Record what the step assumed of types, and check all that its declarations allow."""
+    result = recorded(before, after, assumed, step.call)
+    try:
+        require_assumptions(result.nest)
+    except ArgumentError as error:
+        raise IllegalTransform(f"{step.call}: {error}", None) from None
+    return result
 
 
 def _require_types(call: inspect.BoundArguments) -> None:

@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import loopy as lp
 import numpy as np
 
+from polyfuse.analysis.accesses import Model
+from polyfuse.analysis.assumptions import require_assumptions
+from polyfuse.analysis.marks import with_marks_resolved
+from polyfuse.analysis.promotion import constant_type
 from polyfuse.errors import TransformError
 from polyfuse.kernel import regions
 from polyfuse.kernel.creation import read_assumptions
@@ -42,7 +47,8 @@ def add_dtypes(kernel: Kernel, dtype_dict: Mapping[str, Any]) -> Kernel:
                 variables[name] = variables[name].copy(dtype=lp.to_loopy_type(dtype))
     args = [variables[arg.name] for arg in entry.args]
     temporaries = {name: variables[name] for name in entry.temporary_variables}
-    return kernel.with_entry(entry.copy(args=args, temporary_variables=temporaries))
+    typed = kernel.with_entry(entry.copy(args=args, temporary_variables=temporaries))
+    return with_marks_resolved(typed)
 
 
 @transform
@@ -57,7 +63,13 @@ def fix_parameters(kernel: Kernel, /, **value_dict: Any) -> Kernel:
         for insn in (insn for insn in kernel.entry.instructions if insn.id not in matched):
             for name in sorted(value_dict.keys() & read_names(insn, rules)):
                 raise TransformError(f"{insn.id!r} reads {name!r} too, but `within` leaves it out.")
-    return fix_values(kernel, value_dict) if value_dict else kernel
+    if not value_dict:
+        return kernel
+    fixed, types = fix_values(kernel, value_dict), Model.of(kernel.nest).known_types
+    # What steps assumed of these arguments goes away with them, so this is its last check.
+    given = {name: constant_type(value) for name, value in value_dict.items()}
+    require_assumptions(kernel.nest, replace(types, variables=given | types.variables))
+    return with_marks_resolved(fixed)
 
 
 @transform

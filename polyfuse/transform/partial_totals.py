@@ -9,6 +9,7 @@ import loopy as lp
 import pymbolic.primitives as p
 
 from polyfuse.analysis.accesses import Model
+from polyfuse.analysis.assumptions import assume_any_order
 from polyfuse.errors import TransformError
 from polyfuse.kernel import regions
 from polyfuse.kernel.draft import Draft, Item, assignment
@@ -76,10 +77,11 @@ def with_partial_totals(kernel: Kernel, summed: Mapping[str, Sequence[str]]) -> 
         target, loops = update.target, summed[update.id]
         if update.atomic or Model.of(nest).accesses(update)[-1].accumulates is None:
             raise TransformError(
-                f"The order of the terms of {show(target)} matters: it is atomic, or an integer "
-                "total of fractions."
+                f"The order of the terms of {show(target)} matters: it is atomic, or each store "
+                "truncates it."
             )
         assert update.accumulation is not None
+        assume_any_order(nest, name_of(target))
         part = p.Variable(draft.fresh_name(f"{name_of(target)}_part"))
         draft.temporaries[part.name] = _scalar_like(nest.arrays[name_of(target)], part.name)
         kept = [iname for iname in update.loops if iname not in loops]

@@ -11,7 +11,8 @@ import pymbolic.primitives as p
 from loopy.symbolic import LinearSubscript
 
 from polyfuse.analysis.accesses import Model
-from polyfuse.analysis.types import declared_dtype
+from polyfuse.analysis.places import can_stand
+from polyfuse.analysis.rounding import holds_exactly
 from polyfuse.kernel.expressions import (
     Expr,
     add,
@@ -28,6 +29,7 @@ from polyfuse.kernel.expressions import (
 from polyfuse.kernel.functions import COSTLY
 from polyfuse.kernel.listing import signed_term
 from polyfuse.kernel.nest import Nest
+from polyfuse.kernel.places import Place
 
 Shift = tuple[int, int]
 """Rows and columns."""
@@ -127,10 +129,9 @@ class ShiftedValues:
         )
 
     def _holds_as_it_is(self, name: str, value: Expr) -> bool:
-        if declared_dtype(self._nest.arrays[name]) is None:
-            return True
-        types = Model.of(self._nest).types
-        return types is not None and types.of(value) == types.variables[name]
+        # Under a `+`, a negative product would become a subtraction.
+        types, added = Model.of(self._nest).known_types, Place(is_added=True)
+        return holds_exactly(self._nest, name, value) and can_stand(value, types, added)
 
     def _add(self, node: Expr) -> Placed:
         if isinstance(node, p.Variable) and node.name in self._held:

@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import loopy as lp
-import numpy as np
 import pymbolic.primitives as p
-from loopy.symbolic import TypeCast
+from pytools import UniqueNameGenerator
 
-from polyfuse.analysis.types import declared_dtype
-from polyfuse.analysis.violations import Violation
+from polyfuse.analysis.accesses import Model
+from polyfuse.analysis.marks import with_marks_resolved
+from polyfuse.analysis.places import keeping_meaning
+from polyfuse.analysis.types import converts, models_of
 from polyfuse.errors import TransformError
 from polyfuse.kernel import regions
+from polyfuse.kernel.conversions import as_index, as_stored
 from polyfuse.kernel.draft import Draft, Item
 from polyfuse.kernel.expressions import (
     Expr,
+    Index,
     call,
     free_names,
     indices,
+    is_integer,
     is_reference,
     linear_form,
     name_of,
@@ -28,8 +33,11 @@ from polyfuse.kernel.expressions import (
 )
 from polyfuse.kernel.instructions import read_names, scopes_of, written_names
 from polyfuse.kernel.kernel import Kernel
-from polyfuse.kernel.rules import expand_rules
-from polyfuse.transform.core import always_checked, proved, transform
+from polyfuse.kernel.nest import index_names
+from polyfuse.kernel.places import Place, rewrite_in_place
+from polyfuse.kernel.rules import expand_rules, invoked_rule
+from polyfuse.kernel.type_tags import TypeLabel
+from polyfuse.transform.core import transform
 from polyfuse.transform.evidence import proved_or_tested
 from polyfuse.transform.selection import Names, inames_of, matching, one_array
 from polyfuse.transform.staging import Use, visit_uses
@@ -46,7 +54,8 @@ def assignment_to_subst(
     """Compute a variable's value where it is read, by a rule named `<name>_subst`.
 
     The variable needs a single assignment. A temporary that nothing reads any more goes away; an
-    argument is still written. The rule casts to a declared type that may differ from the value's.
+    argument is still written. Each use keeps its value: it gets a cast where the variable would
+    have converted the value, or where a subscript would widen it.
 
     >>> from polyfuse import make_kernel
     >>> knl = make_kernel("{[i,j]: 0<=i<=n and 0<=j<n}", "<> t[i] = 2*x[i] \\n y[j] = t[j+1]")
@@ -55,6 +64,7 @@ def assignment_to_subst(
         y[j] = 2*x[j + 1]
     """
     one_array(kernel, lhs_name)
+    kernel = with_marks_resolved(kernel)
     draft, ids, extra = Draft(kernel), matching(kernel, within), inames_of(kernel, extra_arguments)
     writers = [item for item in draft.items if lhs_name in written_names(item.insn)]
     if len(writers) != 1 or not isinstance(writers[0].insn, lp.Assignment):
@@ -71,6 +81,7 @@ def assignment_to_subst(
         name, tuple(map(name_of, formal.values())), substitute(body, formal)
     )
     needed = free_names(body).intersection(kernel.loop_order).difference(offsets)
+    computed = _outside_subscripts(body)
 
     def invocation(use: Use) -> Expr | None:
         if use.is_write or not is_reference(use.node) or name_of(use.node) != lhs_name:
@@ -81,6 +92,10 @@ def assignment_to_subst(
             )
         pairs = zip(indices(use.node), offsets.values())
         values = [subtract(index, offset) for index, offset in pairs]
+        values = [
+            _as_iname(value, kernel) if iname in computed else value
+            for iname, value in zip(offsets, values)
+        ]
         return call(name, *values, *map(p.Variable, extra)) if arguments else p.Variable(name)
 
     readers = [
@@ -90,13 +105,13 @@ def assignment_to_subst(
     ]
     if not readers:
         raise TransformError(f"No matching instruction reads {lhs_name!r}.")
+    conversion = _conversion(kernel, draft, lhs_name, name, body)
     for position in readers:
         item = draft.items[position].mapped(
             lambda expr: expand_rules(expr, kernel.entry.substitutions)
         )
-        draft.items[position] = _with_reductions(
-            visit_uses(kernel, item, invocation), writer, draft
-        )
+        item = visit_uses(kernel, item, invocation).mapped(conversion)
+        draft.items[position] = _with_reductions(item, writer, draft)
     still_read = any(lhs_name in read_names(item.insn, draft.rules) for item in draft.items)
     if lhs_name in draft.temporaries and not still_read:
         draft.items.remove(writer)
@@ -108,19 +123,62 @@ def assignment_to_subst(
         }
     reduced = writer.all_loops - writer.own_loops
     draft.loop_order.sort(key=reduced.__contains__)
-    if (dtype := _narrowing_dtype(kernel, lhs_name, body)) is not None:
-        with suppress(Violation), always_checked():
-            return proved(kernel, draft.build())
-        rule = draft.rules[name]
-        draft.rules[name] = rule.copy(expression=TypeCast(dtype, rule.expression))
     return proved_or_tested(kernel, draft.build(), {})
 
 
-def _narrowing_dtype(kernel: Kernel, name: str, value: Expr) -> np.dtype[Any] | None:
-    """The declared type, if storing in it might round or wrap. An index stays affine."""
-    dtype = declared_dtype(kernel.nest.arrays[name])
-    is_index = dtype in (np.int32, np.int64) and free_names(value) <= kernel.nest.integers
-    return None if is_index else dtype
+def _conversion(
+    kernel: Kernel, draft: Draft, variable: str, rule: str, value: Expr
+) -> Callable[[Expr], Expr]:
+    """A function that makes each invocation of the rule mean what the variable did."""
+    nest, types = kernel.nest, Model.of(kernel.nest).known_types
+    type_, dtype, label = types.variables.get(variable), None, None
+    if converts(nest, variable) and type_ is None:
+        label = _label(draft, models_of(nest, variable)[-1], variable)
+    elif converts(nest, variable) and type_ is not None and not type_.weak:
+        dtype = types.storage(variable)
+
+    def converted(node: Expr, place: Place) -> Expr | None:
+        if invoked_rule(node, [rule]) is None:
+            return None
+        if label is not None:
+            return as_stored(label, node)
+        return keeping_meaning(node, value, dtype, types, place)
+
+    return partial(rewrite_in_place, rule=converted)
+
+
+def _label(draft: Draft, model: str, inlined: str) -> str:
+    """Tag the variable whose type a call will decide, and return its label."""
+    if model == inlined and model in draft.temporaries:
+        return ""
+    variables = {**{arg.name: arg for arg in draft.args}, **draft.temporaries}
+    others = (variable for name, variable in variables.items() if name != model)
+    taken = {tag.label for variable in others for tag in variable.tags_of_type(TypeLabel)}
+    label = UniqueNameGenerator(taken)(model)
+    tagged = variables[model].copy(tags=variables[model].tags | {TypeLabel(label)})
+    if model in draft.temporaries:
+        draft.temporaries[model] = tagged
+    draft.args = [tagged if arg.name == model else arg for arg in draft.args]
+    return label
+
+
+def _outside_subscripts(expr: Expr) -> set[str]:
+    """The scalars whose own types count, as they don't in a subscript."""
+    found: set[str] = set()
+
+    def note(node: Expr, place: Place) -> None:
+        if isinstance(node, p.Variable) and not place.bits:
+            found.add(node.name)
+
+    rewrite_in_place(expr, note)
+    return found
+
+
+def _as_iname(index: Expr, kernel: Kernel) -> Expr:
+    """An index as a value with the type of an iname."""
+    if is_integer(index):
+        return Index(index)
+    return index if free_names(index) <= index_names(kernel.nest) else as_index(index)
 
 
 def _index_offsets(writer: Item, kernel: Kernel) -> dict[str, Expr]:

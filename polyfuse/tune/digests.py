@@ -17,6 +17,7 @@ from typing import Any
 import numpy as np
 
 from polyfuse.kernel.kernel import Kernel
+from polyfuse.kernel.listing import format_unmarked
 from polyfuse.runtime.arguments import Parameters
 from polyfuse.transform.recipes import Recipe
 
@@ -34,7 +35,7 @@ def kernel_digest(kernel: Kernel) -> str:
         f"{name} {list(map(str, array.shape or ()))} {list(map(str, array.strides or ()))}"
         for name, array in sorted(Parameters(kernel).arrays.items())
     ]
-    return digest("\n".join([str(kernel), *layouts]))
+    return digest("\n".join([format_unmarked(kernel.nest), *layouts]))
 
 
 def code_digest(*values: Any) -> str:
