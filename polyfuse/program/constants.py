@@ -47,7 +47,12 @@ class Snapshot:
 
 
 class Constant(np.ndarray):
-    """It differs from a plain array only in refusing `ufunc.at`, which ignores being read-only."""
+    """It differs from a plain array only where being read-only would be ignored."""
+
+    def __dlpack__(self, **options: Any) -> Any:
+        # PyTorch has no read-only tensors, so it gets a copy.
+        shares = snapshot_of(self) is None or options.get("copy") is False
+        return (np.asarray(self) if shares else np.array(self)).__dlpack__(**options)
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
         if method == "at" and snapshot_of(inputs[0]):

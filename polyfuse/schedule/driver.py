@@ -179,7 +179,12 @@ def _as_rule(rule: Any) -> ScheduleRule:
 
 
 def explain(kernel: Any) -> str:
-    """Which rule scheduled each nest and why the others did not, the steps, and the loop nest."""
+    """Which rule scheduled each nest and why the others did not, the steps, and the loop nest.
+
+    Of a jitted function: how its latest call ran and why, and all that for each of its kernels.
+    """
+    if hasattr(type(kernel), "explain"):
+        return str(kernel.explain())
     kernel = as_kernel(kernel)
     sections = {
         "Rules": "\n".join(kernel.notes) or "none were tried",

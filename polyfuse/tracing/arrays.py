@@ -11,12 +11,15 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from polyfuse.program.constants import Constant, constant, snapshot_of
+from polyfuse.tracing.bytecode import is_subscripting
 from polyfuse.tracing.graph import NO_AXES, DType, Node
 from polyfuse.tracing.scalars import BINARY_OPERATORS, NUMBERS, Scalar, concrete
-from polyfuse.tracing.trace import Storage, Trace, supported, untraceable
+from polyfuse.tracing.sharing import share
+from polyfuse.tracing.trace import Storage, Trace, supported, untraceable, users_frame, users_line
 from polyfuse.tracing.views import Shape, View
 
 OUTSIDE = "Do it outside the function, and pass the result in."
+_GATHER = ("indexing with an array, a list or a mask", "Use slices or np.where.")
 _METHOD_NAMES = """
     all any argmax argmin clip conj conjugate diagonal dot max mean min prod ravel round squeeze
     std sum swapaxes trace var
@@ -74,12 +77,21 @@ class Tracer(NDArrayOperatorsMixin):
         return (self[row] for row in range(len(self)))
 
     def __repr__(self) -> str:
+        trace = self._trace
+        trace.refusal = trace.refusal or f"{users_line()}it makes text of an array's values"
         return f"<traced {self.dtype} array of shape {self._view.shape}>"
 
+    def __format__(self, specification: str) -> str:
+        return repr(self)
+
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        if any(_is_tensor(type(each)) for each in (*inputs, *options.get("out", ()))):
+            return NotImplemented
         return self.handlers[np.ufunc](self._trace, ufunc, method, inputs, options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if any(map(_is_tensor, types)):
+            return NotImplemented
         if function not in self.handlers:
             raise untraceable(f"{function.__module__}.{function.__name__}", OUTSIDE)
         return self.handlers[function](self._trace, *args, **kwargs)
@@ -117,10 +129,9 @@ class Tracer(NDArrayOperatorsMixin):
         parts = concrete(key if isinstance(key, tuple) else (key,))
         for part in parts:
             is_array = type(part) is Tracer or (isinstance(part, np.ndarray) and part.ndim > 0)
+            is_array |= _is_tensor(type(part))
             if is_array or isinstance(part, list | tuple | range | bool | np.bool_):
-                raise untraceable(
-                    "indexing with an array, a list or a mask", "Use slices or np.where."
-                )
+                raise untraceable(*_GATHER)
         parts = tuple(operator.index(x) if isinstance(x, np.ndarray) else x for x in parts)
         has_dots = any(part is ... for part in parts)
         view = View.of_stand_in(self._view.stand_in()[parts if has_dots else (*parts, ...)])
@@ -180,6 +191,8 @@ class Tracer(NDArrayOperatorsMixin):
         raise untraceable("a branch on an array's value", "Use np.where.")
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
+        if is_subscripting(users_frame()):
+            raise untraceable(*_GATHER)
         raise untraceable(
             "a conversion to a plain array, as by np.asarray or by assignment into one",
             "Use the array as it is, and make new ones with np.empty_like or np.stack.",
@@ -205,6 +218,11 @@ def _in_place(name: str) -> Any:
 
 for _name in (*BINARY_OPERATORS, "matmul"):
     setattr(Tracer, f"__i{_name}__", _in_place(f"__i{_name}__"))
+share(Tracer)
+
+
+def _is_tensor(kind: type) -> bool:
+    return kind is not Tracer and hasattr(kind, "_is_traced_array")
 
 
 def handles(*functions: Any) -> Callable[[Any], Any]:
@@ -247,6 +265,8 @@ def seen(array: Tracer, view: View, *, is_writable: bool = True) -> Tracer:
 
 def as_operand(trace: Trace, value: Any) -> Any:
     """A `Tracer`, a `Scalar` or a number."""
+    if _is_tensor(type(value)):
+        value = value._array
     if type(value) in (Tracer, Scalar):
         if value._trace is not trace:
             raise untraceable("a value from another call of a jitted function", "Pass it in.")

@@ -1,8 +1,8 @@
-"""A call's arguments, sorted into arrays, scalars and the rest."""
+"""The leaves of a call, sorted into arrays and scalars."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,106 +11,99 @@ from polyfuse.errors import ArgumentError
 from polyfuse.program.constants import Constant, snapshot_of
 from polyfuse.runtime.arguments import from_dlpack
 from polyfuse.runtime.device_arrays import DeviceArray
-from polyfuse.tracing.arrays import Tracer
-from polyfuse.tracing.scalars import Scalar
-from polyfuse.tracing.surroundings import is_plain_value
+from polyfuse.runtime.tensors import is_tensor
+from polyfuse.tracing.sharing import original_of
+from polyfuse.tracing.tensors import default_float
 
 _NUMBERS = frozenset([int, float, complex])
 
 
-def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    """The same nest of tuples, lists and dicts, with `function` applied to all else."""
-    kind = type(value)
-    if kind is tuple or kind is list:
-        return kind([map_leaves(function, item) for item in value])
-    if kind is dict:
-        return {key: map_leaves(function, item) for key, item in value.items()}
-    if isinstance(value, tuple) and hasattr(kind, "_make"):
-        return kind._make([map_leaves(function, item) for item in value])
-    return function(value)
-
-
 def is_array(value: Any) -> bool:
-    return isinstance(value, np.ndarray | DeviceArray) or hasattr(type(value), "__dlpack__")
+    kind = type(value)
+    offers_memory = hasattr(kind, "__dlpack__") or hasattr(kind, "__cuda_array_interface__")
+    return offers_memory or issubclass(kind, DeviceArray) or _is_traced(kind)
+
+
+def _is_traced(kind: type) -> bool:
+    return hasattr(kind, "_is_traced_array")
 
 
 def is_scalar(value: Any) -> bool:
-    return type(value) in _NUMBERS or isinstance(value, np.number)
+    kind = type(value)
+    return kind in _NUMBERS or (issubclass(kind, np.number) and kind is not np.timedelta64)
+
+
+def is_usable(array: Any) -> bool:
+    """Whether a tracer can stand for an array that the function merely has within reach."""
+    if type(array) not in (np.ndarray, Constant, np.memmap) and not isinstance(array, DeviceArray):
+        if not is_tensor(array):
+            return False
+        try:
+            array = from_dlpack("a tensor", array)
+        except ArgumentError:
+            return False
+    dtype = array.dtype
+    return dtype.kind in "biufc" and dtype.itemsize <= (16 if dtype.kind == "c" else 8)
 
 
 class Call:
-    __slots__ = ("arrays", "copied", "given", "is_nested", "is_opaque", "key", "scalars")
+    __slots__ = ("arrays", "copied", "given", "is_miss", "key", "registers", "scalars", "twins")
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, leaves: Sequence[Any], registers: list[Any], compares_identity: bool) -> None:
+        self.registers = registers
+        """All the values that the call reaches, as its guards number them."""
+        self.is_miss = False
         self.arrays: list[Any] = []
-        self.given: dict[int, Any] = {}
-        """The caller's own object, where `arrays` has something else in its place."""
+        self.given: list[Any] = []
+        """The caller's own object for each of `arrays`."""
         self.copied: dict[int, Any] = {}
         """The originals of those `arrays` that are copies."""
         self.scalars: list[Any] = []
         self.key: list[Any] = []
-        """All that the function can see of the arguments, but for the values of the scalars."""
-        self.is_opaque = False
-        """An argument is an object that the key can't describe."""
-        self.is_nested = False
-        """The caller is being traced."""
-        self._add(args)
-        if kwargs:
-            self._add([kwargs])
-
-    def _add(self, values: Any) -> None:
-        key = self.key
-        for value in values:
+        """All that the function can see of the arrays. Guards have checked the leaves' types."""
+        for value in leaves:
             kind = type(value)
-            if kind is Constant:
-                self.given[len(self.arrays)] = value
-                value, kind = np.asarray(value), np.ndarray
-            if kind is np.ndarray:
-                dtype = value.dtype
-                key += (dtype, value.shape, value.strides, value.flags.num)
-                if dtype.kind == "c":
-                    key.append(value.ctypes.data % dtype.itemsize)
-                if value.base is not None and snapshot_of(value):
-                    key.append("constant")
-                self.arrays.append(value)
-            elif kind in _NUMBERS:
-                # A tuple, because Python's `float` equals the dtype float64.
-                key.append((kind,))
-                self.scalars.append(value)
+            if kind is np.ndarray or not (kind in _NUMBERS or is_scalar(value)):
+                self.given.append(value)
+                self._add(value)
             else:
-                self._add_other(value, kind)
+                self.scalars.append(value)
+        self.twins: tuple[int, ...] = ()
+        """For each array, the first that is the same object, if the function can tell."""
+        if compares_identity:
+            first: dict[int, int] = {}
+            self.twins = tuple(first.setdefault(id(x), n) for n, x in enumerate(self.given))
 
-    def _add_other(self, value: Any, kind: type) -> None:
+    def _add(self, value: Any) -> None:
         key = self.key
-        if kind is Tracer or kind is Scalar:
-            self.is_nested = True
-        elif kind is dict:
-            key.append((kind, *value))
-            self._add(value.values())
-        elif kind in (tuple, list) or (isinstance(value, tuple) and hasattr(kind, "_make")):
-            key.append((kind, len(value)))
-            self._add(value)
-        elif is_scalar(value):
-            key.append((kind,))
-            self.scalars.append(value)
+        if type(value) is np.ndarray:
+            dtype = value.dtype
+            key += (dtype, value.shape, value.strides, value.flags.num)
+            if dtype.kind == "c":
+                key.append(value.ctypes.data % dtype.itemsize)
+            if value.base is not None and snapshot_of(value):
+                key.append("constant")
         elif isinstance(value, DeviceArray):
-            key.append((kind, value.dtype, value.shape, value.strides, value.offset))
+            key.append((value.dtype, value.shape, value.strides, value.offset))
             key.append((value.context, value.queue))
-            self.arrays.append(value)
-        elif is_array(value):
-            self.given[len(self.arrays)] = value
-            self._add([_as_plain_array(value)])
-        elif is_plain_value(value):
-            key.append((kind, value, repr(value)))
         else:
-            self.is_opaque = True
+            if is_tensor(value):
+                key.append(default_float())
+            return self._add(_as_plain_array(value))
+        return self.arrays.append(value)
 
-    def stand_ins(self, arrays: Iterator[Any], scalars: Iterator[Any]) -> Callable[[Any], Any]:
-        """For `map_leaves`: it replaces the arguments in the order in which they were found."""
-        return lambda x: next(arrays) if is_array(x) else next(scalars) if is_scalar(x) else x
+    def use_copies(self, copies: dict[int, Any]) -> None:
+        """Put copies in the place of the arrays with these ids."""
+        self.copied = {n: x for n, x in enumerate(self.arrays) if id(x) in copies} | self.copied
+        arrays, self.arrays, self.key = self.arrays, [], []
+        self.key += [default_float()] * any(map(is_tensor, self.given))
+        for array in arrays:
+            self._add(copies.get(id(array), array))
 
 
 def _as_plain_array(value: Any) -> Any:
+    if _is_traced(type(value)):
+        return original_of(value)
     if not isinstance(value, np.ndarray):
         return from_dlpack("a tensor", value)
     if not isinstance(value, np.memmap | Constant):

@@ -6,11 +6,12 @@ import functools
 import threading
 import types
 from collections.abc import Callable, Sequence
+from textwrap import indent
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyfuse.errors import ArgumentError, CacheMissError
+from polyfuse.errors import CacheMissError, PolyfuseError, TraceError
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.program.constants import constant
 from polyfuse.program.library import Library
@@ -18,25 +19,39 @@ from polyfuse.runtime.backend import Device
 from polyfuse.runtime.calling import device_for, require_unforked
 from polyfuse.runtime.device_arrays import DeviceArray, for_caller
 from polyfuse.runtime.devices import get_device
-from polyfuse.runtime.layouts import Placement, is_addressable, overlap, spans_meet
+from polyfuse.runtime.layouts import spans_meet
+from polyfuse.runtime.tensors import as_tensor, is_tensor, mark_written
 from polyfuse.runtime.transfers import copy_back, private_copy
 from polyfuse.runtime.variants import Scheduler, Variant
-from polyfuse.tracing.calls import Call, map_leaves
+from polyfuse.schedule.driver import explain
+from polyfuse.tracing import aliasing
+from polyfuse.tracing.calls import Call
 from polyfuse.tracing.compiler import Compiler
+from polyfuse.tracing.effects import Effect, LogWasRead, Outcome, Template, replay
+from polyfuse.tracing.guards import Guards, History, make_guards
 from polyfuse.tracing.program import TracedProgram, view_into
-from polyfuse.tracing.recording import ArrayResult, Recording, ScalarResult, identifier
-from polyfuse.tracing.surroundings import Surroundings
-from polyfuse.tracing.trace import Tape
+from polyfuse.tracing.purity import note_jitted
+from polyfuse.tracing.recording import ArrayResult, Recording, identifier
+from polyfuse.tracing.trace import ACTIVE, LOCK, NeedsPython, Tape
 
 _MAX_KEPT = 256
 _MAX_KEPT_PER_KEY = 16
+_MAX_ENTRIES = 16
 
 
-class CacheInfo(NamedTuple):
+class _Counts(NamedTuple):
     hits: int
     """Calls that ran kernels which the function already had."""
     misses: int
     """Calls that had to compile a kernel, or to read it from the disk cache."""
+
+
+class CacheInfo(_Counts):
+    python_calls = 0
+    """Calls that ran as plain Python, which are neither."""
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, python_calls={self.python_calls})"
 
 
 class _Plan(NamedTuple):
@@ -45,11 +60,33 @@ class _Plan(NamedTuple):
     tape: Tape
     program: TracedProgram
     captured: list[Any]
-    result: Any
-    may_overlap: list[tuple[int, int]]
-    """Pairs of array arguments, of which the first is written."""
-    read_after_write: set[tuple[int, int]]
+    arrays: list[ArrayResult]
+    effects: list[Effect]
+    result: Template | None
+    """None if it is the one of `arrays`, and there are no effects."""
     written: Sequence[int]
+    may_overlap: list[aliasing.Pair]
+    hazards: set[aliasing.Pair]
+    varies: str | None
+    """Why it holds for one call only."""
+    rewinders: Sequence[Callable[[], None]]
+    """They take back the random numbers that such a trace drew."""
+
+
+class _LeftToPython(NamedTuple):
+    tape: Tape
+    reason: str
+
+
+class _Entry(NamedTuple):
+    guards: Guards
+    plans: dict[tuple[Any, ...], list[_Plan | _LeftToPython]]
+    """For the calls that pass the guards, by the layouts of their arrays."""
+
+    def keep(self, key: tuple[Any, ...], plan: _Plan | _LeftToPython) -> None:
+        with LOCK:
+            _make_room(self.plans)
+            self.plans[key] = [plan, *self.plans.get(key, ())][:_MAX_KEPT_PER_KEY]
 
 
 class TracedFunction:
@@ -62,108 +99,174 @@ class TracedFunction:
         self._compiler = Compiler(identifier(getattr(function, "__name__", ""), "fused"))
         self._library = Library(schedule)
         self._variants: set[Variant] = set()
-        self._surroundings: Surroundings | None = None
-        self._plans: dict[tuple[Any, ...], list[_Plan]] = {}
+        note_jitted(function)
+        self._history = History()
+        self._entries: list[_Entry] = []
         self._programs: dict[tuple[Any, ...], TracedProgram] = {}
         self._lock = threading.RLock()
-        self._latest: TracedProgram | None = None
-        self._calls = self._misses = 0
+        self._latest: _Plan | str | None = None
+        """What the latest call ran, or why it ran as Python."""
+        self._calls = self._misses = self._python_calls = 0
 
     @property
     def program(self) -> TracedProgram | None:
         """The `Program` of the latest call."""
-        return self._latest
+        return self._latest.program if isinstance(self._latest, _Plan) else None
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
         """The kernels of the latest call, in the order in which they ran, before scheduling."""
-        return tuple(call.kernel for call in self._latest.calls) if self._latest else ()
+        return tuple(call.kernel for call in self.program.calls) if self.program else ()
 
     @property
     def variants(self) -> tuple[Variant, ...]:
         """For each of `kernels`, the scheduled `kernel` and its `source`."""
-        steps = self._latest.traced_plan.steps if self._latest else ()
+        steps = self.program.traced_plan.steps if self.program else ()
         return tuple(s.launcher.variant for s in steps if s.launcher and s.kind == "call")
 
     def cache_info(self) -> CacheInfo:
-        return CacheInfo(self._calls - self._misses, self._misses)
+        info = CacheInfo(self._calls - self._misses, self._misses)
+        info.python_calls = self._python_calls
+        return info
+
+    def explain(self) -> str:
+        """How the latest call ran and why, and how each of its kernels was scheduled."""
+        latest, variants = self._latest, self.variants
+        if latest is None:
+            return f"{self!r} has not run yet. Call it, and ask again."
+        if isinstance(latest, str):
+            return f"The latest call ran as plain Python, with nothing compiled:\n  {latest}"
+        parts = [f"The latest call ran {len(variants)} kernel{'s' * (len(variants) != 1)}."]
+        if latest.varies:
+            parts[0] += f" Such a call is traced again each time:\n  {latest.varies}"
+        for number, variant in enumerate(variants, 1):
+            parts.append(f"Kernel {number}:\n{indent(explain(variant.kernel), '  ')}")
+        return "\n\n".join(parts)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        call = Call(args, kwargs)
-        if call.is_nested:
-            return self._function(*args, **kwargs)
         require_unforked()
-        return self._run(call, args, kwargs, ())
+        with LOCK:
+            if ACTIVE:
+                return self._function(*args, **kwargs)
+            entry, leaves, registers = self._match(args, kwargs)
+        try:
+            return self._run(entry, Call(leaves, registers, entry.guards.compares_identity), ())
+        except LogWasRead as read:
+            with LOCK:
+                self._history.read_lists.add(read.args[0])
+                self._entries = [each for each in self._entries if each is not entry]
+            again: Callable[..., Any] = self
+        except NeedsPython as needs:
+            self._latest, again = str(needs), self._function
+            self._python_calls += 1
+        return again(*args, **kwargs)
 
-    def _run(self, call: Call, args: Any, kwargs: Any, same_as: tuple[int, ...]) -> Any:
-        key, surroundings = (*call.key, same_as), self._surroundings
-        plan, values = None, None
-        if surroundings is not None and not call.is_opaque and surroundings.is_current():
-            for plan in self._plans.get(key, ()):
-                if (values := plan.tape.replay(call.scalars)) is not None:
-                    break
-        if plan is None or values is None:
-            if awkward := self._awkward(call):
-                return self._run_on_copies(awkward, call, args, kwargs, same_as)
-            with self._lock:
-                plan, values = self._trace(key, call, args, kwargs, same_as)
+    def _match(self, args: Any, kwargs: Any) -> tuple[_Entry, list[Any], list[Any]]:
+        for entry in self._entries:
+            if found := entry.guards.check(self._function, args, kwargs):
+                return entry, found[0], found[1]
+        guards, leaves, registers = make_guards(self._function, args, kwargs, self._history)
+        self._entries = [_Entry(guards, {}), *self._entries][:_MAX_ENTRIES]
+        return self._entries[0], leaves, registers
+
+    def _run(self, entry: _Entry, call: Call, same_as: tuple[int, ...]) -> Any:
+        key = (*call.key, call.twins, same_as)
+        for plan in entry.plans.get(key, ()):
+            if (values := plan.tape.replay(call.scalars)) is not None:
+                break
+        else:
+            if awkward := aliasing.awkward(call, self._device_for(call)):
+                return self._run_on_copies(awkward, entry, call, same_as)
+            plan, values = self._trace(entry, key, call, same_as or range(len(call.arrays)))
+        if isinstance(plan, _LeftToPython):
+            raise NeedsPython(plan.reason)
         arrays = call.arrays
         if plan.may_overlap and (
             pairs := [(a, b) for a, b in plan.may_overlap if spans_meet(arrays[a], arrays[b])]
         ):
-            if not same_as and (found := _identical(arrays)) != tuple(range(len(arrays))):
-                return self._run(call, args, kwargs, found)
-            if to_copy := self._to_copy(plan, pairs, arrays):
-                return self._run_on_copies(to_copy, call, args, kwargs, same_as)
-        results = plan.program.run(arrays + plan.captured, values)
-        self._latest = plan.program
+            drawn = entry.guards.checkpoint(call.registers) if plan.rewinders else []
+            _rewind(plan.rewinders)
+            if not same_as and (found := aliasing.identical(arrays)) != tuple(range(len(arrays))):
+                return self._run(entry, call, found)
+            if to_copy := aliasing.to_copy(arrays, pairs, plan.hazards, self._device_for(call)):
+                return self._run_on_copies(to_copy, entry, call, same_as)
+            _rewind(drawn)
+        if call.copied and any(x.view and x.argument in call.copied for x in plan.arrays):
+            _rewind(plan.rewinders)
+            raise NeedsPython("it returns or stores a view of an array that had to be copied")
+        return self._execute(plan, call, values)
+
+    def _run_on_copies(
+        self, positions: Sequence[int], entry: _Entry, call: Call, same_as: tuple[int, ...]
+    ) -> Any:
+        device, arrays = self._device_for(call), call.arrays
+        call.use_copies({id(arrays[n]): private_copy(device, arrays[n]) for n in positions})
+        return self._run(entry, call, same_as)
+
+    def _execute(self, plan: _Plan, call: Call, values: list[Any]) -> Any:
+        results = plan.program.run(call.arrays + plan.captured, values)
+        self._latest = plan
         self._calls += 1
-        if call.copied:
-            for position in call.copied.keys() & plan.written:
-                copy_back(self._device_for(call), call.copied[position], arrays[position])
-        result = plan.result
-        if type(result) is ArrayResult:
-            return _resolved(call, plan.program, results, values, result)
-        return map_leaves(functools.partial(_resolved, call, plan.program, results, values), result)
+        self._misses += call.is_miss
+        for position in plan.written:
+            if position in call.copied:
+                copy_back(self._device_for(call), call.copied[position], call.arrays[position])
+            if type(call.given[position]) is not np.ndarray:
+                mark_written(call.given[position])
+        if plan.result is None:
+            return _resolved(call, plan.program, results, plan.arrays[0])
+        arrays = [_resolved(call, plan.program, results, each) for each in plan.arrays]
+        outcome = Outcome(call.registers, values, arrays, {})
+        with LOCK:
+            replay(plan.effects, outcome)
+        return plan.result(outcome)
 
     def _trace(
-        self, key: Any, call: Call, args: Any, kwargs: Any, same_as: Sequence[int]
+        self, entry: _Entry, key: Any, call: Call, same_as: Sequence[int]
     ) -> tuple[_Plan, list[Any]]:
-        if self._surroundings is None or not self._surroundings.is_current():
-            self._plans.clear()
-            self._surroundings = Surroundings(self._function)
-        device, count = self._device_for(call), len(call.arrays)
-        same_as = same_as or range(count)
-        recording = Recording(self._function, args, kwargs, call, same_as)
-        trace = recording.trace
-        is_kept = self._surroundings.is_complete and recording.is_repeatable and not call.is_opaque
-        # A function that changes what it reaches, as by appending to a list, must run every time.
-        is_kept = is_kept and self._surroundings.is_current()
-        if is_kept:
+        recording = Recording(entry.guards, call, same_as)
+        trace, count = recording.trace, len(call.arrays)
+        with LOCK:
+            rewinders = entry.guards.checkpoint(call.registers)
+            try:
+                _record(recording, call)
+            except BaseException as signal:
+                _rewind(rewinders)
+                if isinstance(signal, NeedsPython) and not (signal.__cause__ or trace.varies):
+                    entry.keep(key, _LeftToPython(trace.tape, str(signal)))
+                raise
+        if not trace.varies:
             # Later calls use these very arrays, so they are worth packing.
             trace.arrays[count:] = map(constant, trace.arrays[count:])
-        program_key = (recording.key(), tuple(call.key), device)
-        program = self._programs.get(program_key)
-        if program is None:
-            program = self._program(recording, device)
-            self._misses += not self._variants.issuperset(program.traced_plan.variants)
-            self._variants.update(program.traced_plan.variants)
-            _make_room(self._programs)
-            self._programs[program_key] = program
         pairs = [(a, b) for a in trace.written for b in range(count) if b != a and same_as[b] == b]
         plan = _Plan(
             trace.tape,
-            program,
+            self._cached_program(recording, call),
             trace.arrays[count:],
-            recording.result,
-            pairs,
-            trace.read_after_write,
+            recording.results,
+            recording.effects,
+            None if recording.is_one_array else recording.result,
             list(trace.written),
+            pairs,
+            trace.read_after_write | {pair for pair in pairs if pair[1] in trace.written},
+            trace.varies,
+            rewinders if trace.varies else (),
         )
-        if is_kept:
-            _make_room(self._plans)
-            self._plans[key] = [plan, *self._plans.get(key, ())][:_MAX_KEPT_PER_KEY]
+        if not trace.varies:
+            entry.keep(key, plan)
         return plan, trace.values
+
+    def _cached_program(self, recording: Recording, call: Call) -> TracedProgram:
+        device = self._device_for(call)
+        key = (recording.key(), tuple(call.key), device)
+        with self._lock:
+            if key not in self._programs:
+                program = self._program(recording, device)
+                call.is_miss |= not self._variants.issuperset(program.traced_plan.variants)
+                self._variants.update(program.traced_plan.variants)
+                _make_room(self._programs)
+                self._programs[key] = program
+            return self._programs[key]
 
     def _program(self, recording: Recording, device: Device) -> TracedProgram:
         launches = self._compiler.launches(recording, device.target)
@@ -177,47 +280,6 @@ class TracedFunction:
 
     def _device_for(self, call: Call) -> Device:
         return device_for(self._device, {f"array {n}": x for n, x in enumerate(call.arrays)})
-
-    def _awkward(self, call: Call) -> list[int]:
-        """The arrays that the device can't use where they are."""
-        limit, found = self._device_for(call).max_allocation, []
-        for position, array in enumerate(call.arrays):
-            if isinstance(array, DeviceArray):
-                if not is_addressable(array):
-                    raise ArgumentError("A device array is byte-swapped or misaligned.")
-            elif array.dtype.kind in "biufc" and position not in call.copied:
-                is_sparse = Placement.of(array).span * array.itemsize > limit >= array.nbytes
-                found += [position] * (is_sparse or not is_addressable(array))
-        return found
-
-    def _to_copy(self, plan: _Plan, pairs: Any, arrays: Sequence[Any]) -> list[int]:
-        """The arguments to copy first, because their memory meets that of a written one."""
-        found = []
-        for written, other in pairs:
-            if overlap(arrays[written], arrays[other]):
-                if other in plan.written or (written, other) in plan.read_after_write:
-                    raise ArgumentError(
-                        "The function writes to an argument and then uses another that shares its "
-                        "memory. Pass the whole array once, and slice it inside the function."
-                    )
-                found.append(other)
-            elif not plan.program.traced_plan.device.works_in_host_memory:
-                # A device with memory of its own would hold the shared span twice.
-                found += [other] * (not isinstance(arrays[other], DeviceArray))
-        return found
-
-    def _run_on_copies(
-        self, positions: Sequence[int], call: Call, args: Any, kwargs: Any, same_as: Any
-    ) -> Any:
-        device, arrays = self._device_for(call), call.arrays
-        copies = {id(arrays[n]): private_copy(device, arrays[n]) for n in positions}
-        replaced = [copies.get(id(array), array) for array in arrays]
-        replace = call.stand_ins(iter(replaced), iter(call.scalars))
-        args, kwargs = map_leaves(replace, (args, kwargs))
-        inner = Call(args, kwargs)
-        inner.copied = {n: x for n, x in enumerate(arrays) if id(x) in copies} | call.copied
-        inner.given = inner.copied | call.given
-        return self._run(inner, args, kwargs, same_as)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -237,31 +299,44 @@ def _make_room(table: dict[Any, Any]) -> None:
         del table[next(iter(table))]
 
 
-def _identical(arrays: Sequence[Any]) -> tuple[int, ...]:
-    """For each array, the first that has the same elements in the same places."""
-    first: dict[Any, int] = {}
+def _rewind(rewinders: Sequence[Callable[[], None]]) -> None:
+    for rewind in rewinders:
+        rewind()
 
-    def place(array: Any) -> Any:
-        if isinstance(array, DeviceArray):
-            return id(array)
-        return array.ctypes.data, array.dtype, array.shape, array.strides, array.flags.writeable
 
-    return tuple(first.setdefault(place(array), n) for n, array in enumerate(arrays))
+def _record(recording: Recording, call: Call) -> None:
+    """Run the function on tracers. Where that fails and Python can do better, ask for Python."""
+    try:
+        recording.run()
+    except Exception as error:
+        if any(isinstance(array, DeviceArray) for array in call.arrays):
+            raise
+        if not isinstance(error, PolyfuseError):
+            # Python has the effects that come before the error, and then raises its own.
+            raise NeedsPython(f"tracing it raised {error!r}") from error
+        if isinstance(error, TraceError) and not all(leaf.is_passed for leaf in recording.arrays):
+            # The cause may be a table or a mask that the function was never meant to trace.
+            raise NeedsPython(str(error)) from None
+        raise
 
 
 def _resolved(
-    call: Call, program: TracedProgram, results: dict[str, Any], values: Sequence[Any], leaf: Any
+    call: Call, program: TracedProgram, results: dict[str, Any], result: ArrayResult
 ) -> Any:
-    if type(leaf) is not ArrayResult:
-        return values[leaf.slot] if type(leaf) is ScalarResult else leaf
-    if leaf.argument is None:
-        array = results[program.result_names[leaf.buffer]]
-    elif leaf.view is None:
-        return call.given.get(leaf.argument, call.arrays[leaf.argument])
+    view = result.view
+    if result.argument is None:
+        array = results[program.result_names[result.buffer]]
+    elif view is None:
+        return call.given[result.argument]
+    elif result.is_tensor and is_tensor(tensor := call.given[result.argument]):
+        # PyTorch's own view shares the tensor's version.
+        return tensor.as_strided(view.shape, view.strides, tensor.storage_offset() + view.offset)
     else:
-        array = call.arrays[leaf.argument]
-    if leaf.view is not None:
-        array = view_into(array, leaf.view)
+        array = call.arrays[result.argument]
+    if view is not None:
+        array = view_into(array, view)
     if type(array) is not np.ndarray:
-        return for_caller(array)
-    return array[()] if leaf.is_scalar else array
+        array = for_caller(array)
+    if result.is_tensor:
+        return as_tensor(array)
+    return array[()] if result.is_scalar and type(array) is np.ndarray else array

@@ -2,83 +2,113 @@
 
 from __future__ import annotations
 
-import gc
-import inspect
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from polyfuse.errors import TraceError
 from polyfuse.program.constants import snapshot_of
+from polyfuse.runtime.tensors import is_tensor
 from polyfuse.tracing import elementwise, reductions, shaping  # noqa: F401 (they add handlers)
 from polyfuse.tracing.arrays import Tracer, as_operand
-from polyfuse.tracing.calls import Call, is_array, is_scalar, map_leaves
+from polyfuse.tracing.bytecode import breakpoints
+from polyfuse.tracing.calls import Call, is_scalar
+from polyfuse.tracing.effects import State, Templates
 from polyfuse.tracing.graph import Node, Store
+from polyfuse.tracing.guards import Guards, Register
+from polyfuse.tracing.purity import Purity
 from polyfuse.tracing.scalars import Scalar
-from polyfuse.tracing.surroundings import is_plain_value
-from polyfuse.tracing.trace import Storage, Trace
+from polyfuse.tracing.tensors import TensorTracer
+from polyfuse.tracing.trace import ACTIVE, NeedsPython, Storage, Trace
 from polyfuse.tracing.views import View
 
-_DEEPEST_SEARCH = 4
 
-
-@dataclass(frozen=True)
-class ArrayResult:
+class ArrayResult(NamedTuple):
     buffer: int
     """The number of its node."""
     view: View | None
     """None for the buffer's own array."""
     argument: int | None = None
     is_scalar: bool = False
-
-
-@dataclass(frozen=True)
-class ScalarResult:
-    slot: int
+    is_tensor: bool = False
 
 
 class Recording:
-    """One run of a function. `same_as` has, for each array argument, the first that is it."""
+    """One run of a function. It leaves the state that the function reaches as it was.
 
-    def __init__(
-        self,
-        function: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        call: Call,
-        same_as: Sequence[int],
-    ) -> None:
+    `same_as` has, for each array, the first that has the same elements.
+    """
+
+    def __init__(self, guards: Guards, call: Call, same_as: Sequence[int]) -> None:
+        self._guards, self._values = guards, call.registers
+        values = call.registers
         self.trace = trace = Trace(call.scalars)
-        array_names, scalar_names = _argument_names(function, args, kwargs)
-        self.names: dict[Any, str] = dict(enumerate(scalar_names))
-        storages = [trace.input(array) for array in call.arrays]
-        self.inputs = [storage.input for storage in storages]
-        self._arguments = [
-            Tracer(storage, storage.whole, is_writable=_is_writable(array))
-            for storage, array in zip(storages, call.arrays)
-        ]
-        self.names.update((storage.input, name) for storage, name in zip(storages, array_names))
-        replace = call.stand_ins(
-            (self._arguments[first] for first in same_as),
-            (Scalar(trace, slot) for slot in range(len(call.scalars))),
-        )
+        self.names: dict[Any, str] = {}
         self.outputs: dict[Node, View] = {}
         """The buffers that become new arrays, and their layouts."""
         self.stores: list[Store] = []
-        self.is_repeatable = True
-        """False if the result holds an object that must not be returned twice."""
+        storages = [trace.input(array) for array in call.arrays]
+        self.inputs = [storage.input for storage in storages]
+        self._leaves: dict[Register, Any] = {}
+        for slot, leaf in enumerate(x for x in guards.leaves if is_scalar(values[x.number])):
+            self._leaves[leaf], self.names[slot] = Scalar(trace, slot), _name(leaf, "scalar")
+        self.arrays = [leaf for leaf in guards.leaves if leaf not in self._leaves]
+        for n, leaf in enumerate(self.arrays):
+            storage = storages[same_as[n]]
+            tracer: Any = Tracer(storage, storage.whole, is_writable=_is_writable(call.arrays[n]))
+            tracer = TensorTracer(tracer) if is_tensor(call.given[n]) else tracer
+            twin = self.arrays[call.twins[n]] if call.twins else leaf
+            self._leaves[leaf] = self._leaves.get(twin, tracer)
+            self.names[self.inputs[n]] = _name(leaf, "array")
+
+    def run(self) -> None:
+        """The caller holds `LOCK`."""
+        trace = self.trace
+        state = State(self._guards, self._values, self._leaves, trace)
+        templates = Templates(trace, state.registers)
+        ACTIVE.append(trace)
         try:
-            returned = _run(function, *map_leaves(replace, (args, kwargs)))
-            self.result = self._describe(returned)
+            with state.substituted():
+                returned = self._call(*map(state.seen, self._guards.registers[:3]))
+            self.effects = [templates.effect(*change) for change in state.changes]
+            self.result = templates.of(returned)
+            self.results = self._array_results(templates.arrays)
         finally:
+            ACTIVE.pop()
             trace.is_finished = True
+        self.is_one_array = not self.effects and any(x is returned for x in templates.arrays)
         for storage in trace.written.values():
             assert storage.input is not None
             self.stores += [Store(storage.input, view, value) for view, value in storage.writes]
         self.names.update(dict.fromkeys(self.outputs, "result"))
+
+    def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
+        trace = self.trace
+        if None in self._guards.unguarded:
+            self._reach(None, None)
+        try:
+            with breakpoints(self._guards.places, self._reach):
+                returned = function(*args, **kwargs)
+        except Exception as error:
+            # NumPy wraps what goes wrong in `plain[0] = traced`.
+            is_wrapped = isinstance(error, ValueError) and isinstance(error.__cause__, TraceError)
+            if cause := trace.stopped_by or (is_wrapped and error.__cause__):
+                raise cause from None
+            raise
+        if trace.stopped_by or trace.refusal:
+            raise trace.stopped_by or NeedsPython(trace.refusal)
+        return returned
+
+    def _reach(self, name: str | None, frame: FrameType | None) -> None:
+        """The function is about to use what no guard can watch."""
+        purity, what = self._guards.unguarded[name]
+        where = f"{frame.f_code.co_filename}, line {frame.f_lineno}: " if frame else ""
+        if purity is not Purity.VOLATILE:
+            raise self.trace.stop(NeedsPython(f"{where}it uses {what}"))
+        self.trace.differs(f"{where}it uses {what}")
 
     def name_of(self, buffer: Node) -> str:
         return self.names.get(buffer, "captured" if buffer.kind == "input" else "stored")
@@ -92,39 +122,25 @@ class Recording:
         )
         return self.trace.graph.key(), stores, outputs, captured
 
-    def _describe(self, returned: Any) -> Any:
-        views: dict[Storage, set[View]] = {}
-        results: dict[tuple[Storage, View], ArrayResult] = {}
-
-        def collect(leaf: Any) -> None:
-            if type(leaf) in (Tracer, Scalar):
-                as_operand(self.trace, leaf)
-            if type(leaf) is Tracer:
-                views.setdefault(leaf._storage, set()).add(leaf._view)
-
-        def describe(leaf: Any) -> Any:
-            if type(leaf) is Scalar:
-                return ScalarResult(leaf._slot)
-            if type(leaf) is not Tracer:
-                if _holds_traced_values(leaf, self.trace):
-                    raise TraceError(
-                        f"jit can't trace returning arrays inside a {type(leaf).__name__}. Return "
-                        "them in a tuple, a named tuple, a list or a dict."
-                    )
-                self.is_repeatable &= is_plain_value(leaf)
-                return leaf
-            key = (leaf._storage, leaf._view)
-            if key not in results:
-                results[key] = self._array_result(leaf, is_alone=len(views[leaf._storage]) == 1)
-            return results[key]
-
-        map_leaves(collect, returned)
-        return map_leaves(describe, returned)
+    def _array_results(self, tracers: Sequence[Any]) -> list[ArrayResult]:
+        arrays = [as_operand(self.trace, tracer) for tracer in tracers]
+        views: dict[Storage, dict[View, Tracer]] = {}
+        for array in arrays:
+            views.setdefault(array._storage, {})[array._view] = array
+        results = {
+            (storage, view): self._array_result(array, is_alone=len(own) == 1)
+            for storage, own in views.items()
+            for view, array in own.items()
+        }
+        return [
+            results[array._storage, array._view]._replace(is_tensor=type(tracer) is TensorTracer)
+            for tracer, array in zip(tracers, arrays)
+        ]
 
     def _array_result(self, array: Tracer, *, is_alone: bool) -> ArrayResult:
         storage, view = array._storage, array._view
         own = None if view == storage.whole else view
-        if storage.input is not None and storage.input.detail < len(self._arguments):
+        if storage.input is not None and storage.input.detail < len(self.inputs):
             return ArrayResult(storage.input.number, own, storage.input.detail)
         if storage.input is None and (not is_alone or (own is None and storage.is_in_pieces)):
             buffer = storage.in_memory()
@@ -139,27 +155,6 @@ class Recording:
         return ArrayResult(buffer.number, None, None, array._is_scalar)
 
 
-def _run(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    try:
-        return function(*args, **kwargs)
-    except ValueError as error:
-        # NumPy wraps what goes wrong in `plain[0] = traced`.
-        if isinstance(error.__cause__, TraceError):
-            raise error.__cause__ from None
-        raise
-
-
-def _holds_traced_values(value: Any, trace: Trace) -> bool:
-    """Whether an object that `map_leaves` can't rebuild would hand stand-ins to the caller."""
-    found = [value]
-    for _ in range(_DEEPEST_SEARCH):
-        holders = (x for x in found if not (callable(x) or inspect.ismodule(x)))
-        found = gc.get_referents(*holders)
-        if any(type(x) in (Tracer, Scalar) and x._trace is trace for x in found):
-            return True
-    return False
-
-
 def _is_writable(array: Any) -> bool:
     return not isinstance(array, np.ndarray) or array.flags.writeable
 
@@ -169,14 +164,7 @@ def identifier(name: str, default: str) -> str:
     return name if re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name) else default
 
 
-def _argument_names(function: Any, args: Any, kwargs: Any) -> tuple[list[str], list[str]]:
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    positional = code.co_varnames[: code.co_argcount] if code else ()
-    arrays: list[str] = []
-    scalars: list[str] = []
-    for name, value in (*zip([*positional, *[""] * len(args)], args), *kwargs.items()):
-        leaves: list[Any] = []
-        map_leaves(leaves.append, value)
-        arrays += [identifier(name, "array")] * sum(map(is_array, leaves))
-        scalars += [identifier(name, "scalar")] * sum(map(is_scalar, leaves))
-    return arrays, scalars
+def _name(leaf: Register, default: str) -> str:
+    """`self.u` is u, and `parts[0]` is parts."""
+    path = leaf.label.partition("[")[0]
+    return default if path == "args" else identifier(path.rpartition(".")[2], default)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from polyfuse.tracing.sharing import share
 from polyfuse.tracing.trace import Trace
 
 NUMBERS = (bool, int, float, complex, np.number, np.bool_)
@@ -71,6 +72,12 @@ class Scalar:
     def __format__(self, specification: str) -> str:
         return format(self._fixed(), specification)
 
+    def __copy__(self) -> Scalar:
+        return self
+
+    def __deepcopy__(self, memo: Any) -> Scalar:
+        return self
+
     def __round__(self, digits: Any = None) -> Any:
         return self._derived(round, self, digits)
 
@@ -122,3 +129,4 @@ def _define_operators() -> None:
 
 
 _define_operators()
+share(Scalar)

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Callable, Sequence
 from inspect import currentframe
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -18,13 +20,34 @@ from polyfuse.tracing.views import View
 _LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (errors.__file__, np.__file__))
 
 
-def untraceable(what: str, remedy: str) -> TraceError:
-    """An error that names the operation and the user's line."""
+LOCK = threading.RLock()
+"""Held while a function is traced, and while a call reads or writes the state that it reaches."""
+ACTIVE: list[Trace] = []
+"""The trace that the holder of `LOCK` is making, if any."""
+
+
+class NeedsPython(BaseException):
+    """The call must run as plain Python, for this reason. `except Exception` lets it pass."""
+
+
+def users_frame() -> FrameType | None:
     frame = currentframe()
     while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
         frame = frame.f_back
-    where = f"{frame.f_code.co_filename}, line {frame.f_lineno}: " if frame else ""
-    return TraceError(f"{where}jit can't trace {what}. {remedy}")
+    return frame
+
+
+def users_line() -> str:
+    frame = users_frame()
+    return f"{frame.f_code.co_filename}, line {frame.f_lineno}: " if frame else ""
+
+
+def untraceable(what: str, remedy: str) -> TraceError:
+    """An error that names the operation and the user's line."""
+    error = TraceError(f"{users_line()}jit can't trace {what}. {remedy}")
+    for trace in ACTIVE:
+        trace.refusal = trace.refusal or str(error)
+    return error
 
 
 def supported(dtype: Any) -> DType:
@@ -51,7 +74,11 @@ class Tape:
             return arguments
         values = arguments.copy()
         for function, slots, fixed in self._steps:
-            values.append(function(*[values[slot] for slot in slots]))
+            try:
+                values.append(function(*[values[slot] for slot in slots]))
+            except Exception:
+                # The function may catch it, or have effects before it.
+                return None
             if fixed is not None and repr(values[-1]) != fixed:
                 return None
         return values
@@ -69,6 +96,19 @@ class Trace:
         self.read_after_write: set[tuple[int, int]] = set()
         """Pairs of arguments that can't share memory: one is written, and then the other read."""
         self.is_finished = False
+        self.refusal: str | None = None
+        """Why the trace is void even if the function returns: it may have caught an error."""
+        self.stopped_by: BaseException | None = None
+        self.varies: str | None = None
+        """Why the trace holds for this call only."""
+
+    def stop(self, signal: BaseException) -> BaseException:
+        """Note a signal that is about to be raised, as the function may swallow it."""
+        self.stopped_by = self.stopped_by or signal
+        return signal
+
+    def differs(self, reason: str) -> None:
+        self.varies = self.varies or reason
 
     def require_open(self) -> None:
         if self.is_finished:
@@ -79,7 +119,11 @@ class Trace:
     def compute(self, function: Callable[..., Any], *slots: int, fixed: bool = False) -> int:
         """Put a step on the tape. The trace holds only for calls that repeat a `fixed` result."""
         self.require_open()
-        self.values.append(function(*[self.values[slot] for slot in slots]))
+        try:
+            self.values.append(function(*[self.values[slot] for slot in slots]))
+        except Exception as error:
+            self.differs(f"it catches a {type(error).__name__} from a number that may change")
+            raise
         self.tape.append(function, slots, repr(self.values[-1]) if fixed else None)
         return len(self.values) - 1
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import hashlib
 import inspect
 import site
@@ -19,6 +18,7 @@ import numpy as np
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.listing import format_unmarked
 from polyfuse.runtime.arguments import Parameters
+from polyfuse.tracing.bytecode import operands
 from polyfuse.transform.recipes import Recipe
 
 
@@ -102,9 +102,8 @@ class _Describer:
             yield from (function.__code__, [c for c in cells if isinstance(c, FunctionType)])
             return
         yield from (function.__code__, function.__defaults__, function.__kwdefaults__, cells)
-        instructions = list(_instructions(function.__code__))
-        names = {each.argval for each in instructions if each.opname == "LOAD_GLOBAL"}
-        attributes = {each.argval for each in instructions if each.opname in _ATTRIBUTE_READS}
+        names = operands(function.__code__, "LOAD_GLOBAL")
+        attributes = operands(function.__code__, "LOAD_ATTR", "LOAD_METHOD")
         for name in sorted(names & function.__globals__.keys()):
             yield (used := function.__globals__[name])
             if isinstance(used, ModuleType) and not self._is_library(used):
@@ -120,7 +119,6 @@ class _Describer:
         return any(map(Path(file).is_relative_to, self._libraries))
 
 
-_ATTRIBUTE_READS = ("LOAD_ATTR", "LOAD_METHOD")
 _PLACES = ("__module__", "__firstlineno__")
 
 
@@ -137,10 +135,3 @@ def _content(cell: Any) -> Any:
         return cell.cell_contents
     except ValueError:
         return None
-
-
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _instructions(constant)

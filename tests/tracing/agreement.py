@@ -42,6 +42,7 @@ def check(function, *arguments, ulps=64):
         expected = function(*copies)
     assert_same(jitted(*arguments), expected, ulps)
     assert_same(list(arguments), copies, ulps)
+    assert not jitted.cache_info().python_calls, pf.explain(jitted)
     return jitted
 
 

@@ -1,4 +1,4 @@
-"""Arguments, surroundings and refusals of a jitted function."""
+"""Arguments, captured values and refusals of a jitted function."""
 
 import collections
 import math
@@ -28,8 +28,8 @@ def test_scalars_are_run_time_arguments():
     jitted = pf.jit(mix)
     for alpha in (0.5, 0.25, -3.0):
         assert_same(jitted(X, alpha, steps=4), mix(X, alpha, steps=4))
-        runs.append(jitted._plans.copy())
-    assert jitted.cache_info() == (2, 1) and runs[0] == runs[-1]
+        runs.append(jitted._latest)
+    assert jitted.cache_info() == (2, 1) and runs[0] is runs[-1]
 
 
 def test_a_scalar_that_python_looks_at_is_checked_at_every_call():
@@ -88,9 +88,9 @@ def test_captured_lists_and_dicts_are_watched():
     layers, log = [{"gain": pf.constant(X)}], []
     jitted = pf.jit(lambda x: sum(layer["gain"] * x for layer in layers))
     assert_same(jitted(X), X * X)
-    plans = jitted._plans.copy()
+    plan = jitted._latest
     assert_same(jitted(X), X * X)
-    assert plans and jitted._plans == plans
+    assert jitted._latest is plan
     layers[0]["gain"] = pf.constant(-X)
     assert_same(jitted(X), -X * X)
     logged = pf.jit(lambda x: log.append("called"))
@@ -185,13 +185,8 @@ def test_what_cant_be_traced_is_named_with_its_line(function, named):
         lambda x: types.SimpleNamespace(parts=[x]),
     ],
 )
-def test_results_inside_other_objects_are_refused(holder):
-    with pytest.raises(pf.TraceError, match="returning arrays inside"):
-        pf.jit(holder)(X)
-
-
-def test_a_tracer_that_escapes_is_refused():
-    kept = []
-    pf.jit(lambda x: kept.append(x))(X)
-    with pytest.raises(pf.TraceError, match="earlier call"):
-        kept[0] + 1
+def test_results_may_lie_inside_other_objects(holder):
+    jitted = pf.jit(lambda x: holder(-x))
+    for x in (X[:1], X[1:2]):
+        assert jitted(x) == holder(-x)
+    assert jitted.cache_info() == (1, 1)

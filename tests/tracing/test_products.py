@@ -8,6 +8,7 @@ from polyfuse.program.steps import ConstantStep
 from polyfuse.runtime.devices import get_device
 from polyfuse.tracing.calls import Call
 from polyfuse.tracing.compiler import Compiler
+from polyfuse.tracing.guards import History, make_guards
 from polyfuse.tracing.recording import Recording
 from tests.tracing.agreement import assert_same, values
 from tests.tracing.test_fusion import layer_norm, softmax
@@ -21,8 +22,10 @@ def gelu(x):
 
 def kernels_of(function, *arguments):
     """Without building them."""
-    call = Call(arguments, {})
-    recording = Recording(function, arguments, {}, call, range(len(arguments)))
+    guards, leaves, registers = make_guards(function, arguments, {}, History())
+    call = Call(leaves, registers, False)
+    recording = Recording(guards, call, range(len(call.arrays)))
+    recording.run()
     return [str(each.kernel) for each in Compiler("f").launches(recording, get_device().target)]
 
 
