@@ -1,13 +1,7 @@
-"""Random kernels under the automatic rules, against the interpreter.
+"""Random kernels under the automatic rules, against the interpreter."""
 
-From the repository's root: python -m tests.property.schedules --kernels 200 --target cpu
-"""
-
-import argparse
 import random
-import sys
 import tempfile
-import traceback
 import warnings
 from collections import Counter
 from pathlib import Path
@@ -52,25 +46,3 @@ def check_schedule(seed, target):
             scheduled.steps.save(Path(folder, "steps.json"))
             assert str(pf.replay(kernel, Path(folder, "steps.json"))) == str(scheduled)
     return [line.strip() for line in pf.explain(scheduled).splitlines() if " applied" in line]
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--kernels", type=int, default=100)
-    parser.add_argument("--seed", type=int, default=0, help="that of the first kernel")
-    parser.add_argument("--target", default="cpu", choices=["cpu", "gpu"])
-    options = parser.parse_args()
-    pf.set_caching_enabled(False)
-    tally, failures = Counter(), 0
-    for seed in range(options.seed, options.seed + options.kernels):
-        try:
-            tally.update(line.split("(")[0] for line in check_schedule(seed, options.target))
-        except Exception:
-            failures += 1
-            print(f"# seed {seed}\n{traceback.format_exc(limit=-4)}", flush=True)
-    print(f"{dict(tally)}\n{failures} failures in {options.kernels} kernels")
-    return int(failures > 0)
-
-
-if __name__ == "__main__":
-    sys.exit(main())

@@ -1,11 +1,6 @@
-"""Random transform sequences on random kernels: polyfuse's verdicts against brute force.
+"""Random transform sequences on random kernels: polyfuse's verdicts against brute force."""
 
-From the repository's root: python -m tests.property.sequences --sequences 5000 --seed 0
-"""
-
-import argparse
 import random
-import sys
 import traceback
 import warnings
 from collections import Counter
@@ -190,31 +185,3 @@ def run_sequence(seed, tally, *, compiled=False):
         except Exception as error:
             return reduced(program, steps, is_compiling, as_disagreement(error))
     return None
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--sequences", type=int, default=500)
-    parser.add_argument("--seed", type=int, default=0, help="that of the first sequence")
-    parser.add_argument("--compile-every", type=int, default=25, help="0 for never")
-    options = parser.parse_args()
-    pf.set_caching_enabled(False)
-    tally, failures = Counter(), 0
-    for seed in range(options.seed, options.seed + options.sequences):
-        compiled = options.compile_every > 0 and seed % options.compile_every == 0
-        if script := run_sequence(seed, tally, compiled=compiled):
-            failures += 1
-            print(f"# seed {seed}\n{script}\n", flush=True)
-        if (seed + 1) % 250 == 0:
-            print(f"# done up to seed {seed}", file=sys.stderr, flush=True)
-    for name in sorted({name for name, _ in tally}):
-        counts = (
-            f"{count} {what}" for (each, what), count in sorted(tally.items()) if each == name
-        )
-        print(f"{name}: {', '.join(counts)}")
-    print(f"{failures} disagreements in {options.sequences} sequences")
-    return int(failures > 0)
-
-
-if __name__ == "__main__":
-    sys.exit(main())
