@@ -8,8 +8,8 @@ from contextlib import suppress
 
 import numpy as np
 
-from polyfuse.analysis.loopy_arithmetic import with_loopy_arithmetic
 from polyfuse.analysis.assumptions import require_assumptions
+from polyfuse.analysis.loopy_arithmetic import with_loopy_arithmetic
 from polyfuse.analysis.marks import with_marks_resolved
 from polyfuse.analysis.sizes import evaluate, evaluate_shape
 from polyfuse.analysis.types import infer_types, with_call_types

@@ -185,7 +185,13 @@ class _Walk:
         self.source.append(f"if not ({condition}): return None")
 
     def item(
-        self, owner: Register, key: Any, source: str, value: Any, label: str, name: str | None = None
+        self,
+        owner: Register,
+        key: Any,
+        source: str,
+        value: Any,
+        label: str,
+        name: str | None = None,
     ) -> Register:
         """Visit what `owner` holds. Its `access` takes `key`."""
         if known := self.seen.get(id(value)):
@@ -265,7 +271,9 @@ class _Walk:
             return True
         same = self.constant(keys)
         is_text = all(type(key) is str for key in keys)
-        self.require(f"tuple({register}) == {same}" if is_text else f"is_same((*{register},), {same})")
+        self.require(
+            f"tuple({register}) == {same}" if is_text else f"is_same((*{register},), {same})"
+        )
         register.access = pytrees.SEQUENCE if kind is set else pytrees.MAPPING
         for key in keys * (kind is not set):
             source, label = f"{register}[{self.constant(key)}]", f"{register.label}[{key!r}]"
@@ -519,7 +527,9 @@ class _Walk:
         """The key None stands for what the function can reach without using any name."""
         always = (*purity.IMPURE_ATTRIBUTES, bytecode.RELATIVE_IMPORT, bytecode.TYPE_TEST)
         names: dict[str | None, tuple[Purity, str]] = {n: (Purity.OPAQUE, n) for n in always}
-        names |= {n: (Purity.OPAQUE, n) for n in self.stored & {"__class__", "__dict__", "__code__"}}
+        names |= {
+            n: (Purity.OPAQUE, n) for n in self.stored & {"__class__", "__dict__", "__code__"}
+        }
         if imports := self.namespaces.get(id(sys.modules)):
             names |= {n: (Purity.OPAQUE, f"import {n}") for n in imports.done - sys.modules.keys()}
         is_reflective = "__dict__" in self.attributes
