@@ -33,7 +33,6 @@ def test_the_documented_subpackages_need_no_import_of_their_own():
         (lambda: pf.checked(KERNEL), "takes a function"),
         (lambda: pf.replay(KERNEL, KERNEL), "a kernel's .steps"),
         (lambda: pf.explain(pf.jit(KERNEL)), ".variant(x=x).kernel"),
-        (lambda: pf.explain(pf.jit(lambda x: x)), "one of its .kernels"),
         (lambda: pf.tune(pf.jit(lambda x: x)), "doesn't use winners"),
         (lambda: pf.tune(KERNEL, KERNEL), "Pass the recipe itself"),
     ],

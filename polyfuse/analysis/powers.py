@@ -99,7 +99,7 @@ class ExponentArguments:
 
     def as_floats(self, values: Mapping[str, Any]) -> dict[str, float]:
         """Those of a call that make an exponent negative. As in Python, the power is a float."""
-        found = {}
+        found: dict[str, float] = {}
         for base, exponent in self._powers:
             names = free_names(exponent)
             scalars = self._scalars & (names | free_names(base))

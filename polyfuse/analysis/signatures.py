@@ -101,13 +101,13 @@ def _declarations(text: str, name: str, arguments: Sequence[Type]) -> Iterator[S
         types = (_c_type(x, text) or _c_type(re.sub(r"\w+\s*$", "", x), text) for x in parameters)
         passed = tuple(own or given for own, given in zip(types, arguments))
         type_ = _c_type(result, text)
-        yield type_ and Signature(passed, type_)
+        yield None if type_ is None else Signature(passed, type_)
 
 
 def _best_overload(found: list[Signature | None], arguments: Sequence[Type]) -> Signature | None:
     wanted = [type_.dtype for type_ in _generic(arguments).parameters]
     exact = {each for each in found if each and [t.dtype for t in each.parameters] == wanted}
-    choices = exact or set(found)
+    choices: set[Signature | None] = {*(exact or found)}
     return choices.pop() if len(choices) == 1 else None
 
 

@@ -92,7 +92,7 @@ def solve(
         while found := _next_size(axes, sizes) or _joint_size(axes, sizes):
             name, sizes[name], array = found
             origins[name] = f"from {array!r}"
-        unset = ((name, value) for name, value in (defaults or {}).items() if name not in sizes)
+        unset = (pair for pair in (defaults or {}).items() if pair[0] in set(names) - sizes.keys())
         default = next((pair for pair in unset if free_names(pair[1]) <= sizes.keys()), None)
         if default is None:
             break

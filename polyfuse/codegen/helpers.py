@@ -97,6 +97,9 @@ const $T r = $fma(-q, y, x);
 if ($all(q < ($T)($whole_limit) && r == r))
   return $copysign(r < ($T)(0) ? r + y : r, a);""",
     "tan": "if ($all($fabs(a) < ($T)(100)))\n  return $tan(a);",
+    # These get only the huge angles, whose results depend on the other lanes.
+    "sin": "",
+    "cos": "",
 }
 _ROUNDED_BY_WIDTH = COSTLY - _INSTRUCTIONS.keys() - _SAFE_CASES.keys()
 

@@ -210,7 +210,7 @@ def _stores(draft: Draft, item: Item, name: str, cases: Callable[[Index], Any]) 
         return [item]
     if not isinstance(insn, lp.Assignment) or insn.atomicity:
         raise KernelError(f"{name!r} has a `sep` axis, so only plain assignments can write it.")
-    copies = []
+    copies: list[Any] = []
     for tests, target in cases(indices(insn.assignee)):
         conditions = [*tests, *insn.predicates]
         predicates = frozenset([conjunction(conditions)] if conditions else [])

@@ -140,8 +140,13 @@ def _with_required_scalars(kernel: Kernel, nodes: list[Any], sizes: Collection[s
     subscripts = free_names(tuple(indices(node) for node in nodes if is_reference(node)))
     compared = free_names(tuple(node for node in nodes if isinstance(node, p.Comparison)))
     subscripted = tuple(indices(n) for c in nodes if isinstance(c, p.Comparison) for n in walk(c))
-    offsets = subscripts.difference(sizes, compared - free_names(subscripted))
+    # In `x[n-1]` the name is the whole length of an axis, which a stray iname never is.
+    shapes = (getattr(arg, "shape", None) for arg in kernel.entry.args)
+    extents = (extent for shape in shapes if isinstance(shape, tuple) for extent in shape)
+    lengths = {extent.name for extent in extents if isinstance(extent, p.Variable)}
     others = sorted({*kernel.loop_order, *kernel.entry.temporary_variables, *sizes})
+    lengths = {name for name in lengths if not get_close_matches(name, others, 1, 0.5)}
+    offsets = subscripts.difference(sizes, lengths, compared - free_names(subscripted))
 
     def required(arg: Any) -> Any:
         if not isinstance(arg, lp.ValueArg) or arg.name not in offsets:

@@ -110,7 +110,7 @@ def _as_scalar(argument: Argument, value: Any) -> Any:
     for kind in PYTHON_SCALARS:
         if isinstance(value, kind):
             return kind(value)
-    if is_tensor(value) and not isinstance(value, np.ndarray):
+    if offers_memory(value) and not isinstance(value, np.ndarray):
         value = from_dlpack(argument.name, value)
     if isinstance(value, DeviceArray) and value.shape == ():
         is_cuda = isinstance(value, CudaArray)
@@ -130,7 +130,7 @@ def as_array(argument: Argument, value: Any) -> Any:
         if hasattr(value, "mask"):
             raise ArgumentError(f"{name!r} is a masked array. Pass {name}.filled(...).")
         return np.asarray(value)
-    if is_tensor(value):
+    if offers_memory(value):
         return from_dlpack(name, value)
     if argument.is_output:
         raise ArgumentError(
@@ -148,7 +148,7 @@ def as_array(argument: Argument, value: Any) -> Any:
         raise ArgumentError(f"Can't make an array of {name!r}: {first_line(error)}") from error
 
 
-def is_tensor(value: Any) -> bool:
+def offers_memory(value: Any) -> bool:
     """Whether it is an array that offers its memory, as `from_dlpack` needs."""
     return not isinstance(value, type) and (
         hasattr(value, "__dlpack__") or has_cuda_interface(value)

@@ -95,8 +95,8 @@ class OpenCLDevice(Device):
     def copy_rows(
         self, target: Any, to: int, source: Any, start: int, rows: Rows, wait_for: Any
     ) -> list[Any]:
-        place = {"src_origin": (start, 0), "dst_origin": (to, 0), "region": rows[:2]}
-        place |= dict.fromkeys(("src_pitches", "dst_pitches"), (rows.pitch,))
+        place: dict[str, Any] = {"src_origin": (start, 0), "dst_origin": (to, 0)}
+        place |= {"region": rows[:2], "src_pitches": (rows.pitch,), "dst_pitches": (rows.pitch,)}
         return self._copy(target, source, wait_for, place)
 
     def _copy(self, target: Any, source: Any, wait_for: Any, place: Any) -> list[Any]:

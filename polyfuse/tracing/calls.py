@@ -9,7 +9,7 @@ import numpy as np
 
 from polyfuse.errors import ArgumentError
 from polyfuse.program.constants import Constant, snapshot_of
-from polyfuse.runtime.arguments import from_dlpack
+from polyfuse.runtime.arguments import from_dlpack, offers_memory
 from polyfuse.runtime.device_arrays import DeviceArray
 from polyfuse.runtime.tensors import is_tensor
 from polyfuse.tracing.sharing import original_of
@@ -20,8 +20,8 @@ _NUMBERS = frozenset([int, float, complex])
 
 def is_array(value: Any) -> bool:
     kind = type(value)
-    offers_memory = hasattr(kind, "__dlpack__") or hasattr(kind, "__cuda_array_interface__")
-    return offers_memory or issubclass(kind, DeviceArray) or _is_traced(kind)
+    is_foreign = hasattr(kind, "__dlpack__") or hasattr(kind, "__cuda_array_interface__")
+    return is_foreign or issubclass(kind, DeviceArray) or _is_traced(kind)
 
 
 def _is_traced(kind: type) -> bool:
@@ -36,7 +36,7 @@ def is_scalar(value: Any) -> bool:
 def is_usable(array: Any) -> bool:
     """Whether a tracer can stand for an array that the function merely has within reach."""
     if type(array) not in (np.ndarray, Constant, np.memmap) and not isinstance(array, DeviceArray):
-        if not is_tensor(array):
+        if not offers_memory(array):
             return False
         try:
             array = from_dlpack("a tensor", array)
@@ -98,7 +98,8 @@ class Call:
         """Put copies in the place of the arrays with these ids."""
         self.copied = {n: x for n, x in enumerate(self.arrays) if id(x) in copies} | self.copied
         arrays, self.arrays, self.key = self.arrays, [], []
-        self.key += [default_float()] * any(map(is_tensor, self.given))
+        if any(map(is_tensor, self.given)):
+            self.key.append(default_float())
         for array in arrays:
             self._add(copies.get(id(array), array))
 

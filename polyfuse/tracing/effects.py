@@ -67,7 +67,7 @@ class Log:
     def extend(self, items: Iterable[Any]) -> None:
         self._added.extend(items)
 
-    def __iadd__(self, items: Iterable[Any]) -> Log:
+    def __iadd__(self, items: Iterable[Any]) -> Log:  # type: ignore[misc]
         self.extend(items)
         return self
 

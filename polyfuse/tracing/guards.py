@@ -167,7 +167,7 @@ class _Walk:
         for name, value in kwargs.items():
             self.item(named, name, f"{named}[{self.constant(name)}]", value, name)
         # New code brings new names, and they lead to new code.
-        while any([self.look_up(each) for each in list(self.namespaces.values())]) or self.lists:
+        while sum(map(self.look_up, list(self.namespaces.values()))) or self.lists:
             if self.lists:
                 self.visit_list(self.lists.pop(0))
 
@@ -362,6 +362,9 @@ class _Walk:
 
     def visit_function(self, register: Register, function: Any) -> None:
         found = purity.purity_of(function)
+        if found is Purity.OPAQUE and register.number == 0:
+            # Whichever library it comes from, the user has asked for this one to be traced.
+            found = Purity.USER
         if found is not Purity.USER:
             self.take_as(register, found)
         if found not in (Purity.USER, Purity.PURE):
@@ -510,7 +513,9 @@ class _Walk:
             self.require(f"len({{{identities}}}) == {len(self.distinct)}")
         leaves, every = (", ".join(map(str, each)) for each in (self.leaves, self.registers))
         body = "\n  ".join([*self.source, f"return [{leaves}], [{every}]"])
-        scope = _HELPERS | {f"c{n}": value for n, value in enumerate(self.constants)}
+        scope: dict[str, Any] = _HELPERS | {
+            f"c{n}": value for n, value in enumerate(self.constants)
+        }
         exec(_compiled(body), scope)
         return Guards(
             scope["check"],

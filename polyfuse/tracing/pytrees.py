@@ -118,11 +118,11 @@ def unpack(value: Any) -> tuple[Callable[[], Any], list[tuple[Any, Any, Any]]] |
     """What makes an empty object like it, and the writes that fill that. None if it is unknown."""
     kind = type(value)
     if kind in (list, set, deque, *DICTS):
-        options = {deque: ((), getattr(value, "maxlen", None))}
+        options: dict[type, Any] = {deque: ((), getattr(value, "maxlen", None))}
         if kind is defaultdict:
             if not isinstance(value.default_factory, type | None):
                 return None
-            options[kind] = (value.default_factory,)  # type: ignore[assignment]
+            options[kind] = (value.default_factory,)
         return partial(kind, *options.get(kind, ())), [(refill, None, items_of(value))]
     if not is_record(kind):
         return None

@@ -160,7 +160,8 @@ def _operate(name: str, *operands: Any) -> Any:
 
 
 def _operate_in_place(name: str, self: TensorTracer, other: Any) -> TensorTracer:
-    np.copyto(self._array, _operate(name, self, other)._array)
+    target: Any = self._array
+    np.copyto(target, _operate(name, self, other)._array)
     return self
 
 

@@ -33,7 +33,7 @@ class AxisOptions:
     def _ordered_labels(self) -> list[str]:
         # Loopy also takes the position of a rule's argument.
         listed = self.order if isinstance(self.order, list | tuple) else name_list(self.order)
-        by_position = dict(enumerate(self.arguments))
+        by_position: dict[Any, str] = dict(enumerate(self.arguments))
         return name_list([by_position.get(axis, str(axis)) for axis in listed])
 
     def are_only(self, inames: Collection[str]) -> bool:

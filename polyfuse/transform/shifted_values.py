@@ -8,11 +8,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import pymbolic.primitives as p
-from loopy.symbolic import LinearSubscript
+from loopy.symbolic import LinearSubscript, TypeCast
+from loopy.types import NumpyType
 
 from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.places import can_stand
 from polyfuse.analysis.rounding import holds_exactly
+from polyfuse.analysis.types import declared_dtype
 from polyfuse.kernel.expressions import (
     Expr,
     add,
@@ -86,6 +88,12 @@ class ShiftedValues:
             placed = self._add(value)
             if name_of(target) in self.scalars and self._holds_as_it_is(name_of(target), value):
                 self._held[name_of(target)] = placed
+            elif (
+                name_of(target) in self.scalars
+                and (dtype := declared_dtype(nest.arrays[name_of(target)])) is not None
+            ):
+                cast = TypeCast(NumpyType(dtype), value)
+                self._held[name_of(target)] = self._operation(cast, [placed])
             else:
                 self._results.append(placed)
 

@@ -41,7 +41,8 @@ class Uses:
     ) -> None:
         """`heads` are the variable's name, each with the tags that a use must have."""
         self._footprints: Sequence[Sequence[Expr]] = [()]
-        wanted, self._tags = heads[0], [getattr(head, "tags", frozenset()) for head in heads]
+        wanted = heads[0]
+        self._tags: list[Any] = [getattr(head, "tags", frozenset()) for head in heads]
         self._draft, self._wanted, self._sweep, self._writes = draft, wanted, sweep, writes
         self._ids, name = matching(draft.base, within), name_of(wanted)
         plain = {n: r for n, r in draft.rules.items() if n != name}

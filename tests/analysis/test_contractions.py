@@ -33,7 +33,7 @@ def test_loops_get_their_roles_from_the_operands_that_use_them(spec, roles):
     [
         ("c[i,j] = c[i,j] + alpha*a[i,k]*b[k,j]", "sum", ["alpha*a[i, k]"], ["b[k, j]"]),
         ("c[i,j] = min(k, a[i,k] + exp(b[k,j]))", "min", ["a[i, k]"], ["exp(b[k, j])"]),
-        ("<> d = a[i,k] - b[j,k] \n c[i,j] = c[i,j] + d*d", "sum", ["a[i, k]"], ["-b[j, k]"]),
+        ("<> d = a[i,k] - b[j,k] \n c[i,j] = c[i,j] + d*d", "sum", ["a[i, k]"], ["b[j, k]"]),
     ],
 )
 def test_operands_are_the_largest_parts_on_one_side(body, operation, left, right):

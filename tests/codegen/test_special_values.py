@@ -81,7 +81,7 @@ def test_real_functions(dtype):
     assert faults(listed(REAL), specials(dtype), "vec") == {}
 
 
-@pytest.mark.parametrize("tag", [None, "vec"])
+@pytest.mark.parametrize("tag", ["g.0", "vec"])
 def test_a_negative_float_wraps_around_in_uint64(tag):
     x = [-3.5, -0.5, 0.0, 7.5, -(2.0**62), 2.0**63 + 2.0**41] * 8
     kernel = pf.make_kernel("{[i]: 0<=i<n}", "y[i] = uint64(x[i])\nz[i] = uint64(float32(x[i]))")

@@ -287,6 +287,7 @@ def make_torch(machine):
     return SimpleNamespace(
         Tensor=Tensor,
         empty=empty,
+        autograd=SimpleNamespace(graph=SimpleNamespace(increment_version=lambda tensor: None)),
         tensor=lambda array, device: Tensor(machine.upload(array)),
         cuda=SimpleNamespace(
             Stream=Stream, stream=lambda stream: stream, current_stream=lambda gpu: streams[-1]

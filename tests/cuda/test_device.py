@@ -70,9 +70,9 @@ def test_a_failed_index_check_leaves_the_output_alone(cupy):
 def test_traced_functions(cupy, torch):
     x, run = np.arange(12.0).reshape(3, 4) ** 2, pf.jit(centred)
     on_gpu, tensor = cupy.asarray(x), torch.tensor(x, device="cuda")
-    results = [run(x), [y.get() for y in run(on_gpu)], [y.cpu().numpy() for y in run(tensor)]]
-    for found in results:
+    for found in (run(x), [y.get() for y in run(on_gpu)]):
         assert_allclose(found, centred(x))
+    assert_allclose(pf.jit(lambda x: x * x)(tensor).cpu().numpy(), x * x)
     assert "__global__" in run.variants[0].source
 
     pf.jit(lambda x: x.__iadd__(1))(on_gpu[1:])

@@ -209,9 +209,8 @@ def test_a_schedule_that_came_out_slower_is_a_warning():
 
 
 def test_a_misspelt_function_gets_the_nearest_names():
-    kernel = pf.make_kernel("{[i]: 0<=i<n}", "y[i] = sqrtt(x[i])")
     with pytest.raises(pf.KernelError, match="no function 'sqrtt'. Did you mean 'sqrt'"):
-        pf.compile(kernel)(x=np.ones(3))
+        pf.make_kernel("{[i]: 0<=i<n}", "y[i] = sqrtt(x[i])")
 
 
 def test_a_fixed_index_beside_a_loop_leaves_no_size_open():

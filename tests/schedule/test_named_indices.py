@@ -14,7 +14,7 @@ from polyfuse.analysis.interpreter import interpret
         ("<> a = i - 1 \n <> b = a % n \n y[i] = x[b]", set()),
         ("<> a = max(i - 1, 0) \n <> unused = 2*i \n y[i] = x[a] + unused", {"unused"}),
         ("<> a = (i + 1) % n \n y[i] = x[a]*a/3", None),
-        ("<uint8> a = i + 200 \n y[i] = x[a % n]", {"a"}),
+        ("<uint8> a = i + 200 \n y[i] = x[a % n]", None),
         ("<> a = i \n a = a // 2 \n y[i] = x[a]", {"a"}),
         ("<> a = int32(x[i]) \n y[i] = x[a]", {"a"}),
     ],

@@ -143,8 +143,7 @@ def test_arguments_that_share_memory():
     x = np.zeros(5)
     assert write_then_read(x, np.zeros(5)).tolist() == [0] * 5
     assert write_then_read(x, x).tolist() == [4] * 5
-    with pytest.raises(pf.ArgumentError, match="shares its memory"):
-        write_then_read(x[1:], x[:-1])
+    assert write_then_read(x[1:], x[:-1]).tolist() == [4, 6, 6, 6]
     x.flags.writeable = False
     with pytest.raises(ValueError, match="read-only"):
         write_then_read(x, np.zeros(5))

@@ -62,7 +62,7 @@ def test_prefetch(text):
         "f(a) := 2*x[a] \n y[i] = f(ix[i]) if c[i] > 0 else 0",
         "f(a) := 7 // ix[a] + 7 % ix[a] + x[a] \n y[i] = f(i) if c[i] > 0 and ix[i] != 0 else 0",
         "f(a) := x[ix[a]] > 2 \n z[i] = (c[i] > 0 and f(i)) or (i > 0 and c[i-1] > 0 and f(i-1))",
-        "f(a) := 0.1 if x[ix[a]] > 2 else 2**(a-2) \n z[i] = f(i)*w[i] if c[i] > 0 and i > 1 else 0",
+        "f(a) := 0.1 if x[ix[a]] > 2 else 2**(a-2)\n z[i] = f(i)*w[i] if c[i] > 0 and i > 1 else 0",
         "f(a) := 2**ix[a] + x[a] \n y[i] = f(i) if c[i] > 0 else 0",
     ],
 )

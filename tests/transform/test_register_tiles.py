@@ -131,7 +131,7 @@ def test_partial_totals_let_blocks_of_rows_run_in_parallel():
     [
         ("y[j] = y[j] + a[i,j] \n z[i,j] = y[j]", "changes the result"),
         ("y[i,j] = y[i,j] + a[i,j]", "No matching statement accumulates over i"),
-        ("y[j] = y[j] + 0.5*a[i,j]", "integer total of fractions"),
+        ("y[j] = y[j] + 0.5*a[i,j]", "each store truncates it"),
     ],
 )
 def test_partial_totals_refusals(body, message):

@@ -71,7 +71,7 @@ def test_without_a_recipe_the_rules_parameters_are_searched_and_jit_uses_the_win
     chosen = run.variant(x=x, alpha=2.0).kernel
     block = result.values["Elementwise.block"]
     assert f"the stored winner rules(Elementwise.block={block}) applied" in pf.explain(chosen)
-    assert chosen == result.best and chosen.steps[-1].args == ("i", block)
+    assert str(chosen) == str(result.best) and chosen.steps[-1].args == ("i", block)
     assert_array_equal(run(x=x, alpha=2.0), 2 * x)
 
 

@@ -154,4 +154,4 @@ def test_an_upper_triangle_of_distances_gets_plain_groups_and_fused_squares():
     )
     tiled = pf.autoschedule(pf.add_dtypes(kernel, {"a": np.float32}), "cpu")
     assert tiled.nest.bound("j_block", upper=False) == 0
-    assert "square" not in pf.generate_code(tiled)
+    assert "pf_square" not in pf.generate_code(tiled).partition("__kernel")[2]
