@@ -31,12 +31,13 @@ from polyfuse.jit import jit
 from polyfuse.kernel.creation import make_kernel
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.program.calls import Call
+from polyfuse.program.compiled import compile
 from polyfuse.program.constants import constant
 from polyfuse.program.encodings import register_resolver
 from polyfuse.program.program import Program
 from polyfuse.runtime.cache import CacheMode, set_caching_enabled
-from polyfuse.runtime.compiled import compile, generate_code
 from polyfuse.runtime.pocl_cpu import prepare_before_builds as _prepare_before_builds
+from polyfuse.runtime.standalone import generate_code
 from polyfuse.schedule import (
     CPUScheduleRule,
     GPUScheduleRule,

@@ -7,7 +7,7 @@ import polyfuse as pf
 
 PACKAGE = Path(pf.__file__).parent
 LAYERS = """version errors extras foreign_caches hints kernel analysis transform codegen runtime
-    export testing schedule program tracing tune jit pipeline logits display __init__ cli
+    export schedule program testing tracing tune jit pipeline logits display __init__ cli
     __main__"""
 
 

@@ -97,6 +97,10 @@ class ExponentArguments:
         self._powers.append((base, exponent))
         return base
 
+    @property
+    def names(self) -> frozenset[str]:
+        return frozenset(free_names(tuple(exponent for _, exponent in self._powers)))
+
     def as_floats(self, values: Mapping[str, Any]) -> dict[str, float]:
         """Those of a call that make an exponent negative. As in Python, the power is a float."""
         found: dict[str, float] = {}

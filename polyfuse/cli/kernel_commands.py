@@ -17,8 +17,8 @@ from polyfuse.cli.loading import Loader, run_user_code
 from polyfuse.codegen.interface import NAMED_TARGETS, Signature
 from polyfuse.export.files import exported_files, write_files
 from polyfuse.kernel.from_loopy import as_kernel
-from polyfuse.runtime.compiled import generate_standalone, target_for
 from polyfuse.runtime.devices import get_device
+from polyfuse.runtime.standalone import generate_standalone, target_for
 from polyfuse.testing.runners import run_compiled, time_compiled
 from polyfuse.testing.trials import Trials
 

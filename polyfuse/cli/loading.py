@@ -14,7 +14,7 @@ import loopy as lp
 from polyfuse.errors import PolyfuseError, first_line, unknown_name
 from polyfuse.kernel.from_loopy import as_kernel
 from polyfuse.kernel.kernel import Kernel
-from polyfuse.runtime.compiled import CompiledKernel
+from polyfuse.program.compiled import CompiledKernel
 from polyfuse.tracing.function import TracedFunction
 from polyfuse.transform.recipes import Recipe
 

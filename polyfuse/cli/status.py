@@ -10,6 +10,7 @@ from polyfuse.runtime import cache
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.cuda_device import count_gpus
 from polyfuse.runtime.devices import NO_DEVICE, get_device, list_devices
+from polyfuse.runtime.host import device as host
 from polyfuse.runtime.opencl_device import target_of
 
 
@@ -23,8 +24,12 @@ def add_commands(commands: Any) -> None:
 
 def _devices(_: argparse.Namespace) -> None:
     devices, gpus = list_devices(), _cuda_devices()
-    if not devices and not gpus:
+    others = {"host": get_device("host")} if host.is_available() else {}
+    if not devices and not gpus and not others:
         raise DeviceError(NO_DEVICE)
+    for name, cpu in others.items():
+        print(f"{name}  {cpu.name.removeprefix('host: ')} (direct calls, no work-items)")
+        print(f"     cpu, {cpu.target.cores} threads, {8 * cpu.target.vector_bytes}-bit vectors")
     for number, device in devices.items():
         target = target_of(device)
         print(f"{number}  {device.name.strip()} ({device.platform.name} {device.driver_version})")
@@ -38,7 +43,9 @@ def _devices(_: argparse.Namespace) -> None:
         print(f"     gpu, {gpu.target.cores} compute units, {gpu.max_allocation / 2**30:.1f} GiB")
     default = get_device()
     chosen = getattr(default, "cl_device", default)
-    number = next(number for number, device in (devices | gpus).items() if device == chosen)
+    number = next(
+        number for number, device in (others | devices | gpus).items() if device == chosen
+    )
     print(f"Kernels run on {number}. Choose another with POLYFUSE_DEVICE or device=.")
 
 

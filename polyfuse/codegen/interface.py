@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -138,6 +138,11 @@ class HostLoop:
     first: Expr
     last: Expr
     body: tuple[Launch | HostLoop, ...]
+
+
+def launches_in(schedule: Iterable[Launch | HostLoop]) -> Iterator[Launch]:
+    for item in schedule:
+        yield from launches_in(item.body) if isinstance(item, HostLoop) else (item,)
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,8 @@ from polyfuse.kernel.expressions import Expr, free_names, simplify_index
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.listing import show
 from polyfuse.kernel.steps import Step
-from polyfuse.runtime.compiled import target_for
 from polyfuse.runtime.layouts import dense_strides
+from polyfuse.runtime.standalone import target_for
 from polyfuse.runtime.variants import schedule_and_generate
 
 _EVIDENCE_STYLES = {"proved": "good", "tested": "doubtful", "asserted": "bad"}

@@ -16,8 +16,8 @@ from polyfuse.analysis.sizes import describe
 from polyfuse.analysis.types import declared_dtype, infer_types
 from polyfuse.errors import ArgumentError
 from polyfuse.kernel.kernel import Kernel
+from polyfuse.program.compiled import CompiledKernel, compile
 from polyfuse.program.program import Program
-from polyfuse.runtime.compiled import CompiledKernel, compile
 from polyfuse.runtime.devices import Device, get_device
 from polyfuse.runtime.launches import require_allocation
 from polyfuse.testing.resident import time_resident
@@ -56,7 +56,7 @@ def measure(
     """A size that `parameters` leaves open is as `preferred`, or else large enough to time."""
     if not isinstance(parameters, Mapping | None):
         raise ArgumentError(f'parameters takes a dict such as {{"n": 1000}}, not {parameters!r}.')
-    if isinstance(subject, Program | TracedFunction):
+    if isinstance(subject, Program | TracedFunction) and not isinstance(subject, CompiledKernel):
         return _measure_call(subject, parameters, device)
     compiled = _compiled(subject, device)
     kernel = compiled.kernel

@@ -28,7 +28,7 @@ from polyfuse.export.apis import APIS
 from polyfuse.kernel.expressions import Expr, add, call, multiply
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.runtime.arguments import Argument, Parameters
-from polyfuse.runtime.launches import GROUPS_PER_CORE, WORK_PER_GROUP
+from polyfuse.runtime.backend import GROUPS_PER_CORE, WORK_PER_GROUP
 from polyfuse.runtime.requirements import Requirements, spell_condition
 
 FIRST_REFUSAL = 100_000

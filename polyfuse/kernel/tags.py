@@ -50,3 +50,8 @@ def is_ilp(tag: str | None) -> bool:
 def is_parallel(tag: str | None) -> bool:
     """Whether the iterations of such a loop may run at once."""
     return is_hardware(tag) or is_ilp(tag) or tag == "vec"
+
+
+def has_work_items(kernel: Any) -> bool:
+    """Of a loopy kernel."""
+    return any(is_local(tag_name(kernel, iname)) for iname in kernel.inames)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from polyfuse.errors import ArgumentError, LimitError, TransformError
@@ -13,8 +13,8 @@ from polyfuse.pipeline.lowering import lowered, remembered
 from polyfuse.pipeline.neighbours import FusedKernels
 from polyfuse.pipeline.operators import INPUT, OUTPUT, Operator
 from polyfuse.pipeline.parameters import Parameter
-from polyfuse.runtime.compiled import CompiledKernel
-from polyfuse.runtime.variants import Scheduler
+from polyfuse.program.compiled import CompiledKernel
+from polyfuse.runtime.variants import Scheduler, Variants
 from polyfuse.schedule.calls import schedule_call
 
 _MAX_SHAPES = 256
@@ -120,4 +120,4 @@ def _broadcast(kernel: Kernel, *ranks: tuple[str, int]) -> Kernel:
 
 @remembered
 def _compiled(kernel: Kernel, device: Any, scheduler: Scheduler) -> CompiledKernel:
-    return CompiledKernel(kernel, device, True, scheduler)
+    return CompiledKernel(kernel, device, True, partial(Variants, schedule=scheduler))

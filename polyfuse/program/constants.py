@@ -80,6 +80,10 @@ def snapshot_of(value: Any) -> Snapshot | None:
     return value if type(value) is Snapshot else None
 
 
+def is_constant(value: Any) -> bool:
+    return snapshot_of(value) is not None
+
+
 def constant(array: Any) -> Array:
     """A read-only copy of an array, which programs and jitted functions pack only once.
 

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from polyfuse.errors import DeviceError, first_line
-from polyfuse.program.steps import LaunchStep, Run, Step
+from polyfuse.program.steps import LaunchStep, Recording, Run, Step
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.device_arrays import DeviceArray
+from polyfuse.runtime.host.commands import ARGUMENT, Address, CommandBuffer
+from polyfuse.runtime.host.device import HostDevice
 from polyfuse.runtime.transfers import (
     MergedOutput,
     NewOutput,
@@ -23,15 +26,28 @@ from polyfuse.runtime.transfers import (
 from polyfuse.runtime.variants import Variant
 
 
+class HostArray(NamedTuple):
+    buffer: int
+    device: Device
+    name: str
+    is_written: bool
+    is_merged: bool
+    """Whether it is written only in part."""
+    span: int | None
+    """None if it is contiguous."""
+    start: int
+    """The distance in bytes from its first element to its lowest address."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Plan:
     """How to run every call of a program that looks like a given one. Buffers go by number."""
 
+    arguments: Sequence[str]
     steps: Sequence[Step]
     devices: Sequence[Device]
     buffer_count: int
-    host_arrays: Sequence[tuple[int, Device, str, bool, int | None]]
-    """Each with its name, whether it is written, and its span unless it is contiguous."""
+    host_arrays: Sequence[HostArray]
     device_arrays: Sequence[tuple[int, Device, str]]
     new_outputs: Sequence[tuple[int, Device, NewOutput]]
     scratch: Mapping[int, tuple[Device, int]]
@@ -68,6 +84,32 @@ class Plan:
     def _publishes(self) -> bool:
         return self.returns_on_device or not self.device.works_in_host_memory
 
+    @cached_property
+    def is_native(self) -> bool:
+        """Whether a call can be one command buffer of the host."""
+        launchers = (step.launcher for step in self.steps if step.launcher)
+        is_on_host = all(isinstance(device, HostDevice) for device in self.devices)
+        return is_on_host and all(launcher.fixed_steps is not None for launcher in launchers)
+
+    def record(self, commands: CommandBuffer, slots: Mapping[str, int]) -> dict[str, int]:
+        """Add a native call, whose arguments are in `slots`. Returns those of the new outputs."""
+        made = {out.name: commands.call(out.allocator()) for _, _, out in self.new_outputs}
+        buffers = dict(zip(self.scratch, commands.scratch([n for _, n in self.scratch.values()])))
+        buffers |= {x.buffer: Address(slots[x.name], x.start) for x in self.host_arrays}
+        buffers |= {n: Address(made[out.name], -out.offset) for n, _, out in self.new_outputs}
+        for step in self.steps:
+            step.record(Recording(commands, slots, buffers))
+        commands.run()
+        return made
+
+    @cached_property
+    def _native(self) -> Callable[[dict[str, Any]], Any]:
+        commands = CommandBuffer()
+        slots = {name: commands.fetch(ARGUMENT, name) for name in self.arguments}
+        for name, slot in self.record(commands, slots).items():
+            commands.call(operator.setitem, ARGUMENT, commands.hold(name), slot)
+        return commands.function()
+
     def __str__(self) -> str:
         numbers = {device: number for number, device in enumerate(self.devices)}
         legend = [f"device {number}: {device.name}" for device, number in numbers.items()]
@@ -79,27 +121,31 @@ class Plan:
 
 def execute(plan: Plan, arguments: dict[str, Any]) -> None:
     """Run the steps, and add the outputs that the plan allocates to `arguments`."""
+    if plan.is_native:
+        plan._native(arguments)
+        return
     buffers: list[Any] = [None] * plan.buffer_count
     events: dict[Device, list[Any]] = {}
     for device in plan.devices:
+        device.require_usable()
         events[device] = []
     waits = plan._waits
     merged: list[MergedOutput] = []
     for late in plan.late_scalars:
         late.launcher.check_scalars(late.arguments(arguments))
     try:
-        for number, device, name, is_written, span in plan.host_arrays:
-            if is_written:
+        for number, device, name, is_written, is_merged, span, _ in plan.host_arrays:
+            if is_merged:
                 buffers[number] = output_buffer(device, arguments[name], span, merged)
             else:
-                buffers[number] = host_buffer(device, arguments[name], False, span)
+                buffers[number] = host_buffer(device, arguments[name], is_written, span)
         for number, device, name in plan.device_arrays:
             array = arguments[name]
             buffers[number] = array.base_data if array.size else device_buffer(device, 0)
             events[device] += array.events
         for number, device, output in plan.new_outputs:
             arguments[output.name], buffers[number] = (
-                output.on_device(device, []) if plan.returns_on_device else output.on_host(device)
+                output.on_device(device) if plan.returns_on_device else output.on_host(device)
             )
         for number, (device, size) in plan.scratch.items():
             buffers[number] = scratch_buffer(device, size, call_waits=waits)
@@ -120,7 +166,7 @@ def execute(plan: Plan, arguments: dict[str, Any]) -> None:
                 device.finish()
         if any(isinstance(error, device.errors) for device in plan.devices):
             names = " or ".join(repr(each.name) for each in plan.devices)
-            raise DeviceError(f"{names} can't run the program: {first_line(error)}") from error
+            raise DeviceError(f"{names} can't run the kernel: {first_line(error)}") from error
         raise
 
 

@@ -48,8 +48,9 @@ class Use:
 class Site:
     """A call, with every argument bound."""
 
-    def __init__(self, number: int, call: Call, callee: Callee) -> None:
+    def __init__(self, number: int, call: Call, callee: Callee, is_alone: bool) -> None:
         self.number, self.call, self.callee = number, call, callee
+        self._has_callers_names = is_alone and not call.arguments
         self.device: Device | None = None if call.device is None else get_device(call.device)
         self.uses: list[Use] = []
         self.numbers: dict[str, Any] = {}
@@ -81,6 +82,8 @@ class Site:
         try:
             yield
         except (ArgumentError, KernelError) as error:
+            if self._has_callers_names:
+                raise
             raise type(error)(f"In {self}: {error}") from None
 
     def __str__(self) -> str:
@@ -112,7 +115,7 @@ class Flow:
         self.uses: dict[str, list[Use]] = {name: [] for name in self.declared}
         """Of each array, in order. Within a call, those that only read come first."""
         for number, call in enumerate(calls):
-            site = Site(number, call, self._callee(call))
+            site = Site(number, call, self._callee(call), len(calls) == 1)
             self.sites.append(site)
             _require_distinct_outputs(site)
             for use in sorted(site.uses, key=lambda use: use.writes):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,23 +14,34 @@ from polyfuse.kernel.kernel import Kernel
 from polyfuse.program import rewriting
 from polyfuse.program.encodings import Encoding, find_encodings, find_matrices_after_vectors
 from polyfuse.program.layouts import Layout
+from polyfuse.runtime import cache
 from polyfuse.runtime.arguments import Parameters
 from polyfuse.runtime.requirements import Requirements
-from polyfuse.runtime.variants import Scheduler, runs_user_code
+from polyfuse.runtime.variants import Variants, runs_user_code
 from polyfuse.schedule.calls import AutomaticVariants
+
+_Fact = TypeVar("_Fact")
 
 
 class Callee:
     """A kernel. Each fact about it is worked out once, however many calls it has."""
 
-    def __init__(self, kernel: Kernel, schedule: Scheduler) -> None:
-        self.kernel, self.parameters = kernel, Parameters(kernel)
-        self.variants = AutomaticVariants(kernel, self.parameters, schedule)
+    def __init__(self, variants: Variants) -> None:
+        self.kernel, self.variants = variants.kernel, variants
+        self.parameters = Parameters(self.kernel)
         self._dtypes: dict[Any, dict[str, np.dtype[Any]]] = {}
 
     @cached_property
     def requirements(self) -> Requirements:
-        return Requirements.of(self.kernel.nest, self.parameters)
+        return self._remembered(
+            "requirements", lambda: Requirements.of(self.kernel.nest, self.parameters)
+        )
+
+    def _remembered(self, question: str, find: Callable[[], _Fact]) -> _Fact:
+        """With these on disk, a warm start needs no analysis of the kernel."""
+        if runs_user_code(self.kernel):
+            return find()
+        return cache.remembered((self.kernel.fingerprint, question), find)
 
     @cached_property
     def relocatable(self) -> set[str]:
@@ -53,22 +64,25 @@ class Callee:
         # Python's `float` equals the dtype float64, but its type differs.
         key = tuple((name, kind, type(kind)) for name, kind in given.items())
         if key not in self._dtypes:
-            kernel = with_loopy_arithmetic(self.kernel, given)
-            types = infer_types(kernel.nest, given, kernel.unit.callables_table)
-            self._dtypes[key] = {name: types.storage(name) for name in self.parameters.outputs}
+            self._dtypes[key] = self._remembered(repr(key), lambda: self._infer_dtypes(given))
         return self._dtypes[key]
+
+    def _infer_dtypes(self, given: Mapping[str, Any]) -> dict[str, np.dtype[Any]]:
+        kernel = with_loopy_arithmetic(self.kernel, given)
+        types = infer_types(kernel.nest, given, kernel.unit.callables_table)
+        return {name: types.storage(name) for name in self.parameters.outputs}
 
 
 class Library:
     """Programs that share one share their variants."""
 
-    def __init__(self, schedule: Scheduler) -> None:
-        self._schedule = schedule
+    def __init__(self, variants_of: Callable[[Kernel], Variants] = AutomaticVariants) -> None:
+        self._variants_of = variants_of
         self._callees: dict[Any, Callee] = {}
 
     def _callee(self, key: Any, make: Callable[[], Kernel]) -> Callee:
         found = self._callees.get(key)
-        return found or self._callees.setdefault(key, Callee(make(), self._schedule))
+        return found or self._callees.setdefault(key, Callee(self._variants_of(make())))
 
     def callee(self, kernel: Kernel) -> Callee:
         """Equal kernels have one callee, unless they hold code that can't be compared."""

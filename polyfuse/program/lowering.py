@@ -161,9 +161,9 @@ class Lowering:
             return target
         source = max(
             current.values(),
-            key=lambda copy: (copy.form.device is form.device, copy.form.layout == form.layout),
+            key=lambda copy: (copy.form.device == form.device, copy.form.layout == form.layout),
         )
-        if source.form.device is form.device:
+        if source.form.device == form.device:
             return self._converted(source, target)
         arrived = source.form._replace(device=form.device)
         # A transfer takes whole spans, and would overwrite the gaps in a view that the caller gave.

@@ -8,7 +8,7 @@ from typing import Any
 from polyfuse.analysis.sizes import evaluate_shape
 from polyfuse.program import rewriting
 from polyfuse.program.buffers import Buffers
-from polyfuse.program.execution import Plan
+from polyfuse.program.execution import HostArray, Plan
 from polyfuse.program.flow import Flow
 from polyfuse.program.library import Callee
 from polyfuse.program.lowering import Clear, Convert, Copy, Form, Invoke, Operation, Transfer
@@ -17,9 +17,12 @@ from polyfuse.program.specialization import Specialization, argument_types
 from polyfuse.program.steps import ClearStep, ConstantStep, LaunchStep, Step, TransferStep
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.binding import Placed, awkward_span
+from polyfuse.runtime.host.commands import byte_bounds
 from polyfuse.runtime.launches import Launcher, require_allocation
 from polyfuse.runtime.layouts import Placement, dense_strides
 from polyfuse.runtime.transfers import NewOutput
+
+_COPIED_SHARE = 8
 
 
 def make_plan(
@@ -56,7 +59,10 @@ class _Planner:
             copies = _copies_in(operation)
             for copy in copies:
                 self._allot(copy)
-            self._steps.append(self._step(operation))
+            step = self._step(operation)
+            if isinstance(operation, Invoke) and self._is_worth_rehearsing(step):
+                self._steps.append(self._invoke(operation, rehearsal=True))
+            self._steps.append(step)
             for copy in copies:
                 if last_use[copy] is operation:
                     self._buffers.give_back(self._numbers[copy])
@@ -73,10 +79,9 @@ class _Planner:
             if name in situation.owners:
                 device_arrays.append((number, device, name))
             elif name in values:
-                span = awkward_span(values[name])
-                host_arrays.append((number, device, name, name in homes, span))
+                host_arrays.append(self._host_array(copy))
             else:
-                output = NewOutput(name, self._dtypes[name], self._placement(copy), zeroed=False)
+                output = NewOutput(name, self._dtypes[name], self._placement(copy))
                 new_outputs.append((number, device, output))
         given = [name for name in flow.interface.arrays if name in values]
         supplied = [name for name in flow.outputs if name in values]
@@ -84,7 +89,9 @@ class _Planner:
         devices = dict.fromkeys(
             [*(s.device for s in steps), *(c.form.device for c in self._numbers)]
         )
+        is_rehearsed = any(step.kind == "check" for step in steps)
         return Plan(
+            tuple(values),
             tuple(steps),
             tuple(devices) or (situation.devices[None],),
             self._buffers.count,
@@ -95,9 +102,28 @@ class _Planner:
             [(self._numbers[homes[name]], homes[name].form.device, name) for name in flow.outputs],
             bool(situation.owners),
             [(name, other) for name in supplied for other in given if other != name],
-            supplied if any(step.launcher.checks for step in launches) else (),
+            supplied if any(s.launcher.checks for s in launches) and not is_rehearsed else (),
             [step for step in launches[1:] if supplied and (step.scalars or step.numbers)],
         )
+
+    def _host_array(self, copy: Copy) -> HostArray:
+        name, array = copy.array, self._values[copy.array]
+        span, is_written = awkward_span(array), name in self._specialized.homes
+        is_merged = is_written and (bool(span) or any(use.keeps for use in self._flow.uses[name]))
+        place = self._numbers[copy], copy.form.device, name
+        return HostArray(*place, is_written, is_merged, span, byte_bounds(array)[0])
+
+    def _is_worth_rehearsing(self, step: Step) -> bool:
+        """Checking the indices first spares a copy of the outputs, but reads the indices twice."""
+        if step.launcher is None or not step.launcher.checks or len(self._flow.sites) > 1:
+            return False
+        given = {name: x for name, x in self._values.items() if name in self._flow.uses}
+        sizes = {
+            name: self._shapes.placements[name].span * x.dtype.itemsize for name, x in given.items()
+        }
+        written = [size for name, size in sizes.items() if name in self._flow.written]
+        is_large = bool(written) and _COPIED_SHARE * sum(written) >= sum(sizes.values())
+        return is_large and step.launcher.variant.generated.can_rehearse
 
     def _allot(self, copy: Copy) -> None:
         if copy in self._numbers:
@@ -147,7 +173,7 @@ class _Planner:
             self._buffers.give_back(number)
         return taken
 
-    def _invoke(self, operation: Invoke) -> Step:
+    def _invoke(self, operation: Invoke, *, rehearsal: bool = False) -> Step:
         site, callee, copies = operation
         placements = {}
         for use in site.uses:
@@ -157,9 +183,9 @@ class _Planner:
         device, sizes = self._specialized.situation.device_of(site), self._shapes.sizes[site]
         with site.blamed():
             dtypes = argument_types(site, self._dtypes)
-            launcher = self._launcher(callee, device, dtypes, sizes, placements)
+            launcher = self._launcher(callee, device, dtypes, sizes, placements, rehearsal)
         return LaunchStep(
-            "call",
+            "check" if rehearsal else "call",
             device,
             f"{site.call.kernel.name}({', '.join(map(_describe, copies.values()))})",
             launcher,
@@ -202,12 +228,15 @@ class _Planner:
         dtypes: Mapping[str, Any],
         sizes: Mapping[str, int],
         placements: Mapping[str, Any],
+        rehearsal: bool = False,
     ) -> Launcher:
         types = ((name, kind, type(kind)) for name, kind in dtypes.items())
-        key = (callee, device, *types, *sizes.items(), *placements.values())
+        key = (callee, device, rehearsal, *types, *sizes.items(), *placements.values())
         if key not in self._launchers:
             placed = Placed(callee.parameters, dtypes, sizes, placements)
-            _, variant = placed.variant(callee.variants, device, self._check_bounds)
+            variant = placed.variant(
+                callee.variants, device, self._check_bounds, rehearsal=rehearsal
+            )
             self._launchers[key] = Launcher(variant, device, sizes, placements)
         return self._launchers[key]
 

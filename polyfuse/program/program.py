@@ -9,24 +9,26 @@ from typing import Any
 import numpy as np
 
 from polyfuse.errors import ArgumentError, ProgramError, unknown_name
+from polyfuse.kernel.tags import has_work_items
+from polyfuse.program.calling import CalledByName, NeedsCopies
 from polyfuse.program.calls import Call
-from polyfuse.program.constants import constant, snapshot_of
+from polyfuse.program.constants import constant, is_constant
 from polyfuse.program.encodings import ROLES, is_slender
-from polyfuse.program.execution import Plan, execute
+from polyfuse.program.execution import Plan
 from polyfuse.program.flow import Flow
 from polyfuse.program.library import Library
 from polyfuse.program.lowering import Situation
 from polyfuse.program.planning import make_plan
 from polyfuse.program.specialization import Specialization, specialize
+from polyfuse.runtime.arguments import Parameters
 from polyfuse.runtime.backend import Device
-from polyfuse.runtime.binding import NeedsCopies, needs_copy, require_arguments, require_writable
-from polyfuse.runtime.calling import CalledByName, device_for
+from polyfuse.runtime.binding import needs_copy, require_arguments, require_writable
 from polyfuse.runtime.device_arrays import DeviceArray
-from polyfuse.runtime.devices import get_device
-from polyfuse.schedule.calls import schedule_call
+from polyfuse.runtime.devices import device_for, get_device
+from polyfuse.runtime.host.device import NeedsOpenCL
 
 
-class Program(CalledByName[Plan]):
+class Program(CalledByName):
     """Calls that run in order over named arrays. It is called like a kernel, from any thread.
 
     Each of `calls` is a `Call` or a kernel, and is scheduled as by `jit`. An array that is read
@@ -40,6 +42,9 @@ class Program(CalledByName[Plan]):
     >>> fourth(x=np.arange(3.0))
     array([ 0.,  1., 16.])
     """
+
+    _packs = True
+    """Whether constants get the layouts that suit the kernels."""
 
     def __init__(
         self,
@@ -62,18 +67,18 @@ class Program(CalledByName[Plan]):
         flow = Flow(
             [call if isinstance(call, Call) else Call(call) for call in calls],
             None if outputs is None else list(outputs),
-            Library(schedule_call),
+            Library(),
         )
-        self._adopt(flow, device, check_bounds)
+        self._flow = flow
+        self._adopt("program", flow.interface, device, check_bounds)
         self._roles = {name: self._role(name, role) for name, role in (roles or {}).items()}
         self._constants = {name: self._constant(name, x) for name, x in (constants or {}).items()}
 
-    def _adopt(self, flow: Flow, device: Any, check_bounds: bool) -> None:
-        super().__init__("program", flow.interface)
-        self._flow, self._check_bounds = flow, bool(check_bounds)
-        self._device_spec = device
+    def _adopt(self, name: str, parameters: Parameters, device: Any, check_bounds: bool) -> None:
+        super().__init__(name, parameters)
+        self._device_spec, self._check_bounds = device, bool(check_bounds)
         self._chosen_device = None if device is None else get_device(device)
-        self._roles, self._constants = {}, {}
+        self._roles = {}
         self._specializations: dict[Any, Specialization] = {}
         self._lock = threading.Lock()
 
@@ -110,35 +115,45 @@ class Program(CalledByName[Plan]):
         """What a call would do, without running it. Print it, or see its `steps` and `variants`."""
         return self._final_plan(self._with_constants(arguments))
 
-    def __call__(self, /, *positional: Any, **arguments: Any) -> Any:
-        return super().__call__(*positional, **self._with_constants(arguments))
-
-    def _with_constants(self, arguments: dict[str, Any]) -> dict[str, Any]:
-        if not self._constants:
-            return arguments
-        for name in filter(self._constants.__contains__, arguments):
-            raise ArgumentError(
-                f"{name!r} is a constant of the program. To change it between calls, leave it out "
-                f"of constants=, and pass {name}=pf.constant(...)."
-            )
-        return arguments | self._constants
-
-    def _key(self, values: Mapping[str, Any]) -> tuple[Any, ...] | None:
-        key = super()._key(values)
-        return None if key is None else (*key, *_constant_names(values))
-
     def _make_plan(self, values: Mapping[str, Any]) -> Plan | NeedsCopies:
-        interface = self._parameters
-        require_arguments(self._flow.required, values)
+        interface, flow = self._parameters, self._flow
+        require_arguments((name for name in flow.required if name not in flow.written), values)
+        for name in (name for name in flow.required if name not in values):
+            raise ArgumentError(
+                f"The argument {name!r} is missing. The kernel reads it before writing it."
+            )
         arrays = {name: values[name] for name in interface.arrays if name in values}
         dtypes = {name: interface.type_of(name, value) for name, value in values.items()}
-        for name in filter(arrays.__contains__, self.outputs):
+        for name in filter(arrays.__contains__, interface.outputs):
             require_writable(name, arrays[name])
-        devices, owners = self._devices(arrays)
+        resident = {name: x for name, x in arrays.items() if isinstance(x, DeviceArray)}
+        default = self._default_device(dict(list(resident.items())[:1]))
+        try:
+            return self._plan_on(default, values, arrays, dtypes)
+        except NeedsOpenCL:
+            if default.fallback is None:
+                raise
+        return self._plan_on(default.fallback(), values, arrays, dtypes)
+
+    def _default_device(self, resident: Mapping[str, Any]) -> Device:
+        """For the calls that name no device."""
+        chosen = self._chosen_device
+        device = chosen if chosen and not chosen.fallback else device_for(chosen, resident)
+        kernels = (site.call.kernel.entry for site in self._flow.sites if site.device is None)
+        return (
+            device.fallback() if device.fallback and any(map(has_work_items, kernels)) else device
+        )
+
+    def _plan_on(
+        self, default: Device, values: Mapping[str, Any], arrays: Mapping[str, Any], dtypes: Any
+    ) -> Plan | NeedsCopies:
+        devices, owners = self._devices(default, arrays)
+        for device in devices.values():
+            device.require_usable()
         device = devices[None]
         if unusable := tuple(name for name, x in arrays.items() if needs_copy(device, name, x)):
             return NeedsCopies(device, unusable)
-        constants = frozenset(_constant_names(arrays))
+        constants = frozenset(n for n, x in arrays.items() if self._packs and is_constant(x))
         slender = frozenset(name for name in constants if is_slender(arrays[name], device.target))
         situation = Situation(devices, dtypes, constants, owners, slender)
         with self._lock:
@@ -146,12 +161,11 @@ class Program(CalledByName[Plan]):
                 self._specializations[key] = specialize(self._flow, self._roles, situation)
             return make_plan(self._flow, self._specializations[key], values, self._check_bounds)
 
-    _execute = staticmethod(execute)
-
-    def _devices(self, arrays: Mapping[str, Any]) -> tuple[dict[Any, Device], dict[str, Device]]:
+    def _devices(
+        self, default: Device, arrays: Mapping[str, Any]
+    ) -> tuple[dict[Any, Device], dict[str, Device]]:
         """The device for each affinity, None included, and the one that has each device array."""
         resident = {name: x for name, x in arrays.items() if isinstance(x, DeviceArray)}
-        default = self._chosen_device or device_for(None, dict(list(resident.items())[:1]))
         devices = {}
         for affinity in (*self._flow.affinities, None):
             device = affinity or default
@@ -180,14 +194,6 @@ class Program(CalledByName[Plan]):
 
     def __repr__(self) -> str:
         return f"<polyfuse.Program({', '.join(self.inputs)}), {len(self.calls)} calls>"
-
-
-def _constant_names(values: Mapping[str, Any]) -> list[str]:
-    return [
-        name
-        for name, value in values.items()
-        if type(value) is np.ndarray and value.base is not None and snapshot_of(value)
-    ]
 
 
 def _program(calls: Any, options: dict[str, Any]) -> Program:

@@ -60,6 +60,6 @@ class Shapes:
         key = (callee, *placed.items(), *((n, type(value), value) for n, value in given.items()))
         if key not in self._solved:
             sizes = solve_placed(callee.parameters, placed, given)
-            callee.requirements.check(callee.parameters.arrays, sizes)
+            callee.requirements.check(sizes)
             self._solved[key] = sizes
         return self._solved[key]

@@ -1,17 +1,17 @@
-"""The steps of a plan. Each finds its buffers, and the last events of its device, in a `Run`."""
+"""The steps of a plan. Each is performed in a `Run` or, on the host, recorded once."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from polyfuse.program.constants import snapshot_of
 from polyfuse.runtime.backend import Device
-from polyfuse.runtime.execution import launch, launch_with_scratch
+from polyfuse.runtime.host.commands import Address, CommandBuffer
 from polyfuse.runtime.launches import Launcher
-from polyfuse.runtime.transfers import device_buffer, host_buffer, send
+from polyfuse.runtime.transfers import device_buffer, host_buffer, scratch_buffer, send
 
 
 @dataclass(slots=True)
@@ -23,16 +23,27 @@ class Run:
     events: dict[Device, list[Any]]
 
 
+class Recording(NamedTuple):
+    """All calls of a program on the host."""
+
+    commands: CommandBuffer
+    slots: Mapping[str, int]
+    buffers: dict[int, Address]
+
+
 @dataclass(frozen=True, eq=False)
 class Step:
     kind: str
-    """"call", "pack", "unpack", "repack", "copy", "transfer", "clear" or "constant"."""
+    """"call", "check", "pack", "unpack", "repack", "copy", "transfer", "clear" or "constant"."""
     device: Device
     description: str
     launcher: Launcher | None
     """That of its kernel, if it has one."""
 
     def perform(self, run: Run) -> None:
+        raise NotImplementedError
+
+    def record(self, recording: Recording) -> None:
         raise NotImplementedError
 
     def __str__(self) -> str:
@@ -55,7 +66,13 @@ class LaunchStep(Step):
         for name, number in self.buffers:
             own[name] = run.buffers[number]
         arguments = self.arguments(run.values) if self.scalars else self.numbers
-        events[device] = launch_with_scratch(self.launcher, own, arguments, events[device], False)
+        events[device] = self.launcher.launch(own, arguments, events[device])
+
+    def record(self, recording: Recording) -> None:
+        commands, slots, buffers = recording
+        scalars = {own: slots[name] for own, name in self.scalars}
+        scalars |= {own: commands.hold(value) for own, value in self.numbers.items()}
+        self.launcher.record(commands, {own: buffers[n] for own, n in self.buffers}, scalars)
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +99,9 @@ class ClearStep(Step):
             self.device.wait(run.events[self.device])
             run.events[self.device] = self.device.zero(run.buffers[self.buffer], self.size)
 
+    def record(self, recording: Recording) -> None:
+        recording.commands.zero(recording.buffers[self.buffer], self.size)
+
 
 @dataclass(frozen=True, eq=False)
 class ConstantStep(Step):
@@ -95,17 +115,29 @@ class ConstantStep(Step):
     """With an array's address, this tells the copy from all others of the same constant."""
 
     def perform(self, run: Run) -> None:
-        array = run.values[self.array]
+        run.buffers[self.buffer] = self._copy_of(run.values[self.array])
+
+    def record(self, recording: Recording) -> None:
+        slot = recording.commands.call(self._copy_of, recording.slots[self.array])
+        recording.buffers[self.buffer] = Address(slot)
+
+    def _copy_of(self, array: Any) -> Any:
         snapshot, key = snapshot_of(array), (self.device.site, self.contents, array.ctypes.data)
         assert snapshot is not None
-        run.buffers[self.buffer] = snapshot.derived(key, self.size, partial(self._make, array))
+        return snapshot.derived(key, self.size, partial(self._make, array))
 
     def _make(self, array: Any) -> Any:
         device = self.device
         source = host_buffer(device, array, False, self.span)
         target = device_buffer(device, self.size)
-        if self.launcher is not None:
-            launch(self.launcher, {"source": source, "target": target}, {}, [], True)
-        elif self.size:
-            device.wait(device.copy(target, 0, source, 0, self.size, []))
+        buffers = {"source": source, "target": target}
+        for name, size in self.launcher.scratch if self.launcher else ():
+            buffers[name] = scratch_buffer(device, size, call_waits=True)
+        try:
+            if self.launcher is not None:
+                self.launcher.launch(buffers, {}, [])
+            elif self.size:
+                device.copy(target, 0, source, 0, self.size, [])
+        finally:
+            device.finish()
         return target

@@ -1,4 +1,4 @@
-"""What the runtime asks of a device. OpenCL and CUDA each answer in their own way.
+"""What the runtime asks of a device. The host, OpenCL and CUDA each answer in their own way.
 
 A buffer is whatever the device makes it. Work that is started returns the events that end it, for
 later work to wait for. A device that keeps its work in order returns none.
@@ -6,14 +6,23 @@ later work to wait for. A device that keeps its work in order returns none.
 
 from __future__ import annotations
 
+import ctypes
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from polyfuse.codegen.interface import Target
+from polyfuse.codegen.interface import Generated, Target
 from polyfuse.errors import DeviceError
 from polyfuse.runtime.memory import Array
+
+# Waking another core costs about as much as this many statement instances.
+WORK_PER_GROUP = 1 << 15
+# Several groups per core even out cores that are slowed by other work.
+GROUPS_PER_CORE = 16
+# PoCL hands a core many groups at once, so heavy ones can end up together. From this much work on,
+# it pays to start one group per core and let them draw their work: see codegen/tickets.py.
+_WORK_FOR_TICKETS = 1 << 20
 
 
 class Program(Protocol):
@@ -35,6 +44,8 @@ class Step(Protocol):
     """The position and the name of each parameter that is a buffer."""
     tickets: tuple[int, bool] | None
     """The position of a persistent launch's counter, and whether it gets one or null."""
+    ns: ctypes.c_int64
+    """How long one core would take. A device may correct it."""
 
 
 class Rows(NamedTuple):
@@ -60,11 +71,27 @@ class Device(ABC):
     """Devices with equal ones can share a program."""
     errors: tuple[type[Exception], ...]
     """What the driver raises."""
+    fallback: Callable[[], Device] | None = None
+    """Opens the device for code that this one can't run."""
 
     @property
     def works_in_host_memory(self) -> bool:
         """Whether a buffer over a NumPy array is that array, with no need to update it."""
         return False
+
+    def require_usable(self) -> None:
+        if Device.forked:
+            raise DeviceError(
+                "OpenCL and CUDA can't be used in a forked process once its parent has used them. "
+                "Start processes with multiprocessing.get_context('spawn')."
+            )
+
+    def started_groups(self, groups: Sequence[int], work: int) -> tuple[int, bool]:
+        """How many groups a persistent launch starts, and whether they steal each other's work."""
+        cores = self.target.cores
+        started = min(max(work // WORK_PER_GROUP, 1), math.prod(groups), cores * GROUPS_PER_CORE)
+        steals = work >= _WORK_FOR_TICKETS and started > cores
+        return cores if steals else started, steals
 
     def check_launch(self, groups: Sequence[int], group_size: Sequence[int]) -> None:
         if math.prod(group_size) > self.target.max_group_size:
@@ -74,10 +101,10 @@ class Device(ABC):
             )
 
     @abstractmethod
-    def build(self, source: str, options: tuple[str, ...]) -> Program: ...
+    def build(self, generated: Generated) -> Program: ...
 
     @abstractmethod
-    def load(self, binary: bytes, options: tuple[str, ...]) -> Program: ...
+    def load(self, binary: bytes, generated: Generated) -> Program: ...
 
     @abstractmethod
     def allocate(self, size: int) -> Any:

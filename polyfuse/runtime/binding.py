@@ -1,10 +1,9 @@
-"""All that follows from the types, shapes and strides of a call's arguments, worked out once."""
+"""What follows for one kernel from the types, shapes and strides of its arguments."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -17,113 +16,9 @@ from polyfuse.runtime.arguments import Parameters
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.cuda_arrays import CudaArray
 from polyfuse.runtime.device_arrays import DeviceArray
-from polyfuse.runtime.launches import Launcher, require_allocation, require_fit
+from polyfuse.runtime.launches import require_allocation, require_fit
 from polyfuse.runtime.layouts import Placement, is_addressable, overlaps_itself
-from polyfuse.runtime.requirements import Requirements
-from polyfuse.runtime.transfers import NewOutput
-from polyfuse.runtime.variants import Check, Variant, Variants
-
-_COPIED_SHARE = 8
-
-
-@dataclass(frozen=True)
-class Plan:
-    """How to run every call that looks like a given one."""
-
-    device: Device
-    variant: Variant
-    launcher: Launcher
-    rehearsal: Launcher | None
-    host_arrays: tuple[tuple[str, bool, int | None], ...]
-    """Each one's name, whether it is written, and its span unless it is contiguous."""
-    device_arrays: tuple[str, ...]
-    outputs: tuple[str, ...]
-    new_outputs: tuple[NewOutput, ...]
-    may_overlap: tuple[tuple[str, str], ...]
-    """Pairs of supplied arrays, of which the first is written."""
-    at_risk: tuple[str, ...]
-    """The supplied outputs that a failed index check would leave half written."""
-
-
-@dataclass(frozen=True)
-class NeedsCopies:
-    """In place of a plan: the device can't use these arrays where they are."""
-
-    device: Device
-    names: tuple[str, ...]
-
-
-class Binding:
-    """One call's arguments, checked against the kernel's declarations."""
-
-    def __init__(self, parameters: Parameters, values: Mapping[str, Any], device: Device) -> None:
-        self._parameters, self._device = parameters, device
-        self._values = {name: parameters.accept(name, value) for name, value in values.items()}
-        self._arrays = {n: self._values[n] for n in parameters.arrays if n in self._values}
-        require_inputs(parameters, self._values)
-        self._dtypes = {name: parameters.type_of(name, v) for name, v in self._values.items()}
-        given = {name: Placement.of(array) for name, array in self._arrays.items()}
-        self._sizes = solve_placed(parameters, given, self._values)
-        self._supplied_outputs = tuple(n for n in parameters.outputs if n in self._arrays)
-        for name in self._supplied_outputs:
-            require_writable(name, self._arrays[name])
-        self._placements = {
-            name: given.get(name) or declared_placement(parameters, name, self._sizes)
-            for name in parameters.arrays
-        }
-
-    def plan(self, variants: Variants, check_bounds: bool) -> Plan | NeedsCopies:
-        device = self._device
-        if unusable := tuple(n for n, a in self._arrays.items() if needs_copy(device, n, a)):
-            return NeedsCopies(device, unusable)
-
-        def check(requirements: Requirements) -> None:
-            requirements.check(self._arrays, self._sizes)
-
-        placed = Placed(self._parameters, self._dtypes, self._sizes, self._placements)
-        signature, variant = placed.variant(variants, device, check_bounds, check)
-        generated = variant.generated
-        at_risk = self._supplied_outputs if generated.checks else ()
-        rehearsal = None
-        if at_risk and generated.can_rehearse and not self._are_cheap_to_copy(at_risk):
-            rehearsal = self._launcher(
-                variants.get(replace(signature, rehearsal=True), device, check)
-            )
-        pairs = combinations(sorted(self._arrays, key=lambda n: n not in self._supplied_outputs), 2)
-        on_device = tuple(n for n, array in self._arrays.items() if isinstance(array, DeviceArray))
-        return Plan(
-            device,
-            variant,
-            self._launcher(variant),
-            rehearsal,
-            tuple(
-                (name, name in self._supplied_outputs, awkward_span(array))
-                for name, array in self._arrays.items()
-                if name not in on_device
-            ),
-            on_device,
-            self._parameters.outputs,
-            tuple(
-                self._new_output(name, variant)
-                for name in self._parameters.outputs
-                if name not in self._arrays
-            ),
-            tuple(pair for pair in pairs if pair[0] in self._supplied_outputs),
-            () if rehearsal else at_risk,
-        )
-
-    def _are_cheap_to_copy(self, outputs: tuple[str, ...]) -> bool:
-        """A rehearsal takes a second build and reads the indices twice, as for a histogram."""
-        sizes = {n: self._placements[n].span * a.dtype.itemsize for n, a in self._arrays.items()}
-        return _COPIED_SHARE * sum(sizes[name] for name in outputs) < sum(sizes.values())
-
-    def _launcher(self, variant: Variant) -> Launcher:
-        return Launcher(variant, self._device, self._sizes, self._placements)
-
-    def _new_output(self, name: str, variant: Variant) -> NewOutput:
-        dtype, placement = variant.generated.dtypes[name], self._placements[name]
-        require_allocation(self._device, name, placement.span * dtype.itemsize)
-        return NewOutput(name, dtype, placement, name in variant.requirements.zeroed)
+from polyfuse.runtime.variants import Variant, Variants
 
 
 @dataclass(frozen=True)
@@ -136,22 +31,18 @@ class Placed:
     placements: Mapping[str, Placement]
 
     def variant(
-        self,
-        variants: Variants,
-        device: Device,
-        check_bounds: bool,
-        check: Check = lambda requirements: None,
-    ) -> tuple[Signature, Variant]:
+        self, variants: Variants, device: Device, check_bounds: bool, *, rehearsal: bool = False
+    ) -> Variant:
         signature = self.signature(device, check_bounds)
-        variants = variants.shifted(self._shifts()).for_call(signature, self.sizes, device, check)
-        variant = variants.get(signature, device, check)
+        variants = variants.shifted(self._shifts()).for_call(signature, self.sizes, device)
+        variant = variants.get(signature, device)
         scratch = (evaluate(scratch.elements, self.sizes) for scratch in variant.generated.scratch)
         if not signature.wide_indices and max(scratch, default=0) >= NARROW_LIMIT:
             signature = replace(signature, wide_indices=True)
-            variant = variants.get(signature, device, check)
+            variant = variants.get(signature, device)
         for name in self.sizes.keys() & variant.generated.narrowed.keys():
             require_fit(name, self.sizes[name], variant.generated.narrowed[name])
-        return signature, variant
+        return variants.get(replace(signature, rehearsal=True), device) if rehearsal else variant
 
     def _shifts(self) -> dict[str, Expr]:
         """A declared offset counts from the start of the buffer, as in loopy."""

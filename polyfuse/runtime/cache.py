@@ -9,9 +9,10 @@ import re
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import islpy.version
 import loopy.version
@@ -26,12 +27,13 @@ from polyfuse.errors import CacheMissError, first_line, warn
 DEFAULT_MAX_MB = 512
 _OFF_SWITCHES = ("POLYFUSE_NO_CACHE", "LOOPY_NO_CACHE", "CG_NO_CACHE")
 _ABORT_SWITCHES = ("POLYFUSE_ABORT_ON_CACHE_MISS", "LOOPY_ABORT_ON_CACHE_MISS")
-_ENTRY, _DRAFT = ".kernel", ".draft"
+_ENTRY, _FACT, _DRAFT = ".kernel", ".fact", ".draft"
 # The folder may be shared with other files, so only names of this form are ever deleted.
-_OWN_FILE = re.compile(r"[0-9a-f]{64}(\.kernel|\w*\.draft)")
+_OWN_FILE = re.compile(r"[0-9a-f]{64}(\.kernel|\.fact|\w*\.draft)")
 _CHECKSUM_BYTES = 32
 _ABANDONED_AFTER_SECONDS = 3600
 
+_Fact = TypeVar("_Fact")
 _enabled: bool | None = None
 _reported: set[str] = set()
 
@@ -107,9 +109,9 @@ def key_for(*parts: Any) -> str:
     return hashlib.sha256(KeyBuilder()((_SOFTWARE, parts)).encode()).hexdigest()
 
 
-def load(key: str) -> Any:
+def load(key: str, suffix: str = _ENTRY) -> Any:
     """The entry, or None if there is none that can be used."""
-    path = directory() / f"{key}{_ENTRY}"
+    path = directory() / f"{key}{suffix}"
     try:
         content = path.read_bytes()
         checksum, payload = content[:_CHECKSUM_BYTES], content[_CHECKSUM_BYTES:]
@@ -136,7 +138,7 @@ def allow_miss(what: str) -> None:
         )
 
 
-def store(key: str, entry: Any) -> None:
+def store(key: str, entry: Any, suffix: str = _ENTRY) -> None:
     folder = directory()
     try:
         payload = pickle.dumps(entry, pickle.HIGHEST_PROTOCOL)
@@ -151,15 +153,26 @@ def store(key: str, entry: Any) -> None:
                 file.write(_checksum(key, payload) + payload)
             # Another process may clear the cache at any moment.
             with suppress(FileNotFoundError):
-                os.replace(draft, folder / f"{key}{_ENTRY}")
+                os.replace(draft, folder / f"{key}{suffix}")
         finally:
             Path(draft).unlink(missing_ok=True)
-        _evict()
+        if suffix == _ENTRY:
+            _evict()
     except OSError as error:
         _warn_once(
             f"Can't write to the cache at {folder} ({error.strerror}), so each process will "
             "rebuild its kernels. Set POLYFUSE_CACHE_DIR to a writable folder."
         )
+
+
+def remembered(question: tuple[Any, ...], find: Callable[[], _Fact]) -> _Fact:
+    """A result that spares a warm start some work. Unlike a kernel, it may always be found anew."""
+    if not is_enabled():
+        return find()
+    key = key_for(*question)
+    if (fact := load(key, _FACT)) is None:
+        store(key, fact := find(), _FACT)
+    return fact
 
 
 def _checksum(key: str, payload: bytes) -> bytes:
@@ -185,7 +198,7 @@ def _files() -> dict[Path, os.stat_result]:
 def _evict() -> None:
     room = max_bytes()
     for path, status in sorted(_files().items(), key=lambda item: -item[1].st_mtime_ns):
-        if path.suffix == _ENTRY:
+        if path.suffix != _DRAFT:
             room -= status.st_size
             is_stale = room < 0
         else:
@@ -195,9 +208,9 @@ def _evict() -> None:
 
 
 def usage() -> tuple[int, int]:
-    """The number of entries, and their size in bytes."""
-    sizes = [status.st_size for path, status in _files().items() if path.suffix == _ENTRY]
-    return len(sizes), sum(sizes)
+    """The number of compiled kernels, and the size in bytes of all that is kept."""
+    kept = {path: status.st_size for path, status in _files().items() if path.suffix != _DRAFT}
+    return sum(path.suffix == _ENTRY for path in kept), sum(kept.values())
 
 
 def clear() -> None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polyfuse.codegen.cuda import MAX_BLOCKS, require_block
-from polyfuse.codegen.interface import NAMED_TARGETS
+from polyfuse.codegen.interface import NAMED_TARGETS, Generated
 from polyfuse.errors import DeviceError, first_line
 from polyfuse.extras import MissingExtra, require
 from polyfuse.runtime.backend import Device, Rows, Step
@@ -85,13 +85,14 @@ class CudaDevice(Device):
                 "the loops tagged g.N."
             )
 
-    def build(self, source: str, options: tuple[str, ...]) -> CudaProgram:
+    def build(self, generated: Generated) -> CudaProgram:
         try:
-            return self.load(_compile(self._cuda.nvrtc, source, self._capability, self.name), ())
+            binary = _compile(self._cuda.nvrtc, generated.source, self._capability, self.name)
+            return self.load(binary, generated)
         except self.errors as error:
             raise DeviceError(f"{self.name!r} refuses the kernel: {first_line(error)}") from error
 
-    def load(self, binary: bytes, options: tuple[str, ...]) -> CudaProgram:
+    def load(self, binary: bytes, generated: Generated) -> CudaProgram:
         return CudaProgram(self.context, binary)
 
     def allocate(self, size: int) -> CudaBuffer:

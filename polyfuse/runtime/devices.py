@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Mapping
 from contextlib import nullcontext
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import pyopencl as cl
@@ -13,7 +14,10 @@ import pyopencl as cl
 from polyfuse.errors import DeviceError, first_line
 from polyfuse.foreign_caches import give_pocl_a_writable_cache
 from polyfuse.runtime.backend import Device
-from polyfuse.runtime.cuda_device import find_gpu, list_gpus
+from polyfuse.runtime.cuda_arrays import CudaArray
+from polyfuse.runtime.cuda_device import find_gpu, gpu_for, list_gpus
+from polyfuse.runtime.device_arrays import DeviceArray
+from polyfuse.runtime.host import device as host
 from polyfuse.runtime.opencl_device import POCL, OpenCLDevice, kind_of
 from polyfuse.runtime.pinning import new_workers_pinned
 from polyfuse.runtime.pocl_cpu import prepare_cpu
@@ -49,11 +53,11 @@ _opening = threading.Lock()
 
 
 def get_device(spec: Any = None) -> Device:
-    """The device that `spec` names, or else POLYFUSE_DEVICE or PYOPENCL_CTX, or else a CPU.
+    """The device that `spec` names, or else POLYFUSE_DEVICE or PYOPENCL_CTX, or else the host.
 
-    `spec` is "cpu", "gpu", a part of a device's or platform's name, "platform:device" as in
-    PYOPENCL_CTX, a PyOpenCL queue, context or device, or else "cuda" or "cuda:N". A name that
-    no OpenCL device has is looked for among the CUDA GPUs.
+    `spec` is "host", "cuda" or "cuda:N". Or it is an OpenCL device: "cpu", "gpu", a part of its
+    name or its platform's, "platform:device" as in PYOPENCL_CTX, or a PyOpenCL queue, context or
+    device. A name that no OpenCL device has is looked for among the CUDA GPUs.
     """
     if isinstance(spec, Device):
         return spec
@@ -61,6 +65,8 @@ def get_device(spec: Any = None) -> Device:
     if spec is None:
         origin = "POLYFUSE_DEVICE" if os.environ.get("POLYFUSE_DEVICE") else "PYOPENCL_CTX"
         spec = os.environ.get(origin, "")
+        if not spec and host.is_available():
+            return _host(is_default=True)
     if not isinstance(spec, str | cl.CommandQueue | cl.Context | cl.Device):
         raise DeviceError(f"device= takes a name or a pyopencl.CommandQueue, not {spec!r}.")
     with _opening:
@@ -68,11 +74,44 @@ def get_device(spec: Any = None) -> Device:
             language, _, number = spec.strip().lower().partition(":")
             if language == "cuda":
                 return find_gpu(number)
+            if spec.strip().lower() == "host":
+                return _host(is_default=False)
         if isinstance(spec, str):
             spec = _find(spec, origin)
         if isinstance(spec, int):
             return find_gpu(str(spec))
         return _open(spec) if isinstance(spec, cl.Device) else _adopt(spec)
+
+
+@cache
+def _host(*, is_default: bool) -> Device:
+    if not host.is_available():
+        raise DeviceError(
+            'device="host" needs the ziglang package, and Linux with glibc on x86-64 or Arm. '
+            'device="cpu" runs through OpenCL.'
+        )
+    return host.HostDevice(partial(get_device, "") if is_default else None)
+
+
+def device_for(chosen: Device | None, values: Mapping[str, Any]) -> Device:
+    """Where a call with these values runs."""
+    arrays = {name: v for name, v in values.items() if isinstance(v, DeviceArray)}
+    if not arrays:
+        return chosen or get_device()
+    # The default device gives way to the arrays, even if a caller has already looked it up.
+    chosen = None if chosen and chosen.fallback else chosen
+    if any(isinstance(array, CudaArray) for array in arrays.values()):
+        return gpu_for(chosen, arrays)
+    owners = [array.queue for array in arrays.values() if array.queue is not None]
+    owners += [array.context for array in arrays.values()]
+    device = chosen or get_device(owners[0])
+    for name, array in arrays.items():
+        if array.context != device.context:
+            raise DeviceError(
+                f"{name!r} is in another OpenCL context than the kernel. Keep the device "
+                "arrays in one context, and leave device= out or pass their queue."
+            )
+    return device
 
 
 @lru_cache(maxsize=32)

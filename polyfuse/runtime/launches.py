@@ -2,30 +2,28 @@
 
 from __future__ import annotations
 
-import math
+import ctypes
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from polyfuse.analysis.sizes import evaluate, evaluate_shape
-from polyfuse.codegen.interface import Generated, HostLoop, Launch, Parameter
+from polyfuse.codegen.interface import Generated, HostLoop, Launch, Parameter, launches_in
 from polyfuse.errors import ArgumentError, DeviceError
-from polyfuse.runtime.backend import Device
+from polyfuse.runtime.backend import GROUPS_PER_CORE, Device
+from polyfuse.runtime.host.commands import STATUS as HOST_STATUS
+from polyfuse.runtime.host.commands import Address, CommandBuffer
+from polyfuse.runtime.host.device import record_launch
 from polyfuse.runtime.layouts import Placement
+from polyfuse.runtime.transfers import host_buffer
 from polyfuse.runtime.variants import Variant
 
 STATUS = "<status>"
 """The name of the status buffer among a call's buffers."""
-# Waking another core costs about as much as this many statement instances.
-WORK_PER_GROUP = 1 << 15
-# Several groups per core even out cores that are slowed by other work.
-GROUPS_PER_CORE = 16
-# PoCL hands a core many groups at once, so heavy ones can end up together. From this much work on,
-# it pays to start one group per core and let them draw their work: see codegen/tickets.py.
-_WORK_FOR_TICKETS = 1 << 20
 _MOST_STEPS_KEPT = 10_000
 
 
@@ -78,11 +76,11 @@ class _Step:
         self.group_size = evaluate_shape(launch.group_size, values)
         self.is_empty = 0 in groups or 0 in self.group_size
         self.tickets: tuple[int, bool] | None = None
+        work = evaluate(launch.work, values)
+        self.ns = ctypes.c_int64(min(work, 1 << 60))
         if launch.persistent:
-            work, cores = evaluate(launch.work, values), launcher.device.target.cores
-            started = min(max(work // WORK_PER_GROUP, 1), math.prod(groups), launcher.max_groups)
-            draws = work >= _WORK_FOR_TICKETS and started > cores
-            self.grid: tuple[int, ...] = (cores if draws else started,)
+            started, draws = launcher.device.started_groups(groups, work)
+            self.grid: tuple[int, ...] = (started,)
             self.group_size = (1,)
         else:
             counts, self.group_size = _checked_grid(launcher.device, groups, self.group_size)
@@ -155,16 +153,15 @@ class Launcher:
         placements: Mapping[str, Placement],
     ) -> None:
         self.variant, self.device, self.placements = variant, device, placements
-        self.max_groups = device.target.cores * GROUPS_PER_CORE
         self.sizes, generated = sizes, variant.generated
         self.checks = generated.checks
         self._narrowed = [item for item in generated.narrowed.items() if item[0] not in sizes]
         # Making a step takes longer than launching it. Only very long host loops do so as they run.
         first_steps = list(islice(self._steps(generated.schedule, sizes), _MOST_STEPS_KEPT + 1))
-        self._fixed_steps = first_steps if len(first_steps) <= _MOST_STEPS_KEPT else None
-        started = self.max_groups
-        if self._fixed_steps is not None:
-            started = min(max((step.grid[0] for step in self._fixed_steps), default=1), started)
+        self.fixed_steps = first_steps if len(first_steps) <= _MOST_STEPS_KEPT else None
+        started = device.target.cores * GROUPS_PER_CORE
+        if self.fixed_steps is not None:
+            started = min(max((step.grid[0] for step in self.fixed_steps), default=1), started)
         self.scratch: list[tuple[str, int]] = []
         """Each temporary's name and size in bytes."""
         for scratch in generated.scratch:
@@ -183,37 +180,74 @@ class Launcher:
             elif not (step := _Step(self, item, values)).is_empty:
                 yield step
 
-    def enqueue(
-        self, buffers: Mapping[str, Any], arguments: Mapping[str, Any], wait_for: list[Any]
+    def launch(
+        self, buffers: dict[str, Any], scalars: Mapping[str, Any], wait_for: list[Any]
     ) -> list[Any]:
         """Start the launches after the events `wait_for`, and return the events that end them."""
-        steps: Any = self._fixed_steps
+        device, variant = self.device, self.variant
+        if self.checks:
+            status = np.zeros(1, np.int32)
+            buffers[STATUS] = host_buffer(device, status, True)
+        events = self._enqueue(buffers, scalars, wait_for)
+        if self.checks or variant.awaits_saving:
+            device.wait(events)
+        if variant.awaits_saving:
+            variant.save_binary()
+        if self.checks:
+            if not device.works_in_host_memory:
+                device.update_host(buffers[STATUS], events)
+            if status[0]:
+                self._fail(status[0])
+        return events
+
+    def _enqueue(
+        self, buffers: Mapping[str, Any], scalars: Mapping[str, Any], wait_for: list[Any]
+    ) -> list[Any]:
+        steps: Any = self.fixed_steps
         if steps is None or len(steps) > 1 or self._narrowed:
-            self.check_scalars(arguments)
+            self.check_scalars(scalars)
         if steps is None:
             steps = self._steps(self.variant.generated.schedule, self.sizes)
         start, program = self.device.start, self.variant.program
         for step in steps:
             packed = step.packed
             for position, name, packer in step.scalars:
-                packed += (position, packer(arguments[name]))
+                packed += (position, packer(scalars[name]))
             wait_for = start(program, step, buffers, packed, wait_for)
         return wait_for
 
-    def check_scalars(self, arguments: Mapping[str, Any]) -> None:
+    def record(
+        self, commands: CommandBuffer, buffers: Mapping[str, Address], slots: Mapping[str, int]
+    ) -> None:
+        """What `launch` does, for the host. `slots` have the scalars."""
+        assert self.fixed_steps is not None
+        if self.variant.awaits_saving:
+            self.variant.save_binary()
+        commands.keep(self.variant.program)
+        for name, dtype in self._narrowed:
+            commands.call(partial(require_fit, name, dtype=dtype), slots[name])
+        packers = {name: packer for step in self.fixed_steps for _, name, packer in step.scalars}
+        packed = {name: commands.call(packer, slots[name]) for name, packer in packers.items()}
+        buffers = {**buffers, STATUS: HOST_STATUS}
+        for step in self.fixed_steps:
+            places = {position: buffers[name] for position, name in step.buffers}
+            places |= {position: Address(packed[name]) for position, name, _ in step.scalars}
+            record_launch(commands, step, places, step.packed)
+        if self.checks:
+            commands.check_status(self._fail)
+
+    def _fail(self, status: int) -> NoReturn:
+        raise ArgumentError(self.checks[status - 1])
+
+    def check_scalars(self, scalars: Mapping[str, Any]) -> None:
         """Refuse a scalar that a late launch can't take before an early one writes anything."""
         for name, dtype in self._narrowed:
-            require_fit(name, arguments[name], dtype)
-        self._check_scalars(self.variant.generated.schedule, arguments)
-
-    def _check_scalars(
-        self, schedule: Sequence[Launch | HostLoop], arguments: Mapping[str, Any]
-    ) -> None:
-        for item in schedule:
-            if isinstance(item, HostLoop):
-                self._check_scalars(item.body, arguments)
-                continue
-            for parameter in item.parameters:
-                name, dtype = parameter.name, parameter.dtype
-                if parameter.kind == "scalar" and name in arguments and dtype is not None:
-                    pack(name, arguments[name], dtype)
+            require_fit(name, scalars[name], dtype)
+        for launch in launches_in(self.variant.generated.schedule):
+            for parameter in launch.parameters:
+                if (
+                    parameter.kind == "scalar"
+                    and parameter.name in scalars
+                    and (parameter.dtype is not None)
+                ):
+                    pack(parameter.name, scalars[parameter.name], parameter.dtype)

@@ -1,7 +1,7 @@
 """Host memory for outputs and temporaries.
 
 A block that is fresh from the operating system takes a page fault per page, which can cost as much
-as a streaming kernel itself. So the last few large blocks that were freed are kept for reuse.
+as a streaming kernel itself. So the last few large blocks are kept, and reused once they are free.
 One that is too large for that is kept for a moment, during which the system may take it back.
 """
 
@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import _thread
 import mmap
+import sys
 import time
 import weakref
 from collections import deque
@@ -19,31 +20,67 @@ import numpy as np
 
 Array: TypeAlias = "np.ndarray[Any, Any]"
 
-MAX_IDLE_BYTES = 64 << 20
+MAX_KEPT_BYTES = 64 << 20
 LARGE_BYTES = 256 << 10
 HUGE_IDLE_SECONDS = 1.0
 _PAGE_BYTES = 4096
+_BYTE = np.dtype(np.uint8)
 
-# Finalizers run in any thread, even inside `large_block`, so a lock could deadlock. Each operation
-# on a deque is atomic, and a block belongs to whoever pops it.
-_idle: deque[Array] = deque()
+# Each operation on a deque is atomic, and a block belongs to whoever pops it, so there is no lock.
+_recent: deque[tuple[Array, int]] = deque()
+"""The blocks that were handed out last, each with the start of its first page."""
 _idle_huge: deque[mmap.mmap] = deque(maxlen=1)
 
 
 def large_block(size: int) -> Array:
-    """`size` uninitialised bytes at the start of a page. They are reused once no view is left."""
-    if size > MAX_IDLE_BYTES and hasattr(mmap, "MADV_FREE"):
-        return _huge_block(size)
-    block = _take_idle(size)
-    if block is None:
-        padded = np.empty(size + _PAGE_BYTES, np.uint8)
-        start = -padded.ctypes.data % _PAGE_BYTES
-        block = padded[start : start + size]
-    # NumPy makes a view of a view refer to the owner. The memoryview makes `lease` that owner.
-    lease = np.frombuffer(block.data, np.uint8)
-    if size <= MAX_IDLE_BYTES:
-        weakref.finalize(lease, _give_back, block).atexit = False
-    return lease
+    """`size` uninitialised bytes."""
+    return new_array(size, (size,), _BYTE)
+
+
+def new_array(
+    size: int, shape: tuple[int, ...], dtype: np.dtype[Any], offset: int = 0, strides: Any = None
+) -> Array:
+    """An array in a block of `size` bytes that starts a page. It is reused once no view is left."""
+    if size > MAX_KEPT_BYTES and hasattr(mmap, "MADV_FREE"):
+        return np.ndarray(shape, dtype, _huge_block(size), offset, strides)
+    taken = _take_idle(size + _PAGE_BYTES) or _fresh_block(size + _PAGE_BYTES)
+    array = np.ndarray(shape, dtype, taken[0], taken[1] + offset, strides)
+    if LARGE_BYTES <= size <= MAX_KEPT_BYTES:
+        _recent.append(taken)
+    return array
+
+
+def _references(taken: tuple[Array, int]) -> int:
+    """Every view of a block refers to it."""
+    return sys.getrefcount(taken[0])
+
+
+_UNUSED = _references((np.empty(0), 0))
+
+
+def _take_idle(size: int) -> tuple[Array, int] | None:
+    """The one that was used last is the likeliest to be in a cache."""
+    passed: list[tuple[Array, int]] = []
+    try:
+        while (taken := _recent.pop())[0].size != size or _references(taken) != _UNUSED:
+            passed.append(taken)
+        return taken
+    except IndexError:
+        return None
+    finally:
+        _recent.extend(reversed(passed))
+
+
+def _fresh_block(size: int) -> tuple[Array, int]:
+    with suppress(IndexError):
+        while size >= LARGE_BYTES and kept_bytes() + size > MAX_KEPT_BYTES:
+            _recent.popleft()
+    block = np.empty(size, np.uint8)
+    return block, -block.ctypes.data % _PAGE_BYTES
+
+
+def kept_bytes() -> int:
+    return sum(block.size for block, _ in _recent.copy())
 
 
 def _huge_block(size: int) -> Array:
@@ -74,31 +111,3 @@ def _linger(block: mmap.mmap) -> None:
         # Unlike `threading`, this takes no lock.
         _thread.start_new_thread(drop_later, (weakref.ref(block),))
         _idle_huge.append(block)
-
-
-def _take_idle(size: int) -> Array | None:
-    with suppress(IndexError):
-        for _ in range(len(_idle)):
-            block = _idle.pop()
-            if block.size == size:
-                return block
-            _idle.appendleft(block)
-    return None
-
-
-def _give_back(block: Array) -> None:
-    _idle.append(block)
-    with suppress(IndexError):
-        while idle_bytes() > MAX_IDLE_BYTES:
-            _idle.popleft()
-
-
-def idle_bytes() -> int:
-    return sum(block.size for block in _idle.copy())
-
-
-def allocate(elements: int, dtype: np.dtype[Any], *, zeroed: bool) -> Array:
-    if zeroed:
-        return np.zeros(elements, dtype)
-    size = elements * dtype.itemsize
-    return large_block(size).view(dtype) if size >= LARGE_BYTES else np.empty(elements, dtype)

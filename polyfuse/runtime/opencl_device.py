@@ -13,7 +13,7 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array as OpenCLArray
 
-from polyfuse.codegen.interface import Target
+from polyfuse.codegen.interface import Generated, Target
 from polyfuse.codegen.tickets import fresh_counters
 from polyfuse.runtime.backend import Device, Rows, Step
 from polyfuse.runtime.memory import Array
@@ -54,13 +54,15 @@ class OpenCLDevice(Device):
         cl.enqueue_fill_buffer(queue, buffer, np.uint8(1), 0, 1).wait()
         return bool(probe[0])
 
-    def build(self, source: str, options: tuple[str, ...]) -> OpenCLProgram:
+    def build(self, generated: Generated) -> OpenCLProgram:
         if self.is_pocl and self.target.kind == "cpu":
             require_linker()
-        return build_program(self.context, self.cl_device, source, options)
+        return build_program(
+            self.context, self.cl_device, generated.source, generated.build_options
+        )
 
-    def load(self, binary: bytes, options: tuple[str, ...]) -> OpenCLProgram:
-        return load_program(self.context, self.cl_device, binary, options)
+    def load(self, binary: bytes, generated: Generated) -> OpenCLProgram:
+        return load_program(self.context, self.cl_device, binary, generated.build_options)
 
     def allocate(self, size: int) -> Any:
         return cl.Buffer(self.context, cl.mem_flags.READ_WRITE, size)

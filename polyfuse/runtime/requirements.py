@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import chain
 
@@ -44,11 +44,7 @@ class Requirements:
             frozenset(read | partial),
         )
 
-    def check(self, supplied: Collection[str], sizes: Mapping[str, int]) -> None:
-        for name in sorted(self.updated.difference(supplied)):
-            raise ArgumentError(
-                f"The argument {name!r} is missing. The kernel reads it before writing it."
-            )
+    def check(self, sizes: Mapping[str, int]) -> None:
         for assumption in self.assumptions:
             if not evaluate(assumption, sizes):
                 values = describe(sizes, free_names(assumption))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -34,11 +35,6 @@ def scratch_buffer(device: Device, size: int, *, call_waits: bool) -> Any:
     if call_waits and size >= memory.LARGE_BYTES and device.works_in_host_memory:
         return host_buffer(device, memory.large_block(size), True)
     return device_buffer(device, size)
-
-
-def update_host(device: Device, buffer: Any, wait_for: list[Any]) -> None:
-    """Make what the device wrote to a host buffer visible."""
-    device.update_host(buffer, wait_for)
 
 
 class MergedOutput:
@@ -73,33 +69,34 @@ def output_buffer(
 class NewOutput:
     """An output that each call allocates."""
 
-    def __init__(self, name: str, dtype: np.dtype[Any], placement: Placement, zeroed: bool) -> None:
+    def __init__(self, name: str, dtype: np.dtype[Any], placement: Placement) -> None:
         self.name, self._dtype, self._shape = name, dtype, placement.shape
-        self._span, self._offset = placement.span, placement.offset * dtype.itemsize
+        self._span, self.offset = placement.span, placement.offset * dtype.itemsize
         self._strides = tuple(stride * dtype.itemsize for stride in placement.strides)
-        self._zeroed = zeroed
         is_dense = placement.has_strides(dense_strides(self._shape))
         is_small = self._span * dtype.itemsize < memory.LARGE_BYTES
-        self._is_plain = is_dense and is_small and not zeroed and self._span > 0
+        self._is_plain = (is_dense and is_small) or self._span == 0
+
+    def allocator(self) -> Callable[[], Array]:
+        """A function that makes the array in host memory, uninitialised."""
+        if self._is_plain:
+            return partial(np.empty, self._shape, self._dtype)
+        size = self._span * self._dtype.itemsize
+        return partial(memory.new_array, size, self._shape, self._dtype, self.offset, self._strides)
 
     def on_host(self, device: Device) -> tuple[Array, Any]:
         """The array and its buffer."""
-        if self._is_plain:
-            array = np.empty(self._shape, self._dtype)
-            return array, device.receiver(array)
+        array = self.allocator()()
         if self._span == 0:
-            return np.empty(self._shape, self._dtype), device_buffer(device, 0)
-        flat = memory.allocate(self._span, self._dtype, zeroed=self._zeroed)
-        array = np.ndarray(self._shape, self._dtype, flat, self._offset, self._strides)
-        return array, device.mirror(flat, True) if self._zeroed else device.receiver(flat)
+            return array, device_buffer(device, 0)
+        return array, device.receiver(
+            array if self._is_plain else spanned_memory(array, self._span)
+        )
 
-    def on_device(self, device: Device, wait_for: list[Any]) -> tuple[Any, Any]:
-        """The array and its buffer. Any event that the kernel must wait for joins `wait_for`."""
-        size = self._span * self._dtype.itemsize
-        buffer = device_buffer(device, size)
-        if self._zeroed and size:
-            wait_for += device.zero(buffer, size)
-        return device.view(buffer, self._shape, self._dtype, self._strides, self._offset), buffer
+    def on_device(self, device: Device) -> tuple[Any, Any]:
+        """The array and its buffer."""
+        buffer = device_buffer(device, self._span * self._dtype.itemsize)
+        return device.view(buffer, self._shape, self._dtype, self._strides, self.offset), buffer
 
 
 def private_copy(device: Device, array: Any) -> Any:
@@ -155,7 +152,7 @@ def _byte_span(array: Any) -> tuple[int, int]:
 
 def send(source: Device, buffer: Any, target: Device, to: Any, size: int, wait_for: Any) -> None:
     """Copy the start of a buffer to one on another device, through the host, and wait for it."""
-    staging = memory.allocate(size, np.dtype(np.uint8), zeroed=False)
+    staging = memory.large_block(size)
     receiver = source.receiver(staging)
     source.update_host(receiver, source.copy(receiver, 0, buffer, 0, size, wait_for))
     mirror = target.mirror(staging, False)

@@ -23,24 +23,25 @@ from polyfuse.kernel.expressions import Expr
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.steps import Steps
 from polyfuse.runtime import cache
-from polyfuse.runtime.arguments import Parameters
 from polyfuse.runtime.backend import Device, Program
 from polyfuse.runtime.programs import BUILD_SETTINGS
-from polyfuse.runtime.requirements import Requirements
 
 Scheduler: TypeAlias = Callable[[Kernel, Signature, Target], Kernel]
-Check: TypeAlias = Callable[[Requirements], None]
-"""Refuses a call that doesn't meet them."""
 
 # One for the process: isl's context and the switches of loopy and PyOpenCL are global.
 _building = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_building.acquire,
+        after_in_parent=_building.release,
+        after_in_child=_building.release,
+    )
 
 
 @dataclass(frozen=True)
 class _Entry:
     """What the disk cache holds."""
 
-    requirements: Requirements
     generated: Generated
     scheduled: Kernel | bytes
     """The kernel, without the caller's own steps."""
@@ -55,7 +56,7 @@ class _Entry:
         # A warm call has no use for the kernel, so it is unpickled only if someone asks for it.
         kernel = self.scheduled
         kernel = kernel if isinstance(kernel, bytes) else pickle.dumps(kernel)
-        return _Entry, (self.requirements, self.generated, kernel, self.binary)
+        return _Entry, (self.generated, kernel, self.binary)
 
 
 class Variant:
@@ -63,8 +64,7 @@ class Variant:
 
     def __init__(self, key: str | None, entry: _Entry, program: Program, history: Steps) -> None:
         self._key, self._entry, self._history = key, entry, history
-        self.generated, self.requirements = entry.generated, entry.requirements
-        self.program = program
+        self.generated, self.program = entry.generated, program
         self.awaits_saving = key is not None and entry.binary is None
 
     @property
@@ -90,14 +90,12 @@ class Variants:
     """A kernel's variants, each made when a call first needs it."""
 
     def __init__(
-        self, kernel: Kernel, parameters: Parameters, schedule: Scheduler | None, edition: str = ""
+        self, kernel: Kernel, schedule: Scheduler | None = None, edition: str = ""
     ) -> None:
         """`edition` is whatever, besides its name, decides what `schedule` does."""
-        self._kernel, self._parameters, self._schedule = kernel, parameters, schedule
-        self._edition = edition
+        self.kernel, self._schedule, self._edition = kernel, schedule, edition
         self._made: dict[Any, Variant] = {}
         self._entries: dict[Any, _Entry] = {}
-        self._requirements: Requirements | None = None
         self._shifted: dict[Any, Variants] = {}
 
     def shifted(self, shifts: Mapping[str, Expr]) -> Variants:
@@ -106,100 +104,69 @@ class Variants:
             return self
         with _building:
             if (key := tuple(shifts.items())) not in self._shifted:
-                kernel = with_shifted_arrays(self._kernel, shifts)
-                self._shifted[key] = Variants(
-                    kernel, self._parameters, self._schedule, self._edition
-                )
+                kernel = with_shifted_arrays(self.kernel, shifts)
+                self._shifted[key] = Variants(kernel, self._schedule, self._edition)
             return self._shifted[key]
 
-    def for_call(
-        self, signature: Signature, sizes: Mapping[str, int], device: Device, check: Check
-    ) -> Variants:
+    def for_call(self, signature: Signature, sizes: Mapping[str, int], device: Device) -> Variants:
         """The variants that serve these sizes. A subclass has others for some."""
         return self
 
-    def get(self, signature: Signature, device: Device, check: Check) -> Variant:
-        """`check` comes first, so that a bad call is refused before anything is built."""
-        description = _describe(signature)
-        slot = (description, device.site)
-        variant = self._made.get(slot)
-        if variant is not None:
-            check(variant.requirements)
-            return variant
-        with _building:
-            if slot in self._made:
-                check(self._made[slot].requirements)
-            else:
-                self._made[slot] = self._make(signature, description, device, check)
-                notes = self._made[slot].generated.notes
-                # The user can't act on notes about a schedule that they didn't write.
-                for note in () if self._schedule or signature.rehearsal else notes:
-                    warn(note)
-            return self._made[slot]
+    def get(self, signature: Signature, device: Device) -> Variant:
+        slot = (_describe(signature), device.site)
+        if slot not in self._made:
+            with _building:
+                if slot not in self._made:
+                    self._made[slot] = self._make(signature, device)
+        return self._made[slot]
 
-    def code(self, signature: Signature, device: Device, check: Check) -> Generated:
+    def code(self, signature: Signature, device: Device) -> Generated:
         """What `get` would build."""
-        return self._entry(signature, device, check).generated
+        return self._entry(signature, device).generated
 
-    def _entry(self, signature: Signature, device: Device, check: Check) -> _Entry:
-        description = _describe(signature)
-        slot = (description, device.site)
+    def _entry(self, signature: Signature, device: Device) -> _Entry:
+        slot = (_describe(signature), device.site)
         if slot not in self._entries:
             with _building:
                 if slot not in self._entries:
-                    key = self._key(description, device)
-                    self._entries[slot] = self._load_or_generate(key, signature, device, check)
-                    return self._entries[slot]
-        check(self._entries[slot].requirements)
+                    self._entries[slot] = self._load_or_generate(signature, device)
         return self._entries[slot]
 
-    def _load_or_generate(
-        self, key: str | None, signature: Signature, device: Device, check: Check
-    ) -> _Entry:
-        kernel, entry = self._kernel, cache.load(key) if key else None
-        if self._requirements is None:
-            self._requirements = (
-                entry.requirements if entry else Requirements.of(kernel.nest, self._parameters)
-            )
-        check(self._requirements)
-
+    def _load_or_generate(self, signature: Signature, device: Device) -> _Entry:
+        kernel, key = self.kernel, self._key(signature, device)
+        entry = cache.load(key) if key else None
         if entry is None:
             cache.allow_miss(f"The kernel {kernel.name!r} for these arguments")
             result, code = schedule_and_generate(kernel, signature, device.target, self._schedule)
             result = result.with_history(Steps(result.steps[len(kernel.steps) :]), result.notes)
-            entry = _Entry(self._requirements, code, result)
+            entry = _Entry(code, result)
             if key:
                 cache.store(key, entry)
         return entry
 
-    def _make(
-        self,
-        signature: Signature,
-        description: str,
-        device: Device,
-        check: Check,
-    ) -> Variant:
-        key = self._key(description, device)
-        entry = self._entry(signature, device, check)
-        options = tuple(entry.generated.build_options)
+    def _make(self, signature: Signature, device: Device) -> Variant:
+        entry = self._entry(signature, device)
         if entry.binary is not None:
             try:
-                program = device.load(entry.binary, options)
+                program = device.load(entry.binary, entry.generated)
             except device.errors as error:
                 warn(f"{device.name!r} refuses a cached binary ({first_line(error)}). Rebuilding.")
                 entry = replace(entry, binary=None)
         if entry.binary is None:
-            program = device.build(entry.generated.source, options)
-        return Variant(key, entry, program, self._kernel.steps)
+            program = device.build(entry.generated)
+        # The user can't act on notes about a schedule that they didn't write.
+        for note in () if self._schedule or signature.rehearsal else entry.generated.notes:
+            warn(note)
+        return Variant(self._key(signature, device), entry, program, self.kernel.steps)
 
-    def _key(self, description: str, device: Device) -> str | None:
-        kernel, schedule = self._kernel, self._schedule
+    def _key(self, signature: Signature, device: Device) -> str | None:
+        kernel, schedule = self.kernel, self._schedule
         if not cache.is_enabled() or runs_user_code(kernel):
             return None
         return cache.key_for(
             kernel.fingerprint,
             bool(kernel.steps),
-            description,
+            _describe(signature),
             schedule and f"{schedule.__module__}.{schedule.__qualname__}",
             self._edition,
             device.identity,

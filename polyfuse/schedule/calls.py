@@ -16,9 +16,8 @@ from polyfuse.analysis.types import infer_types, with_call_types
 from polyfuse.codegen.interface import Launch, Signature, Target
 from polyfuse.errors import CacheMissError
 from polyfuse.kernel.kernel import Kernel
-from polyfuse.runtime.arguments import Parameters
 from polyfuse.runtime.backend import Device
-from polyfuse.runtime.variants import Check, Scheduler, Variants
+from polyfuse.runtime.variants import Scheduler, Variants
 from polyfuse.schedule.contraction import DeepContraction
 from polyfuse.schedule.driver import DEFAULT_RULES, autoschedule
 from polyfuse.transform import tile_contraction
@@ -40,18 +39,14 @@ def _schedule_deep_call(kernel: Kernel, signature: Signature, target: Target) ->
 class AutomaticVariants(Variants):
     """One schedule serves all sizes, but for those at which a product would leave cores idle."""
 
-    def __init__(
-        self, kernel: Kernel, parameters: Parameters, schedule: Scheduler = schedule_call
-    ) -> None:
-        super().__init__(kernel, parameters, schedule)
-        self._deep = Variants(kernel, parameters, _schedule_deep_call)
+    def __init__(self, kernel: Kernel, schedule: Scheduler = schedule_call) -> None:
+        super().__init__(kernel, schedule)
+        self._deep = Variants(kernel, _schedule_deep_call)
 
-    def for_call(
-        self, signature: Signature, sizes: Mapping[str, int], device: Device, check: Check
-    ) -> Variants:
+    def for_call(self, signature: Signature, sizes: Mapping[str, int], device: Device) -> Variants:
         if device.target.kind != "cpu":
             return self
-        entry = self._entry(signature, device, check)
+        entry = self._entry(signature, device)
         launches = (item for item in entry.generated.schedule if isinstance(item, Launch))
         if not any(_leaves_cores_idle(launch, sizes, device.target) for launch in launches):
             return self
@@ -59,7 +54,7 @@ class AutomaticVariants(Variants):
         if is_tiled:
             # Where building is forbidden, the usual schedule will do.
             with suppress(CacheMissError):
-                self._deep.code(signature, device, check)
+                self._deep.code(signature, device)
                 return self._deep
         return self
 

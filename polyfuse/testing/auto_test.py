@@ -13,7 +13,7 @@ import pyopencl as cl
 from polyfuse.analysis.sizes import describe
 from polyfuse.errors import ArgumentError, MismatchError
 from polyfuse.kernel.kernel import Kernel
-from polyfuse.runtime.compiled import compile
+from polyfuse.program.compiled import compile
 from polyfuse.testing.reference import Reference
 from polyfuse.testing.runners import time_compiled
 from polyfuse.testing.timing import Timing

@@ -12,7 +12,7 @@ import numpy as np
 
 from polyfuse.kernel.creation import make_kernel
 from polyfuse.kernel.kernel import Kernel
-from polyfuse.runtime.compiled import compile
+from polyfuse.program.compiled import compile
 from polyfuse.runtime.devices import Device, get_device
 from polyfuse.testing.resident import time_resident
 from polyfuse.transform import split_iname

@@ -15,7 +15,7 @@ from polyfuse.analysis.types import declared_dtype
 from polyfuse.errors import ArgumentError
 from polyfuse.kernel.from_loopy import as_kernel
 from polyfuse.kernel.kernel import Kernel
-from polyfuse.runtime.compiled import compile
+from polyfuse.program.compiled import compile
 from polyfuse.testing.comparison import (
     Array,
     Difference,

@@ -47,12 +47,10 @@ def is_usable(array: Any) -> bool:
 
 
 class Call:
-    __slots__ = ("arrays", "copied", "given", "is_miss", "key", "registers", "scalars", "twins")
-
     def __init__(
         self, leaves: Sequence[Any], registers: list[Any], compares_identity: bool
     ) -> None:
-        self.registers = registers
+        self.leaves, self.registers = leaves, registers
         """All the values that the call reaches, as its guards number them."""
         self.is_miss = False
         self.arrays: list[Any] = []

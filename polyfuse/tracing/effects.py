@@ -7,7 +7,7 @@ was, and put back. The differences are the *effects*, which every call repeats w
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, NoReturn
 
@@ -32,7 +32,7 @@ class Outcome(NamedTuple):
 
     registers: list[Any]
     scalars: list[Any]
-    arrays: list[Any]
+    arrays: Sequence[Any]
     built: dict[int, Any]
 
 

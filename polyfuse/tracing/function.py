@@ -13,30 +13,33 @@ import numpy as np
 
 from polyfuse.errors import CacheMissError, PolyfuseError, TraceError
 from polyfuse.kernel.kernel import Kernel
+from polyfuse.program.calling import no_shortcut
 from polyfuse.program.constants import constant
 from polyfuse.program.library import Library
 from polyfuse.runtime.backend import Device
-from polyfuse.runtime.calling import device_for, require_unforked
-from polyfuse.runtime.device_arrays import DeviceArray, for_caller
-from polyfuse.runtime.devices import get_device
+from polyfuse.runtime.device_arrays import DeviceArray
+from polyfuse.runtime.devices import device_for, get_device
 from polyfuse.runtime.layouts import spans_meet
-from polyfuse.runtime.tensors import as_tensor, is_tensor, mark_written
+from polyfuse.runtime.tensors import mark_written
 from polyfuse.runtime.transfers import copy_back, private_copy
 from polyfuse.runtime.variants import Scheduler, Variant
+from polyfuse.schedule.calls import AutomaticVariants
 from polyfuse.schedule.driver import explain
 from polyfuse.tracing import aliasing
 from polyfuse.tracing.calls import Call
 from polyfuse.tracing.compiler import Compiler
-from polyfuse.tracing.effects import Effect, LogWasRead, Outcome, Template, replay
+from polyfuse.tracing.effects import LogWasRead
 from polyfuse.tracing.guards import Guards, History, make_guards
-from polyfuse.tracing.program import TracedProgram, view_into
+from polyfuse.tracing.plans import CallPlan, delivered
+from polyfuse.tracing.program import TracedProgram
 from polyfuse.tracing.purity import note_jitted
-from polyfuse.tracing.recording import ArrayResult, Recording, identifier
+from polyfuse.tracing.recording import Recording, identifier
 from polyfuse.tracing.trace import ACTIVE, LOCK, NeedsPython, Tape
 
 _MAX_KEPT = 256
 _MAX_KEPT_PER_KEY = 16
 _MAX_ENTRIES = 16
+_MAX_SHORTCUTS = 8
 
 
 class _Counts(NamedTuple):
@@ -54,25 +57,6 @@ class CacheInfo(_Counts):
         return f"{super().__repr__()[:-1]}, python_calls={self.python_calls})"
 
 
-class _Plan(NamedTuple):
-    """How to run the calls that are like a traced one."""
-
-    tape: Tape
-    program: TracedProgram
-    captured: list[Any]
-    arrays: list[ArrayResult]
-    effects: list[Effect]
-    result: Template | None
-    """None if it is the one of `arrays`, and there are no effects."""
-    written: Sequence[int]
-    may_overlap: list[aliasing.Pair]
-    hazards: set[aliasing.Pair]
-    varies: str | None
-    """Why it holds for one call only."""
-    rewinders: Sequence[Callable[[], None]]
-    """They take back the random numbers that such a trace drew."""
-
-
 class _LeftToPython(NamedTuple):
     tape: Tape
     reason: str
@@ -80,13 +64,22 @@ class _LeftToPython(NamedTuple):
 
 class _Entry(NamedTuple):
     guards: Guards
-    plans: dict[tuple[Any, ...], list[_Plan | _LeftToPython]]
+    plans: dict[tuple[Any, ...], list[CallPlan | _LeftToPython]]
     """For the calls that pass the guards, by the layouts of their arrays."""
+    recent: list[CallPlan]
+    """Those with a shortcut that were used last."""
 
-    def keep(self, key: tuple[Any, ...], plan: _Plan | _LeftToPython) -> None:
+    def keep(self, key: tuple[Any, ...], plan: CallPlan | _LeftToPython) -> None:
         with LOCK:
             _make_room(self.plans)
             self.plans[key] = [plan, *self.plans.get(key, ())][:_MAX_KEPT_PER_KEY]
+
+    def promote(self, plan: CallPlan, call: Call) -> None:
+        """Let the calls that are like this one take a shortcut."""
+        if plan.shortcut is no_shortcut and len(set(call.twins)) == len(call.twins):
+            plan.record(call.leaves, apart=self.guards.compares_identity)
+        if plan.shortcut is not no_shortcut and plan not in self.recent:
+            self.recent[:] = [plan, *self.recent][:_MAX_SHORTCUTS]
 
 
 class TracedFunction:
@@ -97,21 +90,21 @@ class TracedFunction:
         self._function, self._options = function, (device, schedule)
         self._device = None if device is None else get_device(device)
         self._compiler = Compiler(identifier(getattr(function, "__name__", ""), "fused"))
-        self._library = Library(schedule)
+        self._library = Library(functools.partial(AutomaticVariants, schedule=schedule))
         self._variants: set[Variant] = set()
         note_jitted(function)
         self._history = History()
         self._entries: list[_Entry] = []
         self._programs: dict[tuple[Any, ...], TracedProgram] = {}
         self._lock = threading.RLock()
-        self._latest: _Plan | str | None = None
+        self._latest: CallPlan | str | None = None
         """What the latest call ran, or why it ran as Python."""
         self._calls = self._misses = self._python_calls = 0
 
     @property
     def program(self) -> TracedProgram | None:
         """The `Program` of the latest call."""
-        return self._latest.program if isinstance(self._latest, _Plan) else None
+        return self._latest.program if isinstance(self._latest, CallPlan) else None
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
@@ -144,7 +137,15 @@ class TracedFunction:
         return "\n\n".join(parts)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        require_unforked()
+        # A trace that starts meanwhile puts stand-ins in the state, and those fail the guards.
+        for entry in () if ACTIVE else self._entries:
+            if entry.recent and (found := entry.guards.check(self._function, args, kwargs)):
+                for plan in entry.recent:
+                    if (result := plan.shortcut(found)) is not NotImplemented:
+                        self._latest = plan
+                        self._calls += 1
+                        return result
+                break
         with LOCK:
             if ACTIVE:
                 return self._function(*args, **kwargs)
@@ -166,7 +167,7 @@ class TracedFunction:
             if found := entry.guards.check(self._function, args, kwargs):
                 return entry, found[0], found[1]
         guards, leaves, registers = make_guards(self._function, args, kwargs, self._history)
-        self._entries = [_Entry(guards, {}), *self._entries][:_MAX_ENTRIES]
+        self._entries = [_Entry(guards, {}, []), *self._entries][:_MAX_ENTRIES]
         return self._entries[0], leaves, registers
 
     def _run(self, entry: _Entry, call: Call, same_as: tuple[int, ...]) -> Any:
@@ -194,6 +195,9 @@ class TracedFunction:
         if call.copied and any(x.view and x.argument in call.copied for x in plan.arrays):
             _rewind(plan.rewinders)
             raise NeedsPython("it returns or stores a view of an array that had to be copied")
+        if plan.has_run and not (same_as or call.copied or (plan.may_overlap and pairs)):
+            entry.promote(plan, call)
+        plan.has_run = True
         return self._execute(plan, call, values)
 
     def _run_on_copies(
@@ -203,7 +207,7 @@ class TracedFunction:
         call.use_copies({id(arrays[n]): private_copy(device, arrays[n]) for n in positions})
         return self._run(entry, call, same_as)
 
-    def _execute(self, plan: _Plan, call: Call, values: list[Any]) -> Any:
+    def _execute(self, plan: CallPlan, call: Call, values: list[Any]) -> Any:
         results = plan.program.run(call.arrays + plan.captured, values)
         self._latest = plan
         self._calls += 1
@@ -213,17 +217,17 @@ class TracedFunction:
                 copy_back(self._device_for(call), call.copied[position], call.arrays[position])
             if type(call.given[position]) is not np.ndarray:
                 mark_written(call.given[position])
-        if plan.result is None:
-            return _resolved(call, plan.program, results, plan.arrays[0])
-        arrays = [_resolved(call, plan.program, results, each) for each in plan.arrays]
-        outcome = Outcome(call.registers, values, arrays, {})
-        with LOCK:
-            replay(plan.effects, outcome)
-        return plan.result(outcome)
+        arrays = (
+            delivered(each, results[plan.program.result_names[each.buffer]])
+            if each.argument is None
+            else delivered(each, call.arrays[each.argument], call.given[each.argument])
+            for each in plan.arrays
+        )
+        return plan.finish(call.registers, values, *arrays)
 
     def _trace(
         self, entry: _Entry, key: Any, call: Call, same_as: Sequence[int]
-    ) -> tuple[_Plan, list[Any]]:
+    ) -> tuple[CallPlan, list[Any]]:
         recording = Recording(entry.guards, call, same_as)
         trace, count = recording.trace, len(call.arrays)
         with LOCK:
@@ -239,7 +243,7 @@ class TracedFunction:
             # Later calls use these very arrays, so they are worth packing.
             trace.arrays[count:] = map(constant, trace.arrays[count:])
         pairs = [(a, b) for a in trace.written for b in range(count) if b != a and same_as[b] == b]
-        plan = _Plan(
+        plan = CallPlan(
             trace.tape,
             self._cached_program(recording, call),
             trace.arrays[count:],
@@ -318,25 +322,3 @@ def _record(recording: Recording, call: Call) -> None:
             # The cause may be a table or a mask that the function was never meant to trace.
             raise NeedsPython(str(error)) from None
         raise
-
-
-def _resolved(
-    call: Call, program: TracedProgram, results: dict[str, Any], result: ArrayResult
-) -> Any:
-    view = result.view
-    if result.argument is None:
-        array = results[program.result_names[result.buffer]]
-    elif view is None:
-        return call.given[result.argument]
-    elif result.is_tensor and is_tensor(tensor := call.given[result.argument]):
-        # PyTorch's own view shares the tensor's version.
-        return tensor.as_strided(view.shape, view.strides, tensor.storage_offset() + view.offset)
-    else:
-        array = call.arrays[result.argument]
-    if view is not None:
-        array = view_into(array, view)
-    if type(array) is not np.ndarray:
-        array = for_caller(array)
-    if result.is_tensor:
-        return as_tensor(array)
-    return array[()] if result.is_scalar and type(array) is np.ndarray else array

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -16,6 +16,7 @@ from polyfuse.program.library import Library
 from polyfuse.program.program import Program
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.device_arrays import DeviceArray, view_of
+from polyfuse.runtime.host.commands import CommandBuffer
 from polyfuse.runtime.layouts import Placement, dense_strides, overlaps_itself, spanned_memory
 from polyfuse.tracing.compiler import Launch
 from polyfuse.tracing.graph import Node
@@ -53,9 +54,8 @@ class TracedProgram(Program):
         outputs = [*recording.outputs, *(node for node in inputs if node.detail in trace.written)]
         declared = {names[node]: _declaration(node, recording) for node in nodes}
         calls = [_call(each, names) for each in launches]
-        self._adopt(
-            Flow(calls, [names[node] for node in outputs], library, declared), device, False
-        )
+        self._flow = Flow(calls, [names[node] for node in outputs], library, declared)
+        self._adopt("program", self._flow.interface, device, False)
         self._arrays = [(names[node], node.detail) for node in inputs]
         self._scalars = [(names[slot], slot) for slot in slots]
         self.result_names = {node.number: names[node] for node in recording.outputs}
@@ -66,6 +66,15 @@ class TracedProgram(Program):
         values = self._named(arrays, scalars)
         execute(self.traced_plan, values)
         return values
+
+    def record(
+        self, commands: CommandBuffer, arrays: Sequence[int], scalar: Callable[[int], int]
+    ) -> dict[int, int]:
+        """Like `run`, with slots for values. Returns those of the results, by their nodes."""
+        slots = {name: arrays[position] for name, position in self._arrays}
+        slots |= {name: scalar(slot) for name, slot in self._scalars}
+        made = self.traced_plan.record(commands, slots)
+        return {number: made[name] for number, name in self.result_names.items()}
 
     def _named(self, arrays: Sequence[Any], scalars: Sequence[Any]) -> dict[str, Any]:
         values = {}

@@ -68,6 +68,9 @@ class Tape:
     def append(self, function: Callable[..., Any], slots: Sequence[int], fixed: str | None) -> None:
         self._steps.append((function, slots, fixed))
 
+    def replay_on(self, *arguments: Any) -> list[Any] | None:
+        return self.replay(list(arguments))
+
     def replay(self, arguments: list[Any]) -> list[Any] | None:
         """The value of each slot, or None if a value that the trace relied on is different."""
         if not self._steps:

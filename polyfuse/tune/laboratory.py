@@ -22,19 +22,20 @@ from polyfuse.errors import (
     first_line,
 )
 from polyfuse.kernel.kernel import Kernel
+from polyfuse.program.compiled import CompiledKernel
 from polyfuse.runtime.arguments import Parameters
 from polyfuse.runtime.binding import Placed, declared_placement, require_inputs
-from polyfuse.runtime.compiled import CompiledKernel
 from polyfuse.runtime.devices import get_device
 from polyfuse.runtime.launches import require_launchable
+from polyfuse.runtime.requirements import Requirements
 from polyfuse.runtime.variants import Variants
 from polyfuse.schedule import autoschedule
+from polyfuse.schedule.calls import AutomaticVariants
 from polyfuse.testing.reference import Case, Reference
 from polyfuse.testing.resident import Resident
 from polyfuse.testing.runners import own_arguments
 from polyfuse.testing.timing import Timing
 from polyfuse.transform.recipes import RecipeFault
-from polyfuse.tune.lookup import UntunedKernel
 from polyfuse.tune.problem import Problem
 from polyfuse.tune.records import Point
 from polyfuse.tune.replaying import replay_winner
@@ -91,7 +92,7 @@ class Laboratory:
         kernel, target = self._problem.kernel, self._device.target
         with _failing_as("illegal"):
             if point is None:
-                return UntunedKernel(kernel, self._device)
+                return CompiledKernel(kernel, self._device, True, AutomaticVariants)
             return CompiledKernel(self._job.space.apply(kernel, target, point), self._device)
 
     def _resident(self, kernel: Kernel) -> Resident:
@@ -111,7 +112,8 @@ class Laboratory:
 
     def generate(self, point: Point | None) -> str:
         """Return a digest of the candidate's code, which is not built yet."""
-        kernel, arguments = self._candidate(point).kernel, self._cases[-1].arguments
+        candidate, arguments = self._candidate(point), self._cases[-1].arguments
+        kernel = candidate.kernel
         with _failing_as("over limit"):
             declared = Parameters(kernel)
             given = {
@@ -121,12 +123,11 @@ class Laboratory:
             sizes = {name: given[name] for name in declared.sizes}
             places = {name: declared_placement(declared, name, sizes) for name in declared.arrays}
             dtypes = {name: declared.type_of(name, value) for name, value in given.items()}
-            code = Variants(kernel, declared, None).code(
-                Placed(declared, dtypes, sizes, places).signature(self._device, True),
-                self._device,
-                lambda requirements: requirements.check(given, sizes),
-            )
-            require_launchable(code, self._device, sizes)
+            Requirements.of(kernel.nest, declared).check(sizes)
+            device = candidate.device
+            signature = Placed(declared, dtypes, sizes, places).signature(device, True)
+            code = Variants(kernel).code(signature, device)
+            require_launchable(code, device, sizes)
         return LoopyKeyBuilder()((code.source, code.schedule, code.scratch, code.build_options))
 
     def check(self, point: Point | None) -> None:

@@ -6,16 +6,18 @@ import json
 import os
 import weakref
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
 
 from polyfuse.codegen.interface import Signature, Target
-from polyfuse.errors import PolyfuseError, TuningError, first_line, warn
+from polyfuse.errors import DeviceError, PolyfuseError, TuningError, first_line, warn
 from polyfuse.kernel.kernel import Kernel
+from polyfuse.program.compiled import CompiledKernel
 from polyfuse.runtime.backend import Device
-from polyfuse.runtime.compiled import CompiledKernel
-from polyfuse.runtime.variants import Check, Scheduler, Variants
+from polyfuse.runtime.devices import get_device
+from polyfuse.runtime.variants import Scheduler, Variants
 from polyfuse.schedule import moves
 from polyfuse.schedule.calls import AutomaticVariants, schedule_call, typed_for_call
 from polyfuse.testing.timing import format_seconds
@@ -29,63 +31,67 @@ from polyfuse.tune.winner_records import to_record
 _alive: weakref.WeakSet[TunedKernel] = weakref.WeakSet()
 
 
-class UntunedKernel(CompiledKernel):
-    """What `jit` runs where no winner is stored."""
-
-    def __init__(self, kernel: Kernel, device: Device) -> None:
-        super().__init__(kernel, device, True, schedule_call)
-        self._variants = AutomaticVariants(self.kernel, self._parameters)
-
-
 class TunedKernel(CompiledKernel):
     """Is scheduled by a stored winner where there is one, and otherwise by the rules."""
 
     def __init__(self, kernel: Any, device: Any = None, check_bounds: bool = True) -> None:
-        super().__init__(kernel, device, check_bounds, schedule_call)
-        self._variants = _TunedVariants(self.kernel, self._parameters)
+        super().__init__(kernel, device, check_bounds, _TunedVariants)
         _alive.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return TunedKernel, (self.kernel, *self._options[:2])
+        return TunedKernel, (self.kernel, self._device_spec, self._check_bounds)
 
 
 def note_new_winners() -> None:
     """Make the kernels of this process look again. A call that has a plan never does."""
     _stored.cache_clear()
     for kernel in list(_alive):
-        kernel._plans.clear()
+        kernel.forget_plans()
 
 
 class _TunedVariants(AutomaticVariants):
-    def __init__(self, kernel: Kernel, parameters: Any) -> None:
-        super().__init__(kernel, parameters)
+    def __init__(self, kernel: Kernel) -> None:
+        super().__init__(kernel)
         self._of_winner: dict[str, Variants] = {}
 
-    def for_call(
-        self, signature: Signature, sizes: Mapping[str, int], device: Device, check: Check
-    ) -> Variants:
+    def for_call(self, signature: Signature, sizes: Mapping[str, int], device: Device) -> Variants:
         winner = self._winner(signature, sizes, device)
         if winner is None:
-            return super().for_call(signature, sizes, device, check)
-        own = super().for_call(signature, sizes, device, check) if why_unused(winner) else self
+            return super().for_call(signature, sizes, device)
+        own = super().for_call(signature, sizes, device) if why_unused(winner) else self
         schedule = _WinnersSchedule(winner, own._schedule or schedule_call)
         record = json.dumps(to_record(winner), sort_keys=True)
-        variants = Variants(self._kernel, self._parameters, schedule.apply, record)
+        variants = Variants(self.kernel, schedule.apply, record)
         return self._of_winner.setdefault(record, variants)
 
     def _winner(
         self, signature: Signature, sizes: Mapping[str, int], device: Device
     ) -> Winner | None:
         # The tests that need no analysis of the kernel come first.
-        found = [w for w in _winners_named(self._kernel.name) if w.key.sizes == sizes]
+        found = [w for w in _winners_named(self.kernel.name) if w.key.sizes == sizes]
         # A new driver may change the times, but seldom makes a good schedule a poor one.
-        found = [w for w in found if w.key.device == Hardware.of(device).device]
-        if not found or not all(self._parameters.arrays[n].has_offset for n in signature.layouts):
+        found = [w for w in found if _serves(w, device)]
+        if not found or not all(
+            self.kernel.entry.arg_dict[n].offset != 0 for n in signature.layouts
+        ):
             return None
-        dtypes = array_dtypes(typed_for_call(self._kernel, signature))
-        wanted = kernel_digest(self._kernel), dtypes
+        dtypes = array_dtypes(typed_for_call(self.kernel, signature))
+        wanted = kernel_digest(self.kernel), dtypes
         found = [w for w in found if (w.key.kernel_digest, w.key.dtypes) == wanted]
+        found = [w for w in found if w.key.device == Hardware.of(device).device] or found
         return min(found, key=lambda w: (why_unused(w) is not None, w.seconds), default=None)
+
+
+def _serves(winner: Winner, device: Device) -> bool:
+    """The default device is two launchers on one CPU, and each takes the other's winners."""
+    if winner.key.device == Hardware.of(device).device:
+        return True
+    with suppress(DeviceError):
+        default = get_device()
+        if default.fallback and device.target.kind == "cpu":
+            pair = default, default.fallback()
+            return device in pair and winner.key.device in (Hardware.of(d).device for d in pair)
+    return False
 
 
 def why_unused(winner: Winner) -> str | None:

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from polyfuse.errors import PolyfuseError, TuningError, first_line
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.devices import get_device, list_devices
+from polyfuse.runtime.host.device import HostDevice
 from polyfuse.runtime.opencl_device import OpenCLDevice
 from polyfuse.tune.laboratory import Failure
 from polyfuse.tune.processes import Site, WorkerLost, WorkerProcess
@@ -52,8 +53,10 @@ class LocalPool:
             worker.close()
 
 
-def _name(device: Device) -> str:
+def _name(device: Device) -> str | None:
     """What another process on this machine calls the device."""
+    if isinstance(device, HostDevice):
+        return None if device.fallback else "host"
     if not isinstance(device, OpenCLDevice):
         return f"cuda:{device.context}"
     numbers = (number for number, each in list_devices().items() if each == device.cl_device)

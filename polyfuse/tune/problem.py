@@ -47,7 +47,7 @@ class Problem:
         arrays = {name: given[name] for name in declared.arrays if name in given}
         sizes = _sizes(kernel, declared, given, arrays)
         needs = Requirements.of(kernel.nest, declared)
-        needs.check(declared.arrays, sizes)
+        needs.check(sizes)
         for name, array in arrays.items():
             place, strides = (
                 Placement.of(array),

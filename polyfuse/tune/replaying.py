@@ -31,7 +31,7 @@ def replay_winner(kernel: Kernel, document: Any, sizes: Mapping[str, int]) -> Ke
     for name in sorted(before.keys() | after.keys()):
         if before.get(name) != after.get(name):
             raise StepsError(f"The steps change the declaration of {name!r}.")
-    Requirements.of(result.nest, declared).check(declared.arrays, sizes)
+    Requirements.of(result.nest, declared).check(sizes)
     return result.with_history(Steps(kernel.steps + result.steps), result.notes)
 
 

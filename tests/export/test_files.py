@@ -84,7 +84,7 @@ class Export:
         if self._is_opencl:
             command = [*STRICT_C, "-shared", "-fPIC", host, *opencl_library(), "-o", "export.so"]
             subprocess.run(command, cwd=folder, check=True)
-            self._library, self.queue = ctypes.CDLL(folder / "export.so"), get_device().queue
+            self._library, self.queue = ctypes.CDLL(folder / "export.so"), get_device("cpu").queue
             self._program = ctypes.c_void_p()
             owners = (ctypes.c_void_p(x.int_ptr) for x in (self.queue.context, self.queue.device))
             assert self._call("build", *owners, ctypes.byref(self._program)) == 0

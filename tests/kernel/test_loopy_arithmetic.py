@@ -24,7 +24,7 @@ def loopy_kernel(*args):
 
 
 def by_loopy(kernel, **arguments):
-    queue = get_device().queue
+    queue = get_device("cpu").queue
     return lp.set_options(kernel, return_dict=True).executor(queue.context)(queue, **arguments)[1]
 
 

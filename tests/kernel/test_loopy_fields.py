@@ -27,7 +27,7 @@ def loopy_kernel(*args, **options):
 
 
 def by_loopy(kernel, **arguments):
-    queue = get_device().queue
+    queue = get_device("cpu").queue
     (result,) = kernel.executor(queue.context)(queue, **arguments)[1]
     return (result.get() if isinstance(result, cla.Array) else result).tolist()
 
@@ -79,7 +79,7 @@ def test_an_offset_counts_from_the_start_of_the_buffer(make, offset, scalars):
     assert interpret(kernel, x=x, **scalars)["y"].tolist() == [2, 3, 4, 5]
     for run in (pf.compile(kernel), pf.jit(kernel), pf.compile(pf.split_iname(kernel, "i", 2))):
         assert run(x=x, **scalars).tolist() == [2, 3, 4, 5]
-    on_device = cla.to_device(get_device().queue, np.arange(8.0))[2:]
+    on_device = cla.to_device(get_device("cpu").queue, np.arange(8.0))[2:]
     assert pf.compile(kernel)(x=on_device, **scalars).get().tolist() == [2, 3, 4, 5]
     if make is loopy_kernel and not scalars:
         assert by_loopy(kernel, x=x) == by_loopy(kernel, x=on_device) == [2, 3, 4, 5]
@@ -90,7 +90,7 @@ def test_a_named_offset():
     run, x = pf.compile(kernel), np.arange(6.0)
     assert [run(x=x, o=o)[0] for o in (1, 0, 2)] == [1, 0, 2]
     assert run(x=x)[0] == 0
-    assert run(x=cla.to_device(get_device().queue, np.arange(9.0))[3:]).get()[0] == 3
+    assert run(x=cla.to_device(get_device("cpu").queue, np.arange(9.0))[3:]).get()[0] == 3
     assert pf.compile(pf.fix_parameters(kernel, o=1))(x=x)[0] == 1
     for o in (3, -1):
         with pytest.raises(pf.PolyfuseError, match="x"):

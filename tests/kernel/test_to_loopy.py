@@ -12,7 +12,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::loopy.diagnostic.LoopyWarningBa
 
 
 def run_in_loopy(kernel, **arguments):
-    unit, queue = lp.set_options(kernel.to_loopy(), return_dict=True), get_device().queue
+    unit, queue = lp.set_options(kernel.to_loopy(), return_dict=True), get_device("cpu").queue
     return unit.executor(queue.context)(queue, out_host=True, **arguments)[1]
 
 

@@ -201,7 +201,7 @@ def test_seeds_and_generators():
 
 def test_device_arrays_give_device_arrays():
     pipe, rows = LogitsPipe([Sample()], LOGITS), random_rows(LOGITS, (4, 50))
-    on_device = pyopencl.array.to_device(get_device().queue, rows)
+    on_device = pyopencl.array.to_device(get_device("cpu").queue, rows)
     assert (pipe(on_device, seed=2).get() == pipe(rows, seed=2)).all()
     on_device[2] = np.nan
     with pytest.raises(pf.ArgumentError, match="Row 2 has NaN"):

@@ -21,4 +21,4 @@ def resolver():
 @pytest.fixture(scope="session")
 def elsewhere():
     """A queue in another context, which shares no buffer with the default device."""
-    return cl.CommandQueue(cl.Context([get_device().cl_device]))
+    return cl.CommandQueue(cl.Context([get_device("cpu").cl_device]))

@@ -76,7 +76,7 @@ def test_a_computed_scalar_feeds_a_later_call():
 
 
 def test_device_arrays_stay_on_the_device():
-    x = pyopencl.array.to_device(get_device().queue, X)
+    x = pyopencl.array.to_device(get_device("cpu").queue, X)
     assert_array_equal(pf.Program(chain(SCALE, 3, s=2.0))(x=x).get(), 8 * X)
 
 

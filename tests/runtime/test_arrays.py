@@ -29,7 +29,7 @@ def reverse():
 
 @pytest.fixture(scope="module")
 def queue():
-    return get_device().queue
+    return get_device("cpu").queue
 
 
 def misaligned(array, by=1):
@@ -179,7 +179,7 @@ def test_overlapping_device_arrays(reverse, queue):
 
 
 def test_a_call_on_device_arrays_is_enqueued_after_their_events(reverse):
-    own = cl.CommandQueue(cl.Context([get_device().cl_device]))
+    own = cl.CommandQueue(cl.Context([get_device("cpu").cl_device]))
     x = cl_array.to_device(own, np.arange(4.0))
     reverse(x=x)
     gate = cl.UserEvent(own.context)

@@ -58,7 +58,7 @@ def test_whatever_changes_the_code_is_a_miss(monkeypatch, switch):
     pf.compile(twice())(x=X)
     monkeypatch.setenv(switch, "1")
     assert_array_equal(pf.compile(twice())(x=np.ones(9)), np.full(9, 2))
-    other_driver, narrower = OpenCLDevice(get_device().queue), OpenCLDevice(get_device().queue)
+    other_driver, narrower = OpenCLDevice(get_device("cpu").queue), OpenCLDevice(get_device("cpu").queue)
     other_driver.identity = (*other_driver.identity[:-1], "another driver")
     narrower.target = dataclasses.replace(narrower.target, vector_bytes=8)
     for run, x in [

@@ -94,7 +94,7 @@ def test_views_and_offsets_run(build):
     x = np.arange(41, dtype=np.float32)
     assert_array_equal(run(x=x[::2]), 2 * x[::2])
     assert_array_equal(run(x=x[::-1]), 2 * x[::-1])
-    assert_array_equal(run(x=cl_array.to_device(get_device().queue, x)[3:]).get(), 2 * x[3:])
+    assert_array_equal(run(x=cl_array.to_device(get_device("cpu").queue, x)[3:]).get(), 2 * x[3:])
 
 
 def test_float16_is_stored_as_half_and_computed_in_float32(build):

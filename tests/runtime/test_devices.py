@@ -53,7 +53,7 @@ def test_without_a_device_code_is_generated_and_a_call_says_what_to_install(run_
 
 
 def test_without_a_linker_a_call_says_what_to_install(monkeypatch, tmp_path):
-    if not get_device().is_pocl:
+    if not get_device("cpu").is_pocl:
         pytest.skip("only PoCL runs a linker")
     monkeypatch.setenv("PATH", str(tmp_path))
     assert shutil.which("ld") is None

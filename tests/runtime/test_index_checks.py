@@ -37,7 +37,7 @@ def test_indices_that_the_kernel_itself_writes(on_device):
     run = pf.compile(pf.make_kernel(LINE, ["ix[i] = ix[i] + 1", "y[i] = x[ix[i]]"]))
 
     def put(values):
-        return cl_array.to_device(get_device().queue, values) if on_device else values
+        return cl_array.to_device(get_device("cpu").queue, values) if on_device else values
 
     def get(array):
         return array.get() if on_device else array

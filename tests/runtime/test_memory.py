@@ -24,13 +24,13 @@ def test_a_block_is_reused_only_when_no_view_of_it_is_left():
 def test_idle_memory_is_bounded():
     blocks = [memory.large_block(megabytes << 20) for megabytes in (30, 31, 32, 33, 200)]
     del blocks
-    assert 0 < memory.idle_bytes() <= memory.MAX_IDLE_BYTES
+    assert 0 < memory.kept_bytes() <= memory.MAX_KEPT_BYTES
 
 
 def test_a_huge_block_serves_the_next_call_and_is_then_freed(monkeypatch):
     waited, freed = threading.Event(), threading.Event()
     monkeypatch.setattr(memory, "time", SimpleNamespace(sleep=lambda seconds: waited.wait()))
-    size = memory.MAX_IDLE_BYTES + 1
+    size = memory.MAX_KEPT_BYTES + 1
     view = memory.large_block(size)[1:]
     block = weakref.ref(view.base.base.obj, lambda gone: freed.set())
     assert not np.shares_memory(view, memory.large_block(size))

@@ -72,7 +72,7 @@ def test_a_rule_can_be_called_directly(kernel):
 def test_a_device_gives_the_target(kernel):
     seen = []
     spy = pf.schedule_rule(lambda kernel, target: seen.append(target))
-    for target in (None, get_device().queue):
+    for target in (None, get_device("cpu").queue):
         pf.autoschedule(kernel, target, [spy])
     assert seen == [get_device().target] * 2
 

@@ -132,7 +132,7 @@ def test_given_arrays_fix_their_sizes_and_stay_unchanged():
 def test_loopys_call_with_loopys_kernels(capsys):
     knl = lp.make_kernel(LINE, "y[i] = 2*x[i]", assumptions="n mod 4 = 0", lang_version=(2018, 2))
     split = lp.split_iname(knl, "i", 4, outer_tag="g.0", inner_tag="l.0")
-    context = get_device().context
+    context = get_device("cpu").context
     report = pf.auto_test_vs_ref(
         split, context, [knl, split], op_count=[1], op_label=["GFlop"], parameters={"n": 40_000}
     )

@@ -113,7 +113,7 @@ def test_methods_nested_calls_pickling_and_threads():
     class Layer:
         bias = 1
 
-        @pf.jit(device=get_device().queue)
+        @pf.jit(device=get_device("cpu").queue)
         def forward(self, x):
             return doubled(x) + self.bias
 
@@ -129,7 +129,7 @@ def test_methods_nested_calls_pickling_and_threads():
 
 
 def test_device_arrays_stay_on_the_device():
-    x = pyopencl.array.to_device(get_device().queue, X)
+    x = pyopencl.array.to_device(get_device("cpu").queue, X)
     jitted = pf.jit(lambda x: (x[1:] - x.max(), x[2:]))
     result, view = jitted(x[1:])
     assert isinstance(result, pyopencl.array.Array)

@@ -1,64 +1,79 @@
-"""Calling with arguments by name, as kernels and programs are: kept plans, and overlap."""
+"""Calling with arguments by name: kept plans, the native shortcut, and arrays that overlap."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Generic, Protocol, TypeVar
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyfuse.errors import ArgumentError, DeviceError
+from polyfuse.errors import ArgumentError
 from polyfuse.kernel.array_layouts import unpack
+from polyfuse.program.constants import Constant, is_constant
+from polyfuse.program.execution import Plan, execute
 from polyfuse.runtime.arguments import PYTHON_SCALARS, Parameters, named_outputs
 from polyfuse.runtime.backend import Device
-from polyfuse.runtime.binding import NeedsCopies
-from polyfuse.runtime.cuda_arrays import CudaArray
-from polyfuse.runtime.cuda_device import gpu_for
 from polyfuse.runtime.device_arrays import DeviceArray, for_caller
-from polyfuse.runtime.devices import get_device
+from polyfuse.runtime.devices import device_for
+from polyfuse.runtime.host.commands import ARGUMENT, CommandBuffer
 from polyfuse.runtime.layouts import overlap, spans_meet
 from polyfuse.runtime.tensors import mark_written
 from polyfuse.runtime.transfers import copy_back, private_copy
 
 _MAX_PLANS = 256
+Shortcut = Callable[[Any], Any]
+"""It makes a whole call natively, or returns NotImplemented for one that is unlike its own."""
 
 
-class _Plan(Protocol):
-    @property
-    def device(self) -> Device: ...
+class NeedsCopies(NamedTuple):
+    """In place of a plan: the device can't use these arrays where they are."""
 
-    @property
-    def may_overlap(self) -> Sequence[tuple[str, str]]: ...
-
-    @property
-    def at_risk(self) -> Sequence[str]: ...
+    device: Device
+    names: tuple[str, ...]
 
 
-AnyPlan = TypeVar("AnyPlan", bound=_Plan)
+def no_shortcut(arguments: Any) -> Any:
+    return NotImplemented
 
 
-class CalledByName(ABC, Generic[AnyPlan]):
+def expect_array(commands: CommandBuffer, slot: int, example: Any) -> None:
+    """Only a read-only array can be a constant, and a constant may have a plan of its own."""
+    commands.expect_like(slot, example)
+    if not example.flags.writeable:
+        commands.expect_like(commands.call(is_constant, slot), is_constant(example), equal=True)
+
+
+class CalledByName(ABC):
     """Calls that agree in types, shapes and strides share a plan."""
 
     def __init__(self, name: str, parameters: Parameters) -> None:
         self._name, self._parameters = name, parameters
-        self._plans: dict[tuple[Any, ...], AnyPlan | NeedsCopies] = {}
+        self._constants: dict[str, Any] = {}
+        self.forget_plans()
+
+    def forget_plans(self) -> None:
+        self._plans: dict[tuple[Any, ...], Plan | NeedsCopies] = {}
+        self._shortcuts: dict[Plan, Shortcut | None] = {}
+        self._shortcut: Shortcut = no_shortcut
+        """That of the latest call."""
 
     @abstractmethod
-    def _make_plan(self, values: Mapping[str, Any]) -> AnyPlan | NeedsCopies: ...
+    def _make_plan(self, values: Mapping[str, Any]) -> Plan | NeedsCopies: ...
 
-    @staticmethod
-    @abstractmethod
-    def _execute(plan: AnyPlan, arguments: dict[str, Any]) -> None:
-        """Run it, and add the outputs that it allocates to `arguments`."""
+    def _decisive_scalars(self, values: Mapping[str, Any]) -> Collection[str]:
+        """Those whose values, and not only their types, decide a call's plan."""
+        return self._parameters.sizes
 
     def __call__(self, /, *positional: Any, **arguments: Any) -> Any:
         if positional:
             names = ", ".join(f"{name}=..." for name in self._parameters.arrays)
             raise ArgumentError(f"Pass the arguments by name: {self._name}({names}).")
-        values = arguments.copy()
-        self._run(values)
+        if (result := self._shortcut(arguments)) is not NotImplemented:
+            return result
+        values = self._with_constants(arguments)
+        if plan := self._run(values):
+            self._note_plain_call(plan, arguments, values)
         outputs = self._parameters.outputs
         for name in outputs:
             mark_written(arguments.get(name))
@@ -68,15 +83,50 @@ class CalledByName(ABC, Generic[AnyPlan]):
         ]
         return results[0] if len(results) == 1 else named_outputs(outputs, results)
 
-    def _final_plan(self, values: dict[str, Any]) -> AnyPlan:
+    def _with_constants(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        for name in filter(self._constants.__contains__, arguments):
+            raise ArgumentError(
+                f"{name!r} is a constant of the program. To change it between calls, leave it out "
+                f"of constants=, and pass {name}=pf.constant(...)."
+            )
+        return arguments | self._constants
+
+    def _note_plain_call(self, plan: Plan, given: Mapping[str, Any], used: Any) -> None:
+        """A plan gets its shortcut when it is used again, by a call that needed no conversion."""
+        if plan not in self._shortcuts or not plan.is_native:
+            self._shortcuts[plan] = None
+        elif all(x is used.get(name, self) or type(x) is Constant for name, x in given.items()):
+            self._shortcut = self._shortcuts[plan] or self._record(plan, given)
+            self._shortcuts[plan] = self._shortcut
+
+    def _record(self, plan: Plan, given: Mapping[str, Any]) -> Shortcut:
+        commands, outputs = CommandBuffer(), self._parameters.outputs
+        decisive = self._decisive_scalars(given)
+        commands.expect_length(ARGUMENT, len(given))
+        slots = {name: commands.fetch(ARGUMENT, name) for name in given}
+        for name, value in given.items():
+            if isinstance(value, np.ndarray):
+                expect_array(commands, slots[name], value)
+            else:
+                commands.expect_like(slots[name], value, equal=name in decisive)
+        for pair in filter(set(given).issuperset, plan.may_overlap):
+            commands.expect_apart(*((slots[name], given[name]) for name in pair))
+        slots |= {name: commands.hold(array) for name, array in self._constants.items()}
+        slots |= plan.record(commands, slots)
+        results = [slots[name] for name in outputs]
+        if len(results) == 1:
+            return commands.function(results[0])
+        return commands.function(commands.call(lambda *xs: named_outputs(outputs, xs), *results))
+
+    def _final_plan(self, values: dict[str, Any]) -> Plan:
         """The plan for a call, once the arrays that need it are copied."""
         plan = self._plan(values)
         if not isinstance(plan, NeedsCopies):
             return plan
         return self._final_plan(values | _copies(plan.device, {n: values[n] for n in plan.names}))
 
-    def _run(self, values: dict[str, Any], *, expendable: Collection[str] = ()) -> None:
-        """Run the kernel. The arrays named in `expendable` are copies that only this call sees."""
+    def _run(self, values: dict[str, Any], *, expendable: Collection[str] = ()) -> Plan | None:
+        """Returns the plan, unless it ran on copies. Only this call sees the `expendable` ones."""
         plan = self._plan(values)
         if isinstance(plan, NeedsCopies):
             names = self._parameters.arrays.keys() & values.keys()
@@ -87,12 +137,14 @@ class CalledByName(ABC, Generic[AnyPlan]):
             if plan.at_risk:
                 to_copy.update(name for name in plan.at_risk if name not in expendable)
             if not to_copy:
-                return self._execute(plan, values)
+                execute(plan, values)
+                return plan
         originals = {name: values[name] for name in to_copy}
         values.update(_copies(plan.device, originals))
         self._run(values, expendable={*expendable, *to_copy})
         for name in to_copy.intersection(self._parameters.outputs):
             copy_back(_owner(plan.device, values[name]), originals[name], values[name])
+        return None
 
     def _overlapping(self, device: Device, pairs: Any, values: Mapping[str, Any]) -> set[str]:
         """The arrays that must be copied because they lie among an output's elements."""
@@ -112,9 +164,8 @@ class CalledByName(ABC, Generic[AnyPlan]):
                 found.add(other)
         return found
 
-    def _plan(self, values: dict[str, Any]) -> AnyPlan | NeedsCopies:
+    def _plan(self, values: dict[str, Any]) -> Plan | NeedsCopies:
         """The plan for a call. Values of other types are replaced by arrays and scalars."""
-        require_unforked()
         key = self._key(values)
         if key is None:
             unpack(self._parameters.parts, values)
@@ -129,7 +180,7 @@ class CalledByName(ABC, Generic[AnyPlan]):
         if plan is None:
             plan = self._make_plan(values)
             if len(self._plans) >= _MAX_PLANS:
-                self._plans.clear()
+                self.forget_plans()
             self._plans[key] = plan
         return plan
 
@@ -146,6 +197,7 @@ class CalledByName(ABC, Generic[AnyPlan]):
             elif kind is np.ndarray:
                 dtype = value.dtype
                 key += (name, dtype, value.shape, value.strides, value.flags.num)
+                key.append(value.base is not None and is_constant(value))
                 if dtype.kind == "c":
                     key.append(value.ctypes.data % dtype.itemsize)
             elif isinstance(value, DeviceArray):
@@ -164,29 +216,3 @@ def _owner(device: Device, array: Any) -> Device:
     """A program's arrays may be on several devices."""
     is_elsewhere = isinstance(array, DeviceArray) and array.context != device.context
     return device_for(None, {"": array}) if is_elsewhere else device
-
-
-def require_unforked() -> None:
-    if Device.forked:
-        raise DeviceError(
-            "OpenCL can't be used in a forked process once its parent has used it. Start "
-            "processes with multiprocessing.get_context('spawn')."
-        )
-
-
-def device_for(chosen: Device | None, values: Mapping[str, Any]) -> Device:
-    arrays = {name: v for name, v in values.items() if isinstance(v, DeviceArray)}
-    if not arrays:
-        return chosen or get_device()
-    if any(isinstance(array, CudaArray) for array in arrays.values()):
-        return gpu_for(chosen, arrays)
-    owners = [array.queue for array in arrays.values() if array.queue is not None]
-    owners += [array.context for array in arrays.values()]
-    device = chosen or get_device(owners[0])
-    for name, array in arrays.items():
-        if array.context != device.context:
-            raise DeviceError(
-                f"{name!r} is in another OpenCL context than the kernel. Keep the device "
-                "arrays in one context, and leave device= out or pass their queue."
-            )
-    return device

@@ -1,0 +1,39 @@
+"""Source that someone else will build and launch."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from polyfuse.codegen.interface import LANGUAGES, NAMED_TARGETS, Generated, Signature, Target
+from polyfuse.errors import KernelError, unknown_name, warn
+from polyfuse.kernel.from_loopy import as_kernel
+from polyfuse.kernel.kernel import Kernel
+from polyfuse.runtime.devices import get_device
+from polyfuse.runtime.variants import schedule_and_generate
+
+
+def generate_code(kernel: Any, target: str = "opencl", device: Any = None) -> str:
+    """The source of a kernel whose inputs have dtypes, in the language "opencl" or "cuda".
+
+    With a `device`, the code is for that device. Without one it is for a typical CPU or CUDA GPU,
+    and no driver needs to be installed.
+    """
+    return generate_standalone(as_kernel(kernel), Signature(), target_for(target, device)).source
+
+
+def generate_standalone(kernel: Kernel, signature: Signature, target: Target) -> Generated:
+    _, generated = schedule_and_generate(kernel, signature, target)
+    for note in generated.notes:
+        warn(note)
+    return generated
+
+
+def target_for(language: str, device: Any) -> Target:
+    """What to write source for. `device` is a `Target`, a device, or None for a typical one."""
+    if language not in LANGUAGES:
+        raise KernelError(unknown_name("target", language, LANGUAGES))
+    if device is None:
+        return NAMED_TARGETS["cuda" if language == "cuda" else "cpu"]
+    target = device if isinstance(device, Target) else get_device(device).target
+    return replace(target, language=language)
