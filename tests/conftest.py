@@ -59,6 +59,13 @@ def _interruptible():
     signal.signal(signal.SIGINT, before)
 
 
+@pytest.fixture(params=["host", "cpu"])
+def launcher(request, monkeypatch):
+    """Runs a test on the host launcher, and again through PyOpenCL."""
+    monkeypatch.setenv("POLYFUSE_DEVICE", "" if request.param == "host" else request.param)
+    return request.param
+
+
 @pytest.fixture
 def run_python():
     """Runs a script in a new process with more environment variables, and returns the result."""

@@ -90,6 +90,10 @@ def _count_operations(limit: int) -> None:
     isl.DEFAULT_CONTEXT.set_max_operations(limit)
 
 
+def is_spent() -> bool:
+    return _spent(MAX_ISL_OPERATIONS, MAX_ANALYSIS_SECONDS) is not None
+
+
 def _spent(operations: int, seconds: float) -> str | None:
     """The part of a budget that has run out, if any has."""
     if isl.DEFAULT_CONTEXT.aborted():

@@ -10,6 +10,8 @@ import numpy as np
 
 from polyfuse.analysis.loopy_arithmetic import with_loopy_arithmetic
 from polyfuse.analysis.types import infer_types
+from polyfuse.kernel.array_layouts import with_shifted_arrays
+from polyfuse.kernel.expressions import Expr
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.program import rewriting
 from polyfuse.program.encodings import Encoding, find_encodings, find_matrices_after_vectors
@@ -97,6 +99,11 @@ class Library:
             return callee
         key = (callee, *layouts.items())
         return self._callee(key, lambda: rewriting.with_layouts(callee.kernel, layouts))
+
+    def with_shifts(self, callee: Callee, shifts: Mapping[str, Expr]) -> Callee:
+        """For arrays that don't lie at the offsets that the kernel declares."""
+        key = (callee, "shifts", *shifts.items())
+        return self._callee(key, lambda: with_shifted_arrays(callee.kernel, shifts))
 
     def conversion(
         self, rank: int, dtype: np.dtype[Any], source: Layout | None, target: Layout | None

@@ -234,6 +234,9 @@ class _Planner:
         key = (callee, device, rehearsal, *types, *sizes.items(), *placements.values())
         if key not in self._launchers:
             placed = Placed(callee.parameters, dtypes, sizes, placements)
+            if shifts := placed.shifts():
+                callee = self._flow.library.with_shifts(callee, shifts)
+                callee.requirements.check(sizes)
             variant = placed.variant(
                 callee.variants, device, self._check_bounds, rehearsal=rehearsal
             )

@@ -117,7 +117,10 @@ class Program(CalledByName):
 
     def _make_plan(self, values: Mapping[str, Any]) -> Plan | NeedsCopies:
         interface, flow = self._parameters, self._flow
-        require_arguments((name for name in flow.required if name not in flow.written), values)
+        for name in sorted(values.keys() - interface.by_name.keys()):
+            raise ArgumentError(unknown_name("argument", name, interface.by_name))
+        inputs = set(flow.required) - flow.written
+        require_arguments(filter(inputs.__contains__, interface.by_name), values)
         for name in (name for name in flow.required if name not in values):
             raise ArgumentError(
                 f"The argument {name!r} is missing. The kernel reads it before writing it."
@@ -127,7 +130,10 @@ class Program(CalledByName):
         for name in filter(arrays.__contains__, interface.outputs):
             require_writable(name, arrays[name])
         resident = {name: x for name, x in arrays.items() if isinstance(x, DeviceArray)}
-        default = self._default_device(dict(list(resident.items())[:1]))
+        # With affinities, the arrays may be on several devices.
+        default = self._default_device(
+            dict(list(resident.items())[: 1 if flow.affinities else None])
+        )
         try:
             return self._plan_on(default, values, arrays, dtypes)
         except NeedsOpenCL:

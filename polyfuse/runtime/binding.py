@@ -34,7 +34,7 @@ class Placed:
         self, variants: Variants, device: Device, check_bounds: bool, *, rehearsal: bool = False
     ) -> Variant:
         signature = self.signature(device, check_bounds)
-        variants = variants.shifted(self._shifts()).for_call(signature, self.sizes, device)
+        variants = variants.for_call(signature, self.sizes, device)
         variant = variants.get(signature, device)
         scratch = (evaluate(scratch.elements, self.sizes) for scratch in variant.generated.scratch)
         if not signature.wide_indices and max(scratch, default=0) >= NARROW_LIMIT:
@@ -44,7 +44,7 @@ class Placed:
             require_fit(name, self.sizes[name], variant.generated.narrowed[name])
         return variants.get(replace(signature, rehearsal=True), device) if rehearsal else variant
 
-    def _shifts(self) -> dict[str, Expr]:
+    def shifts(self) -> dict[str, Expr]:
         """A declared offset counts from the start of the buffer, as in loopy."""
         offsets = {name: self.parameters.arrays[name].offset for name in self.placements}
         return {

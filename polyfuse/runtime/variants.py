@@ -18,8 +18,6 @@ from polyfuse.analysis.races import require_race_free
 from polyfuse.codegen.generate import generate
 from polyfuse.codegen.interface import Generated, Signature, Target
 from polyfuse.errors import first_line, warn
-from polyfuse.kernel.array_layouts import with_shifted_arrays
-from polyfuse.kernel.expressions import Expr
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.steps import Steps
 from polyfuse.runtime import cache
@@ -96,17 +94,6 @@ class Variants:
         self.kernel, self._schedule, self._edition = kernel, schedule, edition
         self._made: dict[Any, Variant] = {}
         self._entries: dict[Any, _Entry] = {}
-        self._shifted: dict[Any, Variants] = {}
-
-    def shifted(self, shifts: Mapping[str, Expr]) -> Variants:
-        """The variants for arrays that don't lie at the offsets that the kernel declares."""
-        if not shifts:
-            return self
-        with _building:
-            if (key := tuple(shifts.items())) not in self._shifted:
-                kernel = with_shifted_arrays(self.kernel, shifts)
-                self._shifted[key] = Variants(kernel, self._schedule, self._edition)
-            return self._shifted[key]
 
     def for_call(self, signature: Signature, sizes: Mapping[str, int], device: Device) -> Variants:
         """The variants that serve these sizes. A subclass has others for some."""

@@ -9,11 +9,13 @@ from contextlib import redirect_stdout
 from functools import update_wrapper
 from typing import Any
 
+import islpy as isl
 import loopy as lp
 
 from polyfuse.analysis.rounding import retyping
 from polyfuse.analysis.violations import Violation
 from polyfuse.errors import KernelError, PolyfuseError, TransformError, first_line
+from polyfuse.kernel import limits
 from polyfuse.kernel.from_loopy import single_kernel_unit
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.parameters import fix_values
@@ -75,6 +77,8 @@ def _apply_checked(kernel: Kernel, run: Callable[[Any], Any], functions: Any) ->
     except PolyfuseError:
         raise
     except Exception as error:
+        if isinstance(error, isl.Error) and limits.is_spent():
+            raise
         raise TransformError(f"It raised {type(error).__name__}: {first_line(error)}") from error
     entry = unit.default_entrypoint
     if unit == kernel.unit.with_kernel(given):

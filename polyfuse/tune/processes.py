@@ -17,6 +17,7 @@ import sys
 import tempfile
 import threading
 import warnings
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO, Any
@@ -63,7 +64,10 @@ class WorkerProcess:
 
     def __init__(self, job: bytes, device: str | None, site: Site | None = None) -> None:
         self._job, self._device, self._site = job, device, site
-        self._caching = cache.is_enabled()
+        self._caching, self._environment = cache.is_enabled(), dict(os.environ)
+        if site is None:
+            # Dask limits its workers to one thread, but a winner is for the whole machine.
+            self._environment.pop("OMP_NUM_THREADS", None)
         self._child: _Child | None = None
         self._is_closed, self._lock = False, threading.Lock()
 
@@ -107,7 +111,7 @@ class WorkerProcess:
             if self._is_closed:
                 raise WorkerLost
             if self._child is None or self._child.process.poll() is not None:
-                self._child = _Child()
+                self._child = _Child(self._environment)
             return self._child
 
     def close(self) -> None:
@@ -118,7 +122,7 @@ class WorkerProcess:
 
 
 class _Child:
-    def __init__(self) -> None:
+    def __init__(self, environment: Mapping[str, str]) -> None:
         self.has_job = False
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -129,7 +133,7 @@ class _Child:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=self._output,
-            env={**os.environ, "PYTHONPATH": paths},
+            env={**environment, "PYTHONPATH": paths},
             # Ctrl-C is for the search, which must not take it for a crash.
             start_new_session=True,
         )

@@ -22,7 +22,8 @@ def test_wrong_usage(argv):
 
 def test_devices(capsys, monkeypatch):
     assert main(["devices"]) == 0
-    assert get_device().name in capsys.readouterr().out
+    out = capsys.readouterr().out
+    assert get_device("cpu").name in out and "Kernels run on host" in out
     monkeypatch.setenv("POLYFUSE_DEVICE", "abacus")
     assert main(["devices"]) == 1
     assert "No device matches" in capsys.readouterr().err

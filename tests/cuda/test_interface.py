@@ -88,4 +88,5 @@ def test_any_name_of_a_gpu_finds_a_cuda_one_if_opencl_has_none(machine, monkeypa
     monkeypatch.setenv("POLYFUSE_DEVICE", "")
     assert devices.get_device().target.kind == "cpu"
     cpus.clear()
+    monkeypatch.setattr(devices.host, "is_available", lambda: False)
     assert devices.get_device() is devices.get_device("cuda:0")

@@ -1,5 +1,6 @@
 """CUDA source: NVRTC compiles it for sm_80 and sm_90, and it gives the right numbers."""
 
+import dataclasses
 import re
 
 import loopy as lp
@@ -248,6 +249,10 @@ def test_shared_memory_stops_at_48_kib():
 def test_the_emulator_finds_planted_faults(machine, monkeypatch, old, new, fault):
     device = type(pf.compile(rows_in_vectors()).device)
     build = device.build
-    monkeypatch.setattr(device, "build", lambda d, text, _: build(d, text.replace(old, new), ()))
+
+    def build_faulty(self, code):
+        return build(self, dataclasses.replace(code, source=code.source.replace(old, new)))
+
+    monkeypatch.setattr(device, "build", build_faulty)
     with pf.CacheMode(False), pytest.raises(pf.DeviceError, match=fault):
         pf.compile(rows_in_vectors())(x=np.ones((3, 9), np.float32))

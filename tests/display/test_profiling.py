@@ -81,7 +81,7 @@ def test_bad_requests():
         (({},), "no kernel"),
         ((AXPY, 100), "takes a dict"),
         ((AXPY, {"m": 100}), "no argument 'm'"),
-        ((MATMUL, {"n": 10**7}), "largest"),
+        ((MATMUL, {"n": 10**7}), "don't fit in memory"),
         ((print,), "Expected a kernel"),
         ((pf.jit(lambda x: x + 1),), "on its arguments"),
         ((pf.jit(lambda x: x + 1), {"n": 5}), "missing a required argument: 'x'"),

@@ -191,7 +191,7 @@ def test_a_call_on_device_arrays_is_enqueued_after_their_events(reverse):
     assert y.queue == own
     assert_array_equal(y.get(), [3, 2, 1, 0])
     with pytest.raises(pf.DeviceError, match="'x' is in another OpenCL context"):
-        pf.compile(reverse.kernel, device=get_device())(x=x)
+        pf.compile(reverse.kernel, device="cpu")(x=x)
 
 
 class Tensor:

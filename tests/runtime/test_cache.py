@@ -10,6 +10,7 @@ import polyfuse as pf
 from polyfuse.runtime import cache, variants
 from polyfuse.runtime.devices import get_device
 from polyfuse.runtime.opencl_device import OpenCLDevice
+from polyfuse.runtime.requirements import Requirements
 
 X = np.arange(3.0)
 SCRIPT = """
@@ -20,6 +21,9 @@ SCRIPT = """
     )
     print(*pf.jit(kernel)(a=np.ones((2, 3))[::-1], b=np.ones(2), alpha=2))
 """
+
+
+pytestmark = pytest.mark.usefixtures("launcher")
 
 
 @pytest.fixture(autouse=True)
@@ -35,9 +39,9 @@ def twice(text="y[i] = 2*x[i]", **options):
 def test_a_warm_call_analyses_generates_and_builds_nothing(monkeypatch):
     cold = pf.jit(twice())
     cold(x=X)
-    for name in ("schedule_and_generate", "Requirements"):
-        monkeypatch.setattr(variants, name, None)
-    monkeypatch.setattr(OpenCLDevice, "build", None)
+    monkeypatch.setattr(variants, "schedule_and_generate", None)
+    monkeypatch.setattr(Requirements, "of", None)
+    monkeypatch.setattr(type(get_device()), "build", None)
     warm = pf.jit(twice())
     assert_array_equal(warm(x=X), 2 * X)
     before, after = cold.variant(x=X), warm.variant(x=X)
@@ -58,7 +62,10 @@ def test_whatever_changes_the_code_is_a_miss(monkeypatch, switch):
     pf.compile(twice())(x=X)
     monkeypatch.setenv(switch, "1")
     assert_array_equal(pf.compile(twice())(x=np.ones(9)), np.full(9, 2))
-    other_driver, narrower = OpenCLDevice(get_device("cpu").queue), OpenCLDevice(get_device("cpu").queue)
+    other_driver, narrower = (
+        OpenCLDevice(get_device("cpu").queue),
+        OpenCLDevice(get_device("cpu").queue),
+    )
     other_driver.identity = (*other_driver.identity[:-1], "another driver")
     narrower.target = dataclasses.replace(narrower.target, vector_bytes=8)
     for run, x in [
@@ -106,7 +113,7 @@ def test_code_turns_it_off_and_on(folder):
 )
 def test_a_damaged_entry_costs_one_warning_and_a_rebuild(folder, damage):
     pf.compile(twice())(x=X)
-    (entry,) = folder.iterdir()
+    (entry,) = folder.glob(f"*{cache._ENTRY}")
     entry.write_bytes(damage(entry.read_bytes()))
     with pytest.warns(pf.PolyfuseWarning, match="Rebuilding"):
         assert_array_equal(pf.compile(twice())(x=X), 2 * X)
@@ -115,7 +122,7 @@ def test_a_damaged_entry_costs_one_warning_and_a_rebuild(folder, damage):
 
 def test_a_binary_that_the_driver_refuses_is_rebuilt(folder):
     pf.compile(twice())(x=X)
-    (entry,) = folder.iterdir()
+    (entry,) = folder.glob(f"*{cache._ENTRY}")
     cache.store(entry.stem, dataclasses.replace(cache.load(entry.stem), binary=b"no binary" * 9))
     with pytest.warns(pf.PolyfuseWarning, match="refuses a cached binary"):
         assert_array_equal(pf.compile(twice())(x=X), 2 * X)

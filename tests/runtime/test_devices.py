@@ -15,7 +15,7 @@ def _no_device_settings(monkeypatch):
 
 
 def test_every_way_to_name_a_device():
-    device = get_device()
+    device = get_device("cpu")
     number = next(n for n, each in list_devices().items() if each == device.cl_device)
     platform = device.cl_device.platform.name
     for spec in ("cpu", number, number[0], device.name.upper(), f"{platform}:{number[2:]}"):
@@ -43,7 +43,8 @@ def test_without_a_device_code_is_generated_and_a_call_says_what_to_install(run_
         cl.get_platforms = list
         kernel = pf.add_dtypes(pf.make_kernel("{[i]: 0<=i<n}", "y[i] = x[i]"), {"x": float})
         print(pf.generate_code(kernel))
-        pf.compile(kernel)(x=np.ones(1))
+        assert pf.compile(kernel)(x=np.ones(1)) == 1
+        pf.compile(pf.split_iname(kernel, "i", 2, inner_tag="l.0"))(x=np.ones(1))
         """,
         check=False,
     )
@@ -58,7 +59,8 @@ def test_without_a_linker_a_call_says_what_to_install(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     assert shutil.which("ld") is None
     with pytest.raises(pf.DeviceError, match="Install binutils"):
-        pf.compile(pf.make_kernel("{[i]: 0<=i<n}", "unlinked[i] = i"))(n=1)
+        pf.compile(pf.make_kernel("{[i]: 0<=i<n}", "unlinked[i] = i"), "cpu")(n=1)
+    assert pf.compile(pf.make_kernel("{[i]: 0<=i<n}", "unlinked[i] = i"))(n=1) == 0
 
 
 def test_a_build_failure_is_short():
@@ -98,7 +100,7 @@ def test_each_worker_gets_a_core_unless_the_user_declines(run_python, refusal):
         import os
         from polyfuse.runtime.devices import get_device
         everywhere, before = os.sched_getaffinity(0), set(os.listdir("/proc/self/task"))
-        is_fit = get_device().target.cores == len(everywhere)
+        is_fit = get_device("cpu").target.cores == len(everywhere)
         masks = [os.sched_getaffinity(int(t)) for t in set(os.listdir("/proc/self/task")) - before]
         if is_fit and not os.environ["POLYFUSE_NO_PINNING"]:
             assert sorted(map(list, masks)) == [[core] for core in sorted(everywhere)]

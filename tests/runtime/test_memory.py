@@ -35,7 +35,7 @@ def test_a_huge_block_serves_the_next_call_and_is_then_freed(monkeypatch):
     block = weakref.ref(view.base.base.obj, lambda gone: freed.set())
     assert not np.shares_memory(view, memory.large_block(size))
     del view
-    assert memory.large_block(size).base.obj is block()
+    assert memory.large_block(size).base.base.obj is block()
     waited.set()
     assert freed.wait(600)
 

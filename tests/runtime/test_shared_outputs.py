@@ -45,7 +45,9 @@ def check_interleaved_outputs(to_device):
 
 
 def test_interleaved_device_arrays():
-    check_interleaved_outputs(lambda array: pyopencl.array.to_device(get_device("cpu").queue, array))
+    check_interleaved_outputs(
+        lambda array: pyopencl.array.to_device(get_device("cpu").queue, array)
+    )
 
 
 def test_writes_to_the_rest_of_a_host_array_survive(run_python, oclgrind):

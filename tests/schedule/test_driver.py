@@ -74,7 +74,7 @@ def test_a_device_gives_the_target(kernel):
     spy = pf.schedule_rule(lambda kernel, target: seen.append(target))
     for target in (None, get_device("cpu").queue):
         pf.autoschedule(kernel, target, [spy])
-    assert seen == [get_device().target] * 2
+    assert seen == [get_device().target, get_device("cpu").target]
 
 
 def test_explain_without_a_schedule(kernel):

@@ -46,7 +46,7 @@ def test_the_bandwidth_is_that_of_an_array_larger_than_the_cache(timed_calls):
 
 @pytest.mark.parametrize("in_host_memory", [True, False])
 def test_resident_arrays_are_restored_before_each_call(in_host_memory, monkeypatch):
-    compiled = pf.compile(pf.make_kernel("{[i]: 0<=i<n}", "y[i] = y[i] + 1"))
+    compiled = pf.compile(pf.make_kernel("{[i]: 0<=i<n}", "y[i] = y[i] + 1"), "cpu")
     monkeypatch.setattr(compiled.device, "works_in_host_memory", in_host_memory)
     seen = []
 

@@ -19,7 +19,8 @@ def test_the_candidates_after_a_fault_get_a_new_process():
         return pf.split_iname(knl, "i", tile)
 
     kernel = pf.make_kernel("{[i]: 0<=i<n}", "y[i] = 2*x[i]")
-    trials = {t.values["tile"]: t for t in pf.tune(kernel, faulty, {"n": 50}, workers=1).trials}
+    result = pf.tune(kernel, faulty, {"n": 50}, workers=1, device="cpu")
+    trials = {t.values["tile"]: t for t in result.trials}
     assert trials[8].status == "crashed" and "OUT_OF_RESOURCES" in trials[8].detail
     assert trials[4].seconds > 0 and trials[16].seconds > 0
 

@@ -88,6 +88,8 @@ def prelude(source: str) -> str:
         )
     named = (_TYPE.fullmatch(word.removeprefix("as_")) for word in words)
     types = sorted({_Type(found[1], int(found[2] or 1)) for found in named if found})
+    # PyOpenCL's header for complex numbers pastes these names together.
+    words |= {"FLT_MAX", "DBL_MAX"}
     called = set(re.findall(r"\b(\w+)\(", source))
     lines += (f"#define {name}{_MACROS[name]}" for name in sorted(words & _MACROS.keys()))
     for name in sorted(called):

@@ -18,6 +18,8 @@ int sched_getaffinity(int, size_t, opaque *), sched_setaffinity(int, size_t, con
 int pthread_attr_init(opaque *), pthread_attr_destroy(opaque *);
 int pthread_attr_setstacksize(opaque *, size_t), pthread_sigmask(int, const opaque *, opaque *);
 int pthread_create(void **, const opaque *, void *(*)(void *), void *), pthread_detach(void *);
+void *pthread_self(void);
+int pthread_setname_np(void *, const char *);
 int pthread_join(void *, void **), pthread_cancel(void *), pthread_setcanceltype(int, int *);
 
 enum { CLOCK_MONOTONIC = 1, SIG_SETMASK = 2, FUTEX_WAIT = 128, FUTEX_WAKE = 129 };
@@ -109,6 +111,7 @@ static void leave_callers_cpu(void) {
 
 static void *work(void *number) {
   const int id = (int)(size_t)number;
+  pthread_setname_np(pthread_self(), "polyfuse");
   for (;;) {
     leave_callers_cpu();
     const u32 seen = pool.epoch;

@@ -62,7 +62,7 @@ def _workspace() -> Iterator[Path]:
         with tempfile.TemporaryDirectory(prefix="polyfuse-") as folder:
             yield Path(folder)
     except OSError as error:
-        raise DeviceError(
+        raise BuildError(
             f"The host launcher can't build or load code: {error}. It needs a folder in which it "
             "may write and execute files: name one in TMPDIR."
         ) from error
