@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pymbolic.primitives as p
 from loopy.symbolic import TypeCast
 
 from polyfuse.analysis.promotion import Type
@@ -31,6 +32,9 @@ def keeping_meaning(
             return as_value(written)
         # Unlike a mark, a cast says the same to loopy.
         dtype = type_.dtype
+    if dtype.kind == "b":
+        # Loopy has no cast to it.
+        return p.Comparison(as_value(written), "!=", 0)
     is_plain = can_stand(value, types, place.inside_cast(dtype))
     return TypeCast(dtype, written if is_plain else as_value(written))
 

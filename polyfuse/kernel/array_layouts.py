@@ -45,7 +45,7 @@ def with_declared_layouts(kernel: Kernel, temporaries: Mapping[str, Any]) -> Ker
     """`kernel` has plain arrays. Give them what else their declarations ask for."""
     for array in temporaries.values():
         kernel = _from_base_indices(kernel, array)
-    return _with_unwritten_outputs(_with_shared_storage(kernel))
+    return _with_unwritten_outputs(with_shared_storage(kernel))
 
 
 def _redirect(draft: Draft, name: str, access: Callable[[Index], Expr]) -> None:
@@ -234,7 +234,7 @@ def _check_separable(nest: Nest, array: Any, axes: Sequence[int]) -> None:
                 )
 
 
-def _with_shared_storage(kernel: Kernel) -> Kernel:
+def with_shared_storage(kernel: Kernel, merge: Callable[..., None] | None = None) -> Kernel:
     """Temporaries with one `base_storage` become one array, unless they take turns anyway."""
     nest, groups = kernel.nest, dict[str, list[Any]]()
     for array in kernel.entry.temporary_variables.values():
@@ -257,7 +257,7 @@ def _with_shared_storage(kernel: Kernel) -> Kernel:
             ]
         for arrays in ([a for a in each if nest.users[a.name]] for each in sharing):
             if not _take_turns(nest, [array.name for array in arrays]):
-                _merge(draft, base, arrays)
+                (merge or _merge)(draft, base, arrays)
     return draft.build()
 
 

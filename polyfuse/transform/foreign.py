@@ -16,6 +16,7 @@ from polyfuse.analysis.rounding import retyping
 from polyfuse.analysis.violations import Violation
 from polyfuse.errors import KernelError, PolyfuseError, TransformError, first_line
 from polyfuse.kernel import limits
+from polyfuse.kernel.array_layouts import with_shared_storage
 from polyfuse.kernel.from_loopy import single_kernel_unit
 from polyfuse.kernel.kernel import Kernel
 from polyfuse.kernel.parameters import fix_values
@@ -95,12 +96,17 @@ def _apply_checked(kernel: Kernel, run: Callable[[Any], Any], functions: Any) ->
         before = fix_values(kernel, fixed) if fixed else kernel
     before = _batched_like(entry, before)
     given = given if before is kernel else for_loopy(before)
-    after = from_transformed(before, given, unit, origins)
+    after = with_shared_storage(from_transformed(before, given, unit, origins), _refuse_sharing)
     before = _with_arguments_of(after, before)
     result = _verified(before, after, origins, functions)
     if not is_unchecked() and (obstacle := retyping(before.nest, after.nest)):
         return tested(before, after, origins, obstacle, functions)
     return result
+
+
+def _refuse_sharing(draft: Any, base: str, arrays: Any) -> None:
+    names = " and ".join(repr(array.name) for array in arrays)
+    raise Violation(f"{names} would share storage, and may be live at once.", proven=False)
 
 
 def _verified(before: Kernel, after: Kernel, origins: Origins, functions: Any) -> Kernel:

@@ -17,7 +17,7 @@ from tests.property.harness import TALLY
 
 
 def _returns_something(result, *arguments):
-    return result is not None and result != {}
+    return result is not None and not (isinstance(result, dict) and not result)
 
 
 def _rewrites(result, nest, *arguments):

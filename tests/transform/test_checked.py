@@ -94,7 +94,9 @@ CASES = {
     "add_prefetch": (rows, ["x", ["j"]], "proved"),
     "affine_map_inames": (pair, ["i", "r", "r = 7 - i"], "proved"),
     "alias_temporaries": (
-        two_loops,
+        lambda: pf.make_kernel(
+            "{[i]: 0<=i<n}", "<float64> t = x[i] \n y[i] = t \n <float64> u = 2*x[i] \n z[i] = u"
+        ),
         lambda u: lp.alias_temporaries(u, ["t", "u"], synchronize_for_exclusive_use=False),
         "proved",
     ),
@@ -444,3 +446,12 @@ def test_an_opaque_call_needs_a_python_version():
 def test_a_broken_function(function, message):
     with pytest.raises(pf.TransformError, match=message):
         pf.checked(function)(matmul())
+
+
+def test_temporaries_that_are_live_at_once_may_not_share_storage():
+    text = "<float64> t = x[i] \n <float64> u = 2*x[i] \n y[i] = t + u"
+    alias = pf.checked(lp.alias_temporaries)
+    with pytest.raises(pf.IllegalTransform, match="'t' and 'u' would share storage"):
+        alias(
+            pf.make_kernel("{[i]: 0<=i<n}", text), ["t", "u"], synchronize_for_exclusive_use=False
+        )

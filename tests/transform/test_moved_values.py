@@ -187,3 +187,10 @@ def test_a_script_of_loopy_keeps_the_marks(case):
     kernel, table = kernel_of(text), {"lut": TABLE} if "lut" in text else {}
     split = pf.checked(lp.split_iname)(pf.assignment_to_subst(kernel, "t"), "i", 2)
     assert_same(interpret(split, **arguments, **table), interpret(kernel, **arguments, **table))
+
+
+def test_a_value_that_passed_through_a_boolean_array_stays_a_truth():
+    kernel = pf.make_kernel("{[i]: 0<=i<n}", "z[i] = a[i] + 1 \n y[i] = 3*z[i]")
+    for start in (kernel, pf.add_dtypes(kernel, {"z": bool, "a": int})):
+        run = pf.compile(pf.assignment_to_subst(start, "z"))
+        assert run(a=np.array([-1, 0, 5]), z=np.zeros(3, bool)).y.tolist() == [0, 3, 3]

@@ -11,8 +11,9 @@ from tests.property.oracle import DTYPES
 FLOATS = ["float32", "float64"]
 STATEMENTS = 16
 COMPLEX = [f"{f}(a[i])" for f in ("abs", "sqrt", "exp", "log", "sin", "cos", "tan", "sinh", "cosh")]
-COMPLEX += ["tanh(a[i])", "conj(a[i])", "a[i] / b[i]", "1 / a[i]", "(1 + 2j) / a[i]", "a[i] * b[i]"]
-COMPLEX += ["abs(1 / a[i])", "a[i] / c[i]", "a[i] * c[i]", "a[i] + c[i]", "c[i] - a[i]"]
+COMPLEX += ["tanh(a[i])", "conj(a[i])", "a[i] / b[i]", "1 / a[i]", "(1 + 2j) / a[i]"]
+# Products are not among them: at infinities, NumPy's scalars and its arrays disagree.
+COMPLEX += ["abs(1 / a[i])", "a[i] / c[i]", "a[i] + c[i]", "c[i] - a[i]"]
 
 
 def _expression(rng, leaves, depth, choose):

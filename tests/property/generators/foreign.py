@@ -110,7 +110,7 @@ def _declaration(rng):
                 "4*x[:6]",
             ),
             ("y[i] = x[i]*(x[i+2] // x[0])", integers, positive, "x[:6] * (x[2:8] // x[0])"),
-            ("y[i] = x[i]*(x[i+2] / x[1])", integers, positive, "x[:6] * (x[2:8] // x[1])"),
+            ("y[i] = x[i]*(x[i+2] / x[1])", integers, positive, "x[:6] * (x[2:8] / x[1])"),
         ]
     )
 
