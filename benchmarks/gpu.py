@@ -17,7 +17,7 @@ from typing import Any
 import polyfuse as pf
 from benchmarks.harness import Options, Row
 from benchmarks.workload import OWN
-from polyfuse.runtime import cuda_device
+from polyfuse.runtime.cuda import device as cuda_device
 from polyfuse.testing.timing import format_seconds
 
 COPY_SHARE = 0.85

@@ -14,8 +14,8 @@ from benchmarks.comparison import Measurement, mean_row, measure
 from benchmarks.harness import Options, Row
 from benchmarks.workload import OWN, Workload, with_torch
 from polyfuse.analysis.sizes import evaluate_shape
-from polyfuse.codegen.planner import plan
 from polyfuse.logits import LogitsPipe, Sample, Softmax, Temperature, TopK, TopP
+from polyfuse.lowering.passes import lower
 from polyfuse.runtime.devices import get_device
 
 TEMPERATURE, TOP_K, TOP_P = 0.8, 50, 0.9
@@ -81,7 +81,7 @@ def scratch_row(vocabulary: int) -> Row:
     (x,), (function, values) = logits(1, vocabulary), pipe(has_top_k=True)
     (kernel,) = function.kernels(x, **values)
     target = get_device().target
-    arrays = plan(kernel.nest, target).storage.values()
+    arrays = lower(kernel.nest, target).storage.values()
     size = 4 * sum(math.prod(evaluate_shape(a.shape, {"n": 1, "m": vocabulary})) for a in arrays)
     return Row(
         f"scratch memory of sampling, 1 x {vocabulary:,}",

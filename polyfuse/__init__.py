@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 import polyfuse.foreign_caches  # noqa: F401
 
 # isort: split
-from polyfuse.codegen.interface import Target
 from polyfuse.display.controls import interact
 from polyfuse.display.differences import diff
 from polyfuse.display.iteration_space import iteration_space
@@ -27,16 +26,15 @@ from polyfuse.errors import (
     TransformError,
     TuningError,
 )
+from polyfuse.frontend.creation import make_kernel
+from polyfuse.ir.kernel import Kernel
 from polyfuse.jit import jit
-from polyfuse.kernel.creation import make_kernel
-from polyfuse.kernel.kernel import Kernel
 from polyfuse.program.calls import Call
 from polyfuse.program.compiled import compile
 from polyfuse.program.constants import constant
 from polyfuse.program.encodings import register_resolver
 from polyfuse.program.program import Program
 from polyfuse.runtime.cache import CacheMode, set_caching_enabled
-from polyfuse.runtime.pocl_cpu import prepare_before_builds as _prepare_before_builds
 from polyfuse.runtime.standalone import generate_code
 from polyfuse.schedule import (
     CPUScheduleRule,
@@ -46,6 +44,7 @@ from polyfuse.schedule import (
     explain,
     schedule_rule,
 )
+from polyfuse.target import Target
 from polyfuse.testing.auto_test import auto_test_vs_ref
 from polyfuse.transform import (
     add_dtypes,
@@ -185,8 +184,6 @@ __all__ = [
     "unchecked",
     "unroll_and_jam",
 ]
-
-_prepare_before_builds()
 
 
 def load_ipython_extension(shell: Any) -> None:

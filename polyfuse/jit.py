@@ -7,11 +7,12 @@ from typing import Any
 
 import loopy as lp
 
-from polyfuse.codegen.interface import Signature, Target
-from polyfuse.kernel.fp_contract import with_fp_contract
-from polyfuse.kernel.from_loopy import as_kernel
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.codegen.interface import Signature
+from polyfuse.ir.fp_contract import with_fp_contract
+from polyfuse.ir.kernel import Kernel
+from polyfuse.loopy_io.from_loopy import as_kernel
 from polyfuse.schedule.calls import schedule_call
+from polyfuse.target import Target
 from polyfuse.tracing.function import TracedFunction
 from polyfuse.tune.lookup import TunedKernel
 

@@ -6,9 +6,15 @@ from pathlib import Path
 import polyfuse as pf
 
 PACKAGE = Path(pf.__file__).parent
-LAYERS = """version errors extras foreign_caches hints kernel analysis transform codegen runtime
-    export schedule program testing tracing tune jit pipeline logits display __init__ cli
-    __main__"""
+LAYERS = """version errors extras foreign_caches hints target ir frontend loopy_io analysis
+    transform lowering codegen runtime schedule export program testing tracing tune jit pipeline
+    logits display __init__ cli __main__"""
+# A value's methods may show it, or convert it, by importing when they are called.
+IN_METHODS = {("ir", "loopy_io"), ("ir", "display"), ("tune", "display")}
+
+
+def layer_of(path):
+    return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
 
 
 def imported_layers(path):
@@ -20,7 +26,9 @@ def imported_layers(path):
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
         for top, *below in (name.split(".") for name in names):
             if top == "polyfuse":
-                yield below[0] if below and below[0] in LAYERS.split() else "__init__"
+                layer = below[0] if below and below[0] in LAYERS.split() else "__init__"
+                if not (node.col_offset and (layer_of(path), layer) in IN_METHODS):
+                    yield layer
 
 
 def test_a_package_imports_only_from_those_above_it():
@@ -29,9 +37,7 @@ def test_a_package_imports_only_from_those_above_it():
         f"{path.relative_to(PACKAGE)} imports {layer}"
         for path in PACKAGE.rglob("*.py")
         for layer in imported_layers(path)
-        # Repr methods may import display.
-        if layer != "display"
-        and rank(layer) > rank(path.relative_to(PACKAGE).parts[0].removesuffix(".py"))
+        if rank(layer) > rank(layer_of(path))
     ]
     assert upward == []
 

@@ -1,4 +1,4 @@
-"""Prints the coefficients in polyfuse/codegen/vector_math.py, with each fit's relative error.
+"""Prints the coefficients in codegen/library/vector_math.py, with each fit's relative error.
 
 Each is a minimax fit by the Remez exchange, in 50-digit decimals.
 """

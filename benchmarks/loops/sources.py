@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Mapping
 from textwrap import indent
 
 from benchmarks.loops.problem import Problem
-from polyfuse.kernel.listing import show
+from polyfuse.ir.listing import show
 
 _C_HEADER = """
 #include <math.h>

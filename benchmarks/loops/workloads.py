@@ -19,7 +19,7 @@ from benchmarks.loops.problem import Problem
 from benchmarks.loops.sources import c_source
 from benchmarks.workload import OWN, Check, Workload
 from polyfuse.analysis.counts import count
-from polyfuse.analysis.types import infer_types
+from polyfuse.analysis.types.inference import infer_types
 
 MEAN_SPEEDUP, LEAST_SPEEDUP = 2, 0.9
 _SAMPLE = 100_000

@@ -11,15 +11,21 @@ import islpy as isl
 import pymbolic.primitives as p
 from loopy.symbolic import LinearSubscript
 
-from polyfuse.analysis.types import Types, declared_dtype, infer_types, known_types, models_of
+from polyfuse.analysis.types.inference import (
+    Types,
+    declared_dtype,
+    infer_types,
+    known_types,
+    models_of,
+)
 from polyfuse.errors import PolyfuseError
-from polyfuse.kernel import regions
-from polyfuse.kernel.expressions import Expr, identical, name_of
-from polyfuse.kernel.nest import Nest
-from polyfuse.kernel.references import Reference, references
-from polyfuse.kernel.regions import IN, OUT, Region
-from polyfuse.kernel.statements import Statement
-from polyfuse.kernel.type_tags import CallTypes
+from polyfuse.ir import regions
+from polyfuse.ir.expressions import Expr, identical, name_of
+from polyfuse.ir.nest import Nest
+from polyfuse.ir.references import Reference, references
+from polyfuse.ir.regions import IN, OUT, Region
+from polyfuse.ir.statements import Statement
+from polyfuse.ir.type_tags import CallTypes
 
 Relation: TypeAlias = Any
 """An `isl.Map`. A statement's instances have one dimension per loop, outermost first."""

@@ -18,8 +18,8 @@ import pymbolic.primitives as p
 from loopy.symbolic import TypeCast
 
 from polyfuse.errors import ArgumentError, KernelError
-from polyfuse.kernel.conversions import is_index_mark, is_mark
-from polyfuse.kernel.expressions import (
+from polyfuse.ir.conversions import is_index_mark, is_mark
+from polyfuse.ir.expressions import (
     Expr,
     Index,
     is_constant,
@@ -29,8 +29,8 @@ from polyfuse.kernel.expressions import (
     negated,
     operands,
 )
-from polyfuse.kernel.functions import FLOATING, REAL, SAME_TYPE, TESTS
-from polyfuse.kernel.reductions import HIGHEST, LOWEST
+from polyfuse.ir.functions import FLOATING, REAL, SAME_TYPE, TESTS
+from polyfuse.ir.reductions import HIGHEST, LOWEST
 
 Kind: TypeAlias = Any
 """A `numpy.dtype`; int, Index, float or complex for a weak value, which takes the precision

@@ -8,13 +8,13 @@ from typing import Any
 import pymbolic.primitives as p
 from loopy.symbolic import LinearSubscript
 
-from polyfuse.kernel import regions
-from polyfuse.kernel.expressions import Expr, free_names, multiply, subtract, walk
-from polyfuse.kernel.listing import show
-from polyfuse.kernel.nest import Nest
-from polyfuse.kernel.references import Reference, references
-from polyfuse.kernel.regions import Region
-from polyfuse.kernel.statements import Statement
+from polyfuse.ir import regions
+from polyfuse.ir.expressions import Expr, free_names, multiply, subtract, walk
+from polyfuse.ir.listing import show
+from polyfuse.ir.nest import Nest
+from polyfuse.ir.references import Reference, references
+from polyfuse.ir.regions import Region
+from polyfuse.ir.statements import Statement
 
 
 def extents(node: Expr, shape: Any) -> tuple[Expr, ...]:

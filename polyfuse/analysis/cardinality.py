@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polyfuse.errors import LimitError
-from polyfuse.kernel import regions
-from polyfuse.kernel.regions import SET
+from polyfuse.ir import regions
+from polyfuse.ir.regions import SET
 
 _CHUNK = 1 << 20
 _MAX_SCANNED = 1 << 28

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 
 import pymbolic.primitives as p
 
-from polyfuse.kernel import regions
-from polyfuse.kernel.conversions import is_negative_product
-from polyfuse.kernel.expressions import (
+from polyfuse.ir import regions
+from polyfuse.ir.conversions import is_negative_product
+from polyfuse.ir.expressions import (
     Expr,
     free_names,
     identical,
@@ -20,10 +20,10 @@ from polyfuse.kernel.expressions import (
     rewrite,
     walk,
 )
-from polyfuse.kernel.nest import Nest
-from polyfuse.kernel.reductions import Operation
-from polyfuse.kernel.references import references
-from polyfuse.kernel.statements import Statement
+from polyfuse.ir.nest import Nest
+from polyfuse.ir.reductions import Operation
+from polyfuse.ir.references import references
+from polyfuse.ir.statements import Statement
 
 
 @dataclass(frozen=True, eq=False)

@@ -17,14 +17,14 @@ from polyfuse.analysis.accesses import Access, Model
 from polyfuse.analysis.cardinality import cardinality
 from polyfuse.analysis.dataflow import reads_initial_value, sources
 from polyfuse.analysis.inputs import shape_of
-from polyfuse.analysis.types import Types
+from polyfuse.analysis.types.inference import Types
 from polyfuse.errors import LimitError
-from polyfuse.kernel import limits
-from polyfuse.kernel.expressions import Expr, free_names, is_reference, name_of, operands
-from polyfuse.kernel.listing import signed_term
-from polyfuse.kernel.nest import Nest
-from polyfuse.kernel.regions import PARAM, SET
-from polyfuse.kernel.statements import Statement
+from polyfuse.ir import limits
+from polyfuse.ir.expressions import Expr, free_names, is_reference, name_of, operands
+from polyfuse.ir.listing import signed_term
+from polyfuse.ir.nest import Nest
+from polyfuse.ir.regions import PARAM, SET
+from polyfuse.ir.statements import Statement
 
 
 @dataclass(frozen=True)

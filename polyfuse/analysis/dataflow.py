@@ -12,11 +12,11 @@ import islpy as isl
 import pymbolic.primitives as p
 
 from polyfuse.analysis.accesses import Access, Model, Relation
-from polyfuse.kernel import limits, regions
-from polyfuse.kernel.expressions import Expr, free_names, identical, indices
-from polyfuse.kernel.nest import Nest
-from polyfuse.kernel.regions import IN, OUT
-from polyfuse.kernel.statements import Statement
+from polyfuse.ir import limits, regions
+from polyfuse.ir.expressions import Expr, free_names, identical, indices
+from polyfuse.ir.nest import Nest
+from polyfuse.ir.regions import IN, OUT
+from polyfuse.ir.statements import Statement
 
 
 @dataclass(frozen=True)

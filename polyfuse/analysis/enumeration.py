@@ -12,10 +12,10 @@ from weakref import WeakKeyDictionary
 import pymbolic.primitives as p
 
 from polyfuse.errors import KernelError
-from polyfuse.kernel import regions
-from polyfuse.kernel.expressions import Expr, free_names, name_of, operands
-from polyfuse.kernel.nest import Loop, Nest, Node
-from polyfuse.kernel.statements import Statement
+from polyfuse.ir import regions
+from polyfuse.ir.expressions import Expr, free_names, name_of, operands
+from polyfuse.ir.nest import Loop, Nest, Node
+from polyfuse.ir.statements import Statement
 
 Point: TypeAlias = dict[str, Any]
 """The values of the sizes and of the open loops' inames."""

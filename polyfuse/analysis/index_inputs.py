@@ -10,8 +10,8 @@ import pymbolic.primitives as p
 from loopy.symbolic import LinearSubscript, TypeCast
 
 from polyfuse.analysis.enumeration import integer_function
-from polyfuse.kernel import regions
-from polyfuse.kernel.expressions import (
+from polyfuse.ir import regions
+from polyfuse.ir.expressions import (
     Expr,
     free_names,
     indices,
@@ -22,9 +22,9 @@ from polyfuse.kernel.expressions import (
     substitute,
     walk,
 )
-from polyfuse.kernel.functions import CONSTANTS
-from polyfuse.kernel.nest import Nest
-from polyfuse.kernel.references import Reference, references
+from polyfuse.ir.functions import CONSTANTS
+from polyfuse.ir.nest import Nest
+from polyfuse.ir.references import Reference, references
 
 _BITWISE = (p.BitwiseAnd, p.BitwiseOr, p.BitwiseXor, p.BitwiseNot, p.LeftShift, p.RightShift)
 

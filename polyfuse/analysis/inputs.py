@@ -16,12 +16,12 @@ from polyfuse.analysis.enumeration import run_order
 from polyfuse.analysis.index_inputs import bound_inputs, index_ranges, integer_inputs
 from polyfuse.analysis.sizes import evaluate_shape
 from polyfuse.errors import ArgumentError
-from polyfuse.kernel import regions
-from polyfuse.kernel.expressions import free_names
-from polyfuse.kernel.from_loopy import as_kernel
-from polyfuse.kernel.nest import Nest
-from polyfuse.kernel.references import references
-from polyfuse.kernel.regions import Region
+from polyfuse.ir import regions
+from polyfuse.ir.expressions import free_names
+from polyfuse.ir.nest import Nest
+from polyfuse.ir.references import references
+from polyfuse.ir.regions import Region
+from polyfuse.loopy_io.from_loopy import as_kernel
 
 MAX_INTERPRETED_INSTANCES = 20_000
 _SMALL = ((1,), (2, 3, 1), (5, 3, 4), (7, 9, 6), (19, 11, 17), (35, 5, 3), (3, 35, 5), (5, 3, 35))

@@ -23,16 +23,16 @@ from polyfuse.analysis.arithmetic import (
     promote,
 )
 from polyfuse.analysis.enumeration import Point, integer_function, run_order
-from polyfuse.analysis.loopy_arithmetic import with_loopy_arithmetic
-from polyfuse.analysis.marks import at_types
-from polyfuse.analysis.powers import ExponentArguments
 from polyfuse.analysis.sizes import describe, evaluate, evaluate_shape, solve_sizes
-from polyfuse.analysis.types import declared_dtype, infer_types
+from polyfuse.analysis.types.inference import Types, declared_dtype, infer_types
+from polyfuse.analysis.types.loopy_arithmetic import with_loopy_arithmetic
+from polyfuse.analysis.types.marks import at_types
+from polyfuse.analysis.types.powers import ExponentArguments
 from polyfuse.analysis.unset import unset_reads
 from polyfuse.errors import ArgumentError, KernelError, unknown_name
-from polyfuse.kernel import regions
-from polyfuse.kernel.array_layouts import separate_parts, unpack, with_shifted_arrays
-from polyfuse.kernel.expressions import (
+from polyfuse.frontend.array_layouts import separate_parts, unpack, with_shifted_arrays
+from polyfuse.ir import regions
+from polyfuse.ir.expressions import (
     Expr,
     Index,
     free_names,
@@ -40,13 +40,13 @@ from polyfuse.kernel.expressions import (
     name_of,
     walk,
 )
-from polyfuse.kernel.from_loopy import as_kernel
-from polyfuse.kernel.functions import ARITIES, CONSTANTS
-from polyfuse.kernel.kernel import Kernel
-from polyfuse.kernel.listing import show
-from polyfuse.kernel.nest import Nest, index_names
-from polyfuse.kernel.statements import Statement
-from polyfuse.kernel.type_tags import OutputOf, TypedLike
+from polyfuse.ir.functions import ARITIES, CONSTANTS
+from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.listing import show
+from polyfuse.ir.nest import Nest, index_names
+from polyfuse.ir.statements import Statement
+from polyfuse.ir.type_tags import OutputOf, TypedLike
+from polyfuse.loopy_io.from_loopy import as_kernel
 
 Array = np.ndarray[Any, Any]
 Functions = Mapping[str, Callable[..., Any]]
@@ -77,10 +77,14 @@ def can_interpret(nest: Nest) -> bool:
 
 
 class Interpreter:
-    """One run of a kernel. Unlike `interpret`, it allows an argument named `functions`."""
+    """One run of a kernel, or of what `lowered` makes of its nest at the arguments' types."""
 
     def __init__(
-        self, kernel: Kernel, arguments: Mapping[str, Any], functions: Functions | None = None
+        self,
+        kernel: Kernel,
+        arguments: Mapping[str, Any],
+        functions: Functions | None = None,
+        lowered: Callable[[Nest, Types], Nest] = at_types,
     ) -> None:
         self._nest = nest = kernel.nest
         self._functions = functions or {}
@@ -98,9 +102,10 @@ class Interpreter:
             given[name] = type(value) if type(value) in _PYTHON_NUMBERS else np.asarray(value).dtype
         offsets = {n: a.offset for n, a in nest.arrays.items() if evaluate(a.offset, self._sizes)}
         kernel = with_loopy_arithmetic(with_shifted_arrays(kernel, offsets), given)
-        self._nest = nest = kernel.nest
-        self._types = infer_types(nest, given, kernel.unit.callables_table)
-        self._nest = nest = at_types(nest, self._types)
+        self._types = types = infer_types(kernel.nest, given)
+        self._nest = nest = lowered(kernel.nest, types)
+        if nest.temporaries.keys() != kernel.nest.temporaries.keys():
+            self._types = infer_types(nest, given, settled=types)
         self._point: Point = dict(self._sizes)
         self._kinds: dict[str, Kind] = dict.fromkeys(index_names(nest), Index)
         self._scalars: dict[str, Any] = {}

@@ -12,10 +12,10 @@ import pymbolic.primitives as p
 from pymbolic.mapper.evaluator import EvaluationMapper
 
 from polyfuse.errors import ArgumentError
-from polyfuse.kernel.declarations import Required
-from polyfuse.kernel.expressions import Expr, free_names, linear_form
-from polyfuse.kernel.nest import Nest
-from polyfuse.kernel.type_tags import DefaultsTo
+from polyfuse.frontend.declarations import Required
+from polyfuse.ir.expressions import Expr, free_names, linear_form
+from polyfuse.ir.nest import Nest
+from polyfuse.ir.type_tags import DefaultsTo
 
 _UNBOUNDED = 1 << 64
 _FUNCTIONS: dict[str, Callable[..., Any]] = {"min": min, "max": max, "abs": abs}

@@ -12,16 +12,16 @@ from dataclasses import dataclass
 from typing import Any
 
 from polyfuse.analysis.accesses import Access, Model, Relation
+from polyfuse.analysis.checker.liveness import live_instances
 from polyfuse.analysis.dataflow import sources, unwritten
-from polyfuse.analysis.liveness import live_instances
 from polyfuse.analysis.sizes import evaluate
-from polyfuse.kernel import limits, regions
-from polyfuse.kernel.expressions import Expr, element
-from polyfuse.kernel.hardware import is_set_first
-from polyfuse.kernel.listing import show
-from polyfuse.kernel.nest import Nest
-from polyfuse.kernel.regions import OUT
-from polyfuse.kernel.statements import Statement
+from polyfuse.ir import limits, regions
+from polyfuse.ir.expressions import Expr, element
+from polyfuse.ir.listing import show
+from polyfuse.ir.nest import Nest
+from polyfuse.ir.parallel.hardware import is_set_first
+from polyfuse.ir.regions import OUT
+from polyfuse.ir.statements import Statement
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ import islpy as isl
 
 from polyfuse.analysis.accesses import Access, Model, Relation
 from polyfuse.errors import Counterexample
-from polyfuse.kernel.listing import show
-from polyfuse.kernel.regions import IN, OUT, PARAM, SET
-from polyfuse.kernel.statements import Statement
+from polyfuse.ir.listing import show
+from polyfuse.ir.regions import IN, OUT, PARAM, SET
+from polyfuse.ir.statements import Statement
 
 
 class Violation(Exception):

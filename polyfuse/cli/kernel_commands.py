@@ -14,11 +14,12 @@ import polyfuse as pf
 from polyfuse.analysis.inputs import assumed_dtypes
 from polyfuse.analysis.sizes import describe
 from polyfuse.cli.loading import Loader, run_user_code
-from polyfuse.codegen.interface import NAMED_TARGETS, Signature
+from polyfuse.codegen.interface import Signature
 from polyfuse.export.files import exported_files, write_files
-from polyfuse.kernel.from_loopy import as_kernel
+from polyfuse.loopy_io.from_loopy import as_kernel
 from polyfuse.runtime.devices import get_device
 from polyfuse.runtime.standalone import generate_standalone, target_for
+from polyfuse.target import NAMED_TARGETS
 from polyfuse.testing.runners import run_compiled, time_compiled
 from polyfuse.testing.trials import Trials
 

@@ -12,8 +12,8 @@ from typing import Any
 import loopy as lp
 
 from polyfuse.errors import PolyfuseError, first_line, unknown_name
-from polyfuse.kernel.from_loopy import as_kernel
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.ir.kernel import Kernel
+from polyfuse.loopy_io.from_loopy import as_kernel
 from polyfuse.program.compiled import CompiledKernel
 from polyfuse.tracing.function import TracedFunction
 from polyfuse.transform.recipes import Recipe

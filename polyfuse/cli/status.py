@@ -8,10 +8,10 @@ from typing import Any
 from polyfuse.errors import DeviceError, PolyfuseError
 from polyfuse.runtime import cache
 from polyfuse.runtime.backend import Device
-from polyfuse.runtime.cuda_device import count_gpus
+from polyfuse.runtime.cuda.device import count_gpus
 from polyfuse.runtime.devices import NO_DEVICE, get_device, list_devices
 from polyfuse.runtime.host import device as host
-from polyfuse.runtime.opencl_device import target_of
+from polyfuse.runtime.opencl.device import target_of
 
 
 def add_commands(commands: Any) -> None:

@@ -10,12 +10,11 @@ from typing import Any
 import numpy as np
 import pymbolic.primitives as p
 
-from polyfuse.analysis.promotion import BOOL, WEAK_INT, Type, promote
-from polyfuse.codegen import opencl
-from polyfuse.codegen.division import constant_divider
-from polyfuse.codegen.helpers import unsigned
-from polyfuse.codegen.opencl import DType
+from polyfuse.analysis.types.promotion import BOOL, WEAK_INT, Type, promote
+from polyfuse.codegen.library.helpers import unsigned
 from polyfuse.codegen.printer import infix, prefix
+from polyfuse.codegen.targets import opencl
+from polyfuse.codegen.targets.opencl import DType
 from polyfuse.codegen.values import (
     ANY_LONG,
     INT,
@@ -26,8 +25,9 @@ from polyfuse.codegen.values import (
     Value,
     fits,
 )
+from polyfuse.codegen.vector.division import constant_divider
 from polyfuse.errors import KernelError
-from polyfuse.kernel.expressions import Expr, call
+from polyfuse.ir.expressions import Expr, call
 
 _PYTHON: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,

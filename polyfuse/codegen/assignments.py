@@ -8,19 +8,19 @@ import cgen
 import numpy as np
 import pymbolic.primitives as p
 
-from polyfuse.analysis.powers import as_float, with_float_operands
-from polyfuse.analysis.promotion import BOOL, Type, promote
-from polyfuse.codegen import opencl
-from polyfuse.codegen.helpers import signed
-from polyfuse.codegen.lowering import Lowering
+from polyfuse.analysis.types.powers import as_float, with_float_operands
+from polyfuse.analysis.types.promotion import BOOL, Type, promote
+from polyfuse.codegen.expressions import Lowering
+from polyfuse.codegen.library.helpers import signed
 from polyfuse.codegen.memory import Address
 from polyfuse.codegen.printer import text, word
+from polyfuse.codegen.targets import opencl
 from polyfuse.codegen.values import HALF, NotVectorizable, Value
 from polyfuse.errors import KernelError
-from polyfuse.kernel.expressions import Expr, indices, name_of, walk
-from polyfuse.kernel.listing import show
-from polyfuse.kernel.reductions import Accumulation
-from polyfuse.kernel.statements import Statement
+from polyfuse.ir.expressions import Expr, indices, name_of, walk
+from polyfuse.ir.listing import show
+from polyfuse.ir.reductions import Accumulation
+from polyfuse.ir.statements import Statement
 
 Code = list[cgen.Generable]
 SYMBOLS = {"sum": "+", "product": "*", "max": "max", "min": "min", "any": "|", "all": "&"}

@@ -8,25 +8,27 @@ from itertools import groupby
 
 import cgen
 
-from polyfuse.analysis.promotion import BOOL
-from polyfuse.codegen import opencl, ranges, tiles
+from polyfuse.analysis.types.promotion import BOOL
+from polyfuse.codegen import ranges, tiles
 from polyfuse.codegen.assignments import Code, assignment, only_if
 from polyfuse.codegen.declarations import temporary_declaration
+from polyfuse.codegen.expressions import Lowering
 from polyfuse.codegen.loop_heads import counted_loop
-from polyfuse.codegen.lowering import Lowering
 from polyfuse.codegen.printer import text, word
-from polyfuse.codegen.program import Program
 from polyfuse.codegen.ranges import Range
-from polyfuse.codegen.row_prefetch import next_strip
 from polyfuse.codegen.scope import Scope
+from polyfuse.codegen.targets import opencl
+from polyfuse.codegen.unit import Program
 from polyfuse.codegen.values import NotVectorizable, Value
-from polyfuse.codegen.vector_loops import VectorLoop
+from polyfuse.codegen.vector.loops import VectorLoop
+from polyfuse.codegen.vector.row_prefetch import next_strip
 from polyfuse.errors import TransformError
-from polyfuse.kernel import limits, regions
-from polyfuse.kernel.expressions import add, is_integer
-from polyfuse.kernel.nest import Loop, Node, statements_in
-from polyfuse.kernel.regions import Region
-from polyfuse.kernel.statements import Statement
+from polyfuse.ir import limits, regions
+from polyfuse.ir.expressions import add, is_integer
+from polyfuse.ir.nest import Loop, Node, statements_in
+from polyfuse.ir.regions import Region
+from polyfuse.ir.statements import Statement
+from polyfuse.target import MAX_LANES
 
 
 class BodyWriter:
@@ -166,7 +168,7 @@ class BodyWriter:
         if self._program.target.kind != "gpu" or any(s.lane_loop == span.iname for s in storage):
             return False
         trips = span.most_trips(scope.context)
-        return trips is not None and trips <= opencl.MAX_WIDTH
+        return trips is not None and trips <= MAX_LANES
 
     def _unrolled(self, loop: Loop, span: Range, scope: Scope) -> tuple[Range, Scope]:
         """A range of constant length that covers `span`."""

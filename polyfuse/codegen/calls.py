@@ -6,17 +6,18 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from polyfuse.analysis.promotion import BOOL, Type, common, function_type
-from polyfuse.analysis.signatures import signature
-from polyfuse.analysis.types import Types
-from polyfuse.codegen import opencl, vector_math
+from polyfuse.analysis.types.inference import Types
+from polyfuse.analysis.types.promotion import BOOL, Type, common, function_type
+from polyfuse.analysis.types.signatures import signature
 from polyfuse.codegen.arithmetic import Arithmetic, widest
-from polyfuse.codegen.helpers import signed
-from polyfuse.codegen.opencl import DType
+from polyfuse.codegen.library import vector_math
+from polyfuse.codegen.library.helpers import signed
+from polyfuse.codegen.targets import opencl
+from polyfuse.codegen.targets.opencl import DType
 from polyfuse.codegen.values import MOST_CONSTANT_BITS, NotVectorizable, Value, limit
 from polyfuse.errors import KernelError, unknown_name
-from polyfuse.kernel import functions
-from polyfuse.kernel.expressions import Expr, call
+from polyfuse.ir import functions
+from polyfuse.ir.expressions import Expr, call
 
 _MAX_MULTIPLIED_POWER = 8
 _ON_COMPLEX = {"sqrt", "exp", "log", "sin", "cos", "tan", "sinh", "cosh", "tanh", "conj", "pow"}

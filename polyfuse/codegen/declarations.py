@@ -8,11 +8,11 @@ import textwrap
 import cgen
 import numpy as np
 
-from polyfuse.codegen import opencl
 from polyfuse.codegen.printer import text
-from polyfuse.codegen.program import Program
+from polyfuse.codegen.targets import opencl
+from polyfuse.codegen.unit import Program
 from polyfuse.codegen.values import HALF, NotVectorizable
-from polyfuse.kernel.expressions import Expr
+from polyfuse.ir.expressions import Expr
 
 
 def temporary_declaration(program: Program, name: str, width: int = 1) -> cgen.Generable:

@@ -10,26 +10,27 @@ import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
 
-from polyfuse.analysis.promotion import COUNT
-from polyfuse.codegen import cuda, opencl
-from polyfuse.codegen.alignment import Alignment
+from polyfuse.analysis.types.promotion import COUNT
 from polyfuse.codegen.assignments import Code
 from polyfuse.codegen.body import BodyWriter
 from polyfuse.codegen.declarations import temporary_declaration
-from polyfuse.codegen.interface import MAX_SIDE_GROUPS, NARROW_LIMIT, Launch, Parameter
+from polyfuse.codegen.expressions import STATUS, Lowering
+from polyfuse.codegen.interface import NARROW_LIMIT, Launch, Parameter
+from polyfuse.codegen.library.work_stealing import DRAW, SHARES_PER_GROUP
 from polyfuse.codegen.loop_heads import loop_values
-from polyfuse.codegen.lowering import STATUS, Lowering
-from polyfuse.codegen.opencl import DType, type_name
-from polyfuse.codegen.plan import Grid, Storage, is_persistent
 from polyfuse.codegen.printer import infix, text, word
-from polyfuse.codegen.program import Program, stride_name
 from polyfuse.codegen.ranges import Range
 from polyfuse.codegen.scope import Scope
-from polyfuse.codegen.tickets import DRAW, SHARES_PER_GROUP
+from polyfuse.codegen.targets import cuda, opencl
+from polyfuse.codegen.targets.opencl import DType, type_name
+from polyfuse.codegen.unit import Program, stride_name
 from polyfuse.codegen.values import ANY_LONG, INT, LONG, Value, count
-from polyfuse.kernel import regions, tags
-from polyfuse.kernel.expressions import Expr, add, is_integer, multiply, subtract
-from polyfuse.kernel.nest import Loop, statements_in
+from polyfuse.codegen.vector.alignment import Alignment
+from polyfuse.ir import regions, tags
+from polyfuse.ir.expressions import Expr, add, is_integer, multiply, subtract
+from polyfuse.ir.nest import Loop, statements_in
+from polyfuse.lowering.plan import Grid, Storage, is_persistent
+from polyfuse.target import MAX_SIDE_GROUPS
 
 _SLICE_ELEMENTS = 64
 _UNKNOWN_TRIPS = 16

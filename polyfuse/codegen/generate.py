@@ -5,37 +5,31 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from importlib.util import find_spec
 
 import pymbolic.primitives as p
 
-from polyfuse.analysis.marks import at_types
-from polyfuse.analysis.races import find_races
-from polyfuse.analysis.types import Types, infer_types, with_call_types
-from polyfuse.codegen import cuda, opencl
+from polyfuse.analysis.types.inference import infer_types
 from polyfuse.codegen.declarations import temporary_declaration
 from polyfuse.codegen.device_function import DeviceFunction, scratch_elements
-from polyfuse.codegen.interface import Generated, HostLoop, Launch, Scratch, Signature, Target
-from polyfuse.codegen.plan import Grid, Repeat
-from polyfuse.codegen.planner import plan
+from polyfuse.codegen.interface import Generated, HostLoop, Launch, Scratch, Signature
 from polyfuse.codegen.preambles import user_preambles
-from polyfuse.codegen.program import Program
 from polyfuse.codegen.ranges import Range
-from polyfuse.errors import ArgumentError
-from polyfuse.kernel import limits
-from polyfuse.kernel.expressions import add
-from polyfuse.kernel.kernel import Kernel
-from polyfuse.kernel.nest import Nest
-from polyfuse.kernel.tags import is_hardware
+from polyfuse.codegen.targets import cuda, opencl
+from polyfuse.codegen.unit import Program
+from polyfuse.ir import limits
+from polyfuse.ir.expressions import add
+from polyfuse.ir.kernel import Kernel
+from polyfuse.lowering.passes import lower
+from polyfuse.lowering.plan import Grid, Repeat
+from polyfuse.target import Target
 
 
 def generate(kernel: Kernel, signature: Signature, target: Target) -> Generated:
     with limits.analysis_budget("Generating code"):
         callables = kernel.unit.callables_table
         given = infer_types(kernel.nest, signature.dtypes, callables)
-        nest = _with_ordered_totals(at_types(kernel.nest, given), given)
-        planned = plan(nest, target, lambda name: given.storage(name).itemsize)
+        planned = lower(kernel.nest, target, given)
         # Planning may split a reduction, whose parts keep the types of the whole.
         types = infer_types(planned.nest, signature.dtypes, callables, settled=given)
         program, functions = Program(planned, types, signature, target), list[str]()
@@ -58,30 +52,6 @@ def generate(kernel: Kernel, signature: Signature, target: Target) -> Generated:
         options,
         tuple(program.notes),
     )
-
-
-def _with_ordered_totals(nest: Nest, types: Types) -> Nest:
-    """A nest whose analyses know it, if these types make the order of a total's terms matter."""
-    ordered = {s.writes for s in nest.statements if s.accumulation and not types.can_reassociate(s)}
-    if not ordered:
-        return nest
-    dtypes = {
-        arg.name: type(type_.dtype.type(0).item()) if type_.weak else type_.dtype
-        for arg in nest.kernel.args
-        if (type_ := types.variables.get(arg.name))
-    }
-    typed = replace(nest, kernel=with_call_types(nest.kernel, dtypes))
-    asserted = {(race.earlier.array, race.loop.iname) for race in find_races(nest)}
-    for race in find_races(typed):
-        name, iname = race.earlier.array, race.loop.iname
-        # A `vec` loop falls back on scalars.
-        if name in ordered and is_hardware(nest.tags[iname]) and (name, iname) not in asserted:
-            raise ArgumentError(
-                f"{name!r} is {types.storage(name)}, so it is truncated after each of its terms, "
-                f"whose order matters. The tag {nest.tags[iname]} on {iname} does not keep it. "
-                "Make it a float, cast the terms as in int64(...), or remove the tag."
-            )
-    return typed
 
 
 def _schedule(

@@ -1,4 +1,4 @@
-"""What code is generated for, and what the generator hands to the runtime."""
+"""What a call tells the generator, and what the generator hands to the runtime."""
 
 from __future__ import annotations
 
@@ -8,82 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from polyfuse.errors import DeviceError, unknown_name
-from polyfuse.kernel.expressions import Expr
+from polyfuse.ir.expressions import Expr
+from polyfuse.target import Strided
 
 NARROW_LIMIT = 1 << 28
 """Without wide indices, sizes, strides and offsets stay below this, so that small sums fit."""
-MAX_SIDE_GROUPS = 65_535
-"""The most groups that a GPU is sure to start along axis 1 or 2."""
-LANGUAGES = ("opencl", "cuda")
-
-_TYPICAL = {
-    "cpu": {"vector_bytes": 32, "cores": 1, "cache_bytes": 1 << 20},
-    "gpu": {"vector_bytes": 16, "cores": 64, "cache_bytes": 32 << 10},
-}
-
-
-@dataclass(frozen=True)
-class Target:
-    """A device's properties. One can be written down without owning the device.
-
-    A property that is left at 0 takes the value that is typical of the kind.
-    """
-
-    kind: str = "cpu"
-    """"cpu" or "gpu"."""
-    vector_bytes: int = 0
-    cores: int = 0
-    """On a GPU, its multiprocessors or compute units."""
-    cache_bytes: int = 0
-    """The cache that a core has to itself."""
-    max_group_size: int = 256
-    local_memory_bytes: int = 32 << 10
-    has_float64: bool = True
-    language: str = "opencl"
-    """"opencl" or, on a GPU, "cuda"."""
-    shared_cache_bytes: int = 32 << 20
-    """The last level of cache."""
-    vector_registers: int = 16
-    """How many a CPU's core has."""
-
-    def __post_init__(self) -> None:
-        if self.kind not in _TYPICAL:
-            raise DeviceError(unknown_name("kind of target", self.kind, _TYPICAL))
-        if self.language not in LANGUAGES:
-            raise DeviceError(unknown_name("language", self.language, LANGUAGES))
-        if self.language == "cuda" and self.kind != "gpu":
-            raise DeviceError('CUDA is for targets with kind="gpu".')
-        for name, typical in _TYPICAL[self.kind].items():
-            object.__setattr__(self, name, getattr(self, name) or typical)
-
-    @property
-    def array_alignment(self) -> int:
-        """Arrays in local and private memory start at multiples of this many bytes."""
-        return max(self.vector_bytes, 16)
-
-
-NAMED_TARGETS = {
-    "cpu": Target(),
-    "gpu": Target("gpu"),
-    # An H100. Every CUDA device allows such groups, and that much static shared memory.
-    "cuda": Target(
-        "gpu",
-        cores=132,
-        cache_bytes=256 << 10,
-        max_group_size=1024,
-        local_memory_bytes=48 << 10,
-        language="cuda",
-    ),
-}
-
-
-@dataclass(frozen=True)
-class Strided:
-    """A layout whose offset and strides, in elements, are run-time arguments."""
-
-    unit_axis: int | None = None
-    """The axis whose stride is known to be 1."""
 
 
 @dataclass(frozen=True)

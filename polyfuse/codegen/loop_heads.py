@@ -6,13 +6,13 @@ from collections.abc import Callable
 
 import cgen
 
-from polyfuse.codegen import opencl
 from polyfuse.codegen.assignments import Code
-from polyfuse.codegen.lowering import Lowering
+from polyfuse.codegen.expressions import Lowering
 from polyfuse.codegen.printer import infix, text
-from polyfuse.codegen.program import Program
 from polyfuse.codegen.ranges import Range
 from polyfuse.codegen.scope import Scope
+from polyfuse.codegen.targets import opencl
+from polyfuse.codegen.unit import Program
 from polyfuse.codegen.values import INT, LONG, Value, count, fits
 
 _OVERSHOOT = 1 << 10

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from polyfuse.analysis.accesses import Access, Model
-from polyfuse.kernel.expressions import identical, walk
-from polyfuse.kernel.nest import Nest
-from polyfuse.kernel.regions import IN, OUT
-from polyfuse.kernel.statements import Statement
+from polyfuse.ir.expressions import identical, walk
+from polyfuse.ir.nest import Nest
+from polyfuse.ir.regions import IN, OUT
+from polyfuse.ir.statements import Statement
 
 
 def is_loop_sum(nest: Nest, update: Statement) -> bool:

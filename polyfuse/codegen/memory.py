@@ -7,14 +7,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pymbolic.primitives as p
 
-from polyfuse.analysis.promotion import BOOL, Type
-from polyfuse.codegen import opencl, strided_loads
+from polyfuse.analysis.types.promotion import BOOL, Type
 from polyfuse.codegen.arithmetic import Arithmetic
-from polyfuse.codegen.masked_moves import with_instructions
-from polyfuse.codegen.opencl import DType, type_name
 from polyfuse.codegen.printer import infix, text, word
+from polyfuse.codegen.targets import opencl
+from polyfuse.codegen.targets.opencl import DType, type_name
 from polyfuse.codegen.values import HALF, NotVectorizable, Value
-from polyfuse.kernel.expressions import Expr, call
+from polyfuse.codegen.vector import strided_loads
+from polyfuse.codegen.vector.masked_moves import with_instructions
+from polyfuse.ir.expressions import Expr, call
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from polyfuse.codegen import opencl
-from polyfuse.kernel import functions
+from polyfuse.codegen.targets import opencl
+from polyfuse.ir import functions
 
 _MAX_FUNCTION_NAME = 64
 

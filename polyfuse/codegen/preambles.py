@@ -7,7 +7,7 @@ from textwrap import dedent
 from loopy.codegen import PreambleInfo, SeenFunction
 from loopy.types import NumpyType
 
-from polyfuse.codegen.program import Program
+from polyfuse.codegen.unit import Program
 
 
 def user_preambles(program: Program) -> list[str]:

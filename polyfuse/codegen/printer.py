@@ -8,7 +8,7 @@ import pymbolic.primitives as p
 from loopy.target.c.codegen.expression import CExpressionToCodeMapper
 from pymbolic.mapper import stringifier as precedence
 
-from polyfuse.kernel.expressions import Expr
+from polyfuse.ir.expressions import Expr
 
 _ARITHMETIC = {
     **dict.fromkeys("+-", precedence.PREC_SUM),

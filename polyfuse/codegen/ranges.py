@@ -8,11 +8,11 @@ from dataclasses import dataclass
 import pymbolic.primitives as p
 
 from polyfuse.errors import KernelError
-from polyfuse.kernel import regions
-from polyfuse.kernel.expressions import Expr, add, subtract
-from polyfuse.kernel.nest import Loop, Node, loops_in
-from polyfuse.kernel.regions import Region
-from polyfuse.kernel.statements import Statement
+from polyfuse.ir import regions
+from polyfuse.ir.expressions import Expr, add, subtract
+from polyfuse.ir.nest import Loop, Node, loops_in
+from polyfuse.ir.regions import Region
+from polyfuse.ir.statements import Statement
 
 _COUNTER = "'trips"
 

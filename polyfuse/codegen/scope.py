@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 import pymbolic.primitives as p
 
 from polyfuse.codegen.values import Value
-from polyfuse.kernel.expressions import Expr, add, free_names, multiply
-from polyfuse.kernel.regions import Region
-from polyfuse.kernel.statements import Statement
+from polyfuse.ir.expressions import Expr, add, free_names, multiply
+from polyfuse.ir.regions import Region
+from polyfuse.ir.statements import Statement
 
 
 @dataclass

@@ -7,10 +7,10 @@ from collections.abc import Collection, Iterator, Sequence
 import pymbolic.primitives as p
 
 from polyfuse.codegen.ranges import regardless_of
-from polyfuse.kernel import regions, tags
-from polyfuse.kernel.nest import Loop, Nest, Node, loops_in, statements_in
-from polyfuse.kernel.references import references
-from polyfuse.kernel.regions import Region
+from polyfuse.ir import regions, tags
+from polyfuse.ir.nest import Loop, Nest, Node, loops_in, statements_in
+from polyfuse.ir.references import references
+from polyfuse.ir.regions import Region
 
 UNROLLED = ("unr", "ilp")
 _LONGEST_VECTORS = 128

@@ -9,14 +9,14 @@ from typing import Any, TypeAlias
 import numpy as np
 import pymbolic.primitives as p
 
-from polyfuse.analysis.promotion import BOOL, COUNT, Type, constant_type
-from polyfuse.codegen import opencl
-from polyfuse.codegen.halves import from_half, to_half
-from polyfuse.codegen.helpers import Helpers, signed, unsigned
-from polyfuse.codegen.opencl import DType
+from polyfuse.analysis.types.promotion import BOOL, COUNT, Type, constant_type
+from polyfuse.codegen.library.float16 import from_half, to_half
+from polyfuse.codegen.library.helpers import Helpers, signed, unsigned
 from polyfuse.codegen.printer import infix, prefix, text, word
+from polyfuse.codegen.targets import opencl
+from polyfuse.codegen.targets.opencl import DType
 from polyfuse.errors import DeviceError, KernelError
-from polyfuse.kernel.expressions import Expr, call
+from polyfuse.ir.expressions import Expr, call
 
 INT, LONG = np.dtype(np.int32), np.dtype(np.int64)
 HALF, FLOAT = np.dtype(np.float16), np.dtype(np.float32)

@@ -7,11 +7,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import permutations, takewhile
 
-from polyfuse.kernel import regions
-from polyfuse.kernel.expressions import LinearForm, from_linear_form, linear_form, walk
-from polyfuse.kernel.listing import show
-from polyfuse.kernel.nest import Nest
-from polyfuse.kernel.statements import Statement
+from polyfuse.ir import regions
+from polyfuse.ir.expressions import LinearForm, from_linear_form, linear_form, walk
+from polyfuse.ir.listing import show
+from polyfuse.ir.nest import Nest
+from polyfuse.ir.statements import Statement
 
 
 @dataclass(frozen=True)

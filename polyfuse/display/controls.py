@@ -7,7 +7,7 @@ from typing import Any
 
 from polyfuse.errors import ArgumentError
 from polyfuse.extras import require
-from polyfuse.kernel.from_loopy import as_kernel
+from polyfuse.loopy_io.from_loopy import as_kernel
 from polyfuse.transform.recipes import Recipe
 
 

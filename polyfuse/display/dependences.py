@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from polyfuse.analysis.accesses import Access, Model
 from polyfuse.analysis.enumeration import Point, integer_function, run_order
 from polyfuse.analysis.violations import Instance
-from polyfuse.kernel import regions
-from polyfuse.kernel.expressions import free_names, indices
-from polyfuse.kernel.listing import show
-from polyfuse.kernel.nest import Nest
-from polyfuse.kernel.references import references
-from polyfuse.kernel.statements import Statement
+from polyfuse.ir import regions
+from polyfuse.ir.expressions import free_names, indices
+from polyfuse.ir.listing import show
+from polyfuse.ir.nest import Nest
+from polyfuse.ir.references import references
+from polyfuse.ir.statements import Statement
 
 KINDS = ("write, then read", "running total", "read, then overwrite", "write, then overwrite")
 """From the most to the least telling."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from polyfuse.display.kernel_view import Source, outline, steps_html
 from polyfuse.display.markup import Html, View, element, folded, join, note
-from polyfuse.kernel.from_loopy import as_kernel
+from polyfuse.loopy_io.from_loopy import as_kernel
 
 
 def diff(a: Any, b: Any) -> Difference:

@@ -17,9 +17,9 @@ from polyfuse.display.iterations import Layout, Place
 from polyfuse.display.markup import Html, View, element, join, note, text_table
 from polyfuse.display.plots import plot_or
 from polyfuse.errors import ArgumentError, Counterexample, IllegalTransform, unknown_name
-from polyfuse.kernel import regions
-from polyfuse.kernel.from_loopy import as_kernel
-from polyfuse.kernel.nest import Nest
+from polyfuse.ir import regions
+from polyfuse.ir.nest import Nest
+from polyfuse.loopy_io.from_loopy import as_kernel
 
 _MAX_INSTANCES = 50_000
 _PLAIN_SIZE = 5

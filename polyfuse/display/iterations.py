@@ -14,8 +14,8 @@ from polyfuse.analysis.violations import Instance
 from polyfuse.display.axes import Axis, axes_of
 from polyfuse.display.dependences import KINDS, Run
 from polyfuse.errors import ArgumentError, unknown_name
-from polyfuse.kernel.nest import Nest
-from polyfuse.kernel.statements import Statement
+from polyfuse.ir.nest import Nest
+from polyfuse.ir.statements import Statement
 
 _MAX_NUMBERED = 200
 

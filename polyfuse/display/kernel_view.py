@@ -12,18 +12,19 @@ import numpy as np
 
 from polyfuse.analysis.inputs import assumed_dtypes
 from polyfuse.analysis.sizes import evaluate_shape
-from polyfuse.analysis.types import declared_dtype
-from polyfuse.codegen.interface import NAMED_TARGETS, Signature, Target
+from polyfuse.analysis.types.inference import declared_dtype
+from polyfuse.codegen.interface import Signature
 from polyfuse.display.markup import Html, View, element, folded, highlighted, join, note, table
 from polyfuse.errors import PolyfuseError
-from polyfuse.kernel import regions, tags
-from polyfuse.kernel.expressions import Expr, free_names, simplify_index
-from polyfuse.kernel.kernel import Kernel
-from polyfuse.kernel.listing import show
-from polyfuse.kernel.steps import Step
+from polyfuse.ir import regions, tags
+from polyfuse.ir.expressions import Expr, free_names, simplify_index
+from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.listing import show
+from polyfuse.ir.steps import Step
 from polyfuse.runtime.layouts import dense_strides
 from polyfuse.runtime.standalone import target_for
 from polyfuse.runtime.variants import schedule_and_generate
+from polyfuse.target import NAMED_TARGETS, Target
 
 _EVIDENCE_STYLES = {"proved": "good", "tested": "doubtful", "asserted": "bad"}
 _TAG_MEANINGS = {

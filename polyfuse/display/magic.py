@@ -13,8 +13,8 @@ from IPython.core.magic import Magics, cell_magic, magics_class, no_var_expand
 from IPython.core.magic_arguments import argument, magic_arguments
 
 from polyfuse.errors import PolyfuseError
-from polyfuse.kernel.creation import make_kernel
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.frontend.creation import make_kernel
+from polyfuse.ir.kernel import Kernel
 from polyfuse.transform import add_dtypes
 
 _DOMAIN = re.compile(r"(?:\s|#[^\n]*\n)*((?:\[[\w\s,]*\]\s*->\s*)?\{[^{}]*\})")

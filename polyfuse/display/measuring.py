@@ -13,9 +13,9 @@ import numpy as np
 from polyfuse.analysis.counts import Counts, count, count_instances, total
 from polyfuse.analysis.inputs import shape_of
 from polyfuse.analysis.sizes import describe
-from polyfuse.analysis.types import declared_dtype, infer_types
+from polyfuse.analysis.types.inference import declared_dtype, infer_types
 from polyfuse.errors import ArgumentError
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.ir.kernel import Kernel
 from polyfuse.program.compiled import CompiledKernel, compile
 from polyfuse.program.program import Program
 from polyfuse.runtime.devices import Device, get_device

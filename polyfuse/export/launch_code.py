@@ -19,17 +19,17 @@ from polyfuse.codegen.interface import (
     Launch,
     Parameter,
     Signature,
-    Target,
 )
 from polyfuse.codegen.names import Names
-from polyfuse.codegen.program import c_strides
+from polyfuse.codegen.unit import c_strides
 from polyfuse.export import spelling
 from polyfuse.export.apis import APIS
-from polyfuse.kernel.expressions import Expr, add, call, multiply
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.ir.expressions import Expr, add, call, multiply
+from polyfuse.ir.kernel import Kernel
 from polyfuse.runtime.arguments import Argument, Parameters
 from polyfuse.runtime.backend import GROUPS_PER_CORE, WORK_PER_GROUP
 from polyfuse.runtime.requirements import Requirements, spell_condition
+from polyfuse.target import Target
 
 FIRST_REFUSAL = 100_000
 """The status that stands for `messages[0]`. It is beyond the drivers' own error codes."""

@@ -11,8 +11,8 @@ import pymbolic.primitives as p
 from polyfuse.codegen.names import Names
 from polyfuse.codegen.printer import infix, prefix, text, word
 from polyfuse.errors import KernelError
-from polyfuse.kernel.expressions import Expr, call, name_of, operands
-from polyfuse.kernel.listing import signed_term
+from polyfuse.ir.expressions import Expr, call, name_of, operands
+from polyfuse.ir.listing import signed_term
 
 INTEGER_FUNCTIONS = {
     "pf_min": "a < b ? a : b",

@@ -6,8 +6,8 @@ from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 from polyfuse.errors import ArgumentError
-from polyfuse.kernel.creation import make_kernel
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.frontend.creation import make_kernel
+from polyfuse.ir.kernel import Kernel
 from polyfuse.logits import parameters as named
 from polyfuse.logits.kernels.plan import RowPlan, block_length
 from polyfuse.logits.kernels.rows import row_kernel

@@ -12,9 +12,10 @@ from loopy.symbolic import TypeCast
 
 from polyfuse.analysis.sizes import default_sizes
 from polyfuse.errors import ArgumentError
-from polyfuse.kernel import regions
-from polyfuse.kernel.draft import Draft, Item
-from polyfuse.kernel.expressions import (
+from polyfuse.frontend.shapes import with_shape
+from polyfuse.ir import regions
+from polyfuse.ir.draft import Draft, Item
+from polyfuse.ir.expressions import (
     Expr,
     add,
     element,
@@ -26,12 +27,11 @@ from polyfuse.kernel.expressions import (
     simplify_index,
     substitute,
 )
-from polyfuse.kernel.kernel import Kernel
-from polyfuse.kernel.nest import Nest
-from polyfuse.kernel.references import references
-from polyfuse.kernel.rules import expand_rules
-from polyfuse.kernel.shapes import with_shape
-from polyfuse.kernel.type_tags import DefaultsTo
+from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.nest import Nest
+from polyfuse.ir.references import references
+from polyfuse.ir.rules import expand_rules
+from polyfuse.ir.type_tags import DefaultsTo
 
 Rebuild = Callable[[str, list[Expr]], Expr]
 

@@ -7,8 +7,8 @@ from functools import lru_cache
 from typing import Any
 
 from polyfuse.errors import CompileError, KernelError, TransformError
-from polyfuse.kernel.from_loopy import as_kernel
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.ir.kernel import Kernel
+from polyfuse.loopy_io.from_loopy import as_kernel
 from polyfuse.pipeline.editing import with_default_extents
 from polyfuse.pipeline.operators import INPUT, OUTPUT, STATUS, Operator
 from polyfuse.transform import add_dtypes, fuse_kernels

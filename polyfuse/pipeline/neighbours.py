@@ -11,17 +11,17 @@ import pymbolic.primitives as p
 
 from polyfuse.analysis.dataflow import reads_initial_value, writes_every_element
 from polyfuse.errors import LimitError, TransformError
-from polyfuse.kernel.expressions import indices
-from polyfuse.kernel.kernel import Kernel
-from polyfuse.kernel.listing import show
-from polyfuse.kernel.nest import Nest
-from polyfuse.kernel.references import references
+from polyfuse.ir.expressions import indices
+from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.listing import show
+from polyfuse.ir.nest import Nest
+from polyfuse.ir.references import references
 from polyfuse.pipeline.editing import renamed, with_cast
 from polyfuse.pipeline.lowering import is_status, lowered, remembered
 from polyfuse.pipeline.operators import INPUT, OUTPUT, Fused, Operator, tagged
 from polyfuse.transform import assignment_to_subst, assume, fuse_kernels
-from polyfuse.transform.concatenation import concatenate
 from polyfuse.transform.core import always_checked
+from polyfuse.transform.fusion.concatenation import concatenate
 
 
 class FusedKernels(Fused):

@@ -10,7 +10,7 @@ import numpy as np
 
 from polyfuse.errors import ArgumentError, CompileError
 from polyfuse.runtime.arguments import Argument, as_array
-from polyfuse.runtime.cuda_arrays import CudaArray
+from polyfuse.runtime.cuda.arrays import CudaArray
 from polyfuse.runtime.device_arrays import for_caller
 
 _NUMBERS = (int, float, np.number, np.bool_, complex)

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from polyfuse.analysis.sizes import evaluate_shape, solve_sizes
-from polyfuse.analysis.types import infer_types
+from polyfuse.analysis.types.inference import infer_types
 from polyfuse.codegen.interface import Signature
 from polyfuse.errors import ArgumentError, CompileError, unknown_name
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.ir.kernel import Kernel
 from polyfuse.pipeline.compiler import Check, Compiler, FusionRule, as_operators
 from polyfuse.pipeline.fusions import Fusions
 from polyfuse.pipeline.operators import INPUT, OUTPUT, Operator, parameter_names, type_name

@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from polyfuse.errors import ArgumentError, LimitError, TransformError
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.ir.kernel import Kernel
 from polyfuse.pipeline.editing import broadcast
 from polyfuse.pipeline.lowering import lowered, remembered
 from polyfuse.pipeline.neighbours import FusedKernels

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polyfuse.errors import ArgumentError
-from polyfuse.kernel.array_layouts import unpack
+from polyfuse.frontend.array_layouts import unpack
 from polyfuse.program.constants import Constant, is_constant
 from polyfuse.program.execution import Plan, execute
 from polyfuse.runtime.arguments import PYTHON_SCALARS, Parameters, named_outputs

@@ -10,7 +10,7 @@ import numpy as np
 from constantdict import constantdict
 
 from polyfuse.errors import ProgramError, unknown_name
-from polyfuse.kernel.from_loopy import as_kernel
+from polyfuse.loopy_io.from_loopy import as_kernel
 from polyfuse.runtime.arguments import PYTHON_SCALARS
 from polyfuse.runtime.layouts import Placement
 

@@ -6,10 +6,10 @@ from collections.abc import Callable, Collection, Mapping
 from functools import cached_property
 from typing import Any
 
-from polyfuse.analysis.powers import ExponentArguments
-from polyfuse.kernel.fp_contract import with_fp_contract
-from polyfuse.kernel.from_loopy import as_kernel
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.analysis.types.powers import ExponentArguments
+from polyfuse.ir.fp_contract import with_fp_contract
+from polyfuse.ir.kernel import Kernel
+from polyfuse.loopy_io.from_loopy import as_kernel
 from polyfuse.program.calling import NeedsCopies
 from polyfuse.program.calls import Call
 from polyfuse.program.execution import Plan

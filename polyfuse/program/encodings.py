@@ -9,14 +9,14 @@ import numpy as np
 import pymbolic.primitives as p
 
 from polyfuse.analysis.contractions import Contraction, find_contractions
-from polyfuse.codegen.interface import Target
 from polyfuse.errors import PolyfuseError, ProgramError, first_line
-from polyfuse.kernel.expressions import Expr, indices, name_of
-from polyfuse.kernel.nest import Nest
+from polyfuse.ir.expressions import Expr, indices, name_of
+from polyfuse.ir.nest import Nest
 from polyfuse.program.layouts import Layout, read_layout
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.devices import get_device
-from polyfuse.schedule.contraction import panel_layouts, register_tile
+from polyfuse.schedule.cpu.contraction import panel_layouts, register_tile
+from polyfuse.target import Target
 
 ROLES = ("left", "right", "result")
 _MOST_PADDING = 4 << 20

@@ -11,9 +11,9 @@ import islpy as isl
 import pymbolic.primitives as p
 
 from polyfuse.errors import ProgramError
-from polyfuse.kernel import limits, regions
-from polyfuse.kernel.expressions import Expr, add, simplify_index, substitute
-from polyfuse.kernel.regions import IN, OUT, PARAM, SET, Affine, Region
+from polyfuse.ir import limits, regions
+from polyfuse.ir.expressions import Expr, add, simplify_index, substitute
+from polyfuse.ir.regions import IN, OUT, PARAM, SET, Affine, Region
 
 _INDICES, _LENGTHS = ("i", "j"), ("m", "n")
 _EXAMPLE = '"{[i,j] -> [floor(j/8), i, j mod 8]}"'

@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from polyfuse.analysis.loopy_arithmetic import with_loopy_arithmetic
-from polyfuse.analysis.types import infer_types
-from polyfuse.kernel.array_layouts import with_shifted_arrays
-from polyfuse.kernel.expressions import Expr
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.analysis.types.inference import infer_types
+from polyfuse.analysis.types.loopy_arithmetic import with_loopy_arithmetic
+from polyfuse.frontend.array_layouts import with_shifted_arrays
+from polyfuse.ir.expressions import Expr
+from polyfuse.ir.kernel import Kernel
 from polyfuse.program import rewriting
 from polyfuse.program.encodings import Encoding, find_encodings, find_matrices_after_vectors
 from polyfuse.program.layouts import Layout

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from polyfuse.errors import ArgumentError, ProgramError, unknown_name
-from polyfuse.kernel.tags import has_work_items
+from polyfuse.ir.tags import has_work_items
 from polyfuse.program.calling import CalledByName, NeedsCopies
 from polyfuse.program.calls import Call
 from polyfuse.program.constants import constant, is_constant

@@ -9,16 +9,16 @@ import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
 
-from polyfuse.kernel import regions
-from polyfuse.kernel.creation import make_kernel
-from polyfuse.kernel.draft import Draft, assignment
-from polyfuse.kernel.expressions import Expr, conjunction, element, free_names
-from polyfuse.kernel.kernel import Kernel
-from polyfuse.kernel.nest import Nest
-from polyfuse.kernel.references import references
-from polyfuse.kernel.shapes import with_shape
+from polyfuse.frontend.creation import make_kernel
+from polyfuse.frontend.shapes import with_shape
+from polyfuse.ir import regions
+from polyfuse.ir.draft import Draft, assignment
+from polyfuse.ir.expressions import Expr, conjunction, element, free_names
+from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.nest import Nest
+from polyfuse.ir.references import references
 from polyfuse.program.layouts import Layout
-from polyfuse.transform.layout import reindex
+from polyfuse.transform.memory.layout import reindex
 
 
 def relocatable(nest: Nest) -> set[str]:

@@ -15,12 +15,12 @@ from constantdict import constantdict
 
 from polyfuse.analysis.sizes import default_sizes, evaluate
 from polyfuse.errors import ArgumentError, first_line, unknown_name
-from polyfuse.kernel.array_layouts import PartOf, separate_parts
-from polyfuse.kernel.expressions import Expr, free_names
-from polyfuse.kernel.instructions import written_names
-from polyfuse.kernel.kernel import Kernel
-from polyfuse.kernel.nest import integer_arguments
-from polyfuse.runtime.cuda_arrays import CudaArray, as_cuda_array, has_cuda_interface
+from polyfuse.frontend.array_layouts import PartOf, separate_parts
+from polyfuse.ir.expressions import Expr, free_names
+from polyfuse.ir.instructions import written_names
+from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.nest import integer_arguments
+from polyfuse.runtime.cuda.arrays import CudaArray, as_cuda_array, has_cuda_interface
 from polyfuse.runtime.device_arrays import DeviceArray, for_caller
 from polyfuse.runtime.layouts import dense_strides
 

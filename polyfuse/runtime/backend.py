@@ -12,16 +12,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from polyfuse.codegen.interface import Generated, Target
+from polyfuse.codegen.interface import Generated
 from polyfuse.errors import DeviceError
 from polyfuse.runtime.memory import Array
+from polyfuse.target import Target
 
 # Waking another core costs about as much as this many statement instances.
 WORK_PER_GROUP = 1 << 15
 # Several groups per core even out cores that are slowed by other work.
 GROUPS_PER_CORE = 16
 # PoCL hands a core many groups at once, so heavy ones can end up together. From this much work on,
-# it pays to start one group per core and let them draw their work: see codegen/tickets.py.
+# it pays to start one group per core and let them draw their work: see work_stealing.py.
 _WORK_FOR_TICKETS = 1 << 20
 
 

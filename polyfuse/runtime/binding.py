@@ -9,16 +9,17 @@ from typing import Any
 import numpy as np
 
 from polyfuse.analysis.sizes import evaluate, evaluate_shape, solve
-from polyfuse.codegen.interface import NARROW_LIMIT, Signature, Strided
+from polyfuse.codegen.interface import NARROW_LIMIT, Signature
 from polyfuse.errors import ArgumentError
-from polyfuse.kernel.expressions import Expr, add, name_of
+from polyfuse.ir.expressions import Expr, add, name_of
 from polyfuse.runtime.arguments import Parameters
 from polyfuse.runtime.backend import Device
-from polyfuse.runtime.cuda_arrays import CudaArray
+from polyfuse.runtime.cuda.arrays import CudaArray
 from polyfuse.runtime.device_arrays import DeviceArray
 from polyfuse.runtime.launches import require_allocation, require_fit
 from polyfuse.runtime.layouts import Placement, is_addressable, overlaps_itself
 from polyfuse.runtime.variants import Variant, Variants
+from polyfuse.target import Strided
 
 
 @dataclass(frozen=True)

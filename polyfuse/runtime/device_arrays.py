@@ -7,7 +7,7 @@ from typing import Any
 
 from pyopencl.array import Array as OpenCLArray
 
-from polyfuse.runtime.cuda_arrays import CudaArray
+from polyfuse.runtime.cuda.arrays import CudaArray
 
 DeviceArray = OpenCLArray | CudaArray
 

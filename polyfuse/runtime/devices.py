@@ -14,13 +14,13 @@ import pyopencl as cl
 from polyfuse.errors import DeviceError, first_line
 from polyfuse.foreign_caches import give_pocl_a_writable_cache
 from polyfuse.runtime.backend import Device
-from polyfuse.runtime.cuda_arrays import CudaArray
-from polyfuse.runtime.cuda_device import find_gpu, gpu_for, list_gpus
+from polyfuse.runtime.cuda.arrays import CudaArray
+from polyfuse.runtime.cuda.device import find_gpu, gpu_for, list_gpus
 from polyfuse.runtime.device_arrays import DeviceArray
 from polyfuse.runtime.host import device as host
-from polyfuse.runtime.opencl_device import POCL, OpenCLDevice, kind_of
-from polyfuse.runtime.pinning import new_workers_pinned
-from polyfuse.runtime.pocl_cpu import prepare_cpu
+from polyfuse.runtime.opencl.device import POCL, OpenCLDevice, kind_of
+from polyfuse.runtime.opencl.pinning import new_workers_pinned
+from polyfuse.runtime.opencl.pocl_cpu import prepare_cpu
 
 NO_DEVICE = (
     "No OpenCL device was found. To run on the CPU, install PoCL: `pip install "

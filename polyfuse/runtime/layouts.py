@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from polyfuse.runtime.cuda_arrays import CudaBuffer
+from polyfuse.runtime.cuda.arrays import CudaBuffer
 from polyfuse.runtime.memory import Array
 
 # Deciding overlap exactly is NP-hard. Arrays made by slicing need only a few steps.

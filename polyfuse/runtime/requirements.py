@@ -12,9 +12,9 @@ from polyfuse.analysis.bounds import out_of_bounds
 from polyfuse.analysis.sizes import describe, evaluate
 from polyfuse.analysis.unset import UnsetRead, unset_reads
 from polyfuse.errors import ArgumentError
-from polyfuse.kernel import limits, regions
-from polyfuse.kernel.expressions import Expr, free_names
-from polyfuse.kernel.nest import Nest
+from polyfuse.ir import limits, regions
+from polyfuse.ir.expressions import Expr, free_names
+from polyfuse.ir.nest import Nest
 from polyfuse.runtime.arguments import Parameters
 
 

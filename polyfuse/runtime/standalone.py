@@ -5,12 +5,13 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from polyfuse.codegen.interface import LANGUAGES, NAMED_TARGETS, Generated, Signature, Target
+from polyfuse.codegen.interface import Generated, Signature
 from polyfuse.errors import KernelError, unknown_name, warn
-from polyfuse.kernel.from_loopy import as_kernel
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.ir.kernel import Kernel
+from polyfuse.loopy_io.from_loopy import as_kernel
 from polyfuse.runtime.devices import get_device
 from polyfuse.runtime.variants import schedule_and_generate
+from polyfuse.target import LANGUAGES, NAMED_TARGETS, Target
 
 
 def generate_code(kernel: Any, target: str = "opencl", device: Any = None) -> str:

@@ -13,16 +13,17 @@ from typing import Any, TypeAlias
 import loopy as lp
 import numpy as np
 
-from polyfuse.analysis.loopy_arithmetic import with_loopy_arithmetic
-from polyfuse.analysis.races import require_race_free
+from polyfuse.analysis.checker.races import require_race_free
+from polyfuse.analysis.types.loopy_arithmetic import with_loopy_arithmetic
 from polyfuse.codegen.generate import generate
-from polyfuse.codegen.interface import Generated, Signature, Target
+from polyfuse.codegen.interface import Generated, Signature
 from polyfuse.errors import first_line, warn
-from polyfuse.kernel.kernel import Kernel
-from polyfuse.kernel.steps import Steps
+from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.steps import Steps
 from polyfuse.runtime import cache
 from polyfuse.runtime.backend import Device, Program
-from polyfuse.runtime.programs import BUILD_SETTINGS
+from polyfuse.runtime.opencl.programs import BUILD_SETTINGS
+from polyfuse.target import Target
 
 Scheduler: TypeAlias = Callable[[Kernel, Signature, Target], Kernel]
 

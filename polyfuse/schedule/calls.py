@@ -8,18 +8,19 @@ from contextlib import suppress
 
 import numpy as np
 
-from polyfuse.analysis.assumptions import require_assumptions
-from polyfuse.analysis.loopy_arithmetic import with_loopy_arithmetic
-from polyfuse.analysis.marks import with_marks_resolved
 from polyfuse.analysis.sizes import evaluate, evaluate_shape
-from polyfuse.analysis.types import infer_types, with_call_types
-from polyfuse.codegen.interface import Launch, Signature, Target
+from polyfuse.analysis.types.assumptions import require_assumptions
+from polyfuse.analysis.types.inference import infer_types, with_call_types
+from polyfuse.analysis.types.loopy_arithmetic import with_loopy_arithmetic
+from polyfuse.analysis.types.marks import with_marks_resolved
+from polyfuse.codegen.interface import Launch, Signature
 from polyfuse.errors import CacheMissError
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.ir.kernel import Kernel
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.variants import Scheduler, Variants
-from polyfuse.schedule.contraction import DeepContraction
+from polyfuse.schedule.cpu.contraction import DeepContraction
 from polyfuse.schedule.driver import DEFAULT_RULES, autoschedule
+from polyfuse.target import Target
 from polyfuse.transform import tile_contraction
 
 _LONG_WORK = 1 << 27

@@ -9,17 +9,19 @@ from typing import Any
 
 import islpy as isl
 
-from polyfuse.analysis.loopy_arithmetic import with_loopy_arithmetic
-from polyfuse.codegen.interface import NAMED_TARGETS, Strided, Target
+from polyfuse.analysis.types.loopy_arithmetic import with_loopy_arithmetic
 from polyfuse.errors import LimitError, TransformError, first_line
-from polyfuse.kernel import limits
-from polyfuse.kernel.from_loopy import as_kernel
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.ir import limits
+from polyfuse.ir.kernel import Kernel
+from polyfuse.loopy_io.from_loopy import as_kernel
 from polyfuse.runtime.devices import get_device
-from polyfuse.schedule import contraction, cpu, gpu, moves, polyhedral, stencils
-from polyfuse.schedule.named_indices import NamedIndices
+from polyfuse.schedule import gpu, moves, polyhedral
+from polyfuse.schedule.cpu import contraction, stencils
+from polyfuse.schedule.cpu import rules as cpu
+from polyfuse.schedule.cpu.named_indices import NamedIndices
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import NestRule, ScheduleRule, takes_nest
+from polyfuse.target import NAMED_TARGETS, Strided, Target
 from polyfuse.transform.core import always_checked
 
 DEFAULT_RULES: tuple[ScheduleRule, ...] = (
@@ -69,8 +71,7 @@ def autoschedule(
     for name, layout in (layouts or {}).items():
         if not isinstance(layout, Strided):
             raise TransformError(
-                f"The layout of {name!r} must be a polyfuse.codegen.interface.Strided, "
-                f"not {layout!r}."
+                f"The layout of {name!r} must be a polyfuse.target.Strided, not {layout!r}."
             )
     available = [rule for rule in candidates if rule.is_target_available(target)]
     notes = list(kernel.notes)

@@ -8,14 +8,14 @@ from itertools import combinations
 from typing import Any
 
 from polyfuse.analysis.accesses import Model
-from polyfuse.codegen.interface import Target
-from polyfuse.codegen.planner import plan
 from polyfuse.errors import LimitError, TransformError
-from polyfuse.kernel.hardware import GROUP_AXES
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.parallel.hardware import GROUP_AXES
+from polyfuse.lowering.passes import lower
 from polyfuse.schedule.nests import LoopNest
+from polyfuse.target import Target
 from polyfuse.transform import prioritize_loops, reuse_values, split_iname, tag_inames
-from polyfuse.transform.common_values import shares_a_value
+from polyfuse.transform.memory.cse import shares_a_value
 
 _FEWEST_LANES = 4
 _MOST_LOOPS_COMPARED = 8
@@ -65,7 +65,7 @@ def with_values_reused(kernel: Kernel, inames: Sequence[str]) -> Kernel:
 
 def runnable(kernel: Kernel, target: Target) -> Kernel:
     """The kernel, or a `TransformError` if its schedule is legal but can't be launched."""
-    plan(kernel.nest, target)
+    lower(kernel.nest, target)
     return kernel
 
 

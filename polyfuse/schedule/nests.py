@@ -10,14 +10,14 @@ import loopy as lp
 import numpy as np
 
 from polyfuse.analysis.accesses import Access, Model
-from polyfuse.analysis.races import carried_conflicts
-from polyfuse.codegen.interface import Strided
-from polyfuse.kernel import regions
-from polyfuse.kernel.expressions import free_names, indices, linear_form, walk
-from polyfuse.kernel.kernel import Kernel
-from polyfuse.kernel.nest import Loop, Nest, Node, loops_in, statements_in
-from polyfuse.kernel.regions import IN, OUT
-from polyfuse.kernel.statements import Statement
+from polyfuse.analysis.checker.races import carried_conflicts
+from polyfuse.ir import regions
+from polyfuse.ir.expressions import free_names, indices, linear_form, walk
+from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.nest import Loop, Nest, Node, loops_in, statements_in
+from polyfuse.ir.regions import IN, OUT
+from polyfuse.ir.statements import Statement
+from polyfuse.target import Strided
 
 _TRIPS_ASSUMED = 16
 """How much more an access counts for each loop around it."""

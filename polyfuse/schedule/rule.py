@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from polyfuse.codegen.interface import Target
 from polyfuse.errors import TransformError, unknown_name
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule.nests import LoopNest
+from polyfuse.target import Target
 
 
 class ScheduleRule:

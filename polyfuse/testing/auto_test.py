@@ -12,7 +12,7 @@ import pyopencl as cl
 
 from polyfuse.analysis.sizes import describe
 from polyfuse.errors import ArgumentError, MismatchError
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.ir.kernel import Kernel
 from polyfuse.program.compiled import compile
 from polyfuse.testing.reference import Reference
 from polyfuse.testing.runners import time_compiled

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from polyfuse.kernel.creation import make_kernel
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.frontend.creation import make_kernel
+from polyfuse.ir.kernel import Kernel
 from polyfuse.program.compiled import compile
 from polyfuse.runtime.devices import Device, get_device
 from polyfuse.testing.resident import time_resident

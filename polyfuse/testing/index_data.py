@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from polyfuse.analysis.index_inputs import index_ranges, unreduced_indices
-from polyfuse.kernel.nest import Nest
+from polyfuse.ir.nest import Nest
 
 _AMPLE = 1 << 31
 

@@ -12,9 +12,9 @@ import numpy as np
 from polyfuse.analysis.inputs import shape_of
 from polyfuse.analysis.sizes import evaluate
 from polyfuse.errors import ArgumentError, unknown_name
-from polyfuse.kernel import tags
-from polyfuse.kernel.expressions import free_names
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.ir import tags
+from polyfuse.ir.expressions import free_names
+from polyfuse.ir.kernel import Kernel
 from polyfuse.testing.comparison import Array
 from polyfuse.testing.timing import Timing, time_calls
 

@@ -20,13 +20,13 @@ from polyfuse.analysis.inputs import (
     small_sizes,
     valid_sizes,
 )
-from polyfuse.analysis.loopy_arithmetic import with_loopy_arithmetic
 from polyfuse.analysis.sizes import describe, solve
-from polyfuse.analysis.types import infer_types
+from polyfuse.analysis.types.inference import infer_types
+from polyfuse.analysis.types.loopy_arithmetic import with_loopy_arithmetic
 from polyfuse.errors import ArgumentError, unknown_name
-from polyfuse.kernel import regions
-from polyfuse.kernel.expressions import free_names
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.ir import regions
+from polyfuse.ir.expressions import free_names
+from polyfuse.ir.kernel import Kernel
 from polyfuse.testing.comparison import Array
 from polyfuse.testing.index_data import least_sizes
 

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from polyfuse.program.constants import Constant, constant, snapshot_of
-from polyfuse.tracing.bytecode import is_subscripting
 from polyfuse.tracing.graph import NO_AXES, DType, Node
 from polyfuse.tracing.scalars import BINARY_OPERATORS, NUMBERS, Scalar, concrete
-from polyfuse.tracing.sharing import share
+from polyfuse.tracing.state.bytecode import is_subscripting
+from polyfuse.tracing.state.sharing import share
 from polyfuse.tracing.trace import Storage, Trace, supported, untraceable, users_frame, users_line
 from polyfuse.tracing.views import Shape, View
 

@@ -12,7 +12,7 @@ from polyfuse.program.constants import Constant, snapshot_of
 from polyfuse.runtime.arguments import from_dlpack, offers_memory
 from polyfuse.runtime.device_arrays import DeviceArray
 from polyfuse.runtime.tensors import is_tensor
-from polyfuse.tracing.sharing import original_of
+from polyfuse.tracing.state.sharing import original_of
 from polyfuse.tracing.tensors import default_float
 
 _NUMBERS = frozenset([int, float, complex])
@@ -106,7 +106,7 @@ def _as_plain_array(value: Any) -> Any:
     if _is_traced(type(value)):
         return original_of(value)
     if not isinstance(value, np.ndarray):
-        return from_dlpack("a tensor", value)
+        return from_dlpack("argument", value)
     if not isinstance(value, np.memmap | Constant):
         raise ArgumentError(
             f"An argument is a {type(value).__name__}, whose operators may differ from an "

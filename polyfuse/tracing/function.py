@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polyfuse.errors import CacheMissError, PolyfuseError, TraceError
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.ir.kernel import Kernel
 from polyfuse.program.calling import no_shortcut
 from polyfuse.program.constants import constant
 from polyfuse.program.library import Library
@@ -27,13 +27,13 @@ from polyfuse.schedule.calls import AutomaticVariants
 from polyfuse.schedule.driver import explain
 from polyfuse.tracing import aliasing
 from polyfuse.tracing.calls import Call
-from polyfuse.tracing.compiler import Compiler
-from polyfuse.tracing.effects import LogWasRead
-from polyfuse.tracing.guards import Guards, History, make_guards
+from polyfuse.tracing.fusion.compiler import Compiler
 from polyfuse.tracing.plans import CallPlan, delivered
 from polyfuse.tracing.program import TracedProgram
-from polyfuse.tracing.purity import note_jitted
 from polyfuse.tracing.recording import Recording, identifier
+from polyfuse.tracing.state.effects import LogWasRead
+from polyfuse.tracing.state.guards import Guards, History, make_guards
+from polyfuse.tracing.state.purity import note_jitted
 from polyfuse.tracing.trace import ACTIVE, LOCK, NeedsPython, Tape
 
 _MAX_KEPT = 256

@@ -10,7 +10,7 @@ import pymbolic.primitives as p
 from loopy.symbolic import TypeCast
 from loopy.types import NumpyType
 
-from polyfuse.kernel.expressions import Expr, call
+from polyfuse.ir.expressions import Expr, call
 from polyfuse.tracing.graph import DType
 
 _TRIGONOMETRIC = ("sin", "cos", "tan", "sinh", "cosh", "tanh")

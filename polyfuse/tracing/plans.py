@@ -16,9 +16,9 @@ from polyfuse.runtime.host.commands import ARGUMENT, CommandBuffer
 from polyfuse.runtime.tensors import as_tensor, is_tensor
 from polyfuse.tracing.aliasing import Pair
 from polyfuse.tracing.calls import is_scalar
-from polyfuse.tracing.effects import Effect, Outcome, Template, replay
 from polyfuse.tracing.program import TracedProgram, view_into
 from polyfuse.tracing.recording import ArrayResult
+from polyfuse.tracing.state.effects import Effect, Outcome, Template, replay
 from polyfuse.tracing.trace import LOCK, Tape
 
 

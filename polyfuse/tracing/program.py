@@ -18,7 +18,7 @@ from polyfuse.runtime.backend import Device
 from polyfuse.runtime.device_arrays import DeviceArray, view_of
 from polyfuse.runtime.host.commands import CommandBuffer
 from polyfuse.runtime.layouts import Placement, dense_strides, overlaps_itself, spanned_memory
-from polyfuse.tracing.compiler import Launch
+from polyfuse.tracing.fusion.compiler import Launch
 from polyfuse.tracing.graph import Node
 from polyfuse.tracing.recording import Recording
 from polyfuse.tracing.views import View

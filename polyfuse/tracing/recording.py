@@ -12,15 +12,19 @@ import numpy as np
 from polyfuse.errors import TraceError
 from polyfuse.program.constants import snapshot_of
 from polyfuse.runtime.tensors import is_tensor
-from polyfuse.tracing import elementwise, reductions, shaping  # noqa: F401 (they add handlers)
 from polyfuse.tracing.arrays import Tracer, as_operand
-from polyfuse.tracing.bytecode import breakpoints
 from polyfuse.tracing.calls import Call, is_scalar
-from polyfuse.tracing.effects import State, Templates
 from polyfuse.tracing.graph import Node, Store
-from polyfuse.tracing.guards import Guards, Register
-from polyfuse.tracing.purity import Purity
+from polyfuse.tracing.ops import (
+    elementwise,  # noqa: F401 (they add handlers)
+    reductions,  # noqa: F401 (they add handlers)
+    shaping,  # noqa: F401 (they add handlers)
+)
 from polyfuse.tracing.scalars import Scalar
+from polyfuse.tracing.state.bytecode import breakpoints
+from polyfuse.tracing.state.effects import State, Templates
+from polyfuse.tracing.state.guards import Guards, Register
+from polyfuse.tracing.state.purity import Purity
 from polyfuse.tracing.tensors import TensorTracer
 from polyfuse.tracing.trace import ACTIVE, NeedsPython, Storage, Trace
 from polyfuse.tracing.views import View

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from polyfuse.tracing.sharing import share
+from polyfuse.tracing.state.sharing import share
 from polyfuse.tracing.trace import Trace
 
 NUMBERS = (bool, int, float, complex, np.number, np.bool_)

@@ -16,7 +16,7 @@ import numpy as np
 from polyfuse.tracing.arrays import Tracer, as_array, type_of
 from polyfuse.tracing.graph import DType
 from polyfuse.tracing.scalars import BINARY_OPERATORS, NUMBERS, concrete
-from polyfuse.tracing.sharing import share
+from polyfuse.tracing.state.sharing import share
 from polyfuse.tracing.trace import NeedsPython
 
 _CATEGORIES = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}

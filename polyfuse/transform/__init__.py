@@ -1,19 +1,11 @@
 """Transforms: functions from kernel to kernel, each checked."""
 
-from polyfuse.transform.buffering import buffer_array
 from polyfuse.transform.builders import make_copy_kernel, make_einsum, to_batched
-from polyfuse.transform.common_values import reuse_values
 from polyfuse.transform.core import unchecked
-from polyfuse.transform.foreign import checked
-from polyfuse.transform.fusion import distribute, duplicate_inames, fuse_loops, rename_iname
-from polyfuse.transform.kernel_fusion import fuse_kernels
-from polyfuse.transform.layout import (
-    add_padding,
-    set_temporary_address_space,
-    split_array_axis,
-    tag_array_axes,
-)
-from polyfuse.transform.loops import (
+from polyfuse.transform.foreign.checked import checked
+from polyfuse.transform.fusion.kernels import fuse_kernels
+from polyfuse.transform.fusion.loops import distribute, duplicate_inames, fuse_loops, rename_iname
+from polyfuse.transform.loops.inames import (
     chunk_iname,
     join_inames,
     map_domain,
@@ -22,23 +14,31 @@ from polyfuse.transform.loops import (
     skew,
     split_iname,
 )
+from polyfuse.transform.loops.rescheduling import reschedule, separate_temporaries
+from polyfuse.transform.loops.tags import add_inames_for_unused_hw_axes, tag_inames
+from polyfuse.transform.loops.tiling import separate_full_tiles, tile, unroll_and_jam
+from polyfuse.transform.memory.buffering import buffer_array
+from polyfuse.transform.memory.cse import reuse_values
+from polyfuse.transform.memory.layout import (
+    add_padding,
+    set_temporary_address_space,
+    split_array_axis,
+    tag_array_axes,
+)
+from polyfuse.transform.memory.prefetch import add_prefetch, precompute
+from polyfuse.transform.memory.privatization import privatize_temporaries_with_inames
+from polyfuse.transform.memory.row_buffers import buffer_rows
+from polyfuse.transform.memory.substitution import assignment_to_subst
 from polyfuse.transform.parameters import add_dtypes, assume, fix_parameters
-from polyfuse.transform.partial_totals import partial_totals
-from polyfuse.transform.prefetch import add_prefetch, precompute
-from polyfuse.transform.privatization import privatize_temporaries_with_inames
 from polyfuse.transform.recipes import recipe
-from polyfuse.transform.reductions import (
+from polyfuse.transform.reductions.partial_accumulators import partial_totals
+from polyfuse.transform.reductions.register_tiles import tile_contraction
+from polyfuse.transform.reductions.splitting import (
     realize_reduction,
     split_reduction_inward,
     split_reduction_outward,
 )
-from polyfuse.transform.register_tiles import tile_contraction
 from polyfuse.transform.replay import replay
-from polyfuse.transform.rescheduling import reschedule, separate_temporaries
-from polyfuse.transform.row_buffers import buffer_rows
-from polyfuse.transform.substitution import assignment_to_subst
-from polyfuse.transform.tags import add_inames_for_unused_hw_axes, tag_inames
-from polyfuse.transform.tiling import separate_full_tiles, tile, unroll_and_jam
 
 __all__ = [
     "add_dtypes",

@@ -10,15 +10,15 @@ import pymbolic.primitives as p
 
 from polyfuse.analysis.unset import needing_zeros
 from polyfuse.errors import KernelError, TransformError
-from polyfuse.kernel import regions
-from polyfuse.kernel.creation import make_kernel
-from polyfuse.kernel.draft import Draft, Item
-from polyfuse.kernel.kernel import Kernel
-from polyfuse.kernel.shapes import with_shape
-from polyfuse.kernel.steps import Steps
+from polyfuse.frontend.creation import make_kernel
+from polyfuse.frontend.shapes import with_shape
+from polyfuse.ir import regions
+from polyfuse.ir.draft import Draft, Item
+from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.steps import Steps
 from polyfuse.transform.core import transform
-from polyfuse.transform.layout import tag_array_axes
-from polyfuse.transform.privatization import with_leading_indices
+from polyfuse.transform.memory.layout import tag_array_axes
+from polyfuse.transform.memory.privatization import with_leading_indices
 from polyfuse.transform.selection import Names, known, name_list, positive
 
 

@@ -11,23 +11,23 @@ from dataclasses import replace
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec
 
-from polyfuse.analysis.assumptions import (
+from polyfuse.analysis.checker.check import check
+from polyfuse.analysis.checker.origins import Origin
+from polyfuse.analysis.types.assumptions import (
     assume_any_order,
     collecting,
     recorded,
     require_assumptions,
 )
-from polyfuse.analysis.checker import check
-from polyfuse.analysis.loopy_arithmetic import with_loopy_arithmetic
-from polyfuse.analysis.origins import Origin
+from polyfuse.analysis.types.loopy_arithmetic import with_loopy_arithmetic
 from polyfuse.analysis.violations import Violation
 from polyfuse.errors import ArgumentError, IllegalTransform, KernelError, TransformError, warn
-from polyfuse.kernel import limits
-from polyfuse.kernel.expressions import name_of
-from polyfuse.kernel.from_loopy import as_kernel
-from polyfuse.kernel.kernel import Kernel
-from polyfuse.kernel.nest import Nest
-from polyfuse.kernel.steps import EVIDENCE, Step, Steps
+from polyfuse.ir import limits
+from polyfuse.ir.expressions import name_of
+from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.nest import Nest
+from polyfuse.ir.steps import EVIDENCE, Step, Steps
+from polyfuse.loopy_io.from_loopy import as_kernel
 from polyfuse.transform.remedies import remedy
 from polyfuse.transform.tag_rules import require_distinct_axes, require_unrollable
 

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pymbolic.primitives as p
 
-from polyfuse.analysis.checker import require_runnable
-from polyfuse.analysis.critical_sizes import Case, critical_cases, require_same_footprints
+from polyfuse.analysis.checker.check import require_runnable
+from polyfuse.analysis.checker.critical_sizes import Case, critical_cases, require_same_footprints
 from polyfuse.analysis.inputs import (
     declared_dtypes,
     is_small,
@@ -24,8 +24,8 @@ from polyfuse.analysis.interpreter import interpret
 from polyfuse.analysis.sizes import describe
 from polyfuse.analysis.violations import Violation
 from polyfuse.errors import Counterexample, PolyfuseError, first_line
-from polyfuse.kernel import regions
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.ir import regions
+from polyfuse.ir.kernel import Kernel
 from polyfuse.transform.core import Origins, proved, record_evidence
 
 Sizes = dict[str, int]

@@ -10,15 +10,15 @@ import loopy as lp
 import numpy as np
 
 from polyfuse.analysis.accesses import Model
-from polyfuse.analysis.assumptions import require_assumptions
-from polyfuse.analysis.marks import with_marks_resolved
-from polyfuse.analysis.promotion import constant_type
+from polyfuse.analysis.types.assumptions import require_assumptions
+from polyfuse.analysis.types.marks import with_marks_resolved
+from polyfuse.analysis.types.promotion import constant_type
 from polyfuse.errors import TransformError
-from polyfuse.kernel import regions
-from polyfuse.kernel.creation import read_assumptions
-from polyfuse.kernel.instructions import read_names
-from polyfuse.kernel.kernel import Kernel
-from polyfuse.kernel.parameters import fix_values
+from polyfuse.frontend.creation import read_assumptions
+from polyfuse.ir import regions
+from polyfuse.ir.instructions import read_names
+from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.parameters import fix_values
 from polyfuse.transform.core import transform
 from polyfuse.transform.selection import known, matching
 

@@ -10,9 +10,9 @@ from types import MappingProxyType
 from typing import Any
 
 from polyfuse.errors import PolyfuseError, TransformError, first_line, unknown_name
-from polyfuse.kernel.from_loopy import as_kernel
-from polyfuse.kernel.kernel import Kernel
-from polyfuse.kernel.steps import Step
+from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.steps import Step
+from polyfuse.loopy_io.from_loopy import as_kernel
 from polyfuse.transform.core import steps_taken
 
 Constraint = Callable[..., bool]

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from itertools import combinations
 
-from polyfuse.analysis.races import carried_conflicts
+from polyfuse.analysis.checker.races import carried_conflicts
 from polyfuse.analysis.violations import Violation
 from polyfuse.errors import PolyfuseError
-from polyfuse.kernel.expressions import free_names, indices
-from polyfuse.kernel.kernel import Kernel
-from polyfuse.kernel.nest import loops_in
+from polyfuse.ir.expressions import free_names, indices
+from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.nest import loops_in
 
 _MAX_SKEW = 3
 

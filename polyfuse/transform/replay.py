@@ -17,11 +17,11 @@ from polyfuse.errors import (
     StepsError,
     unknown_name,
 )
-from polyfuse.kernel.from_loopy import as_kernel
-from polyfuse.kernel.kernel import Kernel
-from polyfuse.kernel.steps import Step, Steps
+from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.steps import Step, Steps
+from polyfuse.loopy_io.from_loopy import as_kernel
 from polyfuse.transform.core import BUILT_IN
-from polyfuse.transform.foreign import CUSTOM_PREFIX, LOOPY_PREFIX, checked
+from polyfuse.transform.foreign.checked import CUSTOM_PREFIX, LOOPY_PREFIX, checked
 
 _TYPE_TRANSFORMS = ("add_dtypes", "add_and_infer_dtypes", "infer_unknown_types", "infer_arg_descr")
 

@@ -9,9 +9,9 @@ import loopy as lp
 from loopy.match import parse_stack_match
 
 from polyfuse.errors import TransformError, first_line, unknown_name
-from polyfuse.kernel.draft import Draft
-from polyfuse.kernel.expressions import is_integer
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.ir.draft import Draft
+from polyfuse.ir.expressions import is_integer
+from polyfuse.ir.kernel import Kernel
 
 Names = str | Iterable[str]
 

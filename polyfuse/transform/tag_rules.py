@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 
 from polyfuse.errors import TransformError
-from polyfuse.kernel import limits, regions
-from polyfuse.kernel.nest import Nest
+from polyfuse.ir import limits, regions
+from polyfuse.ir.nest import Nest
 
 
 def require_unrollable(nest: Nest) -> None:

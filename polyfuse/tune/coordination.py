@@ -8,12 +8,12 @@ from collections.abc import Callable
 from time import monotonic
 
 from polyfuse.errors import TuningError
-from polyfuse.tune.examination import Examiner
 from polyfuse.tune.machines import Machine
 from polyfuse.tune.pools import DaskPool, LocalPool, Worker
 from polyfuse.tune.processes import Site, WorkerLost
 from polyfuse.tune.records import Hardware
 from polyfuse.tune.search import Search
+from polyfuse.tune.validation import Examiner
 
 _POLL_SECONDS = 0.25
 

@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from polyfuse.kernel.kernel import Kernel
-from polyfuse.kernel.listing import format_unmarked
+from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.listing import format_unmarked
 from polyfuse.runtime.arguments import Parameters
-from polyfuse.tracing.bytecode import operands
+from polyfuse.tracing.state.bytecode import operands
 from polyfuse.transform.recipes import Recipe
 
 

@@ -11,16 +11,16 @@ from polyfuse.errors import DeviceError, TuningError, first_line, warn
 from polyfuse.runtime.devices import get_device
 from polyfuse.tune.coordination import Coordinator
 from polyfuse.tune.digests import code_digest
-from polyfuse.tune.finals import ranking
-from polyfuse.tune.laboratory import Job
 from polyfuse.tune.lookup import note_new_winners
 from polyfuse.tune.pools import DaskPool, LocalPool
 from polyfuse.tune.processes import Site
 from polyfuse.tune.progress import Progress
 from polyfuse.tune.records import Budget, Hardware, spell
+from polyfuse.tune.remeasure import ranking
 from polyfuse.tune.result import TuningResult
 from polyfuse.tune.search import Search
 from polyfuse.tune.store import Store
+from polyfuse.tune.worker import Job
 
 
 def run(

@@ -9,7 +9,7 @@ from dataclasses import asdict
 from typing import Any
 
 from polyfuse.errors import TuningError
-from polyfuse.kernel.documents import read_json, require_format, write_whole
+from polyfuse.ir.documents import read_json, require_format, write_whole
 from polyfuse.tune.digests import kernel_digest
 from polyfuse.tune.lookup import note_new_winners
 from polyfuse.tune.problem import kernel_in

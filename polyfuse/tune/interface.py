@@ -44,8 +44,8 @@ def tune(
     """
     # Most programs never search, so `import polyfuse` leaves this half of the package out.
     from polyfuse.tune.driver import run
-    from polyfuse.tune.laboratory import Job
     from polyfuse.tune.spaces import as_space
+    from polyfuse.tune.worker import Job
 
     _require_count("trials", trials, 1)
     _require_count("workers", workers, 1)

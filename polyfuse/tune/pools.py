@@ -13,9 +13,9 @@ from polyfuse.errors import PolyfuseError, TuningError, first_line
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.devices import get_device, list_devices
 from polyfuse.runtime.host.device import HostDevice
-from polyfuse.runtime.opencl_device import OpenCLDevice
-from polyfuse.tune.laboratory import Failure
+from polyfuse.runtime.opencl.device import OpenCLDevice
 from polyfuse.tune.processes import Site, WorkerLost, WorkerProcess
+from polyfuse.tune.worker import Failure
 
 # Each holds several copies of the arrays, and only one can be timed at once.
 _MOST_LOCAL_WORKERS = 4

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from polyfuse.analysis.inputs import assumed_dtypes, declared_dtypes, size_names
-from polyfuse.analysis.loopy_arithmetic import with_loopy_arithmetic
 from polyfuse.analysis.sizes import describe, evaluate_shape, solve
-from polyfuse.analysis.types import infer_types
+from polyfuse.analysis.types.inference import infer_types
+from polyfuse.analysis.types.loopy_arithmetic import with_loopy_arithmetic
 from polyfuse.errors import ArgumentError, TuningError, warn
-from polyfuse.kernel.from_loopy import as_kernel
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.ir.kernel import Kernel
+from polyfuse.loopy_io.from_loopy import as_kernel
 from polyfuse.runtime.arguments import Parameters
 from polyfuse.runtime.device_arrays import DeviceArray
 from polyfuse.runtime.layouts import Placement

@@ -25,13 +25,13 @@ from typing import IO, Any
 import numpy as np
 import pyopencl as cl
 
-from polyfuse.codegen.interface import Target
 from polyfuse.errors import PolyfuseError, TuningError, first_line
 from polyfuse.runtime import cache
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.devices import get_device
-from polyfuse.tune.laboratory import Failure, Laboratory
+from polyfuse.target import Target
 from polyfuse.tune.records import Hardware
+from polyfuse.tune.worker import Failure, Laboratory
 
 # Whatever a recipe, a kernel or an import prints must stay out of the replies.
 _PROGRAM = """

@@ -7,8 +7,8 @@ from typing import Any
 
 from polyfuse.analysis.sizes import evaluate_shape
 from polyfuse.errors import StepsError
-from polyfuse.kernel.kernel import Kernel
-from polyfuse.kernel.steps import Steps
+from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.steps import Steps
 from polyfuse.runtime.arguments import Parameters
 from polyfuse.runtime.requirements import Requirements
 from polyfuse.transform import replay

@@ -11,14 +11,14 @@ from textwrap import shorten
 from typing import Any
 
 from polyfuse.errors import PolyfuseError
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.ir.kernel import Kernel
 from polyfuse.testing.timing import format_seconds
-from polyfuse.tune.finals import ranking
-from polyfuse.tune.laboratory import Job
 from polyfuse.tune.lookup import as_winner, why_unused
 from polyfuse.tune.records import STATUSES, Point, Trial, spell
+from polyfuse.tune.remeasure import ranking
 from polyfuse.tune.replaying import replay_winner
 from polyfuse.tune.search import Search
+from polyfuse.tune.worker import Job
 
 _SHOWN_TRIALS = 10
 _SHOWN_DETAIL = 100

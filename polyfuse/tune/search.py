@@ -7,13 +7,13 @@ import threading
 from collections import Counter
 from time import monotonic
 
-from polyfuse.tune.examination import Examiner
-from polyfuse.tune.finals import hold_final
-from polyfuse.tune.laboratory import Job
 from polyfuse.tune.processes import Site, WorkerLost
 from polyfuse.tune.records import Budget, Key, Point, Trial
+from polyfuse.tune.remeasure import hold_final
 from polyfuse.tune.sampling import Sampler
 from polyfuse.tune.store import Store
+from polyfuse.tune.validation import Examiner
+from polyfuse.tune.worker import Job
 
 _SLOWEST_YARDSTICK = 2.5
 _MOST_WORKERS_LOST = 2

@@ -9,10 +9,10 @@ from itertools import product
 from numbers import Real
 from typing import Any
 
-from polyfuse.codegen.interface import Target
 from polyfuse.errors import TransformError, TuningError, first_line
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule import DEFAULT_RULES, ScheduleRule, autoschedule
+from polyfuse.target import Target
 from polyfuse.transform.recipes import Recipe
 from polyfuse.tune.digests import code_digest
 from polyfuse.tune.records import Point, spell

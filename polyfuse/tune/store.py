@@ -14,7 +14,7 @@ from typing import Any
 import platformdirs
 
 from polyfuse.errors import TuningError, first_line
-from polyfuse.kernel.documents import require_version
+from polyfuse.ir.documents import require_version
 from polyfuse.tune.records import STATUSES, Key, Point, Trial, Winner
 from polyfuse.tune.winner_records import from_record, to_record
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import asdict, fields
 from typing import Any
 
-from polyfuse.kernel.steps import Steps
+from polyfuse.ir.steps import Steps
 from polyfuse.tune.records import Key, Winner
 
 

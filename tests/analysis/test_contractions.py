@@ -2,7 +2,7 @@ import pytest
 
 import polyfuse as pf
 from polyfuse.analysis.contractions import find_contractions, is_rectangular
-from polyfuse.kernel.listing import show
+from polyfuse.ir.listing import show
 
 CUBE = "{[i,j,k]: 0<=i<m and 0<=j<n and 0<=k<p}"
 

@@ -6,7 +6,7 @@ import polyfuse as pf
 from polyfuse.analysis import cardinality as counting
 from polyfuse.analysis.counts import Counts, count
 from polyfuse.analysis.inputs import input_names
-from polyfuse.analysis.types import infer_types
+from polyfuse.analysis.types.inference import infer_types
 
 MATMUL = ("{[i,j,k]: 0<=i<m and 0<=j<n and 0<=k<p}", "c[i,j] = sum(k, a[i,k]*b[k,j])")
 LINE = "{[i]: 0<=i<n}"

@@ -7,7 +7,7 @@ import pytest
 import polyfuse as pf
 from benchmarks.loops.catalogue import POLYBENCH
 from polyfuse.analysis.accesses import Model
-from polyfuse.analysis.liveness import live_instances
+from polyfuse.analysis.checker.liveness import live_instances
 from tests.kernel_zoo import assert_same_results
 
 

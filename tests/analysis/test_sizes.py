@@ -5,7 +5,7 @@ from pymbolic import parse
 
 from polyfuse.analysis.sizes import evaluate, solve
 from polyfuse.errors import ArgumentError
-from polyfuse.kernel.expressions import free_names
+from polyfuse.ir.expressions import free_names
 
 
 def solved(axes, **given):

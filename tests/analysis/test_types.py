@@ -3,8 +3,8 @@ import numpy as np
 import pytest
 
 import polyfuse as pf
-from polyfuse.analysis.types import infer_types
-from polyfuse.kernel.type_tags import TypedLike
+from polyfuse.analysis.types.inference import infer_types
+from polyfuse.ir.type_tags import TypedLike
 
 
 def storage(text, name="y", declarations=(), **given):

@@ -5,7 +5,7 @@ import pytest
 import polyfuse as pf
 from benchmarks import gpu
 from benchmarks.harness import Options
-from polyfuse.runtime import cuda_device
+from polyfuse.runtime.cuda import device as cuda_device
 
 
 def test_without_a_gpu_it_says_so(monkeypatch, capsys):

@@ -8,8 +8,9 @@ from loopy.types import NumpyType
 import polyfuse as pf
 from polyfuse.analysis.sizes import evaluate_shape
 from polyfuse.codegen.generate import generate
-from polyfuse.codegen.interface import Signature, Target
+from polyfuse.codegen.interface import Signature
 from polyfuse.runtime import variants
+from polyfuse.target import Target
 
 LINE = "{[i]: 0<=i<n}"
 F4 = np.dtype(np.float32)

@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import polyfuse as pf
 from polyfuse.analysis.interpreter import interpret
-from polyfuse.kernel.fp_contract import with_fp_contract
+from polyfuse.ir.fp_contract import with_fp_contract
 
 LINE, CUBE = "{[i]: 0<=i<n}", "{[i,j,k]: 0<=i,j,k<n}"
 A = np.random.default_rng(0).random(101)

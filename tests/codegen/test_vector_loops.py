@@ -9,7 +9,8 @@ import pytest
 import polyfuse as pf
 from polyfuse.analysis.interpreter import interpret
 from polyfuse.codegen.generate import generate
-from polyfuse.codegen.interface import Signature, Target
+from polyfuse.codegen.interface import Signature
+from polyfuse.target import Target
 
 LINE = "{[i]: 0<=i<n}"
 ROWS = "{[i,j]: 0<=i<n and 0<=j<m}"

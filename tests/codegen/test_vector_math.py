@@ -6,7 +6,7 @@ import pyopencl as cl
 import pytest
 
 import polyfuse as pf
-from polyfuse.codegen.vector_math import inline_function
+from polyfuse.codegen.library.vector_math import inline_function
 
 ULP_BOUNDS = {"exp": 3, "log": 3, "tanh": 5, "erf": 16}
 CASES = [

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import polyfuse as pf
-from polyfuse.runtime import cuda_device
+from polyfuse.runtime.cuda import device as cuda_device
 from tests.cuda import stand_ins
 
 

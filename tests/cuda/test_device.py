@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import polyfuse as pf
 from polyfuse.cli.main import main
-from polyfuse.runtime import cuda_device
+from polyfuse.runtime.cuda import device as cuda_device
 from tests.scheduled_kernels import spread
 
 LINE = "{[i]: 0<=i<n}"

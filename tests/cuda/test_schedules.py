@@ -6,7 +6,8 @@ import pytest
 
 import polyfuse as pf
 from polyfuse.codegen.generate import generate
-from polyfuse.codegen.interface import NAMED_TARGETS, Signature
+from polyfuse.codegen.interface import Signature
+from polyfuse.target import NAMED_TARGETS
 from tests.cuda import nvrtc
 from tests.schedule.gpu_kernels import KERNELS, scheduled
 

@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import polyfuse as pf
-from polyfuse.runtime.cuda_device import CudaDevice
+from polyfuse.runtime.cuda.device import CudaDevice
 from tests.runtime.test_shared_outputs import check_host_outputs, check_interleaved_outputs
 
 

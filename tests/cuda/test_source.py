@@ -11,11 +11,11 @@ from pymbolic import parse
 
 import polyfuse as pf
 from polyfuse.analysis.interpreter import interpret
-from polyfuse.codegen.alignment import Alignment
 from polyfuse.codegen.memory import Array
 from polyfuse.codegen.scope import Lanes
-from polyfuse.kernel import functions
-from polyfuse.kernel.listing import show
+from polyfuse.codegen.vector.alignment import Alignment
+from polyfuse.ir import functions
+from polyfuse.ir.listing import show
 from tests.codegen import test_arithmetic as arithmetic
 from tests.codegen.test_arithmetic import FLOATS, all_pairs, check, integers
 from tests.cuda import nvrtc

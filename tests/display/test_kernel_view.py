@@ -4,7 +4,7 @@ import pytest
 from IPython.lib.pretty import pretty
 
 import polyfuse as pf
-from polyfuse.kernel.steps import Step, Steps
+from polyfuse.ir.steps import Step, Steps
 from tests.scheduled_kernels import CASES
 
 ROWS = pf.make_kernel("{[i,j]: 0<=i<n and 0<=j<m}", "y[i] = sum(j, x[i,j])", name="rows")

@@ -17,9 +17,10 @@ import polyfuse as pf
 from polyfuse.analysis.interpreter import interpret
 from polyfuse.analysis.sizes import solve_sizes
 from polyfuse.cli.main import main
-from polyfuse.codegen.interface import NAMED_TARGETS, Signature
+from polyfuse.codegen.interface import Signature
 from polyfuse.export.files import exported_files, write_files
 from polyfuse.runtime.devices import get_device
+from polyfuse.target import NAMED_TARGETS
 from tests.cuda import host_build
 from tests.scheduled_kernels import CASES
 

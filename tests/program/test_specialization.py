@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 import polyfuse as pf
 from polyfuse.program import flow, program, rewriting, steps
 from polyfuse.runtime.devices import get_device
-from polyfuse.schedule.contraction import register_tile
+from polyfuse.schedule.cpu.contraction import register_tile
 from tests.program.kernels import DOUBLE, LAYER, MATRIX, TILES, chain, kinds
 
 COLUMNS = "{[i,j] -> [j, i]}"

@@ -6,9 +6,9 @@ from functools import cache
 import pymbolic.primitives as p
 
 from polyfuse.analysis.enumeration import integer_function, run_order
-from polyfuse.kernel import tags
-from polyfuse.kernel.expressions import call, free_names, indices, is_reference, name_of, operands
-from polyfuse.kernel.reductions import LOWEST
+from polyfuse.ir import tags
+from polyfuse.ir.expressions import call, free_names, indices, is_reference, name_of, operands
+from polyfuse.ir.reductions import LOWEST
 
 COMMUTING = (p.Sum, p.Max)
 

@@ -8,11 +8,11 @@ from contextlib import ExitStack, contextmanager
 from unittest import mock
 
 from polyfuse.codegen.generate import generate
-from polyfuse.codegen.overrun import Overrun
-from polyfuse.codegen.planner import lower_parallel_reductions, with_register_totals
-from polyfuse.codegen.recomputation import recomputed_scalars
-from polyfuse.codegen.tickets import fresh_counters
-from polyfuse.codegen.windows import Windows
+from polyfuse.codegen.library.work_stealing import fresh_counters
+from polyfuse.codegen.vector.load_reuse import Windows
+from polyfuse.lowering import passes
+from polyfuse.lowering.guard_elimination import Overrun
+from polyfuse.lowering.recomputation import recomputed_scalars
 from tests.property.harness import TALLY
 
 
@@ -30,10 +30,12 @@ PATHS = {
     "load reuse": (Windows.opened, _returns_something),
     "recomputation": (recomputed_scalars, _returns_something),
     "work stealing": (fresh_counters, _returns_something),
-    "partial accumulators": (lower_parallel_reductions, _rewrites),
-    "register accumulators": (with_register_totals, _rewrites),
 }
 """A function, and what tells from its result and its arguments that it had an effect."""
+PASSES = {
+    "parallel_reductions": "partial accumulators",
+    "register_accumulators": "register accumulators",
+}
 
 
 def _holders(function):
@@ -61,4 +63,9 @@ def counting_paths():
             counted = _counting(label, function, has_effect)
             for holder in _holders(function):
                 stack.enter_context(mock.patch.object(holder, function.__name__, counted))
+        counted_passes = [
+            passes.Pass(name, _counting(PASSES[name], run, _rewrites) if name in PASSES else run)
+            for name, run in passes.PASSES
+        ]
+        stack.enter_context(mock.patch.object(passes, "PASSES", counted_passes))
         yield

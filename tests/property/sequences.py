@@ -12,7 +12,7 @@ import polyfuse as pf
 from polyfuse.analysis.enumeration import integer_function
 from polyfuse.analysis.inputs import random_arguments
 from polyfuse.analysis.interpreter import interpret
-from polyfuse.kernel import regions, tags
+from polyfuse.ir import regions, tags
 from tests.property.brute_force import SymbolicMachine, Terms, difference, with_labelled_copies
 from tests.property.kernels import random_program
 from tests.property.steps import random_step

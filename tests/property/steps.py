@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 import polyfuse as pf
-from polyfuse.kernel import tags
+from polyfuse.ir import tags
 
 TAGS = ["g.0", "g.0", "g.1", "l.0", "l.0", "l.1", "vec", "vec", "ilp", "unr"]
 

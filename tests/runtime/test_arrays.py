@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 
 import polyfuse as pf
 from polyfuse.runtime.devices import get_device
-from polyfuse.runtime.opencl_device import OpenCLDevice
+from polyfuse.runtime.opencl.device import OpenCLDevice
 
 LINE = "{[i]: 0<=i<n}"
 

@@ -9,7 +9,7 @@ from numpy.testing import assert_array_equal
 import polyfuse as pf
 from polyfuse.runtime import cache, variants
 from polyfuse.runtime.devices import get_device
-from polyfuse.runtime.opencl_device import OpenCLDevice
+from polyfuse.runtime.opencl.device import OpenCLDevice
 from polyfuse.runtime.requirements import Requirements
 
 X = np.arange(3.0)

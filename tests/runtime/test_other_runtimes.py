@@ -8,7 +8,8 @@ import pyopencl as cl
 import pytest
 from packaging.requirements import Requirement
 
-from polyfuse.runtime import devices, opencl_device
+from polyfuse.runtime import devices
+from polyfuse.runtime.opencl import device as opencl_device
 from tests.conftest import REPOSITORY
 
 

@@ -53,7 +53,7 @@ def test_interleaved_device_arrays():
 def test_writes_to_the_rest_of_a_host_array_survive(run_python, oclgrind):
     script = """
         import pytest
-        from polyfuse.runtime.opencl_device import OpenCLDevice
+        from polyfuse.runtime.opencl.device import OpenCLDevice
         from tests.runtime.test_shared_outputs import check_host_outputs
 
         check_host_outputs(OpenCLDevice, pytest.MonkeyPatch())

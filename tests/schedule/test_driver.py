@@ -2,9 +2,9 @@ import islpy as isl
 import pytest
 
 import polyfuse as pf
-from polyfuse.codegen.interface import Target
 from polyfuse.runtime.devices import get_device
-from polyfuse.schedule.cpu import Elementwise
+from polyfuse.schedule.cpu.rules import Elementwise
+from polyfuse.target import Target
 
 TWO_NESTS = "y[i] = 2*x[i]\na[j+1] = a[j] + 1"
 

@@ -9,13 +9,15 @@ import pytest
 import polyfuse as pf
 from benchmarks.loops.catalogue import PROBLEMS
 from polyfuse.analysis.sizes import evaluate, evaluate_shape
+from polyfuse.analysis.types.inference import infer_types
 from polyfuse.codegen.generate import generate
-from polyfuse.codegen.interface import MAX_SIDE_GROUPS, NAMED_TARGETS, Signature, Strided, Target
-from polyfuse.codegen.plan import Grid
-from polyfuse.codegen.planner import plan
-from polyfuse.kernel import regions
+from polyfuse.codegen.interface import Signature
+from polyfuse.ir import regions
+from polyfuse.lowering.passes import lower
+from polyfuse.lowering.plan import Grid
 from polyfuse.runtime.devices import get_device
 from polyfuse.schedule import gpu
+from polyfuse.target import MAX_SIDE_GROUPS, NAMED_TARGETS, Strided, Target
 from tests.schedule import warps
 from tests.schedule.gpu_kernels import CUBE, KERNELS, LINE, scheduled
 from tests.scheduled_kernels import ROWS
@@ -63,7 +65,7 @@ def test_results_on_the_default_device(name, monkeypatch):
 
 ON_OCLGRIND = """
     import pickle, polyfuse as pf
-    from polyfuse.codegen import planner
+    from polyfuse.lowering import grids
     from tests.schedule.gpu_kernels import KERNELS
     {sabotage}
     for name, kernel in pickle.load(open({path!r}, "rb")).items():
@@ -89,7 +91,7 @@ def test_oclgrind_has_no_complaint(complaints):
 
 
 def test_oclgrind_sees_a_planted_race(complaints):
-    sabotage = "planner.with_barriers = lambda nodes, *rest: nodes"
+    sabotage = "grids.with_barriers = lambda nodes, *rest: nodes"
     assert "data race at local memory" in complaints(["transpose"], sabotage)
 
 
@@ -160,7 +162,7 @@ def test_the_analysis_sees_a_tile_without_padding():
 
 
 def test_a_product_is_one_launch_with_its_totals_in_registers_and_no_guards_on_them():
-    planned = plan(scheduled("matmul").nest, CUDA)
+    planned = lower(scheduled("matmul").nest, CUDA)
     assert [type(part) for part in planned.schedule] == [Grid]
     spaces = {name: storage.space for name, storage in planned.storage.items()}
     assert spaces == {
@@ -191,7 +193,7 @@ def test_a_small_device_gets_small_tiles(name):
     small = Target("gpu", max_group_size=16, local_memory_bytes=2048)
     kernel = pf.autoschedule(KERNELS[name].plain, small)
     assert applied(kernel) == [KERNELS[name].rule]
-    planned = plan(kernel.nest, small, lambda name: 4)
+    planned = lower(kernel.nest, small, infer_types(kernel.nest, {}))
     for grid in planned.schedule:
         assert np.prod([axis.extent for axis in grid.axes if axis.tag[0] == "l"]) <= 16
     copies = [storage for name, storage in planned.storage.items() if name.endswith("fetch")]
@@ -225,7 +227,7 @@ def test_layouts_decide_the_rule():
 
 def test_known_sizes_shape_the_groups():
     def axes(kernel):
-        (grid, *_) = plan(pf.autoschedule(kernel, "cuda").nest, CUDA).schedule
+        (grid, *_) = lower(pf.autoschedule(kernel, "cuda").nest, CUDA).schedule
         return {axis.tag: axis.extent for axis in grid.axes if isinstance(axis.extent, int)}
 
     sums = typed(ROWS, "y[i] = sum(j, x[i,j])")
@@ -259,11 +261,11 @@ def test_parameters_are_counts(value):
 
 
 def test_a_sum_that_reads_other_elements_of_its_array_has_one_tree():
-    statements = plan(scheduled("substitution").nest, CUDA).nest.statements
+    statements = lower(scheduled("substitution").nest, CUDA).nest.statements
     assert {statement.loops for statement in statements if statement.barrier} == {("i",)}
 
 
 def test_a_range_that_starts_anywhere_gets_no_more_groups_than_it_needs():
     kernel = pf.autoschedule(pf.make_kernel("{[i]: k<=i<n}", "y[i] = 1"), "cuda")
-    (grid,) = plan(kernel.nest, CUDA).schedule
+    (grid,) = lower(kernel.nest, CUDA).schedule
     assert evaluate(grid.axes[0].extent, {"k": 5000, "n": 6000}) <= 2

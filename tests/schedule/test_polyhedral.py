@@ -12,10 +12,10 @@ from benchmarks.loops.problem import Problem, dominant
 from polyfuse.analysis.interpreter import interpret
 from polyfuse.analysis.sizes import evaluate
 from polyfuse.codegen.interface import HostLoop, Signature
-from polyfuse.kernel import limits
+from polyfuse.ir import limits
 from polyfuse.runtime.variants import schedule_and_generate
 from polyfuse.schedule import LoopNest
-from polyfuse.schedule.polyhedral import Polyhedral, cores, with_parallel_loops
+from polyfuse.schedule.polyhedral import Polyhedral, outer_loops, with_parallel_loops
 
 SMALL_TILES = Polyhedral(product_tile=8, steps=4, height=4, width=16)
 GRID = "{[i,j]: 1<=i<m and 1<=j<n}"
@@ -139,9 +139,9 @@ CASES |= {problem.name: problem for problem in OTHERS}
 def scheduled(name):
     with pytest.MonkeyPatch.context() as patch:
         # So that the versions for large sizes run too.
-        patch.setattr(cores, "_LAUNCH_WORK", 36)
-        patch.setattr(cores, "_FEWEST_DIAMONDS", 1)
-        patch.setattr(cores, "_FEWEST_WAVE_TILES", 1)
+        patch.setattr(outer_loops, "_LAUNCH_WORK", 36)
+        patch.setattr(outer_loops, "_FEWEST_DIAMONDS", 1)
+        patch.setattr(outer_loops, "_FEWEST_WAVE_TILES", 1)
         return pf.autoschedule(CASES[name].kernel(), "cpu", [SMALL_TILES])
 
 

@@ -6,8 +6,8 @@ import pytest
 
 import polyfuse as pf
 from polyfuse.analysis.interpreter import interpret
-from polyfuse.codegen.interface import Strided
-from polyfuse.schedule import cpu
+from polyfuse.schedule.cpu import rules as cpu
+from polyfuse.target import Strided
 from tests.scheduled_kernels import ROWS, SOFTMAX
 
 LINE = "{[i]: 0<=i<n}"

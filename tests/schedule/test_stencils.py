@@ -5,7 +5,7 @@ import pytest
 
 import polyfuse as pf
 from benchmarks.loops.catalogue import ASSORTED
-from polyfuse.schedule.stencils import Convolution, Stencil, StencilChain
+from polyfuse.schedule.cpu.stencils import Convolution, Stencil, StencilChain
 
 CUBE = "{[i,j,k]: 1<=i<n-1 and 1<=j<m-1 and 1<=k<p-1}"
 NEIGHBOURS = "y[i,j,k] = x[i-1,j,k] + x[i+1,j,k] - x[i,j-1,k]*x[i,j+1,k] + x[i,j,k-1] - x[i,j,k+1]"

@@ -8,10 +8,10 @@ import numpy as np
 
 from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.sizes import evaluate_shape
-from polyfuse.codegen.interface import NAMED_TARGETS
-from polyfuse.codegen.planner import plan
-from polyfuse.kernel.hardware import axes_of, whole_extent
-from polyfuse.kernel.listing import show
+from polyfuse.ir.listing import show
+from polyfuse.ir.parallel.hardware import axes_of, whole_extent
+from polyfuse.lowering.passes import lower
+from polyfuse.target import NAMED_TARGETS
 
 WARP, SECTOR_BYTES, BANKS, BANK_BYTES = 32, 32, 32, 4
 SIZE = 1024
@@ -22,7 +22,7 @@ def _requests(kernel, spaces):
     """Each access with the bytes that each work-item of the first warp touches in one go."""
     nest, model = kernel.nest, Model.of(kernel.nest)
     sizes = dict.fromkeys(nest.sizes, SIZE)
-    storage = plan(nest, NAMED_TARGETS["cuda"]).storage
+    storage = lower(nest, NAMED_TARGETS["cuda"]).storage
     width = max(whole_extent(nest, i) for i, tag in nest.tags.items() if tag == "l.0")
     for statement in nest.statements:
         axes, loops = axes_of(nest, statement), statement.loops

@@ -5,7 +5,7 @@ import pytest
 
 import polyfuse as pf
 from polyfuse.analysis.counts import count
-from polyfuse.analysis.types import infer_types
+from polyfuse.analysis.types.inference import infer_types
 from polyfuse.runtime.devices import get_device
 from polyfuse.testing import ceilings
 from polyfuse.testing.resident import time_resident

@@ -5,7 +5,7 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import polyfuse as pf
-from polyfuse.kernel.expressions import walk
+from polyfuse.ir.expressions import walk
 from tests.tracing.agreement import assert_same, check, launches, values
 
 

@@ -8,7 +8,7 @@ import pytest
 
 import polyfuse as pf
 from polyfuse.analysis.interpreter import interpret
-from polyfuse.kernel.nest import loops_in
+from polyfuse.ir.nest import loops_in
 
 LINE, GRID = "{[i]: 0<=i<n}", "{[i,j]: 0<=i<n and 0<=j<m}"
 K = pf.make_kernel
@@ -190,7 +190,7 @@ def test_random_chains(seed):
 
 
 def test_a_long_stencil_chain_recomputes_only_its_end(monkeypatch):
-    monkeypatch.setattr("polyfuse.transform.kernel_fusion._MAX_RECOMPUTED", 2)
+    monkeypatch.setattr("polyfuse.transform.fusion.kernels._MAX_RECOMPUTED", 2)
     stages = [
         pf.make_kernel(f"{{[i]: 0<=i<n+{4 - k}}}", f"t{k + 1}[i] = t{k}[i] + t{k}[i+1]")
         for k in range(5)

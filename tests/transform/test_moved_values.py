@@ -8,7 +8,7 @@ import pytest
 
 import polyfuse as pf
 from polyfuse.analysis.interpreter import interpret
-from polyfuse.kernel.from_loopy import as_kernel
+from polyfuse.loopy_io.from_loopy import as_kernel
 
 A, B = np.array([200, 3, 255, 0], np.uint8), np.array([100, 4, 255, 1], np.uint8)
 TABLE = np.arange(1000) * 3

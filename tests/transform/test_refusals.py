@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import polyfuse as pf
-from polyfuse.analysis.checker import check
+from polyfuse.analysis.checker.check import check
 from polyfuse.analysis.inputs import random_arguments
 from polyfuse.analysis.interpreter import interpret
 from polyfuse.analysis.violations import Violation

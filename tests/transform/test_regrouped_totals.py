@@ -7,7 +7,7 @@ import pytest
 
 import polyfuse as pf
 from polyfuse.analysis.interpreter import interpret
-from polyfuse.kernel.from_loopy import as_kernel
+from polyfuse.loopy_io.from_loopy import as_kernel
 
 N = 1000
 RANDOM = np.random.default_rng(0)

@@ -4,7 +4,7 @@ import pyopencl as cl
 import pytest
 
 import polyfuse as pf
-from polyfuse.runtime.opencl_device import OpenCLDevice
+from polyfuse.runtime.opencl.device import OpenCLDevice
 from polyfuse.tune.processes import _driver_fault
 
 

@@ -11,10 +11,10 @@ import pytest
 
 import polyfuse as pf
 from polyfuse.testing.timing import Timing
-from polyfuse.tune.finals import choose
-from polyfuse.tune.laboratory import Failure
 from polyfuse.tune.processes import WorkerLost
+from polyfuse.tune.remeasure import choose
 from polyfuse.tune.spaces import as_space
+from polyfuse.tune.worker import Failure
 from tests.tune.simulation import SCALE, Cluster
 
 POWERS = [8, 1, 2, 4, 16, 32, 64, 128]

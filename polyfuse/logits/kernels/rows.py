@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from functools import lru_cache
 
-from polyfuse.kernel.creation import make_kernel
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.frontend.creation import make_kernel
+from polyfuse.ir.kernel import Kernel
 from polyfuse.logits.kernels import draws, filters, writes
 from polyfuse.logits.kernels.passes import Row
 from polyfuse.logits.kernels.plan import RowPlan

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from polyfuse.codegen.interface import Signature, Target
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.codegen.interface import Signature
+from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule import autoschedule, moves
 from polyfuse.schedule.calls import schedule_call
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import NestRule
+from polyfuse.target import Target
 
 
 class RowPerGroup(NestRule):

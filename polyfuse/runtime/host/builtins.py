@@ -12,7 +12,7 @@ from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
-from polyfuse.kernel.functions import ARITIES, CONSTANTS, FLOATING
+from polyfuse.ir.functions import ARITIES, CONSTANTS, FLOATING
 from polyfuse.runtime.host import cpu
 from polyfuse.runtime.host.toolchain import path_of
 

@@ -43,12 +43,18 @@ class Address(NamedTuple):
 STATUS, WORK_QUEUES = Address(_STATUS), Address(_WORK_QUEUES)
 
 
+LAUNCHER_FLAGS = ("-x", "c", "-ffreestanding", f"-DOBJECT_HEAD_BYTES={object.__basicsize__}")
+
+
+def launcher_source() -> str:
+    return "".join(Path(__file__).with_name(n).read_text() for n in ("threads.c", "commands.c"))
+
+
 @memoized
 def native_launcher() -> ctypes.PyDLL:
-    source = "".join(Path(__file__).with_name(n).read_text() for n in ("threads.c", "commands.c"))
-    flags = ["-x", "c", "-ffreestanding", f"-DOBJECT_HEAD_BYTES={object.__basicsize__}"]
+    source = launcher_source()
     key = ("launcher", source, cpu.identity(), zig_version())
-    binary = cache.remembered(key, lambda: compile_shared(source, flags))
+    binary = cache.remembered(key, lambda: compile_shared(source, LAUNCHER_FLAGS))
     # Programs ask it for their group's id.
     library = load_shared(binary, ctypes.PyDLL, ctypes.RTLD_GLOBAL)
     library.pf_host_bind.restype = ctypes.py_object

@@ -11,8 +11,8 @@ from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
-from polyfuse.codegen.interface import Target
 from polyfuse.errors import DeviceError
+from polyfuse.target import Target
 
 IS_X86 = platform.machine() == "x86_64"
 _CGROUPS = Path("/sys/fs/cgroup")

@@ -21,7 +21,7 @@ from polyfuse.runtime.host.commands import Address, CommandBuffer, native_launch
 from polyfuse.runtime.host.programs import HostProgram, compile_program
 from polyfuse.runtime.host.toolchain import BuildError, zig_path, zig_version
 from polyfuse.runtime.memory import Array
-from polyfuse.runtime.programs import build_failure
+from polyfuse.runtime.opencl.programs import build_failure
 
 
 @cache

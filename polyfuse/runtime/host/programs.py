@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from polyfuse.codegen import opencl
 from polyfuse.codegen.generate import pyopencl_headers
 from polyfuse.codegen.interface import Generated, Launch, Parameter, launches_in
+from polyfuse.codegen.targets import opencl
 from polyfuse.runtime.host import builtins, cpu
 from polyfuse.runtime.host.toolchain import compile_shared, load_shared
 
@@ -21,8 +21,10 @@ _FLAGS = (
     *("-x", "cl", "-cl-std=CL1.2", "-cl-no-stdinc", "-cl-fp32-correctly-rounded-divide-sqrt"),
     # No barrier is left, and the compiler may unroll more once it knows that.
     "-fno-convergent-functions",
-    *(("-march=native", "-mprefer-vector-width=512") if cpu.IS_X86 else ("-mcpu=native",)),
+    # On Arm, clang would have no double, and an unsigned char.
+    *("-Xclang", "-cl-ext=+cl_khr_fp64", "-fsigned-char"),
 )
+_THIS_CPU = ("-march=native", "-mprefer-vector-width=512") if cpu.IS_X86 else ("-mcpu=native",)
 _ENTRY = "pf_entry_"
 
 
@@ -46,7 +48,9 @@ def compile_program(generated: Generated) -> bytes:
     header = Path(pyopencl_headers(), opencl.COMPLEX_HEADER)
     included = header.read_text() if opencl.COMPLEX_HEADER in source else ""
     text = f"{builtins.prelude(included + source)}#line 1\n{source}"
-    return compile_shared(text, [*_FLAGS, "-I", str(header.parent)], builtins.library_paths())
+    return compile_shared(
+        text, [*_FLAGS, *_THIS_CPU, "-I", str(header.parent)], builtins.library_paths()
+    )
 
 
 def _entry_point(launch: Launch) -> str:

@@ -29,7 +29,7 @@ enum { SYS_futex = 202 };
 #define relax() __builtin_ia32_pause()
 #else
 enum { SYS_futex = 98 };
-#define relax() __asm__ volatile("isb")
+#define relax() __builtin_arm_isb(15)
 #endif
 
 enum {

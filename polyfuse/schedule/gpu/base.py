@@ -7,15 +7,15 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from polyfuse.analysis.accesses import Model
-from polyfuse.analysis.types import declared_dtype
-from polyfuse.codegen.interface import Target
+from polyfuse.analysis.types.inference import declared_dtype
 from polyfuse.errors import TransformError
-from polyfuse.kernel.expressions import free_names, is_integer, linear_form
-from polyfuse.kernel.kernel import Kernel
-from polyfuse.kernel.references import Reference, references
-from polyfuse.kernel.statements import Statement
+from polyfuse.ir.expressions import free_names, is_integer, linear_form
+from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.references import Reference, references
+from polyfuse.ir.statements import Statement
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import GPUScheduleRule, NestRule
+from polyfuse.target import Target
 
 WARP = 32
 """How many neighbours along l.0 have their accesses served together."""

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from polyfuse.errors import TransformError
-from polyfuse.kernel.expressions import free_names, is_integer
-from polyfuse.kernel.kernel import Kernel
-from polyfuse.kernel.listing import show
-from polyfuse.kernel.references import Reference
+from polyfuse.ir.expressions import free_names, is_integer
+from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.listing import show
+from polyfuse.ir.references import Reference
 from polyfuse.schedule.gpu.base import UNKNOWN_ITEM_BYTES, elements, item_bytes
 from polyfuse.schedule.gpu.grids import Cuts, Part
 from polyfuse.schedule.nests import LoopNest

@@ -7,10 +7,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import ClassVar, NamedTuple
 
-from polyfuse.codegen.interface import Target
 from polyfuse.errors import TransformError
-from polyfuse.kernel.expressions import is_integer
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.ir.expressions import is_integer
+from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule import moves
 from polyfuse.schedule.gpu.base import (
     WARP,
@@ -22,6 +21,7 @@ from polyfuse.schedule.gpu.base import (
 from polyfuse.schedule.gpu.grids import Cuts, Part
 from polyfuse.schedule.gpu.inlining import inlined
 from polyfuse.schedule.nests import LoopNest
+from polyfuse.target import Target
 
 _ROW_ITEMS = 2 * WARP
 _MOST_GROUPS = 1 << 16

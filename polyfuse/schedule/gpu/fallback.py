@@ -7,10 +7,9 @@ from contextlib import suppress
 from typing import ClassVar
 
 from polyfuse.analysis.contractions import find_contractions
-from polyfuse.codegen.interface import Target
 from polyfuse.errors import LimitError, TransformError
-from polyfuse.kernel import tags
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.ir import tags
+from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule import moves
 from polyfuse.schedule.gpu.base import WARP, GPURule, total_trips
 from polyfuse.schedule.gpu.elementwise import GPUElementwise, item_per_output
@@ -24,6 +23,7 @@ from polyfuse.schedule.gpu.reductions import (
 )
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.polyhedral import with_parallel_loops
+from polyfuse.target import Target
 from polyfuse.transform import distribute
 from polyfuse.transform.core import speculatively
 

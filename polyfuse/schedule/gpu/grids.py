@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from polyfuse.kernel import regions
-from polyfuse.kernel.hardware import GROUP_AXES
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.ir import regions
+from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.parallel.hardware import GROUP_AXES
 from polyfuse.schedule import moves
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.transform import join_inames, map_domain

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from polyfuse.analysis.types import declared_dtype
+from polyfuse.analysis.types.inference import declared_dtype
 from polyfuse.errors import TransformError
-from polyfuse.kernel.expressions import free_names, is_integer
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.ir.expressions import free_names, is_integer
+from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule.gpu.base import elements
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.transform import assignment_to_subst

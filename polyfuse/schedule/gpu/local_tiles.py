@@ -8,12 +8,11 @@ from typing import ClassVar
 
 import pymbolic.primitives as p
 
-from polyfuse.codegen.interface import Target
 from polyfuse.errors import TransformError
-from polyfuse.kernel import regions
-from polyfuse.kernel.expressions import free_names, subtract
-from polyfuse.kernel.kernel import Kernel
-from polyfuse.kernel.references import Reference
+from polyfuse.ir import regions
+from polyfuse.ir.expressions import free_names, subtract
+from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.references import Reference
 from polyfuse.schedule import moves
 from polyfuse.schedule.gpu.base import (
     GPURule,
@@ -27,6 +26,7 @@ from polyfuse.schedule.gpu.copies import distinct_footprints, prefetched, share_
 from polyfuse.schedule.gpu.elementwise import Tiles, tiled
 from polyfuse.schedule.gpu.grids import Cuts
 from polyfuse.schedule.nests import LoopNest
+from polyfuse.target import Target
 
 _THIN = 4
 """A loop this short leaves most of a tile empty."""

@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from polyfuse.analysis.contractions import Contraction, find_contractions
-from polyfuse.codegen.interface import Target
-from polyfuse.kernel.expressions import indices
-from polyfuse.kernel.kernel import Kernel
-from polyfuse.kernel.references import Reference
+from polyfuse.ir.expressions import indices
+from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.references import Reference
 from polyfuse.schedule import moves
 from polyfuse.schedule.gpu.base import (
     UNKNOWN_ITEM_BYTES,
@@ -25,6 +24,7 @@ from polyfuse.schedule.gpu.base import (
 from polyfuse.schedule.gpu.copies import Copy, distinct_footprints, prefetched, share_out
 from polyfuse.schedule.gpu.grids import Cuts, Part
 from polyfuse.schedule.nests import LoopNest
+from polyfuse.target import Target
 from polyfuse.transform import (
     add_prefetch,
     buffer_array,

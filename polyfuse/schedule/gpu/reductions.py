@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from polyfuse.analysis.contractions import find_contractions
-from polyfuse.codegen.interface import Target
-from polyfuse.kernel import regions
-from polyfuse.kernel.expressions import free_names
-from polyfuse.kernel.hardware import GROUP_AXES
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.ir import regions
+from polyfuse.ir.expressions import free_names
+from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.parallel.hardware import GROUP_AXES
 from polyfuse.schedule import moves
 from polyfuse.schedule.gpu.base import (
     WARP,
@@ -25,6 +24,7 @@ from polyfuse.schedule.gpu.elementwise import flattened, item_per_output
 from polyfuse.schedule.gpu.grids import Cuts, Part
 from polyfuse.schedule.gpu.inlining import inlined
 from polyfuse.schedule.nests import LoopNest
+from polyfuse.target import Target
 
 _SHORT = 7
 """A loop this short is not worth sharing among work-items."""

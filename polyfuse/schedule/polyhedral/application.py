@@ -11,17 +11,17 @@ import pymbolic.primitives as p
 from pytools import UniqueNameGenerator
 
 from polyfuse.errors import TransformError
-from polyfuse.kernel import regions
-from polyfuse.kernel.kernel import Kernel
-from polyfuse.kernel.nest import loops_in
-from polyfuse.kernel.regions import IN, OUT, Region
-from polyfuse.kernel.statements import Statement
+from polyfuse.ir import regions
+from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.nest import loops_in
+from polyfuse.ir.regions import IN, OUT, Region
+from polyfuse.ir.statements import Statement
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.polyhedral.dependences import Dependences
-from polyfuse.schedule.polyhedral.pieces import LOOP_NUMBER, Graph, Piece, entered
+from polyfuse.schedule.polyhedral.partial_schedule import LOOP_NUMBER, Graph, Piece, entered
 from polyfuse.transform import privatize_temporaries_with_inames, realize_reduction
-from polyfuse.transform.live_ranges import with_separate_live_ranges
-from polyfuse.transform.rescheduling import reschedule, separate_temporaries
+from polyfuse.transform.loops.rescheduling import reschedule, separate_temporaries
+from polyfuse.transform.memory.live_ranges import with_separate_live_ranges
 
 _MOST_STATEMENTS = 64
 

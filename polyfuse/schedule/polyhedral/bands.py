@@ -8,10 +8,10 @@ from typing import Any
 
 import islpy as isl
 
-from polyfuse.kernel import limits
-from polyfuse.kernel.expressions import Expr
-from polyfuse.kernel.regions import IN, OUT
-from polyfuse.schedule.polyhedral.pieces import Graph, Group, Piece, Row
+from polyfuse.ir import limits
+from polyfuse.ir.expressions import Expr
+from polyfuse.ir.regions import IN, OUT
+from polyfuse.schedule.polyhedral.partial_schedule import Graph, Group, Piece, Row
 
 _LARGEST_COEFFICIENT = 8
 

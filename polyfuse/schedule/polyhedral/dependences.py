@@ -15,10 +15,10 @@ import islpy as isl
 from polyfuse.analysis.accesses import Access, Model, Relation
 from polyfuse.analysis.contractions import Contraction, find_contractions
 from polyfuse.analysis.dataflow import sources
-from polyfuse.kernel.expressions import free_names, indices, walk
-from polyfuse.kernel.nest import Loop, Nest, loops_in
-from polyfuse.kernel.regions import IN, OUT, SET
-from polyfuse.kernel.statements import Statement
+from polyfuse.ir.expressions import free_names, indices, walk
+from polyfuse.ir.nest import Loop, Nest, loops_in
+from polyfuse.ir.regions import IN, OUT, SET
+from polyfuse.ir.statements import Statement
 from polyfuse.schedule.moves import is_long
 from polyfuse.schedule.nests import LoopNest
 

@@ -11,8 +11,8 @@ from itertools import product
 
 import pymbolic.primitives as p
 
-from polyfuse.kernel.expressions import Expr, add, linear_form, multiply
-from polyfuse.schedule.polyhedral.pieces import Graph, Group, Piece, Row
+from polyfuse.ir.expressions import Expr, add, linear_form, multiply
+from polyfuse.schedule.polyhedral.partial_schedule import Graph, Group, Piece, Row
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import pymbolic.primitives as p
 
-from polyfuse.codegen.interface import Target
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.polyhedral.application import applied, prepared
 from polyfuse.schedule.polyhedral.dependences import products
-from polyfuse.schedule.polyhedral.pieces import Group, Piece, entered, fused
+from polyfuse.schedule.polyhedral.partial_schedule import Group, Piece, entered, fused
 from polyfuse.schedule.rule import CPUScheduleRule, NestRule
+from polyfuse.target import Target
 
 
 class Distribution(NestRule, CPUScheduleRule):

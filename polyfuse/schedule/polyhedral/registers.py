@@ -10,8 +10,8 @@ from typing import Any
 import islpy as isl
 import pymbolic.primitives as p
 
-from polyfuse.kernel.regions import SET
-from polyfuse.schedule.polyhedral.pieces import Graph, Group, Piece, entered, tiled
+from polyfuse.ir.regions import SET
+from polyfuse.schedule.polyhedral.partial_schedule import Graph, Group, Piece, entered, tiled
 
 _ROWS, _VECTORS = 4, 2
 """Eight totals keep two multiply-add units busy, and leave registers for any term."""

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import ClassVar
 
-from polyfuse.codegen.interface import Target
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule import moves
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.polyhedral.application import applied, prepared
-from polyfuse.schedule.polyhedral.cores import Cores
 from polyfuse.schedule.polyhedral.dependences import products
+from polyfuse.schedule.polyhedral.outer_loops import Cores
 from polyfuse.schedule.rule import CPUScheduleRule, NestRule
+from polyfuse.target import Target
 from polyfuse.transform.selection import positive
 
 

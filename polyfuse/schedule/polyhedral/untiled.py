@@ -3,12 +3,20 @@
 from __future__ import annotations
 
 from polyfuse.errors import LimitError
-from polyfuse.kernel.expressions import free_names
-from polyfuse.kernel.kernel import Kernel
+from polyfuse.ir.expressions import free_names
+from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.polyhedral.application import applied, prepared
 from polyfuse.schedule.polyhedral.bands import outermost_band
-from polyfuse.schedule.polyhedral.pieces import Graph, Group, Piece, Row, entered, fused, lead
+from polyfuse.schedule.polyhedral.partial_schedule import (
+    Graph,
+    Group,
+    Piece,
+    Row,
+    entered,
+    fused,
+    lead,
+)
 
 
 def with_parallel_loops(kernel: Kernel, nest: LoopNest) -> Kernel:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import polyfuse as pf
-from polyfuse.schedule.contraction import ColumnTotals
+from polyfuse.schedule.cpu.contraction import ColumnTotals
 from tests.kernel_zoo import assert_same_results
 
 ROWS = "{[i,j]: 0<=i<n and 0<=j<m}"

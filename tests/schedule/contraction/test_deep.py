@@ -5,7 +5,7 @@ import polyfuse as pf
 from polyfuse.analysis.inputs import random_arguments
 from polyfuse.analysis.interpreter import interpret
 from polyfuse.runtime.devices import get_device
-from polyfuse.schedule.contraction import DeepContraction
+from polyfuse.schedule.cpu.contraction import DeepContraction
 
 CUBE = "{[i,j,k]: 0<=i<m and 0<=j<n and 0<=k<p}"
 

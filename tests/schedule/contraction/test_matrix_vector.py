@@ -6,7 +6,7 @@ import pytest
 import polyfuse as pf
 from polyfuse.analysis.inputs import random_arguments
 from polyfuse.analysis.interpreter import interpret
-from polyfuse.schedule.contraction import MatrixVector
+from polyfuse.schedule.cpu.contraction import MatrixVector
 
 SQUARE = "{[i,k]: 0<=i<m and 0<=k<n}"
 PRODUCT = "y[i] = sum(k, a[i,k]*x[k])"

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import polyfuse as pf
-from polyfuse.schedule.contraction import SmallContraction
+from polyfuse.schedule.cpu.contraction import SmallContraction
 
 
 @pytest.mark.parametrize(

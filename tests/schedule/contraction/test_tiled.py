@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import polyfuse as pf
-from polyfuse.codegen.interface import Strided
-from polyfuse.schedule.contraction import TiledContraction, register_tile
+from polyfuse.schedule.cpu.contraction import TiledContraction, register_tile
+from polyfuse.target import Strided
 
 CUBE = "{[i,j,k]: 0<=i<m and 0<=j<n and 0<=k<p}"
 PRODUCT = "c[i,j] = sum(k, a[i,k]*b[k,j])"

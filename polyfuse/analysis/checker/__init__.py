@@ -1,0 +1,1 @@
+"""The proof that a transformed nest computes what the original does."""

@@ -1,0 +1,1 @@
+"""Type inference, and what proofs assume of types."""

@@ -1,0 +1,1 @@
+"""The C functions that generated code calls. A program gets those that it uses."""

@@ -1,0 +1,102 @@
+"""Conversions between float16, held as its 16 bits, and the types that are computed in."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from polyfuse.codegen.library.helpers import Helpers
+from polyfuse.codegen.targets import opencl
+from polyfuse.codegen.targets.opencl import DType, type_name
+
+# On a CPU these beat vload_half and vstore_half, which PoCL may leave as calls.
+_FROM_BITS = """\
+const uint{n} wide = {widened};
+const uint{n} moved = (wide & 0x7fffu) << 13;
+const uint{n} subnormal = as_uint{n}(as_float{n}(moved + 0x38800000u) - 0x1p-14f);
+const uint{n} normal = moved + (moved >= 0x0f800000u ? (uint{n})(0x70000000u) : 0x38000000u);
+return as_float{n}((moved < 0x00800000u ? subnormal : normal) | ((wide & 0x8000u) << 16));"""
+_TO_BITS = """\
+const uint{n} size = as_uint{n}(a) & 0x7fffffffu;
+const uint{n} subnormal = as_uint{n}(as_float{n}(size) + 0.5f) - 0x3f000000u;
+const uint{n} normal = (size - 0x38000000u + 0xfffu + ((size >> 13) & 1u)) >> 13;
+const uint{n} special = size > 0x7f800000u ? (uint{n})(0x7e00u) : 0x7c00u;
+const uint{n} rounded = size >= 0x47800000u ? special : size < 0x38800000u ? subnormal : normal;
+const uint{n} wide = rounded | ((as_uint{n}(a) >> 16) & 0x8000u);
+return {narrowed};"""
+
+# By width, the calls that x86 has a single instruction for, each with what it needs.
+_FROM_BY_X86 = {
+    8: {
+        # Clang 22 has dropped the built-in, and clang 14 has no _Float16.
+        "__F16C__ && __clang_major__ >= 17": "__builtin_convertvector(__builtin_astype(bits, "
+        "_Float16 __attribute__((ext_vector_type(8)))), float8)",
+        "__F16C__": "as_float8(__builtin_ia32_vcvtph2ps256(__builtin_astype(bits, shorts)))",
+    },
+    16: {
+        # The last 4 keeps the rounding mode.
+        "__AVX512F__": "as_float16(__builtin_ia32_vcvtph2ps512_mask("
+        "__builtin_astype(bits, shorts), __builtin_astype((float16)(0), floats), 0xffff, 4))",
+    },
+}
+_TO_BY_X86 = {
+    8: {"__F16C__": "as_ushort8(__builtin_ia32_vcvtps2ph256(__builtin_astype(a, floats), 0))"},
+    16: {
+        "__AVX512F__": "as_ushort16(__builtin_ia32_vcvtps2ph512_mask("
+        "__builtin_astype(a, floats), 0, __builtin_astype((short16)(0), shorts), 0xffff))",
+    },
+}
+
+
+def _with_instruction(calls: Mapping[int, Mapping[str, str]], width: int, portable: str) -> str:
+    if width not in calls:
+        return portable
+    branches = (
+        f"if __clang__ && {needed}\n"
+        f"typedef short shorts __attribute__((vector_size({2 * width})));\n"
+        f"typedef float floats __attribute__((vector_size({4 * width})));\n"
+        f"return {code};\n"
+        for needed, code in calls[width].items()
+    )
+    return f"#{'#el'.join(branches)}#else\n{portable}\n#endif"
+
+
+def from_half(helpers: Helpers, width: int) -> str:
+    n = "" if width == 1 else width
+    name = f"pf_from_half{n}"
+    if helpers.in_cuda and width > 1:
+        return helpers.lanewise(name, f"float{n}", f"ushort{n}", 1, from_half(helpers, 1), width)
+    if helpers.in_cuda:
+        body = 'float a;\nasm("cvt.f32.f16 %0, %1;" : "=f"(a) : "h"(bits));\nreturn a;'
+    elif helpers.on_cpu:
+        body = _FROM_BITS.format(n=n, widened=_resized(helpers, "bits", "uint", width))
+        body = _with_instruction(_FROM_BY_X86, width, body)
+    else:
+        body = f"return vload_half{n}(0, (__private const half *)&bits);"
+    return helpers.define(name, f"float{n}", [f"ushort{n} bits"], body)
+
+
+def to_half(helpers: Helpers, dtype: DType, width: int) -> str:
+    n, own = "" if width == 1 else width, type_name(dtype, width)
+    name = f"pf_to_half_{own}"
+    if helpers.in_cuda and width > 1:
+        return helpers.lanewise(name, f"ushort{n}", own, 1, to_half(helpers, dtype, 1), width)
+    if helpers.in_cuda:
+        source, register = ("f32", "f") if dtype.itemsize == 4 else ("f64", "d")
+        convert = f'asm("cvt.rn.f16.{source} %0, %1;" : "=h"(bits) : "{register}"(a));'
+        body = f"ushort bits;\n{convert}\nreturn bits;"
+    elif helpers.on_cpu and dtype.itemsize == 4:
+        body = _TO_BITS.format(n=n, narrowed=_resized(helpers, "wide", "ushort", width))
+        body = _with_instruction(_TO_BY_X86, width, body)
+    elif helpers.on_cpu and width > 1:
+        half = to_half(helpers, dtype, width // 2)
+        body = f"return (ushort{n})({half}(a.lo), {half}(a.hi));"
+    else:
+        body = f"ushort{n} bits;\nvstore_half{n}(a, 0, (__private half *)&bits);\nreturn bits;"
+    return helpers.define(name, f"ushort{n}", [f"{own} a"], body)
+
+
+def _resized(helpers: Helpers, name: str, scalar: str, width: int) -> str:
+    if width == 1:
+        return name
+    helpers.require(opencl.CONVERT)
+    return f"pf_convert({name}, {scalar}{width})"

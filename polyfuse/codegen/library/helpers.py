@@ -1,0 +1,303 @@
+"""Small C functions, defined when first used, that keep every generated expression pure."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from string import Template
+from textwrap import indent
+
+import numpy as np
+
+from polyfuse.codegen.library import complex_math
+from polyfuse.codegen.targets import opencl
+from polyfuse.codegen.targets.opencl import DType, type_name
+from polyfuse.ir.functions import ARITIES, COSTLY
+
+# Each text serves scalars and vectors alike. $T is the type, $U its unsigned twin (32 bits at
+# least for a scalar, which C would promote to int), and $M the type of a comparison's result.
+_ANY_KIND = {
+    "max": "return a > b ? a : b;",
+    "min": "return a < b ? a : b;",
+}
+_INTEGER = {
+    "square": "return $wrap($unsign(a) * $unsign(a));",
+    "abs": "return a < $zero ? $wrap(-$unsign(a)) : a;",
+    "sign": "return a > $zero ? $one : a == $zero ? $zero : ($T)(-1);",
+    "left_shift": "return $unsign(b) < ($U)($bits) ? $wrap($unsign(a) << $unsign(b)) : $zero;",
+    "right_shift": "return $unsign(b) < ($U)($bits) ? a >> b : a < $zero ? ($T)(-1) : $zero;",
+    "power": """\
+if (b < 0) /* Other bases than -1 are refused. */
+  return b & 1 ? a : 1;
+$U result = 1;
+for ($U base = a; b; b >>= 1, base *= base)
+  result *= b & 1 ? base : 1;
+return result;""",
+}
+_UNSIGNED = {
+    "floor_divide": "return b == $zero ? $zero : a / (b == $zero ? $one : b);",
+    "remainder": "return a % (b == $zero ? $one : b);",
+    "fmod": "return a % (b == $zero ? $one : b);",
+}
+# Dividing by 0 traps, and so does dividing the least integer by -1.
+_SAFE_DIVISOR = "const $T d = b == $zero || b == -$one ? $one : b;\n"
+_SIGNED = {
+    "floor_divide": _SAFE_DIVISOR
+    + """\
+const $T q = a / d - (a % d != $zero && (a ^ d) < $zero ? $one : $zero);
+return b == $zero ? $zero : b == -$one ? $wrap(-$unsign(a)) : q;""",
+    "remainder": _SAFE_DIVISOR
+    + "const $T r = a % d;\nreturn r != $zero && (r ^ d) < $zero ? r + d : r;",
+    "fmod": _SAFE_DIVISOR + "return a % d;",
+}
+_FLOAT = {
+    "square": "return $times(a, a);",
+    "max": "return a != a ? a : a > b ? a : b;",
+    "min": "return a != a ? a : a < b ? a : b;",
+    "fmax": "return b != b ? a : a > b ? a : b;",
+    "fmin": "return b != b ? a : a < b ? a : b;",
+    "sign": "return a > $zero ? $one : a < $zero ? -$one : a == $zero ? $zero : a;",
+    # As with pow, -0 gives +inf, and -inf gives 0.
+    "inverse_root": "return a == -($T)(INFINITY) ? $zero : $one / $sqrt(a + $zero);",
+    "isnan": "return a != a;",
+    "isinf": "return $fabs(a) == ($T)(INFINITY);",
+    "isfinite": "return $fabs(a) < ($T)(INFINITY);",
+    "signbit": "return as_$I(a) < 0;",
+    "remainder": """\
+const $T r = $fmod(a, b);
+return r == $zero ? $copysign($zero, b) : (r < $zero) != (b < $zero) ? r + b : r;""",
+    "floor_divide": """\
+const $T r = $fmod(a, b);
+const $T q = (a - r) / b - (r != $zero && (r < $zero) != (b < $zero) ? $one : $zero);
+const $T whole = $floor(q) + (q - $floor(q) > ($T)(0.5f) ? $one : $zero);
+return b == $zero ? a / b : q == $zero ? $copysign($zero, a / b) : whole;""",
+}
+_TEXTS = {
+    "i": _ANY_KIND | _INTEGER | _SIGNED,
+    "u": _ANY_KIND | _INTEGER | _UNSIGNED,
+    "f": _ANY_KIND | _FLOAT,
+    "c": complex_math.TEXTS,
+}
+_RESULTS = {
+    **dict.fromkeys(("isnan", "isinf", "isfinite", "signbit", "equal"), "$M"),
+    "widen": "cdouble_t",
+    "narrow": "cfloat_t",
+}
+_INSTRUCTIONS = {
+    **{name: f"__builtin_{name}" for name in ("sqrt", "fabs", "copysign", "fma")},
+    **{name: f"__builtin_{name}" for name in ("floor", "ceil", "trunc", "rint")},
+    "rsqrt": "1 / __builtin_sqrt",
+}
+# PoCL's vector versions of these go wrong. `fmod` of a double8 is off for some whole quotients, and
+# can loop for ever. `tan` of floats spoils the small lanes of a vector that has a large one. Each
+# text returns if it can answer for all lanes, and else they go to the scalar function one by one.
+_SAFE_CASES = {
+    "fmod": """\
+const $T x = $fabs(a), y = $fabs(b), q = $trunc(x / y);
+/* Below the limit, q is at most 1 too large, and r is exact. */
+const $T r = $fma(-q, y, x);
+if ($all(q < ($T)($whole_limit) && r == r))
+  return $copysign(r < ($T)(0) ? r + y : r, a);""",
+    "tan": "if ($all($fabs(a) < ($T)(100)))\n  return $tan(a);",
+    # These get only the huge angles, whose results depend on the other lanes.
+    "sin": "",
+    "cos": "",
+}
+_ROUNDED_BY_WIDTH = COSTLY - _INSTRUCTIONS.keys() - _SAFE_CASES.keys()
+
+
+def signed(dtype: DType) -> DType:
+    return np.dtype(f"i{min(dtype.itemsize, 8)}")
+
+
+def unsigned(dtype: DType) -> DType:
+    return np.dtype(f"u{min(dtype.itemsize, 8)}")
+
+
+class Helpers:
+    def __init__(self, on_cpu: bool, in_cuda: bool, contracts: bool) -> None:
+        self.on_cpu, self.in_cuda, self.contracts = on_cpu, in_cuda, contracts
+        self.definitions: dict[str, str] = {}
+        """Each comes after those that it calls."""
+        if not (contracts or in_cuda):
+            self.require(opencl.CONTRACT_OFF)
+
+    def require(self, definition: str) -> None:
+        self.definitions.setdefault(definition, definition)
+
+    def define(self, name: str, result: str, parameters: Sequence[str], body: str) -> str:
+        head = f"{opencl.INLINE}\n{result} {name}({', '.join(parameters)})"
+        self.definitions.setdefault(name, f"{head}\n{{\n{indent(body, '  ')}\n}}")
+        return name
+
+    def lanewise(
+        self, name: str, result: str, parameter: str, arity: int, scalar: str, width: int
+    ) -> str:
+        """A function of vectors that calls `scalar` on each of their lanes."""
+        names = "abc"[:arity]
+        lanes = (f"{scalar}({', '.join(opencl.lane(x, n) for x in names)})" for n in range(width))
+        body = f"return ({result})({', '.join(lanes)});"
+        return self.define(name, result, [f"{parameter} {x}" for x in names], body)
+
+    def rounded_product(self, dtype: DType, width: int) -> str | None:
+        """The function to call where the compiler might contract a `*`.
+
+        CUDA has no pragma against that, and exported source can't rely on a compiler's options.
+        """
+        if self.contracts or not self.in_cuda:
+            return None
+        scalar, own = "__fmul_rn" if dtype.itemsize == 4 else "__dmul_rn", type_name(dtype, width)
+        if width == 1:
+            return scalar
+        return self.lanewise(f"pf_multiply_{own}", own, own, 2, scalar, width)
+
+    def multiply_add(self, dtype: DType, width: int) -> str:
+        """The function for `a*b + c`, in one instruction if the device has one."""
+        if dtype.kind == "c":
+            return self.operation("multiply_add", dtype, width, 3)
+        if self.in_cuda:
+            return self.builtin("fma", dtype, width, 3)
+        if not self.on_cpu:
+            return "mad"
+        # `fma` would be emulated on a CPU that lacks it, and PoCL may not inline `mad`.
+        own, body = type_name(dtype, width), f"{opencl.CONTRACT_ON}\nreturn a * b + c;"
+        return self.define(f"pf_multiply_add_{own}", own, [f"{own} {x}" for x in "abc"], body)
+
+    def operation(self, operation: str, dtype: DType, width: int, arity: int) -> str:
+        """The function for an operation that C lacks, or defines otherwise than NumPy does."""
+        own = type_name(dtype, width)
+        name = f"pf_{operation}_{own}"
+        if name in self.definitions:
+            return name
+        parameters = [f"{own} {parameter}" for parameter in "abc"[:arity]]
+        if width > 1 and (operation == "power" or self.in_cuda):
+            scalar, result = self.operation(operation, dtype, 1, arity), own
+            if _RESULTS.get(operation) == "$M":
+                scalar, result = f"-{scalar}", type_name(signed(dtype), width)
+            return self.lanewise(name, result, own, arity, scalar, width)
+        is_promoted = width == 1 and dtype.itemsize < 4
+        twin = "uint" if is_promoted else type_name(unsigned(dtype), width)
+        words = {
+            "T": own,
+            "U": twin,
+            "I": type_name(signed(dtype), width),
+            "M": "int" if width == 1 else type_name(signed(dtype), width),
+            "R": own[1:-2],
+            "new": f"{own[:-2]}_new",
+            "zero": f"({own})(0)",
+            "one": f"({own})(1)",
+            "bits": 8 * dtype.itemsize,
+            "wrap": f"({own})" if width == 1 else f"as_{own}",
+            "unsign": f"({twin})" if width == 1 else f"as_{twin}",
+        }
+        template = Template(_TEXTS[dtype.kind][operation])
+        for function in template.get_identifiers():
+            if function not in words:
+                words[function] = self._function_in_text(function, dtype, width)
+        result = Template(_RESULTS.get(operation, own)).substitute(words)
+        body = template.substitute(words)
+        return self.define(name, result, parameters, body)
+
+    def _function_in_text(self, word: str, dtype: DType, width: int) -> str:
+        if word.startswith("complex_"):
+            operation = word.removeprefix("complex_")
+            return self.operation(operation, dtype, 1, complex_math.ARITIES[operation])
+        real = np.finfo(dtype).dtype
+        if word == "mad":
+            return self.multiply_add(real, width)
+        if word != "times":
+            return self.builtin(word, real, width, ARITIES[word])
+        own = type_name(real, width)
+        return self.rounded_product(real, width) or self.define(
+            f"pf_times_{own}", own, [f"{own} a", f"{own} b"], "return a * b;"
+        )
+
+    def fold(self, operation: str, dtype: DType, width: int) -> str:
+        """The function that combines a vector's lanes by "+", "*", "&", "|", "max" or "min"."""
+        label = {"+": "sum", "*": "product", "&": "all", "|": "any"}.get(operation, operation)
+        own = type_name(dtype, width)
+        low, high = "a.lo", "a.hi"
+        if self.in_cuda:
+            lanes, half = [opencl.lane("a", n) for n in range(width)], width // 2
+            low, high = (
+                f"({type_name(dtype, half)})({', '.join(part)})"
+                for part in (lanes[:half], lanes[half:])
+            )
+        if operation in ("max", "min"):
+            halves = f"{self.operation(operation, dtype, width // 2, 2)}({low}, {high})"
+        else:
+            halves = f"{low} {operation} {high}"
+        if width > 2:
+            halves = f"{self.fold(operation, dtype, width // 2)}({halves})"
+        name = f"pf_lanes_{label}_{own}"
+        return self.define(name, type_name(dtype), [f"{own} a"], f"return {halves};")
+
+    def builtin(self, function: str, dtype: DType, width: int, arity: int) -> str:
+        """One of the device's math functions, in the form that is safe and fast to call."""
+        if self.on_cpu and width > 1 and function in _SAFE_CASES:
+            return self._around_fault(function, dtype, width, arity)
+        if self.on_cpu and function in _ROUNDED_BY_WIDTH and dtype.itemsize * width < 16:
+            return self._in_whole_register(function, dtype, width, arity)
+        return self._device_function(function, dtype, width, arity)
+
+    def _in_whole_register(self, function: str, dtype: DType, width: int, arity: int) -> str:
+        """PoCL's library rounds differently for values that don't fill 16 bytes."""
+        own, whole, names = type_name(dtype, width), type_name(dtype, 16 // dtype.itemsize), "ab"
+        filled = (f"({whole})({', '.join([x] * width)})" for x in names[:arity])
+        body = f"return {function}({', '.join(filled)}).{'s0' if width == 1 else 'lo'};"
+        parameters = [f"{own} {x}" for x in names[:arity]]
+        return self.define(f"pf_builtin_{function}_{own}", own, parameters, body)
+
+    def _around_fault(self, function: str, dtype: DType, width: int, arity: int) -> str:
+        own, names, template = (
+            type_name(dtype, width),
+            "ab"[:arity],
+            Template(_SAFE_CASES[function]),
+        )
+        words = {
+            "T": own,
+            "all": self.fold("&", signed(dtype), width),
+            "whole_limit": f"0x1p{np.finfo(dtype).nmant}f",
+        }
+        for used in template.get_identifiers():
+            if used not in words:
+                words[used] = self._device_function(used, dtype, width, ARITIES[used])
+        copies = ", ".join(f"{x}s = {{{x}}}" for x in names)
+        body = (
+            f"{template.substitute(words)}\n"
+            f"union {{ {own} all; {type_name(dtype)} lane[{width}]; }} {copies};\n"
+            f"{opencl.unroll(1)}\nfor (int n = 0; n < {width}; ++n)\n"
+            f"  as.lane[n] = {function}({', '.join(f'{x}s.lane[n]' for x in names)});\n"
+            "return as.all;"
+        )
+        return self.define(f"pf_safe_{function}_{own}", own, [f"{own} {x}" for x in names], body)
+
+    def _device_function(self, function: str, dtype: DType, width: int, arity: int) -> str:
+        """An instruction where there is one, and else a call with vectors that the library takes.
+
+        PoCL may build a kernel for AVX2 and link it to a library that was built for AVX-512. Then
+        no built-in function is inlined, and passing one a 64-byte vector crashes.
+        """
+        is_instruction = function in _INSTRUCTIONS
+        own, names = type_name(dtype, width), "abc"[:arity]
+        name, parameters = f"pf_builtin_{function}_{own}", [f"{own} {x}" for x in names]
+        if self.in_cuda and width > 1:
+            return self.lanewise(name, own, own, arity, function, width)
+        if not self.on_cpu or not (is_instruction or dtype.itemsize * width > 16):
+            return function
+        cases = [f"return {function}({', '.join(names)});"]
+        if dtype.itemsize * width > 16:
+            self.require(opencl.CALL_BYTES)
+            half = self._device_function(function, dtype, width // 2, arity)
+            halves = (f"{half}({', '.join(f'{x}.{end}' for x in names)})" for end in ("lo", "hi"))
+            in_halves = f"return ({own})({', '.join(halves)});"
+            if function == "pow" and dtype.itemsize == 8 and width > 4:
+                # In PoCL's `pow` of a double8, a base near 0 spoils other lanes.
+                return self.define(name, own, parameters, in_halves)
+            cases[:0] = [f"#if PF_CALL_BYTES < {dtype.itemsize * width}", in_halves, "#else"]
+        if is_instruction:
+            scalar = _INSTRUCTIONS[function] + "f" * (dtype.itemsize == 4)
+            lanes = [[opencl.lane(x, n) if width > 1 else x for x in names] for n in range(width)]
+            calls = ",".join(f"\n  {scalar}({', '.join(lane)})" for lane in lanes)
+            rest = ["#el" + cases[0][1:], *cases[1:]] if len(cases) > 1 else ["#else", *cases]
+            cases = [f"#if {opencl.HAS_MATH_INSTRUCTIONS}", f"return ({own})({calls});", *rest]
+        return self.define(name, own, parameters, "\n".join([*cases, "#endif"]))

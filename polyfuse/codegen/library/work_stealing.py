@@ -1,0 +1,42 @@
+"""How the started groups of a long launch on a CPU draw their shares of the work.
+
+Each core owns a run of neighbouring shares, and has a counter for them. Once those are gone, it
+helps the next core. So a core streams through one stretch of memory, and in the next launch finds
+that stretch in its own caches. With one counter for all, a pass over 13 MB took 1.7 times as long.
+"""
+
+import struct
+
+from polyfuse.codegen.targets import opencl
+
+SHARES_PER_GROUP = 32
+
+DRAW = f"""\
+/* Any number would be right. That of the core is the same in every launch. */
+{opencl.INLINE} int pf_home(__global const int *tickets)
+{{
+  uint core = {opencl.STARTED_GROUP};
+#if defined(__clang__) && defined(__x86_64__)
+  if (tickets[1])
+    __asm__ volatile("rdtscp" : "=c"(core) : : "eax", "edx");
+#endif
+  return (core & 4095) % (uint){opencl.STARTED_GROUPS};
+}}
+
+{opencl.INLINE} long pf_draw(__global int *tickets, int home, int *emptied)
+{{
+  const int cores = {opencl.STARTED_GROUPS};
+  for (; *emptied < cores; ++*emptied)
+  {{
+    const int owner = (home + *emptied) % cores;
+    const int ticket = atomic_inc(tickets + {opencl.LINE_BYTES // 4} * owner);
+    if (ticket < {SHARES_PER_GROUP})
+      return {SHARES_PER_GROUP} * owner + ticket;
+  }}
+  return {SHARES_PER_GROUP} * cores;
+}}"""
+
+
+def fresh_counters(started: int, *, has_rdtscp: bool) -> bytes:
+    """A cache line for each group: its counter, and whether it may ask which core it is on."""
+    return struct.pack("ii", 0, has_rdtscp).ljust(opencl.LINE_BYTES, b"\0") * started

@@ -1,0 +1,1 @@
+"""The code of `vec` loops."""

@@ -1,0 +1,96 @@
+"""The C loops that move a vector body along its range."""
+
+from __future__ import annotations
+
+import cgen
+
+from polyfuse.analysis.types.promotion import BOOL
+from polyfuse.codegen.assignments import Code
+from polyfuse.codegen.printer import term, text, word
+from polyfuse.codegen.targets import opencl
+from polyfuse.codegen.unit import Program
+from polyfuse.codegen.values import Value
+
+_FEWEST_STREAMED_LINES = 8
+
+
+class VectorSteps:
+    """Each loop starts from the first iteration that has not run."""
+
+    def __init__(self, program: Program, iname: Value, stop: Value, width: int) -> None:
+        self._ops, self._width, self._stop = program.ops, width, term(stop.code)
+        self._name = text(iname.code)
+        self._type, self._own = opencl.type_name(iname.dtype), program.names.own
+        self._declared = f"const {self._type} {self._name}"
+        self.streams = self._own("streams")
+        self.next, self.copy = map(program.names.own, (f"{self._name}_next", "copy"))
+        self.new_lanes = Value(word(program.names.own("new_lanes")), BOOL, BOOL.dtype, width)
+
+    def _whole(self, step: int, body: Code, stop: str | None = None) -> cgen.Generable:
+        test = f"{self.next} + {step} <= {stop or self._stop}"
+        return cgen.For("", test, f"{self.next} += {step}", cgen.Block(body))
+
+    def single(self, body: Code, *, has_totals: bool) -> cgen.Generable:
+        copy = [cgen.Assign(f"const int {self.copy}", "0")] * has_totals
+        return self._whole(self._width, [*copy, cgen.Assign(self._declared, self.next), *body])
+
+    def unrolled(self, body: Code, copies: int, stop: str | None = None) -> cgen.Generable:
+        start = cgen.Assign(self._declared, f"{self.next} + {self.copy} * {self._width}")
+        head = (f"int {self.copy} = 0", f"{self.copy} < {copies}", f"++{self.copy}")
+        each = cgen.For(*head, cgen.Block([start, *body]))
+        return self._whole(copies * self._width, [cgen.Line(opencl.unroll()), each], stop)
+
+    def looking_ahead(self, start: Code, body: Code, copies: int) -> cgen.Generable:
+        """As `unrolled`, for a body that needs a whole vector to follow it."""
+        return cgen.Block([*start, self.unrolled(body, copies, f"{self._stop} - {self._width}")])
+
+    def wide(self, body: Code, width: int, stop: str | None = None) -> cgen.Generable:
+        return self._whole(width, [cgen.Assign(self._declared, self.next), *body], stop)
+
+    def overlapping(self, body: Code, stop: str | None = None) -> cgen.Generable:
+        """The last vector moves back to fit, and so repeats some iterations."""
+        stop = stop or self._stop
+        last = f"{stop} - {self._width}"
+        back = cgen.Assign(self.next, f"{self.next} < {last} ? {self.next} : {last}")
+        whole = self.wide(body, self._width, stop)
+        return cgen.While(f"{self.next} < {stop}", cgen.Block([back, whole]))
+
+    def streaming(
+        self, body: Code, line_body: Code, line: int, is_large: str, pointers: list[str]
+    ) -> Code:
+        """Whole cache lines of the outputs at `pointers` go to `line_body`, and the ends to `body`.
+
+        No line gets both kinds of store, which would be slow.
+        """
+        at, stop, width, streams = self.next, self._stop, self._width, self.streams
+        end, part, first = self._own("end"), self._own("part"), pointers[0]
+        size = opencl.LINE_BYTES // line
+        tests = [is_large, f"{stop} - {at} >= {_FEWEST_STREAMED_LINES * line}"]
+        tests += [f"{first} % {size} == 0"]
+        tests += [f"({other} - {first}) % {opencl.LINE_BYTES} == 0" for other in pointers[1:]]
+        parts = [
+            self.overlapping(body, end),
+            cgen.If(part, cgen.Statement("break")),
+            cgen.Assign(end, f"{streams} && ({stop} - {at}) % {line} ? {stop} - {width} : {stop}"),
+            self.wide(line_body, line, end),
+            cgen.Assign(end, stop),
+        ]
+        return [
+            cgen.Assign(f"const int {streams}", " && ".join(tests)),
+            cgen.Assign(f"{self._type} {end}", f"{streams} ? -{first} / {size} % {line} : 0"),
+            cgen.Statement(f"{end} += {at} + ({end} && {end} < {width} ? {line} : 0)"),
+            cgen.For(f"int {part} = 0", "", f"++{part}", cgen.Block(parts)),
+        ]
+
+    def last(self, body: Code) -> cgen.Generable:
+        """A vector that ends with the loop, in which the lanes that have run are masked off."""
+        mask = self._ops.type_name(BOOL.dtype, self._width)
+        numbers = f"({mask})({', '.join(map(str, range(self._width)))})"
+        done = f"({opencl.type_name(self._ops.mask_dtype)})({self.next} - {self._name})"
+        code = [
+            cgen.Assign(self._declared, f"{self._stop} - {self._width}"),
+            cgen.Assign(f"const {mask} {text(self.new_lanes.code)}", f"{numbers} >= {done}"),
+            *body,
+            cgen.Assign(self.next, self._stop),
+        ]
+        return cgen.If(f"{self.next} < {self._stop}", cgen.Block(code))

@@ -1,0 +1,1 @@
+"""Loopy's kernel language: the parser, declarations, shapes and source order."""

@@ -1,0 +1,315 @@
+"""Loopy's ways to lay an array out in memory, as plain arrays and subscripts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import reduce
+from itertools import pairwise
+from operator import getitem
+from typing import Any
+
+import loopy as lp
+import numpy as np
+import pymbolic.primitives as p
+from loopy.kernel.array import SeparateArrayArrayDimTag
+from loopy.symbolic import LinearSubscript
+from pytools.tag import UniqueTag, tag_dataclass
+
+from polyfuse.errors import ArgumentError, KernelError
+from polyfuse.frontend.shapes import with_shape
+from polyfuse.ir import regions
+from polyfuse.ir.draft import Draft, Item, assignment
+from polyfuse.ir.expressions import (
+    Expr,
+    add,
+    conjunction,
+    element,
+    free_names,
+    indices,
+    is_integer,
+    is_reference,
+    multiply,
+    name_of,
+    rewrite,
+)
+from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.nest import Nest
+from polyfuse.ir.parallel.hardware import reach
+from polyfuse.ir.references import references
+
+Index = tuple[Expr, ...]
+
+
+def with_declared_layouts(kernel: Kernel, temporaries: Mapping[str, Any]) -> Kernel:
+    """`kernel` has plain arrays. Give them what else their declarations ask for."""
+    for array in temporaries.values():
+        kernel = _from_base_indices(kernel, array)
+    return _with_unwritten_outputs(with_shared_storage(kernel))
+
+
+def _redirect(draft: Draft, name: str, access: Callable[[Index], Expr]) -> None:
+    def rule(node: Expr) -> Expr | None:
+        if not is_reference(node) or name_of(node) != name:
+            return None
+        if isinstance(node, LinearSubscript):
+            raise KernelError(f"`{node}` needs an array without an offset or a special layout.")
+        return access(rewrite(indices(node), rule))
+
+    draft.items = [item.mapped(lambda expr: rewrite(expr, rule)) for item in draft.items]
+    for key, each in draft.rules.items():
+        if name not in each.arguments:
+            draft.rules[key] = replace(each, expression=rewrite(each.expression, rule))
+
+
+def _flat_index(array: Any, index: Index) -> Expr:
+    return add(0, *(multiply(tag.stride, at) for tag, at in zip(array.dim_tags or (), index)))
+
+
+def is_dense(array: Any) -> bool:
+    layouts = (with_shape(array, array.shape, order).dim_tags for order in "CF")
+    strides = [tag.stride for tag in array.dim_tags or ()]
+    return bool(strides) and any([tag.stride for tag in tags] == strides for tags in layouts)
+
+
+def with_shifted_arrays(kernel: Kernel, shifts: Mapping[str, Expr]) -> Kernel:
+    """Each access to these arguments goes that many elements further on in memory."""
+    if not shifts:
+        return kernel
+    draft = Draft(kernel)
+    for name, shift in shifts.items():
+        array = kernel.nest.arrays[name]
+        if not is_dense(array):
+            raise ArgumentError(
+                f"{name!r} is declared at the offset {array.offset}, with strides of its own. Pass "
+                "a device array that has this offset, or declare offset=lp.auto."
+            )
+
+        def shifted(index: Index, array: Any = array, shift: Expr = shift) -> Expr:
+            return element(array.name, _unflattened(array, add(_flat_index(array, index), shift)))
+
+        _redirect(draft, name, shifted)
+    return draft.build()
+
+
+def _unflattened(array: Any, flat: Expr) -> list[Expr]:
+    """The slowest axis doesn't wrap around, so that an access past the end is caught."""
+    strides = [tag.stride for tag in array.dim_tags]
+    is_c = [tag.stride for tag in with_shape(array, array.shape, "C").dim_tags] == strides
+    index = [flat if stride == 1 else p.FloorDiv(flat, stride) for stride in strides]
+    return [
+        at if axis == (0 if is_c else len(index) - 1) else p.Remainder(at, extent)
+        for axis, (at, extent) in enumerate(zip(index, array.shape))
+    ]
+
+
+def _from_base_indices(kernel: Kernel, array: Any) -> Kernel:
+    """Loopy's code ignores `base_indices`, so a temporary covers its indices from 0 as well."""
+    bases = getattr(array, "base_indices", None)
+    if not isinstance(bases, tuple) or all(base == 0 for base in bases):
+        return kernel
+    if array.initializer is not None or array.base_storage:
+        raise KernelError(f"{array.name!r} can't have base_indices, as its storage is given.")
+    draft, plain = Draft(kernel), kernel.nest.arrays[array.name]
+    shifts = [-base if is_integer(base) and base < 0 else 0 for base in bases]
+    if not free_names(bases) <= kernel.nest.sizes:
+        raise KernelError(f"The base_indices of {array.name!r} may depend only on sizes.")
+    shape = [add(n, shift or base) for n, shift, base in zip(plain.shape, shifts, bases)]
+    draft.temporaries[array.name] = with_shape(plain, tuple(shape))
+    _redirect(draft, array.name, lambda index: element(array.name, [*map(add, index, shifts)]))
+    return draft.build()
+
+
+@tag_dataclass
+class PartOf(UniqueTag):
+    """The argument is `whole[index]`, for an array with `sep` axes."""
+
+    whole: str
+    index: tuple[int, ...]
+
+
+def separate_parts(entry: Any) -> dict[str, PartOf]:
+    return {arg.name: tag for arg in entry.args for tag in arg.tags_of_type(PartOf)}
+
+
+def unpack(parts: Mapping[str, PartOf], arguments: dict[str, Any]) -> None:
+    """As in loopy, a call may pass the parts together, under the name of the whole."""
+    for name, part in parts.items():
+        if (whole := arguments.get(part.whole)) is None:
+            continue
+        count = 1 + max(other.index[0] for other in parts.values() if other.whole == part.whole)
+        if name in arguments or not hasattr(whole, "__len__") or len(whole) != count:
+            raise ArgumentError(
+                f"Pass either {part.whole!r}, with the {count} arrays of its `sep` axis, or those "
+                f"arrays as {name!r} and so on."
+            )
+        arguments[name] = reduce(getitem, part.index, whole)
+    for part in parts.values():
+        arguments.pop(part.whole, None)
+
+
+def with_separate_arrays(kernel: Kernel, declared: Mapping[str, Any]) -> Kernel:
+    """An argument `x` with an axis tagged `sep` is the arguments `x_s0`, `x_s1`, and so on."""
+    for array in declared.values():
+        tags = enumerate(array.dim_tags or ()) if isinstance(array, lp.ArrayArg) else ()
+        if axes := [axis for axis, tag in tags if isinstance(tag, SeparateArrayArrayDimTag)]:
+            kernel = _separated(kernel, array, axes)
+    return kernel
+
+
+def _separated(kernel: Kernel, declared: Any, axes: Sequence[int]) -> Kernel:
+    draft, array = Draft(kernel), kernel.nest.arrays[declared.name]
+    _check_separable(kernel.nest, array, axes)
+    made = declared._separation_info
+    names = {
+        at: made.subarray_names[at]
+        if made
+        else draft.fresh_name(f"{array.name}_s{'_'.join(map(str, at))}")
+        for at in np.ndindex(*(array.shape[axis] for axis in axes))
+    }
+
+    def rest(values: Sequence[Any]) -> tuple[Any, ...]:
+        return tuple(value for axis, value in enumerate(values) if axis not in axes)
+
+    def cases(index: Index) -> list[tuple[list[Expr], Expr]]:
+        """Each part that `index` may lie in: the conditions for that, and the element there."""
+        return [
+            (
+                [p.Comparison(i, "==", k) for i, k in pairs if not is_integer(i)],
+                element(name, rest(index)),
+            )
+            for at, name in names.items()
+            for pairs in [list(zip((index[axis] for axis in axes), at))]
+            if all(i == k for i, k in pairs if is_integer(i))
+        ]
+
+    def read(index: Index) -> Expr:
+        *others, (_, value) = cases(index)
+        for tests, then in reversed(others):
+            value = p.If(conjunction(tests), then, value)
+        return value
+
+    draft.items = [each for item in draft.items for each in _stores(draft, item, array.name, cases)]
+    _redirect(draft, array.name, read)
+    part = with_shape(array.copy(_separation_info=None), rest(array.shape))
+    if all(getattr(tag, "stride", lp.auto) is not lp.auto for tag in rest(declared.dim_tags)):
+        part = part.copy(dim_tags=rest(declared.dim_tags))
+    position = draft.args.index(array)
+    parts = [
+        part.copy(name=name, tags=part.tags | {PartOf(array.name, at)})
+        for at, name in names.items()
+    ]
+    draft.args[position : position + 1] = [] if made else parts
+    return draft.build()
+
+
+def _stores(draft: Draft, item: Item, name: str, cases: Callable[[Index], Any]) -> list[Item]:
+    """The item, once for each part of the array that it may write."""
+    insn = item.insn
+    if name not in map(name_of, getattr(insn, "assignees", ())):
+        return [item]
+    if not isinstance(insn, lp.Assignment) or insn.atomicity:
+        raise KernelError(f"{name!r} has a `sep` axis, so only plain assignments can write it.")
+    copies: list[Any] = []
+    for tests, target in cases(indices(insn.assignee)):
+        conditions = [*tests, *insn.predicates]
+        predicates = frozenset([conjunction(conditions)] if conditions else [])
+        new_id = draft.fresh_id(insn.id) if copies else insn.id
+        copies.append(insn.copy(id=new_id, assignee=target, predicates=predicates))
+    return [Item(copy, item.regions) for copy in copies]
+
+
+def _check_separable(nest: Nest, array: Any, axes: Sequence[int]) -> None:
+    if not all(is_integer(array.shape[axis]) for axis in axes):
+        raise KernelError(f"An axis of {array.name!r} is tagged `sep`, so it needs a fixed length.")
+    uses = (use for s in nest.users[array.name] for use in references(nest, s))
+    for use in (use for use in uses if use.array == array.name):
+        for at, length in ((use.index[axis], array.shape[axis]) for axis in axes):
+            tests = [p.Comparison(at, ">=", 0), p.Comparison(at, "<", length)]
+            inside = regions.to_region(conjunction(tests), nest.integers)
+            if inside is None or not use.region.intersect(nest.assumptions).is_subset(inside):
+                raise KernelError(
+                    f"In `{use.node}`, the index of the `sep` axis must be an affine expression "
+                    f"that stays in range({length})."
+                )
+
+
+def with_shared_storage(kernel: Kernel, merge: Callable[..., None] | None = None) -> Kernel:
+    """Temporaries with one `base_storage` become one array, unless they take turns anyway."""
+    nest, groups = kernel.nest, dict[str, list[Any]]()
+    for array in kernel.entry.temporary_variables.values():
+        if array.base_storage:
+            groups.setdefault(array.base_storage, []).append(array)
+    if not groups:
+        return kernel
+    draft = Draft(kernel)
+    for base, members in groups.items():
+        for array in members:
+            draft.temporaries[array.name] = array.copy(base_storage=None, offset=0)
+        if base in nest.temporaries:
+            sharing = [[*members, nest.temporaries[base]]]
+        else:
+            # Loopy allocates the storage once for each dtype, and puts all at its start.
+            dtypes = dict.fromkeys(array.dtype for array in members)
+            sharing = [
+                [a.copy(offset=0) for a in members if a.dtype == dtype or None in dtypes]
+                for dtype in dtypes
+            ]
+        for arrays in ([a for a in each if nest.users[a.name]] for each in sharing):
+            if not _take_turns(nest, [array.name for array in arrays]):
+                (merge or _merge)(draft, base, arrays)
+    return draft.build()
+
+
+def _take_turns(nest: Nest, names: list[str]) -> bool:
+    """Whether each temporary is written afresh, and is done with before the next one is."""
+    names = sorted(names, key=lambda name: nest.positions[nest.users[name][0]])
+    for before, after in pairwise(names):
+        if nest.positions[nest.users[before][-1]] >= nest.positions[nest.users[after][0]]:
+            return False
+    for name in names if len(names) > 1 else ():
+        first, *others = users = nest.users[name]
+        theirs = (user for other in names if other != name for user in nest.users[other])
+        around = {loop for user in theirs for loop in nest.paths[user]}
+        shared = {loop.iname for user in users for loop in nest.paths[user] if loop in around}
+        if name in first.reads or first.guards or shared & free_names(first.target):
+            return False
+        outside = nest.sizes | shared
+        if shared and not reach(others, outside).is_subset(reach([first], outside)):
+            return False
+    return True
+
+
+def _merge(draft: Draft, base: str, arrays: Sequence[Any]) -> None:
+    first = arrays[0]
+    if first.dtype is None or len({(a.dtype, a.address_space) for a in arrays}) > 1:
+        raise KernelError(
+            f"{' and '.join(repr(a.name) for a in arrays)} share the base_storage {base!r}, and "
+            "may see each other's values. Declare one dtype and one address space for them."
+        )
+    name = draft.fresh_name(base)
+    ends = [add(a.offset, _flat_index(a, tuple(add(n, -1) for n in a.shape)), 1) for a in arrays]
+    length = max(ends) if all(map(is_integer, ends)) else p.Max(tuple(ends))
+    draft.temporaries[name] = lp.TemporaryVariable(
+        name, first.dtype, (length,), first.address_space
+    )
+    for array in arrays:
+
+        def shared(index: Index, array: Any = array) -> Expr:
+            return element(name, [add(array.offset, _flat_index(array, index))])
+
+        _redirect(draft, array.name, shared)
+        del draft.temporaries[array.name]
+
+
+def _with_unwritten_outputs(kernel: Kernel) -> Kernel:
+    """The outputs are what statements write, so each needs one, if only one that never runs."""
+    nest = kernel.nest
+    unused = (arg for arg in kernel.entry.args if nest.users.get(arg.name) == [])
+    if not (outputs := [arg for arg in unused if arg.is_output and not arg.is_input]):
+        return kernel
+    draft, never = Draft(kernel), regions.EVERYWHERE.complement()
+    for arg in outputs:
+        target = element(arg.name, [0] * len(arg.shape))
+        draft.items.append(assignment(draft.fresh_id(arg.name), target, 0.0, (), never))
+    return draft.build()

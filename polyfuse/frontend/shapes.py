@@ -1,0 +1,142 @@
+"""The shapes of arrays that were not declared with one, from the elements that are accessed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import reduce
+from typing import Any
+
+import islpy as isl
+import loopy as lp
+import pymbolic.primitives as p
+from loopy.symbolic import LinearSubscript
+
+from polyfuse.errors import KernelError
+from polyfuse.ir import regions
+from polyfuse.ir.domains import DomainReader
+from polyfuse.ir.expressions import (
+    Expr,
+    add,
+    from_linear_form,
+    is_integer,
+    linear_form,
+    subtract,
+)
+from polyfuse.ir.nest import Nest
+from polyfuse.ir.references import Reference, references
+from polyfuse.ir.regions import Affine, Region
+
+_LARGE = 1 << 20
+
+
+def with_shape(array: Any, shape: tuple[Expr, ...], order: str | None = None) -> Any:
+    """A copy of a loopy array with another shape, and the strides that go with it."""
+    order = order or array.order or "C"
+    changes: dict[str, Any] = {"shape": shape, "dim_tags": None, "order": order}
+    if array.dim_names is not None and len(array.dim_names) != len(shape):
+        changes["dim_names"] = None
+    if isinstance(array, lp.TemporaryVariable):
+        changes.update(base_indices=(0,) * len(shape), storage_shape=None)
+    return array.copy(**changes)
+
+
+def has_shape(array: Any) -> bool:
+    return isinstance(array.shape, tuple) and not any(extent is None for extent in array.shape)
+
+
+def infer_shapes(nest: Nest, new_size: Callable[[str], str]) -> dict[str, tuple[Expr, ...]]:
+    """A shape for each array that lacks one. It also checks the rank of every access.
+
+    An axis that is indexed by data has no extent to infer, so it gets a size of its own.
+    """
+    uses: dict[str, dict[object, Reference]] = {name: {} for name in nest.arrays}
+    for statement in nest.statements:
+        for use in references(nest, statement):
+            array = nest.arrays[use.array]
+            if isinstance(use.node, LinearSubscript) and has_shape(array):
+                continue
+            first = next(iter(uses[use.array].values()), use)
+            rank = len(array.shape if isinstance(array.shape, tuple) else first.index)
+            if len(use.index) != rank:
+                raise KernelError(
+                    f"`{use.node}` has {len(use.index)} indices, but {use.array!r} has {rank} "
+                    f"{'axis' if rank == 1 else 'axes'}."
+                )
+            uses[use.array][use.index, id(use.region)] = use
+
+    shapes, domains = {}, DomainReader(nest.kernel.domains)
+    for name, array in nest.arrays.items():
+        if has_shape(array):
+            continue
+        found = list(uses[name].values())
+        declared = array.shape if isinstance(array.shape, tuple) else None
+        shape = list(declared or [None] * (len(found[0].index) if found else 0))
+        for axis in (axis for axis, extent in enumerate(shape) if extent is None):
+            if name in nest.temporaries:
+                shape[axis] = _temporary_extent(nest, found, axis)
+                continue
+            extent = _argument_extent(nest, found, axis, domains)
+            shape[axis] = p.Variable(new_size(f"{name}_shape{axis}")) if extent is None else extent
+        shapes[name] = tuple(shape)
+    return shapes
+
+
+def _temporary_extent(nest: Nest, uses: list[Reference], axis: int) -> Expr:
+    largest = [_largest(nest, use.index[axis], use.region) for use in uses]
+    known = [value for value in largest if value is not None]
+    if not known:
+        raise KernelError(
+            f"Can't infer the shape of the temporary {uses[0].array!r}. Declare it with "
+            f'lp.TemporaryVariable("{uses[0].array}", shape=...).'
+        )
+    return _covering(known, nest)
+
+
+def _argument_extent(nest: Nest, uses: list[Reference], axis: int, domains: DomainReader) -> Expr:
+    """An array that is masked, as in `x[i] if i < k else 0`, is still as long as its loop."""
+    largest = [_largest(nest, use.index[axis], use.region) for use in uses]
+    if any(value is None for value in largest):
+        return None
+    needed, unmasked = _covering(largest, nest), []
+    for use in uses:
+        whole, form = domains.region(use.statement.loops), linear_form(use.index[axis])
+        if use.region is not whole and form is not None:
+            # The condition in `x[i+1] if i < n-1 else 0` is there to stay inside the array.
+            index = from_linear_form(form | {"": min(form.get("", 0), 0)})
+            unmasked.append(_largest(nest, index, whole))
+    if not unmasked or any(value is None for value in unmasked):
+        return needed
+    full = _covering(largest + unmasked, nest)
+    # In `a[i] if i < n else b[i-n]`, the condition chooses between arrays with sizes of their own.
+    has_own_size = linear_form(needed) is not None and not is_integer(needed)
+    return needed if has_own_size and not is_integer(subtract(full, needed)) else full
+
+
+def _covering(largest: list[Affine], nest: Nest) -> Expr:
+    return add(usual_value(reduce(isl.PwAff.union_max, largest), nest), 1)
+
+
+def _largest(nest: Nest, index: Expr, region: Region) -> Affine | None:
+    value = regions.to_affine(index, nest.integers)
+    if value is None:
+        return None
+    # A stride in the domain, like `c mod 2 = 0`, doesn't make the array any shorter.
+    reached = region.remove_divs().intersect(value.eq_set(regions.to_affine(p.Variable("'"))))
+    reached = regions.only(reached.intersect(nest.assumptions.remove_divs()), nest.sizes | {"'"})
+    return regions.extreme(reached, "'", upper=True)
+
+
+def usual_value(function: Affine, nest: Nest) -> Expr:
+    """A function of the sizes as one expression, leaving out its cases for degenerate sizes."""
+    large = regions.intersect(
+        regions.compare(p.Variable(size), ">=", _LARGE) for size in sorted(nest.sizes)
+    )
+    for context in (large, regions.EVERYWHERE):
+        usual = function.intersect_params(context).coalesce()
+        for _, aff in usual.get_pieces():
+            # It must cover the small sizes too.
+            if isl.PwAff.from_aff(aff).lt_set(function).is_empty():
+                return regions.aff_expression(aff)
+        if context is large and usual.n_piece() > 1:
+            break
+    return regions.to_expression(function)

@@ -1,0 +1,1 @@
+"""The intermediate representation: expressions, regions, statements, the nest and `Kernel`."""

@@ -1,0 +1,158 @@
+"""A kernel under revision, in which every instruction carries the regions that it runs over."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import loopy as lp
+import pymbolic.primitives as p
+from constantdict import constantdict
+from loopy.symbolic import Reduction
+
+from polyfuse.errors import KernelError
+from polyfuse.ir import regions
+from polyfuse.ir.domains import DomainReader, build_domains
+from polyfuse.ir.expressions import Expr, conjunction, rewrite
+from polyfuse.ir.instructions import (
+    Instruction,
+    map_expressions,
+    scopes_of,
+    sorted_predicates,
+)
+from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.nest import integer_arguments
+from polyfuse.ir.reductions import OPERATIONS
+from polyfuse.ir.regions import Region
+from polyfuse.ir.rules import expand_rules, rules_that_mention
+from polyfuse.ir.statements import split_conditions
+
+
+@dataclass(frozen=True, eq=False)
+class Item:
+    """An instruction, with the region of its own loops and of each reduction's."""
+
+    insn: Instruction
+    regions: Mapping[frozenset[str], Region]
+
+    @property
+    def id(self) -> str:
+        return self.insn.id
+
+    @property
+    def own_loops(self) -> frozenset[str]:
+        return frozenset(self.insn.within_inames)
+
+    @property
+    def all_loops(self) -> frozenset[str]:
+        return frozenset().union(*self.regions)
+
+    @property
+    def region(self) -> Region:
+        return self.regions[self.own_loops]
+
+    def restricted(self, region: Region) -> Item:
+        return Item(self.insn, {s: r.intersect(region) for s, r in self.regions.items()})
+
+    def mapped(self, function: Callable[[Expr], Expr]) -> Item:
+        return Item(map_expressions(self.insn, function), self.regions)
+
+
+def assignment(name: str, target: Expr, value: Expr, loops: Iterable[str], region: Region) -> Item:
+    """An item for an assignment without reductions."""
+    loops = frozenset(loops)
+    insn = lp.Assignment(target, value, id=name, within_inames=loops, within_inames_is_final=True)
+    return Item(insn, {loops: region})
+
+
+class Draft:
+    """Edit `items`, `loop_order`, `temporaries` and the rest freely, and then call `build`."""
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.base, entry = kernel, kernel.entry
+        self.loop_order = list(kernel.loop_order)
+        self.args = list(entry.args)
+        self.temporaries = dict(entry.temporary_variables)
+        self.rules = dict(entry.substitutions)
+        self.iname_tags = {name: iname.tags for name, iname in entry.inames.items()}
+        self.fresh_name = entry.get_var_name_generator()
+        self.fresh_id = entry.get_instruction_id_generator()
+        domains = DomainReader(entry.domains)
+        self._sizes = integer_arguments(entry)
+        integers = self._sizes.union(kernel.loop_order)
+        self.items = []
+        for insn in entry.instructions:
+            item = Item(insn, {s: domains.region(s) for s in scopes_of(insn, self.rules)})
+            if insn.predicates:
+                holds, rest = split_conditions(
+                    sorted_predicates(insn), regions.EVERYWHERE, integers
+                )
+                insn = insn.copy(predicates=frozenset([conjunction(rest)] if rest else []))
+                item = Item(insn, item.regions).restricted(holds)
+            self.items.append(item)
+
+    @property
+    def data(self) -> set[str]:
+        """The variables that are not sizes."""
+        return {*self.temporaries, *(arg.name for arg in self.args)} - self._sizes
+
+    def without_rules_over(self, item: Item, inames: Collection[str]) -> Item:
+        """The item with those rules expanded that would hide `inames` from a rewrite."""
+        hiding = rules_that_mention(self.rules, inames)
+        if not hiding:
+            return item
+        return item.mapped(lambda expr: expand_rules(expr, self.rules, hiding.__contains__))
+
+    def build(self) -> Kernel:
+        used = frozenset().union(*(item.all_loops for item in self.items))
+        order = [iname for iname in self.loop_order if iname in used]
+        scopes = [scope for item in self.items for scope in item.regions.items()]
+        domains = build_domains(scopes, order)
+        reader = DomainReader(domains)
+        gone = set(self.base.loop_order) - used
+        stale = rules_that_mention(self.rules, gone)
+        entry = self.base.entry.copy(
+            domains=domains,
+            inames={
+                name: lp.kernel.data.Iname(name, self.iname_tags.get(name, frozenset()))
+                for name in order
+            },
+            instructions=[self._guarded(item, reader) for item in self.items],
+            args=self.args,
+            temporary_variables=self.temporaries,
+            substitutions=constantdict({n: r for n, r in self.rules.items() if n not in stale}),
+            iname_slab_increments=constantdict(),
+        )
+        return self.base.with_entry(entry, order)
+
+    def _guarded(self, item: Item, reader: DomainReader) -> Instruction:
+        """The instruction, with conditions for what the domains can't say of its regions."""
+
+        def excess(loops: frozenset[str], context: Region) -> list[Expr]:
+            allowed = reader.region(loops).intersect(context)
+            if allowed.is_subset(item.regions[loops]):
+                return []
+            return [regions.to_condition(item.regions[loops].gist(allowed))]
+
+        def guard_reductions(expr: Expr, outer: frozenset[str]) -> Expr:
+            def rule(node: Expr) -> Expr | None:
+                if not isinstance(node, Reduction):
+                    return None
+                loops = outer.union(node.inames)
+                body = guard_reductions(node.expr, loops)
+                for condition in excess(loops, item.regions[outer]):
+                    if str(node.operation) not in OPERATIONS:
+                        raise KernelError(f"The domain of `{node}` must be convex.")
+                    body = p.If(condition, body, OPERATIONS[str(node.operation)].neutral)
+                return replace(node, expr=body)
+
+            return rewrite(expr, rule)
+
+        insn, own = item.insn, item.own_loops
+        if any(excess(loops, item.region) for loops in item.regions if loops != own):
+            insn = map_expressions(
+                insn, lambda expr: guard_reductions(expand_rules(expr, self.rules), own)
+            )
+        conditions: Sequence[Expr] = [*excess(own, regions.EVERYWHERE), *sorted_predicates(insn)]
+        predicates = frozenset([conjunction(conditions)] if conditions else [])
+        return insn.copy(predicates=predicates, depends_on=frozenset(), no_sync_with=frozenset())

@@ -1,0 +1,109 @@
+"""The kernel: an immutable loopy translation unit, a loop order, and the steps that made them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NoReturn
+
+from loopy.tools import LoopyKeyBuilder
+
+from polyfuse.errors import KernelError
+from polyfuse.ir import limits
+from polyfuse.ir.listing import format_nest
+from polyfuse.ir.nest import Nest
+from polyfuse.ir.steps import Steps
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Kernel:
+    """A loop kernel with one meaning. Make one with `make_kernel`; transforms return new ones.
+
+    Statements run in the order of the unit's instruction list, and each statement's loops nest
+    as they come in `loop_order`. That order can't live in loopy's own loop priorities, which
+    accumulate and so would contradict the user's.
+    """
+
+    unit: Any
+    loop_order: tuple[str, ...]
+    steps: Steps = field(default_factory=Steps)
+    notes: tuple[str, ...] = ()
+    """What automatic scheduling and fusion decided, for `explain`."""
+
+    @property
+    def entry(self) -> Any:
+        """The unit's loopy kernel."""
+        return self.unit.default_entrypoint
+
+    @property
+    def name(self) -> str:
+        return self.entry.name
+
+    @property
+    def inames(self) -> tuple[str, ...]:
+        """The names of the loops, each after those that enclose it."""
+        return self.loop_order
+
+    @cached_property
+    def nest(self) -> Nest:
+        with limits.analysis_budget("Reading the kernel's loops"):
+            nest = Nest.of(self.entry, self.loop_order)
+        return replace(nest, callables=self.unit.callables_table)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of everything but the history. It is the same in every process."""
+        return LoopyKeyBuilder()((self.unit, self.loop_order))
+
+    def to_loopy(self) -> Any:
+        """An ordinary loopy translation unit that runs in this kernel's order."""
+        from polyfuse.loopy_io.to_loopy import export
+        from polyfuse.loopy_io.unmarking import without_marks
+
+        return self.unit.with_kernel(without_marks(export(self.nest, self.loop_order), self.nest))
+
+    def __call__(self, *arguments: Any, **named: Any) -> NoReturn:
+        raise KernelError(
+            "A kernel is not called as in loopy. pf.compile(kernel)(x=x) runs it as it is "
+            "scheduled, and pf.jit(kernel)(x=x) schedules it first. Both return the outputs, "
+            "without an event, and take a queue as device=."
+        )
+
+    def with_entry(self, entry: Any, loop_order: Any = None) -> Kernel:
+        """A kernel with another loopy kernel inside. Nothing is checked."""
+        order = self.loop_order if loop_order is None else tuple(loop_order)
+        return replace(self, unit=self.unit.with_kernel(entry), loop_order=order)
+
+    def with_history(self, steps: Steps, notes: tuple[str, ...]) -> Kernel:
+        """The same kernel with other steps and notes. It keeps what was computed about it."""
+        result = replace(self, steps=steps, notes=notes)
+        vars(result).update({k: v for k, v in vars(self).items() if k in ("nest", "fingerprint")})
+        return result
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Kernel, (self.unit, self.loop_order, self.steps, self.notes)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Kernel) and self.fingerprint == other.fingerprint
+
+    def __hash__(self) -> int:
+        return hash(self.fingerprint)
+
+    def __str__(self) -> str:
+        with limits.analysis_budget("Printing the kernel"):
+            return format_nest(self.nest)
+
+    def __repr__(self) -> str:
+        arguments = ", ".join(arg.name for arg in self.entry.args)
+        return f"<polyfuse.Kernel {self.name}({arguments}), {len(self.steps)} steps>"
+
+    def _repr_html_(self) -> str:
+        from polyfuse.display.kernel_view import KernelView
+
+        return KernelView(self)._repr_html_()
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        from polyfuse.display.kernel_view import KernelView
+
+        # Inside a list or a dict, the short form reads better.
+        printer.text(str(KernelView(self)) if len(printer.stack) == 1 else repr(self))

@@ -1,0 +1,1 @@
+"""A nest as hardware runs it: its axes, launches, barriers and parallel reductions."""

@@ -1,0 +1,1 @@
+"""Conversion from and to the kernels of plain loopy."""

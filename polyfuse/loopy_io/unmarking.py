@@ -1,0 +1,49 @@
+"""Loopy can't compile the marks of `conversions.py`, so each becomes an assumption about types."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from constantdict import constantdict
+
+from polyfuse.ir.conversions import has_marks, is_index_mark, is_mark, label_of, unmarked
+from polyfuse.ir.expressions import Expr
+from polyfuse.ir.instructions import map_expressions
+from polyfuse.ir.nest import Nest, index_names
+from polyfuse.ir.places import Place, conditions_to_stand, rewrite_in_place
+from polyfuse.ir.type_tags import EXACT_STORES, Assumes, TypeLabel, with_variable_tags
+
+
+def without_marks(entry: Any, nest: Nest) -> Any:
+    """`entry`, which was exported from `nest`, with assumptions in the place of its marks."""
+    parts = tuple((s.target, s.value, s.guards) for s in nest.statements if s.target is not None)
+    if not has_marks(parts):
+        return entry
+    rules = {
+        name: replace(rule, expression=unmarked(rule.expression))
+        for name, rule in entry.substitutions.items()
+    }
+    instructions = [map_expressions(insn, unmarked) for insn in entry.instructions]
+    plain = entry.copy(instructions=instructions, substitutions=constantdict(rules))
+    return with_variable_tags(plain, _assumptions(nest, parts))
+
+
+def _assumptions(nest: Nest, expr: Expr) -> dict[str, set[Assumes]]:
+    found: dict[str, set[Assumes]] = defaultdict(set)
+
+    def note(node: Expr, place: Place) -> None:
+        if not is_mark(node):
+            return
+        place = Place(64) if is_index_mark(node) else place
+        conditions = list(conditions_to_stand(unmarked(node.child), place))
+        if label := label_of(node):
+            labelled = (name for name, v in nest.arrays.items() if TypeLabel(label) in v.tags)
+            conditions += [(name, EXACT_STORES) for name in labelled]
+        for name, condition in conditions:
+            if name not in index_names(nest):
+                found[name].add(Assumes(condition, "to_loopy()"))
+
+    rewrite_in_place(expr, note)
+    return found

@@ -1,0 +1,1 @@
+"""From a checked nest to launches, by the passes that `passes.py` lists."""

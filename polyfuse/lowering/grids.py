@@ -1,0 +1,244 @@
+"""The last pass: hardware loops become ids, and each launch gets its barriers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import pymbolic.primitives as p
+
+from polyfuse.errors import TransformError
+from polyfuse.ir import regions, tags
+from polyfuse.ir.expressions import (
+    Expr,
+    add,
+    is_reference,
+    map_operands,
+    name_of,
+    substitute,
+)
+from polyfuse.ir.nest import Loop, Node, statements_in
+from polyfuse.ir.parallel.barriers import with_barriers
+from polyfuse.ir.parallel.hardware import axes_up_to_last, reach, software_loops
+from polyfuse.ir.parallel.launches import Relaunch, Stage, stages_in
+from polyfuse.ir.parallel.reductions import name_generator
+from polyfuse.ir.regions import Region
+from polyfuse.ir.statements import Statement
+from polyfuse.lowering import recomputation
+from polyfuse.lowering.guard_elimination import Overrun
+from polyfuse.lowering.launches import PlacedLaunches
+from polyfuse.lowering.plan import Axis, Context, Grid, Plan, Repeat, Storage
+
+_MAX_IDLE_TRIPS = 1024
+
+
+def build_grids(placed: PlacedLaunches, context: Context) -> Plan:
+    return _GridBuilder(placed, context).result()
+
+
+class _GridBuilder:
+    def __init__(self, placed: PlacedLaunches, context: Context) -> None:
+        self._given, self._target, launches = context.nest, context.target, placed.launches
+        self._nest, self._parts = launches.nest, launches.parts
+        self._recomputed, self._crossings = launches.recomputed, launches.dependences
+        self._placements = placed.placements
+        self._storage = {name: placement.storage for name, placement in self._placements.items()}
+        self._fresh = name_generator(self._nest)
+        self._tags = dict(self._nest.tags)
+        self._spare_names: dict[str, str] = {}
+        self._statements: list[Statement] = []
+
+    def result(self) -> Plan:
+        schedule, storage = self._schedule(self._parts, ()), self._storage
+        temporaries = {
+            name: _with_storage(temporary, storage[name])
+            for name, temporary in self._nest.temporaries.items()
+            if name in storage
+        }
+        nest = replace(
+            self._nest, statements=tuple(self._statements), temporaries=temporaries, tags=self._tags
+        )
+        # Every copy of a temporary now has an index, or a variable, of its own.
+        vars(nest)["private_axes"] = dict.fromkeys(temporaries, ())
+        return Plan(nest, schedule, storage)
+
+    def _schedule(
+        self, parts: Iterable[Stage | Relaunch], host: tuple[str, ...]
+    ) -> tuple[Grid | Repeat, ...]:
+        return tuple(
+            self._grid(part) if isinstance(part, Stage) else self._repeat(part, host)
+            for part in parts
+        )
+
+    def _repeat(self, part: Relaunch, host: tuple[str, ...]) -> Repeat:
+        iname = part.loop.iname
+        inside = [statement for stage in stages_in(part.body) for statement in stage.statements]
+        values = reach(inside, self._nest.sizes.union(host, [iname]))
+        first, last = (regions.outer_bound(values, iname, upper=upper) for upper in (False, True))
+        if first is None or last is None:
+            raise TransformError(
+                f"Groups depend on each other inside loop {iname!r}, so the host must run it, but "
+                "its range depends on data. Use one group inside it, with tags l.0 or vec."
+            )
+        body = self._schedule(part.body, (*host, iname))
+        if self._target.kind != "cpu":
+            return Repeat(iname, first, last, body)
+        # A kernel may have one schedule for small sizes and another for large ones.
+        sizes = reach(inside, self._nest.sizes).remove_divs().coalesce()
+        return Repeat(iname, first, last, body, regions.to_condition(sizes))
+
+    def _grid(self, stage: Stage) -> Grid:
+        names = self._axis_names(stage)
+        body: Sequence[Node] = stage.body
+        if any(map(tags.is_local, names)):
+            body = with_barriers(body, self._crossings, stage.host)
+        body = recomputation.restored(self._nest, body, self._recomputed, stage.host)
+        known: dict[object, Region] = {}
+        placed = {
+            statement: self._on_grid(statement, names, known)
+            for statement in statements_in(body)
+            if not statement.barrier
+        }
+        working = [placed[statement] for statement in stage.statements]
+        axes = tuple(self._axis(tag, name, working, stage.host) for tag, name in names.items())
+        if items := [name for tag, name in names.items() if tags.is_local(tag)]:
+            placed = Overrun(self._nest, placed, self._storage, items).statements()
+        body = self._assemble(body, placed, names, stage.host, in_loop=False)
+        self._statements += statements_in(body)
+        return Grid(axes, body)
+
+    def _axis_names(self, stage: Stage) -> dict[str, str]:
+        """A name for the id along each axis, up to the last one that is used of either kind."""
+        nest, names = self._nest, {}
+        for tag in axes_up_to_last(stage.axes):
+            inames = (self._crossings.axes[s].get(tag, "") for s in stage.statements)
+            own = (i for i in inames if i in self._given.tags and nest.bound(i, upper=False) == 0)
+            names[tag] = next(own, None) or self._spare_name(tag)
+        return names
+
+    def _spare_name(self, tag: str) -> str:
+        if tag not in self._spare_names:
+            name = self._fresh(("group" if tags.is_group(tag) else "item") + tag[2:])
+            self._spare_names[tag], self._tags[name] = name, tag
+        return self._spare_names[tag]
+
+    def _axis(self, tag: str, name: str, working: list[Statement], host: tuple[str, ...]) -> Axis:
+        ids = reach(working, self._nest.sizes.union(host, [name]))
+        # A constant group size lets the device compiler specialise, at the cost of idle items.
+        span = regions.constant_range(ids, name) if tags.is_local(tag) else None
+        if span is not None:
+            return Axis(tag, name, max(span.stop, 1))
+        last = regions.outer_bound(ids, name, upper=True)
+        # A statement that runs only at some sizes may give a bound that is too large at others.
+        for bound in last.children if isinstance(last, p.Max) else ():
+            if ids.is_subset(regions.compare(p.Variable(name), "<=", bound)):
+                return Axis(tag, name, add(bound, 1))
+        return Axis(tag, name, add(last, 1))
+
+    def _on_grid(
+        self, statement: Statement, names: Mapping[str, str], known: dict[object, Region]
+    ) -> Statement:
+        """The statement in terms of the ids, with the index of each temporary's copy explicit."""
+        nest, own = self._nest, self._crossings.axes[statement]
+        values = {
+            iname: add(p.Variable(names[tag]), nest.bound(iname, upper=False))
+            for tag, iname in own.items()
+        }
+        values = {iname: value for iname, value in values.items() if value != p.Variable(iname)}
+        everywhere = statement.writes in self._recomputed
+        lacking = () if everywhere else tuple(name for tag, name in names.items() if tag not in own)
+        key = (id(statement.region), statement.loops, lacking)
+        if key not in known:
+            at_zero = (regions.compare(p.Variable(name), "==", 0) for name in lacking)
+            known[key] = regions.intersect([regions.substitute(statement.region, values), *at_zero])
+        for name in nest.bound_variables(statement):
+            if self._placements[name].storage.shape:
+                raise TransformError(
+                    f"{name!r} bounds a loop, so it must be a scalar, but this schedule needs "
+                    "an array of its values. Keep it in the same loops as the loop that it bounds."
+                )
+
+        def offset(axis: str) -> Expr:
+            return (
+                p.Variable(names[axis]) if axis in names else substitute(nest.offset(axis), values)
+            )
+
+        def convert(expr: Expr) -> Expr:
+            if isinstance(expr, p.Variable) and expr.name in values:
+                return values[expr.name]
+            expr = map_operands(expr, convert)
+            if is_reference(expr) and (name := name_of(expr)) in self._placements:
+                return self._placements[name].reference(name, expr, offset)
+            return expr
+
+        return replace(
+            statement,
+            loops=software_loops(nest, statement),
+            region=known[key],
+            target=convert(statement.target),
+            value=convert(statement.value),
+            guards=convert(statement.guards),
+        )
+
+    def _assemble(
+        self,
+        nodes: Sequence[Node],
+        placed: Mapping[Statement, Statement],
+        names: Mapping[str, str],
+        loops: tuple[str, ...],
+        *,
+        in_loop: bool,
+    ) -> tuple[Node, ...]:
+        inside = [placed[statement] for statement in statements_in(nodes) if statement in placed]
+        has_items = any(map(tags.is_local, names))
+        region = None if in_loop else regions.EVERYWHERE
+        result: list[Node] = []
+        for node in nodes if inside else ():
+            if isinstance(node, Loop):
+                body = self._assemble(node.body, placed, names, (*loops, node.iname), in_loop=True)
+                result += [Loop(node.iname, body)] if body else []
+            elif not node.barrier:
+                result.append(placed[node])
+            elif has_items:
+                region = self._uniform_reach(inside, names, loops) if region is None else region
+                result.append(replace(node, loops=loops, region=region))
+        return tuple(result)
+
+    def _uniform_reach(
+        self, inside: Sequence[Statement], names: Mapping[str, str], loops: tuple[str, ...]
+    ) -> Region:
+        """The iterations of a loop in which some work-item of the group has work."""
+        nest = self._nest
+        bounds = {name for statement in inside for name in nest.bound_variables(statement)}
+        bounds.difference_update(statement.writes for statement in inside)
+        uniform = (name for name in bounds if not any(map(tags.is_local, nest.private_axes[name])))
+        known = nest.sizes.union(loops, (name for t, name in names.items() if tags.is_group(t)))
+        if bounds and self._target.kind == "cpu":
+            # PoCL 3.0 miscompiles a loop whose barriers are under a condition on data. Where the
+            # range is short whatever the data, only the other statements need the condition.
+            region = reach(inside, known).remove_divs().coalesce()
+            spans = [regions.constant_range(region, iname) for iname in loops]
+            if all(span is not None and len(span) <= _MAX_IDLE_TRIPS for span in spans):
+                return region
+        region = reach(inside, known.union(uniform)).remove_divs().coalesce()
+        for iname in loops if bounds else ():
+            if any(regions.outer_bound(region, iname, upper=up) is None for up in (False, True)):
+                raise TransformError(
+                    f"Loop {iname!r} needs a barrier, but its range depends on data that differs "
+                    "among a group's work-items. Give it the same bounds for the whole group."
+                )
+        return region
+
+
+def _with_storage(temporary: Any, storage: Storage) -> Any:
+    if temporary.shape == storage.shape:
+        return temporary
+    return temporary.copy(
+        shape=storage.shape,
+        dim_tags=None,
+        dim_names=None,
+        order="C",
+        base_indices=(0,) * len(storage.shape),
+        storage_shape=None,
+    )

@@ -1,0 +1,113 @@
+"""Letting a work-item's register tile run past the edge of the arrays, where nothing can see it.
+
+A guard on each multiply-add would make the groups at the edge several times slower than the rest.
+A statement needs none if it stays on the chip, and its extra results are never used.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
+
+import pymbolic.primitives as p
+
+from polyfuse.analysis.types.powers import is_signed_power
+from polyfuse.ir import functions, regions
+from polyfuse.ir.expressions import free_names, indices, is_integer, name_of, walk
+from polyfuse.ir.nest import Nest
+from polyfuse.ir.parallel.hardware import is_set_first
+from polyfuse.ir.references import Reference, references
+from polyfuse.ir.regions import Region
+from polyfuse.ir.statements import Statement
+from polyfuse.lowering.plan import Storage
+
+
+class Overrun:
+    def __init__(
+        self,
+        nest: Nest,
+        placed: Mapping[Statement, Statement],
+        storage: Mapping[str, Storage],
+        items: Collection[str],
+    ) -> None:
+        """`placed` has a launch's statements in terms of its ids, of which `items` are local."""
+        self._nest, self._placed, self._storage, self._items = nest, placed, storage, items
+
+    def statements(self) -> dict[Statement, Statement]:
+        """`placed`, with wider regions where those are harmless."""
+        result = dict(self._placed)
+        for given, statement in self._placed.items():
+            wide = self._whole_tile(statement)
+            if wide is not None:
+                for each in (given, *self._scalars_for(given, wide)):
+                    result[each] = replace(self._placed[each], region=wide)
+        return result
+
+    def _whole_tile(self, statement: Statement) -> Region | None:
+        storage = self._storage.get(statement.writes or "")
+        if storage is None or storage.space != "private" or not storage.shape:
+            return None
+        region, tile = statement.region, free_names(indices(statement.target)).union(self._items)
+        wide = regions.only(region, tile).intersect(regions.without(region, tile))
+        if wide.is_subset(region) or not self._stays_on_chip(statement, wide):
+            return None
+        users = [self._placed.get(user) for user in self._nest.users[name_of(statement.target)]]
+        if None in users:
+            return None
+        uses = (use for user in filter(None, users) for use in references(self._nest, user))
+        live = _elements(use for use in uses if use.array == statement.writes)
+        extra = _elements([Reference(statement, statement.target, wide.subtract(region), True)])
+        return wide if extra.is_disjoint(live) else None
+
+    def _scalars_for(self, given: Statement, wide: Region) -> list[Statement]:
+        """The statements that set a scalar just for one instance of `given`."""
+        nest, found = self._nest, []
+        for name in given.reads & self._storage.keys():
+            first, *others = users = nest.users[name]
+            if (
+                self._storage[name] == Storage("private", ())
+                and first in self._placed
+                and all(user is given for user in others)
+                and first.loops == given.loops
+                and first.region.is_equal(given.region)
+                and is_set_first(nest, name, users)
+                and self._stays_on_chip(self._placed[first], wide)
+            ):
+                found += [first, *self._scalars_for(first, wide)]
+        return found
+
+    def _stays_on_chip(self, statement: Statement, region: Region) -> bool:
+        """Whether all that it touches in the region lies inside private and local arrays."""
+        calls = (name_of(node) for node in walk(statement.value) if isinstance(node, p.Call))
+        known = {*functions.ARITIES, functions.LOWEST, functions.HIGHEST}
+        if statement.guards or self._nest.bound_variables(statement) or not known >= set(calls):
+            return False
+        # A leftover value could fail an exponent's check.
+        if any(map(is_signed_power, walk(statement.value))):
+            return False
+        for use in references(self._nest, statement):
+            storage = self._storage.get(use.array)
+            if storage is None or storage.space not in ("private", "local"):
+                return False
+            if not all(map(is_integer, storage.shape)) or not _is_inside(
+                use, storage.shape, region
+            ):
+                return False
+        return True
+
+
+def _is_inside(use: Reference, shape: Sequence[int], region: Region) -> bool:
+    return all(
+        regions.to_affine(index) is not None and region.is_subset(regions.between(0, index, extent))
+        for index, extent in zip(use.index, shape)
+    )
+
+
+def _elements(uses: Iterable[Reference]) -> Region:
+    """The elements that a work-item may touch at any time."""
+    parts = []
+    for use in uses:
+        known = [(f"'{n}", i) for n, i in enumerate(use.index) if regions.to_affine(i) is not None]
+        ties = (regions.compare(p.Variable(name), "==", index) for name, index in known)
+        parts.append(regions.without(regions.intersect([use.region, *ties]), use.statement.loops))
+    return regions.unite(parts)

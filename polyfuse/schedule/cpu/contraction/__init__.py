@@ -1,0 +1,18 @@
+"""The CPU rules for contractions: matrix products and their kin, and matrix-vector nests."""
+
+from polyfuse.schedule.cpu.contraction.column_reduction import ColumnTotals
+from polyfuse.schedule.cpu.contraction.matrix_vector import MatrixVector
+from polyfuse.schedule.cpu.contraction.small import SmallContraction
+from polyfuse.schedule.cpu.contraction.split_k import DeepContraction
+from polyfuse.schedule.cpu.contraction.tile_shapes import panel_layouts, register_tile
+from polyfuse.schedule.cpu.contraction.tiled import TiledContraction
+
+__all__ = [
+    "ColumnTotals",
+    "DeepContraction",
+    "MatrixVector",
+    "SmallContraction",
+    "TiledContraction",
+    "panel_layouts",
+    "register_tile",
+]

@@ -1,0 +1,184 @@
+"""The rule for matrix-vector products, in either orientation or in both at once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import ClassVar, NamedTuple
+
+from polyfuse.analysis.contractions import Contraction, find_contractions, is_rectangular
+from polyfuse.ir import regions
+from polyfuse.ir.expressions import free_names, indices
+from polyfuse.ir.kernel import Kernel
+from polyfuse.schedule import moves
+from polyfuse.schedule.cpu.contraction import operands
+from polyfuse.schedule.cpu.contraction.partial_results import (
+    added_up,
+    instructions_outside,
+    realized,
+    with_partial_results,
+)
+from polyfuse.schedule.cpu.contraction.vector_panels import by_panels, find_panels
+from polyfuse.schedule.nests import LoopNest
+from polyfuse.schedule.rule import CPUScheduleRule, NestRule
+from polyfuse.target import Target
+from polyfuse.transform import (
+    fuse_loops,
+    privatize_temporaries_with_inames,
+    separate_full_tiles,
+)
+
+_FEW_TRIPS = 15
+"""Lines this short are better served by vectors across them."""
+
+
+class _Product(NamedTuple):
+    found: Contraction
+    across: str
+    """The loop that steps from line to line."""
+    along: str
+
+    @property
+    def adds_lines(self) -> bool:
+        return self.across in self.found.depth
+
+
+class MatrixVector(NestRule, CPUScheduleRule):
+    """One pass over the matrix, several of its lines at a time, with vectors along the lines.
+
+    A line is a row or a column, whichever lies along memory. A product that adds lines together
+    gets a partial result for each block of lines, so that the blocks can run in parallel. A matrix
+    that is stored in panels needs none: a group keeps the totals of a few panels in registers.
+    """
+
+    parameters: ClassVar = {"lines": (4, 8, 2), "block": (256, 64, 1024), "width": (16384, 4096)}
+
+    def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
+        if panels := find_panels(kernel, nest):
+            return by_panels(kernel, target, panels)
+        products = _products(kernel, nest)
+        across = list(dict.fromkeys(product.across for product in products))
+        if len(across) > 1 and all(product.adds_lines for product in products):
+            # Two sums by columns share one loop, and so one pair of launches.
+            kernel = fuse_loops(realized(kernel, nest), across[0], across[1])
+            return self.schedule(kernel, target, nest.found_in(kernel))
+        if reason := _obstacle(nest, products):
+            return reason
+        lines, along = products[0].across, list(dict.fromkeys(each.along for each in products))
+        batch = [i for i in products[0].found.update.loops if i in nest.independent]
+        groups = [iname for iname in batch if iname not in (lines, *along)]
+        if not any(product.adds_lines for product in products):
+            return self._bundled(realized(kernel, nest), groups, lines, along, are_independent=True)
+        has_strips = len(along) == 1 and all(product.adds_lines for product in products)
+        return self._in_blocks(kernel, target, nest, groups, lines, along, has_strips=has_strips)
+
+    def _in_blocks(
+        self,
+        kernel: Kernel,
+        target: Target,
+        nest: LoopNest,
+        groups: list[str],
+        lines: str,
+        along: list[str],
+        *,
+        has_strips: bool,
+    ) -> Kernel:
+        """A partial result for each block of lines, and a second launch that adds them up."""
+        others = instructions_outside(kernel, nest)
+        kernel, blocks, lines = moves.split(realized(kernel, nest), lines, self.values["block"])
+        kernel = with_partial_results(kernel, others, blocks, lines, along)
+        groups.append(blocks)
+        if has_strips and moves.is_long(nest, along[0], self.values["width"]):
+            kernel, strips, along[0] = moves.split(kernel, along[0], self.values["width"])
+            groups.append(strips)
+        kernel = self._bundled(kernel, groups, lines, along, are_independent=False)
+        return added_up(kernel, target, others)
+
+    def _bundled(
+        self, kernel: Kernel, groups: list[str], lines: str, along: list[str], are_independent: bool
+    ) -> Kernel:
+        """Several lines side by side, so that they share each load of a vector."""
+        kernel, bundles, line = moves.split(kernel, lines, self.values["lines"])
+        inner = [iname for iname in _inside(kernel, line) if iname not in (*groups, *along)]
+        kernel = moves.nested(kernel, [*groups, bundles, line, *inner, *along])
+        if totals := _kept_across(kernel, line, [*inner, *along]):
+            kernel = privatize_temporaries_with_inames(kernel, line, ",".join(totals))
+        # The lines that are left over run one by one.
+        whole = separate_full_tiles(kernel, line) if _may_be_ragged(kernel, line) else kernel
+        rest = [iname for iname in whole.inames if iname not in kernel.inames]
+        lanes = [iname for iname in (*along, *rest) if not _inside(whole, iname)]
+        shared_out = [*groups, bundles] if are_independent else groups
+        tags = {**moves.group_tags(shared_out[-3:]), **dict.fromkeys(lanes, "vec"), line: "unr"}
+        return moves.tagged(moves.nested(whole, [*inner, *along, line]), tags)
+
+
+def _products(kernel: Kernel, nest: LoopNest) -> list[_Product]:
+    return [
+        _Product(found, *loops)
+        for found in find_contractions(kernel.nest, nest.statements, nest.enclosing)
+        if not found.columns and (loops := _matrix_loops(nest, found))
+    ]
+
+
+def _obstacle(nest: LoopNest, products: Sequence[_Product]) -> str | None:
+    if not products:
+        return "no accumulation has a matrix and a vector for operands"
+    if not nest.can_vectorize:
+        return "it has complex numbers or atomic updates"
+    across, updates = products[0].across, [product.found.update for product in products]
+    for product in products:
+        if product.across != across:
+            return "its matrices lie in different directions"
+        if not is_rectangular(product.found):
+            return "its lines differ in length"
+        if not all(moves.is_long(nest, iname, _FEW_TRIPS) for iname in (across, product.along)):
+            return "its matrix is too narrow"
+        if product.adds_lines and (len(product.found.depth) > 1 or nest.enclosing):
+            return "it adds lines together inside another sequential loop"
+    for iname in updates[0].loops:
+        is_summed = any(iname in product.found.depth for product in products)
+        if not is_summed and iname in nest.inames and nest.carries(iname) == "dependence":
+            return f"the iterations of {iname} depend on each other"
+    deepest = min(len(update.loops) for update in updates)
+    for statement in nest.statements:
+        is_pass = len(statement.loops) >= deepest and statement not in updates
+        if is_pass and (statement.accumulation or indices(statement.target)):
+            return "it makes other passes over the lines"
+    return None
+
+
+def _matrix_loops(nest: LoopNest, found: Contraction) -> tuple[str, str] | None:
+    for matrix in operands.elements_in(found.left):
+        names = free_names(indices(matrix))
+        for ours, theirs in ((found.depth, found.rows), (found.rows, found.depth)):
+            along = [iname for iname in ours if operands.runs_along(nest, matrix, iname)]
+            # In a filter's `x[i + k]` the lines overlap, so there is no matrix to stream.
+            across = [i for i in theirs if i in names and not operands.runs_along(nest, matrix, i)]
+            if along and across:
+                return across[-1], along[-1]
+    return None
+
+
+def _inside(kernel: Kernel, iname: str) -> list[str]:
+    users = (s.loops for s in kernel.nest.statements if iname in s.loops)
+    held = {inner for loops in users for inner in loops[loops.index(iname) + 1 :]}
+    return [inner for inner in kernel.inames if inner in held]
+
+
+def _kept_across(kernel: Kernel, line: str, inner: Sequence[str]) -> list[str]:
+    """The temporaries of one line that live through more than one iteration of its loops."""
+    nest = kernel.nest
+    return [
+        name
+        for name, users in nest.users.items()
+        if name in nest.temporaries and users and all(line in user.loops for user in users)
+        if not any(all(iname in user.loops for user in users) for iname in inner)
+        if not any(
+            line in free_names(indices(user.target)) for user in users if user.writes == name
+        )
+    ]
+
+
+def _may_be_ragged(kernel: Kernel, line: str) -> bool:
+    region = next(s.region for s in kernel.nest.statements if line in s.loops)
+    every_line = regions.without(region, [line]).intersect(regions.only(region, [line]))
+    return not every_line.is_subset(region)

@@ -1,0 +1,44 @@
+"""The rule for many products with a small matrix, such as a rotation of each of many points."""
+
+from __future__ import annotations
+
+import math
+from typing import ClassVar
+
+from polyfuse.analysis.contractions import find_contractions
+from polyfuse.ir.kernel import Kernel
+from polyfuse.schedule import moves
+from polyfuse.schedule.nests import LoopNest
+from polyfuse.schedule.rule import CPUScheduleRule, NestRule
+from polyfuse.target import Target
+
+_LONGEST = 15
+
+
+class SmallContraction(NestRule, CPUScheduleRule):
+    """Blocks of the long loops go to groups. The columns are lanes, and the depth is unrolled."""
+
+    parameters: ClassVar = {"block": (1024, 256, 4096)}
+
+    def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
+        found = find_contractions(kernel.nest, nest.statements, nest.enclosing)
+        if len(found) != 1 or len(found[0].columns) != 1 or len(found[0].depth) != 1:
+            return "it is not one matrix product with one loop of columns and one of depth"
+        (column,), (depth,) = found[0].columns, found[0].depth
+        if not all(
+            nest.is_fixed(i) and not moves.is_long(nest, i, _LONGEST) for i in (column, depth)
+        ):
+            return "its right operand is not small"
+        if set(nest.inames) != {*nest.independent, depth} or column not in nest.independent:
+            return "it has loops that are not the product's"
+        outer = [iname for iname in moves.by_stride(nest, nest.independent) if iname != column]
+        long = [iname for iname in outer if moves.is_long(nest, iname, _LONGEST)]
+        if not long:
+            return "all its loops are short"
+        rows = [iname for iname in outer if iname not in long]
+        block = max(self.values["block"] // math.prod(nest.trips(i) or 1 for i in rows), 1)
+        kernel, blocks, inner = moves.split(kernel, long.pop(), block)
+        kernel = moves.nested(kernel, [*long, blocks, inner, *rows, column, depth])
+        lanes = "vec" if moves.fills_vectors(nest, column) else "unr"
+        tags = {**moves.group_tags([*long, blocks]), column: lanes, depth: "unr"}
+        return moves.tagged(kernel, tags)

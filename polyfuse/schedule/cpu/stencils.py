@@ -1,0 +1,140 @@
+"""The CPU rules for nests whose neighbouring iterations read the same elements."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
+from typing import ClassVar
+
+from polyfuse.ir.expressions import (
+    Expr,
+    free_names,
+    indices,
+    linear_form,
+    name_of,
+    subtract,
+    walk,
+)
+from polyfuse.ir.kernel import Kernel
+from polyfuse.schedule import moves
+from polyfuse.schedule.nests import LoopNest
+from polyfuse.schedule.rule import CPUScheduleRule, NestRule
+from polyfuse.target import Target
+from polyfuse.transform.memory.row_buffers import buffer_rows, share_saved
+
+_LEAST_SAVED = 0.1
+_SHORTEST_BUFFERED = 32
+_LONGEST_UNROLLED = 7
+
+
+class Stencil(NestRule, CPUScheduleRule):
+    """One sweep that reads neighbouring rows or planes: tiles in which those are still cached."""
+
+    parameters: ClassVar[Mapping[str, Sequence[int]]] = {
+        "rows": (16, 4, 8, 32, 64, 128),
+        "block": (2048, 128, 256, 512, 1024, 8192),
+    }
+
+    def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
+        return _not_a_sweep(nest) or self._tiled(kernel, nest)[0]
+
+    def _tiled(self, kernel: Kernel, nest: LoopNest) -> tuple[Kernel, list[str]]:
+        """The kernel in tiles, and the loops inside a tile."""
+        *outer, last = moves.by_stride(nest, nest.inames)
+        tiles, points = list(outer[:-2]), []
+        lengths = dict.fromkeys(outer[-2:], self.values["rows"]) | {last: self.values["block"]}
+        for iname, length in lengths.items():
+            if moves.is_long(nest, iname, length):
+                kernel, tile, iname = moves.split(kernel, iname, length)
+                tiles.append(tile)
+            points.append(iname)
+        kernel = moves.nested(kernel, [*tiles, *points])
+        return moves.tagged(kernel, {**moves.group_tags(tiles), points[-1]: "vec"}), points
+
+
+class StencilChain(Stencil):
+    """A stencil of stencils, such as a separable filter: each stage once, a row at a time."""
+
+    # Each tile computes the rows above it again, so tiles are taller.
+    parameters: ClassVar = {"rows": (32, 16, 64, 128), "block": (2048, 512, 1024, 8192)}
+
+    def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
+        if reason := _not_a_sweep(nest):
+            return reason
+        order = moves.by_stride(nest, nest.inames)
+        if not moves.is_long(nest, order[-1], _SHORTEST_BUFFERED):
+            return "its rows are too short to repay a loop for each stage"
+        if share_saved(moves.nested(kernel, order), *order[-2:]) < _LEAST_SAVED:
+            return "neighbouring points share too little of their work"
+        kernel, points = self._tiled(kernel, nest)
+        return buffer_rows(kernel, *points[-2:])
+
+
+class Convolution(NestRule, CPUScheduleRule):
+    """A reduction over a sliding window: a lane for each output, and several vectors of totals."""
+
+    parameters: ClassVar = {"totals": (8, 2, 4, 6, 12)}
+
+    def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
+        if reason := moves.not_a_reduction_nest(nest):
+            return reason
+        reduced = [iname for iname in nest.inames if iname not in nest.independent]
+        sliding = (free_names(index) for read in _elements(nest) for index in indices(read))
+        windows = [names for names in sliding if names & {*reduced} and names & {*nest.independent}]
+        # A split reduction also adds two loops in an index, but they are both reduced.
+        if not windows or nest.has_data_dependent_bounds:
+            return "no window slides along an array"
+        if any(nest.carries(iname) == "dependence" for iname in reduced):
+            return "its inner loops do more than reduce"
+        long = [i for i in moves.by_stride(nest, nest.independent) if moves.fills_vectors(nest, i)]
+        if not long or nest.stride_cost(long[-1]) > 0.5:
+            return "no long loop over the outputs runs along the arrays"
+        lane, count = long[-1], self.values["totals"]
+        outer = [iname for iname in moves.by_stride(nest, nest.independent) if iname != lane]
+        used = [free_names(indices(read)) for read in _elements(nest, innermost=True)]
+        # Totals along a loop that the vector operands don't use share each vector that is loaded.
+        sharing = [i for i in long[:-1] if not any({i, lane} <= names for names in used)]
+        if sharing:
+            outer.remove(sharing[-1])
+            kernel, tile, copy = moves.split(kernel, sharing[-1], count)
+            order, tags = [lane, *reduced, copy], {lane: "vec", copy: "ilp"}
+        else:
+            # As many lanes as `count` vectors of float64 have. Narrower types take fewer registers.
+            kernel, tile, lane = moves.split(kernel, lane, count * target.vector_bytes // 8)
+            order, tags = [*reduced, lane], {lane: "vec"}
+        short = [i for i in reduced if not moves.is_long(nest, i, _LONGEST_UNROLLED)]
+        tags |= dict.fromkeys(short[-1:], "unr")
+        kernel = moves.nested(kernel, [*outer, tile, *order])
+        return moves.tagged(kernel, {**moves.group_tags([*outer, tile]), **tags})
+
+
+def _not_a_sweep(nest: LoopNest) -> str | None:
+    if reason := moves.not_elementwise(nest):
+        return reason
+    *outer, last = moves.by_stride(nest, nest.inames)
+    if _shifted_loops(nest).isdisjoint(outer):
+        return "it reads no array at two neighbouring rows"
+    if nest.stride_cost(last) > 0 or not moves.fills_vectors(nest, last):
+        return "no long loop runs along all its arrays"
+    return None
+
+
+def _elements(nest: LoopNest, *, innermost: bool = False) -> Iterator[Expr]:
+    """The array elements that the nest reads, or only its deepest statements."""
+    depth = max(len(statement.loops) for statement in nest.statements) if innermost else 0
+    for statement in nest.statements:
+        if len(statement.loops) >= depth:
+            yield from (node for node in walk(statement.value) if indices(node))
+
+
+def _shifted_loops(nest: LoopNest) -> set[str]:
+    """The loops along which two reads of one array lie a constant distance apart."""
+    return {
+        iname
+        for a, b in combinations(dict.fromkeys(_elements(nest)), 2)
+        if name_of(a) == name_of(b)
+        for ours, theirs in zip(indices(a), indices(b))
+        if ours != theirs and linear_form(subtract(ours, theirs)) is not None
+        if free_names(ours) == free_names(theirs)
+        for iname in free_names(ours)
+    }

@@ -1,0 +1,153 @@
+"""A nest's operations in their loops: contiguous loops joined, and costly values kept in rows."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import Any
+
+from polyfuse.tracing.fusion.narrow_loops import narrow_loops, small_matrices
+from polyfuse.tracing.fusion.nests import Access, Loop, Nest, Op
+from polyfuse.tracing.operations import COSTLY
+
+_COST_OF_KEEPING = 8
+"""A value that takes this many cheap operations is kept in a row, and not computed again."""
+
+
+@dataclass(eq=False, repr=False)
+class Block:
+    """Perfectly nested loops and what they hold. An inner block comes after the operations."""
+
+    loops: list[Loop]
+    parent: Block | None
+    ops: list[Op] = field(default_factory=list)
+    inner: Block | None = None
+
+    @property
+    def depth(self) -> int:
+        return 0 if self.parent is None else self.parent.depth + 1
+
+    @property
+    def all_loops(self) -> list[Loop]:
+        """Those around its operations, outermost first."""
+        return self.loops if self.parent is None else [*self.parent.all_loops, *self.loops]
+
+
+class Blocks:
+    def __init__(self, nest: Nest, *, for_cpu: bool) -> None:
+        self._accesses = [op.detail for op in nest.ops if op.kind in ("load", "store")]
+        reductions = [op for op in nest.ops if op.kind == "reduce"]
+        if not nest.loops and not reductions:
+            self._give_a_loop(nest)
+        self._of_loop: dict[Loop, Block] = {}
+        levels = {op.around for op in reductions if op.around.issubset(nest.loops)}
+        runs = groupby(nest.loops, key=lambda loop: sum(loop in level for level in levels))
+        self._spine: list[Block] = []
+        for loops in [list(run) for _, run in runs] or [[]]:
+            self._spine.append(self._block(loops, self._spine[-1] if self._spine else None))
+        for block, inner in zip(self._spine, self._spine[1:]):
+            block.inner = inner
+        self.root = self._spine[0]
+        self.bodies: dict[Op, Block] = {}
+        """The block of each reduction's own loops."""
+        for op in reversed(reductions):
+            self.bodies[op] = self._block(op.loops, self._innermost(op.around))
+        self.homes: dict[Op, Block] = {}
+        for op in nest.ops:
+            self.homes[op] = self._home(op)
+        self.kept: dict[Op, Op] = {}
+        """For an operation that reads a row, the one in an earlier loop that fills it."""
+        # On a GPU each work-item's row would be global memory, and computing is cheaper than that.
+        self.ops = self._needed(nest.ops, self._twins(nest.ops, reductions) if for_cpu else {})
+        for op in self.ops:
+            self.homes[op].ops.append(op)
+        paths = (block.all_loops for block in (*self._spine, *self.bodies.values()))
+        found = small_matrices(paths) if nest.products else narrow_loops(paths, self._accesses)
+        self.narrow = frozenset(found if for_cpu else ())
+
+    def _give_a_loop(self, nest: Nest) -> None:
+        """One element then takes the same kernel as many."""
+        nest.loops.append(Loop(1, 0, (None, 0)))
+        for access in self._accesses:
+            access.strides[nest.loops[0]] = 1
+
+    def _block(self, loops: Sequence[Loop], parent: Block | None) -> Block:
+        block = Block([], parent)
+        for loop in loops:
+            self._of_loop[loop] = block
+            if block.loops and all(_is_run(each, block.loops[-1], loop) for each in self._accesses):
+                outer = block.loops.pop()
+                loop.extent *= outer.extent
+                for access in self._accesses:
+                    access.strides.pop(outer, None)
+            block.loops.append(loop)
+        return block
+
+    def _innermost(self, loops: Any) -> Block:
+        return max((self._of_loop[loop] for loop in loops), key=_depth, default=self.root)
+
+    def _home(self, op: Op) -> Block:
+        if op.kind == "store":
+            return self._spine[-1]
+        if op.kind == "load":
+            return self._innermost(op.detail.strides)
+        if op.kind == "reduce":
+            return self._innermost(op.around)
+        return max((self.homes[each] for each in op.operands), key=_depth, default=self.root)
+
+    def _twins(self, ops: Sequence[Op], reductions: Sequence[Op]) -> dict[Op, Op]:
+        """The costly operations whose values an earlier loop beside theirs has computed."""
+        in_order = [*(self.bodies[op] for op in reductions), *self._spine]
+        rank = {block: position for position, block in enumerate(in_order)}
+        meanings: dict[Op, int] = {}
+        numbers: dict[Any, int] = {}
+        costs: dict[Op, int] = {}
+        alike: dict[int, list[Op]] = {}
+        for op in ops:
+            home = self.homes[op]
+            if len(home.loops) != 1 or home.parent is None or not home.parent.loops:
+                continue
+            (loop,) = home.loops
+            own = [each for each in op.operands if self.homes[each] is home]
+            meaning: Any = op
+            costs[op] = 0
+            if op.kind == "load":
+                strides = {(None if at is loop else at, n) for at, n in op.detail.strides.items()}
+                meaning = (op.detail.buffer, op.detail.offset, frozenset(strides))
+            elif op.kind == "apply":
+                meaning = (
+                    op.detail,
+                    op.dtype,
+                    *(meanings[x] if x in own else x for x in op.operands),
+                )
+                cost = _COST_OF_KEEPING if op.detail in COSTLY else 1
+                costs[op] = min(cost + sum(costs[each] for each in set(own)), _COST_OF_KEEPING)
+            meanings[op] = numbers.setdefault((home.parent, loop.extent, meaning), len(numbers))
+            if costs[op] >= _COST_OF_KEEPING:
+                alike.setdefault(meanings[op], []).append(op)
+        twins = {}
+        for group in alike.values():
+            first = min(group, key=lambda op: rank[self.homes[op]])
+            twins.update({op: first for op in group if self.homes[op] is not self.homes[first]})
+        return twins
+
+    def _needed(self, ops: Sequence[Op], twins: dict[Op, Op]) -> list[Op]:
+        pending = [op for op in ops if op.kind in ("store", "reduce")]
+        needed = set()
+        while pending:
+            op = pending.pop()
+            if op not in needed:
+                needed.add(op)
+                pending += [twins[op]] if op in twins else op.operands
+        self.kept = {op: twins[op] for op in ops if op in needed and op in twins}
+        return [op for op in ops if op in needed]
+
+
+def _depth(block: Block) -> int:
+    return block.depth
+
+
+def _is_run(access: Access, outer: Loop, inner: Loop) -> bool:
+    """Whether a step of the outer loop continues where the inner one ends."""
+    return access.strides.get(outer, 0) == access.strides.get(inner, 0) * inner.extent

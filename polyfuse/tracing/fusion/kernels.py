@@ -1,0 +1,207 @@
+"""An outline as an ordinary kernel."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import loopy as lp
+import numpy as np
+import pymbolic.primitives as p
+from pytools import UniqueNameGenerator
+
+from polyfuse.frontend.creation import make_kernel
+from polyfuse.ir import regions
+from polyfuse.ir.draft import Draft, assignment
+from polyfuse.ir.expressions import Expr, add, element, is_integer, multiply
+from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.reductions import OPERATIONS
+from polyfuse.tracing.fusion.outline import Axes, Body, Outline, Step
+from polyfuse.tracing.graph import DType
+from polyfuse.tracing.operations import expression
+
+SUM_BLOCK = 1024
+"""The most terms that are added up before their sum joins a wider total."""
+_MAX_INLINE_DEPTH = 12
+_WIDER: dict[Any, Any] = {np.float32: np.float64, np.complex64: np.complex128}
+
+
+class _Place(NamedTuple):
+    loops: tuple[str, ...] = ()
+    region: Any = regions.EVERYWHERE
+
+    def inside(self, iname: str, region: Any) -> _Place:
+        return _Place((*self.loops, iname), self.region.intersect(region))
+
+
+def write_kernel(
+    name: str,
+    outline: Outline,
+    literals: Mapping[str, Any],
+    scalars: Mapping[str, DType],
+    has_float64: bool,
+) -> Kernel:
+    """Each of the outline's constants and scalars is among `literals` or among `scalars`.
+
+    Some of its sizes may be among `literals` too.
+    """
+    return _Writer(name, outline, literals, scalars, has_float64).kernel()
+
+
+def steps_in(body: Body | None) -> Iterator[Step]:
+    while body is not None:
+        for step in body.steps:
+            yield from steps_in(step.detail[2]) if step.kind == "reduce" else ()
+            yield step
+        body = body.inner
+
+
+class _Writer:
+    def __init__(
+        self,
+        name: str,
+        outline: Outline,
+        literals: Mapping[str, Any],
+        scalars: Mapping[str, DType],
+        has_float64: bool,
+    ) -> None:
+        self._outline, self._literals, self._scalars = outline, literals, scalars
+        self._has_float64 = has_float64
+        self._draft = Draft(make_kernel("{:}", [], name=name))
+        self._sizes = {iname: self._number(size) for iname, size in outline.sizes}
+        self._size_names = dict.fromkeys(n for _, n in outline.sizes if n not in literals)
+        self._counters: dict[str, Expr] = {iname: p.Variable(iname) for iname in self._sizes}
+        arrays = (array.name for array in outline.arrays)
+        self._fresh = UniqueNameGenerator({*scalars, *arrays, *self._sizes, *self._size_names})
+        self._steps = list(steps_in(outline.body))
+        self._uses = Counter(operand for step in self._steps for operand in step.operands)
+        self._rows = {s.detail: self._fresh("row") for s in self._steps if s.kind == "row"}
+        self._values: dict[int, Expr] = {}
+        self._depths = Counter[int]()
+
+    def kernel(self) -> Kernel:
+        draft, steps = self._draft, self._steps
+        self._write(self._outline.body, _Place())
+        read, written = ({s.detail[0] for s in steps if s.kind == k} for k in ("load", "store"))
+        for name, dtype, axes, margin in self._outline.arrays:
+            shape = tuple(
+                add(*(self._sizes[iname] for iname in loops), 1 - len(loops) + more)
+                for loops, more in zip(axes, margin)
+            )
+            roles = {"is_input": name in read, "is_output": name in written}
+            draft.args.append(lp.GlobalArg(name, dtype, shape, order="C", **roles))
+        draft.args += [lp.ValueArg(name, dtype) for name, dtype in self._scalars.items()]
+        draft.args += [lp.ValueArg(name) for name in self._size_names]
+        return draft.build()
+
+    def _assign(self, target: Expr, value: Expr, place: _Place) -> None:
+        items = self._draft.items
+        items.append(assignment(f"s{len(items)}", target, value, place.loops, place.region))
+
+    def _temporary(self, stem: str, dtype: Any, value: Expr, place: _Place) -> Expr:
+        name = self._fresh(stem)
+        self._draft.temporaries[name] = lp.TemporaryVariable(name, np.dtype(dtype), shape=())
+        self._assign(p.Variable(name), value, place)
+        return p.Variable(name)
+
+    def _enter(self, loops: tuple[str, ...], place: _Place) -> _Place:
+        for iname in loops:
+            self._draft.loop_order.append(iname)
+            place = place.inside(iname, regions.between(0, p.Variable(iname), self._sizes[iname]))
+        return place
+
+    def _write(self, body: Body, place: _Place) -> None:
+        place = self._enter(body.loops, place)
+        self._write_steps(body, place)
+        if body.inner is not None:
+            self._write(body.inner, place)
+
+    def _write_steps(self, body: Body, place: _Place, terms: Sequence[int] = ()) -> None:
+        """`terms` are the steps whose values a reduction takes at the end of the body."""
+        used_here = Counter(
+            x for step in body.steps if step.kind != "reduce" for x in step.operands
+        )
+        used_here.update(terms)
+        written = {step.detail[0] for step in body.steps if step.kind == "store"}
+        for step in body.steps:
+            number, operands = step.number, [self._values.get(x) for x in step.operands]
+            if step.kind == "store":
+                self._assign(self._element(*step.detail), operands[0], place)
+                continue
+            value = self._value(step, operands, body, place)
+            depth = 1 + max((self._depths[operand] for operand in step.operands), default=0)
+            if step.kind == "apply":
+                # A temporary is where float16 gets rounded.
+                is_inline = (
+                    self._uses[number] == used_here[number] == 1
+                    and depth < _MAX_INLINE_DEPTH
+                    and step.dtype != np.float16
+                    and number not in self._rows
+                )
+            else:
+                is_inline = step.kind != "load" or step.detail[0] not in written
+            if is_inline:
+                self._depths[number] = depth if step.kind == "apply" else 0
+            else:
+                value = self._temporary("t", step.dtype, value, place)
+            self._values[number] = value
+            if number in self._rows:
+                name, shape = self._rows[number], (self._sizes[body.loops[0]],)
+                self._draft.temporaries[name] = lp.TemporaryVariable(name, step.dtype, shape=shape)
+                self._assign(self._element(name, (body.loops,), [0]), value, place)
+
+    def _element(self, name: str, axes: Axes, shift: Sequence[int]) -> Expr:
+        counters = ([self._counters[iname] for iname in loops] for loops in axes)
+        return element(name, [add(*terms, by) for terms, by in zip(counters, shift)])
+
+    def _number(self, name: int | str) -> Expr:
+        return name if isinstance(name, int) else self._literals.get(name, p.Variable(name))
+
+    def _value(self, step: Step, operands: list[Expr], body: Body, place: _Place) -> Expr:
+        if step.kind == "apply":
+            return expression(step.detail, step.dtype, operands)
+        if step.kind == "load":
+            return self._element(*step.detail)
+        if step.kind == "row":
+            return self._element(self._rows[step.detail], (body.loops,), [0])
+        if step.kind == "reduce":
+            return self._reduce(step, place)
+        if step.kind == "position":
+            start, steps = step.detail
+            terms = [multiply(self._number(n), self._counters[iname]) for iname, n in steps]
+            return expression("cast", step.dtype, [add(self._number(start), *terms)])
+        return self._number(step.detail)
+
+    def _reduce(self, step: Step, place: _Place) -> Expr:
+        name, in_blocks, body = step.detail
+        in_blocks = in_blocks and not all(is_integer(self._sizes[iname]) for iname in body.loops)
+        operation, dtype = OPERATIONS[name], step.dtype
+        if in_blocks and self._has_float64:
+            dtype = np.dtype(_WIDER.get(dtype.type, dtype))
+        total = part = self._temporary(f"{name}_of", dtype, operation.start, place)
+        if in_blocks:
+            blocks, inner = self._enter_blocks(body.loops, place)
+            part = self._temporary("block_sum", step.dtype, operation.start, blocks)
+        else:
+            inner = self._enter(body.loops, place)
+        self._write_steps(body, inner, step.operands)
+        self._assign(part, operation.combine(part, self._values[step.operands[0]]), inner)
+        if in_blocks:
+            self._assign(total, operation.combine(total, part), blocks)
+        if dtype == step.dtype:
+            return total
+        return self._temporary("t", step.dtype, expression("cast", step.dtype, [total]), place)
+
+    def _enter_blocks(self, loops: tuple[str, ...], place: _Place) -> tuple[_Place, _Place]:
+        """The place of each block of the last long loop, and the innermost place in a block."""
+        position = max(n for n, iname in enumerate(loops) if not is_integer(self._sizes[iname]))
+        place, last = self._enter(loops[:position], place), loops[position]
+        block, size = self._fresh(f"{last}_block"), self._sizes[last]
+        self._draft.loop_order += [block, last]
+        first = multiply(SUM_BLOCK, p.Variable(block))
+        self._counters[last] = add(first, p.Variable(last))
+        blocks = place.inside(block, regions.between(0, first, size))
+        within = regions.between(0, p.Variable(last), SUM_BLOCK)
+        inner = blocks.inside(last, within & regions.compare(self._counters[last], "<", size))
+        return blocks, self._enter(loops[position + 1 :], inner)

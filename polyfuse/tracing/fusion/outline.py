@@ -1,0 +1,168 @@
+"""A nest in two parts: what its kernel depends on, and the numbers that a call passes to it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from itertools import groupby
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+from pytools import UniqueNameGenerator
+
+from polyfuse.runtime.layouts import Placement
+from polyfuse.tracing.fusion.blocks import Block, Blocks
+from polyfuse.tracing.fusion.neighbours import Neighbour, find_neighbours, loops_by_stride
+from polyfuse.tracing.fusion.nests import Access, Loop, Op
+from polyfuse.tracing.graph import DType
+
+Axes: TypeAlias = tuple[tuple[str, ...], ...]
+"""For each axis, the loops whose sum indexes it. Only a sliding window has several."""
+
+
+class Step(NamedTuple):
+    """An operation. Its operands are the numbers of other steps.
+
+    The detail of a "load" or a "store" is the array, its axes and the shift along each; of a
+    "position", its start and each loop with its step; of a "row", the step that fills it; of a
+    "reduce", the operation, whether to add in blocks, and the `Body`; and of a "constant" or a
+    "scalar", its name.
+    """
+
+    number: int
+    kind: str
+    dtype: DType
+    operands: tuple[int, ...]
+    detail: Any
+
+
+class Body(NamedTuple):
+    loops: tuple[str, ...]
+    steps: tuple[Step, ...]
+    inner: Body | None
+
+
+class Array(NamedTuple):
+    name: str
+    dtype: DType
+    axes: Axes
+    margin: tuple[int, ...]
+    """How far each axis reaches past its loops."""
+
+
+class Outline(NamedTuple):
+    """It holds no extent, stride, offset or constant."""
+
+    body: Body
+    sizes: tuple[tuple[str, str], ...]
+    """Each loop with the name of its extent."""
+    arrays: tuple[Array, ...]
+
+
+class Outliner:
+    """Each distinct view of a buffer becomes an array argument, unless it has neighbours."""
+
+    def __init__(self, blocks: Blocks, names: Mapping[Any, str]) -> None:
+        """`names` suggests names for buffers, and for slots of the tape."""
+        self._blocks, self._names = blocks, names
+        self._fresh = UniqueNameGenerator()
+        self._numbers = {op: number for number, op in enumerate(blocks.ops)}
+        self._inames: dict[Loop, str] = {}
+        self._as_long: dict[Loop, Loop] = {}
+        self._neighbours = find_neighbours(blocks.ops)
+        # A product is tiled as one of matrices, even if its operand is a sliding window.
+        self._may_slide = not any(op.kind == "reduce" and op.detail.is_product for op in blocks.ops)
+        self._arrays: dict[tuple[Any, ...], tuple[Array, list[Loop]]] = {}
+        self.constants: dict[str, Any] = {}
+        self.varying: set[str] = set()
+        """The constants that follow from the shapes."""
+        self.slots: dict[str, int] = {}
+        self._name_loops(blocks.root)
+        body = self._body(blocks.root)
+        leaders = dict.fromkeys(map(self._leader, self._inames))
+        sizes = {loop: self._fresh(f"n{self._inames[loop]}") for loop in leaders}
+        self.sizes = {name: loop.extent for loop, name in sizes.items()}
+        self.narrow = {sizes[self._leader(loop)] for loop in blocks.narrow}
+        """The sizes that are worth compiling in."""
+        self.windows = {array.name: key[:2] for key, (array, _) in self._arrays.items()}
+        """Each array's buffer, and its place in that."""
+        self.outline = Outline(
+            body,
+            tuple((iname, sizes[self._leader(loop)]) for loop, iname in self._inames.items()),
+            tuple(array for array, _ in self._arrays.values()),
+        )
+
+    def _name_loops(self, root: Block) -> None:
+        block: Block | None = root
+        while block is not None:
+            for loop in block.loops:
+                self._inames[loop] = self._fresh("ijkl"[min(len(self._inames), 3)])
+            block = block.inner
+        for op in self._blocks.ops:
+            for loop in self._blocks.bodies[op].loops if op.kind == "reduce" else ():
+                self._inames[loop] = self._fresh("r")
+
+    def _leader(self, loop: Loop) -> Loop:
+        while loop in self._as_long:
+            loop = self._as_long[loop]
+        return loop
+
+    def _share_extent(self, a: Loop, b: Loop) -> None:
+        first, last = sorted(map(self._leader, (a, b)), key=lambda loop: loop.number)
+        if first is not last:
+            self._as_long[last] = first
+
+    def _body(self, block: Block) -> Body:
+        steps = tuple(map(self._step, block.ops))
+        inner = None if block.inner is None else self._body(block.inner)
+        return Body(tuple(self._inames[loop] for loop in block.loops), steps, inner)
+
+    def _step(self, op: Op) -> Step:
+        blocks, number, kind, detail = self._blocks, self._numbers[op], op.kind, op.detail
+        if op in blocks.kept:
+            source = blocks.kept[op]
+            self._share_extent(blocks.homes[op].loops[0], blocks.homes[source].loops[0])
+            return Step(number, "row", op.dtype, (), self._numbers[source])
+        if kind == "load" and detail.buffer.kind == "positions":
+            terms = [(self._inames[at], self._integer(n, 1)) for at, n in detail.strides.items()]
+            kind, detail = "position", (self._integer(detail.offset, 0), tuple(terms))
+        elif kind in ("load", "store"):
+            detail = self._element(detail)
+        elif kind == "reduce":
+            detail = (detail.operation, detail.in_blocks, self._body(blocks.bodies[op]))
+        elif kind == "constant":
+            detail = self._constant(np.frombuffer(detail.bits, op.dtype)[0], detail.is_size)
+        elif kind == "scalar":
+            detail = self._fresh(self._names.get(detail, "scalar"))
+            self.slots[detail] = op.detail
+        return Step(number, kind, op.dtype, tuple(self._numbers[x] for x in op.operands), detail)
+
+    def _constant(self, value: Any, is_size: bool) -> str:
+        name = self._fresh("constant")
+        self.constants[name] = value
+        self.varying.update([name] if is_size else [])
+        return name
+
+    def _integer(self, value: int, usual: int) -> int | str:
+        return value if value == usual else self._constant(np.int64(value), True)
+
+    def _element(self, access: Access) -> tuple[str, Axes, tuple[int, ...]]:
+        loops, buffer, runs = loops_by_stride(access), access.buffer, self._axes(access)
+        axes, none = tuple(tuple(self._inames[at] for at in run) for run in runs), (0,) * len(runs)
+        offset, shift, margin = self._neighbours.get(access, Neighbour(access.offset, none, none))
+        shape = (1 + more + sum(at.extent - 1 for at in run) for run, more in zip(runs, margin))
+        place = Placement(tuple(shape), tuple(access.strides[run[0]] for run in runs), offset)
+        key = (buffer, place, *(tuple(at.extent for at in run) for run in runs))
+        if key not in self._arrays:
+            usual = "captured" if buffer.kind == "input" else "stored"
+            name = self._fresh(self._names.get(buffer, usual))
+            self._arrays[key] = (Array(name, buffer.dtype, axes, margin), loops)
+        array, earlier = self._arrays[key]
+        for a, b in zip(earlier, loops):
+            self._share_extent(a, b)
+        return array.name, axes, shift
+
+    def _axes(self, access: Access) -> list[list[Loop]]:
+        loops = loops_by_stride(access)
+        if self._may_slide and access not in self._neighbours:
+            return [list(run) for _, run in groupby(loops, key=access.strides.get)]
+        return [[loop] for loop in loops]

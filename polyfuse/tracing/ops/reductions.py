@@ -1,0 +1,385 @@
+"""Tracing reductions and products."""
+
+from __future__ import annotations
+
+import math
+import string
+from collections.abc import Sequence
+from functools import partial, reduce
+from itertools import chain, combinations
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+
+from polyfuse.tracing.arrays import (
+    Tracer,
+    as_array,
+    computed,
+    handles,
+    node_of,
+    result_type,
+    seen,
+)
+from polyfuse.tracing.graph import DType, Reduction
+from polyfuse.tracing.ops.elementwise import apply, deliver, refuse_options
+from polyfuse.tracing.scalars import concrete
+from polyfuse.tracing.trace import Trace, supported, untraceable
+from polyfuse.tracing.views import View, common_order
+
+_IDENTITIES = {"sum": 0, "product": 1, "any": False, "all": True}
+_COMBINE = {"sum": "add", "product": "multiply", "max": "maximum", "min": "minimum"}
+_SINGLE = np.dtype(np.float32)
+
+
+def _axes(a: Tracer, axis: Any) -> tuple[int, ...]:
+    axis = concrete(axis)
+    if axis is None or (not a.ndim and axis in (0, -1)):
+        return tuple(range(a.ndim))
+    return normalize_axis_tuple(axis, a.ndim)
+
+
+def _count(a: Tracer, axes: Sequence[int]) -> int:
+    return math.prod(a._view.shape[axis] for axis in axes)
+
+
+def _size(trace: Trace, number: Any, dtype: DType) -> Tracer:
+    """A number that depends on the shapes, so it must not be compiled in."""
+    return computed(trace, trace.graph.constant(dtype.type(number), is_size=True))
+
+
+def _wide(dtype: DType) -> DType:
+    return _SINGLE if dtype == np.float16 else dtype
+
+
+def _reduced(
+    a: Tracer,
+    operation: str,
+    axes: Sequence[int],
+    dtype: DType,
+    *,
+    in_blocks: bool = True,
+    is_product: bool = False,
+) -> Tracer:
+    """The reduced axes stay, with length 1."""
+    trace, view = a._trace, a._view
+    shape = [1 if axis in axes else length for axis, length in enumerate(view.shape)]
+    layout = View.dense(shape, common_order(a.ndim, [view]))
+    if not _count(a, axes):
+        if operation not in _IDENTITIES:
+            raise ValueError(
+                f"zero-size array to reduction operation {_COMBINE[operation]} "
+                "which has no identity"
+            )
+        return computed(trace, trace.graph.constant(dtype.type(_IDENTITIES[operation])), layout)
+    if dtype.kind == "c" and operation in ("max", "min"):
+        raise untraceable(f"the {operation} of complex numbers", "Work on abs(...) or .real.")
+    if dtype.kind == "b":
+        operation = "any" if operation in ("sum", "max", "any") else "all"
+    value = node_of(trace, a, dtype)
+    if loops := tuple(axis for axis in view.order if axis in axes and view.shape[axis] > 1):
+        in_blocks = in_blocks and operation == "sum" and dtype.kind in "fc"
+        detail = Reduction(operation, loops, view.shape, in_blocks, is_product)
+        term = trace.graph.cast(value, _wide(dtype))
+        value = trace.graph.cast(
+            trace.graph.node("reduce", term.dtype, layout, [term], detail), dtype
+        )
+    return computed(trace, value, layout)
+
+
+def _finished(result: Any, axes: Sequence[int], keepdims: Any, out: Any) -> Any:
+    if not keepdims:
+        result = np.squeeze(result, tuple(axes))
+    if out is not None and np.shape(out) != result._view.shape:
+        raise ValueError(f"the output has shape {np.shape(out)}, but the result has {result.shape}")
+    return deliver(result if result.ndim else result[()], out, "unsafe")
+
+
+def _reduction(
+    operation: str,
+    trace: Trace,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: Any = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Any:
+    a = as_array(trace, a)
+    if operation in ("any", "all"):
+        dtype = bool
+    elif dtype is None and out is not None:
+        dtype = np.result_type(a.dtype, out.dtype)
+    elif dtype is None:
+        dtype = a.dtype if operation in ("max", "min") else np.empty(0, a.dtype).sum().dtype
+    dtype, axes = supported(dtype), _axes(a, axis)
+    start = None if initial is None else computed(trace, node_of(trace, initial, dtype))
+    if where is not True:
+        if operation not in _IDENTITIES and start is None:
+            raise ValueError(f"to use a where mask with {operation}, one has to specify 'initial'")
+        neutral = dtype.type(_IDENTITIES[operation]) if operation in _IDENTITIES else start
+        mask: Any = np.broadcast_to(as_array(trace, where), a._view.shape)
+        a = apply(trace, "where", [mask, a, neutral], [np.dtype(bool), *[dtype] * 3])
+    if start is not None and not _count(a, axes):
+        return _finished(_reduced(a, "sum", axes, dtype) + start, axes, keepdims, out)
+    result = _reduced(a, operation, axes, dtype)
+    if start is not None:
+        result = apply(trace, _COMBINE[operation], [result, start], [dtype] * 3)
+    return _finished(result, axes, keepdims, out)
+
+
+def _without_dtype(
+    operation: str, trace: Trace, a: Any, axis: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    return _reduction(operation, trace, a, axis, kwargs.pop("dtype", None), *args, **kwargs)
+
+
+handles(np.sum)(partial(_reduction, "sum"))
+handles(np.prod)(partial(_reduction, "product"))
+handles(np.max, np.amax)(partial(_without_dtype, "max"))
+handles(np.min, np.amin)(partial(_without_dtype, "min"))
+handles(np.any)(partial(_without_dtype, "any"))
+handles(np.all)(partial(_without_dtype, "all"))
+handles(np.count_nonzero)(lambda trace, a, axis=None, **kw: a.astype(bool).sum(axis, **kw))
+
+
+@handles(np.trace)
+def _diagonal_sum(
+    trace: Trace, a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1, *args: Any, **kwargs: Any
+) -> Any:
+    return np.diagonal(a, offset, axis1, axis2).sum(-1, *args, **kwargs)
+
+
+def _mean_type(a: Tracer, dtype: Any) -> DType:
+    return supported(dtype or (np.float64 if a.dtype.kind in "biu" else a.dtype))
+
+
+def _average(a: Tracer, axes: Sequence[int], dtype: DType, divisor: Any) -> Any:
+    total = _reduced(a, "sum", axes, dtype)
+    real = np.finfo(dtype).dtype if dtype.kind in "fc" else np.dtype(np.float64)
+    return (total / _size(a._trace, divisor, _wide(real))).astype(dtype)
+
+
+@handles(np.mean)
+def _mean(
+    trace: Trace,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    keepdims: Any = False,
+    **options: Any,
+) -> Any:
+    refuse_options("numpy.mean", options)
+    a = as_array(trace, a)
+    axes, dtype = _axes(a, axis), _mean_type(a, dtype)
+    mean = _average(a, axes, _wide(dtype), _count(a, axes))
+    return _finished(mean.astype(dtype), axes, keepdims, out)
+
+
+def _spread(
+    is_root: bool,
+    trace: Trace,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    out: Any = None,
+    ddof: Any = 0,
+    keepdims: Any = False,
+    **options: Any,
+) -> Any:
+    ddof = concrete(options.pop("correction", ddof))
+    refuse_options("numpy.std" if is_root else "numpy.var", options)
+    a = as_array(trace, a)
+    axes = _axes(a, axis)
+    deviation = a - _average(a, axes, _mean_type(a, dtype), _count(a, axes))
+    squares = deviation.real**2 + deviation.imag**2 if a.dtype.kind == "c" else deviation**2
+    result = _average(squares, axes, _mean_type(squares, dtype), max(_count(a, axes) - ddof, 0))
+    return _finished(np.sqrt(result) if is_root else result, axes, keepdims, out)
+
+
+handles(np.var)(partial(_spread, False))
+handles(np.std)(partial(_spread, True))
+
+
+@handles(np.linalg.norm)
+def _norm(trace: Trace, x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
+    ord, rank = concrete(ord), len(_axes(x, axis))
+    if rank not in (1, 2) and (axis is not None or ord is not None):
+        raise ValueError("Improper number of dimensions to norm.")
+    x = x.astype(_mean_type(x, None))
+    if rank == 1 and ord in (1, np.inf):
+        magnitudes, options = abs(x), {"axis": axis, "keepdims": keepdims}
+        return magnitudes.sum(**options) if ord == 1 else magnitudes.max(initial=0, **options)
+    if ord not in (None, 2 if rank == 1 else "fro"):
+        raise untraceable(f"numpy.linalg.norm with ord={ord!r}", "Write it with sum or max.")
+    return np.sqrt(np.square(abs(x) if x.dtype.kind == "c" else x).sum(axis, keepdims=keepdims))
+
+
+def _position_of(
+    operation: str,
+    trace: Trace,
+    a: Any,
+    axis: Any = None,
+    out: Any = None,
+    *,
+    keepdims: Any = False,
+) -> Any:
+    """One pass finds the extreme, and one its first position. Both run in vectors."""
+    a, graph = as_array(trace, a), trace.graph
+    axes, shape = _axes(a, None if axis is None else axis.__index__()), a._view.shape
+    if not (count := _count(a, axes)):
+        raise ValueError(f"attempt to get arg{operation} of an empty sequence")
+    if a._storage.read(a._view).kind != "load":
+        # Computed twice, a value might round differently, and then equal no extreme.
+        a = a[...].copy("K")
+        a._storage.in_memory()
+    dtype: DType = np.dtype(np.int32 if count < 2**31 else np.int64)
+    steps = View.dense([length if each in axes else 1 for each, length in enumerate(shape)])
+    positions = graph.load(graph.node("positions", dtype, steps, (), None), steps)
+    is_extreme = a == _reduced(a, operation, axes, a.dtype)
+    if a.dtype.kind == "f":
+        is_extreme = is_extreme | np.isnan(a)
+    candidates: Any = np.where(is_extreme, computed(trace, positions, steps), np.iinfo(dtype).max)
+    first = _reduced(candidates, "min", axes, dtype)
+    return _finished(first.astype(np.intp), axes, keepdims, out)
+
+
+handles(np.argmax)(partial(_position_of, "max"))
+handles(np.argmin)(partial(_position_of, "min"))
+
+
+def _with_axes(array: Tracer, own: Sequence[Any], labels: list[Any]) -> Tracer:
+    """A view with an axis for each of `labels`. One that `own` has twice is a diagonal."""
+    shape, strides, view = [1] * len(labels), [0] * len(labels), array._view
+    for label, length, stride in zip(own, view.shape, view.strides):
+        shape[labels.index(label)] = length
+        strides[labels.index(label)] += stride
+    return seen(array, View.of(shape, strides, view.offset))
+
+
+def _product_type(arrays: Sequence[Tracer], dtype: Any, casting: Any) -> DType:
+    if dtype is None:
+        return result_type(arrays)
+    for array in arrays:
+        np.empty(0, array.dtype).astype(dtype, casting=casting)
+    return supported(dtype)
+
+
+def _contract(
+    arrays: Sequence[Tracer], labels: Sequence[Sequence[Any]], output: Sequence[Any], dtype: DType
+) -> Any:
+    """The sum of products over the labels that `output` lacks. Axes of length 1 broadcast."""
+    every = list(dict.fromkeys([*output, *(label for own in labels for label in own)]))
+    factors: list[Any] = []
+    for array, own in zip(arrays, labels):
+        array = array[...].astype(dtype, copy=False).astype(_wide(dtype), copy=False)
+        factors.append(_with_axes(array, own, every))
+    product, axes = reduce(np.multiply, factors), range(len(output), len(every))
+    free = [{axis for axis in range(len(output)) if f._view.shape[axis] > 1} for f in factors]
+    pairs = combinations(set().union(*free), 2)
+    is_product = any(not any(own.issuperset(pair) for own in free) for pair in pairs)
+    # A lone row has no other loop to run in parallel or to keep its error small.
+    total = _reduced(
+        product.copy(), "sum", axes, product.dtype, in_blocks=not output, is_product=is_product
+    )
+    return _finished(total.astype(dtype), axes, False, None)
+
+
+def _require_aligned(name: str, a: Tracer, b: Tracer, axis_a: int, axis_b: int) -> None:
+    if a._view.shape[axis_a] != b._view.shape[axis_b]:
+        raise ValueError(f"{name}: shapes {a.shape} and {b.shape} not aligned")
+
+
+@handles(np.matmul)
+def _matmul(
+    trace: Trace, a: Any, b: Any, out: Any = None, dtype: Any = None, **options: Any
+) -> Any:
+    refuse_options("numpy.matmul", options)
+    a, b = as_array(trace, a), as_array(trace, b)
+    if not a.ndim or not b.ndim:
+        raise ValueError("matmul: Input operand does not have enough dimensions")
+    _require_aligned("matmul", a, b, -1, -min(b.ndim, 2))
+    rows, columns = ["i"] * (a.ndim > 1), ["j"] * (b.ndim > 1)
+    labels = [[*range(2 - a.ndim, 0), *rows, "k"], [*range(2 - b.ndim, 0), "k", *columns]]
+    output = [*range(2 - max(a.ndim, b.ndim), 0), *rows, *columns]
+    dtype = _product_type([a, b], dtype, "same_kind")
+    return deliver(_contract([a, b], labels, output, dtype), out)
+
+
+@handles(np.tensordot)
+def _tensordot(trace: Trace, a: Any, b: Any, axes: Any = 2) -> Any:
+    a, b, axes = as_array(trace, a), as_array(trace, b), concrete(axes)
+    of_a, of_b = (range(-axes, 0), range(axes)) if isinstance(axes, int | np.integer) else axes
+    of_a, of_b = normalize_axis_tuple(of_a, a.ndim), normalize_axis_tuple(of_b, b.ndim)
+    left, right = list(range(a.ndim)), list(range(a.ndim, a.ndim + b.ndim))
+    for axis_a, axis_b in zip(of_a, of_b, strict=True):
+        _require_aligned("dot", a, b, axis_a, axis_b)
+        right[axis_b] = axis_a
+    output = [label for label in (*left, *right) if label not in of_a]
+    return _contract([a, b], [left, right], output, result_type([a, b]))[...]
+
+
+@handles(np.dot)
+def _dot(trace: Trace, a: Any, b: Any, out: Any = None) -> Any:
+    a, b = as_array(trace, a), as_array(trace, b)
+    result = _tensordot(trace, a, b, (-1, -min(b.ndim, 2)) if a.ndim and b.ndim else 0)
+    return _finished(result, (), True, out)
+
+
+@handles(np.outer)
+def _outer(trace: Trace, a: Any, b: Any, out: Any = None) -> Any:
+    return deliver(as_array(trace, a).reshape(-1, 1) * as_array(trace, b).reshape(1, -1), out)
+
+
+@handles(np.einsum)
+def _einsum(
+    trace: Trace,
+    subscripts: Any,
+    *operands: Any,
+    out: Any = None,
+    dtype: Any = None,
+    **options: Any,
+) -> Any:
+    optimize = options.pop("optimize", False)
+    refuse_options("numpy.einsum", options)
+    if not isinstance(subscripts, str):
+        raise untraceable("numpy.einsum with lists of axes", "Give the subscripts as a string.")
+    arrays = [as_array(trace, operand) for operand in operands]
+    # NumPy checks the subscripts against the ranks.
+    np.einsum(subscripts, *(np.zeros((1,) * array.ndim) for array in arrays))
+    inputs, arrow, result = subscripts.replace(" ", "").partition("->")
+
+    def spelled_out(term: str, rank: int) -> list[Any]:
+        before, dots, after = term.partition("...")
+        return [*before, *(range(len(before + after) - rank, 0) if dots else ()), *after]
+
+    labels = [spelled_out(term, array.ndim) for term, array in zip(inputs.split(","), arrays)]
+    for own, array in zip(labels, arrays):
+        if len(set(zip(own, array._view.shape))) > len(set(own)):
+            raise ValueError(f"einsum: the axes of a diagonal differ in length in {array.shape}")
+    if not arrow:
+        result = "..." + "".join(x for x in sorted(string.ascii_letters) if inputs.count(x) == 1)
+    unnamed = len({label for own in labels for label in own if isinstance(label, int)})
+    output = spelled_out(result, len(result.replace("...", "")) + unnamed)
+    if len(arrays) == 1 and out is None and output and set(output) == set(labels[0]):
+        # NumPy returns a view, whatever the dtype, and so sees later writes.
+        return _with_axes(arrays[0], labels[0], output)
+    dtype = _product_type(arrays, dtype, "safe")
+    if optimize is not False and len(arrays) > 2:
+        stand_ins = (np.broadcast_to(False, array._view.shape) for array in arrays)
+        _, *path = np.einsum_path(subscripts, *stand_ins, optimize=optimize)[0]
+        for step in path[:-1]:
+            _contract_some(arrays, labels, step, output, dtype)
+    return deliver(_contract(arrays, labels, output, dtype), out, "safe")
+
+
+def _contract_some(
+    arrays: list[Tracer], labels: list[list[Any]], chosen: Any, output: Sequence[Any], dtype: DType
+) -> None:
+    """One step of an einsum's path: its product takes the place of the chosen operands."""
+    factors, own = zip(*((arrays.pop(n), labels.pop(n)) for n in sorted(chosen, reverse=True)))
+    needed = {*output, *chain(*labels)}
+    labels.append([label for label in dict.fromkeys(chain(*own[::-1])) if label in needed])
+    arrays.append(_contract(factors[::-1], own[::-1], labels[-1], dtype)[...])

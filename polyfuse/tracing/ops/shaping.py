@@ -1,0 +1,262 @@
+"""Tracing the functions that make views, join arrays, or make new ones."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from inspect import signature
+from itertools import accumulate, pairwise, product
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from polyfuse.tracing.arrays import (
+    Tracer,
+    as_array,
+    assign,
+    handles,
+    layout_like,
+    result_type,
+    seen,
+    uninitialised,
+)
+from polyfuse.tracing.ops.elementwise import deliver, refuse_options
+from polyfuse.tracing.scalars import concrete
+from polyfuse.tracing.trace import Trace, supported, untraceable
+from polyfuse.tracing.views import View, common_order
+
+_VIEWS = """
+    transpose matrix_transpose swapaxes moveaxis rollaxis squeeze flip fliplr flipud rot90 split
+    array_split hsplit vsplit dsplit
+"""
+_PAD_MODES = ("constant", "edge", "wrap", "reflect", "symmetric")
+_READ_ONLY_VIEWS = (np.broadcast_to, np.diagonal, np.lib.stride_tricks.sliding_window_view)
+
+
+def _view(function: Any, trace: Trace, /, *args: Any, **kwargs: Any) -> Any:
+    """NumPy works out the view, on a stand-in."""
+    if not args:
+        args = (kwargs.pop(next(iter(signature(function).parameters))),)
+    array, args = as_array(trace, args[0]), args[1:]
+    if not array.ndim and function is np.flip:
+        return array[()]
+    result = function(array._view.stand_in(), *concrete(args), **concrete(kwargs))
+    is_writable = function not in _READ_ONLY_VIEWS
+    if isinstance(result, list):
+        return [seen(array, View.of_stand_in(part)) for part in result]
+    if array._is_scalar and not result.ndim and is_writable:
+        return array
+    return seen(array, View.of_stand_in(result), is_writable=is_writable)
+
+
+for _function in (*(getattr(np, name) for name in _VIEWS.split()), *_READ_ONLY_VIEWS):
+    handles(_function)(partial(_view, _function))
+
+
+def _shaped_like(array: Tracer) -> Any:
+    """A NumPy array of the same shape, which takes no memory."""
+    return np.broadcast_to(False, array._view.shape)
+
+
+@handles(np.reshape)
+def _reshape(trace: Trace, a: Any, shape: Any, order: Any = "C", *, copy: Any = None) -> Any:
+    if order not in ("C", "F"):
+        raise untraceable(f"a reshape in order {order!r}", 'Use "C" or "F".')
+    shape = _shaped_like(a).reshape(concrete(shape)).shape
+    if order == "F":
+        return _reshape(trace, a.T, shape[::-1], copy=copy).T
+    if a._is_scalar and not shape:
+        return a
+    view = None if copy else a._view.reshaped(shape)
+    if view is None and copy is False:
+        raise ValueError("Unable to avoid creating a copy while reshaping.")
+    return seen(a.copy(), View.dense(shape)) if view is None else seen(a, view)
+
+
+@handles(np.expand_dims)
+def _expand_dims(trace: Trace, a: Tracer, axis: Any) -> Any:
+    return a.reshape(np.expand_dims(_shaped_like(a), concrete(axis)).shape)
+
+
+@handles(np.ravel)
+def _ravel(trace: Trace, a: Tracer, order: Any = "C") -> Any:
+    flat = a.reshape(-1, order=order)
+    return flat if flat._view.strides == View.dense(flat._view.shape).strides else flat.copy()
+
+
+def _at_least(function: Any, trace: Trace, *values: Any) -> Any:
+    arrays = [as_array(trace, value) for value in values]
+    results = tuple(array.reshape(function(_shaped_like(array)).shape) for array in arrays)
+    return results[0] if len(results) == 1 else results
+
+
+for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
+    handles(_function)(partial(_at_least, _function))
+
+
+@handles(np.broadcast_arrays)
+def _broadcast_arrays(trace: Trace, *values: Any) -> Any:
+    arrays = [as_array(trace, value) for value in values]
+    shape = np.broadcast_shapes(*(array._view.shape for array in arrays))
+    return tuple(np.broadcast_to(array, shape) for array in arrays)
+
+
+if hasattr(np, "unstack"):
+    handles(np.unstack)(lambda trace, x, axis=0: tuple(np.moveaxis(x, axis, 0)))
+handles(np.shape)(lambda trace, a: a.shape)
+handles(np.ndim)(lambda trace, a: a.ndim)
+handles(np.iscomplexobj)(lambda trace, x: x.dtype.kind == "c")
+handles(np.copy)(lambda trace, a, order="K", subok=False: a[...].copy(order))
+
+
+@handles(np.size)
+def _size(trace: Trace, a: Tracer, axis: Any = None) -> int:
+    size = np.size(_shaped_like(a), concrete(axis))
+    trace.lengths_read.add(size)
+    return size
+
+
+@handles(np.concatenate)
+def _concatenate(
+    trace: Trace,
+    arrays: Any,
+    axis: Any = 0,
+    out: Any = None,
+    *,
+    dtype: Any = None,
+    casting: Any = "same_kind",
+) -> Any:
+    parts: list[Any] = [as_array(trace, array) for array in arrays]
+    if axis is None:
+        parts, axis = [part.reshape(-1) for part in parts], 0
+    if not parts[0].ndim:
+        raise ValueError("zero-dimensional arrays cannot be concatenated")
+    axis, views = normalize_axis_index(concrete(axis), parts[0].ndim), [p._view for p in parts]
+    if len({(len(v.shape), v.shape[:axis], v.shape[axis + 1 :]) for v in views}) > 1:
+        raise ValueError(
+            "all the input array dimensions except for the concatenation axis must match exactly, "
+            f"but the shapes are {', '.join(str(view.shape) for view in views)}"
+        )
+    shape = list(views[0].shape)
+    shape[axis] = sum(view.shape[axis] for view in views)
+    dtype = result_type(parts) if dtype is None else supported(dtype)
+    result = uninitialised(trace, dtype, View.dense(shape, common_order(len(shape), views)))
+    if out is not None:
+        if np.shape(out) != tuple(shape):
+            raise ValueError("Output array is the wrong shape")
+        result, parts = out, [part.copy("K") for part in parts]
+    start = 0
+    for part, view in zip(parts, views):
+        stop = start + view.shape[axis]
+        deliver(part, result[(*[slice(None)] * axis, slice(start, stop))], casting)
+        start = stop
+    return result
+
+
+@handles(np.stack)
+def _stack(trace: Trace, arrays: Any, axis: Any = 0, out: Any = None, **options: Any) -> Any:
+    parts = [as_array(trace, array) for array in arrays]
+    if len({part._view.shape for part in parts}) > 1:
+        raise ValueError("all input arrays must have the same shape")
+    return _concatenate(trace, [np.expand_dims(part, axis) for part in parts], axis, out, **options)
+
+
+@handles(np.hstack)
+def _hstack(trace: Trace, tup: Any, **options: Any) -> Any:
+    parts = [_at_least(np.atleast_1d, trace, part) for part in tup]
+    return _concatenate(trace, parts, int(parts[0].ndim > 1), **options)
+
+
+@handles(np.vstack)
+def _vstack(trace: Trace, tup: Any, **options: Any) -> Any:
+    return _concatenate(trace, [_at_least(np.atleast_2d, trace, x) for x in tup], 0, **options)
+
+
+@handles(np.roll)
+def _roll(trace: Trace, a: Any, shift: Any, axis: Any = None) -> Any:
+    if axis is None:
+        return _roll(trace, a.reshape(-1), shift, 0).reshape(a._view.shape)
+    for step, along in np.broadcast(concrete(shift), concrete(axis)):
+        cut = -int(step) % max(a._view.shape[normalize_axis_index(int(along), a.ndim)], 1)
+        a = np.concatenate(np.split(a, [cut], int(along))[::-1], int(along))
+    return a
+
+
+@handles(np.pad)
+def _pad(trace: Trace, array: Any, pad_width: Any, mode: Any = "constant", **options: Any) -> Any:
+    array, widths = as_array(trace, array), np.asarray(concrete(pad_width))
+    if mode not in _PAD_MODES:
+        raise untraceable(f"numpy.pad with mode={mode!r}", f"Use {', '.join(_PAD_MODES)}.")
+    fills = concrete(options.pop("constant_values", 0)) if mode == "constant" else 0
+    refuse_options("numpy.pad", options)
+    if widths.dtype.kind != "i":
+        raise TypeError("`pad_width` must be of integral type.")
+    if (widths < 0).any():
+        raise ValueError("index can't contain negative values")
+    widths, fills = (np.broadcast_to(each, (array.ndim, 2)) for each in (widths, fills))
+    sides = [_sides(mode, n, *map(int, both)) for n, both in zip(array._view.shape, widths)]
+    shape = [after.stop for _, _, (after, _) in sides]
+    is_fortran = layout_like(array._view, "A") != layout_like(array._view, "C")
+    result = _empty_like(trace, array, order="F" if is_fortran else "C", shape=shape)
+    for chosen in product(range(3), repeat=array.ndim):
+        places, sources = ([side[n][k] for side, n in zip(sides, chosen)] for k in (0, 1))
+        if all(place.start < place.stop for place in places):
+            outside = [fill[n // 2] for fill, n in zip(fills, chosen) if n != 1]
+            is_filled = outside and mode == "constant"
+            result[(*places, ...)] = outside[-1] if is_filled else array[(*sources, ...)]
+    return result
+
+
+def _sides(mode: str, length: int, before: int, after: int) -> list[tuple[slice, slice]]:
+    """Before, inside and after one axis: the place in the result, and the slice that it copies."""
+    skip = int(mode == "reflect")
+    most = {"constant": math.inf, "edge": math.inf if length else 0}.get(mode, length - skip)
+    if max(before, after) > max(most, 0):
+        raise untraceable(f"numpy.pad in mode {mode!r} beyond one copy of the array", "Pad twice.")
+    sources = [slice(1), slice(None), slice(-1, None)]
+    if mode == "wrap":
+        sources[::2] = slice(length - before, None), slice(after)
+    elif mode in ("reflect", "symmetric"):
+        # Counted from the end, a stop before the first element needs no special case.
+        first, last = skip - 1 - length, -1 - skip
+        sources[::2] = slice(first + before, first, -1), slice(last, last - after, -1)
+    places = pairwise(accumulate([0, before, length, after]))
+    return [(slice(*ends), source) for ends, source in zip(places, sources)]
+
+
+@handles(np.diff)
+def _diff(trace: Trace, a: Any, n: Any = 1, axis: Any = -1, **options: Any) -> Any:
+    if n < 0:
+        raise ValueError(f"order must be non-negative but got {n}")
+    for option in options:
+        raise untraceable(f"numpy.diff with {option}=", "Concatenate first.")
+    before = [slice(None)] * normalize_axis_index(concrete(axis), a.ndim)
+    for _ in range(n):
+        later, earlier = a[(*before, slice(1, None))], a[(*before, slice(-1))]
+        a = later != earlier if a.dtype == bool else later - earlier
+    return a
+
+
+@handles(np.empty_like)
+def _empty_like(
+    trace: Trace, a: Any, dtype: Any = None, order: Any = "K", subok: Any = True, shape: Any = None
+) -> Tracer:
+    layout = layout_like(a._view, order)
+    if shape is not None:
+        shape = np.broadcast_to(False, concrete(shape)).shape
+        keeps_order = len(shape) == a.ndim and order == "K"
+        layout = View.dense(shape, a._view.order if keeps_order else None)
+        layout = layout_like(layout, "F") if order == "F" else layout
+    return uninitialised(trace, a.dtype if dtype is None else supported(dtype), layout)
+
+
+@handles(np.full_like)
+def _full_like(trace: Trace, a: Any, fill_value: Any, *args: Any, **kwargs: Any) -> Tracer:
+    result = _empty_like(trace, a, *args, **kwargs)
+    assign(result, fill_value)
+    return result
+
+
+handles(np.zeros_like)(lambda trace, a, *args, **kwargs: _full_like(trace, a, 0.0, *args, **kwargs))
+handles(np.ones_like)(lambda trace, a, *args, **kwargs: _full_like(trace, a, 1.0, *args, **kwargs))

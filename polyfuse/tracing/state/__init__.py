@@ -1,0 +1,1 @@
+"""The Python state that a jitted function reads and writes."""

@@ -1,0 +1,1 @@
+"""Checking loopy's transforms, and the user's own."""

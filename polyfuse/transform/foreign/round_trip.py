@@ -1,0 +1,150 @@
+"""A kernel as loopy's transforms like it, and their result as a kernel again."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import pymbolic.primitives as p
+from constantdict import constantdict
+
+from polyfuse.analysis.checker.origins import Origin
+from polyfuse.ir import regions
+from polyfuse.ir.domains import DomainReader, to_domain
+from polyfuse.ir.draft import Draft, Item
+from polyfuse.ir.expressions import Expr, call, free_names, linear_form, name_of, rewrite
+from polyfuse.ir.instructions import map_expressions, with_dependencies
+from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.ordering import forced_nesting, nested, order_instructions
+from polyfuse.ir.regions import PARAM, SET, Region
+from polyfuse.loopy_io.from_loopy import adopt
+from polyfuse.transform.loops.tags import with_ilp_innermost
+
+
+def for_loopy(kernel: Kernel) -> Any:
+    """The loopy kernel with dependencies, and with all its loops in one domain where possible.
+
+    Many of loopy's transforms refuse loops from several domains. The one domain leaves out the
+    iterations in which an inner loop is empty; `from_transformed` puts them back.
+    """
+    entry = with_dependencies(_map_kernel(kernel.entry, _extremum_as_call))
+    whole = regions.intersect(map(regions.from_domain, entry.domains))
+    depends_on_data = not entry.temporary_variables.keys().isdisjoint(whole.get_var_names(PARAM))
+    if depends_on_data or whole.is_empty() or len(entry.domains) == 1:
+        return entry
+    return entry.copy(
+        domains=[to_domain(whole, [i for d in entry.domains for i in d.get_var_names(SET)])]
+    )
+
+
+def _map_kernel(entry: Any, rule: Callable[[Expr], Expr | None]) -> Any:
+    function = partial(rewrite, rule=rule)
+    rules = {
+        n: replace(r, expression=function(r.expression)) for n, r in entry.substitutions.items()
+    }
+    instructions = [map_expressions(insn, function) for insn in entry.instructions]
+    return entry.copy(instructions=instructions, substitutions=constantdict(rules))
+
+
+def _extremum_as_call(node: Expr) -> Expr | None:
+    """Loopy's prefetching fails on pymbolic's Max and Min nodes, but not on such calls."""
+    if isinstance(node, p.Subscript):
+        return node
+    if not isinstance(node, p.Max | p.Min):
+        return None
+    return call(type(node).__name__.lower(), *rewrite(node.children, _extremum_as_call))
+
+
+def _call_as_extremum(node: Expr) -> Expr | None:
+    if not isinstance(node, p.Call) or name_of(node) not in ("max", "min"):
+        return None
+    return (p.Max if name_of(node) == "max" else p.Min)(rewrite(node.parameters, _call_as_extremum))
+
+
+def from_transformed(
+    before: Kernel, given: Any, unit: Any, origins: Mapping[str, Origin | None]
+) -> Kernel:
+    """The kernel for `unit`, which a transform made of the loopy kernel `given`."""
+    entry = _map_kernel(unit.default_entrypoint, _call_as_extremum)
+    known = {
+        insn.id: origins.get(insn.id) or Origin(insn.id)
+        for insn in entry.instructions
+        if (origins.get(insn.id) or Origin(insn.id)).instruction in given.id_to_insn
+    }
+    order = _loop_order(before, entry, known.values())
+    places = {insn.id: position for position, insn in enumerate(given.instructions)}
+    positions = {name: places[origin.instruction] for name, origin in known.items()}
+    instructions = order_instructions(entry, order, positions)
+    after = adopt(unit.with_kernel(entry.copy(instructions=instructions)), order)
+    after = with_ilp_innermost(after).with_history(before.steps, before.notes)
+    if given.domains == before.entry.domains:
+        return after
+    return _with_lost_iterations(before, DomainReader(given.domains), after, known)
+
+
+def _loop_order(before: Kernel, entry: Any, origins: Iterable[Origin]) -> list[str]:
+    """New loops take the place of those that they stand for, the slowest first."""
+    heirs: dict[str, dict[str, int]] = {iname: {} for iname in before.loop_order}
+    for origin in origins:
+        for iname, value in origin.inames.items():
+            form = linear_form(value) or {}
+            for name in sorted(
+                free_names(value) & entry.all_inames(), key=_domain_order(entry).index
+            ):
+                # In `inner + (n // 4)*outer`, a factor that is not constant marks the slow loop.
+                is_added = isinstance(value, p.Sum) and p.Variable(name) in value.children
+                heirs.get(iname, {}).setdefault(
+                    name, abs(form.get(name, 1 if is_added else 1 << 30))
+                )
+    order = []
+    for iname, weights in heirs.items():
+        order += [
+            name for name in sorted(weights, key=lambda name: -weights[name]) if name not in heirs
+        ]
+        order.append(iname)
+    order = [
+        name for name in dict.fromkeys([*order, *_domain_order(entry)]) if name in entry.inames
+    ]
+    # Loops that the user had broken up on purpose stay so.
+    rank = before.loop_order.index
+    broken = {(a, b) for a, b in forced_nesting(before.entry) if rank(a) > rank(b)}
+    order = nested(order, forced_nesting(entry) - broken)
+    return nested(order, {pair for priority in entry.loop_priority for pair in pairwise(priority)})
+
+
+def _domain_order(entry: Any) -> list[str]:
+    return [iname for domain in entry.domains for iname in domain.get_var_names(SET)]
+
+
+def _with_lost_iterations(
+    before: Kernel, merged: DomainReader, after: Kernel, origins: Mapping[str, Origin]
+) -> Kernel:
+    old_items = {item.id: item for item in Draft(before).items}
+    draft = Draft(after)
+    nonempty = regions.only(merged.region(before.loop_order), before.nest.sizes)
+    usable = after.nest.sizes.union(after.loop_order)
+
+    def restored(item: Item, loops: frozenset[str]) -> Region:
+        region, origin = item.regions[loops], origins.get(item.id)
+        scopes = old_items[origin.instruction].regions if origin else {}
+        for old_loops in sorted(scopes, key=len, reverse=True):
+            assert origin is not None
+            values = {i: origin.inames.get(i, p.Variable(i)) for i in old_loops}
+            is_affine = all(regions.to_affine(v, usable) is not None for v in values.values())
+            if is_affine and free_names(tuple(values.values())) - after.nest.sizes == loops:
+                exact, offered = (
+                    regions.substitute(r, values)
+                    for r in (scopes[old_loops], merged.region(old_loops))
+                )
+                if regions.names_in(exact) and not set(regions.names_in(exact)) <= usable:
+                    break
+                return region.gist(offered.intersect(exact)).intersect(exact).coalesce()
+        return region.gist(nonempty)
+
+    draft.items = [
+        Item(item.insn, {s: restored(item, s) for s in item.regions}) for item in draft.items
+    ]
+    return draft.build()

@@ -1,0 +1,1 @@
+"""Fusion and distribution of loops and of kernels."""

@@ -1,0 +1,1 @@
+"""Transforms of loops: their order, their splits and their tags."""

@@ -1,0 +1,1 @@
+"""Transforms of where values are kept: copies, layouts and substitution rules."""

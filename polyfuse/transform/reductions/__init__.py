@@ -1,0 +1,1 @@
+"""Transforms that reassociate a reduction."""

@@ -1,0 +1,112 @@
+"""`partial_totals`: adding up a loop's terms apart, and only then into their target."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import loopy as lp
+import pymbolic.primitives as p
+
+from polyfuse.analysis.accesses import Model
+from polyfuse.analysis.types.assumptions import assume_any_order
+from polyfuse.errors import TransformError
+from polyfuse.ir import regions
+from polyfuse.ir.draft import Draft, Item, assignment
+from polyfuse.ir.expressions import Expr, free_names, indices, name_of
+from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.listing import show
+from polyfuse.ir.statements import Statement
+from polyfuse.ir.type_tags import TypedLike
+from polyfuse.transform.core import proved, transform
+from polyfuse.transform.reductions.splitting import realized
+from polyfuse.transform.selection import Names, inames_of, matching
+
+
+@transform
+def partial_totals(kernel: Kernel, inames: Names, within: Any = None) -> Kernel:
+    """Let each accumulation over the loops `inames` collect its terms in a total of its own.
+
+    After a split, that adds in blocks, which is more accurate. If `distribute` then moves the last
+    statement out of the outer loop, the blocks can run in parallel.
+
+    >>> from polyfuse import make_kernel
+    >>> knl = make_kernel("{[i,k]: 0<=i<n and 0<=k<4}", "y[i] = y[i] + x[i,k]")
+    >>> print(partial_totals(knl, "k"))
+    for i in range(n):
+        y_part = 0
+        for k in range(4):
+            y_part = y_part + x[i, k]
+        y[i] = y[i] + y_part
+    """
+    summed, ids = inames_of(kernel, inames), matching(kernel, within)
+    inside = {s.instruction for s in kernel.nest.statements if set(summed) <= set(s.loops)} & ids
+    others = kernel.entry.id_to_insn.keys() - inside
+    kernel = realized(kernel, inside)
+    updates = [
+        statement
+        for statement in kernel.nest.statements
+        if statement.instruction not in others and _accumulates_over(kernel, statement, summed)
+    ]
+    if not summed or not updates:
+        raise TransformError(
+            f"No matching statement accumulates over {', '.join(summed) or 'no loops'}, as "
+            "`y[i] = y[i] + x[i,k]` does over k."
+        )
+    return with_partial_totals(kernel, {update.id: summed for update in updates})
+
+
+def _accumulates_over(kernel: Kernel, statement: Statement, summed: Sequence[str]) -> bool:
+    if statement.accumulation is None or not set(summed) <= set(statement.loops):
+        return False
+    nest, name = kernel.nest, name_of(statement.target)
+    picks = free_names((indices(statement.target), nest.private_index(name, statement)))
+    is_inside = name in nest.temporaries and all(summed[0] in u.loops for u in nest.users[name])
+    return picks.isdisjoint(summed) and not is_inside
+
+
+def with_partial_totals(kernel: Kernel, summed: Mapping[str, Sequence[str]]) -> Kernel:
+    """The kernel with a total for each of these instructions, over its loops. Their ids stay.
+
+    The checker proves a form in which the total is copied from the target and back, so nothing
+    else uses either in between. To start from the neutral element instead only reassociates.
+    """
+    draft, nest = Draft(kernel), kernel.nest
+    afresh: dict[str, Expr] = {}
+    for update in (statement for statement in nest.statements if statement.id in summed):
+        target, loops = update.target, summed[update.id]
+        if update.atomic or Model.of(nest).accesses(update)[-1].accumulates is None:
+            raise TransformError(
+                f"The order of the terms of {show(target)} matters: it is atomic, or each store "
+                "truncates it."
+            )
+        assert update.accumulation is not None
+        assume_any_order(nest, name_of(target))
+        part = p.Variable(draft.fresh_name(f"{name_of(target)}_part"))
+        draft.temporaries[part.name] = _scalar_like(nest.arrays[name_of(target)], part.name)
+        kept = [iname for iname in update.loops if iname not in loops]
+        region = regions.without(update.region, loops)
+        start = assignment(draft.fresh_id(f"start_{part.name}"), part, target, kept, region)
+        fold = assignment(draft.fresh_id(f"fold_{part.name}"), target, part, kept, region)
+        operation = update.accumulation.operation
+        afresh |= {start.id: operation.start, fold.id: operation.combine(target, part)}
+
+        ids = [item.id for item in draft.items]
+        item = draft.items[ids.index(update.id)]
+        insn = item.insn.copy(assignee=part, expression=update.accumulation.onto(part))
+        draft.items[ids.index(update.id)] = Item(insn, item.regions)
+        inside = next(loop for loop in nest.paths[update] if loop.iname in loops).statements
+        draft.items.insert(ids.index(inside[-1].instruction) + 1, fold)
+        draft.items.insert(ids.index(inside[0].instruction), start)
+    entry = proved(kernel, result := draft.build()).entry
+    instructions = [
+        insn.copy(expression=afresh[insn.id]) if insn.id in afresh else insn
+        for insn in entry.instructions
+    ]
+    return result.with_entry(entry.copy(instructions=instructions))
+
+
+def _scalar_like(variable: Any, name: str) -> Any:
+    like = frozenset([TypedLike(variable.name)])
+    dtype = None if variable.dtype is lp.auto else variable.dtype
+    return lp.TemporaryVariable(name, dtype, shape=(), tags=like)

@@ -1,0 +1,179 @@
+"""The transform itself: the frame of blocks, the tiled totals in it, and then the epilogue."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from polyfuse.analysis.checker.origins import Origin
+from polyfuse.errors import TransformError, unknown_name
+from polyfuse.ir import regions
+from polyfuse.ir.draft import Draft, Item
+from polyfuse.ir.expressions import Expr, element, name_of, substitute
+from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.parallel.hardware import GROUP_AXES, reach
+from polyfuse.ir.regions import Region
+from polyfuse.ir.statements import Statement
+from polyfuse.transform.core import proved, transform
+from polyfuse.transform.loops.remapping import Remapping
+from polyfuse.transform.reductions.partial_accumulators import with_partial_totals
+from polyfuse.transform.reductions.register_tiles.accumulators import TiledTotal
+from polyfuse.transform.reductions.register_tiles.blocks import (
+    ACROSS_DEPTH,
+    ALONG_DEPTH,
+    SOURCES,
+    Builder,
+    Frame,
+    Side,
+)
+from polyfuse.transform.reductions.register_tiles.members import (
+    independent_loops,
+    members_of,
+    prepared,
+    tiled_updates,
+)
+from polyfuse.transform.selection import Names, inames_of, positive
+
+
+@transform
+def tile_contraction(
+    kernel: Kernel,
+    inames: Names,
+    tile: Sequence[int] = (6, 16),
+    block: Sequence[int] = (258, 256, 256),
+    *,
+    left: str = ALONG_DEPTH,
+    right: str = ACROSS_DEPTH,
+    outer: Names = (),
+    within: Any = None,
+    edge: int | None = None,
+) -> Kernel:
+    """Schedule a contraction for a CPU. `inames` are a row, a column and a depth loop: "i,j,k".
+
+    Each group takes `block[0]` rows and `block[1]` columns. For `block[2]` steps of the depth at a
+    time it packs the operands into panels, and adds up `tile[0]` by `tile[1]` totals in registers.
+    Then it runs the other statements of the row and column loops.
+
+    `left` and `right` say which way an operand's elements are neighbours, "along depth" or "across
+    depth", or that it is read "in place". The loops in `outer` stay as they are. The other loops
+    around the contraction are distributed, and run in parallel where they can. With `edge`, last
+    columns that fill no more than half a tile get tiles of that width.
+    """
+    named, fixed = inames_of(kernel, inames), inames_of(kernel, outer)
+    if len(named) != 3 or not set(named).isdisjoint(fixed):
+        raise TransformError('Name a row, a column and a depth loop, as in "i,j,k".')
+    tile, block = _sizes("tile", tile, 2), _sizes("block", block, 3)
+    if edge is not None and positive("The edge", edge) > tile[1] // 2:
+        raise TransformError(f"The edge can be at most half of the tile's {tile[1]} columns.")
+    for source in (left, right):
+        if source not in SOURCES:
+            raise TransformError(unknown_name("source of an operand", source, SOURCES))
+    row, column, depth = named
+    kernel, others = prepared(kernel, row, column, fixed, within)
+    summed = tiled_updates(kernel.nest, members_of(kernel, others), row, column, depth, fixed)
+    # With a total of its own, an update no longer ties its loops to the statements around it.
+    kernel = with_partial_totals(kernel, summed)
+    tiling = _Tiling(kernel, members_of(kernel, others), fixed)
+    frame = tiling.frame((row, column), tile, block, (left, right), edge)
+    for update, loops in summed.items():
+        tiling.add_total(frame, update, depth if depth in loops else loops[-1], block[2])
+    return tiling.result(frame)
+
+
+def _sizes(what: str, sizes: Any, count: int) -> list[int]:
+    if not isinstance(sizes, Sequence) or len(sizes) != count:
+        raise TransformError(f"The {what} needs {count} sizes, not {sizes!r}.")
+    return [positive(f"A size of the {what}", size) for size in sizes]
+
+
+class _Tiling:
+    """Moves the members into blocks: first the tiled totals, and then all the rest."""
+
+    def __init__(self, kernel: Kernel, members: Sequence[Statement], outer: Sequence[str]) -> None:
+        self._kernel, self._draft, self._members = kernel, Draft(kernel), members
+        self._rest, self._outer = {member.id: member for member in members}, tuple(outer)
+        loops = [i for i in kernel.loop_order if any(i in member.loops for member in members)]
+        if set(loops[: len(outer)]) != set(outer):
+            raise TransformError(f"The loops {', '.join(outer)} must be the outermost ones.")
+        self._loops = loops[len(outer) :]
+        self._common = [i for i in self._loops if all(i in member.loops for member in members)]
+        self._independent = independent_loops(kernel.nest, members, self._common)
+        self._builder = Builder(self._draft, self._loops[0])
+        self._totals: list[TiledTotal] = []
+
+    def frame(
+        self,
+        inames: Sequence[str],
+        tile: list[int],
+        block: list[int],
+        sources: Sequence[str],
+        edge: int | None,
+    ) -> Frame:
+        builder, is_free = self._builder, self._independent.get
+        batch = {i: builder.loop(f"{i}_batch") for i in self._common if i not in inames}
+        sides, known = [], self._kernel.nest.sizes.union(self._outer, batch)
+        for iname, step, length, source in zip(inames, tile, block, sources):
+            values = regions.substitute(regions.hull(reach(self._members, known | {iname})), batch)
+            sides.append(Side(builder.cut(iname, values, length, step), step, source))
+        blocks = {name: side.cut.iname for side in sides for name in side.cut.blocks}
+        parallel = [name for name, iname in blocks.items() if is_free(iname)]
+        batches = [new.name for iname, new in batch.items() if is_free(iname)]
+        parallel[:0] = batches[: len(GROUP_AXES) - len(parallel)]
+        for iname, axis in zip(reversed(parallel), GROUP_AXES):
+            builder.tag(iname, axis)
+        rows, columns = sides
+        return Frame((*self._outer, *map(str, batch.values()), *blocks), batch, rows, columns, edge)
+
+    def add_total(self, frame: Frame, update_id: str, depth: str, depth_block: int) -> None:
+        update = self._rest.pop(update_id)
+        start = self._rest.pop(self._kernel.nest.users[name_of(update.target)][0].id)
+        self._totals.append(TiledTotal(self._builder, frame, (start, update), depth, depth_block))
+
+    def result(self, frame: Frame) -> Kernel:
+        draft, totals = self._draft, self._totals
+        origins = {name: origin for total in totals for name, origin in total.origins.items()}
+        items = [*self._builder.items, *self._epilogue(frame, origins)]
+        ids = {member.id for member in self._members}
+        last = max(number for number, item in enumerate(draft.items) if item.id in ids)
+        before = [item for item in draft.items[:last] if item.id not in ids]
+        after = draft.items[last + 1 :]
+
+        # The checker sees surplus iterations as statements of their own, which nothing may read.
+        exact = {name: region for total in totals for name, region in total.exact.items()}
+        apart = [part for item in items for part in self._apart(item, exact.get(item.id))]
+        draft.items = [*before, *apart, *after]
+        proved(self._kernel, draft.build(), origins)
+        draft.items = [*before, *items, *after]
+        steps = {name: loops for total in totals for name, loops in total.steps.items()}
+        return with_partial_totals(draft.build(), steps)
+
+    def _apart(self, item: Item, exact: Region | None) -> list[Item]:
+        if exact is None or (surplus := item.region.subtract(exact)).is_empty():
+            return [item]
+        twin = item.insn.copy(id=self._draft.fresh_id(f"surplus_{item.id}"))
+        return [item.restricted(exact), Item(twin, {item.own_loops: surplus.coalesce()})]
+
+    def _epilogue(self, frame: Frame, origins: dict[str, Origin]) -> list[Item]:
+        """The other members, over a block, with its totals in place of the scalar ones."""
+        builder, draft = self._builder, self._draft
+        rows, columns = frame.rows.cut, frame.columns.cut
+        lanes = "vec" if columns.iname in self._independent else None
+        offsets = (
+            builder.loop(f"{rows.iname}_inner", rows.block),
+            builder.loop(f"{columns.iname}_inner", columns.block, lanes),
+        )
+        shared, items = frame.values(*offsets), []
+        inner = {
+            iname: builder.loop(f"{iname}_rest")
+            for iname in self._loops
+            if iname not in shared and any(iname in s.loops for s in self._rest.values())
+        }
+        blocks = {total.name: element(total.name, offsets) for total in self._totals}
+        for item in (item for item in draft.items if item.id in self._rest):
+            own: dict[str, Expr] = {i: new for i, new in inner.items() if i in item.own_loops}
+            loops = [*frame.loops[len(self._outer) :], *map(str, (*offsets, *own.values()))]
+            remapping = Remapping(shared | own, loops, extra=builder.box(loops))
+            moved = remapping.item(draft.without_rules_over(item, remapping.values), (), draft.data)
+            items.append(moved.mapped(lambda expr: substitute(expr, blocks)))
+            origins[item.id] = Origin(item.id, remapping.values)
+        return items

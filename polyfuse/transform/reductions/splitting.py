@@ -1,0 +1,137 @@
+"""Transforms of reductions. To run one in parallel, split its loop and tag the parts."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import loopy as lp
+from loopy.symbolic import Reduction
+
+from polyfuse.analysis.checker.origins import Origin
+from polyfuse.ir import regions
+from polyfuse.ir.draft import Draft, Item, assignment
+from polyfuse.ir.expressions import Expr, conjunction, map_operands, rewrite
+from polyfuse.ir.instructions import scopes_of
+from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.ordering import nested
+from polyfuse.ir.reductions import OPERATIONS
+from polyfuse.ir.type_tags import Accumulator
+from polyfuse.transform.core import proved, transform
+from polyfuse.transform.selection import Names, inames_of, known, matching
+
+
+def _split_reduction(kernel: Kernel, inames: Names, within: Any, *, outward: bool) -> Kernel:
+    named, ids, draft = inames_of(kernel, inames), matching(kernel, within), Draft(kernel)
+    pairs: set[tuple[str, str]] = set()
+
+    def rule(node: Expr) -> Expr | None:
+        if not isinstance(node, Reduction) or not set(named) < set(node.inames):
+            return None
+        rest = [iname for iname in node.inames if iname not in named]
+        outer, inner = (named, rest) if outward else (rest, named)
+        pairs.update((a, b) for a in outer for b in inner)
+        node = map_operands(node, partial(rewrite, rule=rule))
+        return replace(node, inames=tuple(outer), expr=replace(node, inames=tuple(inner)))
+
+    for position, item in enumerate(draft.items):
+        if item.id in ids and not item.all_loops.isdisjoint(named):
+            insn = draft.without_rules_over(item, named).mapped(partial(rewrite, rule=rule)).insn
+            scopes = {}
+            for loops in scopes_of(insn, draft.rules):
+                deeper = min((s for s in item.regions if loops <= s), key=len)
+                scopes[loops] = regions.without(item.regions[deeper], deeper - loops)
+            draft.items[position] = Item(insn, scopes)
+    if not pairs:
+        return kernel
+    draft.loop_order = nested(draft.loop_order, pairs)
+    return proved(kernel, draft.build(), regrouped=True)
+
+
+@transform
+def split_reduction_outward(kernel: Kernel, inames: Names, within: Any = None) -> Kernel:
+    """Before: `sum((i, j), x)`. After, for "i": `sum(i, sum(j, x))`."""
+    return _split_reduction(kernel, inames, within, outward=True)
+
+
+@transform
+def split_reduction_inward(kernel: Kernel, inames: Names, within: Any = None) -> Kernel:
+    """Before: `sum((i, j), x)`. After, for "i": `sum(j, sum(i, x))`."""
+    return _split_reduction(kernel, inames, within, outward=False)
+
+
+def flattened(kernel: Kernel, ids: Collection[str]) -> Kernel:
+    """The kernel with `sum((i, j), x)` for each `sum(i, sum(j, x))` in these instructions."""
+
+    def rule(node: Expr) -> Expr | None:
+        is_nested = isinstance(node, Reduction) and isinstance(node.expr, Reduction)
+        if not is_nested or str(node.operation) != str(node.expr.operation):
+            return None
+        merged = replace(node.expr, inames=(*node.inames, *node.expr.inames))
+        return rewrite(merged, rule) if str(node.operation) in OPERATIONS else None
+
+    draft, has_changed = Draft(kernel), False
+    for position, item in enumerate(draft.items):
+        if item.id in ids and len(item.regions) > 2:
+            insn = item.mapped(partial(rewrite, rule=rule)).insn
+            scopes = {loops: item.regions[loops] for loops in scopes_of(insn, draft.rules)}
+            has_changed |= len(scopes) < len(item.regions)
+            draft.items[position] = Item(insn, scopes)
+    return proved(kernel, draft.build(), regrouped=True) if has_changed else kernel
+
+
+@transform
+def realize_reduction(
+    kernel: Kernel,
+    insn_id_filter: Names | None = None,
+    unknown_types_ok: bool = True,
+    *,
+    within: Any = None,
+) -> Kernel:
+    """Spell reductions out as statements, which other transforms can then move one by one.
+
+    Before: `y = sum(k, x[k])`. After: `y_sum = 0`, `for k: y_sum = y_sum + x[k]`, `y = y_sum`.
+    """
+    ids = matching(kernel, within)
+    if insn_id_filter is not None:
+        ids &= set(known("instruction", insn_id_filter, kernel.entry.id_to_insn))
+    return realized(kernel, ids)
+
+
+def realized(kernel: Kernel, ids: Collection[str]) -> Kernel:
+    nest, draft = kernel.nest, Draft(kernel)
+    ids = {s.instruction for s in nest.statements if s.part and s.instruction in ids}
+    if not ids:
+        return kernel
+    waiting = {item.id: item for item in draft.items}
+    origins: dict[str, Origin | None] = {}
+    draft.items = []
+    for statement in nest.statements:
+        if statement.instruction not in ids:
+            # An instruction whose reductions stay takes the place of its last statement.
+            if statement.id == statement.instruction:
+                draft.items.append(waiting[statement.id])
+            continue
+        source = waiting[statement.instruction].insn
+        name = (
+            statement.id
+            if statement.id == source.id
+            else draft.fresh_id(statement.id.replace(".", "_"))
+        )
+        item = assignment(
+            name, statement.target, statement.value, statement.loops, statement.region
+        )
+        guards = frozenset([conjunction(statement.guards)] if statement.guards else [])
+        atomicity = source.atomicity if statement.atomic else ()
+        insn = item.insn.copy(predicates=guards, tags=source.tags, atomicity=atomicity)
+        draft.items.append(Item(insn, item.regions))
+        origins[name] = Origin(statement.id)
+        if statement.part and statement.writes:
+            operation = nest.accumulators[statement.writes]
+            marks = frozenset([Accumulator(operation.name)] if operation else [])
+            draft.temporaries[statement.writes] = lp.TemporaryVariable(
+                statement.writes, shape=(), tags=marks
+            )
+    return proved(kernel, draft.build(), origins)

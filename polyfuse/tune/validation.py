@@ -1,0 +1,112 @@
+"""The stages of a trial, as one worker goes through them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, Protocol
+
+from polyfuse.testing.timing import Timing
+from polyfuse.tune.machines import Machine
+from polyfuse.tune.pools import Worker
+from polyfuse.tune.records import Point, Trial, spell
+from polyfuse.tune.worker import Failure
+
+# A candidate may be as slow as the reference, and a check may have to run that again.
+_REFERENCE_RUNS = 8
+_STAGES = {
+    "generate": "the recipe or the code generator",
+    "check": "the build or the first run",
+    "time": "the timing",
+    "race": "the final",
+    "steps": "the replay of its steps",
+}
+
+
+class Ledger(Protocol):
+    """See `Search`."""
+
+    def earlier_with(self, point: Point, code: str) -> Point | None: ...
+
+    def best_seconds(self) -> float: ...
+
+    def yardstick(self) -> tuple[Point, float] | None: ...
+
+    def record(self, point: Point, trial: Trial) -> None: ...
+
+
+class Examiner:
+    """Its methods take the machine's lock, so no waiting counts against a candidate's time."""
+
+    def __init__(self, worker: Worker, machine: Machine, trial_timeout: float) -> None:
+        self._worker, self.machine, self._trial_timeout = worker, machine, trial_timeout
+        self._usable: dict[Point, bool] = {}
+        """Whether a candidate that was checked on this worker passed."""
+
+    def _call(self, stage: str, *arguments: Any, timeouts: int = 1) -> Any:
+        limit, reference_seconds = self._trial_timeout, self._worker.call("run_reference")
+        if stage in ("check", "time", "race"):
+            limit += _REFERENCE_RUNS * reference_seconds
+        try:
+            return self._worker.call(stage, *arguments, limit=timeouts * limit)
+        except Failure as failure:
+            status, detail = failure.args
+            if status in ("crashed", "hung"):
+                raise Failure(status, f"In {_STAGES[stage]}: {detail}") from None
+            raise
+
+    def examine(self, point: Point, ledger: Ledger) -> None:
+        code = None
+        try:
+            with self.machine.shared():
+                code = self._call("generate", point)
+            if (earlier := ledger.earlier_with(point, code)) is not None:
+                raise Failure("duplicate", f"It has the code of {spell(earlier)}.")
+            with self.machine.shared():
+                self._call("check", point)
+                self._usable[point] = True
+                self._if_usable(ledger.yardstick())
+            with self.machine.alone():
+                # Another worker may have ended the very first trial meanwhile.
+                yardstick = self._if_usable(ledger.yardstick())
+                timing, is_slow = self._call("time", point, ledger.best_seconds(), yardstick)
+                ledger.record(point, _timed("slow" if is_slow else "ok", timing, code))
+        except Failure as failure:
+            with self.machine.shared():
+                ledger.record(point, self.failed(failure, code))
+
+    def _if_usable(self, yardstick: tuple[Point, float] | None) -> tuple[Point, float] | None:
+        if yardstick is not None and yardstick[0] not in self._usable:
+            self._usable[yardstick[0]] = False
+            with suppress(Failure):
+                self._call("check", yardstick[0])
+                self._usable[yardstick[0]] = True
+        return yardstick if yardstick is not None and self._usable[yardstick[0]] else None
+
+    def failed(self, failure: Failure, code: str | None) -> Trial:
+        status, detail = failure.args
+        limit = self._trial_timeout if status == "hung" else None
+        text = detail.encode(errors="backslashreplace").decode()
+        return Trial(status, text, code=code, time_limit=limit)
+
+    def check(self, point: Point | None) -> None:
+        with self.machine.shared():
+            self._call("check", point)
+
+    def race(
+        self, points: Sequence[Point | None], fewest_rounds: int, seconds_each: float
+    ) -> list[Timing]:
+        with self.machine.alone():
+            return self._call("race", points, fewest_rounds, seconds_each, timeouts=4 * len(points))
+
+    def steps(self, point: Point) -> Any:
+        with self.machine.shared():
+            return self._call("steps", point)
+
+
+def _timed(status: str, timing: Timing, code: str) -> Trial:
+    spread = None
+    if len(timing.samples) > 1:
+        low, high = timing.quartiles
+        spread = (high - low) / timing.median
+    return Trial(status, "", timing.median, spread, len(timing.samples), code=code)
