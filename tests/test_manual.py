@@ -25,9 +25,10 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 
 def test_links_and_the_table_of_pages():
-    links = {page: re.findall(r"\]\(([\w/.-]+\.md)", page.read_text()) for page in PAGES}
+    pages = [*PAGES, ROOT / "CHANGELOG.md"]
+    links = {page: re.findall(r"\]\(([\w/.-]+\.md)", page.read_text()) for page in pages}
     assert [
-        link for page in PAGES for link in links[page] if not (page.parent / link).exists()
+        link for page in pages for link in links[page] if not (page.parent / link).exists()
     ] == []
     assert {ROOT / link for link in links[PAGES[0]]} == set(PAGES[1:]) - {ROOT / "doc/index.md"}
 
