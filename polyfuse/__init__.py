@@ -26,6 +26,7 @@ from polyfuse.errors import (
     TransformError,
     TuningError,
 )
+from polyfuse.export.interface import export_code, generate_code
 from polyfuse.frontend.creation import make_kernel
 from polyfuse.ir.kernel import Kernel
 from polyfuse.jit import jit
@@ -35,7 +36,6 @@ from polyfuse.program.constants import constant
 from polyfuse.program.encodings import register_resolver
 from polyfuse.program.program import Program
 from polyfuse.runtime.cache import CacheMode, set_caching_enabled
-from polyfuse.runtime.standalone import generate_code
 from polyfuse.schedule import (
     CPUScheduleRule,
     GPUScheduleRule,
@@ -138,6 +138,7 @@ __all__ = [
     "distribute",
     "duplicate_inames",
     "explain",
+    "export_code",
     "export_winners",
     "fix_parameters",
     "fuse_kernels",

@@ -10,7 +10,7 @@ MAX_SIDE_GROUPS = 65_535
 """The most groups that a GPU is sure to start along axis 1 or 2."""
 MAX_LANES = 16
 """The width of OpenCL's longest vector types."""
-LANGUAGES = ("opencl", "cuda")
+LANGUAGES = ("opencl", "cuda", "c")
 
 _TYPICAL = {
     "cpu": {"vector_bytes": 32, "cores": 1, "cache_bytes": 1 << 20},
@@ -36,7 +36,7 @@ class Target:
     local_memory_bytes: int = 32 << 10
     has_float64: bool = True
     language: str = "opencl"
-    """"opencl" or, on a GPU, "cuda"."""
+    """"opencl"; or "cuda" on a GPU, or "c" on a CPU."""
     shared_cache_bytes: int = 32 << 20
     """The last level of cache."""
     vector_registers: int = 16
@@ -49,6 +49,8 @@ class Target:
             raise DeviceError(unknown_name("language", self.language, LANGUAGES))
         if self.language == "cuda" and self.kind != "gpu":
             raise DeviceError('CUDA is for targets with kind="gpu".')
+        if self.language == "c" and self.kind != "cpu":
+            raise DeviceError('C is for targets with kind="cpu".')
         for name, typical in _TYPICAL[self.kind].items():
             object.__setattr__(self, name, getattr(self, name) or typical)
 

@@ -7,7 +7,7 @@ import polyfuse as pf
 
 PACKAGE = Path(pf.__file__).parent
 LAYERS = """version errors extras foreign_caches hints target ir frontend loopy_io analysis
-    transform lowering codegen runtime schedule export program testing tracing tune jit pipeline
+    transform lowering codegen runtime schedule program testing tracing export tune jit pipeline
     logits display __init__ cli __main__"""
 # A value's methods may show it, or convert it, by importing when they are called.
 IN_METHODS = {("ir", "loopy_io"), ("ir", "display"), ("tune", "display")}

@@ -15,10 +15,13 @@ from polyfuse.analysis.inputs import assumed_dtypes
 from polyfuse.analysis.sizes import describe
 from polyfuse.cli.loading import Loader, run_user_code
 from polyfuse.codegen.interface import Signature
-from polyfuse.export.files import exported_files, write_files
+from polyfuse.export.files import as_one_file, exported_files, write_files
+from polyfuse.export.interface import program_code, source_of
+from polyfuse.export.kernel_code import KernelCode
+from polyfuse.export.launch_code import LaunchCode
+from polyfuse.export.standalone import target_for
 from polyfuse.loopy_io.from_loopy import as_kernel
 from polyfuse.runtime.devices import get_device
-from polyfuse.runtime.standalone import generate_standalone, target_for
 from polyfuse.target import NAMED_TARGETS
 from polyfuse.testing.runners import run_compiled, time_compiled
 from polyfuse.testing.trials import Trials
@@ -65,7 +68,9 @@ def add_call_options(parser: argparse.ArgumentParser, about_sizes: str) -> None:
 
 
 def _add_emit_options(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--target", default="opencl", help="opencl (the default) or cuda")
+    parser.add_argument("--target", default="opencl", help="opencl (the default), cuda or c")
+    about_shapes = "of an array that a jitted function or a program takes"
+    _add_repeated(parser, "--shape", _shape, "NAME=N,N", about_shapes)
     parser.add_argument(
         "-o", "--output", metavar="DIR", help="write the source, a header and a host function there"
     )
@@ -96,6 +101,14 @@ def _size(text: str) -> tuple[str, int]:
         advice = ". Repeat --size for each size" * ("=" in str(value))
         raise argparse.ArgumentTypeError(f"{name} must be an integer, not {value!r}{advice}")
     return name, value
+
+
+def _shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, value = _assignment(text)
+    shape = value if isinstance(value, tuple) else (value,)
+    if not all(type(length) is int and length >= 0 for length in shape):
+        raise argparse.ArgumentTypeError(f"expected a shape such as {name}=512,64, not {value!r}")
+    return name, shape
 
 
 def natural_number(text: str) -> int:
@@ -171,11 +184,32 @@ def _emit(options: argparse.Namespace) -> None:
     is_typical = options.device in ("gpu", "cuda")
     device = NAMED_TARGETS[options.device] if is_typical else options.device
     target = target_for(options.target, device)
-    _, kernel = _kernels(options, target, fixes_sizes=True)
-    signature = Signature(wide_indices=options.index_bits == 64)
+    if options.shape:
+        code: LaunchCode = program_code(
+            Loader().function(options.kernel), _examples(options), target
+        )
+    else:
+        _, kernel = _kernels(options, target, fixes_sizes=True)
+        signature = Signature(wide_indices=options.index_bits == 64)
+        if options.output is None:
+            print(source_of(kernel, signature, target), end="")
+            return
+        code = KernelCode(kernel, signature, target)
     if options.output is None:
-        print(generate_standalone(kernel, signature, target).source, end="")
+        print(as_one_file(code) if target.language == "c" else code.source, end="")
         return
-    files = exported_files(kernel, signature, target)
+    files = exported_files(code)
     write_files(Path(options.output), files)
     print(*(Path(options.output, name) for name in files), sep="\n")
+
+
+def _examples(options: argparse.Namespace) -> dict[str, Any]:
+    """The arguments that `--shape`, `--dtype`, `--size` and `--set` describe."""
+    if options.recipe or options.steps:
+        options.usage_error("--recipe and --steps are for kernels, and --shape is not")
+    dtypes = {name.strip(): dtype for names, dtype in options.dtype for name in names.split(",")}
+    default, shapes = dtypes.pop("", np.float32), dict(options.shape)
+    for name in dtypes.keys() - shapes.keys():
+        options.usage_error(f"--dtype names {name!r}, which has no --shape")
+    arrays = {name: np.zeros(shape, dtypes.get(name, default)) for name, shape in shapes.items()}
+    return arrays | dict(options.size) | dict(options.set)

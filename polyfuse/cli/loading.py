@@ -15,6 +15,7 @@ from polyfuse.errors import PolyfuseError, first_line, unknown_name
 from polyfuse.ir.kernel import Kernel
 from polyfuse.loopy_io.from_loopy import as_kernel
 from polyfuse.program.compiled import CompiledKernel
+from polyfuse.program.program import Program
 from polyfuse.tracing.function import TracedFunction
 from polyfuse.transform.recipes import Recipe
 
@@ -31,10 +32,18 @@ class Loader:
         if isinstance(found, Recipe):
             raise PolyfuseError(f"{spec} is a recipe, not a kernel. Pass it with --recipe.")
         if isinstance(found, TracedFunction):
-            raise PolyfuseError(f"{spec} is a NumPy function. The command line takes kernels.")
+            raise PolyfuseError(f"{spec} is a NumPy function. Only `emit --shape` takes those.")
         if callable(found) and not (_is_kernel(found) or _is_compiled(found)):
             found = run_user_code(spec, found)
         return found.kernel if _is_compiled(found) else as_kernel(found)
+
+    def function(self, spec: str) -> Any:
+        """A jitted function or a program."""
+        kinds = TracedFunction | Program
+        found = self._find(spec, "jitted function", lambda value: isinstance(value, kinds))
+        if not isinstance(found, kinds) or _is_compiled(found):
+            raise PolyfuseError(f"--shape is for a jitted function or a program, and not {spec}.")
+        return found
 
     def recipe(self, spec: str) -> Any:
         """A name may also stand for a plain function from a kernel to a kernel."""

@@ -33,14 +33,14 @@ def temporary_declaration(program: Program, name: str, width: int = 1) -> cgen.G
         return cgen.Statement(declared)
     items = np.asarray(initial).astype(array.dtype).ravel()
     items = items.view(array.stored) if array.dtype == HALF else items
-    values = (_initial_value(item, program.helpers.in_cuda) for item in items)
+    values = (_initial_value(item, program.target.language) for item in items)
     lines = textwrap.wrap(", ".join(values) or "0", 96)
     return cgen.Assign(declared, "{" + "".join(f"\n  {line}" for line in lines) + "}")
 
 
-def _initial_value(item: Expr, in_cuda: bool) -> str:
+def _initial_value(item: Expr, language: str) -> str:
     if item.dtype.kind == "c":
-        parts = f"{{{_initial_value(item.real, in_cuda)}, {_initial_value(item.imag, in_cuda)}}}"
+        parts = f"{{{_initial_value(item.real, language)}, {_initial_value(item.imag, language)}}}"
         # PyOpenCL's complex number is a union around a struct.
-        return parts if in_cuda else f"{{{parts}}}"
+        return f"{{{parts}}}" if language == "opencl" else parts
     return text(opencl.literal(item.item(), item.dtype))

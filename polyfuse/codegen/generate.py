@@ -1,10 +1,11 @@
-"""A kernel as OpenCL C or CUDA C++, with what the runtime needs to launch it."""
+"""A kernel as OpenCL C, CUDA C++ or C, with what the runtime needs to launch it."""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 
 import pymbolic.primitives as p
@@ -15,7 +16,7 @@ from polyfuse.codegen.device_function import DeviceFunction, scratch_elements
 from polyfuse.codegen.interface import Generated, HostLoop, Launch, Scratch, Signature
 from polyfuse.codegen.preambles import user_preambles
 from polyfuse.codegen.ranges import Range
-from polyfuse.codegen.targets import cuda, opencl
+from polyfuse.codegen.targets import c, cuda, opencl
 from polyfuse.codegen.unit import Program
 from polyfuse.ir import limits
 from polyfuse.ir.expressions import add
@@ -26,31 +27,45 @@ from polyfuse.target import Target
 
 
 def generate(kernel: Kernel, signature: Signature, target: Target) -> Generated:
-    with limits.analysis_budget("Generating code"):
-        callables = kernel.unit.callables_table
-        given = infer_types(kernel.nest, signature.dtypes, callables)
-        planned = lower(kernel.nest, target, given)
-        # Planning may split a reduction, whose parts keep the types of the whole.
-        types = infer_types(planned.nest, signature.dtypes, callables, settled=given)
-        program, functions = Program(planned, types, signature, target), list[str]()
-        schedule = _schedule(program, planned.schedule, (), functions)
-        can_rehearse = program.can_rehearse()
-    source, options = _source(program, functions)
+    return generate_together([(kernel, signature)], target)[0]
+
+
+def generate_together(
+    kernels: Iterable[tuple[Kernel, Signature]], target: Target
+) -> list[Generated]:
+    """The results share one source, which has the functions of them all."""
+    programs, functions, results = list[Program](), list[str](), []
+    for kernel, signature in kernels:
+        if target.language == "c":
+            c.require_no_work_items(kernel.nest)
+        with limits.analysis_budget("Generating code"):
+            callables = kernel.unit.callables_table
+            given = infer_types(kernel.nest, signature.dtypes, callables)
+            plan = lower(kernel.nest, target, given)
+            # Lowering may split a reduction, whose parts keep the types of the whole.
+            types = infer_types(plan.nest, signature.dtypes, callables, settled=given)
+            programs.append(Program(plan, types, signature, target, len(programs)))
+            results.append(_without_source(kernel, programs[-1], functions))
+    source, options = _source(programs, functions, target)
+    return [replace(each, source=source, build_options=options) for each in results]
+
+
+def _without_source(kernel: Kernel, program: Program, functions: list[str]) -> Generated:
+    schedule, types = _schedule(program, program.plan.schedule, (), functions), program.types
     names = (argument.name for argument in kernel.entry.args)
     return Generated(
-        source,
+        "",
         schedule,
         {name: types.storage(name) for name in names if name in types.variables},
         tuple(
             Scratch(name, program.array(name).dtype, scratch_elements(s), s.per_started_group)
-            for name, s in planned.storage.items()
+            for name, s in program.plan.storage.items()
             if s.space == "global"
         ),
         tuple(program.checks),
-        can_rehearse,
+        program.can_rehearse(),
         program.ops.narrowed,
-        options,
-        tuple(program.notes),
+        notes=tuple(program.notes),
     )
 
 
@@ -74,20 +89,24 @@ def _schedule(
     return tuple(schedule)
 
 
-def _source(program: Program, functions: Sequence[str]) -> tuple[str, tuple[str, ...]]:
-    """The whole program's text, and its build options."""
-    tables = [name for name, storage in program.plan.storage.items() if storage.space == "constant"]
-    parts = [
-        *program.helpers.definitions.values(),
-        *(str(temporary_declaration(program, name)) for name in tables),
-        *functions,
+def _source(
+    programs: Sequence[Program], functions: Sequence[str], target: Target
+) -> tuple[str, tuple[str, ...]]:
+    """The whole text, and its build options."""
+    tables = [
+        str(temporary_declaration(program, name))
+        for program in programs
+        for name, storage in program.plan.storage.items()
+        if storage.space == "constant"
     ]
-    preambles = user_preambles(program)
-    if program.target.language == "cuda":
-        return cuda.source(preambles, parts), ()
+    helpers = dict(item for program in programs for item in program.helpers.definitions.items())
+    parts = [*helpers.values(), *tables, *functions]
+    preambles = list(dict.fromkeys(text for each in programs for text in user_preambles(each)))
+    if target.language != "opencl":
+        return (cuda if target.language == "cuda" else c).source(preambles, parts), ()
     parts[:0] = preambles
     words = set(re.findall(r"\b(cdouble|cfloat|double)(?:_|\d*\b)", "\n".join(parts)))
-    has_float64 = program.target.has_float64 and bool(words - {"cfloat"})
+    has_float64 = target.has_float64 and bool(words - {"cfloat"})
     options: tuple[str, ...] = ()
     if words - {"double"}:
         parts.insert(0, opencl.complex_header(has_float64))

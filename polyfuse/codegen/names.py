@@ -15,16 +15,20 @@ class Names:
     """A name stays as it is wherever C allows that."""
 
     def __init__(
-        self, variables: Iterable[str], called: Iterable[str], tables: Iterable[str] = ()
+        self,
+        variables: Iterable[str],
+        called: Iterable[str],
+        tables: Iterable[str] = (),
+        suffix: str = "",
     ) -> None:
-        """`tables` are declared outside the functions, beside every built-in one."""
+        """`tables` are declared outside the functions, beside every built-in one, with `suffix`."""
         variables = sorted(variables)
         self._functions = {*functions.ARITIES, *called}
         self._taken = set(variables)
         self._given = {
             name: name if self._is_safe(name) else self._unused(name) for name in variables
         }
-        self._given |= {name: self._unused(f"{name}_table") for name in sorted(tables)}
+        self._given |= {name: self._unused(name + suffix) for name in sorted(tables)}
         self._own: dict[str, str] = {}
 
     def __getitem__(self, name: str) -> str:

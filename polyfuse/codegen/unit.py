@@ -40,13 +40,16 @@ def c_strides(shape: Sequence[Expr]) -> tuple[Expr, ...]:
 
 
 class Program:
-    def __init__(self, plan: Plan, types: Types, signature: Signature, target: Target) -> None:
+    def __init__(
+        self, plan: Plan, types: Types, signature: Signature, target: Target, number: int = 0
+    ) -> None:
+        """`number` tells the kernels of one source apart."""
         self.plan, self.nest, self.types = plan, plan.nest, types
         self.signature, self.target = signature, target
         self.index_dtype = LONG if signature.wide_indices else INT
         self.helpers = Helpers(
             on_cpu=target.kind == "cpu",
-            in_cuda=target.language == "cuda",
+            language=target.language,
             contracts=has_fp_contract(self.nest.kernel),
         )
         self.ops = Arithmetic(self.helpers, target.has_float64)
@@ -56,7 +59,9 @@ class Program:
         called = {name_of(node) for node in walk(parts) if isinstance(node, p.Call)}
         called |= {getattr(f, "name_in_target", None) or "" for f in types.callables.values()}
         tables = (name for name, storage in plan.storage.items() if storage.space == "constant")
-        self.names = Names({*types.variables, *self.nest.arrays}, called, tables)
+        self.names = Names(
+            {*types.variables, *self.nest.arrays}, called, tables, f"_table{number or ''}"
+        )
         self.checks: dict[str, int] = {}
         """The number of each run-time check, by its message."""
         self.has_signed_powers = any(map(is_signed_power, walk(parts)))

@@ -16,13 +16,13 @@ from polyfuse.analysis.types.inference import declared_dtype
 from polyfuse.codegen.interface import Signature
 from polyfuse.display.markup import Html, View, element, folded, highlighted, join, note, table
 from polyfuse.errors import PolyfuseError
+from polyfuse.export.standalone import target_for
 from polyfuse.ir import regions, tags
 from polyfuse.ir.expressions import Expr, free_names, simplify_index
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.listing import show
 from polyfuse.ir.steps import Step
 from polyfuse.runtime.layouts import dense_strides
-from polyfuse.runtime.standalone import target_for
 from polyfuse.runtime.variants import schedule_and_generate
 from polyfuse.target import NAMED_TARGETS, Target
 

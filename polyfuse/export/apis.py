@@ -1,18 +1,21 @@
-"""The parts of an export that are particular to OpenCL's or CUDA's host API.
+"""The parts of an export that are particular to OpenCL's or CUDA's host API, or to plain C.
 
 Each API's `support` defines the same few things for the launch code: `pf_buffer`, `pf_call`,
-`pf_bytes`, `pf_distance`, `pf_allocate`, `pf_free`, `pf_clear`, `pf_read` and `pf_launch`.
-$name is the kernel's.
+`pf_bytes`, `pf_distance`, `pf_allocate`, `pf_free`, `pf_clear`, `pf_read`, `pf_write` and
+`pf_launch`. $name is the kernel's.
 """
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
+from polyfuse.runtime.backend import GROUPS_PER_CORE
+
 
 @dataclass(frozen=True)
 class Api:
-    source_suffix: str
+    source_suffix: str | None
+    """None if the host's file holds the device's source."""
     host_suffix: str
     includes: str
     declarations: str
@@ -23,6 +26,8 @@ class Api:
     """How it declares an array, up to the name."""
     kernel: str
     """What `pf_launch` takes for the device function $function, which is the $number-th."""
+    most_started: str
+    """The most groups that a persistent launch starts."""
     driver_message: str
     support: str
 
@@ -158,10 +163,15 @@ static inline void pf_free(pf_call call, pf_buffer buffer)
   clReleaseMemObject(buffer);
 }
 
-static inline int pf_clear(pf_call call, pf_buffer buffer)
+static inline int pf_clear(pf_call call, pf_buffer buffer, size_t bytes)
 {
-  const int32_t zero = 0;
-  return clEnqueueFillBuffer(call.queue, buffer, &zero, sizeof zero, 0, sizeof zero, 0, NULL, NULL);
+  const char zero = 0;
+  return clEnqueueFillBuffer(call.queue, buffer, &zero, 1, 0, bytes, 0, NULL, NULL);
+}
+
+static inline int pf_write(pf_call call, pf_buffer buffer, const void *data, size_t bytes)
+{
+  return clEnqueueWriteBuffer(call.queue, buffer, CL_FALSE, 0, bytes, data, 0, NULL, NULL);
 }
 
 static inline int pf_read(pf_call call, pf_buffer buffer, int32_t *value)
@@ -185,15 +195,7 @@ static inline int pf_launch(
   return clEnqueueNDRangeKernel(call.queue, kernel, 3, NULL, all, own, 0, NULL, NULL);
 }"""
 
-_CUDA_SUPPORT = """\
-#include "$name.cu"
-
-/* Not every kernel needs each of these functions. */
-#pragma nv_diag_suppress declared_but_not_referenced
-
-typedef void *pf_buffer;
-typedef struct { cudaStream_t stream; } pf_call;
-
+POINTERS = """\
 static inline int pf_holds(const void *array, int64_t bytes)
 {
   return array || bytes <= 0;
@@ -208,7 +210,19 @@ static inline int64_t pf_bytes(const void *array)
 static inline int64_t pf_distance(const void *a, const void *b)
 {
   return (int64_t)((uintptr_t)b - (uintptr_t)a);
-}
+}"""
+"""For the APIs whose arrays are pointers."""
+
+_CUDA_SUPPORT = """\
+#include "$name.cu"
+
+/* Not every kernel needs each of these functions. */
+#pragma nv_diag_suppress declared_but_not_referenced
+
+typedef void *pf_buffer;
+typedef struct { cudaStream_t stream; } pf_call;
+
+$pointers
 
 static inline int pf_allocate(pf_call call, pf_buffer *buffer, int64_t bytes)
 {
@@ -220,9 +234,14 @@ static inline void pf_free(pf_call call, pf_buffer buffer)
   cudaFreeAsync(buffer, call.stream);
 }
 
-static inline int pf_clear(pf_call call, pf_buffer buffer)
+static inline int pf_clear(pf_call call, pf_buffer buffer, size_t bytes)
 {
-  return cudaMemsetAsync(buffer, 0, sizeof(int32_t), call.stream);
+  return cudaMemsetAsync(buffer, 0, bytes, call.stream);
+}
+
+static inline int pf_write(pf_call call, pf_buffer buffer, const void *data, size_t bytes)
+{
+  return cudaMemcpyAsync(buffer, data, bytes, cudaMemcpyHostToDevice, call.stream);
 }
 
 static inline int pf_read(pf_call call, pf_buffer buffer, int32_t *value)
@@ -250,6 +269,44 @@ static int pf_launch(
   return cudaLaunchKernel(kernel, grid, block, values, 0, call.stream);
 }"""
 
+_C_SUPPORT = """\
+#include <stdlib.h>
+#include <string.h>
+
+$plain_source
+typedef void *pf_buffer;
+typedef int pf_call;
+
+#ifdef _OPENMP
+#define pf_threads() omp_get_max_threads()
+#else
+#define pf_threads() 1
+#endif
+
+$pointers
+
+#define pf_allocate(call, buffer, bytes) !(*(buffer) = malloc(bytes))
+#define pf_free(call, buffer) free(buffer)
+#define pf_clear(call, buffer, bytes) (memset(buffer, 0, bytes), 0)
+#define pf_write(call, buffer, data, bytes) (memcpy(buffer, data, bytes), 0)
+#define pf_read(call, buffer, value) (memcpy(value, buffer, sizeof *(value)), 0)
+
+$entry_points
+
+static inline int pf_launch(
+  pf_call call, void (*entry)(const pf_argument *), const int64_t groups[3],
+  const int64_t items[3], const pf_argument *arguments)
+{
+  (void)call, (void)items;
+  if (groups[0] <= 0)
+    return 0;
+#ifdef _OPENMP
+#pragma omp parallel num_threads((int)groups[0])
+#endif
+  entry(arguments);
+  return 0;
+}"""
+
 APIS = {
     "opencl": Api(
         source_suffix=".cl",
@@ -267,6 +324,7 @@ APIS = {
         handles=("${name}_program *pf_program", "cl_command_queue pf_queue"),
         array="cl_mem ",
         kernel="pf_on.program->kernels[$number]",
+        most_started=f"(int64_t)({GROUPS_PER_CORE} * pf_on.program->cores)",
         driver_message="""status == CL_BUILD_PROGRAM_FAILURE
     ? "The OpenCL driver can't build the kernel. Its log went to stderr."
     : "An OpenCL call failed, and this is its error code.\"""",
@@ -280,7 +338,20 @@ APIS = {
         handles=("cudaStream_t pf_stream",),
         array="$const$type *",
         kernel="polyfuse::$function",
+        most_started="1",
         driver_message="cudaGetErrorString((cudaError_t)status)",
         support=_CUDA_SUPPORT,
+    ),
+    "c": Api(
+        source_suffix=None,
+        host_suffix=".c",
+        includes="",
+        declarations="",
+        handles=(),
+        array="$const$type *",
+        kernel="pf_entry_$function",
+        most_started="pf_threads()",
+        driver_message='"There is not enough memory for the temporaries."',
+        support=_C_SUPPORT,
     ),
 }

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from functools import partial, reduce
+from string import Template
 from typing import Any
 
 import numpy as np
 import pymbolic.primitives as p
 
-from polyfuse.codegen.names import Names
 from polyfuse.codegen.printer import infix, prefix, text, word
 from polyfuse.errors import KernelError
 from polyfuse.ir.expressions import Expr, call, name_of, operands
 from polyfuse.ir.listing import signed_term
+
+Names = Mapping[str, str]
 
 INTEGER_FUNCTIONS = {
     "pf_min": "a < b ? a : b",
@@ -66,6 +69,28 @@ def element_type(dtype: np.dtype[Any]) -> str:
     if dtype.kind in "fc" and dtype != np.float16:
         return "float" if np.finfo(dtype).bits == 32 else "double"
     return f"{'u' * (dtype.kind != 'i')}int{8 * dtype.itemsize}_t"
+
+
+def number(value: Any) -> str:
+    """An initialiser for a variable of the number's own type."""
+    if isinstance(value, complex | np.complexfloating):
+        return f"{{{number(value.real)}, {number(value.imag)}}}"
+    if isinstance(value, float | np.floating):
+        if np.isfinite(value):
+            return repr(float(value))
+        return "NAN" if np.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
+    value = int(value)
+    return "INT64_MIN" if value == -(2**63) else f"{'U' * (value >= 2**63)}INT64_C({value})"
+
+
+def declaration(name: str, dtype: np.dtype[Any], array: str | None, *, const: bool) -> str:
+    """Of a parameter. `array` is the API's way to declare one, or None for a scalar."""
+    type_ = "bool" if dtype.kind == "b" else element_type(dtype)
+    if array is not None:
+        return Template(array).substitute(const="const " * const, type=type_) + name
+    if dtype.kind == "c":
+        return f"const {type_} {name}[2]"
+    return f"{'float' if dtype == np.float16 else type_} {name}"
 
 
 def string(content: str) -> str:

@@ -112,7 +112,7 @@ def _empty_unit(options: Mapping[str, Any]) -> Any:
     assumptions = options.pop("assumptions", None)
     check_options(options.get("options"))
     target = options.get("target")
-    if isinstance(target, lp.TargetBase) and not isinstance(target, lp.OpenCLTarget):
+    if isinstance(target, lp.TargetBase) and not isinstance(target, lp.OpenCLTarget | lp.CTarget):
         warn(
             f"target={type(target).__name__}() applies only to .to_loopy(). polyfuse's own "
             "language comes from the device, or from pf.generate_code(kernel, target=...)."

@@ -184,15 +184,17 @@ class Program(CalledByName):
             for name, array in resident.items()
         }
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        options = {
+    def _options(self) -> dict[str, Any]:
+        return {
             "outputs": self.outputs,
             "constants": self._constants,
             "roles": self._roles,
             "device": self._device_spec,
             "check_bounds": self._check_bounds,
         }
-        return _program, (self.calls, options)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _program, (self.calls, self._options())
 
     def __str__(self) -> str:
         heading = f"program({', '.join(self.inputs)}) -> {', '.join(self.outputs)}"
@@ -200,6 +202,14 @@ class Program(CalledByName):
 
     def __repr__(self) -> str:
         return f"<polyfuse.Program({', '.join(self.inputs)}), {len(self.calls)} calls>"
+
+
+def plan_on(
+    device: Device, program: Program, arguments: Mapping[str, Any]
+) -> tuple[Plan, dict[str, Any]]:
+    """The plan of such a call on another device, and all its values, the constants included."""
+    moved = _program(program.calls, program._options() | {"device": device})
+    return moved.plan(**arguments), moved._with_constants(dict(arguments))
 
 
 def _program(calls: Any, options: dict[str, Any]) -> Program:

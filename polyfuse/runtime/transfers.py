@@ -70,7 +70,8 @@ class NewOutput:
     """An output that each call allocates."""
 
     def __init__(self, name: str, dtype: np.dtype[Any], placement: Placement) -> None:
-        self.name, self._dtype, self._shape = name, dtype, placement.shape
+        self.name, self.dtype, self._shape = name, dtype, placement.shape
+        self.placement = placement
         self._span, self.offset = placement.span, placement.offset * dtype.itemsize
         self._strides = tuple(stride * dtype.itemsize for stride in placement.strides)
         is_dense = placement.has_strides(dense_strides(self._shape))
@@ -80,9 +81,9 @@ class NewOutput:
     def allocator(self) -> Callable[[], Array]:
         """A function that makes the array in host memory, uninitialised."""
         if self._is_plain:
-            return partial(np.empty, self._shape, self._dtype)
-        size = self._span * self._dtype.itemsize
-        return partial(memory.new_array, size, self._shape, self._dtype, self.offset, self._strides)
+            return partial(np.empty, self._shape, self.dtype)
+        size = self._span * self.dtype.itemsize
+        return partial(memory.new_array, size, self._shape, self.dtype, self.offset, self._strides)
 
     def on_host(self, device: Device) -> tuple[Array, Any]:
         """The array and its buffer."""
@@ -95,8 +96,8 @@ class NewOutput:
 
     def on_device(self, device: Device) -> tuple[Any, Any]:
         """The array and its buffer."""
-        buffer = device_buffer(device, self._span * self._dtype.itemsize)
-        return device.view(buffer, self._shape, self._dtype, self._strides, self.offset), buffer
+        buffer = device_buffer(device, self._span * self.dtype.itemsize)
+        return device.view(buffer, self._shape, self.dtype, self._strides, self.offset), buffer
 
 
 def private_copy(device: Device, array: Any) -> Any:

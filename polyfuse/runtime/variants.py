@@ -61,9 +61,11 @@ class _Entry:
 class Variant:
     """The code that runs a call."""
 
-    def __init__(self, key: str | None, entry: _Entry, program: Program, history: Steps) -> None:
+    def __init__(
+        self, key: str | None, entry: _Entry, program: Program, history: Steps, signature: Signature
+    ) -> None:
         self._key, self._entry, self._history = key, entry, history
-        self.generated, self.program = entry.generated, program
+        self.generated, self.program, self.signature = entry.generated, program, signature
         self.awaits_saving = key is not None and entry.binary is None
 
     @property
@@ -145,7 +147,7 @@ class Variants:
         # The user can't act on notes about a schedule that they didn't write.
         for note in () if self._schedule or signature.rehearsal else entry.generated.notes:
             warn(note)
-        return Variant(self._key(signature, device), entry, program, self.kernel.steps)
+        return Variant(self._key(signature, device), entry, program, self.kernel.steps, signature)
 
     def _key(self, signature: Signature, device: Device) -> str | None:
         kernel, schedule = self.kernel, self._schedule

@@ -298,6 +298,19 @@ class TracedFunction:
         return f"<polyfuse jit of {getattr(self._function, '__qualname__', self._function)}>"
 
 
+def trace_on(
+    device: Device, jitted: TracedFunction, wrap: Callable[[Any], Any], kwargs: dict[str, Any]
+) -> tuple[CallPlan, dict[str, Any]]:
+    """The plan of a call of what `wrap` makes of the function, and its values. Nothing is run."""
+    other = TracedFunction(wrap(jitted._function), device, jitted._options[1])
+    with LOCK:
+        entry, leaves, registers = other._match((), kwargs)
+    call = Call(leaves, registers, entry.guards.compares_identity)
+    plan, scalars = other._trace(entry, (), call, range(len(call.arrays)))
+    _rewind(plan.rewinders)
+    return plan, plan.program.named(call.arrays + plan.captured, scalars)
+
+
 def _make_room(table: dict[Any, Any]) -> None:
     if len(table) >= _MAX_KEPT:
         del table[next(iter(table))]

@@ -59,11 +59,11 @@ class TracedProgram(Program):
         self._arrays = [(names[node], node.detail) for node in inputs]
         self._scalars = [(names[slot], slot) for slot in slots]
         self.result_names = {node.number: names[node] for node in recording.outputs}
-        self.traced_plan = self.plan(**self._named(trace.arrays, trace.values))
+        self.traced_plan = self.plan(**self.named(trace.arrays, trace.values))
 
     def run(self, arrays: Sequence[Any], scalars: Sequence[Any]) -> dict[str, Any]:
         """For a call that is known to be like the traced one. `scalars` are those on the tape."""
-        values = self._named(arrays, scalars)
+        values = self.named(arrays, scalars)
         execute(self.traced_plan, values)
         return values
 
@@ -76,7 +76,7 @@ class TracedProgram(Program):
         made = self.traced_plan.record(commands, slots)
         return {number: made[name] for number, name in self.result_names.items()}
 
-    def _named(self, arrays: Sequence[Any], scalars: Sequence[Any]) -> dict[str, Any]:
+    def named(self, arrays: Sequence[Any], scalars: Sequence[Any]) -> dict[str, Any]:
         values = {}
         for name, position in self._arrays:
             values[name] = arrays[position]

@@ -1,7 +1,5 @@
 """Exports, built by a C compiler and run without polyfuse."""
 
-import ctypes
-import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -9,7 +7,6 @@ from pathlib import Path
 import loopy as lp
 import numpy as np
 import pyopencl as cl
-import pyopencl.array as cl_array
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -17,14 +14,9 @@ import polyfuse as pf
 from polyfuse.analysis.interpreter import interpret
 from polyfuse.analysis.sizes import solve_sizes
 from polyfuse.cli.main import main
-from polyfuse.codegen.interface import Signature
-from polyfuse.export.files import exported_files, write_files
-from polyfuse.runtime.devices import get_device
-from polyfuse.target import NAMED_TARGETS
-from tests.cuda import host_build
+from tests.export.running import STRICT_C, Export, opencl_library
 from tests.scheduled_kernels import CASES
 
-STRICT_C = ["gcc", "-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror"]
 KERNEL_FILE = """
 import polyfuse as pf
 knl = pf.make_kernel("{[i,j]: 0<=i<n and 0<=j<m}", "y[i] = alpha*sum(j, a[i,j])", name="rows")
@@ -64,65 +56,8 @@ ctypes.CDLL("out/main").main()
 """
 
 
-def opencl_library():
-    """Linker options for the OpenCL loader that PyOpenCL uses, which knows where PoCL is."""
-    if not Path("/usr/include/CL/cl.h").exists():
-        pytest.skip("OpenCL's headers are not installed")
-    path = re.search(r"/\S*libOpenCL\S*", Path("/proc/self/maps").read_text())[0]
-    return [path, f"-Wl,--disable-new-dtags,-rpath,{Path(path).parent}"]
-
-
-class Export:
-    """Calls NAME_run as its header declares it. It takes NumPy arrays, and updates them."""
-
-    def __init__(self, kernel, language, folder, **signature):
-        target = NAMED_TARGETS["cuda"] if language == "cuda" else get_device().target
-        files = exported_files(kernel, Signature(**signature), target)
-        source, header, host = files
-        self._name, self._is_opencl = header.removesuffix(".h"), language == "opencl"
-        self._parameters = re.search(r"_run\((.*?)\);", files[header], re.DOTALL)[1].split(",")
-        write_files(folder, files)
-        if self._is_opencl:
-            command = [*STRICT_C, "-shared", "-fPIC", host, *opencl_library(), "-o", "export.so"]
-            subprocess.run(command, cwd=folder, check=True)
-            self._library, self.queue = ctypes.CDLL(folder / "export.so"), get_device("cpu").queue
-            self._program = ctypes.c_void_p()
-            owners = (ctypes.c_void_p(x.int_ptr) for x in (self.queue.context, self.queue.device))
-            assert self._call("build", *owners, ctypes.byref(self._program)) == 0
-        else:
-            text = files[host].replace(f'#include "{source}"', files[source])
-            headers = Path(host_build.__file__).with_name("include")
-            self._library = host_build.load(host_build.build(text, f"-I{folder}", f"-I{headers}"))
-
-    def _call(self, function, *arguments):
-        return self._library[f"{self._name}_{function}"](*arguments)
-
-    def __call__(self, **arguments):
-        """The message for the status."""
-        pointer, on_device = ctypes.c_void_p, {}
-        passed = [self._program, pointer(self.queue.int_ptr)] if self._is_opencl else [None]
-        for parameter in self._parameters[len(passed) :]:
-            *type_, name = re.findall(r"[\w*]+", parameter.replace("*", "* ").replace("[2]", ""))
-            value = arguments[name.rstrip("_")]
-            if isinstance(value, cl.Buffer):
-                passed.append(pointer(value.int_ptr))
-            elif type_ == ["cl_mem"]:
-                if value.size and id(value) not in on_device:
-                    on_device[id(value)] = value, cl_array.to_device(self.queue, value)
-                passed.append(pointer(on_device[id(value)][1].data.int_ptr) if value.size else None)
-            elif isinstance(value, np.ndarray):
-                passed.append(value.ctypes)
-            else:
-                passed.append(getattr(ctypes, f"c_{type_[0].removesuffix('_t')}")(value))
-        status = self._call("run", *passed)
-        for value, copy in on_device.values():
-            value[...] = copy.get()
-        message = self._library[f"{self._name}_message"]
-        message.restype = ctypes.c_char_p
-        return message(status).decode()
-
-
 both = pytest.mark.parametrize("language", ["opencl", "cuda"])
+every = pytest.mark.parametrize("language", ["opencl", "cuda", "gcc", "clang"])
 
 
 @pytest.fixture
@@ -184,7 +119,7 @@ def test_host_loops_temporaries_and_several_launches(name, language, tmp_path):
     case.check(arrays)
 
 
-@both
+@every
 def test_scalars_of_every_kind_and_awkward_names(language, tmp_path):
     text = "new[i] = z*x[i] + (class if flag else scale)"
     dtypes = {"x,z": np.complex64, "flag": np.bool_, "class": np.int8, "scale": np.float16}
@@ -196,7 +131,7 @@ def test_scalars_of_every_kind_and_awkward_names(language, tmp_path):
         assert_allclose(new, (3 + 4j) * x + term)
 
 
-@both
+@every
 def test_an_unset_temporary_is_zero_or_refused(language, tmp_path):
     text = "<> t[i] = x[i] {if=i < 3 and x[i] > 0} \n y[j] = t[n-1-j]"
     kernel = pf.add_dtypes(pf.make_kernel("{[i,j]: 0<=i,j<n}", text), {"x": "i4"})
@@ -208,7 +143,7 @@ def test_an_unset_temporary_is_zero_or_refused(language, tmp_path):
     assert "nothing has written t[3]" in run(x=x, y=y, n=4)
 
 
-@both
+@every
 def test_a_bad_call_is_refused_with_its_cause(language, tmp_path):
     declared = [lp.GlobalArg("x", "i4", "m"), lp.GlobalArg("ix", "i4", "n"), ...]
     kernel = pf.make_kernel(

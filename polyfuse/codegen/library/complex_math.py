@@ -5,6 +5,19 @@ $T is the complex type and $R the real one, $new makes a complex number, and $ti
 that is rounded before it is used. $complex_NAME is a text from here. The rest are real functions.
 """
 
+BASICS = {
+    "$Z new($T real, $T imag)": "return $make{real, imag};",
+    "$Z fromreal($T real)": "return $make{real, 0};",
+    "$T real($Z a)": "return a.real;",
+    "$T imag($Z a)": "return a.imag;",
+    "$T abs($Z a)": "return hypot(a.real, a.imag);",
+    "$Z neg($Z a)": "return $make{-a.real, -a.imag};",
+    "$Z conj($Z a)": "return $make{a.real, -a.imag};",
+    "$Z add($Z a, $Z b)": "return $make{a.real + b.real, a.imag + b.imag};",
+    "$Z sub($Z a, $Z b)": "return $make{a.real - b.real, a.imag - b.imag};",
+}
+"""What OpenCL gets from PyOpenCL's header. Here $Z is the complex type, and $T the real one."""
+
 _PARTS = "const $R x = a.real, y = a.imag;\n"
 
 

@@ -24,6 +24,21 @@ const uint{n} rounded = size >= 0x47800000u ? special : size < 0x38800000u ? sub
 const uint{n} wide = rounded | ((as_uint{n}(a) >> 16) & 0x8000u);
 return {narrowed};"""
 
+# Going through a float would round twice. Adding a multiple of the exponent rounds once.
+STORE_HALF = """\
+void vstore_half(double a, size_t at, half *p)
+{
+  union { double value; long bits; } given = {a}, rounder, sum;
+  const double size = __builtin_fabs(a);
+  const int exponent = (int)(given.bits >> 52 & 0x7ff) - 1023;
+  const int power = exponent < -14 ? -14 : exponent > 16 ? 16 : exponent;
+  rounder.bits = (long)(power + 1023 + 42) << 52;
+  sum.value = size + rounder.value;
+  const int bits = ((power + 14) << 10) + (int)(sum.bits & 0xffff);
+  ((ushort *)p)[at] = (given.bits < 0) << 15 | (a != a ? 0x7e00 : size >= 65520 ? 0x7c00 : bits);
+}"""
+"""OpenCL's function, for the compilers that lack it."""
+
 # By width, the calls that x86 has a single instruction for, each with what it needs.
 _FROM_BY_X86 = {
     8: {

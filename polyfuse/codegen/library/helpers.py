@@ -109,16 +109,25 @@ def signed(dtype: DType) -> DType:
     return np.dtype(f"i{min(dtype.itemsize, 8)}")
 
 
+_MULTIPLY_ADD_IN_C = """\
+#if defined(__FMA__) || defined(__aarch64__)
+return fma(a, b, c);
+#else
+return a * b + c;
+#endif"""
+
+
 def unsigned(dtype: DType) -> DType:
     return np.dtype(f"u{min(dtype.itemsize, 8)}")
 
 
 class Helpers:
-    def __init__(self, on_cpu: bool, in_cuda: bool, contracts: bool) -> None:
-        self.on_cpu, self.in_cuda, self.contracts = on_cpu, in_cuda, contracts
+    def __init__(self, on_cpu: bool, language: str, contracts: bool) -> None:
+        self.on_cpu, self.contracts = on_cpu, contracts
+        self.in_cuda, self.in_c = language == "cuda", language == "c"
         self.definitions: dict[str, str] = {}
         """Each comes after those that it calls."""
-        if not (contracts or in_cuda):
+        if not (contracts or self.in_cuda):
             self.require(opencl.CONTRACT_OFF)
 
     def require(self, definition: str) -> None:
@@ -159,7 +168,8 @@ class Helpers:
         if not self.on_cpu:
             return "mad"
         # `fma` would be emulated on a CPU that lacks it, and PoCL may not inline `mad`.
-        own, body = type_name(dtype, width), f"{opencl.CONTRACT_ON}\nreturn a * b + c;"
+        own = type_name(dtype, width)
+        body = _MULTIPLY_ADD_IN_C if self.in_c else f"{opencl.CONTRACT_ON}\nreturn a * b + c;"
         return self.define(f"pf_multiply_add_{own}", own, [f"{own} {x}" for x in "abc"], body)
 
     def operation(self, operation: str, dtype: DType, width: int, arity: int) -> str:
@@ -233,6 +243,8 @@ class Helpers:
 
     def builtin(self, function: str, dtype: DType, width: int, arity: int) -> str:
         """One of the device's math functions, in the form that is safe and fast to call."""
+        if self.in_c:
+            return function
         if self.on_cpu and width > 1 and function in _SAFE_CASES:
             return self._around_fault(function, dtype, width, arity)
         if self.on_cpu and function in _ROUNDED_BY_WIDTH and dtype.itemsize * width < 16:

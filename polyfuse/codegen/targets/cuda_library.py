@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from string import Template
 
+from polyfuse.codegen.library.complex_math import BASICS
+
 DEVICE = "static __device__ __forceinline__"
 SCALAR_TYPE = r"(?:u?(?:char|short|int|long)|float|double)"
 VECTOR_TYPE = rf"{SCALAR_TYPE}(?:2|4|8|16)"
@@ -153,17 +155,6 @@ _GENERIC = {
 
 # $C is the prefix of the functions, $Z the complex type and $T the real one.
 _COMPLEX_TYPE = "struct alignas(2 * sizeof($T)) $Z { $T real, imag; };"
-_COMPLEX = {
-    "$Z new($T real, $T imag)": "return $Z{real, imag};",
-    "$Z fromreal($T real)": "return $Z{real, 0};",
-    "$T real($Z a)": "return a.real;",
-    "$T imag($Z a)": "return a.imag;",
-    "$T abs($Z a)": "return hypot(a.real, a.imag);",
-    "$Z neg($Z a)": "return $Z{-a.real, -a.imag};",
-    "$Z conj($Z a)": "return $Z{a.real, -a.imag};",
-    "$Z add($Z a, $Z b)": "return $Z{a.real + b.real, a.imag + b.imag};",
-    "$Z sub($Z a, $Z b)": "return $Z{a.real - b.real, a.imag - b.imag};",
-}
 
 
 def _definition(name: str) -> str | None:
@@ -187,10 +178,10 @@ def _definition(name: str) -> str | None:
 
 
 def _complex_definition(real: str, function: str) -> str | None:
-    words = {"T": real, "C": f"c{real}", "Z": f"c{real}_t"}
+    words = {"T": real, "C": f"c{real}", "Z": f"c{real}_t", "make": f"c{real}_t"}
     if function == "t":
         return Template(_COMPLEX_TYPE).substitute(words)
-    for head, body in _COMPLEX.items():
+    for head, body in BASICS.items():
         if head[3:].startswith(f"{function}("):
             lines = "".join(f"  {line}\n" for line in body.splitlines())
             text = f"{DEVICE} {head[:2]} c{real}_{head[3:]}\n{{\n{lines}}}"

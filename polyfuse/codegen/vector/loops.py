@@ -65,6 +65,8 @@ class VectorLoop:
         self._private = [name for name in storage if storage[name].lane_loop == loop.iname]
 
     def code(self) -> Code:
+        if self._program.helpers.in_c:
+            return [self._scalar(self._span)]
         try:
             return self._vectorized()
         except NotVectorizable as reason:

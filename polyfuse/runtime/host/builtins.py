@@ -12,7 +12,9 @@ from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
-from polyfuse.ir.functions import ARITIES, CONSTANTS, FLOATING
+from polyfuse.codegen.library.float16 import STORE_HALF
+from polyfuse.codegen.targets import c
+from polyfuse.ir.functions import ARITIES, FLOATING
 from polyfuse.runtime.host import cpu
 from polyfuse.runtime.host.toolchain import path_of
 
@@ -33,9 +35,8 @@ size_t pf_host_group_count(void) __attribute__((const));
 #define get_num_groups(axis) pf_host_group_count()
 #define barrier(flags)"""
 
-_SWAP = "__sync_val_compare_and_swap(p, old, value)"
 _MACROS = {
-    **{name: f" {value!r}" for name, value in CONSTANTS.items() if name.isupper()},
+    **c.MACROS,
     "NAN": ' __builtin_nanf("")',
     "INFINITY": " __builtin_inff()",
     "HUGE_VAL": " __builtin_inf()",
@@ -43,12 +44,7 @@ _MACROS = {
     **{name: f" __{name}__" for name in ("FLT_EPSILON", "DBL_EPSILON")},
     "INT_MIN": " (-__INT_MAX__ - 1)",
     "LONG_MIN": " (-__LONG_MAX__ - 1)",
-    "sincos": "(x, cosine) (*(cosine) = cos(x), sin(x))",
-    "atomic_inc": "(p) __sync_fetch_and_add(p, 1)",
-    "atomic_cmpxchg": f"(p, old, value) {_SWAP}",
-    "atom_cmpxchg": f"(p, old, value) {_SWAP}",
     **{name: f"(x) __builtin_{name}(x)" for name in ("isnan", "isfinite")},
-    **{name: f"(x) (__builtin_{name}(x) != 0)" for name in ("isinf", "signbit")},
 }
 
 _SIZES = {"char": 1, "short": 2, "int": 4, "long": 8, "float": 4, "double": 8}
@@ -108,21 +104,7 @@ def _definitions(name: str, types: Sequence[_Type]) -> Iterator[str]:
             widest = max((each.width for each in types if each.lane == lane), default=1)
             yield from _math_function(name, lane, widest)
     elif name == "vstore_half":
-        yield _STORE_HALF
-
-
-# Going through a float would round twice. Adding a multiple of the exponent rounds once.
-_STORE_HALF = """\
-PF_BUILTIN void vstore_half(double a, size_t at, half *p)
-{
-  const double size = __builtin_fabs(a);
-  const int exponent = (int)(__builtin_astype(size, long) >> 52) - 1023;
-  const int power = exponent < -14 ? -14 : exponent;
-  const double rounder = __builtin_astype((long)(power + 1023 + 42) << 52, double);
-  const int bits = ((power + 14) << 10) + (int)__builtin_astype(size + rounder, long);
-  const int sign = (int)(__builtin_astype(a, ulong) >> 63) << 15;
-  ((ushort *)p)[at] = sign | (a != a ? 0x7e00 : size >= 65520 ? 0x7c00 : bits);
-}"""
+        yield f"PF_BUILTIN {STORE_HALF}"
 
 
 def _vector_access(action: str, vector: _Type) -> Iterator[str]:

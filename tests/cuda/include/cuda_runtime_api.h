@@ -3,7 +3,8 @@
 
 typedef void *cudaStream_t;
 typedef int cudaError_t;
-enum { cudaErrorInvalidConfiguration = emulator::BAD_CONFIGURATION, cudaMemcpyDeviceToHost };
+enum { cudaErrorInvalidConfiguration = emulator::BAD_CONFIGURATION };
+enum { cudaMemcpyDeviceToHost, cudaMemcpyHostToDevice };
 
 #define cudaMallocAsync(pointer, bytes, stream) !(*(pointer) = __builtin_malloc(bytes))
 #define cudaFreeAsync(pointer, stream) __builtin_free(pointer)

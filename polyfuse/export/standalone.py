@@ -8,19 +8,9 @@ from typing import Any
 from polyfuse.codegen.interface import Generated, Signature
 from polyfuse.errors import KernelError, unknown_name, warn
 from polyfuse.ir.kernel import Kernel
-from polyfuse.loopy_io.from_loopy import as_kernel
 from polyfuse.runtime.devices import get_device
 from polyfuse.runtime.variants import schedule_and_generate
 from polyfuse.target import LANGUAGES, NAMED_TARGETS, Target
-
-
-def generate_code(kernel: Any, target: str = "opencl", device: Any = None) -> str:
-    """The source of a kernel whose inputs have dtypes, in the language "opencl" or "cuda".
-
-    With a `device`, the code is for that device. Without one it is for a typical CPU or CUDA GPU,
-    and no driver needs to be installed.
-    """
-    return generate_standalone(as_kernel(kernel), Signature(), target_for(target, device)).source
 
 
 def generate_standalone(kernel: Kernel, signature: Signature, target: Target) -> Generated:
@@ -35,6 +25,6 @@ def target_for(language: str, device: Any) -> Target:
     if language not in LANGUAGES:
         raise KernelError(unknown_name("target", language, LANGUAGES))
     if device is None:
-        return NAMED_TARGETS["cuda" if language == "cuda" else "cpu"]
+        device = NAMED_TARGETS["cuda" if language == "cuda" else "cpu"]
     target = device if isinstance(device, Target) else get_device(device).target
     return replace(target, language=language)
