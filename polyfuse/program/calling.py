@@ -10,7 +10,7 @@ import numpy as np
 
 from polyfuse.errors import ArgumentError
 from polyfuse.frontend.array_layouts import unpack
-from polyfuse.program.constants import Constant, is_constant
+from polyfuse.program.constants import Constant, Snapshot, is_constant
 from polyfuse.program.execution import Plan, execute
 from polyfuse.runtime.arguments import PYTHON_SCALARS, Parameters, named_outputs
 from polyfuse.runtime.backend import Device
@@ -41,7 +41,7 @@ def expect_array(commands: CommandBuffer, slot: int, example: Any) -> None:
     """Only a read-only array can be a constant, and a constant may have a plan of its own."""
     commands.expect_like(slot, example)
     if not example.flags.writeable:
-        commands.expect_like(commands.call(is_constant, slot), is_constant(example), equal=True)
+        commands.expect_owner(slot, Snapshot, is_constant(example))
 
 
 class CalledByName(ABC):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -118,7 +119,18 @@ class ConstantStep(Step):
         run.buffers[self.buffer] = self._copy_of(run.values[self.array])
 
     def record(self, recording: Recording) -> None:
-        slot = recording.commands.call(self._copy_of, recording.slots[self.array])
+        latest: tuple[Any, Any] = (lambda: None, None)
+
+        def copy_of(array: Any) -> Any:
+            """Looking a copy up takes as long as a small layer. Neither array is kept alive."""
+            nonlocal latest
+            given, made = latest
+            if given() is not array or (copy := made()) is None:
+                copy = self._copy_of(array)
+                latest = weakref.ref(array), weakref.ref(copy)
+            return copy
+
+        slot = recording.commands.call(copy_of, recording.slots[self.array])
         recording.buffers[self.buffer] = Address(slot)
 
     def _copy_of(self, array: Any) -> Any:

@@ -40,6 +40,7 @@ _MAX_KEPT = 256
 _MAX_KEPT_PER_KEY = 16
 _MAX_ENTRIES = 16
 _MAX_SHORTCUTS = 8
+_NO_REPEAT: tuple[Any, Any, Any] = (lambda *call: None, None, None)
 
 
 class _Counts(NamedTuple):
@@ -99,6 +100,8 @@ class TracedFunction:
         self._lock = threading.RLock()
         self._latest: CallPlan | str | None = None
         """What the latest call ran, or why it ran as Python."""
+        self._repeat = _NO_REPEAT
+        """The guards' check, the shortcut and the plan of the latest call that took a shortcut."""
         self._calls = self._misses = self._python_calls = 0
 
     @property
@@ -138,11 +141,23 @@ class TracedFunction:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # A trace that starts meanwhile puts stand-ins in the state, and those fail the guards.
+        check, shortcut, plan = self._repeat
+        if (
+            not ACTIVE
+            and (found := check(self._function, args, kwargs))
+            and (result := shortcut(found)) is not NotImplemented
+        ):
+            self._latest = plan
+            self._calls += 1
+            return result
+        return self._call_otherwise(args, kwargs)
+
+    def _call_otherwise(self, args: Any, kwargs: Any) -> Any:
         for entry in () if ACTIVE else self._entries:
             if entry.recent and (found := entry.guards.check(self._function, args, kwargs)):
                 for plan in entry.recent:
                     if (result := plan.shortcut(found)) is not NotImplemented:
-                        self._latest = plan
+                        self._repeat, self._latest = (entry.guards.check, plan.shortcut, plan), plan
                         self._calls += 1
                         return result
                 break
@@ -156,6 +171,7 @@ class TracedFunction:
             with LOCK:
                 self._history.read_lists.add(read.args[0])
                 self._entries = [each for each in self._entries if each is not entry]
+                self._repeat = _NO_REPEAT
             again: Callable[..., Any] = self
         except NeedsPython as needs:
             self._latest, again = str(needs), self._function

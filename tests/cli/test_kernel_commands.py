@@ -132,7 +132,7 @@ def test_a_jitted_kernel_stands_for_its_kernel(polyfuse):
         ("emit one.py --recipe one.py:knl", "not a recipe"),
         ("emit one.py --recipe recipes.py --set tlie=4", "'tile'"),
         ("emit one.py --steps absent.json", "Can't read absent.json"),
-        ("emit one.py --target hip", "The choices are: cuda, opencl"),
+        ("emit one.py --target hip", "The choices are: c, cuda, opencl"),
         ("run one.py --size m=3", "no argument 'm'"),
     ],
 )

@@ -28,7 +28,7 @@ extern Object _Py_NotImplementedStruct, _Py_NoneStruct, _Py_FalseStruct, PyBytes
 
 enum { Py_EQ = 2, METH_O = 8, WRITEABLE = 0x400, PAGE_BYTES = 4096 };
 enum { FETCH, HOLD, CALL, EXPECT_LENGTH, EXPECT_TYPE, EXPECT_EQUAL, EXPECT_TRUE, EXPECT_ARRAY,
-       EXPECT_APART, RUN, RETURN };
+       EXPECT_OWNER, EXPECT_APART, RUN, RETURN };
 enum { END, LAUNCH, ZERO, CHECK_STATUS };
 enum { VALUES, CONSTANTS, SCRATCH, STATUS, WORK_QUEUES, FIRST_FREE };
 
@@ -119,6 +119,19 @@ static int is_like(const Array *array, const i64 *fields) {
   return array->dtype == dtype || PyObject_RichCompareBool(array->dtype, dtype, Py_EQ) == 1;
 }
 
+static void *array_type;
+
+static int is_array(const Object *value) {
+  return value->type == array_type || PyType_IsSubtype(value->type, array_type);
+}
+
+/* The type of what holds an array's memory, or null if an array does. */
+static void *owner_type(const Object *value) {
+  while (value && is_array(value))
+    value = ((const Array *)value)->base;
+  return value ? value->type : 0;
+}
+
 static int is_as_expected(const Frame *frame, i64 command, const i64 *fields) {
   Object *const value = frame->objects[fields[0]];
   char *const *at = frame->addresses;
@@ -128,6 +141,7 @@ static int is_as_expected(const Frame *frame, i64 command, const i64 *fields) {
   case EXPECT_EQUAL: return PyObject_RichCompareBool(value, (Object *)fields[1], Py_EQ) == 1;
   case EXPECT_TRUE: return value != &_Py_NoneStruct && value != &_Py_FalseStruct;
   case EXPECT_ARRAY: return is_like((Array *)value, fields + 1);
+  case EXPECT_OWNER: return (owner_type(value) == (void *)fields[1]) == fields[2];
   default: /* EXPECT_APART */
     return at[fields[0]] + fields[2] <= at[fields[3]] + fields[4] ||
            at[fields[3]] + fields[5] <= at[fields[0]] + fields[1];
@@ -141,10 +155,8 @@ static Object *call(const Frame *frame, const i64 *fields, i64 count) {
   return PyObject_Vectorcall((Object *)fields[0], arguments, count, 0);
 }
 
-static void *array_type;
-
 static char *address_of(Object *value) {
-  if (value->type == array_type || PyType_IsSubtype(value->type, array_type))
+  if (is_array(value))
     return ((Array *)value)->data;
   return value->type == &PyBytes_Type ? PyBytes_AsString(value) : 0;
 }

@@ -23,8 +23,8 @@ from polyfuse.runtime.host.toolchain import compile_shared, load_shared, zig_ver
 
 _Op = IntEnum(
     "_Op",
-    "FETCH HOLD CALL EXPECT_LENGTH EXPECT_TYPE EXPECT_EQUAL EXPECT_TRUE EXPECT_ARRAY EXPECT_APART "
-    "RUN RETURN",
+    "FETCH HOLD CALL EXPECT_LENGTH EXPECT_TYPE EXPECT_EQUAL EXPECT_TRUE EXPECT_ARRAY EXPECT_OWNER "
+    "EXPECT_APART RUN RETURN",
     start=0,
 )
 _END, _LAUNCH, _ZERO, _CHECK_STATUS = range(4)
@@ -90,6 +90,10 @@ class CommandBuffer:
     def expect_true(self, slot: int) -> None:
         """Anything but None and False."""
         self._add(_Op.EXPECT_TRUE, slot)
+
+    def expect_owner(self, slot: int, kind: type, expected: bool) -> None:
+        """Whether an array's memory belongs to an object of this type."""
+        self._add(_Op.EXPECT_OWNER, slot, self._pointer(kind), expected)
 
     def expect_like(self, slot: int, example: Any, *, equal: bool = False) -> None:
         """The same type. An array must also have the same dtype, layout and write access."""

@@ -271,9 +271,8 @@ class _Walk:
             return True
         same = self.constant(keys)
         is_text = all(type(key) is str for key in keys)
-        self.require(
-            f"tuple({register}) == {same}" if is_text else f"is_same((*{register},), {same})"
-        )
+        test = f"tuple({register}) == {same}" if is_text else f"is_same((*{register},), {same})"
+        self.require(test if keys else f"not {register}")
         register.access = pytrees.SEQUENCE if kind is set else pytrees.MAPPING
         for key in keys * (kind is not set):
             source, label = f"{register}[{self.constant(key)}]", f"{register.label}[{key!r}]"

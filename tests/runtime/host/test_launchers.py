@@ -1,10 +1,14 @@
 """The host launcher and PyOpenCL run the same source, and must agree."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import polyfuse as pf
+from polyfuse.program.constants import snapshot_of
 from polyfuse.runtime.devices import get_device
 
 LINE = "{[i]: 0<=i<n}"
@@ -105,3 +109,19 @@ def test_results_never_share_memory_with_one_that_is_still_held():
     run, x = pf.jit(lambda x, s: x * s), np.ones(1 << 17)
     held = [run(x, float(s))[5:9] for s in range(6)]
     assert [each[0] for each in held] == list(range(6))
+
+
+def test_a_shortcut_tells_constants_apart_and_keeps_none_alive():
+    run, x = pf.jit(lambda x, w: x @ w), np.ones((1, 40))
+    read_only = np.full((40, 50), 3.0)
+    read_only.flags.writeable = False
+    for value in (1, 2, 1):
+        w = pf.constant(np.full((40, 50), float(value)))
+        for _ in range(4):
+            assert_array_equal(run(x, w), 40 * value)
+            assert_array_equal(run(x, np.asarray(w)), 40 * value)
+            assert_array_equal(run(x, read_only), 120)
+        owner = weakref.ref(snapshot_of(w))
+        del w
+        gc.collect()
+        assert owner() is None
