@@ -20,6 +20,7 @@ SUITES = (
     "tiny",
     "small",
     "startup",
+    "host",
     "fusion",
     "contractions",
     "programs",

@@ -6,6 +6,7 @@ answers only once its own have gone to sleep.
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 import multiprocessing
 import os
@@ -25,7 +26,7 @@ from typing import Any, Literal
 import numpy as np
 
 from benchmarks.harness import Options, resident_bytes
-from benchmarks.workload import OWN, NoParallelLoop, Workload
+from benchmarks.workload import LAUNCHERS, OWN, NoParallelLoop, Workload
 from polyfuse.testing.timing import time_calls
 
 _LONG_CALL = 0.1
@@ -105,6 +106,13 @@ def wait_until_idle() -> None:
             return
 
 
+def _keep_freed_memory() -> None:
+    """polyfuse reuses its outputs' memory. A peer would by chance take page faults at each call."""
+    trim_threshold, mmap_max, arena_max = -1, -4, -8
+    for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
+        ctypes.CDLL(None).mallopt(option, value)
+
+
 def _serve(
     pipe: Connection,
     suite: str,
@@ -113,6 +121,8 @@ def _serve(
     environment: Mapping[str, str],
 ) -> None:
     os.environ.update(environment)
+    if implementation not in LAUNCHERS:
+        _keep_freed_memory()
     # Otherwise a library's locks are named ones, which a stopped worker would leave behind.
     multiprocessing.set_start_method("fork", force=True)
     workloads = {each.name: each for each in importlib.import_module(suite).workloads(options)}
