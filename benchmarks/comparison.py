@@ -48,8 +48,6 @@ class Measurement:
     workload: Workload
     seconds: dict[str, list[float]] = field(default_factory=dict)
     """Each implementation's median in each round."""
-    peak_bytes: dict[str, int] = field(default_factory=dict)
-    """How far its calls raised the resident memory above the inputs. That includes the result."""
     slower_than: dict[str, float] = field(default_factory=dict)
     """The peers that were stopped, and after how many seconds."""
     missing: dict[str, str] = field(default_factory=dict)
@@ -62,7 +60,7 @@ class Measurement:
         return {name: value for name, value in vars(self).items() if name != "workload"}
 
     def of_peers(self) -> Measurement:
-        tables = (self.seconds, self.peak_bytes, self.slower_than, self.missing)
+        tables = (self.seconds, self.slower_than, self.missing)
         kept: list[Any] = [{n: x for n, x in t.items() if n not in LAUNCHERS} for t in tables]
         return Measurement(self.workload, *kept)
 
@@ -263,7 +261,6 @@ def _complete(found: Measurement, workers: Mapping[str, Worker], job: Job, round
                 running[name] = turn
                 found.missing.pop(name, None)
                 found.seconds.setdefault(name, []).append(sample.seconds)
-                found.peak_bytes[name] = sample.peak_bytes
                 if name == OWN:
                     found.warm_seconds = max(sample.first_seconds - sample.seconds, 0)
                     found.cold_seconds = cold and max(cold - sample.seconds, 0)

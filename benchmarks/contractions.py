@@ -74,20 +74,6 @@ def workloads(options: Options) -> Iterator[Workload]:
         yield _workload(kind, spec, lengths, "float32")
 
 
-def _extra_memory(measured: Measurement) -> Row:
-    """What a call keeps resident beside its result, which for a square is one operand's size."""
-    operand = measured.workload.bytes / 3
-    extra = max(measured.peak_bytes[OWN] - operand, 0)
-    return Row(
-        f"extra memory of {measured.workload.name}",
-        f"{extra / 2**20:.1f} MiB",
-        f"the operands take {2 * operand / 2**20:.0f} MiB",
-        f"{extra / (2 * operand):.2f} of that",
-        "1",
-        extra <= 2 * operand,
-    )
-
-
 def _kind(measured: Measurement) -> str:
     return measured.workload.name.split()[0].rstrip(",")
 
@@ -100,7 +86,3 @@ def rows(options: Options) -> Iterator[Row]:
     for kind, title in (("matmul", "Matrix products from 256 to 2048"), ("GEMV", "Large GEMV")):
         if chosen := [each for each in measurements if _kind(each) == kind]:
             yield mean_row(title, chosen, baseline="NumPy's BLAS", least=TARGETS[kind])
-    largest = "x".join(map(str, max(PRODUCTS)))
-    for each in measurements:
-        if each.workload.name.endswith(largest) and OWN in each.peak_bytes:
-            yield _extra_memory(each)

@@ -59,13 +59,6 @@ class Row:
     """The numbers behind it, for the JSON report and the plot."""
 
 
-def resident_bytes(field: str = "VmRSS") -> int:
-    """This process's resident memory, or with "VmHWM" its peak. Linux only."""
-    found = re.search(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    assert found is not None
-    return 1024 * int(found[1])
-
-
 def in_new_process(function: Callable[..., Any], *arguments: Any, **environment: str) -> Any:
     """Call a top-level function. Its arguments and its result travel as JSON."""
     request = json.dumps([function.__module__, function.__name__, arguments])

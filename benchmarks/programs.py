@@ -25,7 +25,6 @@ from polyfuse.program.lowering import Situation
 from polyfuse.program.planning import make_plan
 from polyfuse.program.specialization import specialize
 from polyfuse.runtime.devices import get_device
-from polyfuse.schedule.calls import schedule_call
 from polyfuse.testing.timing import format_seconds
 
 NETWORKS = [
@@ -104,7 +103,7 @@ def time_passes() -> list[float]:
     The kernels are built beforehand: that takes equally long for any number of calls, and would
     hide the pass.
     """
-    product, library = pf.make_einsum("ik,kj->ij", "x,w"), Library(schedule_call)
+    product, library = pf.make_einsum("ik,kj->ij", "x,w"), Library()
     x = np.ones((8, 8), np.float32)
 
     def seconds(count: int) -> float:

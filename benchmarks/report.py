@@ -68,9 +68,6 @@ _COLUMNS: dict[str, Callable[[Row], str]] = {
     "Roofline": _detail("roofline", "{:.0%}".format),
     "Cold": _detail("cold_seconds", format_seconds),
     "Warm": _detail("warm_seconds", format_seconds),
-    "Peak": _detail(
-        "peak_bytes", lambda peaks: f"{peaks[OWN] / 2**20:.0f} MiB" if OWN in peaks else ""
-    ),
 }
 _OUTCOMES = ("seconds", "slower_than", "missing")
 

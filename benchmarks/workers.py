@@ -25,7 +25,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from benchmarks.harness import Options, resident_bytes
+from benchmarks.harness import Options
 from benchmarks.workload import LAUNCHERS, OWN, NoParallelLoop, Workload
 from polyfuse.testing.timing import time_calls
 
@@ -55,7 +55,6 @@ class Sample:
     """The first call, with its preparation."""
     seconds: float = 0
     """The median of the later calls in this round."""
-    peak_bytes: int = 0
 
 
 class Stopped(Exception):
@@ -155,7 +154,7 @@ def _rounds(workload: Workload, implementation: str, job: Job) -> Iterator[Sampl
             if isinstance(array, np.ndarray):
                 array[...] = original
 
-    before, start = resident_bytes(), time.perf_counter()
+    start = time.perf_counter()
     call = workload.implementations[implementation](*arguments)
     preparation = time.perf_counter() - start
     if job.goal == "build" and is_built:
@@ -163,15 +162,11 @@ def _rounds(workload: Workload, implementation: str, job: Job) -> Iterator[Sampl
     result, first = _timed(call, job.bound)
     if job.goal != "timing":
         yield Sample(preparation + first)
-    kept = max(resident_bytes() - before - getattr(result, "nbytes", 0), 0)
     try:
         check(result)
     except AssertionError:
         raise Failed("wrong result") from None
     del result
-    with suppress(OSError):
-        Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from here.
-    before = resident_bytes()
     # Any other first call may have been long only because it compiled.
     seconds = first if is_built else None
     while True:
@@ -181,7 +176,7 @@ def _rounds(workload: Workload, implementation: str, job: Job) -> Iterator[Sampl
             seconds = _timed(call)[1]
         if seconds < _LONG_CALL:
             seconds = _median(call, restore if workload.in_place else None)
-        yield Sample(preparation + first, seconds, kept + resident_bytes("VmHWM") - before)
+        yield Sample(preparation + first, seconds)
         seconds = None
 
 

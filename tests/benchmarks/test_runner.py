@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from benchmarks import programs
 from benchmarks.workload import close_to
 
 
@@ -33,3 +34,9 @@ def test_a_wrong_result_is_not_timed(wrong):
     check(x)
     with pytest.raises(AssertionError):
         check(wrong(x))
+
+
+def test_the_specialisation_pass_is_timed(monkeypatch):
+    """It calls the package's internals, which change freely."""
+    monkeypatch.setattr(programs, "CALLS", (4, 6))
+    assert [seconds > 0 for seconds in programs.time_passes()] == [True, True]
