@@ -174,7 +174,7 @@ class Memory:
             attributes = f"aligned({array.stored.itemsize}), may_alias"
             self._helpers.require(f"typedef {own} __attribute__(({attributes})) {loose};")
             place = f"*({opencl.SPACES[array.space]} {'const ' * is_load}{loose} *)(p + at)"
-            body = f"return {place};" if is_load else f"{place} = value;"
+            body = f"return {place};" if is_load else f"{place} = {self._stored_whole(array)};"
         elif is_load:
             lanes = (
                 f"{test} ? p[{at}] : 0" if test else f"p[{at}]" for test, at in zip(tests, places)
@@ -194,6 +194,13 @@ class Memory:
         else:
             body = shortcut + body
         return self._helpers.define(name, own if is_load else "void", parameters, body)
+
+    def _stored_whole(self, array: Array) -> str:
+        # AVX2 masks only lanes of 4 or 8 bytes, and a private array may stay in registers.
+        if not self._helpers.on_cpu or array.space != "global" or array.stored.itemsize < 4:
+            return "value"
+        self._helpers.require(opencl.WHOLE_STORE)
+        return "pf_whole(value)"
 
     def is_inside(self, index: Value, extent: Value, mask: Value | None, report: Expr) -> Value:
         """Where an index is in range. If it is not, `report`, a buffer and a number, is made."""

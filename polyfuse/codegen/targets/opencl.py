@@ -57,6 +57,16 @@ CACHE_HINTS = """\
 #define pf_end_streams()
 #define pf_prefetch(address)
 #endif"""
+WHOLE_STORE = """\
+/* From version 22 on, clang turns the store of a select into a masked store, which on AMD's AVX2
+   cores takes several times as long. The fence hides the select, and emits no instruction. */
+#if __clang_major__ >= 22 && defined(__AVX__) && !defined(__AVX512F__)
+#define pf_whole(value) ({ _Pragma("clang fp reassociate(on)") \\
+  typedef float bits __attribute__((vector_size(sizeof(value)))); \\
+  __builtin_astype(__arithmetic_fence(__builtin_astype(value, bits)), __typeof__(value)); })
+#else
+#define pf_whole(value) (value)
+#endif"""
 QUIET_VECTOR_CALLS = """\
 /* Wide vectors are passed only to functions that get inlined, so their ABI doesn't matter. */
 #ifdef __has_warning
