@@ -26,6 +26,7 @@ from loopy.symbolic import (
 from pytools.lex import InvalidTokenError, ParseError
 
 from polyfuse.errors import KernelError, LimitError, first_line, warn
+from polyfuse.ir.conversions import is_negative_product
 from polyfuse.ir.expressions import (
     Expr,
     conjunction,
@@ -96,6 +97,9 @@ class _Parser(LoopyParser):
                 left = right
             return conjunction(links), True
         result, advanced = super().parse_postfix(state, floor, left)
+        if advanced and tag is tokens._plus and is_negative_product(result.children[1]):
+            # `a + -b` would be the tree of `a - b`, which does not negate `b` in its own type.
+            result = p.Sum((left, p.Product((1, result.children[1]))))
         if advanced and isinstance(result, p.Sum) and isinstance(left, p.Sum):
             # The same left-to-right sum, without a tree as deep as the sum is long.
             result = p.Sum((*left.children, result.children[1]))

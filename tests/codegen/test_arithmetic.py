@@ -1,5 +1,7 @@
 """Every operator and function against NumPy, in scalar and in vector code."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -237,3 +239,16 @@ def test_a_float_wraps_around_in_a_narrow_integer(tag, dtype):
     store = pf.make_kernel("{[i]: 0<=i<n}", "y[i] = x[i]")
     y = pf.compile(pf.tag_inames(store, {"i": tag}) if tag else store)(x=x, y=np.zeros(37, "u1"))
     np.testing.assert_array_equal(y, x.astype(np.int64).astype(np.uint8))
+
+
+@pytest.mark.parametrize("text", ["a + -b", "a + (-b) + 1", "a - 1 + -(b*100)", "a - b", "a - -b"])
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.uint32])
+def test_a_negated_term_wraps_around_in_its_own_type(text, dtype):
+    arrays = {"a": np.arange(4), "b": np.array([3, -128, 0, 127]).astype(dtype)}
+    kernel = pf.make_kernel("{[i]: 0<=i<n}", "y[i] = " + re.sub("[ab]", r"\g<0>[i]", text))
+    np.testing.assert_array_equal(pf.jit(kernel)(**arrays), eval(text, {}, arrays), strict=True)
+
+
+def test_a_negated_term_in_a_subscript_is_affine():
+    kernel = pf.make_kernel("{[i]: 0<=i<n}", "y[i] = x[n - 1 + -i]")
+    np.testing.assert_array_equal(pf.jit(kernel)(x=np.arange(3)), [2, 1, 0])
