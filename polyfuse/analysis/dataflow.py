@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import reduce
 from itertools import groupby
 from typing import Any
 
@@ -66,6 +67,12 @@ def sources(model: Model, read: Access, *, reassociate: bool = False) -> Sources
         since = [(w, _visible(model, read, w, last)) for w in writes if w not in sure]
         model.flows[key] = Sources(last, [pair for pair in since if not pair[1].is_empty()])
     return model.flows[key]
+
+
+def last_if_it_runs(model: Model, read: Access, write: Access) -> Relation:
+    """From the read's instances to their last instance of the write, were its guards to hold."""
+    parts = (part for source, part in _last_writes(model, read, [write], ()) if source is write)
+    return reduce(isl.Map.union, parts, isl.Map.empty(model.conflict(read, write).get_space()))
 
 
 def _runs_whenever(model: Model, write: Access, read: Access) -> bool:

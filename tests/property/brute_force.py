@@ -7,6 +7,7 @@ import pymbolic.primitives as p
 
 from polyfuse.analysis.enumeration import integer_function, run_order
 from polyfuse.ir import tags
+from polyfuse.ir.conversions import is_mark
 from polyfuse.ir.expressions import call, free_names, indices, is_reference, name_of, operands
 from polyfuse.ir.reductions import LOWEST
 
@@ -150,6 +151,9 @@ class SymbolicMachine:
 
     def _value(self, statement, expr, *, is_operand=False):
         terms = self.terms
+        if is_mark(expr):
+            # Symbolic values have no types to convert.
+            return self._value(statement, expr.child, is_operand=is_operand)
         if isinstance(expr, p.Call) and name_of(expr) == LOWEST:
             return lambda: terms.neutral[p.Max]
         if isinstance(expr, p.Call):
@@ -235,6 +239,8 @@ def difference(old, new, *, strict=False):
     for cell in sorted(old.outputs.keys() | new.outputs.keys()):
         if old.outputs.get(cell) != new.outputs.get(cell):
             return f"{cell[0]}{list(cell[2])} ends with another value"
+    for name in sorted(new.updated - old.updated) if strict else ():
+        return f"the output {name} has become an input"
     for reader, did in old.reads_unset.items():
         if strict and not did and new.reads_unset.get(reader):
             return f"{reader} reads a temporary that is not set"

@@ -18,7 +18,7 @@ from polyfuse.errors import LimitError
 from polyfuse.ir import limits, regions
 from polyfuse.ir.statements import Statement
 
-_EXACT_SWEEPS, _GUESSING_SWEEPS = 2, 3
+_EXACT_SWEEPS, _GUESSING_SWEEPS, _NARROWING_SWEEPS = 2, 3, 8
 
 
 def live_instances(model: Model) -> dict[Statement, Any] | None:
@@ -81,9 +81,12 @@ class _Liveness:
                     guess = guess.intersect(_extrapolated(known[statement], self._live[statement]))
                 self._add(statement, guess)
         # Give back what was guessed and nothing reads.
-        for _ in range(_EXACT_SWEEPS if sweep > _EXACT_SWEEPS else 0):
+        for _ in range(_NARROWING_SWEEPS if sweep > _EXACT_SWEEPS else 0):
+            known = dict(self._live)
             for statement, own in roots.items():
                 self._live[statement] = regions.coalesced(own.union(self._read_from(statement)))
+            if all(known[statement].is_subset(live) for statement, live in self._live.items()):
+                break
         return self._live
 
     def _read_from(self, writer: Statement) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pymbolic.primitives as p
 from loopy.symbolic import TypeCast
 
 from polyfuse.analysis.accesses import Model
@@ -16,7 +17,7 @@ from polyfuse.analysis.types.places import can_stand, is_held_exactly
 from polyfuse.analysis.violations import Violation, abbreviated
 from polyfuse.errors import PolyfuseError
 from polyfuse.ir.conversions import is_index_mark, is_mark, label_of
-from polyfuse.ir.expressions import Expr, is_reference, name_of
+from polyfuse.ir.expressions import Expr, identical, is_reference, name_of
 from polyfuse.ir.nest import Nest, index_names
 from polyfuse.ir.places import ANYWHERE, Place, conditions_to_stand
 from polyfuse.ir.statements import Statement
@@ -53,6 +54,9 @@ class RoundingCheck:
         This returns the part of `other` that must equal the stored expression, and its place.
         """
         name, is_converted = name_of(statement.target), False
+        if _is_truth_mark(other) and not _is_truth_mark(statement.value):
+            is_converted = self._storage(nest, name) == np.bool_
+            other, place = (other.left.child, ANYWHERE) if is_converted else (other, place)
         for _ in range(_wrappings(other) - _wrappings(statement.value)):
             if self._converts_like(other, nest, name):
                 is_converted = True
@@ -75,6 +79,13 @@ class RoundingCheck:
             return is_sole and bool(nest.arrays[name].tags_of_type(OutputOf))
         variable = self._after.arrays.get(model)
         return label is not None and variable is not None and TypeLabel(label) in variable.tags
+
+
+def _is_truth_mark(expr: Expr) -> bool:
+    """Whether it is how `keeping_meaning` converts to bool."""
+    if not isinstance(expr, p.Comparison) or expr.operator != "!=" or not identical(expr.right, 0):
+        return False
+    return is_mark(expr.left) and not expr.left.prefix
 
 
 def _wrappings(expr: Expr) -> int:

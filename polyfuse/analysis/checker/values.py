@@ -17,12 +17,18 @@ import islpy as isl
 import pymbolic.primitives as p
 from loopy.symbolic import TypeCast
 
-from polyfuse.analysis.accesses import Access, Model
+from polyfuse.analysis.accesses import Access, Model, Relation
 from polyfuse.analysis.checker.order import OrderCheck, Swap
 from polyfuse.analysis.checker.origins import Correspondence
 from polyfuse.analysis.checker.rounding import RoundingCheck, require_same_meaning
-from polyfuse.analysis.checker.wrong_values import Pairs, differs, wrong_source, wrong_updates
-from polyfuse.analysis.dataflow import final_read, sources
+from polyfuse.analysis.checker.wrong_values import (
+    Pairs,
+    differs,
+    maybe_unwritten,
+    wrong_source,
+    wrong_updates,
+)
+from polyfuse.analysis.dataflow import final_read, last_if_it_runs, sources
 from polyfuse.analysis.violations import Violation
 from polyfuse.ir.conversions import is_index_mark, is_mark
 from polyfuse.ir.expressions import (
@@ -73,16 +79,17 @@ class ValueCheck:
         relation = anchor.relation if only is None else anchor.relation.intersect_range(only)
         if only is not None and relation.is_empty():
             return
-        old, pairs = anchor.old, Pairs(statement, anchor.old, relation)
+        old, everywhere = anchor.old, Pairs(statement, anchor.old, relation)
+        pairs = replace(everywhere, conditions=statement.guards)
         if statement.accumulation and old.accumulation and statement.writes in self._reassociated:
             if statement.accumulation.operation is not old.accumulation.operation:
                 raise differs(pairs, statement.value, old.value)
             self._same(pairs, _terms(statement.accumulation), _terms(old.accumulation))
         else:
             self._same(pairs, statement.value, old.value)
-        self._same(pairs, statement.guards, old.guards)
+        self._same_guards(everywhere, statement.guards, old.guards)
         for name in self._old.nest.bound_variables(old):
-            self._same(pairs, p.Variable(name), p.Variable(name))
+            self._same(everywhere, p.Variable(name), p.Variable(name))
         if not (self._new.accesses(statement)[-1].affine and self._old.accesses(old)[-1].affine):
             self._same_indices(pairs, indices(statement.target), indices(old.target))
         self._rounding.require_same_storage(statement, old)
@@ -108,9 +115,16 @@ class ValueCheck:
             return None
         if not _same_node(new, old):
             raise differs(pairs, new, old)
-        for place, *parts in zip(pairs.place.of_operands(new), operands(new), operands(old)):
-            self._same(replace(pairs, place=place), *parts)
+        places, conditions = pairs.place.of_operands(new), _conditions_of_operands(new)
+        for place, given, *parts in zip(places, conditions, operands(new), operands(old)):
+            self._same(replace(pairs, place=place, conditions=pairs.conditions + given), *parts)
         return None
+
+    def _same_guards(self, pairs: Pairs, new: tuple[Expr, ...], old: tuple[Expr, ...]) -> None:
+        if len(new) != len(old):
+            raise differs(pairs, new, old)
+        for position, guards in enumerate(zip(new, old)):
+            self._same(replace(pairs, conditions=new[:position]), *guards)
 
     def _same_indices(self, pairs: Pairs, new: Expr, old: Expr) -> None:
         self._same(replace(pairs, place=INDEX), new, old)
@@ -159,11 +173,44 @@ class ValueCheck:
         if isinstance(new, Access) and isinstance(old, Access) and self._are_final(new, old):
             self._same_indices(pairs, indices(new.node), indices(old.node))
             return
+        if isinstance(old, Access) and (write := self._inlined_write(pairs, new, old)):
+            self._same_as_inlined(pairs, new, old, write)
+            return
         for rest in self._look_through(pairs, new, old, on_new_side=True):
             for left in self._look_through(rest, old, new, on_new_side=False):
                 if not (isinstance(new, Access) and isinstance(old, Access)):
                     raise differs(left, getattr(new, "node", new), getattr(old, "node", old))
                 self._same_sources(left, new, old)
+
+    def _inlined_write(self, pairs: Pairs, new: Access | Expr, old: Access) -> Access | None:
+        """The only write to an array which the old statement reads, and the new one does not."""
+        writes = [access for access in self._old.by_array[old.array] if access.is_write]
+        if isinstance(new, Access) or len(writes) != 1 or old.array in pairs.new.reads:
+            return None
+        source = writes[0].statement
+        is_plain = not source.accumulation and not self._old.nest.bound_variables(source)
+        return writes[0] if is_plain and writes[0].affine and old.affine else None
+
+    def _same_as_inlined(self, pairs: Pairs, new: Expr, old: Access, write: Access) -> None:
+        """The write must have run for each element that is read."""
+        reading = pairs.relation.intersect_range(old.relation.domain())
+        last = last_if_it_runs(self._old, old, write)
+        if not reading.range().is_subset(last.domain()):
+            raise maybe_unwritten(old, write)
+        if reading.is_empty():
+            return
+        at_write = Pairs(pairs.new, write.statement, reading.apply_range(last), pairs.depth + 1)
+        for guard in write.statement.guards:
+            if not any(self._agree(at_write, given, guard) for given in pairs.conditions):
+                raise maybe_unwritten(old, write)
+        self._through(pairs, write.statement, at_write.relation.reverse(), old, new, False)
+
+    def _agree(self, pairs: Pairs, new: Expr, old: Expr) -> bool:
+        try:
+            self._same(pairs, new, old)
+        except Violation:
+            return False
+        return True
 
     def _are_final(self, new: Access, old: Access) -> bool:
         """Whether both read one array after its last write, when it is as good as an input."""
@@ -201,21 +248,32 @@ class ValueCheck:
                 if through.is_empty():
                     continue
                 remaining = remaining.subtract_domain(relation.domain())
-                source, depth = write.statement, pairs.depth + 1
-                inner, place = self._rounding.unwrapped(
-                    model.nest, source, other, pairs.place, is_final=read.statement.target is None
-                )
-                if isinstance(inner, Access):
-                    place = ANYWHERE
-                require_same_meaning(model.nest, source, place)
-                if on_new_side:
-                    resumed = Pairs(source, pairs.old, through, depth, place)
-                    self._resume(resumed, source.value, inner)
-                else:
-                    resumed = Pairs(pairs.new, source, through.reverse(), depth, place)
-                    self._resume(resumed, inner, source.value)
+                self._through(pairs, write.statement, through, read, other, on_new_side)
         if not remaining.is_empty():
             yield replace(pairs, relation=remaining if on_new_side else remaining.reverse())
+
+    def _through(
+        self,
+        pairs: Pairs,
+        source: Statement,
+        relation: Relation,
+        read: Access,
+        other: Access | Expr,
+        on_new_side: bool,
+    ) -> None:
+        """Compare `other` with what `source` stored. `relation` goes from its instances."""
+        nest, depth = (self._new if on_new_side else self._old).nest, pairs.depth + 1
+        inner, place = self._rounding.unwrapped(
+            nest, source, other, pairs.place, is_final=read.statement.target is None
+        )
+        if isinstance(inner, Access):
+            place = ANYWHERE
+        require_same_meaning(nest, source, place)
+        if on_new_side:
+            self._resume(Pairs(source, pairs.old, relation, depth, place), source.value, inner)
+        else:
+            resumed = Pairs(pairs.new, source, relation.reverse(), depth, place, pairs.conditions)
+            self._resume(resumed, inner, source.value)
 
     def _resume(self, pairs: Pairs, new: Access | Expr, old: Access | Expr) -> None:
         if not isinstance(new, Access) and not isinstance(old, Access):
@@ -342,6 +400,19 @@ def _terms(accumulation: Accumulation) -> Expr:
     if len(operands(accumulation.value)) == 2 and accumulation.path == (1,):
         return accumulation.operation.update(0.0, term)
     return accumulation.onto(0.0)
+
+
+def _conditions_of_operands(node: Expr) -> list[tuple[Expr, ...]]:
+    """For each operand, what holds wherever its value counts."""
+    if isinstance(node, p.If):
+        return [(), _conjuncts(node.condition), (p.LogicalNot(node.condition),)]
+    if isinstance(node, p.LogicalAnd):
+        return [node.children[:position] for position in range(len(node.children))]
+    return [()] * len(operands(node))
+
+
+def _conjuncts(condition: Expr) -> tuple[Expr, ...]:
+    return (condition, *condition.children) if isinstance(condition, p.LogicalAnd) else (condition,)
 
 
 def _same_node(new: Expr, old: Expr) -> bool:

@@ -37,6 +37,8 @@ class Pairs:
     """How many statements were looked through to get here."""
     place: Place = ANYWHERE
     """Where the expressions stand. If one is a whole statement's value, where the other does."""
+    conditions: tuple[Expr, ...] = ()
+    """What holds wherever the new statement uses its expression."""
 
 
 def differs(pairs: Pairs, new: Expr, old: Expr) -> Violation:
@@ -46,6 +48,16 @@ def differs(pairs: Pairs, new: Expr, old: Expr) -> Violation:
     else:
         detail = f"`{show(old)[:80]}`{where} has become `{show(new)[:80]}`."
     return Violation(detail, proven=False, kind="expression")
+
+
+def maybe_unwritten(read: Access, write: Access) -> Violation:
+    """No test may overrule it: the element's old value could be right by chance."""
+    return Violation(
+        f"`{show(read.node)}` in `{abbreviated(read.statement)}` may be an element that "
+        f"`{abbreviated(write.statement)}` has not set. Read it only where it is set, and under "
+        "the same conditions.",
+        proven=False,
+    )
 
 
 def wrong_source(

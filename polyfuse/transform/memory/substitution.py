@@ -11,6 +11,7 @@ import pymbolic.primitives as p
 from pytools import UniqueNameGenerator
 
 from polyfuse.analysis.accesses import Model
+from polyfuse.analysis.dataflow import unwritten
 from polyfuse.analysis.types.inference import converts, models_of
 from polyfuse.analysis.types.marks import with_marks_resolved
 from polyfuse.analysis.types.places import keeping_meaning
@@ -33,11 +34,12 @@ from polyfuse.ir.expressions import (
 )
 from polyfuse.ir.instructions import read_names, scopes_of, written_names
 from polyfuse.ir.kernel import Kernel
-from polyfuse.ir.nest import index_names
+from polyfuse.ir.nest import Nest, index_names
 from polyfuse.ir.places import Place, rewrite_in_place
 from polyfuse.ir.rules import expand_rules, invoked_rule
+from polyfuse.ir.statements import Statement
 from polyfuse.ir.type_tags import TypeLabel
-from polyfuse.transform.core import transform
+from polyfuse.transform.core import proved, transform
 from polyfuse.transform.evidence import proved_or_tested
 from polyfuse.transform.memory.staging import Use, visit_uses
 from polyfuse.transform.selection import Names, inames_of, matching, one_array
@@ -123,7 +125,31 @@ def assignment_to_subst(
         }
     reduced = writer.all_loops - writer.own_loops
     draft.loop_order.sort(key=reduced.__contains__)
-    return proved_or_tested(kernel, draft.build(), {})
+    check = proved_or_tested if _is_lookup_table(kernel.nest, lhs_name) else proved
+    return check(kernel, draft.build(), {})
+
+
+def _is_lookup_table(nest: Nest, name: str) -> bool:
+    """Whether it is read at indices from data, and each element then holds its formula's value.
+
+    The checker can't follow such a read, and a test alone could pass by chance.
+    """
+    model = Model.of(nest)
+    reads = [access for access in model.by_array[name] if not access.is_write]
+    fill = [user for user in nest.users[name] if user.writes == name][-1]
+
+    def ends_before(first: Statement, second: Statement) -> bool:
+        is_earlier = nest.positions[first] < nest.positions[second]
+        return is_earlier and not model.shared_depth(first, second)
+
+    own = [s for s in nest.statements if s.instruction == fill.instruction]
+    inputs = frozenset().union(*(statement.reads for statement in own))
+    changes = [s for s in nest.statements if s.writes in inputs and s not in own]
+    return (
+        not all(read.affine for read in reads)
+        and all(ends_before(fill, r.statement) and unwritten(model, r).is_empty() for r in reads)
+        and all(ends_before(change, own[0]) for change in changes)
+    )
 
 
 def _conversion(

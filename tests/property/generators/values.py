@@ -209,8 +209,11 @@ def options(rng):
             [["duplicate_inames, k, 'j', 'writes:q', new_inames=['again']"]],
         ]
     )
+    dtypes = None
+    while dtypes is None or not is_defined([text], dtypes, [{"n": 3, "m": 4}]):
+        dtypes = {name: rng.choice(DTYPES[1:]) for name in "apq"}
     return [
-        *loops_script([text], {name: rng.choice(DTYPES[1:]) for name in "apq"}, rng.random() < 0.5),
+        *loops_script([text], dtypes, rng.random() < 0.5),
         "k = ref.kernel()",
         *(f"k = step(pf.{', '.join(map(str, each))})" for each in steps),
         "ref.check(k, interpreted, dict(n=3, m=4))",
