@@ -44,5 +44,5 @@ def check_schedule(seed, target):
                 assert np.array_equal(arguments[name], values), f"{name} at {sizes}\n{scheduled}"
         with tempfile.TemporaryDirectory() as folder:
             scheduled.steps.save(Path(folder, "steps.json"))
-            assert str(pf.replay(kernel, Path(folder, "steps.json"))) == str(scheduled)
+            assert pf.replay(kernel, Path(folder, "steps.json")) == scheduled
     return [line.strip() for line in pf.explain(scheduled).splitlines() if " applied" in line]
