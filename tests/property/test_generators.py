@@ -9,6 +9,8 @@ TESTED_ELSEWHERE = {"sequences", "built_sequences", "schedules"}
 
 @pytest.mark.parametrize("name", sorted(GENERATORS.keys() - TESTED_ELSEWHERE))
 def test_a_generator_finds_no_fault(name):
+    if name == "tensors":
+        pytest.importorskip("torch")
     checks = 0
     for seed in range(max(MIX[GENERATORS[name]] // 60, 1)):
         script = script_for(name, seed)
