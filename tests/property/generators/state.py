@@ -90,7 +90,7 @@ def state(rng):
 
 
 def tensors(rng):
-    """PyTorch's tensors: methods that NumPy means otherwise, and writes that autograd must see. It needs PyTorch."""
+    """PyTorch's tensors: methods that NumPy means otherwise, and writes that autograd must see."""
     value = rng.choice(["x.var(-1)", "x.std(0)", "x.transpose(0, 1)", "x.sum(1)", "x.mean(-1)"])
     method = f"""\
 def f(x):
