@@ -32,8 +32,9 @@ from polyfuse.tracing.plans import CallPlan, delivered
 from polyfuse.tracing.program import TracedProgram
 from polyfuse.tracing.recording import Recording, identifier
 from polyfuse.tracing.state.effects import LogWasRead
-from polyfuse.tracing.state.guards import Guards, History, make_guards
+from polyfuse.tracing.state.guards import Guards, History
 from polyfuse.tracing.state.purity import note_jitted
+from polyfuse.tracing.state.walk import make_guards
 from polyfuse.tracing.trace import ACTIVE, LOCK, NeedsPython, Tape
 
 _MAX_KEPT = 256

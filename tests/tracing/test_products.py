@@ -9,7 +9,8 @@ from polyfuse.runtime.devices import get_device
 from polyfuse.tracing.calls import Call
 from polyfuse.tracing.fusion.compiler import Compiler
 from polyfuse.tracing.recording import Recording
-from polyfuse.tracing.state.guards import History, make_guards
+from polyfuse.tracing.state.guards import History
+from polyfuse.tracing.state.walk import make_guards
 from tests.tracing.agreement import assert_same, values
 from tests.tracing.test_fusion import layer_norm, softmax
 
