@@ -28,7 +28,7 @@ from polyfuse.ir.expressions import Expr, free_names, indices, is_reference, nam
 from polyfuse.ir.functions import ARITIES, CONSTANTS
 from polyfuse.ir.instructions import expressions_of, read_names, written_names
 from polyfuse.ir.kernel import Kernel
-from polyfuse.ir.type_tags import DefaultsTo
+from polyfuse.ir.type_tags import DefaultsTo, with_variable_tags
 
 
 @tag_dataclass
@@ -147,17 +147,14 @@ def _with_required_scalars(kernel: Kernel, nodes: list[Any], sizes: Collection[s
     others = sorted({*kernel.loop_order, *kernel.entry.temporary_variables, *sizes})
     lengths = {name for name in lengths if not get_close_matches(name, others, 1, 0.5)}
     offsets = subscripts.difference(sizes, lengths, compared - free_names(subscripted))
-
-    def required(arg: Any) -> Any:
-        if not isinstance(arg, lp.ValueArg) or arg.name not in offsets:
-            return arg
-        return arg.copy(
-            tags=arg.tags | {Required(tuple(get_close_matches(arg.name, others, 1, 0.5)))}
-        )
-
     if offsets.isdisjoint(kernel.entry.arg_dict):
         return kernel
-    return kernel.with_entry(kernel.entry.copy(args=list(map(required, kernel.entry.args))))
+    required = {
+        arg.name: [Required(tuple(get_close_matches(arg.name, others, 1, 0.5)))]
+        for arg in kernel.entry.args
+        if isinstance(arg, lp.ValueArg) and arg.name in offsets
+    }
+    return kernel.with_entry(with_variable_tags(kernel.entry, required))
 
 
 def _check_calls(nodes: list[Any]) -> None:

@@ -12,7 +12,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from polyfuse.program.constants import Constant, constant, snapshot_of
 from polyfuse.tracing.graph import NO_AXES, DType, Node
-from polyfuse.tracing.scalars import BINARY_OPERATORS, NUMBERS, Scalar, concrete
+from polyfuse.tracing.scalars import BINARY_OPERATORS, NUMBERS, Scalar, concrete, is_traced
 from polyfuse.tracing.state.bytecode import is_subscripting
 from polyfuse.tracing.state.sharing import share
 from polyfuse.tracing.trace import Storage, Trace, supported, untraceable, users_frame, users_line
@@ -222,7 +222,7 @@ share(Tracer)
 
 
 def _is_tensor(kind: type) -> bool:
-    return kind is not Tracer and hasattr(kind, "_is_traced_array")
+    return kind is not Tracer and is_traced(kind)
 
 
 def handles(*functions: Any) -> Callable[[Any], Any]:

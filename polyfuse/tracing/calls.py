@@ -12,6 +12,7 @@ from polyfuse.program.constants import Constant, snapshot_of
 from polyfuse.runtime.arguments import from_dlpack, offers_memory
 from polyfuse.runtime.device_arrays import DeviceArray
 from polyfuse.runtime.tensors import is_tensor
+from polyfuse.tracing.scalars import is_traced
 from polyfuse.tracing.state.sharing import original_of
 from polyfuse.tracing.tensors import default_float
 
@@ -21,11 +22,7 @@ _NUMBERS = frozenset([int, float, complex])
 def is_array(value: Any) -> bool:
     kind = type(value)
     is_foreign = hasattr(kind, "__dlpack__") or hasattr(kind, "__cuda_array_interface__")
-    return is_foreign or issubclass(kind, DeviceArray) or _is_traced(kind)
-
-
-def _is_traced(kind: type) -> bool:
-    return hasattr(kind, "_is_traced_array")
+    return is_foreign or issubclass(kind, DeviceArray) or is_traced(kind)
 
 
 def is_scalar(value: Any) -> bool:
@@ -103,7 +100,7 @@ class Call:
 
 
 def _as_plain_array(value: Any) -> Any:
-    if _is_traced(type(value)):
+    if is_traced(type(value)):
         return original_of(value)
     if not isinstance(value, np.ndarray):
         return from_dlpack("argument", value)

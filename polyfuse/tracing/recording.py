@@ -26,7 +26,7 @@ from polyfuse.tracing.state.effects import State, Templates
 from polyfuse.tracing.state.guards import Guards, Register
 from polyfuse.tracing.state.purity import Purity
 from polyfuse.tracing.tensors import TensorTracer
-from polyfuse.tracing.trace import ACTIVE, NeedsPython, Storage, Trace
+from polyfuse.tracing.trace import ACTIVE, NeedsPython, Storage, Trace, line_of
 from polyfuse.tracing.views import View
 
 
@@ -109,7 +109,7 @@ class Recording:
     def _reach(self, name: str | None, frame: FrameType | None) -> None:
         """The function is about to use what no guard can watch."""
         purity, what = self._guards.unguarded[name]
-        where = f"{frame.f_code.co_filename}, line {frame.f_lineno}: " if frame else ""
+        where = line_of(frame)
         if purity is not Purity.VOLATILE:
             raise self.trace.stop(NeedsPython(f"{where}it uses {what}"))
         self.trace.differs(f"{where}it uses {what}")

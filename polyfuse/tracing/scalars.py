@@ -48,14 +48,14 @@ class Scalar:
         return result
 
     def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
-        if any(_is_traced_array(each) for each in (*inputs, *options.get("out", ()))):
+        if any(is_traced(type(each)) for each in (*inputs, *options.get("out", ()))):
             return NotImplemented
         if method == "__call__" and not options and all(isinstance(x, NUMBERS) for x in inputs):
             return self._derived(ufunc, *inputs)
         return getattr(ufunc, method)(*concrete(inputs), **concrete(options))
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if any(hasattr(kind, "_is_traced_array") for kind in types):
+        if any(map(is_traced, types)):
             return NotImplemented
         return function(*concrete(args), **concrete(kwargs))
 
@@ -86,8 +86,9 @@ def _same(value: Any) -> Any:
     return value
 
 
-def _is_traced_array(value: Any) -> bool:
-    return hasattr(type(value), "_is_traced_array")
+def is_traced(kind: type) -> bool:
+    """Whether it stands for an array or a tensor."""
+    return hasattr(kind, "_is_traced_array")
 
 
 def concrete(value: Any) -> Any:
@@ -104,7 +105,7 @@ def concrete(value: Any) -> Any:
 
 def _binary(function: Callable[[Any, Any], Any], *, reflected: bool) -> Any:
     def method(self: Scalar, other: Any) -> Any:
-        if _is_traced_array(other):
+        if is_traced(type(other)):
             return NotImplemented
         operands = (other, self) if reflected else (self, other)
         if isinstance(other, NUMBERS):

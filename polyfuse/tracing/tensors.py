@@ -15,7 +15,8 @@ import numpy as np
 
 from polyfuse.tracing.arrays import Tracer, as_array, type_of
 from polyfuse.tracing.graph import DType
-from polyfuse.tracing.scalars import BINARY_OPERATORS, NUMBERS, concrete
+from polyfuse.tracing.scalars import BINARY_OPERATORS, NUMBERS, concrete, is_traced
+from polyfuse.tracing.state.pytrees import map_leaves
 from polyfuse.tracing.state.sharing import share
 from polyfuse.tracing.trace import NeedsPython
 
@@ -86,7 +87,7 @@ class TensorTracer:
 
 
 def _key(key: Any) -> Any:
-    if hasattr(type(key), "_is_traced_array"):
+    if is_traced(type(key)):
         return _arrays(key)
     parts = concrete(_arrays(key if type(key) is tuple else (key,)))
     if any(type(part) is slice and (part.step or 1) < 0 for part in parts):
@@ -96,11 +97,7 @@ def _key(key: Any) -> Any:
 
 
 def _arrays(value: Any) -> Any:
-    if type(value) in (tuple, list):
-        return type(value)(map(_arrays, value))
-    if type(value) is dict:
-        return {key: _arrays(item) for key, item in value.items()}
-    return value._array if type(value) is TensorTracer else value
+    return map_leaves(lambda leaf: leaf._array if type(leaf) is TensorTracer else leaf, value)
 
 
 def _tensors(value: Any) -> Any:

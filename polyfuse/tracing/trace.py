@@ -38,7 +38,10 @@ def users_frame() -> FrameType | None:
 
 
 def users_line() -> str:
-    frame = users_frame()
+    return line_of(users_frame())
+
+
+def line_of(frame: FrameType | None) -> str:
     return f"{frame.f_code.co_filename}, line {frame.f_lineno}: " if frame else ""
 
 

@@ -184,8 +184,10 @@ class ValueCheck:
 
     def _inlined_write(self, pairs: Pairs, new: Access | Expr, old: Access) -> Access | None:
         """The only write to an array which the old statement reads, and the new one does not."""
+        if isinstance(new, Access) or old.array in pairs.new.reads:
+            return None
         writes = [access for access in self._old.by_array[old.array] if access.is_write]
-        if isinstance(new, Access) or len(writes) != 1 or old.array in pairs.new.reads:
+        if len(writes) != 1:
             return None
         source = writes[0].statement
         is_plain = not source.accumulation and not self._old.nest.bound_variables(source)

@@ -150,7 +150,7 @@ def _routine(name: str, lane: str) -> tuple[str, int]:
     """The C library's function, and how many lanes it takes. glibc has vector versions."""
     scalar = name + "f" * (lane == "float")
     if cpu.IS_X86 and name not in _SCALAR_ONLY and "avx2" in cpu.features():
-        letter, size = ("e", 64) if cpu.host_target().vector_bytes == 64 else ("d", 32)
+        letter, size = ("e", 64) if cpu.has_avx512() else ("d", 32)
         width = size // _SIZES[lane]
         symbol = f"_ZGV{letter}N{width}{'v' * ARITIES[name]}_{scalar}"
         if any(hasattr(library, symbol) for library in _math_libraries()):

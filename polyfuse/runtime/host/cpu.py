@@ -88,12 +88,15 @@ def _cache_bytes() -> dict[int, int]:
     return sizes
 
 
+def has_avx512() -> bool:
+    return {"avx512f", "avx512vl", "avx512bw", "avx512dq"} <= features()
+
+
 def host_target() -> Target:
-    has_avx512 = {"avx512f", "avx512vl", "avx512bw", "avx512dq"} <= features()
     caches = _cache_bytes()
     return Target(
-        vector_bytes=64 if has_avx512 else 32 if "avx" in features() else 16,
-        vector_registers=32 if has_avx512 or not IS_X86 else 16,
+        vector_bytes=64 if has_avx512() else 32 if "avx" in features() else 16,
+        vector_registers=32 if has_avx512() or not IS_X86 else 16,
         cores=thread_count(),
         shared_cache_bytes=caches[max(caches)] if caches else Target.shared_cache_bytes,
         # With one work-item to a group, local memory is the thread's stack.

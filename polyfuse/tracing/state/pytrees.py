@@ -109,6 +109,15 @@ def is_tuple(value: Any) -> bool:
     return kind is tuple or (is_record(kind, tuple) and not kind.__dictoffset__)
 
 
+def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
+    """Through plain tuples, lists and dicts."""
+    if type(value) in (tuple, list):
+        return type(value)(map_leaves(function, item) for item in value)
+    if type(value) is dict:
+        return {key: map_leaves(function, item) for key, item in value.items()}
+    return function(value)
+
+
 def items_of(container: Any) -> list[Any]:
     """What `refill` takes."""
     return list(container.items() if isinstance(container, dict) else container)

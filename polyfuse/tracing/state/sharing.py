@@ -12,6 +12,7 @@ from threading import get_ident
 from typing import Any
 
 from polyfuse.errors import TraceError
+from polyfuse.tracing.state.pytrees import map_leaves
 
 
 def stand_for(stand_in: Any, original: Any) -> None:
@@ -24,11 +25,7 @@ def original_of(stand_in: Any) -> Any:
     return found[0]
 
 
-def _originals(value: Any) -> Any:
-    if type(value) in (tuple, list):
-        return type(value)(map(_originals, value))
-    if type(value) is dict:
-        return {key: _originals(item) for key, item in value.items()}
+def _unshared(value: Any) -> Any:
     return original_of(value) if hasattr(type(value), "_is_shared") else value
 
 
@@ -37,7 +34,7 @@ def _forwarding(name: str, method: Callable[..., Any]) -> Callable[..., Any]:
         found = self.__dict__.get("_stands_for")
         if found is None or found[1] == get_ident():
             return method(self, *args, **kwargs)
-        args, kwargs = _originals((args, kwargs))
+        args, kwargs = map_leaves(_unshared, (args, kwargs))
         if name == "__array_ufunc__":
             return getattr(args[0], args[1])(*args[2:], **kwargs)
         if name == "__array_function__":
