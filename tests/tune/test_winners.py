@@ -79,6 +79,12 @@ def test_jit_uses_a_winner_for_its_sizes_dtypes_layout_and_device_only(store):
     assert "winner" not in explanation(pf.jit(changed))
 
 
+@pytest.mark.parametrize(("tuned_on", "run_on"), [("cpu", None), (None, "cpu")])
+def test_a_winner_serves_both_launchers_of_its_cpu(store, tuned_on, run_on):
+    store(device=Hardware.of(get_device(tuned_on)).device)
+    assert "spread(tile=256) applied" in explanation(pf.jit(KERNEL, run_on))
+
+
 def test_the_disk_cache_follows_the_winner(store, monkeypatch):
     store(split(24))
     assert '("i", 24)' in explanation(pf.jit(KERNEL))
