@@ -13,8 +13,7 @@ import pymbolic.primitives as p
 from polyfuse.analysis.types.promotion import BOOL, WEAK_INT, Type, promote
 from polyfuse.codegen.library.helpers import unsigned
 from polyfuse.codegen.printer import infix, prefix
-from polyfuse.codegen.targets import opencl
-from polyfuse.codegen.targets.opencl import DType
+from polyfuse.codegen.targets.renderer import DType
 from polyfuse.codegen.values import (
     ANY_LONG,
     INT,
@@ -138,7 +137,9 @@ class Arithmetic(Converter):
             return self.helper(_ON_COMPLEX[symbol], [a, b], type_)
         if dtype.kind == "c":
             codes = (self.code_in(value, dtype, width) for value in (a, b))
-            return Value(opencl.complex_function(_ON_COMPLEX[symbol], dtype, *codes), type_, dtype)
+            return Value(
+                self.renderer.complex_function(_ON_COMPLEX[symbol], dtype, *codes), type_, dtype
+            )
         if dtype.kind == "b":
             symbol = _ON_BOOLS.get(symbol, symbol)
         if type_.is_integer and (shortcut := self._by_power_of_two(symbol, a, b)):
@@ -166,7 +167,7 @@ class Arithmetic(Converter):
             self.code_in(x, bits) if x.unwrapped is None else x.unwrapped for x in (a, b)
         )
         code = infix(left, symbol, right)
-        return Value(opencl.cast(code, a.dtype), a.type, a.dtype, unwrapped=code)
+        return Value(self.renderer.cast(code, a.dtype), a.type, a.dtype, unwrapped=code)
 
     def _counting(self, symbol: str, a: Value, b: Value, type_: Type, in_range: bool) -> Value:
         for one, other in ((a, b), (b, a)):
@@ -237,7 +238,7 @@ class Arithmetic(Converter):
         if type_.is_integer:
             return self.binary("-", self.constant(0), value, in_range=in_range)
         if type_.kind == "c":
-            code = opencl.complex_function("neg", value.dtype, value.code)
+            code = self.renderer.complex_function("neg", value.dtype, value.code)
         else:
             code = prefix("-", value.code)
         products = tuple((self.negate(a), b) for a, b in value.products)
@@ -250,7 +251,7 @@ class Arithmetic(Converter):
             return self.constant(~value.constant, value.type)
         code = prefix("~", value.code)
         if value.width == 1 and value.dtype.itemsize < 4:
-            code = opencl.cast(code, value.dtype)
+            code = self.renderer.cast(code, value.dtype)
         return Value(code, value.type, value.dtype, value.width)
 
     def logical_not(self, value: Value) -> Value:
@@ -328,9 +329,9 @@ class Arithmetic(Converter):
             return self.truth(infix(call(fold, value.code), "<", self.constant(0).code), INT, 1)
         dtype = value.dtype
         if dtype.kind == "i" and symbol in _WRAPPING:
-            bits = opencl.reinterpret(value.code, unsigned(dtype), value.width)
+            bits = call(self.renderer.bit_cast(unsigned(dtype), value.width), value.code)
             total = call(self.helpers.fold(symbol, unsigned(dtype), value.width), bits)
-            return Value(opencl.cast(total, dtype), value.type, dtype)
+            return Value(self.renderer.cast(total, dtype), value.type, dtype)
         total = call(self.helpers.fold(symbol, dtype, value.width), value.code)
         return Value(total, value.type, dtype)
 

@@ -11,13 +11,13 @@ import pymbolic.primitives as p
 from polyfuse.analysis.types.powers import as_float, with_float_operands
 from polyfuse.analysis.types.promotion import BOOL, Type, promote
 from polyfuse.codegen.expressions import Lowering
+from polyfuse.codegen.library import macros
 from polyfuse.codegen.library.helpers import signed
 from polyfuse.codegen.memory import Address
 from polyfuse.codegen.printer import text, word
-from polyfuse.codegen.targets import opencl
 from polyfuse.codegen.values import HALF, NotVectorizable, Value
 from polyfuse.errors import KernelError
-from polyfuse.ir.expressions import Expr, indices, name_of, walk
+from polyfuse.ir.expressions import Expr, call, indices, name_of, walk
 from polyfuse.ir.listing import show
 from polyfuse.ir.reductions import Accumulation
 from polyfuse.ir.statements import Statement
@@ -89,7 +89,7 @@ def store(lower: Lowering, target: Expr, value: Value) -> Code:
         checks = [cgen.Statement(f"(void)({code})") for code in checks]
         return only_if(address.condition, checks or [cgen.Statement("")])
     if lower.scope.lanes is not None and target in lower.scope.lanes.streamed:
-        program.used.add(opencl.STREAM)
+        program.used.add(macros.STREAM)
         return [
             cgen.Statement(
                 program.memory.stream(address, value, lower.scope.lanes.streamed[target])
@@ -173,7 +173,7 @@ def add_lanes(lower: Lowering, statement: Statement, terms: Value) -> Code:
 
 def _atomic_update(lower: Lowering, statement: Statement) -> Code:
     program, address = lower.program, lower.address(statement.target, is_store=True)
-    array, memory = address.array, program.memory
+    array, memory, renderer = address.array, program.memory, program.renderer
     if array.is_argument and program.signature.rehearsal:
         return store(lower, statement.target, lower(statement.value))
     if array.dtype.kind not in "iuf" or array.dtype.itemsize < 4:
@@ -183,13 +183,13 @@ def _atomic_update(lower: Lowering, statement: Statement) -> Code:
         )
     bits = signed(np.dtype(array.dtype))
     if bits.itemsize == 8:
-        program.helpers.require(opencl.ENABLE_ATOMICS64)
+        program.helpers.require(renderer.enable_atomics64)
     place, seen, old = map(program.names.own, ("place", "seen", "old"))
-    before = memory.decoded(opencl.reinterpret(word(old), array.dtype), array, 1)
+    before = memory.decoded(call(renderer.bit_cast(array.dtype), word(old)), array, 1)
     value = replace(lower, replaced=(statement.target, before))(statement.value)
-    new = text(opencl.reinterpret(memory.encoded(value, array, 1), bits))
-    pointer = f"volatile {opencl.pointer(array.space, bits)}"
-    swap = opencl.compare_and_swap(bits)
+    new = text(call(renderer.bit_cast(bits), memory.encoded(value, array, 1)))
+    pointer = f"volatile {renderer.pointer(array.space, bits)}"
+    swap = renderer.compare_and_swap(bits)
     attempt = [
         cgen.Assign(old, seen),
         cgen.Assign(seen, f"{swap}({place}, {old}, {new})"),
@@ -197,7 +197,7 @@ def _atomic_update(lower: Lowering, statement: Statement) -> Code:
     update = [
         cgen.Assign(f"{pointer}{place}", f"({pointer})&{text(memory.element(address))}"),
         # A plain read would race with the others' swaps. Swapping 0 for 0 only reads.
-        cgen.Statement(f"{opencl.type_name(bits)} {old}, {seen} = {swap}({place}, 0, 0)"),
+        cgen.Statement(f"{renderer.type_name(bits)} {old}, {seen} = {swap}({place}, 0, 0)"),
         cgen.DoWhile(f"{seen} != {old}", cgen.Block(attempt)),
     ]
     return only_if(address.condition, update) if address.condition else [cgen.Block(update)]

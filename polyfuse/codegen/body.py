@@ -17,7 +17,6 @@ from polyfuse.codegen.loop_heads import counted_loop
 from polyfuse.codegen.printer import text, word
 from polyfuse.codegen.ranges import Range
 from polyfuse.codegen.scope import Scope
-from polyfuse.codegen.targets import opencl
 from polyfuse.codegen.unit import Program
 from polyfuse.codegen.values import NotVectorizable, Value
 from polyfuse.codegen.vector.loops import VectorLoop
@@ -121,7 +120,7 @@ class BodyWriter:
             return self._statement(node, node.guards, scope)
         if scope.lanes is not None:
             raise NotVectorizable("it has a barrier")
-        return [cgen.Statement(opencl.BARRIER)]
+        return [cgen.Statement(self._program.renderer.barrier)]
 
     def _statement(self, statement: Statement, guards: Sequence[object], scope: Scope) -> Code:
         lower = Lowering(self._program, scope, statement)
@@ -149,19 +148,19 @@ class BodyWriter:
             if scope.lanes is not None:
                 raise NotVectorizable(f"loop {loop.iname!r} inside it is tagged vec too")
             return VectorLoop(self._program, loop, span, scope, self.write).code()
-        pragmas = []
+        pragma = ""
         if tag in tiles.UNROLLED:
             span, scope = self._unrolled(loop, span, scope)
             # A CPU's compiler would spend most of its time on the few partial tiles.
             is_rare = scope.is_edge and self._program.target.kind == "cpu"
-            pragmas = [opencl.unroll(1 if is_rare else None)]
+            pragma = self._program.renderer.unroll(1 if is_rare else None)
         elif tag.startswith("unr_hint"):
-            pragmas = [opencl.unroll(int(tag[9:]) if tag[9:] else None)]
+            pragma = self._program.renderer.unroll(int(tag[9:]) if tag[9:] else None)
 
         def body(inner: Scope) -> Code:
             return [*next_strip(self._program, loop, inner), *self.write(loop.body, inner)]
 
-        return [*map(cgen.Line, pragmas), counted_loop(self._program, span, scope, body)]
+        return [*[cgen.Line(pragma)] * bool(pragma), counted_loop(self._program, span, scope, body)]
 
     def _is_one_gpu_vector(self, span: Range, scope: Scope) -> bool:
         storage = self._program.plan.storage.values()

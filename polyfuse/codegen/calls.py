@@ -12,8 +12,7 @@ from polyfuse.analysis.types.signatures import signature
 from polyfuse.codegen.arithmetic import Arithmetic, widest
 from polyfuse.codegen.library import vector_math
 from polyfuse.codegen.library.helpers import signed
-from polyfuse.codegen.targets import opencl
-from polyfuse.codegen.targets.opencl import DType
+from polyfuse.codegen.targets.renderer import DType
 from polyfuse.codegen.values import MOST_CONSTANT_BITS, NotVectorizable, Value, limit
 from polyfuse.errors import KernelError, unknown_name
 from polyfuse.ir import functions
@@ -27,7 +26,7 @@ _KEEP_INTEGERS = {"floor", "ceil", "trunc", "conj", "real"}
 
 class Calls:
     def __init__(self, arithmetic: Arithmetic, types: Types) -> None:
-        self._ops, self._types = arithmetic, types
+        self._ops, self._types, self._renderer = arithmetic, types, arithmetic.renderer
         self.specialized: list[Any] = []
         """The registered callables that were used, for their preambles."""
         self.opaque: dict[tuple[str, tuple[Type, ...]], Type] = {}
@@ -75,7 +74,11 @@ class Calls:
         Scalars take the same code as vectors, so a value doesn't depend on its place in a loop.
         """
         helpers, is_partial = self._ops.helpers, name in vector_math.PARTIAL
-        inline = vector_math.inline_function(name, dtype, width) if helpers.on_cpu else None
+        inline = (
+            vector_math.inline_function(name, dtype, width, helpers.renderer)
+            if helpers.on_cpu
+            else None
+        )
         if inline is None or (is_partial and not self._ops.has_float64):
             return helpers.builtin(name, dtype, width, arity)
         function, definitions = inline
@@ -83,7 +86,7 @@ class Calls:
             helpers.require(definition)
         if not is_partial:
             return function
-        own, names = opencl.type_name(dtype, width), "ab"[:arity]
+        own, names = self._renderer.type_name(dtype, width), "ab"[:arity]
         device_own, passed = helpers.builtin(name, dtype, width, arity), ", ".join(names)
         body = f"const {own} y = {function}({passed});\n"
         if width > 1:
@@ -114,7 +117,9 @@ class Calls:
                 f"{name} takes no complex numbers. These do: "
                 f"{', '.join(sorted(_ON_COMPLEX.union(functions.REAL)))}."
             )
-        code = opencl.complex_function(name, dtype, *(argument.code for argument in arguments))
+        code = self._renderer.complex_function(
+            name, dtype, *(argument.code for argument in arguments)
+        )
         return Value(code, result, ops.computed_in(result))
 
     def power(self, base: Value, exponent: Value, type_: Type) -> Value:
@@ -172,21 +177,23 @@ class Calls:
             )
         self.opaque[name, tuple(types)] = result
         code = call(
-            name, *(_in_own_type(ops.cast(x, _strong(own))) for x, own in zip(arguments, types))
+            name,
+            *(self._in_own_type(ops.cast(x, _strong(own))) for x, own in zip(arguments, types)),
         )
         dtype = ops.computed_in(result)
-        return Value(code if dtype.kind in "bc" else opencl.cast(code, dtype), result, dtype)
+        return Value(
+            code if dtype.kind in "bc" else self._renderer.cast(code, dtype), result, dtype
+        )
+
+    def _in_own_type(self, value: Value) -> Expr:
+        """C widens small integers, and a function may be overloaded."""
+        is_small = value.type.is_integer and value.dtype.itemsize < 4
+        return self._renderer.cast(value.code, value.dtype) if is_small else value.code
 
 
 def _strong(type_: Type) -> Type:
     """A weak integer may be held in 32 bits or in 64."""
     return Type(type_.dtype) if type_.is_integer else type_
-
-
-def _in_own_type(value: Value) -> Expr:
-    """C widens small integers, and a function may be overloaded."""
-    is_small = value.type.is_integer and value.dtype.itemsize < 4
-    return opencl.cast(value.code, value.dtype) if is_small else value.code
 
 
 def _folded(name: str, arguments: Sequence[Value]) -> Any:

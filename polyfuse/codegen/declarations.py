@@ -9,7 +9,7 @@ import cgen
 import numpy as np
 
 from polyfuse.codegen.printer import text
-from polyfuse.codegen.targets import opencl
+from polyfuse.codegen.targets.renderer import Renderer
 from polyfuse.codegen.unit import Program
 from polyfuse.codegen.values import HALF, NotVectorizable
 from polyfuse.ir.expressions import Expr
@@ -17,7 +17,7 @@ from polyfuse.ir.expressions import Expr
 
 def temporary_declaration(program: Program, name: str, width: int = 1) -> cgen.Generable:
     """`width` is that of a temporary which has a value for each lane."""
-    array, ops = program.array(name), program.ops
+    array, ops, renderer = program.array(name), program.ops, program.renderer
     length = f"[{max(math.prod(array.shape), 1)}]"
     if array.is_register:
         dtype = ops.computed_in(array.type)
@@ -25,22 +25,20 @@ def temporary_declaration(program: Program, name: str, width: int = 1) -> cgen.G
             raise NotVectorizable("OpenCL has no vectors of complex numbers")
         declared = f"{ops.type_name(dtype, width)} {array.c_name}{length * bool(array.shape)}"
     else:
-        space = "" if array.space == "private" else f"{opencl.SPACES[array.space]} "
-        declared = f"{space}{opencl.type_name(array.stored)} {array.c_name}{length}"
-        declared += f" __attribute__((aligned({program.target.array_alignment})))"
+        declared = renderer.array(array.space, array.stored, array.c_name + length)
+        declared = renderer.aligned(declared, program.target.array_alignment)
     initial = program.nest.temporaries[name].initializer
     if initial is None:
         return cgen.Statement(declared)
     items = np.asarray(initial).astype(array.dtype).ravel()
     items = items.view(array.stored) if array.dtype == HALF else items
-    values = (_initial_value(item, program.target.language) for item in items)
+    values = (_initial_value(item, renderer) for item in items)
     lines = textwrap.wrap(", ".join(values) or "0", 96)
     return cgen.Assign(declared, "{" + "".join(f"\n  {line}" for line in lines) + "}")
 
 
-def _initial_value(item: Expr, language: str) -> str:
+def _initial_value(item: Expr, renderer: Renderer) -> str:
     if item.dtype.kind == "c":
-        parts = f"{{{_initial_value(item.real, language)}, {_initial_value(item.imag, language)}}}"
-        # PyOpenCL's complex number is a union around a struct.
-        return f"{{{parts}}}" if language == "opencl" else parts
-    return text(opencl.literal(item.item(), item.dtype))
+        parts = (_initial_value(part, renderer) for part in (item.real, item.imag))
+        return renderer.complex_initializer(*parts)
+    return text(renderer.literal(item.item(), item.dtype))

@@ -16,13 +16,14 @@ from polyfuse.codegen.body import BodyWriter
 from polyfuse.codegen.declarations import temporary_declaration
 from polyfuse.codegen.expressions import STATUS, Lowering
 from polyfuse.codegen.interface import NARROW_LIMIT, Launch, Parameter
-from polyfuse.codegen.library.work_stealing import DRAW, SHARES_PER_GROUP
+from polyfuse.codegen.library import macros
+from polyfuse.codegen.library.work_stealing import SHARES_PER_GROUP, drawing_functions
 from polyfuse.codegen.loop_heads import loop_values
 from polyfuse.codegen.printer import infix, text, word
 from polyfuse.codegen.ranges import Range
 from polyfuse.codegen.scope import Scope
-from polyfuse.codegen.targets import cuda, opencl
-from polyfuse.codegen.targets.opencl import DType, type_name
+from polyfuse.codegen.targets import cuda
+from polyfuse.codegen.targets.renderer import DType
 from polyfuse.codegen.unit import Program, stride_name
 from polyfuse.codegen.values import ANY_LONG, INT, LONG, Value, count
 from polyfuse.codegen.vector.alignment import Alignment
@@ -49,6 +50,7 @@ def scratch_elements(storage: Storage) -> Expr:
 class DeviceFunction:
     def __init__(self, program: Program, grid: Grid, host: Sequence[Range], name: str) -> None:
         self._program, self._grid, self._host, self._name = program, grid, host, name
+        self._renderer = program.renderer
         self._is_persistent = is_persistent(grid, program.target.kind)
         self._scalars: dict[str, tuple[Parameter, str]] = {}
         """Each value that the host can pass, with its C declaration."""
@@ -66,29 +68,29 @@ class DeviceFunction:
             scope = scope.with_value(axis.name, ids[-1]).given(span.region)
         body = BodyWriter(program).write(self._grid.body, scope)
         groups = [axis.extent for axis in axes if tags.is_group(axis.tag)]
-        sources = [opencl.hardware_id(axis.tag) for axis in axes]
+        sources = [self._renderer.hardware_id(axis.tag) for axis in axes]
         if program.target.kind == "gpu" and not all(map(_fits_a_side_axis, groups[1:])):
             sources[: len(groups)] = _ids_on_one_axis(groups, Lowering(program, outside))
             groups = [multiply(*(p.Max((extent, 0)) for extent in groups))]
         offsets, tests = list(self._buffers(outside)), self._alignment_tests(outside)
         self._parameters += [item for name, item in self._scalars.items() if name in program.used]
         if STATUS in program.used:
-            declared = f"{opencl.pointer('global', INT)}restrict {program.names.own('status')}"
+            pointer = self._renderer.pointer("global", INT) + self._renderer.restrict
+            declared = f"{pointer} {program.names.own('status')}"
             self._parameters.append((Parameter("status"), declared))
         if self._is_persistent:
             body = self._share_of_groups(ids, body)
         else:
             body = [*map(self._id_declaration, ids, (axis.tag for axis in axes), sources), *body]
-        if program.helpers.in_cuda:
-            body[:0] = cuda.thread_ranges(axes)
-        if opencl.STREAM in program.used:
-            body.append(cgen.Statement(opencl.END_STREAMS))
+        body[:0] = self._renderer.id_ranges(axes)
+        if macros.STREAM in program.used:
+            body.append(cgen.Statement(macros.END_STREAMS))
 
         items = [axis.extent for axis in axes if tags.is_local(axis.tag)]
         rank = max(len(groups), len(items), 1)
         groups, items = ([*extents, *[1] * (rank - len(extents))] for extents in (groups, items))
-        fixed = items if all(map(is_integer, items)) else None
-        head = opencl.kernel_head(self._name, [c for _, c in self._parameters], fixed)
+        fixed = (*items, 1, 1)[:3] if all(map(is_integer, items)) else None
+        head = self._renderer.kernel(self._name, [c for _, c in self._parameters], fixed)
         parameters = tuple(parameter for parameter, _ in self._parameters)
         launch = Launch(
             self._name, parameters, tuple(groups), tuple(items), self._is_persistent, self._work()
@@ -104,10 +106,11 @@ class DeviceFunction:
         name = program.names.own(f"{self._name}_body")
         parameters = [declared for _, declared in self._parameters]
         parameters += [
-            opencl.pointer("local", a.stored) + a.c_name for a in map(program.array, shared)
+            self._renderer.pointer("local", a.stored) + a.c_name for a in map(program.array, shared)
         ]
-        template = cuda.body_template(name, parameters, str(cgen.Block(body)))
-        choice = cuda.choice_of_body(name, parameters, tests)
+        template, choice = cuda.versioned_by_alignment(
+            name, parameters, str(cgen.Block(body)), tests
+        )
         return f"{template}\n\n{head}\n{cgen.Block([*prologue, choice])}"
 
     def _alignment_tests(self, scope: Scope) -> list[str]:
@@ -123,13 +126,16 @@ class DeviceFunction:
         arrays = {name: program.array(name) for name in program.nest.arrays if name in program.used}
         return [name for name, a in arrays.items() if a.space == space and a.lane_loop is None]
 
+    def _constant(self, name: Value, code: str) -> cgen.Generable:
+        return cgen.Assign(f"const {self._renderer.type_name(name.dtype)} {text(name.code)}", code)
+
     def _id_declaration(self, value: Value, tag: str, source: str) -> cgen.Generable:
         loops = (node for node in self._grid.body if isinstance(node, Loop))
         loops_wait = any(statement.barrier for statement in statements_in(loops))
         if not (loops_wait and tags.is_local(tag) and self._program.target.kind == "cpu"):
-            return _constant(value, source)
+            return self._constant(value, source)
         # PoCL 3.0 miscompiles some loops with barriers if it can relate the tests on an id.
-        declared = f"volatile {type_name(value.dtype)} {text(value.code)}"
+        declared = f"volatile {self._renderer.type_name(value.dtype)} {text(value.code)}"
         return cgen.Statement(f"{declared} = {source}")
 
     def _host_scope(self) -> Scope:
@@ -157,7 +163,7 @@ class DeviceFunction:
         if dtype.kind == "c":
             # Some devices mishandle a struct that is passed by value.
             dtype, width = np.finfo(dtype).dtype, 2
-        self._scalars[key] = parameter, f"const {type_name(dtype, width)} {c_name}"
+        self._scalars[key] = parameter, f"const {self._renderer.type_name(dtype, width)} {c_name}"
 
     def _index_parameter(self, key: str, parameter: Parameter, c_name: str) -> Value:
         self._offer(key, parameter, c_name)
@@ -177,8 +183,8 @@ class DeviceFunction:
         self._offer(name, Parameter("scalar", name, passed), c_name)
         code = word(c_name)
         if dtype.kind == "c":
-            parts = (word(opencl.lane(c_name, number)) for number in range(2))
-            code = opencl.complex_function("new", dtype, *parts)
+            parts = (word(self._renderer.lane(c_name, number)) for number in range(2))
+            code = self._renderer.complex_function("new", dtype, *parts)
         return Value(code, type_, dtype, argument=name if type_.weak else None)
 
     def _buffers(self, scope: Scope) -> Iterator[cgen.Generable]:
@@ -192,21 +198,21 @@ class DeviceFunction:
             array = program.array(name)
             if array.space != "global":
                 continue
-            pointer = opencl.pointer("global", array.stored, const=name not in written)
+            pointer = self._renderer.pointer("global", array.stored, const=name not in written)
             parameter = Parameter("array" if array.is_argument else "scratch", name)
-            pointer += "restrict " * (name not in exchanged)
+            pointer += f"{self._renderer.restrict} " * (name not in exchanged)
             self._parameters.append((parameter, pointer + array.c_name))
             offset = None
             if name in program.signature.layouts:
                 offset = word(program.names.own(f"{name}_offset"))
                 self._parameters.append(
-                    (Parameter("offset", name, LONG), f"const long {text(offset)}")
+                    (Parameter("offset", name, LONG), f"const {self._renderer.long} {text(offset)}")
                 )
             elif array.is_argument and program.nest.arrays[name].offset:
                 offset = lower.index(program.nest.arrays[name].offset).code
             elif not array.is_argument and program.plan.storage[name].per_started_group:
                 elements = lower.index(scratch_elements(program.plan.storage[name]))
-                offset = infix(word(opencl.STARTED_GROUP), "*", elements.code)
+                offset = infix(word(self._renderer.hardware_id("g.0")), "*", elements.code)
             if offset is not None:
                 yield cgen.Statement(f"{array.c_name} += {text(offset)}")
 
@@ -215,38 +221,45 @@ class DeviceFunction:
 
         Given counters, it draws small shares until none is left. Otherwise it has one share.
         """
-        own = self._program.names.own
+        own, long = self._program.names.own, self._renderer.long
         counts = [own(f"groups{axis}") for axis in range(len(ids))]
         for axis, (name, value) in enumerate(zip(counts, ids)):
             parameter = Parameter("groups", "", value.dtype, axis)
-            self._parameters.append((parameter, f"const {type_name(value.dtype)} {name}"))
+            self._parameters.append(
+                (parameter, f"const {self._renderer.type_name(value.dtype)} {name}")
+            )
         total, first, stop, group = map(own, ("groups", "first_group", "stop_group", "group"))
-        started, me = f"(long){opencl.STARTED_GROUPS}", f"(long){opencl.STARTED_GROUP}"
+        started, me = (
+            f"({long}){self._renderer.started_groups}",
+            f"({long}){self._renderer.hardware_id('g.0')}",
+        )
         tickets, shares, share = map(own, ("tickets", "shares", "share"))
         home, emptied = own("home"), own("emptied")
-        self._program.helpers.require(DRAW)
-        self._parameters.append((Parameter("tickets"), f"{opencl.pointer('global', INT)}{tickets}"))
+        self._program.helpers.require(drawing_functions(self._renderer))
+        self._parameters.append(
+            (Parameter("tickets"), f"{self._renderer.pointer('global', INT)}{tickets}")
+        )
         most = f"{SHARES_PER_GROUP} * {started}"
         drawn = f"{tickets} ? pf_draw({tickets}, {home}, &{emptied})"
         code: Code = [
             cgen.Assign(f"const int {home}", f"{tickets} ? pf_home({tickets}) : 0"),
             cgen.Assign(f"int {emptied}", "0"),
-            cgen.Assign(f"const long {total}", f"(long){' * '.join(counts)}"),
-            cgen.Assign(f"const long {shares}", f"{tickets} ? {most} : {started}"),
+            cgen.Assign(f"const {long} {total}", f"({long}){' * '.join(counts)}"),
+            cgen.Assign(f"const {long} {shares}", f"{tickets} ? {most} : {started}"),
         ]
         ends = [
-            cgen.Assign(f"const long {first}", f"{total} * {share} / {shares}"),
-            cgen.Assign(f"const long {stop}", f"{total} * ({share} + 1) / {shares}"),
+            cgen.Assign(f"const {long} {first}", f"{total} * {share} / {shares}"),
+            cgen.Assign(f"const {long} {stop}", f"{total} * ({share} + 1) / {shares}"),
         ]
-        counter = "long"
+        counter = long
         if len(ids) == 1:
-            group, counter = text(ids[0].code), type_name(ids[0].dtype)
+            group, counter = text(ids[0].code), self._renderer.type_name(ids[0].dtype)
         else:
             numbers = [" / ".join([group, *counts[:axis]]) for axis in range(len(ids))]
             numbers[:-1] = [f"{number} % {n}" for number, n in zip(numbers[:-1], counts)]
-            body = [*map(_constant, ids, numbers), *body]
+            body = [*map(self._constant, ids, numbers), *body]
         head = (f"{counter} {group} = {first}", f"{group} < ({counter}){stop}", f"++{group}")
-        turns = (f"long {share} = {drawn} : {me}", f"{share} < {shares}")
+        turns = (f"{long} {share} = {drawn} : {me}", f"{share} < {shares}")
         one_share = cgen.Block([*ends, cgen.For(*head, cgen.Block(body))])
         return [*code, cgen.For(*turns, f"{share} = {drawn} : {shares}", one_share)]
 
@@ -277,14 +290,10 @@ def _fits_a_side_axis(extent: Expr) -> bool:
 def _ids_on_one_axis(extents: Sequence[Expr], lower: Lowering) -> list[str]:
     """The id along each group axis, in a launch that numbers all its groups along axis 0."""
     # That axis has fewer than 2**31 groups, and a GPU divides 32-bit numbers far faster.
-    unsigned = np.dtype(np.uint32)
-    rest, ids = opencl.cast(word(opencl.hardware_id("g.0")), unsigned), []
+    renderer, unsigned = lower.program.renderer, np.dtype(np.uint32)
+    rest, ids = renderer.cast(word(renderer.hardware_id("g.0")), unsigned), []
     for extent in extents[:-1]:
-        length = opencl.cast(lower.index(extent).code, unsigned)
+        length = renderer.cast(lower.index(extent).code, unsigned)
         ids.append(text(infix(rest, "%", length)))
         rest = infix(rest, "/", length)
     return [*ids, text(rest)]
-
-
-def _constant(name: Value, code: str) -> cgen.Generable:
-    return cgen.Assign(f"const {type_name(name.dtype)} {text(name.code)}", code)

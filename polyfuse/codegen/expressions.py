@@ -17,7 +17,6 @@ from polyfuse.analysis.types.promotion import BOOL, COUNT, Type, operation_type,
 from polyfuse.codegen.memory import Address, Array
 from polyfuse.codegen.printer import infix, word
 from polyfuse.codegen.scope import Scope
-from polyfuse.codegen.targets import opencl
 from polyfuse.codegen.unit import Program, c_strides
 from polyfuse.codegen.values import ANY_LONG, HALF, INT, LONG, NotVectorizable, Value, fits
 from polyfuse.codegen.vector.peeling import settled
@@ -272,7 +271,9 @@ class Lowering:
         reach = step * (width - 1)
         span = (first.span[0] + min(reach, 0), first.span[1] + max(reach, 0))
         dtype = INT if fits(span, INT) else LONG
-        steps = opencl.vector([word(str(n * step)) for n in range(width)], dtype, width)
+        steps = self.program.renderer.vector(
+            [word(str(n * step)) for n in range(width)], dtype, width
+        )
         code = infix(self.program.ops.code_in(first, dtype), "+", steps)
         return Value(code, COUNT, dtype, width, span=span if fits(span, LONG) else first.span)
 
@@ -349,7 +350,7 @@ class Lowering:
             return Address(array, offset, width, None, condition, mask)
         first = replace(self, first_lane=True).index(flat, in_range=True)
         is_aligned = None
-        if program.helpers.in_cuda and lanes and step == 1 and mask is None:
+        if not program.renderer.has_unaligned_vectors and lanes and step == 1 and mask is None:
             is_aligned = program.alignment.of(array, flat, lanes)
         return Address(array, first, width, self.index(step), condition, mask, is_aligned)
 

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import os
-import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from importlib.util import find_spec
 
 import pymbolic.primitives as p
 
@@ -16,7 +13,9 @@ from polyfuse.codegen.device_function import DeviceFunction, scratch_elements
 from polyfuse.codegen.interface import Generated, HostLoop, Launch, Scratch, Signature
 from polyfuse.codegen.preambles import user_preambles
 from polyfuse.codegen.ranges import Range
-from polyfuse.codegen.targets import c, cuda, opencl
+from polyfuse.codegen.targets.c import CRenderer
+from polyfuse.codegen.targets.cuda import CUDARenderer
+from polyfuse.codegen.targets.opencl import OPENCL
 from polyfuse.codegen.unit import Program
 from polyfuse.ir import limits
 from polyfuse.ir.expressions import add
@@ -24,6 +23,8 @@ from polyfuse.ir.kernel import Kernel
 from polyfuse.lowering.passes import lower
 from polyfuse.lowering.plan import Grid, Repeat
 from polyfuse.target import Target
+
+RENDERERS = {"opencl": OPENCL, "cuda": CUDARenderer(), "c": CRenderer()}
 
 
 def generate(kernel: Kernel, signature: Signature, target: Target) -> Generated:
@@ -34,17 +35,17 @@ def generate_together(
     kernels: Iterable[tuple[Kernel, Signature]], target: Target
 ) -> list[Generated]:
     """The results share one source, which has the functions of them all."""
+    renderer = RENDERERS[target.language]
     programs, functions, results = list[Program](), list[str](), []
     for kernel, signature in kernels:
-        if target.language == "c":
-            c.require_no_work_items(kernel.nest)
+        renderer.require_support(kernel.nest)
         with limits.analysis_budget("Generating code"):
             callables = kernel.unit.callables_table
             given = infer_types(kernel.nest, signature.dtypes, callables)
             plan = lower(kernel.nest, target, given)
             # Lowering may split a reduction, whose parts keep the types of the whole.
             types = infer_types(plan.nest, signature.dtypes, callables, settled=given)
-            programs.append(Program(plan, types, signature, target, len(programs)))
+            programs.append(Program(plan, types, signature, target, renderer, len(programs)))
             results.append(_without_source(kernel, programs[-1], functions))
     source, options = _source(programs, functions, target)
     return [replace(each, source=source, build_options=options) for each in results]
@@ -102,22 +103,4 @@ def _source(
     helpers = dict(item for program in programs for item in program.helpers.definitions.items())
     parts = [*helpers.values(), *tables, *functions]
     preambles = list(dict.fromkeys(text for each in programs for text in user_preambles(each)))
-    if target.language != "opencl":
-        return (cuda if target.language == "cuda" else c).source(preambles, parts), ()
-    parts[:0] = preambles
-    words = set(re.findall(r"\b(cdouble|cfloat|double)(?:_|\d*\b)", "\n".join(parts)))
-    has_float64 = target.has_float64 and bool(words - {"cfloat"})
-    options: tuple[str, ...] = ()
-    if words - {"double"}:
-        parts.insert(0, opencl.complex_header(has_float64))
-        path = pyopencl_headers()
-        options = ("-I", f'"{path}"' if " " in path else path)
-    if has_float64:
-        parts.insert(0, opencl.ENABLE_FLOAT64)
-    return "\n\n".join(parts) + "\n", options
-
-
-def pyopencl_headers() -> str:
-    spec = find_spec("pyopencl")
-    assert spec is not None and spec.origin is not None
-    return os.path.join(os.path.dirname(spec.origin), "cl")
+    return RENDERERS[target.language].source(preambles, parts, target)

@@ -11,7 +11,6 @@ from polyfuse.codegen.expressions import Lowering
 from polyfuse.codegen.printer import infix, text
 from polyfuse.codegen.ranges import Range
 from polyfuse.codegen.scope import Scope
-from polyfuse.codegen.targets import opencl
 from polyfuse.codegen.unit import Program
 from polyfuse.codegen.values import INT, LONG, Value, count, fits
 
@@ -38,8 +37,9 @@ def counted_loop(
 ) -> cgen.Generable:
     iname, first, stop = loop_values(program, span, scope)
     inner = scope.with_value(span.iname, iname).given(span.region)
+    declared = f"{program.renderer.type_name(iname.dtype)} {text(iname.code)}"
     return cgen.For(
-        f"{opencl.type_name(iname.dtype)} {text(iname.code)} = {resume_at or text(first.code)}",
+        f"{declared} = {resume_at or text(first.code)}",
         text(infix(iname.code, "<", stop.code)),
         f"++{text(iname.code)}",
         cgen.Block(body(inner)),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -9,10 +10,10 @@ import pymbolic.primitives as p
 
 from polyfuse.analysis.types.promotion import BOOL, Type
 from polyfuse.codegen.arithmetic import Arithmetic
+from polyfuse.codegen.library import macros
 from polyfuse.codegen.printer import infix, text, word
-from polyfuse.codegen.targets import opencl
-from polyfuse.codegen.targets.opencl import DType, type_name
-from polyfuse.codegen.values import HALF, NotVectorizable, Value
+from polyfuse.codegen.targets.renderer import DType
+from polyfuse.codegen.values import HALF, INT, NotVectorizable, Value
 from polyfuse.codegen.vector import strided_loads
 from polyfuse.codegen.vector.masked_moves import with_instructions
 from polyfuse.ir.expressions import Expr, call
@@ -63,6 +64,7 @@ class Address:
 class Memory:
     def __init__(self, arithmetic: Arithmetic) -> None:
         self._ops, self._helpers = arithmetic, arithmetic.helpers
+        self._renderer = arithmetic.renderer
 
     def element(self, address: Address) -> Expr:
         return p.Subscript(word(address.array.c_name), address.offset.code)
@@ -85,13 +87,19 @@ class Memory:
     def stream(self, address: Address, value: Value, flag: str) -> str:
         """A store that goes past the caches if `flag` holds. The address is then aligned."""
         array, plain = address.array, self._transfer_function("store", address)
-        own = type_name(array.stored, address.width)
-        self._helpers.require(opencl.CACHE_HINTS)
+        own = self._renderer.type_name(array.stored, address.width)
+        space = self._renderer.pointee_space("global")
+        self._helpers.require(macros.CACHE_HINTS)
         function = self._helpers.define(
-            f"{opencl.STREAM}_{own}",
+            f"{macros.STREAM}_{own}",
             "void",
-            [f"{opencl.pointer('global', array.stored)}p", "long at", f"{own} value", "int flag"],
-            f"if (flag)\n  {opencl.STREAM}(value, (__global {own} *)(p + at));\n"
+            [
+                f"{self._renderer.pointer('global', array.stored)}p",
+                f"{self._renderer.long} at",
+                f"{own} value",
+                "int flag",
+            ],
+            f"if (flag)\n  {macros.STREAM}(value, ({space}{own} *)(p + at));\n"
             f"else\n  {plain}(p, at, value);",
         )
         code = self.encoded(value, array, address.width)
@@ -134,29 +142,37 @@ class Memory:
     def _shuffling_load(self, address: Address) -> str:
         assert address.step is not None
         array, width, step = address.array, address.width, address.step.constant
-        own = type_name(array.stored, width)
+        own = self._renderer.type_name(array.stored, width)
         plain = self._transfer_function("load", replace(address, step=self._ops.constant(1)))
         by_lanes = f"return {self._transfer_function('load', address)}(p, at, {step});"
         return self._helpers.define(
             f"{plain}_by_{str(step).replace('-', 'minus_')}",
             own,
-            [f"{opencl.pointer(array.space, array.stored, const=True)}p", "long at"],
-            strided_loads.load_body(own, width, step, plain, by_lanes),
+            [
+                f"{self._renderer.pointer(array.space, array.stored, const=True)}p",
+                f"{self._renderer.long} at",
+            ],
+            strided_loads.load_body(self._renderer, array.stored, width, step, plain, by_lanes),
         )
 
     def _transfer_function(self, action: str, address: Address) -> str:
         array, width, step = address.array, address.width, address.step
-        own, is_load = type_name(array.stored, width), action == "load"
-        at = type_name(address.offset.dtype, address.offset.width)
-        parameters = [f"{opencl.pointer(array.space, array.stored, const=is_load)}p", f"{at} at"]
+        own, is_load = self._renderer.type_name(array.stored, width), action == "load"
+        at = self._renderer.type_name(address.offset.dtype, address.offset.width)
+        parameters = [
+            f"{self._renderer.pointer(array.space, array.stored, const=is_load)}p",
+            f"{at} at",
+        ]
         if step is None:
-            pattern, places = "indexed_", [opencl.lane("at", n) for n in range(width)]
+            pattern, places = "indexed_", [self._renderer.lane("at", n) for n in range(width)]
         elif step.constant == 1:
             pattern, places = "", [f"at + {n}" for n in range(width)]
         else:
             pattern, places = "strided_", [f"at + {n} * step" for n in range(width)]
-            parameters.append("long step")
-        name = f"pf_{action}_{pattern}{array.space}_{own}" + (f"_at_{at}" if at != "long" else "")
+            parameters.append(f"{self._renderer.long} step")
+        name = f"pf_{action}_{pattern}{array.space}_{own}" + (
+            f"_at_{at}" if at != self._renderer.long else ""
+        )
         tests, shortcut = [""] * width, ""
         if address.mask is not None:
             whole = self._transfer_function(action, replace(address, mask=None))
@@ -165,25 +181,19 @@ class Memory:
             every = self._helpers.fold("&", self._ops.mask_dtype, width)
             done = f"return {whole};" if is_load else f"{{ {whole}; return; }}"
             shortcut = f"if ({every}(mask))\n  {done}\n"
-            mask = type_name(self._ops.mask_dtype, width)
-            name, tests = f"{name}_if_{mask}", [opencl.lane("mask", n) for n in range(width)]
-            parameters.append(f"{mask} mask")
-        if not pattern and address.mask is None and not self._helpers.in_cuda:
-            # vloadN and vstoreN cost up to twice as much as a cast to a less aligned type.
-            loose = f"pf_unaligned_{own}"
-            attributes = f"aligned({array.stored.itemsize}), may_alias"
-            self._helpers.require(f"typedef {own} __attribute__(({attributes})) {loose};")
-            place = f"*({opencl.SPACES[array.space]} {'const ' * is_load}{loose} *)(p + at)"
-            body = f"return {place};" if is_load else f"{place} = {self._stored_whole(array)};"
-        elif is_load:
-            lanes = (
-                f"{test} ? p[{at}] : 0" if test else f"p[{at}]" for test, at in zip(tests, places)
+            mask = self._renderer.type_name(self._ops.mask_dtype, width)
+            name, tests = (
+                f"{name}_if_{mask}",
+                [self._renderer.lane("mask", n) for n in range(width)],
             )
-            scalar = f"({type_name(array.stored)})"
-            body = f"return ({own})(\n" + ",\n".join(f"  {scalar}({x})" for x in lanes) + ");"
+            parameters.append(f"{mask} mask")
+        if not pattern and address.mask is None and self._renderer.has_unaligned_vectors:
+            body = self._as_one_access(array, width, is_load=is_load)
+        elif is_load:
+            body = self._gather(array.stored, tests, places)
         else:
             body = "\n".join(
-                f"if ({test}) " * bool(test) + f"p[{at}] = {opencl.lane('value', n)};"
+                f"if ({test}) " * bool(test) + f"p[{at}] = {self._renderer.lane('value', n)};"
                 for n, (test, at) in enumerate(zip(tests, places))
             )
         if not is_load:
@@ -195,30 +205,53 @@ class Memory:
             body = shortcut + body
         return self._helpers.define(name, own if is_load else "void", parameters, body)
 
+    def _as_one_access(self, array: Array, width: int, *, is_load: bool) -> str:
+        # vloadN and vstoreN cost up to twice as much as a cast to a less aligned type.
+        own = self._renderer.type_name(array.stored, width)
+        loose, attributes = f"pf_unaligned_{own}", f"aligned({array.stored.itemsize}), may_alias"
+        self._helpers.require(f"typedef {own} __attribute__(({attributes})) {loose};")
+        space = self._renderer.pointee_space(array.space)
+        place = f"*({space}{'const ' * is_load}{loose} *)(p + at)"
+        return f"return {place};" if is_load else f"{place} = {self._stored_whole(array)};"
+
+    def _gather(self, dtype: DType, tests: Sequence[str], places: Sequence[str]) -> str:
+        lanes = (f"{test} ? p[{at}] : 0" if test else f"p[{at}]" for test, at in zip(tests, places))
+        listed = ",\n".join(f"  ({self._renderer.type_name(dtype)})({lane})" for lane in lanes)
+        return f"return {self._renderer.constructor(dtype, len(places))}(\n{listed});"
+
     def _stored_whole(self, array: Array) -> str:
         # AVX2 masks only lanes of 4 or 8 bytes, and a private array may stay in registers.
         if not self._helpers.on_cpu or array.space != "global" or array.stored.itemsize < 4:
             return "value"
-        self._helpers.require(opencl.WHOLE_STORE)
+        self._helpers.require(macros.WHOLE_STORE)
         return "pf_whole(value)"
 
     def is_inside(self, index: Value, extent: Value, mask: Value | None, report: Expr) -> Value:
         """Where an index is in range. If it is not, `report`, a buffer and a number, is made."""
         ops, width = self._ops, index.width
-        own = type_name(index.dtype, width)
-        parameters = [f"{own} index", "long length", "__global int *status", "int number"]
+        own = self._renderer.type_name(index.dtype, width)
+        parameters = [
+            f"{own} index",
+            f"{self._renderer.long} length",
+            f"{self._renderer.pointer('global', INT)}status",
+            "int number",
+        ]
         arguments = [index.code, extent.code, *report]
         if width == 1:
             name, result = f"pf_is_inside_{own}", "int"
             body = "if (index >= 0 && index < length)\n  return 1;\n*status = number;\nreturn 0;"
         else:
-            result = type_name(ops.mask_dtype, width)
+            result = self._renderer.type_name(ops.mask_dtype, width)
             name = f"pf_is_inside_{own}_if_{result}"
-            longest = text(opencl.literal(np.iinfo(index.dtype).max, index.dtype))
+            longest = text(self._renderer.literal(np.iinfo(index.dtype).max, index.dtype))
             end = f"length < 0 ? 0 : length < {longest} ? length : {longest}"
-            test = infix(word(f"index >= ({type_name(index.dtype)})0"), "&&", word("index < end"))
+            test = infix(
+                word(f"index >= ({self._renderer.type_name(index.dtype)})0"),
+                "&&",
+                word("index < end"),
+            )
             body = (
-                f"const {type_name(index.dtype)} end = {end};\n"
+                f"const {self._renderer.type_name(index.dtype)} end = {end};\n"
                 f"const {result} inside = {text(ops.truth(test, index.dtype, width).code)};\n"
                 f"if ({self._helpers.fold('|', ops.mask_dtype, width)}(mask & ~inside))\n"
                 "  *status = number;\n"

@@ -5,10 +5,27 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from polyfuse.codegen.targets import opencl
 from polyfuse.ir import functions
 
 _MAX_FUNCTION_NAME = 64
+# What may be a keyword, a type or a macro of some compiler, in any of the languages.
+_RESERVED = re.compile(
+    r"""
+    auto|break|case|const|continue|default|do|else|enum|extern|for|goto|if|inline|register|restrict
+    |return|signed|sizeof|static|struct|switch|typedef|typeof|union|unsigned|void|volatile|while|asm
+    |global|local|constant|private|generic|kernel|read_only|write_only|read_write|uniform|pipe
+    |true|false|complex|imaginary|vec_step|kernel_exec|defined|barrier|linux|unix|i386
+    |alignas|alignof|and|and_eq|bitand|bitor|catch|class|co_(await|return|yield)|compl|concept
+    |const(eval|expr|init)|(const|dynamic|reinterpret|static)_cast|decltype|delete|explicit|export
+    |friend|mutable|namespace|new|noexcept|not|not_eq|nullptr|operator|or|or_eq|protected|public
+    |requires|static_assert|template|this|thread_local|throw|try|typeid|typename|using|virtual
+    |xor|xor_eq|(block|thread)Idx|(block|grid)Dim|cuda[A-Z]\w*|std(in|out|err)|errno|math_errhandling
+    |(bool|u?char|u?short|u?int|u?long|half|float|double|quad)(\d+(x\d+)?)?
+    |\w+_t|(as|convert|get|atom|atomic|memory|vload|vstore|cfloat|cdouble|cl|cles|pocl|pf)_\w*
+    |[A-Z][A-Z0-9]*_\w*|[A-Z]{3,}\w*
+    """,
+    re.VERBOSE,
+)
 
 
 class Names:
@@ -46,7 +63,7 @@ class Names:
 
     def _is_safe(self, name: str) -> bool:
         is_plain = re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) is not None
-        return is_plain and name not in self._functions and not opencl.is_reserved(name)
+        return is_plain and name not in self._functions and not _RESERVED.fullmatch(name)
 
     def _unused(self, stem: str) -> str:
         name = re.sub(r"\W", lambda match: f"u{ord(match[0]):x}", stem, flags=re.ASCII)

@@ -20,6 +20,7 @@ from polyfuse.codegen.library.helpers import Helpers
 from polyfuse.codegen.loop_sums import is_loop_sum
 from polyfuse.codegen.memory import Array, Memory
 from polyfuse.codegen.names import Names
+from polyfuse.codegen.targets.renderer import Renderer
 from polyfuse.codegen.values import HALF, INT, LONG
 from polyfuse.codegen.vector.alignment import Alignment
 from polyfuse.errors import KernelError
@@ -41,15 +42,21 @@ def c_strides(shape: Sequence[Expr]) -> tuple[Expr, ...]:
 
 class Program:
     def __init__(
-        self, plan: Plan, types: Types, signature: Signature, target: Target, number: int = 0
+        self,
+        plan: Plan,
+        types: Types,
+        signature: Signature,
+        target: Target,
+        renderer: Renderer,
+        number: int = 0,
     ) -> None:
         """`number` tells the kernels of one source apart."""
         self.plan, self.nest, self.types = plan, plan.nest, types
-        self.signature, self.target = signature, target
+        self.signature, self.target, self.renderer = signature, target, renderer
         self.index_dtype = LONG if signature.wide_indices else INT
         self.helpers = Helpers(
             on_cpu=target.kind == "cpu",
-            language=target.language,
+            renderer=renderer,
             contracts=has_fp_contract(self.nest.kernel),
         )
         self.ops = Arithmetic(self.helpers, target.has_float64)

@@ -10,11 +10,11 @@ import numpy as np
 import pymbolic.primitives as p
 
 from polyfuse.analysis.types.promotion import BOOL, COUNT, Type, constant_type
+from polyfuse.codegen.library import macros
 from polyfuse.codegen.library.float16 import from_half, to_half
 from polyfuse.codegen.library.helpers import Helpers, signed, unsigned
 from polyfuse.codegen.printer import infix, prefix, text, word
-from polyfuse.codegen.targets import opencl
-from polyfuse.codegen.targets.opencl import DType
+from polyfuse.codegen.targets.renderer import DType
 from polyfuse.errors import DeviceError, KernelError
 from polyfuse.ir.expressions import Expr, call
 
@@ -70,6 +70,7 @@ class Converter:
 
     def __init__(self, helpers: Helpers, has_float64: bool) -> None:
         self.helpers, self.has_float64 = helpers, has_float64
+        self.renderer = helpers.renderer
         self.mask_dtype = INT
         """The type of a mask's lanes in the current `vec` loop."""
         self.narrowed: dict[str, DType] = {}
@@ -89,7 +90,7 @@ class Converter:
         return self.mask_dtype if dtype.kind == "b" and width > 1 else dtype
 
     def type_name(self, dtype: DType, width: int = 1) -> str:
-        return opencl.type_name(self.lane_dtype(dtype, width), width)
+        return self.renderer.type_name(self.lane_dtype(dtype, width), width)
 
     def constant(self, number: Any, type_: Type | None = None) -> Value:
         type_ = type_ or constant_type(number)
@@ -98,11 +99,13 @@ class Converter:
                 raise KernelError("An integer constant is beyond every type. Write it as a float.")
             span = (int(number), int(number))
             dtype = INT if fits(span, INT) else LONG
-            code = opencl.literal(_wrapped(number, dtype), dtype)
+            code = self.renderer.literal(_wrapped(number, dtype), dtype)
             return Value(code, type_, dtype, constant=int(number), span=span)
         dtype = self.computed_in(type_)
         exact = _wrapped(number, type_.dtype if type_.weak else dtype)
-        return Value(opencl.literal(_wrapped(exact, dtype), dtype), type_, dtype, constant=exact)
+        return Value(
+            self.renderer.literal(_wrapped(exact, dtype), dtype), type_, dtype, constant=exact
+        )
 
     def to(self, value: Value, type_: Type) -> Value:
         """An implicit conversion. As in NumPy, a Python integer must fit the type that it meets."""
@@ -149,12 +152,12 @@ class Converter:
             raise NotVectorizable("OpenCL has no vectors of complex numbers")
         if dtype.kind == "b":
             code, dtype = prefix("-", code), self.mask_dtype
-        return opencl.vector([code], dtype, width)
+        return self.renderer.vector([code], dtype, width)
 
     def _converted(self, value: Value, dtype: DType) -> Expr:
         source, code, width = value.dtype, value.code, value.width
         if value.constant is not None and width == 1:
-            return opencl.literal(_wrapped(value.constant, dtype), dtype)
+            return self.renderer.literal(_wrapped(value.constant, dtype), dtype)
         if source == dtype:
             return code
         if dtype.kind == "c":
@@ -164,10 +167,10 @@ class Converter:
                 change = "widen" if dtype.itemsize > source.itemsize else "narrow"
                 return call(self.helpers.operation(change, source, 1, 1), code)
             real = self._converted(value, np.finfo(dtype).dtype)
-            return opencl.complex_function("fromreal", dtype, real)
+            return self.renderer.complex_function("fromreal", dtype, real)
         if source.kind == "c" and dtype.kind == "b":
             equal = self.helpers.operation("equal", source, 1, 2)
-            return prefix("!", call(equal, code, opencl.literal(0j, source)))
+            return prefix("!", call(equal, code, self.renderer.literal(0j, source)))
         if source.kind in "fc" and dtype.kind in "iu" and dtype != INT and dtype.itemsize < 8:
             # C leaves a float that doesn't fit undefined. From a wider integer, it wraps around.
             wider = INT if dtype.itemsize < 4 else LONG
@@ -175,7 +178,7 @@ class Converter:
             return self._converted(whole, dtype)
         if source.kind == "c":
             real = Type(np.finfo(source).dtype)
-            part = Value(opencl.complex_function("real", source, code), real, real.dtype)
+            part = Value(self.renderer.complex_function("real", source, code), real, real.dtype)
             return self._converted(part, dtype)
         if source.kind == "f" and dtype == np.uint64:
             return call(self._to_uint64(source, width), code)
@@ -183,7 +186,7 @@ class Converter:
             zero = self.code_in(self.constant(0), source, width)
             return self.truth(infix(code, "!=", zero), source, width).code
         if width == 1:
-            return opencl.cast(code, dtype)
+            return self.renderer.cast(code, dtype)
         if source.kind == "b":
             one, zero = (self.code_in(self.constant(n), dtype, width) for n in (1, 0))
             return self.by_mask(value, one, zero, dtype)
@@ -194,10 +197,15 @@ class Converter:
         own, result = self.type_name(source, width), unsigned(LONG)
 
         def converted(code: Expr, old: DType, new: DType) -> Expr:
-            return opencl.cast(code, new) if width == 1 else self._resized(code, old, new, width)
+            return (
+                self.renderer.cast(code, new)
+                if width == 1
+                else self._resized(code, old, new, width)
+            )
 
+        zero = word(f"{self.renderer.constructor(source, width)}(0)")
         positive, negative = (
-            call(self.helpers.operation(side, source, width, 2), word("a"), word(f"({own})(0)"))
+            call(self.helpers.operation(side, source, width, 2), word("a"), zero)
             for side in ("fmax", "fmin")
         )
         wrapped = converted(converted(negative, source, LONG), LONG, result)
@@ -208,10 +216,10 @@ class Converter:
     def _resized(self, code: Expr, source: DType, dtype: DType, width: int) -> Expr:
         if source == dtype:
             return code
-        if self.helpers.in_cuda:
-            return opencl.vector([code], dtype, width)
-        self.helpers.require(opencl.CONVERT)
-        return opencl.convert(code, dtype, width)
+        if not self.renderer.has_vector_functions:
+            return self.renderer.vector([code], dtype, width)
+        self.helpers.require(macros.CONVERT)
+        return call("pf_convert", code, word(self.renderer.type_name(dtype, width)))
 
     def truth(self, code: Expr, compared: DType, width: int) -> Value:
         """The result of a C comparison, whose lanes are as wide as those that it compared."""
@@ -221,7 +229,7 @@ class Converter:
 
     def by_mask(self, mask: Value, a: Expr, b: Expr, dtype: DType) -> Expr:
         """The lanes of `a` where the mask is set, and else those of `b`. Both hold `dtype`."""
-        if self.helpers.in_cuda:
+        if not self.renderer.has_vector_functions:
             return call("pf_select", mask.code, a, b)
         # OpenCL's `?:` needs a mask whose lanes are as wide as the values.
         lanes = signed(self.lane_dtype(dtype, mask.width))

@@ -11,7 +11,6 @@ from string import Template
 import cgen
 import numpy as np
 
-from polyfuse.codegen.generate import pyopencl_headers
 from polyfuse.codegen.interface import Launch
 from polyfuse.codegen.targets import opencl
 from polyfuse.errors import PolyfuseError
@@ -183,7 +182,7 @@ def _with_headers(source: str) -> str:
     """The source with PyOpenCL's complex numbers in place of the line that includes them."""
     if opencl.INCLUDE_COMPLEX not in source:
         return source
-    header = Path(pyopencl_headers(), opencl.COMPLEX_HEADER).read_text()
+    header = Path(opencl.pyopencl_headers(), opencl.COMPLEX_HEADER).read_text()
     return source.replace(opencl.INCLUDE_COMPLEX, header)
 
 

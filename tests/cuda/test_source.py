@@ -150,6 +150,21 @@ def test_preambles_opencl_functions_and_names_that_cuda_reserves(cupy):
     assert_array_equal(found, [1 - 1 + 0, 3 - 5 + 8, 2 + 11 + 7])
 
 
+def test_a_preamble_may_use_opencls_ids_vectors_and_address_spaces(cupy):
+    preamble = """
+    __constant char signs[2] = {1, -1};
+    int second(__private const int *restrict pair) { return pair[1]; }
+    int signed_id(int a)
+    {
+      const int2 both = (int2)(a, (int)get_local_id(0));
+      const int pair[2] = {both.s0, both.s1};
+      return signs[get_group_id(0)] * second(pair);
+    }
+    """
+    kernel = pf.make_kernel("{[i]: 0<=i<6}", "y[i] = signed_id(i)", preambles=[("own", preamble)])
+    assert_array_equal(pf.compile(spread(kernel, "i", 3))(), [0, 1, 2, 0, -1, -2])
+
+
 def test_an_unknown_function_is_named(cupy):
     with pytest.raises(pf.KernelError, match="no function 'sqr'. Did you mean 'sqrt'"):
         pf.compile(pf.make_kernel(LINE, "y[i] = sqr(x[i])"))(x=np.ones(2))

@@ -4,9 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+import numpy as np
+
+from polyfuse.codegen.library import macros
 from polyfuse.codegen.library.helpers import Helpers
-from polyfuse.codegen.targets import opencl
-from polyfuse.codegen.targets.opencl import DType, type_name
+from polyfuse.codegen.targets.renderer import DType
+
+_FLOAT, _BITS = np.dtype(np.float32), np.dtype(np.uint16)
 
 # On a CPU these beat vload_half and vstore_half, which PoCL may leave as calls.
 _FROM_BITS = """\
@@ -78,40 +82,34 @@ def _with_instruction(calls: Mapping[int, Mapping[str, str]], width: int, portab
 def from_half(helpers: Helpers, width: int) -> str:
     n = "" if width == 1 else width
     name = f"pf_from_half{n}"
-    if helpers.in_cuda and width > 1:
-        return helpers.lanewise(name, f"float{n}", f"ushort{n}", 1, from_half(helpers, 1), width)
-    if helpers.in_cuda:
-        body = 'float a;\nasm("cvt.f32.f16 %0, %1;" : "=f"(a) : "h"(bits));\nreturn a;'
-    elif helpers.on_cpu:
+    if helpers.goes_by_lanes(width):
+        return helpers.lanewise(name, _FLOAT, _BITS, 1, from_half(helpers, 1), width)
+    if helpers.on_cpu:
         body = _FROM_BITS.format(n=n, widened=_resized(helpers, "bits", "uint", width))
         body = _with_instruction(_FROM_BY_X86, width, body)
     else:
-        body = f"return vload_half{n}(0, (__private const half *)&bits);"
+        body = helpers.renderer.from_half(width)
     return helpers.define(name, f"float{n}", [f"ushort{n} bits"], body)
 
 
 def to_half(helpers: Helpers, dtype: DType, width: int) -> str:
-    n, own = "" if width == 1 else width, type_name(dtype, width)
+    n, own = "" if width == 1 else width, helpers.renderer.type_name(dtype, width)
     name = f"pf_to_half_{own}"
-    if helpers.in_cuda and width > 1:
-        return helpers.lanewise(name, f"ushort{n}", own, 1, to_half(helpers, dtype, 1), width)
-    if helpers.in_cuda:
-        source, register = ("f32", "f") if dtype.itemsize == 4 else ("f64", "d")
-        convert = f'asm("cvt.rn.f16.{source} %0, %1;" : "=h"(bits) : "{register}"(a));'
-        body = f"ushort bits;\n{convert}\nreturn bits;"
-    elif helpers.on_cpu and dtype.itemsize == 4:
+    if helpers.goes_by_lanes(width):
+        return helpers.lanewise(name, _BITS, dtype, 1, to_half(helpers, dtype, 1), width)
+    if helpers.on_cpu and dtype.itemsize == 4:
         body = _TO_BITS.format(n=n, narrowed=_resized(helpers, "wide", "ushort", width))
         body = _with_instruction(_TO_BY_X86, width, body)
     elif helpers.on_cpu and width > 1:
         half = to_half(helpers, dtype, width // 2)
         body = f"return (ushort{n})({half}(a.lo), {half}(a.hi));"
     else:
-        body = f"ushort{n} bits;\nvstore_half{n}(a, 0, (__private half *)&bits);\nreturn bits;"
+        body = helpers.renderer.to_half(dtype, width)
     return helpers.define(name, f"ushort{n}", [f"{own} a"], body)
 
 
 def _resized(helpers: Helpers, name: str, scalar: str, width: int) -> str:
     if width == 1:
         return name
-    helpers.require(opencl.CONVERT)
+    helpers.require(macros.CONVERT)
     return f"pf_convert({name}, {scalar}{width})"

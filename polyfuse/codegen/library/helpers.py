@@ -8,9 +8,8 @@ from textwrap import indent
 
 import numpy as np
 
-from polyfuse.codegen.library import complex_math
-from polyfuse.codegen.targets import opencl
-from polyfuse.codegen.targets.opencl import DType, type_name
+from polyfuse.codegen.library import complex_math, macros
+from polyfuse.codegen.targets.renderer import DType, Renderer
 from polyfuse.ir.functions import ARITIES, COSTLY
 
 # Each text serves scalars and vectors alike. $T is the type, $U its unsigned twin (32 bits at
@@ -61,7 +60,7 @@ _FLOAT = {
     "isnan": "return a != a;",
     "isinf": "return $fabs(a) == ($T)(INFINITY);",
     "isfinite": "return $fabs(a) < ($T)(INFINITY);",
-    "signbit": "return as_$I(a) < 0;",
+    "signbit": "return $signed_bits(a) < 0;",
     "remainder": """\
 const $T r = $fmod(a, b);
 return r == $zero ? $copysign($zero, b) : (r < $zero) != (b < $zero) ? r + b : r;""",
@@ -109,95 +108,83 @@ def signed(dtype: DType) -> DType:
     return np.dtype(f"i{min(dtype.itemsize, 8)}")
 
 
-_MULTIPLY_ADD_IN_C = """\
-#if defined(__FMA__) || defined(__aarch64__)
-return fma(a, b, c);
-#else
-return a * b + c;
-#endif"""
-
-
 def unsigned(dtype: DType) -> DType:
     return np.dtype(f"u{min(dtype.itemsize, 8)}")
 
 
 class Helpers:
-    def __init__(self, on_cpu: bool, language: str, contracts: bool) -> None:
-        self.on_cpu, self.contracts = on_cpu, contracts
-        self.in_cuda, self.in_c = language == "cuda", language == "c"
+    def __init__(self, on_cpu: bool, renderer: Renderer, contracts: bool) -> None:
+        self.on_cpu, self.renderer, self.contracts = on_cpu, renderer, contracts
         self.definitions: dict[str, str] = {}
         """Each comes after those that it calls."""
-        if not (contracts or self.in_cuda):
-            self.require(opencl.CONTRACT_OFF)
+        if not contracts:
+            self.require(renderer.contract_off)
 
     def require(self, definition: str) -> None:
-        self.definitions.setdefault(definition, definition)
+        if definition:
+            self.definitions.setdefault(definition, definition)
 
     def define(self, name: str, result: str, parameters: Sequence[str], body: str) -> str:
-        head = f"{opencl.INLINE}\n{result} {name}({', '.join(parameters)})"
+        head = f"{self.renderer.inline}\n{result} {name}({', '.join(parameters)})"
         self.definitions.setdefault(name, f"{head}\n{{\n{indent(body, '  ')}\n}}")
         return name
 
     def lanewise(
-        self, name: str, result: str, parameter: str, arity: int, scalar: str, width: int
+        self, name: str, result: DType, parameter: DType, arity: int, scalar: str, width: int
     ) -> str:
         """A function of vectors that calls `scalar` on each of their lanes."""
-        names = "abc"[:arity]
-        lanes = (f"{scalar}({', '.join(opencl.lane(x, n) for x in names)})" for n in range(width))
-        body = f"return ({result})({', '.join(lanes)});"
-        return self.define(name, result, [f"{parameter} {x}" for x in names], body)
+        renderer, names = self.renderer, "abc"[:arity]
+        lanes = (f"{scalar}({', '.join(renderer.lane(x, n) for x in names)})" for n in range(width))
+        body = f"return {renderer.constructor(result, width)}({', '.join(lanes)});"
+        parameters = [f"{renderer.type_name(parameter, width)} {x}" for x in names]
+        return self.define(name, renderer.type_name(result, width), parameters, body)
+
+    def goes_by_lanes(self, width: int) -> bool:
+        return width > 1 and not self.renderer.has_vector_functions
 
     def rounded_product(self, dtype: DType, width: int) -> str | None:
-        """The function to call where the compiler might contract a `*`.
-
-        CUDA has no pragma against that, and exported source can't rely on a compiler's options.
-        """
-        if self.contracts or not self.in_cuda:
-            return None
-        scalar, own = "__fmul_rn" if dtype.itemsize == 4 else "__dmul_rn", type_name(dtype, width)
-        if width == 1:
+        """The function to call where the compiler might contract a `*`."""
+        scalar = None if self.contracts else self.renderer.rounded_products.get(dtype.itemsize)
+        if scalar is None or width == 1:
             return scalar
-        return self.lanewise(f"pf_multiply_{own}", own, own, 2, scalar, width)
+        name = f"pf_multiply_{self.renderer.type_name(dtype, width)}"
+        return self.lanewise(name, dtype, dtype, 2, scalar, width)
 
     def multiply_add(self, dtype: DType, width: int) -> str:
         """The function for `a*b + c`, in one instruction if the device has one."""
         if dtype.kind == "c":
             return self.operation("multiply_add", dtype, width, 3)
-        if self.in_cuda:
-            return self.builtin("fma", dtype, width, 3)
         if not self.on_cpu:
-            return "mad"
-        # `fma` would be emulated on a CPU that lacks it, and PoCL may not inline `mad`.
-        own = type_name(dtype, width)
-        body = _MULTIPLY_ADD_IN_C if self.in_c else f"{opencl.CONTRACT_ON}\nreturn a * b + c;"
+            return self.builtin(self.renderer.multiply_add, dtype, width, 3)
+        own, body = self.renderer.type_name(dtype, width), self.renderer.cpu_multiply_add
         return self.define(f"pf_multiply_add_{own}", own, [f"{own} {x}" for x in "abc"], body)
 
     def operation(self, operation: str, dtype: DType, width: int, arity: int) -> str:
         """The function for an operation that C lacks, or defines otherwise than NumPy does."""
-        own = type_name(dtype, width)
+        own = self.renderer.type_name(dtype, width)
         name = f"pf_{operation}_{own}"
         if name in self.definitions:
             return name
         parameters = [f"{own} {parameter}" for parameter in "abc"[:arity]]
-        if width > 1 and (operation == "power" or self.in_cuda):
-            scalar, result = self.operation(operation, dtype, 1, arity), own
+        if self.goes_by_lanes(width) or (width > 1 and operation == "power"):
+            scalar = self.operation(operation, dtype, 1, arity)
             if _RESULTS.get(operation) == "$M":
-                scalar, result = f"-{scalar}", type_name(signed(dtype), width)
-            return self.lanewise(name, result, own, arity, scalar, width)
-        is_promoted = width == 1 and dtype.itemsize < 4
-        twin = "uint" if is_promoted else type_name(unsigned(dtype), width)
+                return self.lanewise(name, signed(dtype), dtype, arity, f"-{scalar}", width)
+            return self.lanewise(name, dtype, dtype, arity, scalar, width)
+        bit_cast, is_promoted = self.renderer.bit_cast, width == 1 and dtype.itemsize < 4
+        twin = "uint" if is_promoted else self.renderer.type_name(unsigned(dtype), width)
         words = {
             "T": own,
             "U": twin,
-            "I": type_name(signed(dtype), width),
-            "M": "int" if width == 1 else type_name(signed(dtype), width),
+            "signed_bits": bit_cast(signed(dtype), width),
+            "M": "int" if width == 1 else self.renderer.type_name(signed(dtype), width),
             "R": own[1:-2],
             "new": f"{own[:-2]}_new",
             "zero": f"({own})(0)",
             "one": f"({own})(1)",
             "bits": 8 * dtype.itemsize,
-            "wrap": f"({own})" if width == 1 else f"as_{own}",
-            "unsign": f"({twin})" if width == 1 else f"as_{twin}",
+            "wrap": f"({own})" if width == 1 else bit_cast(dtype, width),
+            "unsign": f"({twin})" if width == 1 else bit_cast(unsigned(dtype), width),
         }
         template = Template(_TEXTS[dtype.kind][operation])
         for function in template.get_identifiers():
@@ -216,7 +203,7 @@ class Helpers:
             return self.multiply_add(real, width)
         if word != "times":
             return self.builtin(word, real, width, ARITIES[word])
-        own = type_name(real, width)
+        own = self.renderer.type_name(real, width)
         return self.rounded_product(real, width) or self.define(
             f"pf_times_{own}", own, [f"{own} a", f"{own} b"], "return a * b;"
         )
@@ -224,12 +211,12 @@ class Helpers:
     def fold(self, operation: str, dtype: DType, width: int) -> str:
         """The function that combines a vector's lanes by "+", "*", "&", "|", "max" or "min"."""
         label = {"+": "sum", "*": "product", "&": "all", "|": "any"}.get(operation, operation)
-        own = type_name(dtype, width)
+        own = self.renderer.type_name(dtype, width)
         low, high = "a.lo", "a.hi"
-        if self.in_cuda:
-            lanes, half = [opencl.lane("a", n) for n in range(width)], width // 2
+        if self.goes_by_lanes(width):
+            lanes, half = [self.renderer.lane("a", n) for n in range(width)], width // 2
             low, high = (
-                f"({type_name(dtype, half)})({', '.join(part)})"
+                f"{self.renderer.constructor(dtype, half)}({', '.join(part)})"
                 for part in (lanes[:half], lanes[half:])
             )
         if operation in ("max", "min"):
@@ -239,11 +226,11 @@ class Helpers:
         if width > 2:
             halves = f"{self.fold(operation, dtype, width // 2)}({halves})"
         name = f"pf_lanes_{label}_{own}"
-        return self.define(name, type_name(dtype), [f"{own} a"], f"return {halves};")
+        return self.define(name, self.renderer.type_name(dtype), [f"{own} a"], f"return {halves};")
 
     def builtin(self, function: str, dtype: DType, width: int, arity: int) -> str:
         """One of the device's math functions, in the form that is safe and fast to call."""
-        if self.in_c:
+        if not self.renderer.has_vectors:
             return function
         if self.on_cpu and width > 1 and function in _SAFE_CASES:
             return self._around_fault(function, dtype, width, arity)
@@ -253,7 +240,11 @@ class Helpers:
 
     def _in_whole_register(self, function: str, dtype: DType, width: int, arity: int) -> str:
         """PoCL's library rounds differently for values that don't fill 16 bytes."""
-        own, whole, names = type_name(dtype, width), type_name(dtype, 16 // dtype.itemsize), "ab"
+        own, whole, names = (
+            self.renderer.type_name(dtype, width),
+            self.renderer.type_name(dtype, 16 // dtype.itemsize),
+            "ab",
+        )
         filled = (f"({whole})({', '.join([x] * width)})" for x in names[:arity])
         body = f"return {function}({', '.join(filled)}).{'s0' if width == 1 else 'lo'};"
         parameters = [f"{own} {x}" for x in names[:arity]]
@@ -261,7 +252,7 @@ class Helpers:
 
     def _around_fault(self, function: str, dtype: DType, width: int, arity: int) -> str:
         own, names, template = (
-            type_name(dtype, width),
+            self.renderer.type_name(dtype, width),
             "ab"[:arity],
             Template(_SAFE_CASES[function]),
         )
@@ -276,8 +267,8 @@ class Helpers:
         copies = ", ".join(f"{x}s = {{{x}}}" for x in names)
         body = (
             f"{template.substitute(words)}\n"
-            f"union {{ {own} all; {type_name(dtype)} lane[{width}]; }} {copies};\n"
-            f"{opencl.unroll(1)}\nfor (int n = 0; n < {width}; ++n)\n"
+            f"union {{ {own} all; {self.renderer.type_name(dtype)} lane[{width}]; }} {copies};\n"
+            f"{self.renderer.unroll(1)}\nfor (int n = 0; n < {width}; ++n)\n"
             f"  as.lane[n] = {function}({', '.join(f'{x}s.lane[n]' for x in names)});\n"
             "return as.all;"
         )
@@ -290,15 +281,15 @@ class Helpers:
         no built-in function is inlined, and passing one a 64-byte vector crashes.
         """
         is_instruction = function in _INSTRUCTIONS
-        own, names = type_name(dtype, width), "abc"[:arity]
+        own, names = self.renderer.type_name(dtype, width), "abc"[:arity]
         name, parameters = f"pf_builtin_{function}_{own}", [f"{own} {x}" for x in names]
-        if self.in_cuda and width > 1:
-            return self.lanewise(name, own, own, arity, function, width)
+        if self.goes_by_lanes(width):
+            return self.lanewise(name, dtype, dtype, arity, function, width)
         if not self.on_cpu or not (is_instruction or dtype.itemsize * width > 16):
             return function
         cases = [f"return {function}({', '.join(names)});"]
         if dtype.itemsize * width > 16:
-            self.require(opencl.CALL_BYTES)
+            self.require(macros.CALL_BYTES)
             half = self._device_function(function, dtype, width // 2, arity)
             halves = (f"{half}({', '.join(f'{x}.{end}' for x in names)})" for end in ("lo", "hi"))
             in_halves = f"return ({own})({', '.join(halves)});"
@@ -308,8 +299,10 @@ class Helpers:
             cases[:0] = [f"#if PF_CALL_BYTES < {dtype.itemsize * width}", in_halves, "#else"]
         if is_instruction:
             scalar = _INSTRUCTIONS[function] + "f" * (dtype.itemsize == 4)
-            lanes = [[opencl.lane(x, n) if width > 1 else x for x in names] for n in range(width)]
+            lanes = [
+                [self.renderer.lane(x, n) if width > 1 else x for x in names] for n in range(width)
+            ]
             calls = ",".join(f"\n  {scalar}({', '.join(lane)})" for lane in lanes)
             rest = ["#el" + cases[0][1:], *cases[1:]] if len(cases) > 1 else ["#else", *cases]
-            cases = [f"#if {opencl.HAS_MATH_INSTRUCTIONS}", f"return ({own})({calls});", *rest]
+            cases = [f"#if {macros.HAS_MATH_INSTRUCTIONS}", f"return ({own})({calls});", *rest]
         return self.define(name, own, parameters, "\n".join([*cases, "#endif"]))

@@ -1,4 +1,4 @@
-"""Common math functions as inline OpenCL C without branches or calls, for CPU devices.
+"""Common math functions as inline code without branches or calls, for CPU devices.
 
 They keep OpenCL's error bounds, with or without fused multiply-adds. Those in `PARTIAL` give NaN
 outside the range in which they can, and the device's own function then takes over.
@@ -16,7 +16,9 @@ from typing import Any
 
 import numpy as np
 
-from polyfuse.codegen.targets import opencl
+from polyfuse.codegen.library import macros
+from polyfuse.codegen.targets.opencl import OPENCL
+from polyfuse.codegen.targets.renderer import Renderer
 
 _WIDTHS = (1, 2, 4, 8, 16)
 _LN2 = Fraction("0.69314718055994530941723212145817656807550013436")
@@ -270,19 +272,21 @@ PARTIAL = frozenset({"sin", "cos", "pow"})
 _FLOAT32_ONLY = ("erf",)
 
 
-def inline_function(name: str, dtype: Any, width: int) -> tuple[str, list[str]] | None:
+def inline_function(
+    name: str, dtype: Any, width: int, renderer: Renderer = OPENCL
+) -> tuple[str, list[str]] | None:
     """The name of a faster version of a math function, if there is one, and what defines it."""
     f = _Format(np.dtype(dtype), width)
     dtypes = (np.float32,) if name in _FLOAT32_ONLY else (np.float32, np.float64)
     if name not in _BODIES or f.dtype not in dtypes or width not in _WIDTHS:
         return None
     widens = name == "pow" and f.dtype == np.float32
-    needed = [_definition(each, f.double) for each in ("exp", "log") if widens]
-    needed += [opencl.CONVERT] * (name in PARTIAL)
-    return f"pf_{name}_{f.real}", [*needed, _definition(name, f)]
+    needed = [_definition(each, f.double, renderer) for each in ("exp", "log") if widens]
+    needed += [macros.CONVERT] * (name in PARTIAL)
+    return f"pf_{name}_{f.real}", [*needed, _definition(name, f, renderer)]
 
 
-def _definition(name: str, f: _Format) -> str:
-    body = "".join(f"  {line}\n" for line in (opencl.CONTRACT_ON, *_BODIES[name](f)))
+def _definition(name: str, f: _Format, renderer: Renderer) -> str:
+    body = "".join(f"  {line}\n" for line in (renderer.contract_on, *_BODIES[name](f)) if line)
     parameters = f"{f.real} x" + f", {f.real} y" * (name == "pow")
-    return f"{opencl.INLINE} {f.real} pf_{name}_{f.real}({parameters})\n{{\n{body}}}"
+    return f"{renderer.inline} {f.real} pf_{name}_{f.real}({parameters})\n{{\n{body}}}"

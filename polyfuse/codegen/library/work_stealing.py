@@ -7,29 +7,33 @@ that stretch in its own caches. With one counter for all, a pass over 13 MB took
 
 import struct
 
-from polyfuse.codegen.targets import opencl
+from polyfuse.codegen.library.macros import LINE_BYTES
+from polyfuse.codegen.targets.renderer import Renderer
 
 SHARES_PER_GROUP = 32
 
-DRAW = f"""\
+
+def drawing_functions(renderer: Renderer) -> str:
+    inline, space = renderer.inline, renderer.pointee_space("global")
+    return f"""\
 /* Any number would be right. That of the core is the same in every launch. */
-{opencl.INLINE} int pf_home(__global const int *tickets)
+{inline} int pf_home({space}const int *tickets)
 {{
-  uint core = {opencl.STARTED_GROUP};
+  uint core = {renderer.hardware_id("g.0")};
 #if defined(__clang__) && defined(__x86_64__)
   if (tickets[1])
     __asm__ volatile("rdtscp" : "=c"(core) : : "eax", "edx");
 #endif
-  return (core & 4095) % (uint){opencl.STARTED_GROUPS};
+  return (core & 4095) % (uint){renderer.started_groups};
 }}
 
-{opencl.INLINE} long pf_draw(__global int *tickets, int home, int *emptied)
+{inline} {renderer.long} pf_draw({space}int *tickets, int home, int *emptied)
 {{
-  const int cores = {opencl.STARTED_GROUPS};
+  const int cores = {renderer.started_groups};
   for (; *emptied < cores; ++*emptied)
   {{
     const int owner = (home + *emptied) % cores;
-    const int ticket = atomic_inc(tickets + {opencl.LINE_BYTES // 4} * owner);
+    const int ticket = atomic_inc(tickets + {LINE_BYTES // 4} * owner);
     if (ticket < {SHARES_PER_GROUP})
       return {SHARES_PER_GROUP} * owner + ticket;
   }}
@@ -39,4 +43,4 @@ DRAW = f"""\
 
 def fresh_counters(started: int, *, has_rdtscp: bool) -> bytes:
     """A cache line for each group: its counter, and whether it may ask which core it is on."""
-    return struct.pack("ii", 0, has_rdtscp).ljust(opencl.LINE_BYTES, b"\0") * started
+    return struct.pack("ii", 0, has_rdtscp).ljust(LINE_BYTES, b"\0") * started

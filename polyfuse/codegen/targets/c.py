@@ -1,23 +1,26 @@
-"""C11 for gcc and clang. Without vectors, the writer's OpenCL C needs few changes."""
+"""C11 with GNU extensions, for gcc and clang."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from string import Template
+from typing import ClassVar
 
 from polyfuse.codegen.library.complex_math import BASICS
 from polyfuse.codegen.library.float16 import STORE_HALF
-from polyfuse.codegen.targets import opencl
+from polyfuse.codegen.targets.renderer import Renderer
 from polyfuse.errors import KernelError
 from polyfuse.ir import tags
 from polyfuse.ir.functions import CONSTANTS
 from polyfuse.ir.nest import Nest
+from polyfuse.target import Target
 
 _HEAD = """\
 #include <float.h>
 #include <limits.h>
 #include <stddef.h>
+#include <stdint.h>
 #include <tgmath.h>
 #undef I
 
@@ -27,21 +30,14 @@ typedef unsigned short ushort;
 typedef unsigned int uint;
 typedef unsigned long ulong;
 
-#define __kernel static
-#define __global
-#define __local
-#define __private
-#define __constant static const
-#define reqd_work_group_size(...) unused
-
 /* Each of OpenMP's threads is a started group. */
 #ifdef _OPENMP
 #include <omp.h>
-#define get_group_id(axis) omp_get_thread_num()
-#define get_num_groups(axis) omp_get_num_threads()
+#define pf_thread() omp_get_thread_num()
+#define pf_team_size() omp_get_num_threads()
 #else
-#define get_group_id(axis) 0
-#define get_num_groups(axis) 1
+#define pf_thread() 0
+#define pf_team_size() 1
 #endif"""
 
 _CONTRACT_OFF = """\
@@ -51,6 +47,13 @@ _CONTRACT_OFF = """\
 #pragma STDC FP_CONTRACT OFF
 #else
 #pragma GCC optimize("fp-contract=off", "no-tree-slp-vectorize")
+#endif"""
+
+_MULTIPLY_ADD = """\
+#if defined(__FMA__) || defined(__aarch64__)
+return fma(a, b, c);
+#else
+return a * b + c;
 #endif"""
 
 _SWAP = "(p, old, value) __sync_val_compare_and_swap(p, old, value)"
@@ -66,7 +69,13 @@ MACROS = {
 _OWN_MACROS = MACROS | {
     "rsqrt": "(x) (1 / sqrt(x))",
     "exp10": "(x) pow((__typeof__(x))10, x)",
+    # Only a user's preamble or call has these.
     "barrier": "(flags)",
+    "get_group_id": "(axis) pf_thread()",
+    "get_num_groups": "(axis) pf_team_size()",
+    "__kernel": " static",
+    "__constant": " static const",
+    **dict.fromkeys(("__global", "__local", "__private"), ""),
 }
 _REINTERPRET = Template("""\
 #define $name(x) __extension__({ const __auto_type pf_from = (x); $type pf_to; \\
@@ -74,24 +83,38 @@ _REINTERPRET = Template("""\
 _SCALAR = re.compile(r"as_(u?(?:char|short|int|long)|float|double)")
 
 
-def require_no_work_items(nest: Nest) -> None:
-    for iname in (iname for iname, tag in nest.tags.items() if tags.is_local(tag)):
-        raise KernelError(
-            f"The loop {iname} is tagged {nest.tags[iname]}, and C has no work-items. Remove the "
-            f'tag with tag_inames(knl, {{"{iname}": None}}), or use target="opencl".'
-        )
-
-
-def source(preambles: Sequence[str], parts: Sequence[str]) -> str:
-    parts = [_CONTRACT_OFF if part == opencl.CONTRACT_OFF else part for part in parts]
+class CRenderer(Renderer):
+    has_vectors = False
     # A char has no sign on Arm.
-    code = re.sub(r"\bchar\b", "signed char", "\n\n".join(parts))
-    code = re.sub(r"(?m)^ *#pragma (OPENCL .*|unroll)\n", "", code)
-    code = code.replace("#pragma unroll ", "#pragma GCC unroll ")
-    code = "\n\n".join([*preambles, code])
-    if "vstore_half(" in code:
-        code = f"typedef ushort half;\n{opencl.INLINE} {STORE_HALF}\n\n{code}"
-    return "\n\n".join([_HEAD, *_definitions(set(re.findall(r"\w+", code))), code]) + "\n"
+    scalar_names: ClassVar[Mapping[str, str]] = {"char": "int8_t"}
+    spaces: ClassVar[Mapping[str, str]] = {"constant": "static const"}
+    started_groups = "pf_team_size()"
+    contract_off = _CONTRACT_OFF
+    cpu_multiply_add = _MULTIPLY_ADD
+
+    def require_support(self, nest: Nest) -> None:
+        for iname in (iname for iname, tag in nest.tags.items() if tags.is_local(tag)):
+            raise KernelError(
+                f"The loop {iname} is tagged {nest.tags[iname]}, and C has no work-items. Remove "
+                f'the tag with tag_inames(knl, {{"{iname}": None}}), or use target="opencl".'
+            )
+
+    def source(
+        self, preambles: Sequence[str], parts: Sequence[str], target: Target
+    ) -> tuple[str, tuple[str, ...]]:
+        code = "\n\n".join([*preambles, *parts])
+        definitions = _definitions(set(re.findall(r"\w+", code)))
+        return "\n\n".join([_HEAD, *definitions, code]) + "\n", ()
+
+    def kernel_qualifiers(self, group_size: Sequence[int] | None) -> str:
+        return "static void __attribute__((unused))"
+
+    def hardware_id(self, tag: str) -> str:
+        return "pf_thread()"
+
+    def unroll(self, count: int | None = None) -> str:
+        # gcc's pragma needs a count, and it unrolls short constant loops by itself.
+        return "" if count is None else f"#pragma GCC unroll {count}"
 
 
 def _definitions(words: set[str]) -> Iterator[str]:
@@ -99,13 +122,15 @@ def _definitions(words: set[str]) -> Iterator[str]:
         if name in _OWN_MACROS:
             yield f"#undef {name}\n#define {name}{_OWN_MACROS[name]}"
         elif found := _SCALAR.fullmatch(name):
-            type_ = "signed char" if found[1] == "char" else found[1]
+            type_ = CRenderer.scalar_names.get(found[1], found[1])
             yield _REINTERPRET.substitute(name=name, type=type_)
+    if "vstore_half" in words:
+        yield f"typedef ushort half;\n{CRenderer.inline} {STORE_HALF}"
     for real in ("float", "double"):
         if f"{real}2" in words:
             yield f"typedef struct {{ {real} s0, s1; }} {real}2;"
         if any(word.startswith(f"c{real}_") for word in words):
             yield f"typedef struct {{ {real} real, imag; }} c{real}_t;"
             for head, body in BASICS.items():
-                text = f"{opencl.INLINE} {head[:2]} c{real}_{head[3:]} {{ {body} }}"
+                text = f"{CRenderer.inline} {head[:2]} c{real}_{head[3:]} {{ {body} }}"
                 yield Template(text).substitute(T=real, Z=f"c{real}_t", make=f"(c{real}_t)")

@@ -1,35 +1,93 @@
-"""CUDA C++ from the writer's OpenCL C.
-
-The two languages differ mostly in their words, so one writer serves both, and a kernel's own
-preambles are carried over too. What C++ can't say at all, such as `?:` on vectors, the writer
-avoids when its target is CUDA. `cuda_library` supplies what OpenCL has built in.
-"""
+"""CUDA C++."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 import cgen
 
-from polyfuse.codegen.targets import cuda_library, opencl
-from polyfuse.codegen.targets.cuda_library import DEVICE, SCALAR_TYPE, VECTOR_TYPE
-from polyfuse.codegen.vector.alignment import ALL_ALIGNED
+from polyfuse.codegen.targets import cuda_library
+from polyfuse.codegen.targets.cuda_preambles import from_opencl
+from polyfuse.codegen.targets.renderer import DType, Renderer, function_head
 from polyfuse.errors import DeviceError
 from polyfuse.ir import tags
 from polyfuse.ir.expressions import is_integer
 from polyfuse.lowering.plan import Axis
+from polyfuse.target import Target
 
 MAX_THREADS, MAX_THREADS_Z = 1024, 64
 MAX_BLOCKS = 2**31 - 1
+ALL_ALIGNED = "pf_aligned"
+"""The template parameter of a kernel's body: whether all its vectors are aligned."""
 
-_IDS = {
-    "group_id": "blockIdx",
-    "local_id": "threadIdx",
-    "num_groups": "gridDim",
-    "local_size": "blockDim",
-}
+
+class CUDARenderer(Renderer):
+    has_vector_functions = has_unaligned_vectors = False
+    # A long has 32 bits on Windows, and a char has no sign on Arm.
+    scalar_names: ClassVar[Mapping[str, str]] = {"long": "int64_t", "char": "int8_t"}
+    long_suffix, least_long = "LL", "LLONG_MIN"
+    # Tables go to global memory, since __constant__ holds only 64 KiB.
+    spaces: ClassVar[Mapping[str, str]] = {
+        "local": "__shared__",
+        "constant": "static __device__ const",
+    }
+    restrict = "__restrict__"
+    inline = cuda_library.DEVICE
+    barrier = "__syncthreads()"
+    started_groups = "gridDim.x"
+    # Exported source can't rely on a compiler's options.
+    rounded_products: ClassVar[Mapping[int, str]] = {4: "__fmul_rn", 8: "__dmul_rn"}
+
+    def source(
+        self, preambles: Sequence[str], parts: Sequence[str], target: Target
+    ) -> tuple[str, tuple[str, ...]]:
+        """It needs no header. A preamble that is CUDA already stays as it is."""
+        native = "".join(f"{each}\n\n" for each in preambles if "__device__" in each)
+        translated = (from_opencl(each) for each in preambles if "__device__" not in each)
+        code = "\n\n".join([*translated, *parts])
+        body = "\n\n".join([*cuda_library.needed_by(code, native), code.strip()])
+        # In a namespace, our float4 can hide CUDA's, which has no operators.
+        return f"{native}namespace polyfuse {{\n\n{body}\n\n}}  // namespace polyfuse\n", ()
+
+    def kernel_qualifiers(self, group_size: Sequence[int] | None) -> str:
+        # Without a bound, the compiler may take more registers than the largest block leaves it.
+        block = group_size or [MAX_THREADS]
+        require_block(block)
+        return f'extern "C" __global__ void __launch_bounds__({max(math.prod(block), 1)})'
+
+    def hardware_id(self, tag: str) -> str:
+        return f"{'block' if tag[0] == 'g' else 'thread'}Idx.{'xyz'[int(tag[2:])]}"
+
+    def id_ranges(self, axes: Sequence[Axis]) -> list[cgen.Generable]:
+        """Tests that never hold, from which the compiler learns to drop guards in unrolled loops.
+
+        `__builtin_assume` would do that too, but it costs the loads their read-only path.
+        """
+        return [
+            cgen.Statement(f"if ({self.hardware_id(axis.tag)} >= {axis.extent}) return")
+            for axis in axes
+            if tags.is_local(axis.tag) and is_integer(axis.extent) and axis.extent > 0
+        ]
+
+    def aligned(self, declaration: str, alignment: int) -> str:
+        return f"alignas({alignment}) {declaration}"
+
+    def constructor(self, dtype: DType, width: int) -> str:
+        return self.type_name(dtype, width)
+
+    def lane(self, name: str, number: int) -> str:
+        return f"{name}.s[{number}]"
+
+    def from_half(self, width: int) -> str:
+        return 'float a;\nasm("cvt.f32.f16 %0, %1;" : "=f"(a) : "h"(bits));\nreturn a;'
+
+    def to_half(self, dtype: DType, width: int) -> str:
+        source, register = ("f32", "f") if dtype.itemsize == 4 else ("f64", "d")
+        convert = f'asm("cvt.rn.f16.{source} %0, %1;" : "=h"(bits) : "{register}"(a));'
+        return f"ushort bits;\n{convert}\nreturn bits;"
 
 
 def require_block(group_size: Sequence[int]) -> None:
@@ -45,72 +103,11 @@ def require_block(group_size: Sequence[int]) -> None:
         )
 
 
-def _kernel_head(match: re.Match[str]) -> str:
-    # Without a bound, the compiler may take more registers than the largest block leaves it.
-    block = [int(size) for size in match[1].split(",")] if match[1] else [MAX_THREADS]
-    require_block(block)
-    return f'extern "C" __global__ void __launch_bounds__({max(math.prod(block), 1)})'
-
-
-_SPELLINGS: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
-    (r"(?m)^\s*#pragma OPENCL .*$", ""),
-    (r"__kernel void(?: __attribute__\(\(reqd_work_group_size\((.*)\)\)\))?", _kernel_head),
-    (re.escape(opencl.INLINE), DEVICE),
-    (re.escape(opencl.BARRIER), "__syncthreads()"),
-    (rf"\bget_({'|'.join(_IDS)})\(([012])\)", lambda m: f"{_IDS[m[1]]}.{'xyz'[int(m[2])]}"),
-    (r"(?m)^( *)(.*\]) __attribute__\(\(aligned\((\d+)\)\)\)", r"\1alignas(\3) \2"),
-    # Pointers have no address space. Tables go to global memory: __constant__ holds only 64 KiB.
-    (r"\b(?:__)?(?:global|local|constant|private) (?=[\w ]+\*)", ""),
-    (r"\b__local\b", "__shared__"),
-    (r"\b__constant(?: const)?\b", "static __device__ const"),
-    (r"\brestrict\b", "__restrict__"),
-    (rf"\(({VECTOR_TYPE})\)\(", r"\1("),
-    (r"(?<=[\w)\]])\.s([0-9a-f])\b", lambda m: f".s[{int(m[1], 16)}]"),
-    (rf"\bas_((?:{VECTOR_TYPE}|{SCALAR_TYPE}))\(", r"pf_as<\1>("),
-    # A long has 32 bits on Windows, and a char has no sign on Arm.
-    (r"\blong\b(?: long\b)?", "long long"),
-    (r"\b(\d+u?)L\b", r"\1LL"),
-    (r"\bLONG_MIN\b", "LLONG_MIN"),
-    (r"(?<!signed )\bchar\b", "signed char"),
-]
-
-# The head of a function's definition or declaration, at the start of a line.
-_FUNCTION_HEAD = re.compile(
-    r"^(?!typedef|return|else)((?:\w+[\s*]+)+\w+\s*\([^(){};]*\)\s*[{;])", re.MULTILINE
-)
-
-
-def source(preambles: Sequence[str], parts: Iterable[str]) -> str:
-    """A whole program, which needs no header. A preamble that is CUDA already stays as it is."""
-    native = "".join(f"{preamble}\n\n" for preamble in preambles if "__device__" in preamble)
-    foreign = (_FUNCTION_HEAD.sub(r"__device__ \1", p) for p in preambles if "__device__" not in p)
-    code = "\n\n".join([*foreign, *(part for part in parts if part != opencl.QUIET_VECTOR_CALLS)])
-    for pattern, replacement in _SPELLINGS:
-        code = re.sub(pattern, replacement, code)
-    body = "\n\n".join([*cuda_library.needed_by(code, native), code.strip()])
-    # In a namespace, OpenCL's float4 can hide CUDA's, which has no operators.
-    return f"{native}namespace polyfuse {{\n\n{body}\n\n}}  // namespace polyfuse\n"
-
-
-def thread_ranges(axes: Sequence[Axis]) -> list[cgen.Generable]:
-    """Tests that never hold, from which the compiler learns to drop guards in unrolled loops.
-
-    `__builtin_assume` would do that too, but it costs the loads their read-only path.
-    """
-    return [
-        cgen.Statement(f"if ({opencl.hardware_id(axis.tag)} >= {axis.extent}) return")
-        for axis in axes
-        if tags.is_local(axis.tag) and is_integer(axis.extent) and axis.extent > 0
-    ]
-
-
-def body_template(name: str, parameters: Sequence[str], body: str) -> str:
-    """A kernel's body as a function that is compiled twice: see `alignment`."""
-    listed = ",".join(f"\n    {parameter}" for parameter in parameters)
-    return f"template <bool {ALL_ALIGNED}>\n{DEVICE} void\n{name}({listed})\n{body}"
-
-
-def choice_of_body(name: str, parameters: Sequence[str], tests: Sequence[str]) -> cgen.Generable:
+def versioned_by_alignment(
+    name: str, parameters: Sequence[str], body: str, tests: Sequence[str]
+) -> tuple[str, cgen.Generable]:
+    """A kernel's body as a template, and the statement that chooses its instance."""
+    head = function_head(f"{cuda_library.DEVICE} void", name, parameters)
     arguments = ", ".join(re.split(r"[ *]", parameter)[-1] for parameter in parameters)
     calls = (cgen.Statement(f"{name}<{flag}>({arguments})") for flag in ("true", "false"))
-    return cgen.If(" && ".join(tests), *calls)
+    return f"template <bool {ALL_ALIGNED}>\n{head}\n{body}", cgen.If(" && ".join(tests), *calls)

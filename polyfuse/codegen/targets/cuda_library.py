@@ -8,16 +8,24 @@ from string import Template
 from polyfuse.codegen.library.complex_math import BASICS
 
 DEVICE = "static __device__ __forceinline__"
-SCALAR_TYPE = r"(?:u?(?:char|short|int|long)|float|double)"
-VECTOR_TYPE = rf"{SCALAR_TYPE}(?:2|4|8|16)"
+_SCALAR_TYPE = r"(?:u?(?:char|short|int|long)|float|double)"
+VECTOR_TYPE = rf"{_SCALAR_TYPE}(?:2|4|8|16)"
 
 _SCALARS = {
-    "char": "signed char",
-    "long": "long long",
+    "int8_t": "signed char",
+    "int64_t": "long long",
     "uchar": "unsigned char",
     "ushort": "unsigned short",
     "uint": "unsigned int",
     "ulong": "unsigned long long",
+}
+
+_SIGNED = {"char": "int8_t", "long": "int64_t"}
+_IDS = {
+    "get_group_id": "blockIdx",
+    "get_local_id": "threadIdx",
+    "get_num_groups": "gridDim",
+    "get_local_size": "blockDim",
 }
 
 # nvcc's own headers define these, and NVRTC has none.
@@ -108,15 +116,7 @@ pf_vector<T, N> pf_select(pf_vector<M, N> mask, pf_vector<T, N> a, pf_vector<T, 
   PF_EACH_LANE b.s[n] = mask.s[n] < 0 ? a.s[n] : b.s[n];
   return b;
 }""",
-    "pf_as": """\
-template <class To, class From>
-$device To pf_as(From bits)
-{
-  static_assert(sizeof(To) == sizeof(From), "the types must have one size");
-  To result;
-  memcpy(&result, &bits, sizeof(To));
-  return result;
-}""",
+    "barrier": "#define barrier(flags) __syncthreads()",
     "atomic_cmpxchg": """\
 $device int atomic_cmpxchg(volatile int *place, int expected, int value)
 { return atomicCAS((uint *)place, (uint)expected, (uint)value); }""",
@@ -124,6 +124,16 @@ $device int atomic_cmpxchg(volatile int *place, int expected, int value)
 $device long long atom_cmpxchg(volatile long long *place, long long expected, long long value)
 { return atomicCAS((ulong *)place, (ulong)expected, (ulong)value); }""",
 }
+
+_BIT_CAST = Template("""\
+template <class From>
+$device $type $name(From bits)
+{
+  static_assert(sizeof($type) == sizeof(From), "the types must have one size");
+  $type result;
+  memcpy(&result, &bits, sizeof result);
+  return result;
+}""")
 
 # Those of OpenCL's functions that polyfuse doesn't know, but that a kernel may call.
 _GENERIC = {
@@ -162,11 +172,15 @@ def _definition(name: str) -> str | None:
         return Template(_FUNCTIONS[name]).substitute(device=DEVICE)
     if name in _CONSTANTS:
         return f"#ifndef {name}\n#define {name} {_CONSTANTS[name]}\n#endif"
-    if name in _SCALARS and name[0] == "u":
+    if name in _SCALARS:
         return f"typedef {_SCALARS[name]} {name};"
     if re.fullmatch(VECTOR_TYPE, name):
         lane = name.rstrip("0123456789")
-        return f"typedef pf_vector<{_SCALARS.get(lane, lane)}, {name[len(lane) :]}> {name};"
+        return f"typedef pf_vector<{_SIGNED.get(lane, lane)}, {name[len(lane) :]}> {name};"
+    if cast := re.fullmatch(rf"as_({VECTOR_TYPE}|{_SCALAR_TYPE})", name):
+        return _BIT_CAST.substitute(device=DEVICE, name=name, type=_SIGNED.get(cast[1], cast[1]))
+    if ids := _IDS.get(name):
+        return f"#define {name}(axis) ((axis) == 0 ? {ids}.x : (axis) == 1 ? {ids}.y : {ids}.z)"
     if name in _GENERIC:
         names, result = _GENERIC[name][0].split(), _GENERIC[name][1]
         types = ", ".join(f"class {each.upper()}" for each in names)

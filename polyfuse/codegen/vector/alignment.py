@@ -13,6 +13,7 @@ import pymbolic.primitives as p
 
 from polyfuse.codegen.memory import Array
 from polyfuse.codegen.scope import Lanes
+from polyfuse.codegen.targets.cuda import ALL_ALIGNED
 from polyfuse.ir.expressions import (
     Expr,
     add,
@@ -23,8 +24,6 @@ from polyfuse.ir.expressions import (
     substitute,
 )
 
-ALL_ALIGNED = "pf_aligned"
-"""The body's template parameter: whether all the conditions hold."""
 _WIDEST_BYTES = 16
 
 Multiples = list[tuple[Expr, int]]

@@ -9,9 +9,9 @@ import pymbolic.primitives as p
 
 from polyfuse.codegen.assignments import Code
 from polyfuse.codegen.expressions import Lowering
+from polyfuse.codegen.library import macros
 from polyfuse.codegen.printer import term, text
 from polyfuse.codegen.scope import Lanes, Scope
-from polyfuse.codegen.targets import opencl
 from polyfuse.codegen.unit import Program
 from polyfuse.ir import regions
 from polyfuse.ir.expressions import (
@@ -101,7 +101,7 @@ class CacheHints:
     def _fetched(self, wanted: Iterable[tuple[Expr, Expr]]) -> Code:
         code: Code = []
         for reference, ahead in wanted:
-            self._program.helpers.require(opencl.CACHE_HINTS)
+            self._program.helpers.require(macros.CACHE_HINTS)
             code.append(
                 cgen.Statement(f"pf_prefetch({self.pointer(reference, self._scope, ahead)})")
             )

@@ -13,8 +13,7 @@ import numpy as np
 
 from polyfuse.codegen.library.helpers import Helpers
 from polyfuse.codegen.printer import text
-from polyfuse.codegen.targets import opencl
-from polyfuse.codegen.targets.opencl import DType
+from polyfuse.codegen.targets.renderer import DType
 
 _DIVISORS = range(3, 2048, 2)
 
@@ -23,9 +22,9 @@ def constant_divider(helpers: Helpers, divisor: Any, dtype: DType, width: int) -
     """The name of a function that divides by this constant, if there is a faster way to."""
     if divisor is None or not float(divisor).is_integer() or int(divisor) not in _DIVISORS:
         return None
-    own, fma = opencl.type_name(dtype, width), helpers.builtin("fma", dtype, width, 3)
+    own, fma = helpers.renderer.type_name(dtype, width), helpers.builtin("fma", dtype, width, 3)
     numbers = (dtype.type(divisor), 1 / dtype.type(divisor), np.finfo(dtype).max)
-    by, reciprocal, most = (f"({own})({text(opencl.literal(x, dtype))})" for x in numbers)
+    by, reciprocal, most = (f"({own})({text(helpers.renderer.literal(x, dtype))})" for x in numbers)
     # On a Zen 5, 16 floats go through the divider in a little less time.
     unless = " && !defined(__AVX512F__)" * (dtype == np.float32)
     body = f"""\

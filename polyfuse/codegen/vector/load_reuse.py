@@ -15,7 +15,6 @@ from polyfuse.codegen.assignments import Code
 from polyfuse.codegen.expressions import Lowering
 from polyfuse.codegen.printer import text, word
 from polyfuse.codegen.scope import Lanes, Scope
-from polyfuse.codegen.targets import opencl
 from polyfuse.codegen.unit import Program
 from polyfuse.codegen.values import Value
 from polyfuse.codegen.vector.cache_hints import CacheHints
@@ -108,10 +107,16 @@ class Windows:
         """What each read is inside `around`."""
         found, width = {}, self._width
         for window, here, ahead in self._named():
-            lanes = [word(opencl.lane(name, n)) for name in (here, ahead) for n in range(width)]
+            lanes = [
+                word(self._program.renderer.lane(name, n))
+                for name in (here, ahead)
+                for n in range(width)
+            ]
             for read, offset in window.items():
                 array = self._program.array(name_of(read))
-                code = opencl.vector(lanes[offset : offset + width], array.dtype, width)
+                code = self._program.renderer.vector(
+                    lanes[offset : offset + width], array.dtype, width
+                )
                 found[read] = Value(code if offset else word(here), array.type, array.dtype, width)
         return found
 
@@ -121,7 +126,9 @@ class Windows:
             yield window, own(f"window{number}"), own(f"window{number}_ahead")
 
     def _type(self, window: dict[Expr, int]) -> str:
-        return opencl.type_name(self._program.array(name_of(next(iter(window)))).dtype, self._width)
+        return self._program.renderer.type_name(
+            self._program.array(name_of(next(iter(window)))).dtype, self._width
+        )
 
     def _load(self, window: dict[Expr, int], scope: Scope, ahead: int) -> str:
         first, iname = min(window, key=window.__getitem__), self._loop.iname

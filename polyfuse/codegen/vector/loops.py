@@ -13,12 +13,12 @@ import pymbolic.primitives as p
 from polyfuse.codegen.assignments import Code, only_if
 from polyfuse.codegen.declarations import temporary_declaration
 from polyfuse.codegen.expressions import Lowering
+from polyfuse.codegen.library import macros
 from polyfuse.codegen.library.vector_math import INLINED
 from polyfuse.codegen.loop_heads import counted_loop, loop_values
 from polyfuse.codegen.printer import text, word
 from polyfuse.codegen.ranges import Range
 from polyfuse.codegen.scope import Lanes, Scope
-from polyfuse.codegen.targets import opencl
 from polyfuse.codegen.unit import Program
 from polyfuse.codegen.values import NotVectorizable, Value
 from polyfuse.codegen.vector.accumulators import LaneTotals
@@ -65,7 +65,7 @@ class VectorLoop:
         self._private = [name for name in storage if storage[name].lane_loop == loop.iname]
 
     def code(self) -> Code:
-        if self._program.helpers.in_c:
+        if not self._program.renderer.has_vectors:
             return [self._scalar(self._span)]
         try:
             return self._vectorized()
@@ -89,7 +89,7 @@ class VectorLoop:
         if width == 1:
             return [self._scalar(span)]
         program.ops.mask_dtype = np.dtype(f"i{element_bytes}")
-        program.helpers.require(opencl.QUIET_VECTOR_CALLS)
+        program.helpers.require(program.renderer.quiet_vector_calls)
         if most is not None and span.always_takes(most, context):
             span = replace(span, stop=add(span.first, most))
         is_short = most is not None and most <= _SHORT_LOOP_VECTORS * width
@@ -109,8 +109,9 @@ class VectorLoop:
         has_vector = lower.condition(p.Comparison(trips, ">=", width))
         is_short = is_integer(trips) and trips <= _SHORT_LOOP_VECTORS * width
         is_ragged = not is_integer(trips) or trips % width != 0
-        # A vector that moves back is not aligned, and in CUDA that would slow all of them down.
-        overlaps = not is_short and not program.helpers.in_cuda and self._may_repeat()
+        # A vector that moves back is not aligned, which in CUDA would slow all of them down.
+        may_move_back = not is_short and program.renderer.has_unaligned_vectors
+        overlaps = may_move_back and self._may_repeat()
         start = None if overlaps else inner.first
         hints = CacheHints(program, self._loop, inside)
         blocks, loaded = transposed_loads(program, self._loop, inside, width)
@@ -125,17 +126,17 @@ class VectorLoop:
             vectors += self._repeating(steps, hints, body, width, inside, at_first)
         else:
             # A short loop is a register tile, whose private arrays need constant indices.
-            vectors += [cgen.Line(opencl.unroll())] * is_short
+            vectors += [cgen.Line(program.renderer.unroll())] * is_short
             if totals.copies > 1:
                 vectors.append(steps.unrolled(body, totals.copies))
             if totals.copies == 1 or not is_integer(trips) or trips // width % totals.copies:
                 vectors.append(steps.single(body, has_totals=bool(totals)))
-            if is_ragged and not (is_short or scope.is_edge or program.helpers.in_cuda):
+            if is_ragged and may_move_back and not scope.is_edge:
                 masked = replace(inside, mask=steps.new_lanes)
                 vectors.append(steps.last(self._vector_body(masked, width, totals.slots("0"))))
 
         code: Code = [
-            cgen.Assign(f"{opencl.type_name(iname.dtype)} {steps.next}", text(first.code))
+            cgen.Assign(f"{program.renderer.type_name(iname.dtype)} {steps.next}", text(first.code))
         ]
         if inner.first != span.first:
             code.append(self._scalar(replace(span, stop=p.Min((inner.first, span.stop)))))
@@ -173,12 +174,12 @@ class VectorLoop:
         """
         program, size = self._program, self._element_bytes()
         nodes = [node for statement in self._loop.statements for node in walk(statement.value)]
-        wide = min(2 * width, opencl.LINE_BYTES // size, MAX_LANES)
+        wide = min(2 * width, macros.LINE_BYTES // size, MAX_LANES)
         # What an inner loop keeps in registers might not fit there twice.
         has_loops = any(isinstance(node, Loop) for node in self._loop.body)
         if program.target.kind != "cpu" or has_loops or len(nodes) > _MOST_NODES_TWICE:
             return [steps.overlapping(body)]
-        streamed = hints.streamable(size) if wide * size == opencl.LINE_BYTES else []
+        streamed = hints.streamable(size) if wide * size == macros.LINE_BYTES else []
         has_math = any(isinstance(node, p.Call) and name_of(node) in INLINED for node in nodes)
         if not streamed and not (has_math and wide > width):
             return [steps.overlapping(body)]

@@ -6,9 +6,9 @@ the mask depends on data.
 
 from __future__ import annotations
 
+from polyfuse.codegen.library import macros
 from polyfuse.codegen.library.helpers import Helpers, signed
-from polyfuse.codegen.targets import opencl
-from polyfuse.codegen.targets.opencl import DType, type_name
+from polyfuse.codegen.targets.renderer import DType
 
 _AVX512 = " && ".join(f"defined(__AVX512{part}__)" for part in ("VL", "BW", "DQ"))
 _LETTERS = {1: ("b", "qi"), 2: ("w", "hi"), 4: ("d", "si"), 8: ("q", "di")}
@@ -25,8 +25,8 @@ def with_instructions(
     bits, (letter, pair) = 8 * dtype.itemsize * width, _LETTERS[dtype.itemsize]
     if bits not in (128, 256, 512):
         return shortcut + portable
-    helpers.require(opencl.CONVERT)
-    lane, own = type_name(signed(dtype)), type_name(dtype, width)
+    helpers.require(macros.CONVERT)
+    lane, own = helpers.renderer.type_name(signed(dtype)), helpers.renderer.type_name(dtype, width)
     # Each lane of the mask is 0 or -1, so it survives a change of size.
     setup = (
         f"typedef {lane} lanes __attribute__((vector_size({bits // 8})));\n"

@@ -6,8 +6,8 @@ import cgen
 import pymbolic.primitives as p
 
 from polyfuse.codegen.assignments import Code
+from polyfuse.codegen.library import macros
 from polyfuse.codegen.scope import Scope
-from polyfuse.codegen.targets import opencl
 from polyfuse.codegen.unit import Program
 from polyfuse.codegen.vector.cache_hints import CacheHints
 from polyfuse.ir import regions
@@ -41,5 +41,5 @@ def next_strip(program: Program, loop: Loop, scope: Scope) -> Code:
         ahead = (*substitute(indices(node)[:-1], {strip.iname: turn}), indices(first)[-1])
         pointers[name_of(node)] = hints.pointer(p.Subscript(node.aggregate, ahead), scope)
     if pointers:
-        program.helpers.require(opencl.CACHE_HINTS)
+        program.helpers.require(macros.CACHE_HINTS)
     return [cgen.Statement(f"pf_prefetch({pointer})") for pointer in pointers.values()]

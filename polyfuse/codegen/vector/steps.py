@@ -6,8 +6,8 @@ import cgen
 
 from polyfuse.analysis.types.promotion import BOOL
 from polyfuse.codegen.assignments import Code
+from polyfuse.codegen.library import macros
 from polyfuse.codegen.printer import term, text, word
-from polyfuse.codegen.targets import opencl
 from polyfuse.codegen.unit import Program
 from polyfuse.codegen.values import Value
 
@@ -19,8 +19,8 @@ class VectorSteps:
 
     def __init__(self, program: Program, iname: Value, stop: Value, width: int) -> None:
         self._ops, self._width, self._stop = program.ops, width, term(stop.code)
-        self._name = text(iname.code)
-        self._type, self._own = opencl.type_name(iname.dtype), program.names.own
+        self._name, self._renderer = text(iname.code), program.renderer
+        self._type, self._own = self._renderer.type_name(iname.dtype), program.names.own
         self._declared = f"const {self._type} {self._name}"
         self.streams = self._own("streams")
         self.next, self.copy = map(program.names.own, (f"{self._name}_next", "copy"))
@@ -38,7 +38,7 @@ class VectorSteps:
         start = cgen.Assign(self._declared, f"{self.next} + {self.copy} * {self._width}")
         head = (f"int {self.copy} = 0", f"{self.copy} < {copies}", f"++{self.copy}")
         each = cgen.For(*head, cgen.Block([start, *body]))
-        return self._whole(copies * self._width, [cgen.Line(opencl.unroll()), each], stop)
+        return self._whole(copies * self._width, [cgen.Line(self._renderer.unroll()), each], stop)
 
     def looking_ahead(self, start: Code, body: Code, copies: int) -> cgen.Generable:
         """As `unrolled`, for a body that needs a whole vector to follow it."""
@@ -64,10 +64,10 @@ class VectorSteps:
         """
         at, stop, width, streams = self.next, self._stop, self._width, self.streams
         end, part, first = self._own("end"), self._own("part"), pointers[0]
-        size = opencl.LINE_BYTES // line
+        size = macros.LINE_BYTES // line
         tests = [is_large, f"{stop} - {at} >= {_FEWEST_STREAMED_LINES * line}"]
         tests += [f"{first} % {size} == 0"]
-        tests += [f"({other} - {first}) % {opencl.LINE_BYTES} == 0" for other in pointers[1:]]
+        tests += [f"({other} - {first}) % {macros.LINE_BYTES} == 0" for other in pointers[1:]]
         parts = [
             self.overlapping(body, end),
             cgen.If(part, cgen.Statement("break")),
@@ -85,8 +85,9 @@ class VectorSteps:
     def last(self, body: Code) -> cgen.Generable:
         """A vector that ends with the loop, in which the lanes that have run are masked off."""
         mask = self._ops.type_name(BOOL.dtype, self._width)
-        numbers = f"({mask})({', '.join(map(str, range(self._width)))})"
-        done = f"({opencl.type_name(self._ops.mask_dtype)})({self.next} - {self._name})"
+        vector = self._renderer.constructor(self._ops.mask_dtype, self._width)
+        numbers = f"{vector}({', '.join(map(str, range(self._width)))})"
+        done = f"({self._renderer.type_name(self._ops.mask_dtype)})({self.next} - {self._name})"
         code = [
             cgen.Assign(self._declared, f"{self._stop} - {self._width}"),
             cgen.Assign(f"const {mask} {text(self.new_lanes.code)}", f"{numbers} >= {done}"),

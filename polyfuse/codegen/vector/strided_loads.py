@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from polyfuse.codegen.targets import opencl
+from polyfuse.codegen.targets.renderer import DType, Renderer
 
 _MOST_VECTORS = 4
 _IS_NATIVE = "defined(__x86_64__) || defined(__aarch64__)"
@@ -16,18 +16,21 @@ def is_short(step: int | None, width: int) -> bool:
     return step is not None and step not in (0, 1) and abs(step) <= min(_MOST_VECTORS, width // 3)
 
 
-def load_body(own: str, width: int, step: int, plain_load: str, by_lanes: str) -> str:
+def load_body(
+    renderer: Renderer, dtype: DType, width: int, step: int, plain_load: str, by_lanes: str
+) -> str:
     """It reads nothing before the lowest lane's element, or after the highest one's."""
+    own, vector = renderer.type_name(dtype, width), renderer.constructor(dtype, width)
     offsets = [lane * step for lane in range(width)]
     last = max(offsets) - width + 1
     starts = [*range(min(offsets), last, width), last]
     loads = [f"const {own} v{n} = {plain_load}(p, at + {at});" for n, at in enumerate(starts)]
-    picks = ", ".join(_pick(offset, starts, width) for offset in offsets)
+    picks = ", ".join(renderer.lane(*_pick(offset, starts, width)) for offset in offsets)
     return "\n".join(
-        [f"#if {_IS_NATIVE}", *loads, f"return ({own})({picks});", "#else", by_lanes, "#endif"]
+        [f"#if {_IS_NATIVE}", *loads, f"return {vector}({picks});", "#else", by_lanes, "#endif"]
     )
 
 
-def _pick(offset: int, starts: Sequence[int], width: int) -> str:
+def _pick(offset: int, starts: Sequence[int], width: int) -> tuple[str, int]:
     number = next(n for n, start in enumerate(starts) if offset < start + width)
-    return opencl.lane(f"v{number}", offset - starts[number])
+    return f"v{number}", offset - starts[number]

@@ -15,7 +15,6 @@ from polyfuse.codegen.expressions import Lowering
 from polyfuse.codegen.memory import Array
 from polyfuse.codegen.printer import text, word
 from polyfuse.codegen.scope import Lanes, Scope
-from polyfuse.codegen.targets import opencl
 from polyfuse.codegen.unit import Program
 from polyfuse.codegen.values import Value
 from polyfuse.ir import regions
@@ -67,7 +66,9 @@ def transposed_loads(
         )
         function = _load_function(program, array, width, len(copies))
         code += [
-            cgen.Statement(f"{opencl.type_name(array.dtype, width)} {block}[{len(copies)}]"),
+            cgen.Statement(
+                f"{program.renderer.type_name(array.dtype, width)} {block}[{len(copies)}]"
+            ),
             cgen.Statement(f"{function}({block}, {array.c_name} + ({first}), {step})"),
         ]
         copy = p.Subscript(word(block), word(program.names[inner.iname]))
@@ -98,9 +99,12 @@ def _whole_blocks(program: Program, inner: Loop, scope: Scope, copies: int) -> I
 
 def _load_function(program: Program, array: Array, width: int, copies: int) -> str:
     """Each lane's run goes into one long row, and each round sorts that into evens and odds."""
-    own, element = opencl.type_name(array.dtype, width), opencl.type_name(array.dtype)
+    own, element = (
+        program.renderer.type_name(array.dtype, width),
+        program.renderer.type_name(array.dtype),
+    )
     run = min(copies, width)
-    piece = opencl.type_name(array.dtype, run)
+    piece = program.renderer.type_name(array.dtype, run)
     places = [(lane, start) for lane in range(width) for start in range(0, copies, run)]
     runs = [f"*(__global const Run *)(p + {lane} * step + {start})" for lane, start in places]
     lines = [f"typedef {piece} __attribute__((aligned(sizeof({element})), may_alias)) Run;"]
@@ -114,7 +118,7 @@ def _load_function(program: Program, array: Array, width: int, copies: int) -> s
     lines += [f"block[{n}] = {value};" for n, value in enumerate(values)]
     parameters = [
         f"{own} *block",
-        f"{opencl.pointer('global', array.dtype, const=True)}p",
+        f"{program.renderer.pointer('global', array.dtype, const=True)}p",
         "long step",
     ]
     name = f"pf_load_{copies}_transposed_{own}"

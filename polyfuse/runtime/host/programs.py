@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from polyfuse.codegen.generate import pyopencl_headers
 from polyfuse.codegen.interface import Generated, Launch, Parameter, launches_in
 from polyfuse.codegen.targets import opencl
 from polyfuse.runtime.host import builtins, cpu
@@ -45,7 +44,7 @@ class HostProgram:
 
 def compile_program(generated: Generated) -> bytes:
     source = "\n".join([generated.source, *map(_entry_point, launches_in(generated.schedule))])
-    header = Path(pyopencl_headers(), opencl.COMPLEX_HEADER)
+    header = Path(opencl.pyopencl_headers(), opencl.COMPLEX_HEADER)
     included = header.read_text() if opencl.COMPLEX_HEADER in source else ""
     text = f"{builtins.prelude(included + source)}#line 1\n{source}"
     return compile_shared(
@@ -65,6 +64,6 @@ def _read(parameter: Parameter, place: str) -> str:
     if dtype is None:
         return place
     if dtype.kind != "c":
-        return f"*(const {opencl.type_name(dtype)} *){place}"
-    part = opencl.type_name(np.finfo(dtype).dtype)
+        return f"*(const {opencl.OPENCL.type_name(dtype)} *){place}"
+    part = opencl.OPENCL.type_name(np.finfo(dtype).dtype)
     return f"({part}2)(((const {part} *){place})[0], ((const {part} *){place})[1])"

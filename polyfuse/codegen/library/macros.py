@@ -1,0 +1,41 @@
+"""Macros that use clang's extensions on a CPU, and fall back on plain code elsewhere."""
+
+CONVERT = """\
+/* PoCL's convert_* functions may go lane by lane. */
+#ifdef __clang__
+#define pf_convert(x, type) __builtin_convertvector(x, type)
+#else
+#define pf_convert(x, type) convert_##type(x)
+#endif"""
+HAS_MATH_INSTRUCTIONS = "defined(__clang__) && defined(__AVX2__) && defined(__FMA__)"
+CALL_BYTES = """\
+/* The widest vector that this program and the device's library are sure to pass alike. */
+#if !defined(__x86_64__) || defined(__AVX512F__)
+#define PF_CALL_BYTES 128
+#elif defined(__AVX__)
+#define PF_CALL_BYTES 32
+#else
+#define PF_CALL_BYTES 16
+#endif"""
+LINE_BYTES = 64
+STREAM, END_STREAMS = "pf_stream", "pf_end_streams()"
+CACHE_HINTS = """\
+#if defined(__clang__) && defined(__x86_64__)
+#define pf_stream(value, place) __builtin_nontemporal_store(value, place)
+#define pf_end_streams() __builtin_ia32_sfence()
+#define pf_prefetch(address) __builtin_prefetch((const void *)(address))
+#else
+#define pf_stream(value, place) (*(place) = (value))
+#define pf_end_streams()
+#define pf_prefetch(address)
+#endif"""
+WHOLE_STORE = """\
+/* From version 22 on, clang turns the store of a select into a masked store, which on AMD's AVX2
+   cores takes several times as long. The fence hides the select, and emits no instruction. */
+#if __clang_major__ >= 22 && defined(__AVX__) && !defined(__AVX512F__)
+#define pf_whole(value) ({ _Pragma("clang fp reassociate(on)") \\
+  typedef float bits __attribute__((vector_size(sizeof(value)))); \\
+  __builtin_astype(__arithmetic_fence(__builtin_astype(value, bits)), __typeof__(value)); })
+#else
+#define pf_whole(value) (value)
+#endif"""
