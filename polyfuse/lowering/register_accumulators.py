@@ -17,7 +17,7 @@ from polyfuse.ir.regions import IN, OUT
 from polyfuse.ir.statements import Statement
 from polyfuse.ir.type_tags import TypedLike
 
-_MOST_ELEMENTS = 256
+_MOST_ELEMENTS = 1024
 
 
 def with_register_totals(nest: Nest) -> Nest:
@@ -47,7 +47,12 @@ def _block_loops(nest: Nest, update: Statement) -> tuple[str, ...]:
         span = regions.constant_range(nest.values_of(iname), iname)
         elements *= len(span) if span else _MOST_ELEMENTS + 1
     name = update.writes or ""
-    is_small = name in nest.temporaries and all(map(is_integer, nest.temporaries[name].shape))
+    # The compiler keeps a temporary in registers by itself, if all its indices are constants.
+    is_small = (
+        name in nest.temporaries
+        and all(map(is_integer, nest.temporaries[name].shape))
+        and picks <= set(block)
+    )
     return () if is_small or elements > _MOST_ELEMENTS or nest.bound_variables(update) else block
 
 

@@ -35,3 +35,10 @@ def test_a_block_stays_in_memory_if_the_loop_reads_it():
     tags = {"r": "unr", "c": "vec"}
     knl = blocked("z[i,j] = z[i,j] + x[i,k]*z[i,j]", BLOCK, tags)
     assert "z_total" not in pf.generate_code(knl)
+
+
+@pytest.mark.parametrize("tile", [(1, 8), (6, 16), (12, 64)])
+def test_the_tile_of_a_tiled_contraction_is_such_a_block(tile):
+    knl = pf.make_kernel("{[i,j,k]: 0<=i,j,k<n}", "c[i,j] = sum(k, a[i,k]*b[k,j])")
+    tiled = pf.tile_contraction(pf.add_dtypes(knl, {"a,b": np.float32}), "i,j,k", tile)
+    assert "c_sum_part_total" in pf.generate_code(tiled)

@@ -78,8 +78,6 @@ class TiledTotal:
         self.origins: dict[str, Origin] = {}
         self.exact: dict[str, Region] = {}
         """For each item that has surplus iterations, where it stands for its origin."""
-        self.steps: dict[str, Sequence[str]] = {}
-        """For the item whose totals belong in registers, the loop over which it accumulates."""
         sides = (frame.rows, frame.columns)
         shape = tuple(side.cut.block for side in sides)
         temporaries[self.name] = with_shape(temporaries[self.name], shape)
@@ -160,7 +158,7 @@ class TiledTotal:
     def _add_tile(self, role: str, tile: _Tile, exact: Region) -> None:
         if not exact.is_empty():
             name = self._add_terms(role, tile, self._padded(exact, tile.row, tile.lane))
-            self.exact[name], self.steps[name] = exact, [tile.step.name]
+            self.exact[name] = exact
 
     def _tile(
         self, tiles: Sequence[p.Variable], prefix: str, row_tag: str | None, lanes: int = 0

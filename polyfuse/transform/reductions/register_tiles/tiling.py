@@ -144,8 +144,7 @@ class _Tiling:
         draft.items = [*before, *apart, *after]
         proved(self._kernel, draft.build(), origins)
         draft.items = [*before, *items, *after]
-        steps = {name: loops for total in totals for name, loops in total.steps.items()}
-        return with_partial_totals(draft.build(), steps)
+        return draft.build()
 
     def _apart(self, item: Item, exact: Region | None) -> list[Item]:
         if exact is None or (surplus := item.region.subtract(exact)).is_empty():
