@@ -10,7 +10,7 @@ import pymbolic.primitives as p
 
 from polyfuse.analysis.types.powers import as_float, with_float_operands
 from polyfuse.analysis.types.promotion import BOOL, Type, promote
-from polyfuse.codegen.expressions import Lowering
+from polyfuse.codegen.expressions import ExpressionWriter
 from polyfuse.codegen.library import macros
 from polyfuse.codegen.library.helpers import signed
 from polyfuse.codegen.memory import Address
@@ -33,10 +33,10 @@ def only_if(condition: Value | None, code: Code) -> Code:
     return [cgen.If(text(condition.code), cgen.Block(code))] if condition.constant is None else []
 
 
-def assignment(lower: Lowering, statement: Statement) -> Code:
+def assignment(lower: ExpressionWriter, statement: Statement) -> Code:
     """The statement, less its guards."""
     lanes, name = lower.scope.lanes, name_of(statement.target)
-    if statement.atomic and lower.program.array(name).space != "private":
+    if statement.atomic and lower.module.array(name).space != "private":
         if lanes is not None:
             raise NotVectorizable(f"{name!r} is updated atomically")
         return _atomic_update(lower, statement)
@@ -48,71 +48,69 @@ def assignment(lower: Lowering, statement: Statement) -> Code:
         steps = [lanes.step(index) for index in indices(statement.target)]
         if not any(step is not None and step != 0 for step in steps):
             raise NotVectorizable(f"several lanes may update {show(statement.target)}")
-    if _adds_products(lower, statement) and lower.program.is_loop_sum(statement):
+    if _adds_products(lower, statement) and lower.module.is_loop_sum(statement):
         total = replace(lower(statement.target), is_total=True)
         value = replace(lower, replaced=(statement.target, total))(statement.value)
         return store(lower, statement.target, value)
     return store(lower, statement.target, lower(_stored_value(lower, statement)))
 
 
-def _stored_value(lower: Lowering, statement: Statement) -> Expr:
-    types = lower.program.types
+def _stored_value(lower: ExpressionWriter, statement: Statement) -> Expr:
+    types = lower.module.types
     is_float = types.variables[name_of(statement.target)].kind in "fc"
     return as_float(statement.value, types) if is_float else statement.value
 
 
-def _adds_products(lower: Lowering, statement: Statement) -> bool:
+def _adds_products(lower: ExpressionWriter, statement: Statement) -> bool:
     if (
         statement.accumulation is None
-        or lower.program.array(name_of(statement.target)).type.kind not in "fc"
+        or lower.module.array(name_of(statement.target)).type.kind not in "fc"
     ):
         return False
     parts = walk(statement.accumulation.contribution)
     return any(isinstance(part, p.Product | p.Power) for part in parts)
 
 
-def is_shared_by_lanes(lower: Lowering, statement: Statement) -> bool:
+def is_shared_by_lanes(lower: ExpressionWriter, statement: Statement) -> bool:
     lanes = lower.scope.lanes
     if lanes is None or statement.writes in lanes.private:
         return False
     return not lanes.varies(indices(statement.target))
 
 
-def store(lower: Lowering, target: Expr, value: Value) -> Code:
-    program, array = lower.program, lower.program.array(name_of(target))
+def store(lower: ExpressionWriter, target: Expr, value: Value) -> Code:
+    module, array = lower.module, lower.module.array(name_of(target))
     if array.is_register:
         return _store_in_register(lower, target, value)
     address = lower.address(target, is_store=True)
-    if array.is_argument and program.signature.rehearsal:
+    if array.is_argument and module.signature.rehearsal:
         kept = [part for part in (address.offset, address.mask, value) if part]
         checks = [text(part.code) for part in kept if part.constant is None]
         checks = [cgen.Statement(f"(void)({code})") for code in checks]
         return only_if(address.condition, checks or [cgen.Statement("")])
     if lower.scope.lanes is not None and target in lower.scope.lanes.streamed:
-        program.used.add(macros.STREAM)
+        module.used.add(macros.STREAM)
         return [
-            cgen.Statement(
-                program.memory.stream(address, value, lower.scope.lanes.streamed[target])
-            )
+            cgen.Statement(module.memory.stream(address, value, lower.scope.lanes.streamed[target]))
         ]
     if (mask := address.mask) is not None and _repeats_lanes(lower, address):
         # Those lanes have stored here already. To put back what they find needs no branches.
         address = replace(address, mask=None)
-        found = program.memory.load(replace(address, condition=None))
-        value = program.ops.select(mask, program.ops.to(value, array.type), found, array.type)
-    return only_if(address.condition, [cgen.Statement(program.memory.store(address, value))])
+        found = module.memory.load(replace(address, condition=None))
+        value = module.ops.select(mask, module.ops.to(value, array.type), found, array.type)
+    return only_if(address.condition, [cgen.Statement(module.memory.store(address, value))])
 
 
-def _repeats_lanes(lower: Lowering, address: Address) -> bool:
+def _repeats_lanes(lower: ExpressionWriter, address: Address) -> bool:
     """Whether it is a whole vector, masked only where the loop's last one moves back."""
     lanes, step = lower.scope.lanes, address.step
     is_whole = step is not None and step.constant == 1 and address.array.dtype != HALF
     return is_whole and lanes is not None and address.mask is lanes.wanted
 
 
-def _store_in_register(lower: Lowering, target: Expr, value: Value) -> Code:
-    ops, lanes, mask = lower.program.ops, lower.scope.lanes, lower.scope.mask
-    array = lower.program.array(name_of(target))
+def _store_in_register(lower: ExpressionWriter, target: Expr, value: Value) -> Code:
+    ops, lanes, mask = lower.module.ops, lower.scope.lanes, lower.scope.mask
+    array = lower.module.array(name_of(target))
     if lanes is not None and mask is lanes.wanted:
         mask = None
     if lanes is not None and (value.width > 1 or mask is not None):
@@ -127,9 +125,11 @@ def _store_in_register(lower: Lowering, target: Expr, value: Value) -> Code:
     return only_if(condition, [cgen.Assign(text(place.code), text(code))])
 
 
-def total_type(lower: Lowering, statement: Statement, accumulation: Accumulation) -> Type:
+def accumulator_type(
+    lower: ExpressionWriter, statement: Statement, accumulation: Accumulation
+) -> Type:
     """The type in which lanes may collect an accumulation's terms."""
-    types, operation = lower.program.types, accumulation.operation.name
+    types, operation = lower.module.types, accumulation.operation.name
     own = types.variables[name_of(statement.target)]
     if operation in ("any", "all"):
         return BOOL
@@ -143,12 +143,15 @@ def total_type(lower: Lowering, statement: Statement, accumulation: Accumulation
     return type_
 
 
-def _accumulate(lower: Lowering, statement: Statement, accumulation: Accumulation) -> Code:
-    ops, lanes, mask = lower.program.ops, lower.scope.lanes, lower.scope.mask
+def _accumulate(lower: ExpressionWriter, statement: Statement, accumulation: Accumulation) -> Code:
+    ops, lanes, mask = lower.module.ops, lower.scope.lanes, lower.scope.mask
     assert lanes is not None
-    type_, total = total_type(lower, statement, accumulation), lanes.totals.get(statement)
+    type_, total = (
+        accumulator_type(lower, statement, accumulation),
+        lanes.accumulators.get(statement),
+    )
     accumulation = replace(
-        accumulation, value=with_float_operands(statement.value, lower.program.types)
+        accumulation, value=with_float_operands(statement.value, lower.module.types)
     )
     start = total or ops.to(lower(accumulation.operation.start), type_)
     onto_start = replace(lower, replaced=(_TOTAL, replace(start, is_total=total is not None)))
@@ -163,18 +166,18 @@ def _accumulate(lower: Lowering, statement: Statement, accumulation: Accumulatio
     return only_if(mask and ops.any_lane(mask), add_lanes(scalar, statement, terms))
 
 
-def add_lanes(lower: Lowering, statement: Statement, terms: Value) -> Code:
+def add_lanes(lower: ExpressionWriter, statement: Statement, terms: Value) -> Code:
     """Accumulate all lanes of `terms` into the statement's target."""
     assert statement.accumulation is not None
-    ops, symbol = lower.program.ops, SYMBOLS[statement.accumulation.operation.name]
+    ops, symbol = lower.module.ops, SYMBOLS[statement.accumulation.operation.name]
     total = ops.binary(symbol, lower(statement.target), ops.across_lanes(symbol, terms), terms.type)
     return store(replace(lower, scope=replace(lower.scope, lanes=None)), statement.target, total)
 
 
-def _atomic_update(lower: Lowering, statement: Statement) -> Code:
-    program, address = lower.program, lower.address(statement.target, is_store=True)
-    array, memory, renderer = address.array, program.memory, program.renderer
-    if array.is_argument and program.signature.rehearsal:
+def _atomic_update(lower: ExpressionWriter, statement: Statement) -> Code:
+    module, address = lower.module, lower.address(statement.target, is_store=True)
+    array, memory, renderer = address.array, module.memory, module.renderer
+    if array.is_argument and module.signature.rehearsal:
         return store(lower, statement.target, lower(statement.value))
     if array.dtype.kind not in "iuf" or array.dtype.itemsize < 4:
         raise KernelError(
@@ -183,8 +186,8 @@ def _atomic_update(lower: Lowering, statement: Statement) -> Code:
         )
     bits = signed(np.dtype(array.dtype))
     if bits.itemsize == 8:
-        program.helpers.require(renderer.enable_atomics64)
-    place, seen, old = map(program.names.own, ("place", "seen", "old"))
+        module.helpers.require(renderer.enable_atomics64)
+    place, seen, old = map(module.names.own, ("place", "seen", "old"))
     before = memory.decoded(call(renderer.bit_cast(array.dtype), word(old)), array, 1)
     value = replace(lower, replaced=(statement.target, before))(statement.value)
     new = text(call(renderer.bit_cast(bits), memory.encoded(value, array, 1)))

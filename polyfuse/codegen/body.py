@@ -12,15 +12,15 @@ from polyfuse.analysis.types.promotion import BOOL
 from polyfuse.codegen import ranges, tiles
 from polyfuse.codegen.assignments import Code, assignment, only_if
 from polyfuse.codegen.declarations import temporary_declaration
-from polyfuse.codegen.expressions import Lowering
+from polyfuse.codegen.expressions import ExpressionWriter
 from polyfuse.codegen.loop_heads import counted_loop
+from polyfuse.codegen.module import Module
 from polyfuse.codegen.printer import text, word
 from polyfuse.codegen.ranges import Range
 from polyfuse.codegen.scope import Scope
-from polyfuse.codegen.unit import Program
 from polyfuse.codegen.values import NotVectorizable, Value
 from polyfuse.codegen.vector.loops import VectorLoop
-from polyfuse.codegen.vector.row_prefetch import next_strip
+from polyfuse.codegen.vector.prefetching import Prefetcher
 from polyfuse.errors import TransformError
 from polyfuse.ir import limits, regions
 from polyfuse.ir.expressions import add, is_integer
@@ -31,8 +31,8 @@ from polyfuse.target import MAX_LANES
 
 
 class BodyWriter:
-    def __init__(self, program: Program) -> None:
-        self._program, self._nest = program, program.nest
+    def __init__(self, module: Module) -> None:
+        self._module, self._nest = module, module.nest
         self._masks = 0
 
     def write(self, nodes: Sequence[Node], scope: Scope) -> Code:
@@ -47,7 +47,7 @@ class BodyWriter:
             return self._guarded(nodes, scope)
         whole = scope.given(full)
         own = [
-            temporary_declaration(self._program, name)
+            temporary_declaration(self._module, name)
             for name in self._private_arrays(nodes)
             if tiles.starts_afresh(self._nest, name, nodes, whole.context)
         ]
@@ -59,13 +59,13 @@ class BodyWriter:
         written = {statement.writes or "" for statement in statements_in(nodes)}
         return [
             name
-            for name, storage in self._program.plan.storage.items()
+            for name, storage in self._module.lowered.storage.items()
             if name in written and storage.space == "private"
             if storage.shape and storage.lane_loop is None
         ]
 
     def _test(self, region: Region, scope: Scope) -> Value:
-        lower = Lowering(self._program, scope, in_index=True)
+        lower = ExpressionWriter(self._module, scope, in_index=True)
         return lower.condition(regions.to_condition(region))
 
     def _guarded(self, nodes: Sequence[Node], scope: Scope) -> Code:
@@ -103,11 +103,11 @@ class BodyWriter:
         return self._masked(test, replace(scope, context=scope.context.intersect(guard)), body)
 
     def _masked(self, test: Value, scope: Scope, body: Callable[[Scope], Code]) -> Code:
-        ops = self._program.ops
+        ops = self._module.ops
         if scope.mask is not None:
             test = ops.logical("&&", scope.mask, test)
         self._masks += 1
-        name = self._program.names.own(f"mask{self._masks}")
+        name = self._module.names.own(f"mask{self._masks}")
         mask = Value(word(name), BOOL, BOOL.dtype, test.width)
         declared = f"const {ops.type_name(BOOL.dtype, test.width)} {name}"
         inside = only_if(ops.any_lane(mask), body(replace(scope, mask=mask)))
@@ -120,10 +120,10 @@ class BodyWriter:
             return self._statement(node, node.guards, scope)
         if scope.lanes is not None:
             raise NotVectorizable("it has a barrier")
-        return [cgen.Statement(self._program.renderer.barrier)]
+        return [cgen.Statement(self._module.renderer.barrier)]
 
     def _statement(self, statement: Statement, guards: Sequence[object], scope: Scope) -> Code:
-        lower = Lowering(self._program, scope, statement)
+        lower = ExpressionWriter(self._module, scope, statement)
         if not guards:
             return assignment(lower, statement)
         test = lower.condition(guards[0])
@@ -147,24 +147,27 @@ class BodyWriter:
         if tag == "vec":
             if scope.lanes is not None:
                 raise NotVectorizable(f"loop {loop.iname!r} inside it is tagged vec too")
-            return VectorLoop(self._program, loop, span, scope, self.write).code()
+            return VectorLoop(self._module, loop, span, scope, self.write).code()
         pragma = ""
         if tag in tiles.UNROLLED:
             span, scope = self._unrolled(loop, span, scope)
             # A CPU's compiler would spend most of its time on the few partial tiles.
-            is_rare = scope.is_edge and self._program.target.kind == "cpu"
-            pragma = self._program.renderer.unroll(1 if is_rare else None)
+            is_rare = scope.is_edge and self._module.target.kind == "cpu"
+            pragma = self._module.renderer.unroll(1 if is_rare else None)
         elif tag.startswith("unr_hint"):
-            pragma = self._program.renderer.unroll(int(tag[9:]) if tag[9:] else None)
+            pragma = self._module.renderer.unroll(int(tag[9:]) if tag[9:] else None)
 
         def body(inner: Scope) -> Code:
-            return [*next_strip(self._program, loop, inner), *self.write(loop.body, inner)]
+            return [
+                *Prefetcher(self._module, loop, inner).for_strip(),
+                *self.write(loop.body, inner),
+            ]
 
-        return [*[cgen.Line(pragma)] * bool(pragma), counted_loop(self._program, span, scope, body)]
+        return [*[cgen.Line(pragma)] * bool(pragma), counted_loop(self._module, span, scope, body)]
 
     def _is_one_gpu_vector(self, span: Range, scope: Scope) -> bool:
-        storage = self._program.plan.storage.values()
-        if self._program.target.kind != "gpu" or any(s.lane_loop == span.iname for s in storage):
+        storage = self._module.lowered.storage.values()
+        if self._module.target.kind != "gpu" or any(s.lane_loop == span.iname for s in storage):
             return False
         trips = span.most_trips(scope.context)
         return trips is not None and trips <= MAX_LANES

@@ -8,16 +8,16 @@ import textwrap
 import cgen
 import numpy as np
 
+from polyfuse.codegen.module import Module
 from polyfuse.codegen.printer import text
 from polyfuse.codegen.targets.renderer import Renderer
-from polyfuse.codegen.unit import Program
 from polyfuse.codegen.values import HALF, NotVectorizable
 from polyfuse.ir.expressions import Expr
 
 
-def temporary_declaration(program: Program, name: str, width: int = 1) -> cgen.Generable:
+def temporary_declaration(module: Module, name: str, width: int = 1) -> cgen.Generable:
     """`width` is that of a temporary which has a value for each lane."""
-    array, ops, renderer = program.array(name), program.ops, program.renderer
+    array, ops, renderer = module.array(name), module.ops, module.renderer
     length = f"[{max(math.prod(array.shape), 1)}]"
     if array.is_register:
         dtype = ops.computed_in(array.type)
@@ -26,8 +26,8 @@ def temporary_declaration(program: Program, name: str, width: int = 1) -> cgen.G
         declared = f"{ops.type_name(dtype, width)} {array.c_name}{length * bool(array.shape)}"
     else:
         declared = renderer.array(array.space, array.stored, array.c_name + length)
-        declared = renderer.aligned(declared, program.target.array_alignment)
-    initial = program.nest.temporaries[name].initializer
+        declared = renderer.aligned(declared, module.target.array_alignment)
+    initial = module.nest.temporaries[name].initializer
     if initial is None:
         return cgen.Statement(declared)
     items = np.asarray(initial).astype(array.dtype).ravel()

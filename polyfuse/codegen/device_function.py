@@ -14,23 +14,23 @@ from polyfuse.analysis.types.promotion import COUNT
 from polyfuse.codegen.assignments import Code
 from polyfuse.codegen.body import BodyWriter
 from polyfuse.codegen.declarations import temporary_declaration
-from polyfuse.codegen.expressions import STATUS, Lowering
+from polyfuse.codegen.expressions import STATUS, ExpressionWriter
 from polyfuse.codegen.interface import NARROW_LIMIT, Launch, Parameter
 from polyfuse.codegen.library import macros
 from polyfuse.codegen.library.work_stealing import SHARES_PER_GROUP, drawing_functions
 from polyfuse.codegen.loop_heads import loop_values
+from polyfuse.codegen.module import Module, stride_name
 from polyfuse.codegen.printer import infix, text, word
 from polyfuse.codegen.ranges import Range
 from polyfuse.codegen.scope import Scope
 from polyfuse.codegen.targets import cuda
 from polyfuse.codegen.targets.renderer import DType
-from polyfuse.codegen.unit import Program, stride_name
 from polyfuse.codegen.values import ANY_LONG, INT, LONG, Value, count
 from polyfuse.codegen.vector.alignment import Alignment
 from polyfuse.ir import regions, tags
 from polyfuse.ir.expressions import Expr, add, is_integer, multiply, subtract
 from polyfuse.ir.nest import Loop, statements_in
-from polyfuse.lowering.plan import Grid, Storage, is_persistent
+from polyfuse.lowering.lowered import Grid, Storage, is_persistent
 from polyfuse.target import MAX_SIDE_GROUPS
 
 _SLICE_ELEMENTS = 64
@@ -48,42 +48,42 @@ def scratch_elements(storage: Storage) -> Expr:
 
 
 class DeviceFunction:
-    def __init__(self, program: Program, grid: Grid, host: Sequence[Range], name: str) -> None:
-        self._program, self._grid, self._host, self._name = program, grid, host, name
-        self._renderer = program.renderer
-        self._is_persistent = is_persistent(grid, program.target.kind)
+    def __init__(self, module: Module, grid: Grid, host: Sequence[Range], name: str) -> None:
+        self._module, self._grid, self._host, self._name = module, grid, host, name
+        self._renderer = module.renderer
+        self._is_persistent = is_persistent(grid, module.target.kind)
         self._scalars: dict[str, tuple[Parameter, str]] = {}
         """Each value that the host can pass, with its C declaration."""
         self._parameters: list[tuple[Parameter, str]] = []
 
     def write(self) -> tuple[str, Launch]:
-        program, axes = self._program, self._grid.axes
-        program.used = set()
+        module, axes = self._module, self._grid.axes
+        module.used = set()
         outside = self._host_scope()
-        program.alignment = Alignment(outside.values)
+        module.alignment = Alignment(outside.values)
         scope, ids = outside, []
         for axis in axes:
             span = Range(axis.name, 0, axis.extent)
-            ids.append(loop_values(program, span, outside)[0])
+            ids.append(loop_values(module, span, outside)[0])
             scope = scope.with_value(axis.name, ids[-1]).given(span.region)
-        body = BodyWriter(program).write(self._grid.body, scope)
+        body = BodyWriter(module).write(self._grid.body, scope)
         groups = [axis.extent for axis in axes if tags.is_group(axis.tag)]
         sources = [self._renderer.hardware_id(axis.tag) for axis in axes]
-        if program.target.kind == "gpu" and not all(map(_fits_a_side_axis, groups[1:])):
-            sources[: len(groups)] = _ids_on_one_axis(groups, Lowering(program, outside))
+        if module.target.kind == "gpu" and not all(map(_fits_a_side_axis, groups[1:])):
+            sources[: len(groups)] = _ids_on_one_axis(groups, ExpressionWriter(module, outside))
             groups = [multiply(*(p.Max((extent, 0)) for extent in groups))]
         offsets, tests = list(self._buffers(outside)), self._alignment_tests(outside)
-        self._parameters += [item for name, item in self._scalars.items() if name in program.used]
-        if STATUS in program.used:
+        self._parameters += [item for name, item in self._scalars.items() if name in module.used]
+        if STATUS in module.used:
             pointer = self._renderer.pointer("global", INT) + self._renderer.restrict
-            declared = f"{pointer} {program.names.own('status')}"
+            declared = f"{pointer} {module.names.own('status')}"
             self._parameters.append((Parameter("status"), declared))
         if self._is_persistent:
             body = self._share_of_groups(ids, body)
         else:
             body = [*map(self._id_declaration, ids, (axis.tag for axis in axes), sources), *body]
         body[:0] = self._renderer.id_ranges(axes)
-        if macros.STREAM in program.used:
+        if macros.STREAM in module.used:
             body.append(cgen.Statement(macros.END_STREAMS))
 
         items = [axis.extent for axis in axes if tags.is_local(axis.tag)]
@@ -98,15 +98,15 @@ class DeviceFunction:
         return self._text(head, offsets, tests, body), launch
 
     def _text(self, head: str, offsets: Code, tests: Sequence[str], body: Code) -> str:
-        program, shared = self._program, self._temporaries("local")
-        prologue = [*(temporary_declaration(program, name) for name in shared), *offsets]
-        body = [*(temporary_declaration(program, n) for n in self._temporaries("private")), *body]
+        module, shared = self._module, self._temporaries("local")
+        prologue = [*(temporary_declaration(module, name) for name in shared), *offsets]
+        body = [*(temporary_declaration(module, n) for n in self._temporaries("private")), *body]
         if not tests:
             return f"{head}\n{cgen.Block([*prologue, *body])}"
-        name = program.names.own(f"{self._name}_body")
+        name = module.names.own(f"{self._name}_body")
         parameters = [declared for _, declared in self._parameters]
         parameters += [
-            self._renderer.pointer("local", a.stored) + a.c_name for a in map(program.array, shared)
+            self._renderer.pointer("local", a.stored) + a.c_name for a in map(module.array, shared)
         ]
         template, choice = cuda.versioned_by_alignment(
             name, parameters, str(cgen.Block(body)), tests
@@ -114,7 +114,7 @@ class DeviceFunction:
         return f"{template}\n\n{head}\n{cgen.Block([*prologue, choice])}"
 
     def _alignment_tests(self, scope: Scope) -> list[str]:
-        lower, needs = Lowering(self._program, scope), self._program.alignment
+        lower, needs = ExpressionWriter(self._module, scope), self._module.alignment
         counts = (infix(lower.index(expr).code, "%", word(str(n))) for expr, n in needs.multiples)
         return [
             *(f"(ulong){pointer} % {size} == 0" for pointer, size in needs.pointers.items()),
@@ -122,8 +122,8 @@ class DeviceFunction:
         ]
 
     def _temporaries(self, space: str) -> list[str]:
-        program = self._program
-        arrays = {name: program.array(name) for name in program.nest.arrays if name in program.used}
+        module = self._module
+        arrays = {name: module.array(name) for name in module.nest.arrays if name in module.used}
         return [name for name, a in arrays.items() if a.space == space and a.lane_loop is None]
 
     def _constant(self, name: Value, code: str) -> cgen.Generable:
@@ -132,29 +132,29 @@ class DeviceFunction:
     def _id_declaration(self, value: Value, tag: str, source: str) -> cgen.Generable:
         loops = (node for node in self._grid.body if isinstance(node, Loop))
         loops_wait = any(statement.barrier for statement in statements_in(loops))
-        if not (loops_wait and tags.is_local(tag) and self._program.target.kind == "cpu"):
+        if not (loops_wait and tags.is_local(tag) and self._module.target.kind == "cpu"):
             return self._constant(value, source)
         # PoCL 3.0 miscompiles some loops with barriers if it can relate the tests on an id.
         declared = f"volatile {self._renderer.type_name(value.dtype)} {text(value.code)}"
         return cgen.Statement(f"{declared} = {source}")
 
     def _host_scope(self) -> Scope:
-        program, values = self._program, {}
-        for argument in program.nest.kernel.args:
+        module, values = self._module, {}
+        for argument in module.nest.kernel.args:
             name = argument.name
-            if isinstance(argument, lp.ValueArg) and name in program.types.variables:
+            if isinstance(argument, lp.ValueArg) and name in module.types.variables:
                 values[name] = self._scalar_argument(name)
-            elif name in program.signature.layouts and isinstance(argument.shape, tuple):
+            elif name in module.signature.layouts and isinstance(argument.shape, tuple):
                 for axis in range(len(argument.shape)):
-                    parameter = Parameter("stride", name, program.index_dtype, axis)
-                    key, c_name = stride_name(name, axis), program.names.own(f"{name}_stride{axis}")
+                    parameter = Parameter("stride", name, module.index_dtype, axis)
+                    key, c_name = stride_name(name, axis), module.names.own(f"{name}_stride{axis}")
                     values[key] = self._index_parameter(key, parameter, c_name)
-        scope = Scope(values, program.nest.assumptions, program.nest.assumptions)
+        scope = Scope(values, module.nest.assumptions, module.nest.assumptions)
         for span in self._host:
-            value = loop_values(program, span, scope)[0]
+            value = loop_values(module, span, scope)[0]
             self._offer(span.iname, Parameter("scalar", span.iname, value.dtype), text(value.code))
             scope = scope.with_value(span.iname, value).given(span.region)
-        program.used = set()
+        module.used = set()
         return scope
 
     def _offer(self, key: str, parameter: Parameter, c_name: str) -> None:
@@ -167,18 +167,18 @@ class DeviceFunction:
 
     def _index_parameter(self, key: str, parameter: Parameter, c_name: str) -> Value:
         self._offer(key, parameter, c_name)
-        dtype = self._program.index_dtype
+        dtype = self._module.index_dtype
         return count(c_name, dtype, ANY_LONG if dtype == LONG else (-NARROW_LIMIT, NARROW_LIMIT))
 
     def _scalar_argument(self, name: str) -> Value:
-        program = self._program
-        type_, c_name = program.types.variables[name], program.names[name]
+        module = self._module
+        type_, c_name = module.types.variables[name], module.names[name]
         if type_ == COUNT:
             size = self._index_parameter(
-                name, Parameter("scalar", name, program.index_dtype), c_name
+                name, Parameter("scalar", name, module.index_dtype), c_name
             )
             return Value(size.code, COUNT, size.dtype, span=size.span, argument=name)
-        dtype: DType = program.ops.computed_in(type_)
+        dtype: DType = module.ops.computed_in(type_)
         passed = np.dtype(np.uint8) if dtype.kind == "b" else dtype
         self._offer(name, Parameter("scalar", name, passed), c_name)
         code = word(c_name)
@@ -189,13 +189,13 @@ class DeviceFunction:
 
     def _buffers(self, scope: Scope) -> Iterator[cgen.Generable]:
         """Adds the buffers to the parameters, and yields the statements that add their offsets."""
-        program, lower = self._program, Lowering(self._program, scope)
+        module, lower = self._module, ExpressionWriter(self._module, scope)
         written = {statement.writes for statement in statements_in(self._grid.body)}
         # A GPU compiler may keep what a restricted pointer holds in a register, across a barrier.
         has_barrier = any(statement.barrier for statement in statements_in(self._grid.body))
-        exchanged = written if has_barrier and program.target.kind == "gpu" else set()
-        for name in [name for name in program.nest.arrays if name in program.used]:
-            array = program.array(name)
+        exchanged = written if has_barrier and module.target.kind == "gpu" else set()
+        for name in [name for name in module.nest.arrays if name in module.used]:
+            array = module.array(name)
             if array.space != "global":
                 continue
             pointer = self._renderer.pointer("global", array.stored, const=name not in written)
@@ -203,15 +203,15 @@ class DeviceFunction:
             pointer += f"{self._renderer.restrict} " * (name not in exchanged)
             self._parameters.append((parameter, pointer + array.c_name))
             offset = None
-            if name in program.signature.layouts:
-                offset = word(program.names.own(f"{name}_offset"))
+            if name in module.signature.layouts:
+                offset = word(module.names.own(f"{name}_offset"))
                 self._parameters.append(
                     (Parameter("offset", name, LONG), f"const {self._renderer.long} {text(offset)}")
                 )
-            elif array.is_argument and program.nest.arrays[name].offset:
-                offset = lower.index(program.nest.arrays[name].offset).code
-            elif not array.is_argument and program.plan.storage[name].per_started_group:
-                elements = lower.index(scratch_elements(program.plan.storage[name]))
+            elif array.is_argument and module.nest.arrays[name].offset:
+                offset = lower.index(module.nest.arrays[name].offset).code
+            elif not array.is_argument and module.lowered.storage[name].per_started_group:
+                elements = lower.index(scratch_elements(module.lowered.storage[name]))
                 offset = infix(word(self._renderer.hardware_id("g.0")), "*", elements.code)
             if offset is not None:
                 yield cgen.Statement(f"{array.c_name} += {text(offset)}")
@@ -221,7 +221,7 @@ class DeviceFunction:
 
         Given counters, it draws small shares until none is left. Otherwise it has one share.
         """
-        own, long = self._program.names.own, self._renderer.long
+        own, long = self._module.names.own, self._renderer.long
         counts = [own(f"groups{axis}") for axis in range(len(ids))]
         for axis, (name, value) in enumerate(zip(counts, ids)):
             parameter = Parameter("groups", "", value.dtype, axis)
@@ -235,7 +235,7 @@ class DeviceFunction:
         )
         tickets, shares, share = map(own, ("tickets", "shares", "share"))
         home, emptied = own("home"), own("emptied")
-        self._program.helpers.require(drawing_functions(self._renderer))
+        self._module.helpers.require(drawing_functions(self._renderer))
         self._parameters.append(
             (Parameter("tickets"), f"{self._renderer.pointer('global', INT)}{tickets}")
         )
@@ -265,7 +265,7 @@ class DeviceFunction:
 
     def _work(self) -> Expr:
         """The number of statement instances, as if each loop always ran its longest."""
-        nest, axes = self._program.nest, self._grid.axes
+        nest, axes = self._module.nest, self._grid.axes
         host = [span.iname for span in self._host]
         statements = [s for s in statements_in(self._grid.body) if not s.barrier]
         weights = Counter(statement.loops for statement in statements)
@@ -287,10 +287,10 @@ def _fits_a_side_axis(extent: Expr) -> bool:
     return is_integer(extent) and extent <= MAX_SIDE_GROUPS
 
 
-def _ids_on_one_axis(extents: Sequence[Expr], lower: Lowering) -> list[str]:
+def _ids_on_one_axis(extents: Sequence[Expr], lower: ExpressionWriter) -> list[str]:
     """The id along each group axis, in a launch that numbers all its groups along axis 0."""
     # That axis has fewer than 2**31 groups, and a GPU divides 32-bit numbers far faster.
-    renderer, unsigned = lower.program.renderer, np.dtype(np.uint32)
+    renderer, unsigned = lower.module.renderer, np.dtype(np.uint32)
     rest, ids = renderer.cast(word(renderer.hardware_id("g.0")), unsigned), []
     for extent in extents[:-1]:
         length = renderer.cast(lower.index(extent).code, unsigned)

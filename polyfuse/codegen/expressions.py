@@ -15,9 +15,9 @@ from polyfuse.analysis import bounds
 from polyfuse.analysis.types.powers import alternates, is_signed_power, with_float_operands
 from polyfuse.analysis.types.promotion import BOOL, COUNT, Type, operation_type, promote
 from polyfuse.codegen.memory import Address, Array
+from polyfuse.codegen.module import Module, c_strides
 from polyfuse.codegen.printer import infix, word
 from polyfuse.codegen.scope import Scope
-from polyfuse.codegen.unit import Program, c_strides
 from polyfuse.codegen.values import ANY_LONG, HALF, INT, LONG, NotVectorizable, Value, fits
 from polyfuse.codegen.vector.peeling import settled
 from polyfuse.errors import KernelError
@@ -43,7 +43,7 @@ from polyfuse.ir.statements import Statement
 from polyfuse.target import MAX_LANES
 
 STATUS = ".status"
-"""How `Program.used` names the buffer in which a failed check leaves its number."""
+"""How `Module.used` names the buffer in which a failed check leaves its number."""
 
 _SYMBOLS = {
     p.Product: "*",
@@ -63,8 +63,8 @@ _FAR = MAX_LANES * _MAX_LANE_STEP
 
 
 @dataclass(frozen=True)
-class Lowering:
-    program: Program
+class ExpressionWriter:
+    module: Module
     scope: Scope
     statement: Statement | None = None
     in_index: bool = False
@@ -78,7 +78,7 @@ class Lowering:
     def __call__(self, expr: Expr) -> Value:
         value = self._lower(expr)
         if self.in_index and value.type.is_integer and not value.type.weak:
-            return self.program.ops.cast(value, COUNT)
+            return self.module.ops.cast(value, COUNT)
         return value
 
     def index(self, expr: Expr, *, in_range: bool = False) -> Value:
@@ -88,22 +88,22 @@ class Lowering:
                 f"`{show(expr)}` is used as an index, but it is {value.type.dtype}. Use // to "
                 "divide, or cast it with int64(...)."
             )
-        return self.program.ops.cast(value, COUNT)
+        return self.module.ops.cast(value, COUNT)
 
     def condition(self, expr: Expr) -> Value:
-        return self.program.ops.cast(replace(self, in_range=False)(expr), BOOL)
+        return self.module.ops.cast(replace(self, in_range=False)(expr), BOOL)
 
-    def under(self, condition: Expr, test: Value) -> Lowering:
+    def under(self, condition: Expr, test: Value) -> ExpressionWriter:
         """For what is evaluated only where `condition`, lowered as `test`, holds."""
         scope = self.scope
         if test.width > 1:
-            mask = test if scope.mask is None else self.program.ops.logical("&&", scope.mask, test)
+            mask = test if scope.mask is None else self.module.ops.logical("&&", scope.mask, test)
             return replace(self, scope=replace(scope, mask=mask))
-        facts = regions.to_region(condition, self.program.nest.integers)
+        facts = regions.to_region(condition, self.module.nest.integers)
         return self if facts is None else replace(self, scope=scope.given(facts))
 
     def _lower(self, expr: Expr) -> Value:
-        ops, calls = self.program.ops, self.program.calls
+        ops, calls = self.module.ops, self.module.calls
         if is_constant(expr):
             return ops.constant(expr)
         if is_reference(expr):
@@ -112,8 +112,8 @@ class Lowering:
             return self.index(expr.child)
         if is_mark(expr):
             return replace(self, in_index=False, in_range=False)(expr.child)
-        if self.program.has_signed_powers:
-            expr = with_float_operands(expr, self.program.types)
+        if self.module.has_signed_powers:
+            expr = with_float_operands(expr, self.module.types)
         if isinstance(expr, p.Sum):
             return reduce(self._add, expr.children[1:], self(expr.children[0]))
         if (operand := negated(expr)) is not None:
@@ -140,7 +140,7 @@ class Lowering:
 
     def _natural_exponent(self, power: Expr, parts: list[Value]) -> Value:
         """The exponent of an integer, with a check that makes the call raise if it is negative."""
-        ops, exponent, mask = self.program.ops, parts[1], self.scope.mask
+        ops, exponent, mask = self.module.ops, parts[1], self.scope.mask
         is_natural = exponent.type.kind != "i" or (
             exponent.type.weak
             and (
@@ -155,41 +155,41 @@ class Lowering:
             or promote(parts[0].type, exponent.type).kind == "f"
         ):
             return exponent
-        self.program.checks_exponents = True
+        self.module.checks_exponents = True
         report = self._report(
             f"Integers to negative integer powers are not allowed, as in `{show(power)}`. "
             "Make the base a float."
         )
         # With its lowest bit gone, every natural number is below the limit.
         half = ops.binary("right_shift", exponent, ops.constant(1))
-        test = self.program.memory.is_inside(half, ops.constant(ANY_LONG[1]), mask, report)
+        test = self.module.memory.is_inside(half, ops.constant(ANY_LONG[1]), mask, report)
         if test.width == 1 and mask is not None:
             test = ops.logical("&&", ops.any_lane(mask), test)
         return ops.select(test, exponent, ops.constant(0), exponent.type)
 
     def _report(self, message: str) -> tuple[Expr, Expr]:
         """The buffer in which a failed check leaves its number, and that number."""
-        program = self.program
-        number = program.checks.setdefault(message, len(program.checks) + 1)
-        program.used.add(STATUS)
-        return word(program.names.own("status")), word(str(number))
+        module = self.module
+        number = module.checks.setdefault(message, len(module.checks) + 1)
+        module.used.add(STATUS)
+        return word(module.names.own("status")), word(str(number))
 
     def _is_unsigned(self, expr: Expr, parts: list[Value]) -> bool:
         """Whether it divides uint64 data, such as a hash, whose top bit is no sign."""
         left = operands(expr)[0]
-        is_data = not free_names(left) <= self.program.nest.integers
+        is_data = not free_names(left) <= self.module.nest.integers
         if is_data and all(part.type.is_integer for part in parts):
             # Some types go together only once they are widened.
             with suppress(KernelError):
-                return self.program.types.of(left) == _UINT64
+                return self.module.types.of(left) == _UINT64
         return False
 
     def _binary(self, expr: Expr, a: Value, b: Value) -> Value:
         type_ = operation_type(expr, [a.type, b.type])
-        return self.program.ops.binary(_SYMBOLS[type(expr)], a, b, type_, in_range=self.in_range)
+        return self.module.ops.binary(_SYMBOLS[type(expr)], a, b, type_, in_range=self.in_range)
 
     def _operation(self, expr: Expr, parts: list[Value]) -> Value:
-        ops, calls = self.program.ops, self.program.calls
+        ops, calls = self.module.ops, self.module.calls
         type_ = operation_type(expr, [part.type for part in parts])
         if isinstance(expr, p.FloorDiv | p.Remainder):
             symbol = "remainder" if isinstance(expr, p.Remainder) else "floor_divide"
@@ -216,11 +216,11 @@ class Lowering:
         raise KernelError(f"polyfuse can't generate code for `{expr}`.")
 
     def _is_at_least(self, expr: Expr, least: int) -> bool:
-        holds = regions.to_region(p.Comparison(expr, ">=", least), self.program.nest.integers)
+        holds = regions.to_region(p.Comparison(expr, ">=", least), self.module.nest.integers)
         return holds is not None and self.scope.everywhere.is_subset(holds)
 
     def _add(self, total: Value, term: Expr) -> Value:
-        ops = self.program.ops
+        ops = self.module.ops
         is_subtracted, rest = signed_term(term)
         value = self(rest)
         # `a - 128` has the same spelling as `a + -128`, which fits an int8.
@@ -232,13 +232,13 @@ class Lowering:
         return ops.binary("-" if is_subtracted else "+", total, value, in_range=self.in_range)
 
     def _conditional(self, expr: Any) -> Value:
-        ops, test = self.program.ops, self.condition(expr.condition)
+        ops, test = self.module.ops, self.condition(expr.condition)
         then = self.under(expr.condition, test)(expr.then)
         else_ = self.under(p.LogicalNot(expr.condition), ops.logical_not(test))(expr.else_)
         return ops.select(test, then, else_, promote(then.type, else_.type))
 
     def _logical(self, expr: Any) -> Value:
-        ops, is_and = self.program.ops, isinstance(expr, p.LogicalAnd)
+        ops, is_and = self.module.ops, isinstance(expr, p.LogicalAnd)
         lower, tests = self, []
         for child in expr.children:
             tests.append(lower.condition(child))
@@ -248,9 +248,9 @@ class Lowering:
         return reduce(lambda a, b: ops.logical("&&" if is_and else "||", a, b), tests)
 
     def _comparison(self, expr: Any) -> Value:
-        ops, lanes, lower = self.program.ops, self.scope.lanes, replace(self, in_range=False)
+        ops, lanes, lower = self.module.ops, self.scope.lanes, replace(self, in_range=False)
         if lanes is not None and lanes.iname in free_names(expr):
-            holds = regions.to_region(expr, self.program.nest.integers)
+            holds = regions.to_region(expr, self.module.nest.integers)
             if holds is not None and self.scope.everywhere.is_subset(holds):
                 return ops.constant(True)
             if holds is not None and self.scope.everywhere.is_disjoint(holds):
@@ -271,62 +271,62 @@ class Lowering:
         reach = step * (width - 1)
         span = (first.span[0] + min(reach, 0), first.span[1] + max(reach, 0))
         dtype = INT if fits(span, INT) else LONG
-        steps = self.program.renderer.vector(
+        steps = self.module.renderer.vector(
             [word(str(n * step)) for n in range(width)], dtype, width
         )
-        code = infix(self.program.ops.code_in(first, dtype), "+", steps)
+        code = infix(self.module.ops.code_in(first, dtype), "+", steps)
         return Value(code, COUNT, dtype, width, span=span if fits(span, LONG) else first.span)
 
     def _read(self, reference: Expr) -> Value:
-        program, lanes, name = self.program, self.scope.lanes, name_of(reference)
+        module, lanes, name = self.module, self.scope.lanes, name_of(reference)
         if self.replaced is not None and reference == self.replaced[0]:
             return self.replaced[1]
         if lanes is not None and reference in lanes.loaded:
             return lanes.loaded[reference]
         if name in self.scope.values:
-            program.used.add(name)
+            module.used.add(name)
             value = self.scope.values[name]
             if lanes is None or name != lanes.iname or self.first_lane:
                 return value
             return self._ramp(value, 1, lanes.width)
-        if name not in program.nest.arrays:
+        if name not in module.nest.arrays:
             if name in functions.CONSTANTS:
-                return program.ops.constant(functions.CONSTANTS[name])
+                return module.ops.constant(functions.CONSTANTS[name])
             raise KernelError(f"{name!r} is used outside its loop, or is not declared.")
-        array = program.array(name)
+        array = module.array(name)
         if not array.is_register:
-            return program.memory.load(self.address(reference))
+            return module.memory.load(self.address(reference))
         place, condition = self.register(reference)
         if condition is None:
             return place
-        return program.ops.select(condition, place, program.ops.constant(False), place.type)
+        return module.ops.select(condition, place, module.ops.constant(False), place.type)
 
     def register(self, reference: Expr) -> tuple[Value, Value | None]:
         """A private scalar or a lane's own temporary, and what must hold before it is used."""
         name, lanes = name_of(reference), self.scope.lanes
-        array, width = self.program.array(name), 1
+        array, width = self.module.array(name), 1
         if lanes is not None and name in lanes.varying:
             width = lanes.width
         elif lanes is not None and name in lanes.private:
             lanes.taken_as_uniform.add(name)
-        dtype = self.program.ops.computed_in(array.type)
+        dtype = self.module.ops.computed_in(array.type)
         if not array.shape:
             return Value(word(array.c_name), array.type, dtype, width), None
         address = self.address(reference)
         if address.width > 1:
             raise NotVectorizable(f"each lane uses another element of its own {name!r}")
-        code = self.program.memory.element(address)
+        code = self.module.memory.element(address)
         return Value(code, array.type, dtype, width), address.condition
 
     def address(self, reference: Expr, *, is_store: bool = False) -> Address:
-        program, scope, name = self.program, self.scope, name_of(reference)
-        ops, lanes, array = program.ops, scope.lanes, program.array(name)
+        module, scope, name = self.module, self.scope, name_of(reference)
+        ops, lanes, array = module.ops, scope.lanes, module.array(name)
         index, shape = indices(reference), bounds.extents(reference, array.shape)
         strides = array.strides
         if isinstance(reference, LinearSubscript):
             index, strides = self._unflattened(name, index[0], array)
         if lanes is not None:
-            index = tuple(settled(each, scope.everywhere, program.nest.integers) for each in index)
+            index = tuple(settled(each, scope.everywhere, module.nest.integers) for each in index)
         flat = add(*map(multiply, index, strides)) if index else 0
         step = lanes.step(flat) if lanes else 0
         width = lanes.width if lanes and lanes.varies(index) else 1
@@ -350,48 +350,48 @@ class Lowering:
             return Address(array, offset, width, None, condition, mask)
         first = replace(self, first_lane=True).index(flat, in_range=True)
         is_aligned = None
-        if not program.renderer.has_unaligned_vectors and lanes and step == 1 and mask is None:
-            is_aligned = program.alignment.of(array, flat, lanes)
+        if not module.renderer.has_unaligned_vectors and lanes and step == 1 and mask is None:
+            is_aligned = module.alignment.of(array, flat, lanes)
         return Address(array, first, width, self.index(step), condition, mask, is_aligned)
 
     def _unflattened(self, name: str, flat: Expr, array: Array) -> tuple[Any, Any]:
         """The indices and strides for `a[[flat]]`, which counts elements in the declared order."""
-        if name not in self.program.signature.layouts:
+        if name not in self.module.signature.layouts:
             return (flat,), (1,)
         if len(array.shape) == 1:
             return (flat,), array.strides
-        tags = self.program.nest.arrays[name].dim_tags
+        tags = self.module.nest.arrays[name].dim_tags
         steps = [tag.stride for tag in tags] if tags else c_strides(array.shape)
         index = [p.Remainder(p.FloorDiv(flat, step), n) for step, n in zip(steps, array.shape)]
         return index, array.strides
 
     def is_always_inside(self, reference: Expr, shape: tuple[Expr, ...]) -> bool:
         for index, extent in zip(indices(reference), shape):
-            integers = self.program.nest.integers
+            integers = self.module.nest.integers
             inside = None if extent is None else bounds.inside(index, extent, integers)
             if inside is None or not self.scope.everywhere.is_subset(inside):
                 return False
         return len(shape) == len(indices(reference))
 
     def checked_axes(self, reference: Expr) -> list[int]:
-        if self.statement is None or not self.program.signature.check_bounds:
+        if self.statement is None or not self.module.signature.check_bounds:
             return []
-        return sorted(self.program.bounds.checked(self.statement).get(reference, ()))
+        return sorted(self.module.bounds.checked(self.statement).get(reference, ()))
 
     def _check(
         self, reference: Expr, axis: int, shape: tuple[Expr, ...], mask: Value | None
     ) -> Value:
         """Whether an index is in range: a scalar for all lanes, or else `mask` narrowed."""
-        program, lanes, index = self.program, self.scope.lanes, indices(reference)[axis]
+        module, lanes, index = self.module, self.scope.lanes, indices(reference)[axis]
         report = self._report(bounds.describe(reference, name_of(reference), axis, shape))
         step, lower = lanes.step(index) if lanes else 0, replace(self, first_lane=False)
         if lanes and mask is None and is_integer(step) and step > 0:
             # All lanes are in range if the first leaves room for the rest.
             room = self.index(subtract(shape[axis], step * (lanes.width - 1)))
             first = replace(self, first_lane=True).index(index)
-            return program.memory.is_inside(first, room, None, report)
+            return module.memory.is_inside(first, room, None, report)
         value = lower.index(index)
-        test = program.memory.is_inside(value, self.index(shape[axis]), mask, report)
+        test = module.memory.is_inside(value, self.index(shape[axis]), mask, report)
         if value.width == 1 and mask is not None:
-            return program.ops.logical("&&", program.ops.any_lane(mask), test)
+            return module.ops.logical("&&", module.ops.any_lane(mask), test)
         return test

@@ -7,23 +7,23 @@ from textwrap import dedent
 from loopy.codegen import PreambleInfo, SeenFunction
 from loopy.types import NumpyType
 
-from polyfuse.codegen.unit import Program
+from polyfuse.codegen.module import Module
 
 
-def user_preambles(program: Program) -> list[str]:
+def user_preambles(module: Module) -> list[str]:
     """As in loopy, preambles are sorted by their tags, and each tag counts once."""
-    kernel = program.nest.kernel
+    kernel = module.nest.kernel
     found = list(kernel.preambles)
     called = {
         SeenFunction(
             name, name, tuple(NumpyType(t.dtype) for t in types), (NumpyType(result.dtype),)
         )
-        for (name, types), result in program.calls.opaque.items()
+        for (name, types), result in module.calls.opaque.items()
     }
-    dtypes = {NumpyType(type_.dtype) for type_ in program.types.variables.values()}
+    dtypes = {NumpyType(type_.dtype) for type_ in module.types.variables.values()}
     for generator in kernel.preamble_generators:
         found += generator(PreambleInfo(kernel, dtypes, called, set(), None))
-    for function in program.calls.specialized:
+    for function in module.calls.specialized:
         found += function.generate_preambles(kernel.target)
     by_tag = dict(reversed(found))
     return [dedent(by_tag[tag]).strip() for tag in sorted(by_tag, key=str)]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import pymbolic.primitives as p
-from loopy.target.c.codegen.expression import CExpressionToCodeMapper
+from pymbolic.mapper import Mapper
 from pymbolic.mapper import stringifier as precedence
 
 from polyfuse.ir.expressions import Expr
@@ -46,7 +46,25 @@ def word(spelling: str) -> Expr:
     return prefix("-", word(spelling[1:])) if spelling[0] == "-" else p.Variable(spelling)
 
 
-class _Printer(CExpressionToCodeMapper):
+def _bracketed(code: str, enclosing: int, own: int) -> str:
+    return f"({code})" if enclosing > own else code
+
+
+class _Printer(Mapper):
+    def map_variable(self, expr: Any, enclosing: int) -> str:
+        return expr.name
+
+    def map_call(self, expr: Any, enclosing: int) -> str:
+        return f"{expr.function.name}({', '.join(map(text, expr.parameters))})"
+
+    def map_subscript(self, expr: Any, enclosing: int) -> str:
+        return f"{expr.aggregate.name}[{text(expr.index)}]"
+
+    def map_if(self, expr: Any, enclosing: int) -> str:
+        # Compilers warn about an operator in a condition without brackets.
+        condition = self.rec(expr.condition, precedence.PREC_CALL)
+        return f"({condition} ? {text(expr.then)} : {text(expr.else_)})"
+
     def map_infix(self, expr: Infix, enclosing: int) -> str:
         own = _ARITHMETIC.get(expr.operator)
         if own is not None:
@@ -69,7 +87,7 @@ class _Printer(CExpressionToCodeMapper):
                 break
             expr = inner
         code = self.rec(inner, left) + "".join(reversed(tail))
-        return self.parenthesize_if_needed(code, enclosing, own)
+        return _bracketed(code, enclosing, own)
 
     def map_prefix(self, expr: Prefix, enclosing: int) -> str:
         operand = self.rec(expr.operand, precedence.PREC_UNARY)
@@ -77,7 +95,7 @@ class _Printer(CExpressionToCodeMapper):
         if operand[0] == expr.operator or (expr.operator[0] == "(" and operand[0] == "-"):
             operand = f"({operand})"
         code = expr.operator + operand
-        return self.parenthesize_if_needed(code, enclosing, precedence.PREC_UNARY)
+        return _bracketed(code, enclosing, precedence.PREC_UNARY)
 
 
 def text(code: Expr) -> str:

@@ -24,7 +24,7 @@ class Lanes:
     varying: set[str]
     """The iname, and those of the private temporaries that differ between lanes."""
     taken_as_uniform: set[str] = field(default_factory=set)
-    totals: dict[Statement, Value] = field(default_factory=dict)
+    accumulators: dict[Statement, Value] = field(default_factory=dict)
     """The vector in which each accumulation collects its terms until the loop ends."""
     wanted: Value | None = None
     """The mask of a vector that has lanes to spare. Their private temporaries don't matter."""

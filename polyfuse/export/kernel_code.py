@@ -13,8 +13,8 @@ from polyfuse.codegen.interface import (
     NARROW_LIMIT,
     Signature,
 )
+from polyfuse.codegen.module import c_strides
 from polyfuse.codegen.names import Names
-from polyfuse.codegen.unit import c_strides
 from polyfuse.export import spelling
 from polyfuse.export.launch_code import Binding, Code, LaunchCode, Passed, host_inames
 from polyfuse.export.standalone import generate_standalone

@@ -26,14 +26,14 @@ from polyfuse.ir.parallel.reductions import name_generator
 from polyfuse.ir.regions import Region
 from polyfuse.ir.statements import Statement
 from polyfuse.lowering import recomputation
-from polyfuse.lowering.guard_elimination import Overrun
+from polyfuse.lowering.guard_elimination import GuardElimination
 from polyfuse.lowering.launches import PlacedLaunches
-from polyfuse.lowering.plan import Axis, Context, Grid, Plan, Repeat, Storage
+from polyfuse.lowering.lowered import Axis, Context, Grid, LoweredNest, Repeat, Storage
 
 _MAX_IDLE_TRIPS = 1024
 
 
-def build_grids(placed: PlacedLaunches, context: Context) -> Plan:
+def build_grids(placed: PlacedLaunches, context: Context) -> LoweredNest:
     return _GridBuilder(placed, context).result()
 
 
@@ -41,7 +41,7 @@ class _GridBuilder:
     def __init__(self, placed: PlacedLaunches, context: Context) -> None:
         self._given, self._target, launches = context.nest, context.target, placed.launches
         self._nest, self._parts = launches.nest, launches.parts
-        self._recomputed, self._crossings = launches.recomputed, launches.dependences
+        self._recomputed, self._dependences = launches.recomputed, launches.dependences
         self._placements = placed.placements
         self._storage = {name: placement.storage for name, placement in self._placements.items()}
         self._fresh = name_generator(self._nest)
@@ -49,7 +49,7 @@ class _GridBuilder:
         self._spare_names: dict[str, str] = {}
         self._statements: list[Statement] = []
 
-    def result(self) -> Plan:
+    def result(self) -> LoweredNest:
         schedule, storage = self._schedule(self._parts, ()), self._storage
         temporaries = {
             name: _with_storage(temporary, storage[name])
@@ -61,7 +61,7 @@ class _GridBuilder:
         )
         # Every copy of a temporary now has an index, or a variable, of its own.
         vars(nest)["private_axes"] = dict.fromkeys(temporaries, ())
-        return Plan(nest, schedule, storage)
+        return LoweredNest(nest, schedule, storage)
 
     def _schedule(
         self, parts: Iterable[Stage | Relaunch], host: tuple[str, ...]
@@ -92,7 +92,7 @@ class _GridBuilder:
         names = self._axis_names(stage)
         body: Sequence[Node] = stage.body
         if any(map(tags.is_local, names)):
-            body = with_barriers(body, self._crossings, stage.host)
+            body = with_barriers(body, self._dependences, stage.host)
         body = recomputation.restored(self._nest, body, self._recomputed, stage.host)
         known: dict[object, Region] = {}
         placed = {
@@ -103,7 +103,7 @@ class _GridBuilder:
         working = [placed[statement] for statement in stage.statements]
         axes = tuple(self._axis(tag, name, working, stage.host) for tag, name in names.items())
         if items := [name for tag, name in names.items() if tags.is_local(tag)]:
-            placed = Overrun(self._nest, placed, self._storage, items).statements()
+            placed = GuardElimination(self._nest, placed, self._storage, items).statements()
         body = self._assemble(body, placed, names, stage.host, in_loop=False)
         self._statements += statements_in(body)
         return Grid(axes, body)
@@ -112,7 +112,7 @@ class _GridBuilder:
         """A name for the id along each axis, up to the last one that is used of either kind."""
         nest, names = self._nest, {}
         for tag in axes_up_to_last(stage.axes):
-            inames = (self._crossings.axes[s].get(tag, "") for s in stage.statements)
+            inames = (self._dependences.axes[s].get(tag, "") for s in stage.statements)
             own = (i for i in inames if i in self._given.tags and nest.bound(i, upper=False) == 0)
             names[tag] = next(own, None) or self._spare_name(tag)
         return names
@@ -140,7 +140,7 @@ class _GridBuilder:
         self, statement: Statement, names: Mapping[str, str], known: dict[object, Region]
     ) -> Statement:
         """The statement in terms of the ids, with the index of each temporary's copy explicit."""
-        nest, own = self._nest, self._crossings.axes[statement]
+        nest, own = self._nest, self._dependences.axes[statement]
         values = {
             iname: add(p.Variable(names[tag]), nest.bound(iname, upper=False))
             for tag, iname in own.items()

@@ -1,4 +1,4 @@
-"""Letting a work-item's register tile run past the edge of the arrays, where nothing can see it.
+"""Guard elimination: a work-item's register tile runs past the arrays' edge, where that is unseen.
 
 A guard on each multiply-add would make the groups at the edge several times slower than the rest.
 A statement needs none if it stays on the chip, and its extra results are never used.
@@ -19,10 +19,10 @@ from polyfuse.ir.parallel.hardware import is_set_first
 from polyfuse.ir.references import Reference, references
 from polyfuse.ir.regions import Region
 from polyfuse.ir.statements import Statement
-from polyfuse.lowering.plan import Storage
+from polyfuse.lowering.lowered import Storage
 
 
-class Overrun:
+class GuardElimination:
     def __init__(
         self,
         nest: Nest,

@@ -15,9 +15,9 @@ from polyfuse.ir.parallel.launches import Relaunch, Stage, divide, stages_in
 from polyfuse.ir.statements import Statement
 from polyfuse.ir.type_tags import TypedLike
 from polyfuse.lowering import recomputation
-from polyfuse.lowering.plan import Context
+from polyfuse.lowering.lowered import Context
 from polyfuse.lowering.storage import Placement, Placer
-from polyfuse.lowering.sync_dependences import ExactCrossings
+from polyfuse.lowering.sync_dependences import ExactSyncDependences
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Launches:
 
     nest: Nest
     parts: tuple[Stage | Relaunch, ...]
-    dependences: ExactCrossings
+    dependences: ExactSyncDependences
     recomputed: Mapping[str, Statement]
     """The scalars that each work-item computes for itself. Their statements are in no part."""
 
@@ -46,7 +46,7 @@ class PlacedLaunches:
 
 def split_launches(nest: Nest, context: Context) -> Launches:
     recomputed = recomputation.recomputed_scalars(nest)
-    dependences = ExactCrossings(nest, recomputed)
+    dependences = ExactSyncDependences(nest, recomputed)
     body = recomputation.without(in_lockstep(nest, nest.body), recomputed)
     return Launches(nest, divide(body, dependences), dependences, recomputed)
 

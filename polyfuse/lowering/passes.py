@@ -18,12 +18,12 @@ from polyfuse.ir.listing import format_nest
 from polyfuse.ir.nest import Nest
 from polyfuse.ir.parallel.reductions import lower_parallel_reductions
 from polyfuse.lowering.grids import build_grids
+from polyfuse.lowering.if_conversion import with_selects
 from polyfuse.lowering.lane_indices import with_plain_lane_indices
 from polyfuse.lowering.launches import place_temporaries, split_launches
+from polyfuse.lowering.lowered import Context, LoweredNest
 from polyfuse.lowering.ordered_sums import with_ordered_sums
-from polyfuse.lowering.plan import Context, Plan
-from polyfuse.lowering.register_accumulators import with_register_totals
-from polyfuse.lowering.selects import with_selects
+from polyfuse.lowering.register_accumulators import with_register_accumulators
 from polyfuse.lowering.zero_fill import with_zero_fills
 from polyfuse.target import Target
 
@@ -52,8 +52,8 @@ PASSES: tuple[Pass[Any, Any], ...] = (
     _rewriting("if_conversion", with_selects),
     _rewriting("lane_indices", with_plain_lane_indices),
     _rewriting("parallel_reductions", lower_parallel_reductions),
-    _rewriting("register_accumulators", with_register_totals),
-    # Nest to Launches, to PlacedLaunches, to Plan.
+    _rewriting("register_accumulators", with_register_accumulators),
+    # Nest to Launches, to PlacedLaunches, to LoweredNest.
     Pass("split_launches", split_launches),
     Pass("place_temporaries", place_temporaries),
     Pass("build_grids", build_grids),
@@ -68,7 +68,7 @@ def run_passes(context: Context) -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
-def lower(nest: Nest, target: Target, types: Types | None = None) -> Plan:
+def lower(nest: Nest, target: Target, types: Types | None = None) -> LoweredNest:
     with limits.analysis_budget("Planning the launches"):
         for name, value in run_passes(Context(nest, target, types)):
             if os.environ.get("POLYFUSE_PRINT_PASSES"):

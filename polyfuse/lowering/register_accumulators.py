@@ -1,4 +1,4 @@
-"""Totals that stay in registers while a loop adds to a small block of an array."""
+"""Accumulators that stay in registers while a loop adds to a small block of an array."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from polyfuse.ir.type_tags import TypedLike
 _MOST_ELEMENTS = 1024
 
 
-def with_register_totals(nest: Nest) -> Nest:
+def with_register_accumulators(nest: Nest) -> Nest:
     """An equivalent nest in which such blocks are updated once, after the loop.
 
     Before: `for k: for i (unr): for j (vec): c[i,j] += x`. After: `t = 0` for each i and j, the
@@ -30,7 +30,7 @@ def with_register_totals(nest: Nest) -> Nest:
     for update in nest.statements:
         block = _block_loops(nest, update)
         if block and (scope := _summing_loop(nest, update, block)):
-            nest = _with_total(nest, update, block, scope)
+            nest = _with_accumulator(nest, update, block, scope)
     return nest
 
 
@@ -80,7 +80,7 @@ def _summing_loop(nest: Nest, update: Statement, block: tuple[str, ...]) -> Loop
     return found
 
 
-def _with_total(nest: Nest, update: Statement, block: tuple[str, ...], scope: Loop) -> Nest:
+def _with_accumulator(nest: Nest, update: Statement, block: tuple[str, ...], scope: Loop) -> Nest:
     assert update.accumulation is not None and update.writes is not None
     operation = update.accumulation.operation
     total = p.Variable(name_generator(nest)(f"{update.writes}_total"))

@@ -22,8 +22,8 @@ from polyfuse.ir.parallel.hardware import axes_of, copies_along, is_set_first, w
 from polyfuse.ir.parallel.launches import Stage
 from polyfuse.ir.regions import IN, OUT
 from polyfuse.ir.statements import Statement
-from polyfuse.lowering.plan import Storage
-from polyfuse.lowering.sync_dependences import ExactCrossings
+from polyfuse.lowering.lowered import Storage
+from polyfuse.lowering.sync_dependences import ExactSyncDependences
 from polyfuse.target import MAX_LANES, Target
 
 # On a CPU private arrays live on a thread's stack, once for each work-item of the group.
@@ -64,13 +64,13 @@ class Placement:
 class Placer:
     def __init__(
         self,
-        crossings: ExactCrossings,
+        dependences: ExactSyncDependences,
         stages: Sequence[Stage],
         recomputed: Collection[str],
         target: Target,
         item_bytes: Callable[[str], int | None],
     ) -> None:
-        self._crossings, self._nest, self._target = crossings, crossings.nest, target
+        self._dependences, self._nest, self._target = dependences, dependences.nest, target
         self._recomputed, self._item_bytes = recomputed, item_bytes
         self._stage_of = {statement: stage for stage in stages for statement in stage.statements}
         self._local_bytes = dict.fromkeys(stages, 0)
@@ -105,7 +105,7 @@ class Placer:
             lanes = [a for a in loops if nest.tags[a] == "vec" and not _is_on_host(a, users)]
             return _in_lanes(alone, lanes[-1]) if lanes else alone
 
-        shared = {tag for user in nest.users[name] for tag in self._crossings.axes[user]}
+        shared = {tag for user in nest.users[name] for tag in self._dependences.axes[user]}
         shared.difference_update(private)
         declared = self._declared(name)
         if (
@@ -204,7 +204,7 @@ class Placer:
         """The innermost `vec` loop that holds all uses, if each iteration starts afresh."""
         nest, users = self._nest, self._nest.users[name]
         private = nest.private_axes[name]
-        around = self._crossings.shared_loops(users[0], users[-1])
+        around = self._dependences.shared_loops(users[0], users[-1])
         for depth, iname in reversed(list(enumerate(around))):
             if nest.tags[iname] == "vec" and iname in private and not _is_on_host(iname, stages):
                 runs_once = all(nest.axis(outer) in private for outer in around[:depth])
@@ -215,14 +215,14 @@ class Placer:
         """Whether all that `users` read was written by one before, in the same iteration."""
         if is_set_first(self._nest, name, users):
             return True
-        crossings = self._crossings
+        dependences = self._dependences
         for position, user in enumerate(users):
-            for read in crossings.accesses(user, name):
+            for read in dependences.accesses(user, name):
                 if read.is_write:
                     continue
                 missing = read.relation
                 for writer in reversed(users[:position]):
-                    for write in crossings.accesses(writer, name):
+                    for write in dependences.accesses(writer, name):
                         if write.is_write and write.exact:
                             missing = missing.subtract(self._seen_by(user, writer, write.relation))
                     if missing.is_empty():
@@ -233,9 +233,9 @@ class Placer:
 
     def _seen_by(self, reader: Statement, writer: Statement, written: Any) -> Any:
         """From the reader's instances to what the writer wrote in the same iteration."""
-        instances = self._crossings.model.instances
+        instances = self._dependences.model.instances
         pairs = isl.Map.from_domain_and_range(instances(reader), instances(writer))
-        for depth, iname in enumerate(self._crossings.shared_loops(reader, writer)):
+        for depth, iname in enumerate(self._dependences.shared_loops(reader, writer)):
             if not tags.is_hardware(self._nest.tags[iname]):
                 pairs = pairs.equate(IN, depth, OUT, depth)
         return pairs.apply_range(written)

@@ -33,7 +33,7 @@ class _Use:
         )
 
 
-class ExactCrossings(Crossings):
+class ExactSyncDependences(Crossings):
     """Answers from the elements that are accessed. Accesses of one pattern share an answer."""
 
     def __init__(self, nest: Nest, ignored: Collection[str] = ()) -> None:

@@ -7,8 +7,8 @@ from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.sizes import evaluate
 from polyfuse.ir.listing import show
 from polyfuse.ir.nest import Loop
+from polyfuse.lowering.lowered import Grid
 from polyfuse.lowering.passes import lower
-from polyfuse.lowering.plan import Grid
 from polyfuse.target import Target
 from tests.scheduled_kernels import CASES, ROWS, spread
 

@@ -10,8 +10,8 @@ from polyfuse.analysis.interpreter import Interpreter
 from polyfuse.analysis.types.inference import infer_types
 from polyfuse.ir.listing import format_nest
 from polyfuse.ir.nest import Nest
+from polyfuse.lowering.lowered import Context
 from polyfuse.lowering.passes import PASSES, lower, run_passes
-from polyfuse.lowering.plan import Context
 from polyfuse.target import Target
 from tests.scheduled_kernels import CASES, ROWS
 

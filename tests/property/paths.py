@@ -9,9 +9,9 @@ from unittest import mock
 
 from polyfuse.codegen.generate import generate
 from polyfuse.codegen.library.work_stealing import fresh_counters
-from polyfuse.codegen.vector.load_reuse import Windows
+from polyfuse.codegen.vector.load_reuse import LoadReuse
 from polyfuse.lowering import passes
-from polyfuse.lowering.guard_elimination import Overrun
+from polyfuse.lowering.guard_elimination import GuardElimination
 from polyfuse.lowering.recomputation import recomputed_scalars
 from tests.property.harness import TALLY
 
@@ -26,8 +26,8 @@ def _rewrites(result, nest, *arguments):
 
 PATHS = {
     "built": (generate, _returns_something),
-    "guard elimination": (Overrun._whole_tile, _returns_something),
-    "load reuse": (Windows.opened, _returns_something),
+    "guard elimination": (GuardElimination._whole_tile, _returns_something),
+    "load reuse": (LoadReuse.opened, _returns_something),
     "recomputation": (recomputed_scalars, _returns_something),
     "work stealing": (fresh_counters, _returns_something),
 }

@@ -13,8 +13,8 @@ from polyfuse.analysis.types.inference import infer_types
 from polyfuse.codegen.generate import generate
 from polyfuse.codegen.interface import Signature
 from polyfuse.ir import regions
+from polyfuse.lowering.lowered import Grid
 from polyfuse.lowering.passes import lower
-from polyfuse.lowering.plan import Grid
 from polyfuse.runtime.devices import get_device
 from polyfuse.schedule import gpu
 from polyfuse.target import MAX_SIDE_GROUPS, NAMED_TARGETS, Strided, Target

@@ -15,7 +15,7 @@ from polyfuse.codegen.targets.renderer import DType, Renderer, function_head
 from polyfuse.errors import DeviceError
 from polyfuse.ir import tags
 from polyfuse.ir.expressions import is_integer
-from polyfuse.lowering.plan import Axis
+from polyfuse.lowering.lowered import Axis
 from polyfuse.target import Target
 
 MAX_THREADS, MAX_THREADS_Z = 1024, 64

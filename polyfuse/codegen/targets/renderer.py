@@ -14,7 +14,7 @@ import pymbolic.primitives as p
 from polyfuse.codegen.printer import prefix, word
 from polyfuse.ir.expressions import Expr, call
 from polyfuse.ir.nest import Nest
-from polyfuse.lowering.plan import Axis
+from polyfuse.lowering.lowered import Axis
 from polyfuse.target import Target
 
 DType: TypeAlias = np.dtype[Any]

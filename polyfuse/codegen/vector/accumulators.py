@@ -11,13 +11,13 @@ import cgen
 import pymbolic.primitives as p
 
 from polyfuse.codegen import ranges
-from polyfuse.codegen.assignments import SYMBOLS, Code, add_lanes, total_type
-from polyfuse.codegen.expressions import Lowering
+from polyfuse.codegen.assignments import SYMBOLS, Code, accumulator_type, add_lanes
+from polyfuse.codegen.expressions import ExpressionWriter
+from polyfuse.codegen.module import Module
 from polyfuse.codegen.printer import text, word
 from polyfuse.codegen.ranges import Range
 from polyfuse.codegen.scope import Scope
 from polyfuse.codegen.tiles import UNROLLED
-from polyfuse.codegen.unit import Program
 from polyfuse.codegen.values import Value
 from polyfuse.ir import regions
 from polyfuse.ir.expressions import free_names, indices, name_of, substitute
@@ -26,13 +26,13 @@ from polyfuse.ir.reductions import Accumulation
 from polyfuse.ir.statements import Statement
 
 _COPIES = 4
-"""Enough independent totals to hide the latency of an addition."""
+"""Enough independent accumulators to hide the latency of an addition."""
 _MAX_VECTORS = 8
 _MAX_BLOCK = 32
 
 
 @dataclass(frozen=True)
-class _Total:
+class _Accumulator:
     accumulation: Accumulation
     vectors: Value
     block: Mapping[str, range]
@@ -43,20 +43,20 @@ class _Total:
         return math.prod(map(len, self.block.values()))
 
 
-class LaneTotals:
-    def __init__(self, program: Program, loop: Loop, span: Range, scope: Scope, width: int) -> None:
-        self._program, self._lower = program, Lowering(program, scope)
-        self._totals: dict[Statement, _Total] = {}
+class LaneAccumulators:
+    def __init__(self, module: Module, loop: Loop, span: Range, scope: Scope, width: int) -> None:
+        self._module, self._lower = module, ExpressionWriter(module, scope)
+        self._accumulators: dict[Statement, _Accumulator] = {}
         unsettled, everywhere = ranges.set_inside(loop), scope.context.intersect(span.region)
         for statement in loop.statements:
             accumulation = statement.accumulation
             picks = free_names(indices(statement.target)) & unsettled
-            block = _block(program, statement, picks) if accumulation else None
+            block = _block(module, statement, picks) if accumulation else None
             if accumulation is None or block is None:
                 continue
             box = (regions.between(r.start, p.Variable(i), r.stop) for i, r in block.items())
             reach = regions.intersect([everywhere, *box])
-            array = program.array(name_of(statement.target))
+            array = module.array(name_of(statement.target))
             # The update after the loop must not touch an element that the loop would not have.
             is_harmless = (not statement.guards and reach.is_subset(statement.region)) or (
                 array.space == "private"
@@ -64,33 +64,33 @@ class LaneTotals:
                 and self._lower.is_always_inside(statement.target, array.shape)
             )
             if is_harmless and not statement.atomic and array.lane_loop != loop.iname:
-                type_ = total_type(self._lower, statement, accumulation)
-                name = program.names.own(f"{statement.writes}_lanes{len(self._totals) or ''}")
-                total = Value(word(name), type_, program.ops.computed_in(type_), width)
-                self._totals[statement] = _Total(accumulation, total, block)
+                type_ = accumulator_type(self._lower, statement, accumulation)
+                name = module.names.own(f"{statement.writes}_lanes{len(self._accumulators) or ''}")
+                total = Value(word(name), type_, module.ops.computed_in(type_), width)
+                self._accumulators[statement] = _Accumulator(accumulation, total, block)
 
         self.copies = 1
-        """How many vectors each total has. The main loop is unrolled that many times."""
-        if self._totals and not any(isinstance(node, Loop) for node in loop.body):
+        """How many vectors each accumulator has. The main loop is unrolled that many times."""
+        if self._accumulators and not any(isinstance(node, Loop) for node in loop.body):
             most = span.most_trips(scope.context)
             vectors = _COPIES if most is None else most // width
-            self.copies = max(min(_COPIES, _MAX_VECTORS // len(self._totals), vectors), 1)
+            self.copies = max(min(_COPIES, _MAX_VECTORS // len(self._accumulators), vectors), 1)
 
     def __bool__(self) -> bool:
-        return bool(self._totals)
+        return bool(self._accumulators)
 
     def slots(self, copy: str) -> dict[Statement, Value]:
         slots = {}
-        for statement, total in self._totals.items():
+        for statement, total in self._accumulators.items():
             index = copy
             for iname, span in total.block.items():
-                index = f"({index}) * {len(span)} + {self._program.names[iname]} - ({span.start})"
+                index = f"({index}) * {len(span)} + {self._module.names[iname]} - ({span.start})"
             slots[statement] = _slot(total.vectors, index)
         return slots
 
     def start(self) -> Code:
-        ops, code = self._program.ops, []
-        for total in self._totals.values():
+        ops, code = self._module.ops, []
+        for total in self._accumulators.values():
             vectors, count = total.vectors, self.copies * total.size
             neutral = ops.to(self._lower(total.accumulation.operation.start), vectors.type)
             lanes = text(ops.code_in(neutral, vectors.dtype, vectors.width))
@@ -101,8 +101,8 @@ class LaneTotals:
         return code
 
     def end(self) -> Code:
-        ops, code = self._program.ops, []
-        for statement, total in self._totals.items():
+        ops, code = self._module.ops, []
+        for statement, total in self._accumulators.items():
             symbol, vectors = SYMBOLS[total.accumulation.operation.name], total.vectors
             for number, point in enumerate(product(*total.block.values())):
                 places = range(number, self.copies * total.size, total.size)
@@ -114,11 +114,11 @@ class LaneTotals:
         return code
 
 
-def _block(program: Program, statement: Statement, picks: set[str]) -> dict[str, range] | None:
+def _block(module: Module, statement: Statement, picks: set[str]) -> dict[str, range] | None:
     """The range of each name that picks the element, if all are short unrolled loops."""
     block = {}
     for iname in sorted(picks):
-        is_unrolled = program.nest.tags.get(iname) in UNROLLED
+        is_unrolled = module.nest.tags.get(iname) in UNROLLED
         span = regions.constant_range(statement.region, iname) if is_unrolled else None
         if not span:
             return None

@@ -12,12 +12,12 @@ import cgen
 import pymbolic.primitives as p
 
 from polyfuse.codegen.assignments import Code
-from polyfuse.codegen.expressions import Lowering
+from polyfuse.codegen.expressions import ExpressionWriter
+from polyfuse.codegen.module import Module
 from polyfuse.codegen.printer import text, word
 from polyfuse.codegen.scope import Lanes, Scope
-from polyfuse.codegen.unit import Program
 from polyfuse.codegen.values import Value
-from polyfuse.codegen.vector.cache_hints import CacheHints
+from polyfuse.codegen.vector.addresses import memory_step
 from polyfuse.ir.expressions import Expr, add, element, indices, linear_form, name_of, walk
 from polyfuse.ir.nest import Loop
 from polyfuse.ir.statements import Statement
@@ -29,16 +29,14 @@ _MOST_WINDOWS = 3
 _MOST_NODES = 200
 
 
-class Windows:
+class LoadReuse:
     """For each set of neighbours, a vector from the first of them on, and the vector after that."""
 
-    def __init__(
-        self, program: Program, loop: Loop, scope: Scope, hints: CacheHints, width: int
-    ) -> None:
+    def __init__(self, module: Module, loop: Loop, scope: Scope, width: int) -> None:
         """`scope` is the one inside the loop."""
-        self._program, self._loop, self._scope, self._width = program, loop, scope, width
+        self._module, self._loop, self._scope, self._width = module, loop, scope, width
         rows: dict[object, dict[Expr, int]] = {}
-        for read in self._reads(hints) if self._is_bound_by_loads() else ():
+        for read in self._reads() if self._is_bound_by_loads() else ():
             *row, column = indices(read)
             if form := linear_form(column):
                 terms = frozenset(term for term in form.items() if term[0])
@@ -56,28 +54,28 @@ class Windows:
     def _is_bound_by_loads(self) -> bool:
         nodes = list(walk([statement.value for statement in self._loop.statements]))
         return (
-            self._program.target.kind == "cpu"
+            self._module.target.kind == "cpu"
             and all(isinstance(node, Statement) for node in self._loop.body)
             and len(nodes) <= _MOST_NODES
             and not any(isinstance(node, p.Call | p.Quotient) for node in nodes)
         )
 
-    def _reads(self, hints: CacheHints) -> Iterator[Expr]:
+    def _reads(self) -> Iterator[Expr]:
         """Those that may be loaded ahead of their iteration."""
-        program, statements = self._program, self._loop.statements
+        module, statements = self._module, self._loop.statements
         written = {statement.writes for statement in statements}
         for statement in statements:
-            lower = Lowering(program, self._scope, statement)
+            lower = ExpressionWriter(module, self._scope, statement)
             for read in filter(indices, walk(statement.value)):
-                array = program.array(name_of(read))
+                array = module.array(name_of(read))
                 if (
                     name_of(read) not in written
                     and array.space == "global"
                     and array.dtype.kind in "iuf"
                     and array.dtype == array.stored
-                    and array.dtype.itemsize * self._width <= program.target.vector_bytes
+                    and array.dtype.itemsize * self._width <= module.target.vector_bytes
                     and array.strides[-1] == 1
-                    and hints.runs_along_memory(read)
+                    and memory_step(module, read, self._loop.iname, self._scope) == 1
                     and lower.is_always_inside(read, array.shape)
                 ):
                     yield read
@@ -108,31 +106,31 @@ class Windows:
         found, width = {}, self._width
         for window, here, ahead in self._named():
             lanes = [
-                word(self._program.renderer.lane(name, n))
+                word(self._module.renderer.lane(name, n))
                 for name in (here, ahead)
                 for n in range(width)
             ]
             for read, offset in window.items():
-                array = self._program.array(name_of(read))
-                code = self._program.renderer.vector(
+                array = self._module.array(name_of(read))
+                code = self._module.renderer.vector(
                     lanes[offset : offset + width], array.dtype, width
                 )
                 found[read] = Value(code if offset else word(here), array.type, array.dtype, width)
         return found
 
     def _named(self) -> Iterator[tuple[dict[Expr, int], str, str]]:
-        own = self._program.names.own
+        own = self._module.names.own
         for number, window in enumerate(self._windows):
             yield window, own(f"window{number}"), own(f"window{number}_ahead")
 
     def _type(self, window: dict[Expr, int]) -> str:
-        return self._program.renderer.type_name(
-            self._program.array(name_of(next(iter(window)))).dtype, self._width
+        return self._module.renderer.type_name(
+            self._module.array(name_of(next(iter(window)))).dtype, self._width
         )
 
     def _load(self, window: dict[Expr, int], scope: Scope, ahead: int) -> str:
         first, iname = min(window, key=window.__getitem__), self._loop.iname
         *row, column = indices(first)
         lanes = Lanes(iname, self._width, frozenset(), {iname})
-        lower = Lowering(self._program, replace(scope, lanes=lanes))
+        lower = ExpressionWriter(self._module, replace(scope, lanes=lanes))
         return text(lower(element(name_of(first), [*row, add(column, ahead)])).code)

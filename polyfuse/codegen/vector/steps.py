@@ -7,8 +7,8 @@ import cgen
 from polyfuse.analysis.types.promotion import BOOL
 from polyfuse.codegen.assignments import Code
 from polyfuse.codegen.library import macros
+from polyfuse.codegen.module import Module
 from polyfuse.codegen.printer import term, text, word
-from polyfuse.codegen.unit import Program
 from polyfuse.codegen.values import Value
 
 _FEWEST_STREAMED_LINES = 8
@@ -17,21 +17,21 @@ _FEWEST_STREAMED_LINES = 8
 class VectorSteps:
     """Each loop starts from the first iteration that has not run."""
 
-    def __init__(self, program: Program, iname: Value, stop: Value, width: int) -> None:
-        self._ops, self._width, self._stop = program.ops, width, term(stop.code)
-        self._name, self._renderer = text(iname.code), program.renderer
-        self._type, self._own = self._renderer.type_name(iname.dtype), program.names.own
+    def __init__(self, module: Module, iname: Value, stop: Value, width: int) -> None:
+        self._ops, self._width, self._stop = module.ops, width, term(stop.code)
+        self._name, self._renderer = text(iname.code), module.renderer
+        self._type, self._own = self._renderer.type_name(iname.dtype), module.names.own
         self._declared = f"const {self._type} {self._name}"
         self.streams = self._own("streams")
-        self.next, self.copy = map(program.names.own, (f"{self._name}_next", "copy"))
-        self.new_lanes = Value(word(program.names.own("new_lanes")), BOOL, BOOL.dtype, width)
+        self.next, self.copy = map(module.names.own, (f"{self._name}_next", "copy"))
+        self.new_lanes = Value(word(module.names.own("new_lanes")), BOOL, BOOL.dtype, width)
 
     def _whole(self, step: int, body: Code, stop: str | None = None) -> cgen.Generable:
         test = f"{self.next} + {step} <= {stop or self._stop}"
         return cgen.For("", test, f"{self.next} += {step}", cgen.Block(body))
 
-    def single(self, body: Code, *, has_totals: bool) -> cgen.Generable:
-        copy = [cgen.Assign(f"const int {self.copy}", "0")] * has_totals
+    def single(self, body: Code, *, has_accumulators: bool) -> cgen.Generable:
+        copy = [cgen.Assign(f"const int {self.copy}", "0")] * has_accumulators
         return self._whole(self._width, [*copy, cgen.Assign(self._declared, self.next), *body])
 
     def unrolled(self, body: Code, copies: int, stop: str | None = None) -> cgen.Generable:

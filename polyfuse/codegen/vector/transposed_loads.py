@@ -11,19 +11,18 @@ import cgen
 import pymbolic.primitives as p
 
 from polyfuse.codegen.assignments import Code
-from polyfuse.codegen.expressions import Lowering
+from polyfuse.codegen.expressions import ExpressionWriter
 from polyfuse.codegen.memory import Array
+from polyfuse.codegen.module import Module
 from polyfuse.codegen.printer import text, word
-from polyfuse.codegen.scope import Lanes, Scope
-from polyfuse.codegen.unit import Program
+from polyfuse.codegen.scope import Scope
 from polyfuse.codegen.values import Value
+from polyfuse.codegen.vector.addresses import flat_index, step_along
 from polyfuse.ir import regions
 from polyfuse.ir.expressions import (
     Expr,
-    add,
     free_names,
     indices,
-    multiply,
     name_of,
     substitute,
     walk,
@@ -36,59 +35,57 @@ _MOST_BLOCKS = 2
 
 
 def transposed_loads(
-    program: Program, loop: Loop, scope: Scope, width: int
+    module: Module, loop: Loop, scope: Scope, width: int
 ) -> tuple[Code, dict[Expr, Value]]:
     """What starts a vector's body, and the reads that it has loaded. `scope` is inside the loop."""
     inner = loop.body[0]
-    if program.target.kind != "cpu" or scope.mask is not None or len(loop.body) > 1:
+    if module.target.kind != "cpu" or scope.mask is not None or len(loop.body) > 1:
         return [], {}
-    if not isinstance(inner, Loop) or program.nest.tags[inner.iname] != "unr":
+    if not isinstance(inner, Loop) or module.nest.tags[inner.iname] != "unr":
         return [], {}
-    copies = regions.constant_range(program.nest.values_of(inner.iname), inner.iname)
+    copies = regions.constant_range(module.nest.values_of(inner.iname), inner.iname)
     if copies is None or copies != range(len(copies)) or len(copies) not in _COPIES:
         return [], {}
     code: Code = []
     loaded: dict[Expr, Value] = {}
-    lower = Lowering(program, scope)
-    for read in list(dict.fromkeys(_whole_blocks(program, inner, scope, len(copies))))[
+    lower = ExpressionWriter(module, scope)
+    for read in list(dict.fromkeys(_whole_blocks(module, inner, scope, len(copies))))[
         :_MOST_BLOCKS
     ]:
-        array = program.array(name_of(read))
-        flat = add(*map(multiply, indices(read), array.strides))
-        across, along = (
-            Lanes(i, 2, frozenset(), {i}).step(flat) for i in (loop.iname, inner.iname)
-        )
+        array = module.array(name_of(read))
+        flat = flat_index(module, read)
+        across, along = (step_along(i, flat) for i in (loop.iname, inner.iname))
         if along != 1 or across in (None, 0, 1) or inner.iname in free_names(across):
             continue
-        block = program.names.own(f"transposed{len(loaded)}")
+        block = module.names.own(f"transposed{len(loaded)}")
         first, step = (
             text(lower.index(x).code) for x in (substitute(flat, {inner.iname: 0}), across)
         )
-        function = _load_function(program, array, width, len(copies))
+        function = _load_function(module, array, width, len(copies))
         code += [
             cgen.Statement(
-                f"{program.renderer.type_name(array.dtype, width)} {block}[{len(copies)}]"
+                f"{module.renderer.type_name(array.dtype, width)} {block}[{len(copies)}]"
             ),
             cgen.Statement(f"{function}({block}, {array.c_name} + ({first}), {step})"),
         ]
-        copy = p.Subscript(word(block), word(program.names[inner.iname]))
+        copy = p.Subscript(word(block), word(module.names[inner.iname]))
         loaded[read] = Value(copy, array.type, array.dtype, width)
     return code, loaded
 
 
-def _whole_blocks(program: Program, inner: Loop, scope: Scope, copies: int) -> Iterator[Expr]:
+def _whole_blocks(module: Module, inner: Loop, scope: Scope, copies: int) -> Iterator[Expr]:
     """The reads that may be made at once for all iterations of the inner loop."""
     scope = scope.given(regions.between(0, p.Variable(inner.iname), copies))
     written = {statement.writes for statement in inner.statements}
     known = {*scope.values, inner.iname}
     for statement in inner.body:
         if isinstance(statement, Statement) and scope.context.is_subset(statement.region):
-            lower = Lowering(program, scope, statement)
+            lower = ExpressionWriter(module, scope, statement)
             for read in (x for x in walk(statement.value) if isinstance(x, p.Subscript)):
-                array = program.array(name_of(read))
+                array = module.array(name_of(read))
                 if (
                     name_of(read) not in written
-                    and name_of(read) not in program.nest.temporaries
+                    and name_of(read) not in module.nest.temporaries
                     and array.dtype.kind in "iuf"
                     and array.dtype == array.stored
                     and free_names(indices(read)) <= known
@@ -97,14 +94,14 @@ def _whole_blocks(program: Program, inner: Loop, scope: Scope, copies: int) -> I
                     yield read
 
 
-def _load_function(program: Program, array: Array, width: int, copies: int) -> str:
+def _load_function(module: Module, array: Array, width: int, copies: int) -> str:
     """Each lane's run goes into one long row, and each round sorts that into evens and odds."""
     own, element = (
-        program.renderer.type_name(array.dtype, width),
-        program.renderer.type_name(array.dtype),
+        module.renderer.type_name(array.dtype, width),
+        module.renderer.type_name(array.dtype),
     )
     run = min(copies, width)
-    piece = program.renderer.type_name(array.dtype, run)
+    piece = module.renderer.type_name(array.dtype, run)
     places = [(lane, start) for lane in range(width) for start in range(0, copies, run)]
     runs = [f"*(__global const Run *)(p + {lane} * step + {start})" for lane, start in places]
     lines = [f"typedef {piece} __attribute__((aligned(sizeof({element})), may_alias)) Run;"]
@@ -118,8 +115,8 @@ def _load_function(program: Program, array: Array, width: int, copies: int) -> s
     lines += [f"block[{n}] = {value};" for n, value in enumerate(values)]
     parameters = [
         f"{own} *block",
-        f"{program.renderer.pointer('global', array.dtype, const=True)}p",
+        f"{module.renderer.pointer('global', array.dtype, const=True)}p",
         "long step",
     ]
     name = f"pf_load_{copies}_transposed_{own}"
-    return program.helpers.define(name, "void", parameters, "\n".join(lines))
+    return module.helpers.define(name, "void", parameters, "\n".join(lines))

@@ -1,4 +1,4 @@
-"""A kernel's work as launches: the result of lowering, and the renderer's input."""
+"""A kernel's work as launches: the result of lowering, and the code generator's input."""
 
 from __future__ import annotations
 
@@ -75,9 +75,9 @@ class Storage:
 
 
 @dataclass(frozen=True)
-class Plan:
+class LoweredNest:
     nest: Nest
-    """The statements of all grids, with the temporaries that planning added. Its `integers`
+    """The statements of all grids, with the temporaries that lowering added. Its `integers`
     include the axes' names."""
     schedule: tuple[Grid | Repeat, ...]
     storage: Mapping[str, Storage]

@@ -1,4 +1,4 @@
-"""What all the device functions of one kernel share."""
+"""A module: the device functions of one kernel, and what they share while they are written."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from polyfuse.errors import KernelError
 from polyfuse.ir.expressions import Expr, multiply, name_of, walk
 from polyfuse.ir.fp_contract import has_fp_contract
 from polyfuse.ir.statements import Statement
-from polyfuse.lowering.plan import Plan
+from polyfuse.lowering.lowered import LoweredNest
 from polyfuse.target import Target
 
 
@@ -40,10 +40,10 @@ def c_strides(shape: Sequence[Expr]) -> tuple[Expr, ...]:
     return tuple(multiply(*shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-class Program:
+class Module:
     def __init__(
         self,
-        plan: Plan,
+        lowered: LoweredNest,
         types: Types,
         signature: Signature,
         target: Target,
@@ -51,7 +51,7 @@ class Program:
         number: int = 0,
     ) -> None:
         """`number` tells the kernels of one source apart."""
-        self.plan, self.nest, self.types = plan, plan.nest, types
+        self.lowered, self.nest, self.types = lowered, lowered.nest, types
         self.signature, self.target, self.renderer = signature, target, renderer
         self.index_dtype = LONG if signature.wide_indices else INT
         self.helpers = Helpers(
@@ -65,7 +65,7 @@ class Program:
         parts = [(s.target, s.value, s.guards) for s in self.nest.statements]
         called = {name_of(node) for node in walk(parts) if isinstance(node, p.Call)}
         called |= {getattr(f, "name_in_target", None) or "" for f in types.callables.values()}
-        tables = (name for name, storage in plan.storage.items() if storage.space == "constant")
+        tables = (name for name, storage in lowered.storage.items() if storage.space == "constant")
         self.names = Names(
             {*types.variables, *self.nest.arrays}, called, tables, f"_table{number or ''}"
         )
@@ -102,7 +102,7 @@ class Program:
         if dtype != HALF:
             dtype = self.ops.computed_in(Type(dtype, type_.weak))
         if name in self.nest.temporaries:
-            storage = self.plan.storage[name]
+            storage = self.lowered.storage[name]
             layout = (storage.space, storage.shape, c_strides(storage.shape))
             return Array(self.names[name], type_, dtype, *layout, lane_loop=storage.lane_loop)
         argument = self.nest.arrays[name]

@@ -1,4 +1,4 @@
-"""Branches that set one element, as a single store of a selected value."""
+"""If-conversion: branches that set one element become a single store of a select."""
 
 from __future__ import annotations
 
