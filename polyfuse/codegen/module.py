@@ -7,7 +7,6 @@ from typing import Any
 
 import loopy as lp
 import pymbolic.primitives as p
-from loopy.kernel.array import FixedStrideArrayDimTag
 
 from polyfuse.analysis.bounds import Bounds
 from polyfuse.analysis.types.inference import Types
@@ -120,7 +119,7 @@ class Module:
         if not argument.dim_tags:
             return c_strides(shape)
         for tag in argument.dim_tags:
-            if not isinstance(tag, FixedStrideArrayDimTag) or tag.stride is lp.auto:
+            if getattr(tag, "stride", lp.auto) is lp.auto:
                 raise KernelError(
                     f"An axis of {argument.name!r} is tagged {tag}, and polyfuse needs plain "
                     "strides. Remove the tag: `vec` loops work on ordinary arrays."

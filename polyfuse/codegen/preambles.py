@@ -3,11 +3,20 @@
 from __future__ import annotations
 
 from textwrap import dedent
+from typing import Any, NamedTuple
 
-from loopy.codegen import PreambleInfo, SeenFunction
-from loopy.types import NumpyType
+import loopy as lp
 
 from polyfuse.codegen.module import Module
+
+
+class _SeenFunction(NamedTuple):
+    """What a preamble generator is told of a call, under loopy's names."""
+
+    name: str
+    c_name: str
+    arg_dtypes: tuple[Any, ...]
+    result_dtypes: tuple[Any, ...]
 
 
 def user_preambles(module: Module) -> list[str]:
@@ -15,14 +24,14 @@ def user_preambles(module: Module) -> list[str]:
     kernel = module.nest.kernel
     found = list(kernel.preambles)
     called = {
-        SeenFunction(
-            name, name, tuple(NumpyType(t.dtype) for t in types), (NumpyType(result.dtype),)
+        _SeenFunction(
+            name, name, tuple(lp.NumpyType(t.dtype) for t in types), (lp.NumpyType(result.dtype),)
         )
         for (name, types), result in module.calls.opaque.items()
     }
-    dtypes = {NumpyType(type_.dtype) for type_ in module.types.variables.values()}
+    dtypes = {lp.NumpyType(type_.dtype) for type_ in module.types.variables.values()}
     for generator in kernel.preamble_generators:
-        found += generator(PreambleInfo(kernel, dtypes, called, set(), None))
+        found += generator(lp.PreambleInfo(kernel, dtypes, called, set(), None))
     for function in module.calls.specialized:
         found += function.generate_preambles(kernel.target)
     by_tag = dict(reversed(found))

@@ -7,7 +7,6 @@ from typing import Any
 
 import loopy as lp
 import pymbolic.primitives as p
-from loopy.symbolic import TypeCast
 
 from polyfuse.ir.expressions import Expr, free_names, identical
 from polyfuse.ir.nest import Nest
@@ -51,4 +50,4 @@ def _joined(nest: Nest, then: Statement, else_: Statement) -> Statement | None:
 def _converted(value: Expr, dtype: Any) -> Expr:
     # Loopy has no cast to bool.
     is_bool = dtype.numpy_dtype.kind == "b"
-    return p.Comparison(value, "!=", 0) if is_bool else TypeCast(dtype, value)
+    return p.Comparison(value, "!=", 0) if is_bool else lp.TypeCast(dtype, value)

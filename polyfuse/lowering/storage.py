@@ -12,8 +12,6 @@ from typing import Any
 import islpy as isl
 import loopy as lp
 import pymbolic.primitives as p
-from loopy.kernel.array import FixedStrideArrayDimTag
-from loopy.symbolic import LinearSubscript
 
 from polyfuse.errors import TransformError
 from polyfuse.ir import tags
@@ -48,7 +46,7 @@ class Placement:
 
     def reference(self, name: str, node: Expr, offset: Callable[[str], Expr]) -> Expr:
         """The stored element that `node` means, given the offset along each private axis."""
-        if isinstance(node, LinearSubscript):
+        if isinstance(node, lp.LinearSubscript):
             shape = self.storage.shape[len(self.leading) :][: len(self.order)]
             own: list[Expr] = []
             rest = node.index
@@ -258,7 +256,7 @@ def _padded_shape(temporary: Any) -> tuple[tuple[int, ...], tuple[Expr, ...]]:
     shape = tuple(temporary.storage_shape or temporary.shape)
     order = tuple(range(len(shape)))
     dim_tags = temporary.dim_tags or ()
-    if len(shape) < 2 or not all(isinstance(tag, FixedStrideArrayDimTag) for tag in dim_tags):
+    if len(shape) < 2 or not all(hasattr(tag, "stride") for tag in dim_tags):
         return order, shape
     strides = [tag.stride for tag in dim_tags]
     if len(strides) != len(shape) or not all(map(is_integer, (*strides, *shape))):
