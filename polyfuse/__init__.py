@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import polyfuse.foreign_caches  # noqa: F401
 
 # isort: split
+from polyfuse.autoschedule import autoschedule
 from polyfuse.display.controls import interact
 from polyfuse.display.differences import diff
 from polyfuse.display.iteration_space import iteration_space
@@ -40,7 +41,6 @@ from polyfuse.schedule import (
     CPUScheduleRule,
     GPUScheduleRule,
     ScheduleRule,
-    autoschedule,
     explain,
     schedule_rule,
 )

@@ -1,16 +1,19 @@
 """The shape of the package."""
 
 import ast
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import polyfuse as pf
 
 PACKAGE = Path(pf.__file__).parent
 LAYERS = """version errors extras foreign_caches hints target ir frontend loopy_io analysis
-    transform lowering codegen runtime schedule program testing tracing export tune jit pipeline
-    logits display __init__ cli __main__"""
+    transform lowering schedule codegen runtime autoschedule program testing tracing export display
+    tune jit pipeline logits __init__ cli __main__"""
 # A value's methods may show it, or convert it, by importing when they are called.
-IN_METHODS = {("ir", "loopy_io"), ("ir", "display"), ("tune", "display")}
+IN_METHODS = {("ir", "loopy_io"), ("ir", "display")}
+# It schedules a kernel for a call, so it ranks with the call path.
+RANKED_AS = {"schedule/calls.py": "program"}
 
 
 def layer_of(path):
@@ -37,9 +40,26 @@ def test_a_package_imports_only_from_those_above_it():
         f"{path.relative_to(PACKAGE)} imports {layer}"
         for path in PACKAGE.rglob("*.py")
         for layer in imported_layers(path)
-        if rank(layer) > rank(layer_of(path))
+        if rank(layer) > rank(RANKED_AS.get(path.relative_to(PACKAGE).as_posix(), layer_of(path)))
     ]
     assert upward == []
+
+
+def test_no_modules_of_a_package_import_each_other_in_a_circle():
+    paths = {
+        ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts).removesuffix(
+            ".__init__"
+        ): path
+        for path in PACKAGE.rglob("*.py")
+    }
+    imports = {name: set() for name in paths}
+    for name, path in paths.items():
+        nodes = (n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.ImportFrom))
+        for module, alias in ((node.module, alias) for node in nodes for alias in node.names):
+            used = f"{module}.{alias.name}" if f"{module}.{alias.name}" in paths else module
+            if used in paths and layer_of(paths[used]) == layer_of(path):
+                imports[name].add(used)
+    assert set(TopologicalSorter(imports).static_order()) == paths.keys()
 
 
 def test_every_folder_is_a_package_so_that_it_is_installed():

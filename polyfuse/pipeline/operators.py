@@ -5,16 +5,13 @@ from __future__ import annotations
 import copy
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
 from polyfuse.errors import ArgumentError, CompileError, unknown_name
 from polyfuse.pipeline.parameters import Parameter
-
-if TYPE_CHECKING:
-    from polyfuse.pipeline.compiler import Compiler
-    from polyfuse.runtime.variants import Scheduler
+from polyfuse.runtime.variants import Scheduler
 
 INPUT, OUTPUT, STATUS = "x", "y", "status"
 """The arrays through which an operator's kernels talk to the pipeline."""
@@ -31,8 +28,8 @@ class Operator:
     output_type: Hashable = None
     """None for the type of its input."""
     parameters: Sequence[Parameter | str] = ()
-    family: Compiler | None = None
-    """A compiler whose rules and checks apply to every pipeline that holds this operator."""
+    family: Any = None
+    """A `Compiler` whose rules and checks apply to every pipeline that holds this operator."""
 
     _values: Mapping[str, Any] = {}
     _scheduler: Scheduler | None = None

@@ -10,6 +10,7 @@ import numpy as np
 
 from polyfuse.analysis.sizes import evaluate_shape, solve_sizes
 from polyfuse.analysis.types.inference import infer_types
+from polyfuse.autoschedule import as_target
 from polyfuse.codegen.interface import Signature
 from polyfuse.errors import ArgumentError, CompileError, unknown_name
 from polyfuse.ir.kernel import Kernel
@@ -19,7 +20,6 @@ from polyfuse.pipeline.operators import INPUT, OUTPUT, Operator, parameter_names
 from polyfuse.pipeline.parameters import accept_array, on_host
 from polyfuse.pipeline.stages import Calls
 from polyfuse.runtime.devices import get_device
-from polyfuse.schedule.driver import as_target
 from polyfuse.transform import add_dtypes
 
 

@@ -14,7 +14,6 @@ from polyfuse.errors import LimitError, TransformError, first_line
 from polyfuse.ir import limits
 from polyfuse.ir.kernel import Kernel
 from polyfuse.loopy_io.from_loopy import as_kernel
-from polyfuse.runtime.devices import get_device
 from polyfuse.schedule import gpu, moves, polyhedral
 from polyfuse.schedule.cpu import contraction, stencils
 from polyfuse.schedule.cpu import rules as cpu
@@ -47,24 +46,14 @@ DEFAULT_RULES: tuple[ScheduleRule, ...] = (
 
 def autoschedule(
     kernel: Any,
-    target: Any = None,
+    target: Target | str,
     rules: Iterable[Any] | None = None,
     *,
     layouts: Mapping[str, Strided] | None = None,
 ) -> Kernel:
-    """Schedule each loop nest that has no tags yet by the first rule that applies to it.
-
-    `target` is a `Target`, "cpu", "gpu", "cuda", or a device as for `compile`. `layouts` names the
-    arrays whose unit-stride axis is not the declared one.
-
-    >>> import polyfuse as pf
-    >>> rows = pf.make_kernel("{[i,j]: 0<=i<n and 0<=j<m}", "y[i] = y[i] + x[i,j]")
-    >>> print(autoschedule(rows, "cpu"))
-    for i in range(n):  # g.0
-        for j in range(m):  # vec
-            y[i] = y[i] + x[i, j]
-    """
-    kernel, target = with_loopy_arithmetic(as_kernel(kernel)), as_target(target)
+    """`pf.autoschedule`, for a `Target` or the name of a typical one. It opens no device."""
+    kernel = with_loopy_arithmetic(as_kernel(kernel))
+    target = NAMED_TARGETS[target] if isinstance(target, str) else target
     rules = DEFAULT_RULES if rules is None else rules
     is_list = isinstance(rules, Iterable) and not isinstance(rules, str)
     candidates = [_as_rule(rule) for rule in (rules if is_list else [rules])]
@@ -160,14 +149,6 @@ def _changes(nest: LoopNest, before: Kernel, after: Kernel) -> bool:
         return [[(iname, tags[iname]) for iname in statement.loops] for statement in own]
 
     return loops(before) != loops(after)
-
-
-def as_target(target: Any) -> Target:
-    if isinstance(target, Target):
-        return target
-    if isinstance(target, str) and target in NAMED_TARGETS:
-        return NAMED_TARGETS[target]
-    return get_device(target).target
 
 
 def _as_rule(rule: Any) -> ScheduleRule:

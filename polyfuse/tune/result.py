@@ -18,6 +18,7 @@ from polyfuse.tune.records import STATUSES, Point, Trial, spell
 from polyfuse.tune.remeasure import ranking
 from polyfuse.tune.replaying import replay_winner
 from polyfuse.tune.search import Search
+from polyfuse.tune.views import result_html, search_figure
 from polyfuse.tune.worker import Job
 
 _SHOWN_TRIALS = 10
@@ -72,8 +73,6 @@ class TuningResult:
 
     def plot(self) -> Any:
         """The course of the search, and the times by each parameter, as a matplotlib figure."""
-        from polyfuse.display.tuning import search_figure
-
         tried = {name: {dict(p)[name] for p in self._trials} for name, _ in self._point}
         axes = {name: self._space.in_order(name, labels) for name, labels in tried.items()}
         return search_figure(self._trials, axes, self._point, self.default_seconds)
@@ -136,7 +135,5 @@ class TuningResult:
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
-        from polyfuse.display.tuning import result_html
-
         rows = [self._cells(point) for point in self._ranked()]
         return result_html(self._summary(), self._header(), rows, _SHOWN_TRIALS, self.plot)

@@ -12,7 +12,7 @@ from functools import cached_property, lru_cache
 from time import perf_counter
 from typing import Any
 
-from loopy.tools import LoopyKeyBuilder
+from pytools.persistent_dict import KeyBuilder
 
 from polyfuse.errors import (
     ArgumentError,
@@ -128,7 +128,7 @@ class Laboratory:
             signature = Placed(declared, dtypes, sizes, places).signature(device, True)
             code = Variants(kernel).code(signature, device)
             require_launchable(code, device, sizes)
-        return LoopyKeyBuilder()((code.source, code.schedule, code.scratch, code.build_options))
+        return KeyBuilder()((code.source, code.schedule, code.scratch, code.build_options))
 
     def check(self, point: Point | None) -> None:
         compiled = self._candidate(point)
