@@ -41,7 +41,7 @@ class _Element:
     """Since the last write."""
 
 
-class Run:
+class InstanceGraph:
     """Conditions on data are taken to hold."""
 
     def __init__(self, nest: Nest, sizes: Mapping[str, int]) -> None:

@@ -9,19 +9,19 @@ from typing import Any
 import numpy as np
 
 from polyfuse.display.dependences import KINDS
-from polyfuse.display.iterations import Layout, Place
+from polyfuse.display.iterations import Place, PlotLayout
 from polyfuse.display.markup import BLUE, GREEN, ORANGE, PURPLE, RED
 from polyfuse.display.plots import INK, drawing, matplotlib, new_figure
 
 _COLOURS = dict(zip(KINDS, (BLUE, GREEN, ORANGE, PURPLE)))
 
 
-class Window:
+class Viewport:
     """The part of a layout that fits in a picture, around some places."""
 
     _WIDE, _CLOSE = (24, 32), (10, 16)
 
-    def __init__(self, layout: Layout, focus: Sequence[Place]) -> None:
+    def __init__(self, layout: PlotLayout, focus: Sequence[Place]) -> None:
         counts = len(layout.line_labels), len(layout.column_labels)
         self.lines, self.columns = (
             _around([place[axis] for place in focus], length, counts[axis])
@@ -40,24 +40,24 @@ def _around(focus: Sequence[int], length: int, count: int) -> range:
     return range(start, min(start + length, count))
 
 
-def draw(layout: Layout, window: Window, marked: Sequence[Place], label: str) -> Any:
+def draw(layout: PlotLayout, viewport: Viewport, marked: Sequence[Place], label: str) -> Any:
     """`marked` are a counterexample's iterations, in their right order."""
-    width, height = max(len(window.columns), 1), max(len(window.lines), 1)
+    width, height = max(len(viewport.columns), 1), max(len(viewport.lines), 1)
     pitch = min(0.62, 8.5 / width, 7.5 / height)
     with drawing():
         figure = new_figure(pitch * width + 3.6, max(pitch * height + 0.8, 1.5))
         axes = figure.add_subplot(aspect="equal")
-        _frame(axes, layout, window)
+        _frame(axes, layout, viewport)
         handles = _tiles(axes, layout)
         for kind, colour in _COLOURS.items():
             pairs = [
                 pair
                 for pair, own in layout.arrows.items()
-                if own == kind and all(place in window for place in pair)
+                if own == kind and all(place in viewport for place in pair)
             ]
             if pairs:
                 handles.append(_arrows(axes, pairs, colour, kind, 1.1))
-        _points(axes, layout, window, pitch)
+        _points(axes, layout, viewport, pitch)
         if marked:
             lines, columns = zip(*marked)
             ring = {"s": (34 * pitch) ** 2, "facecolors": "none", "edgecolors": RED, "zorder": 5}
@@ -69,8 +69,8 @@ def draw(layout: Layout, window: Window, marked: Sequence[Place], label: str) ->
     return figure
 
 
-def _frame(axes: Any, layout: Layout, window: Window) -> None:
-    lines, columns = window.lines, window.columns
+def _frame(axes: Any, layout: PlotLayout, viewport: Viewport) -> None:
+    lines, columns = viewport.lines, viewport.columns
     # Beyond a few dozen, labels would run into each other.
     named_lines, named_columns = (each[:: len(each) // 34 + 1] for each in (lines, columns))
     axes.set_yticks(named_lines, [layout.line_labels[n] for n in named_lines])
@@ -86,7 +86,7 @@ def _frame(axes: Any, layout: Layout, window: Window) -> None:
     axes.tick_params(length=0, labelsize=8)
 
 
-def _tiles(axes: Any, layout: Layout) -> list[Any]:
+def _tiles(axes: Any, layout: PlotLayout) -> list[Any]:
     """Returns the legend's entry, if there are tiles."""
     patches = []
     for places in layout.tiles():
@@ -102,8 +102,8 @@ def _meets(low: Any, high: Any, axes: Any) -> bool:
     return all(a < last and b > first for a, b, (first, last) in zip(low, high, limits))
 
 
-def _points(axes: Any, layout: Layout, window: Window, pitch: float) -> None:
-    shown = [(n, place) for n, place in enumerate(layout.points, 1) if place in window]
+def _points(axes: Any, layout: PlotLayout, viewport: Viewport, pitch: float) -> None:
+    shown = [(n, place) for n, place in enumerate(layout.points, 1) if place in viewport]
     if layout.is_numbered:
         look = {"ha": "center", "va": "center_baseline", "size": min(9, 20 * pitch), "zorder": 4}
         for number, place in shown:

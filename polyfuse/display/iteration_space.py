@@ -11,9 +11,9 @@ from polyfuse.analysis.enumeration import run_order
 from polyfuse.analysis.inputs import nearest_sizes, size_names
 from polyfuse.analysis.sizes import as_size, describe
 from polyfuse.display.axes import axes_of
-from polyfuse.display.dependences import Run
-from polyfuse.display.iteration_drawing import Window, draw
-from polyfuse.display.iterations import Layout, Place
+from polyfuse.display.dependences import InstanceGraph
+from polyfuse.display.iteration_drawing import Viewport, draw
+from polyfuse.display.iterations import Place, PlotLayout
 from polyfuse.display.markup import Html, View, element, join, note, text_table
 from polyfuse.display.plots import plot_or
 from polyfuse.errors import ArgumentError, Counterexample, IllegalTransform, unknown_name
@@ -74,13 +74,13 @@ class IterationSpace(View):
     ) -> None:
         self._name, self._refusal = nest.kernel.name, refusal
         self._sizes = _sizes(nest, given)
-        self._run = Run(nest, self._sizes)
-        self._layout = Layout(nest, self._run, axes)
+        self._run = InstanceGraph(nest, self._sizes)
+        self._layout = PlotLayout(nest, self._run, axes)
         self._example = example = refusal.counterexample if refusal else None
         self._marked = self._places_of(example) if example else []
         if example and axes is None and len(set(self._marked)) < len(self._marked):
             self._turn_to_show(nest, example)
-        self._window = Window(self._layout, self._marked)
+        self._viewport = Viewport(self._layout, self._marked)
 
     def _places_of(self, example: Counterexample) -> list[Place]:
         """The places of the example's iterations, in the order in which they must run."""
@@ -101,7 +101,9 @@ class IterationSpace(View):
         for statement in (s for s in nest.statements if set(s.loops) == set(one) == set(other)):
             axes = axes_of(nest, statement)
             chosen = sorted(axes, key=lambda axis: axis.value(one) == axis.value(other))[:2]
-            self._layout = Layout(nest, self._run, [axis.name for axis in axes if axis in chosen])
+            self._layout = PlotLayout(
+                nest, self._run, [axis.name for axis in axes if axis in chosen]
+            )
             self._marked = self._places_of(example)
             return
 
@@ -111,7 +113,7 @@ class IterationSpace(View):
         if example and example.array:
             index = f"[{','.join(map(str, example.element))}]" if example.element else ""
             label += f" on {example.array}{index}"
-        return draw(self._layout, self._window, self._marked, label)
+        return draw(self._layout, self._viewport, self._marked, label)
 
     def content(self) -> Html:
         message = element("pre", self._refusal, style="message") if self._refusal else ""
@@ -134,7 +136,7 @@ class IterationSpace(View):
             sentences.append(f"A point stands for all of {', '.join(layout.hidden)}")
         if layout.is_numbered:
             sentences.append("Points are numbered in the order in which they run")
-        if not self._window.is_whole:
+        if not self._viewport.is_whole:
             sentences.append("Only a part is shown")
         if self._run.unknown:
             accesses = ", ".join(sorted(self._run.unknown))
@@ -149,14 +151,14 @@ class IterationSpace(View):
 
     def _grid(self) -> str:
         """The picture, as text."""
-        layout, window = self._layout, self._window
+        layout, viewport = self._layout, self._viewport
         cells = {p: str(n) if layout.is_numbered else "." for n, p in enumerate(layout.points, 1)}
         cells.update({place: f"[{cells[place]}]" for place in self._marked})
         rows = [
-            [layout.line_labels[line], *(cells.get(Place(line, c), "") for c in window.columns)]
-            for line in window.lines
+            [layout.line_labels[line], *(cells.get(Place(line, c), "") for c in viewport.columns)]
+            for line in viewport.lines
         ]
-        lines = [text_table(["", *(layout.column_labels[c] for c in window.columns)], rows)]
+        lines = [text_table(["", *(layout.column_labels[c] for c in viewport.columns)], rows)]
         distances: dict[str, Counter[tuple[int, int]]] = {}
         for (start, end), kind in layout.arrows.items():
             distance = (end.line - start.line, end.column - start.column)

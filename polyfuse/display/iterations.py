@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from polyfuse.analysis.violations import Instance
 from polyfuse.display.axes import Axis, axes_of
-from polyfuse.display.dependences import KINDS, Run
+from polyfuse.display.dependences import KINDS, InstanceGraph
 from polyfuse.errors import ArgumentError, unknown_name
 from polyfuse.ir.nest import Nest
 from polyfuse.ir.statements import Statement
@@ -36,7 +36,7 @@ class _Track:
     arrays: dict[str | None, None] = field(default_factory=dict)
 
 
-class _Seat(NamedTuple):
+class _Slot(NamedTuple):
     track: _Track
     row: Axis | None
     column: Axis | None
@@ -44,8 +44,8 @@ class _Seat(NamedTuple):
     """-1 or 1 for a statement outside the column's loop, which sits before or after its line."""
 
 
-class Layout:
-    def __init__(self, nest: Nest, run: Run, wanted: Sequence[str] | None) -> None:
+class PlotLayout:
+    def __init__(self, nest: Nest, run: InstanceGraph, wanted: Sequence[str] | None) -> None:
         self._nest = nest
         drawn = [s for s in nest.statements if s.target is not None and s.part != "start"]
         every_axis = {statement: axes_of(nest, statement) for statement in drawn}
@@ -57,9 +57,9 @@ class Layout:
         self.hidden = [name for name in names if name not in shown]
         """The axes whose iterations share a point."""
         self._tracks: dict[tuple[str | None, str | None], _Track] = {}
-        self._seats = self._seat(axes)
+        self._slots = self._assign_slots(axes)
 
-        keys = {i: self._keys(i) for i in run.instances if i.statement in self._seats}
+        keys = {i: self._keys(i) for i in run.instances if i.statement in self._slots}
         lines, columns = (sorted({pair[n] for pair in keys.values()}) for n in (0, 1))
         line_at, column_at = ({key: n for n, key in enumerate(each)} for each in (lines, columns))
         self.places = {i: Place(line_at[a], column_at[b]) for i, (a, b) in keys.items()}
@@ -74,30 +74,30 @@ class Layout:
             if start and end and start != end:
                 self.arrows.setdefault((start, end), kind)
 
-    def _seat(self, axes: dict[Statement, list[Axis]]) -> dict[Statement, _Seat]:
+    def _assign_slots(self, axes: dict[Statement, list[Axis]]) -> dict[Statement, _Slot]:
         rows = {found[0].name for found in axes.values() if len(found) == 2}
-        seats, outside = {}, []
+        slots, outside = {}, []
         for statement, found in axes.items():
             if len(found) == 2:
-                seats[statement] = _Seat(
+                slots[statement] = _Slot(
                     self._track(found[0].name, found[1].name), found[0], found[1]
                 )
             elif found and found[0].name not in rows:
-                seats[statement] = _Seat(self._track(None, found[0].name), None, found[0])
+                slots[statement] = _Slot(self._track(None, found[0].name), None, found[0])
             else:
                 outside.append(statement)
-        order, inside = self._nest.positions, dict(seats)
+        order, inside = self._nest.positions, dict(slots)
         for statement in outside:
             row = axes[statement][0] if axes[statement] else None
-            alike = [s for s, seat in inside.items() if seat.track.row == (row and row.name)]
+            alike = [s for s, slot in inside.items() if slot.track.row == (row and row.name)]
             before = [s for s in alike if order[s] < order[statement]]
             host = before[-1:] or alike[:1]
-            track = seats[host[0]].track if host else self._track(None, None)
-            seats[statement] = _Seat(track, row, None, 1 if before else -1)
-        for statement, seat in seats.items():
-            if not seat.side or seat.track.column is None:
-                seat.track.arrays[statement.writes] = None
-        return seats
+            track = slots[host[0]].track if host else self._track(None, None)
+            slots[statement] = _Slot(track, row, None, 1 if before else -1)
+        for statement, slot in slots.items():
+            if not slot.side or slot.track.column is None:
+                slot.track.arrays[statement.writes] = None
+        return slots
 
     def _track(self, row: str | None, column: str | None) -> _Track:
         number = len(self._tracks)
@@ -105,9 +105,9 @@ class Layout:
         return self._tracks.setdefault((row, column), _Track(row, column, band, number))
 
     def _keys(self, instance: Instance) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        seat, iteration = self._seats[instance.statement], instance.iteration
-        row, column = (axis.value(iteration) if axis else 0 for axis in (seat.row, seat.column))
-        return (seat.track.band, row, seat.track.number), (seat.side, column)
+        slot, iteration = self._slots[instance.statement], instance.iteration
+        row, column = (axis.value(iteration) if axis else 0 for axis in (slot.row, slot.column))
+        return (slot.track.band, row, slot.track.number), (slot.side, column)
 
     def _line_label(self, row: int, number: int) -> str:
         track = list(self._tracks.values())[number]
@@ -119,8 +119,8 @@ class Layout:
     def title(self, *, of_rows: bool) -> str:
         """The names of the axes in one direction, with their loops' tags."""
         tagged: dict[str, dict[str, None]] = {}
-        for seat in self._seats.values():
-            if axis := seat.row if of_rows else seat.column:
+        for slot in self._slots.values():
+            if axis := slot.row if of_rows else slot.column:
                 found = (self._nest.tags[iname] for iname, _ in reversed(axis.parts))
                 tagged.setdefault(axis.name, {}).update(dict.fromkeys(filter(None, found)))
         return ", ".join(f"{n} ({', '.join(tags)})" if tags else n for n, tags in tagged.items())
@@ -129,16 +129,16 @@ class Layout:
         """The places that share the outer parts of split loops."""
         tiles: dict[object, list[Place]] = {}
         for instance, place in self.places.items():
-            seat, iteration = self._seats[instance.statement], instance.iteration
-            row, column = (axis.tile(iteration) if axis else () for axis in (seat.row, seat.column))
-            if seat.side or not (row or column):
+            slot, iteration = self._slots[instance.statement], instance.iteration
+            row, column = (axis.tile(iteration) if axis else () for axis in (slot.row, slot.column))
+            if slot.side or not (row or column):
                 continue
             loops = instance.statement.loops
-            if seat.row and seat.column and not row:
+            if slot.row and slot.column and not row:
                 # Unless the split loop's outer part encloses the rows, a tile is within one row.
-                is_strip = loops.index(seat.column.parts[1][0]) < loops.index(seat.row.parts[0][0])
+                is_strip = loops.index(slot.column.parts[1][0]) < loops.index(slot.row.parts[0][0])
                 row = () if is_strip else (place.line,)
-            tiles.setdefault((seat.track, row, column), []).append(place)
+            tiles.setdefault((slot.track, row, column), []).append(place)
         return list(tiles.values())
 
 

@@ -9,9 +9,9 @@ from polyfuse.errors import ArgumentError
 from polyfuse.frontend.creation import make_kernel
 from polyfuse.ir.kernel import Kernel
 from polyfuse.logits import parameters as named
-from polyfuse.logits.kernels.plan import RowPlan, block_length
 from polyfuse.logits.kernels.rows import row_kernel
 from polyfuse.logits.kernels.schedule import schedule_rows
+from polyfuse.logits.kernels.spec import RowSpec, block_length
 from polyfuse.logits.types import INDICES, LOGITS, PROBS
 from polyfuse.pipeline import Compiler, Operator
 from polyfuse.pipeline.operators import Fused
@@ -42,7 +42,7 @@ class RowOperator(Operator):
         kinds = {name: parameter.name for name, parameter in self.arguments.items()}
         filters = tuple((k, name) for name, k in kinds.items() if k in ("top_k", "top_p", "min_p"))
         types = self.input_type.value, self.output_type.value
-        return row_kernel(RowPlan(*types, "temperature" in kinds, filters, *variant))
+        return row_kernel(RowSpec(*types, "temperature" in kinds, filters, *variant))
 
 
 class Temperature(RowOperator):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -12,7 +12,7 @@ import numpy as np
 from polyfuse.analysis.accesses import Access, Model
 from polyfuse.analysis.checker.races import carried_conflicts
 from polyfuse.ir import regions
-from polyfuse.ir.expressions import free_names, indices, linear_form, walk
+from polyfuse.ir.expressions import Expr, free_names, indices, linear_form, name_of, walk
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import Loop, Nest, Node, loops_in, statements_in
 from polyfuse.ir.regions import IN, OUT
@@ -23,9 +23,37 @@ _TRIPS_ASSUMED = 16
 """How much more an access counts for each loop around it."""
 
 
+def loops_inside(
+    kernel: Kernel, iname: str, statements: Iterable[Statement] | None = None
+) -> tuple[str, ...]:
+    statements = kernel.nest.statements if statements is None else statements
+    users = (s.loops for s in statements if iname in s.loops)
+    held = {inner for loops in users for inner in loops[loops.index(iname) + 1 :]}
+    return tuple(inner for inner in kernel.inames if inner in held)
+
+
+def axes_along(index: Sequence[Expr], iname: str) -> list[int]:
+    return [axis for axis, value in enumerate(index) if iname in free_names(value)]
+
+
+def sole_axis(index: Sequence[Expr], iname: str) -> int | None:
+    """The axis along which a step of the loop moves to the next index, if it moves no other."""
+    axes = axes_along(index, iname)
+    is_step = len(axes) == 1 and (linear_form(index[axes[0]]) or {}).get(iname) == 1
+    return axes[0] if is_step else None
+
+
+def has_own_bounds(statement: Statement, iname: str) -> bool:
+    """Whether the loop's range is the same for all values of the other loops and the sizes."""
+    region = statement.region
+    return (
+        regions.without(region, [iname]).intersect(regions.only(region, [iname])).is_subset(region)
+    )
+
+
 @dataclass(frozen=True, eq=False)
 class LoopNest:
-    """An outermost loop of a kernel with all that it holds, and its other pieces if it has any."""
+    """An outermost loop of a kernel with all that it holds. A distributed loop counts once."""
 
     _kernel: Kernel
     _roots: tuple[Loop, ...]
@@ -115,9 +143,7 @@ class LoopNest:
 
     def inside(self, iname: str) -> tuple[str, ...]:
         """The loops that a loop encloses."""
-        users = (s.loops for s in self.statements if iname in s.loops)
-        held = {inner for loops in users for inner in loops[loops.index(iname) + 1 :]}
-        return tuple(inner for inner in self.inames if inner in held)
+        return loops_inside(self._kernel, iname, self.statements)
 
     @cached_property
     def independent(self) -> tuple[str, ...]:
@@ -158,14 +184,14 @@ class LoopNest:
 
     def _find_carried(self, iname: str) -> str | None:
         nest = self._all_parallel
-        pieces = [loop for loop in loops_in(nest.body) if loop.iname == iname]
-        if any(next(carried_conflicts(nest, loop), None) for loop in pieces):
+        parts = [loop for loop in loops_in(nest.body) if loop.iname == iname]
+        if any(next(carried_conflicts(nest, loop), None) for loop in parts):
             return "dependence"
         reduces = any(
             s.accumulation
             and iname
             not in free_names((*indices(s.target), *nest.private_index(s.writes or "", s)))
-            for loop in pieces
+            for loop in parts
             for s in loop.statements
         )
         return "reduction" if reduces else None
@@ -183,13 +209,8 @@ class LoopNest:
 
     def is_fixed(self, iname: str) -> bool:
         """Whether a loop has the same constant bounds wherever it runs."""
-        return self.trips(iname) is not None and all(
-            regions.without(s.region, [iname])
-            .intersect(regions.only(s.region, [iname]))
-            .is_subset(s.region)
-            for s in self.statements
-            if iname in s.loops
-        )
+        users = (statement for statement in self.statements if iname in statement.loops)
+        return self.trips(iname) is not None and all(has_own_bounds(s, iname) for s in users)
 
     def stride_cost(self, iname: str, statements: Iterable[Statement] | None = None) -> float:
         """How far a step of the loop moves through memory, averaged over its accesses.
@@ -222,7 +243,7 @@ class LoopNest:
 
     def _distance(self, access: Access, iname: str) -> float:
         index = indices(access.node)
-        moving = [axis for axis, value in enumerate(index) if iname in free_names(value)]
+        moving = axes_along(index, iname)
         if not moving:
             return 0
         unit = self.unit_axis(access.array)
@@ -240,6 +261,11 @@ class LoopNest:
         strides = [getattr(tag, "stride", None) for tag in array.dim_tags or ()]
         units = [axis for axis, stride in enumerate(strides) if stride == 1]
         return units[-1] if units else len(array.shape) - 1
+
+    def runs_along(self, element: Expr, iname: str) -> bool:
+        """Whether a step of the loop moves to the next element in memory."""
+        axis = sole_axis(indices(element), iname)
+        return axis is not None and axis == self.unit_axis(name_of(element))
 
     @cached_property
     def can_vectorize(self) -> bool:

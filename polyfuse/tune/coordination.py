@@ -13,7 +13,7 @@ from polyfuse.tune.pools import DaskPool, LocalPool, Worker
 from polyfuse.tune.processes import Site, WorkerLost
 from polyfuse.tune.records import Hardware
 from polyfuse.tune.search import Search
-from polyfuse.tune.validation import Examiner
+from polyfuse.tune.validation import TrialRunner
 
 _POLL_SECONDS = 0.25
 
@@ -84,7 +84,7 @@ class Coordinator:
                     self.searches[site.hardware] = self._begin(site)
                 search = self.searches[site.hardware]
             if not self._is_stopped:
-                search.serve(Examiner(worker, machine, self._trial_timeout))
+                search.serve(TrialRunner(worker, machine, self._trial_timeout))
         except WorkerLost:
             self._was_lost = True
         except Exception as error:

@@ -31,7 +31,7 @@ from polyfuse.runtime.backend import Device
 from polyfuse.runtime.devices import get_device
 from polyfuse.target import Target
 from polyfuse.tune.records import Hardware
-from polyfuse.tune.worker import Failure, Laboratory
+from polyfuse.tune.worker import Evaluator, Failure
 
 # Whatever a recipe, a kernel or an import prints must stay out of the replies.
 _PROGRAM = """
@@ -78,7 +78,7 @@ class WorkerProcess:
         return self._site or self.call("site")
 
     def call(self, method: str, *arguments: Any, limit: float | None = None) -> Any:
-        """Call a method of the `Laboratory`. Without a limit, no candidate is involved."""
+        """Call a method of the `Evaluator`. Without a limit, no candidate is involved."""
         if limit is not None:
             return self._call(method, arguments, limit)
         # The first failure may be another's doing, such as the out-of-memory killer's.
@@ -214,7 +214,7 @@ def serve(replies: int) -> None:
     threading.Thread(target=listen, daemon=True).start()
     warnings.simplefilter("ignore")
     np.seterr(all="ignore")
-    laboratory = None
+    evaluator = None
     with os.fdopen(replies, "wb") as pipe:
         while True:
             # Unlike the listener, this needs no GIL, which a stuck library may be holding.
@@ -226,11 +226,11 @@ def serve(replies: int) -> None:
             result: Any = None
             try:
                 if method == "start":
-                    laboratory, device = _start(*arguments)
+                    evaluator, device = _start(*arguments)
                 elif method == "site":
                     result = Site.of(device)
                 else:
-                    result = getattr(laboratory, method)(*arguments)
+                    result = getattr(evaluator, method)(*arguments)
             except Exception as error:
                 if limit is not None and (fault := _driver_fault(error, device)):
                     result = Failure("crashed", f"the device failed ({first_line(fault)}).")
@@ -249,7 +249,7 @@ def _driver_fault(error: BaseException | None, device: Device) -> Exception | No
     return None if is_bad_source or isinstance(error, MemoryError) else error
 
 
-def _start(job: bytes, name: str | None, caching: bool) -> tuple[Laboratory, Device]:
+def _start(job: bytes, name: str | None, caching: bool) -> tuple[Evaluator, Device]:
     cache.set_caching_enabled(caching)
     device = get_device(name)
     try:
@@ -260,4 +260,4 @@ def _start(job: bytes, name: str | None, caching: bool) -> tuple[Laboratory, Dev
             f"({type(error).__name__}: {first_line(error)}). The modules that they use must be "
             "importable there."
         ) from error
-    return Laboratory(loaded, device), device
+    return Evaluator(loaded, device), device

@@ -13,12 +13,12 @@ from typing import Any
 from polyfuse.testing.timing import Timing
 from polyfuse.tune.records import Key, Point, Trial, Winner, spell
 from polyfuse.tune.spaces import Space
-from polyfuse.tune.validation import Examiner
+from polyfuse.tune.validation import TrialRunner
 from polyfuse.tune.worker import Failure
 
-# Among dozens of short timings some are lucky, so first times only pick the heat.
-_IN_HEAT, _IN_FINAL, _HEAT_MARGIN = 12, 4, 1.6
-_HEAT, _FINAL = (5, 0.2), (11, 0.5)
+# Among dozens of short timings some are lucky, so first times only make a shortlist.
+_MOST_SCREENED, _MOST_FINALISTS, _SCREENING_MARGIN = 12, 4, 1.6
+_SCREENING, _FINAL = (5, 0.2), (11, 0.5)
 """The fewest rounds, and the seconds for each candidate."""
 _LEAST_GAIN = 1.01
 _DEVIATIONS = 2.5
@@ -26,7 +26,7 @@ _DEVIATIONS = 2.5
 
 
 @dataclass
-class Final:
+class Remeasurement:
     trials: dict[Point, Trial] = field(default_factory=dict)
     """Those whose records change."""
     point: Point | None = None
@@ -48,23 +48,23 @@ def ranking(trials: Mapping[Point, Trial]) -> list[Point]:
     return sorted(times, key=times.__getitem__)
 
 
-def hold_final(space: Space, trials: Mapping[Point, Trial], examiner: Examiner) -> Final:
-    """No winner comes of it if no candidate works, or if the race itself fails."""
+def remeasure(space: Space, trials: Mapping[Point, Trial], runner: TrialRunner) -> Remeasurement:
+    """No winner comes of it if no candidate works, or if the timing itself fails."""
     earlier = {p: replace(t, final_seconds=None) for p, t in trials.items() if t.final_seconds}
-    final, default = Final(earlier), next(filter(space.is_default, ranking(trials)), None)
-    entrants = _entrants(trials, default, examiner, final)
-    if not entrants:
+    final, default = Remeasurement(earlier), next(filter(space.is_default, ranking(trials)), None)
+    shortlist = _shortlist(trials, default, runner, final)
+    if not shortlist:
         return final
     try:
-        challengers = [point for point in entrants if point != default]
-        if len(challengers) > _IN_FINAL:
-            heat = dict(zip(challengers, examiner.race(challengers, *_HEAT)))
-            challengers = _fastest_first(heat)[:_IN_FINAL]
-        runners: list[Point | None] = [p for p in entrants if p == default or p in challengers]
+        challengers = [point for point in shortlist if point != default]
+        if len(challengers) > _MOST_FINALISTS:
+            screened = dict(zip(challengers, runner.time_in_turns(challengers, *_SCREENING)))
+            challengers = _fastest_first(screened)[:_MOST_FINALISTS]
+        timed: list[Point | None] = [p for p in shortlist if p == default or p in challengers]
         with suppress(Failure):
-            examiner.check(None)
-            runners.append(None)
-        timings = dict(zip(runners, examiner.race(runners, *_FINAL)))
+            runner.check(None)
+            timed.append(None)
+        timings = dict(zip(timed, runner.time_in_turns(timed, *_FINAL)))
     except Failure as failure:
         final.warnings.append(f"No winner is stored. {failure.args[1]}")
         return final
@@ -77,7 +77,7 @@ def hold_final(space: Space, trials: Mapping[Point, Trial], examiner: Examiner) 
     final.default_seconds = finalists[default].median if default in finalists else None
     final.automatic_seconds = automatic.median if automatic else None
     try:
-        final.steps = examiner.steps(final.point)
+        final.steps = runner.steps(final.point)
     except Failure as failure:
         final.warnings.append(
             f"pf.jit can't use the winner {space.name}({spell(final.point)}), so pass .best to "
@@ -86,35 +86,37 @@ def hold_final(space: Space, trials: Mapping[Point, Trial], examiner: Examiner) 
     return final
 
 
-def _entrants(
-    trials: Mapping[Point, Trial], default: Point | None, examiner: Examiner, final: Final
+def _shortlist(
+    trials: Mapping[Point, Trial], default: Point | None, runner: TrialRunner, final: Remeasurement
 ) -> list[Point]:
     """The default and the fastest, checked again on this worker. `final` gets those that fail."""
-    # The best of an earlier, shorter search has a seat, whatever its first time was.
+    # The best of an earlier, shorter search is listed, whatever its first time was.
     earlier = {point: trial.final_seconds for point, trial in trials.items() if trial.final_seconds}
-    seated = default, min(earlier, key=earlier.__getitem__, default=None)
-    entrants: list[Point] = []
+    assured = default, min(earlier, key=earlier.__getitem__, default=None)
+    shortlist: list[Point] = []
     best = math.inf
-    for point in sorted(ranking(trials), key=lambda point: point not in seated):
-        seconds, others = trials[point].seconds or math.inf, len({*entrants} - {default})
-        if others >= _IN_HEAT or (others >= _IN_FINAL and seconds > _HEAT_MARGIN * best):
+    for point in sorted(ranking(trials), key=lambda point: point not in assured):
+        seconds, others = trials[point].seconds or math.inf, len({*shortlist} - {default})
+        if others >= _MOST_SCREENED or (
+            others >= _MOST_FINALISTS and seconds > _SCREENING_MARGIN * best
+        ):
             break
         try:
-            examiner.check(point)
+            runner.check(point)
         except Failure as failure:
-            final.trials[point] = examiner.failed(failure, trials[point].code)
+            final.trials[point] = runner.failed(failure, trials[point].code)
         else:
-            entrants.append(point)
+            shortlist.append(point)
             best = min(best, seconds)
-    return entrants
+    return shortlist
 
 
 def _fastest_first(timings: Mapping[Point, Timing]) -> list[Point]:
-    """Those that stayed in the race. A time counts against the others of its round."""
+    """Those that were timed in every round. A time counts against the others of its round."""
     rounds = max(len(timing.samples) for timing in timings.values())
-    stayers = {point: t.samples for point, t in timings.items() if len(t.samples) == rounds}
-    typical = list(map(statistics.geometric_mean, zip(*stayers.values())))
-    return sorted(stayers, key=lambda p: statistics.median(map(truediv, stayers[p], typical)))
+    kept = {point: t.samples for point, t in timings.items() if len(t.samples) == rounds}
+    typical = list(map(statistics.geometric_mean, zip(*kept.values())))
+    return sorted(kept, key=lambda p: statistics.median(map(truediv, kept[p], typical)))
 
 
 def choose(timings: Mapping[Point, Timing], default: Point | None) -> Point:
@@ -127,7 +129,7 @@ def choose(timings: Mapping[Point, Timing], default: Point | None) -> Point:
 
 def _beats(timing: Timing, other: Timing) -> bool:
     if len(other.samples) < len(timing.samples) and timing.median < min(other.samples):
-        return True  # The other was so slow that it left the race.
+        return True  # The other was so slow that it was given up.
     pairs = list(zip(timing.samples, other.samples))
     wins = sum(ours < theirs for ours, theirs in pairs)
     is_no_chance = wins - len(pairs) / 2 >= _DEVIATIONS * math.sqrt(len(pairs)) / 2

@@ -9,13 +9,13 @@ from time import monotonic
 
 from polyfuse.tune.processes import Site, WorkerLost
 from polyfuse.tune.records import Budget, Key, Point, Trial
-from polyfuse.tune.remeasure import hold_final
+from polyfuse.tune.remeasure import remeasure
 from polyfuse.tune.sampling import Sampler
 from polyfuse.tune.store import Store
-from polyfuse.tune.validation import Examiner
+from polyfuse.tune.validation import TrialRunner
 from polyfuse.tune.worker import Job
 
-_SLOWEST_YARDSTICK = 2.5
+_SLOWEST_BASELINE = 2.5
 _MOST_WORKERS_LOST = 2
 """With one candidate, before it is taken for the cause."""
 
@@ -61,8 +61,8 @@ class Search:
             self._is_stopped = True
             self._changed.notify_all()
 
-    def serve(self, examiner: Examiner) -> None:
-        """Work until the search is done. Whoever finds no trial left holds the final."""
+    def serve(self, runner: TrialRunner) -> None:
+        """Work until the search is done. Whoever finds no trial left picks the winner."""
         while True:
             with self._changed:
                 self._changed.wait_for(self._has_news)
@@ -70,13 +70,13 @@ class Search:
                     return
                 self.is_deciding = is_final = not self._has_candidates()
             if is_final:
-                self._decide(examiner)
+                self._decide(runner)
                 continue
             # Choosing takes a core too.
-            with examiner.machine.shared(), self._changed:
+            with runner.machine.shared(), self._changed:
                 point = self._take()
             if point is not None:
-                self._try(point, examiner)
+                self._try(point, runner)
 
     def _has_news(self) -> bool:
         is_idle = not (self._running or self.is_deciding)
@@ -117,9 +117,9 @@ class Search:
             self._running[point] = None
         return point
 
-    def _try(self, point: Point, examiner: Examiner) -> None:
+    def _try(self, point: Point, runner: TrialRunner) -> None:
         try:
-            examiner.examine(point, self)
+            runner.run_trial(point, self)
         except WorkerLost:
             self._losses[point] += 1
             if self._losses[point] >= _MOST_WORKERS_LOST and not self._is_stopped:
@@ -155,9 +155,9 @@ class Search:
     def best_seconds(self) -> float:
         return min((t.seconds for t in self.snapshot().values() if t.seconds), default=math.inf)
 
-    def yardstick(self) -> tuple[Point, float] | None:
+    def baseline(self) -> tuple[Point, float] | None:
         """The first candidate that is not much slower than the best, so that it seldom changes."""
-        slowest = _SLOWEST_YARDSTICK * self.best_seconds()
+        slowest = _SLOWEST_BASELINE * self.best_seconds()
         timed = ((p, t.seconds) for p, t in self.snapshot().items() if t.seconds is not None)
         return next((pair for pair in timed if pair[1] <= slowest), None)
 
@@ -168,9 +168,9 @@ class Search:
             del self._running[point]
             self._changed.notify_all()
 
-    def _decide(self, examiner: Examiner) -> None:
+    def _decide(self, runner: TrialRunner) -> None:
         try:
-            final = hold_final(self._job.space, self.snapshot(), examiner)
+            final = remeasure(self._job.space, self.snapshot(), runner)
             trials = self.trials | final.trials
             winner = None
             if final.point is not None:

@@ -18,24 +18,24 @@ _STAGES = {
     "generate": "the recipe or the code generator",
     "check": "the build or the first run",
     "time": "the timing",
-    "race": "the final",
+    "time_in_turns": "the remeasurement",
     "steps": "the replay of its steps",
 }
 
 
-class Ledger(Protocol):
+class SearchState(Protocol):
     """See `Search`."""
 
     def earlier_with(self, point: Point, code: str) -> Point | None: ...
 
     def best_seconds(self) -> float: ...
 
-    def yardstick(self) -> tuple[Point, float] | None: ...
+    def baseline(self) -> tuple[Point, float] | None: ...
 
     def record(self, point: Point, trial: Trial) -> None: ...
 
 
-class Examiner:
+class TrialRunner:
     """Its methods take the machine's lock, so no waiting counts against a candidate's time."""
 
     def __init__(self, worker: Worker, machine: Machine, trial_timeout: float) -> None:
@@ -45,7 +45,7 @@ class Examiner:
 
     def _call(self, stage: str, *arguments: Any, timeouts: int = 1) -> Any:
         limit, reference_seconds = self._trial_timeout, self._worker.call("run_reference")
-        if stage in ("check", "time", "race"):
+        if stage in ("check", "time", "time_in_turns"):
             limit += _REFERENCE_RUNS * reference_seconds
         try:
             return self._worker.call(stage, *arguments, limit=timeouts * limit)
@@ -55,33 +55,33 @@ class Examiner:
                 raise Failure(status, f"In {_STAGES[stage]}: {detail}") from None
             raise
 
-    def examine(self, point: Point, ledger: Ledger) -> None:
+    def run_trial(self, point: Point, search: SearchState) -> None:
         code = None
         try:
             with self.machine.shared():
                 code = self._call("generate", point)
-            if (earlier := ledger.earlier_with(point, code)) is not None:
+            if (earlier := search.earlier_with(point, code)) is not None:
                 raise Failure("duplicate", f"It has the code of {spell(earlier)}.")
             with self.machine.shared():
                 self._call("check", point)
                 self._usable[point] = True
-                self._if_usable(ledger.yardstick())
+                self._if_usable(search.baseline())
             with self.machine.alone():
                 # Another worker may have ended the very first trial meanwhile.
-                yardstick = self._if_usable(ledger.yardstick())
-                timing, is_slow = self._call("time", point, ledger.best_seconds(), yardstick)
-                ledger.record(point, _timed("slow" if is_slow else "ok", timing, code))
+                baseline = self._if_usable(search.baseline())
+                timing, is_slow = self._call("time", point, search.best_seconds(), baseline)
+                search.record(point, _timed("slow" if is_slow else "ok", timing, code))
         except Failure as failure:
             with self.machine.shared():
-                ledger.record(point, self.failed(failure, code))
+                search.record(point, self.failed(failure, code))
 
-    def _if_usable(self, yardstick: tuple[Point, float] | None) -> tuple[Point, float] | None:
-        if yardstick is not None and yardstick[0] not in self._usable:
-            self._usable[yardstick[0]] = False
+    def _if_usable(self, baseline: tuple[Point, float] | None) -> tuple[Point, float] | None:
+        if baseline is not None and baseline[0] not in self._usable:
+            self._usable[baseline[0]] = False
             with suppress(Failure):
-                self._call("check", yardstick[0])
-                self._usable[yardstick[0]] = True
-        return yardstick if yardstick is not None and self._usable[yardstick[0]] else None
+                self._call("check", baseline[0])
+                self._usable[baseline[0]] = True
+        return baseline if baseline is not None and self._usable[baseline[0]] else None
 
     def failed(self, failure: Failure, code: str | None) -> Trial:
         status, detail = failure.args
@@ -93,11 +93,13 @@ class Examiner:
         with self.machine.shared():
             self._call("check", point)
 
-    def race(
+    def time_in_turns(
         self, points: Sequence[Point | None], fewest_rounds: int, seconds_each: float
     ) -> list[Timing]:
         with self.machine.alone():
-            return self._call("race", points, fewest_rounds, seconds_each, timeouts=4 * len(points))
+            return self._call(
+                "time_in_turns", points, fewest_rounds, seconds_each, timeouts=4 * len(points)
+            )
 
     def steps(self, point: Point) -> Any:
         with self.machine.shared():

@@ -65,7 +65,7 @@ class Failure(Exception):
     """A candidate is out. The arguments are its status and the reason."""
 
 
-class Laboratory:
+class Evaluator:
     """Each method works without the others, as a new process may have taken an old one's place.
 
     In place of a point, None stands for the automatic schedule.
@@ -141,7 +141,7 @@ class Laboratory:
                 raise Failure("wrong", " ".join(mismatch.split()))
 
     def _require_other_than_rules(self, automatic: CompiledKernel) -> None:
-        """Only at some sizes does `jit` depart from the rules' default, which is in the race."""
+        """Only at some sizes does `jit` depart from the rules' default, which is a candidate."""
         kernel = self._problem.kernel
         with _failing_as("error"):
             chosen = automatic.variant(**own_arguments(kernel, self._cases[-1].arguments)).kernel
@@ -150,30 +150,30 @@ class Laboratory:
             raise Failure("duplicate", "It is the default.")
 
     def time(
-        self, point: Point, best: float, yardstick: tuple[Point, float] | None
+        self, point: Point, best: float, baseline: tuple[Point, float] | None
     ) -> tuple[Timing, bool]:
         """Return the times, and whether the candidate was given up as slow.
 
-        The yardstick is an earlier candidate with its time. It is called in turns with this one,
+        The baseline is an earlier candidate with its time. It is called in turns with this one,
         whose times are scaled by how much faster or slower the machine has become since.
         """
         timer = self._timer(point)
-        gauge, usual = (
-            (self._timer(yardstick[0]), yardstick[1]) if yardstick else (lambda: 1.0, 1.0)
+        baseline_timer, usual = (
+            (self._timer(baseline[0]), baseline[1]) if baseline else (lambda: 1.0, 1.0)
         )
         with _failing_as("error"):
             first = timer()
             if first > _HOPELESS * best + _FIRST_CALL_SECONDS:
                 return Timing((first,)), True
-            gauge()
+            baseline_timer()
             deadline, samples = perf_counter() + _TRIAL_SECONDS, list[float]()
             while _goes_on(len(samples), _FEWEST_CALLS, deadline):
-                samples.append(timer() * usual / gauge())
+                samples.append(timer() * usual / baseline_timer())
                 if _is_beaten(samples, best):
                     return Timing(tuple(samples)), True
         return Timing(tuple(samples)), False
 
-    def race(
+    def time_in_turns(
         self, points: Sequence[Point | None], fewest_rounds: int, seconds_each: float
     ) -> list[Timing]:
         """Time the candidates in turns, so that whatever disturbs one disturbs them all."""

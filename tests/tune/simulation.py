@@ -69,7 +69,9 @@ class _Worker:
         if method == "run_reference":
             return 0.0
         cluster, entry = self.cluster, (self.name, method)
-        values = list(map(_values, arguments[0])) if method == "race" else _values(arguments[0])
+        values = (
+            list(map(_values, arguments[0])) if method == "time_in_turns" else _values(arguments[0])
+        )
         with cluster.lock:
             cluster.calls.append((method, values))
             cluster.overlaps += [{method, m} for name, m in cluster.active if name == self.name]
@@ -96,9 +98,9 @@ class _Worker:
         seconds = self._seconds(self.cluster.first_seconds or self.cluster.seconds, values)
         return Timing((seconds,) * 5), False
 
-    def _race(self, entrants):
+    def _time_in_turns(self, shortlist):
         noise = random.Random(0)
-        times = [self._seconds(self.cluster.seconds, values) for values in entrants]
+        times = [self._seconds(self.cluster.seconds, values) for values in shortlist]
         return [Timing(tuple(t * noise.uniform(0.99, 1.01) for _ in range(30))) for t in times]
 
     def _steps(self, values):

@@ -118,7 +118,9 @@ def test_no_trial_starts_after_the_timeout_but_the_first(monkeypatch):
 def test_a_lucky_first_time_does_not_pick_the_winner(monkeypatch):
     cluster = Cluster(valley, first_seconds=lambda tile: 0.1 if tile == 1 else valley(tile))
     assert cluster.tune(monkeypatch, line).values == {"tile": 32}
-    assert {"tile": 8} in cluster.called("race")[-1] and {"tile": 1} in cluster.called("race")[0]
+    assert {"tile": 8} in cluster.called("time_in_turns")[-1] and {"tile": 1} in cluster.called(
+        "time_in_turns"
+    )[0]
 
 
 def test_an_unlucky_first_time_does_not_keep_the_best_out_of_the_final(monkeypatch):
@@ -127,7 +129,7 @@ def test_an_unlucky_first_time_does_not_keep_the_best_out_of_the_final(monkeypat
 
     cluster = Cluster(valley, first_seconds=first_seconds)
     assert cluster.tune(monkeypatch, line).values == {"tile": 32}
-    assert list(map(len, cluster.called("race"))) == [7, 6]
+    assert list(map(len, cluster.called("time_in_turns"))) == [7, 6]
 
 
 def test_noise_alone_seldom_unseats_the_default():
@@ -169,7 +171,7 @@ def test_times_are_compared_only_between_like_devices(monkeypatch):
     assert len(result.trials) == len(result.others[0].trials) == len(POWERS)
 
 
-@pytest.mark.parametrize("stage", ["check", "race"])
+@pytest.mark.parametrize("stage", ["check", "time_in_turns"])
 def test_a_lost_workers_task_goes_to_another(monkeypatch, stage):
     def lose_one(worker, method, values):
         if method == stage and not lost:

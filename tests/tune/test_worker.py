@@ -9,14 +9,14 @@ from polyfuse.runtime.devices import get_device
 from polyfuse.tune import worker
 from polyfuse.tune.problem import Problem
 from polyfuse.tune.spaces import as_space
-from polyfuse.tune.worker import Failure, Job, Laboratory
+from polyfuse.tune.worker import Evaluator, Failure, Job
 from tests.tune.simulation import SCALE
 
 
 @pytest.fixture
 def bench(monkeypatch):
     """Here a point is the seconds that its call takes, before the machine's slowdown."""
-    made = Laboratory(Job(Problem.of(SCALE, {"n": 4}), as_space(None), None, 0), None)
+    made = Evaluator(Job(Problem.of(SCALE, {"n": 4}), as_space(None), None, 0), None)
     made.calls, made.slowdown = [], itertools.repeat(1)
 
     def call(seconds):
@@ -48,7 +48,7 @@ def test_a_machine_that_has_slowed_down_does_not_count_against_a_candidate(bench
 
 
 def test_a_race_is_run_in_turns_and_a_slow_runner_leaves_it(bench):
-    fast, other, slow = bench.race([0.01, 0.012, 0.1], 11, 0.1)
+    fast, other, slow = bench.time_in_turns([0.01, 0.012, 0.1], 11, 0.1)
     assert len(fast.samples) == len(other.samples) >= 11 and len(slow.samples) == 3
     rounds = {tuple(bench.calls[n : n + 2]) for n in range(12, len(bench.calls), 2)}
     assert rounds == {(0.01, 0.012), (0.012, 0.01)}
@@ -61,5 +61,5 @@ def test_the_automatic_schedule_joins_a_search_of_the_rules_only_where_it_differ
         cube = "{[i,j,k]: 0<=i,j<n and 0<=k<p}"
         gram = pf.make_kernel(cube, "c[i,j] = sum(k, a[k,i]*a[k,j])")
         problem = Problem.of(gram, {"n": 100, "p": 40_001})
-        deep = Laboratory(Job(problem, as_space(None), lambda a: a.T @ a, 0), None)
+        deep = Evaluator(Job(problem, as_space(None), lambda a: a.T @ a, 0), None)
         deep.check(None)

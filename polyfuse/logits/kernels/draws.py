@@ -48,10 +48,10 @@ def sample_top_p(row: Row, p: str, *, has_budget: bool) -> str:
 
 def _draw(row: Row, attempt: str) -> str:
     """Choose a block by the `masses`, and then the `candidate` among its tokens."""
-    length = row.plan.block
+    length = row.spec.block
     value, load = row.load(f"{length}*own + member")
     # A seed of the row's own gives the same token wherever in a batch the row is.
-    stream = "0" if row.plan.has_row_seeds else "i"
+    stream = "0" if row.spec.has_row_seeds else "i"
     return f"""
         {philox.random_words("seed[i]", (stream, attempt, "0", "0"))}
         {_choose(row, "chosen", "masses", "walk", "summary", "word0")}
@@ -73,7 +73,7 @@ def _choose(row: Row, choice: str, weights: str, scan: str, loop: str, word: str
     The sum rises there, so whatever the rounding, the choice has a positive weight.
     """
     share = philox.uniform(word)
-    if row.plan.has_temperature:
+    if row.spec.has_temperature:
         share = f"(0 if is_greedy else {share})"
     return f"""
         <float32> running = 0

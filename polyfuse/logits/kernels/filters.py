@@ -7,7 +7,7 @@ from polyfuse.logits.kernels.passes import Row
 
 def top_k(row: Row, k: str) -> str:
     # With k blocks or more, k values reach the lowest of their tops.
-    has_k_blocks = f"{k} <= 1 + (m - 1)//{row.plan.block}"
+    has_k_blocks = f"{k} <= 1 + (m - 1)//{row.spec.block}"
     return _bisect(
         row,
         needed=f"{k} < m",
@@ -38,7 +38,7 @@ def budget(p: str) -> str:
 def min_p(row: Row, share: str) -> str:
     if not row.holds_logits:
         least = f"{share}*peak"
-    elif row.plan.has_temperature:
+    elif row.spec.has_temperature:
         least = f"peak + divisor*log({share})"
     else:
         least = f"peak + log({share})"

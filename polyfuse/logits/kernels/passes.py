@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from itertools import count
 
-from polyfuse.logits.kernels.plan import RowPlan
+from polyfuse.logits.kernels.spec import RowSpec
 
 
 class Row:
     """Writes the statements that read one row of `x`."""
 
-    def __init__(self, plan: RowPlan) -> None:
-        self.plan, self.holds_logits = plan, plan.reads == "logits"
-        self._index = "row" if plan.has_indices else "i"
+    def __init__(self, spec: RowSpec) -> None:
+        self.spec, self.holds_logits = spec, spec.reads == "logits"
+        self._index = "row" if spec.has_indices else "i"
         self._numbers = count()
-        self.domains = plan.domains
+        self.domains = spec.domains
 
     def fresh(self, name: str) -> str:
         """A name for a temporary of one loop, which can then be private to that loop."""
@@ -43,16 +43,16 @@ class Row:
         if not self.holds_logits:
             return f"({value}*scale)"
         gap = f"({value} - peak)"
-        return f"exp({gap}/divisor)" if self.plan.has_temperature else f"exp({gap})"
+        return f"exp({gap}/divisor)" if self.spec.has_temperature else f"exp({gap})"
 
     def survey(self) -> str:
         """The blocks' `tops`, the row's `peak`, and a `bar` that all possible tokens are above.
 
         Nothing is above the bar of a bad row. A greedy row keeps only the ties for its peak.
         """
-        value, load = self.load(f"{self.plan.block}*block + token")
+        value, load = self.load(f"{self.spec.block}*block + token")
         checked = value if self.holds_logits else f"NAN if {value} < 0 else {value}"
-        has_top_k = any(kind == "top_k" for kind, _ in self.plan.filters)
+        has_top_k = any(kind == "top_k" for kind, _ in self.spec.filters)
         impossible = "-INFINITY" if self.holds_logits else "0"
         parts = [
             f"""
@@ -77,7 +77,7 @@ class Row:
             small, large = 2.0**-64, 2.0**64
             scale = f"{large} if peak < {small} else ({small} if peak > {large} else 1)"
             parts.append(f"<float32> scale = {scale}")
-        if self.plan.has_temperature:
+        if self.spec.has_temperature:
             temperature = self.parameter("temperature")
             parts.append(f"""
                 <> is_greedy = is_good and {temperature} == 0
@@ -102,7 +102,7 @@ class Row:
 
     def _above(self, level: str, store: str, *, is_count: bool, neighbours: bool) -> str:
         """The neighbours are the nearest values `above` the level, and at or `below` it."""
-        value, load = self.load(f"{self.plan.block}*block + token")
+        value, load = self.load(f"{self.spec.block}*block + token")
         part = self.fresh("part")
         dtype, term = ("int32", "1") if is_count else ("float32", self.weight(value))
         for_row = for_block = for_token = ""

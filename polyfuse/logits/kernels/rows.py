@@ -8,17 +8,17 @@ from polyfuse.frontend.creation import make_kernel
 from polyfuse.ir.kernel import Kernel
 from polyfuse.logits.kernels import draws, filters, writes
 from polyfuse.logits.kernels.passes import Row
-from polyfuse.logits.kernels.plan import RowPlan
+from polyfuse.logits.kernels.spec import RowSpec
 
 _FILTERS = {"top_k": filters.top_k, "top_p": filters.top_p, "min_p": filters.min_p}
 
 
 @lru_cache(maxsize=64)
-def row_kernel(plan: RowPlan) -> Kernel:
-    row = Row(plan)
-    if plan.has_temperature and plan.writes == "logits":
+def row_kernel(spec: RowSpec) -> Kernel:
+    row = Row(spec)
+    if spec.has_temperature and spec.writes == "logits":
         text = ["for i", row.survey(), writes.before_dividing(row), "end", writes.DIVIDED]
-    elif plan.has_indices:
+    elif spec.has_indices:
         choose_row = ["y[i] = -1", "<int32> source = indices[i]", "for row"]
         text = ["for i", *choose_row, *_statements(row), "end", "end"]
     else:
@@ -26,21 +26,21 @@ def row_kernel(plan: RowPlan) -> Kernel:
     return make_kernel(
         row.domains,
         text,
-        plan.declarations,
-        name=plan.name,
-        assumptions=plan.assumptions,
+        spec.declarations,
+        name=spec.name,
+        assumptions=spec.assumptions,
         seq_dependencies=True,
     )
 
 
 def _statements(row: Row) -> list[str]:
-    steps = [(kind, row.parameter(name)) for kind, name in row.plan.filters]
+    steps = [(kind, row.parameter(name)) for kind, name in row.spec.filters]
 
     def applied(steps: list[tuple[str, str]]) -> list[str]:
         return [_FILTERS[kind](row, parameter) for kind, parameter in steps]
 
     top_ps = [position for position, (kind, _) in enumerate(steps) if kind == "top_p"]
-    if row.plan.writes != "indices":
+    if row.spec.writes != "indices":
         return [row.survey(), *applied(steps), writes.filtered(row)]
     if not top_ps:
         return [row.survey(), *applied(steps), draws.sample(row)]

@@ -29,11 +29,11 @@ def before_dividing(row: Row) -> str:
 def filtered(row: Row) -> str:
     value, load = row.load("j")
     kept, parts = f"{value} > bar", [_STATUS]
-    if row.plan.writes == "logits":
+    if row.spec.writes == "logits":
         result = f"{value} if {kept} else -INFINITY"
     else:
         parts.append(row.masses("bar"))
-        if row.plan.has_temperature:
+        if row.spec.has_temperature:
             parts += [_greedy_choice(row), "total = 1 if is_greedy else total"]
             kept += " and int32(j) <= first"
         result = f"{row.weight(value)}/total if {kept} else 0"

@@ -9,11 +9,11 @@ from typing import Any
 from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.types.inference import declared_dtype
 from polyfuse.errors import TransformError
-from polyfuse.ir.expressions import free_names, is_integer, linear_form
+from polyfuse.ir.expressions import is_integer
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.references import Reference, references
 from polyfuse.ir.statements import Statement
-from polyfuse.schedule.nests import LoopNest
+from polyfuse.schedule.nests import LoopNest, axes_along
 from polyfuse.schedule.rule import GPUScheduleRule, NestRule
 from polyfuse.target import Target
 
@@ -59,23 +59,6 @@ def elements(kernel: Kernel, statements: Iterable[Statement]) -> list[Reference]
     return [use for s in statements for use in references(kernel.nest, s) if use.index]
 
 
-def axes_along(use: Reference, iname: str) -> list[int]:
-    return [axis for axis, index in enumerate(use.index) if iname in free_names(index)]
-
-
-def sole_axis(use: Reference, iname: str) -> int | None:
-    """The axis along which a step of the loop moves to the next index, if it moves no other."""
-    axes = axes_along(use, iname)
-    is_step = len(axes) == 1 and (linear_form(use.index[axes[0]]) or {}).get(iname) == 1
-    return axes[0] if is_step else None
-
-
-def runs_along(nest: LoopNest, use: Reference, iname: str) -> bool:
-    """Whether a step of the loop moves to the next element in memory."""
-    axis = sole_axis(use, iname)
-    return axis is not None and axis == nest.unit_axis(use.array)
-
-
 def item_bytes(kernel: Kernel, name: str) -> int | None:
     """The size of an array's elements, if its type is declared or follows from those that are."""
     dtype = declared_dtype(kernel.nest.arrays[name])
@@ -92,8 +75,12 @@ def vector_lanes(kernel: Kernel, target: Target, nest: LoopNest, inames: Sequenc
     only if their elements are too small to keep the memory busy one at a time.
     """
     uses = elements(kernel, nest.statements)
-    moving = [(use, iname) for use in uses for iname in inames if axes_along(use, iname)]
-    if not nest.can_vectorize or not moving or not all(runs_along(nest, *pair) for pair in moving):
+    moving = [(use, iname) for use in uses for iname in inames if axes_along(use.index, iname)]
+    if (
+        not nest.can_vectorize
+        or not moving
+        or not all(nest.runs_along(use.node, i) for use, i in moving)
+    ):
         return 1
     arrays = [kernel.nest.arrays[use.array] for use, _ in moving]
     sizes = [item_bytes(kernel, array.name) or 0 for array in arrays]

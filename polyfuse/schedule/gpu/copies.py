@@ -11,7 +11,7 @@ from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.listing import show
 from polyfuse.ir.references import Reference
 from polyfuse.schedule.gpu.base import UNKNOWN_ITEM_BYTES, elements, item_bytes
-from polyfuse.schedule.gpu.grids import Cuts, Part
+from polyfuse.schedule.gpu.splitting import Part, Splitter
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.transform import add_prefetch
 
@@ -61,14 +61,14 @@ def prefetched(
     return result, Copy(name, fill.id, loops, size)
 
 
-def share_out(cuts: Cuts, loops: dict[str, int], height: int, width: int) -> None:
+def share_out(splitter: Splitter, loops: dict[str, int], height: int, width: int) -> None:
     """Deal the iterations to a group's work-items in turn, so that neighbours copy neighbours."""
     turns, rows, columns = Part("turn", 0, "unr"), Part("y", height, "l.1"), Part("x", width, "l.0")
     *outer, last = loops
     if outer and (loops[last] < width or loops[outer[-1]] < height):
-        cuts.cut(cuts.join(list(loops)), turns, rows, columns)
+        splitter.split(splitter.join(list(loops)), turns, rows, columns)
         return
-    cuts.cut(last, turns, *([] if outer else [rows]), columns)
+    splitter.split(last, turns, *([] if outer else [rows]), columns)
     if outer:
-        cuts.cut(outer.pop(), turns, rows)
-    cuts.tags |= dict.fromkeys(outer, "unr")
+        splitter.split(outer.pop(), turns, rows)
+    splitter.tags |= dict.fromkeys(outer, "unr")

@@ -18,8 +18,8 @@ from polyfuse.schedule.gpu.base import (
     total_trips,
     vector_lanes,
 )
-from polyfuse.schedule.gpu.grids import Cuts, Part
 from polyfuse.schedule.gpu.inlining import inlined
+from polyfuse.schedule.gpu.splitting import Part, Splitter
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.target import Target
 
@@ -54,14 +54,14 @@ def tiled(
     A tile is shorter by its halo, so that both together take whole turns of the group to copy.
     Those loads need no guards, and so are all under way at once.
     """
-    cuts, (*outer, column) = Cuts(kernel), order
+    splitter, (*outer, column) = Splitter(kernel), order
 
-    def cut(iname: str, *parts: Part) -> dict[str, list[str]]:
+    def split(iname: str, *parts: Part) -> dict[str, list[str]]:
         full, halo = math.prod(part.length for part in parts), (halos or {}).get(iname, 0)
         if not 0 < halo <= full // 2 or not moves.is_long(nest, iname, full):
-            return cuts.cut(iname, Part("tile"), *parts)
-        halves = cuts.cut(iname, Part("tile"), Part("in", full - halo))
-        return halves | cuts.cut(halves["in"][0], *parts)
+            return splitter.split(iname, Part("tile"), *parts)
+        halves = splitter.split(iname, Part("tile"), Part("in", full - halo))
+        return halves | splitter.split(halves["in"][0], *parts)
 
     if outer:
         row = outer.pop()
@@ -70,16 +70,16 @@ def tiled(
         width = length if 0 < length <= group_size else min(width, group_size)
         height = at_most(group_size // width, nest, row)
         width = width if width == length else group_size // height
-        down = cut(row, Part("step", per_item, "unr"), Part("item", height, "l.1"))
+        down = split(row, Part("step", per_item, "unr"), Part("item", height, "l.1"))
         per_item = 1
     else:
         height, width, down = 1, group_size, {"tile": [], "step": [], "item": []}
     steps, items = Part("step", per_item, "unr"), Part("item", width, "l.0")
-    across = cut(column, steps, items, Part("lane", lanes, "vec"))
-    outer = cuts.on_groups(nest, [*outer, *down["tile"], *across["tile"]])
+    across = split(column, steps, items, Part("lane", lanes, "vec"))
+    outer = splitter.on_groups(nest, [*outer, *down["tile"], *across["tile"]])
     inside = [*down["item"], *across["item"], *down["step"], *across["step"], *across["lane"]]
     inside += [iname for iname in nest.inames if iname not in order]
-    return Tiles(cuts.applied([*outer, *inside]), outer, inside, height, width)
+    return Tiles(splitter.applied([*outer, *inside]), outer, inside, height, width)
 
 
 def flattened(
@@ -89,9 +89,9 @@ def flattened(
     first = next((n for n in range(len(order)) if total_trips(nest, order[n:]) <= most), len(order))
     if len(order) - first > 1:
         with suppress(TransformError):
-            cuts = Cuts(moves.nested(kernel, order))
-            joined = cuts.join(order[first:])
-            return cuts.kernel, [*order[:first], joined]
+            splitter = Splitter(moves.nested(kernel, order))
+            joined = splitter.join(order[first:])
+            return splitter.kernel, [*order[:first], joined]
     return kernel, list(order)
 
 
@@ -109,12 +109,12 @@ def item_per_output(
     lanes = vector_lanes(kernel, target, nest, order[-1:]) if per_item > 1 else 1
     if len(order) > 1:
         return tiled(kernel, nest, order, group_size, per_item, lanes=lanes).kernel
-    cuts, steps = Cuts(kernel), max(per_item // lanes, 1)
+    splitter, steps = Splitter(kernel), max(per_item // lanes, 1)
     inner = [iname for iname in nest.inames if iname not in order]
     # Inner loops' scratch arrays, or a start that varies, would always take the whole grid.
     first = None if inner or nest.enclosing else kernel.nest.bound(order[0], upper=False)
     strided = [Part("sweep"), Part("group", _MOST_GROUPS, "g.0")]
-    parts = cuts.cut(
+    parts = splitter.split(
         order[0],
         *(strided if is_integer(first) and first >= 0 else [Part("group", 0, "g.0")]),
         Part("step", steps, "unr"),
@@ -122,7 +122,7 @@ def item_per_output(
         Part("lane", lanes, "vec"),
     )
     roles = ("group", "item", "sweep", "step", "lane")
-    return cuts.applied([*(iname for role in roles for iname in parts.get(role, ())), *inner])
+    return splitter.applied([*(iname for role in roles for iname in parts.get(role, ())), *inner])
 
 
 class GPUElementwise(GPURule):

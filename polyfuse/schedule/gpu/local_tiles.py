@@ -16,16 +16,13 @@ from polyfuse.ir.references import Reference
 from polyfuse.schedule import moves
 from polyfuse.schedule.gpu.base import (
     GPURule,
-    axes_along,
     elements,
-    runs_along,
-    sole_axis,
     total_trips,
 )
 from polyfuse.schedule.gpu.copies import distinct_footprints, prefetched, share_out
 from polyfuse.schedule.gpu.elementwise import Tiles, tiled
-from polyfuse.schedule.gpu.grids import Cuts
-from polyfuse.schedule.nests import LoopNest
+from polyfuse.schedule.gpu.splitting import Splitter
+from polyfuse.schedule.nests import LoopNest, axes_along, sole_axis
 from polyfuse.target import Target
 
 _THIN = 4
@@ -44,14 +41,14 @@ class GPUTranspose(GPURule):
             return reason
         uses = elements(kernel, nest.statements)
         long = [i for i in moves.by_stride(nest, nest.inames) if moves.is_long(nest, i, _THIN)]
-        written = [i for i in long if any(u.is_write and runs_along(nest, u, i) for u in uses)]
+        written = [i for i in long if any(u.is_write and nest.runs_along(u.node, i) for u in uses)]
         crossing = [
             (row, use)
             for row in long
             for use in _inputs(nest, uses)
             if written and row != written[-1]
-            if runs_along(nest, use, row) and sole_axis(use, written[-1]) is not None
-            if axes_along(use, row) != axes_along(use, written[-1])
+            if nest.runs_along(use.node, row) and sole_axis(use.index, written[-1]) is not None
+            if axes_along(use.index, row) != axes_along(use.index, written[-1])
         ]
         if not crossing:
             return "it reads along the loop that it writes along"
@@ -79,7 +76,7 @@ class GPUStencil(GPURule):
         if not all(moves.is_long(nest, iname, _THIN) for iname in order[-2:]):
             return "it is too thin for tiles"
         uses = _inputs(nest, elements(kernel, nest.statements))
-        uses = [use for use in uses if all(sole_axis(use, i) is not None for i in order[-2:])]
+        uses = [use for use in uses if all(sole_axis(use.index, i) is not None for i in order[-2:])]
         reads = [use for use in uses if _neighbours(nest, use, uses, order) >= _FEWEST_NEIGHBOURS]
         if not reads:
             return "no element is read by several neighbouring iterations"
@@ -99,7 +96,7 @@ def _neighbours(
     nest: LoopNest, use: Reference, uses: Sequence[Reference], order: Sequence[str]
 ) -> float:
     """How many iterations of a tile read one element of the array."""
-    axes = [axis for iname in order[-2:] for axis in axes_along(use, iname)]
+    axes = [axis for iname in order[-2:] for axis in axes_along(use.index, iname)]
     own = tuple(use.index[axis] for axis in axes)
     alike = [other for other in uses if len(distinct_footprints([use, other])) == 1]
     offsets = {tuple(other.index[axis] for axis in axes) for other in alike}
@@ -111,7 +108,7 @@ def _halo(reads: Sequence[Reference], iname: str) -> int:
     """How many more elements than iterations a tile reads along a loop."""
     offsets: dict[str, list[int]] = {}
     for use in reads:
-        (axis,) = axes_along(use, iname)
+        (axis,) = axes_along(use.index, iname)
         offset = regions.compare(
             p.Variable("'"), "==", subtract(use.index[axis], p.Variable(iname))
         )
@@ -130,13 +127,15 @@ def _with_copies(
     """The tiles with a local copy for as many of the reads as there is room for."""
     if not tiles.outer:
         return "all of it is a single tile"
-    cuts, room = Cuts(tiles.kernel), target.local_memory_bytes
+    splitter, room = Splitter(tiles.kernel), target.local_memory_bytes
     for use in distinct_footprints(reads):
         with suppress(TransformError):
-            result, copy = prefetched(cuts.kernel, nest, use, tiles.inside, tiles.outer, padding)
+            result, copy = prefetched(
+                splitter.kernel, nest, use, tiles.inside, tiles.outer, padding
+            )
             if copy.bytes <= room:
-                cuts.kernel, room = result, room - copy.bytes
-                share_out(cuts, copy.loops, tiles.height, tiles.width)
-    if cuts.kernel is tiles.kernel:
+                splitter.kernel, room = result, room - copy.bytes
+                share_out(splitter, copy.loops, tiles.height, tiles.width)
+    if splitter.kernel is tiles.kernel:
         return "no tile of what it reads fits in local memory"
-    return cuts.applied()
+    return splitter.applied()

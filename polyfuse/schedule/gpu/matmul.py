@@ -15,15 +15,13 @@ from polyfuse.schedule.gpu.base import (
     UNKNOWN_ITEM_BYTES,
     GPURule,
     at_most,
-    axes_along,
     elements,
     item_bytes,
-    sole_axis,
     total_trips,
 )
 from polyfuse.schedule.gpu.copies import Copy, distinct_footprints, prefetched, share_out
-from polyfuse.schedule.gpu.grids import Cuts, Part
-from polyfuse.schedule.nests import LoopNest
+from polyfuse.schedule.gpu.splitting import Part, Splitter
+from polyfuse.schedule.nests import LoopNest, axes_along, sole_axis
 from polyfuse.target import Target
 from polyfuse.transform import (
     add_prefetch,
@@ -148,8 +146,8 @@ def _operands(kernel: Kernel, nest: LoopNest, row: str, column: str, depth: str)
         _Operand(use, side, depth)
         for use in distinct_footprints([use for use in uses if use.array not in written])
         for side, other in ((row, column), (column, row))
-        if len({sole_axis(use, side), sole_axis(use, depth), None}) == 3
-        if not axes_along(use, other)
+        if len({sole_axis(use.index, side), sole_axis(use.index, depth), None}) == 3
+        if not axes_along(use.index, other)
     ]
 
 
@@ -164,17 +162,17 @@ def _with_scalar_totals(kernel: Kernel, found: Sequence[Contraction]) -> Kernel:
 
 class _Tiling:
     def __init__(self, kernel: Kernel, nest: LoopNest, sides: dict[str, _Side], depth: int) -> None:
-        self._cuts, self._nest, self._sides, self._depth = Cuts(kernel), nest, sides, depth
+        self._splitter, self._nest, self._sides, self._depth = Splitter(kernel), nest, sides, depth
         self._lane_tag = "vec" if nest.can_vectorize else "unr"
 
     def result(self, operands: Sequence[_Operand]) -> Kernel:
-        cuts, nest, (row, column) = self._cuts, self._nest, self._sides
-        down = cuts.cut(row, *self._sides[row].parts("l.1", "unr"))
-        across = cuts.cut(column, *self._sides[column].parts("l.0", self._lane_tag))
+        splitter, nest, (row, column) = self._splitter, self._nest, self._sides
+        down = splitter.split(row, *self._sides[row].parts("l.1", "unr"))
+        across = splitter.split(column, *self._sides[column].parts("l.0", self._lane_tag))
         batch = [i for i in moves.by_stride(nest, nest.independent) if i not in self._sides]
-        outer = cuts.on_groups(nest, [*batch, *down["tile"], *across["tile"]])
+        outer = splitter.on_groups(nest, [*batch, *down["tile"], *across["tile"]])
         depths = {
-            depth: cuts.cut(depth, Part("tile"), Part("step", self._depth, "unr"))
+            depth: splitter.split(depth, Part("tile"), Part("step", self._depth, "unr"))
             for depth in dict.fromkeys(operand.depth for operand in operands)
         }
         inner = [iname for iname in nest.inames if iname not in nest.independent]
@@ -182,69 +180,71 @@ class _Tiling:
         items = [*down["item"], *across["item"]]
         registers = [*down["step"], *down["lane"], *across["step"], *across["lane"]]
         sweeps = [iname for parts in depths.values() for iname in (*parts["tile"], *parts["step"])]
-        cuts.applied([*outer, *items, *others, *sweeps, *registers])
+        splitter.applied([*outer, *items, *others, *sweeps, *registers])
         for depth, parts in depths.items():
             around = [iname for iname in others if _share_a_statement(nest, iname, depth)]
             sweep, around = [*items, *registers, *parts["step"]], [*outer, *around, *parts["tile"]]
             own = [operand for operand in operands if operand.depth == depth]
             copies = [self._copied(operand, sweep, around) for operand in own]
             self._fill(own, copies, around, parts["tile"])
-        return cuts.applied()
+        return splitter.applied()
 
     def _copied(self, operand: _Operand, sweep: list[str], outer: list[str]) -> Copy:
         """A local copy in which the rows or columns of a work-item are neighbours."""
-        cuts, use = self._cuts, operand.use
-        is_turned = axes_along(use, operand.side) < axes_along(use, operand.depth)
+        splitter, use = self._splitter, operand.use
+        is_turned = axes_along(use.index, operand.side) < axes_along(use.index, operand.depth)
         # A vector of padding keeps vectors aligned, and spreads a turning copy over the banks.
         padding = [_LANES, 0] if is_turned else [_LANES]
-        cuts.kernel, copy = prefetched(cuts.kernel, self._nest, use, sweep, outer, padding)
+        splitter.kernel, copy = prefetched(splitter.kernel, self._nest, use, sweep, outer, padding)
         if is_turned:
-            cuts.kernel = tag_array_axes(cuts.kernel, copy.name, "f,f")
+            splitter.kernel = tag_array_axes(splitter.kernel, copy.name, "f,f")
         return copy
 
     def _fill(
         self, operands: list[_Operand], copies: list[Copy], outer: list[str], tiles: list[str]
     ) -> None:
         """Share the copies out. Each is loaded a tile ahead, while the last tile is multiplied."""
-        cuts, (height, width) = self._cuts, (side.items for side in self._sides.values())
+        splitter, (height, width) = self._splitter, (side.items for side in self._sides.values())
         loads = []
         for operand, copy in zip(operands, copies):
             loops = copy.loops
             if tiles and (share := _even_share(copy, height * width)):
                 load, loops = self._through_registers(operand, copy, outer, *share)
                 loads.append(f"id:{load}")
-            share_out(cuts, loops, height, width)
-        cuts.applied()
+            share_out(splitter, loops, height, width)
+        splitter.applied()
         if loads:
             stores = " or ".join(f"id:{copy.id}" for copy in copies)
-            cuts.kernel = shift(cuts.kernel, tiles[0], -1, " or ".join(loads), after=stores)
+            splitter.kernel = shift(splitter.kernel, tiles[0], -1, " or ".join(loads), after=stores)
 
     def _through_registers(
         self, operand: _Operand, copy: Copy, outer: list[str], turns: int, lanes: int
     ) -> tuple[str, dict[str, int]]:
         """Load each work-item's share first. Returns that load's id, and the loops over shares."""
-        cuts, ((far, rows), (near, length)) = self._cuts, copy.loops.items()
-        slow = cuts.cut(far, Part("item"), Part("turn", turns, "unr"))
-        fast = cuts.cut(near, Part("item"), Part("lane", lanes, self._lane_tag))
+        splitter, ((far, rows), (near, length)) = self._splitter, copy.loops.items()
+        slow = splitter.split(far, Part("item"), Part("turn", turns, "unr"))
+        fast = splitter.split(near, Part("item"), Part("lane", lanes, self._lane_tag))
         shares = dict.fromkeys(slow["item"], rows // turns)
         shares |= dict.fromkeys(fast["item"], length // lanes)
         (source,) = (
             use
-            for use in elements(cuts.kernel, cuts.kernel.nest.users[operand.use.array])
+            for use in elements(splitter.kernel, splitter.kernel.nest.users[operand.use.array])
             if use.statement.id == copy.id and not use.is_write
         )
-        own = sorted([*slow["turn"], *fast["lane"]], key=lambda i: axes_along(source, i))
-        name = cuts.kernel.entry.get_var_name_generator()(f"{operand.use.array}_next")
-        cuts.kernel = add_prefetch(
-            cuts.kernel,
+        own = sorted([*slow["turn"], *fast["lane"]], key=lambda i: axes_along(source.index, i))
+        name = splitter.kernel.entry.get_var_name_generator()(f"{operand.use.array}_next")
+        splitter.kernel = add_prefetch(
+            splitter.kernel,
             operand.use.array,
             ",".join(own),
             temporary_name=name,
             fetch_outer_inames=",".join([*self._nest.enclosing, *outer, *shares]),
             within=f"id:{copy.id}",
         )
-        load = cuts.kernel.nest.users[name][0]
-        cuts.tags |= {i.name: cuts.tags[iname] for i, iname in zip(indices(load.target), own)}
+        load = splitter.kernel.nest.users[name][0]
+        splitter.tags |= {
+            i.name: splitter.tags[iname] for i, iname in zip(indices(load.target), own)
+        }
         return load.id, shares
 
 

@@ -21,8 +21,8 @@ from polyfuse.schedule.gpu.base import (
     vector_lanes,
 )
 from polyfuse.schedule.gpu.elementwise import flattened, item_per_output
-from polyfuse.schedule.gpu.grids import Cuts, Part
 from polyfuse.schedule.gpu.inlining import inlined
+from polyfuse.schedule.gpu.splitting import Part, Splitter
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.target import Target
 
@@ -108,19 +108,19 @@ class GPUFullReduction(GPURule):
             return "it is too small to gain from a schedule"
         # Inside a sequential loop, two launches for each pass would cost more than they gain.
         axis = None if nest.enclosing else "g.0"
-        cuts, width = Cuts(kernel), _items_for(nest, shared, size, per_item)
+        splitter, width = Splitter(kernel), _items_for(nest, shared, size, per_item)
         if outer not in shared:
             width = min(width, _ROW_ITEMS) if is_flat else width
             height = size // width if is_flat else 1
             rows = _SWEEPS_PER_SLICE * width * per_item // total_trips(nest, shared[:1])
             rows = max(rows, 2 * _SWEEPS_PER_SLICE) if rows else 0
             sweeps, items = Part("sweep", max(int(rows), 1)), Part("item", height, "l.1")
-            cuts.cut(outer, Part("slice", 0, axis), sweeps, items)
+            splitter.split(outer, Part("slice", 0, axis), sweeps, items)
             axis = "g.1" if axis and is_flat and not rows else None
         lanes, items = vector_lanes(kernel, target, nest, shared), Part("item", width, "l.0")
         for iname in shared:
-            _share(cuts, nest, iname, items, per_item, lanes, axis)
-        return cuts.applied()
+            _share(splitter, nest, iname, items, per_item, lanes, axis)
+        return splitter.applied()
 
 
 def _has_no_rows(nest: LoopNest) -> str | None:
@@ -158,7 +158,7 @@ def _items_for(nest: LoopNest, shared: Sequence[str], most: int, per_item: int) 
 
 
 def _share(
-    cuts: Cuts,
+    splitter: Splitter,
     nest: LoopNest,
     iname: str,
     items: Part,
@@ -171,10 +171,10 @@ def _share(
     if holds_loops or nest.has_data_dependent_bounds:
         per_item = lanes = 1
     # Where a whole row is unrolled, the compiler keeps it in registers from one pass to the next.
-    span = regions.constant_range(cuts.kernel.nest.values_of(iname), iname)
+    span = regions.constant_range(splitter.kernel.nest.values_of(iname), iname)
     is_short = span is not None and len(span) <= _MOST_UNROLLED_SWEEPS * per_item * items.length
     sweeps = [Part("sweep", 0, "unr" if is_short and per_item > 1 else None)]
-    cuts.cut(
+    splitter.split(
         iname,
         *([Part("slice", 0, axis), Part("sweep", _SWEEPS_PER_SLICE)] if axis else sweeps),
         Part("step", max(per_item // lanes, 1), "unr"),
@@ -196,17 +196,17 @@ def _by_rows(
         vector_lanes(kernel, target, nest, shared),
     )
     height = at_most(group_size // width, nest, rows[-1])
-    cuts = Cuts(kernel)
-    last = cuts.cut(rows[-1], Part("tile"), Part("item", height, "l.1"))
+    splitter = Splitter(kernel)
+    last = splitter.split(rows[-1], Part("tile"), Part("item", height, "l.1"))
     groups = total_trips(nest, rows) / height
     is_sliced = _wants_slices(target, nest, shared, groups)
     is_sliced &= all(total_trips(nest, [iname]) >= _LONG_ROW for iname in shared)
     axis = "g.0" if is_sliced else None
-    outer = cuts.on_groups(nest, [*rows[:-1], *last["tile"]], GROUP_AXES[is_sliced:])
-    cuts.kernel = moves.nested(cuts.kernel, [*outer, *last["item"], *inner])
+    outer = splitter.on_groups(nest, [*rows[:-1], *last["tile"]], GROUP_AXES[is_sliced:])
+    splitter.kernel = moves.nested(splitter.kernel, [*outer, *last["item"], *inner])
     for iname in shared:
-        _share(cuts, nest, iname, Part("item", width, "l.0"), per_item, lanes, axis)
-    return cuts.applied()
+        _share(splitter, nest, iname, Part("item", width, "l.0"), per_item, lanes, axis)
+    return splitter.applied()
 
 
 def _by_columns(
@@ -219,21 +219,21 @@ def _by_columns(
     if not streams or all(total_trips(nest, _path(nest, iname)) <= WARP for iname in shared):
         return item_per_output(kernel, target, nest, nest.independent, group_size)
     kernel, order = flattened(kernel, nest, moves.by_stride(nest, nest.independent), WARP)
-    nest, cuts, (*others, column) = nest.found_in(kernel), Cuts(kernel), order
+    nest, splitter, (*others, column) = nest.found_in(kernel), Splitter(kernel), order
     inner = [iname for iname in nest.inames if iname not in order]
     width = int(min(WARP, group_size, total_trips(nest, [column])))
-    across = cuts.cut(column, Part("tile"), Part("item", width, "l.0"))
+    across = splitter.split(column, Part("tile"), Part("item", width, "l.0"))
     axes = list(GROUP_AXES)
     is_sliced = _wants_slices(target, nest, shared, total_trips(nest, others))
     axis = axes.pop(min(len(others) + len(across["tile"]), 2)) if is_sliced else None
-    outer = cuts.on_groups(nest, [*others, *across["tile"]], axes)
-    cuts.kernel = moves.nested(cuts.kernel, [*outer, *across["item"], *inner])
+    outer = splitter.on_groups(nest, [*others, *across["tile"]], axes)
+    splitter.kernel = moves.nested(splitter.kernel, [*outer, *across["item"], *inner])
     items = Part("item", max(group_size // width, 1), "l.1")
     for iname in shared:
         first = _path(nest, iname)[0]
-        _share(cuts, nest, iname, items, per_item, axis=axis if first == iname else None)
-        cuts.tags |= {first: axis} if axis and first != iname else {}
-    return cuts.applied()
+        _share(splitter, nest, iname, items, per_item, axis=axis if first == iname else None)
+        splitter.tags |= {first: axis} if axis and first != iname else {}
+    return splitter.applied()
 
 
 def _path(nest: LoopNest, iname: str) -> list[str]:

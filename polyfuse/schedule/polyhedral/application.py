@@ -34,7 +34,7 @@ def prepared(kernel: Kernel, nest: LoopNest) -> tuple[Kernel, Graph]:
     if any(statement.barrier or statement.atomic for statement in nest.statements):
         raise TransformError("it has barriers or atomic updates")
     if len(loops) > len(nest.inames):
-        raise TransformError("it has been transformed so that a loop is in several pieces")
+        raise TransformError("one of its loops is distributed already")
     if len(nest.statements) > _MOST_STATEMENTS:
         raise TransformError(f"it has more than {_MOST_STATEMENTS} statements")
     if reducing := list(dict.fromkeys(s.instruction for s in nest.statements if s.part)):

@@ -1,4 +1,4 @@
-"""Tiles in time that can all start at once, for sweeps whose points wait only for earlier sweeps.
+"""Diamond tiling: tiles in time that all start at once, where points wait only for earlier sweeps.
 
 A band of time steps is cut along a skewed row and along its mirror image. The tiles that narrow
 need nothing from each other, and then those that widen fill the gaps.

@@ -17,7 +17,7 @@ from polyfuse.schedule.polyhedral.partial_schedule import (
     lead,
     tiled,
 )
-from polyfuse.schedule.polyhedral.registers import register_tile
+from polyfuse.schedule.polyhedral.register_tiles import register_tile
 
 STRIP = 8
 """The rows that lanes walk together. More could evict each other from the first cache."""
@@ -26,7 +26,7 @@ _LAG = 9
 """A lag of one is mostly legal, but rows whose length is a power of two then share cache sets."""
 
 
-class OneCore:
+class InnerLoops:
     def __init__(self, graph: Graph, lanes: int, *, has_long_rows: bool = True) -> None:
         self._graph, self._lanes, self._has_long_rows = graph, lanes, has_long_rows
         self._vector_loops: dict[Piece, str | None] = {}

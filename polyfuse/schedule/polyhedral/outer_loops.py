@@ -13,7 +13,7 @@ from polyfuse.ir.expressions import add, free_names, multiply, subtract
 from polyfuse.ir.regions import Region
 from polyfuse.schedule.polyhedral.bands import outermost_band
 from polyfuse.schedule.polyhedral.diamonds import Cone, cone_of
-from polyfuse.schedule.polyhedral.inner_loops import STRIP, OneCore, is_costly, is_slow
+from polyfuse.schedule.polyhedral.inner_loops import STRIP, InnerLoops, is_costly, is_slow
 from polyfuse.schedule.polyhedral.partial_schedule import (
     Graph,
     Group,
@@ -26,7 +26,7 @@ from polyfuse.schedule.polyhedral.partial_schedule import (
     tiled,
     with_loops,
 )
-from polyfuse.schedule.polyhedral.registers import tile_loops, with_products_apart
+from polyfuse.schedule.polyhedral.register_tiles import tile_loops, with_products_apart
 
 _COLUMN_BLOCK = 512
 _STREAMED_BLOCK = 2048
@@ -37,13 +37,13 @@ _LAUNCH_WORK = 1 << 18
 """With fewer iterations than this, a launch costs more than a second core saves."""
 
 
-class Cores:
+class OuterLoops:
     """`sizes` has the rule's parameters. `notes` collects what was decided."""
 
     def __init__(self, graph: Graph, lanes: int, sizes: Mapping[str, int]) -> None:
         self._graph, self._sizes = graph, sizes
-        self._core = OneCore(graph, lanes)
-        self._small_core = OneCore(graph, lanes, has_long_rows=False)
+        self._inner = InnerLoops(graph, lanes)
+        self._small_inner = InnerLoops(graph, lanes, has_long_rows=False)
         self._scheduler_gave_up = False
         self.notes: list[str] = []
 
@@ -58,9 +58,9 @@ class Cores:
             if spread is None:
                 serial += cluster
             else:
-                result += [*self._core.schedule(serial), *spread]
+                result += [*self._inner.schedule(serial), *spread]
                 serial = []
-        return [*result, *self._core.schedule(serial)]
+        return [*result, *self._inner.schedule(serial)]
 
     def _spread(self, group: Group) -> list[Piece] | None:
         return (
@@ -80,20 +80,20 @@ class Cores:
         if not rows:
             return None
         deep = [piece for piece in group if len(piece.long) == len(lead(group).long)]
-        wanted = {self._core.vector_loop(piece): piece for piece in deep}
+        wanted = {self._inner.vector_loop(piece): piece for piece in deep}
         outer = [iname for iname in rows if iname not in wanted][:2]
         if len(lead(group).long) > len(outer) > 0:
             for iname, axis in zip(outer, range(len(outer))[::-1]):
                 group = entered(group, rows[iname], self._graph.new_loop(iname), f"g.{axis}")
-            return self._core.schedule(group)
+            return self._inner.schedule(group)
         iname = next(iter(rows))
         # With no lanes to feed and every loop parallel, a row is enough for a group.
         size = 1 if len(outer) > 1 else self._block_size(wanted.get(iname, lead(group)))
         blocks = tiled(group, rows[iname], size, self._graph.new_loop(f"{iname}_block"), "g.0")
-        return self._core.schedule(blocks)
+        return self._inner.schedule(blocks)
 
     def _block_size(self, piece: Piece) -> int:
-        if self._core.is_strided(piece):
+        if self._inner.is_strided(piece):
             return STRIP
         if len(piece.long) == 1:
             return _VECTOR_BLOCK
@@ -119,12 +119,12 @@ class Cores:
             group = self._wavefront(group, list(rows.values()), [size, size], list(rows))
         else:
             return None
-        return self._core.schedule(with_products_apart(graph, group))
+        return self._inner.schedule(with_products_apart(graph, group))
 
     def _skewed_tiles(self, group: Group) -> list[Piece] | None:
         """Tiles of the band that isl finds: in time for a stencil, diagonal for a recurrence."""
         first = lead(group)
-        depth, has_lanes = len(first.long), self._core.vector_loop(first) is not None
+        depth, has_lanes = len(first.long), self._inner.vector_loop(first) is not None
         if depth < (3 if first.loops else 2):
             return None
         is_streaming = any(names.issuperset(first.long) for names in first.block.subscripts)
@@ -193,7 +193,7 @@ class Cores:
     ) -> list[Piece]:
         """Tiles at the `large` sizes, and the plain loops at the others."""
         tiles = [] if large.is_empty() else in_tiles([piece.where(large) for piece in group])
-        return [*self._core.schedule(tiles), *self._small_core.schedule(_outside(group, large))]
+        return [*self._inner.schedule(tiles), *self._small_inner.schedule(_outside(group, large))]
 
     def _tile_sizes(self, piece: Piece, rows: int, has_lanes: bool) -> list[int]:
         """A step of a tile should fit the second cache, and its vector loop should be long."""
@@ -244,7 +244,7 @@ class Cores:
         spread = self.schedule([piece.where(large) for piece in inside])
         if not _has_groups(spread):
             return None
-        return [*spread, *self._core.schedule(_outside(group, large))]
+        return [*spread, *self._inner.schedule(_outside(group, large))]
 
 
 def _outside(group: Group, sizes: Region) -> list[Piece]:

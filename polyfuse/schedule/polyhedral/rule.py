@@ -9,7 +9,7 @@ from polyfuse.schedule import moves
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.polyhedral.application import applied, prepared
 from polyfuse.schedule.polyhedral.dependences import products
-from polyfuse.schedule.polyhedral.outer_loops import Cores
+from polyfuse.schedule.polyhedral.outer_loops import OuterLoops
 from polyfuse.schedule.rule import CPUScheduleRule, NestRule
 from polyfuse.target import Target
 from polyfuse.transform.selection import positive
@@ -32,9 +32,9 @@ class Polyhedral(NestRule, CPUScheduleRule):
             return "it has no contraction, and its loops carry only reductions"
         lanes = target.vector_bytes // moves.item_bytes(kernel, nest) if nest.can_vectorize else 1
         kernel, graph = prepared(kernel, nest)
-        cores = Cores(graph, max(lanes, 1), sizes)
-        pieces = cores.schedule(graph.whole())
+        outer = OuterLoops(graph, max(lanes, 1), sizes)
+        pieces = outer.schedule(graph.whole())
         if not any(tag for piece in pieces for _, tag in piece.loops):
-            return " ".join([*cores.notes, "no loop can run in parallel or in vectors"])
+            return " ".join([*outer.notes, "no loop can run in parallel or in vectors"])
         result = applied(kernel, graph, pieces)
-        return result.with_history(result.steps, (*result.notes, *cores.notes))
+        return result.with_history(result.steps, (*result.notes, *outer.notes))

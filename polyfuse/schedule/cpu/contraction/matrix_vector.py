@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
 from polyfuse.analysis.contractions import Contraction, find_contractions, is_rectangular
-from polyfuse.ir import regions
 from polyfuse.ir.expressions import free_names, indices
 from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule import moves
@@ -18,7 +17,7 @@ from polyfuse.schedule.cpu.contraction.partial_results import (
     with_partial_results,
 )
 from polyfuse.schedule.cpu.contraction.vector_panels import by_panels, find_panels
-from polyfuse.schedule.nests import LoopNest
+from polyfuse.schedule.nests import LoopNest, has_own_bounds, loops_inside
 from polyfuse.schedule.rule import CPUScheduleRule, NestRule
 from polyfuse.target import Target
 from polyfuse.transform import (
@@ -98,14 +97,15 @@ class MatrixVector(NestRule, CPUScheduleRule):
     ) -> Kernel:
         """Several lines side by side, so that they share each load of a vector."""
         kernel, bundles, line = moves.split(kernel, lines, self.values["lines"])
-        inner = [iname for iname in _inside(kernel, line) if iname not in (*groups, *along)]
+        inner = [iname for iname in loops_inside(kernel, line) if iname not in (*groups, *along)]
         kernel = moves.nested(kernel, [*groups, bundles, line, *inner, *along])
         if totals := _kept_across(kernel, line, [*inner, *along]):
             kernel = privatize_temporaries_with_inames(kernel, line, ",".join(totals))
         # The lines that are left over run one by one.
-        whole = separate_full_tiles(kernel, line) if _may_be_ragged(kernel, line) else kernel
+        first = next(s for s in kernel.nest.statements if line in s.loops)
+        whole = kernel if has_own_bounds(first, line) else separate_full_tiles(kernel, line)
         rest = [iname for iname in whole.inames if iname not in kernel.inames]
-        lanes = [iname for iname in (*along, *rest) if not _inside(whole, iname)]
+        lanes = [iname for iname in (*along, *rest) if not loops_inside(whole, iname)]
         shared_out = [*groups, bundles] if are_independent else groups
         tags = {**moves.group_tags(shared_out[-3:]), **dict.fromkeys(lanes, "vec"), line: "unr"}
         return moves.tagged(moves.nested(whole, [*inner, *along, line]), tags)
@@ -150,18 +150,12 @@ def _matrix_loops(nest: LoopNest, found: Contraction) -> tuple[str, str] | None:
     for matrix in operands.elements_in(found.left):
         names = free_names(indices(matrix))
         for ours, theirs in ((found.depth, found.rows), (found.rows, found.depth)):
-            along = [iname for iname in ours if operands.runs_along(nest, matrix, iname)]
+            along = [iname for iname in ours if nest.runs_along(matrix, iname)]
             # In a filter's `x[i + k]` the lines overlap, so there is no matrix to stream.
-            across = [i for i in theirs if i in names and not operands.runs_along(nest, matrix, i)]
+            across = [i for i in theirs if i in names and not nest.runs_along(matrix, i)]
             if along and across:
                 return across[-1], along[-1]
     return None
-
-
-def _inside(kernel: Kernel, iname: str) -> list[str]:
-    users = (s.loops for s in kernel.nest.statements if iname in s.loops)
-    held = {inner for loops in users for inner in loops[loops.index(iname) + 1 :]}
-    return [inner for inner in kernel.inames if inner in held]
 
 
 def _kept_across(kernel: Kernel, line: str, inner: Sequence[str]) -> list[str]:
@@ -176,9 +170,3 @@ def _kept_across(kernel: Kernel, line: str, inner: Sequence[str]) -> list[str]:
             line in free_names(indices(user.target)) for user in users if user.writes == name
         )
     ]
-
-
-def _may_be_ragged(kernel: Kernel, line: str) -> bool:
-    region = next(s.region for s in kernel.nest.statements if line in s.loops)
-    every_line = regions.without(region, [line]).intersect(regions.only(region, [line]))
-    return not every_line.is_subset(region)

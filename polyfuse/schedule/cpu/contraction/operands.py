@@ -12,7 +12,7 @@ import pymbolic.primitives as p
 from polyfuse.analysis.contractions import Contraction
 from polyfuse.analysis.types.inference import declared_dtype, infer_types
 from polyfuse.errors import PolyfuseError
-from polyfuse.ir.expressions import Expr, free_names, indices, linear_form, name_of, walk
+from polyfuse.ir.expressions import Expr, free_names, indices, name_of, walk
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import index_names
 from polyfuse.schedule.nests import LoopNest
@@ -39,17 +39,10 @@ def elements_in(exprs: Iterable[Expr]) -> list[Expr]:
     return [node for expr in exprs for node in walk(expr) if isinstance(node, p.Subscript)]
 
 
-def runs_along(nest: LoopNest, element: Expr, iname: str) -> bool:
-    """Whether a step of the loop moves to the next element in memory."""
-    index, unit = indices(element), nest.unit_axis(name_of(element))
-    moving = [axis for axis, value in enumerate(index) if iname in free_names(value)]
-    return moving == [unit] and (linear_form(index[moving[0]]) or {}).get(iname) == 1
-
-
 def share_along(nest: LoopNest, exprs: Iterable[Expr], iname: str) -> float:
     """The share of the elements that use a loop which also run along it."""
     users = [element for element in elements_in(exprs) if iname in free_names(element)]
-    return sum(runs_along(nest, element, iname) for element in users) / max(len(users), 1)
+    return sum(nest.runs_along(element, iname) for element in users) / max(len(users), 1)
 
 
 def panel_width(element: Expr, iname: str) -> int | None:

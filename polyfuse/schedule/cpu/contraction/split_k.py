@@ -15,7 +15,7 @@ from polyfuse.target import Target
 
 
 class DeepContraction(NestRule, CPUScheduleRule):
-    """A tiled product for each block of the depth, and a second launch that adds them up."""
+    """Split-K: a tiled product for each block of the depth, and a second launch to add them."""
 
     parameters: ClassVar = {"block": (768, 3072)}
 

@@ -157,7 +157,7 @@ def _left_source(
     def suits(operand: Expr) -> bool:
         declared = kernel.nest.arrays[name_of(operand)].dtype
         is_converted = getattr(declared, "numpy_dtype", dtype) != dtype or dtype == np.float16
-        is_local = operands.runs_along(nest, operand, depth) or operands.panel_width(operand, row)
+        is_local = nest.runs_along(operand, depth) or operands.panel_width(operand, row)
         return bool(is_local or depth not in free_names(operand)) and not is_converted
 
     # A surplus row reads the last one, which must have the same range of the depth.

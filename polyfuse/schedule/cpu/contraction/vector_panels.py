@@ -15,7 +15,7 @@ _TOTALS = 8
 """This many vectors of totals hide the time that each addition takes."""
 
 
-class Panels(NamedTuple):
+class PanelLayout(NamedTuple):
     column: str
     depth: tuple[str, ...]
     width: int
@@ -23,7 +23,7 @@ class Panels(NamedTuple):
     """Of the totals of one panel."""
 
 
-def find_panels(kernel: Kernel, nest: LoopNest) -> Panels | None:
+def find_panels(kernel: Kernel, nest: LoopNest) -> PanelLayout | None:
     for found in find_contractions(kernel.nest, nest.statements, nest.enclosing):
         if found.columns or found.batch or len(found.rows) != 1 or not nest.can_vectorize:
             continue
@@ -32,11 +32,11 @@ def find_panels(kernel: Kernel, nest: LoopNest) -> Panels | None:
             if width := operands.panel_lanes(nest, matrix, column):
                 row_bytes = width * operands.total_dtype(kernel, found).itemsize
                 depth = tuple(iname for iname in nest.inames if iname in nest.inside(column))
-                return Panels(column, depth, width, row_bytes)
+                return PanelLayout(column, depth, width, row_bytes)
     return None
 
 
-def by_panels(kernel: Kernel, target: Target, panels: Panels) -> Kernel:
+def by_panels(kernel: Kernel, target: Target, panels: PanelLayout) -> Kernel:
     """A few panels for each group, which goes down them side by side."""
     count = max(_TOTALS * target.vector_bytes // panels.row_bytes, 2)
     kernel, outer, lane = moves.split(kernel, panels.column, panels.width)

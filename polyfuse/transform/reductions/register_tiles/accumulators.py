@@ -32,7 +32,7 @@ from polyfuse.transform.reductions.register_tiles.blocks import (
     Frame,
     substituted,
 )
-from polyfuse.transform.reductions.register_tiles.panels import Panels, Slab
+from polyfuse.transform.reductions.register_tiles.panels import PackedOperand, Slab
 
 
 class _Tile(NamedTuple):
@@ -57,7 +57,7 @@ class _Tile(NamedTuple):
         return self.lane if self.strip is None else add(multiply(self.lanes, self.strip), self.lane)
 
 
-class TiledTotal:
+class TiledAccumulator:
     """Adds the items that compute a block of a scalar total, which `start` and `update` did.
 
     A tile that reaches past the edge runs whole. Its surplus iterations read padding and write
@@ -88,7 +88,7 @@ class TiledTotal:
         operands = split_operands(builder.draft.base.nest, update.value, *inames)
         self._unpacked_left = operands[0] if frame.rows.source == IN_PLACE else ()
         self._panels = [
-            Panels(builder, self._slab, side, operand)
+            PackedOperand(builder, self._slab, side, operand)
             for side, own in zip(sides, operands)
             if side.source != IN_PLACE
             for operand in own

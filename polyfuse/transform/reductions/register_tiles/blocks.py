@@ -19,7 +19,7 @@ IN_PLACE, ALONG_DEPTH, ACROSS_DEPTH = SOURCES = ("in place", "along depth", "acr
 
 
 @dataclass(frozen=True)
-class Cut:
+class BlockedLoop:
     """A loop, cut into blocks."""
 
     iname: str
@@ -38,7 +38,7 @@ class Cut:
 class Side:
     """The rows or the columns."""
 
-    cut: Cut
+    cut: BlockedLoop
     tile: int
     source: str
     """One of `SOURCES`: the operands stay in place, or which way their elements are neighbours."""
@@ -91,7 +91,7 @@ class Builder:
     def tag(self, iname: str, tag: str) -> None:
         self.draft.iname_tags[iname] = frozenset([parse_tag(tag)])
 
-    def cut(self, iname: str, values: Region, block: int, step: int = 1) -> Cut:
+    def cut(self, iname: str, values: Region, block: int, step: int = 1) -> BlockedLoop:
         """Blocks of whole `step`s. `values` are the loop's, given the sizes and the outer loops."""
         first, last = (regions.outer_bound(values, iname, upper=up) for up in (False, True))
         if first is None or last is None:
@@ -100,11 +100,11 @@ class Builder:
             first = first.children[0]
         length = add(subtract(last, first), 1)
         if is_integer(length) and length <= block:
-            return Cut(iname, first, last, max(-(-length // step), 1) * step, ())
+            return BlockedLoop(iname, first, last, max(-(-length // step), 1) * step, ())
         blocks = self.loop(f"{iname}_block")
         # The other bounds imply this only for integers, so isl would find a needlessly odd one.
         self._ranges[blocks.name] = regions.compare(0, "<=", blocks)
-        return Cut(iname, first, last, -(-block // step) * step, (blocks.name,))
+        return BlockedLoop(iname, first, last, -(-block // step) * step, (blocks.name,))
 
     def box(self, loops: Iterable[Expr]) -> Region:
         """Where the new loops among these are in their ranges."""

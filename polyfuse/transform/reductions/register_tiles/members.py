@@ -108,8 +108,8 @@ def independent_loops(
     nest = replace(nest, tags={**nest.tags, **dict.fromkeys(inames, "vec")})
     found = {}
     for iname in inames:
-        pieces = {loop for s in members for loop in nest.paths[s] if loop.iname == iname}
-        races = (race for loop in pieces for race in carried_conflicts(nest, loop))
+        parts = {loop for s in members for loop in nest.paths[s] if loop.iname == iname}
+        races = (race for loop in parts for race in carried_conflicts(nest, loop))
         if not any({r.earlier.statement, r.later.statement} <= set(members) for r in races):
             found[iname] = not any(
                 s.accumulation and iname in depth_loops(nest, s) for s in members

@@ -14,8 +14,8 @@ from polyfuse.ir.regions import Region
 from polyfuse.transform.reductions.register_tiles.blocks import (
     ACROSS_DEPTH,
     ALONG_DEPTH,
+    BlockedLoop,
     Builder,
-    Cut,
     Frame,
     Side,
     substituted,
@@ -30,7 +30,7 @@ class Slab:
     """A block of the rows and columns, over one block of the depth."""
 
     frame: Frame
-    depth: Cut
+    depth: BlockedLoop
     loops: tuple[str, ...]
     renamed: Mapping[str, Expr]
     """The old loops that stay whole, in terms of the new ones."""
@@ -38,7 +38,7 @@ class Slab:
     """Where the contraction has a term, in its old row, column and depth loops."""
 
     @property
-    def cuts(self) -> tuple[Cut, ...]:
+    def cuts(self) -> tuple[BlockedLoop, ...]:
         return self.frame.rows.cut, self.frame.columns.cut, self.depth
 
     @property
@@ -48,7 +48,7 @@ class Slab:
         return regions.without(own, (cut.iname for cut in self.cuts))
 
 
-class Panels:
+class PackedOperand:
     """A temporary for one operand. Making it adds the items that fill it."""
 
     def __init__(self, builder: Builder, slab: Slab, side: Side, operand: Expr) -> None:

@@ -17,7 +17,7 @@ from polyfuse.ir.statements import Statement
 from polyfuse.transform.core import proved, transform
 from polyfuse.transform.loops.remapping import Remapping
 from polyfuse.transform.reductions.partial_accumulators import with_partial_totals
-from polyfuse.transform.reductions.register_tiles.accumulators import TiledTotal
+from polyfuse.transform.reductions.register_tiles.accumulators import TiledAccumulator
 from polyfuse.transform.reductions.register_tiles.blocks import (
     ACROSS_DEPTH,
     ALONG_DEPTH,
@@ -99,7 +99,7 @@ class _Tiling:
         self._common = [i for i in self._loops if all(i in member.loops for member in members)]
         self._independent = independent_loops(kernel.nest, members, self._common)
         self._builder = Builder(self._draft, self._loops[0])
-        self._totals: list[TiledTotal] = []
+        self._totals: list[TiledAccumulator] = []
 
     def frame(
         self,
@@ -127,7 +127,9 @@ class _Tiling:
     def add_total(self, frame: Frame, update_id: str, depth: str, depth_block: int) -> None:
         update = self._rest.pop(update_id)
         start = self._rest.pop(self._kernel.nest.users[name_of(update.target)][0].id)
-        self._totals.append(TiledTotal(self._builder, frame, (start, update), depth, depth_block))
+        self._totals.append(
+            TiledAccumulator(self._builder, frame, (start, update), depth, depth_block)
+        )
 
     def result(self, frame: Frame) -> Kernel:
         draft, totals = self._draft, self._totals

@@ -24,7 +24,7 @@ def block_length(vocabulary: int) -> int:
 
 
 @dataclass(frozen=True)
-class RowPlan:
+class RowSpec:
     reads: str
     """Either "logits" or "probs"."""
     writes: str

@@ -1,4 +1,4 @@
-"""Cutting loops into parts for groups, work-items, unrolled steps and vector lanes."""
+"""Splitting loops into parts for groups, work-items, unrolled steps and vector lanes."""
 
 from __future__ import annotations
 
@@ -23,8 +23,8 @@ class Part(NamedTuple):
     tag: str | None = None
 
 
-class Cuts:
-    """A kernel whose loops are being cut, and the tags that the parts are to get."""
+class Splitter:
+    """A kernel whose loops are being split, and the tags that the parts are to get."""
 
     def __init__(self, kernel: Kernel) -> None:
         self.kernel = kernel
@@ -38,7 +38,7 @@ class Cuts:
         self.kernel = join_inames(self.kernel, ",".join(inames), name)
         return name
 
-    def cut(self, iname: str, *parts: Part) -> dict[str, list[str]]:
+    def split(self, iname: str, *parts: Part) -> dict[str, list[str]]:
         """Replace a loop by its parts, slowest first. Each role maps to no loop or to one."""
         span = regions.constant_range(self.kernel.nest.values_of(iname), iname)
         kept, names = _needed(parts, span.stop if span and span.start >= 0 else None), [iname]
