@@ -8,6 +8,7 @@ from typing import Any
 from polyfuse.errors import ArgumentError
 from polyfuse.extras import require
 from polyfuse.loopy_io.from_loopy import as_kernel
+from polyfuse.program.compiled import CompiledKernel
 from polyfuse.transform.recipes import Recipe
 
 
@@ -27,4 +28,6 @@ def interact(
     require("ipywidgets", extra="notebook", purpose="pf.interact")
     from polyfuse.display.panel import Panel
 
+    if isinstance(kernel, CompiledKernel):
+        kernel, device = kernel.kernel, kernel.device if device is None else device
     return Panel(as_kernel(kernel), recipe, parameters, device)

@@ -50,6 +50,7 @@ class InstanceGraph:
         self.dependences: list[Dependence] = []
         self.unknown: set[str] = set()
         """The accesses to written arrays whose elements depend on data."""
+        self._touched: list[tuple[Instance, Access, Any]] = []
         uses = {statement: list(self._uses(statement)) for statement in nest.statements}
         elements: dict[object, _Element] = {}
         point = dict(sizes)
@@ -60,6 +61,20 @@ class InstanceGraph:
                 if happens(point):
                     state = elements.setdefault((access.array, element(point)), _Element())
                     self._record(instance, access, state)
+                    self._touched.append((instance, access, element(point)))
+
+    def action(
+        self, iteration: Mapping[str, int], array: str | None, index: tuple[int, ...]
+    ) -> str:
+        """What an iteration does with an element, such as "reads". It may be nothing."""
+        verbs = (
+            "writes" if access.is_write else "reads"
+            for instance, access, element in self._touched
+            # A private temporary's own index comes after that of its copy.
+            if access.array == array and tuple(element)[len(element) - len(index) :] == index
+            if instance.iteration == iteration
+        )
+        return " and ".join(dict.fromkeys(verbs))
 
     def _uses(self, statement: Statement) -> Iterator[_Use]:
         nest = self._nest

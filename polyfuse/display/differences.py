@@ -8,9 +8,8 @@ from difflib import SequenceMatcher
 from itertools import takewhile, zip_longest
 from typing import Any, NamedTuple
 
-from polyfuse.display.kernel_view import Source, outline, steps_html
-from polyfuse.display.markup import Html, View, element, folded, join, note
-from polyfuse.loopy_io.from_loopy import as_kernel
+from polyfuse.display.kernel_view import Source, kernel_of, outline, steps_html
+from polyfuse.display.markup import Html, View, element, folded, join, note, with_fallback
 
 
 def diff(a: Any, b: Any) -> Difference:
@@ -39,7 +38,7 @@ class _Block(NamedTuple):
 
 class Difference(View):
     def __init__(self, a: Any, b: Any) -> None:
-        self._a, self._b = a, b = as_kernel(a), as_kernel(b)
+        self._a, self._b = a, b = kernel_of(a), kernel_of(b)
         common = takewhile(lambda pair: str(pair[0]) == str(pair[1]), zip(a.steps, b.steps))
         self._shared = len(list(common))
         self._undone, self._added = a.steps[self._shared :], b.steps[self._shared :]
@@ -51,10 +50,7 @@ class Difference(View):
         lines += [""] if lines else []
         if self._is_same:
             return "\n".join([*lines, "The loop nests are the same."])
-        for changed, old, new in self._blocks:
-            lines += [f"- {line}" for line in old if changed]
-            lines += [f"{'+' if changed else ' '} {line}" for line in new]
-        return "\n".join(lines)
+        return "\n".join([*lines, _unified(self._blocks)])
 
     def content(self) -> Html:
         parts = []
@@ -81,6 +77,14 @@ def _blocks(old: str, new: str) -> list[_Block]:
     return list(_aligned(old.splitlines(), new.splitlines(), str.strip))
 
 
+def _unified(blocks: Sequence[_Block]) -> str:
+    lines = []
+    for changed, old, new in blocks:
+        lines += [f"- {line}" for line in old if changed]
+        lines += [f"{'+' if changed else ' '} {line}" for line in new]
+    return "\n".join(lines)
+
+
 def _sides(blocks: Sequence[_Block]) -> Html:
     cells = []
     for changed, old, new in blocks:
@@ -93,7 +97,7 @@ def _sides(blocks: Sequence[_Block]) -> Html:
                 indent = element("span", line.removesuffix(line.lstrip()), style="indent")
                 shade = style if changed and line else ""
                 cells.append(element("code", indent, element("span", text), style=shade))
-    return element("div", *cells, style="sides")
+    return with_fallback(element("div", *cells, style="sides"), element("pre", _unified(blocks)))
 
 
 def _paired(old: Sequence[str], new: Sequence[str]) -> Iterator[tuple[str, str]]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from textwrap import fill
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,15 @@ from polyfuse.display.markup import BLUE, GREEN, ORANGE, PURPLE, RED
 from polyfuse.display.plots import INK, drawing, matplotlib, new_figure
 
 _COLOURS = dict(zip(KINDS, (BLUE, GREEN, ORANGE, PURPLE)))
+_LEGEND_COLUMNS = 28
+
+
+class Mark(NamedTuple):
+    """An iteration of a counterexample."""
+
+    place: Place
+    label: str
+    """Its coordinates as the message has them, and what it does."""
 
 
 class Viewport:
@@ -40,12 +50,12 @@ def _around(focus: Sequence[int], length: int, count: int) -> range:
     return range(start, min(start + length, count))
 
 
-def draw(layout: PlotLayout, viewport: Viewport, marked: Sequence[Place], label: str) -> Any:
-    """`marked` are a counterexample's iterations, in their right order."""
+def draw(layout: PlotLayout, viewport: Viewport, marks: Sequence[Mark], label: str) -> Any:
+    """`marks` are in their right order."""
     width, height = max(len(viewport.columns), 1), max(len(viewport.lines), 1)
     pitch = min(0.62, 8.5 / width, 7.5 / height)
     with drawing():
-        figure = new_figure(pitch * width + 3.6, max(pitch * height + 0.8, 1.5))
+        figure = new_figure(pitch * width + (4.4 if marks else 3.6), max(pitch * height + 0.8, 1.5))
         axes = figure.add_subplot(aspect="equal")
         _frame(axes, layout, viewport)
         handles = _tiles(axes, layout)
@@ -58,7 +68,8 @@ def draw(layout: PlotLayout, viewport: Viewport, marked: Sequence[Place], label:
             if pairs:
                 handles.append(_arrows(axes, pairs, colour, kind, 1.1))
         _points(axes, layout, viewport, pitch)
-        if marked:
+        if marked := [mark.place for mark in marks]:
+            handles += _name_marks(axes, marks)
             lines, columns = zip(*marked)
             ring = {"s": (34 * pitch) ** 2, "facecolors": "none", "edgecolors": RED, "zorder": 5}
             rings = axes.scatter(columns, lines, linewidths=2, label=label, **ring)
@@ -67,6 +78,16 @@ def draw(layout: PlotLayout, viewport: Viewport, marked: Sequence[Place], label:
         if handles:
             axes.legend(handles=handles, loc="upper left", bbox_to_anchor=(1.02, 1))
     return figure
+
+
+def _name_marks(axes: Any, marks: Sequence[Mark]) -> list[Any]:
+    """Puts a letter on each, and returns the legend's entries that explain those."""
+    entries, look = [], {"color": RED, "weight": "bold", "textcoords": "offset points"}
+    for letter, (place, label) in zip("AB", marks):
+        axes.annotate(letter, (place.column, place.line), (11, 8 if letter == "A" else -14), **look)
+        entry = fill(f"{letter}: {label}", _LEGEND_COLUMNS)
+        entries.append(matplotlib("lines").Line2D([], [], linewidth=0, label=entry))
+    return entries
 
 
 def _frame(axes: Any, layout: PlotLayout, viewport: Viewport) -> None:

@@ -12,7 +12,7 @@ from polyfuse.analysis.inputs import nearest_sizes, size_names
 from polyfuse.analysis.sizes import as_size, describe
 from polyfuse.display.axes import axes_of
 from polyfuse.display.dependences import InstanceGraph
-from polyfuse.display.iteration_drawing import Viewport, draw
+from polyfuse.display.iteration_drawing import Mark, Viewport, draw
 from polyfuse.display.iterations import Place, PlotLayout
 from polyfuse.display.markup import Html, View, element, join, note, text_table
 from polyfuse.display.plots import plot_or
@@ -75,15 +75,16 @@ class IterationSpace(View):
         self._name, self._refusal = nest.kernel.name, refusal
         self._sizes = _sizes(nest, given)
         self._run = InstanceGraph(nest, self._sizes)
-        self._layout = PlotLayout(nest, self._run, axes)
+        # A refusal's nest has the old order, whose numbers would make the step look legal.
+        self._layout = PlotLayout(nest, self._run, axes, numbered=refusal is None)
         self._example = example = refusal.counterexample if refusal else None
-        self._marked = self._places_of(example) if example else []
-        if example and axes is None and len(set(self._marked)) < len(self._marked):
+        self._marked = self._marks_of(example) if example else []
+        if example and axes is None and len(dict(self._marked)) < len(self._marked):
             self._turn_to_show(nest, example)
-        self._viewport = Viewport(self._layout, self._marked)
+        self._viewport = Viewport(self._layout, [mark.place for mark in self._marked])
 
-    def _places_of(self, example: Counterexample) -> list[Place]:
-        """The places of the example's iterations, in the order in which they must run."""
+    def _marks_of(self, example: Counterexample) -> list[Mark]:
+        """The example's iterations, in the order in which they must run."""
         found = []
         for iteration in example.iterations:
             alike = [
@@ -92,8 +93,10 @@ class IterationSpace(View):
                 if instance.iteration == iteration
             ]
             touching = [each for each in alike if each[1].statement.touches(example.array)]
-            found += [(position, place) for position, _, place in (touching or alike)[:1]]
-        return [place for _, place in sorted(found)]
+            action = self._run.action(iteration, example.array, example.element)
+            for position, instance, place in (touching or alike)[:1]:
+                found.append((position, Mark(place, f"{instance} {action or 'runs'}")))
+        return [mark for _, mark in sorted(found)]
 
     def _turn_to_show(self, nest: Nest, example: Counterexample) -> None:
         """The iterations differ in deeper loops than the first two, so those become the axes."""
@@ -101,10 +104,9 @@ class IterationSpace(View):
         for statement in (s for s in nest.statements if set(s.loops) == set(one) == set(other)):
             axes = axes_of(nest, statement)
             chosen = sorted(axes, key=lambda axis: axis.value(one) == axis.value(other))[:2]
-            self._layout = PlotLayout(
-                nest, self._run, [axis.name for axis in axes if axis in chosen]
-            )
-            self._marked = self._places_of(example)
+            names = [axis.name for axis in axes if axis in chosen]
+            self._layout = PlotLayout(nest, self._run, names, numbered=False)
+            self._marked = self._marks_of(example)
             return
 
     def figure(self) -> Any:
@@ -136,6 +138,9 @@ class IterationSpace(View):
             sentences.append(f"A point stands for all of {', '.join(layout.hidden)}")
         if layout.is_numbered:
             sentences.append("Points are numbered in the order in which they run")
+        if len(self._marked) == 2:
+            first, second = (mark.label for mark in self._marked)
+            sentences.append(f"The right order is that {first}, and then {second}")
         if not self._viewport.is_whole:
             sentences.append("Only a part is shown")
         if self._run.unknown:
@@ -153,7 +158,7 @@ class IterationSpace(View):
         """The picture, as text."""
         layout, viewport = self._layout, self._viewport
         cells = {p: str(n) if layout.is_numbered else "." for n, p in enumerate(layout.points, 1)}
-        cells.update({place: f"[{cells[place]}]" for place in self._marked})
+        cells.update({place: f"[{cells[place]}]" for place, _ in self._marked})
         rows = [
             [layout.line_labels[line], *(cells.get(Place(line, c), "") for c in viewport.columns)]
             for line in viewport.lines

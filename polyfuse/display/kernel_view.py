@@ -13,6 +13,7 @@ import numpy as np
 from polyfuse.analysis.inputs import assumed_dtypes
 from polyfuse.analysis.sizes import evaluate_shape
 from polyfuse.analysis.types.inference import declared_dtype
+from polyfuse.autoschedule import autoschedule
 from polyfuse.codegen.interface import Signature
 from polyfuse.display.markup import Html, View, element, folded, highlighted, join, note, table
 from polyfuse.errors import PolyfuseError
@@ -22,6 +23,8 @@ from polyfuse.ir.expressions import Expr, free_names, simplify_index
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.listing import show
 from polyfuse.ir.steps import Step
+from polyfuse.loopy_io.from_loopy import as_kernel
+from polyfuse.program.compiled import CompiledKernel
 from polyfuse.runtime.layouts import dense_strides
 from polyfuse.runtime.variants import schedule_and_generate
 from polyfuse.target import NAMED_TARGETS, Target
@@ -57,6 +60,14 @@ class KernelView(View):
         kernel = self._kernel
         steps = f"\nSteps:\n{indent(str(kernel.steps), '  ')}" if kernel.steps else ""
         return f"{outline(kernel)}{steps}"
+
+
+def kernel_of(subject: Any) -> Kernel:
+    """A kernel itself, or that of `compile` as it is, or that of `jit` after the rules."""
+    if not isinstance(subject, CompiledKernel):
+        return as_kernel(subject)
+    is_jitted = type(subject) is not CompiledKernel
+    return autoschedule(subject.kernel, subject.device) if is_jitted else subject.kernel
 
 
 def declaration(variable: Any) -> str:

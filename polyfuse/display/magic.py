@@ -17,7 +17,9 @@ from polyfuse.frontend.creation import make_kernel
 from polyfuse.ir.kernel import Kernel
 from polyfuse.transform import add_dtypes
 
-_DOMAIN = re.compile(r"(?:\s|#[^\n]*\n)*((?:\[[\w\s,]*\]\s*->\s*)?\{[^{}]*\})")
+_BLANK, _SIZES = r"(?:\s|#[^\n]*\n)*", r"(?:\[[\w\s,]*\]\s*->\s*)?"
+_OPENING = re.compile(_BLANK + _SIZES + r"\{")
+_DOMAIN = re.compile(_BLANK + "(" + _SIZES + r"\{[^{}]*\})")
 
 
 @magics_class
@@ -67,6 +69,9 @@ def _parts(cell: str) -> tuple[list[str], str]:
     while match := _DOMAIN.match(cell, position):
         domains.append(match[1])
         position = match.end()
+    if _OPENING.match(cell, position):
+        line = cell[cell.index("{", position) :].partition("\n")[0]
+        raise UsageError(f"The domain `{line}` has no closing brace.")
     if not domains or not cell[position:].strip():
         raise UsageError(
             "The cell needs a domain, such as {[i]: 0<=i<n}, and then instructions, such as "

@@ -33,6 +33,8 @@ div.pf table tbody tr, div.pf table tbody tr:nth-child(n) {{ background: none; }
 div.pf td, div.pf th {{ padding: 2px 10px; text-align: left; vertical-align: top; }}
 div.pf .pf-number {{ text-align: right; font-variant-numeric: tabular-nums; white-space: nowrap; }}
 .pf summary {{ cursor: pointer; display: list-item; }}
+.pf-styled {{ display: block !important; }}
+.pf-unstyled {{ display: none; }}
 .pf svg {{ max-width: 100%; height: auto; }}
 .pf-quiet, .pf-cm {{ opacity: 0.72; }}
 .pf-badge, .pf-nest .pf-c1 {{ padding: 0 6px; border-radius: 8px; white-space: nowrap; }}
@@ -76,6 +78,12 @@ def view(*children: object) -> Html:
     # The last two classes keep MathJax from reading a user's dollar signs.
     classes = "pf tex2jax_ignore mathjax_ignore"
     return Html(f'<div class="{classes}"><style>{_STYLE}</style>{join(children)}</div>')
+
+
+def with_fallback(styled: Html, plain: Html) -> Html:
+    """JupyterLab strips `<style>` and `<svg>` from an untrusted notebook. Then `plain` shows."""
+    hidden = Html(f'<div class="pf-styled" style="display: none">{styled}</div>')
+    return join([hidden, element("div", plain, style="unstyled")])
 
 
 def note(*children: object) -> Html:

@@ -10,6 +10,7 @@ from numbers import Real
 from typing import Any
 
 import ipywidgets
+from IPython import get_ipython
 
 from polyfuse.display.iteration_space import iteration_space
 from polyfuse.display.kernel_view import Source, nest_html, steps_html
@@ -29,7 +30,7 @@ class _Attempt:
 
     values: dict[str, Any]
     kernel: Kernel | None = None
-    error: PolyfuseError | None = None
+    error: Exception | None = None
     """Why there is no kernel, or else why it has no time."""
     measurement: Measurement | None = None
     remarks: list[str] = field(default_factory=list)
@@ -38,6 +39,12 @@ class _Attempt:
     def label(self) -> str:
         return ", ".join(f"{name}={value!r}" for name, value in self.values.items())
 
+    @property
+    def problem(self) -> str:
+        if self.error is None or isinstance(self.error, PolyfuseError):
+            return str(self.error or "")
+        return f"{type(self.error).__name__}: {self.error}"
+
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Errors and warnings belong in the panel: Jupyter hides those of a widget's callback."""
@@ -45,7 +52,7 @@ class _Attempt:
             warnings.simplefilter("always", PolyfuseWarning)
             try:
                 yield
-            except PolyfuseError as error:
+            except Exception as error:
                 self.error = error
         self.remarks += [str(warning.message) for warning in caught]
 
@@ -71,9 +78,22 @@ class Panel(ipywidgets.VBox):
         tabs = ipywidgets.Tab([self._code, self._source, self._times])
         tabs.titles = ("Loop nest", "Source", "Times")
         self.children = [*self._controls.values(), self._timed, self._verdict, tabs]
-        for control in (*self._controls.values(), self._timed):
+        self._inputs = (*self._controls.values(), self._timed)
+        for control in self._inputs:
             control.observe(lambda _: self._update(), "value")
-        self._update()
+        self._start(get_ipython())
+
+    def _start(self, shell: Any) -> None:
+        """In a notebook the first timing waits for the cell's end, so that the panel shows."""
+
+        def finish() -> None:
+            shell.events.unregister("post_execute", finish)
+            self._update()
+
+        is_notebook = hasattr(shell, "kernel")
+        self._update(may_time=not is_notebook)
+        if is_notebook:
+            shell.events.register("post_execute", finish)
 
     @property
     def values(self) -> dict[str, Any]:
@@ -83,10 +103,12 @@ class Panel(ipywidgets.VBox):
     def kernel(self) -> Kernel | None:
         return self._current.kernel
 
-    def _update(self) -> None:
+    def _update(self, *, may_time: bool = True) -> None:
         key = tuple(control.value for control in self._controls.values())
         self._current = attempt = self._attempts.get(key) or _Attempt(self.values)
         try:
+            # The browser would let a control move on, beside the results for its old value.
+            self._disable(True)
             if key not in self._attempts:
                 self._verdict.value = view(note("Checking..."))
                 self._code.value = self._source.value = ""
@@ -94,13 +116,18 @@ class Panel(ipywidgets.VBox):
                     attempt.kernel = self._recipe(self._written, **attempt.values)
                 self._attempts[key] = attempt
             self._code.value, self._source.value = map(view, self._listings(attempt))
-            if self._timed.value and not (attempt.error or attempt.measurement):
+            if may_time and self._timed.value and not (attempt.error or attempt.measurement):
                 self._verdict.value = view(self._summary("timing..."))
                 self._time(attempt)
         finally:
             # An interrupt must not leave the verdict on other values standing.
             self._verdict.value = view(self._summary(self._speed()))
             self._times.value = view(self._ranking())
+            self._disable(False)
+
+    def _disable(self, is_disabled: bool) -> None:
+        for control in self._inputs:
+            control.disabled = is_disabled
 
     def _time(self, attempt: _Attempt) -> None:
         earlier = [each.measurement.sizes for each in self._attempts.values() if each.measurement]
@@ -124,9 +151,10 @@ class Panel(ipywidgets.VBox):
 
     def _legality(self) -> tuple[str, str]:
         """A word, and its style."""
-        kernel = self._current.kernel
+        kernel, error = self._current.kernel, self._current.error
         if kernel is None:
-            return "refused" if self._current.error else "interrupted", "bad"
+            is_refusal = isinstance(error, PolyfuseError)
+            return "refused" if is_refusal else "error" if error else "interrupted", "bad"
         evidence = (step.evidence for step in kernel.steps)
         weakest = max(evidence, key=EVIDENCE.index, default="proved")
         if weakest == "asserted":
@@ -145,7 +173,7 @@ class Panel(ipywidgets.VBox):
 
     def _summary(self, speed: str) -> Html:
         attempt, (word, style) = self._current, self._legality()
-        problem = element("pre", attempt.error, style="message") if attempt.error else ""
+        problem = element("pre", attempt.problem, style="message") if attempt.error else ""
         heading = element("div", element("span", word, style=f"badge {style}"), " ", speed)
         return join([heading, problem, *map(note, dict.fromkeys(attempt.remarks))])
 
@@ -167,7 +195,7 @@ class Panel(ipywidgets.VBox):
     def __repr__(self) -> str:
         attempt = self._current
         heading = f"{self._recipe.name}({attempt.label}): {self._legality()[0]}"
-        parts = [heading, self._speed(), attempt.error, *attempt.remarks, attempt.kernel]
+        parts = [heading, self._speed(), attempt.problem, *attempt.remarks, attempt.kernel]
         return "\n".join(str(part) for part in parts if part)
 
     def _repr_mimebundle_(self, **options: Any) -> dict[str, Any]:

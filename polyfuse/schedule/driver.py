@@ -64,8 +64,6 @@ def autoschedule(
             )
     available = [rule for rule in candidates if rule.is_target_available(target)]
     notes = list(kernel.notes)
-    if skipped := [rule.name for rule in candidates if rule not in available]:
-        notes.append(f"Not for this {target.kind}: {', '.join(skipped)}")
     waiting = {statement.id for statement in kernel.nest.statements}
     whole_kernel_results: dict[int, str] = {}
     while nest := next((n for n in LoopNest.all(kernel, layouts) if _ids(n) <= waiting), None):
@@ -78,6 +76,8 @@ def autoschedule(
         kernel, lines = _schedule_nest(kernel, target, nest, available, whole_kernel_results)
         notes.append("\n  ".join([heading, *lines]))
         waiting |= _split_off(kernel, nest, others)
+    if skipped := [rule.name for rule in candidates if rule not in available]:
+        notes.append(f"Not for this {target.kind}: {', '.join(skipped)}")
     return kernel.with_history(kernel.steps, tuple(notes))
 
 
@@ -88,7 +88,7 @@ def _schedule_nest(
     rules: Sequence[ScheduleRule],
     whole_kernel_results: dict[int, str],
 ) -> tuple[Kernel, list[str]]:
-    """The kernel after the first rule that applies, and a line about each rule that was tried."""
+    """The kernel after the first rule that applies, with a line on it and on each before it."""
     lines = []
     for rule in rules:
         result = whole_kernel_results.get(id(rule)) or _attempt(rule, kernel, target, nest)
@@ -100,11 +100,11 @@ def _schedule_nest(
         elif takes_nest(rule.apply) or _changes(nest, kernel, result):
             remarks = [f"  {note}" for note in result.notes[len(kernel.notes) :]]
             result = result.with_history(result.steps, kernel.notes)
-            return result, [*lines, f"{rule!r} applied", *remarks]
+            return result, [f"{rule!r} applied", *remarks, *lines]
         else:
             lines.append(f"{rule!r} applied, to other loops")
             kernel, nest = result, nest.found_in(result)
-    return kernel, [*lines, "left as written"]
+    return kernel, ["left as written", *lines]
 
 
 def _attempt(rule: ScheduleRule, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
@@ -160,17 +160,25 @@ def _as_rule(rule: Any) -> ScheduleRule:
     return rule
 
 
+class _Report(str):
+    """Text that IPython shows as it is, without quotes and escapes."""
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(self)
+
+
 def explain(kernel: Any) -> str:
     """Which rule scheduled each nest and why the others did not, the steps, and the loop nest.
 
     Of a jitted function: how its latest call ran and why, and all that for each of its kernels.
     """
     if hasattr(type(kernel), "explain"):
-        return str(kernel.explain())
+        return _Report(kernel.explain())
     kernel = as_kernel(kernel)
     sections = {
         "Rules": "\n".join(kernel.notes) or "none were tried",
         "Steps": str(kernel.steps) or "none",
         "Loop nest": str(kernel),
     }
-    return "\n\n".join(f"{title}:\n{indent(text, '  ')}" for title, text in sections.items())
+    parts = (f"{title}:\n{indent(text, '  ')}" for title, text in sections.items())
+    return _Report("\n\n".join(parts))

@@ -90,6 +90,7 @@ class TuningResult:
         tally = ", ".join(f"{counts[status]} {status}" for status in STATUSES if counts[status])
         lines = [outcome, f"For {key}."]
         lines.append(f"Trials: {tally}." if tally else "The winner was imported, without trials.")
+        lines += self._why_not_the_fastest()
         if not self._point:
             lines.append("There was no parameter to search. A recipe can declare some.")
         if self._winner is None:
@@ -97,6 +98,20 @@ class TuningResult:
         elif reason := why_unused(self._winner):
             lines.append(f"pf.jit keeps its own schedule: {reason}.")
         return lines + [f"On {other.device}: {other._summary()[0]}" for other in self.others]
+
+    def _why_not_the_fastest(self) -> list[str]:
+        own = self._trials.get(self._point)
+        if own is None or own.seconds is None or own.final_seconds is None:
+            return []
+        others = self._trials.values()
+        if any(t.final_seconds and t.final_seconds < own.final_seconds for t in others):
+            return [
+                "Some final times are lower, but a candidate wins only if it is over 1% faster, "
+                "in more rounds than noise would explain."
+            ]
+        if any(t.seconds and t.seconds < own.seconds for t in others):
+            return ["Some medians are lower, but the final times decide: first timings are noisy."]
+        return []
 
     def _ranked(self) -> list[Point]:
         def rank(point: Point) -> tuple[Any, ...]:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from itertools import accumulate
 from typing import Any
 
 from polyfuse.display import markup
 from polyfuse.display.markup import BLUE, GREEN, RED, Html, element
-from polyfuse.display.plots import INK, drawing, inline_svg, matplotlib, new_figure, plot_or
+from polyfuse.display.plots import INK, drawing, matplotlib, new_figure, plot_or
 from polyfuse.testing.timing import format_seconds
 from polyfuse.tune.records import DROPPED, FAILED, Point, Trial
 
@@ -79,13 +78,7 @@ def search_figure(
             panel.tick_params("y", which="both", labelleft=column == 0)
             panel.grid(axis="y")
         _scale_times(course, [*times.values(), *filter(None, [default_seconds])])
-    # A notebook shows a figure by itself only once pyplot is in use.
-    figure._repr_html_ = partial(_figure_html, figure)
     return figure
-
-
-def _figure_html(figure: Any) -> str:
-    return str(markup.view(inline_svg(figure)))
 
 
 def _draw_course(plot: Any, trials: Mapping[Point, Trial], default_seconds: float | None) -> None:

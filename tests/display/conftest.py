@@ -10,26 +10,31 @@ from polyfuse.display import roofline
 class Page(HTMLParser):
     """What a browser would make of a view: its elements and its visible text."""
 
-    def __init__(self, html):
+    def __init__(self, html, trusted=True):
         super().__init__()
-        self.tags, self.text, self._open = [], "", []
+        self.tags, self.text, self._open, self._hidden = [], "", [], []
+        self._hides = ("class", "pf-unstyled") if trusted else ("style", "display: none")
         self.feed(html)
         assert self._open == []
 
     def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
         self._open.append(tag)
+        self._hidden.append(tag == "style" or self._hides in attributes)
+        self.tags += [tag] * (not any(self._hidden))
 
     def handle_endtag(self, tag):
         assert self._open.pop() == tag
+        self._hidden.pop()
 
     def handle_data(self, data):
-        self.text += data * ("style" not in self._open)
+        self.text += data * (not any(self._hidden))
 
 
 @pytest.fixture
 def page():
-    return lambda shown: Page(shown if isinstance(shown, str) else shown._repr_html_())
+    return lambda shown, **how: Page(
+        shown if isinstance(shown, str) else shown._repr_html_(), **how
+    )
 
 
 @pytest.fixture

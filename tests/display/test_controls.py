@@ -65,6 +65,36 @@ def test_faults_of_the_recipe_stay_in_the_panel(timed, page):
     assert "the constraints don't allow" in page(verdict.value).text
 
 
+def test_a_constraint_that_raises_is_shown(timed, page):
+    @pf.recipe(size=[2, 4], constraints=lambda size: 1 / (4 - size) > 0)
+    def blocks(knl, size):
+        return pf.split_iname(knl, "j", size)
+
+    size, _, verdict, _ = pf.interact(SHEAR, blocks, {"n": 5}).children
+    size.label = "4"
+    assert page(verdict.value).text == "error ZeroDivisionError: division by zero"
+
+
+def test_in_a_notebook_the_panel_shows_first_and_is_locked_while_it_times(shell, monkeypatch):
+    locks = []
+
+    def time(*_):
+        locks.append([control.disabled for control in panel.children[:3]])
+        return Timing((1.0,) * 3)
+
+    monkeypatch.setattr(measuring, "time_resident", time)
+    shell.kernel = object()
+    panel = pf.interact(SHEAR, spread, {"n": 5})
+    assert locks == [] and "legal: proved" in repr(panel)
+    shell.run_cell("pass")
+    assert locks == [[True] * 3] and "1 s" in repr(panel)
+    assert not any(control.disabled for control in panel.children[:3])
+
+
+def test_a_jitted_kernel_is_taken_as_written(timed):
+    assert pf.interact(pf.jit(SHEAR), spread, {"n": 5}).kernel == spread(SHEAR)
+
+
 def test_an_asserted_step_is_not_called_legal(timed):
     @pf.recipe(order=["i,j"])
     def daring(knl, order):

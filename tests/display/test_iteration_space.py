@@ -1,4 +1,7 @@
+import base64
 import pickle
+import re
+from xml.etree import ElementTree
 
 import pytest
 
@@ -99,11 +102,34 @@ def test_a_counterexample_is_ringed(transform, arguments, marked):
     assert str(plot).startswith(str(error))
 
 
+def test_a_refusal_names_its_reader_and_writer_and_shows_no_old_order():
+    error = refusal(pf.prioritize_loops, SHEAR, "j,i")
+    plot = pf.iteration_space(error)
+    assert "(i=2, j=0) would read a[1,1] before (i=1, j=1) writes it" in str(error)
+    assert legend(plot)[-3:-1] == ["A: (i=1, j=1) writes", "B: (i=2, j=0) reads"]
+    assert [text.get_text() for text in plot.figure().axes[0].texts] == ["A", "B"]
+    assert "(i=1, j=1) writes, and then (i=2, j=0) reads" in str(plot)
+
+
+def test_an_untrusted_notebook_gets_an_image(page):
+    plot = pf.iteration_space(SHEAR)
+    trusted, untrusted = page(plot), page(plot, trusted=False)
+    assert "svg" in trusted.tags and "img" not in trusted.tags
+    assert "img" in untrusted.tags and untrusted.text.startswith("shear at n=5.")
+    image = base64.b64decode(re.search(r'base64,(.*?)"', plot._repr_html_())[1])
+    assert ElementTree.fromstring(image).tag == "{http://www.w3.org/2000/svg}svg"
+
+
+def test_a_figure_shows_without_pyplot(shell, page):
+    shown, _ = shell.display_formatter.format(pf.iteration_space(SHEAR).figure())
+    assert "svg" in page(shown["text/html"]).tags
+
+
 def test_a_counterexample_in_deeper_loops_picks_its_axes():
     deep = pf.make_kernel("{[h,i,j]: 0<=h,i<n and 1<=j<n}", "a[h,i,j] = a[h,i,j-1]")
     shown = lines(refusal(pf.tag_inames, deep, "j:vec"))
     assert any("Rows: h. Columns: j (vec)." in line for line in shown)
-    assert "0 [1] [2]" in shown
+    assert "0 [.] [.]" in shown
 
 
 def test_the_picture_takes_the_colour_of_the_page(page):

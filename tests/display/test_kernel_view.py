@@ -68,6 +68,21 @@ def test_a_diff_marks_the_words_that_changed(page):
     assert other_way[:2] == ['- split_iname("i", 4)  # proved', '+ tag_inames("j:vec")  # proved']
 
 
+def test_a_diff_has_lines_in_an_untrusted_notebook(page):
+    shown = page(pf.diff(ROWS, pf.tag_inames(ROWS, "j:vec")), trusted=False)
+    assert "\n+         for j in range(m):  # vec\n" in shown.text and "pre" in shown.tags
+
+
+def test_a_diff_takes_compiled_and_jitted_kernels():
+    assert str(pf.diff(ROWS, pf.compile(ROWS))) == "The loop nests are the same."
+    assert str(pf.diff(ROWS, pf.jit(ROWS))) == str(pf.diff(ROWS, pf.autoschedule(ROWS)))
+
+
+def test_an_explanation_shows_as_text_with_the_answer_first():
+    lines = pretty(pf.explain(pf.autoschedule(ROWS, "cpu"))).splitlines()
+    assert lines[:3] == ["Rules:", "  Loops i, j:", "    RowReduction applied"]
+
+
 def test_a_diff_sees_more_than_the_loops():
     assert str(pf.diff(ROWS, ROWS)) == "The loop nests are the same."
     assert "+     assert 3 <= n" in str(pf.diff(ROWS, pf.assume(ROWS, "n > 2")))

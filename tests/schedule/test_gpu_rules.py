@@ -121,7 +121,7 @@ def test_traced_functions_on_oclgrind(run_python, oclgrind):
             fused = pf.jit(function)
             np.testing.assert_allclose(fused(*arrays), function(*arrays), rtol=1e-4, atol=1e-5)
             (variant,) = fused.variants
-            assert variant.kernel.notes[-1].splitlines()[-1].split("(")[0].strip() == rule
+            assert variant.kernel.notes[-2].splitlines()[1].split("(")[0].strip() == rule
             assert len(variant.generated.schedule) == launches, rule
             assert launches > 1 or not variant.generated.scratch, rule
     """

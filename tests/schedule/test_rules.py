@@ -178,7 +178,7 @@ def test_the_rule_and_its_loops(name):
     domain, text, _, rule, expected = KERNELS[name]
     scheduled = pf.autoschedule(pf.make_kernel(domain, text), "cpu")
     assert loops(scheduled) == expected
-    assert scheduled.notes[-1].splitlines()[-1].strip().startswith(rule)
+    assert scheduled.notes[-2].splitlines()[1].strip().startswith(rule)
 
 
 @pytest.mark.parametrize("name", KERNELS)

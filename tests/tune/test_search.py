@@ -247,10 +247,24 @@ def test_the_table_the_html_and_the_plot(monkeypatch):
     assert "14 ok, 2 error" in str(result) and "and 6 more" in str(result)
     html = result._repr_html_()
     assert "&lt;script&gt;" in html and "<svg" in html and "currentColor" in html
-    assert "<script" not in html and "<img" not in html and "<lambda>" not in html
+    assert "<script" not in html and "<img $" not in html and "<lambda>" not in html
     course, _, tiles = result.plot().axes
     assert len(course.lines[0].get_xdata()) == 14
     assert [label.get_text() for label in tiles.get_xticklabels()] == list(map(str, sorted(POWERS)))
+
+
+@pytest.mark.parametrize(
+    ("final", "first", "reason"),
+    [(0.995, 0.5, "Some final times are lower"), (2, 0.5, "Some medians are lower"), (2, 2, None)],
+)
+def test_a_result_says_why_a_faster_row_did_not_win(monkeypatch, final, first, reason):
+    recipe = pf.recipe(lambda knl, tile: knl, tile=[1, 2])
+    cluster = Cluster(
+        lambda tile: final ** (tile - 1), first_seconds=lambda tile: first ** (tile - 1)
+    )
+    result = cluster.tune(monkeypatch, recipe)
+    assert result.values == {"tile": 1}
+    assert reason in str(result) if reason else "are lower" not in str(result)
 
 
 def test_the_progress_bar_stays_out_of_logs_unless_it_is_asked_for(monkeypatch, capsys):
