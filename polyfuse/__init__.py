@@ -3,9 +3,10 @@
 from typing import TYPE_CHECKING, Any
 
 # It must come before loopy is imported.
-import polyfuse.foreign_caches  # noqa: F401
+import polyfuse.foreign_caches
 
 # isort: split
+import polyfuse.methods  # noqa: F401
 from polyfuse.autoschedule import autoschedule
 from polyfuse.display.controls import interact
 from polyfuse.display.differences import diff
@@ -47,6 +48,7 @@ from polyfuse.schedule import (
 from polyfuse.target import Target
 from polyfuse.testing.auto_test import auto_test_vs_ref
 from polyfuse.transform import (
+    add_and_infer_dtypes,
     add_dtypes,
     add_inames_for_unused_hw_axes,
     add_padding,
@@ -120,6 +122,7 @@ __all__ = [
     "TransformError",
     "TuningError",
     "__version__",
+    "add_and_infer_dtypes",
     "add_dtypes",
     "add_inames_for_unused_hw_axes",
     "add_padding",
@@ -198,11 +201,21 @@ def load_ipython_extension(shell: Any) -> None:
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
+        """Loopy's other names, so that `import polyfuse as lp` works."""
+        from difflib import get_close_matches
         from importlib import import_module
 
-        from polyfuse.hints import advice_for
+        from polyfuse.loopy_api.names import counterpart
 
         if name in ("logits", "pipeline"):
             return import_module(f"polyfuse.{name}")
-        message = f"module 'polyfuse' has no attribute {name!r}. {advice_for(name, __all__)}"
-        raise AttributeError(message.rstrip())
+        if (found := counterpart(name)) is not None:
+            return found
+        near = get_close_matches(name, __dir__(), n=1)
+        advice = f" Did you mean pf.{near[0]}?" if near else ""
+        raise AttributeError(f"module 'polyfuse' has no attribute {name!r}.{advice}")
+
+    def __dir__() -> list[str]:
+        from polyfuse.loopy_api.names import public_names
+
+        return sorted({*globals(), *public_names()})

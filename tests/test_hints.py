@@ -1,4 +1,4 @@
-"""The usual first mistakes, most of them from changing `lp.` to `pf.`, name their remedy."""
+"""The usual first mistakes name their remedy."""
 
 import pytest
 
@@ -7,19 +7,9 @@ import polyfuse as pf
 KERNEL = pf.make_kernel("{[i]: 0<=i<n}", "y[i] = 2*x[i]")
 
 
-@pytest.mark.parametrize(
-    ("name", "advice"),
-    [
-        ("add_and_infer_dtypes", "Use pf.add_dtypes"),
-        ("extract_subst", "pf.checked(lp.extract_subst)"),
-        ("GlobalArg", "Keep loopy's lp.GlobalArg"),
-        ("split_inames", "Did you mean pf.split_iname?"),
-    ],
-)
-def test_a_missing_name_says_what_to_write(name, advice):
-    with pytest.raises(AttributeError) as caught:
-        getattr(pf, name)
-    assert advice in str(caught.value)
+def test_a_misspelt_name_says_what_to_write():
+    with pytest.raises(AttributeError, match="Did you mean pf.split_iname?"):
+        pf.split_inames  # noqa: B018
 
 
 def test_the_documented_subpackages_need_no_import_of_their_own():
@@ -29,7 +19,7 @@ def test_the_documented_subpackages_need_no_import_of_their_own():
 @pytest.mark.parametrize(
     ("mistake", "advice"),
     [
-        (lambda: KERNEL(None, x=[1.0]), "pf.compile(kernel)(x=x)"),
+        (lambda: KERNEL([1.0]), "arguments by name"),
         (lambda: pf.checked(KERNEL), "takes a function"),
         (lambda: pf.replay(KERNEL, KERNEL), "a kernel's .steps"),
         (lambda: pf.explain(pf.jit(KERNEL)), ".variant(x=x).kernel"),

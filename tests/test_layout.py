@@ -7,11 +7,9 @@ from pathlib import Path
 import polyfuse as pf
 
 PACKAGE = Path(pf.__file__).parent
-LAYERS = """version errors extras foreign_caches hints target ir frontend loopy_io analysis
-    transform lowering schedule codegen runtime autoschedule program testing tracing export display
-    tune jit pipeline logits __init__ cli __main__"""
-# A value's methods may show it, or convert it, by importing when they are called.
-IN_METHODS = {("ir", "loopy_io"), ("ir", "display")}
+LAYERS = """version errors extras foreign_caches target ir frontend loopy_io analysis transform
+    lowering schedule codegen runtime autoschedule program testing tracing export loopy_api display
+    tune jit pipeline logits methods __init__ cli __main__"""
 # It schedules a kernel for a call, so it ranks with the call path.
 RANKED_AS = {"schedule/calls.py": "program"}
 
@@ -29,9 +27,7 @@ def imported_layers(path):
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
         for top, *below in (name.split(".") for name in names):
             if top == "polyfuse":
-                layer = below[0] if below and below[0] in LAYERS.split() else "__init__"
-                if not (node.col_offset and (layer_of(path), layer) in IN_METHODS):
-                    yield layer
+                yield below[0] if below and below[0] in LAYERS.split() else "__init__"
 
 
 def test_a_package_imports_only_from_those_above_it():

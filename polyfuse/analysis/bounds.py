@@ -10,6 +10,7 @@ from loopy.symbolic import LinearSubscript
 
 from polyfuse.ir import regions
 from polyfuse.ir.expressions import Expr, free_names, multiply, subtract, walk
+from polyfuse.ir.functions import addressed_arrays
 from polyfuse.ir.listing import show
 from polyfuse.ir.nest import Nest
 from polyfuse.ir.references import Reference, references
@@ -95,6 +96,8 @@ class Bounds:
     def can_rehearse(self) -> bool:
         """Whether the checks come out the same if no argument is written."""
         nest, stale = self._nest, set(self._nest.outputs)
+        if stale & addressed_arrays(tuple(statement.value for statement in nest.statements)):
+            return False
         while more := {s.writes for s in nest.statements if s.writes and s.reads & stale} - stale:
             stale |= more
         for statement in nest.statements:

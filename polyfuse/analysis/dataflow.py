@@ -18,6 +18,7 @@ from polyfuse.ir.expressions import Expr, free_names, identical, indices
 from polyfuse.ir.nest import Nest
 from polyfuse.ir.regions import IN, OUT
 from polyfuse.ir.statements import Statement
+from polyfuse.ir.type_tags import OpenShape
 
 
 @dataclass(frozen=True)
@@ -229,6 +230,7 @@ def reads_initial_value(nest: Nest, name: str) -> bool:
     model = Model.of(nest)
     with limits.analysis_budget(f"Finding out whether {name!r} is an input"):
         reads = [access for access in model.by_array[name] if not access.is_write]
+        reads = [read for read in reads if read.affine or not read.relation.is_empty()]
         reads = [read for read in reads if read.affine or not _just_written(model, read)]
         if any(not read.affine for read in reads):
             return not _filled_before(model, name, reads)
@@ -301,6 +303,8 @@ def _filled_before(model: Model, name: str, reads: Sequence[Access]) -> bool:
 
 
 def writes_every_element(nest: Nest, name: str) -> bool:
+    if OpenShape() in nest.arrays[name].tags:
+        return False
     model = Model.of(nest)
     with limits.analysis_budget(f"Finding out which elements of {name!r} are written"):
         return _cover(model, name, [access for access in model.by_array[name] if access.is_write])

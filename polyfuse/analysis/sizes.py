@@ -15,7 +15,7 @@ from polyfuse.errors import ArgumentError
 from polyfuse.frontend.declarations import Required
 from polyfuse.ir.expressions import Expr, free_names, linear_form
 from polyfuse.ir.nest import Nest
-from polyfuse.ir.type_tags import DefaultsTo
+from polyfuse.ir.type_tags import DefaultsTo, OpenShape
 
 _UNBOUNDED = 1 << 64
 _FUNCTIONS: dict[str, Callable[..., Any]] = {"min": min, "max": max, "abs": abs}
@@ -63,9 +63,14 @@ def solve_sizes(
 
 
 def default_sizes(kernel: Any) -> dict[str, Expr]:
-    """What a loopy kernel's sizes are if nothing else determines them, or `Required`."""
+    """What a loopy kernel's sizes are if nothing else determines them, or `Required`.
+
+    An array that may be longer than its shape has `OpenShape`.
+    """
     defaults = {a.name: tag.value for a in kernel.args for tag in a.tags_of_type(DefaultsTo)}
-    return defaults | {a.name: tag for a in kernel.args for tag in a.tags_of_type(Required)}
+    return defaults | {
+        a.name: tag for a in kernel.args for tag in a.tags if isinstance(tag, Required | OpenShape)
+    }
 
 
 @dataclass(frozen=True)
@@ -84,6 +89,26 @@ def solve(
     defaults: Mapping[str, Expr] | None = None,
 ) -> dict[str, int]:
     """Values of `names` at which each array's `extents` are exactly its entry in `shapes`."""
+    longer = [n for n in shapes if isinstance((defaults or {}).get(n), OpenShape) and extents[n]]
+    try:
+        return _solve(names, extents, shapes, given_scalars, defaults)
+    except ArgumentError as error:
+        if not longer:
+            raise
+        rest = {**extents, **{name: (None, *extents[name][1:]) for name in longer}}
+        sizes = _solve(names, rest, shapes, given_scalars, defaults)
+        if any(shapes[name][0] < evaluate(extents[name][0], sizes) for name in longer):
+            raise error from None
+        return sizes
+
+
+def _solve(
+    names: Collection[str],
+    extents: Mapping[str, Any],
+    shapes: Mapping[str, Sequence[int]],
+    given_scalars: Mapping[str, Any],
+    defaults: Mapping[str, Expr] | None,
+) -> dict[str, int]:
     sizes = {name: as_size(name, given_scalars[name]) for name in names if name in given_scalars}
     origins = dict.fromkeys(sizes, "as given")
     _require_given({name: (defaults or {}).get(name) for name in names if name not in sizes})

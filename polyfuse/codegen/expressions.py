@@ -16,16 +16,18 @@ from polyfuse.analysis.types.powers import alternates, is_signed_power, with_flo
 from polyfuse.analysis.types.promotion import BOOL, COUNT, Type, operation_type, promote
 from polyfuse.codegen.memory import Address, Array
 from polyfuse.codegen.module import Module, c_strides
-from polyfuse.codegen.printer import infix, word
+from polyfuse.codegen.printer import infix, prefix, word
 from polyfuse.codegen.scope import Scope
 from polyfuse.codegen.values import ANY_LONG, HALF, INT, LONG, NotVectorizable, Value, fits
 from polyfuse.codegen.vector.peeling import settled
-from polyfuse.errors import KernelError
+from polyfuse.errors import ArgumentError, KernelError
 from polyfuse.ir import functions, regions
 from polyfuse.ir.conversions import is_index_mark, is_mark
 from polyfuse.ir.expressions import (
     Expr,
     add,
+    call,
+    element,
     free_names,
     indices,
     is_constant,
@@ -38,6 +40,7 @@ from polyfuse.ir.expressions import (
     operands,
     subtract,
 )
+from polyfuse.ir.functions import addressed
 from polyfuse.ir.listing import show, signed_term
 from polyfuse.ir.statements import Statement
 from polyfuse.target import MAX_LANES
@@ -124,6 +127,8 @@ class ExpressionWriter:
             return self._logical(expr)
         if isinstance(expr, p.Comparison):
             return self._comparison(expr)
+        if (array := addressed(expr)) is not None:
+            return self._base_address(array)
         # Only sums and products come out right when their parts wrap around.
         lower = self if isinstance(expr, p.Product) else replace(self, in_range=False)
         parts = [lower(operand) for operand in operands(expr)]
@@ -137,6 +142,22 @@ class ExpressionWriter:
         if type(expr) in _SYMBOLS:
             return reduce(lambda a, b: self._binary(expr, a, b), parts)
         return self._operation(expr, parts)
+
+    def _base_address(self, reference: Expr) -> Value:
+        """Where an array starts, as an integer, for C code that indexes it itself."""
+        module, name, index = self.module, name_of(reference), indices(reference)
+        anywhere, array = call(functions.ANYWHERE), module.array(name)
+        if self.scope.lanes is not None:
+            raise NotVectorizable("it has C code")
+        if name in module.signature.layouts:
+            raise ArgumentError(f"C code indexes {name!r}, so pass it with its declared strides.")
+        if array.is_register or (index and index[-1] != anywhere):
+            raise KernelError(f"C code indexes {name!r}, and this schedule has changed its layout.")
+        first = element(name, [0 if each == anywhere else each for each in index])
+        place = module.memory.element(replace(self, statement=None).address(first))
+        return Value(
+            module.renderer.cast(prefix("&", place), _UINT64.dtype), _UINT64, _UINT64.dtype
+        )
 
     def _natural_exponent(self, power: Expr, parts: list[Value]) -> Value:
         """The exponent of an integer, with a check that makes the call raise if it is negative."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from itertools import pairwise
 from operator import getitem
 from typing import Any
@@ -12,12 +12,14 @@ from typing import Any
 import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
-from loopy.kernel.array import SeparateArrayArrayDimTag
+from loopy.kernel.array import SeparateArrayArrayDimTag, VectorArrayDimTag
 from loopy.symbolic import LinearSubscript
 from pytools.tag import UniqueTag, tag_dataclass
 
 from polyfuse.errors import ArgumentError, KernelError
-from polyfuse.frontend.shapes import with_shape
+from polyfuse.frontend.foreign_code import with_flat_indices
+from polyfuse.frontend.records import FieldOf, field_of
+from polyfuse.frontend.shapes import has_shape, with_shape
 from polyfuse.ir import regions
 from polyfuse.ir.draft import Draft, Item, assignment
 from polyfuse.ir.expressions import (
@@ -33,6 +35,7 @@ from polyfuse.ir.expressions import (
     name_of,
     rewrite,
 )
+from polyfuse.ir.instructions import expressions_of, map_kernel
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import Nest
 from polyfuse.ir.parallel.hardware import reach
@@ -46,6 +49,20 @@ def with_declared_layouts(kernel: Kernel, temporaries: Mapping[str, Any]) -> Ker
     for array in temporaries.values():
         kernel = _from_base_indices(kernel, array)
     return _with_unwritten_outputs(with_shared_storage(kernel))
+
+
+def with_indices_of(kernel: Kernel, declared: Mapping[str, Any]) -> Kernel:
+    """With arithmetic for each `indexof`, once all arrays have shapes."""
+    entry = kernel.entry
+    arrays = {**entry.arg_dict, **entry.temporary_variables}
+    for name, array in declared.items():
+        tags = getattr(array, "dim_tags", None) or ()
+        if any(isinstance(tag, VectorArrayDimTag) for tag in tags) and has_shape(array):
+            arrays[name] = array
+    parts = tuple(expressions_of(insn, entry.substitutions) for insn in entry.instructions)
+    if with_flat_indices(parts, arrays) is parts:
+        return kernel
+    return kernel.with_entry(map_kernel(entry, partial(with_flat_indices, arrays=arrays)))
 
 
 def _redirect(draft: Draft, name: str, access: Callable[[Index], Expr]) -> None:
@@ -128,14 +145,18 @@ class PartOf(UniqueTag):
     index: tuple[int, ...]
 
 
-def separate_parts(entry: Any) -> dict[str, PartOf]:
-    return {arg.name: tag for arg in entry.args for tag in arg.tags_of_type(PartOf)}
+def separate_parts(entry: Any) -> dict[str, Any]:
+    kinds = PartOf | FieldOf
+    return {arg.name: tag for arg in entry.args for tag in arg.tags if isinstance(tag, kinds)}
 
 
-def unpack(parts: Mapping[str, PartOf], arguments: dict[str, Any]) -> None:
+def unpack(parts: Mapping[str, Any], arguments: dict[str, Any]) -> None:
     """As in loopy, a call may pass the parts together, under the name of the whole."""
     for name, part in parts.items():
         if (whole := arguments.get(part.whole)) is None:
+            continue
+        if isinstance(part, FieldOf):
+            arguments[name] = field_of(name, part, whole)
             continue
         count = 1 + max(other.index[0] for other in parts.values() if other.whole == part.whole)
         if name in arguments or not hasattr(whole, "__len__") or len(whole) != count:
@@ -306,7 +327,11 @@ def _with_unwritten_outputs(kernel: Kernel) -> Kernel:
     """The outputs are what statements write, so each needs one, if only one that never runs."""
     nest = kernel.nest
     unused = (arg for arg in kernel.entry.args if nest.users.get(arg.name) == [])
-    if not (outputs := [arg for arg in unused if arg.is_output and not arg.is_input]):
+    outputs = [arg for arg in unused if arg.is_output and not arg.is_input]
+    # A record is returned whole.
+    fields = (arg for arg in kernel.entry.args if arg.tags_of_type(FieldOf) and arg not in outputs)
+    outputs += [arg for arg in fields if arg.is_output and arg.name not in nest.written]
+    if not outputs:
         return kernel
     draft, never = Draft(kernel), regions.EVERYWHERE.complement()
     for arg in outputs:

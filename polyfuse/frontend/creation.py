@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Collection, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import islpy as isl
 import loopy as lp
+from constantdict import constantdict
 from loopy.kernel.creation import resolve_dependencies
 from loopy.transform.instruction import uniquify_instruction_ids
 
 from polyfuse.errors import KernelError, first_line, unknown_name, warn
+from polyfuse.frontend.data_bounds import with_bound_reads
 from polyfuse.frontend.declarations import Declarations
+from polyfuse.frontend.foreign_code import c_code_as_call, symbols_as_calls
 from polyfuse.frontend.loop_names import LoopNamer
 from polyfuse.frontend.loopy_fields import check_options
 from polyfuse.frontend.misspellings import Spelling
 from polyfuse.frontend.parser import resolve_extrema
 from polyfuse.frontend.source_order import obey_dependencies, open_loops, warn_where_loopy_differs
-from polyfuse.frontend.text import Line, TextReader
+from polyfuse.frontend.text import Line, TextReader, needs_callee
 from polyfuse.frontend.written_domains import WrittenDomains
 from polyfuse.ir import limits
 from polyfuse.ir.draft import Draft
@@ -30,7 +34,7 @@ from polyfuse.ir.expressions import (
     indices,
     name_of,
 )
-from polyfuse.ir.instructions import expressions_of, map_expressions, read_names
+from polyfuse.ir.instructions import expressions_of, map_expressions, read_names, written_names
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.ordering import prioritized
 from polyfuse.ir.parameters import fix_values
@@ -44,6 +48,8 @@ def make_kernel(
     """Make a kernel from loopy domains and instructions. It takes `loopy.make_kernel`'s arguments.
 
     Statements run in text order, loops nest as written, and an empty loop skips only its body.
+    A kernel that calls a function with sub-arrays, or with several results or none, is loopy's
+    until `merge` or `register_callable` defines that function.
 
     >>> print(make_kernel("{[i,j]: 0<=i<n and 0<=j<i}", "y[i] = 5 + sum(j, x[j])"))
     for i in range(n):
@@ -55,8 +61,22 @@ def make_kernel(
     for option in options.keys() - inspect.signature(lp.make_kernel).parameters.keys():
         known = inspect.signature(lp.make_kernel).parameters
         raise KernelError(unknown_name("make_kernel option", option, known))
+    instructions = list(instructions) if isinstance(instructions, Iterator) else instructions
     with limits.analysis_budget("Reading the kernel"):
-        return _make_kernel(WrittenDomains(domains), TextReader(instructions), kernel_data, options)
+        written = WrittenDomains(domains, _words(instructions) | _words(kernel_data))
+        text = TextReader(instructions)
+        if not any(needs_callee(line.insn) for line in text.lines):
+            return _make_kernel(written, text, kernel_data, options)
+    options = {"lang_version": lp.MOST_RECENT_LANGUAGE_VERSION, **options}
+    try:
+        return lp.make_kernel(domains, instructions, kernel_data, **options)
+    except (lp.LoopyError, ValueError) as error:
+        raise KernelError(f"make_kernel: {first_line(error)}") from error
+
+
+def _words(given: Any) -> set[str]:
+    parts = given if isinstance(given, list | tuple) else [given]
+    return {word for part in parts for word in re.findall(r"\w+", str(getattr(part, "name", part)))}
 
 
 def _make_kernel(
@@ -75,13 +95,15 @@ def _make_kernel(
     for name, rule in rules.items():
         inames = set(written.inames).difference(rule.arguments)
         rules[name] = replace(rule, expression=resolve_extrema(rule.expression, inames, ()))
-    declarations = Declarations(kernel_data, options, text.declared)
+    declarations = Declarations(
+        kernel_data, options, text.declared | dict.fromkeys(written.elements)
+    )
     fixed = options.pop("fixed_parameters", None) or {}
     priorities = options.pop("loop_priority", None) or ()
     if any(isinstance(priority, str) for priority in priorities):
         warn('A string in loop_priority is read letter by letter. Give tuples: {("j", "i")}.')
     in_sequence = options.pop("seq_dependencies", False)
-    shell = _empty_unit(options)
+    shell = _with_foreign_code(_empty_unit(options), text.lines, rules, written, declarations)
 
     _find_loops(text.lines, written, rules)
     _inherit_loops(text.lines, written, rules, declarations.temporaries)
@@ -91,6 +113,7 @@ def _make_kernel(
     if not in_sequence:
         warn_where_loopy_differs(lines, rules)
     open_loops(lines, written.inames, rules)
+    lines = with_bound_reads(lines, written, rules)
 
     draft = Draft(Kernel(shell, ()))
     draft.rules = rules
@@ -106,6 +129,31 @@ def _make_kernel(
     return fix_values(kernel, fixed) if fixed else kernel
 
 
+def _with_foreign_code(
+    shell: Any,
+    lines: Sequence[Line],
+    rules: dict[str, Any],
+    written: WrittenDomains,
+    declarations: Declarations,
+) -> Any:
+    """Turn C instructions and manglers' symbols into calls, and register their functions."""
+    table, sizes = dict(shell.callables_table), written.parameters
+    names = set().union(*(written_names(line.insn) for line in lines))
+    known = names.union(declarations.names, sizes, written.inames, rules)
+    as_calls = partial(symbols_as_calls, entry=shell.default_entrypoint, known=known, table=table)
+    for name, rule in rules.items():
+        value = as_calls(rule.expression, known=known.union(rule.arguments))
+        rules[name] = replace(rule, expression=value)
+    for line in lines:
+        if isinstance(line.insn, lp.CInstruction):
+            variables = dict.fromkeys([*names, *line.insn.read_variables]) | declarations.variables
+            loops = (block.iname for block in line.blocks)
+            line.insn = c_code_as_call(line.insn, variables, sizes.union(loops), table)
+        line.insn = map_expressions(line.insn, as_calls)
+        line.conditions = as_calls(line.conditions)
+    return shell.copy(callables_table=constantdict(table))
+
+
 def _empty_unit(options: Mapping[str, Any]) -> Any:
     """A translation unit with the user's name, assumptions, preambles and options."""
     options = {"lang_version": lp.MOST_RECENT_LANGUAGE_VERSION, **options}
@@ -114,8 +162,8 @@ def _empty_unit(options: Mapping[str, Any]) -> Any:
     target = options.get("target")
     if isinstance(target, lp.TargetBase) and not isinstance(target, lp.OpenCLTarget | lp.CTarget):
         warn(
-            f"target={type(target).__name__}() applies only to .to_loopy(). polyfuse's own "
-            "language comes from the device, or from pf.generate_code(kernel, target=...)."
+            f"target={type(target).__name__}() applies only to generate_code_v2 and .to_loopy(). "
+            "Other code is in the language of the device, or of generate_code(target=...)."
         )
     try:
         unit = lp.make_kernel("{:}", [], [], **options)
@@ -132,6 +180,8 @@ def read_assumptions(assumptions: Any) -> Any:
     if not isinstance(assumptions, str):
         raise KernelError(f"Assumptions must be text, like 'n >= 1', not {assumptions!r}.")
     domain = assumptions if "{" in assumptions else f"{{ : {assumptions}}}"
+    if re.search(r"\w\[", domain.partition(":")[2]):
+        raise KernelError(f"The assumption {assumptions!r} reads an array. It may name only sizes.")
     region = WrittenDomains(domain).region(frozenset()).coalesce()
     if region.is_empty():
         raise KernelError(f"The assumption {assumptions!r} can never hold.")
@@ -159,6 +209,8 @@ def _find_loops(lines: Sequence[Line], written: WrittenDomains, rules: Mapping[s
         loops |= inames & free_names(resolve_extrema(expressions_of(insn, rules), inames, loops))
         insn = map_expressions(insn, partial(resolve_extrema, inames=inames, loops=loops))
         loops |= inames & free_names(expressions_of(insn, rules))
+        reduced = reduction_inames(expressions_of(insn, rules))
+        loops |= written.enclosing(loops | reduced)
         is_final = insn.within_inames_is_final or bool(opened)
         line.insn = insn.copy(within_inames=loops, within_inames_is_final=is_final)
 

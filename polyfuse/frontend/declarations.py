@@ -18,9 +18,14 @@ from loopy.kernel.array import (
 from pytools.tag import UniqueTag, tag_dataclass
 
 from polyfuse.errors import KernelError, unknown_name
-from polyfuse.frontend.array_layouts import with_declared_layouts, with_separate_arrays
+from polyfuse.frontend.array_layouts import (
+    with_declared_layouts,
+    with_indices_of,
+    with_separate_arrays,
+)
 from polyfuse.frontend.loopy_fields import check_fields
 from polyfuse.frontend.parser import parse_expression
+from polyfuse.frontend.scalarization import scalarized
 from polyfuse.frontend.shapes import has_shape, infer_shapes, with_shape
 from polyfuse.ir import regions
 from polyfuse.ir.draft import Draft
@@ -28,7 +33,7 @@ from polyfuse.ir.expressions import Expr, free_names, indices, is_reference, nam
 from polyfuse.ir.functions import ARITIES, CONSTANTS
 from polyfuse.ir.instructions import expressions_of, read_names, written_names
 from polyfuse.ir.kernel import Kernel
-from polyfuse.ir.type_tags import DefaultsTo, with_variable_tags
+from polyfuse.ir.type_tags import DefaultsTo, OpenShape, with_variable_tags
 
 
 @tag_dataclass
@@ -77,6 +82,17 @@ class Declarations:
         return {*self._args, *self.temporaries}
 
     @property
+    def variables(self) -> dict[str, Any]:
+        """The declarations so far, with their strides."""
+        declared = {name: each for name, each in (self._args | self.temporaries).items() if each}
+        return {
+            name: as_plain_array(self._in_default_order(each))
+            if isinstance(each, ArrayBase)
+            else each
+            for name, each in declared.items()
+        }
+
+    @property
     def layout_names(self) -> set[str]:
         """The sizes in the declared shapes, strides and offsets."""
         return set().union(*map(layout_names, (*self._args.values(), *self.temporaries.values())))
@@ -93,7 +109,7 @@ class Declarations:
         written = set().union(*map(written_names, instructions))
         indexed = {name_of(n) for n in nodes if is_reference(n) and not isinstance(n, p.Variable)}
         read = set().union(*(read_names(insn, draft.rules) for insn in instructions))
-        check_fields(draft.base.entry, read)
+        check_fields(draft.base.entry)
         sizes = {*sizes, *draft.base.entry.assumptions.get_var_names(regions.PARAM)}
         sizes |= self.layout_names
         for name in sorted((written | indexed | self.names) & set(draft.loop_order)):
@@ -130,7 +146,9 @@ class Declarations:
                 raise KernelError(f"The temporary {name!r} is read, but nothing writes it.")
         draft.temporaries = {name: as_plain_array(tv) for name, tv in self.temporaries.items()}
         draft.args = with_offset_arguments(draft.args)
-        kernel = with_separate_arrays(with_inferred_shapes(draft.build()), self._args)
+        kernel = draft.build()
+        kernel = with_inferred_shapes(Kernel(scalarized(kernel.unit), kernel.loop_order))
+        kernel = with_separate_arrays(with_indices_of(kernel, self._args), self._args)
         kernel = with_declared_layouts(kernel, self.temporaries)
         return _with_required_scalars(kernel, nodes, sizes)
 
@@ -198,9 +216,15 @@ def as_plain_array(array: Any) -> Any:
         array = lp.GlobalArg(array.name, array.dtype, array.shape, **layout)
     elif isinstance(array, lp.ImageArg):
         array = lp.GlobalArg(array.name, array.dtype, array.shape, tags=array.tags)
+    if isinstance(array, lp.ArrayArg) and (array.shape is None or _is_open(array.shape)):
+        array = array.copy(tags=array.tags | {OpenShape()})
     if _offset(array) is not array.offset:
         array = array.copy(offset=_offset(array))
     return _with_strides(array, array.shape) if has_shape(array) else array
+
+
+def _is_open(shape: Any) -> bool:
+    return isinstance(shape, tuple) and shape[:1] == (None,)
 
 
 def _with_strides(array: Any, shape: tuple[Expr, ...]) -> Any:

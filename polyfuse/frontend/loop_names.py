@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import count
 from typing import Any
 
@@ -94,7 +95,7 @@ class LoopNamer:
                 loops = outer.union(own.values())
                 scopes[loops] = self._region({**names, **own})[1].intersect(scopes[outer])
                 body = rename(node.expr, {**names, **own}, loops)
-                return Reduction(node.operation, tuple(own.values()), body)
+                return replace(node, inames=tuple(own.values()), expr=body)
 
             return rewrite(expr, rule)
 

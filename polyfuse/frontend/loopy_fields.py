@@ -35,15 +35,15 @@ FIELDS = {
     "TranslationUnit": Fields("callables_table entrypoints", "target"),
     "LoopKernel": Fields(
         "domains instructions args assumptions temporary_variables inames substitutions options "
-        "tags name preambles preamble_generators linearization loop_priority index_dtype",
+        "tags name preambles preamble_generators linearization loop_priority index_dtype "
+        "symbol_manglers",
         "target state iname_slab_increments applied_iname_rewrites silenced_warnings "
         "overridden_get_grid_sizes_for_insn_ids",
-        "symbol_manglers",
     ),
     "Options": Fields(
-        "insert_gbarriers disable_global_barriers",
+        "insert_gbarriers disable_global_barriers return_dict write_code",
         "annotate_inames trace_assignments trace_assignment_values skip_arg_checks no_numpy "
-        "cl_exec_manage_array_events return_dict write_wrapper write_code allow_fp_reordering "
+        "cl_exec_manage_array_events write_wrapper allow_fp_reordering "
         "allow_terminal_colors check_dep_resolution enforce_variable_access_ordered "
         "enforce_array_accesses_within_bounds",
         "edit_code build_options",
@@ -71,7 +71,7 @@ FIELDS = {
     "BarrierInstruction": Fields(f"{_INSTRUCTION} synchronization_kind", "no_sync_with mem_kind"),
     "NoOpInstruction": Fields(_INSTRUCTION, "no_sync_with"),
     "CInstruction": Fields(
-        refused=f"{_INSTRUCTION} no_sync_with code iname_exprs read_variables assignees"
+        f"{_INSTRUCTION} code iname_exprs read_variables assignees", "no_sync_with"
     ),
     "ArrayDimImplementationTag": Fields(
         "FixedStrideArrayDimTag ComputedStrideArrayDimTag SeparateArrayArrayDimTag",
@@ -86,10 +86,9 @@ FIELDS = {
     "make_kernel": Fields(
         "domains instructions kernel_data temporary_variables substitutions preambles "
         "preamble_generators default_order default_offset assumptions options fixed_parameters "
-        "name tags loop_priority",
+        "name tags loop_priority symbol_manglers",
         "silenced_warnings target seq_dependencies lang_version index_dtype "
         "iname_slab_increments applied_iname_rewrites",
-        "symbol_manglers",
     ),
     "instruction options": Fields(
         "id id_prefix dup dep dep_query inames if tags atomic",
@@ -110,16 +109,10 @@ def check_options(options: Any) -> None:
             raise KernelError(unknown_name("option", name, FIELDS["Options"].names))
 
 
-def check_fields(entry: Any, symbols: Iterable[str]) -> None:
-    """Refuse what a loopy kernel asks for and polyfuse can't do. It reads `symbols`."""
+def check_fields(entry: Any) -> None:
+    """Refuse what a loopy kernel asks for and polyfuse can't do."""
     options = entry.options.build_options or ()
     if found := _CHANGES_THE_PROGRAM.search(options if type(options) is str else " ".join(options)):
         raise KernelError(f"`{found[0]}` in build_options is not supported. Use `preambles=`.")
     if entry.options.edit_code:
         raise KernelError("The option edit_code is not supported. See pf.generate_code.")
-    for name in sorted(symbols) if entry.symbol_manglers else ():
-        if any(mangler(entry, name) is not None for mangler in entry.symbol_manglers):
-            raise KernelError(
-                f"{name!r} comes from symbol_manglers, which are not supported. Pass it as an "
-                f"argument, or define a function `{name}()` in `preambles=`."
-            )

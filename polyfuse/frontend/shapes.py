@@ -12,6 +12,7 @@ import pymbolic.primitives as p
 from loopy.symbolic import LinearSubscript
 
 from polyfuse.errors import KernelError
+from polyfuse.frontend.records import FieldOf
 from polyfuse.ir import regions
 from polyfuse.ir.domains import DomainReader
 from polyfuse.ir.expressions import (
@@ -68,7 +69,7 @@ def infer_shapes(nest: Nest, new_size: Callable[[str], str]) -> dict[str, tuple[
     for name, array in nest.arrays.items():
         if has_shape(array):
             continue
-        found = list(uses[name].values())
+        found = [use for part in _same_record(nest, name) for use in uses[part].values()]
         declared = array.shape if isinstance(array.shape, tuple) else None
         shape = list(declared or [None] * (len(found[0].index) if found else 0))
         for axis in (axis for axis, extent in enumerate(shape) if extent is None):
@@ -79,6 +80,14 @@ def infer_shapes(nest: Nest, new_size: Callable[[str], str]) -> dict[str, tuple[
             shape[axis] = p.Variable(new_size(f"{name}_shape{axis}")) if extent is None else extent
         shapes[name] = tuple(shape)
     return shapes
+
+
+def _same_record(nest: Nest, name: str) -> list[str]:
+    """The fields of a vector or a struct have one shape."""
+    whole = {
+        n: tag.whole for n, array in nest.arrays.items() for tag in array.tags_of_type(FieldOf)
+    }
+    return [other for other in whole if whole[other] == whole[name]] if name in whole else [name]
 
 
 def _temporary_extent(nest: Nest, uses: list[Reference], axis: int) -> Expr:

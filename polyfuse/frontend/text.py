@@ -11,13 +11,25 @@ from typing import Any
 import loopy as lp
 import pymbolic.primitives as p
 from loopy.kernel import creation as syntax
-from loopy.symbolic import TypeAnnotation
+from loopy.symbolic import SubArrayRef, TypeAnnotation
 
 from polyfuse.errors import KernelError, first_line
 from polyfuse.frontend.characters import as_ascii
 from polyfuse.frontend.parser import parse_expression
-from polyfuse.ir.expressions import Expr, conjunction, free_names, is_reference, name_of
-from polyfuse.ir.instructions import Instruction, sorted_predicates, written_names
+from polyfuse.frontend.scalarization import has_known_results
+from polyfuse.ir.expressions import (
+    Expr,
+    conjunction,
+    free_names,
+    is_named_call,
+    is_reference,
+    name_of,
+    walk,
+)
+from polyfuse.ir.functions import ARITIES
+from polyfuse.ir.instructions import Instruction, expressions_of, sorted_predicates, written_names
+
+_CALL = re.compile(r"(?P<lhs>)(?P<rhs>\w+\([^=]*\))\s*(\{(?P<options>.+)\})?")
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +112,7 @@ class TextReader:
             self._add(insn, text)
         elif match := syntax.SUBST_RE.match(text):
             self._add_rule(parse_expression(match["lhs"]), parse_expression(match["rhs"]))
-        elif match := syntax.INSN_RE.match(text):
+        elif match := _CALL.fullmatch(text) or syntax.INSN_RE.match(text):
             self._add_assignment(match, text)
         elif text.endswith(":"):
             raise ValueError("a block has no colon, and closes with `end`")
@@ -155,21 +167,19 @@ class TextReader:
         self.rules[name] = lp.SubstitutionRule(name, tuple(arguments), body)
 
     def _add_assignment(self, match: re.Match[str], text: str) -> None:
-        if re.search(r"[-+*/]$", match["lhs"]):
-            raise ValueError("write an update in full, like `s = s + x`")
-        left, value = parse_expression(match["lhs"]), parse_expression(match["rhs"])
+        left, value = _sides(match["lhs"].strip(), match["rhs"])
         targets = []
         for target in left if isinstance(left, tuple) else (left,):
             annotation = None
             if isinstance(target, TypeAnnotation):
                 annotation, target = target, target.child
-            if not is_reference(target):
+            if not is_reference(_place(target)):
                 raise ValueError("the left side must be a variable or an array element")
             if annotation is not None:
                 self._declare(name_of(target), annotation.type.value)
             targets.append(target)
         frame = self._stack[-1]
-        names = [name_of(target) for target in targets]
+        names = [name_of(_place(target)) for target in targets]
         options = dict(syntax.parse_insn_options(frame.options, match["options"], names))
         duplicates = dict(options.pop("inames_to_dup"))
         options["id"] = options.pop("insn_id")
@@ -180,10 +190,15 @@ class TextReader:
         build: Callable[..., Instruction] = lp.Assignment
         if isinstance(value, tuple | list):
             raise ValueError("the right side must be one expression")
-        if len(targets) > 1:
+        if not targets and not (
+            is_named_call(value) and needs_callee(lp.CallInstruction((), value))
+        ):
+            raise ValueError("nothing stores its value")
+        if len(targets) != 1 or any(isinstance(target, SubArrayRef) for target in targets):
             build = lp.CallInstruction
             del options["atomicity"]
-        self._add(build(tuple(targets) if len(targets) > 1 else targets[0], value, **options), text)
+        left = targets[0] if build is lp.Assignment else tuple(targets)
+        self._add(build(left, value, **options), text)
         self.lines[-1].duplicates = duplicates
 
     def _declare(self, name: str, dtype: Any) -> None:
@@ -213,6 +228,34 @@ class TextReader:
         frame = self._stack[-1]
         conditions = frame.conditions + sorted_predicates(insn)
         self.lines.append(Line(insn.copy(predicates=frozenset()), frame.blocks, conditions, text))
+
+
+def _place(target: Expr) -> Expr:
+    """The element in `a[i].x` and in `[i]: a[i]`."""
+    if isinstance(target, p.Lookup) and target.name not in ("real", "imag"):
+        return target.aggregate
+    return target.subscript if isinstance(target, SubArrayRef) else target
+
+
+def _sides(left: str, right: str) -> tuple[Expr, Expr]:
+    """As in Python, `s *= a + b` is `s = s*(a + b)`."""
+    update = re.fullmatch(r"(.*?[\w\]])\s*(\*\*|//|<<|>>|[-+*/%&|^])", left)
+    if update is None:
+        return parse_expression(left) if left else (), parse_expression(right)
+    target = parse_expression(update[1])
+    if not is_reference(_place(target)) or isinstance(parse_expression(right), tuple):
+        raise ValueError(f"`{update[2]}=` updates one variable or element, which has a value")
+    return target, parse_expression(f"{update[1]} {update[2]} ({right})")
+
+
+def needs_callee(insn: Instruction) -> bool:
+    """Whether it is a call that means nothing until its function is defined: one with sub-arrays,
+    as in `[j]: y[j] = f([i]: x[i])` or `y[:] = f(x[i,:])`, or with several results or none."""
+    value = getattr(insn, "expression", None)
+    if not is_named_call(value) or name_of(value) in (*ARITIES, "min", "max"):
+        return False
+    has_arrays = any(isinstance(n, SubArrayRef | p.Slice) for n in walk(expressions_of(insn, {})))
+    return has_arrays or (len(insn.assignees) != 1 and not has_known_results(name_of(value)))
 
 
 def _check_punctuation(text: str) -> None:

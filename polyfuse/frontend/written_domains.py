@@ -9,10 +9,13 @@ from typing import Any
 
 import islpy as isl
 import pymbolic.primitives as p
+from pytools import UniqueNameGenerator
 
 from polyfuse.errors import KernelError
 from polyfuse.frontend.characters import as_ascii
+from polyfuse.frontend.parser import parse_expression
 from polyfuse.ir import regions
+from polyfuse.ir.expressions import Expr, free_names
 from polyfuse.ir.regions import PARAM, SET, Region
 
 _DOMAIN = re.compile(
@@ -25,6 +28,7 @@ _ISL_WORDS = frozenset(
     "exists and or implies not infty infinity min max rat true false "  # noqa: SIM905
     "ceild floord mod ceil floor".split()
 )
+_ELEMENT = re.compile(rf"\b(?!(?:{'|'.join(sorted(_ISL_WORDS))})\b)[A-Za-z_]\w*\[")
 _AND, _LOOSER = r"\band\b|&&?|/\\", r"\b(?:or|implies)\b|\|\|?|\\/"
 _COMPARISON = r"<=|>=|!=|==?|<|>"
 
@@ -109,8 +113,12 @@ def _read_constraint(text: str, domain: str) -> Region:
 class WrittenDomains:
     """The inames and constraints of the domains that were given to `make_kernel`."""
 
-    def __init__(self, domains: Any) -> None:
+    def __init__(self, domains: Any, taken: Collection[str] = ()) -> None:
+        """`taken` are the names that the rest of the kernel uses."""
         self.inames: list[str] = []
+        self.elements: dict[str, Expr] = {}
+        """The array elements in the constraints, by the names that stand for them there."""
+        self._fresh_name = UniqueNameGenerator({*taken, *_NAME.findall(str(domains))})
         self.parents: dict[str, set[str]] = {}
         """The other names in each iname's domain. Those that are inames enclose it."""
         self._constraints: list[tuple[set[str], Region]] = []
@@ -127,6 +135,42 @@ class WrittenDomains:
             self._constraints += named
         self.parameters = set().union(*self.parents.values()).difference(self.inames)
         self._check_parameters()
+        self._check_elements()
+
+    def elements_bounding(self, iname: str) -> list[str]:
+        return [
+            name
+            for name, element in self.elements.items()
+            if iname not in free_names(element)
+            and any({name, iname} <= names for names, _ in self._constraints)
+        ]
+
+    def enclosing(self, loops: Collection[str]) -> set[str]:
+        """The inames on which these loops' bounds from data depend."""
+        bounds = [self.elements[name] for iname in loops for name in self.elements_bounding(iname)]
+        outer = free_names(tuple(bounds)).intersection(self.inames).difference(loops)
+        return outer and outer | self.enclosing({*loops, *outer})
+
+    def _check_elements(self) -> None:
+        for name, element in self.elements.items():
+            if not any(name in self.elements_bounding(iname) for iname in self.inames):
+                raise KernelError(
+                    f"In the domain, `{element}` bounds no loop but those that index it. Write "
+                    "that condition as an `if`."
+                )
+
+    def _with_named_elements(self, text: str) -> str:
+        """isl knows no arrays."""
+        while found := _ELEMENT.search(text):
+            ends = (end for end in range(found.end(), len(text) + 1) if text[end - 1] == "]")
+            parts = (text[found.start() : end] for end in ends)
+            spelled = next((s for s in parts if s.count("[") == s.count("]")), text)
+            element = parse_expression(spelled)
+            name = next((n for n, known in self.elements.items() if known == element), None)
+            name = name or self._fresh_name(re.sub(r"\W+", "_", spelled).strip("_"))
+            self.elements[name] = element
+            text = text[: found.start()] + name + text[found.start() + len(spelled) :]
+        return text
 
     def _check_parameters(self) -> None:
         """In `0<=i<n and 0<=j<ii`, the size `ii` would be taken from a shape."""
@@ -137,8 +181,7 @@ class WrittenDomains:
                     "size, give it another name."
                 )
 
-    @staticmethod
-    def _read(domain: Any, outer: Sequence[str]) -> tuple[list[str], list[Region]]:
+    def _read(self, domain: Any, outer: Sequence[str]) -> tuple[list[str], list[Region]]:
         if isinstance(domain, isl.BasicSet | isl.Set):
             whole = regions.from_domain(domain).coalesce()
             parts = [whole]
@@ -161,6 +204,7 @@ class WrittenDomains:
             raise KernelError(
                 f"syntax error in the domain {domain!r}: write `{right}` for `{wrong[0]}`."
             )
+        text = self._with_named_elements(text)
         _check_commas(text, [*outer, *inames], domain)
         return inames, [_read_constraint(atom, domain) for atom in (_atoms(text) if text else ())]
 

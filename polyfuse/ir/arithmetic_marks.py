@@ -20,7 +20,11 @@ from polyfuse.ir.rules import expand_rules
 
 @tag_dataclass
 class NumpyArithmetic(Tag):
-    """The loopy kernel came from `to_loopy`, and keeps polyfuse's meaning."""
+    """The instruction came from `to_loopy`, and so its kernel keeps polyfuse's meaning."""
+
+    def __str__(self) -> str:
+        """As loopy's parser reads a tag."""
+        return f"{__name__}.NumpyArithmetic"
 
 
 @tag_dataclass
@@ -67,8 +71,9 @@ def mark_of(insn: Any) -> LoopyArithmetic | None:
 
 
 def with_marks(entry: Any) -> Any:
-    if NumpyArithmetic() in entry.tags:
-        return entry.copy(tags=entry.tags - {NumpyArithmetic()})
+    if any(NumpyArithmetic() in insn.tags for insn in entry.instructions):
+        plain = [insn.copy(tags=insn.tags - {NumpyArithmetic()}) for insn in entry.instructions]
+        return entry.copy(instructions=plain)
 
     def marked(insn: Any) -> Any:
         if not isinstance(insn, lp.MultiAssignmentBase):

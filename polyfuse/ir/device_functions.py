@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from polyfuse.ir.functions import FLOATING
+from polyfuse.ir.functions import ADDRESS, ANYWHERE, FLOATING
 
 _SCALAR = r"(u?(?:char|short|int|long|longlong)|float|double)"
 _REAL = (
@@ -24,7 +24,7 @@ _KINDS = {
     "int": r"ilogbf?|__(popc|clz|ffs)(ll)?|__mul(hi|24)|__\w+2int_r[nzud]",
     "uint": r"get_work_dim|__(brev|byte_perm|umul(hi|24)|u?sad)|__\w+2uint_r[nzud]",
     "long": r"get_((global|local)_(id|size)|group_id|num_groups)|ll?(rint|round)f?|__mul64hi",
-    "ulong": r"__brevll|__umul64hi",
+    "ulong": rf"__brevll|__umul64hi|{ADDRESS}|{ANYWHERE}",
     "float": rf"(__)?({_WITH_SUFFIX})f|__(?!fma_)(f[a-z]+|\w+2float)_r[nzud]",
     "double": r"__(d[a-z]+|fma|\w+2double)_r[nzud]",
 }

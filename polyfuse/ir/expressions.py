@@ -121,6 +121,12 @@ def is_reference(expr: Expr) -> bool:
     return isinstance(expr, p.Variable | p.Subscript | LinearSubscript)
 
 
+def is_named_call(expr: Expr) -> bool:
+    """Loopy also calls the operations of reductions, which have no name."""
+    head = expr.function if isinstance(expr, p.Call) else None
+    return isinstance(head.function if isinstance(head, ResolvedFunction) else head, p.Variable)
+
+
 def name_of(expr: Expr) -> str:
     """The variable that a reference names, or the function that a call does."""
     while not isinstance(expr, p.Variable):

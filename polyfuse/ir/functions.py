@@ -6,7 +6,9 @@ import math
 from typing import Any
 
 import numpy as np
+import pymbolic.primitives as p
 
+from polyfuse.ir.expressions import Expr, name_of, walk
 from polyfuse.ir.reductions import HIGHEST, LOWEST
 
 CONSTANTS: dict[str, Any] = {
@@ -47,4 +49,18 @@ REAL = _names("abs real imag", 1)
 
 TESTS = _names("isnan isinf isfinite signbit", 1)
 
+ADDRESS, ANYWHERE = "_address", "_anywhere"
+"""C code gets an array as `_address(a[_anywhere()])`, which may read any element."""
+
 ARITIES = {**FLOATING, **SAME_TYPE, **REAL, **TESTS, LOWEST: 0, HIGHEST: 0}
+
+
+def addressed(expr: Expr) -> Expr | None:
+    """The reference in an `_address(...)`. One that is only written stands in a dead branch."""
+    if not isinstance(expr, p.Call) or getattr(expr.function, "name", None) != ADDRESS:
+        return None
+    return getattr(expr.parameters[0], "then", expr.parameters[0])
+
+
+def addressed_arrays(expr: Expr) -> set[str]:
+    return {name_of(found) for node in walk(expr) if (found := addressed(node)) is not None}

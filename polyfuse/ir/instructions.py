@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import loopy as lp
+import pymbolic.primitives as p
+from constantdict import constantdict
 from loopy.symbolic import Reduction
 
 from polyfuse.ir.expressions import Expr, free_names, name_of, operands
 from polyfuse.ir.rules import expand_rules
 
 Instruction: TypeAlias = Any
+PLACEMENT = ("id", "depends_on", "within_inames", "predicates", "priority", "groups")
+"""The fields that say where an instruction runs."""
 
 
 def sorted_predicates(insn: Instruction) -> tuple[Expr, ...]:
@@ -41,8 +46,12 @@ def written_names(insn: Instruction) -> set[str]:
 
 def read_names(insn: Instruction, rules: Mapping[str, Any]) -> set[str]:
     parts, targets = expressions_of(insn, rules), len(getattr(insn, "assignees", ()))
-    subscripts = tuple(index for target in parts[:targets] for index in operands(target))
+    subscripts = tuple(index for target in parts[:targets] for index in _subscripts(target))
     return free_names((*subscripts, *parts[targets:]))
+
+
+def _subscripts(target: Expr) -> tuple[Expr, ...]:
+    return operands(target.aggregate if isinstance(target, p.Lookup) else target)
 
 
 def scopes_of(insn: Instruction, rules: Mapping[str, Any]) -> list[frozenset[str]]:
@@ -101,3 +110,13 @@ def with_dependencies(kernel: Any, *, chained: bool = False) -> Any:
         names = frozenset(instructions[other].id for other in earlier)
         result.append(insn.copy(depends_on=names, depends_on_is_final=True))
     return kernel.copy(instructions=result)
+
+
+def map_kernel(entry: Any, function: Callable[[Expr], Expr]) -> Any:
+    """The loopy kernel with `function` applied in its instructions and its rules."""
+    rules = {
+        name: replace(rule, expression=function(rule.expression))
+        for name, rule in entry.substitutions.items()
+    }
+    instructions = [map_expressions(insn, function) for insn in entry.instructions]
+    return entry.copy(instructions=instructions, substitutions=constantdict(rules))

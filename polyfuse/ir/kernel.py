@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import Any
 
 from loopy.tools import LoopyKeyBuilder
 
-from polyfuse.errors import KernelError
 from polyfuse.ir import limits
 from polyfuse.ir.listing import format_nest
 from polyfuse.ir.nest import Nest
@@ -22,6 +21,8 @@ class Kernel:
     Statements run in the order of the unit's instruction list, and each statement's loops nest
     as they come in `loop_order`. That order can't live in loopy's own loop priorities, which
     accumulate and so would contradict the user's.
+
+    It is called, and looked into, like loopy's `TranslationUnit`. `methods.py` adds that.
     """
 
     unit: Any
@@ -55,20 +56,6 @@ class Kernel:
         """A digest of everything but the history. It is the same in every process."""
         return LoopyKeyBuilder()((self.unit, self.loop_order))
 
-    def to_loopy(self) -> Any:
-        """An ordinary loopy translation unit that runs in this kernel's order."""
-        from polyfuse.loopy_io.to_loopy import export
-        from polyfuse.loopy_io.unmarking import without_marks
-
-        return self.unit.with_kernel(without_marks(export(self.nest, self.loop_order), self.nest))
-
-    def __call__(self, *arguments: Any, **named: Any) -> NoReturn:
-        raise KernelError(
-            "A kernel is not called as in loopy. pf.compile(kernel)(x=x) runs it as it is "
-            "scheduled, and pf.jit(kernel)(x=x) schedules it first. Both return the outputs, "
-            "without an event, and take a queue as device=."
-        )
-
     def with_entry(self, entry: Any, loop_order: Any = None) -> Kernel:
         """A kernel with another loopy kernel inside. Nothing is checked."""
         order = self.loop_order if loop_order is None else tuple(loop_order)
@@ -83,6 +70,9 @@ class Kernel:
     def __reduce__(self) -> tuple[Any, ...]:
         return Kernel, (self.unit, self.loop_order, self.steps, self.notes)
 
+    def update_persistent_hash(self, key_hash: Any, key_builder: Any) -> None:
+        key_builder.rec(key_hash, self.fingerprint)
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Kernel) and self.fingerprint == other.fingerprint
 
@@ -96,14 +86,3 @@ class Kernel:
     def __repr__(self) -> str:
         arguments = ", ".join(arg.name for arg in self.entry.args)
         return f"<polyfuse.Kernel {self.name}({arguments}), {len(self.steps)} steps>"
-
-    def _repr_html_(self) -> str:
-        from polyfuse.display.kernel_view import KernelView
-
-        return KernelView(self)._repr_html_()
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        from polyfuse.display.kernel_view import KernelView
-
-        # Inside a list or a dict, the short form reads better.
-        printer.text(str(KernelView(self)) if len(printer.stack) == 1 else repr(self))

@@ -48,6 +48,8 @@ class Statement:
     """"local" or "global", for a barrier."""
     part: str | None = None
     """"start" or "update", for a part of a reduction."""
+    selects: str | None = None
+    """The operation, for the two updates of an `argmax` or an `argmin`."""
 
     @cached_property
     def writes(self) -> str | None:
@@ -110,10 +112,7 @@ class StatementBuilder:
             self._statements.append(replace(frame, barrier=insn.synchronization_kind))
             return
         if not isinstance(insn, lp.MultiAssignmentBase):
-            raise KernelError(
-                f"Instruction {insn.id!r} is C code, whose accesses polyfuse can't know. Move the "
-                "code into a function in a preamble, and call that from an assignment."
-            )
+            raise KernelError(f"Instruction {insn.id!r} is C code, which only make_kernel can add.")
         self._target = name_of(insn.assignees[0]) if insn.assignees else insn.id
         for predicate in expand_rules(sorted_predicates(insn), self._rules):
             frame = self._under(frame, self._realize(predicate, frame))
@@ -123,13 +122,8 @@ class StatementBuilder:
         elif isinstance(value, Reduction):
             values = self._reduce(value, frame)
         else:
-            raise KernelError(
-                f"`{insn}` calls a function with {len(targets)} results. polyfuse runs only "
-                "functions with one result, and the reductions argmax, argmin and segmented."
-            )
+            raise KernelError(f"`{insn}` has {len(targets)} results, which a step can't add.")
         for number, (target, result) in enumerate(zip(targets, values)):
-            if isinstance(target, p.Lookup):
-                raise KernelError(f"`{insn}` assigns to a field. Use one array per field.")
             self._statements.append(
                 replace(
                     frame,
@@ -212,7 +206,8 @@ class StatementBuilder:
             values = self._reduce(body, inner)
         else:
             values = [self._realize(v, inner) for v in (body if len(totals) > 1 else [body])]
-        for number, (total, value) in enumerate(_updates(name, totals, values)):
+        inner = replace(inner, selects=name if name.startswith("arg") else None)
+        for number, (total, value) in enumerate(reduction_updates(name, totals, values)):
             self._statements.append(
                 replace(inner, id=f"{label}.update{number}", target=total, value=value)
             )
@@ -233,7 +228,7 @@ def _starts(name: str) -> list[Expr]:
     raise KernelError(f"polyfuse does not know the reduction {name!r}. Write it as a loop.")
 
 
-def _updates(name: str, totals: list[Expr], values: list[Expr]) -> list[tuple[Expr, Expr]]:
+def reduction_updates(name: str, totals: list[Expr], values: list[Expr]) -> list[tuple[Expr, Expr]]:
     if name in OPERATIONS:
         return [(totals[0], OPERATIONS[name].update(totals[0], values[0]))]
     (total, extra), (value, new_extra) = totals, values

@@ -33,6 +33,8 @@ class Step:
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     evidence: str = "proved"
+    premise: str = ""
+    """What the evidence takes on trust. It follows from the kernel, so it is not saved."""
 
     @property
     def call(self) -> str:
@@ -40,7 +42,7 @@ class Step:
         return f"{self.transform}({', '.join([*map(_display, self.args), *named])})"
 
     def __str__(self) -> str:
-        return f"{self.call}  # {self.evidence}"
+        return f"{self.call}  # {', '.join(filter(None, (self.evidence, self.premise)))}"
 
     def __hash__(self) -> int:
         return hash(str(self))

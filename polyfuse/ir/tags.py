@@ -5,6 +5,15 @@ from __future__ import annotations
 from typing import Any
 
 from loopy.kernel import data
+from pytools.tag import Tag, tag_dataclass
+
+
+@tag_dataclass
+class FromAuto(Tag):
+    """The loop's hardware tag was chosen for `l.auto`, and gives way to a split or a join."""
+
+    iname: str
+    """The loop that was tagged, which may have been split to fit the group."""
 
 
 def tag_name(kernel: Any, iname: str) -> str | None:
@@ -55,3 +64,15 @@ def is_parallel(tag: str | None) -> bool:
 def has_work_items(kernel: Any) -> bool:
     """Of a loopy kernel."""
     return any(is_local(tag_name(kernel, iname)) for iname in kernel.inames)
+
+
+def without_ilp_around_bounds(kernel: Any) -> Any:
+    """Iterations that each compute a bound for an inner loop can't share it. They are unrolled."""
+    bounds = {name for domain in kernel.domains for name in domain.get_var_dict()}
+    writers = (i for i in kernel.instructions if not bounds.isdisjoint(i.assignee_var_names()))
+    inames = dict(kernel.inames)
+    for name in {name for insn in writers for name in insn.within_inames}:
+        if is_ilp(tag := tag_name(kernel, name)):
+            rest = inames[name].without_tags(inames[name].tags_of_type(data.IlpBaseTag))
+            inames[name] = rest.tagged(data.UnrollTag()) if tag == "ilp" else rest
+    return kernel if inames == kernel.inames else kernel.copy(inames=inames)

@@ -81,6 +81,11 @@ class DefaultsTo(UniqueTag):
     value: Any
 
 
+@tag_dataclass
+class OpenShape(UniqueTag):
+    """The array was declared with `shape=None`, so its first axis may be longer than inferred."""
+
+
 def with_variable_tags(entry: Any, added: Mapping[str, Iterable[Tag]]) -> Any:
     """The loopy kernel with more tags on some arguments and temporaries."""
 

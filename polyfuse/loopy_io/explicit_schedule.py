@@ -209,7 +209,8 @@ class _Builder:
             copy = [nest.offset(own.get(axis, axis)) for axis in home.axes]
             return element(name_of(expr), [*copy, *indices(expr)])
 
-        dtype = data_type(nest, statement.reads or [statement.writes or ""])
+        has_data = statement.reads and statement.part != "start"
+        dtype = data_type(nest, statement.reads if has_data else [statement.writes or ""])
         parts = convert((statement.target, statement.value, *statement.guards))
         target, value, *guards = with_typed_literals(substitute(parts, values), dtype)
         return replace(

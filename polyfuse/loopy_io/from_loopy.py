@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import warnings
-from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -13,27 +12,40 @@ import numpy as np
 import pymbolic.primitives as p
 from constantdict import constantdict
 from loopy import schedule
+from loopy.diagnostic import MissingBarrierError
 from loopy.symbolic import Reduction, ResolvedFunction, TypeCast
+from pytools.graph import CycleError
 
-from polyfuse.errors import KernelError, PolyfuseError, first_line
-from polyfuse.frontend.array_layouts import with_declared_layouts, with_separate_arrays
+from polyfuse.errors import KernelError, PolyfuseError, first_line, unknown_name
+from polyfuse.frontend.array_layouts import (
+    with_declared_layouts,
+    with_indices_of,
+    with_separate_arrays,
+)
 from polyfuse.frontend.declarations import (
     as_plain_array,
     with_inferred_shapes,
     with_offset_arguments,
 )
+from polyfuse.frontend.foreign_code import c_code_as_call, symbols_as_calls
 from polyfuse.frontend.loopy_fields import check_fields
-from polyfuse.ir import limits, tags
+from polyfuse.frontend.scalarization import REDUCTION_STEP, scalarized
+from polyfuse.ir import limits, regions, tags
 from polyfuse.ir.arithmetic_marks import with_marks
-from polyfuse.ir.expressions import Expr, call, is_constant, is_integer, operands, rewrite
-from polyfuse.ir.functions import ARITIES
-from polyfuse.ir.instructions import Instruction, map_expressions, read_names, scopes_of
+from polyfuse.ir.expressions import (
+    Expr,
+    call,
+    is_constant,
+    is_integer,
+    is_named_call,
+    operands,
+    rewrite,
+)
+from polyfuse.ir.instructions import PLACEMENT, Instruction, map_expressions, map_kernel, scopes_of
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.ordering import forced_nesting, nested
 from polyfuse.ir.rules import expand_rules
-from polyfuse.loopy_io.inlining import inline_callees, kernel_names
-
-_PLACEMENT = ("id", "depends_on", "within_inames", "predicates", "priority", "groups")
+from polyfuse.loopy_io.inlining import inline_callees, kernel_names, uncalled_kernels
 
 
 def as_kernel(kernel: Any) -> Kernel:
@@ -45,20 +57,45 @@ def as_kernel(kernel: Any) -> Kernel:
 
 
 def _converted(unit: Any) -> Kernel:
-    unit = _unresolved(unit)
+    unit = _unresolved(unit.with_kernel(tags.without_ilp_around_bounds(unit.default_entrypoint)))
     entry = unit.default_entrypoint
-    check_fields(
-        entry, set().union(*(read_names(i, entry.substitutions) for i in entry.instructions))
-    )
+    check_fields(entry)
     try:
         instructions, loop_order = _loopy_order(unit)
     except PolyfuseError:
         raise
-    except (lp.LoopyError, RuntimeError, ValueError) as error:
+    except MissingBarrierError as error:
+        cause = first_line(error).partition(" (add ")[0]
+        raise KernelError(f"{cause}. Put `... gbarrier` between the two statements.") from error
+    except (lp.LoopyError, RuntimeError, ValueError, CycleError) as error:
         raise KernelError(f"Loopy finds no order for this kernel: {first_line(error)}") from error
-    entry = with_marks(entry.copy(instructions=instructions))
+    unit = scalarized(_with_foreign_code(unit.with_kernel(entry.copy(instructions=instructions))))
+    entry = with_marks(_with_assumed_sizes(unit.default_entrypoint))
     kernel = adopt(unit.with_kernel(entry), loop_order)
     return with_declared_layouts(kernel, entry.temporary_variables)
+
+
+def _with_foreign_code(unit: Any) -> Any:
+    entry, table = unit.default_entrypoint, dict(unit.callables_table)
+    variables = {**entry.arg_dict, **entry.temporary_variables}
+    parameters = (name for rule in entry.substitutions.values() for name in rule.arguments)
+    known = entry.all_variable_names().union(parameters)
+    instructions = [
+        c_code_as_call(insn, variables, (), table) if isinstance(insn, lp.CInstruction) else insn
+        for insn in entry.instructions
+    ]
+    as_calls = partial(symbols_as_calls, entry=entry, known=known, table=table)
+    entry = map_kernel(entry.copy(instructions=instructions), as_calls)
+    return unit.copy(callables_table=constantdict(table)).with_kernel(entry)
+
+
+def _with_assumed_sizes(entry: Any) -> Any:
+    """No call could check what is assumed of a temporary, so nothing relies on that."""
+    names = entry.temporary_variables.keys() & entry.assumptions.get_var_dict()
+    if not names:
+        return entry
+    rest = regions.without(entry.assumptions.params().to_set(), names)
+    return entry.copy(assumptions=rest.simple_hull())
 
 
 def _unresolved(unit: Any) -> Any:
@@ -67,26 +104,25 @@ def _unresolved(unit: Any) -> Any:
     built_in = {
         key: function.name
         for key, function in table.items()
-        if type(function).__module__.startswith("loopy.")
-        and function.name in (*ARITIES, "max", "min")
+        if type(function).__module__.startswith(("loopy.library.", "loopy.target."))
     }
 
     def rule(node: Expr) -> Expr | None:
         if isinstance(node, p.NaN):
             return (node.data_type or float)("nan")
-        function = node.function if isinstance(node, p.Call) else None
-        if isinstance(function, ResolvedFunction) and function.name in built_in:
-            return call(built_in[function.name], *rewrite(node.parameters, rule))
+        if isinstance(node, Reduction) and not node.inames and not node.is_tuple_typed:
+            return rewrite(node.expr, rule)
+        if not isinstance(node, p.Call):
+            return None
+        if not is_named_call(node):
+            operation = getattr(node.function, "function", node.function).reduction_op
+            return call(f"{REDUCTION_STEP}{operation}", *rewrite(node.parameters, rule))
+        if isinstance(node.function, ResolvedFunction) and node.function.name in built_in:
+            return call(built_in[node.function.name], *rewrite(node.parameters, rule))
         return None
 
-    rules = entry.substitutions.items()
-    entry = entry.copy(
-        instructions=[map_expressions(i, partial(rewrite, rule=rule)) for i in entry.instructions],
-        substitutions=constantdict(
-            {name: replace(each, expression=rewrite(each.expression, rule)) for name, each in rules}
-        ),
-    )
     table = constantdict({key: each for key, each in table.items() if key not in built_in})
+    entry = map_kernel(entry, partial(rewrite, rule=rule))
     return unit.copy(callables_table=table).with_kernel(entry)
 
 
@@ -98,6 +134,16 @@ def _where_its_kernel_is(value: Any) -> str:
     return ""
 
 
+def with_entrypoint(kernel: Any, name: str | None) -> Any:
+    """The kernel, or that kernel of a translation unit, which `name` picks."""
+    if name is None:
+        return kernel
+    known = kernel_names(kernel) if isinstance(kernel, lp.TranslationUnit) else [kernel.name]
+    if name not in known:
+        raise KernelError(unknown_name("entrypoint", name, known))
+    return kernel.with_entrypoints(name) if isinstance(kernel, lp.TranslationUnit) else kernel
+
+
 def single_kernel_unit(kernel: Any) -> Any:
     """A translation unit with one kernel, into which the kernels that it calls are inlined."""
     if isinstance(kernel, lp.LoopKernel):
@@ -107,7 +153,7 @@ def single_kernel_unit(kernel: Any) -> Any:
             f"Expected a kernel from pf.make_kernel or loopy.make_kernel, not a "
             f"{type(kernel).__name__}.{_where_its_kernel_is(kernel)}"
         )
-    entries = sorted(kernel.entrypoints) or kernel_names(kernel)
+    entries = sorted(kernel.entrypoints) or sorted(uncalled_kernels(kernel))
     if len(entries) != 1:
         raise KernelError(
             f"The translation unit has the kernels {', '.join(entries)}. Pick one with "
@@ -132,7 +178,7 @@ def adopt(unit: Any, loop_order: list[str]) -> Kernel:
     )
     order = tuple(iname for iname in loop_order if iname in used)
     kernel = with_inferred_shapes(Kernel(unit.with_kernel(entry), order))
-    return with_separate_arrays(kernel, declared)
+    return with_separate_arrays(with_indices_of(kernel, declared), declared)
 
 
 def _skeleton(entry: Any) -> Any:
@@ -142,7 +188,7 @@ def _skeleton(entry: Any) -> Any:
     """
 
     def plain(expr: Expr) -> Expr:
-        return rewrite(expr, simplest)
+        return rewrite(expand_rules(expr, entry.substitutions), simplest)
 
     def simplest(node: Expr) -> Expr | None:
         if isinstance(node, p.Call | p.Quotient | p.Power | p.Lookup | TypeCast):
@@ -151,15 +197,22 @@ def _skeleton(entry: Any) -> Any:
             return 1
         return 1 if is_constant(node) and not is_integer(node) else None
 
-    def assignment(insn: Instruction) -> Instruction:
-        # Loopy renames an instruction with several results, and it could not be found again.
-        if isinstance(insn, lp.CallInstruction) and isinstance(insn.expression, Reduction):
-            terms = p.Sum((0, *operands(insn.expression.expr)))
-            common = {name: getattr(insn, name) for name in _PLACEMENT}
-            insn = lp.Assignment(
-                insn.assignees[0], Reduction("sum", insn.expression.inames, terms), **common
-            )
-        return map_expressions(insn, lambda expr: plain(expand_rules(expr, entry.substitutions)))
+    def assignments(insn: Instruction) -> list[Instruction]:
+        """One for each result. Loopy would rename an instruction that has several."""
+        if not isinstance(insn, lp.MultiAssignmentBase | lp.CInstruction):
+            return [map_expressions(insn, plain)]
+        targets = [t.aggregate if isinstance(t, p.Lookup) else t for t in insn.assignees]
+        if isinstance(insn, lp.Assignment):
+            return [map_expressions(insn.copy(assignee=targets[0]), plain)]
+        common = {name: getattr(insn, name) for name in PLACEMENT}
+        if not targets:
+            return [map_expressions(lp.NoOpInstruction(**common), plain)]
+        value = getattr(insn, "expression", 0)
+        if isinstance(value, Reduction):
+            value = Reduction("sum", value.inames, p.Sum((0, *operands(value.expr))))
+        first = lp.Assignment(targets[0], value, **common)
+        others = (first.copy(id=fresh_id(insn.id), assignee=t, expression=0) for t in targets[1:])
+        return [map_expressions(each, plain) for each in (first, *others)]
 
     def as_integer(variable: Any) -> Any:
         if getattr(variable, "initializer", None) is not None:
@@ -168,9 +221,9 @@ def _skeleton(entry: Any) -> Any:
             variable = variable.copy(base_storage=None, offset=0)
         return variable.copy(dtype=lp.to_loopy_type(np.int32, for_atomic=_is_atomic(variable)))
 
-    known = entry.all_variable_names()
+    known, fresh_id = entry.all_variable_names(), entry.get_instruction_id_generator()
     return entry.copy(
-        instructions=[assignment(insn) for insn in entry.instructions],
+        instructions=[each for insn in entry.instructions for each in assignments(insn)],
         substitutions={},
         state=lp.KernelState.INITIAL,
         args=[as_integer(arg) for arg in entry.args],
@@ -223,7 +276,7 @@ def _loopy_order(unit: Any) -> tuple[list[Instruction], list[str]]:
             instructions.append(barrier)
     placed = {insn.id for insn in instructions}
     for insn in entry.instructions:
-        if isinstance(insn, lp.MultiAssignmentBase) and insn.id not in placed:
+        if isinstance(insn, lp.MultiAssignmentBase | lp.CInstruction) and insn.id not in placed:
             raise KernelError(f"Loopy's order for this kernel leaves out `{insn}`.")
 
     hardware = [iname for iname in entry.inames if tags.is_hardware(tags.tag_name(entry, iname))]

@@ -10,15 +10,65 @@ import pymbolic.primitives as p
 from loopy.symbolic import SubArrayRef, pw_aff_to_expr
 
 from polyfuse.errors import KernelError
-from polyfuse.ir.expressions import Expr, add, free_names, name_of, substitute
+from polyfuse.frontend.text import needs_callee
+from polyfuse.ir.expressions import (
+    Expr,
+    add,
+    free_names,
+    indices,
+    is_named_call,
+    name_of,
+    substitute,
+    walk,
+)
+from polyfuse.ir.instructions import PLACEMENT, expressions_of
 
 
 def kernel_names(unit: Any) -> list[str]:
     return [name for name, c in unit.callables_table.items() if isinstance(c, lp.CallableKernel)]
 
 
+def _calls(unit: Any) -> list[Expr]:
+    instructions = (insn for name in kernel_names(unit) for insn in unit[name].instructions)
+    parts = (expressions_of(insn, {}) for insn in instructions)
+    return [node for part in parts for node in walk(part) if is_named_call(node)]
+
+
+def uncalled_kernels(unit: Any) -> frozenset[str]:
+    return frozenset(kernel_names(unit)).difference(map(name_of, _calls(unit)))
+
+
+def _open_calls(unit: Any) -> list[Any]:
+    """The instructions that call what the unit lacks, or pass arrays to anything but a kernel."""
+    return [
+        insn
+        for name in kernel_names(unit)
+        for insn in unit[name].instructions
+        if needs_callee(insn)
+        and name_of(insn.expression) not in kernel_names(unit)
+        and (_passes_arrays(insn) or name_of(insn.expression) not in unit.callables_table)
+    ]
+
+
+def _passes_arrays(insn: Any) -> bool:
+    return any(isinstance(node, SubArrayRef) for node in walk(expressions_of(insn, {})))
+
+
+def is_complete(unit: Any) -> bool:
+    return not _open_calls(unit)
+
+
 def inline_callees(unit: Any) -> Any:
     (entry,) = unit.entrypoints
+    for insn in _open_calls(unit):
+        name = name_of(insn.expression)
+        raise KernelError(
+            f"`{insn.expression}` passes arrays, so {name!r} must be a kernel. Add it first, as "
+            "in pf.merge([kernel, pf.make_function(...)])."
+            if _passes_arrays(insn)
+            else f"`{insn.expression}` has {len(insn.assignees)} results. Define {name!r} first, "
+            "with pf.register_callable or pf.merge."
+        )
     if kernel_names(unit) == [entry]:
         return unit
     for name in kernel_names(unit):
@@ -36,10 +86,14 @@ def inline_callees(unit: Any) -> Any:
 
 
 def _prepared(insn: Any, caller: Any, unit: Any) -> Any:
-    if not isinstance(insn, lp.CallInstruction) or not isinstance(insn.expression, p.Call):
+    if not is_named_call(getattr(insn, "expression", None)):
         return insn
     if name_of(insn.expression) not in kernel_names(unit):
         return insn
+    if isinstance(insn, lp.Assignment):
+        placement = {name: getattr(insn, name) for name in PLACEMENT}
+        target = p.Subscript(p.Variable(name_of(insn.assignee)), indices(insn.assignee))
+        insn = lp.CallInstruction((SubArrayRef((), target),), insn.expression, **placement)
     _check_call(insn, unit[name_of(insn.expression)])
     parameters = tuple(_from_zero(each, caller) for each in insn.expression.parameters)
     return insn.copy(

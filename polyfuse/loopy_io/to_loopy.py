@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import loopy as lp
@@ -16,14 +16,16 @@ from loopy.symbolic import Reduction
 
 from polyfuse.ir import limits, tags
 from polyfuse.ir.arithmetic_marks import NumpyArithmetic, mark_of
-from polyfuse.ir.expressions import free_names, walk
+from polyfuse.ir.expressions import Expr, free_names, indices, rewrite, walk
 from polyfuse.ir.instructions import (
     expressions_of,
     map_expressions,
+    map_kernel,
     read_names,
     with_dependencies,
     written_names,
 )
+from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import Loop, Nest, Node, loops_in, statements_in
 from polyfuse.ir.parallel.barriers import with_barriers
 from polyfuse.ir.parallel.hardware import axes_up_to_last, in_lockstep, software_loops
@@ -34,9 +36,20 @@ from polyfuse.ir.statements import Statement
 from polyfuse.loopy_io.capabilities import Home, home_of, plain_tags
 from polyfuse.loopy_io.explicit_schedule import spell_out
 from polyfuse.loopy_io.literals import data_type, with_typed_literals
+from polyfuse.loopy_io.unmarking import without_marks
+
+_MAX_NESTED_TERMS = 32
 
 
-def export(nest: Nest, loop_order: Sequence[str]) -> Any:
+def to_loopy(kernel: Kernel) -> Any:
+    """An ordinary loopy translation unit that runs in this kernel's order."""
+    if "_exported" not in vars(kernel):
+        entry = without_marks(_export(kernel.nest, kernel.loop_order), kernel.nest)
+        vars(kernel)["_exported"] = kernel.unit.with_kernel(entry)
+    return vars(kernel)["_exported"]
+
+
+def _export(nest: Nest, loop_order: Sequence[str]) -> Any:
     """The kernel's own instructions where loopy can take them, and otherwise its statements."""
     with limits.analysis_budget("Exporting the kernel"):
         lowered = lower_parallel_reductions(nest)
@@ -50,9 +63,28 @@ def export(nest: Nest, loop_order: Sequence[str]) -> Any:
         else:
             kernel, placed = spell_out(crossings, parts, homes), "any"
         kernel = _with_plain_sizes(nest, kernel)
-        if not any(map(mark_of, nest.kernel.instructions)):
-            kernel = kernel.copy(tags=kernel.tags | {NumpyArithmetic()})
-        return _without_more_barriers(with_dependencies(kernel, chained=True), placed)
+        kernel = _without_more_barriers(with_dependencies(kernel, chained=True), placed)
+        return _as_if_parsed(kernel, is_numpy=not any(map(mark_of, nest.kernel.instructions)))
+
+
+def _as_if_parsed(kernel: Any, *, is_numpy: bool) -> Any:
+    """`loopy.t_unit_to_python` takes only a kernel that it can read back from its text."""
+
+    def bare(node: Expr) -> Expr | None:
+        if isinstance(node, p.Sum) and 2 < len(node.children) <= _MAX_NESTED_TERMS:
+            return reduce(lambda *pair: p.Sum(pair), rewrite(node.children, bare))
+        if not isinstance(node, p.Subscript) or len(indices(node)) != 1:
+            return None
+        return p.Subscript(node.aggregate, rewrite(indices(node)[0], bare))
+
+    instructions, later = [], set[str]()
+    for insn in reversed(kernel.instructions):
+        # Loopy would let a read wait for a later write, unless the dependencies are final.
+        is_final = not later.isdisjoint(read_names(insn, kernel.substitutions))
+        marks = {NumpyArithmetic()} if is_numpy else set()
+        instructions.append(insn.copy(depends_on_is_final=is_final, tags=insn.tags | marks))
+        later |= written_names(insn)
+    return map_kernel(kernel.copy(instructions=instructions[::-1]), partial(rewrite, rule=bare))
 
 
 def _is_dead(nest: Nest, statement: Statement) -> bool:
@@ -166,5 +198,6 @@ def _without_more_barriers(kernel: Any, memory: str) -> Any:
     for insn in kernel.instructions:
         shared = names[insn.id] & written
         others = {(other, memory) for other, used in names.items() if shared & used}
+        others.discard((insn.id, memory))
         instructions.append(insn.copy(no_sync_with=insn.no_sync_with | others))
     return kernel.copy(instructions=instructions)

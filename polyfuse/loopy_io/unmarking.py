@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import replace
 from typing import Any
-
-from constantdict import constantdict
 
 from polyfuse.ir.conversions import has_marks, is_index_mark, is_mark, label_of, unmarked
 from polyfuse.ir.expressions import Expr
-from polyfuse.ir.instructions import map_expressions
+from polyfuse.ir.instructions import map_kernel
 from polyfuse.ir.nest import Nest, index_names
 from polyfuse.ir.places import Place, conditions_to_stand, rewrite_in_place
 from polyfuse.ir.type_tags import EXACT_STORES, Assumes, TypeLabel, with_variable_tags
@@ -21,13 +18,7 @@ def without_marks(entry: Any, nest: Nest) -> Any:
     parts = tuple((s.target, s.value, s.guards) for s in nest.statements if s.target is not None)
     if not has_marks(parts):
         return entry
-    rules = {
-        name: replace(rule, expression=unmarked(rule.expression))
-        for name, rule in entry.substitutions.items()
-    }
-    instructions = [map_expressions(insn, unmarked) for insn in entry.instructions]
-    plain = entry.copy(instructions=instructions, substitutions=constantdict(rules))
-    return with_variable_tags(plain, _assumptions(nest, parts))
+    return with_variable_tags(map_kernel(entry, unmarked), _assumptions(nest, parts))
 
 
 def _assumptions(nest: Nest, expr: Expr) -> dict[str, set[Assumes]]:

@@ -15,7 +15,8 @@ from constantdict import constantdict
 
 from polyfuse.analysis.sizes import default_sizes, evaluate
 from polyfuse.errors import ArgumentError, first_line, unknown_name
-from polyfuse.frontend.array_layouts import PartOf, separate_parts
+from polyfuse.frontend.array_layouts import separate_parts
+from polyfuse.frontend.records import FieldOf, packed
 from polyfuse.ir.expressions import Expr, free_names
 from polyfuse.ir.instructions import written_names
 from polyfuse.ir.kernel import Kernel
@@ -50,10 +51,16 @@ class Argument:
         return tuple(evaluate(stride, sizes) for stride in self.strides)
 
 
+class _WithFields(tuple[str, ...]):
+    """The names of outputs, of which some are the fields of vectors or structs."""
+
+    parts: Mapping[str, Any]
+
+
 class Parameters:
     """A kernel's declarations. Reading them takes no analysis, so a warm start can afford it."""
 
-    parts: Mapping[str, PartOf] = constantdict()
+    parts: Mapping[str, Any] = constantdict()
 
     def __init__(self, kernel: Kernel) -> None:
         entry = kernel.entry
@@ -64,6 +71,9 @@ class Parameters:
         in_strides = free_names(tuple(arg.strides or () for arg in self.arrays.values()))
         self.sizes = integer_arguments(entry) | in_strides
         self.parts = separate_parts(entry)
+        if any(isinstance(self.parts.get(name), FieldOf) for name in self.outputs):
+            self.outputs = _WithFields(self.outputs)
+            self.outputs.parts = self.parts
         self.default_sizes = default_sizes(entry)
         self.strides_only = in_strides - free_names(tuple(a.shape for a in self.arrays.values()))
 
@@ -79,6 +89,8 @@ class Parameters:
         declared = self.by_name[name].dtype
         dtype = np.dtype(getattr(value, "dtype", type(value)))
         if dtype.kind not in _KIND_RANKS or dtype.itemsize > (16 if dtype.kind == "c" else 8):
+            if dtype.names:
+                raise ArgumentError(f"{name!r} has fields, so declare its dtype with add_dtypes.")
             raise ArgumentError(f"{name!r} has dtype {dtype}, which OpenCL lacks. Convert it.")
         dtype = dtype.newbyteorder("=")
         if declared is None:
@@ -173,7 +185,12 @@ def from_dlpack(name: str, tensor: Any) -> Any:
         raise ArgumentError(f"Can't use the tensor {name!r}: {first_line(error)}") from error
 
 
-def named_outputs(names: tuple[str, ...], values: Sequence[Any]) -> tuple[Any, ...]:
+def named_outputs(names: tuple[str, ...], values: Sequence[Any]) -> Any:
+    if isinstance(names, _WithFields):
+        whole = packed(names.parts, dict(zip(names, values)))
+        names, values = tuple(whole), tuple(whole.values())
+        if len(values) == 1:
+            return values[0]
     return tuple.__new__(_outputs_type(names), values)
 
 

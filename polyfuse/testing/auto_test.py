@@ -2,28 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import inspect
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from numbers import Real
 from typing import Any
 
+import loopy as lp
 import numpy as np
 import pyopencl as cl
+from loopy.diagnostic import AutomaticTestFailure
 
 from polyfuse.analysis.sizes import describe
 from polyfuse.errors import ArgumentError, MismatchError
 from polyfuse.ir.kernel import Kernel
+from polyfuse.loopy_io.from_loopy import with_entrypoint
 from polyfuse.program.compiled import compile
-from polyfuse.testing.reference import Reference
+from polyfuse.testing.reference import Case, Reference
 from polyfuse.testing.runners import time_compiled
 from polyfuse.testing.timing import Timing
+from polyfuse.testing.trials import Trials
 
 _USAGE = "Call it as auto_test_vs_ref(ref, test, parameters={...})."
+_LOOPY_SIGNATURE = inspect.signature(lp.auto_test_vs_ref)
 # They choose what loopy prints, and how it runs the kernels. None changes what must match.
 _IGNORED_LOOPY_OPTIONS = {
     *("print_code", "print_ref_code", "dump_binary", "warmup_rounds", "fills_entire_output"),
     *("max_test_kernel_count", "blacklist_ref_vendors"),
 }
+
+
+class Mismatch(MismatchError, AutomaticTestFailure):
+    """Loopy's scripts catch it too."""
 
 
 @dataclass(frozen=True)
@@ -38,18 +49,29 @@ class Report:
     """None if the reference was only interpreted."""
     uncompared: tuple[str, ...] = ()
     """The outputs that the reference doesn't give."""
+    is_compared: bool = True
 
     @property
     def timing(self) -> Timing:
         """That of the first tested kernel."""
         return self.timings[0]
 
+    def __getitem__(self, key: str) -> Any:
+        """The entries of the dict that loopy returns. All its times are those of whole calls."""
+        own = ("elapsed_wall", "elapsed_event", "elapsed_event_marker")
+        times: dict[str, Timing | None] = dict.fromkeys(own, self.timing)
+        times |= dict.fromkeys(("ref_elapsed_wall", "ref_elapsed_event"), self.reference_timing)
+        if key == "timing_rounds":
+            return len(self.timing.samples)
+        return timing.median if (timing := times[key]) else None
+
     def __str__(self) -> str:
         count, last = len(self.sizes), describe(self.sizes[-1]) or "the fixed sizes"
         rows = [("reference", self.reference_timing)] if self.reference_timing else []
         for number, timing in enumerate(self.timings):
             rows.append((f"test {number}" if len(self.timings) > 1 else "test", timing))
-        head = f"Results match at {count} set{'s' * (count > 1)} of sizes. Time per call at {last}:"
+        verdict = f"Results match at {count} set{'s' * (count > 1)} of sizes."
+        head = f"{verdict if self.is_compared else 'Not compared.'} Time per call at {last}:"
         lines = [head, *(f"  {label:<9}  {timing}" for label, timing in rows)]
         if self.uncompared:
             lines.append(f"Not compared, as the reference lacks them: {', '.join(self.uncompared)}")
@@ -57,8 +79,8 @@ class Report:
 
 
 def auto_test_vs_ref(
-    ref: Any,
-    test: Any,
+    ref: Any = None,
+    test: Any = None,
     *rest: Any,
     parameters: Mapping[str, Any] | None = None,
     device: Any = None,
@@ -69,6 +91,8 @@ def auto_test_vs_ref(
     op_count: Sequence[float] = (),
     op_label: Sequence[str] = (),
     quiet: bool = False,
+    check_result: Callable[[Any, Any], tuple[bool, Any]] | None = None,
+    do_check: bool = True,
     **loopy_options: Any,
 ) -> Report:
     """Check that `test` computes what `ref` does, or raise `MismatchError`. Then time both.
@@ -77,17 +101,17 @@ def auto_test_vs_ref(
     by name. `test` is a kernel, a compiled kernel or a list of them. `parameters` holds sizes and
     any scalars and arrays that should not be random. Loopy's `(ref, context, test)` works too.
     """
-    if isinstance(test, cl.Context | cl.CommandQueue):
-        device, test, rest = (
-            test,
-            rest[0] if rest else loopy_options.pop("test_prog", ref),
-            rest[1:],
-        )
-        if len(rest) > 1:
-            op_count, op_label, rest = rest[0], rest[1], rest[2:]
-    if len(rest) + (parameters is not None) > 1 or not all(isinstance(r, Mapping) for r in rest):
+    if isinstance(test, cl.Context | cl.CommandQueue) or "ctx" in loopy_options:
+        given = [each for each in (ref, test) if each is not None]
+        own: dict[str, Any] = {"parameters": parameters, "seed": seed, "vary_sizes": vary_sizes}
+        own |= {"rtol": rtol, "atol": atol, "op_count": op_count, "op_label": op_label}
+        own |= {"quiet": quiet, "check_result": check_result, "do_check": do_check}
+        return auto_test_vs_ref(**own | _from_loopy_form([*given, *rest], loopy_options))
+    is_usual = len(rest) + (parameters is not None) < 2 and ref is not None and test is not None
+    if not is_usual or not all(isinstance(each, Mapping) for each in rest):
         raise ArgumentError(_USAGE)
     _require_options(loopy_options, rtol, atol, op_count, op_label)
+
     tests = [
         _compiled(each, device) for each in (test if isinstance(test, list | tuple) else [test])
     ]
@@ -96,12 +120,33 @@ def auto_test_vs_ref(
     kernels = [each.kernel for each in tests]
     reference = Reference(ref, kernels, rest[0] if rest else parameters or {}, device, seed)
     with np.errstate(all="ignore"):
-        report = _compare(reference, tests, vary_sizes, rtol, atol)
+        if do_check:
+            judge = partial(Case.mismatch, rtol=rtol, atol=atol, check_result=check_result)
+            report = _compare(reference, tests, vary_sizes, judge)
+        else:
+            report = _only_timed(reference.trials, tests)
     if not quiet:
         print(report)
         for count, label in zip(op_count, op_label):
             print(f"  {label}/s:", ", ".join(f"{count / t.median:.3g}" for t in report.timings))
     return report
+
+
+def _from_loopy_form(args: Sequence[Any], options: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        given: dict[str, Any] = _LOOPY_SIGNATURE.bind(*args, **options).arguments
+    except TypeError as error:
+        raise ArgumentError(f"auto_test_vs_ref: {error}.") from None
+    ref, test = given.pop("ref_prog"), given.pop("test_prog", None)
+    ref = with_entrypoint(ref, given.pop("ref_entrypoint", None))
+    test = with_entrypoint(ref if test is None else test, given.pop("test_entrypoint", None))
+    return {"ref": ref, "test": test, "device": given.pop("ctx"), **given}
+
+
+def _only_timed(trials: Trials, tests: list[Any]) -> Report:
+    arguments = trials.arguments(sizes := trials.main_sizes())
+    timings = tuple(time_compiled(test, arguments, trials.inputs) for test in tests)
+    return Report((sizes,), trials.seed, timings, None, is_compared=False)
 
 
 def _require_options(
@@ -122,20 +167,18 @@ def _compiled(test: Any, device: Any) -> Any:
 
 
 def _compare(
-    reference: Reference, tests: list[Any], vary_sizes: bool, rtol: float | None, atol: float
+    reference: Reference, tests: list[Any], vary_sizes: bool, judge: Callable[..., str | None]
 ) -> Report:
     trials = reference.trials
     choices = [*(reference.other_sizes() if vary_sizes else []), trials.main_sizes()]
     for sizes in choices:
         for case in reference.cases(sizes):
             for number, test in enumerate(tests):
-                if mismatch := case.mismatch(test, rtol, atol):
+                if mismatch := judge(case, test):
                     name = test.kernel.name
                     which = f"Test {number} ({name})" if len(tests) > 1 else name
                     where = ", ".join(filter(None, [describe(sizes), f"seed={trials.seed}"]))
-                    raise MismatchError(
-                        f"{which} differs from the reference at {where}.\n  {mismatch}"
-                    )
+                    raise Mismatch(f"{which} differs from the reference at {where}.\n  {mismatch}")
     reference.require_numbers()
     timings = [time_compiled(test, case.arguments, trials.inputs) for test in tests]
     outputs = {name for test in tests for name in test.kernel.nest.outputs}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -13,6 +14,7 @@ from polyfuse.analysis.inputs import is_small, shape_of
 from polyfuse.analysis.interpreter import Interpreter, can_interpret
 from polyfuse.analysis.types.inference import declared_dtype
 from polyfuse.errors import ArgumentError
+from polyfuse.frontend.records import packed
 from polyfuse.ir.kernel import Kernel
 from polyfuse.loopy_io.from_loopy import as_kernel
 from polyfuse.program.compiled import compile
@@ -134,11 +136,15 @@ class Case:
     def _sensitivity(self) -> dict[str, Array]:
         return sensitivities(self._reference.run, self.arguments, self.expected, self._inputs)
 
-    def mismatch(self, test: Any, rtol: float | None = None, atol: float = 0.0) -> str | None:
+    def mismatch(
+        self, test: Any, rtol: float | None = None, atol: float = 0.0, check_result: Any = None
+    ) -> str | None:
         """Run a compiled kernel on copies of the arguments, and say where its results differ."""
         if other_outputs := self._other_outputs(test.kernel):
             return other_outputs
         found = run_compiled(test, self.arguments)
+        if check_result is not None:
+            return self._refusal_by(check_result, found)
         for name, array in self.expected.items():
             difference = first_difference(
                 found[name],
@@ -151,6 +157,14 @@ class Case:
             if difference is not None:
                 start = None if name in self._inputs else self.arguments[name]
                 return _explain(name, difference, found[name], array, start)
+        return None
+
+    def _refusal_by(self, check_result: Any, found: Mapping[str, Array]) -> str | None:
+        found, expected = (packed(self._reference.trials.parts, x) for x in (found, self.expected))
+        for name, array in expected.items():
+            agrees, message = check_result(found[name].flatten(), array.flatten())
+            if not agrees:
+                return f"check_result refuses {name!r}: {message}"
         return None
 
     def _tolerance(self, output: str) -> float:
@@ -166,7 +180,8 @@ class Case:
             if name not in kernel.nest.outputs:
                 return f"It does not write {name!r}."
             shape = shape_of(kernel.nest.arrays[name], self._sizes)
-            if shape != array.shape:
+            is_split = len(shape) > array.ndim and math.prod(shape) >= array.size
+            if shape != array.shape and not is_split:
                 return f"{name!r} has shape {shape}, and the reference's has {array.shape}."
         for name in kernel.nest.outputs:
             if name in self._inputs and name not in self.expected:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -13,7 +14,7 @@ from polyfuse.analysis.inputs import shape_of
 from polyfuse.analysis.sizes import evaluate
 from polyfuse.errors import ArgumentError, unknown_name
 from polyfuse.ir import tags
-from polyfuse.ir.expressions import free_names
+from polyfuse.ir.expressions import free_names, is_integer
 from polyfuse.ir.kernel import Kernel
 from polyfuse.testing.comparison import Array
 from polyfuse.testing.timing import Timing, time_calls
@@ -52,6 +53,12 @@ def _laid_out(declaration: Any, array: Array, sizes: Mapping[str, int]) -> Array
     if len(shape) == array.ndim:
         # An inferred shape ends at the last element that this kernel reads.
         array = np.asarray(array[tuple(map(slice, shape))])
+    elif len(shape) > array.ndim and array.size:
+        places = _places(declaration, shape, array.shape)
+        array, whole = np.zeros(shape, array.dtype), array
+        array[places >= 0] = whole.ravel()[places[places >= 0]]
+    elif len(shape) > array.ndim:
+        array = np.zeros(shape, array.dtype)
     strides = tuple(tag.stride for tag in declaration.dim_tags or ())
     if array.shape != shape or not array.size or not strides or free_names(strides) - sizes.keys():
         return array.copy()
@@ -67,7 +74,36 @@ def _laid_out(declaration: Any, array: Array, sizes: Mapping[str, int]) -> Array
 def run_compiled(compiled: Any, arguments: Arguments) -> dict[str, Array]:
     own = own_arguments(compiled.kernel, arguments)
     compiled(**own)
-    return {name: own[name] for name in compiled.kernel.nest.outputs}
+    arrays, outputs = compiled.kernel.nest.arrays, compiled.kernel.nest.outputs
+    return {name: _unsplit(arrays[name], own[name], arguments[name]) for name in outputs}
+
+
+def _places(declaration: Any, shape: tuple[int, ...], unsplit: tuple[int, ...]) -> Array:
+    """For an array whose axes were split, each element's flat index before that. Padding has -1."""
+    places = np.arange(math.prod(unsplit)).reshape(unsplit)
+    for axis in range(len(unsplit)) if len(shape) == len(unsplit) + 1 else ():
+        if shape[:axis] + shape[axis + 2 :] != unsplit[:axis] + unsplit[axis + 1 :]:
+            continue
+        # The count of blocks follows the sizes, and the blocks' length doesn't.
+        first, second = (is_integer(extent) for extent in declaration.shape[axis : axis + 2])
+        is_f = declaration.order == "F" if first == second else first
+        blocks, length = shape[axis : axis + 2][:: -1 if is_f else 1]
+        if blocks == -(-unsplit[axis] // length):
+            padding = [(0, -n % length if a == axis else 0) for a, n in enumerate(unsplit)]
+            places = np.pad(places, padding, constant_values=-1)
+            places = places.reshape(*shape[:axis], blocks, length, *shape[axis + 2 :])
+            return places.swapaxes(axis, axis + 1) if is_f else places
+    # As in loopy, the elements keep their order.
+    flat = np.arange(math.prod(shape))
+    return np.where(flat < places.size, flat, -1).reshape(shape)
+
+
+def _unsplit(declaration: Any, array: Array, before: Array) -> Array:
+    if array.ndim <= before.ndim:
+        return array
+    places, result = _places(declaration, array.shape, before.shape), before.flatten()
+    result[places[places >= 0]] = array[places >= 0]
+    return result.reshape(before.shape)
 
 
 def time_compiled(compiled: Any, arguments: Arguments, inputs: Sequence[str]) -> Timing:

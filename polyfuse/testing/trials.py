@@ -24,6 +24,8 @@ from polyfuse.analysis.sizes import describe, solve
 from polyfuse.analysis.types.inference import infer_types
 from polyfuse.analysis.types.loopy_arithmetic import with_loopy_arithmetic
 from polyfuse.errors import ArgumentError, unknown_name
+from polyfuse.frontend.array_layouts import separate_parts, unpack
+from polyfuse.frontend.misspellings import slip_of
 from polyfuse.ir import regions
 from polyfuse.ir.expressions import free_names
 from polyfuse.ir.kernel import Kernel
@@ -45,8 +47,13 @@ class Trials:
         self._kernels, self.seed = kernels, seed
         nests = [kernel.nest for kernel in kernels]
         self._owners = {arg.name: k for k in reversed(kernels) for arg in k.entry.args}
+        self.parts = {n: part for k in kernels for n, part in separate_parts(k.entry).items()}
+        unpack(self.parts, parameters := dict(parameters))
         for name in sorted(parameters.keys() - self._owners.keys()):
-            raise ArgumentError(unknown_name("argument", name, self._owners))
+            # One dict often serves several kernels, or one whose sizes have since been fixed.
+            if slip_of(name, self._owners.keys() - parameters.keys()):
+                raise ArgumentError(unknown_name("argument", name, self._owners))
+        parameters = {name: value for name, value in parameters.items() if name in self._owners}
         self._size_names = sorted(set().union(*map(size_names, nests)))
         self._dtypes: dict[str, Any] = {}
         for nest in nests:
@@ -56,11 +63,13 @@ class Trials:
                         f"{name!r} is {self._dtypes[name]} in one kernel and {dtype} in another."
                     )
         self._given = {
-            name: np.asarray(value) if name in self._owners[name].nest.arrays else value
+            name: self._as_array(name, value)
+            if name in self._owners[name].nest.arrays
+            else _scalar(value)
             for name, value in parameters.items()
             if name not in self._size_names
         }
-        shapes = {n: v.shape for n, v in self._given.items() if isinstance(v, np.ndarray)}
+        shapes = {n: v.shape for n, v in self._given.items() if n in self._owners[n].nest.arrays}
         extents = {name: self._declaration(name).shape for name in shapes}
         self._pinned = free_names(tuple(extents.values()))
         stated = self._pinned.union(parameters).intersection(self._size_names)
@@ -72,6 +81,12 @@ class Trials:
             if name not in owner.nest.written
             or (name in input_names(owner.nest) and reads_initial_value(owner.nest, name))
         ]
+
+    def _as_array(self, name: str, value: Any) -> Array:
+        """In the declared type, if that is of the same kind."""
+        array = np.asarray(value)
+        dtype = self._dtypes.get(name, array.dtype)
+        return array.astype(dtype) if np.can_cast(array.dtype, dtype, "same_kind") else array
 
     def _room_for_indices(self) -> Iterator[regions.Region]:
         fixed = {name: self._stated[name] for name in self._pinned & self._stated.keys()}
@@ -144,6 +159,10 @@ class Trials:
                 shape = shape_of(kernel.nest.arrays[name], sizes)
                 arguments[name] = poison(shape, types.storage(name), self.seed)
         return arguments
+
+
+def _scalar(value: Any) -> Any:
+    return value[()] if isinstance(value, np.ndarray) else value
 
 
 def poison(shape: tuple[int, ...], dtype: np.dtype[Any], seed: int) -> Array:

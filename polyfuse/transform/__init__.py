@@ -29,7 +29,7 @@ from polyfuse.transform.memory.prefetch import add_prefetch, precompute
 from polyfuse.transform.memory.privatization import privatize_temporaries_with_inames
 from polyfuse.transform.memory.row_buffers import buffer_rows
 from polyfuse.transform.memory.substitution import assignment_to_subst
-from polyfuse.transform.parameters import add_dtypes, assume, fix_parameters
+from polyfuse.transform.parameters import add_and_infer_dtypes, add_dtypes, assume, fix_parameters
 from polyfuse.transform.recipes import recipe
 from polyfuse.transform.reductions.partial_accumulators import partial_totals
 from polyfuse.transform.reductions.register_tiles import tile_contraction
@@ -41,6 +41,7 @@ from polyfuse.transform.reductions.splitting import (
 from polyfuse.transform.replay import replay
 
 __all__ = [
+    "add_and_infer_dtypes",
     "add_dtypes",
     "add_inames_for_unused_hw_axes",
     "add_padding",

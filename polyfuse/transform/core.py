@@ -22,6 +22,7 @@ from polyfuse.analysis.types.assumptions import (
 from polyfuse.analysis.types.loopy_arithmetic import with_loopy_arithmetic
 from polyfuse.analysis.violations import Violation
 from polyfuse.errors import ArgumentError, IllegalTransform, KernelError, TransformError, warn
+from polyfuse.frontend.wrappers import has_c_code
 from polyfuse.ir import limits
 from polyfuse.ir.expressions import name_of
 from polyfuse.ir.kernel import Kernel
@@ -180,6 +181,8 @@ def as_step(
             warn(f"{step.call} had no effect.")
         result = _with_assumptions(kernel, result, assumed, step)
         step = replace(step, evidence=max(evidence, key=EVIDENCE.index))
+        if has_c_code(kernel.unit):
+            step = replace(step, premise="if the C code touches only what it declares")
         if (taken := steps_taken.get()) is not None:
             taken.append(step)
         return result.with_history(Steps((*kernel.steps, step)), result.notes)

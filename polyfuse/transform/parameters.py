@@ -11,10 +11,15 @@ import numpy as np
 
 from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.types.assumptions import require_assumptions
+from polyfuse.analysis.types.inference import infer_types
+from polyfuse.analysis.types.loopy_arithmetic import with_loopy_arithmetic
 from polyfuse.analysis.types.marks import with_marks_resolved
 from polyfuse.analysis.types.promotion import constant_type
-from polyfuse.errors import TransformError
+from polyfuse.errors import TransformError, unknown_name
+from polyfuse.frontend.array_layouts import with_declared_layouts
 from polyfuse.frontend.creation import read_assumptions
+from polyfuse.frontend.records import is_record
+from polyfuse.frontend.scalarization import scalarized
 from polyfuse.ir import regions
 from polyfuse.ir.instructions import read_names
 from polyfuse.ir.kernel import Kernel
@@ -35,7 +40,7 @@ def add_dtypes(kernel: Kernel, dtype_dict: Mapping[str, Any]) -> Kernel:
             dtype = np.dtype(getattr(wanted, "numpy_dtype", wanted)).newbyteorder("=")
         except TypeError:
             raise TransformError(f"{wanted!r} is not a NumPy type.") from None
-        if wanted is None or dtype.kind not in "biufc" or dtype.char in "gG":
+        if wanted is None or not (dtype.kind in "biufc" or dtype.names) or dtype.char in "gG":
             raise TransformError(f"Kernels can't hold the type {wanted!r}.")
         for name in known("argument or temporary", names, variables):
             declared = variables[name].dtype
@@ -48,7 +53,30 @@ def add_dtypes(kernel: Kernel, dtype_dict: Mapping[str, Any]) -> Kernel:
     args = [variables[arg.name] for arg in entry.args]
     temporaries = {name: variables[name] for name in entry.temporary_variables}
     typed = kernel.with_entry(entry.copy(args=args, temporary_variables=temporaries))
+    if any(is_record(each.dtype) for each in variables.values()):
+        return with_declared_layouts(replace(typed, unit=scalarized(typed.unit)), {})
     return with_marks_resolved(typed)
+
+
+@transform
+def add_and_infer_dtypes(
+    kernel: Kernel,
+    dtype_dict: Mapping[str, Any],
+    expect_completion: bool = False,
+    kernel_name: str | None = None,
+) -> Kernel:
+    """`add_dtypes`, and once all inputs have types, the outputs get those of their values."""
+    if kernel_name not in (None, kernel.name):
+        raise TransformError(unknown_name("kernel", kernel_name, [kernel.name]))
+    typed = add_dtypes(kernel, dtype_dict)
+    untyped = {arg.name for arg in typed.entry.args if arg.dtype is None} - typed.nest.sizes
+    if not expect_completion and not untyped <= set(typed.nest.outputs):
+        return typed
+    given = with_loopy_arithmetic(typed, {})
+    types = infer_types(given.nest, {}) if expect_completion else Model.of(given.nest).types
+    if types is None:
+        return typed
+    return add_dtypes(given, {name: types.storage(name) for name in typed.nest.outputs})
 
 
 @transform

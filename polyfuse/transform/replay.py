@@ -21,9 +21,12 @@ from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.steps import Step, Steps
 from polyfuse.loopy_io.from_loopy import as_kernel
 from polyfuse.transform.core import BUILT_IN
-from polyfuse.transform.foreign.checked import CUSTOM_PREFIX, LOOPY_PREFIX, checked
-
-_TYPE_TRANSFORMS = ("add_dtypes", "add_and_infer_dtypes", "infer_unknown_types", "infer_arg_descr")
+from polyfuse.transform.foreign.checked import (
+    CUSTOM_PREFIX,
+    LOOPY_PREFIX,
+    LOOPY_TRANSFORMS,
+    checked,
+)
 
 
 def replay(
@@ -94,12 +97,7 @@ def _function(
         )
     if name in BUILT_IN:
         return BUILT_IN[name]
-    loopy_transforms = {
-        LOOPY_PREFIX + public: getattr(lp, public)
-        for public in lp.__all__
-        if public in _TYPE_TRANSFORMS
-        or getattr(getattr(lp, public), "__module__", "").startswith("loopy.transform.")
-    }
+    loopy_transforms = {LOOPY_PREFIX + public: getattr(lp, public) for public in LOOPY_TRANSFORMS}
     if name not in loopy_transforms:
         raise StepsError(
             f"{place}: {unknown_name('transform', name, [*BUILT_IN, *loopy_transforms])}"

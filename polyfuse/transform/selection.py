@@ -11,6 +11,7 @@ from loopy.match import parse_stack_match
 from polyfuse.errors import TransformError, first_line, unknown_name
 from polyfuse.ir.draft import Draft
 from polyfuse.ir.expressions import is_integer
+from polyfuse.ir.functions import addressed_arrays
 from polyfuse.ir.kernel import Kernel
 
 Names = str | Iterable[str]
@@ -53,6 +54,8 @@ def one_array(kernel: Kernel, name: str) -> Any:
     arrays = {n: a for n, a in kernel.nest.arrays.items() if n in kernel.entry.all_variable_names()}
     if not isinstance(name, str) or name not in arrays:
         raise TransformError(unknown_name("array", name, arrays))
+    if name in addressed_arrays(tuple(user.value for user in kernel.nest.users[name])):
+        raise TransformError(f"C code indexes {name!r} itself, so it must stay as it is.")
     return arrays[name]
 
 

@@ -199,7 +199,6 @@ def test_loopy_s_options():
         ("{[i]: 0<=i}", "y[i] = 1", "no upper bound"),
         (LINE, "y[i] = 2*", "syntax error in `2*`"),
         (LINE, "y[i] = (x[i]", "never closed"),
-        (LINE, "y[i] += 1", "write an update in full"),
         (LINE, "for i \n y[i] = 1", "has no `end`"),
         (LINE, "y[i] = 1 \n end", "no block to end"),
         (LINE, "else \n y[i] = 1", "follows no `if`"),

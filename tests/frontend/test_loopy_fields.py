@@ -190,7 +190,6 @@ def test_preprocessed_kernels_and_nan_nodes():
     [
         ({"options": lp.Options(build_options=["-Dc=2"])}, "build_options"),
         ({"options": lp.Options(edit_code=True)}, "edit_code"),
-        ({"symbol_manglers": [lambda _, name: (float, "M_E") if name == "c" else None]}, "symbol_"),
     ],
 )
 def test_fields_that_are_refused_by_name(make, options, field):

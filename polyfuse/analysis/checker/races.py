@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import pymbolic.primitives as p
+
 from polyfuse.analysis.accesses import Access, Model, Relation
 from polyfuse.analysis.checker.atomics import commuting_kind
 from polyfuse.analysis.violations import (
@@ -17,9 +19,12 @@ from polyfuse.analysis.violations import (
 )
 from polyfuse.errors import IllegalTransform
 from polyfuse.ir import limits, tags
-from polyfuse.ir.expressions import free_names, identical, indices
+from polyfuse.ir.expressions import free_names, identical, indices, name_of, rewrite, walk
+from polyfuse.ir.functions import ARITIES
 from polyfuse.ir.nest import Loop, Nest, loops_in
+from polyfuse.ir.parallel.selections import selection_loops
 from polyfuse.ir.regions import IN, OUT
+from polyfuse.ir.statements import Statement
 
 
 @dataclass(frozen=True)
@@ -44,11 +49,15 @@ def carried_conflicts(nest: Nest, loop: Loop) -> Iterator[Race]:
     is_hardware = tags.is_hardware(nest.tags[loop.iname])
 
     def resolved_by(access: Access) -> str | None:
-        """What makes such accesses' conflicts harmless: commuting atomics, or partial results."""
+        """What makes such accesses' conflicts harmless, such as partial results."""
         statement = access.statement
         if statement.atomic and identical(access.node, statement.target):
             kind = commuting_kind(nest, access)
             return kind and f"atomic {kind}"
+        if is_hardware and loop.iname in selection_loops(nest, statement):
+            return "selection"
+        if is_hardware and access.is_write and _stores_one_value(nest, statement, loop):
+            return f"stores {statement.target!r} = {statement.value!r}"
         varying = written.union(statement.loops[depth:] if is_hardware else [loop.iname])
         index = (*nest.private_index(access.array, statement), *indices(access.node))
         return access.accumulates if free_names(index).isdisjoint(varying) else None
@@ -79,6 +88,24 @@ def carried_conflicts(nest: Nest, loop: Loop) -> Iterator[Race]:
                     yield Race(loop, earlier, later, relation)
 
 
+def _stores_one_value(nest: Nest, statement: Statement, loop: Loop) -> bool:
+    """Whether the element decides the value, so that it doesn't matter whose store lands."""
+    inner = statement.loops[nest.paths[statement].index(loop) :]
+    # Vector code may put back the old value of a lane that it doesn't store.
+    if statement.atomic or any(nest.tags[iname] == "vec" for iname in statement.loops):
+        return False
+    index = indices(statement.target)
+    calls = (name_of(n) for n in walk((statement.value, index)) if isinstance(n, p.Call))
+    read = free_names((statement.value, index))
+    if not read.isdisjoint(s.writes for s in loop.statements) or set(calls) - ARITIES.keys():
+        return False
+    rest = rewrite(
+        statement.value, lambda node: 0 if any(identical(node, i) for i in index) else None
+    )
+    copies = tuple(nest.private_index(name, statement) for name in read)
+    return free_names((rest, copies)).isdisjoint(inner)
+
+
 def race_violation(nest: Nest, race: Race) -> Violation:
     sample = Sample.of(race.relation)
     first = Instance(race.earlier.statement, sample.left)
@@ -100,5 +127,24 @@ def require_race_free(nest: Nest) -> None:
         for race in find_races(nest):
             if race.earlier.exact and race.later.exact:
                 found = race_violation(nest, race)
-                message = f"The kernel's tags make its result undefined.\n  {found.detail}"
-                raise IllegalTransform(message, found.example)
+                lines = [
+                    "The kernel's tags make its result undefined.",
+                    found.detail,
+                    _advice(race),
+                ]
+                raise IllegalTransform("\n  ".join(lines), found.example)
+
+
+def _advice(race: Race) -> str:
+    first, second = race.earlier.statement, race.later.statement
+    if first is not second:
+        change = "Put `... gbarrier` between the two statements"
+    elif first.accumulation is not None and identical(race.earlier.node, race.later.node):
+        change = "Mark the update `{atomic}`"
+    elif race.earlier.is_write and race.later.is_write:
+        change = f"Let one iteration store it, as with `{{if={race.loop.iname} == 0}}`"
+    else:
+        change = (
+            f"Write to another array, and copy that to {race.earlier.array} after `... gbarrier`"
+        )
+    return f"{change}, or leave {race.loop.iname} untagged."

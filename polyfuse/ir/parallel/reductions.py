@@ -23,6 +23,7 @@ from polyfuse.ir.expressions import (
 )
 from polyfuse.ir.nest import Loop, Nest, loops_in
 from polyfuse.ir.parallel.hardware import axes_of, reach, whole_extent
+from polyfuse.ir.parallel.selections import with_plain_reductions
 from polyfuse.ir.references import references
 from polyfuse.ir.regions import Region
 from polyfuse.ir.statements import Statement
@@ -41,6 +42,8 @@ def name_generator(nest: Nest) -> UniqueNameGenerator:
 
 def lower_parallel_reductions(nest: Nest) -> Nest:
     """An equivalent nest in which only atomic updates are carried by hardware loops."""
+    if any(statement.selects for statement in nest.statements):
+        nest = with_plain_reductions(nest, name_generator(nest))
     position = 0
     while position < len(nest.statements):
         update = nest.statements[position]
@@ -293,5 +296,7 @@ class _Lowering:
     def _temporary(self, role: str, shape: Sequence[Expr]) -> str:
         name = self._fresh(f"{self._name}_{role}")
         like = frozenset([TypedLike(self._name)])
-        self._temporaries[name] = lp.TemporaryVariable(name, shape=tuple(shape), tags=like)
+        dtype = self._nest.arrays[self._name].dtype
+        dtype = dtype if isinstance(dtype, lp.NumpyType) and dtype.is_integral() else None
+        self._temporaries[name] = lp.TemporaryVariable(name, dtype, tuple(shape), tags=like)
         return name

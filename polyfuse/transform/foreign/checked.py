@@ -28,6 +28,16 @@ from polyfuse.transform.foreign.round_trip import for_loopy, from_transformed
 
 LOOPY_PREFIX, CUSTOM_PREFIX = "loopy.", "custom."
 _TAKE_ONLY_A_KERNEL = ("map_instructions", "replace_instruction_ids", "untag_inames")
+_OTHER_TRANSFORMS = """add_dtypes add_and_infer_dtypes infer_unknown_types infer_arg_descr linearize
+    preprocess_kernel preprocess_program register_preamble_generators register_symbol_manglers
+    set_options"""
+LOOPY_TRANSFORMS = frozenset(_OTHER_TRANSFORMS.split()).union(
+    name
+    for name in lp.__all__
+    if getattr(getattr(lp, name), "__module__", "").startswith("loopy.transform.")
+    and not name.startswith(("find_", "get_", "has_"))
+)
+"""Loopy's functions from a kernel to a kernel."""
 
 
 def checked(
@@ -59,7 +69,11 @@ def checked(
 
         return _apply_checked(kernel, run, functions)
 
-    return update_wrapper(as_step(apply, prefix + name), function, updated=())
+    return update_wrapper(
+        as_step(apply, prefix + name, may_do_nothing=name in _OTHER_TRANSFORMS.split()),
+        function,
+        updated=(),
+    )
 
 
 def _as_unit(result: Any) -> Any:

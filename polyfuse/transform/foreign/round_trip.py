@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
+from collections.abc import Iterable, Mapping
 from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import pymbolic.primitives as p
-from constantdict import constantdict
 
 from polyfuse.analysis.checker.origins import Origin
 from polyfuse.ir import regions
 from polyfuse.ir.domains import DomainReader, to_domain
 from polyfuse.ir.draft import Draft, Item
 from polyfuse.ir.expressions import Expr, call, free_names, linear_form, name_of, rewrite
-from polyfuse.ir.instructions import map_expressions, with_dependencies
+from polyfuse.ir.instructions import map_kernel, with_dependencies
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.ordering import forced_nesting, nested, order_instructions
 from polyfuse.ir.regions import PARAM, SET, Region
@@ -30,7 +28,7 @@ def for_loopy(kernel: Kernel) -> Any:
     Many of loopy's transforms refuse loops from several domains. The one domain leaves out the
     iterations in which an inner loop is empty; `from_transformed` puts them back.
     """
-    entry = with_dependencies(_map_kernel(kernel.entry, _extremum_as_call))
+    entry = with_dependencies(map_kernel(kernel.entry, partial(rewrite, rule=_extremum_as_call)))
     whole = regions.intersect(map(regions.from_domain, entry.domains))
     depends_on_data = not entry.temporary_variables.keys().isdisjoint(whole.get_var_names(PARAM))
     if depends_on_data or whole.is_empty() or len(entry.domains) == 1:
@@ -38,15 +36,6 @@ def for_loopy(kernel: Kernel) -> Any:
     return entry.copy(
         domains=[to_domain(whole, [i for d in entry.domains for i in d.get_var_names(SET)])]
     )
-
-
-def _map_kernel(entry: Any, rule: Callable[[Expr], Expr | None]) -> Any:
-    function = partial(rewrite, rule=rule)
-    rules = {
-        n: replace(r, expression=function(r.expression)) for n, r in entry.substitutions.items()
-    }
-    instructions = [map_expressions(insn, function) for insn in entry.instructions]
-    return entry.copy(instructions=instructions, substitutions=constantdict(rules))
 
 
 def _extremum_as_call(node: Expr) -> Expr | None:
@@ -68,7 +57,7 @@ def from_transformed(
     before: Kernel, given: Any, unit: Any, origins: Mapping[str, Origin | None]
 ) -> Kernel:
     """The kernel for `unit`, which a transform made of the loopy kernel `given`."""
-    entry = _map_kernel(unit.default_entrypoint, _call_as_extremum)
+    entry = map_kernel(unit.default_entrypoint, partial(rewrite, rule=_call_as_extremum))
     known = {
         insn.id: origins.get(insn.id) or Origin(insn.id)
         for insn in entry.instructions

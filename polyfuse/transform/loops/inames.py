@@ -23,6 +23,7 @@ from polyfuse.transform.selection import (
     Names,
     inames_of,
     matching,
+    name_list,
     new_name,
     one_iname,
     positive,
@@ -59,6 +60,16 @@ def _require_untagged(kernel: Kernel, inames: list[str]) -> None:
             )
 
 
+def _without_auto_tags(kernel: Kernel, names: Names) -> Kernel:
+    """These loops as they were before `l.auto` tagged them, and perhaps split them."""
+    for name in name_list(names):
+        marked = [i for i in kernel.loop_order if tags.FromAuto(name) in kernel.entry.iname_tags(i)]
+        if len(marked) == 2 or marked == [name]:
+            kernel = tag_inames(kernel, dict.fromkeys(marked))
+            kernel = join_inames(kernel, marked, name) if len(marked) == 2 else kernel
+    return kernel
+
+
 def _halves(draft: Draft, iname: str, outer: str | None, inner: str | None) -> tuple[str, str]:
     return new_name(draft, outer, f"{iname}_outer"), new_name(draft, inner, f"{iname}_inner")
 
@@ -87,6 +98,7 @@ def split_iname(
         for i_inner in range(min(4, 10 - 4*i_outer)):
             y[i_inner + 4*i_outer] = x[i_inner + 4*i_outer]
     """
+    kernel = _without_auto_tags(kernel, [split_iname] if isinstance(split_iname, str) else [])
     iname, length = one_iname(kernel, split_iname), positive("The inner length", inner_length)
     _require_untagged(kernel, [iname] if do_tagged_check else [])
     draft = Draft(kernel)
@@ -173,6 +185,7 @@ def join_inames(
     for k in range(9):
         y[k // 3 + 1, k % 3] = 1
     """
+    kernel = _without_auto_tags(kernel, inames)
     names = inames_of(kernel, inames)
     if len(names) < 2:
         raise TransformError("Name at least two loops to join.")

@@ -68,7 +68,7 @@ def tag_inames(
     result = proved(kernel, with_separate_live_ranges(result, parallel))
     # Independence was proved where the loop stood. Now it can move in.
     sunk = with_ilp_innermost(result)
-    if sunk.loop_order != result.loop_order:
+    if sunk.loop_order != result.loop_order or sunk.entry.inames != result.entry.inames:
         result = proved(result, sunk)
     return result
 
@@ -106,14 +106,17 @@ def _with_tag(kernel: Kernel, iname: str, tag: Any) -> Kernel:
         raise TransformError(f"Devices have the axes 0, 1 and 2, so {tag} can't be used.")
     loop = entry.inames[iname]
     if parsed is None or isinstance(parsed, InameImplementationTag):
-        loop = loop.without_tags(loop.tags_of_type(InameImplementationTag))
+        loop = loop.without_tags(
+            loop.tags_of_type(InameImplementationTag) | loop.tags_of_type(tags.FromAuto)
+        )
     loop = loop if parsed is None else loop.tagged(parsed)
     return kernel.with_entry(entry.copy(inames={**entry.inames, iname: loop}))
 
 
 def with_ilp_innermost(kernel: Kernel) -> Kernel:
-    order = sorted(kernel.loop_order, key=lambda i: tags.is_ilp(tags.tag_name(kernel.entry, i)))
-    return kernel.with_entry(kernel.entry, order)
+    entry = tags.without_ilp_around_bounds(kernel.entry)
+    order = sorted(kernel.loop_order, key=lambda i: tags.is_ilp(tags.tag_name(entry, i)))
+    return kernel.with_entry(entry, order)
 
 
 @transform

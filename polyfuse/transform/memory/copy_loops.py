@@ -107,13 +107,18 @@ def tag_copy_loops(kernel: Kernel, wanted: Mapping[str, Any]) -> Kernel:
     automatic = [i for i, tag in wanted.items() if tag == "l.auto" and not nest.tags.get(i, "gone")]
     around = (i for s in nest.statements if not wanted.keys().isdisjoint(s.loops) for i in s.loops)
     taken = {chosen.get(iname, nest.tags[iname]) for iname in around}
+    marks = {}
     for iname, axis in zip(reversed(automatic), (axis for axis in axes if axis not in taken)):
         span, size = (
             regions.constant_range(nest.values_of(iname), iname),
             group_size.get(axis, _DEFAULT_GROUP_SIZE),
         )
         if span is not None and len(span) <= size:
-            chosen[iname] = axis
+            chosen[iname], marks[iname] = axis, tags.FromAuto(iname)
         else:
-            kernel = split_iname(kernel, iname, size, inner_tag=axis)
-    return tag_inames(kernel, chosen) if chosen else kernel
+            before, kernel = kernel, split_iname(kernel, iname, size, inner_tag=axis)
+            halves = set(kernel.loop_order).difference(before.loop_order)
+            marks |= dict.fromkeys(halves, tags.FromAuto(iname))
+    kernel = tag_inames(kernel, chosen) if chosen else kernel
+    inames = {n: i.tagged(marks[n]) if n in marks else i for n, i in kernel.entry.inames.items()}
+    return kernel.with_entry(kernel.entry.copy(inames=inames)) if marks else kernel

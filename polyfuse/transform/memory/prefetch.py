@@ -231,7 +231,7 @@ def add_prefetch(
     )
 
     def make_temporary(draft: Draft, stage: Stage) -> Any:
-        name = new_name(draft, temporary_name, f"{array.name}_fetch")
+        name = _temporary_name(draft, temporary_name, f"{array.name}_fetch")
         return stage.temporary(name, space, paddings)
 
     # Copying a little more makes simpler loops. It is harmless if nothing writes the array.
@@ -255,6 +255,12 @@ def add_prefetch(
         array.shape if may_round_up else None,
     )
     return _stage_values(kernel, request)
+
+
+def _temporary_name(draft: Draft, wanted: str | None, default: str) -> str:
+    """Loopy would use a temporary of that name again. One with a suffix has no hazards."""
+    is_used = isinstance(wanted, str) and wanted in draft.temporaries
+    return draft.fresh_name(wanted) if is_used else new_name(draft, wanted, default)
 
 
 def _free_id(kernel: Kernel, wanted: str | None) -> str | None:
@@ -319,7 +325,9 @@ def precompute(
     space = read_address_space(temporary_address_space)
 
     def make_temporary(draft: Draft, stage: Stage) -> Any:
-        return stage.temporary(new_name(draft, temporary_name, rule.name), space, dtype=dtype)
+        return stage.temporary(
+            _temporary_name(draft, temporary_name, rule.name), space, dtype=dtype
+        )
 
     axes = AxisOptions(
         "precompute_inames",

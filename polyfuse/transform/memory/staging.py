@@ -104,13 +104,13 @@ class Stage:
         """`sources` are the variables that the staged values are read from."""
         self._kernel, self._uses, self._index_of = kernel, uses, index_of
         self._shared = frozenset.intersection(*(use.loops for use in uses))
-        self.outer = frozenset(self._default_outer(sweep, sources) if outer is None else outer)
+        outer = self._default_outer(sweep, sources) if outer is None else outer
+        # Loopy would repeat the whole copy in each iteration of a loop that is swept too.
+        self.outer = frozenset(outer).difference(sweep)
         for iname in sorted(self.outer - self._shared):
             raise TransformError(
                 f"Not every use is inside the loop {iname}. Narrow it with `within`."
             )
-        for iname in sorted(self.outer.intersection(sweep)):
-            raise TransformError(f"The loop {iname} can't be both swept and outside the fetch.")
         self._elements = [f"'{axis}" for axis in range(len(index_of(uses[0])))]
         reach = self._reach(uses)
         self._axes = [self._fit(reach, name) for name in self._elements]

@@ -22,7 +22,7 @@ from polyfuse.ir.expressions import (
     walk,
 )
 from polyfuse.ir.instructions import expressions_of
-from polyfuse.ir.rules import expand_rules
+from polyfuse.ir.rules import expand_rules, reduction_inames
 from polyfuse.transform.memory.extract_subst import refolded
 from polyfuse.transform.memory.staging import Stage, Use, visit_uses
 from polyfuse.transform.selection import matching
@@ -52,6 +52,19 @@ class Uses:
             if name
             in {name_of(n) for n in _named_nodes(expand_rules(plain[rule].expression, plain))}
         }
+        if name in draft.rules and not all(self._tags):
+            # An invocation whose reduction needed a loop of its own was inlined.
+            sizes = {
+                r: len(list(walk(expand_rules(plain[r].expression, draft.rules)))) for r in hiding
+            }
+            for rule in (*sorted(hiding, key=lambda rule: (-sizes[rule], rule)), name):
+                if rule == name or not reduction_inames(
+                    expand_rules(plain[rule].expression, plain)
+                ):
+                    draft.items = [
+                        refolded(draft, item, rule, sweep) if item.id in self._ids else item
+                        for item in draft.items
+                    ]
         self._hiding, self._folded = hiding, draft.items
         draft.items = [
             item.mapped(lambda expr: expand_rules(expr, plain, hiding.__contains__))
@@ -59,11 +72,6 @@ class Uses:
             else item
             for item in draft.items
         ]
-        if name in draft.rules and not all(self._tags):
-            draft.items = [
-                refolded(draft, item, name, sweep) if item.id in self._ids else item
-                for item in draft.items
-            ]
         self.found: list[Use] = []
         for item in draft.items:
             visit_uses(

@@ -1,0 +1,1 @@
+"""Loopy's names and calling convention, so that `import polyfuse as lp` runs a loopy script."""

@@ -1,0 +1,95 @@
+"""What each of loopy's public names is in polyfuse, unless polyfuse has one of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+import loopy as lp
+
+from polyfuse.ir.kernel import Kernel
+from polyfuse.loopy_api import callables, generation
+from polyfuse.loopy_io.from_loopy import as_kernel
+from polyfuse.loopy_io.to_loopy import to_loopy
+from polyfuse.transform.foreign.checked import LOOPY_TRANSFORMS, checked
+
+_OF_A_UNIT = """find_instructions find_one_rule_matching find_padding_multiple
+    gather_access_footprint_bytes gather_access_footprints get_iname_duplication_options
+    get_mem_access_map get_op_map get_synchronization_map has_schedulable_iname_nesting
+    get_dot_dependency_graph show_dependency_graph"""
+_OF_A_KERNEL = """find_most_recent_global_barrier find_rules_matching find_unused_axis_tag
+    get_global_barrier_order get_kennedy_unweighted_fusion_candidates"""
+_OF_A_LINEARIZED_KERNEL = "get_subkernel_to_insn_id_map get_subkernels"
+_LINEARIZERS = "generate_loop_schedules get_one_linearized_kernel get_one_scheduled_kernel"
+_LOWERING = "linearize preprocess_kernel preprocess_program"
+"""polyfuse does that work when it generates code."""
+_PARSERS = "parse_fortran parse_transformed_fortran"
+
+
+def public_names() -> list[str]:
+    return sorted({*lp.__all__, *LOOPY_TRANSFORMS, "set_default_target"})
+
+
+@cache
+def counterpart(name: str) -> Any:
+    """None if loopy has no such name either. Classes and submodules are loopy's own."""
+    for module in (callables, generation):
+        if name in module.__all__:
+            return getattr(module, name)
+    found = None if name.startswith("_") else getattr(lp, name, None)
+    for names, adapt in _ADAPTERS:
+        if name in names:
+            return adapt(found)
+    return found
+
+
+def _taking(convert: Callable[[Kernel], Any]) -> Callable[..., Any]:
+    def adapt(function: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(function)
+        def adapted(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+            given = convert(kernel) if isinstance(kernel, Kernel) else kernel
+            return function(given, *args, **kwargs)
+
+        return adapted
+
+    return adapt
+
+
+def _linearizer(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Loopy's needs a preprocessed kernel, and `kernel[name]` never is one."""
+
+    @wraps(function)
+    def linearize(kernel: Any, callables_table: Any, *args: Any, **kwargs: Any) -> Any:
+        entry = to_loopy(kernel).default_entrypoint if isinstance(kernel, Kernel) else kernel
+        if entry.state < lp.KernelState.PREPROCESSED:
+            unit = lp.make_program(entry).copy(callables_table=callables_table)
+            unit = lp.preprocess_program(unit.with_kernel(entry).with_entrypoints(entry.name))
+            entry, callables_table = unit[entry.name], unit.callables_table
+        return function(entry, callables_table, *args, **kwargs)
+
+    return linearize
+
+
+def _parser(function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def parse(*args: Any, **kwargs: Any) -> Any:
+        unit = function(*args, **kwargs)
+        return as_kernel(unit) if len(unit.callables_table) == 1 else unit
+
+    return parse
+
+
+def _linearized(kernel: Kernel) -> Any:
+    return lp.linearize(lp.preprocess_program(to_loopy(kernel))).default_entrypoint
+
+
+_ADAPTERS: tuple[tuple[Any, Callable[..., Any]], ...] = (
+    (_LOWERING.split(), lambda function: wraps(function)(lambda kernel: as_kernel(kernel))),
+    (LOOPY_TRANSFORMS, checked),
+    (_OF_A_UNIT.split(), _taking(to_loopy)),
+    (_OF_A_KERNEL.split(), _taking(lambda kernel: to_loopy(kernel).default_entrypoint)),
+    (_OF_A_LINEARIZED_KERNEL.split(), _taking(_linearized)),
+    (_LINEARIZERS.split(), _linearizer),
+    (_PARSERS.split(), _parser),
+)
