@@ -14,7 +14,7 @@ from polyfuse.analysis.counts import Counts, count, count_instances, total
 from polyfuse.analysis.inputs import shape_of
 from polyfuse.analysis.sizes import describe
 from polyfuse.analysis.types.inference import declared_dtype, infer_types
-from polyfuse.errors import ArgumentError
+from polyfuse.errors import ArgumentError, unknown_name
 from polyfuse.ir.kernel import Kernel
 from polyfuse.program.compiled import CompiledKernel, compile
 from polyfuse.program.program import Program
@@ -61,6 +61,10 @@ def measure(
     compiled = _compiled(subject, device)
     kernel = compiled.kernel
     trials = Trials([kernel], parameters or {}, seed=0)
+    # A size that was ignored would leave the time of another size.
+    known = [*kernel.entry.arg_dict, *trials.parts]
+    for name in (name for name in parameters or () if name not in known):
+        raise ArgumentError(unknown_name("argument", name, known))
     sizes = _large_sizes(kernel, trials, preferred or {})
     for name, length in _lengths(kernel, sizes).items():
         dtype = declared_dtype(kernel.nest.arrays[name]) or np.dtype(np.float32)
