@@ -8,17 +8,22 @@ from typing import Any
 import loopy as lp
 
 from polyfuse.codegen.interface import Signature
+from polyfuse.imperative.function import JittedFunction
 from polyfuse.ir.fp_contract import with_fp_contract
 from polyfuse.ir.kernel import Kernel
 from polyfuse.loopy_io.from_loopy import as_kernel
 from polyfuse.schedule.calls import schedule_call
 from polyfuse.target import Target
-from polyfuse.tracing.function import TracedFunction
 from polyfuse.tune.lookup import TunedKernel
 
 
 def jit(
-    kernel: Any = None, device: Any = None, check_bounds: bool = True, *, contract: bool = False
+    kernel: Any = None,
+    device: Any = None,
+    check_bounds: bool = True,
+    *,
+    contract: bool = False,
+    strict: bool = False,
 ) -> Any:
     """Like `compile`, but each variant of the kernel is first scheduled automatically.
 
@@ -39,9 +44,12 @@ def jit(
     (array([-1.,  0.,  1.]), 1)
     """
     if kernel is None:
-        return partial(jit, device=device, check_bounds=check_bounds, contract=contract)
+        return partial(
+            jit, device=device, check_bounds=check_bounds, contract=contract, strict=strict
+        )
     if callable(kernel) and not isinstance(kernel, Kernel | lp.TranslationUnit | lp.LoopKernel):
-        return TracedFunction(kernel, device, _schedule_contracted if contract else schedule_call)
+        schedule = _schedule_contracted if contract else schedule_call
+        return JittedFunction(kernel, device, schedule, strict)
     kernel = as_kernel(kernel)
     return TunedKernel(with_fp_contract(kernel) if contract else kernel, device, check_bounds)
 

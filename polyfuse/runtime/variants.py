@@ -28,12 +28,12 @@ from polyfuse.target import Target
 Scheduler: TypeAlias = Callable[[Kernel, Signature, Target], Kernel]
 
 # One for the process: isl's context and the switches of loopy and PyOpenCL are global.
-_building = threading.RLock()
+building = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_building.acquire,
-        after_in_parent=_building.release,
-        after_in_child=_building.release,
+        before=building.acquire,
+        after_in_parent=building.release,
+        after_in_child=building.release,
     )
 
 
@@ -83,7 +83,7 @@ class Variant:
         """Call it after a launch: PoCL finishes its machine code then, for the group size."""
         self.awaits_saving = False
         assert self._key is not None
-        with _building:
+        with building:
             cache.store(self._key, replace(self._entry, binary=self.program.binary()))
 
 
@@ -105,7 +105,7 @@ class Variants:
     def get(self, signature: Signature, device: Device) -> Variant:
         slot = (_describe(signature), device.site)
         if slot not in self._made:
-            with _building:
+            with building:
                 if slot not in self._made:
                     self._made[slot] = self._make(signature, device)
         return self._made[slot]
@@ -117,7 +117,7 @@ class Variants:
     def _entry(self, signature: Signature, device: Device) -> _Entry:
         slot = (_describe(signature), device.site)
         if slot not in self._entries:
-            with _building:
+            with building:
                 if slot not in self._entries:
                     self._entries[slot] = self._load_or_generate(signature, device)
         return self._entries[slot]
@@ -176,7 +176,7 @@ def runs_user_code(kernel: Kernel) -> bool:
 def schedule_and_generate(
     kernel: Kernel, signature: Signature, target: Target, schedule: Scheduler | None = None
 ) -> tuple[Kernel, Generated]:
-    with _building, lp.CacheMode(False):
+    with building, lp.CacheMode(False):
         # Transforms check their results, but nothing has checked the tags that a kernel came with.
         if all(step.evidence != "asserted" for step in kernel.steps):
             require_race_free(kernel.nest)

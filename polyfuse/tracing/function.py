@@ -64,12 +64,18 @@ class _LeftToPython(NamedTuple):
     reason: str
 
 
+class _Untraced(BaseException):
+    """No call that passes these guards is to be traced, for this reason."""
+
+
 class _Entry(NamedTuple):
     guards: Guards
     plans: dict[tuple[Any, ...], list[CallPlan | _LeftToPython]]
     """For the calls that pass the guards, by the layouts of their arrays."""
     recent: list[CallPlan]
     """Those with a shortcut that were used last."""
+    untraced: list[str]
+    """The reason, if none of its calls is traced."""
 
     def keep(self, key: tuple[Any, ...], plan: CallPlan | _LeftToPython) -> None:
         with LOCK:
@@ -87,9 +93,12 @@ class _Entry(NamedTuple):
 class TracedFunction:
     """A NumPy function that runs as fused kernels. It may be called from any thread."""
 
+    _is_jitted = True
+
     def __init__(self, function: Callable[..., Any], device: Any, schedule: Scheduler) -> None:
         functools.update_wrapper(self, function, updated=())
-        self._function, self._options = function, (device, schedule)
+        self._function = function
+        self._options: tuple[Any, ...] = (device, schedule)
         self._device = None if device is None else get_device(device)
         self._compiler = Compiler(identifier(getattr(function, "__name__", ""), "fused"))
         self._library = Library(functools.partial(AutomaticVariants, schedule=schedule))
@@ -99,7 +108,7 @@ class TracedFunction:
         self._entries: list[_Entry] = []
         self._programs: dict[tuple[Any, ...], TracedProgram] = {}
         self._lock = threading.RLock()
-        self._latest: CallPlan | str | None = None
+        self._latest: Any = None
         """What the latest call ran, or why it ran as Python."""
         self._repeat = _NO_REPEAT
         """The guards' check, the shortcut and the plan of the latest call that took a shortcut."""
@@ -136,9 +145,11 @@ class TracedFunction:
         parts = [f"The latest call ran {len(variants)} kernel{'s' * (len(variants) != 1)}."]
         if latest.varies:
             parts[0] += f" Such a call is traced again each time:\n  {latest.varies}"
-        for number, variant in enumerate(variants, 1):
-            parts.append(f"Kernel {number}:\n{indent(explain(variant.kernel), '  ')}")
-        return "\n\n".join(parts)
+        return "\n\n".join(parts + self._about_kernels())
+
+    def _about_kernels(self) -> list[str]:
+        texts = (indent(explain(variant.kernel), "  ") for variant in self.variants)
+        return [f"Kernel {number}:\n{text}" for number, text in enumerate(texts, 1)]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # A trace that starts meanwhile puts stand-ins in the state, and those fail the guards.
@@ -155,7 +166,10 @@ class TracedFunction:
 
     def _call_otherwise(self, args: Any, kwargs: Any) -> Any:
         for entry in () if ACTIVE else self._entries:
-            if entry.recent and (found := entry.guards.check(self._function, args, kwargs)):
+            is_known = entry.recent or entry.untraced
+            if is_known and (found := entry.guards.check(self._function, args, kwargs)):
+                if entry.untraced:
+                    return self._run_untraced(entry.untraced[0], args, kwargs)
                 for plan in entry.recent:
                     if (result := plan.shortcut(found)) is not NotImplemented:
                         self._repeat, self._latest = (entry.guards.check, plan.shortcut, plan), plan
@@ -173,18 +187,31 @@ class TracedFunction:
                 self._history.read_lists.add(read.args[0])
                 self._entries = [each for each in self._entries if each is not entry]
                 self._repeat = _NO_REPEAT
-            again: Callable[..., Any] = self
-        except NeedsPython as needs:
-            self._latest, again = str(needs), self._function
-            self._python_calls += 1
-        return again(*args, **kwargs)
+            reason = None
+        except (NeedsPython, _Untraced) as signal:
+            reason = str(signal)
+            entry.untraced.extend([reason] * isinstance(signal, _Untraced))
+        return self(*args, **kwargs) if reason is None else self._run_untraced(reason, args, kwargs)
+
+    def _run_untraced(self, reason: str, args: Any, kwargs: Any) -> Any:
+        self._latest = reason
+        self._python_calls += 1
+        return self._function(*args, **kwargs)
+
+    def _can_leave_tracing(self, call: Call) -> bool:
+        """Whether `_run_untraced` can take a call that has an operation which can't be traced."""
+        return False
+
+    def _has_long_loops(self, guards: Guards, call: Call) -> bool:
+        """Whether `_run_untraced` should take a call, since a trace would unroll them."""
+        return False
 
     def _match(self, args: Any, kwargs: Any) -> tuple[_Entry, list[Any], list[Any]]:
         for entry in self._entries:
             if found := entry.guards.check(self._function, args, kwargs):
                 return entry, found[0], found[1]
         guards, leaves, registers = make_guards(self._function, args, kwargs, self._history)
-        self._entries = [_Entry(guards, {}, []), *self._entries][:_MAX_ENTRIES]
+        self._entries = [_Entry(guards, {}, [], []), *self._entries][:_MAX_ENTRIES]
         return self._entries[0], leaves, registers
 
     def _run(self, entry: _Entry, call: Call, same_as: tuple[int, ...]) -> Any:
@@ -193,6 +220,8 @@ class TracedFunction:
             if (values := plan.tape.replay(call.scalars)) is not None:
                 break
         else:
+            if not entry.plans and self._has_long_loops(entry.guards, call):
+                raise _Untraced("it has loops")
             if awkward := aliasing.awkward(call, self._device_for(call)):
                 return self._run_on_copies(awkward, entry, call, same_as)
             plan, values = self._trace(entry, key, call, same_as or range(len(call.arrays)))
@@ -250,7 +279,7 @@ class TracedFunction:
         with LOCK:
             rewinders = entry.guards.checkpoint(call.registers)
             try:
-                _record(recording, call)
+                _record(recording, call, self._can_leave_tracing(call))
             except BaseException as signal:
                 _rewind(rewinders)
                 if isinstance(signal, NeedsPython) and not (signal.__cause__ or trace.varies):
@@ -309,7 +338,7 @@ class TracedFunction:
         # As a decorator it took the function's name, under which pickle now finds it.
         name = getattr(self._function, "__qualname__", "")
         is_decorator = getattr(self._function, "__globals__", {}).get(name) is self
-        return name if is_decorator else (TracedFunction, (self._function, *self._options))
+        return name if is_decorator else (type(self), (self._function, *self._options))
 
     def __repr__(self) -> str:
         return f"<polyfuse jit of {getattr(self._function, '__qualname__', self._function)}>"
@@ -338,7 +367,7 @@ def _rewind(rewinders: Sequence[Callable[[], None]]) -> None:
         rewind()
 
 
-def _record(recording: Recording, call: Call) -> None:
+def _record(recording: Recording, call: Call, can_leave: bool) -> None:
     """Run the function on tracers. Where that fails and Python can do better, ask for Python."""
     try:
         recording.run()
@@ -348,6 +377,8 @@ def _record(recording: Recording, call: Call) -> None:
         if not isinstance(error, PolyfuseError):
             # Python has the effects that come before the error, and then raises its own.
             raise NeedsPython(f"tracing it raised {error!r}") from error
+        if isinstance(error, TraceError) and can_leave:
+            raise _Untraced(str(error)) from None
         if isinstance(error, TraceError) and not all(leaf.is_passed for leaf in recording.arrays):
             # The cause may be a table or a mask that the function was never meant to trace.
             raise NeedsPython(str(error)) from None

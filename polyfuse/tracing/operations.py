@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pymbolic.primitives as p
 from loopy.symbolic import TypeCast
 from loopy.types import NumpyType
@@ -73,6 +75,35 @@ _ON_COMPLEX = """
 ON_COMPLEX = frozenset(_ON_COMPLEX.split())
 COSTLY = frozenset([*_COSTLY_CALLS, "power"])
 """Storing such a result and loading it again is cheaper than computing it twice."""
+
+
+def _log_add(a: Any, b: Any, exp: Any, log_of_base: float) -> Any:
+    # Equal infinities have no difference.
+    return np.maximum(a, b) + np.log1p(exp(np.where(a == b, 0, -abs(a - b)))) / log_of_base
+
+
+def _reciprocal(a: Any) -> Any:
+    return a**-1 if a.dtype.kind in "fc" else np.where(abs(a) == 1, a, 0)
+
+
+COMPOSED: dict[str, Callable[..., Any]] = {
+    "positive": lambda a: a,
+    "reciprocal": _reciprocal,
+    "float_power": np.power,
+    "logical_not": lambda a: ~a.astype(bool),
+    "logical_and": lambda a, b: a.astype(bool) & b.astype(bool),
+    "logical_or": lambda a, b: a.astype(bool) | b.astype(bool),
+    "logical_xor": lambda a, b: a.astype(bool) ^ b.astype(bool),
+    "divmod": lambda a, b: (a // b, a % b),
+    "modf": lambda a: (np.copysign(np.where(np.isinf(a), 0, a - np.trunc(a)), a), np.trunc(a)),
+    "heaviside": lambda a, b: np.where(a == 0, b, np.maximum(np.sign(a), 0)),
+    "logaddexp": lambda a, b: _log_add(a, b, np.exp, 1),
+    "logaddexp2": lambda a, b: _log_add(a, b, np.exp2, math.log(2)),
+    "expit": lambda a: 1 / (1 + np.exp(-a)),
+    **dict.fromkeys(["deg2rad", "radians"], lambda a: a * (math.pi / 180)),
+    **dict.fromkeys(["rad2deg", "degrees"], lambda a: a * (180 / math.pi)),
+}
+"""Ufuncs in terms of others. The operands already have the types of the ufunc's loop."""
 
 
 def expression(name: str, dtype: DType, operands: Sequence[Any]) -> Expr:

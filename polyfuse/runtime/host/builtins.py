@@ -146,6 +146,10 @@ def _math_function(name: str, lane: str, widest: int) -> Iterator[str]:
         yield define(width, f"({_Type(lane, width)})({halves})")
 
 
+def has_routine(symbol: str) -> bool:
+    return any(hasattr(library, symbol) for library in _math_libraries())
+
+
 def _routine(name: str, lane: str) -> tuple[str, int]:
     """The C library's function, and how many lanes it takes. glibc has vector versions."""
     scalar = name + "f" * (lane == "float")
@@ -153,7 +157,7 @@ def _routine(name: str, lane: str) -> tuple[str, int]:
         letter, size = ("e", 64) if cpu.has_avx512() else ("d", 32)
         width = size // _SIZES[lane]
         symbol = f"_ZGV{letter}N{width}{'v' * ARITIES[name]}_{scalar}"
-        if any(hasattr(library, symbol) for library in _math_libraries()):
+        if has_routine(symbol):
             return symbol, width
     return scalar, 1
 

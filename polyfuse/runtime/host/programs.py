@@ -23,7 +23,7 @@ _FLAGS = (
     # On Arm, clang would have no double, and an unsigned char.
     *("-Xclang", "-cl-ext=+cl_khr_fp64", "-fsigned-char"),
 )
-_THIS_CPU = ("-march=native", "-mprefer-vector-width=512") if cpu.IS_X86 else ("-mcpu=native",)
+THIS_CPU = ("-march=native", "-mprefer-vector-width=512") if cpu.IS_X86 else ("-mcpu=native",)
 _ENTRY = "pf_entry_"
 
 
@@ -48,7 +48,7 @@ def compile_program(generated: Generated) -> bytes:
     included = header.read_text() if opencl.COMPLEX_HEADER in source else ""
     text = f"{builtins.prelude(included + source)}#line 1\n{source}"
     return compile_shared(
-        text, [*_FLAGS, *_THIS_CPU, "-I", str(header.parent)], builtins.library_paths()
+        text, [*_FLAGS, *THIS_CPU, "-I", str(header.parent)], builtins.library_paths()
     )
 
 

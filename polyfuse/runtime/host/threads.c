@@ -6,7 +6,6 @@
  * Users need no system headers, so what is used of libc is declared here.
  */
 
-typedef __INT64_TYPE__ i64;
 typedef __UINT32_TYPE__ u32;
 typedef __SIZE_TYPE__ size_t;
 typedef struct { i64 words[16]; } opaque; /* Room for a sigset_t, cpu_set_t or pthread_attr_t. */

@@ -37,7 +37,7 @@ def zig_version() -> str:
 def compile_shared(source: str, flags: Sequence[str], libraries: Sequence[str] = ()) -> bytes:
     with _workspace() as folder:
         unit, library = folder / "unit.o", folder / "unit.so"
-        _zig("clang", *flags, "-O2", "-fPIC", "-w", "-c", "-", "-o", unit, source=source)
+        _zig("clang", "-O2", *flags, "-fPIC", "-w", "-c", "-", "-o", unit, source=source)
         # Without -Bsymbolic, a call of a preamble's function could go to libc's of that name.
         _zig("ld.lld", "-shared", "-Bsymbolic", "--as-needed", unit, *libraries, "-o", library)
         return library.read_bytes()

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,41 +21,12 @@ from polyfuse.tracing.arrays import (
     view_of,
 )
 from polyfuse.tracing.graph import DType, Node
-from polyfuse.tracing.operations import COMPARISONS, EXPRESSIONS, ON_COMPLEX
+from polyfuse.tracing.operations import COMPARISONS, COMPOSED, EXPRESSIONS, ON_COMPLEX
 from polyfuse.tracing.scalars import Scalar, concrete
 from polyfuse.tracing.trace import DerivedStorage, Trace, supported, untraceable
 from polyfuse.tracing.views import View, common_order
 
 _BOOL = np.dtype(bool)
-
-
-def _log_add(a: Any, b: Any, exp: Any, log_of_base: float) -> Any:
-    # Equal infinities have no difference.
-    return np.maximum(a, b) + np.log1p(exp(np.where(a == b, 0, -abs(a - b)))) / log_of_base
-
-
-def _reciprocal(a: Any) -> Any:
-    return a**-1 if a.dtype.kind in "fc" else np.where(abs(a) == 1, a, 0)
-
-
-_COMPOSED: dict[str, Callable[..., Any]] = {
-    "positive": lambda a: a,
-    "reciprocal": _reciprocal,
-    "float_power": np.power,
-    "logical_not": lambda a: ~a.astype(bool),
-    "logical_and": lambda a, b: a.astype(bool) & b.astype(bool),
-    "logical_or": lambda a, b: a.astype(bool) | b.astype(bool),
-    "logical_xor": lambda a, b: a.astype(bool) ^ b.astype(bool),
-    "divmod": lambda a, b: (a // b, a % b),
-    "modf": lambda a: (np.copysign(np.where(np.isinf(a), 0, a - np.trunc(a)), a), np.trunc(a)),
-    "heaviside": lambda a, b: np.where(a == 0, b, np.maximum(np.sign(a), 0)),
-    "logaddexp": lambda a, b: _log_add(a, b, np.exp, 1),
-    "logaddexp2": lambda a, b: _log_add(a, b, np.exp2, math.log(2)),
-    "expit": lambda a: 1 / (1 + np.exp(-a)),
-    **dict.fromkeys(["deg2rad", "radians"], lambda a: a * (math.pi / 180)),
-    **dict.fromkeys(["rad2deg", "degrees"], lambda a: a * (180 / math.pi)),
-}
-"""Ufuncs in terms of others. The operands already have the types of the ufunc's loop."""
 _REDUCTIONS: dict[Any, Any] = {
     np.add: np.sum,
     np.multiply: np.prod,
@@ -121,7 +91,7 @@ def _ufunc(trace: Trace, ufunc: Any, method: str, inputs: Any, options: dict[str
         return _REDUCTIONS[ufunc](as_array(trace, inputs[0]), out=outs[0], **{"axis": 0, **given})
     if ufunc in Tracer.handlers and method == "__call__":
         return Tracer.handlers[ufunc](trace, *inputs, out=outs[0], **options)
-    if method not in ("__call__", "outer") or not (name in EXPRESSIONS or name in _COMPOSED):
+    if method not in ("__call__", "outer") or not (name in EXPRESSIONS or name in COMPOSED):
         raise untraceable(f"the ufunc {name}{f'.{method}' * (method != '__call__')}", OUTSIDE)
     operands = [as_operand(trace, value) for value in inputs]
     if method == "outer":
@@ -133,7 +103,7 @@ def _ufunc(trace: Trace, ufunc: Any, method: str, inputs: Any, options: dict[str
     has_integer_exponent = name == "power" and types[1].kind == "i"
     if has_integer_exponent and type(operands[1]) is not Tracer and operands[1] < 0:
         raise ValueError("Integers to negative integer powers are not allowed.")
-    if name in _COMPOSED:
+    if name in COMPOSED:
         results = _composed(trace, name, operands, types)
     else:
         results = [apply(trace, name, operands, types)]
@@ -175,7 +145,7 @@ def _composed(trace: Trace, name: str, operands: Sequence[Any], types: list[DTyp
         )
         for operand, dtype in zip(operands, types)
     ]
-    results, layout = _COMPOSED[name](*typed), _layout(operands)
+    results, layout = COMPOSED[name](*typed), _layout(operands)
     pairs = zip(results if type(results) is tuple else [results], types[len(operands) :])
     return [computed(trace, node_of(trace, result, dtype), layout) for result, dtype in pairs]
 

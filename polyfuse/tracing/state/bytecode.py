@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import sys
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -38,6 +39,18 @@ def instructions(code: CodeType) -> Iterator[dis.Instruction]:
 
 def operands(code: CodeType, *operations: str) -> frozenset[str]:
     return frozenset(each.argval for each in instructions(code) if each.opname in operations)
+
+
+def has_loop(code: CodeType) -> bool:
+    return any("JUMP_BACKWARD" in each.opname for each in instructions(code))
+
+
+@lru_cache(maxsize=1024)
+def has_open_loop(code: CodeType) -> bool:
+    """Whether it seems to have a `while`, or a loop over a range."""
+    counts = Counter(each.opname for each in dis.get_instructions(code))
+    goes_back = any("JUMP_BACKWARD" in name for name in counts)
+    return goes_back and (not counts["FOR_ITER"] or "range" in code.co_names)
 
 
 def is_subscripting(frame: FrameType | None) -> bool:

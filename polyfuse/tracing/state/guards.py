@@ -86,6 +86,8 @@ class Guards:
     places: bytecode.Places
     """Where it uses those names."""
     compares_identity: bool
+    codes: list[types.CodeType]
+    """Those of the user's functions that it can reach."""
 
     def checkpoint(self, values: list[Any]) -> list[Callable[[], None]]:
         """What puts back each random generator that the function may draw from."""
@@ -127,5 +129,7 @@ def compile_check(
 def _compiled(body: str) -> types.CodeType:
     """The source has none of the user's text, only numbers of registers and of constants."""
     body = body.replace("\n  ", "\n    ")
-    source = f"def check(function, args, kwargs):\n  try:\n    {body}\n  except KeyError: pass"
+    # An empty cell raises ValueError.
+    tail = "except (KeyError, ValueError): pass"
+    source = f"def check(function, args, kwargs):\n  try:\n    {body}\n  {tail}"
     return compile(source, "<guards>", "exec")

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from polyfuse.tracing.state.purity import Purity, purity_of
 
+CELL = vars(types.CellType)["cell_contents"]
 MISSING = object()
 """The value of an item that is not there. Writing it deletes the item."""
 DICTS = (dict, OrderedDict, defaultdict, Counter)

@@ -24,7 +24,6 @@ from polyfuse.tracing.state.pytrees import MISSING
 
 _MOST_ITEMS = 4096
 _MOST_REGISTERS = 20_000
-_CELL = vars(types.CellType)["cell_contents"]
 _DEFAULTS = [vars(types.FunctionType)[name] for name in ("__defaults__", "__kwdefaults__")]
 _CONSTRUCTORS = ("__init__", "__new__", "__post_init__")
 _DESCRIPTORS = {
@@ -252,7 +251,7 @@ class _Walk:
         elif kind in _DESCRIPTORS:
             for name in _DESCRIPTORS[kind]:
                 self.part(register, name)
-        elif kind.__module__ == "polyfuse.tracing.function":
+        elif hasattr(kind, "_is_jitted"):
             self.part(register, "__wrapped__")
             self.namespace(register, "{}.__dict__", vars(value)).has_attributes = True
         elif pytrees.is_record(kind):
@@ -306,10 +305,10 @@ class _Walk:
                 self.require(f"{held} is {known}")
                 known.users += held.users
                 continue
-            self.seen[id(cell)], held.access = held, pytrees.slots([_CELL])
+            self.seen[id(cell)], held.access = held, pytrees.slots([pytrees.CELL])
             held.is_global = register.is_global
             self.distinct.append(held)
-            self.visit_slot(held, _CELL, name, name if found is Purity.USER else None)
+            self.visit_slot(held, pytrees.CELL, name, name if found is Purity.USER else None)
 
     def visit_code(self, register: Register, function: Any) -> None:
         names = bytecode.names_in(function.__code__)
@@ -444,6 +443,7 @@ class _Walk:
             unguarded,
             bytecode.places_using(self.codes, unguarded),
             self.compares_identity,
+            self.codes,
         )
 
     def names_of_unguarded(self) -> dict[str | None, tuple[Purity, str]]:

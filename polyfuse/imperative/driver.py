@@ -1,0 +1,290 @@
+"""Running a function as regions, with Python for the statements between them.
+
+At each statement, the longest run that compiles for the variables' present types becomes a region.
+A loop or a branch that doesn't compile whole is driven from here, so that its body can have regions.
+"""
+
+from __future__ import annotations
+
+import ast
+import types
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from polyfuse.errors import TraceError
+from polyfuse.imperative.ir.expressions import example_of
+from polyfuse.imperative.ir.statements import Line, Loop, Store, walk
+from polyfuse.imperative.passes.parallel import work_of
+from polyfuse.imperative.python.names import captured_in, live_at_head, live_before, own_nodes
+from polyfuse.imperative.python.recording import Recording, Request, record
+from polyfuse.imperative.python.source import Definition, definition_of
+from polyfuse.imperative.python.statement_code import StatementCode, body_of, why_inseparable
+from polyfuse.imperative.regions import BACK_TO_PYTHON, MISSED, Region
+from polyfuse.runtime.variants import Scheduler, building
+from polyfuse.tracing.state import bytecode, pytrees
+from polyfuse.tracing.state.guards import History
+from polyfuse.tracing.state.purity import Purity, purity_of
+
+MOST_GUARDED_VARIANTS = 4
+"""After so many for the same types, one is compiled that assumes nothing of the sizes."""
+MOST_VARIANTS = 32
+_LEAST_WORK = 50_000
+"""Statements without a loop that take fewer operations are as fast in NumPy."""
+_LEAST_ELEMENTS = 4096
+
+Cells = tuple[types.CellType, ...]
+Exit = tuple[str, Any] | None
+"""How a statement left its block, and the value of a `return`."""
+
+
+@dataclass(eq=False)
+class Note:
+    """What became of some statements: a region, or the reason why Python runs them."""
+
+    first: Line
+    last: int
+    outcome: Region | str
+
+
+@dataclass
+class Drivers:
+    """Those of a jitted function and of its helpers, with all that they share."""
+
+    schedule: Scheduler
+    is_strict: bool
+    history: History = field(default_factory=History)
+    notes: dict[Note, None] = field(default_factory=dict)
+    """Of the latest call."""
+    compilations: int = 0
+    _by_code: dict[types.CodeType, Driver | str] = field(default_factory=dict)
+
+    def of(self, function: Any) -> Driver | str:
+        """Or else why it can't be taken apart."""
+        if type(function) is not types.FunctionType:
+            return "it is not a Python function"
+        if function.__code__ not in self._by_code:
+            if (definition := definition_of(function)) is None:
+                return "its source can't be found, or has changed"
+            found = why_inseparable(definition) or Driver(function.__code__, definition, self)
+            self._by_code[function.__code__] = found
+        return self._by_code[function.__code__]
+
+    def callee(self, function: Any) -> Any:
+        """What a statement that Python runs should call. A helper with loops is driven too."""
+        kind = type(function)
+        if kind is types.MethodType:
+            own = self.callee(function.__func__)
+            return function if own is function.__func__ else partial(own, function.__self__)
+        if kind is not types.FunctionType or not bytecode.has_open_loop(function.__code__):
+            return function
+        if function.__code__ not in self._by_code:
+            found = self.of(function) if purity_of(function) is Purity.USER else "it is a library's"
+            self._by_code[function.__code__] = found
+        driver = self._by_code[function.__code__]
+        return function if isinstance(driver, str) else partial(driver.call, function)
+
+
+class _Step(NamedTuple):
+    """It runs the statements before `stop`, or returns `MISSED`."""
+
+    run: Callable[[Any, Cells], Any]
+    stop: int
+    note: Note
+    signature: Any = None
+    """Of a region: its guards on types."""
+
+
+class Driver:
+    """It serves all functions that have one code object."""
+
+    def __init__(self, code: types.CodeType, definition: Definition, shared: Drivers) -> None:
+        self.code, self.shared = code, shared
+        self.statements = StatementCode(code, definition, shared.callee)
+        body = body_of(definition)
+        self.always_live = captured_in(*body) | set(code.co_freevars)
+        self._body = _Block(self, body, set(), set())
+
+    def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        left = self._body.run(function, self.statements.cells(function, args, kwargs))
+        return left and left[1]
+
+    def record(self, function: Any, args: Any, kwargs: Any) -> Recording:
+        """The whole function, for these arguments."""
+        cells = self.statements.cells(function, args, kwargs)
+        with building:
+            return self._body.record(function, cells, 0, len(self._body.nodes))
+
+
+def _python(code: types.CodeType) -> Callable[..., Any]:
+    def run(function: Any, cells: Cells, *args: Any) -> Any:
+        return types.FunctionType(code, function.__globals__, None, None, cells)(*args)
+
+    return run
+
+
+class _Block:
+    def __init__(
+        self, driver: Driver, nodes: Sequence[ast.stmt], after: set[str], leaving: set[str]
+    ) -> None:
+        self._driver, self.nodes, self._after, self._leaving = driver, nodes, after, leaving
+        self._steps: list[list[_Step]] = [[] for _ in nodes]
+        self._python: dict[tuple[int, int], Callable[..., Any]] = {}
+        self._notes = driver.shared.notes
+
+    def run(self, function: Any, cells: Cells) -> Exit:
+        position, end = 0, len(self.nodes)
+        while position < end:
+            for step in self._steps[position]:
+                if (left := step.run(function, cells)) is not MISSED:
+                    break
+            else:
+                step = self._add_step(function, cells, position)
+                left = step.run(function, cells)
+            self._notes[step.note] = None
+            # A new step misses only if another thread has changed what its guards read.
+            if left is BACK_TO_PYTHON or left is MISSED:
+                left = self._plain(position, step.stop)(function, cells)
+            if left and left[0]:
+                return left  # type: ignore[no-any-return]
+            position = step.stop
+        return None
+
+    def _add_step(self, function: Any, cells: Cells, start: int) -> _Step:
+        steps, stop = self._steps[start], len(self.nodes)
+        with building:
+            if len(steps) < MOST_VARIANTS or self._driver.shared.is_strict:
+                step = self._decide(function, cells, start)
+                self._steps[start] = [step, *steps][:MOST_VARIANTS]
+            else:
+                reason = f"it has met more than {MOST_VARIANTS} kinds of values"
+                step = _Step(self._plain(start, stop), stop, self._note(start, stop, reason))
+                self._steps[start] = [*steps, step]
+        return step
+
+    def _live(self, position: int) -> set[str]:
+        return live_before(self.nodes[position:], self._after, self._leaving)
+
+    def record(
+        self, function: Any, cells: Cells, start: int, stop: int, may_guard: bool = True
+    ) -> Recording:
+        driver, always = self._driver, self._driver.always_live
+        live = {None: self._live(stop) | always, "return": always}
+        live |= dict.fromkeys(["break", "continue"], self._leaving | always)
+        names, nodes, history = (
+            driver.statements.names,
+            self.nodes[start:stop],
+            driver.shared.history,
+        )
+        return record(Request(function, names, cells, nodes, live, history, may_guard))
+
+    def _note(self, start: int, stop: int, outcome: Region | str) -> Note:
+        first = Line(self._driver.code.co_filename, self.nodes[start].lineno)
+        return Note(first, self.nodes[stop - 1].end_lineno or 0, outcome)
+
+    def _decide(self, function: Any, cells: Cells, start: int) -> _Step:
+        stop, shared = len(self.nodes), self._driver.shared
+        while (recording := self.record(function, cells, start, stop)).failure:
+            if shared.is_strict:
+                raise refusal(recording, "Without strict=True, it is left to Python.")
+            if not recording.position:
+                return self._left_to_python(recording, start)
+            stop = start + recording.position
+        signature = recording.inputs.signature
+        if sum(step.signature == signature for step in self._steps[start]) >= MOST_GUARDED_VARIANTS:
+            general = self.record(function, cells, start, stop, may_guard=False)
+            recording = recording if general.failure else general
+        is_whole = self is self._driver._body and (start, stop) == (0, len(self.nodes))
+        if not is_whole and (reason := _why_not_worth_it(recording)):
+            run = _guarded(recording, self._plain(start, stop))
+            return _Step(run, stop, self._note(start, stop, reason))
+        region = Region(recording, shared.schedule)
+        shared.compilations += 1
+        return _Step(region, stop, self._note(start, stop, region), signature)
+
+    def _plain(self, start: int, stop: int) -> Callable[..., Any]:
+        if (start, stop) not in self._python:
+            code = self._driver.statements.of_statements(self.nodes[start:stop])
+            self._python[start, stop] = _python(code)
+        return self._python[start, stop]
+
+    def _left_to_python(self, recording: Recording, start: int) -> _Step:
+        node, failure, run = self.nodes[start], recording.failure, self._plain(start, start + 1)
+        assert failure is not None and failure.line is not None
+        if isinstance(node, ast.If | ast.For | ast.While):
+            run = _Compound(self._driver, node, self._live(start + 1), self._leaving, run).run
+        note = Note(failure.line, failure.line.number, str(failure))
+        return _Step(_guarded(recording, run), start + 1, note)
+
+
+def refusal(recording: Recording, remedy: str) -> TraceError:
+    failure = recording.failure
+    assert failure is not None
+    error = TraceError(f"{failure.line}: this can't be compiled, because {failure}. {remedy}")
+    error.__cause__ = failure.__cause__
+    return error
+
+
+def _guarded(recording: Recording, run: Callable[..., Any]) -> Callable[..., Any]:
+    """Other types, or much larger arrays, get a new decision."""
+    recording.inputs.limit_sizes()
+    check = recording.inputs.check()
+    return lambda function, cells: run(function, cells) if check(function, cells, None) else MISSED
+
+
+def _why_not_worth_it(recording: Recording) -> str | None:
+    if any(isinstance(each, Loop) for each in walk(recording.body)):
+        return None
+    works = [example_of(work_of(each)) for each in recording.body]
+    if None not in works and sum(works) < _LEAST_WORK:
+        return "it has too little work"
+    operations = sum(isinstance(each, Store) for each in walk(recording.body))
+    return None if operations > 1 else "there is nothing to fuse"
+
+
+class _Compound:
+    """A loop or a branch whose head Python evaluates."""
+
+    def __init__(
+        self,
+        driver: Driver,
+        node: ast.If | ast.For | ast.While,
+        after: set[str],
+        leaving: set[str],
+        plain: Callable[..., Any],
+    ) -> None:
+        self._node, self._plain, code = node, plain, driver.statements
+        self._has_loops = any(
+            isinstance(x, ast.For | ast.While) for x in own_nodes(*node.body, *node.orelse)
+        )
+        self._head = _python(
+            code.of_expression(node.iter if isinstance(node, ast.For) else node.test)
+        )
+        self._otherwise = _Block(driver, node.orelse, after, leaving)
+        if not isinstance(node, ast.If):
+            after = leaving = live_at_head(node, after, leaving)
+        self._body = _Block(driver, node.body, after, leaving)
+        if isinstance(node, ast.For):
+            self._assign = _python(code.of_target(node.target))
+
+    def run(self, function: Any, cells: Cells) -> Exit:
+        if not self._has_loops and not any(map(_has_a_large_array, cells)):
+            # Going through its statements one by one would cost more than a region could save.
+            return self._plain(function, cells)  # type: ignore[no-any-return]
+        node, head = self._node, partial(self._head, function, cells)
+        if isinstance(node, ast.If):
+            return (self._body if head() else self._otherwise).run(function, cells)
+        for item in head() if isinstance(node, ast.For) else iter(lambda: bool(head()), False):
+            if isinstance(node, ast.For):
+                self._assign(function, cells, item)
+            if (left := self._body.run(function, cells)) and left[0] != "continue":
+                return left if left[0] == "return" else None
+        return self._otherwise.run(function, cells)
+
+
+def _has_a_large_array(cell: types.CellType) -> bool:
+    value = pytrees.read_slot(cell, pytrees.CELL)
+    return isinstance(value, np.ndarray) and value.size >= _LEAST_ELEMENTS

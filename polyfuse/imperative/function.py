@@ -1,0 +1,135 @@
+"""A Python function under `jit`. Straight-line array code is traced, and all else runs in regions."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Callable
+from functools import partial
+from textwrap import indent
+from typing import Any
+
+from polyfuse.errors import TraceError, warn
+from polyfuse.imperative.driver import Driver, Drivers, Note
+from polyfuse.imperative.regions import Region
+from polyfuse.ir.kernel import Kernel
+from polyfuse.runtime.device_arrays import DeviceArray
+from polyfuse.runtime.host import device as host
+from polyfuse.runtime.tensors import is_tensor
+from polyfuse.runtime.variants import Scheduler, Variant
+from polyfuse.tracing.calls import Call
+from polyfuse.tracing.function import TracedFunction
+from polyfuse.tracing.state import bytecode
+from polyfuse.tracing.state.guards import Guards
+
+
+class JittedFunction(TracedFunction):
+    """It may be called from any thread."""
+
+    def __init__(
+        self, function: Callable[..., Any], device: Any, schedule: Scheduler, strict: bool = False
+    ) -> None:
+        super().__init__(function, device, schedule)
+        self._options = (device, schedule, strict)
+        self._drivers = Drivers(schedule, strict)
+        self._has_warned = False
+
+    def _parts(self, args: Any, kwargs: Any) -> tuple[Driver | str, Any, Any, Any]:
+        """The driver, with the plain function and all its arguments."""
+        function: Any = self._function
+        while isinstance(function, types.MethodType | partial | TracedFunction):
+            if isinstance(function, partial):
+                function, args, kwargs = (
+                    function.func,
+                    (*function.args, *args),
+                    function.keywords | kwargs,
+                )
+            elif isinstance(function, types.MethodType):
+                function, args = function.__func__, (function.__self__, *args)
+            else:
+                function = function._function
+        if not host.is_available():
+            return "this machine has no host launcher", function, args, kwargs
+        return self._drivers.of(function), function, args, kwargs
+
+    def _can_leave_tracing(self, call: Call) -> bool:
+        is_for_host = self._device is None or isinstance(self._device, host.HostDevice)
+        return is_for_host and not any(isinstance(array, DeviceArray) for array in call.arrays)
+
+    def _has_long_loops(self, guards: Guards, call: Call) -> bool:
+        if not self._can_leave_tracing(call) or any(map(is_tensor, call.given)):
+            return False
+        if not any(map(bytecode.has_loop, guards.codes)):
+            return False
+        driver, *arguments = self._parts(*call.registers[1:3])
+        if isinstance(driver, str):
+            return False
+        recording = driver.record(*arguments)
+        if recording.failure and any(map(bytecode.has_open_loop, guards.codes)):
+            return True
+        return recording.has_long_loops
+
+    def _run_untraced(self, reason: str, args: Any, kwargs: Any) -> Any:
+        driver, function, all_args, all_kwargs = self._parts(args, kwargs)
+        drivers = self._drivers
+        if isinstance(driver, str):
+            if drivers.is_strict:
+                raise TraceError(f"{reason} It can't be compiled otherwise, because {driver}.")
+            self._warn(reason)
+            return super()._run_untraced(reason, args, kwargs)
+        drivers.notes.clear()
+        compilations, self._latest = drivers.compilations, drivers
+        try:
+            result = driver.call(function, *all_args, **all_kwargs)
+        finally:
+            is_compiled = drivers.compilations > compilations or bool(self._regions)
+            self._calls += is_compiled
+            self._misses += drivers.compilations > compilations
+            self._python_calls += not is_compiled
+        if not is_compiled and not self._has_warned:
+            self._warn(next((_line_about(note) for note in list(drivers.notes)), reason))
+        return result
+
+    def _warn(self, reason: str) -> None:
+        if not self._has_warned and not self._calls:
+            self._has_warned = True
+            name = getattr(self._function, "__qualname__", self._function)
+            warn(f"Nothing of {name} is compiled, so it runs as plain Python. {reason}")
+
+    @property
+    def _regions(self) -> list[Region]:
+        notes = list(self._drivers.notes) if self._latest is self._drivers else []
+        return [note.outcome for note in notes if type(note.outcome) is Region]
+
+    @property
+    def variants(self) -> tuple[Variant, ...]:
+        launched = (each for region in self._regions for each in region.kernels)
+        return super().variants + tuple(each.variant for each in launched if each.variant)
+
+    @property
+    def kernels(self) -> tuple[Kernel, ...]:
+        launched = (each for region in self._regions for each in region.kernels)
+        return super().kernels + tuple(each.kernel for each in launched if each.variant)
+
+    def explain(self) -> str:
+        if self._latest is not self._drivers:
+            return super().explain()
+        notes, count = sorted(self._drivers.notes, key=lambda note: note.first), len(self._regions)
+        if not count:
+            heading = "The latest call ran as plain Python, with nothing compiled:"
+        else:
+            rest = " Python ran the rest." * (count < len(notes))
+            heading = f"The latest call ran {count} compiled region{'s' * (count != 1)}.{rest}"
+        lines = dict.fromkeys(indent(_line_about(note), "  ") for note in notes)
+        return "\n\n".join(["\n".join([heading, *lines]), *self._about_kernels()])
+
+
+def _line_about(note: Note) -> str:
+    (file, first), outcome = note.first, note.outcome
+    place = (
+        f"{file}, line {first}" if note.last == first else f"{file}, lines {first} to {note.last}"
+    )
+    if isinstance(outcome, str):
+        return f"{place}: left to Python, because {outcome}."
+    details = [f"{line}: shared among the cores, where that pays." for line in outcome.shared_lines]
+    details += (f"{each.line}: {each.summary}." for each in outcome.kernels)
+    return "\n  ".join([f"{place}: compiled.", *details])

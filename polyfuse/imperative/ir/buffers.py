@@ -1,0 +1,111 @@
+"""The memory that statements load from and store to."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from polyfuse.imperative.ir.expressions import DType, Expr, product, terms
+
+
+@dataclass(eq=False, repr=False)
+class Buffer:
+    """Memory that the region allocates. Strides count elements."""
+
+    stem: str
+    number: int
+    """Buffers and variables are numbered together, in the order in which they are made."""
+    dtype: DType
+    shape: tuple[Expr, ...]
+    strides: tuple[Expr, ...]
+
+    @property
+    def name(self) -> str:
+        return f"{self.stem}_{self.number}"
+
+    @property
+    def root(self) -> Buffer:
+        """The one that has the address."""
+        return self
+
+    def address(self, indices: Sequence[Expr]) -> Expr:
+        """In elements from the root's."""
+        return sum(index * stride for index, stride in zip(indices, self.strides))
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+@dataclass(eq=False, repr=False)
+class Input(Buffer):
+    """An array of the caller's."""
+
+    position: int
+    overlapping: set[Input] = field(default_factory=set)
+    """The inputs with which it may share memory."""
+
+
+@dataclass(eq=False, repr=False)
+class Reshaped(Buffer):
+    """A part of another buffer, under another shape."""
+
+    base: Buffer
+    offset: Expr
+
+    @property
+    def root(self) -> Buffer:
+        return self.base
+
+    def address(self, indices: Sequence[Expr]) -> Expr:
+        return self.offset + super().address(indices)
+
+
+@dataclass(eq=False, repr=False)
+class Pointer(Buffer):
+    """Whichever array came to a join of the control flow, as `u` does after `u, v = v, u`."""
+
+    join: int
+    sources: list[Buffer] = field(default_factory=list)
+    """For each edge of the join."""
+
+
+def dense_strides(shape: Sequence[Expr]) -> tuple[Expr, ...]:
+    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def may_alias(a: Buffer, b: Buffer) -> bool:
+    """Whether two buffers can have memory in common, at a place where both are in use."""
+    seen, pending = set(), [(a, b)]
+    while pending:
+        earlier, later = sorted((each.root for each in pending.pop()), key=_age)
+        if earlier is later or (isinstance(later, Input) and earlier in later.overlapping):
+            return True
+        if isinstance(later, Pointer) and (earlier, later) not in seen:
+            seen.add((earlier, later))
+            if isinstance(earlier, Pointer) and earlier.join == later.join:
+                pending += zip(earlier.sources, later.sources)
+            else:
+                pending += ((earlier, source) for source in later.sources)
+    return False
+
+
+def _age(buffer: Buffer) -> float:
+    """When it gets its address. Inputs and pointers are made later, once they are first used."""
+    if isinstance(buffer, Pointer):
+        return buffer.join - 0.5
+    return -1 if isinstance(buffer, Input) else buffer.number
+
+
+def origins(buffer: Buffer) -> set[Buffer]:
+    """The inputs and allocations that it may lie in."""
+    found, pending = set(), [buffer]
+    while pending:
+        if (each := pending.pop().root) not in found:
+            found.add(each)
+            pending += each.sources if isinstance(each, Pointer) else ()
+    return {each for each in found if not isinstance(each, Pointer)}
+
+
+def rough_size(stride: Expr) -> int:
+    """For comparing strides. A size that is not known counts as large."""
+    return max(abs(n) * 64 ** len(each) for each, n in terms(stride).items())

@@ -1,0 +1,338 @@
+"""Structured statements. A variable is assigned in one place, or on the edges of one join."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from textwrap import indent
+from typing import Any, NamedTuple, TypeAlias
+
+from polyfuse.imperative.ir.buffers import Buffer, Pointer
+from polyfuse.imperative.ir.expressions import Axis, Expr, Load, Var, loads_of, variables_of
+from polyfuse.imperative.ir.facts import Facts
+
+Block: TypeAlias = "list[Statement]"
+Rule: TypeAlias = Callable[[Expr], Expr]
+
+
+class Line(NamedTuple):
+    file: str = ""
+    number: int = 0
+
+    def __str__(self) -> str:
+        return f"{self.file}, line {self.number}"
+
+
+class Window(NamedTuple):
+    """An array, as it is handed over: its first element, its shape and its strides."""
+
+    first: Load
+    shape: tuple[Expr, ...]
+    strides: tuple[Expr, ...]
+
+    @property
+    def expressions(self) -> Sequence[Expr]:
+        return (*self.first.operands, *self.shape, *self.strides)
+
+
+@dataclass(eq=False, repr=False)
+class Statement:
+    line: Line = field(default=Line(), kw_only=True)
+    facts: Facts = field(default=(), kw_only=True)
+    """What holds whenever it is reached."""
+
+    @property
+    def blocks(self) -> Sequence[Block]:
+        return ()
+
+    @property
+    def expressions(self) -> Sequence[Expr]:
+        """Those that it evaluates itself."""
+        return ()
+
+    @property
+    def target(self) -> Load | None:
+        """The element that it writes."""
+        return None
+
+    @property
+    def windows(self) -> Sequence[Window]:
+        """The arrays that it hands on whole."""
+        return ()
+
+    @property
+    def assigned(self) -> Sequence[Var]:
+        return ()
+
+    def change(self, rule: Rule) -> None:
+        """Replace each of `expressions`."""
+
+    @property
+    def loads(self) -> frozenset[Load]:
+        return loads_of(*self.expressions)
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        elements = [*self.loads, self.target, *(each.first for each in self.windows)]
+        return [each.buffer for each in elements if each is not None]
+
+    @property
+    def variables(self) -> frozenset[Var]:
+        """Those that it reads, with the ones that addresses are computed from."""
+        layouts = (x for each in self.buffers for x in (*each.strides, each.address(())))
+        handed = (x for each in self.windows for x in each.expressions)
+        return variables_of(*self.expressions, *layouts, *handed)
+
+    def heading(self) -> str:
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        bodies = "\nelse\n".join(indent(listing(block), "    ") for block in self.blocks if block)
+        return f"{self.heading()}\n{bodies}".rstrip()
+
+
+@dataclass(eq=False, repr=False)
+class Let(Statement):
+    variable: Var
+    value: Expr
+
+    expressions = property(lambda self: (self.value,))
+    assigned = property(lambda self: (self.variable,))
+
+    def change(self, rule: Rule) -> None:
+        self.value = rule(self.value)
+
+    def heading(self) -> str:
+        return f"{self.variable} = {self.value}"
+
+
+@dataclass(eq=False, repr=False)
+class Store(Statement):
+    """For all points of `axes`, in any order: none reads or writes what another one writes."""
+
+    element: Load
+    value: Expr
+    axes: Sequence[Axis] = ()
+
+    target = property(lambda self: self.element)
+    assigned = property(lambda self: [axis.counter for axis in self.axes])
+
+    @property
+    def expressions(self) -> Sequence[Expr]:
+        return (self.value, *self.element.operands, *(axis.extent for axis in self.axes))
+
+    def change(self, rule: Rule) -> None:
+        self.value = rule(self.value)
+        self.element = Load(self.element.buffer, list(map(rule, self.element.operands)))
+        self.axes = [Axis(counter, rule(extent)) for counter, extent in self.axes]
+
+    def heading(self) -> str:
+        return f"{self.element} = {self.value}" + "".join(f" for {i} < {n}" for i, n in self.axes)
+
+
+@dataclass(eq=False, repr=False)
+class Accumulate(Statement):
+    """A term of a total whose terms may be taken in any order."""
+
+    total: Var
+    name: str
+    term: Expr
+
+    expressions = property(lambda self: (self.term, self.total))
+    assigned = property(lambda self: (self.total,))
+
+    def change(self, rule: Rule) -> None:
+        self.term = rule(self.term)
+
+    def heading(self) -> str:
+        return f"{self.total} {self.name}= {self.term}"
+
+
+@dataclass(eq=False, repr=False)
+class Allocate(Statement):
+    buffer: Buffer
+
+    expressions = property(lambda self: self.buffer.shape)
+
+    def heading(self) -> str:
+        return f"allocate {self.buffer}: {self.buffer.dtype}{list(self.buffer.shape)}"
+
+
+@dataclass(eq=False, repr=False)
+class Release(Statement):
+    buffer: Buffer
+
+    def heading(self) -> str:
+        return f"release {self.buffer}"
+
+
+@dataclass(eq=False, repr=False)
+class Move(Statement):
+    """The assignments on an edge of a join, all at once."""
+
+    values: dict[Var, Expr] = field(default_factory=dict)
+    pointers: dict[Pointer, Window] = field(default_factory=dict)
+
+    expressions = property(lambda self: list(self.values.values()))
+    windows = property(lambda self: list(self.pointers.values()))
+    assigned = property(lambda self: list(self.values))
+
+    def change(self, rule: Rule) -> None:
+        self.values = {variable: rule(value) for variable, value in self.values.items()}
+
+    def heading(self) -> str:
+        pairs = [*self.values.items(), *((p, f"&{w.first}") for p, w in self.pointers.items())]
+        return "; ".join(f"{a} <- {b}" for a, b in pairs)
+
+
+@dataclass(eq=False, repr=False)
+class If(Statement):
+    condition: Expr
+    then: Block = field(default_factory=list)
+    otherwise: Block = field(default_factory=list)
+
+    blocks = property(lambda self: (self.then, self.otherwise))
+    expressions = property(lambda self: (self.condition,))
+
+    def change(self, rule: Rule) -> None:
+        self.condition = rule(self.condition)
+
+    def heading(self) -> str:
+        return f"if {self.condition}"
+
+
+@dataclass(eq=False, repr=False)
+class Loop(Statement):
+    """It ends by a `Jump`."""
+
+    body: Block
+
+    blocks = property(lambda self: (self.body,))
+
+    def heading(self) -> str:
+        return "loop"
+
+
+@dataclass(eq=False, repr=False)
+class For(Loop):
+    counter: Var
+    start: Expr
+    stop: Expr
+    is_independent: bool = False
+    """No iteration touches memory that another one writes."""
+    work: Expr | None = None
+    """If its iterations may be shared among the cores: how many operations it takes."""
+
+    expressions = property(lambda self: (self.start, self.stop))
+    assigned = property(lambda self: (self.counter,))
+
+    @property
+    def variables(self) -> frozenset[Var]:
+        return variables_of(self.start, self.stop, self.work or 0)
+
+    def change(self, rule: Rule) -> None:
+        self.start, self.stop = rule(self.start), rule(self.stop)
+
+    def heading(self) -> str:
+        kind = "parallel " * (self.work is not None)
+        return f"{kind}for {self.counter} in range({self.start}, {self.stop})"
+
+
+@dataclass(eq=False, repr=False)
+class Label(Statement):
+    name: str
+
+    def heading(self) -> str:
+        return f"{self.name}:"
+
+
+@dataclass(eq=False, repr=False)
+class Jump(Statement):
+    """Forwards, and out of blocks."""
+
+    label: Label
+
+    def heading(self) -> str:
+        return f"jump to {self.label.name}"
+
+
+class Failure(NamedTuple):
+    """`make` gives the exception, from the values of the check."""
+
+    make: Callable[..., BaseException]
+    is_pythons: bool = True
+    """False if Python would go on, as with an integer of more than 64 bits."""
+
+
+@dataclass(eq=False, repr=False)
+class Check(Statement):
+    condition: Expr
+    failure: Failure
+    values: Sequence[Expr] = ()
+
+    expressions = property(lambda self: (self.condition, *self.values))
+
+    def change(self, rule: Rule) -> None:
+        self.condition, self.values = rule(self.condition), list(map(rule, self.values))
+
+    def heading(self) -> str:
+        return f"check {self.condition}"
+
+
+@dataclass(eq=False, repr=False)
+class Handover(Statement):
+    """It gives numbers and then arrays to Python, for `receiver`."""
+
+    receiver: Any
+    numbers: Sequence[Expr]
+    arrays: Sequence[Window]
+
+    expressions = property(lambda self: self.numbers)
+    windows = property(lambda self: self.arrays)
+
+    def change(self, rule: Rule) -> None:
+        self.numbers = list(map(rule, self.numbers))
+
+
+class Exit(Handover):
+    def heading(self) -> str:
+        return f"exit with {[*self.numbers, *(each.first.buffer for each in self.arrays)]}"
+
+
+@dataclass(eq=False, repr=False)
+class Launch(Handover):
+    """A kernel that does what `body` does. It is asked only if the condition holds."""
+
+    condition: Expr
+    body: Block
+
+    blocks = property(lambda self: (self.body,))
+    expressions = property(lambda self: (*self.numbers, self.condition))
+
+    def heading(self) -> str:
+        return f"launch a kernel if {self.condition}, or else"
+
+
+def walk(block: Sequence[Statement]) -> Iterator[Statement]:
+    """In the order of the text."""
+    for statement in block:
+        yield statement
+        for inner in statement.blocks:
+            yield from walk(inner)
+
+
+def serial_statements(block: Block) -> Iterator[Statement]:
+    """Without the bodies of the loops that the cores share, which have memory of their own."""
+    for statement in block:
+        yield statement
+        for inner in statement.blocks if getattr(statement, "work", None) is None else ():
+            yield from serial_statements(inner)
+
+
+def all_blocks(block: Block) -> list[Block]:
+    """The outer ones first."""
+    return [block, *(inner for statement in walk(block) for inner in statement.blocks)]
+
+
+def listing(block: Sequence[Statement]) -> str:
+    return "\n".join(filter(None, map(repr, block)))

@@ -1,0 +1,2 @@
+def add_launches(block, build, schedule):
+    pass

@@ -1,0 +1,270 @@
+"""A region as a C function, with one more for each loop that the cores may share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from textwrap import indent
+from typing import Any
+
+from polyfuse.imperative.ir.buffers import Buffer, Input, origins
+from polyfuse.imperative.ir.expressions import Apply, Expr, Var, dtype_of
+from polyfuse.imperative.ir.statements import (
+    Accumulate,
+    Allocate,
+    Block,
+    Check,
+    Exit,
+    For,
+    If,
+    Jump,
+    Label,
+    Launch,
+    Let,
+    Loop,
+    Move,
+    Release,
+    Statement,
+    Store,
+    Window,
+    serial_statements,
+    walk,
+)
+from polyfuse.imperative.native.expressions import Printer, type_name
+from polyfuse.imperative.passes.dependences import private_to, used_by
+
+_MOST_STACK_BYTES = 4096
+_LEAST_TIMED_WORK = 2048
+"""Reading the clock would be a large part of a shorter loop."""
+_KINDS = {"b": "SIGNED", "i": "SIGNED", "u": "UNSIGNED", "f": "REAL", "c": "COMPLEX"}
+_REASSOCIATED = '_Pragma("clang fp reassociate(on) contract(fast)")'
+
+
+def _by_number(items: Any) -> list[Any]:
+    return sorted(items, key=lambda each: each.number)
+
+
+class Source:
+    """`endings` has the statements whose numbers, from 1, the code returns or launches."""
+
+    def __init__(self, body: Block, parameters: Sequence[Var | Buffer]) -> None:
+        self.print = Printer()
+        self.endings: list[Statement] = []
+        self.message_words = 1
+        self._functions: list[str] = []
+        self._is_shared = False
+        self._targets = {each.label for each in walk(body) if isinstance(each, Jump)}
+        handed = {x.first.buffer.root for each in walk(body) for x in each.windows}
+        allocated = (each.buffer for each in walk(body) if isinstance(each, Allocate))
+        self._on_stack = {x for x in allocated if x not in handed and _is_small(x)}
+        self._owned = handed
+        pointed = {
+            each for x in walk(body) for p in getattr(x, "pointers", ()) for each in origins(p)
+        }
+        self._aliased = pointed | {p for x in walk(body) for p in getattr(x, "pointers", ())}
+        self._function("body", "Call *call", parameters, body, self._block(body))
+
+    @property
+    def text(self) -> str:
+        return "\n\n".join(self._functions)
+
+    def declaration(self, item: Var | Buffer, qualifier: str = "") -> list[tuple[str, str]]:
+        """The type and the name of each C variable that it takes."""
+        if isinstance(item, Var):
+            return [(type_name(item.dtype), item.key)]
+        is_shared = item in self._aliased or (isinstance(item, Input) and item.overlapping)
+        pointer = (f"{type_name(item.dtype)} *{'' if is_shared else qualifier}", item.name)
+        return [pointer, *[("Block *", f"{item.name}_owner")] * (item in self._owned)]
+
+    def _function(
+        self, name: str, first: str, parameters: Sequence[Var | Buffer], body: Block, text: str
+    ) -> None:
+        """Parameters are `restrict` where nothing else in the region can reach their memory."""
+        given = (pair for each in parameters for pair in self.declaration(each, "restrict"))
+        head = ", ".join([first, "Word *message", *(f"{kind} {name}" for kind, name in given)])
+        inside = list(serial_statements(body))
+        own = {x.buffer for x in inside if isinstance(x, Allocate)} | used_by(inside)
+        lines, releases = ["int status = 0; i64 skips = 0;"], []
+        for item in _by_number(own - set(parameters)):
+            kind = type_name(item.dtype)
+            if isinstance(item, Var):
+                lines.append(f"{kind} {item.key} = 0;")
+            elif item in self._on_stack:
+                lines.append(f"_Alignas(64) {kind} {item.name}[{max(math.prod(item.shape), 1)}];")
+            else:
+                lines.append(f"{kind} *{item.name} = 0; Block *{item.name}_owner = 0;")
+                releases.append(f"pf_release({item.name}_owner);")
+        text = indent("\n".join([*lines, text, "done:", *releases, "return status;"]), "  ")
+        self._functions.append(
+            f"static __attribute__((noinline)) int {name}({head}) {{\n{text}\n}}"
+        )
+
+    def _block(self, block: Block) -> str:
+        lines = (getattr(self, f"_{type(each).__name__}")(each) for each in block)
+        return "\n".join(filter(None, lines))
+
+    def _nested(self, head: str, block: Block, first: str = "") -> str:
+        return f"{head} {{\n{indent(first + self._block(block), '  ')}\n}}"
+
+    def _Let(self, let: Let) -> str:
+        return f"{let.variable} = {self.print(let.value)};"
+
+    def _Store(self, store: Store) -> str:
+        return f"{self.print.element(store.element)} = {self.print(store.value)};"
+
+    def _Accumulate(self, update: Accumulate) -> str:
+        total, term, name = update.total, update.term, update.name
+        kind = type_name(total.dtype)
+        if (
+            total.dtype.kind in "fc"
+            and name in ("add", "multiply")
+            and (name, total.dtype.kind) != ("multiply", "c")
+        ):
+            is_product = (
+                name == "add" and kind[0] == "f" and getattr(term, "name", "") == "multiply"
+            )
+            factors = list(map(self.print, term.operands if is_product else [term]))  # type: ignore[union-attr]
+            names = [f"term{n}" for n in range(len(factors))]
+            given = ", ".join(f"{a} = {b}" for a, b in zip(names, factors))
+            operator = "+=" if name == "add" else "*="
+            return f"{{ const {kind} {given}; {{ {_REASSOCIATED} {total} {operator} {' * '.join(names)}; }} }}"
+        if total.dtype.kind == "f":
+            builtin = {"fmax": "maximumnum", "fmin": "minimumnum"}.get(name, name)
+            return f"{total} = __builtin_elementwise_{builtin}({total}, {self.print(term)});"
+        return f"{total} = {self.print(Apply(name, total.dtype, [total, term]))};"
+
+    def _Allocate(self, allocation: Allocate) -> str:
+        buffer = allocation.buffer
+        if buffer in self._on_stack:
+            return ""
+        size = " * ".join([f"{buffer.dtype.itemsize}.0", *map(self.print, buffer.shape)])
+        return self._stop_if(
+            f"!({buffer.name} = pf_reallocate(&{buffer.name}_owner, {size}))", "PF_NO_MEMORY"
+        )
+
+    def _Release(self, release: Release) -> str:
+        owner = f"{release.buffer.name}_owner"
+        return "" if release.buffer in self._on_stack else f"pf_release({owner}), {owner} = 0;"
+
+    def _Move(self, move: Move) -> str:
+        pairs = [(type_name(a.dtype), a.key, self.print(b)) for a, b in move.values.items()]
+        for pointer, window in move.pointers.items():
+            pairs.append(("void *", pointer.name, f"&{self.print.element(window.first)}"))
+            pairs.append(("Block *", f"{pointer.name}_owner", self._retained(window)))
+        if len(pairs) == 1:
+            return f"{pairs[0][1]} = {pairs[0][2]};"
+        parts = [f"{kind} next{n} = {value};" for n, (kind, _, value) in enumerate(pairs)]
+        parts += (f"pf_release({pointer.name}_owner);" for pointer in move.pointers)
+        parts += (f"{name} = next{n};" for n, (_, name, _) in enumerate(pairs))
+        return f"{{ {' '.join(parts)} }}"
+
+    def _retained(self, window: Window) -> str:
+        return f"pf_retain({window.first.buffer.root.name}_owner)"
+
+    def _If(self, branch: If) -> str:
+        text = self._nested(f"if ({self.print(branch.condition)})", branch.then)
+        return f"{text} {self._nested('else', branch.otherwise)}" if branch.otherwise else text
+
+    def _Label(self, label: Label) -> str:
+        return f"{label.name}:;" if label in self._targets else ""
+
+    def _Jump(self, jump: Jump) -> str:
+        return f"goto {jump.label.name};"
+
+    def _stop_if(self, condition: str, status: Any, message: str = "") -> str:
+        return f"if (pf_unlikely({condition})) {{ {message}status = {status}; goto done; }}"
+
+    def _poll(self) -> str:
+        """Ctrl-C must be able to end a long loop."""
+        condition = "--skips < 0 && (skips = pf_poll(call)) < 0"
+        return "" if self._is_shared else self._stop_if(condition, "PF_RAISED") + "\n"
+
+    def _Loop(self, loop: Loop) -> str:
+        return self._nested("for (;;)", loop.body, self._poll())
+
+    def _For(self, loop: For) -> str:
+        if loop.work is not None:
+            return self._shared(loop)
+        return self._counted(loop, self.print(loop.start), self.print(loop.stop))
+
+    def _counted(self, loop: For, start: str, stop: str) -> str:
+        counter, inner = loop.counter, [x for x in walk(loop.body) if isinstance(x, Loop)]
+        head = f"for (i64 end = ({counter} = {start}, {stop}); {counter} < end; ++{counter})"
+        is_plain = all(isinstance(x, Let | Store | If | Move | Accumulate) for x in walk(loop.body))
+        if loop.is_independent and is_plain and any(isinstance(x, Store) for x in walk(loop.body)):
+            head = f"#pragma clang loop vectorize(assume_safety)\n{head}"
+        is_deep = any(isinstance(x, Loop) for each in inner for x in walk(each.body))
+        polls = is_deep or (inner and not loop.is_independent)
+        return self._nested(head, loop.body, self._poll() if polls else "")
+
+    def _shared(self, loop: For) -> str:
+        shared = _by_number(used_by(list(walk(loop.body))) - private_to(loop))
+        name, self._is_shared = f"loop_{loop.counter.number}", True
+        plain = For(loop.body, loop.counter, 0, 0, True)
+        self._function(
+            name, "i64 start, i64 stop", shared, [plain], self._counted(plain, "start", "stop")
+        )
+        self._is_shared = False
+        fields = [pair for each in shared for pair in self.declaration(each)]
+        members = " ".join(f"{kind} {field};" for kind, field in fields)
+        arguments, listed = ("".join(f", {owner}{x}" for _, x in fields) for owner in ("s->", ""))
+        self._functions.append(
+            f"typedef struct {{ int unused; {members} }} {name}_shared;\n"
+            f"static int {name}_chunk(const void *shared, i64 start, i64 stop, Word *message) {{\n"
+            f"  const {name}_shared *s = shared;\n"
+            f"  return {name}(start, stop, message{arguments});\n}}"
+        )
+        ends = f"{self.print(loop.start)}, {self.print(loop.stop)}"
+        assert loop.work is not None
+        return (
+            f"{{\n  static float pace = 0.2f;\n  const double work = {self.print(loop.work)};\n"
+            f"  status = work < {_LEAST_TIMED_WORK} ? {name}({ends}, message{listed}) : "
+            f"pf_share(call, {name}_chunk, &({name}_shared){{0{listed}}}, {ends}, work, &pace, message);\n"
+            f"  if (pf_unlikely(status)) goto done;\n}}"
+        )
+
+    def _message(self, numbers: Sequence[Expr], arrays: Sequence[Window] = ()) -> str:
+        words: list[tuple[str, Any]] = []
+        for value in numbers:
+            kind, text = dtype_of(value).kind, self.print(value)
+            words.append(("integer", f"PF_{_KINDS[kind]}"))
+            parts = [f"__real__ {text}", f"__imag__ {text}"] if kind == "c" else [text]
+            words += (("real" if kind in "fc" else "integer", part) for part in parts)
+        for window in arrays:
+            dtype = window.first.dtype
+            words += ("integer", "PF_ARRAY"), ("block", self._retained(window))
+            words.append(("pointer", f"&{self.print.element(window.first)}"))
+            sizes = (
+                dtype.num,
+                len(window.shape),
+                *window.shape,
+                *(dtype.itemsize * n for n in window.strides),
+            )
+            words += (("integer", self.print(each)) for each in sizes)
+        words.append(("integer", "PF_END"))
+        self.message_words = max(self.message_words, len(words))
+        return "".join(f"message[{n}].{field} = {text}; " for n, (field, text) in enumerate(words))
+
+    def _number(self, ending: Statement) -> int:
+        self.endings.append(ending)
+        return len(self.endings)
+
+    def _Check(self, check: Check) -> str:
+        condition = f"!{self.print(check.condition)}"
+        return self._stop_if(condition, self._number(check), self._message(check.values))
+
+    def _Exit(self, exit: Exit) -> str:
+        return (
+            f"{self._message(exit.numbers, exit.arrays)}status = {self._number(exit)}; goto done;"
+        )
+
+    def _Launch(self, launch: Launch) -> str:
+        number, message = self._number(launch), self._message(launch.numbers, launch.arrays)
+        asked = f"({{ {message}status = pf_launch(call, {number}, message); }})"
+        body = self._nested(f"if (!{self.print(launch.condition)} || !{asked})", launch.body)
+        return f"{body} else if (status < 0) goto done;"
+
+
+def _is_small(buffer: Buffer) -> bool:
+    is_fixed = all(isinstance(extent, int) for extent in buffer.shape)
+    return is_fixed and 0 <= math.prod(buffer.shape) * buffer.dtype.itemsize <= _MOST_STACK_BYTES  # type: ignore[type-var, operator]

@@ -1,0 +1,13 @@
+"""What NumPy's and Python's functions record. Importing these modules fills `HANDLERS`."""
+
+from polyfuse.imperative.ops import (  # noqa: F401
+    builtins,
+    composites,
+    creation,
+    elementwise,
+    indexing,
+    loops,
+    reductions,
+    scalars,
+    shaping,
+)

@@ -1,0 +1,367 @@
+"""NumPy's functions in terms of others."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index
+
+from polyfuse.imperative.ir.expressions import all_of, compare
+from polyfuse.imperative.ops.creation import counting
+from polyfuse.imperative.ops.elementwise import deliver
+from polyfuse.imperative.ops.reductions import axes_of, count_of
+from polyfuse.imperative.values.arrays import as_array, broadcast, common_shape
+from polyfuse.imperative.values.builder import Unsupported, builder, raises
+from polyfuse.imperative.values.kinds import beyond_native, truth
+from polyfuse.imperative.values.symbolic import (
+    HANDLERS,
+    Array,
+    as_index,
+    as_number,
+    handles,
+    supported,
+)
+
+
+def on_arrays(*functions: Any, count: int = 1) -> Any:
+    """Register a handler whose first `count` arguments become arrays."""
+
+    def register(handler: Any) -> Any:
+        def converting(*args: Any, **kwargs: Any) -> Any:
+            return handler(*map(as_array, args[:count]), *args[count:], **kwargs)
+
+        handles(*functions)(converting)
+        return handler
+
+    return register
+
+
+def _inexact(a: Array, dtype: Any = None) -> Any:
+    return supported(dtype or (np.float64 if a.dtype.kind in "biu" else a.dtype))
+
+
+def _divided(total: Any, count: Any) -> Any:
+    return np.divide(total, count).astype(total.dtype)
+
+
+@on_arrays(np.mean)
+def _mean(
+    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False
+) -> Any:
+    total = np.sum(a, axis, _inexact(a, dtype), keepdims=keepdims)
+    return deliver(_divided(total, count_of(a, axis)), out)
+
+
+def _squared(x: Any) -> Any:
+    return np.square(np.real(x)) + np.square(np.imag(x)) if x.dtype.kind == "c" else np.square(x)
+
+
+@on_arrays(np.var)
+def _var(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: Any = False) -> Any:
+    total = np.sum(_squared(a - _mean(a, axis, keepdims=True)), axis, keepdims=keepdims)
+    return _divided(total, HANDLERS[max](count_of(a, axis) - ddof, 0))
+
+
+def _without_nan(a: Any, value: Any) -> Any:
+    return np.where(np.isnan(a), value, a) if a.dtype.kind in "fc" else a
+
+
+@on_arrays(np.nanmean)
+def _nanmean(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+    total = np.sum(_without_nan(a, 0), axis, _inexact(a), keepdims=keepdims)
+    return _divided(total, np.sum(a == a, axis, keepdims=keepdims))
+
+
+@on_arrays(np.nanvar)
+def _nanvar(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: Any = False) -> Any:
+    squares = np.where(a == a, _squared(a - _nanmean(a, axis, keepdims=True)), 0)
+    total = np.sum(squares, axis, keepdims=keepdims)
+    count = np.sum(a == a, axis, keepdims=keepdims) - ddof
+    return _divided(total, np.where(count > 0, count, np.nan))
+
+
+def _root_of(function: Any, *args: Any, **kwargs: Any) -> Any:
+    return np.sqrt(HANDLERS[function](*args, **kwargs))
+
+
+def _ignoring_nan(function: Any, value: Any, a: Any, *args: Any, **kwargs: Any) -> Any:
+    return function(_without_nan(a, value), *args, **kwargs)
+
+
+def _position_ignoring_nan(function: Any, value: float, a: Any, axis: Any = None) -> Any:
+    is_found = truth(np.all(np.any(a == a, axis)))
+    builder().require(is_found, raises(ValueError, "All-NaN slice encountered"))
+    return function(_without_nan(a, value), axis)
+
+
+handles(np.std)(partial(_root_of, np.var))
+handles(np.nanstd)(partial(_root_of, np.nanvar))
+on_arrays(np.nansum)(partial(_ignoring_nan, np.sum, 0))
+on_arrays(np.nanprod)(partial(_ignoring_nan, np.prod, 1))
+on_arrays(np.nancumsum)(partial(_ignoring_nan, np.cumsum, 0))
+on_arrays(np.nancumprod)(partial(_ignoring_nan, np.cumprod, 1))
+on_arrays(np.nanargmax)(partial(_position_ignoring_nan, np.argmax, -np.inf))
+on_arrays(np.nanargmin)(partial(_position_ignoring_nan, np.argmin, np.inf))
+on_arrays(np.nanmax)(lambda a, axis=None, **options: np.fmax.reduce(a, axis, **options))
+on_arrays(np.nanmin)(lambda a, axis=None, **options: np.fmin.reduce(a, axis, **options))
+on_arrays(np.count_nonzero)(lambda a, axis=None, **options: np.sum(a != 0, axis, **options))
+on_arrays(np.trace)(lambda a, *args, **kwargs: np.sum(np.diagonal(a, *args, **kwargs), -1))
+on_arrays(np.outer, count=2)(lambda a, b: np.ravel(a)[:, None] * np.ravel(b))
+on_arrays(np.vdot, count=2)(lambda a, b: np.conj(np.ravel(a)) @ np.ravel(b))
+on_arrays(np.inner, count=2)(lambda a, b: np.tensordot(a, b, (-1, -1))[()])
+on_arrays(np.fliplr)(lambda m: np.flip(m, 1))
+on_arrays(np.flipud)(lambda m: np.flip(m, 0))
+on_arrays(np.iscomplexobj)(lambda x: x.dtype.kind == "c")
+on_arrays(np.angle)(lambda z: np.arctan2(np.imag(z), np.real(z)))
+on_arrays(np.flatnonzero)(lambda a: np.nonzero(np.ravel(a))[0])
+on_arrays(np.argwhere)(lambda a: np.stack(np.nonzero(a)).T)
+on_arrays(np.tril)(lambda m, k=0: np.where(_triangle(m, k), m, m.dtype.type(0)))
+on_arrays(np.triu)(lambda m, k=0: np.where(_triangle(m, k - 1), m.dtype.type(0), m))
+on_arrays(np.atleast_1d)(lambda a: a if a.ndim else a[None])
+on_arrays(np.atleast_2d)(lambda a: a if a.ndim > 1 else a[(*[None] * (2 - a.ndim), ...)])
+
+
+def _triangle(m: Array, k: Any) -> Any:
+    return HANDLERS[np.tri](*m.shape[-2:], k=k, dtype=bool)
+
+
+@on_arrays(np.ptp)
+def _ptp(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+    return np.max(a, axis, keepdims=keepdims) - np.min(a, axis, keepdims=keepdims)
+
+
+@on_arrays(np.linalg.norm)
+def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
+    rank, x = len(axes_of(x, axis)), x.astype(_inexact(x), copy=False)
+    if rank == 1 and ord in (1, np.inf):
+        total = np.sum if ord == 1 else partial(np.max, initial=0)
+        return total(abs(x), axis, keepdims=keepdims)
+    if not (ord is None and (axis is None or rank < 3)) and (rank, ord) not in ((1, 2), (2, "fro")):
+        raise Unsupported(f"it calls numpy.linalg.norm with ord={ord!r}")
+    return np.sqrt(np.sum(_squared(x), axis, keepdims=keepdims))
+
+
+@on_arrays(np.cov)
+def _cov(m: Any, y: Any = None, rowvar: Any = True, bias: Any = False, ddof: Any = None) -> Any:
+    given = [m] if y is None else [m, as_array(y)]
+    if any(each.ndim > 2 for each in given):
+        raise ValueError("m has more than 2 dimensions")
+    rows = [x.T if x.ndim == 2 and not rowvar else np.atleast_2d(x) for x in given]
+    if not rowvar and not all(builder().assumes(x.extents[1] - 2) for x in rows):
+        raise Unsupported("it takes the covariance of what may be one observation")
+    x = rows[0] if y is None else np.concatenate(rows)
+    x = x.astype(np.result_type(x.dtype, np.float64), copy=False)
+    x = x - _mean(x, 1, keepdims=True)
+    count = HANDLERS[max](x.shape[1] - ((not bias) if ddof is None else ddof), 0)
+    other = np.conj(x.T) if x.dtype.kind == "c" else x.T
+    return np.squeeze(np.dot(x, other) * HANDLERS[np.ufunc](np.divide, "__call__", 1, count))
+
+
+@on_arrays(np.corrcoef)
+def _corrcoef(x: Any, y: Any = None, rowvar: Any = True) -> Any:
+    c = _cov(x, y, rowvar)
+    if c.dtype.kind == "c" or not c.ndim:
+        raise Unsupported("it takes the correlation of complex numbers, or of one variable")
+    spread = np.sqrt(np.diagonal(c))
+    return np.clip(c / spread[:, None] / spread, -1, 1)
+
+
+@on_arrays(np.round, np.around)
+def _round(a: Any, decimals: int = 0) -> Any:
+    if a.dtype.kind in "iu" and decimals >= 0:
+        return +a
+    if a.dtype.kind != "f":
+        raise Unsupported(f"it rounds {a.dtype}")
+    scale = 10.0 ** abs(decimals.__index__())
+    return np.rint(a / scale) * scale if decimals < 0 else np.rint(a * scale) / scale
+
+
+@on_arrays(np.nan_to_num)
+def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+    if x.dtype.kind in "biu":
+        return +x
+    result, largest = x, np.finfo(x.dtype).max
+    tests = [x != x, x >= np.inf, x <= -np.inf]
+    for test, value, default in zip(tests, (nan, posinf, neginf), (0, largest, -largest)):
+        result = np.where(test, HANDLERS[x.dtype.type](default if value is None else value), result)
+    return result[()]
+
+
+@on_arrays(np.isclose, count=2)
+def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8) -> Any:
+    b = b.astype(_inexact(b), copy=False)
+    return (abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b) | (a == b)
+
+
+@handles(np.allclose)
+def _allclose(*args: Any, **kwargs: Any) -> Any:
+    return HANDLERS[bool](np.all(HANDLERS[np.isclose](*args, **kwargs)))
+
+
+@on_arrays(np.diff)
+def _diff(a: Any, n: int = 1, axis: int = -1) -> Any:
+    before = [slice(None)] * normalize_axis_index(axis, a.ndim)
+    if n.__index__() < 0:
+        raise ValueError("order must be non-negative")
+    for _ in range(n):
+        later, earlier = a[(*before, slice(1, None))], a[(*before, slice(-1))]
+        a = later != earlier if a.dtype == bool else later - earlier
+    return a
+
+
+@on_arrays(np.cross, count=2)
+def _cross(a: Any, b: Any) -> Any:
+    if not all(builder().equal(x.extents[-1], 3) for x in (a, b)):
+        raise Unsupported("it takes a cross product of vectors whose length may not be 3")
+    pairs = ((1, 2), (2, 0), (0, 1))
+    return _stack([a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in pairs], -1)
+
+
+@on_arrays(np.diag)
+def _diag(v: Any, k: Any = 0) -> Any:
+    if v.ndim == 2:
+        return np.diagonal(v, k)
+    if v.ndim != 1:
+        raise ValueError("Input must be 1- or 2-d.")
+    result = HANDLERS[np.zeros]((v.size + abs(k),) * 2, v.dtype)
+    _fill_diagonal(result, v, k)
+    return result
+
+
+def _fill_diagonal(a: Any, val: Any, k: Any) -> None:
+    diagonal = np.diagonal(a, k)
+    diagonal.is_writable = a.is_writable
+    diagonal[...] = val
+
+
+@handles(np.fill_diagonal)
+def _fill_main_diagonal(a: Any, val: Any) -> None:
+    if a.ndim != 2:
+        raise Unsupported("it fills the diagonal of an array that is not a matrix")
+    _fill_diagonal(a, as_number(val), 0)
+
+
+@on_arrays(np.take)
+def _take(a: Any, indices: Any, axis: Any = None) -> Any:
+    a = np.ravel(a) if axis is None else a
+    before = [slice(None)] * normalize_axis_index(axis or 0, a.ndim)
+    return a[(*before, as_array(indices).astype(np.int64, copy=False))]
+
+
+@handles(np.broadcast_arrays)
+def _broadcast_arrays(*args: Any) -> tuple[Array, ...]:
+    arrays = list(map(as_array, args))
+    shape = common_shape([array.extents for array in arrays])
+    return tuple(broadcast(array, shape) for array in arrays)
+
+
+@handles(np.stack)
+def _stack(arrays: Any, axis: int = 0) -> Any:
+    return np.concatenate([np.expand_dims(as_array(each), axis) for each in arrays], axis)
+
+
+@handles(np.hstack)
+def _hstack(tup: Any) -> Any:
+    parts = [np.atleast_1d(as_array(each)) for each in tup]
+    return np.concatenate(parts, int(parts[0].ndim > 1))
+
+
+@handles(np.column_stack)
+def _column_stack(tup: Any) -> Any:
+    return _hstack([x if x.ndim > 1 else np.atleast_2d(x).T for x in map(as_array, tup)])
+
+
+handles(np.vstack)(lambda tup: np.concatenate([np.atleast_2d(as_array(each)) for each in tup]))
+
+
+@on_arrays(np.append, count=2)
+def _append(arr: Any, values: Any, axis: Any = None) -> Any:
+    return np.concatenate([arr, values], axis)
+
+
+@on_arrays(np.split)
+def _split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Any]:
+    before, cuts = [slice(None)] * normalize_axis_index(axis, ary.ndim), indices_or_sections
+    if not isinstance(cuts, tuple | list):
+        count, length = cuts.__index__(), ary.shape[axis]
+        uneven = raises(ValueError, "array split does not result in an equal division")
+        builder().require(truth(length % count == 0), uneven)
+        cuts = [n * (length // count) for n in range(1, count)]
+    return [ary[(*before, slice(*ends))] for ends in zip([0, *cuts], [*cuts, None])]
+
+
+def _pairs(value: Any, rank: int) -> list[tuple[Any, Any]]:
+    """A number, a pair, or a pair for each axis."""
+    rows = value if isinstance(value, tuple | list) else [value]
+    rows = rows if isinstance(rows[0], tuple | list) else [rows]
+    if len(rows) not in (1, rank) or any(len(row) not in (1, 2) for row in rows):
+        raise ValueError("the widths of np.pad don't fit the array")
+    return [(row[0], row[-1]) for row in rows] * (rank if len(rows) == 1 else 1)
+
+
+@on_arrays(np.pad)
+def _pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Any:
+    widths, rank = _pairs(pad_width, array.ndim), array.ndim
+    negative = raises(ValueError, "index can't contain negative values")
+    signs = (compare("greater_equal", as_index(n), 0) for pair in widths for n in pair)
+    builder().require(all_of(*signs), negative)
+    result = np.empty_like(array, shape=[a + n + b for n, (a, b) in zip(array.shape, widths)])
+    done = [slice(a, a + n) for n, (a, _) in zip(array.shape, widths)]
+    result[tuple(done)] = array
+    for axis, (ends, values) in enumerate(zip(widths, _pairs(constant_values, rank))):
+        inside, done[axis] = done[axis], slice(None)
+        part = np.moveaxis(result[tuple(done)], axis, 0)
+        sides = values if mode == "constant" else _margins(part[inside], mode, *ends)
+        part[: inside.start], part[inside.stop :] = sides
+    return result
+
+
+def _margins(inside: Any, mode: str, before: Any, after: Any) -> tuple[Any, Any]:
+    length, skip = inside.shape[0], int(mode == "reflect")
+    widest = 1 if mode == "edge" else HANDLERS[max](before, after) + skip
+    builder().require(truth(widest <= length), beyond_native("a margin is wider than its array"))
+    if mode == "edge":
+        return inside[:1], inside[-1:]
+    if mode == "wrap":
+        return inside[length - before :], inside[:after]
+    if mode not in ("reflect", "symmetric"):
+        raise Unsupported(f"it calls numpy.pad with mode={mode!r}")
+    return inside[skip : skip + before][::-1], inside[::-1][skip : skip + after]
+
+
+def _position_of(function: Any, a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+    """One pass finds the extreme, and one its first position. Both run in vectors."""
+    if axis is None:
+        first = _position_of(function, np.ravel(a), 0)
+        return as_array(first)[(None,) * a.ndim] if keepdims else first
+    axis = normalize_axis_index(axis, a.ndim)
+    positions = counting(a.extents[axis])[(..., *[None] * (a.ndim - 1 - axis))]
+    is_extreme = (a == function(a, axis, keepdims=True)) | (a != a)
+    return np.min(np.where(is_extreme, positions, a.shape[axis]), axis, keepdims=keepdims)
+
+
+on_arrays(np.argmax)(partial(_position_of, np.max))
+on_arrays(np.argmin)(partial(_position_of, np.min))
+
+
+@on_arrays(np.correlate, count=2)
+def _correlate(a: Any, v: Any, mode: str = "valid") -> Any:
+    if (
+        a.ndim != 1
+        or v.ndim != 1
+        or not builder().assumes(a.extents[0] - v.extents[0], v.extents[0] - 1)
+    ):
+        raise Unsupported("it correlates with what may be longer than the signal")
+    width = v.size
+    margins = {"valid": 0, "full": width - 1, "same": (width // 2, (width - 1) // 2)}[mode]
+    padded = a if mode == "valid" else np.pad(a, margins)
+    return np.lib.stride_tricks.sliding_window_view(padded, width) @ (
+        np.conj(v) if v.dtype.kind == "c" else v
+    )
+
+
+@on_arrays(np.convolve, count=2)
+def _convolve(a: Any, v: Any, mode: str = "full") -> Any:
+    return _correlate(a, np.conj(v[::-1]) if v.dtype.kind == "c" else v[::-1], mode)

@@ -1,0 +1,36 @@
+"""From the statements as they were recorded to loops over scalars. Each pass edits the block."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable
+
+from polyfuse.imperative.ir.statements import Block, listing
+from polyfuse.imperative.passes.accumulators import find_accumulators
+from polyfuse.imperative.passes.dead_code import remove_dead_code
+from polyfuse.imperative.passes.dependences import Dependences
+from polyfuse.imperative.passes.inlining import inline_temporaries
+from polyfuse.imperative.passes.lifetimes import add_releases
+from polyfuse.imperative.passes.parallel import share_loops
+from polyfuse.imperative.passes.raising import raise_loops
+from polyfuse.imperative.passes.scalarization import scalarize
+from polyfuse.imperative.values.builder import Builder
+
+
+def optimise(body: Block, build: Builder, add_launches: Callable[[Block], None]) -> None:
+    dependences, numbers = Dependences(build.prover, build.numbers), build.numbers
+    passes: list[tuple[str, Callable[[Block], None]]] = [
+        ("inlining", lambda block: inline_temporaries(block, dependences)),
+        ("accumulators", find_accumulators),
+        ("dead_code", remove_dead_code),
+        ("raising", lambda block: raise_loops(block, dependences, numbers)),
+        ("launches", add_launches),
+        ("scalarization", lambda block: scalarize(block, numbers)),
+        ("parallel", lambda block: share_loops(block, numbers)),
+        ("lifetimes", add_releases),
+    ]
+    for name, run in passes:
+        run(body)
+        if os.environ.get("POLYFUSE_PRINT_PASSES", "0") != "0":
+            print(f"# after {name}\n{listing(body)}\n", file=sys.stderr)

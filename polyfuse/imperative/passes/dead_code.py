@@ -1,0 +1,94 @@
+"""Removing the statements that no check, no result and no array of the caller's depends on."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any
+
+from polyfuse.imperative.ir.buffers import Input, origins
+from polyfuse.imperative.ir.expressions import loads_of, variables_of
+from polyfuse.imperative.ir.statements import (
+    Allocate,
+    Block,
+    Check,
+    Exit,
+    For,
+    Jump,
+    Label,
+    Loop,
+    Move,
+    all_blocks,
+    walk,
+)
+
+
+def remove_dead_code(body: Block) -> None:
+    _remove_idle_jumps(body, ())
+    live = _live(body)
+    for block in reversed(all_blocks(body)):
+        for move in (each for each in block if isinstance(each, Move)):
+            move.values = {a: b for a, b in move.values.items() if a in live and a is not b}
+            move.pointers = {a: b for a, b in move.pointers.items() if a in live}
+        block[:] = [each for each in block if each in live and each.heading()]
+
+
+def _remove_idle_jumps(block: Block, labels_after: tuple[Label, ...]) -> None:
+    """Those to where control goes anyway, as after the `return`s of an `if` and its `else`."""
+    for statement in reversed(list(block)):
+        if isinstance(statement, Label):
+            labels_after += (statement,)
+        elif isinstance(statement, Jump) and statement.label in labels_after:
+            block.remove(statement)
+        elif not isinstance(statement, Move) or statement.values or statement.pointers:
+            for inner in statement.blocks:
+                _remove_idle_jumps(inner, () if isinstance(statement, Loop) else labels_after)
+            labels_after = ()
+
+
+def _live(body: Block) -> set[Any]:
+    """The statements, variables and buffers that are needed."""
+    needs: dict[Any, list[Any]] = defaultdict(list)
+    pending: list[Any] = []
+    for statement in walk(body):
+        for inner in (each for block in statement.blocks for each in block):
+            needs[inner].append(statement)
+        if isinstance(statement, Move):
+            _note_move(statement, needs)
+            continue
+        target = statement.target
+        needs[statement] += statement.variables
+        needs[statement] += (each.buffer.root for each in statement.loads)
+        needs[statement] += (each.first.buffer.root for each in statement.windows)
+        for variable in statement.assigned:
+            needs[variable].append(statement)
+        if isinstance(statement, Allocate):
+            needs[statement.buffer].append(statement)
+        elif isinstance(statement, Jump):
+            needs[statement].append(statement.label)
+        for origin in origins(target.buffer) if target else ():
+            needs[origin].append(statement)
+            needs[statement].append(target.buffer.root)  # type: ignore[union-attr]
+            pending += [statement] * isinstance(origin, Input)
+        is_endless = isinstance(statement, Loop) and not isinstance(statement, For)
+        pending += [statement] * (is_endless or isinstance(statement, Check | Exit | Jump))
+    live: set[Any] = set()
+    while pending:
+        if (each := pending.pop()) not in live:
+            live.add(each)
+            pending += needs.get(each, ())
+    return live
+
+
+def _note_move(move: Move, needs: dict[Any, list[Any]]) -> None:
+    """Each of its assignments lives or dies by itself."""
+    for variable, value in move.values.items():
+        buffers = [load.buffer for load in loads_of(value)]
+        layouts = (x for each in buffers for x in (*each.strides, each.address(())))
+        needs[variable] += (move, *variables_of(value, *layouts), *(x.root for x in buffers))
+    for pointer, window in move.pointers.items():
+        first = window.first
+        needs[pointer] += (
+            move,
+            first.buffer.root,
+            *variables_of(first.buffer.address(first.operands)),
+        )

@@ -1,0 +1,171 @@
+"""Whether two accesses can touch the same element, and whether a loop carries a dependence."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from polyfuse.imperative.ir.buffers import Buffer, Pointer, may_alias
+from polyfuse.imperative.ir.expressions import (
+    Expr,
+    Load,
+    Reduce,
+    Var,
+    loads_of,
+    substitute,
+    variables_of,
+)
+from polyfuse.imperative.ir.expressions import walk as walk_expression
+from polyfuse.imperative.ir.facts import Facts, Guarding, Prover, facts_of_axes
+from polyfuse.imperative.ir.statements import (
+    Accumulate,
+    Allocate,
+    Block,
+    Exit,
+    For,
+    Jump,
+    Label,
+    Move,
+    Statement,
+    Store,
+    walk,
+)
+
+_MOST_PAIRS = 2000
+
+
+class Access(NamedTuple):
+    element: Load
+    facts: Facts
+    counters: frozenset[Var]
+    """The statement's own axes, and those of its reductions."""
+
+
+def _access(statement: Statement, element: Load) -> Access:
+    axes = [*statement.axes] if isinstance(statement, Store) else []
+    totals = (x for x in walk_expression(*statement.expressions) if isinstance(x, Reduce))
+    inner = [axis for each in totals if element in each.loads for axis in each.axes]
+    # An element that is also read outside a reduction doesn't use its counters.
+    inner = [axis for axis in inner if axis.counter in element.variables]
+    counters = frozenset(axis.counter for axis in axes + inner)
+    return Access(element, statement.facts + facts_of_axes(axes + inner), counters)
+
+
+def reads(statement: Statement) -> list[Access]:
+    return [_access(statement, load) for load in sorted(statement.loads, key=repr)]
+
+
+def write(statement: Statement) -> Access | None:
+    return statement.target and _access(statement, statement.target)
+
+
+class Dependences:
+    def __init__(self, prover: Prover, numbers: Iterator[int]) -> None:
+        self._prover, self._numbers = prover, numbers
+
+    def may_meet(self, a: Access, b: Access) -> bool:
+        """In one iteration of the loops around both, at any points of their own axes."""
+        return may_alias(a.element.buffer, b.element.buffer) and not self._are_apart(
+            a, self._renamed(b, b.counters)[0], ()
+        )
+
+    def _renamed(self, access: Access, variables: frozenset[Var]) -> tuple[Access, dict[Var, Expr]]:
+        used = variables & variables_of(access.element, *access.facts)
+        new: dict[Var, Expr] = {
+            old: Var(old.stem, next(self._numbers), old.dtype, old.interval)
+            for old in sorted(used, key=lambda variable: variable.number)
+        }
+        element = Load(access.element.buffer, [substitute(x, new) for x in access.element.operands])
+        return Access(element, tuple(substitute(x, new) for x in access.facts), frozenset()), new
+
+    def _are_apart(self, a: Access, b: Access, facts: Facts) -> bool:
+        if a.element.buffer is not b.element.buffer:
+            return False
+        facts = tuple(dict.fromkeys(a.facts + b.facts + facts))
+        gaps = (x - y for x, y in zip(a.element.operands, b.element.operands) if not loads_of(x, y))
+        claims = (claim for gap in gaps for claim in (gap - 1, -gap - 1))
+        return any(self._prover.proves(facts, Guarding.LASTING, claim) for claim in claims)
+
+    def is_independent(self, loop: For, outside: frozenset[Var | Buffer]) -> bool:
+        """Whether its iterations can run in any order. `outside` is what other code uses.
+
+        Totals may be accumulated across them, and checks may fail.
+        """
+        inside = list(walk(loop.body))
+        labels = {each for each in inside if isinstance(each, Label)}
+        if any(
+            isinstance(x, Exit) or (isinstance(x, Jump) and x.label not in labels) for x in inside
+        ):
+            return False
+        own = private_to(loop)
+        # A phi at the loop's head is among them, since it is also assigned before the loop.
+        if not own.isdisjoint(outside):
+            return False
+        writes = [x for x in map(write, inside) if x and x.element.buffer.root not in own]
+        pointed = (x for x in map(write, inside) if x and x.element.buffer.root in own)
+        if any(_may_leave(each.element.buffer, own) for each in pointed):
+            return False
+        accesses = [x for each in inside for x in reads(each)]
+        pairs = [
+            (a, b)
+            for a, b in itertools.product(writes, writes + accesses)
+            if may_alias(a.element.buffer, b.element.buffer)
+        ]
+        variables = frozenset(each for each in own if isinstance(each, Var))
+        return len(pairs) <= _MOST_PAIRS and not any(
+            self._may_cross(loop, a, b, variables) for a, b in pairs
+        )
+
+    def _may_cross(self, loop: For, a: Access, b: Access, variables: frozenset[Var]) -> bool:
+        counter = loop.counter
+        if a.element.buffer is not b.element.buffer:
+            return True
+        others = variables - {counter} | a.counters | b.counters
+        for x, y in zip(a.element.operands, b.element.operands):
+            if (
+                x == y
+                and counter not in variables_of(x - counter)
+                and others.isdisjoint(variables_of(x))
+            ):
+                return False
+        b = b._replace(facts=(*b.facts, counter - loop.start))
+        other, new = self._renamed(b, variables | b.counters)
+        gap = new[counter] - counter
+        return not all(self._are_apart(a, other, (order - 1,)) for order in (gap, -gap))
+
+
+def private_to(loop: For) -> frozenset[Var | Buffer]:
+    """The variables and buffers that each iteration sets for itself."""
+    found: set[Var | Buffer] = {loop.counter}
+    for statement in walk(loop.body):
+        if not isinstance(statement, Accumulate):
+            found.update(statement.assigned)
+        if isinstance(statement, Allocate):
+            found.add(statement.buffer)
+        found.update(statement.pointers if isinstance(statement, Move) else ())
+    return frozenset(found)
+
+
+def _may_leave(buffer: Buffer, own: frozenset[Var | Buffer]) -> bool:
+    """Whether a private pointer may point to memory from outside the loop."""
+    seen, pending = set(), [buffer.root]
+    while pending:
+        if (each := pending.pop()) not in seen:
+            seen.add(each)
+            pending += (x.root for x in each.sources) if isinstance(each, Pointer) else ()
+    return not seen <= own
+
+
+def used_by(statements: Sequence[Statement]) -> frozenset[Var | Buffer]:
+    """All that these statements themselves read or set."""
+    found: set[Var | Buffer] = set()
+    for statement in statements:
+        found.update(statement.variables, statement.assigned, (x.root for x in statement.buffers))
+        found.update(statement.pointers if isinstance(statement, Move) else ())
+    return frozenset(found)
+
+
+def used_outside(body: Block, loop: Statement) -> frozenset[Var | Buffer]:
+    inside = set(walk([loop]))
+    return used_by([each for each in walk(body) if each not in inside])

@@ -1,0 +1,254 @@
+"""Fusion: a temporary is computed where it is read, if nothing that it reads has changed by then."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from copy import copy
+from typing import Any
+
+from polyfuse.imperative.ir.buffers import Buffer, Reshaped, may_alias, origins
+from polyfuse.imperative.ir.expressions import (
+    Apply,
+    Expr,
+    Load,
+    Node,
+    Reduce,
+    Var,
+    loads_of,
+    rewrite,
+    substitute,
+    variables_of,
+)
+from polyfuse.imperative.ir.expressions import walk as walk_expression
+from polyfuse.imperative.ir.statements import (
+    Accumulate,
+    Allocate,
+    Block,
+    Let,
+    Line,
+    Loop,
+    Move,
+    Statement,
+    Store,
+    all_blocks,
+)
+from polyfuse.imperative.passes.dependences import Dependences, reads, write
+from polyfuse.imperative.values.builder import Unsupported
+from polyfuse.tracing.operations import COSTLY
+
+_LONGEST_EXPRESSION = 20_000
+_MOST_REPEATED = 12
+"""So many operations cost about as much as storing an element and loading it again."""
+_COSTS = {"cast": 0, "divide": 6, "sqrt": 6, "floor_divide": 12, "remainder": 12}
+_COSTLY = 40
+
+
+def cost_of(expr: Expr) -> int:
+    """In additions. Of a reduction, it is that of one term."""
+
+    def own(node: Apply) -> int:
+        is_costly = node.name.removeprefix("math.") in COSTLY
+        return (_COSTLY if is_costly else _COSTS.get(node.name, 1)) * (
+            1 + 3 * (node.dtype.kind == "c")
+        )
+
+    return sum(own(node) for node in walk_expression(expr) if isinstance(node, Apply))
+
+
+class Timeline:
+    """The statements in the order of the text, with the loops around each."""
+
+    def __init__(self, body: Block) -> None:
+        self.statements: list[Statement] = []
+        self.loops: dict[Statement, tuple[Loop, ...]] = {}
+        self.position: dict[Statement, int] = {}
+        self._end: dict[Statement, int] = {}
+        self._add(body, ())
+
+    def _add(self, block: Block, loops: tuple[Loop, ...]) -> None:
+        for statement in block:
+            self.loops[statement], self.position[statement] = loops, len(self.statements)
+            self.statements.append(statement)
+            for inner in statement.blocks:
+                self._add(inner, (*loops, statement) if isinstance(statement, Loop) else loops)
+            self._end[statement] = len(self.statements)
+
+    def between(self, first: Statement, last: Statement) -> list[Statement]:
+        """All that may run after the one and before the other."""
+        entered = [loop for loop in self.loops[last] if loop not in self.loops[first]]
+        stop = self._end[entered[0]] if entered else self.position[last]
+        return self.statements[self.position[first] + 1 : stop]
+
+
+def inline_temporaries(body: Block, dependences: Dependences) -> None:
+    """Those that are read once go first, which may leave others with one reader."""
+    while any(_Inliner(body, dependences).run(repeats) for repeats in (False, True)):
+        pass
+
+
+class _Inliner:
+    def __init__(self, body: Block, dependences: Dependences) -> None:
+        self._body, self._dependences, self._timeline = body, dependences, Timeline(body)
+        self._readers: dict[Any, dict[Statement, None]] = defaultdict(dict)
+        self._writers: dict[Buffer, list[Statement]] = defaultdict(list)
+        self._pinned: set[Any] = set()
+        """They are needed under their own names."""
+        self._gone: set[Statement] = set()
+        for statement in self._timeline.statements:
+            self._note(statement)
+            if target := statement.target:
+                self._writers[target.buffer].append(statement)
+            for buffer in statement.buffers:
+                self._pinned.update([buffer.root] * isinstance(buffer, Reshaped))
+                self._pinned.update(variables_of(*buffer.strides, buffer.address(())))
+            for window in statement.windows:
+                self._pinned.update([window.first.buffer.root], variables_of(*window.expressions))
+
+    def _note(self, statement: Statement) -> None:
+        for each in (*variables_of(*statement.expressions), *(x.buffer for x in statement.loads)):
+            self._readers[each][statement] = None
+
+    def run(self, may_repeat: bool) -> bool:
+        allocations = {x.buffer: x for x in self._timeline.statements if isinstance(x, Allocate)}
+        for statement in self._timeline.statements:
+            if isinstance(statement, Let):
+                self._inline_scalar(statement)
+            elif (
+                isinstance(statement, Store) and (buffer := statement.element.buffer) in allocations
+            ):
+                if self._inline_array(statement, allocations[buffer], may_repeat):
+                    self._gone.add(allocations[buffer])
+        for block in all_blocks(self._body):
+            block[:] = [each for each in block if each not in self._gone]
+        return bool(self._gone)
+
+    def _readers_of(self, name: Var | Buffer) -> list[Statement]:
+        return [each for each in self._readers[name] if each not in self._gone]
+
+    def _inline_scalar(self, let: Let) -> None:
+        variable, loops = let.variable, self._timeline.loops
+        if variable in self._pinned or len(readers := self._readers_of(variable)) != 1:
+            return
+        (reader,) = readers
+        nodes = list(walk_expression(*reader.expressions, reader.target or 0))
+        is_inside = any(variable in x.variables for x in nodes if isinstance(x, Load | Reduce))
+        is_plain = isinstance(reader, Let | Move | Accumulate | Store) and not getattr(
+            reader, "axes", ()
+        )
+        if is_plain and not is_inside and loops[reader] == loops[let]:
+            self._replace(let, readers, lambda x: let.value if x is variable else None)
+
+    def _inline_array(self, store: Store, allocation: Allocate, may_repeat: bool) -> bool:
+        buffer, indices = store.element.buffer, store.element.operands
+        counters = {axis.counter: axis.extent for axis in store.axes}
+        is_whole = [counters.get(i, 1 if i == 0 else None) for i in indices] == list(buffer.shape)  # type: ignore[call-overload]
+        if buffer in self._pinned or self._writers[buffer] != [store] or not is_whole:
+            return False
+        readers, timeline = self._readers_of(buffer), self._timeline
+        is_repeated = len(set(indices) - {0}) < len(counters) or len(counters) < sum(
+            i != 0 for i in indices
+        )
+        if (
+            is_repeated
+            or timeline.loops[allocation] != timeline.loops[store]
+            or store.facts[: len(allocation.facts)] != allocation.facts
+        ):
+            return False
+        if not readers or any(timeline.position[x] <= timeline.position[store] for x in readers):
+            return False
+        if not self._pays(store, readers, may_repeat):
+            return False
+
+        def rule(node: Node) -> Expr | None:
+            if not isinstance(node, Load) or node.buffer is not buffer:
+                return None
+            at = (rewrite(index, rule) for index in node.operands)
+            return substitute(
+                store.value, {i: x for i, x in zip(indices, at) if isinstance(i, Var)}
+            )
+
+        return self._replace(store, readers, rule)
+
+    def _pays(self, store: Store, readers: Sequence[Statement], may_repeat: bool) -> bool:
+        buffer, loops, cost = store.element.buffer, self._timeline.loops, cost_of(store.value)
+        has_total = any(isinstance(node, Reduce) for node in walk_expression(store.value))
+        around = loops[store]
+        if any(loops[each][: len(around)] != around for each in readers):
+            return False
+        if any(loops[each] != around for each in readers):
+            return not loads_of(store.value) and cost <= 1 and not has_total
+        uses = [pair for each in readers for pair in _uses(each, buffer)]
+        if any(
+            not counters <= load.variables or loads_of(*load.operands) for load, counters in uses
+        ):
+            return not has_total and cost == 0
+        if len(uses) == 1:
+            return not has_total or not _is_summed(readers[0], uses[0][0])
+        return may_repeat and not has_total and cost * (len(uses) - 1) <= _MOST_REPEATED
+
+    def _replace(self, source: Let | Store, readers: Sequence[Statement], rule: Any) -> bool:
+        changed = list(map(copy, readers))
+        for reader, new in zip(readers, changed):
+            new.change(lambda expr: rewrite(expr, rule))
+            if sum(len(repr(each)) for each in new.expressions) > _LONGEST_EXPRESSION:
+                return False
+            if self._is_spoilt(source, reader, new):
+                return False
+        for reader, new in zip(readers, changed):
+            vars(reader).update(vars(new))
+            self._note(reader)
+        self._gone.add(source)
+        return True
+
+    def _is_spoilt(self, source: Let | Store, reader: Statement, new: Statement) -> bool:
+        buffers = {load.buffer for load in source.loads}
+        may_meet = self._dependences.may_meet
+        for statement in self._timeline.between(source, reader):
+            target = None if statement in self._gone else statement.target
+            if target and any(may_alias(target.buffer, each) for each in buffers):
+                if any(may_meet(write(statement), each) for each in reads(source)):  # type: ignore[arg-type]
+                    return True
+        if not isinstance(new, Store) or not new.axes:
+            return False
+        if not any(may_alias(new.element.buffer, each) for each in buffers):
+            return False
+        own = write(new)
+        return any(x.element != new.element and may_meet(own, x) for x in reads(new))  # type: ignore[arg-type]
+
+
+def _uses(reader: Statement, buffer: Buffer) -> Iterator[tuple[Load, frozenset[Var]]]:
+    """Each load of the buffer, with the counters of the axes that it is evaluated along."""
+    outer = frozenset(reader.assigned if isinstance(reader, Store) else ())
+    pending, seen = [(each, outer) for each in reader.expressions], set()
+    while pending:
+        node, counters = pending.pop()
+        if isinstance(node, Node) and node.loads and (node, counters) not in seen:
+            seen.add((node, counters))
+            if isinstance(node, Load) and node.buffer is buffer:
+                yield node, counters
+            if isinstance(node, Reduce):
+                counters = counters | {axis.counter for axis in node.axes}
+            pending += ((each, counters) for each in node.operands)
+
+
+def _is_summed(reader: Statement, load: Load) -> bool:
+    """A reduction inside another would have to keep the outer one's order of loops."""
+    nodes = walk_expression(*reader.expressions)
+    return any(isinstance(node, Reduce) and load in node.loads for node in nodes)
+
+
+def require_unshared(body: Block, maybe_views: Sequence[tuple[Buffer, Buffer, Line]]) -> None:
+    """Where NumPy might have made a view, the copy must be as good as one."""
+    timeline = Timeline(body)
+    for duplicate, source, line in maybe_views:
+        users = [x for x in timeline.statements if any(duplicate in origins(b) for b in x.buffers)]
+        if not users:
+            continue
+        first, *others = users
+        is_written = any(x.target and duplicate in origins(x.target.buffer) for x in others)
+        later = (x for each in others for x in timeline.between(first, each))
+        if is_written or any(x.target and may_alias(x.target.buffer, source) for x in later):
+            error = Unsupported("it writes to an array while what may be a view of it is in use")
+            error.line = line
+            raise error

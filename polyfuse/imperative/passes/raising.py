@@ -1,0 +1,168 @@
+"""Loops become axes of array statements, whose order is then free to follow the memory."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from polyfuse.imperative.ir.buffers import Buffer, dense_strides
+from polyfuse.imperative.ir.expressions import (
+    INDEX,
+    Axis,
+    Expr,
+    Load,
+    Reduce,
+    Var,
+    apply,
+    compare,
+    substitute,
+    variables_of,
+)
+from polyfuse.imperative.ir.expressions import walk as walk_expression
+from polyfuse.imperative.ir.statements import (
+    Accumulate,
+    Allocate,
+    Block,
+    For,
+    If,
+    Let,
+    Statement,
+    Store,
+)
+from polyfuse.imperative.passes.accumulators import as_update
+from polyfuse.imperative.passes.dependences import Dependences, reads, used_outside, write
+from polyfuse.imperative.passes.inlining import inline_temporaries
+from polyfuse.imperative.passes.strides import innermost_cost
+
+
+def raise_loops(body: Block, dependences: Dependences, numbers: Iterator[int]) -> None:
+    """Those that stay loops learn whether they are independent."""
+    _Raiser(body, dependences, numbers).visit(body)
+
+
+def axes_of(statement: Statement) -> list[Axis]:
+    totals = (x for x in walk_expression(*statement.expressions) if isinstance(x, Reduce))
+    return [*getattr(statement, "axes", ()), *(axis for each in totals for axis in each.axes)]
+
+
+class _Raiser:
+    def __init__(self, body: Block, dependences: Dependences, numbers: Iterator[int]) -> None:
+        self._body, self._dependences, self._numbers = body, dependences, numbers
+
+    def visit(self, block: Block) -> None:
+        for statement in list(block):
+            for inner in statement.blocks:
+                self.visit(inner)
+            if isinstance(statement, For) and statement in block:
+                outside = used_outside(self._body, statement)
+                statement.is_independent = self._dependences.is_independent(statement, outside)
+                if (raised := self._raised(statement, outside)) is not None:
+                    position = block.index(statement)
+                    block[position : position + 1] = raised
+                    inline_temporaries(self._body, self._dependences)
+
+    def _raised(self, loop: For, outside: frozenset[Var | Buffer]) -> Block | None:
+        body = loop.body
+        if not body or not all(isinstance(each, Let | Store | Accumulate) for each in body):
+            return None
+        own = {loop.counter, *(each.variable for each in body if isinstance(each, Let))}
+        extents = variables_of(*(axis.extent for each in body for axis in axes_of(each)))
+        layouts = variables_of(
+            *(x for s in body for b in s.buffers for x in (*b.strides, b.address(())))
+        )
+        if not own.isdisjoint(extents | layouts | outside):
+            return None
+        if not loop.is_independent:
+            return self._as_reduction(loop)
+        return self._distributed(loop) if _gains_from_distribution(loop) else None
+
+    def _axis(self, loop: For) -> tuple[Axis, dict[Var, Expr]]:
+        low, high = loop.counter.interval
+        counter = Var(loop.counter.stem, next(self._numbers), INDEX, (0, high - low))
+        return Axis(counter, loop.stop - loop.start), {loop.counter: loop.start + counter}
+
+    def _as_reduction(self, loop: For) -> Block | None:
+        """`c[i] += f(k)` in a loop over k."""
+        *lets, store = loop.body
+        if not isinstance(store, Store) or not all(isinstance(each, Let) for each in lets):
+            return None
+        axis, values = self._axis(loop)
+        for let in lets:
+            assert isinstance(let, Let)
+            values[let.variable] = substitute(let.value, values)
+        element, update = store.element, as_update(substitute(store.value, values), store.element)
+        if (
+            update is None
+            or not element.variables.isdisjoint(values)
+            or axes_of(Let(axis.counter, update[1]))
+        ):
+            return None
+        total = Reduce(update[0], [axis], update[1])
+        result = Store(element, total, store.axes, line=store.line, facts=_facts(store, values))
+        if any(self._dependences.may_meet(write(result), each) for each in reads(result)):  # type: ignore[arg-type]
+            return None
+        result.value = apply(update[0], element.dtype, element, total)
+        # Its indices were proved to be in range only where the loop runs.
+        return [
+            If(
+                compare("greater", loop.stop, loop.start),
+                [result],
+                line=loop.line,
+                facts=loop.facts,
+            )
+        ]
+
+    def _distributed(self, loop: For) -> Block:
+        result: Block = []
+        arrays: dict[Var, Buffer] = {}
+        for statement in loop.body:
+            axis, values = self._axis(loop)
+            values |= {name: Load(buffer, [axis.counter]) for name, buffer in arrays.items()}
+            place = {"line": statement.line, "facts": loop.facts}
+            facts = _facts(statement, {loop.counter: values[loop.counter]})
+            statement.change(lambda expr, values=values: substitute(expr, values))  # type: ignore[misc]
+            if isinstance(statement, Accumulate):
+                statement.term, statement.facts = _summed(statement, axis), loop.facts
+            elif isinstance(statement, Let):
+                shape, name = (axis.extent,), statement.variable
+                buffer = Buffer(
+                    name.stem, next(self._numbers), name.dtype, shape, dense_strides(shape)
+                )
+                result.append(Allocate(arrays.setdefault(name, buffer), **place))  # type: ignore[arg-type]
+                statement = Store(Load(buffer, [axis.counter]), statement.value, [axis], **place)  # type: ignore[arg-type]
+                statement.facts = facts
+            else:
+                assert isinstance(statement, Store)
+                statement.axes, statement.facts = [axis, *statement.axes], facts
+            result.append(statement)
+        return result
+
+
+def _facts(statement: Statement, values: dict[Var, Expr]) -> tuple[Expr, ...]:
+    plain = {
+        name: value
+        for name, value in values.items()
+        if name.dtype == INDEX and not getattr(value, "loads", ())
+    }
+    return tuple(substitute(fact, plain) for fact in statement.facts)
+
+
+def _summed(update: Accumulate, axis: Axis) -> Reduce:
+    term = update.term
+    if isinstance(term, Reduce) and term.name == update.name:
+        return Reduce(term.name, [axis, *term.axes], term.term)
+    return Reduce(update.name, [axis], term)
+
+
+def _gains_from_distribution(loop: For) -> bool:
+    """A lone statement loses nothing. Several lose their order, so each deep one must gain."""
+    depth = max(len(axes_of(each)) for each in loop.body)
+    if len(loop.body) == 1 and not depth:
+        return True
+    own = Axis(loop.counter, loop.stop - loop.start)
+
+    def gains(statement: Statement) -> bool:
+        elements = {*statement.loads, *filter(None, [statement.target])}
+        best = min(innermost_cost(axis, elements) for axis in axes_of(statement))
+        return innermost_cost(own, elements)[0] < best[0]
+
+    return depth > 0 and all(gains(each) for each in loop.body if len(axes_of(each)) == depth)

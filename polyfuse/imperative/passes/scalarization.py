@@ -1,0 +1,184 @@
+"""Array statements and reductions become loops over scalars, with the closest axis innermost."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from polyfuse.imperative.ir.buffers import Buffer
+from polyfuse.imperative.ir.expressions import (
+    INDEX,
+    REAL,
+    Axis,
+    DType,
+    Expr,
+    Load,
+    Node,
+    Reduce,
+    Var,
+    apply,
+    cast,
+    constant,
+    limits,
+    rewrite,
+    substitute,
+)
+from polyfuse.imperative.ir.statements import (
+    Accumulate,
+    Allocate,
+    Block,
+    For,
+    Let,
+    Statement,
+    Store,
+)
+from polyfuse.imperative.passes.strides import innermost_cost
+
+_COLUMNS = 256
+"""The totals of so many columns stay in the first cache while the rows go by."""
+_ROWS_AT_ONCE = 4
+
+
+def neutral(name: str, dtype: DType) -> Expr:
+    if name in ("add", "bitwise_or", "bitwise_xor", "multiply"):
+        return constant(name == "multiply", dtype)
+    if name == "bitwise_and":
+        return constant(~dtype.type(0), dtype)
+    if dtype.kind == "f":
+        return constant({"maximum": -np.inf, "minimum": np.inf}.get(name, np.nan), dtype)
+    return constant(limits(dtype)[name in ("minimum", "fmin")], dtype)
+
+
+def scalarize(block: Block, numbers: Iterator[int]) -> None:
+    result: Block = []
+    for statement in block:
+        for inner in statement.blocks:
+            scalarize(inner, numbers)
+        _Nest(statement, numbers).add_to(result)
+    block[:] = result
+
+
+def _outermost_totals(expr: Expr) -> list[Reduce]:
+    found: list[Reduce] = []
+
+    def note(node: Node) -> Expr | None:
+        found.extend([node] if isinstance(node, Reduce) else ())
+        return node if isinstance(node, Reduce | Var) else None
+
+    rewrite(expr, note)
+    return found
+
+
+def _ordered(axes: Sequence[Axis], elements: Any) -> list[Axis]:
+    if len(axes) < 2:
+        return list(axes)
+    last = min(reversed(axes), key=lambda axis: innermost_cost(axis, elements))
+    others = [axis for axis in axes if axis is not last]
+    return [*sorted(others, key=lambda axis: -innermost_cost(axis, elements)[1]), last]
+
+
+class _Nest:
+    def __init__(self, statement: Statement, numbers: Iterator[int]) -> None:
+        self._statement, self._numbers = statement, numbers
+
+    def _add(self, block: Block, statement: Any) -> Any:
+        statement.line = self._statement.line
+        block.append(statement)
+        return statement
+
+    def _variable(self, stem: str, dtype: DType = INDEX, interval: Any = None) -> Var:
+        return Var(stem, next(self._numbers), dtype, interval)
+
+    def _enter(self, block: Block, axes: Sequence[Axis], *, is_independent: bool = True) -> Block:
+        for counter, extent in axes:
+            block = self._add(block, For([], counter, 0, extent, is_independent)).body
+        return block
+
+    def add_to(self, block: Block) -> None:
+        statement = self._statement
+        if isinstance(statement, Store) and statement.axes:
+            axes = _ordered(statement.axes, {*statement.loads, statement.element})
+            statement.axes = ()
+            totals = _outermost_totals(statement.value)
+            if totals and (column := _column_axis(axes, totals)):
+                others = [axis for axis in axes if axis is not column]
+                return self._by_columns(self._enter(block, others), column, totals)
+            block = self._enter(block, axes)
+        statement.change(lambda expr: self._without_totals(block, expr))
+        return block.append(statement)
+
+    def _without_totals(self, block: Block, expr: Expr) -> Expr:
+        if not (totals := _outermost_totals(expr)):
+            return expr
+        values: dict[Expr, Expr] = {each: self._total(block, each) for each in totals}
+        return rewrite(expr, values.get)
+
+    def _total(self, block: Block, total: Reduce) -> Expr:
+        # NumPy adds in pairs, which keeps a long sum of float32 accurate. Its products don't.
+        is_plain = total.name == "add" and getattr(total.term, "name", "") != "multiply"
+        dtype = REAL if is_plain and total.dtype == np.float32 else total.dtype
+        result = self._variable("total", dtype)
+        self._add(block, Let(result, neutral(total.name, dtype)))
+        body = self._enter(block, _ordered(total.axes, total.loads))
+        term = cast(self._without_totals(body, total.term), dtype)
+        self._add(body, Accumulate(result, total.name, term))
+        return cast(result, total.dtype)
+
+    def _by_columns(self, block: Block, column: Axis, totals: Sequence[Reduce]) -> None:
+        """A strip of results at a time, whose totals grow side by side."""
+        first: Expr = 0
+        width = column.extent
+        if not isinstance(width, int) or width > _COLUMNS:
+            strip = self._variable("strip", INDEX, column.counter.interval)
+            strips = apply("floor_divide", INDEX, width + _COLUMNS - 1, _COLUMNS)
+            block, first = self._enter(block, [Axis(strip, strips)]), strip * _COLUMNS
+            rest = apply("minimum", INDEX, width - first, _COLUMNS)
+            width = self._add(
+                block, Let(self._variable("width", INDEX, (0, _COLUMNS)), rest)
+            ).variable
+        lane = Axis(self._variable("lane", INDEX, (0, _COLUMNS - 1)), width)
+        shift = {column.counter: first + lane.counter}
+        values: dict[Expr, Expr] = {}
+        for total in totals:
+            shape = (width if isinstance(width, int) else _COLUMNS,)
+            buffer = Buffer("totals", next(self._numbers), total.dtype, shape, (1,))
+            self._add(block, Allocate(buffer))
+            values[total] = element = Load(buffer, [lane.counter])
+            self._add(self._enter(block, [lane]), Store(element, neutral(total.name, total.dtype)))
+            self._add_rows(block, substitute(total, shift), element, lane)  # type: ignore[arg-type]
+        self._statement.change(lambda expr: substitute(rewrite(expr, values.get), shift))
+        self._enter(block, [lane]).append(self._statement)
+
+    def _add_rows(self, block: Block, total: Reduce, element: Load, lane: Axis) -> None:
+        """Several rows are added for each load and store of the totals."""
+        *outer, (row, count) = _ordered(total.axes, total.loads)
+        block = self._enter(block, outer, is_independent=False)
+        at_once = count if isinstance(count, int) and count <= 2 * _ROWS_AT_ONCE else _ROWS_AT_ONCE
+        bundles = apply("floor_divide", INDEX, apply("maximum", INDEX, count, 0), max(at_once, 1))
+        for start, stop, size in ((0, bundles, at_once), (bundles * at_once, count, 1)):
+            if start != stop and size > 0:
+                counter = self._variable(row.stem, INDEX, row.interval)
+                body = self._enter(self._add(block, For([], counter, start, stop)).body, [lane])
+                value: Expr = element
+                for n in range(size):
+                    term = self._without_totals(
+                        body, substitute(total.term, {row: size * counter + n})
+                    )
+                    value = _combined(total, value, term)
+                self._add(body, Store(element, value))
+
+
+def _combined(total: Reduce, value: Expr, term: Any) -> Expr:
+    if total.name == "add" and total.dtype.kind == "f" and getattr(term, "name", "") == "multiply":
+        return apply("multiply_add", total.dtype, *term.operands, value)
+    return apply(total.name, total.dtype, value, term)
+
+
+def _column_axis(axes: Sequence[Axis], totals: Sequence[Reduce]) -> Axis | None:
+    """An axis of the result that makes better vectors than those of the reductions do."""
+    elements = {load for each in totals for load in each.loads}
+    summed = min(innermost_cost(axis, elements)[0] for each in totals for axis in each.axes)
+    column = min(reversed(axes), key=lambda axis: innermost_cost(axis, elements))
+    return column if innermost_cost(column, elements)[0] < summed else None

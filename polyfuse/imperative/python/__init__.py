@@ -1,0 +1,1 @@
+"""An interpreter of syntax trees that records statements in place of running them."""

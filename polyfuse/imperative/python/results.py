@@ -1,0 +1,123 @@
+"""Leaving a region: how Python's objects are made of the numbers and arrays that it hands over."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from polyfuse.imperative.ir.expressions import Expr
+from polyfuse.imperative.ir.statements import Window
+from polyfuse.imperative.ops.builtins import Once
+from polyfuse.imperative.python.frames import Attribute
+from polyfuse.imperative.python.inputs import Inputs, Outside
+from polyfuse.imperative.python.joins import MaybeUnbound
+from polyfuse.imperative.python.objects import is_constant
+from polyfuse.imperative.values.builder import Unsupported
+from polyfuse.imperative.values.symbolic import Array, Number
+from polyfuse.tracing.state.pytrees import MISSING
+
+
+class Outcome(NamedTuple):
+    numbers: Sequence[Any]
+    arrays: Sequence[Any]
+    registers: Sequence[Any]
+    built: dict[int, Any]
+
+
+Template = Callable[[Outcome], Any]
+
+
+class Ending(NamedTuple):
+    """One way out of a region."""
+
+    how: str | None
+    """"return", "break" or "continue", or None at the end of its statements."""
+    result: Template
+    cells: list[tuple[int, Template]]
+    effects: list[Template]
+    number_count: int
+
+    def finish(self, values: list[Any], registers: list[Any], cells: Sequence[Any]) -> Any:
+        outcome = Outcome(values, values[self.number_count :], registers, {})
+        for effect in self.effects:
+            effect(outcome)
+        for position, template in self.cells:
+            if (value := template(outcome)) is not MISSING:
+                cells[position].cell_contents = value
+            else:
+                del cells[position].cell_contents
+        return self.result(outcome)
+
+
+def number_from(number: Number, position: int) -> Callable[[Sequence[Any]], Any]:
+    """Of values that have its `expr` at this position, and then its `tag`."""
+    kinds = [(kind, np.dtype(kind).kind == "c") for kind in number.kinds]
+
+    def make(values: Sequence[Any]) -> Any:
+        kind, is_complex = kinds[values[position + 1]]
+        return kind(values[position] if is_complex else values[position].real)
+
+    return make
+
+
+class Templates:
+    def __init__(self, inputs: Inputs) -> None:
+        self._inputs = inputs
+        self.numbers: list[Expr] = []
+        self.arrays: list[Window] = []
+        self._known: dict[int, tuple[Any, Template]] = {}
+
+    def of(self, value: Any) -> Template:
+        if id(value) not in self._known:
+            self._known[id(value)] = value, self._new(value)
+        return self._known[id(value)][1]
+
+    def _new(self, value: Any) -> Template:
+        kind = type(value)
+        register = value.register if kind is Outside else self._inputs.originals.get(id(value))
+        if register is not None:
+            return lambda outcome: outcome.registers[register.number]
+        if kind is Number:
+            make = number_from(value, len(self.numbers))
+            self.numbers += value.expr, value.tag
+            return lambda outcome: make(outcome.numbers)
+        if kind is Array:
+            position = len(self.arrays)
+            self.arrays.append(value.window)
+            return lambda outcome: outcome.arrays[position]
+        if kind is MaybeUnbound:
+            bound, flag = self.of(value.value), self.of(Number(value.is_bound, bool))
+            return lambda outcome: bound(outcome) if flag(outcome) else MISSING
+        if kind in (tuple, list, dict):
+            return self._of_container(value)
+        if kind is Once or not (value is MISSING or is_constant(value) or _is_library(value)):
+            raise Unsupported("it hands a function, a range or an iterator back to Python")
+        return lambda outcome: value
+
+    def _of_container(self, value: Any) -> Template:
+        kind, key = type(value), id(value)
+        items = list(map(self.of, value.items() if kind is dict else value))
+
+        def build(outcome: Outcome) -> Any:
+            if key not in outcome.built:
+                outcome.built[key] = kind([item(outcome) for item in items])
+            return outcome.built[key]
+
+        return build
+
+    def effect(self, owner: Outside, key: Any, value: Any) -> Template:
+        write, name = (setattr, key.name) if isinstance(key, Attribute) else (operator.setitem, key)
+        holder, new = self.of(owner), self.of(value)
+
+        def perform(outcome: Outcome) -> None:
+            if (item := new(outcome)) is not MISSING:
+                write(holder(outcome), name, item)
+
+        return perform
+
+
+def _is_library(value: Any) -> bool:
+    return isinstance(value, type(np)) or (callable(value) and hasattr(value, "__name__"))

@@ -1,0 +1,72 @@
+"""A run of statements as native code, for the calls that pass its guards."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from polyfuse.imperative.ir.buffers import Input, origins
+from polyfuse.imperative.ir.statements import Check, For, Launch, walk
+from polyfuse.imperative.launches import add_launches
+from polyfuse.imperative.native.build import NativeCode
+from polyfuse.imperative.passes import optimise
+from polyfuse.imperative.python.inputs import Leaf
+from polyfuse.imperative.python.recording import Recording
+from polyfuse.runtime.layouts import spans_meet
+from polyfuse.runtime.variants import Scheduler
+
+MISSED = object()
+"""The call needs another variant. Nothing has been done."""
+BACK_TO_PYTHON = object()
+"""It has met an error before it changed anything, so Python can run it and raise its own."""
+
+
+class Region:
+    def __init__(self, recording: Recording, schedule: Scheduler) -> None:
+        body, inputs, build = recording.body, recording.inputs, recording.build
+        targets = (each.target.buffer for each in walk(body) if each.target)
+        written = {x for each in targets for x in origins(each) if isinstance(x, Input)}
+        self._writes_inputs, self._has_effects = bool(written), inputs.has_effects
+        apart = _note_overlaps(inputs.leaves, written, build.prover.may_guard)
+        optimise(body, build, lambda block: add_launches(block, build, schedule))
+        self.kernels = [each.receiver for each in walk(body) if isinstance(each, Launch)]
+        shared = (x for x in walk(body) if isinstance(x, For) and x.work is not None)
+        self.shared_lines = sorted({each.line for each in shared})
+        self._check = inputs.check()
+        code = NativeCode(body, inputs.leaves, build.prover.guards, apart, self._launch)
+        self._run, self._endings, self.source = code.run, [None, *code.endings], code.source
+        for leaf in inputs.leaves:
+            leaf.example = None
+
+    def __call__(self, function: Any, cells: Sequence[Any]) -> Any:
+        """How it was left, and the value of a `return`."""
+        found = self._check(function, cells, None)
+        if not found or (values := self._run(found[0])) is None:
+            return MISSED
+        ending: Any = self._endings[values.pop()]
+        if type(ending) is not Check:
+            return ending.receiver.how, ending.receiver.finish(values, found[1], cells)
+        if not self._writes_inputs and (self._has_effects or not ending.failure.is_pythons):
+            return BACK_TO_PYTHON
+        error = ending.failure.make(*values)
+        error.add_note(f"It was raised by the compiled code of {ending.line}.")
+        raise error
+
+    def _launch(self, values: list[Any]) -> bool:
+        launch: Any = self._endings[values.pop()]
+        return bool(launch.receiver(values))
+
+
+def _note_overlaps(leaves: Sequence[Leaf], written: set[Input], may_guard: bool) -> list[Any]:
+    """Returns the pairs of arrays that each call must find apart."""
+    apart = []
+    for a, b in itertools.combinations((leaf for leaf in leaves if leaf.buffer), 2):
+        assert a.buffer and b.buffer
+        if a.buffer in written or b.buffer in written:
+            if may_guard and not spans_meet(a.example, b.example):
+                apart.append((a, b))
+            else:
+                a.buffer.overlapping.add(b.buffer)
+                b.buffer.overlapping.add(a.buffer)
+    return apart

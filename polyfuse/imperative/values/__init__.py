@@ -1,0 +1,1 @@
+"""The numbers and arrays that a function sees while it is compiled."""

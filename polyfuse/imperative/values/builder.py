@@ -1,0 +1,183 @@
+"""Where the statements of a region are recorded, with what is known at that place."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeVar
+
+from polyfuse.imperative.ir.buffers import Buffer, dense_strides
+from polyfuse.imperative.ir.expressions import (
+    FALSE,
+    INDEX,
+    TRUE,
+    Axis,
+    DType,
+    Expr,
+    Interval,
+    Var,
+    any_of,
+    apply,
+    compare,
+    dtype_of,
+    example_of,
+    interval_of,
+    loads_of,
+    value_of,
+)
+from polyfuse.imperative.ir.facts import Facts, Guarding, Prover, facts_of
+from polyfuse.imperative.ir.statements import (
+    Allocate,
+    Block,
+    Check,
+    Failure,
+    For,
+    Let,
+    Line,
+    Statement,
+)
+
+_Statement = TypeVar("_Statement", bound=Statement)
+_LONGEST_EXPRESSION = 300
+ACTIVE: ContextVar[Builder] = ContextVar("builder")
+
+
+class Unsupported(Exception):
+    """The statement must be left to Python. The text says what it does."""
+
+    line: Line | None = None
+
+
+class NeedsUnrolling(Unsupported):
+    """It could be compiled if the loops around it were unrolled."""
+
+
+def raises(kind: type[BaseException], message: str) -> Failure:
+    """The message has a {} for each value of the check."""
+    return Failure(lambda *values: kind(message.format(*values)))
+
+
+class Builder:
+    def __init__(self, prover: Prover, call: Callable[..., Any]) -> None:
+        self.prover, self.call = prover, call
+        self.block: Block = []
+        self.facts: Facts = ()
+        self.line = Line()
+        self.numbers = itertools.count(1)
+        self.scope = 0
+        """The number of the innermost block that may run any number of times."""
+        self.epoch = 0
+        """It changes with each write to an existing array, and with the block."""
+        self.is_trusted = False
+        """The library's own code is being recorded, whose indices need no check."""
+        self.unless: Expr = FALSE
+        """Checks don't apply where this holds."""
+        self.memo: dict[Any, Any] = {}
+        self.maybe_views: list[tuple[Buffer, Buffer, Line]] = []
+        """Copies with their sources, where NumPy might have made a view."""
+
+    def variable(self, name: str, dtype: DType = INDEX, interval: Interval | None = None) -> Var:
+        return Var(_stem(name), next(self.numbers), dtype, interval)
+
+    def emit(self, statement: _Statement) -> _Statement:
+        statement.line, statement.facts = self.line, self.facts
+        self.block.append(statement)
+        return statement
+
+    def let(self, value: Expr, name: str = "t", interval: Interval | None = None) -> Var:
+        variable = self.variable(name, dtype_of(value), interval or interval_of(value))
+        return self.emit(Let(variable, value)).variable
+
+    def settled(self, value: Expr) -> Expr:
+        """What stands for its present value from now on. Integers stay open to proofs."""
+        if isinstance(value, Var) or value_of(value) is not None:
+            return value
+        is_integer = dtype_of(value).kind in "biu" and not loads_of(value)
+        return value if is_integer and len(repr(value)) < _LONGEST_EXPRESSION else self.let(value)
+
+    def allocate(self, shape: Sequence[Expr], dtype: DType) -> Buffer:
+        buffer = Buffer("array", next(self.numbers), dtype, tuple(shape), dense_strides(shape))
+        return self.emit(Allocate(buffer)).buffer
+
+    def axes(self, shape: Sequence[Expr]) -> list[Axis]:
+        return [
+            Axis(self.variable("i", INDEX, (0, max(interval_of(n)[1] - 1, 0))), n) for n in shape
+        ]
+
+    @contextmanager
+    def inside(self, block: Block, facts: Facts = ()) -> Iterator[None]:
+        saved = self.block, self.facts, self.scope
+        self.block, self.facts, self.scope = block, self.facts + facts, next(self.numbers)
+        self.epoch += 1
+        try:
+            yield
+        finally:
+            self.block, self.facts, self.scope = saved
+            self.epoch += 1
+
+    @contextmanager
+    def loop(self, stop: Expr, start: Expr = 0, name: str = "i") -> Iterator[Var]:
+        low = interval_of(start)[0]
+        counter = self.variable(name, INDEX, (low, max(interval_of(stop)[1] - 1, low)))
+        loop = self.emit(For([], counter, start, stop))
+        with self.inside(loop.body, (stop - start - 1, counter - start, stop - 1 - counter)):
+            yield counter
+
+    def knows(self, *claims: Expr) -> bool:
+        """Whether none is negative, in any call."""
+        return self.prover.proves(self.facts, Guarding.NONE, *claims)
+
+    def assumes(self, *claims: Expr) -> bool:
+        """Whether none is negative, if need be by a guard that the present call passes."""
+        return self.prover.proves(self.facts, Guarding.ANY, *claims)
+
+    def equal(self, a: Expr, b: Expr) -> bool:
+        return a == b or self.assumes(a - b, b - a)
+
+    def decide(self, condition: Expr, guarding: Guarding = Guarding.NONE) -> bool | None:
+        truths = (t for t in (True, False) if self.prover.holds(self.facts, guarding, condition, t))
+        return next(truths, None)
+
+    def static(self, value: Expr, purpose: str) -> Any:
+        """The Python number. Other values of it are compiled anew."""
+        if (example := example_of(value)) is None or not (
+            value_of(value) is not None
+            or self.decide(
+                compare("equal", value, apply("cast", dtype_of(value), int(example))), Guarding.ANY
+            )
+        ):
+            raise NeedsUnrolling(f"{purpose} must be known before the code runs")
+        return example
+
+    def require(self, condition: Expr, failure: Failure, *values: Expr) -> None:
+        condition = any_of(self.unless, condition)
+        if condition != TRUE and not self.prover.holds(self.facts, Guarding.ANY, condition):
+            self.emit(Check(condition, failure, values))
+            self.facts += tuple(fact for fact in facts_of(condition) if not loads_of(fact))
+
+    def larger(self, a: Expr, b: Expr) -> Expr:
+        """Guards are tried for `a` first."""
+        if self.knows(b - a):
+            return b
+        return a if self.assumes(a - b) else b if self.assumes(b - a) else _pick("maximum", a, b)
+
+    def smaller(self, a: Expr, b: Expr) -> Expr:
+        if self.knows(a - b):
+            return b
+        return a if self.assumes(b - a) else b if self.assumes(a - b) else _pick("minimum", a, b)
+
+
+def _pick(name: str, a: Expr, b: Expr) -> Expr:
+    return apply(name, INDEX, a, b)
+
+
+def _stem(name: str) -> str:
+    """The user's name, as far as C and the kernel language can spell it."""
+    return name if re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name) else "v"
+
+
+def builder() -> Builder:
+    return ACTIVE.get()

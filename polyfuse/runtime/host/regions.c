@@ -1,0 +1,278 @@
+/* Calls a region from Python, and serves it while it runs.
+ *
+ * It follows the host launcher's threads.c and commands.c in one translation unit.
+ */
+
+Object *PyList_New(i64), *PyList_GetItem(Object *, i64), *PyLong_FromLongLong(long long);
+Object *PyLong_FromUnsignedLongLong(unsigned long long), *PyFloat_FromDouble(double);
+Object *PyComplex_FromDoubles(double, double), *PyNumber_Long(Object *), *PyNumber_Index(Object *);
+Object *PyCapsule_New(void *, const char *, void (*)(Object *)), *PyErr_Occurred(void);
+Object *PyObject_CallOneArg(Object *, Object *);
+void *PyCapsule_GetPointer(Object *, const char *), *PyLong_AsVoidPtr(Object *);
+int PyList_Append(Object *, Object *), PyObject_IsTrue(Object *), madvise(void *, size_t, int);
+long long PyLong_AsLongLong(Object *);
+unsigned long long PyLong_AsUnsignedLongLong(Object *);
+double PyFloat_AsDouble(Object *), PyComplex_RealAsDouble(Object *), PyComplex_ImagAsDouble(Object *);
+void *malloc(size_t), *memcpy(void *, const void *, size_t);
+extern Object PyComplex_Type;
+
+/* The slots of NumPy's C API, which its ABI fixes. */
+enum { NUMPY_DESCR_FROM_TYPE = 45, NUMPY_NEW_FROM_DESCR = 94, NUMPY_SET_BASE = 282 };
+static void **numpy_api;
+
+struct Call { Frame frame; Object *launch; i64 cores, words, skips, polled; };
+
+/* Memory */
+
+enum { LARGE_BYTES = 128 << 10, HUGE_PAGE_BYTES = 2 << 20, MADV_HUGEPAGE = 14 };
+enum { KEPT_BLOCKS = 32, KEPT_BYTES = 64 << 20 };
+
+/* Fresh memory takes a page fault for each page, so the last few large blocks are kept. */
+static _Atomic(Block *) kept_blocks[KEPT_BLOCKS];
+static _Atomic i64 kept_bytes;
+static _Atomic u32 large_blocks_made, blocks_evicted;
+
+static Block *take_kept(int slot) {
+  Block *block = kept_blocks[slot] ? __c11_atomic_exchange(kept_blocks + slot, 0, __ATOMIC_ACQ_REL) : 0;
+  if (block)
+    kept_bytes -= block->size;
+  return block;
+}
+
+static void keep_or_free(Block *block) {
+  const i64 size = block->size;
+  for (int turn = 0; size >= LARGE_BYTES && size <= KEPT_BYTES && turn < 2 * KEPT_BLOCKS; ++turn) {
+    Block *none = 0;
+    const int slot = turn < KEPT_BLOCKS ? turn : blocks_evicted++ % KEPT_BLOCKS;
+    if (turn >= KEPT_BLOCKS)
+      free(take_kept(slot));
+    if (kept_bytes + size <= KEPT_BYTES &&
+        __c11_atomic_compare_exchange_strong(kept_blocks + slot, &none, block, __ATOMIC_ACQ_REL, __ATOMIC_RELAXED))
+      return (void)(kept_bytes += size);
+  }
+  free(block);
+}
+
+void pf_release(Block *block) {
+  if (block && --block->users == 0)
+    keep_or_free(block);
+}
+
+static Block *new_block(i64 size) {
+  for (int slot = 0; size >= LARGE_BYTES && slot < KEPT_BLOCKS; ++slot) {
+    Block *block = take_kept(slot);
+    if (block && block->size >= size && block->size <= size + size / 4)
+      return block;
+    if (block)
+      keep_or_free(block);
+  }
+  /* Arrays that start at the same place in a page would compete for the sets of the caches. */
+  const i64 shift = size < LARGE_BYTES ? 0 : large_blocks_made++ % 16 * 4 * LINE_BYTES;
+  Block *block = malloc(sizeof *block + LINE_BYTES + shift + size);
+  if (!block)
+    return 0;
+  block->data = (char *)((i64)(block + 1) + LINE_BYTES - 1 & -LINE_BYTES) + shift;
+  block->size = size, block->object = 0;
+  if (size >= 2 * HUGE_PAGE_BYTES)
+    madvise((void *)((i64)block->data + PAGE_BYTES & -PAGE_BYTES), size - PAGE_BYTES, MADV_HUGEPAGE);
+  return block;
+}
+
+void *pf_allocate(Block **owner, double bytes) {
+  pf_release(*owner);
+  *owner = bytes < 0x1p53 ? new_block(bytes > 0 ? bytes : 0) : 0;
+  return *owner ? (*owner)->users = 1, (*owner)->data : 0;
+}
+
+static int bounds(const Block *block, int rank, int size, char **low, char **high) {
+  *low = block->data, *high = block->data + size;
+  for (int axis = 0; axis < rank; ++axis) {
+    if (!block->shape[axis])
+      return 0;
+    *(block->strides[axis] < 0 ? low : high) += block->strides[axis] * (block->shape[axis] - 1);
+  }
+  return 1;
+}
+
+int pf_are_apart(const Block *a, int rank_a, int size_a, const Block *b, int rank_b, int size_b) {
+  char *low_a, *high_a, *low_b, *high_b;
+  return !bounds(a, rank_a, size_a, &low_a, &high_a) || !bounds(b, rank_b, size_b, &low_b, &high_b) ||
+         high_a <= low_b || high_b <= low_a;
+}
+
+/* Messages */
+
+static void release_capsule(Object *capsule) { pf_release(PyCapsule_GetPointer(capsule, 0)); }
+
+/* It takes over the message's count of the block. An argument comes back as the same object. */
+static Object *array_from(const Word *fields) {
+  Block *block = fields[0].block;
+  const i64 rank = fields[3].integer, *shape = &fields[4].integer, *strides = shape + rank;
+  const Array *given = block ? block->object : 0;
+  if (!block)
+    return Py_NewRef(&_Py_NoneStruct);
+  int is_same = given && given->data == fields[1].pointer && given->rank == rank;
+  for (i64 axis = 0; is_same && axis < rank; ++axis)
+    is_same = given->shape[axis] == shape[axis] && (given->strides[axis] == strides[axis] || shape[axis] < 2);
+  if (is_same)
+    return Py_NewRef(block->object);
+  Object *base = given ? Py_NewRef(block->object) : PyCapsule_New(block, 0, release_capsule);
+  Object *(*dtype_of)(int) = numpy_api[NUMPY_DESCR_FROM_TYPE];
+  Object *(*make)(void *, Object *, int, const i64 *, const i64 *, void *, int, Object *) = numpy_api[NUMPY_NEW_FROM_DESCR];
+  int (*set_base)(Object *, Object *) = numpy_api[NUMPY_SET_BASE];
+  const int flags = given ? given->flags & WRITEABLE : WRITEABLE;
+  Object *array = base ? make(array_type, dtype_of(fields[2].integer), rank, shape, strides, fields[1].pointer, flags, 0) : 0;
+  if (!array)
+    return Py_DecRef(base), (Object *)0;
+  return set_base(array, base) ? Py_DecRef(array), (Object *)0 : array;
+}
+
+/* A list of the values, and then the number. */
+static Object *decoded(const Word *message, int number) {
+  Object *list = PyList_New(0);
+  for (int is_last = 0; list && !is_last;) {
+    const i64 kind = message++->integer;
+    Object *value = kind == PF_END        ? (is_last = 1, PyLong_FromLong(number))
+                    : kind == PF_SIGNED   ? PyLong_FromLongLong(message->integer)
+                    : kind == PF_UNSIGNED ? PyLong_FromUnsignedLongLong(message->integer)
+                    : kind == PF_REAL     ? PyFloat_FromDouble(message->real)
+                    : kind == PF_COMPLEX  ? PyComplex_FromDoubles(message[0].real, message[1].real)
+                                          : array_from(message);
+    message += kind == PF_ARRAY ? 4 + 2 * message[3].integer : 1 + (kind == PF_COMPLEX);
+    if (!value || PyList_Append(list, value))
+      Py_DecRef(list), list = 0;
+    Py_DecRef(value);
+  }
+  return list;
+}
+
+int pf_launch(Call *call, int number, const Word *message) {
+  PyEval_RestoreThread(call->frame.thread);
+  Object *values = decoded(message, number), *result = values ? PyObject_CallOneArg(call->launch, values) : 0;
+  const int status = result ? PyObject_IsTrue(result) : PF_RAISED;
+  Py_DecRef(values), Py_DecRef(result);
+  call->frame.thread = PyEval_SaveThread();
+  return status;
+}
+
+/* Signals and threads */
+
+enum { POLL_NS = 1000000, MOST_SKIPS = 4096, CHUNKS_PER_GROUP = 8, CHUNK_NS = 5000 };
+
+static int has_raised(Call *call, i64 time) {
+  Frame *frame = &call->frame;
+  frame->signals_seen = frame->signals_seen ? frame->signals_seen : time;
+  return time - frame->signals_seen > LONG_NS && is_interrupted(frame);
+}
+
+i64 pf_poll(Call *call) {
+  const i64 time = now(), skips = call->skips;
+  call->skips = call->polled && time - call->polled > POLL_NS ? 0 : skips < MOST_SKIPS ? 2 * skips + 1 : skips;
+  call->polled = time;
+  return has_raised(call, time) ? -1 : call->skips;
+}
+
+/* Each group starts on a range of its own, which keeps its data in its cache from run to run. */
+typedef struct { _Alignas(LINE_BYTES) _Atomic i64 next; i64 stop, failed_at; int status; } Share;
+typedef struct { Call *call; Chunk chunk; const void *shared; i64 size; Share *shares; Word *messages; _Atomic i64 first_failure; } Sharing;
+
+static void run_shares(void *const *arguments) {
+  Sharing *all = arguments[0];
+  const int id = group_id, groups = group_count;
+  Share *own = all->shares + id;
+  Word message[all->call->words];
+  for (int turn = 0; turn < groups; ++turn) {
+    Share *share = all->shares + (id + turn) % groups;
+    while (share->next < share->stop) {
+      const i64 start = (share->next += all->size) - all->size;
+      if (start >= share->stop || start > all->first_failure)
+        break;
+      const i64 stop = share->stop - start < all->size ? share->stop : start + all->size;
+      int status = all->chunk(all->shared, start, stop, message);
+      i64 at = start;
+      if (!id && has_raised(all->call, now()))
+        status = PF_RAISED, at = -__INT64_MAX__;
+      if (status && (!own->status || at < own->failed_at)) {
+        own->status = status, own->failed_at = at;
+        memcpy(all->messages + id * all->call->words, message, sizeof message);
+        if (at < all->first_failure)
+          all->first_failure = at;
+      }
+    }
+  }
+}
+
+int pf_share(Call *call, Chunk chunk, const void *shared, i64 start, i64 stop, double work, float *pace, Word *message) {
+  const i64 count = stop - start, began = now(), ns = work * *pace < 1e15 ? work * *pace : 1e15;
+  const int groups = take_workers(count < call->cores ? count : call->cores, ns, began);
+  const i64 most = groups * CHUNKS_PER_GROUP + ns / LONG_NS * CHUNKS_PER_GROUP;
+  i64 each = (ns / CHUNK_NS < most ? ns / CHUNK_NS : most) / groups;
+  each = groups == 1 && ns < LONG_NS || each < 1 ? 1 : each;
+  Share shares[groups];
+  Word messages[groups * call->words];
+  Sharing all = {call, chunk, shared, (count + groups * each - 1) / (groups * each), shares, messages, __INT64_MAX__};
+  for (int n = 0; n < groups; ++n)
+    shares[n] = (Share){start + count / groups * n, n + 1 < groups ? start + count / groups * (n + 1) : stop};
+  void *const arguments[] = {&all};
+  const Job job = {run_shares, arguments, groups};
+  i64 busy = 0;
+  if (groups > 1)
+    busy = run_on_pool(&job, began);
+  else
+    run_group(&job, 0), busy = now() - began;
+  *pace = busy * groups / work;
+  int first = 0;
+  for (int n = 1; n < groups; ++n)
+    if (shares[n].status && (!shares[first].status || shares[n].failed_at < shares[first].failed_at))
+      first = n;
+  if (shares[first].status)
+    memcpy(message, messages + first * call->words, call->words * sizeof *message);
+  return shares[first].status;
+}
+
+/* The call */
+
+static int encode(char kind, Object *value, Word *words, Block *block) {
+  const Array *array = (Array *)value;
+  if (kind == 'a') {
+    *block = (Block){(i64)1 << 60, 0, array->data, value, array->shape, array->strides};
+    words->block = block;
+  } else if (kind == 'f')
+    words->real = PyFloat_AsDouble(value);
+  else {
+    Object *plain = kind == 'c' ? PyObject_CallOneArg(&PyComplex_Type, value) : PyNumber_Index(value);
+    if (plain && kind == 'c')
+      words[0].real = PyComplex_RealAsDouble(plain), words[1].real = PyComplex_ImagAsDouble(plain);
+    else if (plain)
+      words->integer = kind == 'u' ? PyLong_AsUnsignedLongLong(plain) : PyLong_AsLongLong(plain);
+    Py_DecRef(plain);
+  }
+  return !PyErr_Occurred();
+}
+
+/* It takes the list of leaves, and returns a decoded message, or None if a guard has failed. */
+static Object *call_region(Object *self, Object *leaves) {
+  const i64 *settings = (const i64 *)PyBytes_AsString(PyTuple_GetItem(self, 0));
+  const char *kinds = PyBytes_AsString(PyTuple_GetItem(self, 1));
+  const i64 count = PyObject_Size(leaves);
+  int (*region)(Call *, const Word *, Word *) = (void *)settings[0];
+  Call call = {.launch = PyTuple_GetItem(self, 2), .cores = settings[1], .words = settings[2]};
+  Word arguments[2 * count + 1], message[call.words];
+  Block blocks[count + 1];
+  for (i64 n = 0; n < count; ++n)
+    if (!encode(kinds[n], PyList_GetItem(leaves, n), arguments + 2 * n, blocks + n))
+      return PyErr_Clear(), Py_NewRef(&_Py_NoneStruct);
+  call.frame.thread = PyEval_SaveThread();
+  const int status = region(&call, arguments, message);
+  PyEval_RestoreThread(call.frame.thread);
+  if (status > 0)
+    return decoded(message, status);
+  return status == PF_MISS ? Py_NewRef(&_Py_NoneStruct) : status == PF_NO_MEMORY ? PyErr_NoMemory() : 0;
+}
+
+/* `region` is a tuple: its settings, the kinds of its leaves, what launches a kernel, and its code. */
+Object *pf_host_bind_region(Object *region, void *ndarray, Object *api) {
+  static const Method method = {"region", call_region, METH_O};
+  array_type = ndarray, numpy_api = PyCapsule_GetPointer(api, 0);
+  return PyCFunction_NewEx(&method, region, 0);
+}

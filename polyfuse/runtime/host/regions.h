@@ -1,0 +1,28 @@
+/* What a region's code and the launcher agree on. */
+
+typedef __INT64_TYPE__ i64;
+
+/* Memory with a count of its users. That of an argument belongs to a NumPy array. */
+typedef struct { _Atomic i64 users; i64 size; char *data; void *object; const i64 *shape, *strides; } Block;
+typedef union { i64 integer; double real; void *pointer; Block *block; } Word;
+typedef struct Call Call;
+
+/* A region returns one of these, or else the number of the statement that ended it, from 1. */
+enum { PF_MISS = 0, PF_RAISED = -1, PF_NO_MEMORY = -2 };
+
+/* A message is a list of values that ends with PF_END. Each starts with its kind. An array goes on
+ * with its block, address, NumPy type number, rank, shape and strides in bytes. */
+enum { PF_END, PF_SIGNED, PF_UNSIGNED, PF_REAL, PF_COMPLEX, PF_ARRAY };
+
+/* The iterations of a loop from `start` to `stop`. It returns 0, or what the region must return. */
+typedef int (*Chunk)(const void *shared, i64 start, i64 stop, Word *message);
+
+void *pf_allocate(Block **owner, double bytes);
+void pf_release(Block *block);
+int pf_are_apart(const Block *a, int rank_a, int size_a, const Block *b, int rank_b, int size_b);
+/* It returns how many more times it can be skipped, or -1 if a signal's handler has raised. */
+i64 pf_poll(Call *call);
+/* `*pace` is the time for an operation in nanoseconds, going by the last run. */
+int pf_share(Call *, Chunk, const void *shared, i64 start, i64 stop, double work, float *pace, Word *);
+/* It returns 1 if the kernel has run, 0 if it declines, or PF_RAISED. */
+int pf_launch(Call *call, int number, const Word *message);
