@@ -7,7 +7,7 @@ from collections import Counter
 
 import numpy as np
 
-from tests.property.generators import arithmetic, foreign, large, state, values
+from tests.property.generators import arithmetic, control, foreign, large, state, values
 from tests.property.harness import TALLY, Fault, Refused
 from tests.property.paths import counting_paths
 
@@ -39,7 +39,7 @@ def schedules(rng):
 
 
 MIX = {
-    values.moves: 8200,
+    values.moves: 7900,
     values.totals: 5000,
     values.options: 200,
     foreign.typos: 1200,
@@ -47,6 +47,7 @@ MIX = {
     foreign.declarations: 400,
     sequences: 2400,
     state.state: 600,
+    control.control: 300,
     state.tensors: 30,
     values.built_moves: 450,
     values.built_totals: 120,

@@ -1,0 +1,95 @@
+"""The programs of a checkout of NPBench, their arguments, and the check of their results.
+
+DaCe's interpreter imports this too, so it needs only NumPy.
+"""
+
+from __future__ import annotations
+
+import copy
+import importlib
+import json
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+_RELATIVE, _ABSOLUTE = 1e-5, 1e-8
+"""NPBench's own default tolerances."""
+_SENSITIVITY = 100
+
+
+class Program:
+    def __init__(self, checkout: str, name: str) -> None:
+        self.name = name
+        self._info = json.loads(Path(checkout, "bench_info", f"{name}.json").read_text())["benchmark"]
+        folder = Path("npbench", "benchmarks", self._info["relative_path"])
+        self._path = Path(checkout, folder, self._info["module_name"])
+        self._module = ".".join([*folder.parts, self._info["module_name"]])
+        if checkout not in sys.path:
+            sys.path.append(checkout)
+
+    def has(self, version: str) -> bool:
+        return Path(f"{self._path}_{version}.py").exists()
+
+    def function(self, version: str) -> Any:
+        return getattr(importlib.import_module(f"{self._module}_{version}"), self._info["func_name"])
+
+    def values(self, preset: str) -> dict[str, Any]:
+        """The preset's sizes, and all that is initialised from them."""
+        values = dict(self._info["parameters"][preset])
+        if start := self._info.get("init"):
+            initialise = getattr(importlib.import_module(self._module), start["func_name"])
+            made, names = initialise(*(values[x] for x in start["input_args"])), start["output_args"]
+            values.update(zip(names, made if len(names) > 1 else [made]))
+        return values
+
+    @property
+    def parameters(self) -> list[str]:
+        return list(self._info["input_args"])
+
+    def arguments(self, preset: str) -> list[Any]:
+        return list(map(self.values(preset).get, self.parameters))
+
+    def make_check(self, *arguments: Any) -> Callable[[Any], None]:
+        """It takes what `outcome` gives.
+
+        A chaotic program may differ by a multiple of what one ulp in its inputs does to NumPy's.
+        """
+        function = self.function("numpy")
+        expected = outcome(function, copy.deepcopy(arguments))
+        nudged = outcome(function, [_nudged(each) for each in arguments])
+        spreads = [_largest(a - b) if np.shape(a) == np.shape(b) else 0 for a, b in zip(expected, nudged)]
+        return partial(_require_close, expected, spreads)
+
+
+def names_in(checkout: str) -> list[str]:
+    return sorted(path.stem for path in Path(checkout, "bench_info").glob("*.json"))
+
+
+def outcome(function: Callable[..., Any], arguments: Sequence[Any]) -> list[Any]:
+    """Every result, and every array argument afterwards."""
+    result = function(*arguments)
+    results = [] if result is None else result if isinstance(result, tuple) else [result]
+    return [*results, *(each for each in arguments if isinstance(each, np.ndarray))]
+
+
+def _nudged(value: Any) -> Any:
+    if not isinstance(value, np.ndarray) or value.dtype.kind != "f":
+        return copy.deepcopy(value)
+    signs = np.resize(np.array([1, -1, 0, 1, 0, -1, -1], value.dtype), value.shape)
+    return value + value * np.finfo(value.dtype).eps * signs
+
+
+def _largest(values: Any) -> float:
+    return float(np.max(np.abs(values), initial=0, where=np.isfinite(values)))
+
+
+def _require_close(expected: Sequence[Any], spreads: Sequence[float], found: Sequence[Any]) -> None:
+    assert len(found) == len(expected)
+    for value, wanted, spread in zip(found, expected, spreads):
+        assert np.size(value) == np.size(wanted)
+        absolute = _ABSOLUTE * _largest(wanted) + _SENSITIVITY * spread
+        assert np.allclose(np.reshape(value, np.shape(wanted)), wanted, _RELATIVE, absolute, True)
