@@ -12,7 +12,7 @@ from polyfuse.imperative.function import JittedFunction
 from polyfuse.ir.fp_contract import with_fp_contract
 from polyfuse.ir.kernel import Kernel
 from polyfuse.loopy_io.from_loopy import as_kernel
-from polyfuse.schedule.calls import schedule_call
+from polyfuse.program.variants import schedule_call
 from polyfuse.target import Target
 from polyfuse.tune.lookup import TunedKernel
 

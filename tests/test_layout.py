@@ -8,10 +8,8 @@ import polyfuse as pf
 
 PACKAGE = Path(pf.__file__).parent
 LAYERS = """version errors extras foreign_caches target ir frontend loopy_io analysis transform
-    lowering schedule codegen runtime autoschedule program testing tracing export loopy_api display
+    lowering schedule codegen runtime autoschedule program testing tracing imperative export loopy_api display
     tune jit pipeline logits methods __init__ cli __main__"""
-# It schedules a kernel for a call, so it ranks with the call path.
-RANKED_AS = {"schedule/calls.py": "program"}
 
 
 def layer_of(path):
@@ -36,7 +34,7 @@ def test_a_package_imports_only_from_those_above_it():
         f"{path.relative_to(PACKAGE)} imports {layer}"
         for path in PACKAGE.rglob("*.py")
         for layer in imported_layers(path)
-        if rank(layer) > rank(RANKED_AS.get(path.relative_to(PACKAGE).as_posix(), layer_of(path)))
+        if rank(layer) > rank(layer_of(path))
     ]
     assert upward == []
 

@@ -24,7 +24,9 @@ _SENSITIVITY = 100
 class Program:
     def __init__(self, checkout: str, name: str) -> None:
         self.name = name
-        self._info = json.loads(Path(checkout, "bench_info", f"{name}.json").read_text())["benchmark"]
+        self._info = json.loads(Path(checkout, "bench_info", f"{name}.json").read_text())[
+            "benchmark"
+        ]
         folder = Path("npbench", "benchmarks", self._info["relative_path"])
         self._path = Path(checkout, folder, self._info["module_name"])
         self._module = ".".join([*folder.parts, self._info["module_name"]])
@@ -35,14 +37,19 @@ class Program:
         return Path(f"{self._path}_{version}.py").exists()
 
     def function(self, version: str) -> Any:
-        return getattr(importlib.import_module(f"{self._module}_{version}"), self._info["func_name"])
+        return getattr(
+            importlib.import_module(f"{self._module}_{version}"), self._info["func_name"]
+        )
 
     def values(self, preset: str) -> dict[str, Any]:
         """The preset's sizes, and all that is initialised from them."""
         values = dict(self._info["parameters"][preset])
         if start := self._info.get("init"):
             initialise = getattr(importlib.import_module(self._module), start["func_name"])
-            made, names = initialise(*(values[x] for x in start["input_args"])), start["output_args"]
+            made, names = (
+                initialise(*(values[x] for x in start["input_args"])),
+                start["output_args"],
+            )
             values.update(zip(names, made if len(names) > 1 else [made]))
         return values
 
@@ -61,7 +68,9 @@ class Program:
         function = self.function("numpy")
         expected = outcome(function, copy.deepcopy(arguments))
         nudged = outcome(function, [_nudged(each) for each in arguments])
-        spreads = [_largest(a - b) if np.shape(a) == np.shape(b) else 0 for a, b in zip(expected, nudged)]
+        spreads = [
+            _largest(a - b) if np.shape(a) == np.shape(b) else 0 for a, b in zip(expected, nudged)
+        ]
         return partial(_require_close, expected, spreads)
 
 

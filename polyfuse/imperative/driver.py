@@ -1,7 +1,7 @@
 """Running a function as regions, with Python for the statements between them.
 
 At each statement, the longest run that compiles for the variables' present types becomes a region.
-A loop or a branch that doesn't compile whole is driven from here, so that its body can have regions.
+A loop or a branch that doesn't compile whole is driven from here, so its body can have regions.
 """
 
 from __future__ import annotations
@@ -112,11 +112,11 @@ class Driver:
         left = self._body.run(function, self.statements.cells(function, args, kwargs))
         return left and left[1]
 
-    def record(self, function: Any, args: Any, kwargs: Any) -> Recording:
+    def record(self, function: Any, args: Any, kwargs: Any, **options: bool) -> Recording:
         """The whole function, for these arguments."""
         cells = self.statements.cells(function, args, kwargs)
         with building:
-            return self._body.record(function, cells, 0, len(self._body.nodes))
+            return self._body.record(function, cells, 0, len(self._body.nodes), **options)
 
 
 def _python(code: types.CodeType) -> Callable[..., Any]:
@@ -149,7 +149,7 @@ class _Block:
             if left is BACK_TO_PYTHON or left is MISSED:
                 left = self._plain(position, step.stop)(function, cells)
             if left and left[0]:
-                return left  # type: ignore[no-any-return]
+                return left
             position = step.stop
         return None
 
@@ -169,7 +169,7 @@ class _Block:
         return live_before(self.nodes[position:], self._after, self._leaving)
 
     def record(
-        self, function: Any, cells: Cells, start: int, stop: int, may_guard: bool = True
+        self, function: Any, cells: Cells, start: int, stop: int, **options: bool
     ) -> Recording:
         driver, always = self._driver, self._driver.always_live
         live = {None: self._live(stop) | always, "return": always}
@@ -179,7 +179,7 @@ class _Block:
             self.nodes[start:stop],
             driver.shared.history,
         )
-        return record(Request(function, names, cells, nodes, live, history, may_guard))
+        return record(Request(function, names, cells, nodes, live, history, **options))
 
     def _note(self, start: int, stop: int, outcome: Region | str) -> Note:
         first = Line(self._driver.code.co_filename, self.nodes[start].lineno)
@@ -273,7 +273,7 @@ class _Compound:
     def run(self, function: Any, cells: Cells) -> Exit:
         if not self._has_loops and not any(map(_has_a_large_array, cells)):
             # Going through its statements one by one would cost more than a region could save.
-            return self._plain(function, cells)  # type: ignore[no-any-return]
+            return self._plain(function, cells)
         node, head = self._node, partial(self._head, function, cells)
         if isinstance(node, ast.If):
             return (self._body if head() else self._otherwise).run(function, cells)

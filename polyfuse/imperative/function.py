@@ -1,4 +1,4 @@
-"""A Python function under `jit`. Straight-line array code is traced, and all else runs in regions."""
+"""A Python function under `jit`. Straight-line array code is traced. All else runs in regions."""
 
 from __future__ import annotations
 

@@ -14,8 +14,8 @@ from polyfuse.pipeline.neighbours import FusedKernels
 from polyfuse.pipeline.operators import INPUT, OUTPUT, Operator
 from polyfuse.pipeline.parameters import Parameter
 from polyfuse.program.compiled import CompiledKernel
+from polyfuse.program.variants import schedule_call
 from polyfuse.runtime.variants import Scheduler, Variants
-from polyfuse.schedule.calls import schedule_call
 
 _MAX_SHAPES = 256
 

@@ -16,11 +16,11 @@ from polyfuse.ir.kernel import Kernel
 from polyfuse.program import rewriting
 from polyfuse.program.encodings import Encoding, find_encodings, find_matrices_after_vectors
 from polyfuse.program.layouts import Layout
+from polyfuse.program.variants import AutomaticVariants
 from polyfuse.runtime import cache
 from polyfuse.runtime.arguments import Parameters
 from polyfuse.runtime.requirements import Requirements
 from polyfuse.runtime.variants import Variants, runs_user_code
-from polyfuse.schedule.calls import AutomaticVariants
 
 _Fact = TypeVar("_Fact")
 

@@ -16,6 +16,7 @@ from polyfuse.ir.kernel import Kernel
 from polyfuse.program.calling import no_shortcut
 from polyfuse.program.constants import constant
 from polyfuse.program.library import Library
+from polyfuse.program.variants import AutomaticVariants
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.device_arrays import DeviceArray
 from polyfuse.runtime.devices import device_for, get_device
@@ -23,7 +24,6 @@ from polyfuse.runtime.layouts import spans_meet
 from polyfuse.runtime.tensors import mark_written
 from polyfuse.runtime.transfers import copy_back, private_copy
 from polyfuse.runtime.variants import Scheduler, Variant
-from polyfuse.schedule.calls import AutomaticVariants
 from polyfuse.schedule.driver import explain
 from polyfuse.tracing import aliasing
 from polyfuse.tracing.calls import Call

@@ -15,11 +15,11 @@ from polyfuse.codegen.interface import Signature
 from polyfuse.errors import DeviceError, PolyfuseError, TuningError, first_line, warn
 from polyfuse.ir.kernel import Kernel
 from polyfuse.program.compiled import CompiledKernel
+from polyfuse.program.variants import AutomaticVariants, schedule_call, typed_for_call
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.devices import get_device
 from polyfuse.runtime.variants import Scheduler, Variants
 from polyfuse.schedule import moves
-from polyfuse.schedule.calls import AutomaticVariants, schedule_call, typed_for_call
 from polyfuse.target import Target
 from polyfuse.testing.timing import format_seconds
 from polyfuse.tune.digests import kernel_digest

@@ -23,6 +23,7 @@ from polyfuse.errors import (
 )
 from polyfuse.ir.kernel import Kernel
 from polyfuse.program.compiled import CompiledKernel
+from polyfuse.program.variants import AutomaticVariants
 from polyfuse.runtime.arguments import Parameters
 from polyfuse.runtime.binding import Placed, declared_placement, require_inputs
 from polyfuse.runtime.devices import get_device
@@ -30,7 +31,6 @@ from polyfuse.runtime.launches import require_launchable
 from polyfuse.runtime.requirements import Requirements
 from polyfuse.runtime.variants import Variants
 from polyfuse.schedule import autoschedule
-from polyfuse.schedule.calls import AutomaticVariants
 from polyfuse.testing.reference import Case, Reference
 from polyfuse.testing.resident import Resident
 from polyfuse.testing.runners import own_arguments

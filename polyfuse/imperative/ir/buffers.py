@@ -18,6 +18,8 @@ class Buffer:
     dtype: DType
     shape: tuple[Expr, ...]
     strides: tuple[Expr, ...]
+    title: str = field(default="", kw_only=True)
+    """The first name that the user gave it."""
 
     @property
     def name(self) -> str:

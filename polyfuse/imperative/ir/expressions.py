@@ -259,7 +259,7 @@ def polynomial(given: Mapping[Monomial, int]) -> Expr:
 
 
 def product(factors: Sequence[Expr]) -> Expr:
-    return math.prod(factors)  # type: ignore[type-var]
+    return math.prod(factors)
 
 
 def split(expr: Expr, atom: Node) -> tuple[Expr, Expr] | None:
@@ -306,6 +306,9 @@ def apply(name: str, dtype: DType, *operands: Expr) -> Expr:
         with np.errstate(all="ignore"), suppress(ValueError, AttributeError, TypeError):
             values = (dtype_of(x).type(value_of(x)) for x in operands)
             return constant(getattr(np, name)(*values), dtype)
+    compares_indices = name in OPPOSITES and all(dtype_of(x) == INDEX for x in operands)
+    if compares_indices and isinstance(excess := operands[0] - operands[1], int):
+        return constant(getattr(np, name)(np.sign(excess), 0), BOOL)
     if dtype == BOOL and name in ("bitwise_and", "bitwise_or"):
         neutral, decisive = (TRUE, FALSE) if name == "bitwise_and" else (FALSE, TRUE)
         if decisive in operands or neutral in operands:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterator, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from polyfuse.imperative.ir.expressions import (
     BOOL,
@@ -176,10 +176,10 @@ class Prover:
 
 
 def _latest(expr: Expr) -> Node | None:
-    """An atom comes after its own variables, and after its operands."""
-    atoms = [atom for each in terms(expr) for atom in each]
-    return max(
-        atoms,
-        key=lambda x: (max((v.number for v in x.variables), default=0), len(x.key), x.key),
-        default=None,
-    )
+    """An atom comes after its variables and its operands. What is known on entry comes first."""
+
+    def rank(atom: Node) -> Any:
+        ranks = ((each.example is None, each.number) for each in atom.variables)
+        return max(ranks, default=()), len(atom.key), atom.key
+
+    return max((atom for each in terms(expr) for atom in each), key=rank, default=None)

@@ -30,6 +30,10 @@ class Window(NamedTuple):
     shape: tuple[Expr, ...]
     strides: tuple[Expr, ...]
 
+    @staticmethod
+    def of(buffer: Buffer) -> Window:
+        return Window(Load(buffer, [0] * len(buffer.shape)), buffer.shape, buffer.strides)
+
     @property
     def expressions(self) -> Sequence[Expr]:
         return (*self.first.operands, *self.shape, *self.strides)
@@ -262,6 +266,8 @@ class Failure(NamedTuple):
     make: Callable[..., BaseException]
     is_pythons: bool = True
     """False if Python would go on, as with an integer of more than 64 bits."""
+    is_implied: bool = False
+    """A kernel does without the check: it checks its own indices, and has NumPy's arithmetic."""
 
 
 @dataclass(eq=False, repr=False)

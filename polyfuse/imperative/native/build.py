@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy._core._multiarray_umath import _ARRAY_API
 
 from polyfuse.imperative.ir.expressions import INDEX, DType, Expr, Var, limits
 from polyfuse.imperative.ir.statements import Block
@@ -36,7 +37,7 @@ _VECTOR_NAMES = "sin cos tan exp log pow"
 
 
 class NativeCode:
-    """`run` takes the leaves. It returns a message with its number last, or None for other sizes."""
+    """`run` takes the leaves. It returns a message with its number last, or None for a miss."""
 
     def __init__(
         self,
@@ -68,7 +69,7 @@ class NativeCode:
             commands.native_launcher().pf_host_bind_region(
                 (settings, kinds.encode(), launch, library),
                 np.ndarray,
-                np._core._multiarray_umath._ARRAY_API,
+                _ARRAY_API,
             )
         )
 
@@ -89,7 +90,8 @@ def _entry(
                 "f": f"{word}.real",
                 "c": f"__builtin_complex({word}.real, arguments[{2 * n + 1}].real)",
             }
-            yield f"{type_name(variable.dtype)} {variable} = {values.get(variable.dtype.kind, f'{word}.integer')};"
+            value = values.get(variable.dtype.kind, f"{word}.integer")
+            yield f"{type_name(variable.dtype)} {variable} = {value};"
         elif buffer := leaf.buffer:
             owner, size = f"{buffer.name}_owner", buffer.dtype.itemsize
             yield f"Block *{owner} = {word}.block; void *{buffer.name} = {owner}->data;"
@@ -153,9 +155,8 @@ def _math_functions(used: Iterable[tuple[str, DType, int]]) -> tuple[list[str], 
     for name, dtype, arity in (each for each in used if each[0].startswith("math.")):
         symbol = libm_name(name[5:], dtype)
         real = f"__real_{symbol}" if symbol in wrapped else symbol
-        lines.append(
-            f'f64 libm_{symbol}({", ".join(["f64"] * arity)}) __asm__("{real}") __attribute__((const, nobuiltin));'
-        )
+        head = f"f64 libm_{symbol}({', '.join(['f64'] * arity)})"
+        lines.append(f'{head} __asm__("{real}") __attribute__((const, nobuiltin));')
     return lines, wrapped
 
 

@@ -73,7 +73,9 @@ class Printer:
         if isinstance(expr, Const):
             return self._constant(expr.value, expr.dtype)
         if isinstance(expr, Polynomial):
-            factors = (each if each and n == 1 else (n, *each) for each, n in expr.terms.items())
+            factors: Any = (
+                each if each and n == 1 else (n, *each) for each, n in expr.terms.items()
+            )
             return f"({' + '.join(self._cast + '*'.join(map(self, each)) for each in factors)})"
         if isinstance(expr, Load):
             return f"({self.element(expr)} != 0)" if expr.dtype.kind == "b" else self.element(expr)

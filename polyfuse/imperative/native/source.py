@@ -127,7 +127,8 @@ class Source:
             names = [f"term{n}" for n in range(len(factors))]
             given = ", ".join(f"{a} = {b}" for a, b in zip(names, factors))
             operator = "+=" if name == "add" else "*="
-            return f"{{ const {kind} {given}; {{ {_REASSOCIATED} {total} {operator} {' * '.join(names)}; }} }}"
+            step = f"{total} {operator} {' * '.join(names)};"
+            return f"{{ const {kind} {given}; {{ {_REASSOCIATED} {step} }} }}"
         if total.dtype.kind == "f":
             builtin = {"fmax": "maximumnum", "fmin": "minimumnum"}.get(name, name)
             return f"{total} = __builtin_elementwise_{builtin}({total}, {self.print(term)});"
@@ -219,7 +220,8 @@ class Source:
         return (
             f"{{\n  static float pace = 0.2f;\n  const double work = {self.print(loop.work)};\n"
             f"  status = work < {_LEAST_TIMED_WORK} ? {name}({ends}, message{listed}) : "
-            f"pf_share(call, {name}_chunk, &({name}_shared){{0{listed}}}, {ends}, work, &pace, message);\n"
+            f"pf_share(call, {name}_chunk, &({name}_shared){{0{listed}}}, "
+            f"{ends}, work, &pace, message);\n"
             f"  if (pf_unlikely(status)) goto done;\n}}"
         )
 
@@ -267,4 +269,4 @@ class Source:
 
 def _is_small(buffer: Buffer) -> bool:
     is_fixed = all(isinstance(extent, int) for extent in buffer.shape)
-    return is_fixed and 0 <= math.prod(buffer.shape) * buffer.dtype.itemsize <= _MOST_STACK_BYTES  # type: ignore[type-var, operator]
+    return is_fixed and 0 <= math.prod(buffer.shape) * buffer.dtype.itemsize <= _MOST_STACK_BYTES  # type: ignore[operator]

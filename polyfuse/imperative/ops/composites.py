@@ -148,7 +148,7 @@ def _cov(m: Any, y: Any = None, rowvar: Any = True, bias: Any = False, ddof: Any
     given = [m] if y is None else [m, as_array(y)]
     if any(each.ndim > 2 for each in given):
         raise ValueError("m has more than 2 dimensions")
-    rows = [x.T if x.ndim == 2 and not rowvar else np.atleast_2d(x) for x in given]
+    rows: list[Any] = [x.T if x.ndim == 2 and not rowvar else np.atleast_2d(x) for x in given]
     if not rowvar and not all(builder().assumes(x.extents[1] - 2) for x in rows):
         raise Unsupported("it takes the covariance of what may be one observation")
     x = rows[0] if y is None else np.concatenate(rows)
@@ -231,7 +231,7 @@ def _diag(v: Any, k: Any = 0) -> Any:
 
 
 def _fill_diagonal(a: Any, val: Any, k: Any) -> None:
-    diagonal = np.diagonal(a, k)
+    diagonal: Any = np.diagonal(a, k)
     diagonal.is_writable = a.is_writable
     diagonal[...] = val
 

@@ -221,5 +221,5 @@ handles(np.indices)(lambda dimensions: _grid(True, None, [slice(n) for n in dime
 handles(np.ix_)(lambda *args: tuple(_open_grid([_integers(as_array(each)) for each in args])))
 
 
-def _integers(indices: Array) -> Array:
+def _integers(indices: Any) -> Any:
     return np.nonzero(indices)[0] if indices.dtype == bool else indices

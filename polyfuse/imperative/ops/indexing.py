@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -114,9 +115,11 @@ def _sliced(part: slice, extent: Expr) -> tuple[Expr, Expr, Expr]:
         is_negative = build.decide(compare("less", index, 0), Guarding.ANY)
         if is_negative is not None:
             return build.larger(index + extent, low) if is_negative else build.smaller(index, high)
-        behind, ahead = build.larger(index + extent, low), build.smaller(index, high)
+        # Equal bounds from data must give equal lengths, as in `a[i:j] @ b[i:j]`.
+        own = build.canonical(extent)
+        behind, ahead = build.larger(index + own, low), build.smaller(index, own + low)
         value = where(compare("less", index, 0), behind, ahead)
-        return build.let(value, "bound", (low, interval_of(high)[1]))
+        return build.shared(value, "bound", (low, interval_of(high)[1]))
 
     start = clamped(part.start, low if sign > 0 else high)
     stop = clamped(part.stop, high if sign > 0 else low)
@@ -129,7 +132,7 @@ def _is_mask(part: Any) -> bool:
 
 def _parts(array: Array, key: Any) -> list[Any]:
     """One for each axis and each new axis, and perhaps the dots. Masks become index arrays."""
-    given = [
+    given: list[Any] = [
         as_array(part) if isinstance(part, list | tuple | range) else part
         for part in (key if isinstance(key, tuple) else (key,))
     ]
@@ -142,7 +145,8 @@ def _parts(array: Array, key: Any) -> list[Any]:
     if used > array.ndim or sum(part is ... for part in given) > 1:
         raise Unsupported("it has too many indices")
     parts: list[Any] = []
-    for part in given if any(x is ... for x in given) else [*given, ...]:
+    given += [...] * (not any(part is ... for part in given))
+    for part in given:
         if _is_mask(part):
             axis = sum(x is not None and x is not ... for x in parts)
             _require_mask(array.extents[axis : axis + part.ndim], part)
@@ -186,6 +190,10 @@ def _subscript(array: Array, key: Any) -> _Subscript:
     shape: list[Expr] = []
     start = 0
     indices: list[Callable[[Sequence[Expr]], Expr]] = []
+
+    def from_array(element: Callable[[Any], Expr], at: Sequence[Expr]) -> Expr:
+        return element(at[start : start + len(gathered)])
+
     for n, part in enumerate(parts):
         if n == first:
             start = len(shape)
@@ -201,7 +209,7 @@ def _subscript(array: Array, key: Any) -> _Subscript:
             shape.append(length)
         elif isinstance(part, Array) and part.ndim:
             element = _checked(part, gathered, extent, axis)
-            indices.append(lambda at, f=element: f(at[start : start + len(gathered)]))  # type: ignore[misc]
+            indices.append(partial(from_array, element))
         else:
             indices.append(_along(None, position(as_index(part), extent, axis), 0))
     has_dots = any(x is ... for x in (key if isinstance(key, tuple) else (key,)))

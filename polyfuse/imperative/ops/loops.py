@@ -53,7 +53,7 @@ def _scanned_rows(ufunc: Any, values: Any, result: Any) -> None:
 
 
 @handles((np.ufunc, "accumulate"))
-def _accumulate(ufunc: Any, array: Any, axis: int = 0, dtype: Any = None) -> Array:
+def _accumulate(ufunc: Any, array: Any, axis: int = 0, dtype: Any = None) -> Any:
     array = as_array(array)
     dtype = supported(ufunc.accumulate(np.ones(1, array.dtype), dtype=dtype).dtype)
     values, axis = copied(array, dtype), normalize_axis_index(axis, array.ndim)

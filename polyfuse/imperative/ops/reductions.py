@@ -5,6 +5,7 @@ from __future__ import annotations
 import string
 from collections.abc import Sequence
 from functools import partial, reduce
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -119,7 +120,7 @@ def contract(
     arrays: Sequence[Array], labels: Sequence[Sequence[Any]], output: Sequence[Any]
 ) -> Any:
     """The sum of products over the labels that `output` lacks. Axes of length 1 broadcast."""
-    dtype, every = result_type(*arrays), list(dict.fromkeys([*output, *sum(map(list, labels), [])]))
+    dtype, every = result_type(*arrays), list(dict.fromkeys([*output, *chain(*labels)]))
     factors = [_with_axes(array, own, every) for array, own in zip(arrays, labels)]
     shape = common_shape([factor.extents for factor in factors])
     factors = [broadcast(factor, shape) for factor in factors]

@@ -211,7 +211,7 @@ def _concatenate(arrays: Any, axis: Any = 0) -> Array:
     result, start = empty(shape, result_type(*parts), order_of(rank, *parts)), [0] * rank
     for part in parts:
         fill(_shifted(result, part.extents, tuple(start)), part.at)
-        start[axis] += part.extents[axis]  # type: ignore[assignment]
+        start[axis] += part.extents[axis]
     return result
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from itertools import takewhile
 from typing import Any
 
 from polyfuse.imperative.ir.buffers import Input, origins
@@ -13,6 +14,7 @@ from polyfuse.imperative.ir.statements import (
     Check,
     Exit,
     For,
+    If,
     Jump,
     Label,
     Loop,
@@ -23,7 +25,12 @@ from polyfuse.imperative.ir.statements import (
 
 
 def remove_dead_code(body: Block) -> None:
+    _sweep(body)
     _remove_idle_jumps(body, ())
+    _sweep(body)
+
+
+def _sweep(body: Block) -> None:
     live = _live(body)
     for block in reversed(all_blocks(body)):
         for move in (each for each in block if isinstance(each, Move)):
@@ -34,6 +41,9 @@ def remove_dead_code(body: Block) -> None:
 
 def _remove_idle_jumps(block: Block, labels_after: tuple[Label, ...]) -> None:
     """Those to where control goes anyway, as after the `return`s of an `if` and its `else`."""
+    for position in reversed(range(len(block))):
+        if isinstance(block[position], If):
+            _take_rest_as_branch(block, position, labels_after)
     for statement in reversed(list(block)):
         if isinstance(statement, Label):
             labels_after += (statement,)
@@ -43,6 +53,20 @@ def _remove_idle_jumps(block: Block, labels_after: tuple[Label, ...]) -> None:
             for inner in statement.blocks:
                 _remove_idle_jumps(inner, () if isinstance(statement, Loop) else labels_after)
             labels_after = ()
+
+
+def _take_rest_as_branch(block: Block, position: int, labels_after: tuple[Label, ...]) -> None:
+    """What `if c: continue` skips becomes its `else`."""
+    branches, rest = block[position].blocks, block[position + 1 :]
+    for jumping, other in (branches, branches[::-1]):
+        if jumping and isinstance(jump := jumping[-1], Jump):
+            skipped = list(takewhile(lambda each: each is not jump.label, rest))
+            is_reached = len(skipped) < len(rest) or jump.label in labels_after
+            entered = {x.label for x in walk(block[: position + 1]) if isinstance(x, Jump)}
+            if is_reached and entered.isdisjoint(skipped):
+                other += skipped
+                del block[position + 1 : position + 1 + len(skipped)]
+            return
 
 
 def _live(body: Block) -> set[Any]:

@@ -56,8 +56,9 @@ def reads(statement: Statement) -> list[Access]:
     return [_access(statement, load) for load in sorted(statement.loads, key=repr)]
 
 
-def write(statement: Statement) -> Access | None:
-    return statement.target and _access(statement, statement.target)
+def write(statement: Statement) -> Access:
+    assert statement.target is not None
+    return _access(statement, statement.target)
 
 
 class Dependences:
@@ -102,8 +103,9 @@ class Dependences:
         # A phi at the loop's head is among them, since it is also assigned before the loop.
         if not own.isdisjoint(outside):
             return False
-        writes = [x for x in map(write, inside) if x and x.element.buffer.root not in own]
-        pointed = (x for x in map(write, inside) if x and x.element.buffer.root in own)
+        stores = [write(each) for each in inside if each.target]
+        writes = [each for each in stores if each.element.buffer.root not in own]
+        pointed = (each for each in stores if each.element.buffer.root in own)
         if any(_may_leave(each.element.buffer, own) for each in pointed):
             return False
         accesses = [x for each in inside for x in reads(each)]

@@ -1,4 +1,4 @@
-"""Fusion: a temporary is computed where it is read, if nothing that it reads has changed by then."""
+"""Fusion: a temporary is computed where it is read, unless its operands have changed by then."""
 
 from __future__ import annotations
 
@@ -112,13 +112,11 @@ class _Inliner:
     def run(self, may_repeat: bool) -> bool:
         allocations = {x.buffer: x for x in self._timeline.statements if isinstance(x, Allocate)}
         for statement in self._timeline.statements:
+            allocation = allocations.get(statement.target.buffer) if statement.target else None
             if isinstance(statement, Let):
                 self._inline_scalar(statement)
-            elif (
-                isinstance(statement, Store) and (buffer := statement.element.buffer) in allocations
-            ):
-                if self._inline_array(statement, allocations[buffer], may_repeat):
-                    self._gone.add(allocations[buffer])
+            elif allocation and self._inline_array(statement, allocation, may_repeat):  # type: ignore[arg-type]
+                self._gone.add(allocation)
         for block in all_blocks(self._body):
             block[:] = [each for each in block if each not in self._gone]
         return bool(self._gone)
@@ -206,15 +204,15 @@ class _Inliner:
         may_meet = self._dependences.may_meet
         for statement in self._timeline.between(source, reader):
             target = None if statement in self._gone else statement.target
-            if target and any(may_alias(target.buffer, each) for each in buffers):
-                if any(may_meet(write(statement), each) for each in reads(source)):  # type: ignore[arg-type]
-                    return True
+            is_near = target and any(may_alias(target.buffer, each) for each in buffers)
+            if is_near and any(may_meet(write(statement), each) for each in reads(source)):
+                return True
         if not isinstance(new, Store) or not new.axes:
             return False
         if not any(may_alias(new.element.buffer, each) for each in buffers):
             return False
         own = write(new)
-        return any(x.element != new.element and may_meet(own, x) for x in reads(new))  # type: ignore[arg-type]
+        return any(x.element != new.element and may_meet(own, x) for x in reads(new))
 
 
 def _uses(reader: Statement, buffer: Buffer) -> Iterator[tuple[Load, frozenset[Var]]]:

@@ -98,7 +98,7 @@ class _Raiser:
             return None
         total = Reduce(update[0], [axis], update[1])
         result = Store(element, total, store.axes, line=store.line, facts=_facts(store, values))
-        if any(self._dependences.may_meet(write(result), each) for each in reads(result)):  # type: ignore[arg-type]
+        if any(self._dependences.may_meet(write(result), each) for each in reads(result)):
             return None
         result.value = apply(update[0], element.dtype, element, total)
         # Its indices were proved to be in range only where the loop runs.

@@ -321,7 +321,7 @@ class Interpreter(Evaluator):
     def resolve(self, conflict: Conflict) -> BaseException:
         """Try another way with the statement at which values didn't fit together."""
         join = conflict.join
-        _, node = join.site  # type: ignore[misc]
+        node = join.site[1]
         tries = ("peel", "unroll") if isinstance(node, ast.For) else ("peel", "specialise")
         for name in tries:
             if not self.hints.get((join.site, name)):

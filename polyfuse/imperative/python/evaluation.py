@@ -25,7 +25,7 @@ from polyfuse.imperative.values.builder import NeedsUnrolling, Unsupported
 from polyfuse.imperative.values.kinds import truth
 from polyfuse.imperative.values.symbolic import Symbolic, is_number, name_of, number
 
-OPERATORS = {
+OPERATORS: dict[Any, str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Pow: "pow"},
     **{ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.MatMult: "matmul", ast.LShift: "lshift"},
     **{ast.RShift: "rshift", ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor"},
@@ -72,7 +72,7 @@ class Evaluator(Objects):
             self.build.emit(join.label)
         self.state = self.phis.merged(join)
         self.build.facts = join.edges[0].move.facts if len(join.edges) == 1 else join.facts
-        self.build.epoch += len(join.edges) > 1
+        self.build.new_epoch()
 
     def try_path(self, path: Callable[[], Any], join: Join) -> None:
         try:

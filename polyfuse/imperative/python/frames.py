@@ -8,12 +8,14 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from polyfuse.imperative.ir.buffers import Buffer
 from polyfuse.imperative.ir.statements import Line
 from polyfuse.imperative.ops.builtins import Items, Once
 from polyfuse.imperative.python.inputs import Inputs, Outside
 from polyfuse.imperative.python.joins import Join, MaybeUnbound, Phis, Place, Restart, State
 from polyfuse.imperative.python.source import Definition
 from polyfuse.imperative.values.builder import Builder, NeedsUnrolling, Unsupported, raises
+from polyfuse.imperative.values.symbolic import Array
 from polyfuse.tracing.state.pytrees import MISSING
 
 
@@ -84,7 +86,7 @@ class Variables:
         self._origins: dict[int, _Origin] = {}
         self._frames = {"": self.root}
 
-    def site(self, node: ast.AST) -> Hashable:
+    def site(self, node: ast.AST) -> tuple[str, ast.AST]:
         return self.path, node
 
     def hint(self, site: Hashable, name: str, value: Any = True) -> Restart:
@@ -105,7 +107,7 @@ class Variables:
         frame: Frame | None = self.frame
         while frame is not None and name not in frame.names:
             frame = frame.parent
-        return frame and Place(frame, name, f"{frame.path}:{name}")
+        return Place(frame, name, f"{frame.path}:{name}") if frame else None
 
     def place_labelled(self, label: str) -> Place:
         if label.startswith("."):
@@ -142,6 +144,8 @@ class Variables:
     def bind(self, name: str, value: Any) -> None:
         if (place := self.place_of(name)) is None:
             raise Unsupported(f"it assigns to the global or nonlocal name {name!r}")
+        if isinstance(value, Array) and type(value.buffer) is Buffer and name.isascii():
+            value.buffer.title = value.buffer.title or name
         self.write(place, value)
 
     def write(self, place: Place, value: Any) -> None:

@@ -115,7 +115,7 @@ class Inputs:
             return known
         self.require(f"type({register}) is {self.constant(kind)}")
         if kind in (np.ndarray, Constant, np.memmap):
-            made = self._array(register, value)
+            made: Any = self._array(register, value)
         elif kind is tuple and len(value) <= _MOST_ITEMS:
             made = tuple(self.items(Outside(value, register)))
         else:

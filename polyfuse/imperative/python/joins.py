@@ -7,7 +7,7 @@ the phi's form is noted among the hints, and the region is interpreted again.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any, NamedTuple, TypeAlias
@@ -101,7 +101,7 @@ class Edge(NamedTuple):
 
 @dataclass(eq=False)
 class Join:
-    site: Hashable
+    site: tuple[str, Any]
     """Its statement, in the same words in each interpretation."""
     line: Line
     facts: Facts

@@ -1,4 +1,4 @@
-"""Attributes, items and calls of what is not an array: the user's objects, containers, libraries."""
+"""Attributes, items and calls of the user's objects, of containers and of libraries."""
 
 from __future__ import annotations
 
@@ -30,7 +30,6 @@ from polyfuse.tracing.state.purity import Purity
 from polyfuse.tracing.state.pytrees import MISSING
 
 _CONSUMERS = (len, enumerate, zip, reversed, max, min, sum, any, all, tuple, list)
-_MAKERS = (np.array, np.asarray, np.zeros, np.ones, np.empty, np.full, np.stack, np.concatenate)
 _CHANGES = ("append", "extend", "insert", "pop", "reverse", "clear", "update", "setdefault")
 _VIEWS = ("keys", "values", "items")
 
@@ -285,12 +284,11 @@ class Objects(Variables):
         if isinstance(function, np.ufunc):
             handler = partial(HANDLERS[np.ufunc], function, "__call__")
         is_pure = purity.purity_of(function) is Purity.PURE and not purity.is_reflective(function)
-        is_lazy = function in _CONSUMERS or function in _MAKERS
-        if is_pure and is_constant([args, *kwargs.values()]) and not is_lazy:
-            if handler is None or _gives_a_scalar(function):
-                with np.errstate(all="ignore"):
-                    if is_constant(result := function(*args, **kwargs)):
-                        return result
+        is_eager = function not in _CONSUMERS and (handler is None or _gives_a_scalar(function))
+        if is_pure and is_eager and is_constant([args, *kwargs.values()]):
+            with np.errstate(all="ignore"):
+                if is_constant(result := function(*args, **kwargs)):
+                    return result
         if handler is None:
             raise Unsupported(f"it calls {name_of(function)}")
         result = handler(*args, **kwargs)
@@ -310,8 +308,7 @@ def _gives_a_scalar(function: Any) -> bool:
     return (
         not is_numpys
         or isinstance(function, np.ufunc)
-        or (function is not np.ndarray
-        and isinstance(function, type))
+        or (function is not np.ndarray and isinstance(function, type))
     )
 
 

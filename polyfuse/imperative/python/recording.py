@@ -34,6 +34,7 @@ class Request(NamedTuple):
     """The names that Python may still read, for each way of leaving."""
     history: History
     may_guard: bool = True
+    is_for_kernel: bool = False
 
 
 class Recording(Interpreter):
@@ -43,10 +44,12 @@ class Recording(Interpreter):
         build = Builder(
             Prover(request.may_guard), lambda f, *args: self.call_definition(f, args, {})
         )
+        build.is_for_kernel = request.is_for_kernel
         inputs = Inputs(build, request.cells, request.function, request.history)
         super().__init__(build, inputs, request.names, hints)
         self._request, self.body = request, build.block
         self.position = 0
+        self.returned: Any = None
         self.failure: Unsupported | None = None
 
     def run(self) -> None:
@@ -76,7 +79,8 @@ class Recording(Interpreter):
 
     def _run_statements(self) -> None:
         try:
-            for self.position, node in enumerate(self._request.statements):
+            for position, node in enumerate(self._request.statements):
+                self.position = position
                 self.run_block([node])
             self.leave(None)
         except Unreachable:
@@ -97,7 +101,7 @@ class Recording(Interpreter):
             elif place.frame is None and place.label in self.members:
                 new = self.phis.read(self.state, place)
                 effects.append(templates.effect(*self.members[place.label], new))
-        self.position = position
+        self.position, self.returned = position, value
         ending = Ending(how, result, cells, effects, len(templates.numbers))
         self.build.emit(Exit(ending, templates.numbers, templates.arrays))
         return Unreachable()

@@ -70,8 +70,8 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
         yield from _nested(each) if isinstance(each, types.CodeType) else ()
 
 
-def _first_line(node: ast.AST) -> int:
-    return min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))  # type: ignore[attr-defined]
+def _first_line(node: Any) -> int:
+    return min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
 
 
 def _spans(node: ast.stmt, code: types.CodeType) -> bool:
@@ -83,9 +83,9 @@ def _is_at(node: ast.AST, code: types.CodeType) -> bool:
     return is_named and _first_line(node) == code.co_firstlineno
 
 
-def _has(node: ast.AST, place: tuple[int | None, int | None]) -> bool:
+def _has(node: Any, place: tuple[int | None, int | None]) -> bool:
     body = node.body if isinstance(node, ast.Lambda) else node
-    return (body.lineno, body.col_offset) <= place < (body.end_lineno, body.end_col_offset)  # type: ignore[attr-defined, operator]
+    return (body.lineno, body.col_offset) <= place < (body.end_lineno, body.end_col_offset)
 
 
 def _has_private_names(definition: ast.AST, code: types.CodeType) -> bool:

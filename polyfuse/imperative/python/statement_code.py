@@ -69,7 +69,7 @@ class _Exits(ast.NodeTransformer):
         node.func = ast.Call(ast.Name(CALLEE, ast.Load()), [node.func], [])
         return node
 
-    visit_Continue, visit_While, visit_Nonlocal = visit_Break, visit_For, visit_Global  # type: ignore[assignment]
+    visit_Continue, visit_While, visit_Nonlocal = visit_Break, visit_For, visit_Global
 
 
 class StatementCode:
@@ -92,7 +92,7 @@ class StatementCode:
             binder = types.FunctionType(self._cells_code, {}, None, None, closure)
             self._binder = function, binder
         binder.__defaults__, binder.__kwdefaults__ = function.__defaults__, function.__kwdefaults__
-        return binder(*args, **kwargs)  # type: ignore[no-any-return]
+        return binder(*args, **kwargs)
 
     def _of_parameters(self, given: ast.arguments) -> types.CodeType:
         arguments, free = copy.deepcopy(given), [*self._code.co_freevars, CALLEE]

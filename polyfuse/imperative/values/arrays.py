@@ -75,7 +75,7 @@ def order_of(rank: int, *arrays: Array) -> list[int]:
     return common_order(rank, views)
 
 
-def copied(array: Array, dtype: DType | None = None, order: str | None = "K") -> Array:
+def copied(array: Any, dtype: DType | None = None, order: str | None = "K") -> Any:
     axes = list(range(array.ndim))
     orders = {"C": axes, "F": axes[::-1], "K": order_of(array.ndim, array)}
     if (order := (order or "K").upper()) not in orders:
@@ -85,7 +85,7 @@ def copied(array: Array, dtype: DType | None = None, order: str | None = "K") ->
     )
 
 
-def as_array(value: Any) -> Array:
+def as_array(value: Any) -> Any:
     return value if isinstance(value, Array) else HANDLERS[np.array](value)
 
 
@@ -145,7 +145,7 @@ def broadcast_to(array: Array, shape: Shape) -> Array:
 def begin_writing(target: Any) -> None:
     if not isinstance(target, Array) or not target.is_writable:
         raise Unsupported("it writes to what may be read-only")
-    builder().epoch += 1
+    builder().new_epoch()
 
 
 def source_for(value: Any, shape: Shape, dtype: DType) -> Element:

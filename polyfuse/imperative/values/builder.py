@@ -57,7 +57,8 @@ class NeedsUnrolling(Unsupported):
 
 def raises(kind: type[BaseException], message: str) -> Failure:
     """The message has a {} for each value of the check."""
-    return Failure(lambda *values: kind(message.format(*values)))
+    is_implied = kind is not ValueError or message == "math domain error"
+    return Failure(lambda *values: kind(message.format(*values)), True, is_implied)
 
 
 class Builder:
@@ -73,11 +74,16 @@ class Builder:
         """It changes with each write to an existing array, and with the block."""
         self.is_trusted = False
         """The library's own code is being recorded, whose indices need no check."""
+        self.is_for_kernel = False
+        """A kernel can assume only what is affine."""
         self.unless: Expr = FALSE
         """Checks don't apply where this holds."""
         self.memo: dict[Any, Any] = {}
         self.maybe_views: list[tuple[Buffer, Buffer, Line]] = []
         """Copies with their sources, where NumPy might have made a view."""
+
+    def new_epoch(self) -> None:
+        self.epoch = next(self.numbers)
 
     def variable(self, name: str, dtype: DType = INDEX, interval: Interval | None = None) -> Var:
         return Var(_stem(name), next(self.numbers), dtype, interval)
@@ -91,12 +97,20 @@ class Builder:
         variable = self.variable(name, dtype_of(value), interval or interval_of(value))
         return self.emit(Let(variable, value)).variable
 
+    def shared(self, value: Expr, name: str = "t", interval: Interval | None = None) -> Var:
+        """Like `let`, but one variable serves the block until the next write."""
+        if (value, self.epoch) not in self.memo:
+            self.memo[value, self.epoch] = self.let(value, name, interval)
+        return self.memo[value, self.epoch]
+
     def settled(self, value: Expr) -> Expr:
         """What stands for its present value from now on. Integers stay open to proofs."""
         if isinstance(value, Var) or value_of(value) is not None:
             return value
         is_integer = dtype_of(value).kind in "biu" and not loads_of(value)
-        return value if is_integer and len(repr(value)) < _LONGEST_EXPRESSION else self.let(value)
+        return (
+            value if is_integer and len(repr(value)) < _LONGEST_EXPRESSION else self.shared(value)
+        )
 
     def allocate(self, shape: Sequence[Expr], dtype: DType) -> Buffer:
         buffer = Buffer("array", next(self.numbers), dtype, tuple(shape), dense_strides(shape))
@@ -111,12 +125,12 @@ class Builder:
     def inside(self, block: Block, facts: Facts = ()) -> Iterator[None]:
         saved = self.block, self.facts, self.scope
         self.block, self.facts, self.scope = block, self.facts + facts, next(self.numbers)
-        self.epoch += 1
+        self.new_epoch()
         try:
             yield
         finally:
             self.block, self.facts, self.scope = saved
-            self.epoch += 1
+            self.new_epoch()
 
     @contextmanager
     def loop(self, stop: Expr, start: Expr = 0, name: str = "i") -> Iterator[Var]:
@@ -154,9 +168,18 @@ class Builder:
 
     def require(self, condition: Expr, failure: Failure, *values: Expr) -> None:
         condition = any_of(self.unless, condition)
-        if condition != TRUE and not self.prover.holds(self.facts, Guarding.ANY, condition):
+        is_dropped = self.is_for_kernel and failure.is_implied and not facts_of(condition)
+        guarding = Guarding.NONE if is_dropped else Guarding.ANY
+        if condition != TRUE and not self.prover.holds(self.facts, guarding, condition):
             self.emit(Check(condition, failure, values))
             self.facts += tuple(fact for fact in facts_of(condition) if not loads_of(fact))
+
+    def canonical(self, size: Expr) -> Expr:
+        """The first size equal to it that was asked about, so that results can be compared."""
+        if (example := example_of(size)) is None:
+            return size
+        first = self.memo.setdefault(("size", example), size)
+        return first if self.equal(first, size) else size
 
     def larger(self, a: Expr, b: Expr) -> Expr:
         """Guards are tried for `a` first."""

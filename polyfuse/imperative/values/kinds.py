@@ -52,7 +52,7 @@ def beyond_native(what: str) -> Failure:
     """Python would go on, where compiled code can't."""
     line = builder().line
     message = f"{line}: {what}, which compiled code can't hold. Use floats, or NumPy's integers."
-    return Failure(lambda *values: OverflowError(message), is_pythons=False)
+    return Failure(lambda *values: OverflowError(message), False, "integer" in what)
 
 
 def typed(value: Number) -> Expr:

@@ -6,8 +6,8 @@ from typing import ClassVar
 
 from polyfuse.codegen.interface import Signature
 from polyfuse.ir.kernel import Kernel
+from polyfuse.program.variants import schedule_call
 from polyfuse.schedule import autoschedule, moves
-from polyfuse.schedule.calls import schedule_call
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import NestRule
 from polyfuse.target import Target

@@ -157,7 +157,9 @@ class Writer:
                 f"{self.counter()} {self.pick('> 0', '+ 1 < n', '% 2 == 0', '>= 2')}",
             )
 
-        return self.pick(simple, simple, lambda: f"{simple()} {self.pick('and', 'or not')} {simple()}")
+        return self.pick(
+            simple, simple, lambda: f"{simple()} {self.pick('and', 'or not')} {simple()}"
+        )
 
     def array_statement(self):
         target, a, b = map(self.line, self.slices(3))
@@ -179,7 +181,7 @@ class Writer:
             f"{self.pick('u', 'v')} = ({self.pick(*MATRICES, 'q.T')} @ {whole}) % 5",
             f"{self.pick('u', 'v')} = {self.pick(*MATRICES)}.sum({self.pick(0, 1)}) % 5",
             f"{self.pick('u', 'v')} = np.roll({whole}, {self.counter()})",
-            f"{self.pick('u', 'v')} = {self.pick('a', 'b[::-1]', 'p[0]', '(u + v) % 7', 'v.copy()')}",
+            f"{self.pick('u', 'v')} = {self.pick('a', 'b[::-1]', 'p[0]', 'u - 1', 'v.copy()')}",
             "u, v = v, u",
         )
 
@@ -215,14 +217,26 @@ class Writer:
             lines = self.inside(f"if {self.condition()}:", depth)
             return lines + (self.inside("else:", depth) if self.rng.random() < 0.5 else [])
         if kind == "jump" and self.loops:
-            return [f"if {self.condition()}:", f"    {self.pick('break', 'continue', TAIL.strip())}"]
+            return [
+                f"if {self.condition()}:",
+                f"    {self.pick('break', 'continue', TAIL.strip())}",
+            ]
         if self.rng.random() < 0.02:
             return [f"t = float(np.sort({self.pick(*VECTORS)})[0])"]
         return [self.simple_statement()]
 
     def for_loop(self, depth):
         name, outer = "ij"[len(self.counters)], self.counter()
-        ranges = ["n", "n", "len(a)", "1, n", "1, n - 1", "n - 1, -1, -1", "0, n, 2", "n - 2, 0, -3"]
+        ranges = [
+            "n",
+            "n",
+            "len(a)",
+            "1, n",
+            "1, n - 1",
+            "n - 1, -1, -1",
+            "0, n, 2",
+            "n - 2, 0, -3",
+        ]
         ranges += [outer, f"{outer} + 1, n", f"{outer}, n", "k"]
         self.counters.append(name)
         self.loops += 1
@@ -233,7 +247,7 @@ class Writer:
 
 
 def control(rng):
-    """Loops, branches, slices and changing types, with other sizes, layouts and aliases each call."""
+    """Loops, branches, slices and changing types, at other sizes, layouts and aliases."""
     writer = Writer(rng)
     blocks = [writer.for_loop(3), *(writer.statement(3) for _ in range(rng.randint(0, 2)))]
     rng.shuffle(blocks)

@@ -1,0 +1,364 @@
+"""Statements as an ordinary kernel, where the kernel language can say what they do."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import loopy as lp
+import numpy as np
+import pymbolic.primitives as p
+from pytools import UniqueNameGenerator
+
+from polyfuse.frontend.creation import make_kernel
+from polyfuse.imperative.ir.buffers import Buffer
+from polyfuse.imperative.ir.expressions import (
+    BOOL,
+    INDEX,
+    Apply,
+    Axis,
+    Const,
+    Expr,
+    Load,
+    Node,
+    Polynomial,
+    Reduce,
+    Var,
+    split,
+    substitute,
+    variables_of,
+)
+from polyfuse.imperative.ir.statements import (
+    Accumulate,
+    Allocate,
+    For,
+    If,
+    Label,
+    Let,
+    Move,
+    Statement,
+    Store,
+    walk,
+)
+from polyfuse.imperative.passes.accumulators import as_update
+from polyfuse.imperative.passes.dependences import Dependences, reads, write
+from polyfuse.imperative.passes.scalarization import neutral
+from polyfuse.imperative.values.builder import Unsupported
+from polyfuse.ir import expressions, regions
+from polyfuse.ir.draft import Draft, Item, assignment
+from polyfuse.ir.kernel import Kernel
+from polyfuse.tracing.operations import EXPRESSIONS, expression
+
+_LOGICAL: dict[str, Callable[..., Any]] = {
+    "bitwise_and": lambda *both: p.LogicalAnd(both),
+    "bitwise_or": lambda *both: p.LogicalOr(both),
+    "invert": p.LogicalNot,
+}
+
+
+class _Place(NamedTuple):
+    loops: tuple[str, ...] = ()
+    region: Any = regions.EVERYWHERE
+    conditions: tuple[Any, ...] = ()
+
+
+class KernelWriter:
+    """`scalars` and `arrays` are the kernel's arguments by name, once `kernel` has been called."""
+
+    def __init__(
+        self,
+        name: str,
+        block: Sequence[Statement],
+        dependences: Dependences,
+        *,
+        names: Mapping[Any, str],
+        equal: Mapping[Var, Expr],
+        outputs: Iterable[Buffer] = (),
+        takes_expressions: bool = False,
+    ) -> None:
+        """`equal` replaces sizes. With `takes_expressions`, the caller computes the invariants."""
+        self._block, self._equal, self._takes_expressions = block, equal, takes_expressions
+        self._dependences = dependences
+        self._draft, self._names = Draft(make_kernel("{:}", [], name=name)), dict(names)
+        self._fresh = UniqueNameGenerator(set(names.values()))
+        inside = list(walk(block))
+        self._own = {
+            x for each in inside if not isinstance(each, Accumulate) for x in each.assigned
+        }
+        self._temporary = {x.buffer for x in inside if isinstance(x, Allocate)} - set(outputs)
+        self._counters: dict[Var, For] = {x.counter: x for x in inside if isinstance(x, For)}
+        self._integers: set[str] = set()
+        """The names that a region may use."""
+        self._values: dict[Expr, Any] = {}
+        self.scalars: dict[str, Expr] = {}
+        self.arrays: dict[str, Buffer] = {}
+        self._place = _Place()
+
+    def kernel(self, arguments: Iterable[Any] = (), assumptions: Iterable[Expr] = ()) -> Kernel:
+        """It takes `arguments` even if it doesn't use them. `assumptions` are not negative."""
+        for each in arguments:
+            self._array(each) if isinstance(each, Buffer) else self._variable(each)
+        # A loop of the user's has the first claim on its name.
+        for counter in self._counters:
+            self._name(counter, counter.stem)
+        self._write(self._block, _Place())
+        draft, inside = self._draft, list(walk(self._block))
+        read = {load.buffer for each in inside for load in each.loads}
+        written = {each.target.buffer for each in inside if each.target}
+        made = {each.buffer for each in inside if isinstance(each, Allocate)}
+        shapes = {name: self._shape(buffer) for name, buffer in self.arrays.items()}
+        assumed = regions.intersect(map(self._assumption, assumptions))
+        for name, buffer in self.arrays.items():
+            roles = {"is_input": buffer in read - made, "is_output": buffer in written}
+            draft.args.append(lp.GlobalArg(name, buffer.dtype, shapes[name], order="C", **roles))
+        draft.args += [lp.ValueArg(name, _dtype(value)) for name, value in self.scalars.items()]
+        kernel = draft.build()
+        if assumed.is_equal(regions.EVERYWHERE):
+            return kernel
+        return kernel.with_entry(kernel.entry.copy(assumptions=assumed.get_basic_sets()[0]))
+
+    def _assumption(self, claim: Expr) -> Any:
+        value = self._expression(substitute(claim, self._equal))
+        if (
+            region := regions.to_region(p.Comparison(value, ">=", 0), self._integers)
+        ) is None or region.n_basic_set() != 1:
+            raise Unsupported(f"it holds only where {value} >= 0, which a kernel can't assume")
+        return region
+
+    def _name(self, item: Any, stem: str) -> str:
+        if item not in self._names:
+            self._names[item] = self._fresh(stem)
+        return self._names[item]
+
+    def _shape(self, buffer: Buffer) -> tuple[Any, ...]:
+        """A temporary in a loop is as large as any iteration needs."""
+        extents = []
+        for extent in buffer.shape:
+            while counters := variables_of(extent) & self._counters.keys():
+                counter = max(counters, key=lambda variable: variable.number)
+                loop, parts = self._counters[counter], split(extent, counter)
+                if (
+                    parts is None
+                    or not isinstance(parts[0], int)
+                    or counter in variables_of(parts[1])
+                ):
+                    break
+                extent = parts[0] * (loop.stop - 1 if parts[0] > 0 else loop.start) + parts[1]
+            if not self._own.isdisjoint(variables_of(extent)):
+                raise Unsupported("the size of an array depends on the data")
+            extents.append(self._expression(extent))
+        return tuple(extents)
+
+    def _write(self, block: Sequence[Statement], place: _Place) -> None:
+        for statement in block:
+            self._place = place
+            try:
+                self._statement(statement, place)
+            except Unsupported as failure:
+                failure.line = failure.line or statement.line
+                raise
+
+    def _statement(self, statement: Statement, place: _Place) -> None:
+        if isinstance(statement, For):
+            self._write(
+                statement.body,
+                self._enter(statement.counter, statement.start, statement.stop, place),
+            )
+        elif isinstance(statement, If):
+            for block, inner in zip(statement.blocks, self._branches(statement.condition, place)):
+                self._write(block, inner)
+        elif isinstance(statement, Store):
+            self._store(statement, place)
+        elif isinstance(statement, Let):
+            self._assign(self._expression(statement.variable), self._expression(statement.value))
+        elif isinstance(statement, Accumulate) and statement.total in self._own:
+            self._update(self._expression(statement.total), statement.name, statement.term)
+        elif isinstance(statement, Move) and not statement.pointers:
+            self._move(statement.values)
+        elif not isinstance(statement, Allocate | Label):
+            raise Unsupported(_OBSTACLES.get(type(statement).__name__, "it has a total outside it"))
+
+    def _enter(self, counter: Var, start: Expr, stop: Expr, place: _Place) -> _Place:
+        self._place = place
+        low, high = self._bound(start), self._bound(stop)
+        stem = counter.stem if counter in self._counters else f"i{len(place.loops)}"
+        if counter not in self._counters:
+            self._names.pop(counter, None)
+        iname = self._name(counter, stem)
+        self._own.add(counter)
+        self._values[counter] = p.Variable(iname)
+        self._integers.add(iname)
+        self._draft.loop_order.append(iname)
+        region = place.region.intersect(regions.between(low, p.Variable(iname), high))
+        self._place = place._replace(loops=(*place.loops, iname), region=region)
+        return self._place
+
+    def _bound(self, bound: Expr) -> Any:
+        value = self._expression(bound)
+        if regions.to_affine(value, self._integers) is not None:
+            return value
+        return self._temporary_for(value, INDEX, "bound")
+
+    def _enter_axes(self, axes: Sequence[Axis], place: _Place) -> _Place:
+        self._place = place
+        return reduce(
+            lambda outer, axis: self._enter(axis.counter, 0, axis.extent, outer), axes, place
+        )
+
+    def _branches(self, condition: Expr, place: _Place) -> list[_Place]:
+        test = self._expression(condition)
+        if (region := regions.to_region(test, self._integers)) is not None:
+            parts = (place.region.intersect(region), place.region.subtract(region))
+            return [place._replace(region=part) for part in parts]
+        flag = self._temporary_for(test, BOOL, "condition")
+        return [
+            place._replace(conditions=(*place.conditions, x)) for x in (flag, p.LogicalNot(flag))
+        ]
+
+    def _assign(self, target: Any, value: Any) -> None:
+        items, (loops, region, conditions) = self._draft.items, self._place
+        if not region.is_empty():
+            item = assignment(f"s{len(items)}", target, value, loops, region)
+            predicates = frozenset([expressions.conjunction(conditions)] if conditions else [])
+            items.append(Item(item.insn.copy(predicates=predicates), item.regions))
+
+    def _declare(self, stem: str, dtype: Any, shape: Any = ()) -> Any:
+        name = self._fresh(stem)
+        self._draft.temporaries[name] = lp.TemporaryVariable(name, dtype, shape=shape)
+        return p.Variable(name)
+
+    def _temporary_for(self, value: Any, dtype: Any, stem: str) -> Any:
+        self._assign(variable := self._declare(stem, dtype), value)
+        return variable
+
+    def _move(self, values: Mapping[Var, Expr]) -> None:
+        new = {target: self._expression(value) for target, value in values.items()}
+        for n, (target, value) in enumerate(values.items()):
+            if not variables_of(value).isdisjoint(list(values)[:n]):
+                new[target] = self._temporary_for(new[target], target.dtype, target.stem)
+        for target, value in new.items():
+            self._assign(self._expression(target), value)
+
+    def _store(self, store: Store, place: _Place) -> None:
+        self._enter_axes(store.axes, place)
+        element, update = self._expression(store.element), as_update(store.value, store.element)
+        if update and store.element not in getattr(update[1], "loads", ()):
+            name, term = update
+            is_negated = isinstance(term, Apply) and term.name == "negative" and name == "add"
+            total = term.operands[0] if is_negated else term  # type: ignore[union-attr]
+            if isinstance(total, Reduce) and total.name == name and self._is_apart(store):
+                return self._update(element, "subtract" if is_negated else name, total)
+        return self._assign(element, self._expression(store.value))
+
+    def _is_apart(self, store: Store) -> bool:
+        """Whether the element that a total is added to can hold its partial values."""
+        own, others = write(store), (x for x in reads(store) if x.element != store.element)
+        return not any(self._dependences.may_meet(own, each) for each in others)
+
+    def _update(self, target: Any, name: str, term: Expr) -> None:
+        place = self._place
+        if isinstance(term, Reduce) and term.name == name.replace("subtract", "add"):
+            self._enter_axes(term.axes, place)
+            term = term.term
+        self._assign(target, EXPRESSIONS[name](target, self._expression(term)))
+        self._place = place
+
+    def _expression(self, expr: Expr) -> Any:
+        if isinstance(expr, int):
+            return expr
+        if expr in self._values:
+            return self._values[expr]
+        if isinstance(expr, Var):
+            return self._variable(expr)
+        if isinstance(expr, Const):
+            return expr.dtype.type(expr.value)
+        if isinstance(expr, Load):
+            return expressions.element(
+                self._array(expr.buffer), list(map(self._expression, expr.operands))
+            )
+        if isinstance(expr, Reduce):
+            total = self._temporary_for(
+                self._expression(neutral(expr.name, expr.dtype)), expr.dtype, "total"
+            )
+            self._update(total, expr.name, expr)
+            return total
+        if self._is_invariant(expr) and not (
+            isinstance(expr, Polynomial) and all(len(x) < 2 for x in expr.terms)
+        ):
+            return self._argument(expr, "value")
+        if isinstance(expr, Polynomial):
+            products = ((n, *map(self._expression, each)) for each, n in expr.terms.items())
+            return expressions.add(*(reduce(expressions.multiply, each) for each in products))
+        assert isinstance(expr, Apply)
+        return self._apply(expr, list(map(self._expression, expr.operands)))
+
+    def _is_invariant(self, node: Node) -> bool:
+        return self._takes_expressions and not node.loads and self._own.isdisjoint(node.variables)
+
+    def _apply(self, node: Apply, operands: list[Any]) -> Any:
+        name = node.name.removeprefix("math.")
+        if node.dtype == BOOL and name in _LOGICAL:
+            return _LOGICAL[name](*operands)
+        if name == "complex":
+            return p.Sum((operands[0], p.Product((1j, operands[1]))))
+        if name != "cast" and name not in EXPRESSIONS:
+            raise Unsupported(f"a kernel has no {name}")
+        return expression(name, node.dtype, operands)
+
+    def _variable(self, variable: Var) -> Any:
+        if variable in self._equal:
+            return self._expression(self._equal[variable])
+        if variable not in self._own:
+            return self._argument(variable, variable.stem)
+        self._values[variable] = self._declare(variable.stem, variable.dtype)
+        return self._values[variable]
+
+    def _argument(self, value: Node, stem: str) -> Any:
+        self.scalars[name := self._name(value, stem)] = value
+        self._integers.update([name] * (value.dtype.kind == "i"))
+        self._values[value] = p.Variable(name)
+        return self._values[value]
+
+    def _array(self, buffer: Buffer) -> str:
+        name = self._name(buffer, buffer.title or buffer.stem)
+        if buffer not in self._temporary:
+            if buffer.root in self._temporary:
+                raise Unsupported("it reshapes an array that it has made")
+            self.arrays[name] = buffer
+        elif name not in self._draft.temporaries:
+            self._draft.temporaries[name] = lp.TemporaryVariable(
+                name, buffer.dtype, shape=self._shape(buffer)
+            )
+        return name
+
+
+_OBSTACLES = {
+    "Loop": "it has a `while` loop",
+    "Jump": "it leaves a loop early",
+    "Exit": "it returns early",
+    "Check": "it may raise an exception",
+    "Move": "a name is bound to different arrays on different paths",
+}
+
+
+def _dtype(value: Expr) -> Any:
+    return np.dtype(np.int64) if isinstance(value, int) else value.dtype
+
+
+def equal_sizes(guards: Iterable[Expr], *, are_related: bool = False) -> dict[Var, Expr]:
+    """Each size that the guards make equal to an earlier one.
+
+    With `are_related`, it is enough that a guard compares two which are equal in the example.
+    """
+    guards, equal = list(guards), dict[Var, Expr]()
+    for guard in guards:
+        pair = sorted(
+            variables_of(substitute(guard, equal)), key=lambda x: ("_shape" in x.stem, x.number)
+        )
+        if len(pair) == 2 and pair[0].example == pair[1].example:
+            is_tight = guard in (pair[0] - pair[1], pair[1] - pair[0]) or are_related
+            if (are_related and "_shape" in pair[1].stem) or (is_tight and -guard in guards):
+                equal = {a: substitute(b, {pair[1]: pair[0]}) for a, b in equal.items()}
+                equal[pair[1]] = pair[0]
+    return equal
