@@ -138,13 +138,18 @@ class _Block:
     def run(self, function: Any, cells: Cells) -> Exit:
         position, end = 0, len(self.nodes)
         while position < end:
-            for step in self._steps[position]:
-                if (left := step.run(function, cells)) is not MISSED:
-                    break
-            else:
-                step = self._add_step(function, cells, position)
-                left = step.run(function, cells)
-            self._notes[step.note] = None
+            step = None
+            try:
+                for step in self._steps[position]:
+                    if (left := step.run(function, cells)) is not MISSED:
+                        break
+                else:
+                    step = None
+                    step = self._add_step(function, cells, position)
+                    left = step.run(function, cells)
+            finally:
+                if step:
+                    self._notes[step.note] = None
             # A new step misses only if another thread has changed what its guards read.
             if left is BACK_TO_PYTHON or left is MISSED:
                 left = self._plain(position, step.stop)(function, cells)

@@ -337,6 +337,7 @@ _OBSTACLES = {
     "Loop": "it has a `while` loop",
     "Jump": "it leaves a loop early",
     "Exit": "it returns early",
+    "Call": "it calls a compiled kernel",
     "Check": "it may raise an exception",
     "Move": "a name is bound to different arrays on different paths",
 }

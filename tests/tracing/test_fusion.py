@@ -104,7 +104,7 @@ def test_a_long_stencil_chain_does_not_blow_up():
 def test_a_kernel_grows_linearly_with_the_function():
     def nodes(steps):
         def chain(x):
-            for _ in range(steps):
+            for _ in [None] * steps:
                 x = x * x * 0.25 + x * 0.5
             return x
 

@@ -231,10 +231,11 @@ def test_what_cant_be_replayed_runs_as_python_and_says_so(capsys):
         return print(x[0]) if verbose else -x
 
     assert "has not run yet" in pf.explain(function)
-    function(X, True)
+    with pytest.warns(pf.PolyfuseWarning, match="Nothing of .* is compiled"):
+        function(X, True)
     function(X, True)
     assert capsys.readouterr().out == f"{X[0]}\n" * 2
-    assert "plain Python" in pf.explain(function) and "uses print" in pf.explain(function)
+    assert "plain Python" in pf.explain(function) and "calls print" in pf.explain(function)
     assert function.cache_info() == (0, 0) and function.cache_info().python_calls == 2
     assert_same(function(X, False), -X)
     assert "ran 1 kernel." in pf.explain(function) and " applied" in pf.explain(function)
@@ -242,18 +243,17 @@ def test_what_cant_be_replayed_runs_as_python_and_says_so(capsys):
 
 def test_a_jitted_kernel_may_be_called():
     negate = pf.jit(pf.make_kernel("{[i]: 0<=i<n}", "y[i] = -x[i]"))
-    jitted = assert_like_python(lambda x: negate(x=x + 1), lambda: (X,), is_compiled=False)
-    assert "uses negate" in pf.explain(jitted)
+    assert_like_python(lambda x: negate(x=x + 1), lambda: (X,))
 
 
 def test_indexing_a_captured_table():
     table, ids = pf.constant(X), np.array([3, 1])
     assert_same(pf.jit(lambda x: x * table[2])(X), X * X[2])
-    assert_like_python(lambda ids: X[ids], lambda: (ids,), is_compiled=False)
-    with pytest.raises(pf.TraceError, match="indexing with an array"):
-        pf.jit(lambda ids: table[ids])(ids)
+    assert_like_python(lambda ids: X[ids], lambda: (ids,))
+    assert_same(pf.jit(lambda ids: table[ids])(ids), X[ids])
 
 
+@pytest.mark.filterwarnings("ignore:Nothing of")
 def test_a_python_function_inside_a_ufunc_is_not_taken_to_be_pure():
     gain = [1.0]
     scale = np.frompyfunc(lambda n: n * gain[0], 1, 1)

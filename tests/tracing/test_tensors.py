@@ -21,6 +21,7 @@ N = torch.arange(4)
         (lambda x, n: torch.softmax(x, -1), False),
     ],
 )
+@pytest.mark.filterwarnings("ignore:Nothing of")
 def test_methods_and_types_are_pytorchs(function, is_compiled):
     jitted = pf.jit(function)
     torch.testing.assert_close(jitted(X, N), function(X, N))

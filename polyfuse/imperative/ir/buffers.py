@@ -31,7 +31,7 @@ class Buffer:
         return self
 
     def address(self, indices: Sequence[Expr]) -> Expr:
-        """In elements from the root's."""
+        """In its own elements, from the root's address."""
         return sum(index * stride for index, stride in zip(indices, self.strides))
 
     def __repr__(self) -> str:
@@ -49,7 +49,7 @@ class Input(Buffer):
 
 @dataclass(eq=False, repr=False)
 class Reshaped(Buffer):
-    """A part of another buffer, under another shape."""
+    """A part of another buffer, under another shape. It may have the parts of complex numbers."""
 
     base: Buffer
     offset: Expr

@@ -10,12 +10,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property, reduce
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
-
-if TYPE_CHECKING:
-    from polyfuse.imperative.ir.buffers import Buffer
 
 DType: TypeAlias = "np.dtype[Any]"
 Expr: TypeAlias = "Node | int"
@@ -145,7 +142,7 @@ class Apply(Node):
 
 
 class Load(Node):
-    def __init__(self, buffer: Buffer, indices: Sequence[Expr]) -> None:
+    def __init__(self, buffer: Any, indices: Sequence[Expr]) -> None:
         self.buffer, self.operands, self.dtype = buffer, tuple(indices), buffer.dtype
         self.key = f"{buffer.name}[{', '.join(map(repr, indices))}]"
 

@@ -305,6 +305,25 @@ class Exit(Handover):
         return f"exit with {[*self.numbers, *(each.first.buffer for each in self.arrays)]}"
 
 
+class Call(Handover):
+    """A compiled kernel of the user's. A `Clobber` follows for each array that it writes."""
+
+    def heading(self) -> str:
+        return f"call a kernel with {[each.first.buffer for each in self.arrays]}"
+
+
+@dataclass(eq=False, repr=False)
+class Clobber(Statement):
+    """It tells the passes that any element of a buffer may have been written."""
+
+    element: Load
+
+    target = property(lambda self: self.element)
+
+    def heading(self) -> str:
+        return f"clobber {self.element.buffer}"
+
+
 @dataclass(eq=False, repr=False)
 class Launch(Handover):
     """A kernel that does what `body` does. It is asked only if the condition holds."""

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy._core._multiarray_umath import _ARRAY_API
+from numpy._core._multiarray_umath import _ARRAY_API  # type: ignore[import-not-found]
 
 from polyfuse.imperative.ir.expressions import INDEX, DType, Expr, Var, limits
 from polyfuse.imperative.ir.statements import Block

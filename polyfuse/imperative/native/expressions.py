@@ -89,7 +89,11 @@ class Printer:
         return f"((__int128){self(value >> 62)} * {1 << 62}LL + {value % (1 << 62)}LL)"
 
     def element(self, load: Load) -> str:
-        return f"{load.buffer.root.name}[{self(load.buffer.address(load.operands))}]"
+        root = load.buffer.root
+        start = (
+            root.name if root.dtype == load.dtype else f"(({type_name(load.dtype)} *){root.name})"
+        )
+        return f"{start}[{self(load.buffer.address(load.operands))}]"
 
     def _constant(self, value: Any, dtype: DType) -> str:
         if dtype.kind == "c":

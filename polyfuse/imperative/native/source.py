@@ -13,7 +13,9 @@ from polyfuse.imperative.ir.statements import (
     Accumulate,
     Allocate,
     Block,
+    Call,
     Check,
+    Clobber,
     Exit,
     For,
     If,
@@ -259,6 +261,13 @@ class Source:
         return (
             f"{self._message(exit.numbers, exit.arrays)}status = {self._number(exit)}; goto done;"
         )
+
+    def _Call(self, call: Call) -> str:
+        number, message = self._number(call), self._message(call.numbers, call.arrays)
+        return message + self._stop_if(f"pf_launch(call, {number}, message) < 0", "PF_RAISED")
+
+    def _Clobber(self, clobber: Clobber) -> str:
+        return ""
 
     def _Launch(self, launch: Launch) -> str:
         number, message = self._number(launch), self._message(launch.numbers, launch.arrays)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from polyfuse.imperative.ir.buffers import Buffer, Reshaped
 from polyfuse.imperative.ir.expressions import (
     BOOL,
     INDEX,
@@ -255,12 +256,17 @@ def _part(name: str, val: Any) -> Any:
     if is_number(val):
         return for_each_kind(partial(_part_of_number, name), val)
     if val.dtype.kind != "c":
-        result = val if name == "real" else np.zeros_like(val)
-    else:
-        dtype = np.finfo(val.dtype).dtype
+        return val if name == "real" else np.broadcast_to(np.zeros_like(val), val.shape)
+    dtype, own = np.finfo(val.dtype).dtype, val.buffer
+    if type(own) is Buffer and not own.title:
+        # Nothing else can reach an array that has no name, so a copy will do, and that fuses.
         result = tabulated(val.extents, dtype, lambda at: apply(name, dtype, val.at(at)))
-        builder().maybe_views.append((result.buffer, val.buffer, builder().line))
-    return result
+        builder().maybe_views.append((result.buffer, own, builder().line))
+        return result
+    layout = dtype, own.shape, tuple(2 * stride for stride in own.strides)
+    offset = 2 * own.address(()) + int(name == "imag")
+    parts = Reshaped(own.stem, next(builder().numbers), *layout, own.root, offset)
+    return Array(parts, val.extents, val.locate, is_writable=val.is_writable)
 
 
 def _part_of_number(name: str, value: Number) -> Number:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from polyfuse.imperative.ir.expressions import (
     product,
     terms,
 )
+from polyfuse.imperative.ir.facts import Guarding
 from polyfuse.imperative.ops.elementwise import result_type
 from polyfuse.imperative.values.arrays import (
     as_array,
@@ -109,13 +111,31 @@ def reshape(a: Any, shape: Any, order: str = "C") -> Array:
     if len(old) == 1:
         strides = dense_strides(extents)
         return a.viewed(extents, lambda at: [_dot(at, strides) * (n in old) for n in range(a.ndim)])
-    if not _is_contiguous(a):
-        source_buffer, a = a.buffer, copied(a, order="C")
-        build.maybe_views.append((a.buffer, source_buffer, build.line))
-    first = a.window.first
-    offset, layout = first.buffer.address(first.operands), (extents, dense_strides(extents))
-    buffer = Reshaped(a.buffer.stem, next(build.numbers), a.dtype, *layout, a.buffer.root, offset)
+    if not _is_one_run(a):
+        source_buffer, is_certain = a.buffer, len(new) == 1 and _has_a_gap(a)
+        a = copied(a, order="C")
+        build.maybe_views += [(a.buffer, source_buffer, build.line)] * (not is_certain)
+    (first, _, strides), own = a.window, a.buffer
+    step = strides[old[-1]] if old else 1
+    layout = a.dtype, extents, tuple(step * stride for stride in dense_strides(extents))
+    buffer = Reshaped(own.stem, next(build.numbers), *layout, own.root, own.address(first.operands))
     return Array(buffer, extents, is_writable=a.is_writable)
+
+
+def _seams(a: Array) -> list[tuple[Expr, Expr]]:
+    """For each two neighbouring axes, the strides that are equal if they can be one axis."""
+    axes = [pair for pair in zip(a.extents, a.window.strides) if pair[0] != 1]
+    return [(outer, length * inner) for (_, outer), (length, inner) in pairwise(axes)]
+
+
+def _is_one_run(a: Array) -> bool:
+    return all(builder().equal(*seam) for seam in _seams(a))
+
+
+def _has_a_gap(a: Array) -> bool:
+    build, tests = builder(), (compare("not_equal", *seam) for seam in _seams(a))
+    is_long = build.assumes(*(extent - 2 for extent in a.extents if extent != 1))
+    return is_long and any(build.decide(test, Guarding.ANY) for test in tests)
 
 
 def _dot(indices: Sequence[Expr], strides: Sequence[Expr]) -> Expr:

@@ -12,8 +12,8 @@ from polyfuse.imperative.ir.statements import (
     Allocate,
     Block,
     Check,
-    Exit,
     For,
+    Handover,
     If,
     Jump,
     Label,
@@ -94,7 +94,7 @@ def _live(body: Block) -> set[Any]:
             needs[statement].append(target.buffer.root)  # type: ignore[union-attr]
             pending += [statement] * isinstance(origin, Input)
         is_endless = isinstance(statement, Loop) and not isinstance(statement, For)
-        pending += [statement] * (is_endless or isinstance(statement, Check | Exit | Jump))
+        pending += [statement] * (is_endless or isinstance(statement, Check | Handover | Jump))
     live: set[Any] = set()
     while pending:
         if (each := pending.pop()) not in live:

@@ -22,8 +22,8 @@ from polyfuse.imperative.ir.statements import (
     Accumulate,
     Allocate,
     Block,
-    Exit,
     For,
+    Handover,
     Jump,
     Label,
     Move,
@@ -96,7 +96,8 @@ class Dependences:
         inside = list(walk(loop.body))
         labels = {each for each in inside if isinstance(each, Label)}
         if any(
-            isinstance(x, Exit) or (isinstance(x, Jump) and x.label not in labels) for x in inside
+            isinstance(x, Handover) or (isinstance(x, Jump) and x.label not in labels)
+            for x in inside
         ):
             return False
         own = private_to(loop)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from copy import copy
 from typing import Any
 
-from polyfuse.imperative.ir.buffers import Buffer, Reshaped, may_alias, origins
+from polyfuse.imperative.ir.buffers import Buffer, Input, Reshaped, may_alias, origins
 from polyfuse.imperative.ir.expressions import (
     Apply,
     Expr,
@@ -25,6 +25,7 @@ from polyfuse.imperative.ir.statements import (
     Accumulate,
     Allocate,
     Block,
+    Handover,
     Let,
     Line,
     Loop,
@@ -115,8 +116,9 @@ class _Inliner:
             allocation = allocations.get(statement.target.buffer) if statement.target else None
             if isinstance(statement, Let):
                 self._inline_scalar(statement)
-            elif allocation and self._inline_array(statement, allocation, may_repeat):  # type: ignore[arg-type]
-                self._gone.add(allocation)
+            elif allocation and isinstance(statement, Store):
+                is_inlined = self._inline_array(statement, allocation, may_repeat)
+                self._gone.update([allocation] * is_inlined)
         for block in all_blocks(self._body):
             block[:] = [each for each in block if each not in self._gone]
         return bool(self._gone)
@@ -246,7 +248,16 @@ def require_unshared(body: Block, maybe_views: Sequence[tuple[Buffer, Buffer, Li
         first, *others = users
         is_written = any(x.target and duplicate in origins(x.target.buffer) for x in others)
         later = (x for each in others for x in timeline.between(first, each))
+        handed = {
+            y
+            for x in timeline.statements
+            if isinstance(x, Handover)
+            for w in x.windows
+            for y in origins(w.first.buffer)
+        }
+        is_seen = any(isinstance(each, Input) or each in handed for each in origins(source))
+        is_written |= duplicate in handed and is_seen
         if is_written or any(x.target and may_alias(x.target.buffer, source) for x in later):
-            error = Unsupported("it writes to an array while what may be a view of it is in use")
+            error = Unsupported("NumPy may make a view here or a copy, and it matters which")
             error.line = line
             raise error

@@ -19,9 +19,8 @@ from polyfuse.imperative.python.inputs import Outside
 from polyfuse.imperative.python.joins import Conflict, Join, Phi
 from polyfuse.imperative.python.names import bound_in, own_nodes
 from polyfuse.imperative.python.objects import is_constant
-from polyfuse.imperative.python.results import number_from
 from polyfuse.imperative.values.builder import NeedsUnrolling, Unsupported
-from polyfuse.imperative.values.symbolic import Number
+from polyfuse.imperative.values.symbolic import Number, number_from
 from polyfuse.tracing.state.pytrees import MISSING
 
 _SHORT_LOOP = 16

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import types
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
@@ -132,7 +133,7 @@ class Variables:
             return self.read(place)
         function = self.frame.function
         if not isinstance(function, Outside):
-            value = function.__globals__.get(name, function.__builtins__.get(name, MISSING))
+            value = function.__globals__.get(name, vars(builtins).get(name, MISSING))
         elif name in function.value.__code__.co_freevars:
             value = self.inputs.free_name(function, name)
         else:

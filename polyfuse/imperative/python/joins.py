@@ -35,6 +35,7 @@ from polyfuse.imperative.values.kinds import (
     carrier_for,
     chosen,
     fits_carrier,
+    in_order,
     tag_among,
 )
 from polyfuse.imperative.values.symbolic import Array, Kind, Number, as_number, is_number
@@ -299,10 +300,8 @@ def _widened(a: Any, b: Any) -> Any:
     if isinstance(a, tuple):
         return tuple(map(_widened, a, b))
     if isinstance(a, _NumberForm):
-        kinds, constants = (
-            tuple(dict.fromkeys(x)) for x in (a.kinds + b.kinds, a.constants + b.constants)
-        )
-        return _NumberForm(kinds, a.dtypes | b.dtypes, constants)
+        constants = tuple(dict.fromkeys(a.constants + b.constants))
+        return _NumberForm(in_order(a.kinds + b.kinds), a.dtypes | b.dtypes, constants)
     if a.dtype != b.dtype or len(a.varying) != len(b.varying):
         raise Conflict(f"is an array of {a.dtype} on one path, and of {b.dtype} on another")
     return _ArrayForm(

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from polyfuse.imperative.ops.builtins import Method, Once, attribute, class_of, listed
+from polyfuse.imperative.ops.kernel_calls import call_kernel
 from polyfuse.imperative.ops.shaping import reshape
 from polyfuse.imperative.python.frames import Attribute, Closure, Variables
 from polyfuse.imperative.python.inputs import Outside
@@ -24,6 +26,7 @@ from polyfuse.imperative.values.symbolic import (
     is_number,
     name_of,
 )
+from polyfuse.program.compiled import CompiledKernel
 from polyfuse.tracing.function import TracedFunction
 from polyfuse.tracing.state import purity, pytrees
 from polyfuse.tracing.state.purity import Purity
@@ -34,7 +37,8 @@ _CHANGES = ("append", "extend", "insert", "pop", "reverse", "clear", "update", "
 _VIEWS = ("keys", "values", "items")
 
 
-class Bound(NamedTuple):
+@dataclass(frozen=True)
+class Bound:
     function: Any
     receiver: Any
 
@@ -155,6 +159,8 @@ class Objects(Variables):
             return Method(partial(self._call_container, owner, name))
         if isinstance(owner, np.ufunc) and name in ("reduce", "accumulate", "outer", "at"):
             return Method(partial(HANDLERS[np.ufunc], owner, name))
+        if isinstance(owner, tuple) and name in getattr(owner, "_fields", ()):
+            return getattr(owner, name)
         is_library = isinstance(owner, types.ModuleType)
         if not is_library and not is_constant(owner):
             raise Unsupported(f"it uses the attribute {name!r} of a {type_of(owner).__name__}")
@@ -220,6 +226,9 @@ class Objects(Variables):
             vars(owner).clear()
             vars(owner).update(vars(new))
             return
+        if isinstance(owner, Array) and owner.dtype.kind == "c" and name in ("real", "imag"):
+            attribute(owner, name)[...] = value
+            return
         if not isinstance(owner, Outside) or pytrees.is_tuple(owner.value):
             raise Unsupported(
                 f"it assigns to the attribute {name!r} of a {type_of(owner).__name__}"
@@ -262,11 +271,17 @@ class Objects(Variables):
             return self.call_definition(function, args, kwargs)
         if isinstance(value, TracedFunction):
             return self.call(member("__wrapped__"), args, kwargs)
+        if isinstance(value, CompiledKernel) and not args:
+            self.inputs.require(f"{function.register} is {self.inputs.constant(value)}")
+            return call_kernel(value, kwargs)
         if isinstance(value, types.MethodType):
             return self.call(member("__func__"), [member("__self__"), *args], kwargs)
         if type(value) is partial:
             named = dict(self._call_dict(member("keywords"), "items"))
             return self.call(member("func"), [*member("args"), *args], named | kwargs)
+        if isinstance(value, type) and _is_named_tuple(value):
+            self.inputs.require(f"{function.register} is {self.inputs.constant(value)}")
+            return value(*args, **kwargs)
         if isinstance(value, type) or not pytrees.is_record(type(value)):
             raise Unsupported(f"it calls {name_of(value)}")
         return self.call(self.get_attribute(function, "__call__"), args, kwargs)
@@ -310,6 +325,11 @@ def _gives_a_scalar(function: Any) -> bool:
         or isinstance(function, np.ufunc)
         or (function is not np.ndarray and isinstance(function, type))
     )
+
+
+def _is_named_tuple(kind: type) -> bool:
+    """One whose constructor is not the user's own."""
+    return kind.__bases__ == (tuple,) and "_fields" in vars(kind)
 
 
 def type_of(value: Any) -> type:

@@ -56,9 +56,9 @@ class Recording(Interpreter):
         token = ACTIVE.set(self.build)
         try:
             self._run_statements()
-            remove_dead_code(self.body)
             self.position = 0
             require_unshared(self.body, self.build.maybe_views)
+            remove_dead_code(self.body)
         except Conflict as conflict:
             if isinstance(outcome := self.resolve(conflict), Restart):
                 raise outcome from None

@@ -16,7 +16,7 @@ from polyfuse.imperative.python.inputs import Inputs, Outside
 from polyfuse.imperative.python.joins import MaybeUnbound
 from polyfuse.imperative.python.objects import is_constant
 from polyfuse.imperative.values.builder import Unsupported
-from polyfuse.imperative.values.symbolic import Array, Number
+from polyfuse.imperative.values.symbolic import Array, Number, number_from
 from polyfuse.tracing.state.pytrees import MISSING
 
 
@@ -52,17 +52,6 @@ class Ending(NamedTuple):
         return self.result(outcome)
 
 
-def number_from(number: Number, position: int) -> Callable[[Sequence[Any]], Any]:
-    """Of values that have its `expr` at this position, and then its `tag`."""
-    kinds = [(kind, np.dtype(kind).kind == "c") for kind in number.kinds]
-
-    def make(values: Sequence[Any]) -> Any:
-        kind, is_complex = kinds[values[position + 1]]
-        return kind(values[position] if is_complex else values[position].real)
-
-    return make
-
-
 class Templates:
     def __init__(self, inputs: Inputs) -> None:
         self._inputs = inputs
@@ -91,7 +80,7 @@ class Templates:
         if kind is MaybeUnbound:
             bound, flag = self.of(value.value), self.of(Number(value.is_bound, bool))
             return lambda outcome: bound(outcome) if flag(outcome) else MISSING
-        if kind in (tuple, list, dict):
+        if kind in (tuple, list, dict) or hasattr(kind, "_fields"):
             return self._of_container(value)
         if kind is Once or not (value is MISSING or is_constant(value) or _is_library(value)):
             raise Unsupported("it hands a function, a range or an iterator back to Python")
@@ -101,9 +90,11 @@ class Templates:
         kind, key = type(value), id(value)
         items = list(map(self.of, value.items() if kind is dict else value))
 
+        make = getattr(kind, "_make", kind)
+
         def build(outcome: Outcome) -> Any:
             if key not in outcome.built:
-                outcome.built[key] = kind([item(outcome) for item in items])
+                outcome.built[key] = make([item(outcome) for item in items])
             return outcome.built[key]
 
         return build

@@ -10,7 +10,7 @@ import types
 import warnings
 from collections.abc import Iterator
 from functools import lru_cache, reduce
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 Definition: TypeAlias = ast.FunctionDef | ast.Lambda
 

@@ -130,6 +130,11 @@ def fits_carrier(value: Expr, carrier: DType) -> Expr:
     )
 
 
+def in_order(kinds: Iterable[Kind]) -> tuple[Kind, ...]:
+    """Types mostly change to later ones, so a loop only ever raises a tag."""
+    return tuple(sorted(set(kinds), key=lambda x: (x not in PYTHON_KINDS, np.dtype(x).num)))
+
+
 def tag_among(value: Number, kinds: Sequence[Kind]) -> Expr:
     if value.kinds == tuple(kinds[: len(value.kinds)]):
         return value.tag
@@ -140,7 +145,7 @@ def tag_among(value: Number, kinds: Sequence[Kind]) -> Expr:
 
 
 def chosen(condition: Expr, a: Number, b: Number) -> Number:
-    kinds = tuple(dict.fromkeys(b.kinds + a.kinds))
+    kinds = in_order(a.kinds + b.kinds)
     carrier = carrier_for([a.expr, b.expr])
     if len(kinds) == 1:
         carrier = np.result_type(carrier, a.dtype)

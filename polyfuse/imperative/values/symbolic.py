@@ -175,6 +175,17 @@ def number(expr: Expr, kind: Kind) -> Any:
     return kind(value if np.dtype(kind).kind == "c" else value.real)
 
 
+def number_from(number: Number, position: int) -> Callable[[Sequence[Any]], Any]:
+    """Of values that have its `expr` at this position, and then its `tag`."""
+    kinds = [(kind, np.dtype(kind).kind == "c") for kind in number.kinds]
+
+    def make(values: Sequence[Any]) -> Any:
+        kind, is_complex = kinds[values[position + 1]]
+        return kind(values[position] if is_complex else values[position].real)
+
+    return make
+
+
 def as_number(value: Any) -> Number:
     if isinstance(value, Number):
         return value

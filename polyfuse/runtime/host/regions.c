@@ -111,17 +111,19 @@ static Object *array_from(const Word *fields) {
   const Array *given = block ? block->object : 0;
   if (!block)
     return Py_NewRef(&_Py_NoneStruct);
-  int is_same = given && given->data == fields[1].pointer && given->rank == rank;
+  Object *(*dtype_of)(int) = numpy_api[NUMPY_DESCR_FROM_TYPE];
+  Object *dtype = dtype_of(fields[2].integer);
+  int is_same = given && given->data == fields[1].pointer && given->rank == rank &&
+                PyObject_RichCompareBool(given->dtype, dtype, Py_EQ) == 1;
   for (i64 axis = 0; is_same && axis < rank; ++axis)
     is_same = given->shape[axis] == shape[axis] && (given->strides[axis] == strides[axis] || shape[axis] < 2);
   if (is_same)
-    return Py_NewRef(block->object);
+    return Py_DecRef(dtype), Py_NewRef(block->object);
   Object *base = given ? Py_NewRef(block->object) : PyCapsule_New(block, 0, release_capsule);
-  Object *(*dtype_of)(int) = numpy_api[NUMPY_DESCR_FROM_TYPE];
   Object *(*make)(void *, Object *, int, const i64 *, const i64 *, void *, int, Object *) = numpy_api[NUMPY_NEW_FROM_DESCR];
   int (*set_base)(Object *, Object *) = numpy_api[NUMPY_SET_BASE];
   const int flags = given ? given->flags & WRITEABLE : WRITEABLE;
-  Object *array = base ? make(array_type, dtype_of(fields[2].integer), rank, shape, strides, fields[1].pointer, flags, 0) : 0;
+  Object *array = base ? make(array_type, dtype, rank, shape, strides, fields[1].pointer, flags, 0) : 0;
   if (!array)
     return Py_DecRef(base), (Object *)0;
   return set_base(array, base) ? Py_DecRef(array), (Object *)0 : array;

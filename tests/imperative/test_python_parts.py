@@ -1,0 +1,162 @@
+"""What can't be compiled runs in Python, between the regions."""
+
+import importlib.util
+import pickle
+import traceback
+
+import numpy as np
+import pytest
+
+import polyfuse as pf
+from tests.imperative.agreement import check
+from tests.tracing.agreement import assert_same, values
+
+X = values(30, float)
+calls = 0
+
+
+def iterate(x, steps, log):
+    global calls
+    for step in range(steps):
+        for i in range(1, len(x)):
+            x[i] += x[i - 1] / 2
+        print(step, x[-1].round(3))
+        x = np.sort(x)[::-1]
+        log.append(x[0])
+        calls += 1
+        if step == 1:
+            continue
+        if x[0] > 50:
+            break
+    else:
+        return None
+    return x, i
+
+
+def test_effects_keep_their_order(capsys):
+    before = calls
+    jitted = check(iterate, (X, 3, []), (abs(X), 9, []), strict=False)
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[:3] == lines[3:6] and calls - before == len(lines)
+    text, first = pf.explain(jitted), iterate.__code__.co_firstlineno
+    assert f"lines {first + 3} to {first + 4}: compiled" in text
+    assert f"line {first + 5}: left to Python, because it calls print" in text
+    assert f"line {first + 6}: left to Python, because it calls numpy.sort" in text
+    assert jitted.cache_info().python_calls == 0
+
+
+def test_strict_names_the_line_and_does_nothing():
+    def function(x):
+        x += 1
+        return np.fft.fft(x)
+
+    x, line = X.copy(), function.__code__.co_firstlineno + 2
+    with pytest.raises(pf.TraceError, match=rf"line {line}: .* numpy\.fft\.fft"):
+        pf.jit(strict=True)(function)(x)
+    assert_same(x, X)
+
+
+def test_a_function_of_which_nothing_is_compiled_warns_once():
+    jitted = pf.jit(lambda x: np.sort(x))
+    with pytest.warns(pf.PolyfuseWarning, match=r"Nothing of .* numpy\.sort") as caught:
+        results = [jitted(X[:n]) for n in (30, 7, 7)]
+    assert len(caught) == 1 and jitted.cache_info().python_calls == 3
+    assert_same(results[0], np.sort(X))
+
+
+def test_the_loops_of_a_helper_are_compiled_though_it_needs_python():
+    def helper(x):
+        x = np.sort(x)
+        for i in range(1, len(x)):
+            x[i] += x[i - 1]
+        return x
+
+    def function(x):
+        try:
+            return helper(x)[len(x) - 1]
+        except IndexError:
+            return "empty"
+
+    assert "compiled." in pf.explain(check(function, (X[:0],), (X,), strict=False))
+
+
+def test_python_sees_the_variables_and_the_regions_see_its_changes():
+    def function(x, n):
+        scale = 1
+        scaled = lambda: sorted([scale * each for each in x])  # noqa: E731
+        with np.errstate(divide="raise"):
+            first = scaled()
+        for i in range(n):
+            scale += i
+        kept: list = scaled()
+        del first
+        for i in range(n):
+            x[i] = kept[-1] + scale
+        return scaled()
+
+    check(function, (X, 20), (X, 0), strict=False)
+
+
+def test_a_traceback_has_the_users_line():
+    def function(x):
+        for i in range(len(x)):
+            x[i] = 0
+        return np.linalg.inv(x.reshape(5, 5))
+
+    with pytest.raises(np.linalg.LinAlgError) as caught:
+        pf.jit(function)(np.ones(25))
+    frames = [(each.name, each.line) for each in traceback.extract_tb(caught.tb)]
+    assert ("function", "return np.linalg.inv(x.reshape(5, 5))") in frames
+
+
+def test_source_that_has_changed_since_the_import_is_not_used(tmp_path):
+    text = "def f(x):\n    while x[0] < 9:\n        x[0] += 2\n    return x\n"
+    (path := tmp_path / "edited.py").write_text(text)
+    spec = importlib.util.spec_from_file_location("edited", path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    path.write_text(text.replace("+= 2", "+= 30"))
+    with pytest.warns(pf.PolyfuseWarning, match="plain Python"):
+        assert pf.jit(module.f)(np.zeros(1)) == 10
+    with pytest.raises(pf.TraceError, match="source can't be found, or has changed"):
+        pf.jit(module.f, strict=True)(np.zeros(1))
+
+
+def test_names_are_not_pasted_into_the_code():
+    def function(ü, double, status):
+        for goto in range(double):
+            message = ü[goto] * status
+            ü[goto] = message
+
+    check(function, (X, 20, 2.0))
+
+
+class Smoother:
+    weight = 0.5
+
+    @pf.jit
+    def run(self, x, steps=20):
+        for _ in range(steps):
+            x[1:] += self.weight * x[:-1]
+        return x
+
+
+def test_a_method():
+    assert_same(Smoother().run(X.copy()), Smoother.run.__wrapped__(Smoother(), X.copy()))
+    assert "1 compiled region" in pf.explain(Smoother.run)
+
+
+def test_pickling_keeps_strict():
+    with pytest.raises(pf.TraceError):
+        pickle.loads(pickle.dumps(pf.jit(iterate, strict=True)))(X.copy(), 2, [])
+
+
+def test_regions_come_from_the_disk_cache(monkeypatch):
+    def function(x):
+        for i in range(len(x)):
+            x[i] *= 1.25
+
+    check(function, (X,))
+    monkeypatch.setenv("POLYFUSE_ABORT_ON_CACHE_MISS", "1")
+    check(function, (X[:20],))
+    with pytest.raises(pf.CacheMissError):
+        pf.jit(function)(X.astype(np.float32))
