@@ -29,6 +29,7 @@ Workloads = Callable[[Options], Iterable[Workload]]
 _PACKAGES = {
     "numexpr": "numexpr",
     "Numba": "numba",
+    "Numba with prange": "numba",
     "PyTorch": "torch",
     "torch.compile": "torch",
     "JAX": "jax",

@@ -40,6 +40,10 @@ class Options:
     """Take the peers' times that `output` has already, and measure polyfuse again."""
     opencl: bool = True
     """Time polyfuse through PyOpenCL too."""
+    npbench: str = ""
+    """A checkout of NPBench."""
+    dace: str = ""
+    """A Python that has DaCe."""
 
     def wants(self, name: str) -> bool:
         return re.search(self.filter, name) is not None

@@ -27,6 +27,7 @@ SUITES = (
     "sampling",
     "polybench",
     "assorted",
+    "npbench",
     "demo",
     "scaling",
     "tracing",
@@ -56,8 +57,10 @@ def _arguments() -> argparse.Namespace:
     add("--resume", action="store_true", help="keep the comparisons that --output has already")
     add("--own", action="store_true", help="keep only the peers' times that --output has already")
     add("--no-opencl", dest="opencl", action="store_false", help="only the default launcher")
+    add("--npbench", **_FOLDER, help="a checkout of NPBench, for that suite")
+    add("--dace", metavar="PYTHON", type=_FOLDER["type"], help="one that has DaCe, for that suite")
     add("--publish", action="store_true", help="only copy the tables of --output to the manual")
-    parser.set_defaults(cache="", peer_cache=Options.peer_cache, output="")
+    parser.set_defaults(cache="", peer_cache=Options.peer_cache, output="", npbench="", dace="")
     arguments = parser.parse_args()
     if arguments.rounds is None:
         arguments.rounds = 1 if arguments.quick else 3

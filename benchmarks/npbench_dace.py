@@ -2,7 +2,7 @@
 
 DaCe needs an older NumPy, so this runs in an interpreter of its own:
 
-    python -m benchmarks.npbench.dace_peer CHECKOUT CACHE PROGRAM [PRESET]
+    python -m benchmarks.npbench_dace CHECKOUT CACHE PROGRAM [PRESET]
 
 Without a preset, it only builds.
 """
@@ -27,7 +27,7 @@ from dace.transformation.auto.auto_optimize import auto_optimize
 from dace.transformation.dataflow import MapCollapse, MapFusion
 from dace.transformation.interstate import LoopToMap
 
-from benchmarks.npbench.programs import Program, outcome
+from benchmarks.npbench_programs import Program, outcome
 
 _SECONDS = 0.4
 

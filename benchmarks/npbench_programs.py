@@ -9,6 +9,7 @@ import copy
 import importlib
 import json
 import sys
+import zlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -68,10 +69,8 @@ class Program:
         function = self.function("numpy")
         expected = outcome(function, copy.deepcopy(arguments))
         nudged = outcome(function, [_nudged(each) for each in arguments])
-        spreads = [
-            _largest(a - b) if np.shape(a) == np.shape(b) else 0 for a, b in zip(expected, nudged)
-        ]
-        return partial(_require_close, expected, spreads)
+        inputs = {_checksum(each) for each in arguments if isinstance(each, np.ndarray)}
+        return partial(_check_all, [_expectation(*pair, inputs) for pair in zip(expected, nudged)])
 
 
 def names_in(checkout: str) -> list[str]:
@@ -96,9 +95,26 @@ def _largest(values: Any) -> float:
     return float(np.max(np.abs(values), initial=0, where=np.isfinite(values)))
 
 
-def _require_close(expected: Sequence[Any], spreads: Sequence[float], found: Sequence[Any]) -> None:
-    assert len(found) == len(expected)
-    for value, wanted, spread in zip(found, expected, spreads):
-        assert np.size(value) == np.size(wanted)
-        absolute = _ABSOLUTE * _largest(wanted) + _SENSITIVITY * spread
-        assert np.allclose(np.reshape(value, np.shape(wanted)), wanted, _RELATIVE, absolute, True)
+def _checksum(value: Any) -> int:
+    return zlib.crc32(np.ascontiguousarray(value))
+
+
+def _expectation(wanted: Any, nudged: Any, inputs: set[int]) -> Callable[[Any], bool]:
+    """An argument that is only read may take gigabytes, so no copy of it is kept."""
+    if (checksum := _checksum(wanted)) in inputs:
+        return partial(_has_checksum, checksum)
+    spread = _largest(wanted - nudged) if np.asarray(wanted).dtype.kind in "fc" else 0
+    return partial(_is_close, wanted, _ABSOLUTE * _largest(wanted) + _SENSITIVITY * spread)
+
+
+def _has_checksum(checksum: int, value: Any) -> bool:
+    return _checksum(value) == checksum
+
+
+def _is_close(wanted: Any, absolute: float, value: Any) -> bool:
+    return np.allclose(np.reshape(value, np.shape(wanted)), wanted, _RELATIVE, absolute, True)
+
+
+def _check_all(expectations: Sequence[Callable[[Any], bool]], found: Sequence[Any]) -> None:
+    assert len(found) == len(expectations)
+    assert all(is_met(value) for is_met, value in zip(expectations, found))
