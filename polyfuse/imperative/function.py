@@ -131,5 +131,8 @@ def _line_about(note: Note) -> str:
     if isinstance(outcome, str):
         return f"{place}: left to Python, because {outcome}."
     details = [f"{line}: shared among the cores, where that pays." for line in outcome.shared_lines]
-    details += (f"{each.line}: {each.summary}." for each in outcome.kernels)
+    for each in (each for each in outcome.kernels if each.variant or each.refusal):
+        details.append(
+            f"{each.line}: {f'not a kernel: {each.refusal}' if each.refusal else 'a kernel'}."
+        )
     return "\n  ".join([f"{place}: compiled.", *details])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
@@ -25,10 +26,13 @@ from polyfuse.imperative.ir.expressions import (
     Polynomial,
     Reduce,
     Var,
+    loads_of,
     split,
     substitute,
+    terms,
     variables_of,
 )
+from polyfuse.imperative.ir.expressions import walk as walk_expression
 from polyfuse.imperative.ir.statements import (
     Accumulate,
     Allocate,
@@ -169,7 +173,9 @@ class KernelWriter:
             for block, inner in zip(statement.blocks, self._branches(statement.condition, place)):
                 self._write(block, inner)
         elif isinstance(statement, Store):
-            self._store(statement, place)
+            self._store(statement)
+        elif isinstance(statement, Let) and self._is_invariant(statement.value):
+            self._values[statement.variable] = self._expression(statement.value)
         elif isinstance(statement, Let):
             self._assign(self._expression(statement.variable), self._expression(statement.value))
         elif isinstance(statement, Accumulate) and statement.total in self._own:
@@ -200,11 +206,15 @@ class KernelWriter:
             return value
         return self._temporary_for(value, INDEX, "bound")
 
-    def _enter_axes(self, axes: Sequence[Axis], place: _Place) -> _Place:
-        self._place = place
-        return reduce(
-            lambda outer, axis: self._enter(axis.counter, 0, axis.extent, outer), axes, place
-        )
+    def _enter_axes(self, axes: Sequence[Axis], *users: Expr) -> list[Expr]:
+        """Returns `users`, with each counter shifted to be the index that most of them take."""
+        for counter, extent in axes:
+            start = natural_start(
+                counter, axes, users, self._temporary, self._own - self._counters.keys()
+            )
+            self._enter(counter, start, start + extent, self._place)
+            users = tuple(substitute(each, {counter: counter - start}) for each in users)
+        return list(users)
 
     def _branches(self, condition: Expr, place: _Place) -> list[_Place]:
         test = self._expression(condition)
@@ -240,16 +250,16 @@ class KernelWriter:
         for target, value in new.items():
             self._assign(self._expression(target), value)
 
-    def _store(self, store: Store, place: _Place) -> None:
-        self._enter_axes(store.axes, place)
-        element, update = self._expression(store.element), as_update(store.value, store.element)
-        if update and store.element not in getattr(update[1], "loads", ()):
+    def _store(self, store: Store) -> None:
+        value, target = self._enter_axes(store.axes, store.value, store.element)
+        element, update = self._expression(target), as_update(value, target)
+        if update and target not in loads_of(update[1]):
             name, term = update
             is_negated = isinstance(term, Apply) and term.name == "negative" and name == "add"
             total = term.operands[0] if is_negated else term  # type: ignore[union-attr]
             if isinstance(total, Reduce) and total.name == name and self._is_apart(store):
                 return self._update(element, "subtract" if is_negated else name, total)
-        return self._assign(element, self._expression(store.value))
+        return self._assign(element, self._expression(value))
 
     def _is_apart(self, store: Store) -> bool:
         """Whether the element that a total is added to can hold its partial values."""
@@ -259,8 +269,7 @@ class KernelWriter:
     def _update(self, target: Any, name: str, term: Expr) -> None:
         place = self._place
         if isinstance(term, Reduce) and term.name == name.replace("subtract", "add"):
-            self._enter_axes(term.axes, place)
-            term = term.term
+            (term,) = self._enter_axes(term.axes, term.term)
         self._assign(target, EXPRESSIONS[name](target, self._expression(term)))
         self._place = place
 
@@ -283,8 +292,10 @@ class KernelWriter:
             )
             self._update(total, expr.name, expr)
             return total
-        if self._is_invariant(expr) and not (
-            isinstance(expr, Polynomial) and all(len(x) < 2 for x in expr.terms)
+        if (
+            self._is_invariant(expr)
+            and expr.dtype != BOOL
+            and not (isinstance(expr, Polynomial) and all(len(x) < 2 for x in expr.terms))
         ):
             return self._argument(expr, "value")
         if isinstance(expr, Polynomial):
@@ -293,8 +304,9 @@ class KernelWriter:
         assert isinstance(expr, Apply)
         return self._apply(expr, list(map(self._expression, expr.operands)))
 
-    def _is_invariant(self, node: Node) -> bool:
-        return self._takes_expressions and not node.loads and self._own.isdisjoint(node.variables)
+    def _is_invariant(self, expr: Expr) -> bool:
+        is_fixed = not loads_of(expr) and self._own.isdisjoint(variables_of(expr))
+        return self._takes_expressions and is_fixed
 
     def _apply(self, node: Apply, operands: list[Any]) -> Any:
         name = node.name.removeprefix("math.")
@@ -341,6 +353,25 @@ _OBSTACLES = {
     "Check": "it may raise an exception",
     "Move": "a name is bound to different arrays on different paths",
 }
+
+
+def natural_start(
+    counter: Var, axes: Sequence[Axis], users: Sequence[Expr], skipped: Any, data: Any
+) -> Expr:
+    """Where to start an axis so that its counter is the index in most accesses, as in `a[i:n]`.
+
+    The `skipped` buffers don't count, and the start doesn't depend on the variables in `data`.
+    """
+    loads = (each for each in sorted(loads_of(*users), key=repr) if each.buffer not in skipped)
+    indices = [index for load in loads for index in load.operands]
+    offsets = Counter(index - counter for index in indices if counter in variables_of(index))
+    totals = (node for node in walk_expression(*users) if isinstance(node, Reduce))
+    inner = {*data, *(axis.counter for each in totals for axis in each.axes), *(x for x, _ in axes)}
+    for offset, _ in offsets.most_common():
+        is_affine = all(len(m) < 2 and all(isinstance(x, Var) for x in m) for m in terms(offset))
+        if is_affine and inner.isdisjoint(variables_of(offset)):
+            return offset
+    return 0
 
 
 def _dtype(value: Expr) -> Any:

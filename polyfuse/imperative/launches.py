@@ -6,130 +6,230 @@ A kernel is scheduled and built when a run first reaches that size, so small cal
 from __future__ import annotations
 
 import os
-from functools import partial
+from collections.abc import Iterator, Sequence
+from copy import copy
+from functools import partial, reduce
 from itertools import combinations
 from typing import Any
 
 from polyfuse.errors import CacheMissError, PolyfuseError, first_line
-from polyfuse.imperative.ir.buffers import may_alias
+from polyfuse.imperative.ir.buffers import Buffer, dense_strides, may_alias
 from polyfuse.imperative.ir.expressions import (
+    INDEX,
     REAL,
+    Axis,
+    Expr,
+    Load,
     Reduce,
+    Var,
+    all_of,
+    apply,
+    cast,
     compare,
     constant,
     dtype_of,
     loads_of,
+    product,
+    rewrite,
+    substitute,
     value_of,
 )
 from polyfuse.imperative.ir.expressions import walk as walk_expression
-from polyfuse.imperative.ir.statements import Block, For, Launch, Statement, Store, Window, walk
-from polyfuse.imperative.kernels import KernelWriter, equal_sizes
+from polyfuse.imperative.ir.facts import Guarding
+from polyfuse.imperative.ir.statements import (
+    Allocate,
+    Block,
+    For,
+    Launch,
+    Statement,
+    Store,
+    Window,
+    walk,
+)
+from polyfuse.imperative.kernels import KernelWriter, equal_sizes, natural_start
 from polyfuse.imperative.passes.dependences import Dependences, private_to, used_outside
 from polyfuse.imperative.passes.parallel import work_of
 from polyfuse.imperative.values.builder import Builder, Unsupported
 from polyfuse.ir.kernel import Kernel
 from polyfuse.program.compiled import CompiledKernel
 from polyfuse.program.variants import AutomaticVariants
+from polyfuse.runtime.memory import MAX_KEPT_BYTES
 from polyfuse.runtime.variants import Scheduler, Variant
+from polyfuse.transform import reschedule, tile_contraction
 
 _LEAST_PRODUCT_WORK = 1 << 20
 _LEAST_NEST_WORK = int(os.environ.get("NEST", 1 << 27))
+_CACHED_BYTES = 8 << 20
+"""Loops over less memory than this gain nothing from tiles in time."""
 
 
 class LaunchedKernel:
+    """It declines unless the rules tile or skew it, since the region's own loops are as good."""
+
     def __init__(
         self, statement: Statement, writer: KernelWriter, kernel: Kernel, schedule: Scheduler
     ) -> None:
         self.line, self.kernel = statement.line, kernel
         self.variant: Variant | None = None
-        self._refusal: str | None = None
+        self.refusal: str | None = None
         self._names = [*writer.scalars, *writer.arrays]
         self._kinds = [dtype_of(value).type for value in writer.scalars.values()]
-        self._compiled = CompiledKernel(
-            kernel, "host", True, partial(AutomaticVariants, schedule=schedule)
-        )
-
-    @property
-    def summary(self) -> str:
-        if self._refusal:
-            return f"the rules could not take it: {self._refusal}"
-        return "ran as a kernel" if self.variant else "will run as a kernel, at larger sizes"
+        variants = partial(AutomaticVariants, schedule=schedule)
+        self._compiled = CompiledKernel(kernel, "host", True, variants)
 
     def __call__(self, values: list[Any]) -> bool:
         values[: len(self._kinds)] = (kind(value) for kind, value in zip(self._kinds, values))
         arguments = dict(zip(self._names, values))
-        if self.variant is None and not self._refusal:
-            try:
-                self.variant = self._compiled.variant(**arguments)
-            except CacheMissError:
-                raise
-            except PolyfuseError as error:
-                self._refusal = first_line(error)
-        if self.variant is not None:
+        if self.variant is None and not self.refusal:
+            self._schedule(arguments)
+        if self.variant is None:
+            return False
+        # The loops need no temporary for all pairs of points, so the kernel mustn't either.
+        allowed = 2 * sum(array.nbytes for array in values[len(self._kinds) :]) + MAX_KEPT_BYTES
+        if fits := self._compiled.plan(**arguments).scratch_bytes <= allowed:
             self._compiled(**arguments)
-        return self.variant is not None
+        return fits
+
+    def _schedule(self, arguments: dict[str, Any]) -> None:
+        try:
+            variant = self._compiled.variant(**arguments)
+        except CacheMissError:
+            raise
+        except PolyfuseError as error:
+            self.refusal = first_line(error)
+            return
+        steps = {step.transform for step in variant.kernel.steps}
+        if steps.isdisjoint([tile_contraction.__name__, reschedule.__name__]):
+            self.refusal = "no rule tiles it"
+        else:
+            self.variant = variant
 
 
 def add_launches(body: Block, build: Builder, schedule: Scheduler) -> None:
-    equal, dependences = equal_sizes(build.prover.guards), Dependences(build.prover, build.numbers)
-
-    def visit(block: Block) -> None:
-        for position, statement in enumerate(block):
-            for inner in statement.blocks:
-                visit(inner)
-            least = _least_work(body, statement)
-            if least and (launch := _launch(statement, least, equal, dependences, schedule)):
-                block[position] = launch
-
-    visit(body)
+    _Launcher(body, build, schedule).visit(body, is_outermost=True)
 
 
-def _is_product(store: Store) -> bool:
-    """Whether it uses each element of its factors many times, as a product of matrices does."""
+def _products(store: Store, loops: Sequence[For] = ()) -> Iterator[Reduce]:
+    """The totals that use each element of their factors many times, as matrix products do."""
+    counters = [*(loop.counter for loop in loops), *(axis.counter for axis in store.axes)]
     for total in (x for x in walk_expression(store.value) if isinstance(x, Reduce)):
         factors = [x for x in total.loads if not x.variables.isdisjoint(i for i, _ in total.axes)]
-        free = [axis.counter for axis in store.axes if axis.counter in total.variables]
-        pairs = combinations(free, 2)
-        if total.name == "add" and any(
-            not any({*pair} <= x.variables for x in factors) for pair in pairs
-        ):
-            return total.dtype.kind != "c"
-    return False
+        pairs = combinations([each for each in counters if each in total.variables], 2)
+        is_reused = any(not any({*pair} <= x.variables for x in factors) for pair in pairs)
+        if is_reused and total.name == "add" and total.dtype.kind != "c":
+            yield total
 
 
-def _least_work(body: Block, statement: Statement) -> int | None:
-    if isinstance(statement, Store):
-        return _LEAST_PRODUCT_WORK if _is_product(statement) else None
-    if not isinstance(statement, For) or not any(statement is each for each in body):
-        return None
-    return (
-        _LEAST_NEST_WORK
-        if private_to(statement).isdisjoint(used_outside(body, statement))
-        else None
-    )
+def _stores_with_loops(block: Block, loops: tuple[For, ...]) -> Iterator[tuple[Store, Any]]:
+    for statement in block:
+        if isinstance(statement, Store):
+            yield statement, loops
+        inner = (*loops, statement) if isinstance(statement, For) else loops
+        for each in statement.blocks:
+            yield from _stores_with_loops(each, inner)
 
 
-def _launch(
-    statement: Statement, least: int, equal: Any, dependences: Dependences, schedule: Scheduler
-) -> Launch | None:
-    inside, work = list(walk([statement])), work_of(statement)
-    elements = [x for each in inside for x in (*each.loads, each.target) if x is not None]
-    buffers = {each.buffer for each in elements}
-    written = {each.target.buffer for each in inside if each.target}
-    if (value_of(work) or least) < least or any(loads_of(*each.operands) for each in elements):
-        return None
-    if any(may_alias(a, b) for a in written for b in buffers - {a}):
-        return None
-    writer = KernelWriter(
-        "loops", [statement], dependences, names={}, equal=equal, takes_expressions=True
-    )
-    try:
-        kernel = writer.kernel()
-    except (Unsupported, PolyfuseError):
-        return None
-    receiver = LaunchedKernel(statement, writer, kernel, schedule)
-    is_large = compare("greater_equal", work, constant(least, REAL))
-    arrays = list(map(Window.of, writer.arrays.values()))
-    return Launch(
-        receiver, list(writer.scalars.values()), arrays, is_large, [statement], line=statement.line
-    )
+class _Launcher:
+    def __init__(self, body: Block, build: Builder, schedule: Scheduler) -> None:
+        self._body, self._build, self._schedule = body, build, schedule
+        self._dependences = Dependences(build.prover, build.numbers)
+
+    def visit(self, block: Block, *, is_outermost: bool) -> None:
+        for position, statement in enumerate(block):
+            launch = None
+            if isinstance(statement, Store) and any(_products(statement)):
+                launch = self._launch(statement, [statement], _LEAST_PRODUCT_WORK, 0)
+            elif isinstance(statement, For):
+                launch = self._of_nest(statement) if is_outermost else None
+            # What is inside an affine nest is too, so only a loop that isn't hides nests.
+            is_affine = isinstance(statement, For) and launch is not None
+            for inner in statement.blocks:
+                self.visit(inner, is_outermost=is_outermost and not is_affine)
+            block[position] = launch or statement
+
+    def _of_nest(self, loop: For) -> Launch | None:
+        if not private_to(loop).isdisjoint(used_outside(self._body, loop)):
+            return None
+        found = [any(_products(*pair)) for pair in _stores_with_loops([loop], ())]
+        hoisted: Block = []
+        statements = [self._without_products(loop, (), hoisted)]
+        return self._launch(
+            loop, hoisted + statements, _LEAST_NEST_WORK, 0 if any(found) else _CACHED_BYTES
+        )
+
+    def _without_products(
+        self, statement: Statement, loops: tuple[For, ...], hoisted: Block
+    ) -> Statement:
+        """A copy. Its products of what the nest never writes are computed at once, before it."""
+        result = copy(statement)
+        if isinstance(result, For):
+            result.body = [
+                self._without_products(x, (*loops, result), hoisted) for x in result.body
+            ]
+        elif isinstance(result, Store) and loops and result.element not in result.loads:
+            own = private_to(loops[0]) - {loop.counter for loop in loops} - set(result.assigned)
+            written = [
+                each.target.buffer for each in walk([statement, *loops[0].body]) if each.target
+            ]
+            for total in list(_products(result, loops)):
+                is_fixed = not any(
+                    may_alias(x.buffer, each) for x in total.loads for each in written
+                )
+                is_spread = all(loop.counter in total.variables for loop in loops)
+                if is_fixed and is_spread and own.isdisjoint(total.variables):
+                    stored = self._hoisted(total, result, loops, hoisted)
+                    result.value = rewrite(result.value, {total: stored}.get)  # type: ignore[arg-type]
+        return result
+
+    def _hoisted(self, total: Reduce, store: Store, loops: Sequence[For], hoisted: Block) -> Expr:
+        starts = [natural_start(x.counter, store.axes, [total], (), ()) for x in store.axes]
+        indices = [
+            *(loop.counter for loop in loops),
+            *(x.counter + n for x, n in zip(store.axes, starts)),
+        ]
+        if not self._build.prover.proves(store.facts, Guarding.NONE, *indices):
+            return total
+        shape = (
+            *(loop.stop for loop in loops),
+            *(x.extent + n for x, n in zip(store.axes, starts)),
+        )
+        numbers = self._build.numbers
+        buffer = Buffer("products", next(numbers), total.dtype, shape, dense_strides(shape))
+        old = [*(loop.counter for loop in loops), *(axis.counter for axis in store.axes)]
+        new: dict[Var, Any] = {x: Var(x.stem, next(numbers), INDEX, x.interval) for x in old}
+        nest: Statement = Store(
+            Load(buffer, indices), total, [Axis(new[i], n) for i, n in store.axes]
+        )
+        nest.change(partial(substitute, values=new))
+        for loop in reversed(loops):
+            start, stop = (substitute(each, new) for each in (loop.start, loop.stop))
+            nest = For([nest], new[loop.counter], start, stop)
+        hoisted += Allocate(buffer), nest
+        return Load(buffer, indices)
+
+    def _launch(
+        self, original: Statement, block: Block, least_work: int, least_bytes: int
+    ) -> Launch | None:
+        inside, work = list(walk(block)), work_of(original)
+        elements = [x for each in inside for x in (*each.loads, each.target) if x is not None]
+        buffers = {each.buffer for each in elements}
+        written = {each.target.buffer for each in inside if each.target}
+        is_small = (value_of(work) or least_work) < least_work
+        if is_small or any(loads_of(*each.operands) for each in elements):
+            return None
+        if any(may_alias(a, b) for a in written for b in buffers - {a}):
+            return None
+        equal = equal_sizes(self._build.prover.guards)
+        writer = KernelWriter(
+            "loops", block, self._dependences, names={}, equal=equal, takes_expressions=True
+        )
+        try:
+            receiver = LaunchedKernel(original, writer, writer.kernel(), self._schedule)
+        except (Unsupported, PolyfuseError):
+            return None
+        sizes = (cast(product(x.shape) * x.dtype.itemsize, REAL) for x in writer.arrays.values())
+        memory = reduce(partial(apply, "add", REAL), sizes, constant(0, REAL))
+        limits = ((work, least_work), (memory, least_bytes))
+        is_large = all_of(*(compare("greater_equal", x, constant(n, REAL)) for x, n in limits if n))
+        arguments = list(writer.scalars.values()), list(map(Window.of, writer.arrays.values()))
+        return Launch(receiver, *arguments, is_large, [original], line=original.line)

@@ -15,6 +15,7 @@ from polyfuse.imperative.passes.lifetimes import add_releases
 from polyfuse.imperative.passes.parallel import share_loops
 from polyfuse.imperative.passes.raising import raise_loops
 from polyfuse.imperative.passes.scalarization import scalarize
+from polyfuse.imperative.passes.tiling import tile_recurrences
 from polyfuse.imperative.values.builder import Builder
 
 
@@ -26,6 +27,7 @@ def optimise(body: Block, build: Builder, add_launches: Callable[[Block], None])
         ("dead_code", remove_dead_code),
         ("raising", lambda block: raise_loops(block, dependences, numbers)),
         ("launches", add_launches),
+        ("tiling", lambda block: tile_recurrences(block, build.prover, numbers)),
         ("scalarization", lambda block: scalarize(block, numbers)),
         ("parallel", lambda block: share_loops(block, numbers)),
         ("lifetimes", add_releases),

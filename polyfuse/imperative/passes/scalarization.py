@@ -34,7 +34,7 @@ from polyfuse.imperative.ir.statements import (
     Statement,
     Store,
 )
-from polyfuse.imperative.passes.strides import innermost_cost
+from polyfuse.imperative.passes.strides import in_memory_order, innermost_cost
 
 _COLUMNS = 256
 """The totals of so many columns stay in the first cache while the rows go by."""
@@ -71,14 +71,6 @@ def _outermost_totals(expr: Expr) -> list[Reduce]:
     return found
 
 
-def _ordered(axes: Sequence[Axis], elements: Any) -> list[Axis]:
-    if len(axes) < 2:
-        return list(axes)
-    last = min(reversed(axes), key=lambda axis: innermost_cost(axis, elements))
-    others = [axis for axis in axes if axis is not last]
-    return [*sorted(others, key=lambda axis: -innermost_cost(axis, elements)[1]), last]
-
-
 class _Nest:
     def __init__(self, statement: Statement, numbers: Iterator[int]) -> None:
         self._statement, self._numbers = statement, numbers
@@ -99,7 +91,7 @@ class _Nest:
     def add_to(self, block: Block) -> None:
         statement = self._statement
         if isinstance(statement, Store) and statement.axes:
-            axes = _ordered(statement.axes, {*statement.loads, statement.element})
+            axes = in_memory_order(statement.axes, {*statement.loads, statement.element})
             statement.axes = ()
             totals = _outermost_totals(statement.value)
             if totals and (column := _column_axis(axes, totals)):
@@ -121,7 +113,7 @@ class _Nest:
         dtype = REAL if is_plain and total.dtype == np.float32 else total.dtype
         result = self._variable("total", dtype)
         self._add(block, Let(result, neutral(total.name, dtype)))
-        body = self._enter(block, _ordered(total.axes, total.loads))
+        body = self._enter(block, in_memory_order(total.axes, total.loads))
         term = cast(self._without_totals(body, total.term), dtype)
         self._add(body, Accumulate(result, total.name, term))
         return cast(result, total.dtype)
@@ -153,7 +145,7 @@ class _Nest:
 
     def _add_rows(self, block: Block, total: Reduce, element: Load, lane: Axis) -> None:
         """Several rows are added for each load and store of the totals."""
-        *outer, (row, count) = _ordered(total.axes, total.loads)
+        *outer, (row, count) = in_memory_order(total.axes, total.loads)
         block = self._enter(block, outer, is_independent=False)
         at_once = count if isinstance(count, int) and count <= 2 * _ROWS_AT_ONCE else _ROWS_AT_ONCE
         bundles = apply("floor_divide", INDEX, apply("maximum", INDEX, count, 0), max(at_once, 1))

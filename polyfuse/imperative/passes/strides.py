@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from polyfuse.imperative.ir.buffers import rough_size
 from polyfuse.imperative.ir.expressions import (
@@ -32,3 +32,11 @@ def innermost_cost(axis: Axis, elements: Iterable[Load]) -> tuple[int, int]:
     strides = [_stride(each, axis) for each in elements]
     is_short = isinstance(axis.extent, int) and axis.extent <= _SHORT
     return sum(stride > 1 for stride in strides) + is_short * len(strides) // 2, sum(strides)
+
+
+def in_memory_order(axes: Sequence[Axis], elements: Iterable[Load]) -> list[Axis]:
+    if len(axes) < 2:
+        return list(axes)
+    last = min(reversed(axes), key=lambda axis: innermost_cost(axis, elements))
+    others = [axis for axis in axes if axis is not last]
+    return [*sorted(others, key=lambda axis: -innermost_cost(axis, elements)[1]), last]
