@@ -18,7 +18,7 @@ import numpy as np
 from polyfuse.errors import TraceError
 from polyfuse.imperative.ir.expressions import example_of
 from polyfuse.imperative.ir.statements import Line, Loop, Store, walk
-from polyfuse.imperative.passes.parallel import work_of
+from polyfuse.imperative.passes.work import work_of
 from polyfuse.imperative.python.names import captured_in, live_at_head, live_before, own_nodes
 from polyfuse.imperative.python.recording import Recording, Request, record
 from polyfuse.imperative.python.source import Definition, definition_of

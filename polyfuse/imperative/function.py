@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from textwrap import indent
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from polyfuse.errors import TraceError, warn
 from polyfuse.imperative.driver import Driver, Drivers, Note
@@ -20,6 +21,10 @@ from polyfuse.tracing.calls import Call
 from polyfuse.tracing.function import TracedFunction
 from polyfuse.tracing.state import bytecode
 from polyfuse.tracing.state.guards import Guards
+from polyfuse.tracing.trace import NeedsPython
+
+_MOST_TRACED_SHAPES = 8
+_FEW_ELEMENTS = 1 << 18
 
 
 class JittedFunction(TracedFunction):
@@ -32,6 +37,7 @@ class JittedFunction(TracedFunction):
         self._options = (device, schedule, strict)
         self._drivers = Drivers(schedule, strict)
         self._has_warned = False
+        self._compiles_whole: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
     def _parts(self, args: Any, kwargs: Any) -> tuple[Driver | str, Any, Any, Any]:
         """The driver, with the plain function and all its arguments."""
@@ -67,6 +73,25 @@ class JittedFunction(TracedFunction):
         if recording.failure and any(map(bytecode.has_open_loop, guards.codes)):
             return True
         return recording.has_long_loops
+
+    def _trace(self, entry: Any, key: Any, call: Call, same_as: Any) -> Any:
+        if len(entry.plans) >= _MOST_TRACED_SHAPES and self._is_quicker_in_a_region(entry, call):
+            raise NeedsPython("it has met many shapes")
+        return super()._trace(entry, key, call, same_as)
+
+    def _is_quicker_in_a_region(self, entry: Any, call: Call) -> bool:
+        """A new shape takes a trace a millisecond, and a region nothing."""
+        if not self._can_leave_tracing(call) or any(map(is_tensor, call.given)):
+            return False
+        # Arrays that keep their shapes, such as weights, may be of any size.
+        first = next(iter(entry.plans))
+        if max((x.size for x in call.arrays if x.shape not in first), default=0) >= _FEW_ELEMENTS:
+            return False
+        if entry.guards.check not in self._compiles_whole:
+            driver, *arguments = self._parts(*call.registers[1:3])
+            is_whole = not isinstance(driver, str) and not driver.record(*arguments).failure
+            self._compiles_whole[entry.guards.check] = is_whole
+        return self._compiles_whole[entry.guards.check]
 
     def _run_untraced(self, reason: str, args: Any, kwargs: Any) -> Any:
         driver, function, all_args, all_kwargs = self._parts(args, kwargs)

@@ -48,7 +48,7 @@ from polyfuse.imperative.ir.statements import (
 )
 from polyfuse.imperative.kernels import KernelWriter, equal_sizes, natural_start
 from polyfuse.imperative.passes.dependences import Dependences, private_to, used_outside
-from polyfuse.imperative.passes.parallel import work_of
+from polyfuse.imperative.passes.work import work_of
 from polyfuse.imperative.values.builder import Builder, Unsupported
 from polyfuse.ir.kernel import Kernel
 from polyfuse.program.compiled import CompiledKernel

@@ -404,3 +404,63 @@ def test_an_endless_loop_can_be_interrupted():
     threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         function(np.zeros(1))
+
+
+def test_scatter_adds_are_shared_and_repeatable():
+    def assemble(out, cells, x):
+        for e in range(len(cells)):
+            for corner in range(3):
+                out[cells[e, corner]] += x[e] * (corner + 1)
+
+    rng = np.random.default_rng(0)
+    cells, x = rng.integers(-50, 50, (60_000, 3)), rng.integers(0, 9, 60_000) * 1.0
+    late, early = cells.copy(), cells.copy()
+    late[50_000, 1] = early[7, 2] = 50
+    jitted = check(assemble, *[(np.ones(50), each, x) for each in (cells, late, cells, early)])
+    assert "shared among the cores" in pf.explain(jitted)
+    outs, x = np.zeros((20, 50)), rng.random(60_000)
+    for out in outs:
+        jitted(out, cells, x)
+    assert (outs == outs[0]).all()
+
+
+def test_independent_recurrences_are_tiled():
+    def sweep(x, w):
+        for k in range(1, x.shape[-1]):
+            old = x[1:, :, k - 1] * w[:, None]
+            x[1:, :, k] += old
+            x[1:, :, k - 1] = old / 2
+        for i in range(1, len(x)):
+            x[i] -= x[i - 1] * 0.5
+
+    shapes = [(6, 19, 7), (5, 8, 600), (9, 0, 5)]
+    jitted = check(sweep, *[(values(shape, float), np.full(shape[0] - 1, 0.5)) for shape in shapes])
+    assert "tile_" in source_of(jitted)
+
+
+def test_a_product_is_taken_out_of_a_large_nest(monkeypatch):
+    def covariance(data):
+        result = np.zeros((data.shape[1],) * 2)
+        for i in range(data.shape[1]):
+            result[i:, i] = result[i, i:] = data[:, i] @ data[:, i:] / len(data)
+        return result
+
+    monkeypatch.setattr("polyfuse.imperative.launches._LEAST_NEST_WORK", 1000)
+    jitted = check(covariance, (values((7, 5), float),), (values((50, 37), float),))
+    assert "TiledContraction" in pf.explain(jitted)
+
+
+def test_a_large_time_loop_goes_to_the_polyhedral_rule(monkeypatch):
+    def diffuse(a, b, steps):
+        for _ in range(steps):
+            b[1:-1] = (a[2:] + a[:-2]) / 2
+            a[1:-1] = (b[2:] + b[:-2]) / 2
+
+    monkeypatch.setattr("polyfuse.imperative.launches._LEAST_NEST_WORK", 1000)
+    jitted = check(diffuse, (values(600_000, float), np.zeros(600_000), 9), ulps=0)
+    assert "Polyhedral" in pf.explain(jitted)
+
+
+def test_a_straight_function_stops_being_traced_for_each_new_length():
+    jitted = check(lambda x: x / (x * x).sum(), *[(values(n, float),) for n in range(2, 60)])
+    assert jitted.cache_info().misses == 2 and "1 compiled region" in pf.explain(jitted)

@@ -213,3 +213,12 @@ def test_errors_are_pythons(function, bad):
 
 def test_a_long_sum_of_float32_stays_accurate():
     check(in_a_region(lambda x: x.sum()), (np.full(1 << 22, 0.1, np.float32),), ulps=4)
+
+
+def test_constant_powers_and_complex_exponentials_at_the_edges():
+    def function(x, z):
+        return x**3, x**-1, x**12, x**-1.5, x**2.5, x**0.5, x**-0.5, np.exp(z).real, np.exp(z).imag
+
+    x = np.array([0, -0.0, 0.3, -2.5, 7, 709.9, np.inf, -np.inf, np.nan])
+    z = np.stack(np.meshgrid(x, x), -1).view(complex)
+    check(in_a_region(function), (x, z), ulps=8)

@@ -30,6 +30,10 @@ class Buffer:
         """The one that has the address."""
         return self
 
+    @property
+    def is_dense(self) -> bool:
+        return self.root is self and self.strides == dense_strides(self.shape)
+
     def address(self, indices: Sequence[Expr]) -> Expr:
         """In its own elements, from the root's address."""
         return sum(index * stride for index, stride in zip(indices, self.strides))

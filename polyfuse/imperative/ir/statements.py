@@ -8,11 +8,23 @@ from textwrap import indent
 from typing import Any, NamedTuple, TypeAlias
 
 from polyfuse.imperative.ir.buffers import Buffer, Pointer
-from polyfuse.imperative.ir.expressions import Axis, Expr, Load, Var, loads_of, variables_of
+from polyfuse.imperative.ir.expressions import (
+    BOOL,
+    Apply,
+    Axis,
+    Expr,
+    Load,
+    Var,
+    loads_of,
+    variables_of,
+)
+from polyfuse.imperative.ir.expressions import walk as walk_expression
 from polyfuse.imperative.ir.facts import Facts
 
 Block: TypeAlias = "list[Statement]"
 Rule: TypeAlias = Callable[[Expr], Expr]
+IS_RERUN = Apply("is_rerun", BOOL, ())
+"""In a shared loop: whether it runs again, in order, to find the state at a failed check."""
 
 
 class Line(NamedTuple):
@@ -224,15 +236,24 @@ class For(Loop):
     stop: Expr
     is_independent: bool = False
     """No iteration touches memory that another one writes."""
+    scattered: Sequence[Buffer] = ()
+    """It would be independent if each iteration added to its own copy of these."""
     work: Expr | None = None
     """If its iterations may be shared among the cores: how many operations it takes."""
+    saved: Sequence[Buffer] = ()
+    """If a check fails while it is shared, these are put back, and it runs again in order."""
+
+    @property
+    def has_copies(self) -> bool:
+        return any(IS_RERUN in walk_expression(*each.expressions) for each in self.body)
 
     expressions = property(lambda self: (self.start, self.stop))
     assigned = property(lambda self: (self.counter,))
 
     @property
     def variables(self) -> frozenset[Var]:
-        return variables_of(self.start, self.stop, self.work or 0)
+        sizes = (extent for each in self.saved for extent in each.shape)
+        return variables_of(self.start, self.stop, self.work or 0, *sizes)
 
     def change(self, rule: Rule) -> None:
         self.start, self.stop = rule(self.start), rule(self.stop)

@@ -8,6 +8,7 @@ typedef _Complex float c64; typedef _Complex double c128;
 typedef u8 b8;
 
 #define PF_INLINE static inline __attribute__((always_inline, unused))
+#define pf_choose(T, condition, a, b) ({ const T yes = a, no = b; condition ? yes : no; })
 #define pf_unlikely(x) __builtin_expect(!!(x), 0)
 
 #define PF_INTEGER(T, U, IS_SIGNED) \
@@ -76,6 +77,13 @@ PF_INLINE int power_overflows(i64 a, i64 b) {
     const T ratio = is_wide ? v / u : u / v, scale = 1 / (is_wide ? u + v * ratio : v + u * ratio); \
     return is_wide ? __builtin_complex((x + y * ratio) * scale, (y - x * ratio) * scale) \
                    : __builtin_complex((x * ratio + y) * scale, (y * ratio - x) * scale); } \
+  /* It has no branch, so that it runs in vectors. A large power is taken in two halves. */ \
+  PF_INLINE C exp_##C(C a) { \
+    const T x = __real__ a, y = __imag__ a, half = x > 80 ? x / 2 : x; \
+    const T size = __builtin_exp##f(half), rest = x > 80 ? size : 1; \
+    const T real = __builtin_cos##f(y) * size * rest, imag = __builtin_sin##f(y) * size * rest; \
+    const int is_lost = y - y != 0 && x - x != 0 && x == x; \
+    return __builtin_complex(is_lost ? size : real, y == 0 ? y : is_lost && x < 0 ? 0 : imag); } \
   PF_INLINE C power_##C(C a, C b) { \
     const T n = __real__ b; \
     if (b == 0 || a == 0) return b == 0 ? 1 : n > 0 ? 0 : __builtin_complex((T)__builtin_nan(""), (T)__builtin_nan("")); \

@@ -19,7 +19,7 @@ from polyfuse.imperative.ir.statements import Block
 from polyfuse.imperative.native.expressions import Printer, libm_name, type_name
 from polyfuse.imperative.native.source import Source
 from polyfuse.imperative.python.inputs import Leaf
-from polyfuse.runtime import cache
+from polyfuse.runtime import cache, memory
 from polyfuse.runtime.host import builtins, commands, cpu
 from polyfuse.runtime.host.programs import THIS_CPU
 from polyfuse.runtime.host.toolchain import compile_shared, load_shared, zig_version
@@ -70,6 +70,7 @@ class NativeCode:
                 (settings, kinds.encode(), launch, library),
                 np.ndarray,
                 _ARRAY_API,
+                memory.large_block,
             )
         )
 
@@ -152,6 +153,11 @@ def _math_functions(used: Iterable[tuple[str, DType, int]]) -> tuple[list[str], 
                 f"{kind} __wrap_{own}({parameters}) {{ return {routine}({arguments}).{part}; }}"
             )
             wrapped.append(own)
+    for suffix, lane in (("", "f64"), ("f", "f32")):
+        if {f"sin{suffix}", f"cos{suffix}"} <= set(wrapped):
+            body = f"*s = __wrap_sin{suffix}(x), *c = __wrap_cos{suffix}(x);"
+            lines.append(f"void __wrap_sincos{suffix}({lane} x, {lane} *s, {lane} *c) {{ {body} }}")
+            wrapped.append(f"sincos{suffix}")
     for name, dtype, arity in (each for each in used if each[0].startswith("math.")):
         symbol = libm_name(name[5:], dtype)
         real = f"__real_{symbol}" if symbol in wrapped else symbol

@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
+
 from polyfuse.imperative.ir.expressions import (
     Apply,
     Const,
@@ -14,7 +16,9 @@ from polyfuse.imperative.ir.expressions import (
     Polynomial,
     Var,
     dtype_of,
+    walk,
 )
+from polyfuse.tracing.operations import COSTLY
 
 _OPERATORS = {
     **{"add": "+", "subtract": "-", "multiply": "*", "divide": "/"},
@@ -58,6 +62,11 @@ def _real(value: float) -> str:
     return '__builtin_nan("")' if math.isnan(value) else f"{'-' * (value < 0)}__builtin_inf()"
 
 
+def _is_costly(node: Apply) -> bool:
+    names = (getattr(each, "name", "") for each in walk(*node.operands[1:]))
+    return any(name.removeprefix("math.") in COSTLY for name in names)
+
+
 class Printer:
     def __init__(self, *, is_wide: bool = False) -> None:
         """Wide polynomials are computed in 128 bits."""
@@ -80,6 +89,8 @@ class Printer:
         if isinstance(expr, Load):
             return f"({self.element(expr)} != 0)" if expr.dtype.kind == "b" else self.element(expr)
         assert isinstance(expr, Apply)
+        if not expr.operands:
+            return f"pf_{expr.name}()"
         return self._apply(expr, *map(self, expr.operands))
 
     def _huge(self, value: int) -> str:
@@ -107,6 +118,9 @@ class Printer:
         name, result, own = node.name, type_name(node.dtype), dtype_of(node.operands[0])
         (a, *_), b, joined = operands, operands[-1], ", ".join(operands)
         kind = own.kind.replace("u", "i")
+        if name == "where" and node.loads and not _is_costly(node):
+            # Loads that depend on no branch make better vectors, and all are in range.
+            return f"pf_choose({result}, {joined})"
         if name == "where":
             return f"({a} ? {operands[1]} : {b})"
         if name == "cast":
@@ -135,6 +149,10 @@ class Printer:
         if name.startswith("math."):
             self.functions[name, own, len(operands)] = None
             return f"libm_{libm_name(name[5:], own)}({joined})"
+        if (name, kind) == ("exp", "c"):
+            part = np.finfo(own).dtype
+            self.functions |= {(each, part, 1): None for each in ("exp", "sin", "cos")}
+            return f"exp_{result}({a})"
         self.functions[name, own, len(operands)] = None
         return f"__builtin_{libm_name(name, own)}({joined})"
 

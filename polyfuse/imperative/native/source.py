@@ -140,7 +140,7 @@ class Source:
         buffer = allocation.buffer
         if buffer in self._on_stack:
             return ""
-        size = " * ".join([f"{buffer.dtype.itemsize}.0", *map(self.print, buffer.shape)])
+        size = self._bytes(buffer)
         return self._stop_if(
             f"!({buffer.name} = pf_reallocate(&{buffer.name}_owner, {size}))", "PF_NO_MEMORY"
         )
@@ -218,14 +218,19 @@ class Source:
             f"  return {name}(start, stop, message{arguments});\n}}"
         )
         ends = f"{self.print(loop.start)}, {self.print(loop.stop)}"
-        assert loop.work is not None
+        spans = "".join(f"{{{each.name}, {self._bytes(each)}}}, " for each in loop.saved)
+        record = f"{name}_chunk, &({name}_shared){{0{listed}}}, {ends}, work, &pace, "
+        record += f"(Span[]){{{spans}{{0}}}}, {int(loop.has_copies)}"
+        work = self.print(loop.work or 0)
         return (
-            f"{{\n  static float pace = 0.2f;\n  const double work = {self.print(loop.work)};\n"
-            f"  status = work < {_LEAST_TIMED_WORK} ? {name}({ends}, message{listed}) : "
-            f"pf_share(call, {name}_chunk, &({name}_shared){{0{listed}}}, "
-            f"{ends}, work, &pace, message);\n"
+            f"{{\n  static float pace = 0.2f;\n  const double work = {work};\n"
+            f"  status = work < {_LEAST_TIMED_WORK} ? {name}({ends}, message{listed})\n"
+            f"    : pf_share(call, &(SharedLoop){{{record}}}, message);\n"
             f"  if (pf_unlikely(status)) goto done;\n}}"
         )
+
+    def _bytes(self, buffer: Buffer) -> str:
+        return " * ".join([f"{buffer.dtype.itemsize}.0", *map(self.print, buffer.shape)])
 
     def _message(self, numbers: Sequence[Expr], arrays: Sequence[Window] = ()) -> str:
         words: list[tuple[str, Any]] = []

@@ -15,12 +15,15 @@ from polyfuse.imperative.ir.expressions import (
     INDEX,
     DType,
     Expr,
+    any_of,
     apply,
     cast,
+    compare,
     constant,
     dtype_of,
     value_of,
 )
+from polyfuse.imperative.ir.expressions import where as choose
 from polyfuse.imperative.values.arrays import (
     as_array,
     assign,
@@ -44,7 +47,7 @@ from polyfuse.imperative.values.symbolic import (
 )
 from polyfuse.tracing.operations import COMPARISONS, COMPOSED, EXPRESSIONS, ON_COMPLEX
 
-_MOST_FACTORS = 8
+_MOST_FACTORS = 16
 
 
 def as_operand(value: Any) -> Array | Number:
@@ -93,12 +96,39 @@ def _expression(name: str, dtype: DType, *operands: Expr) -> Expr:
         name, operands = "multiply", operands * 2
     if dtype.kind in "biu" and name in ("floor", "ceil", "trunc", "conjugate"):
         return operands[0]
-    if name == "power" and (exponent := value_of(operands[1])) is not None:
-        if exponent == 2 or (dtype.kind in "iu" and 0 < exponent <= _MOST_FACTORS):
-            return reduce(partial(apply, "multiply", dtype), [operands[0]] * int(exponent.real))
-        if exponent == 0.5:
-            return apply("sqrt", dtype, operands[0])
+    if name == "power" and (result := by_multiplying(dtype, *operands)) is not None:
+        return result
     return apply(name, dtype, *operands)
+
+
+def by_multiplying(dtype: DType, base: Expr, exponent: Expr) -> Expr | None:
+    """A small constant power. That of a float may be negative, or end in a half."""
+    known, multiply = value_of(exponent), partial(apply, "multiply", dtype)
+    if known == 0.5:
+        return apply("sqrt", dtype, base)
+    if dtype.kind == "c" or known is None or not 0 < abs(known) <= _MOST_FACTORS or known * 2 % 1:
+        return multiply(base, base) if known == 2 else None
+    if known < 0 and dtype.kind != "f":
+        return None
+    factors, square = [], base
+    if known % 1:
+        # The power of -inf is that of inf, and no power of -0.0 is negative.
+        square = apply("absolute", dtype, base)
+        is_infinite = apply("isinf", BOOL, base)
+        factors.append(
+            apply(
+                "sqrt",
+                dtype,
+                choose(
+                    any_of(is_infinite, compare("equal", base, constant(0, dtype))), square, base
+                ),
+            )
+        )
+    for bit in reversed(f"{int(abs(known)):b}"):
+        factors += [square] * int(bit)
+        square = multiply(square, square)
+    result = reduce(multiply, factors)
+    return apply("divide", dtype, constant(1, dtype), result) if known < 0 else result
 
 
 def mapped(name: str, operands: Sequence[Array | Number], types: Sequence[DType]) -> Any:

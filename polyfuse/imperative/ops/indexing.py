@@ -77,7 +77,7 @@ def position(index: Expr, extent: Expr, axis: int) -> Expr:
     build.require(is_inside, _out_of_bounds(axis), index, extent)
     if is_negative is not None:
         return index + extent if is_negative else index
-    return build.let(_wrapped(index, extent), "at", (0, max(interval_of(extent)[1] - 1, 0)))
+    return build.shared(_wrapped(index, extent), "at", (0, max(interval_of(extent)[1] - 1, 0)))
 
 
 def _wrapped(index: Expr, extent: Expr) -> Expr:

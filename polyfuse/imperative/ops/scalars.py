@@ -32,6 +32,7 @@ from polyfuse.imperative.ir.expressions import (
     where,
 )
 from polyfuse.imperative.ir.facts import Guarding
+from polyfuse.imperative.ops.elementwise import by_multiplying
 from polyfuse.imperative.values.builder import Unsupported, builder, raises
 from polyfuse.imperative.values.kinds import (
     as_dtype,
@@ -150,9 +151,8 @@ def _power(base: Expr, exponent: Expr) -> Number:
     elif isinstance(known := value_of(exponent), complex) and not known.imag and known.real >= 0:
         has_no_pole = constant(True, BOOL)
     build.require(has_no_pole, raises(ZeroDivisionError, "zero to a negative or complex power"))
-    if value_of(exponent) == 2:
-        result = apply("multiply", dtype, base, base)
-    else:
+    is_root = value_of(exponent) == 0.5
+    if is_root or (result := by_multiplying(dtype, base, exponent)) is None:  # type: ignore[assignment]
         result = apply("math.power" if kind is float else "power", dtype, base, exponent)
     _require_finite(result, [base, exponent], OverflowError, "Numerical result out of range")
     return Number(result, kind)
@@ -242,7 +242,8 @@ def _math(name: str, *arguments: Any) -> Any:
     result = build.settled(apply(name if is_instruction else f"math.{name}", REAL, *values))
     domain = raises(ValueError, "math domain error")
     if name == "sqrt":
-        build.require(negation(compare("less", values[0], constant(0, REAL))), domain)
+        if not build.is_never_negative(values[0]):
+            build.require(negation(compare("less", values[0], constant(0, REAL))), domain)
     elif name not in _TOTAL:
         if not name.startswith("exp"):
             were_nan = (apply("isnan", BOOL, each) for each in values)

@@ -2,7 +2,16 @@
 
 from __future__ import annotations
 
-from polyfuse.imperative.ir.expressions import Apply, Expr, Var, apply, value_of, variables_of
+from polyfuse.imperative.ir.buffers import Buffer, may_alias
+from polyfuse.imperative.ir.expressions import (
+    Apply,
+    Expr,
+    Var,
+    apply,
+    loads_of,
+    value_of,
+    variables_of,
+)
 from polyfuse.imperative.ir.statements import (
     Accumulate,
     Block,
@@ -11,12 +20,14 @@ from polyfuse.imperative.ir.statements import (
     If,
     Jump,
     Label,
+    Let,
     Move,
     Statement,
+    Store,
     all_blocks,
     walk,
 )
-from polyfuse.imperative.passes.dependences import used_outside
+from polyfuse.imperative.passes.dependences import private_to, used_outside
 
 _ASSOCIATIVE = ("add", "multiply", "maximum", "minimum", "bitwise_or", "bitwise_and", "bitwise_xor")
 
@@ -34,6 +45,26 @@ def as_update(value: Expr, total: Expr) -> tuple[str, Expr] | None:
         if (inner := as_update(own, total)) and inner[0] == name:
             return name, apply(name, value.dtype, inner[1], other)
     return None
+
+
+def scatter_targets(loop: For) -> list[Buffer]:
+    """The arrays that the loop only adds to, somewhere at indices that come from data."""
+    inside, own = list(walk(loop.body)), private_to(loop)
+    data = {x for each in inside if isinstance(each, Let | Move) for x in each.assigned}
+    targets = (each.target for each in inside if each.target)
+    indirect = (x for x in targets if loads_of(*x.operands) or not data.isdisjoint(x.variables))
+
+    def only_adds(statement: Statement, buffer: Buffer) -> bool:
+        if not any(may_alias(buffer, each) for each in statement.buffers):
+            return True
+        if not isinstance(statement, Store) or statement.element.buffer is not buffer:
+            return False
+        name, term = as_update(statement.value, statement.element) or ("", 0)
+        others = loads_of(term, *statement.element.operands)
+        return name == "add" and not any(may_alias(buffer, each.buffer) for each in others)
+
+    found = dict.fromkeys(each.buffer for each in indirect if each.buffer.root not in own)
+    return [x for x in found if x.is_dense and all(only_adds(each, x) for each in inside)]
 
 
 def find_accumulators(body: Block) -> None:

@@ -88,7 +88,9 @@ class Dependences:
         claims = (claim for gap in gaps for claim in (gap - 1, -gap - 1))
         return any(self._prover.proves(facts, Guarding.LASTING, claim) for claim in claims)
 
-    def is_independent(self, loop: For, outside: frozenset[Var | Buffer]) -> bool:
+    def is_independent(
+        self, loop: For, outside: frozenset[Var | Buffer], but_for: Sequence[Buffer] = ()
+    ) -> bool:
         """Whether its iterations can run in any order. `outside` is what other code uses.
 
         Totals may be accumulated across them, and checks may fail.
@@ -104,7 +106,7 @@ class Dependences:
         # A phi at the loop's head is among them, since it is also assigned before the loop.
         if not own.isdisjoint(outside):
             return False
-        stores = [write(each) for each in inside if each.target]
+        stores = [write(x) for x in inside if x.target and x.target.buffer not in but_for]
         writes = [each for each in stores if each.element.buffer.root not in own]
         pointed = (each for each in stores if each.element.buffer.root in own)
         if any(_may_leave(each.element.buffer, own) for each in pointed):

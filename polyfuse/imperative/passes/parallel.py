@@ -1,82 +1,58 @@
-"""Choosing the loops that may be shared among the cores. Each run decides whether that pays."""
+"""Choosing the loops that may be shared among the cores. Each run decides whether that pays.
+
+A loop with totals is cut into blocks, each with its own part of them. The number of blocks depends
+only on the sizes, so the result is the same whichever threads take part.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 
-from polyfuse.imperative.ir.buffers import Buffer, Input, origins
+from polyfuse.imperative.ir.buffers import Buffer, Input, Pointer, Reshaped, dense_strides, origins
 from polyfuse.imperative.ir.expressions import (
     INDEX,
     REAL,
     Expr,
     Load,
+    Node,
     Var,
+    any_of,
     apply,
     cast,
+    compare,
     constant,
     example_of,
-    loads_of,
+    product,
+    rewrite,
     substitute,
     value_of,
-    variables_of,
 )
 from polyfuse.imperative.ir.statements import (
+    IS_RERUN,
     Accumulate,
     Allocate,
     Block,
     Check,
     For,
+    If,
     Launch,
     Let,
-    Loop,
-    Statement,
+    Move,
     Store,
+    Window,
     walk,
 )
 from polyfuse.imperative.passes.dependences import private_to
-from polyfuse.imperative.passes.inlining import cost_of
-from polyfuse.imperative.passes.raising import axes_of
 from polyfuse.imperative.passes.scalarization import neutral
+from polyfuse.imperative.passes.work import work_of
+from polyfuse.runtime.host import cpu
 
-_UNKNOWN_TRIPS = 16
 _LEAST_WORK = 8192
 """Fewer operations than this never pay for another thread."""
 _FEWEST_TRIPS = 4
 _MOST_BLOCKS = 64
-
-
-def _times(count: Expr, work: Expr) -> Expr:
-    return apply("multiply", REAL, cast(apply("maximum", INDEX, count, 0), REAL), work)
-
-
-def work_of(statement: Statement, middles: Mapping[Var, Expr | None] | None = None) -> Expr:
-    """About how many operations it takes, in terms of what is known before it starts.
-
-    `middles` has a typical value, or None, for each variable that is set on the way to it.
-    """
-    known = dict(middles or {})
-
-    def typical(expr: Expr) -> Expr | None:
-        used = {each: known[each] for each in variables_of(expr) if each in known}
-        return None if None in used.values() or loads_of(expr) else substitute(expr, used)  # type: ignore[arg-type]
-
-    own = sum(1 + cost_of(each) for each in statement.expressions)
-    work = constant(0 if isinstance(statement, Loop) else own, REAL)
-    counts = [axis.extent for axis in axes_of(statement)]
-    if isinstance(statement, For):
-        counts = [statement.stop - statement.start]
-        known[statement.counter] = typical(
-            apply("floor_divide", INDEX, statement.start + statement.stop, 2)
-        )
-    elif isinstance(statement, Loop):
-        counts = [_UNKNOWN_TRIPS]
-    inside = [each for block in statement.blocks for each in block]
-    known |= {x: None for each in walk(inside) for x in each.assigned}
-    for each in inside:
-        work = apply("add", REAL, work, work_of(each, known))
-    for count in map(typical, counts):
-        work = _times(_UNKNOWN_TRIPS if count is None else count, work)
-    return work
+_WORK_PER_COPIED_ELEMENT = 8
 
 
 def share_loops(
@@ -87,7 +63,7 @@ def share_loops(
     for statement in list(block):
         if isinstance(statement, For) and _is_worth_sharing(statement, middles):
             position = block.index(statement)
-            block[position : position + 1] = _shared(statement, numbers)
+            block[position : position + 1] = _Sharing(statement, numbers).statements()
             continue
         inside = dict(middles)
         if isinstance(statement, For):
@@ -99,61 +75,123 @@ def share_loops(
 
 def _is_worth_sharing(loop: For, middles: Mapping[Var, Expr]) -> bool:
     count = loop.stop - loop.start
-    if not loop.is_independent or (isinstance(count, int) and count < _FEWEST_TRIPS):
+    if (
+        not (loop.is_independent or loop.scattered)
+        or (value_of(count) or _FEWEST_TRIPS) < _FEWEST_TRIPS
+    ):
         return False
-    inside = list(walk(loop.body))
-    if any(isinstance(each, Launch) for each in inside):
+    if any(isinstance(x, Launch) for x in walk(loop.body)) or not all(
+        x.is_dense for x in _to_save(loop)
+    ):
         return False
-    if any(isinstance(each, Check) for each in inside):
-        # After an exception, the caller's arrays must be as Python would have left them.
-        written = (x for each in inside if each.target for x in origins(each.target.buffer))
-        if any(isinstance(each, Input) for each in written):
-            return False
     work = work_of(loop)
-    example = example_of(substitute(work, middles))
     if value_of(work) is not None or len(middles) > 1:
         # Deep in a nest, even asking costs too much, unless the present call shows otherwise.
-        return (example or 0) >= _LEAST_WORK
+        return (example_of(substitute(work, middles)) or 0) >= _LEAST_WORK
     return True
 
 
-def _shared(loop: For, numbers: Iterator[int]) -> Block:
-    """Totals get a part for each of a number of blocks that doesn't depend on the threads."""
-    own, work = private_to(loop), work_of(loop)
-    updates = [x for x in walk(loop.body) if isinstance(x, Accumulate) and x.total not in own]
-    if not updates:
-        loop.work = work
-        return [loop]
-
-    def variable(stem: str, dtype: object = INDEX) -> Var:
-        return Var(stem, next(numbers), dtype, None)  # type: ignore[arg-type]
-
-    count, first = apply("maximum", INDEX, loop.stop - loop.start, 0), loop.start
-    wanted = apply(
-        "minimum",
-        REAL,
-        apply("divide", REAL, work, constant(_LEAST_WORK, REAL)),
-        constant(_MOST_BLOCKS, REAL),
+def _to_save(loop: For) -> list[Buffer]:
+    """After an exception, the caller's arrays must be as Python would have left them."""
+    inside, own = list(walk(loop.body)), private_to(loop)
+    written = dict.fromkeys(
+        x.target.buffer for x in inside if x.target and x.target.buffer.root not in own
     )
-    blocks, number = variable("blocks"), variable("block")
-    before: Block = [
-        Let(blocks, apply("maximum", INDEX, apply("minimum", INDEX, cast(wanted, INDEX), count), 1))
-    ]
-    loop.start, loop.stop = (
-        first + apply("floor_divide", INDEX, count * n, blocks) for n in (number, number + 1)
-    )
-    outer, after = For([loop], number, 0, blocks, True, work), For([], variable("block"), 0, blocks)
-    for total, name in {each.total: each.name for each in updates}.items():
-        parts = Buffer("parts", next(numbers), total.dtype, (_MOST_BLOCKS,), (1,))
-        part = variable(total.stem, total.dtype)
-        for update in (each for each in updates if each.total is total):
+    is_seen = any(isinstance(origin, Input) for each in written for origin in origins(each))
+    return list(written) if is_seen and any(isinstance(x, Check) for x in inside) else []
+
+
+class _Sharing:
+    def __init__(self, loop: For, numbers: Iterator[int]) -> None:
+        self._loop, self._numbers, self._work = loop, numbers, work_of(loop)
+        self._blocks, self._block = self._variable("blocks"), self._variable("block")
+        self._before: Block = []
+        self._first: Block = []
+        self._last: Block = []
+        self._after: Block = []
+
+    def _variable(self, stem: str) -> Var:
+        return Var(stem, next(self._numbers), INDEX, (0, 1 << 47))
+
+    def statements(self) -> Block:
+        loop, saved, own = self._loop, _to_save(self._loop), private_to(self._loop)
+        updates = [x for x in walk(loop.body) if isinstance(x, Accumulate) and x.total not in own]
+        if not updates and not loop.scattered:
+            loop.work, loop.saved = self._work, saved
+            return [loop]
+        count, first = apply("maximum", INDEX, loop.stop - loop.start, 0), loop.start
+        self._before.append(Let(self._blocks, self._block_count(count)))
+        ends = (count * n for n in (self._block, self._block + 1))
+        loop.start, loop.stop = (
+            first + apply("floor_divide", INDEX, x, self._blocks) for x in ends
+        )
+        for total in dict.fromkeys(each.total for each in updates):
+            self._split_total(total, [each for each in updates if each.total is total])
+        for buffer in loop.scattered:
+            self._split_array(buffer)
+        body = [*self._first, loop, *self._last]
+        outer = For(body, self._block, 0, self._blocks, True, (), self._work, saved, line=loop.line)
+        return [*self._before, outer, *self._after]
+
+    def _block_count(self, count: Expr) -> Expr:
+        elements = cast(sum(product(each.shape) for each in self._loop.scattered), REAL)
+        copying = apply("multiply", REAL, elements, constant(_WORK_PER_COPIED_ELEMENT, REAL))
+        least = apply("maximum", REAL, copying, constant(_LEAST_WORK, REAL))
+        # Copies are costly, so there is one for each core and none to spare for stealing.
+        most = cpu.host_target().cores if self._loop.scattered else _MOST_BLOCKS
+        wanted = apply(
+            "minimum", REAL, apply("divide", REAL, self._work, least), constant(most, REAL)
+        )
+        return apply("maximum", INDEX, apply("minimum", INDEX, cast(wanted, INDEX), count), 1)
+
+    def _split_total(self, total: Var, updates: list[Accumulate]) -> None:
+        name, size = updates[0].name, max(_MOST_BLOCKS, cpu.host_target().cores)
+        parts = Buffer("parts", next(self._numbers), total.dtype, (size,), (1,))
+        part, block = (
+            Var(total.stem, next(self._numbers), total.dtype, None),
+            self._variable("block"),
+        )
+        for update in updates:
             update.total = part
-        before.append(Allocate(parts))
-        outer.body[:] = [
-            Let(part, neutral(name, total.dtype)),
-            *outer.body,
-            Store(Load(parts, [number]), part),
-        ]
-        after.body.append(Accumulate(total, name, Load(parts, [after.counter])))
-    outer.line = loop.line
-    return [*before, outer, after]
+        self._before.append(Allocate(parts))
+        self._first.append(Let(part, neutral(name, total.dtype)))
+        self._last.append(Store(Load(parts, [self._block]), part))
+        self._after.append(
+            For([Accumulate(total, name, Load(parts, [block]))], block, 0, self._blocks)
+        )
+
+    def _split_array(self, buffer: Buffer) -> None:
+        """The first block adds to the array itself. So does each, when the loop runs again."""
+        numbers, dtype, size = self._numbers, buffer.dtype, product(buffer.shape)
+        # Copies don't share a line of the cache.
+        shape = (self._blocks - 1, size + 16)
+        copies = Buffer("copies", next(numbers), dtype, shape, dense_strides(shape))
+        own = Pointer(
+            "own", next(numbers), dtype, buffer.shape, buffer.strides, 0, [buffer, copies]
+        )
+        for statement in walk(self._loop.body):
+            statement.change(partial(_retargeted, buffer, own))
+            if isinstance(statement, Store) and statement.element.buffer is buffer:
+                statement.element = Load(own, statement.element.operands)
+        at, row, block = self._variable("at"), self._block - 1, self._variable("block")
+        clear = For([Store(Load(copies, [row, at]), constant(0, dtype))], at, 0, size, True)
+        places = Window.of(buffer), Window(Load(copies, [row, 0]), buffer.shape, buffer.strides)
+        direct, private = (Move(pointers={own: each}) for each in places)
+        is_direct = any_of(compare("equal", self._block, 0), IS_RERUN)
+        self._before.append(Allocate(copies))
+        self._first.append(If(is_direct, [direct], [clear, private]))
+        at, whole = (
+            self._variable("at"),
+            Reshaped("all", next(numbers), dtype, (size,), (1,), buffer, 0),
+        )
+        total = apply("add", dtype, Load(whole, [at]), Load(copies, [block, at]))
+        merge = For([Store(Load(whole, [at]), total)], at, 0, size, True, line=self._loop.line)
+        merge.work = work_of(merge)
+        self._after.append(For([merge], block, 0, self._blocks - 1))
+
+
+def _retargeted(old: Buffer, new: Buffer, expr: Expr) -> Expr:
+    def rule(node: Node) -> Expr | None:
+        return Load(new, node.operands) if isinstance(node, Load) and node.buffer is old else None
+
+    return rewrite(expr, rule)

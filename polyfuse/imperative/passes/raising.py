@@ -28,7 +28,7 @@ from polyfuse.imperative.ir.statements import (
     Statement,
     Store,
 )
-from polyfuse.imperative.passes.accumulators import as_update
+from polyfuse.imperative.passes.accumulators import as_update, scatter_targets
 from polyfuse.imperative.passes.dependences import Dependences, reads, used_outside, write
 from polyfuse.imperative.passes.inlining import inline_temporaries
 from polyfuse.imperative.passes.strides import innermost_cost
@@ -55,6 +55,9 @@ class _Raiser:
             if isinstance(statement, For) and statement in block:
                 outside = used_outside(self._body, statement)
                 statement.is_independent = self._dependences.is_independent(statement, outside)
+                if not statement.is_independent and (found := scatter_targets(statement)):
+                    is_enough = self._dependences.is_independent(statement, outside, found)
+                    statement.scattered = found if is_enough else ()
                 if (raised := self._raised(statement, outside)) is not None:
                     position = block.index(statement)
                     block[position : position + 1] = raised

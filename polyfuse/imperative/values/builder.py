@@ -14,6 +14,7 @@ from polyfuse.imperative.ir.expressions import (
     FALSE,
     INDEX,
     TRUE,
+    Apply,
     Axis,
     DType,
     Expr,
@@ -78,6 +79,7 @@ class Builder:
         """A kernel can assume only what is affine."""
         self.unless: Expr = FALSE
         """Checks don't apply where this holds."""
+        self._never_negative: set[Var] = set()
         self.memo: dict[Any, Any] = {}
         self.maybe_views: list[tuple[Buffer, Buffer, Line]] = []
         """Copies with their sources, where NumPy might have made a view."""
@@ -95,7 +97,18 @@ class Builder:
 
     def let(self, value: Expr, name: str = "t", interval: Interval | None = None) -> Var:
         variable = self.variable(name, dtype_of(value), interval or interval_of(value))
+        self._never_negative.update([variable] * self.is_never_negative(value))
         return self.emit(Let(variable, value)).variable
+
+    def is_never_negative(self, value: Expr) -> bool:
+        """Of a float, such as a sum of squares. It may be NaN."""
+        if not isinstance(value, Apply) or value.dtype.kind != "f":
+            known = value_of(value)
+            return known >= 0 if isinstance(known, float) else value in self._never_negative
+        name, operands = value.name, value.operands
+        if name in ("absolute", "sqrt", "exp") or (name == "multiply" and len({*operands}) == 1):
+            return True
+        return name in ("add", "multiply") and all(map(self.is_never_negative, operands))
 
     def shared(self, value: Expr, name: str = "t", interval: Interval | None = None) -> Var:
         """Like `let`, but one variable serves the block until the next write."""

@@ -61,7 +61,7 @@ def native_launcher() -> ctypes.PyDLL:
     library.pf_host_bind.restype = ctypes.py_object
     library.pf_host_bind.argtypes = (ctypes.py_object, ctypes.py_object)
     library.pf_host_bind_region.restype = ctypes.py_object
-    library.pf_host_bind_region.argtypes = (ctypes.py_object,) * 3
+    library.pf_host_bind_region.argtypes = (ctypes.py_object,) * 4
     os.register_at_fork(after_in_child=library.pf_host_forget_workers)
     return library
 

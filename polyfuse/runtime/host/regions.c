@@ -14,6 +14,8 @@ long long PyLong_AsLongLong(Object *);
 unsigned long long PyLong_AsUnsignedLongLong(Object *);
 double PyFloat_AsDouble(Object *), PyComplex_RealAsDouble(Object *), PyComplex_ImagAsDouble(Object *);
 void *malloc(size_t), *memcpy(void *, const void *, size_t);
+int PyGILState_Ensure(void);
+void PyGILState_Release(int);
 extern Object PyComplex_Type;
 
 /* The slots of NumPy's C API, which its ABI fixes. */
@@ -39,8 +41,27 @@ static Block *take_kept(int slot) {
   return block;
 }
 
+/* Python keeps the largest for a moment, and lets the system take them back meanwhile. */
+static Object *make_huge_block;
+
+static Block *leased_block(i64 size) {
+  const int state = PyGILState_Ensure();
+  Object *bytes = PyLong_FromLongLong(size), *lease = bytes ? PyObject_CallOneArg(make_huge_block, bytes) : 0;
+  Block *block = lease ? malloc(sizeof *block) : 0;
+  if (block)
+    *block = (Block){.size = size, .data = ((Array *)lease)->data, .lease = lease};
+  else
+    PyErr_Clear(), Py_DecRef(lease);
+  Py_DecRef(bytes), PyGILState_Release(state);
+  return block;
+}
+
 static void keep_or_free(Block *block) {
   const i64 size = block->size;
+  if (block->lease) {
+    const int state = PyGILState_Ensure();
+    Py_DecRef(block->lease), PyGILState_Release(state);
+  }
   for (int turn = 0; size >= LARGE_BYTES && size <= KEPT_BYTES && turn < 2 * KEPT_BLOCKS; ++turn) {
     Block *none = 0;
     const int slot = turn < KEPT_BLOCKS ? turn : blocks_evicted++ % KEPT_BLOCKS;
@@ -59,6 +80,8 @@ void pf_release(Block *block) {
 }
 
 static Block *new_block(i64 size) {
+  if (size > KEPT_BYTES)
+    return leased_block(size);
   for (int slot = 0; size >= LARGE_BYTES && slot < KEPT_BLOCKS; ++slot) {
     Block *block = take_kept(slot);
     if (block && block->size >= size && block->size <= size + size / 4)
@@ -72,7 +95,7 @@ static Block *new_block(i64 size) {
   if (!block)
     return 0;
   block->data = (char *)((i64)(block + 1) + LINE_BYTES - 1 & -LINE_BYTES) + shift;
-  block->size = size, block->object = 0;
+  block->size = size, block->object = block->lease = 0;
   if (size >= 2 * HUGE_PAGE_BYTES)
     madvise((void *)((i64)block->data + PAGE_BYTES & -PAGE_BYTES), size - PAGE_BYTES, MADV_HUGEPAGE);
   return block;
@@ -159,7 +182,7 @@ int pf_launch(Call *call, int number, const Word *message) {
 
 /* Signals and threads */
 
-enum { POLL_NS = 1000000, MOST_SKIPS = 4096, CHUNKS_PER_GROUP = 8, CHUNK_NS = 5000 };
+enum { POLL_NS = 1000000, MOST_SKIPS = 4096, CHUNKS_PER_GROUP = 8, CHUNK_NS = 5000, SAVED_BYTES_PER_NS = 16 };
 
 static int has_raised(Call *call, i64 time) {
   Frame *frame = &call->frame;
@@ -204,25 +227,20 @@ static void run_shares(void *const *arguments) {
   }
 }
 
-int pf_share(Call *call, Chunk chunk, const void *shared, i64 start, i64 stop, double work, float *pace, Word *message) {
-  const i64 count = stop - start, began = now(), ns = work * *pace < 1e15 ? work * *pace : 1e15;
-  const int groups = take_workers(count < call->cores ? count : call->cores, ns, began);
-  const i64 most = groups * CHUNKS_PER_GROUP + ns / LONG_NS * CHUNKS_PER_GROUP;
+static int run_in_shares(Call *call, const SharedLoop *loop, int groups, i64 ns, i64 began, Word *message) {
+  const i64 count = loop->stop - loop->start, most = (groups + ns / LONG_NS) * CHUNKS_PER_GROUP;
   i64 each = (ns / CHUNK_NS < most ? ns / CHUNK_NS : most) / groups;
   each = groups == 1 && ns < LONG_NS || each < 1 ? 1 : each;
   Share shares[groups];
   Word messages[groups * call->words];
-  Sharing all = {call, chunk, shared, (count + groups * each - 1) / (groups * each), shares, messages, __INT64_MAX__};
+  const i64 size = (count + groups * each - 1) / (groups * each);
+  Sharing all = {call, loop->chunk, loop->shared, size, shares, messages, __INT64_MAX__};
   for (int n = 0; n < groups; ++n)
-    shares[n] = (Share){start + count / groups * n, n + 1 < groups ? start + count / groups * (n + 1) : stop};
+    shares[n] = (Share){loop->start + count * n / groups, loop->start + count * (n + 1) / groups};
   void *const arguments[] = {&all};
   const Job job = {run_shares, arguments, groups};
-  i64 busy = 0;
-  if (groups > 1)
-    busy = run_on_pool(&job, began);
-  else
-    run_group(&job, 0), busy = now() - began;
-  *pace = busy * groups / work;
+  const i64 busy = groups > 1 ? run_on_pool(&job, began) : (run_group(&job, 0), now() - began);
+  *loop->pace = busy * groups / loop->work;
   int first = 0;
   for (int n = 1; n < groups; ++n)
     if (shares[n].status && (!shares[first].status || shares[n].failed_at < shares[first].failed_at))
@@ -232,12 +250,43 @@ int pf_share(Call *call, Chunk chunk, const void *shared, i64 start, i64 stop, d
   return shares[first].status;
 }
 
+static _Thread_local int is_rerun;
+
+int pf_is_rerun(void) { return is_rerun; }
+
+int pf_share(Call *call, const SharedLoop *loop, Word *message) {
+  const i64 count = loop->stop - loop->start;
+  const double expected = loop->work * *loop->pace;
+  const i64 ns = expected < 1e15 ? expected : 1e15;
+  i64 bytes = 0;
+  for (const Span *span = loop->saved; span->data; ++span)
+    bytes += span->bytes;
+  const int pays = ns > bytes / SAVED_BYTES_PER_NS * 4 || loop->has_copies;
+  Block *copy = 0;
+  if (bytes && pays && count > 1 && !pf_allocate(&copy, bytes))
+    return PF_NO_MEMORY;
+  char *at = copy ? copy->data : 0;
+  for (const Span *span = loop->saved; copy && span->data; at += span++->bytes)
+    memcpy(at, span->data, span->bytes);
+  const i64 began = now();
+  const int groups = pays ? take_workers(count < call->cores ? count : call->cores, ns, began) : 1;
+  int status = run_in_shares(call, loop, groups, ns, began, message);
+  if (status > 0 && copy) {
+    at = copy->data;
+    for (const Span *span = loop->saved; span->data; at += span++->bytes)
+      memcpy(span->data, at, span->bytes);
+    is_rerun = 1, status = loop->chunk(loop->shared, loop->start, loop->stop, message), is_rerun = 0;
+  }
+  pf_release(copy);
+  return status;
+}
+
 /* The call */
 
 static int encode(char kind, Object *value, Word *words, Block *block) {
   const Array *array = (Array *)value;
   if (kind == 'a') {
-    *block = (Block){(i64)1 << 60, 0, array->data, value, array->shape, array->strides};
+    *block = (Block){(i64)1 << 60, 0, array->data, value, 0, array->shape, array->strides};
     words->block = block;
   } else if (kind == 'f')
     words->real = PyFloat_AsDouble(value);
@@ -273,8 +322,9 @@ static Object *call_region(Object *self, Object *leaves) {
 }
 
 /* `region` is a tuple: its settings, the kinds of its leaves, what launches a kernel, and its code. */
-Object *pf_host_bind_region(Object *region, void *ndarray, Object *api) {
+Object *pf_host_bind_region(Object *region, void *ndarray, Object *api, Object *large_block) {
   static const Method method = {"region", call_region, METH_O};
   array_type = ndarray, numpy_api = PyCapsule_GetPointer(api, 0);
+  make_huge_block = large_block;
   return PyCFunction_NewEx(&method, region, 0);
 }

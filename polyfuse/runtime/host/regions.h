@@ -3,7 +3,7 @@
 typedef __INT64_TYPE__ i64;
 
 /* Memory with a count of its users. That of an argument belongs to a NumPy array. */
-typedef struct { _Atomic i64 users; i64 size; char *data; void *object; const i64 *shape, *strides; } Block;
+typedef struct { _Atomic i64 users; i64 size; char *data; void *object, *lease; const i64 *shape, *strides; } Block;
 typedef union { i64 integer; double real; void *pointer; Block *block; } Word;
 typedef struct Call Call;
 
@@ -16,13 +16,23 @@ enum { PF_END, PF_SIGNED, PF_UNSIGNED, PF_REAL, PF_COMPLEX, PF_ARRAY };
 
 /* The iterations of a loop from `start` to `stop`. It returns 0, or what the region must return. */
 typedef int (*Chunk)(const void *shared, i64 start, i64 stop, Word *message);
+typedef struct { void *data; i64 bytes; } Span;
+typedef struct {
+  Chunk chunk;
+  const void *shared;
+  i64 start, stop;
+  double work;
+  float *pace;       /* The nanoseconds for an operation, going by the last run. */
+  const Span *saved; /* What to put back if a chunk fails. A null address ends the list. */
+  int has_copies;    /* Its iterations add to copies, so even one thread needs `saved`. */
+} SharedLoop;
 
 void *pf_allocate(Block **owner, double bytes);
 void pf_release(Block *block);
 int pf_are_apart(const Block *a, int rank_a, int size_a, const Block *b, int rank_b, int size_b);
 /* It returns how many more times it can be skipped, or -1 if a signal's handler has raised. */
 i64 pf_poll(Call *call);
-/* `*pace` is the time for an operation in nanoseconds, going by the last run. */
-int pf_share(Call *, Chunk, const void *shared, i64 start, i64 stop, double work, float *pace, Word *);
+int pf_share(Call *call, const SharedLoop *loop, Word *message);
+int pf_is_rerun(void);
 /* It returns 1 if the kernel has run, 0 if it declines, or PF_RAISED. */
 int pf_launch(Call *call, int number, const Word *message);
