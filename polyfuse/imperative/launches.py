@@ -5,7 +5,6 @@ A kernel is scheduled and built when a run first reaches that size, so small cal
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator, Sequence
 from copy import copy
 from functools import partial, reduce
@@ -58,7 +57,7 @@ from polyfuse.runtime.variants import Scheduler, Variant
 from polyfuse.transform import reschedule, tile_contraction
 
 _LEAST_PRODUCT_WORK = 1 << 20
-_LEAST_NEST_WORK = int(os.environ.get("NEST", 1 << 27))
+_LEAST_NEST_WORK = 1 << 27
 _CACHED_BYTES = 8 << 20
 """Loops over less memory than this gain nothing from tiles in time."""
 
@@ -113,7 +112,9 @@ def _products(store: Store, loops: Sequence[For] = ()) -> Iterator[Reduce]:
     """The totals that use each element of their factors many times, as matrix products do."""
     counters = [*(loop.counter for loop in loops), *(axis.counter for axis in store.axes)]
     for total in (x for x in walk_expression(store.value) if isinstance(x, Reduce)):
-        factors = [x for x in total.loads if not x.variables.isdisjoint(i for i, _ in total.axes)]
+        shifts = {i: i - natural_start(i, store.axes, [total], (), ()) for i, _ in store.axes}
+        loads = loads_of(substitute(total, shifts))
+        factors = [x for x in loads if not x.variables.isdisjoint(i for i, _ in total.axes)]
         pairs = combinations([each for each in counters if each in total.variables], 2)
         is_reused = any(not any({*pair} <= x.variables for x in factors) for pair in pairs)
         if is_reused and total.name == "add" and total.dtype.kind != "c":

@@ -23,7 +23,7 @@ typedef u8 b8;
   PF_INLINE T fmod_##T(T a, T b) { return b == 0 || (IS_SIGNED && b == (T)-1) ? 0 : a % b; } \
   PF_INLINE T left_shift_##T(T a, T b) { return (U)b < 8 * sizeof a ? (u64)a << b : 0; } \
   PF_INLINE T right_shift_##T(T a, T b) { return (U)b < 8 * sizeof a ? a >> b : -(a < 0); } \
-  PF_INLINE T power_##T(T a, T b) { \
+  static __attribute__((const, noinline, unused)) T power_##T(T a, T b) { \
     u64 result = 1, base = a; \
     for (; b > 0; b >>= 1, base *= base) result *= b & 1 ? base : 1; \
     return result; } \
@@ -58,6 +58,9 @@ PF_INLINE int power_overflows(i64 a, i64 b) {
     const T r = __builtin_fmod##f(a, b), q = (a - r) / b - (r != 0 && (r < 0) != (b < 0)); \
     const T whole = __builtin_floor##f(q); \
     return q == 0 ? __builtin_copysign##f(0, a / b) : whole + (q - whole > (T)0.5); } \
+  PF_INLINE i32 truncate##f##_i32(T a) { return a >= (T)-0x1p31 & a < (T)0x1p31 ? a : (T)-0x1p31; } \
+  PF_INLINE i64 truncate##f##_i64(T a) { return __builtin_fabs##f(a) < (T)0x1p63 ? (i64)a : -__INT64_MAX__ - 1; } \
+  PF_INLINE u64 truncate##f##_u64(T a) { return a >= (T)0x1p63 & a < (T)0x1p64 ? (u64)a : truncate##f##_i64(a); } \
   PF_INLINE T sign_##T(T a) { return a != a ? a : (a > 0) - (a < 0); } \
   PF_INLINE T maximum_##T(T a, T b) { return a > b || a != a ? a : b; } \
   PF_INLINE T minimum_##T(T a, T b) { return a < b || a != a ? a : b; } \
@@ -77,6 +80,17 @@ PF_INLINE int power_overflows(i64 a, i64 b) {
     const T ratio = is_wide ? v / u : u / v, scale = 1 / (is_wide ? u + v * ratio : v + u * ratio); \
     return is_wide ? __builtin_complex((x + y * ratio) * scale, (y - x * ratio) * scale) \
                    : __builtin_complex((x * ratio + y) * scale, (y * ratio - x) * scale); } \
+  /* And these three as Python does. */ \
+  PF_INLINE C single_multiply_##C(C a, C b) { \
+    const T x = __real__ a, y = __imag__ a, u = __real__ b, v = __imag__ b; \
+    return __builtin_complex(x * u - y * v, x * v + y * u); } \
+  PF_INLINE T single_absolute_##C(C a) { return __builtin_hypot##f(__real__ a, __imag__ a); } \
+  PF_INLINE C single_divide_##C(C a, C b) { \
+    const T x = __real__ a, y = __imag__ a, u = __real__ b, v = __imag__ b; \
+    const int is_wide = __builtin_fabs##f(u) >= __builtin_fabs##f(v); \
+    const T ratio = is_wide ? v / u : u / v, size = is_wide ? u + v * ratio : u * ratio + v; \
+    return is_wide ? __builtin_complex((x + y * ratio) / size, (y - x * ratio) / size) \
+                   : __builtin_complex((x * ratio + y) / size, (y * ratio - x) / size); } \
   /* It has no branch, so that it runs in vectors. A large power is taken in two halves. */ \
   PF_INLINE C exp_##C(C a) { \
     const T x = __real__ a, y = __imag__ a, half = x > 80 ? x / 2 : x; \

@@ -25,7 +25,7 @@ from polyfuse.runtime.host.programs import THIS_CPU
 from polyfuse.runtime.host.toolchain import compile_shared, load_shared, zig_version
 
 _FLAGS = (
-    *("-x", "c", "-fwrapv", "-fno-strict-aliasing", "-fno-strict-float-cast-overflow"),
+    *("-x", "c", "-fwrapv", "-fno-strict-aliasing"),
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", *THIS_CPU),
 )
 _HEADERS = (

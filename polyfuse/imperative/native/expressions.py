@@ -146,6 +146,8 @@ class Printer:
             return f"({_PARTS[name]} {a})"
         if kind == "b" or (name == "conjugate" and kind == "f"):
             return a
+        if name.startswith("math.") and kind == "c":
+            return f"single_{name[5:]}_{type_name(own)}({joined})"
         if name.startswith("math."):
             self.functions[name, own, len(operands)] = None
             return f"libm_{libm_name(name[5:], own)}({joined})"
@@ -159,10 +161,15 @@ class Printer:
     def _converted(self, text: str, own: DType, dtype: DType) -> str:
         if dtype.kind == "b":
             return f"({text} != 0)"
-        # As on x86, a float wraps around in a narrow or unsigned type.
-        if own.kind == "f" and dtype.kind in "iu" and type_name(dtype) not in ("i32", "i64"):
-            wide = f"({text} < 0x1p63 ? (u64)(i64){text} : (u64){text})"
-            text = wide if dtype.itemsize == 8 else f"(i64){text}"
+        if own.kind == "f" and dtype.kind in "iu":
+            # As on x86, a float wraps around in a narrow or unsigned type.
+            is_narrow = type_name(dtype) in ("i8", "u8", "i16", "u16", "i32")
+            through = "i32" if is_narrow else "u64" if type_name(dtype) == "u64" else "i64"
+            text = (
+                f"truncate_{through}({text})"
+                if own.itemsize == 8
+                else f"truncatef_{through}({text})"
+            )
         return f"(({type_name(dtype)}){text})"
 
     def _classified(self, name: str, text: str, kind: str) -> str:

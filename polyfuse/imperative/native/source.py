@@ -8,7 +8,7 @@ from textwrap import indent
 from typing import Any
 
 from polyfuse.imperative.ir.buffers import Buffer, Input, origins
-from polyfuse.imperative.ir.expressions import Apply, Expr, Var, dtype_of
+from polyfuse.imperative.ir.expressions import INDEX, Apply, Expr, Var, dtype_of
 from polyfuse.imperative.ir.statements import (
     Accumulate,
     Allocate,
@@ -87,6 +87,8 @@ class Source:
         inside = list(serial_statements(body))
         own = {x.buffer for x in inside if isinstance(x, Allocate)} | used_by(inside)
         lines, releases = ["int status = 0; i64 skips = 0;"], []
+        sizes = (x for x in parameters if isinstance(x, Var) and x.dtype == INDEX)
+        lines += (f"__builtin_assume({each} >= 0);" for each in sizes if each.interval[0] >= 0)
         for item in _by_number(own - set(parameters)):
             kind = type_name(item.dtype)
             if isinstance(item, Var):

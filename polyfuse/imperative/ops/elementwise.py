@@ -162,7 +162,7 @@ def _follow_selection(result: Array, name: str, operands: Any, types: Sequence[D
         result.notes["selection"] = selections[0]._replace(source=mapped(name, whole, types))
 
 
-def _of_numbers(ufunc: Any, dtype: Any, *operands: Number) -> Number:
+def of_numbers(ufunc: Any, dtype: Any, *operands: Number) -> Number:
     name, types = ufunc.__name__, _loop_types(ufunc, operands, dtype)
     if name not in ON_COMPLEX and any(each.kind == "c" for each in types):
         raise Unsupported(f"it takes numpy.{name} of complex numbers")
@@ -188,7 +188,7 @@ def _call(ufunc: Any, inputs: Sequence[Any], dtype: Any) -> Sequence[Any]:
         pairs = zip(results if type(results) is tuple else [results], types[len(operands) :])
         return [_scalar_or_array(as_array(x).astype(own)) for x, own in pairs]
     if all(isinstance(each, Number) for each in operands):
-        return [for_each_kind(partial(_of_numbers, ufunc, dtype), *operands)]
+        return [for_each_kind(partial(of_numbers, ufunc, dtype), *operands)]
     types = _loop_types(ufunc, operands, dtype)
     if name == "power" and types[1].kind == "i":
         _require_exponents(truth(np.all(operands[1] >= 0)))

@@ -19,6 +19,7 @@ from polyfuse.imperative.ir.expressions import (
     cast,
     compare,
     interval_of,
+    limits,
     where,
 )
 from polyfuse.imperative.ir.facts import Guarding
@@ -72,12 +73,13 @@ def position(index: Expr, extent: Expr, axis: int) -> Expr:
     build = builder()
     if build.is_trusted and not isinstance(index, int):
         return index
-    is_inside = all_of(compare("greater_equal", index, -extent), compare("less", index, extent))
-    is_negative = build.decide(compare("less", index, 0), Guarding.ANY)
+    if (is_negative := build.decide(compare("less", index, 0), Guarding.ANY)) is None:
+        at: Expr = build.shared(_wrapped(index, extent), "at", limits(INDEX))
+    else:
+        at = index + extent if is_negative else index
+    is_inside = all_of(compare("greater_equal", at, 0), compare("less", at, extent))
     build.require(is_inside, _out_of_bounds(axis), index, extent)
-    if is_negative is not None:
-        return index + extent if is_negative else index
-    return build.shared(_wrapped(index, extent), "at", (0, max(interval_of(extent)[1] - 1, 0)))
+    return at
 
 
 def _wrapped(index: Expr, extent: Expr) -> Expr:

@@ -32,7 +32,7 @@ from polyfuse.imperative.ir.expressions import (
     where,
 )
 from polyfuse.imperative.ir.facts import Guarding
-from polyfuse.imperative.ops.elementwise import by_multiplying
+from polyfuse.imperative.ops.elementwise import by_multiplying, of_numbers
 from polyfuse.imperative.values.builder import Unsupported, builder, raises
 from polyfuse.imperative.values.kinds import (
     as_dtype,
@@ -47,7 +47,6 @@ from polyfuse.imperative.values.symbolic import (
     HANDLERS,
     PYTHON_KINDS,
     Number,
-    as_number,
     handles,
     is_number,
     number,
@@ -79,7 +78,9 @@ def _operate(method: str, name: str, *operands: Number) -> Number:
     if kinds == [complex, np.float64]:
         kinds[1] = float
     if not set(kinds) <= set(PYTHON_KINDS):
-        return as_number(HANDLERS[np.ufunc](getattr(np, name), "__call__", *operands))
+        if name == "positive":
+            return operands[0]
+        return of_numbers(getattr(np, name), None, *operands)
     # Python says whether the operator takes these types.
     kind = type(getattr(operator, f"__{method}__")(*(each(1) for each in kinds)))
     common = np.result_type(INDEX, *kinds)
@@ -101,6 +102,15 @@ def _operate(method: str, name: str, *operands: Number) -> Number:
         return Number(_of_integers(name, *values), int)
     own = np.dtype(kind) if name != "absolute" else common
     return Number(apply(name, np.dtype(kind), *(cast(x, own) for x in values)), kind)
+
+
+def _operate_in_turn(method: str, name: str, *operands: Number) -> Number:
+    """On single complex numbers, Python and NumPy round otherwise than NumPy's vector code does."""
+    result = _operate(method, name, *operands)
+    node, own = result.expr, ("multiply", "absolute", *["divide"] * (result.kind is complex))
+    if isinstance(node, Apply) and node.name in own and dtype_of(node.operands[0]).kind == "c":
+        return Number(Apply(f"math.{node.name}", node.dtype, node.operands), result.kinds)
+    return result
 
 
 def _of_integers(name: str, *values: Expr) -> Expr:
@@ -168,7 +178,7 @@ def _operator(method: str, name: str, *, is_reflected: bool = False) -> Callable
     def operate(*operands: Any) -> Any:
         operands = operands[::-1] if is_reflected else operands
         if all(map(is_number, operands)):
-            return for_each_kind(partial(_operate, method, name), *operands)
+            return for_each_kind(partial(_operate_in_turn, method, name), *operands)
         if any(isinstance(each, list | tuple | str) for each in operands):
             # For `[0] * n`, Python then asks for the index.
             return NotImplemented
@@ -198,7 +208,8 @@ def _to_integer(rounding: str, value: Any) -> Any:
         if each.dtype.kind == "c":
             raise Unsupported("it converts a complex number to an integer")
         if each.dtype.kind == "f":
-            whole = apply(rounding, REAL, cast(each.expr, REAL))
+            whole = cast(each.expr, REAL)
+            whole = whole if rounding == "trunc" else apply(rounding, REAL, whole)
             return Number(truncated(whole, INDEX, _too_wide()), int)
         if each.dtype == np.uint64:
             largest = constant(np.iinfo(INDEX).max, each.dtype)

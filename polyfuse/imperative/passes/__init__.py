@@ -11,10 +11,12 @@ from polyfuse.imperative.passes.accumulators import find_accumulators
 from polyfuse.imperative.passes.dead_code import remove_dead_code
 from polyfuse.imperative.passes.dependences import Dependences
 from polyfuse.imperative.passes.inlining import inline_temporaries
+from polyfuse.imperative.passes.jamming import jam_recurrences
 from polyfuse.imperative.passes.lifetimes import add_releases
 from polyfuse.imperative.passes.parallel import share_loops
 from polyfuse.imperative.passes.raising import raise_loops
 from polyfuse.imperative.passes.scalarization import scalarize
+from polyfuse.imperative.passes.splitting import split_interiors
 from polyfuse.imperative.passes.tiling import tile_recurrences
 from polyfuse.imperative.values.builder import Builder
 
@@ -28,8 +30,10 @@ def optimise(body: Block, build: Builder, add_launches: Callable[[Block], None])
         ("raising", lambda block: raise_loops(block, dependences, numbers)),
         ("launches", add_launches),
         ("tiling", lambda block: tile_recurrences(block, build.prover, numbers)),
+        ("jamming", lambda block: jam_recurrences(block, numbers)),
         ("scalarization", lambda block: scalarize(block, numbers)),
-        ("parallel", lambda block: share_loops(block, numbers)),
+        ("splitting", lambda block: split_interiors(block, numbers, {})),
+        ("parallel", lambda block: share_loops(block, numbers, {})),
         ("lifetimes", add_releases),
     ]
     for name, run in passes:

@@ -15,6 +15,7 @@ from polyfuse.imperative.ir.expressions import (
     Node,
     Reduce,
     Var,
+    dtype_of,
     loads_of,
     rewrite,
     substitute,
@@ -49,6 +50,8 @@ def cost_of(expr: Expr) -> int:
     """In additions. Of a reduction, it is that of one term."""
 
     def own(node: Apply) -> int:
+        if node.name == "absolute" and dtype_of(node.operands[0]).kind == "c":
+            return _COSTS["divide"] + _COSTS["sqrt"] + 4
         is_costly = node.name.removeprefix("math.") in COSTLY
         return (_COSTLY if is_costly else _COSTS.get(node.name, 1)) * (
             1 + 3 * (node.dtype.kind == "c")
@@ -176,9 +179,12 @@ class _Inliner:
         around = loops[store]
         if any(loops[each][: len(around)] != around for each in readers):
             return False
-        if any(loops[each] != around for each in readers):
-            return not loads_of(store.value) and cost <= 1 and not has_total
         uses = [pair for each in readers for pair in _uses(each, buffer)]
+        if entered := {loop for each in readers for loop in loops[each][len(around) :]}:
+            # A loop may be serial, so only what is nearly free goes into it, and only once.
+            counters = {getattr(loop, "counter", None) for loop in entered}
+            is_once = len(uses) == 1 and counters | uses[0][1] <= uses[0][0].variables
+            return cost <= 1 and not has_total and (is_once or not loads_of(store.value))
         if any(
             not counters <= load.variables or loads_of(*load.operands) for load, counters in uses
         ):

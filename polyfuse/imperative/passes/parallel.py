@@ -45,7 +45,7 @@ from polyfuse.imperative.ir.statements import (
 )
 from polyfuse.imperative.passes.dependences import private_to
 from polyfuse.imperative.passes.scalarization import neutral
-from polyfuse.imperative.passes.work import work_of
+from polyfuse.imperative.passes.work import middle_of, work_of
 from polyfuse.runtime.host import cpu
 
 _LEAST_WORK = 8192
@@ -55,22 +55,15 @@ _MOST_BLOCKS = 64
 _WORK_PER_COPIED_ELEMENT = 8
 
 
-def share_loops(
-    block: Block, numbers: Iterator[int], middles: Mapping[Var, Expr] | None = None
-) -> None:
+def share_loops(block: Block, numbers: Iterator[int], middles: Mapping[Var, Expr]) -> None:
     """`middles` has a typical value for the counter of each loop around the block."""
-    middles = middles or {}
     for statement in list(block):
         if isinstance(statement, For) and _is_worth_sharing(statement, middles):
             position = block.index(statement)
             block[position : position + 1] = _Sharing(statement, numbers).statements()
             continue
-        inside = dict(middles)
-        if isinstance(statement, For):
-            middle = apply("floor_divide", INDEX, statement.start + statement.stop, 2)
-            inside[statement.counter] = substitute(middle, middles)
         for inner in statement.blocks:
-            share_loops(inner, numbers, inside)
+            share_loops(inner, numbers, {**middles, **middle_of(statement, middles)})
 
 
 def _is_worth_sharing(loop: For, middles: Mapping[Var, Expr]) -> bool:

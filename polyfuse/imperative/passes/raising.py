@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 
 from polyfuse.imperative.ir.buffers import Buffer, dense_strides
@@ -15,6 +16,7 @@ from polyfuse.imperative.ir.expressions import (
     apply,
     compare,
     substitute,
+    value_of,
     variables_of,
 )
 from polyfuse.imperative.ir.expressions import walk as walk_expression
@@ -25,12 +27,15 @@ from polyfuse.imperative.ir.statements import (
     For,
     If,
     Let,
+    Move,
     Statement,
     Store,
+    walk,
 )
 from polyfuse.imperative.passes.accumulators import as_update, scatter_targets
-from polyfuse.imperative.passes.dependences import Dependences, reads, used_outside, write
+from polyfuse.imperative.passes.dependences import Dependences, reads, used_by, used_outside, write
 from polyfuse.imperative.passes.inlining import inline_temporaries
+from polyfuse.imperative.passes.scalarization import neutral
 from polyfuse.imperative.passes.strides import innermost_cost
 
 
@@ -48,22 +53,46 @@ class _Raiser:
     def __init__(self, body: Block, dependences: Dependences, numbers: Iterator[int]) -> None:
         self._body, self._dependences, self._numbers = body, dependences, numbers
 
-    def visit(self, block: Block) -> None:
+    def visit(self, block: Block, is_nested: bool = False) -> None:
         for statement in list(block):
             for inner in statement.blocks:
-                self.visit(inner)
+                self.visit(inner, is_nested or isinstance(statement, For))
             if isinstance(statement, For) and statement in block:
                 outside = used_outside(self._body, statement)
                 statement.is_independent = self._dependences.is_independent(statement, outside)
                 if not statement.is_independent and (found := scatter_targets(statement)):
                     is_enough = self._dependences.is_independent(statement, outside, found)
                     statement.scattered = found if is_enough else ()
-                if (raised := self._raised(statement, outside)) is not None:
+                if (raised := self._raised(statement, outside, is_nested)) is not None:
                     position = block.index(statement)
                     block[position : position + 1] = raised
+                    self._fold_totals(block)
                     inline_temporaries(self._body, self._dependences)
 
-    def _raised(self, loop: For, outside: frozenset[Var | Buffer]) -> Block | None:
+    def _fold_totals(self, block: Block) -> None:
+        """`s = 0` and then one `s += sum(...)` is a value like any other."""
+        setters = Counter(x for each in walk(self._body) for x in each.assigned)
+        for move in [each for each in block if isinstance(each, Move)]:
+            for total, start in list(move.values.items()):
+                later = block[block.index(move) + 1 :]
+                update = next((x for x in later if total in used_by(list(walk([x])))), None)
+                if isinstance(update, Accumulate) and update.total is total and setters[total] == 2:
+                    if value_of(start) is None:
+                        continue
+                    is_neutral = start == neutral(update.name, total.dtype)
+                    value = (
+                        update.term
+                        if is_neutral
+                        else apply(update.name, total.dtype, start, update.term)
+                    )
+                    block[block.index(update)] = Let(
+                        total, value, line=update.line, facts=update.facts
+                    )
+                    del move.values[total]
+            if not move.values and not move.pointers:
+                block.remove(move)
+
+    def _raised(self, loop: For, outside: frozenset[Var | Buffer], is_nested: bool) -> Block | None:
         body = loop.body
         if not body or not all(isinstance(each, Let | Store | Accumulate) for each in body):
             return None
@@ -76,7 +105,8 @@ class _Raiser:
             return None
         if not loop.is_independent:
             return self._as_reduction(loop)
-        return self._distributed(loop) if _gains_from_distribution(loop) else None
+        are_totals = is_nested and all(isinstance(each, Accumulate) for each in body)
+        return self._distributed(loop) if are_totals or _gains_from_distribution(loop) else None
 
     def _axis(self, loop: For) -> tuple[Axis, dict[Var, Expr]]:
         low, high = loop.counter.interval

@@ -8,12 +8,16 @@ from polyfuse.imperative.ir.buffers import rough_size
 from polyfuse.imperative.ir.expressions import (
     Axis,
     Load,
+    example_of,
     loads_of,
     substitute,
     variables_of,
 )
 
 _SHORT = 4
+_CONTIGUOUS_TILE = 512
+_STRIDED_TILE = 8
+"""Enough recurrences to hide each other's latency, and few enough for one set of the cache."""
 
 
 def _stride(element: Load, axis: Axis) -> int:
@@ -30,8 +34,13 @@ def _stride(element: Load, axis: Axis) -> int:
 def innermost_cost(axis: Axis, elements: Iterable[Load]) -> tuple[int, int]:
     """The accesses that can't be vectors, and then how far apart they all are."""
     strides = [_stride(each, axis) for each in elements]
-    is_short = isinstance(axis.extent, int) and axis.extent <= _SHORT
+    is_short = (example_of(axis.extent) or _SHORT + 1) <= _SHORT
     return sum(stride > 1 for stride in strides) + is_short * len(strides) // 2, sum(strides)
+
+
+def tile_length(axis: Axis, elements: Iterable[Load]) -> int:
+    """How many recurrences along this axis to run side by side."""
+    return _STRIDED_TILE if innermost_cost(axis, elements)[0] else _CONTIGUOUS_TILE
 
 
 def in_memory_order(axes: Sequence[Axis], elements: Iterable[Load]) -> list[Axis]:

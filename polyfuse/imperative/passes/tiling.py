@@ -30,11 +30,7 @@ from polyfuse.imperative.ir.facts import Guarding, Prover
 from polyfuse.imperative.ir.statements import Allocate, Block, For, Let, Store, all_blocks, walk
 from polyfuse.imperative.passes.dependences import private_to, used_outside
 from polyfuse.imperative.passes.raising import axes_of
-from polyfuse.imperative.passes.strides import in_memory_order, innermost_cost
-
-_CONTIGUOUS_TILE = 512
-_STRIDED_TILE = 8
-"""Enough recurrences to hide each other's latency, and few enough for one set of the cache."""
+from polyfuse.imperative.passes.strides import in_memory_order, tile_length
 
 
 class _Common(NamedTuple):
@@ -118,7 +114,7 @@ def _tiled(loop: For, stores: Sequence[Store], found: list[_Common], numbers: It
     lead = stores[0]
     elements = {lead.element, *lead.loads}
     order = in_memory_order(lead.axes, elements)
-    room = _STRIDED_TILE if innermost_cost(order[-1], elements)[0] else _CONTIGUOUS_TILE
+    room = tile_length(order[-1], elements)
     for counter, extent in reversed(order):
         common = next((each for each in found if each.axes[lead].counter is counter), None)
         if common and not (isinstance(extent, int) and extent <= room):

@@ -27,6 +27,14 @@ def _times(count: Expr, work: Expr) -> Expr:
     return apply("multiply", REAL, cast(apply("maximum", INDEX, count, 0), REAL), work)
 
 
+def middle_of(statement: Statement, middles: Mapping[Var, Expr]) -> dict[Var, Expr]:
+    """A typical value of its counter, if it has one."""
+    if not isinstance(statement, For):
+        return {}
+    middle = apply("floor_divide", INDEX, statement.start + statement.stop, 2)
+    return {statement.counter: substitute(middle, middles)}
+
+
 def work_of(statement: Statement, middles: Mapping[Var, Expr | None] | None = None) -> Expr:
     """About how many operations it takes, in terms of what is known before it starts.
 

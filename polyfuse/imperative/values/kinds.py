@@ -73,15 +73,20 @@ def is_within(value: Expr, dtype: DType) -> Expr:
 
 def truncated(value: Expr, dtype: DType, overflow: Failure) -> Expr:
     """A float as an integer, with Python's errors."""
-    value, (low, high) = cast(value, REAL), limits(dtype)
-    require = builder().require
-    nan = raises(ValueError, "cannot convert float NaN to integer")
-    require(negation(apply("isnan", BOOL, value)), nan)
-    infinite = raises(OverflowError, "cannot convert float infinity to integer")
-    require(negation(apply("isinf", BOOL, value)), infinite)
-    whole = apply("trunc", REAL, value)
-    above = compare("greater_equal", whole, constant(low, REAL))
-    require(all_of(above, compare("less", whole, constant(high + 1, REAL))), overflow, whole)
+
+    def error(bad: float) -> BaseException:
+        try:
+            return overflow.make(int(bad))
+        except (ValueError, OverflowError) as pythons:
+            return pythons
+
+    value, (low, high) = builder().settled(cast(value, REAL)), limits(dtype)
+    ends = (("greater", low - 1), ("less", high + 1))
+    tests = [compare(name, value, constant(end, REAL)) for name, end in ends]
+    if dtype == INDEX:
+        # One comparison will do, at the price of the lowest integer.
+        tests = [compare("less", apply("absolute", REAL, value), constant(high + 1, REAL))]
+    builder().require(all_of(*tests), overflow._replace(make=error), value)
     return cast(value, dtype)
 
 
