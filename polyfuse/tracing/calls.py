@@ -11,7 +11,7 @@ from polyfuse.errors import ArgumentError
 from polyfuse.program.constants import Constant, snapshot_of
 from polyfuse.runtime.arguments import from_dlpack, offers_memory
 from polyfuse.runtime.device_arrays import DeviceArray
-from polyfuse.runtime.tensors import is_tensor
+from polyfuse.runtime.tensors import detached, is_tensor, tracks_gradient
 from polyfuse.tracing.scalars import is_traced
 from polyfuse.tracing.state.sharing import original_of
 from polyfuse.tracing.tensors import default_float
@@ -33,10 +33,11 @@ def is_scalar(value: Any) -> bool:
 def is_usable(array: Any) -> bool:
     """Whether a tracer can stand for an array that the function merely has within reach."""
     if type(array) not in (np.ndarray, Constant, np.memmap) and not isinstance(array, DeviceArray):
-        if not offers_memory(array):
+        # For a tensor that is not an argument, Python runs the call, and gives it its gradient.
+        if not offers_memory(array) or tracks_gradient(array):
             return False
         try:
-            array = from_dlpack("a tensor", array)
+            array = from_dlpack("a tensor", detached(array))
         except ArgumentError:
             return False
     dtype = array.dtype
@@ -85,7 +86,7 @@ class Call:
             key.append((value.context, value.queue))
         else:
             if is_tensor(value):
-                key.append(default_float())
+                key.append(_tensor_key(value))
             return self._add(_as_plain_array(value))
         return self.arrays.append(value)
 
@@ -93,17 +94,20 @@ class Call:
         """Put copies in the place of the arrays with these ids."""
         self.copied = {n: x for n, x in enumerate(self.arrays) if id(x) in copies} | self.copied
         arrays, self.arrays, self.key = self.arrays, [], []
-        if any(map(is_tensor, self.given)):
-            self.key.append(default_float())
+        self.key += map(_tensor_key, filter(is_tensor, self.given))
         for array in arrays:
             self._add(copies.get(id(array), array))
+
+
+def _tensor_key(tensor: Any) -> tuple[Any, ...]:
+    return default_float(), tracks_gradient(tensor)
 
 
 def _as_plain_array(value: Any) -> Any:
     if is_traced(type(value)):
         return original_of(value)
     if not isinstance(value, np.ndarray):
-        return from_dlpack("argument", value)
+        return from_dlpack("argument", detached(value))
     if not isinstance(value, np.memmap | Constant):
         raise ArgumentError(
             f"An argument is a {type(value).__name__}, whose operators may differ from an "

@@ -101,7 +101,7 @@ class TracedFunction:
         self._options: tuple[Any, ...] = (device, schedule)
         self._device = None if device is None else get_device(device)
         self._compiler = Compiler(identifier(getattr(function, "__name__", ""), "fused"))
-        self._library = Library(functools.partial(AutomaticVariants, schedule=schedule))
+        self._library = Library(functools.partial(self._compiler.variants_of, schedule=schedule))
         self._variants: set[Variant] = set()
         note_jitted(function)
         self._history = History()
@@ -349,6 +349,8 @@ def trace_on(
 ) -> tuple[CallPlan, dict[str, Any]]:
     """The plan of a call of what `wrap` makes of the function, and its values. Nothing is run."""
     other = TracedFunction(wrap(jitted._function), device, jitted._options[1])
+    # Exported kernels keep the function's name.
+    other._library = Library(functools.partial(AutomaticVariants, schedule=jitted._options[1]))
     with LOCK:
         entry, leaves, registers = other._match((), kwargs)
     call = Call(leaves, registers, entry.guards.compares_identity)

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from polyfuse.ir.kernel import Kernel
+from polyfuse.runtime.variants import Scheduler
 from polyfuse.tracing.views import Shape, View
 
 DType: TypeAlias = "np.dtype[Any]"
@@ -28,6 +30,7 @@ class Node:
     | "scalar"    |                 | its slot on the tape                                      |
     | "reduce"    | a value         | a `Reduction`; the reduced axes stay, with length 1       |
     | "apply"     | values          | the name of an elementwise operation                      |
+    | "call"      | loads, scalars  | a `KernelCall`, which fills the buffers of its outputs    |
     """
 
     kind: str
@@ -64,6 +67,14 @@ class Reduction(NamedTuple):
     """It is a product of matrices, in which each element of an operand is used many times."""
 
 
+class KernelCall(NamedTuple):
+    kernel: Kernel
+    scheduler: Scheduler
+    names: tuple[str, ...]
+    """The kernel's argument for each operand."""
+    sizes: tuple[tuple[str, int], ...]
+
+
 class Store(NamedTuple):
     buffer: Node
     view: View
@@ -78,6 +89,7 @@ class Graph:
 
     def __init__(self) -> None:
         self._nodes: dict[tuple[Any, ...], Node] = {}
+        self.calls: list[Node] = []
 
     def key(self) -> tuple[Any, ...]:
         return tuple(self._nodes)

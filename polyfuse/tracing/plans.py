@@ -13,7 +13,7 @@ from polyfuse.program.calling import Shortcut, expect_array, no_shortcut
 from polyfuse.program.constants import Constant
 from polyfuse.runtime.device_arrays import for_caller
 from polyfuse.runtime.host.commands import ARGUMENT, CommandBuffer
-from polyfuse.runtime.tensors import as_tensor, is_tensor
+from polyfuse.runtime.tensors import as_tensor, is_tensor, refusing_gradient
 from polyfuse.tracing.aliasing import Pair
 from polyfuse.tracing.calls import is_scalar
 from polyfuse.tracing.program import TracedProgram, view_into
@@ -73,7 +73,8 @@ class CallPlan:
             commands.expect_apart(*((arrays[n], examples[n]) for n in pair))
         if apart:
             commands.expect_true(commands.call(_are_distinct, *arrays))
-        values = commands.call(self.tape.replay_on, *scalars) if scalars else commands.hold([])
+        has_values = scalars or self.tape.has_steps
+        values = commands.call(self.tape.replay_on, *scalars) if has_values else commands.hold([])
         commands.expect_true(values)
         inputs = [*arrays, *map(commands.hold, self.captured)]
         made = self.program.record(commands, inputs, partial(commands.fetch, values))
@@ -104,5 +105,5 @@ def delivered(result: ArrayResult, array: Any, given: Any = None) -> Any:
     if type(array) is not np.ndarray:
         array = for_caller(array)
     if result.is_tensor:
-        return as_tensor(array)
+        return refusing_gradient(as_tensor(array)) if result.lacks_gradient else as_tensor(array)
     return array[()] if result.is_scalar and type(array) is np.ndarray else array

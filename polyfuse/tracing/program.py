@@ -17,17 +17,11 @@ from polyfuse.program.program import Program
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.device_arrays import DeviceArray, view_of
 from polyfuse.runtime.host.commands import CommandBuffer
-from polyfuse.runtime.layouts import Placement, dense_strides, overlaps_itself, spanned_memory
-from polyfuse.tracing.fusion.compiler import Launch
+from polyfuse.runtime.layouts import Placement, overlaps_itself, spanned_memory
+from polyfuse.tracing.fusion.compiler import Launch, placement_of
 from polyfuse.tracing.graph import Node
 from polyfuse.tracing.recording import Recording
 from polyfuse.tracing.views import View
-
-
-def _placement(view: View) -> Placement:
-    place = Placement(*view)
-    dense = dense_strides(view.shape)
-    return Placement(view.shape, dense) if place.has_strides(dense) else place
 
 
 class TracedProgram(Program):
@@ -55,7 +49,8 @@ class TracedProgram(Program):
         declared = {names[node]: _declaration(node, recording) for node in nodes}
         calls = [_call(each, names) for each in launches]
         self._flow = Flow(calls, [names[node] for node in outputs], library, declared)
-        self._adopt("program", self._flow.interface, device, False)
+        # Only a kernel that was given can have indices that come from data.
+        self._adopt("program", self._flow.interface, device, bool(trace.graph.calls))
         self._arrays = [(names[node], node.detail) for node in inputs]
         self._scalars = [(names[slot], slot) for slot in slots]
         self.result_names = {node.number: names[node] for node in recording.outputs}
@@ -91,7 +86,7 @@ class TracedProgram(Program):
 def _declaration(node: Node, recording: Recording) -> Declaration:
     if node.kind == "input":
         return Declaration(node.dtype, Placement.of(recording.trace.arrays[node.detail]), True)
-    return Declaration(node.dtype, _placement(recording.outputs.get(node, node.layout)), False)
+    return Declaration(node.dtype, placement_of(recording.outputs.get(node, node.layout)), False)
 
 
 def _call(launch: Launch, names: dict[Any, str]) -> Call:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from polyfuse.errors import TraceError
 from polyfuse.program.constants import snapshot_of
-from polyfuse.runtime.tensors import is_tensor
+from polyfuse.runtime.tensors import is_tensor, tracks_gradient
 from polyfuse.tracing.arrays import Tracer, as_operand
 from polyfuse.tracing.calls import Call, is_scalar
 from polyfuse.tracing.graph import Node, Store
@@ -38,6 +39,8 @@ class ArrayResult(NamedTuple):
     argument: int | None = None
     is_scalar: bool = False
     is_tensor: bool = False
+    lacks_gradient: bool = False
+    """PyTorch would have given it one."""
 
 
 class Recording:
@@ -48,7 +51,7 @@ class Recording:
 
     def __init__(self, guards: Guards, call: Call, same_as: Sequence[int]) -> None:
         self._guards, self._values = guards, call.registers
-        values = call.registers
+        values, self._tracks_gradient = call.registers, any(map(tracks_gradient, call.given))
         self.trace = trace = Trace(call.scalars)
         self.names: dict[Any, str] = {}
         self.outputs: dict[Node, View] = {}
@@ -77,7 +80,8 @@ class Recording:
         try:
             with state.substituted():
                 returned = self._call(*map(state.seen, self._guards.registers[:3]))
-            self.effects = [templates.effect(*change) for change in state.changes]
+            changes: list[Any] = [(0, partial(_check, f), None, held()) for f, held in trace.checks]
+            self.effects = [templates.effect(*change) for change in changes + state.changes]
             self.result = templates.of(returned)
             self.results = self._array_results(templates.arrays)
         finally:
@@ -104,6 +108,8 @@ class Recording:
             raise
         if trace.stopped_by or trace.refusal:
             raise trace.stopped_by or NeedsPython(trace.refusal)
+        if trace.written and self._tracks_gradient:
+            raise NeedsPython("it writes an argument while autograd records. Use torch.no_grad().")
         return returned
 
     def _reach(self, name: str | None, frame: FrameType | None) -> None:
@@ -137,7 +143,9 @@ class Recording:
             for view, array in own.items()
         }
         return [
-            results[array._storage, array._view]._replace(is_tensor=type(tracer) is TensorTracer)
+            results[array._storage, array._view]._replace(
+                is_tensor=type(tracer) is TensorTracer, lacks_gradient=self._tracks_gradient
+            )
             for tracer, array in zip(tracers, arrays)
         ]
 
@@ -157,6 +165,11 @@ class Recording:
         self.outputs[buffer] = layout
         self.stores.append(Store(buffer, layout, storage.read(view)))
         return ArrayResult(buffer.number, None, None, array._is_scalar)
+
+
+def _check(check: Any, _owner: Any, _key: Any, arrays: Sequence[Any]) -> None:
+    """A check in the form of an effect."""
+    check(*arrays)
 
 
 def _is_writable(array: Any) -> bool:

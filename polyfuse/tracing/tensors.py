@@ -119,7 +119,7 @@ def _common(a: DType, b: DType) -> DType:
     return np.promote_types(low, high) if is_alike else high
 
 
-def _result_type(operands: list[Any]) -> DType:
+def promoted_type(operands: list[Any]) -> DType:
     """Tensors with axes outrank those without, which outrank numbers."""
     ranks: list[list[DType]] = [[], [], []]
     for operand in operands:
@@ -139,7 +139,7 @@ def _operate(name: str, *operands: Any) -> Any:
             return NotImplemented
         # PyTorch leaves an operation with an ndarray to NumPy.
         return _tensors(function(*arrays))
-    trace, dtype = next(x._trace for x in arrays if type(x) is Tracer), _result_type(arrays)
+    trace, dtype = next(x._trace for x in arrays if type(x) is Tracer), promoted_type(arrays)
     if name == "truediv" and dtype.kind in "biu":
         dtype = _default_dtype()
     is_division = name in ("floordiv", "mod") and dtype.kind != "f"
@@ -196,7 +196,7 @@ def _floats(x: Tracer) -> Tracer:
 
 
 def _clamp(x: Tracer, min: Any = None, max: Any = None) -> Any:
-    dtype = _result_type([x, *(bound for bound in (min, max) if bound is not None)])
+    dtype = promoted_type([x, *(bound for bound in (min, max) if bound is not None)])
     return np.clip(x.astype(dtype), min, max).astype(dtype)
 
 

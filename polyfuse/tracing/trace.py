@@ -71,6 +71,10 @@ class Tape:
     def append(self, function: Callable[..., Any], slots: Sequence[int], fixed: str | None) -> None:
         self._steps.append((function, slots, fixed))
 
+    @property
+    def has_steps(self) -> bool:
+        return bool(self._steps)
+
     def replay_on(self, *arguments: Any) -> list[Any] | None:
         return self.replay(list(arguments))
 
@@ -101,6 +105,8 @@ class Trace:
         self.written: dict[int, Storage] = {}
         self.read_after_write: set[tuple[int, int]] = set()
         """Pairs of arguments that can't share memory: one is written, and then the other read."""
+        self.checks: list[tuple[Callable[..., Any], Callable[[], tuple[Any, ...]]]] = []
+        """What may raise once the kernels have run, each with what gives the arrays to pass it."""
         self.is_finished = False
         self.refusal: str | None = None
         """Why the trace is void even if the function returns: it may have caught an error."""

@@ -46,3 +46,18 @@ def test_a_tensor_of_a_constant_is_a_copy():
     constant = pf.constant([1.0, 2.0])
     torch.from_dlpack(constant).zero_()
     assert constant.tolist() == [1.0, 2.0]
+
+
+def test_a_parameter_is_accepted_and_no_gradient_is_silently_lost():
+    weight = torch.nn.Parameter(X.T.clone())
+    dense = pf.jit(lambda x, w: x @ w + 1)
+    reaching = pf.jit(lambda x: x @ weight + 1)
+    with torch.no_grad():
+        torch.testing.assert_close([dense(X, weight), reaching(X)], [X @ weight + 1] * 2)
+        assert dense.kernels and reaching.kernels and not dense(X, weight).requires_grad
+    y = dense(X, weight)
+    torch.testing.assert_close(y, X @ weight + 1)
+    with pytest.raises(pf.ArgumentError, match="computes no gradients"):
+        (y.sum() + weight.sum()).backward()
+    (gradient,) = torch.autograd.grad(reaching(X).sum(), weight)
+    torch.testing.assert_close(gradient, X.sum(0)[:, None].expand(4, 3))

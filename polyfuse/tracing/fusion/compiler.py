@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import loopy as lp
 import numpy as np
 
 from polyfuse.ir.kernel import Kernel
-from polyfuse.runtime.layouts import Placement
+from polyfuse.program.variants import AutomaticVariants
+from polyfuse.runtime.layouts import Placement, dense_strides
+from polyfuse.runtime.variants import Scheduler, Variants
 from polyfuse.target import Target
 from polyfuse.tracing.fusion.blocks import Blocks
 from polyfuse.tracing.fusion.kernels import steps_in, write_kernel
+from polyfuse.tracing.fusion.nests import Nest
 from polyfuse.tracing.fusion.outline import Outline, Outliner
 from polyfuse.tracing.fusion.partition import partition
 from polyfuse.tracing.graph import Node
 from polyfuse.tracing.recording import Recording
+from polyfuse.tracing.views import View
+
+_NAME_IN_CODE = "fused"
 
 
 class Launch(NamedTuple):
@@ -27,21 +35,43 @@ class Launch(NamedTuple):
     """The scalar arguments, by their place on the tape."""
 
 
+def placement_of(view: View) -> Placement:
+    place = Placement(*view)
+    dense = dense_strides(view.shape)
+    return Placement(view.shape, dense, view.offset) if place.has_strides(dense) else place
+
+
 class _Compiled(NamedTuple):
     literals: Mapping[str, Any]
     kernel: Kernel
+    names: Mapping[str, str]
+    """The kernel's for each of the outline's. They come from the first nest that needed it."""
 
 
 class Compiler:
     def __init__(self, name: str) -> None:
         self._name = name
-        self._known: dict[tuple[Outline, bool], _Compiled] = {}
+        self._known: dict[tuple[Outline, bool, int], _Compiled] = {}
+        self._schedulers: dict[Kernel, Scheduler] = {}
+        """Those of the kernels that were given, and not written here."""
         self._compiles_sizes_in = True
 
     def launches(self, recording: Recording, target: Target) -> list[Launch]:
         nests = partition(recording.trace.graph, list(recording.outputs), recording.stores)
-        blocks = (Blocks(nest, for_cpu=target.kind == "cpu") for nest in nests)
-        return [self._launch(Outliner(each, recording.names), target) for each in blocks]
+        names, widths = recording.names, dict[Outline, list[Any]]()
+        return [
+            self._given(nest.call) if nest.call else self._launch(nest, names, target, widths)
+            for nest in nests
+        ]
+
+    def variants_of(self, kernel: Kernel, schedule: Scheduler) -> Variants:
+        """The function's name stays out of the code, and so out of the disk cache's key."""
+        if kernel in self._schedulers:
+            return Variants(kernel, self._schedulers[kernel])
+        if kernel.name != _NAME_IN_CODE:
+            unit = lp.rename_callable(kernel.unit, kernel.name, _NAME_IN_CODE)
+            kernel = replace(kernel, unit=unit)
+        return AutomaticVariants(kernel, schedule)
 
     def avoid_narrow_kernels(self) -> bool:
         """Take every size as an argument from now on. Return whether that is a change."""
@@ -50,29 +80,52 @@ class Compiler:
             self._known.clear()
         return were_used
 
-    def _launch(self, nest: Outliner, target: Target) -> Launch:
-        literals, kernel = self._compiled(nest, target.has_float64)
-        numbers = {n: x for n, x in (nest.sizes | nest.constants).items() if n not in literals}
-        return Launch(kernel, nest.windows, numbers, nest.slots)
+    def _given(self, call: Node) -> Launch:
+        kernel, scheduler, names, sizes = call.detail
+        self._schedulers[kernel], operands = scheduler, dict(zip(names, call.operands))
+        slots = {name: x.detail for name, x in operands.items() if x.kind == "scalar"}
+        loads = {name: x for name, x in operands.items() if name not in slots}
+        arrays = {name: (x.operands[0], placement_of(x.detail)) for name, x in loads.items()}
+        return Launch(kernel, arrays, dict(sizes), slots)
 
-    def _compiled(self, nest: Outliner, has_float64: bool) -> _Compiled:
+    def _launch(
+        self, nest: Nest, names: Mapping[Any, str], target: Target, widths: dict[Outline, list[Any]]
+    ) -> Launch:
+        """`widths` has the narrow sizes of the call's nests so far. Each set keeps its kernel."""
+        # Without their names, layers that differ only in their weights have one outline.
+        blocks = Blocks(nest, for_cpu=target.kind == "cpu")
+        anonymous = Outliner(blocks, None)
+        seen = widths.setdefault(anonymous.outline, [])
+        if (width := {name: anonymous.sizes[name] for name in anonymous.narrow}) not in seen:
+            seen.append(width)
+        key = (anonymous.outline, target.has_float64, seen.index(width))
+        known, numbers = self._known.get(key), anonymous.sizes | anonymous.constants
+        literals = self._literals(anonymous, known)
+        if known is None or len(literals) < len(known.literals):
+            named = Outliner(blocks, names)
+            own = dict(zip(anonymous.arguments, named.arguments))
+            kernel = self._written(named, {own[n]: x for n, x in literals.items()}, target)
+            known = self._known[key] = _Compiled(literals, kernel, own)
+
+        def renamed(values: Mapping[str, Any]) -> dict[str, Any]:
+            return {known.names[n]: value for n, value in values.items() if n not in literals}
+
+        arrays, slots = renamed(anonymous.windows), renamed(anonymous.slots)
+        return Launch(known.kernel, arrays, renamed(numbers), slots)
+
+    def _literals(self, nest: Outliner, known: _Compiled | None) -> dict[str, Any]:
         """Constants and narrow sizes are compiled in until they change, and then are arguments."""
-        known = self._known.get((nest.outline, has_float64))
         if known is None:
             literals = {n: value for n, value in nest.constants.items() if n not in nest.varying}
-            literals |= {name: nest.sizes[name] for name in nest.narrow if self._compiles_sizes_in}
-        else:
-            now = nest.sizes | nest.constants
-            literals = {
-                name: value
-                for name, value in known.literals.items()
-                if np.array(value).tobytes() == np.array(now[name]).tobytes()
-            }
-            if len(literals) == len(known.literals):
-                return known
+            return literals | {n: nest.sizes[n] for n in nest.narrow if self._compiles_sizes_in}
+        now = nest.sizes | nest.constants
+        return {
+            name: value
+            for name, value in known.literals.items()
+            if np.array(value).tobytes() == np.array(now[name]).tobytes()
+        }
+
+    def _written(self, nest: Outliner, literals: Mapping[str, Any], target: Target) -> Kernel:
         scalars = {n: value.dtype for n, value in nest.constants.items() if n not in literals}
         scalars |= {s.detail: s.dtype for s in steps_in(nest.outline.body) if s.kind == "scalar"}
-        kernel = write_kernel(self._name, nest.outline, literals, scalars, has_float64)
-        known = _Compiled(literals, kernel)
-        self._known[nest.outline, has_float64] = known
-        return known
+        return write_kernel(self._name, nest.outline, literals, scalars, target.has_float64)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
@@ -65,6 +66,10 @@ class Nest:
     ops: list[Op]
     """Each after its operands."""
     products: list[Node]
+    values: Collection[Node] = ()
+    """Those of which it computes or loads every element."""
+    call: Node | None = None
+    """A kernel that stands in the nest's place. It then has no loops and no operations."""
 
 
 class MustStore(Exception):
@@ -108,6 +113,7 @@ class _Builder:
         self._outer: list[Loop] = []
         self._levels: list[frozenset[Loop]] = []
         self._ops: list[Op] = []
+        self._values: set[Node] = set()
         self._reductions: dict[Node, Op] = {}
         self.along: dict[Loop, list[Loop]] = {}
         """For each loop, all that make up its axis."""
@@ -129,7 +135,7 @@ class _Builder:
         # Every load comes before the stores, which may overwrite what it reads.
         self._ops += [Op("store", value.dtype, [value], access) for value, access in values]
         outer = sorted(self._outer, key=lambda loop: -sum(loop in each for each in self._levels))
-        return Nest(outer, self._ops, self._lone_products())
+        return Nest(outer, self._ops, self._lone_products(), self._values)
 
     def _lone_products(self) -> list[Node]:
         """Only a product that has the nest to itself can be tiled, and that outweighs a buffer."""
@@ -168,8 +174,11 @@ class _Builder:
         return result
 
     def _visit(self, node: Node, index: Indices) -> Generator[tuple[Node, Indices], Op, Op]:
-        node = self._stored.get(node, node)
         index = _broadcast(index, node.shape)
+        around = frozenset(loop for axis in index for loop, _ in axis.steps)
+        if math.prod(loop.extent for loop in around) >= node.layout.size:
+            self._values.add(node)
+        node = self._stored.get(node, node)
         if (node, index) in self._known:
             return self._known[node, index]
         if node.kind == "view":
@@ -177,7 +186,6 @@ class _Builder:
             op = yield node.operands[0], _unflattened(node, _flattened(view, index), whole)
             self._known[node, index] = op
             return op
-        around = frozenset(loop for axis in index for loop, _ in axis.steps)
         self._visits.setdefault(node, []).append(index)
         if node.kind == "load":
             op = Op("load", node.dtype, (), _access(node.operands[0], node.detail, index))

@@ -61,8 +61,8 @@ class Outline(NamedTuple):
 class Outliner:
     """Each distinct view of a buffer becomes an array argument, unless it has neighbours."""
 
-    def __init__(self, blocks: Blocks, names: Mapping[Any, str]) -> None:
-        """`names` suggests names for buffers, and for slots of the tape."""
+    def __init__(self, blocks: Blocks, names: Mapping[Any, str] | None) -> None:
+        """`names` suggests names for buffers, and for slots of the tape. None only numbers them."""
         self._blocks, self._names = blocks, names
         self._fresh = UniqueNameGenerator()
         self._numbers = {op: number for number, op in enumerate(blocks.ops)}
@@ -90,6 +90,13 @@ class Outliner:
             tuple((iname, sizes[self._leader(loop)]) for loop, iname in self._inames.items()),
             tuple(array for array, _ in self._arrays.values()),
         )
+
+    @property
+    def arguments(self) -> list[str]:
+        return [*self.windows, *self.sizes, *self.constants, *self.slots]
+
+    def _name(self, item: Any, usual: str) -> str:
+        return self._fresh("argument" if self._names is None else self._names.get(item, usual))
 
     def _name_loops(self, root: Block) -> None:
         block: Block | None = root
@@ -132,7 +139,7 @@ class Outliner:
         elif kind == "constant":
             detail = self._constant(np.frombuffer(detail.bits, op.dtype)[0], detail.is_size)
         elif kind == "scalar":
-            detail = self._fresh(self._names.get(detail, "scalar"))
+            detail = self._name(detail, "scalar")
             self.slots[detail] = op.detail
         return Step(number, kind, op.dtype, tuple(self._numbers[x] for x in op.operands), detail)
 
@@ -154,7 +161,7 @@ class Outliner:
         key = (buffer, place, *(tuple(at.extent for at in run) for run in runs))
         if key not in self._arrays:
             usual = "captured" if buffer.kind == "input" else "stored"
-            name = self._fresh(self._names.get(buffer, usual))
+            name = self._name(buffer, usual)
             self._arrays[key] = (Array(name, buffer.dtype, axes, margin), loops)
         array, earlier = self._arrays[key]
         for a, b in zip(earlier, loops):

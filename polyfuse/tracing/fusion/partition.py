@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from polyfuse.tracing.fusion.joins import in_cells
 from polyfuse.tracing.fusion.nests import Access, MustStore, Nest, build_nest
+from polyfuse.tracing.fusion.sharing import worth_storing
 from polyfuse.tracing.graph import Graph, Node, Store, stores_of
 from polyfuse.tracing.views import View
 
 
 def partition(graph: Graph, buffers: Sequence[Node], stores: Sequence[Store]) -> list[Nest]:
     """The nests, in order, that fill `buffers` and make `stores`, which may write arguments."""
+    results = {s.value: s for s in stores if s.buffer in buffers and s.value.shape == s.view.shape}
     shared: list[Node] = []
     while True:
-        partitioner = _Partitioner(graph, shared)
-        for buffer in buffers:
-            partitioner.fill(buffer)
-        for group in _groups(graph, stores):
-            partitioner.add(group)
-        nests = partitioner.nests
+        partitioner = _Partitioner(graph, shared, results)
+        partitioner.run(buffers, stores)
+        nests, stored = partitioner.nests, partitioner.stored
         counts = Counter(product for nest in nests for product in nest.products)
-        if not (repeated := [product for product, count in counts.items() if count > 1]):
+        more = worth_storing(nests, stored, results) or [p for p, n in counts.items() if n > 1]
+        # A result that has to be stored anyway is stored in its own array, and not copied there.
+        more = more or [node for node in stored if node in results and node not in shared]
+        if not more:
             break
-        shared += repeated
+        shared += more
     for buffer in dict.fromkeys(store.buffer for store in stores if store.buffer.kind == "input"):
         nests = _with_old_values_saved(graph, nests, buffer)
     return nests
@@ -51,20 +53,29 @@ def _long_axes(store: Store) -> list[int]:
 
 
 class _Partitioner:
-    def __init__(self, graph: Graph, shared: Sequence[Node]) -> None:
+    def __init__(self, graph: Graph, shared: Sequence[Node], results: Mapping[Node, Store]) -> None:
         """`shared` are values to store, as several nests would compute them."""
         self._graph = graph
-        self._stored: dict[Node, Node] = {}
+        self.stored: dict[Node, Node] = {}
+        self._early = {results[node].buffer: [results[node]] for node in shared if node in results}
+        """The results that other nests load."""
         self._filled: set[Node] = set()
         self.nests: list[Nest] = []
         for node in shared:
-            self._store(node)
+            if node in results:
+                self.stored[node] = graph.load(results[node].buffer, results[node].view)
+            else:
+                self._store(node)
 
-    def fill(self, buffer: Node) -> None:
-        self._run([buffer])
-
-    def add(self, group: Sequence[Store]) -> None:
-        self._run([self._nest(group)])
+    def run(self, buffers: Sequence[Node], stores: Sequence[Store]) -> None:
+        # These come before any argument is written, as their loads mean the old values.
+        for call in self._graph.calls:
+            used = (load.operands[0] for load in call.operands if load.kind == "load")
+            self._run([Nest([], [], [], call=call), *(b for b in used if b.kind == "assembled")])
+        for buffer in buffers:
+            self._run([buffer])
+        for group in _groups(self._graph, [s for s in stores if s.buffer not in self._early]):
+            self._run([self._nest(group)])
 
     def _run(self, pending: list[Node | Nest]) -> None:
         """Add the nests, each after those that fill the buffers that it loads."""
@@ -79,14 +90,14 @@ class _Partitioner:
                     self.nests.append(task)
             elif task not in self._filled:
                 self._filled.add(task)
-                groups = _groups(self._graph, stores_of(task))
+                groups = _groups(self._graph, self._early.get(task) or stores_of(task))
                 pending += [self._nest(group) for group in reversed(groups)]
 
     def _nest(self, group: Sequence[Store]) -> Nest:
         buffer = group[0].buffer
         while True:
             # The nest that fills a buffer must compute what the others load from it.
-            stored = {node: x for node, x in self._stored.items() if x.operands[0] is not buffer}
+            stored = {node: x for node, x in self.stored.items() if x.operands[0] is not buffer}
             try:
                 return build_nest(group, stored)
             except MustStore as request:
@@ -97,7 +108,7 @@ class _Partitioner:
         if node.kind == "view":
             (value,), (whole, view) = node.operands, node.detail
         memory = self._graph.assembled(node.dtype, whole.size, [(whole, value)])
-        self._stored[node] = self._graph.load(memory, view)
+        self.stored[node] = self._graph.load(memory, view)
 
 
 def _with_old_values_saved(graph: Graph, nests: list[Nest], buffer: Node) -> list[Nest]:

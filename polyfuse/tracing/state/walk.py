@@ -254,6 +254,10 @@ class _Walk:
         elif hasattr(kind, "_is_jitted"):
             self.part(register, "__wrapped__")
             self.namespace(register, "{}.__dict__", vars(value)).has_attributes = True
+        elif "_traced_functions" in vars(kind):
+            # One of polyfuse's own, such as a pipeline, which traces itself and these.
+            self.take_as(register, Purity.PURE)
+            self.part(register, "_traced_functions")
         elif pytrees.is_record(kind):
             self.visit_instance(register, value)
         else:

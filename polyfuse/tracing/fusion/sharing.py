@@ -1,0 +1,54 @@
+"""The values that several nests compute, and that are cheaper to store."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from polyfuse.tracing.fusion.nests import Nest
+from polyfuse.tracing.graph import Node
+
+
+def worth_storing(
+    nests: Sequence[Nest], stored: Collection[Node], results: Collection[Node]
+) -> list[Node]:
+    """A residual stream is the usual case: each layer would add up all the layers before it."""
+    needing: defaultdict[Node, set[int]] = defaultdict(set)
+    for number, nest in enumerate(nests):
+        for node in nest.values:
+            needing[node].add(number)
+    nodes = sorted(needing, key=lambda node: node.number)
+    # Of a chain that the same nests compute, only the end is a candidate.
+    inner = {
+        operand
+        for node in nodes
+        for operand in _alike(node)
+        if node not in stored and needing.get(operand) == needing[node]
+    }
+    sources: dict[Node, set[Node]] = {}
+    """The values of its size, from memory or from reductions, that each is made of."""
+    chosen = []
+    for node in nodes:
+        own = set().union(*(sources.get(operand, ()) for operand in _alike(node)))
+        if node in stored or node.kind in ("load", "reduce"):
+            own = {node}
+        elif own and node not in inner and len(readers := needing[node]) > 1:
+            replaced = [source for source in own if needing[source] == readers]
+            is_free = any(source in stored or source.is_product for source in replaced)
+            is_free |= node in results and any(source.kind == "reduce" for source in own)
+            if is_free or _saves_traffic(len(readers), len(own)):
+                chosen.append(node)
+                own = {node}
+        sources[node] = own
+    return chosen
+
+
+def _alike(node: Node) -> list[Node]:
+    """The operands of which each element is used once."""
+    operands = node.operands if node.kind in ("apply", "view") else ()
+    return [operand for operand in operands if operand.layout.size == node.layout.size]
+
+
+def _saves_traffic(readers: int, sources: int) -> bool:
+    """Storing reads the sources once and writes the value, which each reader then loads."""
+    return sources + 1 + readers < readers * sources
