@@ -65,6 +65,7 @@ class Softmax(RowOperator):
 class TopK(RowOperator):
     """Keeps every value at least as large as the `top_k`-th largest, so ties survive.
 
+    0 and -1 keep all.
     With `joint_topk_topp`, the `TopP` that follows sees the distribution before this filter.
     """
 
@@ -101,12 +102,18 @@ class MinP(RowOperator):
 class Sample(RowOperator):
     """Draws an int32 id from each row, or from the rows that `indices` lists.
 
-    `seed` is an integer, one for each id, or a NumPy generator.
+    `seed` is an integer, one for each id, or a generator of NumPy or PyTorch.
+    One seed always gives the same ids, so `deterministic=False` changes nothing.
     """
 
     input_type, output_type = (LOGITS, PROBS), INDICES
     parameters = (named.SEED, named.ROW_INDICES)
     _output_is_status = True
+
+    def __init__(self, deterministic: bool = True, **values: Any) -> None:
+        if not isinstance(deterministic, bool):
+            raise ArgumentError(f"deterministic must be True or False, not {deterministic!r}.")
+        super().__init__(**values)
 
 
 class SelectRows(Operator):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import secrets
+import sys
 from contextlib import suppress
 from typing import Any
 
@@ -25,12 +26,11 @@ class _PerRow(Parameter):
 
 
 class _Count(_PerRow):
-    def check(self, value: Any) -> Any:
-        """Any count at or above the vocabulary means the same."""
-        value = super().check(value)
+    def _canonical(self, value: Any) -> Any:
+        """0, -1 and any count at or above the vocabulary all mean no limit."""
         if isinstance(value, np.ndarray):
-            return np.minimum(value.astype(np.uint64), _INT_MAX)
-        return min(int(value), _INT_MAX)
+            return np.where(value > 0, np.minimum(value.astype(np.uint64), _INT_MAX), _INT_MAX)
+        return min(int(value), _INT_MAX) if value > 0 else _INT_MAX
 
 
 class _Rows(_PerRow):
@@ -50,7 +50,7 @@ class _Entropy:
 
 class _Seed(_PerRow):
     def check(self, value: Any) -> Any:
-        if isinstance(value, np.random.Generator | _Entropy):
+        if isinstance(value, np.random.Generator | _Entropy) or _is_pytorchs(value):
             return value
         if isinstance(value, list | tuple) and all(type(seed) is int for seed in value):
             # Left to itself, NumPy makes floats of a list with integers on both sides of 2**63.
@@ -65,7 +65,19 @@ class _Seed(_PerRow):
             # This is several times as quick as `integers`. Some generators give 32 bits at a time.
             raw = value.bit_generator.random_raw
             return np.uint64((raw() << 32 ^ raw()) % 2**64)
+        if _is_pytorchs(value):
+            torch = sys.modules["torch"]
+            return np.uint64(
+                torch.randint(2**63 - 1, (), generator=value, device=value.device).item()
+            )
         return super().argument(value)
+
+    def _is_repeatable(self, value: Any) -> bool:
+        return isinstance(value, _Entropy) or super()._is_repeatable(value)
+
+
+def _is_pytorchs(generator: Any) -> bool:
+    return type(generator) is getattr(sys.modules.get("torch"), "Generator", None)
 
 
 def _is_temperature(value: Any) -> Any:
@@ -77,7 +89,9 @@ def _is_temperature(value: Any) -> Any:
 TEMPERATURE = _PerRow(
     "temperature", dtype=np.float32, valid=_is_temperature, expected="finite and at least 0"
 )
-TOP_K = _Count("top_k", dtype=np.int32, valid=lambda k: k >= 1, expected="at least 1")
+TOP_K = _Count(
+    "top_k", dtype=np.int32, valid=lambda k: k >= -1, expected="a count, or 0 or -1 for no limit"
+)
 TOP_P = _PerRow("top_p", dtype=np.float32, valid=lambda p: (p > 0) & (p <= 1), expected="in (0, 1]")
 MIN_P = _PerRow(
     "min_p", dtype=np.float32, valid=lambda p: (p >= 0) & (p <= 1), expected="in [0, 1]"
@@ -87,7 +101,7 @@ SEED = _Seed(
     default=_Entropy(),
     dtype=np.uint64,
     valid=lambda seed: (seed >= 0) & (seed < 2**64),
-    expected="from 0 to 2**64 - 1, or a numpy.random.Generator",
+    expected="from 0 to 2**64 - 1, or a generator",
 )
 ROW_INDICES = _Rows(
     "indices",

@@ -2,6 +2,7 @@
 
 from polyfuse.errors import CompileError
 from polyfuse.pipeline.compiler import Compiler, FusionRule
+from polyfuse.pipeline.functions import FunctionOperator
 from polyfuse.pipeline.operators import Operator
 from polyfuse.pipeline.parameters import Parameter
 from polyfuse.pipeline.pipelines import Pipeline, compile_pipeline
@@ -9,6 +10,7 @@ from polyfuse.pipeline.pipelines import Pipeline, compile_pipeline
 __all__ = [
     "CompileError",
     "Compiler",
+    "FunctionOperator",
     "FusionRule",
     "Operator",
     "Parameter",

@@ -11,6 +11,8 @@ from polyfuse.pipeline.compiler import Compiler
 from polyfuse.pipeline.operators import Operator, parameter_names, parameters_of, unfused
 from polyfuse.pipeline.parameters import accept_array, on_host
 from polyfuse.pipeline.stages import Stage
+from polyfuse.pipeline.tracing import traced_argument
+from polyfuse.tracing.trace import Trace
 
 
 class Fusion:
@@ -33,10 +35,13 @@ class Fusion:
         """Whether an array that a rule may have computed with has been written since."""
         return any(_contents(value) != before for value, before in self._arrays)
 
-    def check(self, given: Mapping[str, Any]) -> None:
+    def check(self, given: Mapping[str, Any], trace: Trace | None) -> None:
         """Refuse what the operators that were replaced would have refused."""
         for parameter in self._checked:
-            parameter.check(given[parameter.name])
+            if trace is None:
+                parameter.check(given[parameter.name])
+            else:
+                traced_argument(trace, parameter, given[parameter.name])
 
 
 def _contents(value: Any) -> bytes:
@@ -52,12 +57,12 @@ class Fusions:
         self.first = Fusion(compiler, ops, frozenset(), device)
         self._made = {frozenset[str](): self.first}
 
-    def stages(self, given: Mapping[str, Any]) -> list[Stage]:
+    def stages(self, given: Mapping[str, Any], trace: Trace | None) -> list[Stage]:
         if not self.first.rewritten:
             return self.first.stages
         late = self._names.intersection(name for name, value in given.items() if value is not None)
         fusion = self._made.get(late)
         if fusion is None or fusion.is_stale():
             fusion = self._made[late] = Fusion(self._compiler, self._ops, late, self._device)
-        fusion.check(given)
+        fusion.check(given, trace)
         return fusion.stages

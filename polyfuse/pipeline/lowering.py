@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from polyfuse.analysis.sizes import evaluate_shape, solve_sizes
+from polyfuse.analysis.types.inference import infer_types
 from polyfuse.errors import CompileError, KernelError, TransformError
 from polyfuse.ir.kernel import Kernel
 from polyfuse.loopy_io.from_loopy import as_kernel
@@ -56,3 +60,37 @@ def _as_one(
     if dtype is not None and kernel.entry.arg_dict[OUTPUT].dtype is None:
         return add_dtypes(kernel, {OUTPUT: dtype})
     return kernel
+
+
+class Typed(NamedTuple):
+    kernel: Kernel
+    """With the dtypes of a call."""
+    outputs: dict[str, tuple[tuple[int, ...], Any]]
+    """The shape and the dtype of each."""
+    sizes: Mapping[str, int]
+
+
+def typed_for(
+    kernel: Kernel, shape: tuple[int, ...], dtype: Any, arguments: Mapping[str, Any]
+) -> Typed:
+    declared, arrays = kernel.entry.arg_dict, kernel.nest.arrays
+    given = {name: value for name, value in arguments.items() if name in declared}
+    shapes = {INPUT: shape} | {n: tuple(value.shape) for n, value in given.items() if n in arrays}
+    sizes = solve_sizes(kernel.nest, shapes, given)
+    dtypes = {
+        name: value.dtype if name in arrays else _scalar_dtype(value, dtype)
+        for name, value in given.items()
+        if declared[name].dtype is None and name not in kernel.nest.sizes
+    }
+    kernel = add_dtypes(kernel, {INPUT: dtype, **dtypes})
+    types = infer_types(kernel.nest, {}, kernel.unit.callables_table)
+    outputs = {
+        name: (evaluate_shape(arrays[name].shape, sizes), types.storage(name))
+        for name in kernel.nest.outputs
+    }
+    return Typed(kernel, outputs, sizes)
+
+
+def _scalar_dtype(value: Any, like: Any) -> Any:
+    """A Python float takes the precision in which the input is computed."""
+    return np.result_type(like, np.float32) if type(value) is float else np.asarray(value).dtype

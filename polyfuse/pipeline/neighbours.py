@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import suppress
+from itertools import groupby
 from typing import Any
 
 import pymbolic.primitives as p
@@ -17,6 +18,7 @@ from polyfuse.ir.listing import show
 from polyfuse.ir.nest import Nest
 from polyfuse.ir.references import references
 from polyfuse.pipeline.editing import renamed, with_cast
+from polyfuse.pipeline.functions import FunctionOperator
 from polyfuse.pipeline.lowering import is_status, lowered, remembered
 from polyfuse.pipeline.operators import INPUT, OUTPUT, Fused, Operator, tagged
 from polyfuse.transform import assignment_to_subst, assume, fuse_kernels
@@ -105,6 +107,12 @@ def _without_scalars(kernel: Kernel, output: str) -> Kernel:
 
 
 def with_neighbours_fused(ops: Sequence[Operator]) -> list[Operator]:
+    """A function has no kernel to fuse, so it parts the list."""
+    runs = groupby(ops, key=lambda op: isinstance(op, FunctionOperator))
+    return [op for is_function, run in runs for op in (run if is_function else _fused(list(run)))]
+
+
+def _fused(ops: Sequence[Operator]) -> list[Operator]:
     """An elementwise operator joins the next one, or at the end of the list the one before."""
     groups: list[list[Operator]] = [[]]
     for op in ops:

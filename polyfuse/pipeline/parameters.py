@@ -12,6 +12,7 @@ from polyfuse.errors import ArgumentError, CompileError
 from polyfuse.runtime.arguments import Argument, as_array
 from polyfuse.runtime.cuda.arrays import CudaArray
 from polyfuse.runtime.device_arrays import for_caller
+from polyfuse.runtime.tensors import detached
 
 _NUMBERS = (int, float, np.number, np.bool_, complex)
 
@@ -55,7 +56,15 @@ class Parameter:
                 name = f"{self.name}[{', '.join(map(str, place))}]" if len(place) else self.name
                 found = np.asarray(value)[tuple(place)]
                 raise ArgumentError(f"{name} must be {self.expected}, but it is {found}.")
+        return self._canonical(value)
+
+    def _canonical(self, value: Any) -> Any:
+        """A subclass may map values of one meaning to one. The value may be a traced array."""
         return value
+
+    def _is_repeatable(self, value: Any) -> bool:
+        """Whether a jitted function may ask for its argument at each call, and even twice."""
+        return isinstance(value, _NUMBERS)
 
     def argument(self, value: Any) -> Any:
         """What the kernel gets for a value."""
@@ -101,7 +110,9 @@ class Parameter:
 
 def accept_array(name: str, value: Any) -> Any:
     """A NumPy array for whatever is in host memory, or else a device array."""
-    return value if type(value) is np.ndarray else as_array(Argument(name, None, True), value)
+    if type(value) is np.ndarray:
+        return value
+    return as_array(Argument(name, None, True), detached(value))
 
 
 def on_host(array: Any) -> Any:

@@ -4,23 +4,35 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import numpy as np
 
-from polyfuse.analysis.sizes import evaluate_shape, solve_sizes
-from polyfuse.analysis.types.inference import infer_types
 from polyfuse.autoschedule import as_target
 from polyfuse.codegen.interface import Signature
 from polyfuse.errors import ArgumentError, CompileError, unknown_name
 from polyfuse.ir.kernel import Kernel
 from polyfuse.pipeline.compiler import Check, Compiler, FusionRule, as_operators
+from polyfuse.pipeline.functions import FunctionOperator
 from polyfuse.pipeline.fusions import Fusions
-from polyfuse.pipeline.operators import INPUT, OUTPUT, Operator, parameter_names, type_name
+from polyfuse.pipeline.lowering import typed_for
+from polyfuse.pipeline.operators import (
+    OUTPUT,
+    Operator,
+    parameter_names,
+    parameters_of,
+    type_name,
+    unfused,
+)
 from polyfuse.pipeline.parameters import accept_array, on_host
 from polyfuse.pipeline.stages import Calls
+from polyfuse.pipeline.tracing import as_input, current_trace, require
+from polyfuse.runtime.device_arrays import OpenCLArray, for_caller
 from polyfuse.runtime.devices import get_device
-from polyfuse.transform import add_dtypes
+from polyfuse.runtime.tensors import as_tensor, is_tensor, refusing_gradient, tracks_gradient
+from polyfuse.tracing.tensors import TensorTracer
+from polyfuse.tracing.trace import NeedsPython, Trace
 
 
 class Pipeline:
@@ -31,6 +43,7 @@ class Pipeline:
     """
 
     _family: Compiler | None = None
+    _traced_functions: tuple[Any, ...] = ()
 
     def __init__(
         self,
@@ -65,6 +78,8 @@ class Pipeline:
         )
         # A rule may drop a parameter, and calls should not depend on the rules.
         self._names = parameter_names([*self.ops, *self.compiled_ops])
+        functions = (op.function for op in self.ops if isinstance(op, FunctionOperator))
+        self._traced_functions = tuple(functions)
 
     @property
     def input_type(self) -> Hashable:
@@ -75,30 +90,40 @@ class Pipeline:
         return self.ops[-1].output_type
 
     def __call__(self, array: Any, /, **parameters: Any) -> Any:
-        result, statuses = self._run(accept_array("array", array), self._calls(parameters))
-        for status in statuses:
-            if (row := first_refused(status)) is not None:
-                raise ArgumentError(
-                    f"An operator refuses row {row} of its input, with the status "
-                    f"{np.atleast_1d(status)[row].min()}."
-                )
-        return result
+        trace = current_trace()
+        result, statuses = self._run(as_input(trace, array), self._calls(parameters, trace))
+        require(trace, _require_accepted, *statuses)
+        return as_given(result, array, parameters)
 
     def _run(self, x: Any, calls: Calls) -> tuple[Any, list[Any]]:
-        """The result, and the statuses of all stages in host memory."""
+        """The result, and the statuses of all stages."""
         statuses: list[Any] = []
         for whole, arguments in calls:
             for stage, own in whole.calls(x.shape, arguments):
                 x, more = stage.run(x, own)
                 statuses += more
-        return x, [on_host(status) for status in statuses]
+        return x, statuses
 
-    def _calls(self, parameters: Mapping[str, Any], complete: bool = True) -> Calls:
+    def _calls(
+        self, parameters: Mapping[str, Any], trace: Trace | None = None, complete: bool = True
+    ) -> Calls:
         for name in parameters:
             if name not in self._names:
                 raise ArgumentError(unknown_name("parameter", name, self._names))
-        stages = self._fusions.stages(parameters)
-        return [(stage, stage.arguments(parameters, complete=complete)) for stage in stages]
+        stages = self._fusions.stages(parameters, trace)
+        if trace is not None:
+            self._note_unguarded(trace, [*self.ops, *(stage.op for stage in stages)], parameters)
+        return [(stage, stage.arguments(parameters, trace, complete=complete)) for stage in stages]
+
+    def _note_unguarded(self, trace: Trace, ops: list[Operator], given: Mapping[str, Any]) -> None:
+        """A jitted function's guards see nothing inside a pipeline but its plain functions."""
+        for each in parameters_of(ops):
+            is_used = each.default is not None and given.get(each.name) is None
+            if is_used and not each._is_repeatable(each.default):
+                trace.differs(f"a pipeline holds {each.name}, which may change. Pass it instead.")
+        for op in (op for op in unfused(ops) if isinstance(op, FunctionOperator)):
+            if type(op.function) is not FunctionType or op.function not in self._traced_functions:
+                raise trace.stop(NeedsPython(f"a pipeline's {op.name} is not a plain function"))
 
     def kernels(self, array: Any, /, target: Any = None, **parameters: Any) -> list[Kernel]:
         """The typed and scheduled kernels of a call, in order. Nothing runs.
@@ -110,7 +135,8 @@ class Pipeline:
         target = as_target(self._device if target is None else target)
         for whole, arguments in self._calls(parameters, complete=False):
             for stage, own in whole.calls(shape, arguments):
-                kernel, shape, dtype = _typed_for(stage.kernel(shape, own), shape, dtype, own)
+                kernel, outputs, _ = typed_for(stage.kernel(shape, own), shape, dtype, own)
+                shape, dtype = outputs[OUTPUT]
                 kernels.append(stage.scheduler(kernel, Signature(), target))
         return kernels
 
@@ -146,6 +172,27 @@ def compile_pipeline(
     )
 
 
+def as_given(result: Any, array: Any, parameters: Mapping[str, Any]) -> Any:
+    """A tensor for a tensor."""
+    if type(array) is TensorTracer:
+        return TensorTracer(result)
+    result = for_caller(result)
+    if not is_tensor(array) or isinstance(result, OpenCLArray):
+        return result
+    result = as_tensor(result)
+    is_tracked = any(map(tracks_gradient, (array, *parameters.values())))
+    return refusing_gradient(result) if is_tracked else result
+
+
+def _require_accepted(*statuses: Any) -> None:
+    for status in map(on_host, statuses):
+        if (row := first_refused(status)) is not None:
+            raise ArgumentError(
+                f"An operator refuses row {row} of its input, with the status "
+                f"{np.atleast_1d(status)[row].min()}."
+            )
+
+
 def first_refused(status: Any) -> int | None:
     """The first row with a negative status."""
     if status.size and status.flat[status.argmin()] < 0:
@@ -157,28 +204,6 @@ def _as_list(items: Any, name: str) -> list[Any]:
     if not isinstance(items, Iterable | None):
         raise CompileError(f"{name} must be a list, not {items!r}.")
     return list(items or ())
-
-
-def _typed_for(
-    kernel: Kernel, shape: tuple[int, ...], dtype: Any, arguments: Mapping[str, Any]
-) -> tuple[Kernel, tuple[int, ...], Any]:
-    """The kernel with the dtypes of a call, and the shape and dtype of its result."""
-    declared, arrays = kernel.entry.arg_dict, kernel.nest.arrays
-    given = {name: value for name, value in arguments.items() if name in declared}
-    shapes = {INPUT: shape} | {n: tuple(value.shape) for n, value in given.items() if n in arrays}
-    result = evaluate_shape(arrays[OUTPUT].shape, solve_sizes(kernel.nest, shapes, given))
-    dtypes = {
-        name: value.dtype if name in arrays else _scalar_dtype(value, dtype)
-        for name, value in given.items()
-        if declared[name].dtype is None and name not in kernel.nest.sizes
-    }
-    kernel = add_dtypes(kernel, {INPUT: dtype, **dtypes})
-    return kernel, result, infer_types(kernel.nest, {}, kernel.unit.callables_table).storage(OUTPUT)
-
-
-def _scalar_dtype(value: Any, like: Any) -> Any:
-    """A Python float takes the precision in which the input is computed."""
-    return np.result_type(like, np.float32) if type(value) is float else np.asarray(value).dtype
 
 
 def _listing(ops: Sequence[Operator]) -> str:

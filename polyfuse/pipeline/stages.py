@@ -9,13 +9,18 @@ from typing import Any
 from polyfuse.errors import ArgumentError, LimitError, TransformError
 from polyfuse.ir.kernel import Kernel
 from polyfuse.pipeline.editing import broadcast
-from polyfuse.pipeline.lowering import lowered, remembered
+from polyfuse.pipeline.functions import FunctionOperator
+from polyfuse.pipeline.lowering import lowered, remembered, typed_for
 from polyfuse.pipeline.neighbours import FusedKernels
 from polyfuse.pipeline.operators import INPUT, OUTPUT, Operator
 from polyfuse.pipeline.parameters import Parameter
+from polyfuse.pipeline.tracing import as_input, example_of, traced_argument
 from polyfuse.program.compiled import CompiledKernel
 from polyfuse.program.variants import schedule_call
 from polyfuse.runtime.variants import Scheduler, Variants
+from polyfuse.tracing.arrays import Tracer
+from polyfuse.tracing.ops.kernels import call_kernel
+from polyfuse.tracing.trace import Trace
 
 _MAX_SHAPES = 256
 
@@ -31,6 +36,7 @@ class Stage:
         self._kernels: dict[Hashable, Kernel] = {}
         self._compiled: dict[Hashable, tuple[CompiledKernel, list[str]]] = {}
         self._parts: list[tuple[Stage, dict[str, str]]] = []
+        self._jitted: Any = op.jitted(device) if isinstance(op, FunctionOperator) else None
 
     def calls(self, shape: tuple[int, ...], arguments: dict[str, Any]) -> Calls:
         """This stage, or a stage for each of its parts if their kernels can't be fused."""
@@ -45,15 +51,19 @@ class Stage:
             for stage, names in self._parts
         ] or [(self, arguments)]
 
-    def arguments(self, given: Mapping[str, Any], *, complete: bool = True) -> dict[str, Any]:
+    def arguments(
+        self, given: Mapping[str, Any], trace: Trace | None = None, *, complete: bool = True
+    ) -> dict[str, Any]:
         """The kernel's arguments but `x`: a call's values, or else the operator's own, checked."""
         arguments = {}
         for name, parameter in self._parameters.items():
             value = given.get(parameter.name)
             if value is None:
                 value = parameter.default
+            if trace is not None and value is not None:
+                arguments[name] = traced_argument(trace, parameter, value)
             # A cache would take -0.0 for 0.0.
-            if type(value) in (int, float) and value:
+            elif type(value) in (int, float) and value:
                 arguments[name] = _number_argument(parameter, value)
             elif value is not None:
                 arguments[name] = parameter.argument(value)
@@ -88,10 +98,12 @@ class Stage:
 
     def run(self, x: Any, arguments: dict[str, Any]) -> tuple[Any, list[Any]]:
         """The result, and the statuses."""
-        function = self.function(x.shape, arguments)
-        arguments[INPUT] = x
+        if self._jitted is not None:
+            return self._run_function(x, arguments), []
         try:
-            result = function(**arguments)
+            outputs = (
+                self._traced(x, arguments) if type(x) is Tracer else self._called(x, arguments)
+            )
         except ArgumentError as error:
             cause, advice, _ = str(error).partition(" Pass ")
             if not (advice and "don't determine" in cause):
@@ -100,11 +112,31 @@ class Stage:
                 f"{self.op!r}: {cause} List each in its operator's `parameters` and pass it, or "
                 "declare the arrays' shapes in the kernel."
             ) from None
-        statuses = []
-        if isinstance(result, tuple):
-            outputs = dict(zip(function.kernel.nest.outputs, result))
-            result, statuses = outputs.pop(OUTPUT), list(outputs.values())
+        result, statuses = outputs.pop(OUTPUT), list(outputs.values())
         return result, [*statuses, result] if self.op._output_is_status else statuses
+
+    def _called(self, x: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+        function = self.function(x.shape, arguments)
+        result = function(**arguments, **{INPUT: x})
+        if isinstance(result, tuple):
+            return dict(zip(function.kernel.nest.outputs, result))
+        return {OUTPUT: result}
+
+    def _traced(self, x: Tracer, arguments: dict[str, Any]) -> dict[str, Any]:
+        shape = x._view.shape
+        kernel = self.kernel(shape, arguments)
+        given = {name: value for name, value in arguments.items() if name in kernel.entry.arg_dict}
+        examples = {
+            name: example_of(value, fixed=name in kernel.nest.sizes)
+            for name, value in given.items()
+        }
+        _, outputs, sizes = typed_for(kernel, shape, x.dtype, examples)
+        inputs = {INPUT: x} | {name: value for name, value in given.items() if name not in sizes}
+        return call_kernel(x._trace, kernel, self.scheduler, inputs, outputs, sizes)
+
+    def _run_function(self, x: Any, arguments: dict[str, Any]) -> Any:
+        trace = x._trace if type(x) is Tracer else None
+        return as_input(trace, self._jitted(as_input(trace, x), **arguments))
 
 
 @lru_cache(maxsize=64, typed=True)

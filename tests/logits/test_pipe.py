@@ -11,6 +11,7 @@ from polyfuse.logits import (
     INDICES,
     LOGITS,
     PROBS,
+    FunctionOperator,
     LogitsPipe,
     MinP,
     Sample,
@@ -121,7 +122,7 @@ def test_a_second_softmax_is_refused_even_if_the_types_allow_it():
     ("kind", "name", "values"),
     [
         (Temperature, "temperature", [-1, np.nan, np.inf, 1e39, np.float16("inf"), "hot", 1j]),
-        (TopK, "top_k", [0, -1, 2.5, True, [1, 0], [1.0, 2.0], np.ones((2, 1), int)]),
+        (TopK, "top_k", [-2, 2.5, True, [1, -2], [1.0, 2.0], np.ones((2, 1), int)]),
         (TopP, "top_p", [0, 1.0001, np.nan, [0.5, 0], [0.5, None]]),
         (MinP, "min_p", [-0.1, 1.1, np.float32([0.5, np.nan])]),
         (Sample, "seed", [-1, 2**64, 0.5, [3, -1], np.random.RandomState(0)]),
@@ -219,3 +220,50 @@ def test_a_users_operators_run_inside_the_draw():
     assert max(len(array.shape) for array in kernel.nest.temporaries.values()) == 1
     with pytest.raises(pf.ArgumentError, match="Row 1 is valid as given, but an operator"):
         pipe(rows, **call | {"bias": bias * np.nan})
+
+
+def test_a_top_k_of_0_or_minus_1_is_no_limit():
+    pipe, rows = LogitsPipe([TopK()], LOGITS), random_rows(LOGITS, (3, 20))
+    kept = np.isfinite(pipe(rows, top_k=np.int8([0, 2, -1]))).sum(1)
+    assert kept.tolist() == [20, 2, 20]
+    assert np.isfinite(LogitsPipe([TopK(-1)], LOGITS)(rows, top_k=[0, 0, 0])).all()
+
+
+@pytest.mark.parametrize("compile", [True, False])
+def test_with_statuses_a_bad_row_leaves_the_others_alone(compile):
+    pipe = LogitsPipe([Softmax(), Sample(deterministic=True)], compile=compile)
+    rows = random_rows(LOGITS, (3, 20))
+    expected, rows[1, 4] = pipe(rows, seed=5), np.nan
+    ids, status = pipe(rows, seed=5, return_status=True)
+    assert ids.tolist() == [expected[0], -1, expected[2]] and status.tolist() == [0, -1, 0]
+    status = LogitsPipe([Softmax()])(rows, indices=[1, 2, 1], return_status=True)[1]
+    assert status.tolist() == [-1, 0, -1]
+
+
+def test_an_operator_from_a_function():
+    def banned(x, mask, floor=-np.inf):
+        x += np.where(mask, floor, 0)
+        return x - x.max(-1, keepdims=True)
+
+    pipe = LogitsPipe([FunctionOperator(banned, LOGITS), Sample()])
+    rows = np.zeros((4, 9), np.float32)
+    assert pipe(rows, mask=np.arange(9) != 7).tolist() == [7] * 4 and not rows.any()
+    assert "0. banned(): LOGITS -> LOGITS" in pipe.explain()
+    with pytest.raises(pf.ArgumentError, match="mask is missing"):
+        pipe(rows)
+    with pytest.raises(CompileError, match="an array, and then parameters by name"):
+        FunctionOperator(lambda *arrays: 0, LOGITS)
+
+
+def test_tensors_and_pytorchs_generator():
+    torch = pytest.importorskip("torch")
+    pipe, rows = LogitsPipe([Sample()], LOGITS), torch.zeros(40, 100, requires_grad=True)
+    ours, theirs = torch.Generator().manual_seed(3), torch.Generator().manual_seed(3)
+    ids, status = pipe(rows, generator=ours, return_status=True)
+    assert ids.dtype == status.dtype == torch.int32
+    assert torch.equal(ids, pipe(rows, seed=theirs))
+    assert not torch.equal(ids, pipe(rows, generator=ours))
+    step = pf.jit(lambda x: pipe(2 * x, seed=1))
+    assert torch.equal(step(rows), pipe(rows, seed=1)) and len(step.kernels) == 2
+    with pytest.raises(pf.ArgumentError, match="computes no gradients"):
+        LogitsPipe([Softmax()])(rows).sum().backward()
