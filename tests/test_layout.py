@@ -9,7 +9,7 @@ import polyfuse as pf
 PACKAGE = Path(pf.__file__).parent
 LAYERS = """version errors extras foreign_caches target ir frontend loopy_io analysis transform
     lowering schedule codegen runtime autoschedule program testing tracing imperative export
-    loopy_api display tune jit pipeline logits methods __init__ cli __main__"""
+    loopy_api display tune jit pipeline logits pytorch methods __init__ cli __main__"""
 
 
 def layer_of(path):
