@@ -38,9 +38,9 @@ class Program:
         return Path(f"{self._path}_{version}.py").exists()
 
     def function(self, version: str) -> Any:
-        return getattr(
-            importlib.import_module(f"{self._module}_{version}"), self._info["func_name"]
-        )
+        members = vars(importlib.import_module(f"{self._module}_{version}"))
+        # One of Numba's versions has kept an older name.
+        return members.get(self._info["func_name"]) or members["nopython_mode"]
 
     def values(self, preset: str) -> dict[str, Any]:
         """The preset's sizes, and all that is initialised from them."""
@@ -81,7 +81,9 @@ def outcome(function: Callable[..., Any], arguments: Sequence[Any]) -> list[Any]
     """Every result, and every array argument afterwards."""
     result = function(*arguments)
     results = [] if result is None else result if isinstance(result, tuple) else [result]
-    return [*results, *(each for each in arguments if isinstance(each, np.ndarray))]
+    arrays = [each for each in arguments if isinstance(each, np.ndarray)]
+    # Some versions return an argument where others don't.
+    return [*(x for x in results if not any(x is each for each in arrays)), *arrays]
 
 
 def _nudged(value: Any) -> Any:

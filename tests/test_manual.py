@@ -20,8 +20,10 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}
     with pf.CacheMode(True):  # An example may switch the cache off.
-        for example in examples(page):
-            exec(compile(example, page.name, "exec"), names)
+        for number, example in enumerate(examples(page)):
+            # jit needs the source of a function with loops.
+            (path := tmp_path / f"example_{number}.py").write_text(example)
+            exec(compile(example, path, "exec"), names)
 
 
 def test_links_and_the_table_of_pages():

@@ -96,7 +96,7 @@ def _measure_call(subject: Any, given: Mapping[str, Any] | None, device: Any) ->
             ) from None
     subject(**own)
     program: Any = subject if isinstance(subject, Program) else subject.program
-    plan = program.plan(**own) if program is subject else program.traced_plan
+    plan = program.plan(**own) if program is subject else program and program.traced_plan
     written = [n for n, array in originals.items() if array.tobytes() != own[n].tobytes()]
 
     def restore() -> None:
@@ -105,16 +105,21 @@ def _measure_call(subject: Any, given: Mapping[str, Any] | None, device: Any) ->
 
     def call() -> None:
         subject(**own)
-        for each in plan.devices:
+        for each in plan.devices if plan else ():
             each.finish()
 
+    shapes = (f"{n}{list(x.shape)}" for n, x in given.items() if getattr(x, "shape", ()))
+    name, timing = getattr(subject, "__name__", "program"), time_calls(call, prepare=restore)
+    if plan is None:
+        # Its loops may depend on the data, so only its arguments can be counted.
+        moved = sum(getattr(x, "nbytes", 0) * (1 + (n in written)) for n, x in given.items())
+        counts = Counts(None, moved, None, False)
+        return Measurement(name, get_device(), {}, ", ".join(shapes), timing, counts)
     launchers = [step.launcher for step in plan.steps if step.kind == "call"]
     parts = [
         _count(each.kernel, launcher.sizes, launcher.variant.generated.dtypes)
         for each, launcher in zip(program.calls, launchers, strict=True)
     ]
-    shapes = (f"{n}{list(x.shape)}" for n, x in given.items() if getattr(x, "shape", ()))
-    name, timing = getattr(subject, "__name__", "program"), time_calls(call, prepare=restore)
     return Measurement(name, plan.device, {}, ", ".join(shapes), timing, total(parts))
 
 

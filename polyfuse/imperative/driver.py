@@ -1,7 +1,7 @@
-"""Running a function as regions, with Python for the statements between them.
+"""Running a function as segments, with Python for the statements between them.
 
-At each statement, the longest run that compiles for the variables' present types becomes a region.
-A loop or a branch that doesn't compile whole is driven from here, so its body can have regions.
+At each statement, the longest run that compiles for the variables' present types becomes a segment.
+A loop or a branch that doesn't compile whole is driven from here, so its body can have segments.
 """
 
 from __future__ import annotations
@@ -18,13 +18,14 @@ import numpy as np
 from polyfuse.errors import TraceError
 from polyfuse.imperative.ir.expressions import example_of
 from polyfuse.imperative.ir.statements import Line, Loop, Store, walk
+from polyfuse.imperative.launches import Launching
 from polyfuse.imperative.passes.work import work_of
 from polyfuse.imperative.python.names import captured_in, live_at_head, live_before, own_nodes
 from polyfuse.imperative.python.recording import Recording, Request, record
 from polyfuse.imperative.python.source import Definition, definition_of
 from polyfuse.imperative.python.statement_code import StatementCode, body_of, why_inseparable
-from polyfuse.imperative.regions import BACK_TO_PYTHON, MISSED, Region
-from polyfuse.runtime.variants import Scheduler, building
+from polyfuse.imperative.segments import BACK_TO_PYTHON, MISSED, Segment
+from polyfuse.runtime.variants import building
 from polyfuse.tracing.state import bytecode, pytrees
 from polyfuse.tracing.state.guards import History
 from polyfuse.tracing.state.purity import Purity, purity_of
@@ -43,18 +44,18 @@ Exit = tuple[str, Any] | None
 
 @dataclass(eq=False)
 class Note:
-    """What became of some statements: a region, or the reason why Python runs them."""
+    """What became of some statements: a segment, or the reason why Python runs them."""
 
     first: Line
     last: int
-    outcome: Region | str
+    outcome: Segment | str
 
 
 @dataclass
 class Drivers:
     """Those of a jitted function and of its helpers, with all that they share."""
 
-    schedule: Scheduler
+    launching: Launching
     is_strict: bool
     history: History = field(default_factory=History)
     notes: dict[Note, None] = field(default_factory=dict)
@@ -95,7 +96,7 @@ class _Step(NamedTuple):
     stop: int
     note: Note
     signature: Any = None
-    """Of a region: its guards on types."""
+    """Of a segment: its guards on types."""
 
 
 class Driver:
@@ -186,7 +187,7 @@ class _Block:
         )
         return record(Request(function, names, cells, nodes, live, history, **options))
 
-    def _note(self, start: int, stop: int, outcome: Region | str) -> Note:
+    def _note(self, start: int, stop: int, outcome: Segment | str) -> Note:
         first = Line(self._driver.code.co_filename, self.nodes[start].lineno)
         return Note(first, self.nodes[stop - 1].end_lineno or 0, outcome)
 
@@ -206,9 +207,9 @@ class _Block:
         if not is_whole and (reason := _why_not_worth_it(recording)):
             run = _guarded(recording, self._plain(start, stop))
             return _Step(run, stop, self._note(start, stop, reason))
-        region = Region(recording, shared.schedule)
+        segment = Segment(recording, shared.launching)
         shared.compilations += 1
-        return _Step(region, stop, self._note(start, stop, region), signature)
+        return _Step(segment, stop, self._note(start, stop, segment), signature)
 
     def _plain(self, start: int, stop: int) -> Callable[..., Any]:
         if (start, stop) not in self._python:
@@ -277,7 +278,7 @@ class _Compound:
 
     def run(self, function: Any, cells: Cells) -> Exit:
         if not self._has_loops and not any(map(_has_a_large_array, cells)):
-            # Going through its statements one by one would cost more than a region could save.
+            # Going through its statements one by one would cost more than a segment could save.
             return self._plain(function, cells)
         node, head = self._node, partial(self._head, function, cells)
         if isinstance(node, ast.If):

@@ -15,6 +15,7 @@ from polyfuse.imperative.ir.expressions import terms
 from polyfuse.imperative.ir.facts import Guarding, Prover
 from polyfuse.imperative.ir.statements import Check, Exit, Window, all_blocks
 from polyfuse.imperative.kernels import KernelWriter, equal_sizes
+from polyfuse.imperative.launches import Launching
 from polyfuse.imperative.passes.dead_code import remove_dead_code
 from polyfuse.imperative.passes.dependences import Dependences
 from polyfuse.imperative.passes.inlining import inline_temporaries
@@ -23,6 +24,7 @@ from polyfuse.imperative.values.arrays import as_array, copied
 from polyfuse.imperative.values.builder import ACTIVE, Unsupported
 from polyfuse.imperative.values.symbolic import Array, is_number
 from polyfuse.ir.kernel import Kernel
+from polyfuse.program.variants import schedule_call
 from polyfuse.tracing.recording import identifier
 
 
@@ -43,7 +45,7 @@ def from_python(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> K
     function = inspect.unwrap(function, stop=lambda each: not hasattr(each, "_is_jitted"))
     if inspect.ismethod(function):
         args, function = (function.__self__, *args), function.__func__
-    driver = Drivers(None, True).of(function)  # type: ignore[arg-type]
+    driver = Drivers(Launching(schedule_call), True).of(function)
     if isinstance(driver, str):
         raise TraceError(f"No kernel can be made of {function!r}, because {driver}.")
     # Only the shapes matter, and a kernel takes any layout.

@@ -1,4 +1,4 @@
-"""A Python function under `jit`. Straight-line array code is traced. All else runs in regions."""
+"""A Python function under `jit`. Straight-line array code is traced. All else runs in segments."""
 
 from __future__ import annotations
 
@@ -9,10 +9,12 @@ from textwrap import indent
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from polyfuse.errors import TraceError, warn
+from polyfuse.errors import CacheMissError, TraceError, warn
 from polyfuse.imperative.driver import Driver, Drivers, Note
-from polyfuse.imperative.regions import Region
+from polyfuse.imperative.launches import Launching
+from polyfuse.imperative.segments import Segment
 from polyfuse.ir.kernel import Kernel
+from polyfuse.runtime import cache
 from polyfuse.runtime.device_arrays import DeviceArray
 from polyfuse.runtime.host import device as host
 from polyfuse.runtime.tensors import is_tensor
@@ -35,7 +37,7 @@ class JittedFunction(TracedFunction):
     ) -> None:
         super().__init__(function, device, schedule)
         self._options = (device, schedule, strict)
-        self._drivers = Drivers(schedule, strict)
+        self._drivers = Drivers(Launching(schedule, self._device), strict)
         self._has_warned = False
         self._compiles_whole: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
@@ -44,11 +46,8 @@ class JittedFunction(TracedFunction):
         function: Any = self._function
         while isinstance(function, types.MethodType | partial | TracedFunction):
             if isinstance(function, partial):
-                function, args, kwargs = (
-                    function.func,
-                    (*function.args, *args),
-                    function.keywords | kwargs,
-                )
+                args, kwargs = (*function.args, *args), function.keywords | kwargs
+                function = function.func
             elif isinstance(function, types.MethodType):
                 function, args = function.__func__, (function.__self__, *args)
             else:
@@ -58,13 +57,15 @@ class JittedFunction(TracedFunction):
         return self._drivers.of(function), function, args, kwargs
 
     def _can_leave_tracing(self, call: Call) -> bool:
-        is_for_host = self._device is None or isinstance(self._device, host.HostDevice)
-        return is_for_host and not any(isinstance(array, DeviceArray) for array in call.arrays)
+        return not any(isinstance(array, DeviceArray) for array in call.arrays)
+
+    def _suits_segments(self, call: Call) -> bool:
+        """Otherwise a trace is tried first, even if it unrolls loops."""
+        is_for_cpu = self._device is None or self._device.target.kind == "cpu"
+        return is_for_cpu and self._can_leave_tracing(call) and not any(map(is_tensor, call.given))
 
     def _has_long_loops(self, guards: Guards, call: Call) -> bool:
-        if not self._can_leave_tracing(call) or any(map(is_tensor, call.given)):
-            return False
-        if not any(map(bytecode.has_loop, guards.codes)):
+        if not self._suits_segments(call) or not any(map(bytecode.has_loop, guards.codes)):
             return False
         driver, *arguments = self._parts(*call.registers[1:3])
         if isinstance(driver, str):
@@ -75,13 +76,14 @@ class JittedFunction(TracedFunction):
         return recording.has_long_loops
 
     def _trace(self, entry: Any, key: Any, call: Call, same_as: Any) -> Any:
-        if len(entry.plans) >= _MOST_TRACED_SHAPES and self._is_quicker_in_a_region(entry, call):
+        if len(entry.plans) >= _MOST_TRACED_SHAPES and self._is_quicker_in_a_segment(entry, call):
             raise NeedsPython("it has met many shapes")
         return super()._trace(entry, key, call, same_as)
 
-    def _is_quicker_in_a_region(self, entry: Any, call: Call) -> bool:
-        """A new shape takes a trace a millisecond, and a region nothing."""
-        if not self._can_leave_tracing(call) or any(map(is_tensor, call.given)):
+    def _is_quicker_in_a_segment(self, entry: Any, call: Call) -> bool:
+        """A new shape takes a trace a millisecond, and a segment nothing."""
+        is_on_host = isinstance(self._device_for(call), host.HostDevice)
+        if not is_on_host or not self._suits_segments(call) or _is_building_forbidden():
             return False
         # Arrays that keep their shapes, such as weights, may be of any size.
         first = next(iter(entry.plans))
@@ -106,7 +108,7 @@ class JittedFunction(TracedFunction):
         try:
             result = driver.call(function, *all_args, **all_kwargs)
         finally:
-            is_compiled = drivers.compilations > compilations or bool(self._regions)
+            is_compiled = drivers.compilations > compilations or bool(self._segments)
             self._calls += is_compiled
             self._misses += drivers.compilations > compilations
             self._python_calls += not is_compiled
@@ -121,31 +123,39 @@ class JittedFunction(TracedFunction):
             warn(f"Nothing of {name} is compiled, so it runs as plain Python. {reason}")
 
     @property
-    def _regions(self) -> list[Region]:
+    def _segments(self) -> list[Segment]:
         notes = list(self._drivers.notes) if self._latest is self._drivers else []
-        return [note.outcome for note in notes if type(note.outcome) is Region]
+        return [note.outcome for note in notes if type(note.outcome) is Segment]
 
     @property
     def variants(self) -> tuple[Variant, ...]:
-        launched = (each for region in self._regions for each in region.kernels)
+        launched = (each for segment in self._segments for each in segment.kernels)
         return super().variants + tuple(each.variant for each in launched if each.variant)
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
-        launched = (each for region in self._regions for each in region.kernels)
+        launched = (each for segment in self._segments for each in segment.kernels)
         return super().kernels + tuple(each.kernel for each in launched if each.variant)
 
     def explain(self) -> str:
         if self._latest is not self._drivers:
             return super().explain()
-        notes, count = sorted(self._drivers.notes, key=lambda note: note.first), len(self._regions)
+        notes, count = sorted(self._drivers.notes, key=lambda note: note.first), len(self._segments)
         if not count:
             heading = "The latest call ran as plain Python, with nothing compiled:"
         else:
             rest = " Python ran the rest." * (count < len(notes))
-            heading = f"The latest call ran {count} compiled region{'s' * (count != 1)}.{rest}"
+            heading = f"The latest call ran {count} compiled segment{'s' * (count != 1)}.{rest}"
         lines = dict.fromkeys(indent(_line_about(note), "  ") for note in notes)
         return "\n\n".join(["\n".join([heading, *lines]), *self._about_kernels()])
+
+
+def _is_building_forbidden() -> bool:
+    try:
+        cache.allow_miss("A segment")
+    except CacheMissError:
+        return True
+    return False
 
 
 def _line_about(note: Note) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from copy import copy
 from functools import partial, reduce
 from itertools import combinations
-from typing import Any
+from typing import Any, NamedTuple
 
 from polyfuse.errors import CacheMissError, PolyfuseError, first_line
 from polyfuse.imperative.ir.buffers import Buffer, dense_strides, may_alias
@@ -52,6 +52,8 @@ from polyfuse.imperative.values.builder import Builder, Unsupported
 from polyfuse.ir.kernel import Kernel
 from polyfuse.program.compiled import CompiledKernel
 from polyfuse.program.variants import AutomaticVariants
+from polyfuse.runtime.backend import Device
+from polyfuse.runtime.host.device import HostDevice
 from polyfuse.runtime.memory import MAX_KEPT_BYTES
 from polyfuse.runtime.variants import Scheduler, Variant
 from polyfuse.transform import reschedule, tile_contraction
@@ -62,19 +64,30 @@ _CACHED_BYTES = 8 << 20
 """Loops over less memory than this gain nothing from tiles in time."""
 
 
+class Launching(NamedTuple):
+    schedule: Scheduler
+    device: Device | None = None
+
+    @property
+    def is_elsewhere(self) -> bool:
+        """The user has asked for a device, which then gets every affine nest of any size."""
+        return self.device is not None and not isinstance(self.device, HostDevice)
+
+
 class LaunchedKernel:
-    """It declines unless the rules tile or skew it, since the region's own loops are as good."""
+    """It declines unless the rules tile or skew it, since the segment's own loops are as good."""
 
     def __init__(
-        self, statement: Statement, writer: KernelWriter, kernel: Kernel, schedule: Scheduler
+        self, statement: Statement, writer: KernelWriter, kernel: Kernel, launching: Launching
     ) -> None:
         self.line, self.kernel = statement.line, kernel
         self.variant: Variant | None = None
         self.refusal: str | None = None
         self._names = [*writer.scalars, *writer.arrays]
         self._kinds = [dtype_of(value).type for value in writer.scalars.values()]
-        variants = partial(AutomaticVariants, schedule=schedule)
-        self._compiled = CompiledKernel(kernel, "host", True, variants)
+        variants = partial(AutomaticVariants, schedule=launching.schedule)
+        self._compiled = CompiledKernel(kernel, launching.device or "host", True, variants)
+        self._is_wanted = launching.is_elsewhere
 
     def __call__(self, values: list[Any]) -> bool:
         values[: len(self._kinds)] = (kind(value) for kind, value in zip(self._kinds, values))
@@ -98,14 +111,16 @@ class LaunchedKernel:
             self.refusal = first_line(error)
             return
         steps = {step.transform for step in variant.kernel.steps}
-        if steps.isdisjoint([tile_contraction.__name__, reschedule.__name__]):
+        if not self._is_wanted and steps.isdisjoint(
+            [tile_contraction.__name__, reschedule.__name__]
+        ):
             self.refusal = "no rule tiles it"
         else:
             self.variant = variant
 
 
-def add_launches(body: Block, build: Builder, schedule: Scheduler) -> None:
-    _Launcher(body, build, schedule).visit(body, is_outermost=True)
+def add_launches(body: Block, build: Builder, launching: Launching) -> None:
+    _Launcher(body, build, launching).visit(body, is_outermost=True)
 
 
 def _products(store: Store, loops: Sequence[For] = ()) -> Iterator[Reduce]:
@@ -131,8 +146,8 @@ def _stores_with_loops(block: Block, loops: tuple[For, ...]) -> Iterator[tuple[S
 
 
 class _Launcher:
-    def __init__(self, body: Block, build: Builder, schedule: Scheduler) -> None:
-        self._body, self._build, self._schedule = body, build, schedule
+    def __init__(self, body: Block, build: Builder, launching: Launching) -> None:
+        self._body, self._build, self._launching = body, build, launching
         self._dependences = Dependences(build.prover, build.numbers)
 
     def visit(self, block: Block, *, is_outermost: bool) -> None:
@@ -212,6 +227,8 @@ class _Launcher:
         self, original: Statement, block: Block, least_work: int, least_bytes: int
     ) -> Launch | None:
         inside, work = list(walk(block)), work_of(original)
+        if self._launching.is_elsewhere and isinstance(original, For):
+            least_work = least_bytes = 0
         elements = [x for each in inside for x in (*each.loads, each.target) if x is not None]
         buffers = {each.buffer for each in elements}
         written = {each.target.buffer for each in inside if each.target}
@@ -225,7 +242,7 @@ class _Launcher:
             "loops", block, self._dependences, names={}, equal=equal, takes_expressions=True
         )
         try:
-            receiver = LaunchedKernel(original, writer, writer.kernel(), self._schedule)
+            receiver = LaunchedKernel(original, writer, writer.kernel(), self._launching)
         except (Unsupported, PolyfuseError):
             return None
         sizes = (cast(product(x.shape) * x.dtype.itemsize, REAL) for x in writer.arrays.values())

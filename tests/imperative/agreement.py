@@ -34,4 +34,4 @@ def _state(value):
 
 
 def source_of(jitted):
-    return "\n".join(region.source for region in jitted._regions)
+    return "\n".join(segment.source for segment in jitted._segments)

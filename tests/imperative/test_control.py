@@ -347,8 +347,8 @@ def test_affine_indices_are_checked_only_on_entry():
             x[i] = (b[i] - a[i, i + 1 :] @ x[i + 1 :]) / a[i, i]
 
     jitted = check(solve, (values((9, 9), float) + 9 * np.eye(9), X, np.zeros(9)))
-    (region,) = jitted._regions
-    assert not any(isinstance(each, Check) for each in region._endings)
+    (segment,) = jitted._segments
+    assert not any(isinstance(each, Check) for each in segment._endings)
 
 
 def test_large_loops_give_the_same_result_in_every_run():
@@ -463,4 +463,4 @@ def test_a_large_time_loop_goes_to_the_polyhedral_rule(monkeypatch):
 
 def test_a_straight_function_stops_being_traced_for_each_new_length():
     jitted = check(lambda x: x / (x * x).sum(), *[(values(n, float),) for n in range(2, 60)])
-    assert jitted.cache_info().misses == 2 and "1 compiled region" in pf.explain(jitted)
+    assert jitted.cache_info().misses == 2 and "1 compiled segment" in pf.explain(jitted)

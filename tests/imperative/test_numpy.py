@@ -1,4 +1,4 @@
-"""NumPy's functions in regions. Many share one function, which is then built once."""
+"""NumPy's functions in segments. Many share one function, which is then built once."""
 
 import cmath
 import math
@@ -10,7 +10,7 @@ from tests.imperative.agreement import check
 from tests.tracing.agreement import values
 
 
-def in_a_region(function):
+def in_a_segment(function):
     """A loop keeps the tracer away."""
 
     def looped(*arguments):
@@ -114,7 +114,7 @@ def counts(x, n):
 )
 def test_results_are_numpys(function):
     calls = [(values((5, 7), float), 4), (values((9, 6), float, 1), 3)]
-    check(in_a_region(function), *calls, ulps=256)
+    check(in_a_segment(function), *calls, ulps=256)
 
 
 def arithmetic(a, b):
@@ -137,7 +137,7 @@ def test_arithmetic_is_numpys_at_the_edges(dtypes):
         return np.append(np.array([0, 1, -1, 2, -7, 100]).astype(dtype), np.array(ends, dtype))
 
     a, b = (edges(np.dtype(each)) for each in dtypes.split())
-    check(in_a_region(arithmetic), (np.tile(a, 8), np.repeat(b, 8)), ulps=2)
+    check(in_a_segment(arithmetic), (np.tile(a, 8), np.repeat(b, 8)), ulps=2)
 
 
 def test_bits():
@@ -145,7 +145,7 @@ def test_bits():
         return a & b, a | 5, a ^ b, ~a, a << b, a >> b, ~(a > 0), (a > 0) + (b > 0), a**3
 
     shifts = np.array([0, 1, 7, 8, 31, 32, 64, 100])
-    check(in_a_region(bits), *[(values(8, t), shifts.astype(t)) for t in ("i1", "i4", "u8")])
+    check(in_a_segment(bits), *[(values(8, t), shifts.astype(t)) for t in ("i1", "i4", "u8")])
 
 
 @pytest.mark.parametrize("dtype", ["c8", "c16"])
@@ -166,7 +166,7 @@ def test_complex_numbers(dtype):
             complex(z[1]).imag,
         )
 
-    check(in_a_region(function), (values(9, dtype),))
+    check(in_a_segment(function), (values(9, dtype),))
 
 
 def test_equal_arguments_give_equal_results_in_every_lane():
@@ -174,7 +174,7 @@ def test_equal_arguments_give_equal_results_in_every_lane():
         return np.exp(x), np.log(x), np.sin(x), np.cos(x), np.tanh(x), x**1.7, np.arctan(x)
 
     for dtype in ("f4", "f8"):
-        jitted = check(in_a_region(function), (np.linspace(0.1, 9, 39, dtype=dtype),), ulps=8)
+        jitted = check(in_a_segment(function), (np.linspace(0.1, 9, 39, dtype=dtype),), ulps=8)
         for value in np.linspace(0.1, 9, 50):
             assert all(np.ptp(each) == 0 for each in jitted(np.full(39, value, dtype)))
 
@@ -185,7 +185,7 @@ def test_the_math_module_is_pythons_to_the_bit():
         powers = x**n, n**2, 2**n, math.pow(abs(x), 0.3), math.exp(x), math.log(abs(x), 2)
         return *rounded, *powers, math.sin(x), math.atan2(x, n), math.erf(x), cmath.exp(1j * x).real
 
-    check(in_a_region(function), (2.5, 3), (-0.3, -2), (7.1, 62), ulps=0)
+    check(in_a_segment(function), (2.5, 3), (-0.3, -2), (7.1, 62), ulps=0)
 
 
 @pytest.mark.parametrize(
@@ -208,11 +208,11 @@ def test_the_math_module_is_pythons_to_the_bit():
 def test_errors_are_pythons(function, bad):
     with pytest.raises((ArithmeticError, ValueError, IndexError)):
         function(bad)
-    check(in_a_region(function), (1.0,), (bad,))
+    check(in_a_segment(function), (1.0,), (bad,))
 
 
 def test_a_long_sum_of_float32_stays_accurate():
-    check(in_a_region(lambda x: x.sum()), (np.full(1 << 22, 0.1, np.float32),), ulps=4)
+    check(in_a_segment(lambda x: x.sum()), (np.full(1 << 22, 0.1, np.float32),), ulps=4)
 
 
 def test_constant_powers_and_complex_exponentials_at_the_edges():
@@ -221,4 +221,4 @@ def test_constant_powers_and_complex_exponentials_at_the_edges():
 
     x = np.array([0, -0.0, 0.3, -2.5, 7, 709.9, np.inf, -np.inf, np.nan])
     z = np.stack(np.meshgrid(x, x), -1).view(complex)
-    check(in_a_region(function), (x, z), ulps=8)
+    check(in_a_segment(function), (x, z), ulps=8)

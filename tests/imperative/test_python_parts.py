@@ -1,4 +1,4 @@
-"""What can't be compiled runs in Python, between the regions."""
+"""What can't be compiled runs in Python, between the segments."""
 
 import importlib.util
 import pickle
@@ -80,7 +80,7 @@ def test_the_loops_of_a_helper_are_compiled_though_it_needs_python():
     assert "compiled." in pf.explain(check(function, (X[:0],), (X,), strict=False))
 
 
-def test_python_sees_the_variables_and_the_regions_see_its_changes():
+def test_python_sees_the_variables_and_the_segments_see_its_changes():
     def function(x, n):
         scale = 1
         scaled = lambda: sorted([scale * each for each in x])  # noqa: E731
@@ -142,7 +142,7 @@ class Smoother:
 
 def test_a_method():
     assert_same(Smoother().run(X.copy()), Smoother.run.__wrapped__(Smoother(), X.copy()))
-    assert "1 compiled region" in pf.explain(Smoother.run)
+    assert "1 compiled segment" in pf.explain(Smoother.run)
 
 
 def test_pickling_keeps_strict():
@@ -150,7 +150,7 @@ def test_pickling_keeps_strict():
         pickle.loads(pickle.dumps(pf.jit(iterate, strict=True)))(X.copy(), 2, [])
 
 
-def test_regions_come_from_the_disk_cache(monkeypatch):
+def test_segments_come_from_the_disk_cache(monkeypatch):
     def function(x):
         for i in range(len(x)):
             x[i] *= 1.25
@@ -160,3 +160,26 @@ def test_regions_come_from_the_disk_cache(monkeypatch):
     check(function, (X[:20],))
     with pytest.raises(pf.CacheMissError):
         pf.jit(function)(X.astype(np.float32))
+
+
+def test_a_chosen_device_gets_the_affine_nests():
+    def function(x, limit):
+        while x.max() > limit:
+            for i in range(1, len(x)):
+                x[i] = (x[i] + x[i - 1]) / 3
+
+    jitted, ours, theirs = pf.jit(function, device="cpu"), X.copy(), X.copy()
+    jitted(ours, X[0] + 1e-3), function(theirs, X[0] + 1e-3)
+    assert_same(ours, theirs)
+    assert "__kernel" in jitted.variants[0].source and "a kernel" in pf.explain(jitted)
+
+
+def test_a_function_with_loops_can_be_profiled():
+    def function(x):
+        for i in range(len(x)):
+            x[i] += 1
+
+    x = X.copy()
+    row = pf.profile(pf.jit(function), {"x": x})
+    assert row.seconds > 0 and row.bytes == 2 * x.nbytes
+    assert_same(x, X)

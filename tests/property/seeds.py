@@ -39,7 +39,7 @@ def schedules(rng):
 
 
 MIX = {
-    values.moves: 7900,
+    values.moves: 7600,
     values.totals: 5000,
     values.options: 200,
     foreign.typos: 1200,
@@ -48,6 +48,7 @@ MIX = {
     sequences: 2400,
     state.state: 600,
     control.control: 300,
+    control.nests: 300,
     state.tensors: 30,
     values.built_moves: 450,
     values.built_totals: 120,

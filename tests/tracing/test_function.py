@@ -171,9 +171,9 @@ def test_byte_swapped_arrays_and_tensors():
         (lambda x: setattr(x * 1j, "real", 0), "assigning to ndarray.real"),
     ],
 )
-def test_what_cant_be_traced_for_a_device_is_named_with_its_line(function, named):
+def test_what_cant_be_traced_on_a_device_is_named_with_its_line(function, named):
     with pytest.raises(pf.TraceError, match=named) as caught:
-        pf.jit(function, device="cpu")(X)
+        pf.jit(function)(pyopencl.array.to_device(get_device("cpu").queue, X))
     assert f"{__file__}, line {function.__code__.co_firstlineno}:" in str(caught.value)
 
 

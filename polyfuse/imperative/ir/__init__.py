@@ -1,1 +1,1 @@
-"""The statements that a region is compiled to, and proofs about their integers."""
+"""The statements that a segment is compiled to, and proofs about their integers."""

@@ -10,7 +10,7 @@ from polyfuse.imperative.ir.expressions import DType, Expr, product, terms
 
 @dataclass(eq=False, repr=False)
 class Buffer:
-    """Memory that the region allocates. Strides count elements."""
+    """Memory that the segment allocates. Strides count elements."""
 
     stem: str
     number: int

@@ -1,1 +1,1 @@
-"""Regions as C, built by the host launcher's compiler."""
+"""Segments as C, built by the host launcher's compiler."""

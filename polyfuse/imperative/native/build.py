@@ -1,4 +1,4 @@
-"""A region's entry, with its guards, and the whole as a function that Python can call."""
+"""A segment's entry, with its guards, and the whole as a function that Python can call."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _FLAGS = (
     *("-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math", *THIS_CPU),
 )
 _HEADERS = (
-    Path(commands.__file__).with_name("regions.h"),
+    Path(commands.__file__).with_name("segments.h"),
     Path(__file__).with_name("arithmetic.h"),
 )
 _VECTOR_NAMES = "sin cos tan exp log pow"
@@ -58,15 +58,15 @@ class NativeCode:
             ]
         )
         math, wrapped = _math_functions(source.print.functions)
-        head = "int pf_region(Call *call, const Word *arguments, Word *message)"
+        head = "int pf_segment(Call *call, const Word *arguments, Word *message)"
         self.source = "\n".join([*math, source.text, f"\n{head} {{\n  {entry}\n}}\n"])
         library = _built(self.source, wrapped)
         weakref.finalize(library, _ctypes.dlclose, library._handle).atexit = False
-        address = ctypes.cast(library.pf_region, ctypes.c_void_p).value
+        address = ctypes.cast(library.pf_segment, ctypes.c_void_p).value
         settings = struct.pack("3q", address, cpu.host_target().cores, source.message_words)
         kinds = "".join(leaf.variable.dtype.kind if leaf.variable else "a" for leaf in leaves)
         self.run: Callable[[list[Any]], list[Any] | None] = (
-            commands.native_launcher().pf_host_bind_region(
+            commands.native_launcher().pf_host_bind_segment(
                 (settings, kinds.encode(), launch, library),
                 np.ndarray,
                 _ARRAY_API,
@@ -171,7 +171,9 @@ def _built(source: str, wrapped: Sequence[str]) -> ctypes.CDLL:
     flags = [*_FLAGS, *["-fveclib=libmvec"] * bool(wrapped)]
     linked = [*builtins.library_paths(), *(f"--wrap={symbol}" for symbol in wrapped)]
     key = (
-        cache.key_for("region", text, cpu.identity(), zig_version()) if cache.is_enabled() else None
+        cache.key_for("segment", text, cpu.identity(), zig_version())
+        if cache.is_enabled()
+        else None
     )
     if (binary := cache.load(key) if key else None) is None:
         cache.allow_miss("The loops of a function")

@@ -1,4 +1,4 @@
-"""A region as a C function, with one more for each loop that the cores may share."""
+"""A segment as a C function, with one more for each loop that the cores may share."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ class Source:
     def _function(
         self, name: str, first: str, parameters: Sequence[Var | Buffer], body: Block, text: str
     ) -> None:
-        """Parameters are `restrict` where nothing else in the region can reach their memory."""
+        """Parameters are `restrict` where nothing else in the segment can reach their memory."""
         given = (pair for each in parameters for pair in self.declaration(each, "restrict"))
         head = ", ".join([first, "Word *message", *(f"{kind} {name}" for kind, name in given)])
         inside = list(serial_statements(body))

@@ -1,4 +1,4 @@
-"""Calls of compiled kernels. The region allocates their outputs, and calls back for the launch."""
+"""Calls of compiled kernels. The segment allocates their outputs, and calls back for the launch."""
 
 from __future__ import annotations
 

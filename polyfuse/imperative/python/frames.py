@@ -45,7 +45,7 @@ class Frame:
 
 @dataclass(eq=False)
 class Closure:
-    """A function that the region itself defines."""
+    """A function that the segment itself defines."""
 
     definition: Definition
     frame: Frame
@@ -170,7 +170,7 @@ class Variables:
         return self._origins.get(id(value), _Origin())
 
     def require_own(self, container: Any) -> None:
-        """A list that the region makes exists only while it is compiled, so all paths share it."""
+        """A list that the segment makes exists only while it is compiled, so all paths share it."""
         _, scope, number = self._origin(container)
         if scope != self.build.scope or any(n > number for n in self.pending_jumps.values()):
             raise NeedsUnrolling(f"it changes a {type(container).__name__} in a loop or a branch")

@@ -1,4 +1,4 @@
-"""What a region reads from Python, and the guards that let another call use the same code.
+"""What a segment reads from Python, and the guards that let another call use the same code.
 
 Each value that is fetched has a register, and lines of Python that fetch and check it.
 """
@@ -91,7 +91,7 @@ class Inputs:
             self._lines.append(line)
 
     def fetch(self, source: str, value: Any, label: str, *, is_passed: bool = True) -> Any:
-        """What the region sees in place of `value`. Names in `source` are never the user's text."""
+        """What the segment sees in place of `value`. Names in `source` are never the user's text."""
         if source not in self._fetched:
             self.registers.append(register := Register(len(self.registers), label, is_passed))
             self._lines.append(f"{register} = {source}")
@@ -275,7 +275,7 @@ class Inputs:
 
     @property
     def signature(self) -> Any:
-        """It is the same for regions that have the same guards on types."""
+        """It is the same for segments that have the same guards on types."""
         return tuple(self._lines), tuple(map(id, self._constants))
 
     def limit_sizes(self) -> None:

@@ -2,7 +2,7 @@
 
 A variable gets its phi only when it is read, so a dead one costs nothing and can't conflict. At the
 head of a loop, the phi is made before the back edge is known. If that brings another type or shape,
-the phi's form is noted among the hints, and the region is interpreted again.
+the phi's form is noted among the hints, and the segment is interpreted again.
 """
 
 from __future__ import annotations
@@ -159,15 +159,18 @@ class Phis:
         join.is_open, is_stale = False, False
         for phi in join.phis:
             try:
-                form = self._form(phi, list(self._sources(phi, {phi})))
+                sources = list(self._sources(phi, {phi}))
+                if phi.form is None and all(each is phi.value for each in sources):
+                    continue
+                form = self._form(phi, sources)
             except Conflict as conflict:
                 conflict.join, conflict.args = join, (f"`{phi.place.key}` {conflict.args[0]}",)
                 raise
-            if not _is_like(form, phi.form):
+            if phi.form is None or not _is_like(form, phi.form):
                 self._hints[join.site, phi.place.label], is_stale = form, True
         if is_stale:
             raise Restart
-        for phi in list(join.phis):
+        for phi in [each for each in join.phis if each.form]:
             self._connect(phi, join.edges[1:])
 
     def _sources(self, phi: Phi, seen: set[Phi]) -> Iterator[Any]:
@@ -195,6 +198,12 @@ class Phis:
         if not bound:
             raise Conflict("is read in a loop before it is bound")
         phi.example = bound[0]
+        is_new = (join.site, phi.place.label) not in self._hints
+        if join.is_open and is_new and len(sources) == 1 and isinstance(sources[0], Array):
+            # `x += y` binds the name to the array that it had.
+            phi.value, phi.is_made = phi.example, True
+            join.phis.append(phi)
+            return
         phi.form = self._form(phi, sources)
         phi.value, phi.is_made = self._variable(phi, phi.form[0], bound), True
         if phi.form[1]:

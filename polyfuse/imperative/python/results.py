@@ -1,4 +1,4 @@
-"""Leaving a region: how Python's objects are made of the numbers and arrays that it hands over."""
+"""Leaving a segment: how Python's objects are made of the numbers and arrays that it hands over."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ Template = Callable[[Outcome], Any]
 
 
 class Ending(NamedTuple):
-    """One way out of a region."""
+    """One way out of a segment."""
 
     how: str | None
     """"return", "break" or "continue", or None at the end of its statements."""

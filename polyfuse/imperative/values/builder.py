@@ -1,4 +1,4 @@
-"""Where the statements of a region are recorded, with what is known at that place."""
+"""Where the statements of a segment are recorded, with what is known at that place."""
 
 from __future__ import annotations
 

@@ -30,7 +30,7 @@ _Op = IntEnum(
 _END, _LAUNCH, _ZERO, _CHECK_STATUS = range(4)
 ARGUMENT, _CONSTANTS, _SCRATCH, _STATUS, _WORK_QUEUES, _FIRST_FREE = range(6)
 _WRITEABLE = 0x400
-_SOURCES = ("regions.h", "threads.c", "commands.c", "regions.c")
+_SOURCES = ("segments.h", "threads.c", "commands.c", "segments.c")
 _SCRATCH_ALIGNMENT = 128
 # The launcher keeps one block of scratch memory for ever, so larger ones come from `memory`.
 _MOST_KEPT_SCRATCH = 16 << 20
@@ -60,8 +60,8 @@ def native_launcher() -> ctypes.PyDLL:
     library = load_shared(binary, ctypes.PyDLL, ctypes.RTLD_GLOBAL)
     library.pf_host_bind.restype = ctypes.py_object
     library.pf_host_bind.argtypes = (ctypes.py_object, ctypes.py_object)
-    library.pf_host_bind_region.restype = ctypes.py_object
-    library.pf_host_bind_region.argtypes = (ctypes.py_object,) * 4
+    library.pf_host_bind_segment.restype = ctypes.py_object
+    library.pf_host_bind_segment.argtypes = (ctypes.py_object,) * 4
     os.register_at_fork(after_in_child=library.pf_host_forget_workers)
     return library
 

@@ -27,6 +27,15 @@ def f(a, b, c, p, q, ix, n, x):
 """
 TAIL = "    return s, t, k, i, j, u, v"
 VECTORS, MATRICES = ["a", "b", "c", "u", "v"], ["p", "q"]
+OPTIMISATIONS = {
+    "shared among cores": "pf_share",
+    "with copies for scatters": "copies_",
+    "tiled or jammed": "tile_",
+    "with an interior": "first_",
+    "summed by columns": "totals_",
+    "with reassociated sums": "reassociate",
+}
+"""Each with a word that only it puts in the source."""
 _NUMBERS = itertools.count()
 
 
@@ -83,7 +92,8 @@ def compare_program(body, calls):
         text = pf.explain(jitted)
         require("compiling it raised" not in text or not wanted, "internal error", text)
         TALLY["partly left to Python" if "Python" in text else "compiled whole"] += 1
-        TALLY["shared among cores"] += "shared among" in text
+    source = "".join(segment.source for segment in jitted._segments)
+    TALLY.update(name for name, mark in OPTIMISATIONS.items() if mark in source)
 
 
 class Writer:
@@ -258,5 +268,78 @@ def control(rng):
     return [
         'from tests.property.generators.control import compare_program\ncompare_program("""\\',
         *(f"    {line}" for block in blocks for line in block),
+        f'""", {calls})',
+    ]
+
+
+class NestWriter(Writer):
+    """Its indices are in range, so no check stands in the way of reordering the loops."""
+
+    def index(self):
+        i = self.counter()
+        return self.pick(*[i] * 9, f"{i} - 1", f"n - 1 - {i}", f"({i} + 1) % n", f"ix[{i}]", "0")
+
+    def slices(self, count):
+        i = self.counter()
+        family = self.pick([":"], [":"], [":", "::-1"], ["1:", ":-1"], [f":{i}"], [f"{i}:"])
+        return [self.rng.choice(family) for _ in range(count)]
+
+    def element(self, names=(*VECTORS, *MATRICES, *MATRICES)):
+        name = self.pick(*names)
+        return f"{name}[{', '.join(self.index() for _ in range(1 + (name in MATRICES)))}]"
+
+    def simple_statement(self):
+        """Sums take their terms from arrays that nothing writes, so they stay small."""
+        target, source, other = map(self.line, self.slices(3))
+        (part,), element = self.slices(1), self.element(["a", "c", "u", "p", "p"])
+        terms = [self.element(["b", "q", "q"]) for _ in "ab"]
+        target = target.replace("q[", "p[").replace("b[", "a[")
+        rows = [self.pick(f"q[{self.index()}, {part}]", f"q[{part}, {self.index()}]") for _ in "ab"]
+        return self.pick(
+            *[f"{element} += {' * '.join(terms)}", f"{element} = ({self.element()} + t) % 7"] * 2,
+            *[f"{target} = ({source} + {other}) % 7", f"p[{part}, {self.index()}] -= {rows[0]}"]
+            * 2,
+            f"{element} = {' @ '.join(rows)}",
+            f"{element} = max({element}, {self.element()})",
+            f"s += {' * '.join(terms)}",
+            f"t = {self.element()} % 5",
+            f"s = 0.0; {element} = {terms[0]}",
+            f"{element} = s % 9",
+        )
+
+    def condition(self):
+        i, j = self.counter(), self.counter()
+        return self.pick(
+            f"{i} == 0 or {j} == n - 1", f"0 < {i} < n - 2", f"{i} <= {j} + 1", "b[0] > 0"
+        )
+
+    def statement(self, depth):
+        if len(self.counters) < 3 and self.rng.random() < 0.7 - 0.2 * len(self.counters):
+            return self.for_loop(depth)
+        if self.rng.random() < 0.15:
+            return self.inside(f"if {self.condition()}:", depth)
+        return [self.simple_statement()]
+
+    def inside(self, head, depth):
+        return [head, *(f"    {x}" for x in self.block(depth, self.pick(1, 1, 1, 2, 2, 3)))]
+
+    def for_loop(self, depth):
+        name, outer = "xyz"[len(self.counters)] + "_", self.counter().replace("-1", "0")
+        span = self.pick(*["n"] * 4, "1, n", "n - 1, -1, -1", outer, f"{outer}, n")
+        self.counters.append(name)
+        lines = self.inside(f"for {name} in range({span}):", depth)
+        self.counters.pop()
+        return lines
+
+
+def nests(rng):
+    """Affine nests that are reordered, tiled, split, and shared among the cores."""
+    lines = NestWriter(rng).for_loop(0)
+    depth = max((len(line) - len(line.lstrip())) // 4 for line in lines)
+    style = rng.choice(["", "", "transposed", "strided"])
+    calls = [(rng.randrange(99), n, style) for n in (rng.choice([9, 21, 150 // depth]), 6, 2)]
+    return [
+        'from tests.property.generators.control import compare_program\ncompare_program("""\\',
+        *(f"    {line}" for line in [*lines, "t = 0"]),
         f'""", {calls})',
     ]

@@ -1,4 +1,4 @@
-/* Calls a region from Python, and serves it while it runs.
+/* Calls a segment from Python, and serves it while it runs.
  *
  * It follows the host launcher's threads.c and commands.c in one translation unit.
  */
@@ -302,11 +302,11 @@ static int encode(char kind, Object *value, Word *words, Block *block) {
 }
 
 /* It takes the list of leaves, and returns a decoded message, or None if a guard has failed. */
-static Object *call_region(Object *self, Object *leaves) {
+static Object *call_segment(Object *self, Object *leaves) {
   const i64 *settings = (const i64 *)PyBytes_AsString(PyTuple_GetItem(self, 0));
   const char *kinds = PyBytes_AsString(PyTuple_GetItem(self, 1));
   const i64 count = PyObject_Size(leaves);
-  int (*region)(Call *, const Word *, Word *) = (void *)settings[0];
+  int (*segment)(Call *, const Word *, Word *) = (void *)settings[0];
   Call call = {.launch = PyTuple_GetItem(self, 2), .cores = settings[1], .words = settings[2]};
   Word arguments[2 * count + 1], message[call.words];
   Block blocks[count + 1];
@@ -314,17 +314,17 @@ static Object *call_region(Object *self, Object *leaves) {
     if (!encode(kinds[n], PyList_GetItem(leaves, n), arguments + 2 * n, blocks + n))
       return PyErr_Clear(), Py_NewRef(&_Py_NoneStruct);
   call.frame.thread = PyEval_SaveThread();
-  const int status = region(&call, arguments, message);
+  const int status = segment(&call, arguments, message);
   PyEval_RestoreThread(call.frame.thread);
   if (status > 0)
     return decoded(message, status);
   return status == PF_MISS ? Py_NewRef(&_Py_NoneStruct) : status == PF_NO_MEMORY ? PyErr_NoMemory() : 0;
 }
 
-/* `region` is a tuple: its settings, the kinds of its leaves, what launches a kernel, and its code. */
-Object *pf_host_bind_region(Object *region, void *ndarray, Object *api, Object *large_block) {
-  static const Method method = {"region", call_region, METH_O};
+/* `segment` is a tuple: its settings, the kinds of its leaves, what launches a kernel, and its code. */
+Object *pf_host_bind_segment(Object *segment, void *ndarray, Object *api, Object *large_block) {
+  static const Method method = {"segment", call_segment, METH_O};
   array_type = ndarray, numpy_api = PyCapsule_GetPointer(api, 0);
   make_huge_block = large_block;
-  return PyCFunction_NewEx(&method, region, 0);
+  return PyCFunction_NewEx(&method, segment, 0);
 }

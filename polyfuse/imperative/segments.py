@@ -8,13 +8,12 @@ from typing import Any
 
 from polyfuse.imperative.ir.buffers import Input, origins
 from polyfuse.imperative.ir.statements import Check, For, Launch, walk
-from polyfuse.imperative.launches import add_launches
+from polyfuse.imperative.launches import Launching, add_launches
 from polyfuse.imperative.native.build import NativeCode
 from polyfuse.imperative.passes import optimise
 from polyfuse.imperative.python.inputs import Leaf
 from polyfuse.imperative.python.recording import Recording
 from polyfuse.runtime.layouts import spans_meet
-from polyfuse.runtime.variants import Scheduler
 
 MISSED = object()
 """The call needs another variant. Nothing has been done."""
@@ -22,14 +21,14 @@ BACK_TO_PYTHON = object()
 """It has met an error before it changed anything, so Python can run it and raise its own."""
 
 
-class Region:
-    def __init__(self, recording: Recording, schedule: Scheduler) -> None:
+class Segment:
+    def __init__(self, recording: Recording, launching: Launching) -> None:
         body, inputs, build = recording.body, recording.inputs, recording.build
         targets = (each.target.buffer for each in walk(body) if each.target)
         written = {x for each in targets for x in origins(each) if isinstance(x, Input)}
         self._writes_inputs, self._has_effects = bool(written), inputs.has_effects
         apart = _note_overlaps(inputs.leaves, written, build.prover.may_guard)
-        optimise(body, build, lambda block: add_launches(block, build, schedule))
+        optimise(body, build, lambda block: add_launches(block, build, launching))
         self.kernels = [each.receiver for each in walk(body) if isinstance(each, Launch)]
         shared = (x for x in walk(body) if isinstance(x, For) and x.work is not None)
         self.shared_lines = sorted({each.line for each in shared})

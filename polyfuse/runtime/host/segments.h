@@ -1,4 +1,4 @@
-/* What a region's code and the launcher agree on. */
+/* What a segment's code and the launcher agree on. */
 
 typedef __INT64_TYPE__ i64;
 
@@ -7,14 +7,14 @@ typedef struct { _Atomic i64 users; i64 size; char *data; void *object, *lease; 
 typedef union { i64 integer; double real; void *pointer; Block *block; } Word;
 typedef struct Call Call;
 
-/* A region returns one of these, or else the number of the statement that ended it, from 1. */
+/* A segment returns one of these, or else the number of the statement that ended it, from 1. */
 enum { PF_MISS = 0, PF_RAISED = -1, PF_NO_MEMORY = -2 };
 
 /* A message is a list of values that ends with PF_END. Each starts with its kind. An array goes on
  * with its block, address, NumPy type number, rank, shape and strides in bytes. */
 enum { PF_END, PF_SIGNED, PF_UNSIGNED, PF_REAL, PF_COMPLEX, PF_ARRAY };
 
-/* The iterations of a loop from `start` to `stop`. It returns 0, or what the region must return. */
+/* The iterations of a loop from `start` to `stop`. It returns 0, or what the segment must return. */
 typedef int (*Chunk)(const void *shared, i64 start, i64 stop, Word *message);
 typedef struct { void *data; i64 bytes; } Span;
 typedef struct {
