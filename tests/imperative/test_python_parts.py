@@ -1,8 +1,10 @@
 """What can't be compiled runs in Python, between the segments."""
 
+import gc
 import importlib.util
 import pickle
 import traceback
+import weakref
 
 import numpy as np
 import pytest
@@ -183,3 +185,31 @@ def test_a_function_with_loops_can_be_profiled():
     row = pf.profile(pf.jit(function), {"x": x})
     assert row.seconds > 0 and row.bytes == 2 * x.nbytes
     assert_same(x, X)
+
+
+def test_recursion_is_left_to_python():
+    def fibonacci(n):
+        return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)
+
+    def function(x):
+        for i in range(len(x)):
+            x[i] += i
+        return fibonacci(int(abs(x[9])))
+
+    assert "calls itself" in pf.explain(check(function, (X,), strict=False))
+
+
+def test_no_argument_is_kept_alive():
+    @pf.jit
+    def function(state):
+        for i in range(len(state["u"])):
+            if state["u"][i] > 100:
+                raise ValueError(f"at {i}")
+        state["v"] = np.sort(state["u"])
+
+    state = {"u": X.copy()}
+    function(state)
+    references = [weakref.ref(each) for each in state.values()]
+    del state
+    gc.collect()
+    assert [each() for each in references] == [None, None]

@@ -46,7 +46,6 @@ class Buffer:
 class Input(Buffer):
     """An array of the caller's."""
 
-    position: int
     overlapping: set[Input] = field(default_factory=set)
     """The inputs with which it may share memory."""
 

@@ -242,7 +242,7 @@ class Interpreter(Evaluator):
     def _count_through(self, node: ast.For, items: Items, leave: Join) -> None:
         build, count = self.build, items.stop - items.start
         is_long = value_of(count) is None or value_of(count) > _SHORT_LOOP
-        self.has_long_loops |= is_long and isinstance(self.frame.function, Outside)
+        self.has_long_loops |= is_long and not build.is_trusted
         if build.knows(-count):
             return self.run_block(node.orelse)
         if self.hints.get((self.site(node), "peel")):
@@ -268,7 +268,7 @@ class Interpreter(Evaluator):
 
     def _run_While(self, node: ast.While) -> None:
         leave, done = self.new_join(node), self.new_join(node)
-        self.has_long_loops |= isinstance(self.frame.function, Outside)
+        self.has_long_loops |= not self.build.is_trusted
 
         def finish() -> None:
             raise self.jump(done)

@@ -32,7 +32,6 @@ OPERATORS: dict[Any, str] = {
     **{ast.USub: "neg", ast.UAdd: "pos", ast.Invert: "invert", ast.Eq: "eq", ast.NotEq: "ne"},
     **{ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge"},
 }
-_DEEPEST_CALL = 32
 
 
 class Unreachable(BaseException):
@@ -40,7 +39,7 @@ class Unreachable(BaseException):
 
 
 class Evaluator(Objects):
-    _depth = 0
+    _entered_nodes: tuple[ast.AST, ...] = ()
 
     def run_block(self, block: Sequence[ast.stmt]) -> None:
         raise NotImplementedError
@@ -327,16 +326,16 @@ class Evaluator(Objects):
     def _entered(
         self, node: ast.AST, function: Any, names: Any, parent: Frame | None
     ) -> Iterator[Frame]:
-        if self._depth >= _DEEPEST_CALL:
+        if node in self._entered_nodes and isinstance(function, Outside):
             raise Unsupported("it calls itself")
-        saved = self.frame, self.path, self._depth
+        saved = self.frame, self.path, self._entered_nodes
         self.path = f"{self.path}/{getattr(node, 'lineno', 0)}"
         self.frame = frame = self.made(Frame(function, frozenset(names), self.path, parent))
-        self._depth += 1
+        self._entered_nodes += (node,)
         try:
             yield frame
         finally:
-            self.frame, self.path, self._depth = saved
+            self.frame, self.path, self._entered_nodes = saved
 
     def call_definition(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         definition, owner, parent, defaults = self._parts_of(function)

@@ -15,7 +15,7 @@ import numpy as np
 
 from polyfuse.imperative.ir.buffers import Input, dense_strides
 from polyfuse.imperative.ir.expressions import INDEX, DType, Expr, Var, fits
-from polyfuse.imperative.values.builder import Builder, Unsupported
+from polyfuse.imperative.values.builder import Builder, Unsupported, stem_of
 from polyfuse.imperative.values.symbolic import Array, Number, supported
 from polyfuse.program.constants import Constant
 from polyfuse.runtime.layouts import overlaps_itself
@@ -91,7 +91,7 @@ class Inputs:
             self._lines.append(line)
 
     def fetch(self, source: str, value: Any, label: str, *, is_passed: bool = True) -> Any:
-        """What the segment sees in place of `value`. Names in `source` are never the user's text."""
+        """What the segment sees in place of `value`. `source` has none of the user's text."""
         if source not in self._fetched:
             self.registers.append(register := Register(len(self.registers), label, is_passed))
             self._lines.append(f"{register} = {source}")
@@ -164,9 +164,7 @@ class Inputs:
         if not order:
             leaf.strides = [self._stride(leaf, name, axis, dtype) for axis in range(array.ndim)]
         strides = tuple(leaf.strides) or dense_strides(shape)
-        number, position = next(self._build.numbers), len(self.leaves) - 1
-        stem = self._build.variable(name).stem
-        leaf.buffer = Input(stem, number, dtype, shape, strides, position)
+        leaf.buffer = Input(stem_of(name), next(self._build.numbers), dtype, shape, strides)
         result = Array(
             leaf.buffer, tuple(leaf.extents), lambda at: at[::step], is_writable=is_writable
         )
@@ -239,11 +237,7 @@ class Inputs:
             self.require(f"{text} not in {owner.register}.__dict__")
         source = f"getattr({self.constant(kind)}, {text})"
         if isinstance(found, property):
-            source, found = (
-                f"{source}.fget",
-                property(self.fetch(f"{source}.fget", found.fget, name)),
-            )
-            return found
+            return property(self.fetch(f"{source}.fget", found.fget, name))
         function = self.fetch(source, getattr(kind, name), name, is_passed=False)
         return staticmethod(function) if isinstance(found, staticmethod) else function
 

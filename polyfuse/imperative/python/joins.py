@@ -29,7 +29,7 @@ from polyfuse.imperative.ir.expressions import (
 )
 from polyfuse.imperative.ir.facts import Facts, Guarding
 from polyfuse.imperative.ir.statements import Block, Check, Label, Line, Move
-from polyfuse.imperative.values.builder import Unsupported, builder
+from polyfuse.imperative.values.builder import Unsupported, builder, stem_of
 from polyfuse.imperative.values.kinds import (
     beyond_native,
     carrier_for,
@@ -255,7 +255,7 @@ class Phis:
         strides = list(dense_strides(shape))
         for axis in range(0 if form.is_dense else len(shape) - form.has_unit_stride):
             strides[axis] = build.variable("stride", INDEX, (-_LARGEST_SIZE, _LARGEST_SIZE))
-        stem, born = build.variable(name).stem, phi.join.last or phi.join.first
+        stem, born = stem_of(name), phi.join.last or phi.join.first
         pointer = Pointer(stem, next(build.numbers), form.dtype, shape, tuple(strides), born)
         result = Array(pointer, shape, is_writable=form.is_writable)
         result.scope = -1

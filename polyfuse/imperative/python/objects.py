@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from polyfuse.imperative.ops import loops
 from polyfuse.imperative.ops.builtins import Method, Once, attribute, class_of, listed
 from polyfuse.imperative.ops.kernel_calls import call_kernel
 from polyfuse.imperative.ops.shaping import reshape
@@ -23,6 +24,7 @@ from polyfuse.imperative.values.symbolic import (
     Number,
     Symbolic,
     as_index,
+    as_number,
     is_number,
     name_of,
 )
@@ -98,25 +100,15 @@ class Objects(Variables):
         if handler := HANDLERS.get((type(container), "__getitem__")):
             return handler(container, key)
         if isinstance(container, Outside):
-            if isinstance(key, slice):
+            if type(container.value) is not dict and isinstance(key, slice | Number):
                 return self.get_item(self.contents(container), key)
-            if type(container.value) is not dict:
-                self.inputs.length(container)
             return self.read(self._place(container, key))
-        if (
-            isinstance(key, Number)
-            and isinstance(container, tuple | list)
-            and self._is_table(container)
-        ):
+        if isinstance(key, Number) and _is_table(container):
             return self._from_table(container, key)
         if not isinstance(container, tuple | list | dict | str | range | type(np.s_)):
             raise Unsupported(f"it indexes a {type(container).__name__}")
         result = container[self._key(container, key)]
         return self.made(result) if isinstance(key, slice) and type(result) is list else result
-
-    def _is_table(self, items: Any) -> bool:
-        kinds = {each.kinds if isinstance(each, Number) else (type(each),) for each in items}
-        return all(map(is_number, items)) and [len(each) for each in kinds] == [1]
 
     def _from_table(self, items: Any, key: Number) -> Any:
         """Numbers of one type can be looked up at run time."""
@@ -166,9 +158,8 @@ class Objects(Variables):
             raise Unsupported(f"it uses the attribute {name!r} of a {type_of(owner).__name__}")
         value = getattr(owner, name)
         is_pure = not is_library or purity.purity_of_module(owner.__name__) is Purity.PURE
-        if not is_pure or not (
-            callable(value) or is_constant(value) or isinstance(value, type(np))
-        ):
+        is_fixed = callable(value) or is_constant(value) or isinstance(value, types.ModuleType)
+        if not (is_pure and is_fixed):
             raise Unsupported(f"it uses {getattr(owner, '__name__', 'a constant')}.{name}")
         return value
 
@@ -244,12 +235,8 @@ class Objects(Variables):
             return function.function(*args, **kwargs)
         if isinstance(function, Outside):
             return self._call_outside(function, args, kwargs)
-        is_own = isinstance(function, types.FunctionType) and not isinstance(
-            self.frame.function, Outside
-        )
-        if isinstance(function, Closure) or (
-            is_own and function.__module__.startswith("polyfuse.")
-        ):
+        is_own = getattr(function, "__module__", "") == loops.__name__
+        if is_own or isinstance(function, Closure):
             return self.call_definition(function, args, kwargs)
         if function is isinstance:
             return self._is_instance(*args)
@@ -325,6 +312,12 @@ def _gives_a_scalar(function: Any) -> bool:
         or isinstance(function, np.ufunc)
         or (function is not np.ndarray and isinstance(function, type))
     )
+
+
+def _is_table(items: Any) -> bool:
+    if not isinstance(items, tuple | list) or not all(map(is_number, items)):
+        return False
+    return [len(kinds) for kinds in {as_number(each).kinds for each in items}] == [1]
 
 
 def _is_named_tuple(kind: type) -> bool:

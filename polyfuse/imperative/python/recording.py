@@ -97,6 +97,8 @@ class Recording(Interpreter):
                 )
                 self.position = max(binders, default=position)
                 template = templates.of(self.phis.read(self.state, place))
+                # A closure sees it too.
+                self.inputs.has_effects |= place.key in request.live["return"]
                 cells.append((request.names.index(place.key), template))
             elif place.frame is None and place.label in self.members:
                 new = self.phis.read(self.state, place)

@@ -43,6 +43,7 @@ from polyfuse.imperative.ir.statements import (
 
 _Statement = TypeVar("_Statement", bound=Statement)
 _LONGEST_EXPRESSION = 300
+_MOST_STATEMENTS = 20_000
 ACTIVE: ContextVar[Builder] = ContextVar("builder")
 
 
@@ -69,6 +70,7 @@ class Builder:
         self.facts: Facts = ()
         self.line = Line()
         self.numbers = itertools.count(1)
+        self._count = 0
         self.scope = 0
         """The number of the innermost block that may run any number of times."""
         self.epoch = 0
@@ -88,9 +90,12 @@ class Builder:
         self.epoch = next(self.numbers)
 
     def variable(self, name: str, dtype: DType = INDEX, interval: Interval | None = None) -> Var:
-        return Var(_stem(name), next(self.numbers), dtype, interval)
+        return Var(stem_of(name), next(self.numbers), dtype, interval)
 
     def emit(self, statement: _Statement) -> _Statement:
+        self._count += 1
+        if self._count > _MOST_STATEMENTS:
+            raise Unsupported(f"it takes more than {_MOST_STATEMENTS:,} operations")
         statement.line, statement.facts = self.line, self.facts
         self.block.append(statement)
         return statement
@@ -210,7 +215,7 @@ def _pick(name: str, a: Expr, b: Expr) -> Expr:
     return apply(name, INDEX, a, b)
 
 
-def _stem(name: str) -> str:
+def stem_of(name: str) -> str:
     """The user's name, as far as C and the kernel language can spell it."""
     return name if re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name) else "v"
 
