@@ -4,18 +4,18 @@ import polyfuse.logits.rules  # noqa: F401
 from polyfuse.logits.operators import MinP, Sample, Softmax, Temperature, TopK, TopP
 from polyfuse.logits.pipe import LogitsPipe
 from polyfuse.logits.types import INDICES, LOGITS, PROBS, TensorType
-from polyfuse.pipeline import CompileError, FunctionOperator, FusionRule, Operator
+from polyfuse.pipeline import CompileError as CompileError
+from polyfuse.pipeline import FunctionOperator as FunctionOperator
+from polyfuse.pipeline import FusionRule as FusionRule
+from polyfuse.pipeline import Operator as Operator
 
+# The API reference has the others under `polyfuse.pipeline`.
 __all__ = [
     "INDICES",
     "LOGITS",
     "PROBS",
-    "CompileError",
-    "FunctionOperator",
-    "FusionRule",
     "LogitsPipe",
     "MinP",
-    "Operator",
     "Sample",
     "Softmax",
     "Temperature",
