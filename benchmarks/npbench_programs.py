@@ -20,6 +20,7 @@ import numpy as np
 _RELATIVE, _ABSOLUTE = 1e-5, 1e-8
 """NPBench's own default tolerances."""
 _SENSITIVITY = 100
+_LARGE_BYTES = 16 << 20
 
 
 class Program:
@@ -103,7 +104,7 @@ def _checksum(value: Any) -> int:
 
 def _expectation(wanted: Any, nudged: Any, inputs: set[int]) -> Callable[[Any], bool]:
     """An argument that is only read may take gigabytes, so no copy of it is kept."""
-    if (checksum := _checksum(wanted)) in inputs:
+    if np.asarray(wanted).nbytes > _LARGE_BYTES and (checksum := _checksum(wanted)) in inputs:
         return partial(_has_checksum, checksum)
     spread = _largest(wanted - nudged) if np.asarray(wanted).dtype.kind in "fc" else 0
     return partial(_is_close, wanted, _ABSOLUTE * _largest(wanted) + _SENSITIVITY * spread)

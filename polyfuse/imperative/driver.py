@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ast
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polyfuse.errors import TraceError
-from polyfuse.imperative.ir.expressions import example_of
+from polyfuse.imperative.ir.expressions import example_of, value_of
 from polyfuse.imperative.ir.statements import Line, Loop, Store, walk
 from polyfuse.imperative.launches import Launching
 from polyfuse.imperative.passes.work import work_of
@@ -35,7 +35,9 @@ MOST_GUARDED_VARIANTS = 4
 MOST_VARIANTS = 32
 _LEAST_WORK = 50_000
 """Statements without a loop that take fewer operations are as fast in NumPy."""
+_LEAST_LOOP_WORK = 50
 _LEAST_ELEMENTS = 4096
+_TRIAL_ITERATIONS = 4
 
 Cells = tuple[types.CellType, ...]
 Exit = tuple[str, Any] | None
@@ -61,6 +63,7 @@ class Drivers:
     notes: dict[Note, None] = field(default_factory=dict)
     """Of the latest call."""
     compilations: int = 0
+    segments_run: int = 0
     _by_code: dict[types.CodeType, Driver | str] = field(default_factory=dict)
 
     def of(self, function: Any) -> Driver | str:
@@ -97,6 +100,8 @@ class _Step(NamedTuple):
     note: Note
     signature: Any = None
     """Of a segment: its guards on types."""
+    unguarded: Callable[[Any, Cells], Any] | None = None
+    """Of statements that Python runs."""
 
 
 class Driver:
@@ -112,6 +117,20 @@ class Driver:
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         left = self._body.run(function, self.statements.cells(function, args, kwargs))
         return left and left[1]
+
+    def repeater(self) -> tuple[Callable[..., Any], Callable[[Any], Any]] | None:
+        """If the latest call was one segment: what prepares another, and what makes it."""
+        notes = list(self.shared.notes)
+        step = next((each for each in self._body.first_steps if [each.note] == notes), None)
+        if step is None or step.stop < len(self._body.nodes) or not step.signature:
+            return None
+        segment, cells = step.run, self.statements.cells
+
+        def call(found: Any) -> Any:
+            left = segment(*found)
+            return left[1] if type(left) is tuple else NotImplemented
+
+        return (lambda function, args, kwargs: (function, cells(function, args, kwargs))), call
 
     def record(self, function: Any, args: Any, kwargs: Any, **options: bool) -> Recording:
         """The whole function, for these arguments."""
@@ -134,7 +153,11 @@ class _Block:
         self._driver, self.nodes, self._after, self._leaving = driver, nodes, after, leaving
         self._steps: list[list[_Step]] = [[] for _ in nodes]
         self._python: dict[tuple[int, int], Callable[..., Any]] = {}
-        self._notes = driver.shared.notes
+        self._shared = driver.shared
+
+    @property
+    def first_steps(self) -> list[_Step]:
+        return self._steps[0]
 
     def run(self, function: Any, cells: Cells) -> Exit:
         position, end = 0, len(self.nodes)
@@ -150,7 +173,8 @@ class _Block:
                     left = step.run(function, cells)
             finally:
                 if step:
-                    self._notes[step.note] = None
+                    self._shared.notes[step.note] = None
+                    self._shared.segments_run += step.signature is not None
             # A new step misses only if another thread has changed what its guards read.
             if left is BACK_TO_PYTHON or left is MISSED:
                 left = self._plain(position, step.stop)(function, cells)
@@ -164,6 +188,10 @@ class _Block:
         with building:
             if len(steps) < MOST_VARIANTS or self._driver.shared.is_strict:
                 step = self._decide(function, cells, start)
+                is_hopeless = not any(each.signature for each in (step, *steps))
+                if is_hopeless and len(steps) >= MOST_GUARDED_VARIANTS:
+                    # Going through the guards would take longer than the statements do.
+                    step, steps = step._replace(run=step.unguarded or step.run), []
                 self._steps[start] = [step, *steps][:MOST_VARIANTS]
             else:
                 reason = f"it has met more than {MOST_VARIANTS} kinds of values"
@@ -205,8 +233,8 @@ class _Block:
             recording = recording if general.failure else general
         is_whole = self is self._driver._body and (start, stop) == (0, len(self.nodes))
         if not is_whole and (reason := _why_not_worth_it(recording)):
-            run = _guarded(recording, self._plain(start, stop))
-            return _Step(run, stop, self._note(start, stop, reason))
+            note = self._note(start, stop, reason)
+            return _in_python(recording, self._plain(start, stop), stop, note)
         segment = Segment(recording, shared.launching)
         shared.compilations += 1
         return _Step(segment, stop, self._note(start, stop, segment), signature)
@@ -223,7 +251,7 @@ class _Block:
         if isinstance(node, ast.If | ast.For | ast.While):
             run = _Compound(self._driver, node, self._live(start + 1), self._leaving, run).run
         note = Note(failure.line, failure.line.number, str(failure))
-        return _Step(_guarded(recording, run), start + 1, note)
+        return _in_python(recording, run, start + 1, note)
 
 
 def refusal(recording: Recording, remedy: str) -> TraceError:
@@ -234,16 +262,22 @@ def refusal(recording: Recording, remedy: str) -> TraceError:
     return error
 
 
-def _guarded(recording: Recording, run: Callable[..., Any]) -> Callable[..., Any]:
+def _in_python(recording: Recording, run: Callable[..., Any], stop: int, note: Note) -> _Step:
     """Other types, or much larger arrays, get a new decision."""
     recording.inputs.limit_sizes()
     check = recording.inputs.check()
-    return lambda function, cells: run(function, cells) if check(function, cells, None) else MISSED
+
+    def guarded(function: Any, cells: Cells) -> Any:
+        return run(function, cells) if check(function, cells, None) else MISSED
+
+    return _Step(guarded, stop, note, None, run)
 
 
 def _why_not_worth_it(recording: Recording) -> str | None:
     if any(isinstance(each, Loop) for each in walk(recording.body)):
-        return None
+        fixed = [value_of(work_of(each)) for each in recording.body]
+        is_open = None in fixed or any(type(each) is Loop for each in walk(recording.body))
+        return None if is_open or sum(fixed) >= _LEAST_LOOP_WORK else "it has too little work"
     works = [example_of(work_of(each)) for each in recording.body]
     if None not in works and sum(works) < _LEAST_WORK:
         return "it has too little work"
@@ -262,10 +296,11 @@ class _Compound:
         leaving: set[str],
         plain: Callable[..., Any],
     ) -> None:
-        self._node, self._plain, code = node, plain, driver.statements
-        self._has_loops = any(
-            isinstance(x, ast.For | ast.While) for x in own_nodes(*node.body, *node.orelse)
-        )
+        self._node, self._plain, self._shared, code = node, plain, driver.shared, driver.statements
+        inner = list(own_nodes(*node.body, *node.orelse))
+        self._has_loops = _has_loops(inner)
+        # A loop under a condition may have its turn only later.
+        self._may_give_up = not _has_loops(own_nodes(*(x for x in inner if isinstance(x, ast.If))))
         self._head = _python(
             code.of_expression(node.iter if isinstance(node, ast.For) else node.test)
         )
@@ -275,6 +310,7 @@ class _Compound:
         self._body = _Block(driver, node.body, after, leaving)
         if isinstance(node, ast.For):
             self._assign = _python(code.of_target(node.target))
+            self._rest = _python(code.of_loop_over_argument(node))
 
     def run(self, function: Any, cells: Cells) -> Exit:
         if not self._has_loops and not any(map(_has_a_large_array, cells)):
@@ -283,12 +319,24 @@ class _Compound:
         node, head = self._node, partial(self._head, function, cells)
         if isinstance(node, ast.If):
             return (self._body if head() else self._otherwise).run(function, cells)
-        for item in head() if isinstance(node, ast.For) else iter(lambda: bool(head()), False):
-            if isinstance(node, ast.For):
+        is_for, before = isinstance(node, ast.For), self._shared.segments_run
+        items = iter(head()) if is_for else iter(lambda: bool(head()), False)
+        for count, item in enumerate(items, 1):
+            if is_for:
                 self._assign(function, cells, item)
             if (left := self._body.run(function, cells)) and left[0] != "continue":
                 return left if left[0] == "return" else None
+            is_in_vain = count == _TRIAL_ITERATIONS and self._shared.segments_run == before
+            if is_in_vain and self._may_give_up:
+                self._has_loops = False
+                return (
+                    self._rest(function, cells, items) if is_for else self._plain(function, cells)
+                )
         return self._otherwise.run(function, cells)
+
+
+def _has_loops(nodes: Iterable[ast.AST]) -> bool:
+    return any(isinstance(each, ast.For | ast.While) for each in nodes)
 
 
 def _has_a_large_array(cell: types.CellType) -> bool:

@@ -20,12 +20,13 @@ from polyfuse.runtime.host import device as host
 from polyfuse.runtime.tensors import is_tensor
 from polyfuse.runtime.variants import Scheduler, Variant
 from polyfuse.tracing.calls import Call
-from polyfuse.tracing.function import TracedFunction
+from polyfuse.tracing.function import _NO_REPEAT, TracedFunction
 from polyfuse.tracing.state import bytecode
 from polyfuse.tracing.state.guards import Guards
 from polyfuse.tracing.trace import NeedsPython
 
 _MOST_TRACED_SHAPES = 8
+_MANY_SHAPES = "it has met many shapes"
 _FEW_ELEMENTS = 1 << 18
 
 
@@ -77,7 +78,7 @@ class JittedFunction(TracedFunction):
 
     def _trace(self, entry: Any, key: Any, call: Call, same_as: Any) -> Any:
         if len(entry.plans) >= _MOST_TRACED_SHAPES and self._is_quicker_in_a_segment(entry, call):
-            raise NeedsPython("it has met many shapes")
+            raise NeedsPython(_MANY_SHAPES)
         return super()._trace(entry, key, call, same_as)
 
     def _is_quicker_in_a_segment(self, entry: Any, call: Call) -> bool:
@@ -104,6 +105,7 @@ class JittedFunction(TracedFunction):
             self._warn(reason)
             return super()._run_untraced(reason, args, kwargs)
         drivers.notes.clear()
+        self._repeat = _NO_REPEAT
         compilations, self._latest = drivers.compilations, drivers
         try:
             result = driver.call(function, *all_args, **all_kwargs)
@@ -112,6 +114,8 @@ class JittedFunction(TracedFunction):
             self._calls += is_compiled
             self._misses += drivers.compilations > compilations
             self._python_calls += not is_compiled
+        if reason != _MANY_SHAPES and function is self._function and (repeat := driver.repeater()):
+            self._repeat = (*repeat, drivers)
         if not is_compiled and not self._has_warned:
             self._warn(next((_line_about(note) for note in list(drivers.notes)), reason))
         return result

@@ -59,6 +59,7 @@ from polyfuse.runtime.variants import Scheduler, Variant
 from polyfuse.transform import reschedule, tile_contraction
 
 _LEAST_PRODUCT_WORK = 1 << 20
+_LEAST_PRODUCT_NEST_WORK = 1 << 25
 _LEAST_NEST_WORK = 1 << 27
 _CACHED_BYTES = 8 << 20
 """Loops over less memory than this gain nothing from tiles in time."""
@@ -169,9 +170,8 @@ class _Launcher:
         found = [any(_products(*pair)) for pair in _stores_with_loops([loop], ())]
         hoisted: Block = []
         statements = [self._without_products(loop, (), hoisted)]
-        return self._launch(
-            loop, hoisted + statements, _LEAST_NEST_WORK, 0 if any(found) else _CACHED_BYTES
-        )
+        least = (_LEAST_PRODUCT_NEST_WORK, 0) if any(found) else (_LEAST_NEST_WORK, _CACHED_BYTES)
+        return self._launch(loop, hoisted + statements, *least)
 
     def _without_products(
         self, statement: Statement, loops: tuple[For, ...], hoisted: Block

@@ -5,26 +5,31 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
 from polyfuse.analysis.sizes import evaluate, evaluate_shape
 from polyfuse.analysis.types.assumptions import require_assumptions
-from polyfuse.analysis.types.inference import infer_types, with_call_types
+from polyfuse.analysis.types.inference import declared_dtype, infer_types, with_call_types
 from polyfuse.analysis.types.loopy_arithmetic import with_loopy_arithmetic
 from polyfuse.analysis.types.marks import with_marks_resolved
 from polyfuse.codegen.interface import Launch, Signature
 from polyfuse.errors import CacheMissError
 from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.steps import Step
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.variants import Scheduler, Variants
-from polyfuse.schedule.cpu.contraction import DeepContraction
+from polyfuse.schedule.cpu.contraction import DeepContraction, TiledContraction
+from polyfuse.schedule.cpu.contraction.tile_shapes import few_rows_block
 from polyfuse.schedule.driver import DEFAULT_RULES, autoschedule
 from polyfuse.target import Target
 from polyfuse.transform import tile_contraction
+from polyfuse.transform.reductions.register_tiles import ACROSS_DEPTH
 
 _LONG_WORK = 1 << 27
 """Statement instances that take a core about a millisecond in a register tile."""
+_LEAST_STREAMED = 1 << 22
 
 
 def schedule_call(kernel: Kernel, signature: Signature, target: Target) -> Kernel:
@@ -37,27 +42,53 @@ def _schedule_deep_call(kernel: Kernel, signature: Signature, target: Target) ->
     return autoschedule(typed_for_call(kernel, signature), target, rules, layouts=signature.layouts)
 
 
+def _schedule_few_rows(kernel: Kernel, signature: Signature, target: Target) -> Kernel:
+    kernel = typed_for_call(kernel, signature)
+    rules = (TiledContraction(**few_rows_block(_widest(kernel))), *DEFAULT_RULES)
+    return autoschedule(kernel, target, rules, layouts=signature.layouts)
+
+
+def _widest(kernel: Kernel) -> Any:
+    dtypes = (declared_dtype(kernel.nest.arrays[name]) for name in kernel.nest.outputs)
+    return np.result_type(*dtypes)
+
+
 class AutomaticVariants(Variants):
-    """One schedule serves all sizes, but for those at which a product would leave cores idle."""
+    """One schedule serves all sizes, but for a product that is very deep or has few rows."""
 
     def __init__(self, kernel: Kernel, schedule: Scheduler = schedule_call) -> None:
         super().__init__(kernel, schedule)
         self._deep = Variants(kernel, _schedule_deep_call)
+        self._few_rows = Variants(kernel, _schedule_few_rows)
 
     def for_call(self, signature: Signature, sizes: Mapping[str, int], device: Device) -> Variants:
         if device.target.kind != "cpu":
             return self
         entry = self._entry(signature, device)
-        launches = (item for item in entry.generated.schedule if isinstance(item, Launch))
-        if not any(_leaves_cores_idle(launch, sizes, device.target) for launch in launches):
+        launches = [item for item in entry.generated.schedule if isinstance(item, Launch)]
+        is_idle = any(_leaves_cores_idle(launch, sizes, device.target) for launch in launches)
+        # The scheduled kernel takes a while to load, so the launches are asked first.
+        if not is_idle and not any(evaluate(x.work, sizes) >= _LEAST_STREAMED for x in launches):
             return self
-        is_tiled = any(step.transform == tile_contraction.__name__ for step in entry.kernel.steps)
-        if is_tiled:
+        tilings = [x for x in entry.kernel.steps if x.transform == tile_contraction.__name__]
+        has_few_rows = len(tilings) == 1 and self._has_few_rows(tilings[0], sizes, device.target)
+        if tilings and (is_idle or has_few_rows):
+            chosen = self._deep if is_idle else self._few_rows
             # Where building is forbidden, the usual schedule will do.
             with suppress(CacheMissError):
-                self._deep.code(signature, device)
-                return self._deep
+                chosen.code(signature, device)
+                return chosen
         return self
+
+    def _has_few_rows(self, tiling: Step, sizes: Mapping[str, int], target: Target) -> bool:
+        """Whether it makes little use of a right operand that is too large for the cache."""
+        nest, loops = self.kernel.nest, tiling.args[0].split(",")
+        if tiling.kwargs["right"] != ACROSS_DEPTH or not set(loops) <= set(self.kernel.inames):
+            return False
+        rows, columns, depth = (evaluate(nest.bound(x, upper=True), sizes) + 1 for x in loops)
+        block = few_rows_block(np.float32)
+        is_wide = columns > (target.cores - 0.5) * block["block_columns"]
+        return rows <= block["block_rows"] and is_wide and columns * depth >= _LEAST_STREAMED
 
 
 def _leaves_cores_idle(launch: Launch, sizes: Mapping[str, int], target: Target) -> bool:

@@ -445,7 +445,7 @@ def test_a_product_is_taken_out_of_a_large_nest(monkeypatch):
             result[i:, i] = result[i, i:] = data[:, i] @ data[:, i:] / len(data)
         return result
 
-    monkeypatch.setattr("polyfuse.imperative.launches._LEAST_NEST_WORK", 1000)
+    monkeypatch.setattr("polyfuse.imperative.launches._LEAST_PRODUCT_NEST_WORK", 1000)
     jitted = check(covariance, (values((7, 5), float),), (values((50, 37), float),))
     assert "TiledContraction" in pf.explain(jitted)
 

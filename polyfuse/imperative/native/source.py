@@ -223,10 +223,10 @@ class Source:
         spans = "".join(f"{{{each.name}, {self._bytes(each)}}}, " for each in loop.saved)
         record = f"{name}_chunk, &({name}_shared){{0{listed}}}, {ends}, work, &pace, "
         record += f"(Span[]){{{spans}{{0}}}}, {int(loop.has_copies)}"
-        work = self.print(loop.work or 0)
+        work, count = self.print(loop.work or 0), self.print(loop.stop - loop.start)
         return (
             f"{{\n  static float pace = 0.2f;\n  const double work = {work};\n"
-            f"  status = work < {_LEAST_TIMED_WORK} ? {name}({ends}, message{listed})\n"
+            f"  status = work < {_LEAST_TIMED_WORK} || {count} < 2 ? {name}({ends}, message{listed})\n"
             f"    : pf_share(call, &(SharedLoop){{{record}}}, message);\n"
             f"  if (pf_unlikely(status)) goto done;\n}}"
         )

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from polyfuse.imperative.ir.expressions import all_of, compare
+from polyfuse.imperative.ops import loops
 from polyfuse.imperative.ops.creation import counting
 from polyfuse.imperative.ops.elementwise import deliver
 from polyfuse.imperative.ops.reductions import axes_of, count_of
@@ -155,8 +156,8 @@ def _cov(m: Any, y: Any = None, rowvar: Any = True, bias: Any = False, ddof: Any
     x = x.astype(np.result_type(x.dtype, np.float64), copy=False)
     x = x - _mean(x, 1, keepdims=True)
     count = HANDLERS[max](x.shape[1] - ((not bias) if ddof is None else ddof), 0)
-    other = np.conj(x.T) if x.dtype.kind == "c" else x.T
-    return np.squeeze(np.dot(x, other) * HANDLERS[np.ufunc](np.divide, "__call__", 1, count))
+    gram = np.dot(x, np.conj(x.T)) if x.dtype.kind == "c" else loops.run(loops.gram_matrix, x)
+    return np.squeeze(gram * HANDLERS[np.ufunc](np.divide, "__call__", 1, count))
 
 
 @on_arrays(np.corrcoef)

@@ -98,10 +98,13 @@ def _array(object: Any, dtype: Any = None, *, copy: Any = True, order: Any = "K"
     dtype = None if dtype is None else supported(dtype)
     if isinstance(object, Array):
         is_laid_out = order in ("K", None) or (object if order == "C" else object.T).is_contiguous
-        if copy is None and is_laid_out and dtype in (None, object.dtype):
+        may_share = not copy and (dtype is None or dtype == object.dtype)
+        if copy is False and not (may_share and is_laid_out):
+            raise Unsupported("it forbids a copy that may be needed")
+        if may_share and is_laid_out:
             return object
         result = copied(object, dtype, order)
-        if copy is None and dtype in (None, object.dtype):
+        if may_share:
             builder().maybe_views.append((result.buffer, object.buffer, builder().line))
         return result
     if is_number(object):

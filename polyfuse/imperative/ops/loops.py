@@ -34,6 +34,16 @@ def packed(values: Any, mask: Any, count: int) -> Any:
     return result[:count]
 
 
+def gram_matrix(rows: Any) -> Any:
+    """`rows @ rows.T`, in half the operations."""
+    result = np.empty((len(rows), len(rows)), rows.dtype)
+    for i in range(len(rows)):
+        result[i, : i + 1] = rows[: i + 1] @ rows[i]
+    for i in range(len(rows)):
+        result[i, i + 1 :] = result[i + 1 :, i]
+    return result
+
+
 def _scanned(ufunc: Any, values: Any, result: Any) -> None:
     if len(values):
         last = result[0] = values[0]

@@ -38,6 +38,7 @@ from polyfuse.imperative.values.kinds import (
     as_dtype,
     beyond_native,
     chosen,
+    fits_carrier,
     for_each_kind,
     truncated,
     truth,
@@ -68,8 +69,8 @@ _OTHERS = {
 _MOST_FACTORS = 8
 
 
-def _too_wide() -> Any:
-    return beyond_native("a Python integer needs more than 64 bits")
+def _too_wide(bits: str = "64") -> Any:
+    return beyond_native(f"a Python integer needs more than {bits} bits")
 
 
 def _operate(method: str, name: str, *operands: Number) -> Number:
@@ -86,6 +87,9 @@ def _operate(method: str, name: str, *operands: Number) -> Number:
     common = np.result_type(INDEX, *kinds)
     if name in COMPARISONS:
         are_integers = kinds == [int, int]
+        # Python compares an integer with a float exactly.
+        for each in (x for x in operands if x.kind is int and not are_integers):
+            builder().require(fits_carrier(typed(each), common), _too_wide("53"))
         sides = (typed(x) if are_integers else cast(x.expr, common) for x in operands)
         return Number(compare(name, *sides), bool)
     if common == INDEX and any(not fits(interval_of(typed(x)), INDEX) for x in operands):

@@ -135,6 +135,8 @@ class Variables:
         if not isinstance(function, Outside):
             value = function.__globals__.get(name, vars(builtins).get(name, MISSING))
         elif name in function.value.__code__.co_freevars:
+            if (position := self.inputs.shared_cell(function, name)) is not None:
+                return self.read(self.place_labelled(f":{list(self._positions)[position]}"))
             value = self.inputs.free_name(function, name)
         else:
             value = self.inputs.global_name(function, name)

@@ -249,15 +249,24 @@ class Inputs:
         value = function.value.__globals__[name]
         return self.fetch(f"{register}.__globals__[{text}]", value, name, is_passed=False)
 
+    def shared_cell(self, function: Outside, name: str) -> int | None:
+        """The position among the segment's own variables of one that a closure has too."""
+        position = function.value.__code__.co_freevars.index(name)
+        cell, source = (
+            function.value.__closure__[position],
+            f"{function.register}.__closure__[{position}]",
+        )
+        own = next((n for n, each in enumerate(self._cells) if each is cell), None)
+        self.require(
+            f"id({source}) not in map(id, args)" if own is None else f"{source} is args[{own}]"
+        )
+        return own
+
     def free_name(self, function: Outside, name: str) -> Any:
         position = function.value.__code__.co_freevars.index(name)
-        cell = function.value.__closure__[position]
-        if any(cell is own for own in self._cells):
-            raise Unsupported(
-                "it calls a closure that Python made of the same function's variables"
-            )
         source = f"{function.register}.__closure__[{position}].cell_contents"
-        return self.fetch(source, cell.cell_contents, name, is_passed=False)
+        value = function.value.__closure__[position].cell_contents
+        return self.fetch(source, value, name, is_passed=False)
 
     def unique_label(self, owner: Outside) -> str:
         label = owner.register.label

@@ -3,16 +3,24 @@
 from __future__ import annotations
 
 import ast
+import builtins
 import copy
+import math
 import types
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from polyfuse.imperative.python.names import SCOPES, declared_in, own_nodes, parameters_of
 from polyfuse.imperative.python.source import FUTURES, Definition
 
 _NEED_THEIR_FRAME = ("super", "locals", "vars", "dir", "eval", "exec")
-CALLEE = "_polyfuse_callee"
+_LIBRARY_NAMES = {
+    x for each in (builtins, math, np, np.ndarray, list, dict, set, str) for x in dir(each)
+}
+"""A call by such a name is hardly ever that of a helper, and asking would slow it."""
+CALLEE, _ARGUMENT = "_polyfuse_callee", "_polyfuse_argument"
 
 
 def body_of(definition: Definition) -> list[ast.stmt]:
@@ -66,7 +74,8 @@ class _Exits(ast.NodeTransformer):
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         self.generic_visit(node)
-        node.func = ast.Call(ast.Name(CALLEE, ast.Load()), [node.func], [])
+        if getattr(node.func, "id", getattr(node.func, "attr", None)) not in _LIBRARY_NAMES:
+            node.func = ast.Call(ast.Name(CALLEE, ast.Load()), [node.func], [])
         return node
 
     visit_Continue, visit_While, visit_Nonlocal = visit_Break, visit_For, visit_Global
@@ -113,10 +122,13 @@ class StatementCode:
 
     def of_target(self, target: ast.expr) -> types.CodeType:
         """It assigns its argument."""
-        item = f"{CALLEE}_item"
-        return self._closure(
-            [ast.copy_location(ast.Assign([target], ast.Name(item, ast.Load())), target)], item
-        )
+        assignment = ast.Assign([target], ast.Name(_ARGUMENT, ast.Load()))
+        return self._closure([ast.copy_location(assignment, target)], _ARGUMENT)
+
+    def of_loop_over_argument(self, loop: ast.For) -> types.CodeType:
+        own = _Exits().visit(copy.deepcopy(loop))
+        own.iter = ast.Name(_ARGUMENT, ast.Load())
+        return self._closure([own], _ARGUMENT)
 
     def _closure(self, body: list[ast.stmt], *parameters: str) -> types.CodeType:
         declarations: list[ast.stmt] = [ast.Nonlocal(self.names)]

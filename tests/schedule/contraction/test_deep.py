@@ -29,3 +29,13 @@ def test_blocks_of_the_depth_add_up(body):
     assert "tile_contraction" in str(deep.steps) and deep.nest.tags["k_outer_batch"] == "g.2"
     arguments = random_arguments(kernel, {"m": 2, "n": 3, "p": 7})
     np.testing.assert_allclose(*(interpret(k, **arguments)["c"] for k in (deep, kernel)))
+
+
+def test_a_few_rows_times_a_large_matrix_take_wide_and_shallow_blocks():
+    product, rng = pf.jit(lambda x, w: x @ w), np.random.default_rng(0)
+    columns = 1024 * get_device().target.cores + 7
+    w = rng.integers(-2, 3, (2**22 // columns + 9, columns)).astype(np.float32)
+    for rows, is_shallow in [(7, True), (40, False)]:
+        x = rng.integers(-2, 3, (rows, len(w))).astype(np.float32)
+        np.testing.assert_array_equal(product(x, w), x @ w, strict=True)
+        assert ("(24, 1024, 16)" in str(product.variants[0].kernel.steps)) == is_shallow

@@ -11,7 +11,7 @@ import pymbolic.primitives as p
 from polyfuse.analysis.contractions import Contraction
 from polyfuse.target import Target
 
-_LINE_BYTES = 64
+_LINE_BYTES, _PAGE_BYTES = 64, 4096
 _ROWS = 6
 _REGISTERS_PER_VECTOR = 8
 """A vector of the tile's width takes six totals, one of the right operand, and a share of one for
@@ -65,6 +65,12 @@ def cache_block(target: Target, dtype: Any, packs_left: bool, packs_right: bool)
         (False, False): (16, 8, 512),
     }[packs_left, packs_right]
     return tiles * _ROWS, lines * per_line, depth
+
+
+def few_rows_block(dtype: Any) -> dict[str, int]:
+    """For a product that is bound by reading its right operand: a page of each of a few rows."""
+    columns = _PAGE_BYTES // _item_bytes(dtype)
+    return {"tile_rows": 4, "block_rows": 24, "block_columns": columns, "block_depth": 16}
 
 
 def _item_bytes(dtype: Any) -> int:
