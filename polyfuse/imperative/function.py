@@ -20,7 +20,7 @@ from polyfuse.runtime.host import device as host
 from polyfuse.runtime.tensors import is_tensor
 from polyfuse.runtime.variants import Scheduler, Variant
 from polyfuse.tracing.calls import Call
-from polyfuse.tracing.function import _NO_REPEAT, TracedFunction
+from polyfuse.tracing.function import NO_REPEAT, TracedFunction
 from polyfuse.tracing.state import bytecode
 from polyfuse.tracing.state.guards import Guards
 from polyfuse.tracing.trace import NeedsPython
@@ -105,7 +105,7 @@ class JittedFunction(TracedFunction):
             self._warn(reason)
             return super()._run_untraced(reason, args, kwargs)
         drivers.notes.clear()
-        self._repeat = _NO_REPEAT
+        self._repeat = NO_REPEAT
         compilations, self._latest = drivers.compilations, drivers
         try:
             result = driver.call(function, *all_args, **all_kwargs)

@@ -41,7 +41,7 @@ _MAX_KEPT = 256
 _MAX_KEPT_PER_KEY = 16
 _MAX_ENTRIES = 16
 _MAX_SHORTCUTS = 8
-_NO_REPEAT: tuple[Any, Any, Any] = (lambda *call: None, None, None)
+NO_REPEAT: tuple[Any, Any, Any] = (lambda *call: None, None, None)
 
 
 class _Counts(NamedTuple):
@@ -110,7 +110,7 @@ class TracedFunction:
         self._lock = threading.RLock()
         self._latest: Any = None
         """What the latest call ran, or why it ran as Python."""
-        self._repeat = _NO_REPEAT
+        self._repeat = NO_REPEAT
         """The guards' check, the shortcut and the plan of the latest call that took a shortcut."""
         self._calls = self._misses = self._python_calls = 0
 
@@ -186,7 +186,7 @@ class TracedFunction:
             with LOCK:
                 self._history.read_lists.add(read.args[0])
                 self._entries = [each for each in self._entries if each is not entry]
-                self._repeat = _NO_REPEAT
+                self._repeat = NO_REPEAT
             reason = None
         except (NeedsPython, _Untraced) as signal:
             reason = str(signal)

@@ -406,6 +406,49 @@ def test_an_endless_loop_can_be_interrupted():
         function(np.zeros(1))
 
 
+def collatz(starts, table):
+    steps = np.zeros(len(starts), int)
+    for i in range(len(starts)):
+        n = table[starts[i]]
+        while n != 1:
+            n = 3 * n + 1 if n % 2 else n // 2
+            steps[i] += 1
+    return steps
+
+
+@pytest.mark.parametrize("endless", [10, 60_000])
+def test_an_endless_iteration_of_a_shared_loop_can_be_ended(endless):
+    function, starts, table = pf.jit(collatz), np.arange(1, 10**5), np.arange(10**5)
+    function(starts, table)
+    assert "shared among the cores" in pf.explain(function)
+    starts[endless] = 0
+    threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        function(starts, table)
+    starts[endless - 5] = 10**6
+    with pytest.raises(IndexError):
+        function(starts, table)
+
+
+def test_asarray_with_a_dtype_converts():
+    def halves(a):
+        b = np.asarray(a, dtype=float)
+        for t in range(len(a)):
+            b[t] /= 2
+        return b
+
+    check(halves, *[(values(30, dtype),) for dtype in ("i8", "f4", "f8")])
+
+
+def test_an_integer_is_compared_with_a_float_exactly():
+    def count(n):
+        return sum(n + i == float(n + i) for i in range(30)), sum(
+            n < 2.0**53 + i for i in range(30)
+        )
+
+    check(count, (2**53 + 1,))
+
+
 def test_scatter_adds_are_shared_and_repeatable():
     def assemble(out, cells, x):
         for e in range(len(cells)):

@@ -64,7 +64,7 @@ class Source:
             each for x in walk(body) for p in getattr(x, "pointers", ()) for each in origins(p)
         }
         self._aliased = pointed | {p for x in walk(body) for p in getattr(x, "pointers", ())}
-        self._function("body", "Call *call", parameters, body, self._block(body))
+        self._function("body", [], parameters, body, self._block(body))
 
     @property
     def text(self) -> str:
@@ -79,11 +79,16 @@ class Source:
         return [pointer, *[("Block *", f"{item.name}_owner")] * (item in self._owned)]
 
     def _function(
-        self, name: str, first: str, parameters: Sequence[Var | Buffer], body: Block, text: str
+        self,
+        name: str,
+        first: list[str],
+        parameters: Sequence[Var | Buffer],
+        body: Block,
+        text: str,
     ) -> None:
         """Parameters are `restrict` where nothing else in the segment can reach their memory."""
         given = (pair for each in parameters for pair in self.declaration(each, "restrict"))
-        head = ", ".join([first, "Word *message", *(f"{kind} {name}" for kind, name in given)])
+        head = ", ".join(["Call *call", *first, "Word *message", *map(" ".join, given)])
         inside = list(serial_statements(body))
         own = {x.buffer for x in inside if isinstance(x, Allocate)} | used_by(inside)
         lines, releases = ["int status = 0; i64 skips = 0;"], []
@@ -181,8 +186,7 @@ class Source:
 
     def _poll(self) -> str:
         """Ctrl-C must be able to end a long loop."""
-        condition = "--skips < 0 && (skips = pf_poll(call)) < 0"
-        return "" if self._is_shared else self._stop_if(condition, "PF_RAISED") + "\n"
+        return self._stop_if("--skips < 0 && (skips = pf_poll(call)) < 0", "PF_RAISED") + "\n"
 
     def _Loop(self, loop: Loop) -> str:
         return self._nested("for (;;)", loop.body, self._poll())
@@ -199,34 +203,35 @@ class Source:
         if loop.is_independent and is_plain and any(isinstance(x, Store) for x in walk(loop.body)):
             head = f"#pragma clang loop vectorize(assume_safety)\n{head}"
         is_deep = any(isinstance(x, Loop) for each in inner for x in walk(each.body))
-        polls = is_deep or (inner and not loop.is_independent)
+        polls = not self._is_shared and (is_deep or (inner and not loop.is_independent))
         return self._nested(head, loop.body, self._poll() if polls else "")
 
     def _shared(self, loop: For) -> str:
         shared = _by_number(used_by(list(walk(loop.body))) - private_to(loop))
         name, self._is_shared = f"loop_{loop.counter.number}", True
         plain = For(loop.body, loop.counter, 0, 0, True)
-        self._function(
-            name, "i64 start, i64 stop", shared, [plain], self._counted(plain, "start", "stop")
-        )
+        text = self._counted(plain, "start", "stop")
+        self._function(name, ["i64 start", "i64 stop"], shared, [plain], text)
         self._is_shared = False
         fields = [pair for each in shared for pair in self.declaration(each)]
         members = " ".join(f"{kind} {field};" for kind, field in fields)
         arguments, listed = ("".join(f", {owner}{x}" for _, x in fields) for owner in ("s->", ""))
         self._functions.append(
-            f"typedef struct {{ int unused; {members} }} {name}_shared;\n"
+            f"typedef struct {{ Call *call; {members} }} {name}_shared;\n"
             f"static int {name}_chunk(const void *shared, i64 start, i64 stop, Word *message) {{\n"
             f"  const {name}_shared *s = shared;\n"
-            f"  return {name}(start, stop, message{arguments});\n}}"
+            f"  return {name}(s->call, start, stop, message{arguments});\n}}"
         )
         ends = f"{self.print(loop.start)}, {self.print(loop.stop)}"
         spans = "".join(f"{{{each.name}, {self._bytes(each)}}}, " for each in loop.saved)
-        record = f"{name}_chunk, &({name}_shared){{0{listed}}}, {ends}, work, &pace, "
-        record += f"(Span[]){{{spans}{{0}}}}, {int(loop.has_copies)}"
+        may_not_end = any(type(each) is Loop for each in walk(loop.body))
+        record = f"{name}_chunk, &({name}_shared){{call{listed}}}, {ends}, work, &pace, "
+        record += f"(Span[]){{{spans}{{0}}}}, {int(loop.has_copies)}, {int(may_not_end)}"
         work, count = self.print(loop.work or 0), self.print(loop.stop - loop.start)
         return (
             f"{{\n  static float pace = 0.2f;\n  const double work = {work};\n"
-            f"  status = work < {_LEAST_TIMED_WORK} || {count} < 2 ? {name}({ends}, message{listed})\n"
+            f"  status = work < {_LEAST_TIMED_WORK} || {count} < 2\n"
+            f"    ? {name}(call, {ends}, message{listed})\n"
             f"    : pf_share(call, &(SharedLoop){{{record}}}, message);\n"
             f"  if (pf_unlikely(status)) goto done;\n}}"
         )

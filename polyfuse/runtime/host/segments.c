@@ -22,7 +22,7 @@ extern Object PyComplex_Type;
 enum { NUMPY_DESCR_FROM_TYPE = 45, NUMPY_NEW_FROM_DESCR = 94, NUMPY_SET_BASE = 282 };
 static void **numpy_api;
 
-struct Call { Frame frame; Object *launch; i64 cores, words, skips, polled; };
+struct Call { Frame frame; Object *launch; i64 cores, words, polled, has_raised; _Atomic i64 skips; };
 
 /* Memory */
 
@@ -187,25 +187,63 @@ enum { POLL_NS = 1000000, MOST_SKIPS = 4096, CHUNKS_PER_GROUP = 8, CHUNK_NS = 50
 static int has_raised(Call *call, i64 time) {
   Frame *frame = &call->frame;
   frame->signals_seen = frame->signals_seen ? frame->signals_seen : time;
-  return time - frame->signals_seen > LONG_NS && is_interrupted(frame);
-}
-
-i64 pf_poll(Call *call) {
-  const i64 time = now(), skips = call->skips;
-  call->skips = call->polled && time - call->polled > POLL_NS ? 0 : skips < MOST_SKIPS ? 2 * skips + 1 : skips;
-  call->polled = time;
-  return has_raised(call, time) ? -1 : call->skips;
+  if (!call->has_raised && time - frame->signals_seen > LONG_NS)
+    call->has_raised = is_interrupted(frame);
+  return call->has_raised;
 }
 
 /* Each group starts on a range of its own, which keeps its data in its cache from run to run. */
 typedef struct { _Alignas(LINE_BYTES) _Atomic i64 next; i64 stop, failed_at; int status; } Share;
-typedef struct { Call *call; Chunk chunk; const void *shared; i64 size; Share *shares; Word *messages; _Atomic i64 first_failure; } Sharing;
+typedef struct {
+  Call *call;
+  const SharedLoop *loop;
+  i64 size;
+  Share *shares;
+  Word *messages;
+  _Atomic i64 first_failure;
+  _Atomic u32 running;
+} Sharing;
+
+/* The chunk that this thread is in, if any. */
+static _Thread_local struct { Sharing *all; i64 start; } current;
+
+i64 pf_poll(Call *call) {
+  if (current.all && current.start > current.all->first_failure)
+    return -1;
+  if (current.all && group_id)
+    return call->skips;
+  const i64 time = now(), skips = call->skips;
+  const i64 next = call->polled && time - call->polled > POLL_NS ? 0 : skips < MOST_SKIPS ? 2 * skips + 1 : skips;
+  if (next != skips)
+    call->skips = next;
+  call->polled = time;
+  return has_raised(call, time) ? -1 : next;
+}
+
+static void fail(Sharing *all, int id, int status, i64 at) {
+  all->shares[id].status = status, all->shares[id].failed_at = at;
+  for (i64 first = all->first_failure; at < first;)
+    if (__c11_atomic_compare_exchange_weak(&all->first_failure, &first, at, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST))
+      break;
+}
+
+/* Only the caller sees signals, and a worker may be in a loop that never ends. */
+static void watch_workers(Sharing *all) {
+  for (i64 began = now(), time, running; (running = all->running); relax())
+    if (has_raised(all->call, time = now()))
+      return fail(all, 0, PF_RAISED, -__INT64_MAX__);
+    else if (time - began > SPIN_NS)
+      syscall(SYS_futex, &all->running, FUTEX_WAIT, (u32)running, (i64[2]){0, SPIN_NS});
+}
 
 static void run_shares(void *const *arguments) {
   Sharing *all = arguments[0];
-  const int id = group_id, groups = group_count;
+  const int id = group_id, groups = group_count, is_watched = id && all->loop->may_not_end;
+  const __typeof__(current) outer = current; /* A signal's handler may call another segment. */
   Share *own = all->shares + id;
   Word message[all->call->words];
+  if (is_watched)
+    ++all->running;
   for (int turn = 0; turn < groups; ++turn) {
     Share *share = all->shares + (id + turn) % groups;
     while (share->next < share->stop) {
@@ -213,18 +251,21 @@ static void run_shares(void *const *arguments) {
       if (start >= share->stop || start > all->first_failure)
         break;
       const i64 stop = share->stop - start < all->size ? share->stop : start + all->size;
-      int status = all->chunk(all->shared, start, stop, message);
-      i64 at = start;
+      current.all = all, current.start = start;
+      const int status = all->loop->chunk(all->loop->shared, start, stop, message);
       if (!id && has_raised(all->call, now()))
-        status = PF_RAISED, at = -__INT64_MAX__;
-      if (status && (!own->status || at < own->failed_at)) {
-        own->status = status, own->failed_at = at;
+        fail(all, id, PF_RAISED, -__INT64_MAX__);
+      else if (status && (!own->status || start < own->failed_at)) {
         memcpy(all->messages + id * all->call->words, message, sizeof message);
-        if (at < all->first_failure)
-          all->first_failure = at;
+        fail(all, id, status, start);
       }
     }
   }
+  current = outer;
+  if (is_watched)
+    --all->running;
+  else if (!id)
+    watch_workers(all);
 }
 
 static int run_in_shares(Call *call, const SharedLoop *loop, int groups, i64 ns, i64 began, Word *message) {
@@ -234,7 +275,7 @@ static int run_in_shares(Call *call, const SharedLoop *loop, int groups, i64 ns,
   Share shares[groups];
   Word messages[groups * call->words];
   const i64 size = (count + groups * each - 1) / (groups * each);
-  Sharing all = {call, loop->chunk, loop->shared, size, shares, messages, __INT64_MAX__};
+  Sharing all = {call, loop, size, shares, messages, __INT64_MAX__};
   for (int n = 0; n < groups; ++n)
     shares[n] = (Share){loop->start + count * n / groups, loop->start + count * (n + 1) / groups};
   void *const arguments[] = {&all};

@@ -25,12 +25,14 @@ typedef struct {
   float *pace;       /* The nanoseconds for an operation, going by the last run. */
   const Span *saved; /* What to put back if a chunk fails. A null address ends the list. */
   int has_copies;    /* Its iterations add to copies, so even one thread needs `saved`. */
+  int may_not_end;   /* It holds a `while` loop. */
 } SharedLoop;
 
 void *pf_allocate(Block **owner, double bytes);
 void pf_release(Block *block);
 int pf_are_apart(const Block *a, int rank_a, int size_a, const Block *b, int rank_b, int size_b);
-/* It returns how many more times it can be skipped, or -1 if a signal's handler has raised. */
+/* It returns how many more times it can be skipped, or -1 if a signal's handler has raised,
+ * or an earlier iteration of the shared loop around it has failed. */
 i64 pf_poll(Call *call);
 int pf_share(Call *call, const SharedLoop *loop, Word *message);
 int pf_is_rerun(void);
