@@ -25,6 +25,7 @@ SUITES = (
     "contractions",
     "programs",
     "sampling",
+    "training",
     "polybench",
     "assorted",
     "npbench",

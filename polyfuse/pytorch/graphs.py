@@ -1,4 +1,4 @@
-"""Cutting a graph of ATen operators into segments that are compiled, and the rest."""
+"""Cutting a graph of ATen operators into subgraphs that are compiled, and the rest."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from polyfuse.pytorch.operators import ON_FLOATS_ONLY, OPERATORS, SCATTERS, SOURCES, VIEWS, Result
-from polyfuse.pytorch.segments import Instruction, Listing, Segment, Slot
+from polyfuse.pytorch.subgraphs import Instruction, Listing, Slot, Subgraph
 from polyfuse.runtime.tensors import is_tensor, numpy_dtype
 
 
@@ -22,7 +22,7 @@ class CompiledGraph:
     def __init__(self, kind: str, module: Any, device: Any) -> None:
         self.kind, self._device = kind, device
         self._boxed_call = True  # PyTorch's wrappers copy only the instance's attributes.
-        self.segments: list[Segment] = []
+        self.subgraphs: list[Subgraph] = []
         nodes = list(module.graph.nodes)
         # AOTAutograd removes nearly all writes. With one that stays, no node may move.
         writes = any(hasattr(n.target, "_schema") and n.target._schema.is_mutable for n in nodes)
@@ -39,7 +39,7 @@ class CompiledGraph:
         for stage in sorted(set(self._stages.values())):
             members = [node for node, own in self._stages.items() if own == stage]
             if stage % 2:
-                self._add_segment(members)
+                self._add_subgraph(members)
             else:
                 for node in members:
                     self._copy(node)
@@ -50,7 +50,7 @@ class CompiledGraph:
         return self._module.forward(inputs)
 
     def explain(self) -> str:
-        lines = [f"Segment {n}: {each.explain()}" for n, each in enumerate(self.segments, 1)]
+        lines = [f"Subgraph {n}: {each.explain()}" for n, each in enumerate(self.subgraphs, 1)]
         lines += [f"Left to PyTorch: {n} x {what}" for what, n in self.left_to_pytorch.items()]
         return "\n  ".join([f"{self.kind} graph:", *lines])
 
@@ -82,18 +82,18 @@ class CompiledGraph:
             self._copies[node] = _copied(self._graph, node, self._copy)
         return self._copies[node]
 
-    def _add_segment(self, members: Sequence[Any]) -> None:
+    def _add_subgraph(self, members: Sequence[Any]) -> None:
         nodes, inputs = self._with_free_operands(members)
         stage = self._stages[members[0]]
         outputs = [node for node in members if self._is_read_after(node, stage)]
         listing, fallback = _listing(inputs, nodes, outputs), _module(inputs, nodes, outputs)
-        self.segments.append(segment := Segment(listing, fallback, self._device))
-        results = self._graph.call_function(segment.runner(), tuple(map(self._copy, inputs)))
+        self.subgraphs.append(subgraph := Subgraph(listing, fallback, self._device))
+        results = self._graph.call_function(subgraph.runner(), tuple(map(self._copy, inputs)))
         for position, node in enumerate(outputs):
             self._copies[node] = self._graph.call_function(operator.getitem, (results, position))
 
     def _with_free_operands(self, members: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-        """What a segment computes, in order, and what it takes."""
+        """What a subgraph computes, in order, and what it takes."""
         nodes: dict[Any, None] = {}
         inputs: dict[Any, None] = {}
 
@@ -187,7 +187,7 @@ def _listing(inputs: Sequence[Any], nodes: Sequence[Any], outputs: Sequence[Any]
 
 
 def _module(inputs: Sequence[Any], nodes: Sequence[Any], outputs: Sequence[Any]) -> Any:
-    """A segment as PyTorch would run it."""
+    """A subgraph as PyTorch would run it."""
     fx = import_module("torch.fx")
     graph = fx.Graph()
     copies = {node: graph.placeholder(node.name) for node in inputs}

@@ -42,8 +42,8 @@ def test_a_transformer_block_trains_at_any_shape(backend):
     assert_trains_alike(model, compiled, reference, torch.randn(4, 7, 16))
     assert [graph.kind for graph in backend.graphs] == ["Forward", "Backward"]
     assert all("attention" in what for what in left_to_pytorch(backend))
-    segments = [segment for graph in backend.graphs for segment in graph.segments]
-    assert [each.function.cache_info() for each in segments] == [(1, 1)] * 4
+    subgraphs = [subgraph for graph in backend.graphs for subgraph in graph.subgraphs]
+    assert [each.function.cache_info() for each in subgraphs] == [(1, 1)] * 4
 
 
 def test_convolutions_statistics_and_dropout(backend):
@@ -52,7 +52,7 @@ def test_convolutions_statistics_and_dropout(backend):
     reference, compiled = copy.deepcopy(model), torch.compile(model, backend=backend)
     assert_trains_alike(model, compiled, reference, torch.randn(3, 2, 6, 5))
     assert "Left to PyTorch: 1 x aten.convolution.default" in pf.explain(backend)
-    assert all(graph.segments for graph in backend.graphs)
+    assert all(graph.subgraphs for graph in backend.graphs)
 
 
 def pointwise(x, n):
@@ -123,7 +123,7 @@ def test_other_types_and_operators_are_left_to_pytorch(backend):
     assert {"aten.cumsum.default", "aten.mul.Tensor, on torch.bfloat16"} < left_to_pytorch(backend)
 
 
-def test_a_segment_that_fails_to_compile_says_so_and_runs_in_pytorch(backend, monkeypatch):
+def test_a_subgraph_that_fails_to_compile_says_so_and_runs_in_pytorch(backend, monkeypatch):
     monkeypatch.setitem(operators.OPERATORS, "cosh", lambda result, x: x.no_such_method())
     x = torch.randn(4)
     with pytest.warns(pf.PolyfuseWarning, match="left to PyTorch: aten.cosh"):

@@ -87,6 +87,11 @@ def test_work_that_fusion_would_repeat_is_stored():
     assert len(check(lambda x: x - x.max(), values((5, 9))).kernels) == 2
 
 
+def test_sums_along_rows_and_down_columns_get_their_own_loops():
+    assert len(check(lambda a, x: a @ x + x @ a, values((200, 200)), values(200)).kernels) == 2
+    assert len(check(lambda a, x: x @ a + a.max(0), values((200, 200)), values(200)).kernels) == 1
+
+
 def test_a_costly_function_under_a_stencil_is_computed_once():
     kernels = check(lambda x: blur(np.tanh(x)), values((7, 21))).kernels
     assert [str(kernel).count("tanh(") for kernel in kernels] == [1, 0]

@@ -16,6 +16,8 @@ MAX_RECOMPUTATIONS = 9
 """At how many indices a nest may compute one value: enough for the producer of a 3x3 stencil."""
 _MOST_COSTLY_NEIGHBOURS = 3
 """The same for a costly function, at indices that lie a step apart."""
+_MOST_READ_AGAINST_THE_GRAIN = 1 << 14
+"""So many elements stay in a cache, where the order of reading matters less than a launch."""
 
 
 @dataclass(eq=False)
@@ -135,6 +137,7 @@ class _Builder:
         # Every load comes before the stores, which may overwrite what it reads.
         self._ops += [Op("store", value.dtype, [value], access) for value, access in values]
         outer = sorted(self._outer, key=lambda loop: -sum(loop in each for each in self._levels))
+        self._require_one_direction()
         return Nest(outer, self._ops, self._lone_products(), self._values)
 
     def _lone_products(self) -> list[Node]:
@@ -145,6 +148,19 @@ class _Builder:
             if others or op.around != set(self._outer):
                 raise MustStore(first)
         return products
+
+    def _require_one_direction(self) -> None:
+        """Sums along rows and sums down columns want opposite orders of the loops."""
+        loads = [op.detail.strides for op in self._ops if op.kind == "load"]
+        large = [x for x in loads if math.prod(y.extent for y in x) > _MOST_READ_AGAINST_THE_GRAIN]
+        directions: dict[bool, Node] = {}
+        for node, op in self._reductions.items():
+            own = [x for x in large if {*op.loops, *op.around} <= x.keys()]
+            along = {min(x, key=lambda loop: abs(x[loop])) in op.loops for x in own}
+            if len(along) == 1:
+                directions.setdefault(along.pop(), node)
+        if len(directions) == 2:
+            raise MustStore(directions[False])
 
     def _open(self, owner: Node | None, axis: int, length: int, loops: list[Loop]) -> Index:
         own: list[Loop] = []

@@ -62,7 +62,7 @@ _FUNCTIONS: WeakValueDictionary[tuple[str, Any], TracedFunction] = WeakValueDict
 """So that identical layers are traced once."""
 
 
-class Segment:
+class Subgraph:
     def __init__(self, listing: Listing, fallback: Any, device: Any) -> None:
         self._size, self._fallback = len(listing.instructions), fallback
         function = TracedFunction(listing, device, schedule_call)
@@ -73,7 +73,7 @@ class Segment:
     def runner(self) -> Callable[..., Sequence[Any]]:
         """FX calls only plain functions."""
 
-        def segment(*inputs: Any) -> Sequence[Any]:
+        def subgraph(*inputs: Any) -> Sequence[Any]:
             if self.failure is None:
                 try:
                     return list(map(as_tensor, self.function(*map(_as_array, inputs))))
@@ -84,7 +84,7 @@ class Segment:
                     warn(f"{self._size} operators are left to PyTorch: {self.failure}")
             return self._fallback.forward(*inputs)
 
-        return segment
+        return subgraph
 
     def explain(self) -> str:
         if self.failure is not None:
