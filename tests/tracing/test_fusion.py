@@ -44,7 +44,8 @@ def blur(x):
         (lambda x: x.reshape(x.shape[0], 2, -1).sum(1) / x.shape[1], lambda n, m: [(n, 2 * m)]),
     ],
 )
-def test_one_launch_and_one_compilation_across_twenty_sizes(function, shapes):
+def test_one_launch_and_one_compilation_across_twenty_sizes(function, shapes, monkeypatch):
+    monkeypatch.setattr("polyfuse.imperative.function._MOST_TRACED_SHAPES", 20)
     jitted = pf.jit(function)
     for n, m in zip(range(3, 63, 3), [*range(2, 19), 1024, 1025, 3000], strict=True):
         arguments = [values(shape) for shape in shapes(n, m)]
