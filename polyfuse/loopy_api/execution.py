@@ -23,7 +23,7 @@ class Executor:
     """Runs a kernel as it is scheduled, and returns an event and the outputs, as loopy does."""
 
     def __init__(self, kernel: Any, entrypoint: str | None = None) -> None:
-        self.kernel = as_kernel(with_entrypoint(kernel, entrypoint))
+        self.t_unit, self.kernel = kernel, as_kernel(with_entrypoint(kernel, entrypoint))
         entry = self.kernel.entry
         whole = {arg.name: tag.whole for arg in entry.args for tag in arg.tags_of_type(FieldOf)}
         outputs = (arg.name for arg in entry.args if arg.is_output)
