@@ -86,7 +86,9 @@ def seconds(name: str, runner: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="picks workloads by name")
-    parser.add_argument("--explain", action="store_true", help="show the schedules, and time nothing")
+    parser.add_argument(
+        "--explain", action="store_true", help="show the schedules, and time nothing"
+    )
     options, ratios = parser.parse_args(), []
     for name in (name for name in WORKLOADS if re.search(options.pattern, name)):
         if options.explain:

@@ -198,7 +198,7 @@ class StatementBuilder:
         totals = [p.Variable(self._fresh_name(stem)) for _ in range(reduction.operation.arg_count)]
         self.accumulators.update({total.name: operation for total in totals})
         start = replace(outer, guards=(), part="start")
-        for number, (total, value) in enumerate(zip(totals, _starts(name))):
+        for number, (total, value) in enumerate(zip(totals, _starts(reduction.operation))):
             self._statements.append(
                 replace(start, id=f"{label}.start{number}", target=total, value=value)
             )
@@ -206,8 +206,10 @@ class StatementBuilder:
             values = self._reduce(body, inner)
         else:
             values = [self._realize(v, inner) for v in (body if len(totals) > 1 else [body])]
-        inner = replace(inner, selects=name if name.startswith("arg") else None)
-        for number, (total, value) in enumerate(reduction_updates(name, totals, values)):
+        inner = replace(inner, selects=name if name.startswith(("argmax", "argmin")) else None)
+        for number, (total, value) in enumerate(
+            reduction_updates(reduction.operation, totals, values)
+        ):
             self._statements.append(
                 replace(inner, id=f"{label}.update{number}", target=total, value=value)
             )
@@ -218,19 +220,38 @@ def _reduces(expr: Expr) -> bool:
     return any(isinstance(node, Reduction) for node in walk(expr))
 
 
-def _starts(name: str) -> list[Expr]:
-    if name in OPERATIONS:
+def _starts(operation: Any) -> list[Expr]:
+    if (name := str(operation)) in OPERATIONS:
         return [OPERATIONS[name].start]
     if name.startswith(("argmax", "argmin")):
         return [OPERATIONS[name[3:6]].start, -1]
     if name.startswith("segmented("):
         return [OPERATIONS[name[10:-1]].start, 0]
-    raise KernelError(f"polyfuse does not know the reduction {name!r}. Write it as a loop.")
+    return [_asked(operation, operation.neutral_element, None)]
 
 
-def reduction_updates(name: str, totals: list[Expr], values: list[Expr]) -> list[tuple[Expr, Expr]]:
-    if name in OPERATIONS:
+def _asked(operation: Any, method: Any, *arguments: Expr) -> Expr:
+    """The expression that a user's own reduction gives, before any type is known."""
+    try:
+        expr, table = method(*arguments, callables_table={}, target=None)
+    except (AttributeError, TypeError, ValueError, AssertionError, lp.LoopyError):
+        expr = table = None
+    if table != {} or operation.arg_count != 1:
+        raise KernelError(
+            f"The reduction {str(operation)!r} needs types or callables of its own, or has several "
+            "results. Write it as a loop."
+        )
+    return expr
+
+
+def reduction_updates(
+    operation: Any, totals: list[Expr], values: list[Expr]
+) -> list[tuple[Expr, Expr]]:
+    """`operation` is loopy's, or the name of one that is built in."""
+    if (name := str(operation)) in OPERATIONS:
         return [(totals[0], OPERATIONS[name].update(totals[0], values[0]))]
+    if len(totals) == 1:
+        return [(totals[0], _asked(operation, operation, None, totals[0], values[0]))]
     (total, extra), (value, new_extra) = totals, values
     if name.startswith("segmented("):
         continued = OPERATIONS[name[10:-1]].update(total, value)

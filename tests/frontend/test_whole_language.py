@@ -205,3 +205,19 @@ def test_c_code_that_updates_an_array_runs_once_and_in_order():
     assert pf.jit(kernel)(**given).tolist() == [1, 3, 7, 15]
     with pytest.raises(pf.IllegalTransform):
         pf.tag_inames(kernel, "i:g.0")
+
+
+class HornerReductionOperation(lp.library.reduction.ScalarReductionOperation):
+    def neutral_element(self, dtype, callables_table, target):
+        return 0, callables_table
+
+    def __call__(self, dtype, total, term, callables_table, target):
+        return 10 * total + term, callables_table
+
+
+def test_a_reduction_of_ones_own_keeps_its_order(make):
+    value = lp.Reduction(HornerReductionOperation(), ("i",), lp.symbolic.parse("x[i]"))
+    kernel = make(LINE, [lp.Assignment("y", value)])
+    assert pf.jit(kernel)(x=np.array([1, 2, 3])) == 123
+    with pytest.raises(pf.IllegalTransform):
+        pf.tag_inames(kernel, "i:l.0")

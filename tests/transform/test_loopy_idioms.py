@@ -117,3 +117,11 @@ def test_ilp_over_the_rows_of_a_sparse_matrix(module):
     kernel = module.make_kernel(domains, text, data, lang_version=(2018, 2))
     run = pf.compile(module.split_iname(kernel, "i", 2, inner_tag="ilp"))
     assert run(p=np.array([0, 2, 2, 5]), v=np.arange(5.0)).tolist() == [1, 0, 9]
+
+
+def test_an_axis_can_be_tagged_sep():
+    kernel = pf.make_kernel("{[i,c]: 0<=i<n and 0<=c<2}", "<> t[c] = x[i,c] \n y[i,c] = t[c] + c")
+    kernel = pf.tag_array_axes(kernel, "y", "c,sep")
+    result = pf.compile(kernel)(x=np.array([[1, 2], [3, 4]]))
+    assert (result.y_s0.tolist(), result.y_s1.tolist()) == ([1, 3], [3, 5])
+    assert result.y_s0.flags.c_contiguous

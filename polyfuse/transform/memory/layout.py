@@ -13,12 +13,14 @@ import loopy as lp
 import pymbolic.primitives as p
 from loopy.kernel.array import (
     FixedStrideArrayDimTag,
+    SeparateArrayArrayDimTag,
     VectorArrayDimTag,
     convert_computed_to_fixed_dim_tags,
     parse_array_dim_tags,
 )
 
 from polyfuse.errors import TransformError, first_line, unknown_name
+from polyfuse.frontend.array_layouts import with_separate_arrays
 from polyfuse.frontend.shapes import with_shape
 from polyfuse.ir import regions
 from polyfuse.ir.draft import Draft
@@ -76,38 +78,54 @@ def _axis(array: Any, axis: Any) -> int:
 def tag_array_axes(kernel: Kernel, ary_names: Names, dim_tags: Any) -> Kernel:
     """Order an array's axes in memory: "c,c" (last axis fastest), "f,f", or "N0,N2,N1".
 
-    An axis tagged "vec" is the fastest. Its array keeps an ordinary element type.
+    An axis tagged "vec" is the fastest. Its array keeps an ordinary element type. With "sep", an
+    argument `x` becomes the arrays `x_s0`, `x_s1`, and so on.
     """
-    draft = Draft(kernel)
+    draft, separated = Draft(kernel), {}
     for name in name_list(ary_names):
         array = one_array(kernel, name)
         words = name_list(dim_tags) if isinstance(dim_tags, str) else dim_tags
         if not isinstance(words, list | tuple | dict):
             raise TransformError(f'Write the axis tags like "c,c" or "N0,N1", not {dim_tags!r}.')
-        if any(str(word).startswith(("sep", "stride")) for word in words):
+        if any(str(word).startswith("stride") for word in words):
             raise TransformError("Only the order of axes can be set. add_padding changes strides.")
         try:
             rank = len(array.shape)
             parsed = parse_array_dim_tags(
                 dim_tags, n_axes=rank, use_increasing_target_axes=False, dim_names=array.dim_names
             )
-            if any(isinstance(tag, VectorArrayDimTag) for tag in parsed):
-                levels = (getattr(t, "layout_nesting_level", -1) + 1 for t in parsed)
-                parsed = parse_array_dim_tags(",".join(f"N{level}" for level in levels))
-            fixed = convert_computed_to_fixed_dim_tags(name, rank, 1, array.shape, parsed)
+            fixed = convert_computed_to_fixed_dim_tags(name, rank, 1, array.shape, _nested(parsed))
         except (lp.LoopyError, ValueError, TypeError, IndexError) as error:
             raise TransformError(f"Can't read the axis tags: {first_line(error)}") from error
         if len(fixed) != rank:
             raise TransformError(f"{name!r} has {rank} axes, but there are {len(fixed)} tags.")
         if name not in draft.temporaries:
             _redeclare(draft, array.copy(dim_tags=tuple(fixed), order=None))
+            own = (
+                t if isinstance(t, SeparateArrayArrayDimTag) else f for t, f in zip(parsed, fixed)
+            )
+            separated[name] = array.copy(dim_tags=tuple(own), order=None)
             continue
         slowest_first = sorted(range(rank), key=lambda axis: -fixed[axis].layout_nesting_level)
         reindex(draft, name, lambda index, _: [index[axis] for axis in slowest_first])  # noqa: B023
         _redeclare(
             draft, with_shape(array, tuple(array.shape[axis] for axis in slowest_first), "C")
         )
-    return proved(kernel, draft.build())
+    return with_separate_arrays(proved(kernel, draft.build()), separated)
+
+
+def _nested(tags: Sequence[Any]) -> Sequence[Any]:
+    """Tags that only order the axes: "vec" is the fastest, and "sep" the slowest."""
+    if not any(isinstance(t, VectorArrayDimTag | SeparateArrayArrayDimTag) for t in tags):
+        return tags
+    levels = [
+        len(tags)
+        if isinstance(t, SeparateArrayArrayDimTag)
+        else getattr(t, "layout_nesting_level", -1)
+        for t in tags
+    ]
+    order = sorted(range(len(tags)), key=levels.__getitem__)
+    return parse_array_dim_tags(",".join(f"N{order.index(axis)}" for axis in range(len(tags))))
 
 
 @transform
