@@ -32,6 +32,7 @@ from polyfuse.export.interface import export_code, generate_code
 from polyfuse.frontend.creation import make_kernel
 from polyfuse.ir.kernel import Kernel
 from polyfuse.jit import jit
+from polyfuse.loopy_api.transforms import realize_reduction
 from polyfuse.program.calls import Call
 from polyfuse.program.compiled import compile
 from polyfuse.program.constants import constant
@@ -72,7 +73,6 @@ from polyfuse.transform import (
     precompute,
     prioritize_loops,
     privatize_temporaries_with_inames,
-    realize_reduction,
     recipe,
     rename_iname,
     replay,

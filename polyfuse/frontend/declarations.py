@@ -138,7 +138,7 @@ class Declarations:
                 is_input = name in read or not is_output
                 arg = arg.copy(
                     is_output=is_output,
-                    is_input=is_input if arg.is_input is None else arg.is_input,
+                    is_input=is_input if arg.is_input is None or not is_output else arg.is_input,
                 )
             draft.args.append(arg)
         for name in sorted(read & self.temporaries.keys() - written):
@@ -147,6 +147,7 @@ class Declarations:
         draft.temporaries = {name: as_plain_array(tv) for name, tv in self.temporaries.items()}
         draft.args = with_offset_arguments(draft.args)
         kernel = draft.build()
+        kernel = kernel.with_entry(with_assumed_sizes(kernel.entry))
         kernel = with_inferred_shapes(Kernel(scalarized(kernel.unit), kernel.loop_order))
         kernel = with_separate_arrays(with_indices_of(kernel, self._args), self._args)
         kernel = with_declared_layouts(kernel, self.temporaries)
@@ -253,6 +254,15 @@ def with_offset_arguments(args: list[Any]) -> list[Any]:
         return arg.copy(dtype=arg.dtype or lp.to_loopy_type(np.int64), tags=arg.tags | defaults)
 
     return [integer(arg) if arg.name in names else arg for arg in args]
+
+
+def with_assumed_sizes(entry: Any) -> Any:
+    """No call could check what is assumed of a temporary, so nothing relies on that."""
+    names = entry.temporary_variables.keys() & entry.assumptions.get_var_dict()
+    if not names:
+        return entry
+    rest = regions.without(entry.assumptions.params().to_set(), names)
+    return entry.copy(assumptions=rest.simple_hull())
 
 
 def with_inferred_shapes(kernel: Kernel) -> Kernel:

@@ -24,10 +24,18 @@ from polyfuse.ir.expressions import (
     is_named_call,
     is_reference,
     name_of,
+    nan_as_number,
+    rewrite,
     walk,
 )
 from polyfuse.ir.functions import ARITIES
-from polyfuse.ir.instructions import Instruction, expressions_of, sorted_predicates, written_names
+from polyfuse.ir.instructions import (
+    Instruction,
+    expressions_of,
+    map_expressions,
+    sorted_predicates,
+    written_names,
+)
 
 _CALL = re.compile(r"(?P<lhs>)(?P<rhs>\w+\([^=]*\))\s*(\{(?P<options>.+)\})?")
 
@@ -214,6 +222,7 @@ class TextReader:
                 self._declare(name_of(target), optional.value)
         if isinstance(insn, lp.Assignment):
             insn = insn.copy(temp_var_type=lp.Optional())
+        insn = map_expressions(insn, lambda expr: rewrite(expr, nan_as_number))
         options = self._stack[-1].options
         self._add(
             insn.copy(

@@ -165,6 +165,10 @@ def is_constant(expr: Expr) -> bool:
     return isinstance(expr, int | float | complex | np.generic)
 
 
+def nan_as_number(node: Expr) -> Expr | None:
+    return (node.data_type or float)("nan") if isinstance(node, p.NaN) else None
+
+
 def identical(a: Expr, b: Expr) -> bool:
     """Equality that tells 2 from 2.0, and 0.0 from -0.0."""
     return a is b or (

@@ -9,9 +9,10 @@ from typing import Any
 import loopy as lp
 
 from polyfuse.ir.kernel import Kernel
-from polyfuse.loopy_api import callables, generation
+from polyfuse.loopy_api import callables, generation, transforms
 from polyfuse.loopy_io.from_loopy import as_kernel
 from polyfuse.loopy_io.to_loopy import to_loopy
+from polyfuse.transform.core import BUILT_IN
 from polyfuse.transform.foreign.checked import LOOPY_TRANSFORMS, checked
 
 _OF_A_UNIT = """find_instructions find_one_rule_matching find_padding_multiple
@@ -22,8 +23,13 @@ _OF_A_KERNEL = """find_most_recent_global_barrier find_rules_matching find_unuse
     get_global_barrier_order get_kennedy_unweighted_fusion_candidates"""
 _OF_A_LINEARIZED_KERNEL = "get_subkernel_to_insn_id_map get_subkernels"
 _LINEARIZERS = "generate_loop_schedules get_one_linearized_kernel get_one_scheduled_kernel"
-_LOWERING = "linearize preprocess_kernel preprocess_program"
+_LOWERING = "allocate_temporaries_for_base_storage linearize preprocess_kernel preprocess_program"
 """polyfuse does that work when it generates code."""
+_OLD_NAMES = {
+    "set_array_dim_names": "set_array_axis_names",
+    "split_arg_axis": "split_array_dim",
+    "tag_data_axes": "tag_array_axes",
+}
 _PARSERS = "parse_fortran parse_transformed_fortran"
 
 
@@ -34,7 +40,9 @@ def public_names() -> list[str]:
 @cache
 def counterpart(name: str) -> Any:
     """None if loopy has no such name either. Classes and submodules are loopy's own."""
-    for module in (callables, generation):
+    if name in _OLD_NAMES:
+        return BUILT_IN.get(_OLD_NAMES[name]) or counterpart(_OLD_NAMES[name])
+    for module in (callables, generation, transforms):
         if name in module.__all__:
             return getattr(module, name)
     found = None if name.startswith("_") else getattr(lp, name, None)
@@ -42,6 +50,23 @@ def counterpart(name: str) -> Any:
         if name in names:
             return adapt(found)
     return found
+
+
+def _checked(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As in loopy, a bare `LoopKernel` comes back as one."""
+    step = checked(function)
+
+    @wraps(function)
+    def apply(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        result = step(kernel, *args, **kwargs)
+        is_bare = isinstance(kernel, lp.LoopKernel) and isinstance(result, Kernel)
+        return to_loopy(result).default_entrypoint if is_bare else result
+
+    return apply
+
+
+def _done_later(function: Callable[..., Any]) -> Callable[..., Any]:
+    return wraps(function)(lambda kernel, *args, **kwargs: as_kernel(kernel))
 
 
 def _taking(convert: Callable[[Kernel], Any]) -> Callable[..., Any]:
@@ -85,8 +110,8 @@ def _linearized(kernel: Kernel) -> Any:
 
 
 _ADAPTERS: tuple[tuple[Any, Callable[..., Any]], ...] = (
-    (_LOWERING.split(), lambda function: wraps(function)(lambda kernel: as_kernel(kernel))),
-    (LOOPY_TRANSFORMS, checked),
+    (_LOWERING.split(), _done_later),
+    (LOOPY_TRANSFORMS, _checked),
     (_OF_A_UNIT.split(), _taking(to_loopy)),
     (_OF_A_KERNEL.split(), _taking(lambda kernel: to_loopy(kernel).default_entrypoint)),
     (_OF_A_LINEARIZED_KERNEL.split(), _taking(_linearized)),

@@ -24,13 +24,14 @@ from polyfuse.frontend.array_layouts import (
 )
 from polyfuse.frontend.declarations import (
     as_plain_array,
+    with_assumed_sizes,
     with_inferred_shapes,
     with_offset_arguments,
 )
 from polyfuse.frontend.foreign_code import c_code_as_call, symbols_as_calls
 from polyfuse.frontend.loopy_fields import check_fields
 from polyfuse.frontend.scalarization import REDUCTION_STEP, scalarized
-from polyfuse.ir import limits, regions, tags
+from polyfuse.ir import limits, tags
 from polyfuse.ir.arithmetic_marks import with_marks
 from polyfuse.ir.expressions import (
     Expr,
@@ -38,6 +39,7 @@ from polyfuse.ir.expressions import (
     is_constant,
     is_integer,
     is_named_call,
+    nan_as_number,
     operands,
     rewrite,
 )
@@ -70,7 +72,7 @@ def _converted(unit: Any) -> Kernel:
     except (lp.LoopyError, RuntimeError, ValueError, CycleError) as error:
         raise KernelError(f"Loopy finds no order for this kernel: {first_line(error)}") from error
     unit = scalarized(_with_foreign_code(unit.with_kernel(entry.copy(instructions=instructions))))
-    entry = with_marks(_with_assumed_sizes(unit.default_entrypoint))
+    entry = with_marks(with_assumed_sizes(unit.default_entrypoint))
     kernel = adopt(unit.with_kernel(entry), loop_order)
     return with_declared_layouts(kernel, entry.temporary_variables)
 
@@ -89,15 +91,6 @@ def _with_foreign_code(unit: Any) -> Any:
     return unit.copy(callables_table=constantdict(table)).with_kernel(entry)
 
 
-def _with_assumed_sizes(entry: Any) -> Any:
-    """No call could check what is assumed of a temporary, so nothing relies on that."""
-    names = entry.temporary_variables.keys() & entry.assumptions.get_var_dict()
-    if not names:
-        return entry
-    rest = regions.without(entry.assumptions.params().to_set(), names)
-    return entry.copy(assumptions=rest.simple_hull())
-
-
 def _unresolved(unit: Any) -> Any:
     """Calls of loopy's built-in functions by their names again, and NaN nodes as numbers."""
     entry, table = unit.default_entrypoint, unit.callables_table
@@ -109,7 +102,7 @@ def _unresolved(unit: Any) -> Any:
 
     def rule(node: Expr) -> Expr | None:
         if isinstance(node, p.NaN):
-            return (node.data_type or float)("nan")
+            return nan_as_number(node)
         if isinstance(node, Reduction) and not node.inames and not node.is_tuple_typed:
             return rewrite(node.expr, rule)
         if not isinstance(node, p.Call):

@@ -130,6 +130,11 @@ class _GridBuilder:
         if span is not None:
             return Axis(tag, name, max(span.stop, 1))
         last = regions.outer_bound(ids, name, upper=True)
+        if last is None:
+            raise TransformError(
+                f"The range of loop {name!r} depends on data, so it can't be tagged {tag}. Leave "
+                "it untagged, and tag the inner loop of a split, whose length is constant."
+            )
         # A statement that runs only at some sizes may give a bound that is too large at others.
         for bound in last.children if isinstance(last, p.Max) else ():
             if ids.is_subset(regions.compare(p.Variable(name), "<=", bound)):

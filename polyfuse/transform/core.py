@@ -11,6 +11,8 @@ from dataclasses import replace
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec
 
+import loopy as lp
+
 from polyfuse.analysis.checker.check import check
 from polyfuse.analysis.checker.origins import Origin
 from polyfuse.analysis.types.assumptions import (
@@ -29,6 +31,7 @@ from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import Nest
 from polyfuse.ir.steps import EVIDENCE, Step, Steps
 from polyfuse.loopy_io.from_loopy import as_kernel
+from polyfuse.loopy_io.inlining import is_complete
 from polyfuse.transform.remedies import remedy
 from polyfuse.transform.tag_rules import require_distinct_axes, require_unrollable
 
@@ -150,6 +153,10 @@ def as_step(
     def apply(kernel: Any, *args: Any, **kwargs: Any) -> Kernel:
         if _evidence.get() is not None:
             return function(kernel, *args, **kwargs)
+        own = getattr(lp, name.removeprefix("loopy."), None)
+        if own and isinstance(kernel, lp.TranslationUnit) and not is_complete(kernel):
+            # Until its callees are known, it has no meaning to keep.
+            return own(kernel, *args, **kwargs)
         kernel = with_loopy_arithmetic(as_kernel(kernel))
         args, kwargs = tuple(map(_reusable, args)), {k: _reusable(v) for k, v in kwargs.items()}
         step = Step(name, tuple(map(_snapshot, args)), {k: _snapshot(v) for k, v in kwargs.items()})

@@ -3,6 +3,7 @@
 import islpy as isl
 import loopy as lp
 import numpy as np
+import pymbolic.primitives as p
 import pyopencl.array as cla
 import pytest
 from constantdict import constantdict
@@ -150,6 +151,21 @@ def test_what_is_assumed_of_a_temporary_is_not_relied_on():
         by_loopy("{:}", "<int32> t = a \n y = t // 2"), isl.BasicSet("[t] -> {: t >= 0}")
     )
     assert pf.compile(kernel)(a=np.int32(-3)) == -2
+    counted = pf.make_kernel("{[j]: 0<=j<t}", "<> t = a \n y = sum(j, 1)", assumptions="t >= 1")
+    assert pf.compile(counted)(a=0) == 0
+
+
+def test_a_nan_node(make):
+    assert np.isnan(interpret(make("{:}", [lp.Assignment("y", p.NaN(np.float32))]))["y"])
+
+
+def test_an_array_of_vectors_is_prefetched_by_its_name():
+    kernel = pf.make_kernel(
+        LINE, "y[i] = x[i].x + x[i].w", [lp.GlobalArg("x", cltypes.float4, "n"), ...]
+    )
+    kernel = pf.add_prefetch(pf.split_iname(kernel, "i", 2), "x", "i_inner")
+    assert len(kernel.steps) == 2 and str(kernel).count("_fetch[i_inner]") == 2
+    assert interpret(kernel, x=VECTORS)["y"].tolist() == [3, 11]
 
 
 @pytest.mark.parametrize(

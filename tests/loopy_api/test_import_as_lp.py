@@ -137,3 +137,26 @@ def test_auto_test_vs_ref_follows_a_split_axis(order):
     lp.auto_test_vs_ref(matrix("i"), split, **options)
     with pytest.raises(lp.MismatchError, match=r"y\[9,0\]"):
         lp.auto_test_vs_ref(matrix("i % 9"), split, **options)
+
+
+def test_a_caller_is_transformed_before_its_callee_is_known():
+    twice = lp.make_function("{[k]: 0<=k<2}", "b[k] = 2*a[k]", name="f", lang_version=(2018, 2))
+    caller = line("y[i,:] = f(x[i,:])", [lp.GlobalArg("x,y", np.float64, shape="n,2"), ...])
+    merged = lp.merge([lp.split_iname(caller, "i", 2, outer_tag="g.0"), twice])
+    assert merged(x=np.ones((3, 2)))[1][0].tolist() == [[2, 2]] * 3
+
+
+def test_scans():
+    kernel = typed(lp.make_kernel("{[i,j]: 0<=i<n and 0<=j<=i}", "y[i] = sum(j, x[j])"))
+    scan = lp.realize_reduction(kernel, force_scan=True)
+    assert "j" not in scan.inames and scan(x=X)[1][0].tolist() == [0, 1, 3, 6, 10]
+    kernel = typed(lp.make_kernel("{[i,j]: 0<=i,j<n}", "y[i] = sum(j, x[j])"))
+    with pytest.warns(lp.PolyfuseWarning, match="not as a scan"):
+        assert lp.realize_reduction(kernel, force_scan=True)(x=X)[1][0].tolist() == [10] * 5
+
+
+def test_older_names_and_bare_kernels():
+    kernel = lp.tag_data_axes(lp.make_einsum("ij->ij", "x"), "out", "f,f")
+    assert kernel(x=np.ones((2, 3)))[1][0].flags.f_contiguous
+    bare = lp.tag_instructions(kernel.default_entrypoint, "mine")
+    assert isinstance(bare, loopy.LoopKernel) and lp.find_instructions(bare, "tag:mine")

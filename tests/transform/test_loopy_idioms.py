@@ -125,3 +125,17 @@ def test_an_axis_can_be_tagged_sep():
     result = pf.compile(kernel)(x=np.array([[1, 2], [3, 4]]))
     assert (result.y_s0.tolist(), result.y_s1.tolist()) == ([1, 3], [3, 5])
     assert result.y_s0.flags.c_contiguous
+
+
+def test_groups_cannot_follow_a_range_from_data():
+    kernel = pf.make_kernel("{[i,j]: 0<=i<n and 0<=j<count[i]}", "y[i,j] = 1")
+    kernel = pf.tag_inames(pf.add_dtypes(kernel, {"count": np.int32}), "i:g.0")
+    with pytest.raises(pf.TransformError, match="depends on data"):
+        pf.generate_code(pf.split_iname(kernel, "j", 4, outer_tag="g.1", inner_tag="l.0"))
+
+
+def test_an_array_that_is_only_read_is_an_input_whatever_it_declares():
+    kernel = line(
+        "y[i] = x[i]", [lp.GlobalArg("x", shape="n", is_input=False, is_output=True), ...]
+    )
+    assert interpret(kernel.to_loopy(), x=np.ones(2))["y"].tolist() == [1, 1]

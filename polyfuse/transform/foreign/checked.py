@@ -11,6 +11,7 @@ from typing import Any
 
 import islpy as isl
 import loopy as lp
+import pymbolic.primitives as p
 
 from polyfuse.analysis.checker.rounding import retyping
 from polyfuse.analysis.violations import Violation
@@ -96,6 +97,9 @@ def _apply_checked(kernel: Kernel, run: Callable[[Any], Any], functions: Any) ->
             raise
         raise TransformError(f"It raised {type(error).__name__}: {first_line(error)}") from error
     entry = unit.default_entrypoint
+    for insn in (i for i in entry.instructions if isinstance(i, lp.CallInstruction)):
+        if isinstance(insn.expression, p.Call):
+            raise TransformError(f"It made the call `{insn.expression}`, which can't be checked.")
     if unit == kernel.unit.with_kernel(given):
         return kernel
 

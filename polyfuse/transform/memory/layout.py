@@ -87,6 +87,8 @@ def tag_array_axes(kernel: Kernel, ary_names: Names, dim_tags: Any) -> Kernel:
         words = name_list(dim_tags) if isinstance(dim_tags, str) else dim_tags
         if not isinstance(words, list | tuple | dict):
             raise TransformError(f'Write the axis tags like "c,c" or "N0,N1", not {dim_tags!r}.')
+        if "stride:auto" in map(str, words) and name not in draft.temporaries:
+            continue
         if any(str(word).startswith("stride") for word in words):
             raise TransformError("Only the order of axes can be set. add_padding changes strides.")
         try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
+from functools import wraps
 from typing import Any
 
 import pymbolic.primitives as p
@@ -12,6 +13,7 @@ import pymbolic.primitives as p
 from polyfuse.analysis.accesses import Model
 from polyfuse.errors import TransformError, unknown_name
 from polyfuse.frontend.parser import parse_expression
+from polyfuse.frontend.records import FieldOf
 from polyfuse.ir import regions
 from polyfuse.ir.draft import Draft, Item, assignment
 from polyfuse.ir.expressions import (
@@ -172,7 +174,23 @@ def _computing(
     return fill
 
 
+def _for_each_field(prefetch: Callable[..., Kernel]) -> Callable[..., Kernel]:
+    """An array of vectors or structs is fetched one field at a time."""
+
+    @wraps(prefetch)
+    def apply(kernel: Kernel, var_name: str, *args: Any, **kwargs: Any) -> Kernel:
+        name, bracket, index = str(var_name).partition("[")
+        read = (a for a in kernel.nest.arrays.values() if kernel.nest.users[a.name])
+        fields = [a.name for a in read for t in a.tags_of_type(FieldOf) if t.whole == name.strip()]
+        for each in [field + bracket + index for field in fields] or [var_name]:
+            kernel = prefetch(kernel, each, *args, **kwargs)
+        return kernel
+
+    return apply
+
+
 @transform
+@_for_each_field
 def add_prefetch(
     kernel: Kernel,
     var_name: str,
