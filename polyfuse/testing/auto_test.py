@@ -14,10 +14,13 @@ import numpy as np
 import pyopencl as cl
 from loopy.diagnostic import AutomaticTestFailure
 
+from polyfuse import errors
 from polyfuse.analysis.sizes import describe
-from polyfuse.errors import ArgumentError, MismatchError
+from polyfuse.errors import ArgumentError
+from polyfuse.frontend.array_layouts import separate_parts
+from polyfuse.frontend.misspellings import slip_of
 from polyfuse.ir.kernel import Kernel
-from polyfuse.loopy_io.from_loopy import with_entrypoint
+from polyfuse.loopy_io.from_loopy import as_kernel, with_entrypoint
 from polyfuse.program.compiled import compile
 from polyfuse.testing.reference import Case, Reference
 from polyfuse.testing.runners import time_compiled
@@ -33,7 +36,7 @@ _IGNORED_LOOPY_OPTIONS = {
 }
 
 
-class Mismatch(MismatchError, AutomaticTestFailure):
+class MismatchError(errors.MismatchError, AutomaticTestFailure):
     """Loopy's scripts catch it too."""
 
 
@@ -106,7 +109,9 @@ def auto_test_vs_ref(
         own: dict[str, Any] = {"parameters": parameters, "seed": seed, "vary_sizes": vary_sizes}
         own |= {"rtol": rtol, "atol": atol, "op_count": op_count, "op_label": op_label}
         own |= {"quiet": quiet, "check_result": check_result, "do_check": do_check}
-        return auto_test_vs_ref(**own | _from_loopy_form([*given, *rest], loopy_options))
+        own |= _from_loopy_form([*given, *rest], loopy_options)
+        own["parameters"] = _used(own)
+        return auto_test_vs_ref(**own)
     is_usual = len(rest) + (parameters is not None) < 2 and ref is not None and test is not None
     if not is_usual or not all(isinstance(each, Mapping) for each in rest):
         raise ArgumentError(_USAGE)
@@ -141,6 +146,17 @@ def _from_loopy_form(args: Sequence[Any], options: Mapping[str, Any]) -> dict[st
     ref = with_entrypoint(ref, given.pop("ref_entrypoint", None))
     test = with_entrypoint(ref if test is None else test, given.pop("test_entrypoint", None))
     return {"ref": ref, "test": test, "device": given.pop("ctx"), **given}
+
+
+def _used(call: Mapping[str, Any]) -> dict[str, Any]:
+    """In loopy's scripts one dict serves several kernels, or one whose sizes were since fixed."""
+    parameters, tests = call["parameters"] or {}, call["test"]
+    given = [call["ref"], *(tests if isinstance(tests, list | tuple) else [tests])]
+    units = (getattr(each, "kernel", each) for each in given)
+    entries = [as_kernel(x).entry for x in units if isinstance(x, Kernel | lp.TranslationUnit)]
+    names = {name for entry in entries for name in (*entry.arg_dict, *separate_parts(entry))}
+    wanted = names - parameters.keys()
+    return {k: value for k, value in parameters.items() if k in names or slip_of(k, wanted)}
 
 
 def _only_timed(trials: Trials, tests: list[Any]) -> Report:
@@ -178,7 +194,9 @@ def _compare(
                     name = test.kernel.name
                     which = f"Test {number} ({name})" if len(tests) > 1 else name
                     where = ", ".join(filter(None, [describe(sizes), f"seed={trials.seed}"]))
-                    raise Mismatch(f"{which} differs from the reference at {where}.\n  {mismatch}")
+                    raise MismatchError(
+                        f"{which} differs from the reference at {where}.\n  {mismatch}"
+                    )
     reference.require_numbers()
     timings = [time_compiled(test, case.arguments, trials.inputs) for test in tests]
     outputs = {name for test in tests for name in test.kernel.nest.outputs}

@@ -25,7 +25,6 @@ from polyfuse.analysis.types.inference import infer_types
 from polyfuse.analysis.types.loopy_arithmetic import with_loopy_arithmetic
 from polyfuse.errors import ArgumentError, unknown_name
 from polyfuse.frontend.array_layouts import separate_parts, unpack
-from polyfuse.frontend.misspellings import slip_of
 from polyfuse.ir import regions
 from polyfuse.ir.expressions import free_names
 from polyfuse.ir.kernel import Kernel
@@ -50,10 +49,7 @@ class Trials:
         self.parts = {n: part for k in kernels for n, part in separate_parts(k.entry).items()}
         unpack(self.parts, parameters := dict(parameters))
         for name in sorted(parameters.keys() - self._owners.keys()):
-            # One dict often serves several kernels, or one whose sizes have since been fixed.
-            if slip_of(name, self._owners.keys() - parameters.keys()):
-                raise ArgumentError(unknown_name("argument", name, self._owners))
-        parameters = {name: value for name, value in parameters.items() if name in self._owners}
+            raise ArgumentError(unknown_name("argument", name, self._owners))
         self._size_names = sorted(set().union(*map(size_names, nests)))
         self._dtypes: dict[str, Any] = {}
         for nest in nests:

@@ -31,7 +31,7 @@ TEXT = """
 
 def compile_for(name, kernel, monkeypatch):
     vector_bytes, *flags = CPUS[name]
-    monkeypatch.setattr(programs, "_THIS_CPU", flags)
+    monkeypatch.setattr(programs, "THIS_CPU", flags)
     monkeypatch.setattr(cpu, "IS_X86", cpu.IS_X86 and flags[0] == X86)
     monkeypatch.setattr(builtins, "library_paths", list)
     target = pf.Target(vector_bytes=vector_bytes)
