@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import pymbolic.primitives as p
@@ -33,6 +34,15 @@ def inside(index: Expr, extent: Expr, integers: frozenset[str]) -> Region | None
     return regions.to_region(both, integers)
 
 
+def known_inside(index: Expr, extent: Expr, integers: frozenset[str]) -> Region | None:
+    """An affine condition that is enough for an index to be in range."""
+    holds = inside(index, extent, integers)
+    if holds is None and isinstance(index, p.Remainder):
+        # Whatever wraps around stays below a positive divisor.
+        return inside(subtract(index.denominator, 1), extent, integers)
+    return holds
+
+
 def describe(node: Expr, array: str, axis: int, shape: Sequence[Expr]) -> str:
     where = f"axis {axis} of {array!r}" if len(shape) > 1 else repr(array)
     return f"`{show(node)}` is out of bounds for {where}, whose length is {show(shape[axis])}"
@@ -59,11 +69,9 @@ class Bounds:
         key = (id(region), repr(index), extent)
         if key not in self._violations:
             outside = inside(index, extent, self._nest.integers)
-            if outside is None and isinstance(index, p.Remainder):
-                # Whatever wraps around stays below a positive divisor.
-                holds = inside(subtract(index.denominator, 1), extent, self._nest.integers)
-                if holds is not None and region.intersect(self._nest.assumptions).is_subset(holds):
-                    outside = regions.EVERYWHERE
+            holds = known_inside(index, extent, self._nest.integers) if outside is None else None
+            if holds is not None and region.intersect(self._nest.assumptions).is_subset(holds):
+                outside = regions.EVERYWHERE
             if outside is not None:
                 outside = region.intersect(self._nest.assumptions).subtract(outside)
                 is_safe = outside.is_empty()
@@ -82,6 +90,11 @@ class Bounds:
                     message = describe(use.node, use.array, axis, shape)
                     found[message] = regions.unite([found.get(message, regions.NOWHERE), sizes])
         return list(found.items())
+
+    @cached_property
+    def refused(self) -> Region:
+        """The sizes at which no call runs, since an access is sure to leave its array."""
+        return regions.unite(sizes for _, sizes in self.violations()).coalesce()
 
     def checked(self, statement: Statement) -> Mapping[Expr, set[int]]:
         """The axes of each reference that only the running kernel can check."""

@@ -146,6 +146,8 @@ def accumulator_type(
 def _accumulate(lower: ExpressionWriter, statement: Statement, accumulation: Accumulation) -> Code:
     ops, lanes, mask = lower.module.ops, lower.scope.lanes, lower.scope.mask
     assert lanes is not None
+    if lanes.wanted is not None and mask is not lanes.wanted:
+        mask = lanes.wanted if mask is None else ops.logical("&&", lanes.wanted, mask)
     type_, total = (
         accumulator_type(lower, statement, accumulation),
         lanes.accumulators.get(statement),

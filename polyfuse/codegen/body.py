@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import groupby
 
 import cgen
+import pymbolic.primitives as p
 
 from polyfuse.analysis.types.promotion import BOOL
 from polyfuse.codegen import ranges, tiles
 from polyfuse.codegen.assignments import Code, assignment, only_if
 from polyfuse.codegen.declarations import temporary_declaration
 from polyfuse.codegen.expressions import ExpressionWriter
+from polyfuse.codegen.hoisted_checks import all_inside
 from polyfuse.codegen.loop_heads import counted_loop
 from polyfuse.codegen.module import Module
 from polyfuse.codegen.printer import text, word
@@ -23,7 +26,7 @@ from polyfuse.codegen.vector.loops import VectorLoop
 from polyfuse.codegen.vector.prefetching import Prefetcher
 from polyfuse.errors import TransformError
 from polyfuse.ir import limits, regions
-from polyfuse.ir.expressions import add, is_integer
+from polyfuse.ir.expressions import add, is_integer, walk
 from polyfuse.ir.nest import Loop, Node, statements_in
 from polyfuse.ir.regions import Region
 from polyfuse.ir.statements import Statement
@@ -102,7 +105,10 @@ class BodyWriter:
             return only_if(test, body(scope.given(guard)))
         return self._masked(test, replace(scope, context=scope.context.intersect(guard)), body)
 
-    def _masked(self, test: Value, scope: Scope, body: Callable[[Scope], Code]) -> Code:
+    def _masked(
+        self, test: Value, scope: Scope, body: Callable[[Scope], Code], *, is_cheap: bool = False
+    ) -> Code:
+        """A cheap body runs even if no lane needs it, which saves a branch on data."""
         ops = self._module.ops
         if scope.mask is not None:
             test = ops.logical("&&", scope.mask, test)
@@ -110,7 +116,7 @@ class BodyWriter:
         name = self._module.names.own(f"mask{self._masks}")
         mask = Value(word(name), BOOL, BOOL.dtype, test.width)
         declared = f"const {ops.type_name(BOOL.dtype, test.width)} {name}"
-        inside = only_if(ops.any_lane(mask), body(replace(scope, mask=mask)))
+        inside = only_if(None if is_cheap else ops.any_lane(mask), body(replace(scope, mask=mask)))
         return [cgen.Assign(declared, text(test.code)), *inside]
 
     def _node(self, node: Node, scope: Scope) -> Code:
@@ -129,9 +135,13 @@ class BodyWriter:
         test = lower.condition(guards[0])
         if test.width == 1:
             return only_if(test, self._statement(statement, guards[1:], scope))
-        return self._masked(
-            test, scope, lambda inner: self._statement(statement, guards[1:], inner)
-        )
+        body = partial(self._statement, statement, guards[1:])
+        return self._masked(test, scope, body, is_cheap=self._stays_in_registers(statement))
+
+    def _stays_in_registers(self, statement: Statement) -> bool:
+        parts = (statement.target, statement.value, statement.guards)
+        is_plain = not any(isinstance(x, p.Call | p.Power | p.Subscript) for x in walk(parts))
+        return is_plain and self._module.array(statement.writes or "").is_register
 
     def _loop(self, loop: Loop, scope: Scope) -> Code:
         span, tag = ranges.loop_range(loop, scope.context), self._nest.tags[loop.iname] or ""
@@ -141,6 +151,21 @@ class BodyWriter:
             raise NotVectorizable(
                 f"the range of loop {loop.iname!r} differs between its iterations"
             )
+        is_last = tag == "vec" or not any(isinstance(node, Loop) for node in loop.body)
+        may_split = is_last and scope.lanes is None and not scope.is_edge and tag in ("", "vec")
+        if may_split and (safe := all_inside(self._module, loop, span, scope)) is not None:
+            return [self._checked_once(loop, span, scope, safe)]
+        return self._tagged(loop, span, scope, tag)
+
+    def _checked_once(self, loop: Loop, span: Range, scope: Scope, safe: Region) -> cgen.If:
+        fast = self._tagged(loop, span, scope.given(safe), self._nest.tags[loop.iname] or "")
+        if self._nest.tags[loop.iname] == "vec":
+            slow = [VectorLoop(self._module, loop, span, scope, self.write).scalar(span)]
+        else:
+            slow = self._tagged(loop, span, replace(scope, is_edge=True), "")
+        return cgen.If(text(self._test(safe, scope).code), cgen.Block(fast), cgen.Block(slow))
+
+    def _tagged(self, loop: Loop, span: Range, scope: Scope, tag: str) -> Code:
         if tag == "vec" and scope.is_edge and self._is_one_gpu_vector(span, scope):
             # A private array stays in registers only if every index is a constant.
             tag = "unr"

@@ -42,6 +42,7 @@ from polyfuse.ir.expressions import (
 )
 from polyfuse.ir.functions import addressed
 from polyfuse.ir.listing import show, signed_term
+from polyfuse.ir.regions import Region
 from polyfuse.ir.statements import Statement
 from polyfuse.target import MAX_LANES
 
@@ -390,14 +391,29 @@ class ExpressionWriter:
         for index, extent in zip(indices(reference), shape):
             integers = self.module.nest.integers
             inside = None if extent is None else bounds.inside(index, extent, integers)
-            if inside is None or not self.scope.everywhere.is_subset(inside):
+            if not self._always_holds(inside):
                 return False
         return len(shape) == len(indices(reference))
 
     def checked_axes(self, reference: Expr) -> list[int]:
         if self.statement is None or not self.module.signature.check_bounds:
             return []
-        return sorted(self.module.bounds.checked(self.statement).get(reference, ()))
+        axes = sorted(self.module.bounds.checked(self.statement).get(reference, ()))
+        return [axis for axis in axes if not self._is_settled(reference, axis)]
+
+    def _is_settled(self, reference: Expr, axis: int) -> bool:
+        extent = bounds.extents(reference, self.module.array(name_of(reference)).shape)[axis]
+        holds = bounds.known_inside(indices(reference)[axis], extent, self.module.nest.integers)
+        return self._always_holds(holds)
+
+    def _always_holds(self, condition: Region | None) -> bool:
+        """In all lanes, at the sizes that a call may have."""
+        if condition is None:
+            return False
+        everywhere = self.scope.everywhere
+        return everywhere.is_subset(condition) or everywhere.subtract(condition).is_subset(
+            self.module.bounds.refused
+        )
 
     def _check(
         self, reference: Expr, axis: int, shape: tuple[Expr, ...], mask: Value | None

@@ -62,7 +62,9 @@ class Address:
 
 
 class Memory:
-    def __init__(self, arithmetic: Arithmetic) -> None:
+    def __init__(self, arithmetic: Arithmetic, *, may_leave: bool) -> None:
+        """`may_leave` lets a failed check end the work of its group."""
+        self._may_leave = may_leave
         self._ops, self._helpers = arithmetic, arithmetic.helpers
         self._renderer = arithmetic.renderer
 
@@ -239,7 +241,10 @@ class Memory:
         arguments = [index.code, extent.code, *report]
         if width == 1:
             name, result = f"pf_is_inside_{own}", "int"
-            body = "if (index >= 0 && index < length)\n  return 1;\n*status = number;\nreturn 0;"
+            # One unsigned comparison tests both ends.
+            wide = self._renderer.type_name(np.dtype(np.uint64))
+            test = f"({wide})index < ({wide})(length < 0 ? 0 : length)"
+            body = f"if ({test})\n  return 1;\n*status = number;\nreturn 0;"
         else:
             result = self._renderer.type_name(ops.mask_dtype, width)
             name = f"pf_is_inside_{own}_if_{result}"
@@ -259,5 +264,12 @@ class Memory:
             )
             parameters.append(f"{result} mask")
             arguments.append(ops.code_in(mask or ops.constant(True), BOOL.dtype, width))
-        function = self._helpers.define(name, result, parameters, body)
-        return Value(call(function, *arguments), BOOL, BOOL.dtype, width)
+        passed = call(self._helpers.define(name, result, parameters, body), *arguments)
+        if self._may_leave:
+            self._helpers.require(macros.LEAVE_ON_FAILURE)
+            if width == 1:
+                passed = call("pf_or_leave", passed)
+            else:
+                names = (name, self._helpers.fold("|", ops.mask_dtype, width), result)
+                passed = call("pf_all_or_leave", *map(word, names), *arguments)
+        return Value(passed, BOOL, BOOL.dtype, width)

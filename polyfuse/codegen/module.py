@@ -9,6 +9,7 @@ import loopy as lp
 import pymbolic.primitives as p
 
 from polyfuse.analysis.bounds import Bounds
+from polyfuse.analysis.index_inputs import bound_inputs
 from polyfuse.analysis.types.inference import Types
 from polyfuse.analysis.types.powers import is_signed_power
 from polyfuse.analysis.types.promotion import Type
@@ -23,6 +24,7 @@ from polyfuse.codegen.targets.renderer import Renderer
 from polyfuse.codegen.values import HALF, INT, LONG
 from polyfuse.codegen.vector.alignment import Alignment
 from polyfuse.errors import KernelError
+from polyfuse.ir import tags
 from polyfuse.ir.expressions import Expr, multiply, name_of, walk
 from polyfuse.ir.fp_contract import has_fp_contract
 from polyfuse.ir.statements import Statement
@@ -59,7 +61,8 @@ class Module:
             contracts=has_fp_contract(self.nest.kernel),
         )
         self.ops = Arithmetic(self.helpers, target.has_float64)
-        self.calls, self.memory = Calls(self.ops, types), Memory(self.ops)
+        self.calls = Calls(self.ops, types)
+        self.memory = Memory(self.ops, may_leave=self._may_leave_early())
         self.bounds = Bounds(self.nest)
         parts = [(s.target, s.value, s.guards) for s in self.nest.statements]
         called = {name_of(node) for node in walk(parts) if isinstance(node, p.Call)}
@@ -78,6 +81,12 @@ class Module:
         self.alignment = Alignment()
         self._arrays: dict[str, Array] = {}
         self._loop_sums: dict[str, bool] = {}
+
+    def _may_leave_early(self) -> bool:
+        """Nothing may wait for a group that has left, nor loop up to a bound that it didn't set."""
+        storage, has_items = self.lowered.storage, any(map(tags.is_local, self.nest.tags.values()))
+        shared = (storage[x].space != "private" for x in bound_inputs(self.nest) if x in storage)
+        return self.target.kind == "cpu" and not has_items and not any(shared)
 
     def can_rehearse(self) -> bool:
         """Whether the run-time checks are sure to come out the same if no argument is written."""

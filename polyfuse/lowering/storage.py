@@ -211,7 +211,7 @@ class Placer:
 
     def _needs_no_earlier_value(self, name: str, users: Sequence[Statement]) -> bool:
         """Whether all that `users` read was written by one before, in the same iteration."""
-        if is_set_first(self._nest, name, users):
+        if is_set_first(self._nest, name, users, under_guards=True):
             return True
         dependences = self._dependences
         for position, user in enumerate(users):

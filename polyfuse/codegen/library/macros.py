@@ -17,6 +17,20 @@ CALL_BYTES = """\
 #else
 #define PF_CALL_BYTES 16
 #endif"""
+LEAVE_ON_FAILURE = """\
+/* After a check that leaves when it fails, the compiler can drop every repetition of it. */
+#ifdef __clang__
+#define pf_or_leave(passed) ({ if (__builtin_expect(!(passed), 0)) return; 1; })
+#define pf_all_or_leave(check, any, type, index, length, status, number, mask) ({ \\
+  const type pf_lanes = mask; \\
+  if (__builtin_expect(any(pf_lanes & ~check(index, length, status, number, pf_lanes)) != 0, 0)) \\
+    return; \\
+  pf_lanes; })
+#else
+#define pf_or_leave(passed) (passed)
+#define pf_all_or_leave(check, any, type, index, length, status, number, mask) \\
+  check(index, length, status, number, mask)
+#endif"""
 LINE_BYTES = 64
 STREAM, END_STREAMS = "pf_stream", "pf_end_streams()"
 CACHE_HINTS = """\

@@ -68,14 +68,14 @@ class VectorLoop:
 
     def code(self) -> Code:
         if not self._module.renderer.has_vectors:
-            return [self._scalar(self._span)]
+            return [self.scalar(self._span)]
         try:
             return self._vectorized()
         except NotVectorizable as reason:
             self._module.notes[f"Loop {self._loop.iname!r} is not vectorised: {reason}."] = None
-            return [self._scalar(self._span)]
+            return [self.scalar(self._span)]
 
-    def _scalar(self, span: Range) -> cgen.Generable:
+    def scalar(self, span: Range) -> cgen.Generable:
         return counted_loop(self._module, span, self._scope, self._body)
 
     def _body(self, scope: Scope) -> Code:
@@ -89,7 +89,7 @@ class VectorLoop:
         width = min(max(module.target.vector_bytes // element_bytes, 2), MAX_LANES)
         width = 1 << min(width, max(width if most is None else most, 1)).bit_length() - 1
         if width == 1:
-            return [self._scalar(span)]
+            return [self.scalar(span)]
         module.ops.mask_dtype = np.dtype(f"i{element_bytes}")
         module.helpers.require(module.renderer.quiet_vector_calls)
         if most is not None and span.always_takes(most, context):
@@ -156,11 +156,11 @@ class VectorLoop:
             cgen.Assign(f"{module.renderer.type_name(iname.dtype)} {steps.next}", text(first.code))
         ]
         if inner.first != span.first:
-            code.append(self._scalar(replace(span, stop=p.Min((inner.first, span.stop)))))
+            code.append(self.scalar(replace(span, stop=p.Min((inner.first, span.stop)))))
         code += only_if(has_vector, [*vectors, *accumulators.end()])
         if is_short and inner.stop == span.stop:
             rest = replace(span, first=subtract(span.stop, trips % width))
-            code += [self._scalar(rest)] if is_ragged else []
+            code += [self.scalar(rest)] if is_ragged else []
         elif is_ragged or inner.stop != span.stop:
             code += [cgen.Line(_FEW_TRIPS)] * (module.target.kind == "cpu")
             code.append(counted_loop(module, span, scope, self._body, resume_at=steps.next))
@@ -224,7 +224,10 @@ class VectorLoop:
         loaded: dict[Expr, Value] | None = None,
     ) -> Code:
         """A private temporary stays a scalar until a write shows that it differs between lanes."""
-        varying = {self._loop.iname}
+        varying, statements = {self._loop.iname}, self._loop.statements
+        # Spare lanes repeat earlier iterations, which is harmless until they reach a total.
+        only_adds = all(s in accumulators or s.writes in self._private for s in statements)
+        mask = None if only_adds else scope.mask
         while True:
             lanes = Lanes(
                 self._loop.iname,
@@ -238,16 +241,17 @@ class VectorLoop:
                 streamed or {},
                 loaded or {},
             )
-            code = self._body(replace(scope, lanes=lanes))
+            code = self._body(replace(scope, lanes=lanes, mask=mask))
             if varying.isdisjoint(lanes.taken_as_uniform):
                 return code
 
     def _element_bytes(self) -> int:
         """The commonest size among the values that the lanes load and store."""
         module, sizes = self._module, Counter[int]()
+        varying = {self._loop.iname, *self._private}
         for statement in self._loop.statements:
             for node in walk((statement.target, statement.value)):
-                if is_reference(node) and self._loop.iname in free_names(indices(node)):
+                if is_reference(node) and not varying.isdisjoint(free_names(indices(node))):
                     dtype = module.ops.computed_in(module.types.variables[name_of(node)])
                     # Masks and small integers are mostly widened before they are used.
                     sizes[min(dtype.itemsize, 8)] += 2 if dtype.kind == "f" else dtype.kind != "b"

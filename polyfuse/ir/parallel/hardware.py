@@ -8,7 +8,7 @@ import pymbolic.primitives as p
 
 from polyfuse.errors import TransformError
 from polyfuse.ir import regions, tags
-from polyfuse.ir.expressions import Expr, add, is_integer, subtract
+from polyfuse.ir.expressions import Expr, add, free_names, identical, is_integer, subtract
 from polyfuse.ir.nest import Loop, Nest, Node
 from polyfuse.ir.regions import Region
 from polyfuse.ir.statements import Statement
@@ -78,13 +78,24 @@ def copies_along(nest: Nest, name: str, axis: str) -> Expr:
     return extents[0] if len(extents) == 1 else p.Max(tuple(extents))
 
 
-def is_set_first(nest: Nest, name: str, users: Sequence[Statement]) -> bool:
-    """Whether `name` is a scalar that the first user sets wherever one of the others runs."""
+def is_set_first(
+    nest: Nest, name: str, users: Sequence[Statement], *, under_guards: bool = False
+) -> bool:
+    """Whether `name` is a scalar that the first user sets wherever one of the others runs.
+
+    With `under_guards`, it may have conditions on data that the others share.
+    """
     first, path = users[0], nest.paths[users[0]]
-    if first.target != p.Variable(name) or first.guards or name in first.reads:
+    if first.target != p.Variable(name) or name in first.reads:
         return False
+    if first.guards:
+        around = path[-1].statements if path else nest.statements
+        later = {each.writes for each in around[around.index(first) :]}
+        if not under_guards or not later.isdisjoint(free_names(first.guards)):
+            return False
     return all(
         nest.paths[user][: len(path)] == path
+        and identical(user.guards[: len(first.guards)], first.guards)
         and (user.region is first.region or user.region.is_subset(first.region))
         for user in users[1:]
     )
