@@ -28,6 +28,7 @@ SUITES = (
     "training",
     "polybench",
     "assorted",
+    "applications",
     "npbench",
     "demo",
     "scaling",

@@ -30,6 +30,7 @@ from polyfuse.errors import (
 )
 from polyfuse.export.interface import export_code, generate_code
 from polyfuse.frontend.creation import make_kernel
+from polyfuse.imperative.from_python import from_python
 from polyfuse.ir.kernel import Kernel
 from polyfuse.jit import jit
 from polyfuse.loopy_api.transforms import realize_reduction
@@ -72,6 +73,7 @@ from polyfuse.transform import (
     partial_totals,
     precompute,
     prioritize_loops,
+    privatize_scatter,
     privatize_temporaries_with_inames,
     recipe,
     rename_iname,
@@ -144,6 +146,7 @@ __all__ = [
     "export_code",
     "export_winners",
     "fix_parameters",
+    "from_python",
     "fuse_kernels",
     "fuse_loops",
     "generate_code",
@@ -159,6 +162,7 @@ __all__ = [
     "partial_totals",
     "precompute",
     "prioritize_loops",
+    "privatize_scatter",
     "privatize_temporaries_with_inames",
     "profile",
     "realize_reduction",

@@ -20,7 +20,7 @@ from polyfuse.analysis.types.inference import (
 )
 from polyfuse.errors import PolyfuseError
 from polyfuse.ir import regions
-from polyfuse.ir.expressions import Expr, identical, name_of
+from polyfuse.ir.expressions import Expr, identical, is_integer, name_of
 from polyfuse.ir.nest import Nest
 from polyfuse.ir.references import Reference, references
 from polyfuse.ir.regions import IN, OUT, Region
@@ -159,6 +159,8 @@ class Model:
         region = (
             self.region(statement) if self.nest.bound_variables(statement) else reference.region
         )
+        if identical(reference.node, statement.target):
+            index = tuple(self._unwrapped(each, region) for each in index)
         relation, affine = self._function(statement.loops, region, index)
         is_update = is_old_value or (reference.is_write and self._is_reassociable(statement))
         accumulation = statement.accumulation if is_update else None
@@ -172,6 +174,17 @@ class Model:
             reference.certain,
             accumulation.operation.name if accumulation else None,
         )
+
+    def _unwrapped(self, index: Expr, region: Region) -> Expr:
+        """`(i + 1) % n` by cases, if it wraps around at most once, so that stores can differ."""
+        if not isinstance(index, p.Remainder) or is_integer(index.denominator):
+            return index
+        i, n = index.numerator, index.denominator
+        is_near = p.LogicalAnd((p.Comparison(-n, "<=", i), p.Comparison(i, "<", 2 * n)))
+        near = regions.to_region(is_near, self.nest.integers)
+        if near is None or not region.intersect(self.nest.assumptions).is_subset(near):
+            return index
+        return p.If(p.Comparison(i, "<", 0), i + n, p.If(p.Comparison(i, "<", n), i, i - n))
 
     @cached_property
     def by_array(self) -> dict[str, list[Access]]:

@@ -15,9 +15,10 @@ from polyfuse.ir import limits
 from polyfuse.ir.kernel import Kernel
 from polyfuse.loopy_io.from_loopy import as_kernel
 from polyfuse.schedule import gpu, moves, polyhedral
-from polyfuse.schedule.cpu import contraction, stencils
+from polyfuse.schedule.cpu import contraction, outer_loops, stencils
 from polyfuse.schedule.cpu import rules as cpu
 from polyfuse.schedule.cpu.named_indices import NamedIndices
+from polyfuse.schedule.cpu.scatter import Scatter
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import NestRule, ScheduleRule, takes_nest
 from polyfuse.target import NAMED_TARGETS, Strided, Target
@@ -25,6 +26,8 @@ from polyfuse.transform.core import always_checked
 
 DEFAULT_RULES: tuple[ScheduleRule, ...] = (
     NamedIndices(),
+    outer_loops.Elements(),
+    Scatter(),
     stencils.Convolution(),
     polyhedral.Distribution(),
     contraction.SmallContraction(),
@@ -39,6 +42,7 @@ DEFAULT_RULES: tuple[ScheduleRule, ...] = (
     cpu.RowReduction(),
     cpu.ColumnReduction(),
     cpu.FullReduction(),
+    outer_loops.Iteration(),
     cpu.CPUFallback(),
     *gpu.RULES,
 )

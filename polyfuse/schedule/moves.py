@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import combinations
 from typing import Any
 
+import pymbolic.primitives as p
+
 from polyfuse.analysis.accesses import Model
 from polyfuse.errors import LimitError, TransformError
+from polyfuse.ir.expressions import Expr, free_names, indices, is_reference, name_of, walk
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.parallel.hardware import GROUP_AXES
 from polyfuse.lowering.passes import lower
 from polyfuse.schedule.nests import LoopNest
+from polyfuse.schedule.rule import NestRule
 from polyfuse.target import Target
 from polyfuse.transform import prioritize_loops, reuse_values, split_iname, tag_inames
 from polyfuse.transform.memory.cse import shares_a_value
 
 _FEWEST_LANES = 4
+_WORK_PER_GATHER = 4
 _MOST_LOOPS_COMPARED = 8
 
 
@@ -51,6 +56,17 @@ def tagged_where_legal(kernel: Kernel, tags: Mapping[str, str], target: Target) 
         with suppress(TransformError, LimitError):
             kernel = runnable(tagged(kernel, {iname: tag}), target)
     return kernel
+
+
+def by_first_rule(
+    rules: Iterable[NestRule], kernel: Kernel, target: Target, nest: LoopNest
+) -> Kernel | None:
+    """For a rule that hands a part of its nest on to others."""
+    for rule in rules:
+        with suppress(TransformError, LimitError):
+            if isinstance(result := rule.schedule(kernel, target, nest), Kernel):
+                return runnable(result, target)
+    return None
 
 
 def with_values_reused(kernel: Kernel, inames: Sequence[str]) -> Kernel:
@@ -113,7 +129,25 @@ def vector_tags(nest: LoopNest) -> dict[str, str]:
         iname: "vec"
         for iname in nest.innermost
         if fills_vectors(nest, iname) and nest.carries(iname) != "dependence"
+        if not _only_gathers(nest, iname)
     }
+
+
+def _only_gathers(nest: LoopNest, iname: str) -> bool:
+    """Lanes that are loaded one by one, as in a sparse row, gain only from work on them."""
+    statements = [statement for statement in nest.statements if iname in statement.loops]
+    varying = {statement.writes for statement in statements} | {iname}
+    nodes = list(walk([(s.target, s.value, s.guards) for s in statements]))
+
+    def is_gather(node: Expr) -> bool:
+        parts = walk(indices(node))
+        read = (x for x in parts if is_reference(x) and name_of(x) != iname)
+        return any(not varying.isdisjoint(free_names(x)) for x in read)
+
+    gathers = {node for node in nodes if is_gather(node)}
+    work = sum(len(x.children) - 1 for x in nodes if isinstance(x, p.Sum | p.Product))
+    has_math = any(isinstance(x, p.Call | p.Quotient | p.Power | p.Comparison) for x in nodes)
+    return not has_math and work < _WORK_PER_GATHER * len(gathers)
 
 
 def group_tags(inames: Sequence[str]) -> dict[str, str]:

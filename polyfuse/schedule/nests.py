@@ -212,6 +212,16 @@ class LoopNest:
         users = (statement for statement in self.statements if iname in statement.loops)
         return self.trips(iname) is not None and all(has_own_bounds(s, iname) for s in users)
 
+    def has_own_range(self, iname: str) -> bool:
+        """Whether neither data nor another loop changes the range of a loop."""
+        nest = self._kernel.nest
+        for statement in (s for s in self.statements if iname in s.loops):
+            others = {*statement.loops, *nest.bound_variables(statement)} - {iname}
+            own, rest = (regions.without(statement.region, x) for x in (others, [iname]))
+            if not own.intersect(rest).is_subset(statement.region):
+                return False
+        return True
+
     def stride_cost(self, iname: str, statements: Iterable[Statement] | None = None) -> float:
         """How far a step of the loop moves through memory, averaged over its accesses.
 

@@ -33,6 +33,7 @@ from polyfuse.transform.parameters import add_and_infer_dtypes, add_dtypes, assu
 from polyfuse.transform.recipes import recipe
 from polyfuse.transform.reductions.partial_accumulators import partial_totals
 from polyfuse.transform.reductions.register_tiles import tile_contraction
+from polyfuse.transform.reductions.scatter import privatize_scatter
 from polyfuse.transform.reductions.splitting import (
     realize_reduction,
     split_reduction_inward,
@@ -64,6 +65,7 @@ __all__ = [
     "partial_totals",
     "precompute",
     "prioritize_loops",
+    "privatize_scatter",
     "privatize_temporaries_with_inames",
     "realize_reduction",
     "recipe",

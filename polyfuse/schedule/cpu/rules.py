@@ -155,6 +155,15 @@ class CPUFallback(NestRule, CPUScheduleRule):
         return "no loop can run in parallel or in vectors" if result is kernel else result
 
 
+def vector_loops(nest: LoopNest) -> list[str]:
+    """The loops that make the best vectors in a small nest, where adding up lanes costs most."""
+    for column in [iname for iname in nest.common if nest.carries(iname) is None][-1:]:
+        is_plain = all(nest.carries(iname) != "dependence" for iname in nest.inside(column))
+        if is_plain and moves.fills_vectors(nest, column) and nest.stride_cost(column) < 0.5:
+            return [column]
+    return [iname for iname in moves.vector_tags(nest) if nest.stride_cost(iname) < 0.75]
+
+
 def _trips(nest: LoopNest, inames: Sequence[str]) -> int | None:
     """The most iterations that a statement makes in these loops, if that is a constant."""
     trips = {iname: count for iname in inames if (count := nest.trips(iname)) is not None}

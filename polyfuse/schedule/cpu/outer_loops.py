@@ -1,0 +1,83 @@
+"""The rules for an outer loop around several nests: one over elements, or one over time steps."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from itertools import pairwise
+
+from polyfuse.errors import LimitError, TransformError
+from polyfuse.ir.kernel import Kernel
+from polyfuse.schedule import moves
+from polyfuse.schedule.cpu.rules import (
+    Elementwise,
+    FullReduction,
+    RowReduction,
+    vector_loops,
+)
+from polyfuse.schedule.nests import LoopNest
+from polyfuse.schedule.rule import CPUScheduleRule, NestRule
+from polyfuse.target import Target
+from polyfuse.transform import fuse_loops
+
+_MOST_POINTS = 32
+"""Along an axis of an element. Longer loops repay the tiles of a matrix product."""
+_TENSOR_DEPTH = 4
+"""So many loops inside another can't all be long."""
+
+
+class Elements(NestRule, CPUScheduleRule):
+    """A parallel loop around small nests that pass arrays on: an iteration's data stay cached."""
+
+    def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
+        outer, *inner = nest.inames
+        if len(nest.inner_nests()) < 2 or not _has_own_arrays(kernel, nest):
+            return "its iterations pass no arrays of their own from nest to nest"
+        depth = max(len(statement.loops) for statement in nest.statements) - 1
+        lengths = [nest.trips(iname) for iname in inner]
+        if any(n > _MOST_POINTS if n else depth < _TENSOR_DEPTH for n in lengths):
+            return "its inner loops may be long"
+        if outer not in nest.common or nest.carries(outer) == "dependence":
+            return f"the iterations of {outer} depend on each other"
+        kernel = moves.tagged(kernel, {outer: "g.0"})
+        lanes = [iname for part in nest.inner_nests() for iname in vector_loops(part)]
+        return moves.tagged_where_legal(kernel, dict.fromkeys(lanes, "vec"), target)
+
+
+class Iteration(NestRule, CPUScheduleRule):
+    """A sequential loop around long nests, as in a solver: those are fused, and then scheduled."""
+
+    def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
+        outer = nest.inames[0]
+        if outer not in nest.common or nest.carries(outer) != "dependence":
+            return f"loop {outer} is not sequential"
+        if not any(map(_repays_a_launch, nest.inner_nests())):
+            return f"no loop inside {outer} has a length that only the sizes decide"
+        result = _fused(kernel, nest)
+        for part in filter(_repays_a_launch, nest.found_in(result).inner_nests()):
+            rules = (Elementwise(), FullReduction(), RowReduction())
+            result = moves.by_first_rule(rules, result, target, part.found_in(result)) or result
+        if not nest.found_in(result).is_tagged:
+            return f"no loop inside {outer} can run in parallel"
+        return result
+
+
+def _has_own_arrays(kernel: Kernel, nest: LoopNest) -> bool:
+    whole, own = kernel.nest, set(nest.statements)
+    arrays = (name for name, temporary in whole.temporaries.items() if temporary.shape)
+    return any(whole.users[name] and own.issuperset(whole.users[name]) for name in arrays)
+
+
+def _repays_a_launch(nest: LoopNest) -> bool:
+    first = nest.inames[0]
+    return nest.trips(first) is None and nest.has_own_range(first)
+
+
+def _fused(kernel: Kernel, nest: LoopNest) -> Kernel:
+    """The kernel with each two neighbours in one loop, where that stays parallel."""
+    for first, second in reversed(list(pairwise(nest.inner_nests()))):
+        if _repays_a_launch(first) and _repays_a_launch(second):
+            with suppress(TransformError, LimitError):
+                joined = fuse_loops(kernel, first.inames[0], second.inames[0])
+                is_parallel = nest.found_in(joined).carries(first.inames[0]) != "dependence"
+                kernel = joined if is_parallel else kernel
+    return kernel

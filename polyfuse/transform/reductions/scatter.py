@@ -1,0 +1,134 @@
+"""`privatize_scatter`: a copy of a histogram, or of a mesh's nodes, for each part of a loop."""
+
+from __future__ import annotations
+
+import loopy as lp
+import pymbolic.primitives as p
+
+from polyfuse.analysis.accesses import Model
+from polyfuse.analysis.types.assumptions import assume_any_order
+from polyfuse.errors import TransformError
+from polyfuse.ir import regions, tags
+from polyfuse.ir.draft import Draft, Item, assignment
+from polyfuse.ir.expressions import Expr, add, element, free_names, indices
+from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.nest import Loop, Nest, loops_in
+from polyfuse.ir.type_tags import TypedLike
+from polyfuse.transform.core import transform
+from polyfuse.transform.reductions.splitting import realized
+from polyfuse.transform.selection import one_iname
+
+
+@transform
+def privatize_scatter(kernel: Kernel, iname: str) -> Kernel:
+    """Give each iteration of a short loop its own copy of the arrays that it scatters sums into.
+
+    The copies are added up afterwards, in order. After `chunk_iname`, the chunks can then run in
+    parallel with no atomics, and give the same result in every run. It takes any reduction.
+
+    >>> from polyfuse import make_kernel
+    >>> knl = make_kernel("{[c,i]: 0<=c<2 and 0<=i<9}", "h[ix[c,i]] += 1")
+    >>> print(privatize_scatter(knl, "c"))
+    for c in range(2):
+        for h_clear in range(h_shape0):
+            h_copies[c, h_clear] = -0.0
+        for i in range(9):
+            h_copies[c, ix[c, i]] = h_copies[c, ix[c, i]] + 1
+    for h_fold in range(h_shape0):
+        for h_copy in range(2):
+            h[h_fold] = h[h_fold] + h_copies[h_copy, h_fold]
+    """
+    loop = _only_loop(kernel.nest, one_iname(kernel, iname))
+    if not (names := scattered_arrays(kernel.nest, loop)):
+        raise TransformError(
+            f"Loop {iname} has no array that it only accumulates into at indices from data, as "
+            "`h[ix[i]] += w[i]` does."
+        )
+    kernel = realized(kernel, {s.instruction for s in loop.statements if s.writes in names})
+    for name in names:
+        kernel = _with_copies(kernel, _only_loop(kernel.nest, iname), name)
+    return kernel
+
+
+def scattered_arrays(nest: Nest, loop: Loop) -> list[str]:
+    """Those whose every use in the loop is an update by one operation, in an order that is free."""
+    model, found = Model.of(nest), []
+    for name in dict.fromkeys(s.writes for s in loop.statements if s.writes):
+        users = [s for s in loop.statements if s.touches(name)]
+        uses = [use for s in users for use in model.accesses(s) if use.array == name]
+        operations = {use.accumulates for use in uses}
+        is_plain = all(type(use.node) is p.Subscript and not use.statement.atomic for use in uses)
+        is_indirect = not all(use.affine for use in uses)
+        if is_plain and is_indirect and len(operations) == 1 and None not in operations:
+            found.append(name)
+    return found
+
+
+def _only_loop(nest: Nest, iname: str) -> Loop:
+    loop, *others = (each for each in loops_in(nest.body) if each.iname == iname)
+    around = loop.statements[0].loops
+    if others or any(tags.is_parallel(nest.tags[i]) for i in around[: around.index(iname) + 1]):
+        raise TransformError(f"Loop {iname} must be in one piece, and not yet in a parallel loop.")
+    return loop
+
+
+def _with_copies(kernel: Kernel, loop: Loop, name: str) -> Kernel:
+    """It only regroups the terms of each element, so it needs no other proof."""
+    nest, draft, own = kernel.nest, Draft(kernel), p.Variable(loop.iname)
+    span = regions.constant_range(nest.values_of(loop.iname), loop.iname)
+    array, updates = nest.arrays[name], {s.id: s for s in loop.statements if s.writes == name}
+    if span is None:
+        raise TransformError(f"Loop {loop.iname} needs a constant length. Use chunk_iname first.")
+    if not isinstance(array.shape, tuple) or any(extent is None for extent in array.shape):
+        raise TransformError(f"Declare the shape of {name!r}, which its copies need.")
+    assume_any_order(nest, name)
+    first = next(iter(updates.values()))
+    outer = first.loops[: first.loops.index(loop.iname)]
+    runs = regions.unite(regions.only(s.region, nest.sizes.union(outer)) for s in updates.values())
+    copies = draft.fresh_name(f"{name}_copies")
+    draft.temporaries[copies] = lp.TemporaryVariable(
+        copies,
+        None if array.dtype is lp.auto else array.dtype,
+        (len(span), *(_needed(extent, runs) for extent in array.shape)),
+        tags=frozenset([TypedLike(name)]),
+    )
+
+    def sweep(role: str) -> tuple[list[Expr], regions.Region]:
+        index = [p.Variable(draft.fresh_name(f"{name}_{role}")) for _ in array.shape]
+        draft.loop_order += [each.name for each in index]
+        return index, regions.intersect(
+            [runs, *map(regions.between, [0] * len(index), index, array.shape)]
+        )
+
+    assert first.accumulation is not None
+    operation = first.accumulation.operation
+    index, region = sweep("clear")
+    # Adding 0.0 would change the sign of a zero that nothing updates.
+    start = -0.0 if operation.name == "sum" else operation.start
+    target = element(copies, [add(own, -span.start), *index])
+    region = region.intersect(regions.between(span.start, own, span.stop))
+    loops = free_names(tuple(index)).union(outer, [loop.iname])
+    clear = assignment(draft.fresh_id(f"clear_{copies}"), target, start, loops, region)
+
+    index, region = sweep("fold")
+    draft.loop_order.append((copy := p.Variable(draft.fresh_name(f"{name}_copy"))).name)
+    value = operation.combine(element(name, index), element(copies, [copy, *index]))
+    region = region.intersect(regions.between(0, copy, len(span)))
+    loops = free_names((*index, copy)).union(outer)
+    fold = assignment(draft.fresh_id(f"fold_{copies}"), element(name, index), value, loops, region)
+
+    for position, item in enumerate(draft.items):
+        if (update := updates.get(item.id)) and update.accumulation:
+            total = element(copies, [add(own, -span.start), *indices(update.target)])
+            insn = item.insn.copy(assignee=total, expression=update.accumulation.onto(total))
+            draft.items[position] = Item(insn, item.regions)
+    ids = [item.id for item in draft.items]
+    draft.items.insert(ids.index(loop.statements[-1].instruction) + 1, fold)
+    draft.items.insert(ids.index(loop.statements[0].instruction), clear)
+    return draft.build()
+
+
+def _needed(extent: Expr, runs: regions.Region) -> Expr:
+    """Where the loop runs only for a small array, a large one gets no large copies."""
+    most = isinstance(extent, p.Variable) and regions.outer_bound(runs, extent.name, upper=True)
+    return extent if most is None or most is False else p.Min((extent, most))
