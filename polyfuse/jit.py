@@ -42,6 +42,9 @@ def jit(
     ...     return x - x.mean(-1, keepdims=True)
     >>> centred(np.arange(6.0).reshape(2, 3))[0], len(centred.kernels)
     (array([-1.,  0.,  1.]), 1)
+
+    Its loops and branches are compiled too, and Python runs what can't be. With `strict=True`,
+    that is a `TraceError` instead.
     """
     if kernel is None:
         return partial(

@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import ast
 import types
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from time import perf_counter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,6 +39,8 @@ _LEAST_WORK = 50_000
 _LEAST_LOOP_WORK = 50
 _LEAST_ELEMENTS = 4096
 _TRIAL_ITERATIONS = 4
+_BRIEF = 20e-6
+"""The seconds of a run that is mostly the driver's own work."""
 
 Cells = tuple[types.CellType, ...]
 Exit = tuple[str, Any] | None
@@ -64,6 +67,8 @@ class Drivers:
     """Of the latest call."""
     compilations: int = 0
     segments_run: int = 0
+    inexact_run: int = 0
+    """Of those, the ones that may round otherwise than Python."""
     _by_code: dict[types.CodeType, Driver | str] = field(default_factory=dict)
 
     def of(self, function: Any) -> Driver | str:
@@ -89,7 +94,32 @@ class Drivers:
             found = self.of(function) if purity_of(function) is Purity.USER else "it is a library's"
             self._by_code[function.__code__] = found
         driver = self._by_code[function.__code__]
-        return function if isinstance(driver, str) else partial(driver.call, function)
+        return function if isinstance(driver, str) else partial(driver.call_as_helper, function)
+
+
+class _Pace:
+    """Whether some code is so brief that Python runs it sooner than a segment can be entered."""
+
+    def __init__(self, shared: Drivers) -> None:
+        self._shared, self._brief_runs = shared, 0
+        self.prefers_python = False
+
+    def note(self, began: float, inexact_before: int) -> None:
+        """After a run through segments. The clock may choose only if both give the same bits."""
+        is_brief = perf_counter() - began < _BRIEF and self._shared.inexact_run == inexact_before
+        self._brief_runs = (self._brief_runs + 1) * is_brief
+        self.prefers_python = self._brief_runs >= _TRIAL_ITERATIONS
+
+    def while_brief(self, items: Iterator[Any], ended: list[bool]) -> Iterator[Any]:
+        """The items, until one takes long. `ended` stays empty if the loop over them is left."""
+        began = perf_counter()
+        for item in items:
+            yield item
+            if (now := perf_counter()) - began > _BRIEF:
+                self.prefers_python = False
+                break
+            began = now
+        ended.append(True)
 
 
 class _Step(NamedTuple):
@@ -112,11 +142,22 @@ class Driver:
         self.statements = StatementCode(code, definition, shared.callee)
         body = body_of(definition)
         self.always_live = captured_in(*body) | set(code.co_freevars)
-        self._body = _Block(self, body, set(), set())
+        self._body, self._pace = _Block(self, body, set(), set()), _Pace(shared)
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         left = self._body.run(function, self.statements.cells(function, args, kwargs))
         return left and left[1]
+
+    def call_as_helper(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        pace, began = self._pace, perf_counter()
+        if pace.prefers_python:
+            result = function(*args, **kwargs)
+            pace.prefers_python = perf_counter() - began < _BRIEF
+            return result
+        before = self.shared.inexact_run
+        result = self.call(function, *args, **kwargs)
+        pace.note(began, before)
+        return result
 
     def repeater(self) -> tuple[Callable[..., Any], Callable[[Any], Any]] | None:
         """If the latest call was one segment: what prepares another, and what makes it."""
@@ -174,7 +215,9 @@ class _Block:
             finally:
                 if step:
                     self._shared.notes[step.note] = None
-                    self._shared.segments_run += step.signature is not None
+                    if step.signature is not None:
+                        self._shared.segments_run += 1
+                        self._shared.inexact_run += not step.run.is_exact  # type: ignore[attr-defined]
             # A new step misses only if another thread has changed what its guards read.
             if left is BACK_TO_PYTHON or left is MISSED:
                 left = self._plain(position, step.stop)(function, cells)
@@ -297,6 +340,7 @@ class _Compound:
         plain: Callable[..., Any],
     ) -> None:
         self._node, self._plain, self._shared, code = node, plain, driver.shared, driver.statements
+        self._pace = _Pace(self._shared)
         inner = list(own_nodes(*node.body, *node.orelse))
         self._has_loops = _has_loops(inner)
         # A loop under a condition may have its turn only later.
@@ -322,6 +366,7 @@ class _Compound:
         is_for, before = isinstance(node, ast.For), self._shared.segments_run
         items = iter(head()) if is_for else iter(lambda: bool(head()), False)
         for count, item in enumerate(items, 1):
+            began, inexact = perf_counter(), self._shared.inexact_run
             if is_for:
                 self._assign(function, cells, item)
             if (left := self._body.run(function, cells)) and left[0] != "continue":
@@ -332,6 +377,12 @@ class _Compound:
                 return (
                     self._rest(function, cells, items) if is_for else self._plain(function, cells)
                 )
+            self._pace.note(began, inexact)
+            if is_for and self._pace.prefers_python and not node.orelse:
+                ended: list[bool] = []
+                left = self._rest(function, cells, self._pace.while_brief(items, ended))
+                if not ended:
+                    return left
         return self._otherwise.run(function, cells)
 
 

@@ -7,13 +7,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from polyfuse.imperative.ir.buffers import Input, origins
-from polyfuse.imperative.ir.statements import Check, For, Launch, walk
+from polyfuse.imperative.ir.expressions import Apply
+from polyfuse.imperative.ir.expressions import walk as walk_expression
+from polyfuse.imperative.ir.statements import Accumulate, Call, Check, For, Launch, Statement, walk
 from polyfuse.imperative.launches import Launching, add_launches
 from polyfuse.imperative.native.build import NativeCode
 from polyfuse.imperative.passes import optimise
 from polyfuse.imperative.python.inputs import Leaf
 from polyfuse.imperative.python.recording import Recording
 from polyfuse.runtime.layouts import spans_meet
+from polyfuse.tracing.operations import COSTLY
 
 MISSED = object()
 """The call needs another variant. Nothing has been done."""
@@ -32,6 +35,10 @@ class Segment:
         self.kernels = [each.receiver for each in walk(body) if isinstance(each, Launch)]
         shared = (x for x in walk(body) if isinstance(x, For) and x.work is not None)
         self.shared_lines = sorted({each.line for each in shared})
+        self.is_exact = not build.rounds_otherwise and not any(
+            map(_may_round_otherwise, walk(body))
+        )
+        """Whether its results are Python's, to the bit."""
         self._check = inputs.check()
         code = NativeCode(body, inputs.leaves, build.prover.guards, apart, self._launch)
         self._run, self._endings, self.source = code.run, [None, *code.endings], code.source
@@ -55,6 +62,17 @@ class Segment:
     def _launch(self, values: list[Any]) -> bool:
         launch: Any = self._endings[values.pop()]
         return bool(launch.receiver(values))
+
+
+def _may_round_otherwise(statement: Statement) -> bool:
+    if isinstance(statement, Accumulate) and statement.total.dtype.kind in "fc":
+        return True
+    operations = (x for x in walk_expression(*statement.expressions) if isinstance(x, Apply))
+    return (
+        isinstance(statement, Launch | Call)
+        or any(x.name in COSTLY or x.dtype.kind == "c" for x in operations)
+        or bool(getattr(statement, "has_copies", False))
+    )
 
 
 def _note_overlaps(leaves: Sequence[Leaf], written: set[Input], may_guard: bool) -> list[Any]:

@@ -1,6 +1,7 @@
 """Loops, branches and variables mean what they mean in Python."""
 
 import dataclasses
+import math
 import signal
 import threading
 import types
@@ -11,6 +12,7 @@ import pytest
 
 import polyfuse as pf
 from polyfuse.imperative.ir.statements import Check
+from polyfuse.imperative.python.recording import Recording
 from tests.imperative.agreement import check, source_of
 from tests.tracing.agreement import assert_same, values
 
@@ -428,6 +430,126 @@ def test_an_endless_iteration_of_a_shared_loop_can_be_ended(endless):
     starts[endless - 5] = 10**6
     with pytest.raises(IndexError):
         function(starts, table)
+
+
+def test_one_long_loop_can_be_interrupted():
+    @pf.jit
+    def logistic(x, steps):
+        for _ in range(steps):
+            x = 3.9 * x * (1 - x)
+        return x
+
+    assert logistic(0.3, 2**21 + 5) == logistic.__wrapped__(0.3, 2**21 + 5)
+    threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        logistic(0.3, 10**15)
+
+
+def test_an_iterator_reads_each_item_in_its_turn():
+    def spread(w, d, x, steps):
+        for _ in range(steps):
+            for k, v in enumerate(w):
+                w[(k + 1) % 3] += v / 8
+            for v in reversed(w):
+                w[0] -= v / 16
+            for key, v in d.items():
+                d["b"] += v / 4 + len(key)
+            for v, c in zip(x, (0.5, 0.25, 0.125)):
+                x -= c * v
+            for v in (x[k] + w[k] for k in (0, 1, 2)):
+                x += v / 32
+
+    check(spread, ([1.0, 2.0, 3.0], {"a": 1.0, "b": 2.0}, values(3, float), 20))
+
+
+def test_a_filtered_generator_is_no_list():
+    def sweep(x, steps):
+        for _ in range(steps):
+            for v in (x[k] for k in (0, 1, 2) if k):
+                x += v / 32
+
+    with pytest.warns(pf.PolyfuseWarning):
+        check(sweep, (values(3, float), 20), strict=False)
+
+
+def test_sum_any_and_all_of_generators_are_loops():
+    def count(x):
+        for i in range(len(x)):
+            if any(x[i + k] > -9 for k in range(3)) and not all(v < x[i] for v in x):
+                x[i] += i in {1, 3}
+        pairs = sum((a * b for a in x if a > 0 for b in (x[0], 2)), 1)
+        return pairs, any(x[k] > 9 for k in range(0)), all(k for k in ())
+
+    check(count, (X,), (values(30, float),))
+
+
+def test_steps_whose_sign_comes_from_data():
+    def stride(x, steps):
+        total = 0
+        for step in steps:
+            x[3::step] += x[3::step] / 4 + len(x[:-2:step])
+            for i in range(4, 4 + 3 * step, step):
+                total += i
+        return total, np.arange(0, 5, steps[0])
+
+    calls = [(values(20, float), np.array(x)) for x in ([2, -3, 1, -1, 50], [-2, 0], [1])]
+    check(stride, *calls)
+
+
+def test_a_sieve_and_a_shell_sort():
+    def sieve(n):
+        is_prime, p = np.ones(n, bool), 2
+        while p * p < n:
+            if is_prime[p]:
+                is_prime[p * p :: p] = False
+            p += 1
+        return is_prime
+
+    def visits(n):
+        gap, total = n // 2, 0
+        while gap > 0:
+            for i in range(gap, n, gap):
+                total += math.gcd(i, -n)
+            gap //= 2
+        return total
+
+    check(sieve, (100,), (3,))
+    check(visits, (60,), (1,))
+
+
+def test_nested_loops_over_objects_are_recorded_a_few_times(monkeypatch):
+    def attract(bodies, steps):
+        for _ in range(steps):
+            for p in bodies:
+                for q in bodies:
+                    p.v += (q.x - p.x) / 64
+            for p in bodies:
+                p.x += p.v / 64
+
+    runs = []
+    monkeypatch.setattr(
+        Recording, "run", lambda self, run=Recording.run: runs.append(0) or run(self)
+    )
+    check(attract, ([types.SimpleNamespace(x=n / 2, v=0.0) for n in range(6)], 20))
+    assert len(runs) <= 4
+    with pytest.raises(pf.TraceError, match="over 256 iterations"):
+        check(attract, ([types.SimpleNamespace(x=n / 2, v=0.0) for n in range(20)], 20))
+
+
+def test_checks_leave_a_loop_whose_indices_are_in_range():
+    def forces(x, near, ptr, out):
+        for i in range(len(out)):
+            total = 0.0
+            for k in range(ptr[i], ptr[i + 1]):
+                d = x[i] - x[near[k]]
+                if d > 0:
+                    total += np.exp(d) / (1 + d * d)
+            out[i] = total
+
+    nears = ([1, 2, 0, 8, 3], [1, -2, 0, -9, 3], [1, 2, 0, 9, 3])
+    ends = ([0, 2, 2, 5], [-3, -1, 2, 4], [0, 2, 6, 6], [3, 0, -9, -20])
+    calls = [(X, np.array(a), np.array(b), np.zeros(3)) for a in nears for b in ends]
+    assert "is_wrong" in source_of(check(forces, *calls))
 
 
 def test_asarray_with_a_dtype_converts():

@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 
 import polyfuse as pf
-from polyfuse.imperative.from_python import from_python
 from tests.tracing.agreement import assert_same, values
 
 
@@ -14,7 +13,7 @@ def relax(u, f, steps):
 
 def test_a_kernel_has_the_users_loops_and_takes_transforms():
     u, f = values(9, float), values(9, float, 1)
-    kernel = from_python(pf.jit(relax), u, f, 10)
+    kernel = pf.from_python(pf.jit(relax), u, f, 10)
     assert kernel.inames == ("t", "i") and kernel.name == "relax"
     assert_same(u, values(9, float))
     skewed = pf.tile(pf.skew(kernel, "i", "t"), {"t": 4, "i": 8})
@@ -36,7 +35,7 @@ def test_results_are_outputs(launcher):
             count += 1
         return y, count, a.T
 
-    kernel = pf.compile(from_python(function, values((6, 6)), values(6), 0.5))
+    kernel = pf.compile(pf.from_python(function, values((6, 6)), values(6), 0.5))
     a, x = values((11, 11)), values(11)
     y, count, transposed = function(a, x, 0.25)
     results = kernel(a=a, x=x, alpha=0.25)
@@ -55,7 +54,7 @@ def test_bounds_and_indices_from_data():
     given = {"ptr": np.array([0, 2, 2, 5]), "columns": np.array([0, -1, 1, 2, 3])}
     given |= {"entries": values(5, float), "x": values(4, float)}
     product(**given, y=(expected := np.zeros(3)))
-    kernel = pf.jit(from_python(product, **given, y=np.zeros(3)))
+    kernel = pf.jit(pf.from_python(product, **given, y=np.zeros(3)))
     assert_same(kernel(**given, y=np.zeros(3)), expected)
     with pytest.raises(pf.ArgumentError, match="x"):
         kernel(**given | {"x": np.zeros(3)}, y=np.zeros(3))
@@ -65,7 +64,7 @@ def test_what_a_slice_assumed_is_checked_at_each_call():
     def shift(x, k):
         x[k:] = x[k:] + 1
 
-    kernel = pf.compile(from_python(shift, np.zeros(9), 2))
+    kernel = pf.compile(pf.from_python(shift, np.zeros(9), 2))
     assert kernel(x=np.zeros(4), k=3).tolist() == [0, 0, 0, 1]
     with pytest.raises(pf.ArgumentError, match="assumes"):
         kernel(x=np.zeros(4), k=-1)
@@ -106,4 +105,14 @@ def test_what_no_kernel_can_do_is_named_with_its_line(function, line, cause):
     with pytest.raises(
         pf.TraceError, match=f"line {function.__code__.co_firstlineno + line}: .*{cause}"
     ):
-        from_python(function, np.ones(5))
+        pf.from_python(function, np.ones(5))
+
+
+def test_a_running_maximum_that_starts_as_a_python_float():
+    def largest(x):
+        m = 0.0
+        for i in range(len(x)):
+            m = max(m, x[i])
+        return m
+
+    assert pf.compile(pf.from_python(largest, np.ones(5)))(x=np.array([1.0, 7, 2])) == 7

@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pytest
 
+import polyfuse as pf
 from tests.imperative.agreement import check
 from tests.tracing.agreement import values
 
@@ -188,6 +189,21 @@ def test_the_math_module_is_pythons_to_the_bit():
     check(in_a_segment(function), (2.5, 3), (-0.3, -2), (7.1, 62), ulps=0)
 
 
+def test_functions_of_integers():
+    def function(n, i):
+        near = math.isclose(n, n + 1), math.isclose(i, 0, abs_tol=2), math.isclose(n, math.inf)
+        return (
+            math.isqrt(n),
+            math.gcd(n, i),
+            (-n).bit_length(),
+            [(-1) ** k * 2.5 for k in (i, n % 3)],
+            near,
+        )
+
+    squares = [3037000499**2, 94906267**2, 16, 1]
+    check(in_a_segment(function), *[(n + d, 2 * d) for n in squares for d in (-1, 0, 1)], (-1, 1))
+
+
 @pytest.mark.parametrize(
     ("function", "bad"),
     [
@@ -222,3 +238,48 @@ def test_constant_powers_and_complex_exponentials_at_the_edges():
     x = np.array([0, -0.0, 0.3, -2.5, 7, 709.9, np.inf, -np.inf, np.nan])
     z = np.stack(np.meshgrid(x, x), -1).view(complex)
     check(in_a_segment(function), (x, z), ulps=8)
+
+
+def test_correlations_have_no_padding_and_either_may_be_longer():
+    def function(a, v):
+        modes = ("valid", "same", "full")
+        return [each(a, v, mode) for each in (np.convolve, np.correlate) for mode in modes]
+
+    weights = np.array([np.inf, 1, 2, 3])
+    calls = [(values(n, float), values(m, float)) for n, m in ((9, 4), (4, 9), (5, 5), (3, 4))]
+    check(
+        in_a_segment(function), *calls, (np.ones(6), weights), (values(2, "c16"), values(5, "c16"))
+    )
+
+
+def test_less_usual_arguments():
+    def function(x, counts, n):
+        square, single = np.zeros((3, 3)), x.astype("f4")
+        np.fill_diagonal(square, x[0])
+        return (
+            *(np.repeat(x, counts, axis=0), np.repeat(x.T, counts, 1), np.repeat(counts, counts)),
+            *(
+                np.diff(x, prepend=0),
+                np.diff(x, 2, 0, append=x[:1]),
+                x.item(n),
+                x.item(1, 2),
+                square,
+            ),
+            *(
+                np.mgrid[0:1:0.25, -1 : 1 : n * 1j],
+                np.mgrid[0.5:n:0.3],
+                np.linspace(single[0, 0], 3, n),
+            ),
+            *(*np.histogram(single, n), *np.histogram(single, 7, (-0.3, 0.9))),
+        )
+
+    calls = [(values((4, 5), float), np.array(x), 5) for x in ([2, 0, 1, 3], [1, -1, 0, 0])]
+    check(in_a_segment(function), *calls)
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: np.add(x, x[None], out=x), lambda x: np.take(x, x * 0)]
+)
+def test_what_numpy_refuses_is_not_compiled(function):
+    with pytest.raises(pf.TraceError):
+        pf.jit(in_a_segment(function), strict=True)(np.ones(3))

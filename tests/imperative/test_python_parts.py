@@ -213,3 +213,43 @@ def test_no_argument_is_kept_alive():
     del state
     gc.collect()
     assert [each() for each in references] == [None, None]
+
+
+def odd_part(k):
+    while k and k % 2 == 0:
+        k //= 2
+    return k
+
+
+def quarters(n):
+    total = 0.0
+    for i in range(n):
+        total += i / 4
+    return total
+
+
+@pytest.mark.parametrize(("helper", "is_left"), [(odd_part, True), (quarters, False)])
+def test_brief_helpers_go_back_to_python_unless_they_round_otherwise(helper, is_left, monkeypatch):
+    monkeypatch.setattr("polyfuse.imperative.driver.perf_counter", lambda: 0.0)
+    jitted = check(lambda n: [helper(i) for i in range(n)], (100,), strict=False)
+    assert (jitted._drivers.segments_run < 10) == is_left
+
+
+def test_brief_iterations_go_back_to_python_until_one_takes_long(monkeypatch):
+    def tally(n, clock):
+        counts = {}
+        for i in range(n):
+            k = i
+            while k and k % 2 == 0:
+                k //= 2
+            counts[k] = counts.get(k, 0) + 1
+            ticks.extend([1.0] * (i in clock))
+            if i == 90:
+                break
+        return counts
+
+    ticks = []
+    monkeypatch.setattr("polyfuse.imperative.driver.perf_counter", lambda: sum(ticks))
+    brief = check(tally, (80, ()), (100, ()), strict=False)
+    slow = check(tally, (80, range(40, 80)), strict=False)
+    assert brief._drivers.segments_run < 10 and 39 <= slow._drivers.segments_run < 50

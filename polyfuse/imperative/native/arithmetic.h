@@ -19,6 +19,7 @@ typedef u8 b8;
   PF_INLINE T remainder_##T(T a, T b) { \
     if (b == 0 || (IS_SIGNED && b == (T)-1)) return 0; \
     if (__builtin_constant_p(b) && b > 0 && !(b & (b - 1))) return a & (b - 1); \
+    if (!__builtin_constant_p(b) && a >= 0 && a < b) return a; /* As for most of a periodic grid. */ \
     const T r = a % b; return r != 0 && (r < 0) != (b < 0) ? r + b : r; } \
   PF_INLINE T fmod_##T(T a, T b) { return b == 0 || (IS_SIGNED && b == (T)-1) ? 0 : a % b; } \
   PF_INLINE T left_shift_##T(T a, T b) { return (U)b < 8 * sizeof a ? (u64)a << b : 0; } \

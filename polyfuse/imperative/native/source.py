@@ -8,7 +8,7 @@ from textwrap import indent
 from typing import Any
 
 from polyfuse.imperative.ir.buffers import Buffer, Input, origins
-from polyfuse.imperative.ir.expressions import INDEX, Apply, Expr, Var, dtype_of
+from polyfuse.imperative.ir.expressions import INDEX, Apply, Expr, Var, dtype_of, interval_of
 from polyfuse.imperative.ir.statements import (
     Accumulate,
     Allocate,
@@ -36,6 +36,7 @@ from polyfuse.imperative.native.expressions import Printer, type_name
 from polyfuse.imperative.passes.dependences import private_to, used_by
 
 _MOST_STACK_BYTES = 4096
+_STRIP = 1 << 20
 _LEAST_TIMED_WORK = 2048
 """Reading the clock would be a large part of a shorter loop."""
 _KINDS = {"b": "SIGNED", "i": "SIGNED", "u": "UNSIGNED", "f": "REAL", "c": "COMPLEX"}
@@ -200,11 +201,27 @@ class Source:
         counter, inner = loop.counter, [x for x in walk(loop.body) if isinstance(x, Loop)]
         head = f"for (i64 end = ({counter} = {start}, {stop}); {counter} < end; ++{counter})"
         is_plain = all(isinstance(x, Let | Store | If | Move | Accumulate) for x in walk(loop.body))
+        indexed = (x for each in walk(loop.body) for x in (*each.loads, each.target) if x)
+        is_short = interval_of(loop.stop - loop.start)[1] <= _STRIP
+        is_indexing = any(counter in element.variables for element in indexed)
+        if not (inner or self._is_shared or is_short or is_indexing):
+            return self._in_strips(loop, start, stop)
         if loop.is_independent and is_plain and any(isinstance(x, Store) for x in walk(loop.body)):
             head = f"#pragma clang loop vectorize(assume_safety)\n{head}"
         is_deep = any(isinstance(x, Loop) for each in inner for x in walk(each.body))
         polls = not self._is_shared and (is_deep or (inner and not loop.is_independent))
         return self._nested(head, loop.body, self._poll() if polls else "")
+
+    def _in_strips(self, loop: For, start: str, stop: str) -> str:
+        """No array bounds its length, so it stops for signals now and then."""
+        counter = loop.counter
+        strip = f"end - {counter} > {_STRIP} ? {counter} + {_STRIP} : end"
+        inner = self._nested(
+            f"for (i64 pause = {strip}; {counter} < pause; ++{counter})", loop.body
+        )
+        poll = self._stop_if(f"{counter} < end && pf_poll(call) < 0", "PF_RAISED")
+        head = f"for (i64 end = ({counter} = {start}, {stop}); {counter} < end;)"
+        return f"{head} {{\n{indent(inner, '  ')}\n  {poll}\n}}"
 
     def _shared(self, loop: For) -> str:
         shared = _by_number(used_by(list(walk(loop.body))) - private_to(loop))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, ItemsView, Iterator, KeysView, Sequence, ValuesView
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from polyfuse.imperative.ir.expressions import INDEX, Expr, apply, compare, fits, interval_of
+from polyfuse.imperative.ops import loops
 from polyfuse.imperative.ops.indexing import sign_of, trip_count
 from polyfuse.imperative.ops.shaping import reshape
 from polyfuse.imperative.values.arrays import assign, copied
@@ -36,10 +38,38 @@ _METHOD_NAMES = """
 """
 _METHODS = frozenset(_METHOD_NAMES.split())
 """Those that are NumPy's function of the same name."""
+_DICT_VIEWS: Any = KeysView | ValuesView | ItemsView
 
 
-class Once(tuple[Any, ...]):
-    """The items of an iterator, which may be used only on the spot."""
+@dataclass(frozen=True)
+class Once:
+    """An iterator of known length, which may be used only on the spot."""
+
+    length: int
+    item: Callable[[int], Any]
+    is_lazy: bool = True
+    """Whether `item` gives an item as it is when asked for, which a loop that writes needs."""
+
+    @staticmethod
+    def of(value: Any) -> Once:
+        if isinstance(value, Once):
+            return value
+        if items := as_items(value):
+            return Once(items.static_length(), lambda n: items.item(items.start + n))
+        length = len(listed(value))
+
+        def item(n: int) -> Any:
+            if len(value) != length:
+                raise Unsupported("it changes the length of a list that it goes through")
+            return value[n] if isinstance(value, tuple | list) else list(value)[n]
+
+        return Once(length, item)
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.item, range(self.length))
 
 
 @dataclass(frozen=True)
@@ -84,7 +114,7 @@ def as_items(value: Any) -> Items | None:
 def listed(value: Any) -> list[Any]:
     if items := as_items(value):
         return items.unrolled()
-    if not isinstance(value, tuple | list | dict | str | set | frozenset):
+    if not isinstance(value, tuple | list | dict | str | set | frozenset | Once | _DICT_VIEWS):
         raise Unsupported(f"it iterates over a {type(value).__name__}")
     return list(value)
 
@@ -101,13 +131,21 @@ def _range(*args: Any) -> Items:
             half = apply("right_shift", INDEX, each, 30)
             build.require(is_within(half, np.dtype(np.int32)), beyond_native("a range is huge"))
     count = start - stop if step == -1 else trip_count(sign * start, sign * stop, sign * step)
-    return Items(0, count, lambda n: number(start + step * n, int))
+    ends = [*interval_of(start), *interval_of(stop)]
+
+    def item(n: Expr) -> Any:
+        value = start + step * n
+        is_narrow = fits(interval_of(value), INDEX)
+        return number(value if is_narrow else build.let(value, "i", (min(ends), max(ends))), int)
+
+    return Items(0, count, item)
 
 
 @handles(enumerate)
 def _enumerate(iterable: Any, start: Any = 0) -> Any:
     if (items := as_items(iterable)) is None:
-        return Once((start + n, item) for n, item in enumerate(listed(iterable)))
+        once, count = Once.of(iterable), HANDLERS[operator.index](start)
+        return replace(once, item=lambda n: (count + n, once.item(n)))
     first = as_index(start) - items.start
     return replace(items, item=lambda n: (number(n + first, int), items.item(n)), is_iterator=True)
 
@@ -116,15 +154,22 @@ def _enumerate(iterable: Any, start: Any = 0) -> Any:
 def _zip(*iterables: Any) -> Any:
     parts = [items for each in iterables if (items := as_items(each))]
     if len(parts) < len(iterables):
-        return Once(zip(*map(listed, iterables)))
+        return _zip_of_known_length(iterables)
     length = reduce(builder().smaller, (part.length for part in parts))
     return Items(0, length, lambda n: tuple(part.item(part.start + n) for part in parts), True)
+
+
+def _zip_of_known_length(iterables: Sequence[Any]) -> Once:
+    parts = list(map(Once.of, iterables))
+    length, is_lazy = min(map(len, parts)), all(part.is_lazy for part in parts)
+    return Once(length, lambda n: tuple(part.item(n) for part in parts), is_lazy)
 
 
 @handles(reversed)
 def _reversed(sequence: Any) -> Any:
     if (items := as_items(sequence)) is None:
-        return Once(listed(sequence)[::-1])
+        once = Once.of(sequence)
+        return replace(once, item=lambda n: once.item(once.length - 1 - n))
     return Items(0, items.stop - items.start, lambda n: items.item(items.stop - 1 - n), True)
 
 
@@ -201,11 +246,12 @@ def _sequence(args: Sequence[Any]) -> Any:
     return args[0] if len(args) == 1 else args or None
 
 
-def _item(value: Any) -> Any:
+def _item(value: Any, *at: Any) -> Any:
     def unwrapped(each: Number) -> Number:
         return as_number(HANDLERS[type(each.dtype.type(0).item())](each))
 
-    return for_each_kind(unwrapped, reshape(value, ())[()])
+    whole = reshape(value, ()) if not at else np.ravel(value) if len(at) == 1 else value
+    return for_each_kind(unwrapped, whole[at])
 
 
 def attribute(value: Symbolic, name: str) -> Any:
@@ -221,6 +267,8 @@ def _attribute(value: Symbolic, name: str) -> Any:
         if is_pythons:
             return lambda: _conjugate(value)
         return lambda: value if value.dtype.kind != "c" else np.conj(value)  # type: ignore[attr-defined]
+    if name == "bit_length" and getattr(value, "kinds", ()) == (int,):
+        return lambda: loops.run(loops.bit_length, abs(value))
     if not is_pythons:
         if name in _METHODS:
             return partial(HANDLERS[getattr(np, name)], value)

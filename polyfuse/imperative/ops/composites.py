@@ -13,15 +13,15 @@ from polyfuse.imperative.ops import loops
 from polyfuse.imperative.ops.creation import counting
 from polyfuse.imperative.ops.elementwise import deliver
 from polyfuse.imperative.ops.reductions import axes_of, count_of
-from polyfuse.imperative.values.arrays import as_array, broadcast, common_shape
+from polyfuse.imperative.values.arrays import as_array, broadcast, common_shape, copied
 from polyfuse.imperative.values.builder import Unsupported, builder, raises
 from polyfuse.imperative.values.kinds import beyond_native, truth
 from polyfuse.imperative.values.symbolic import (
     HANDLERS,
     Array,
     as_index,
-    as_number,
     handles,
+    is_number,
     supported,
 )
 
@@ -202,8 +202,12 @@ def _allclose(*args: Any, **kwargs: Any) -> Any:
 
 
 @on_arrays(np.diff)
-def _diff(a: Any, n: int = 1, axis: int = -1) -> Any:
+def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
     before = [slice(None)] * normalize_axis_index(axis, a.ndim)
+    parts = [as_array(each) for each in (prepend, a, append) if each is not None]
+    if len(parts) > 1 and n.__index__():
+        edge = [1 if m == len(before) else length for m, length in enumerate(a.shape)]
+        a = np.concatenate([x if x.ndim else np.broadcast_to(x, edge) for x in parts], axis)
     if n.__index__() < 0:
         raise ValueError("order must be non-negative")
     for _ in range(n):
@@ -241,14 +245,20 @@ def _fill_diagonal(a: Any, val: Any, k: Any) -> None:
 def _fill_main_diagonal(a: Any, val: Any) -> None:
     if a.ndim != 2:
         raise Unsupported("it fills the diagonal of an array that is not a matrix")
-    _fill_diagonal(a, as_number(val), 0)
+    if not is_number(val):
+        val, length = np.ravel(as_array(val)), np.diagonal(a).size
+        builder().require(truth(val.size >= length), beyond_native("a diagonal repeats its values"))
+        val = val[:length]
+    _fill_diagonal(a, val, 0)
 
 
 @on_arrays(np.take)
 def _take(a: Any, indices: Any, axis: Any = None) -> Any:
     a = np.ravel(a) if axis is None else a
     before = [slice(None)] * normalize_axis_index(axis or 0, a.ndim)
-    return a[(*before, as_array(indices).astype(np.int64, copy=False))]
+    if not np.can_cast((indices := as_array(indices)).dtype, np.int64, "same_kind"):
+        raise Unsupported("it takes elements at indices that are not integers")
+    return a[(*before, indices.astype(np.int64, copy=False))]
 
 
 @handles(np.broadcast_arrays)
@@ -349,20 +359,31 @@ on_arrays(np.argmin)(partial(_position_of, np.min))
 
 @on_arrays(np.correlate, count=2)
 def _correlate(a: Any, v: Any, mode: str = "valid") -> Any:
-    if (
-        a.ndim != 1
-        or v.ndim != 1
-        or not builder().assumes(a.extents[0] - v.extents[0], v.extents[0] - 1)
-    ):
-        raise Unsupported("it correlates with what may be longer than the signal")
+    if a.ndim != 1 or v.ndim != 1:
+        raise ValueError("object too deep for desired array")
+    if builder().assumes(a.extents[0] - v.extents[0]):
+        return _slid(a, _conjugated(v), mode)
+    if builder().assumes(v.extents[0] - a.extents[0]):
+        return copied(_slid(_conjugated(v), a, mode)[::-1])
+    raise Unsupported("it correlates two arrays, and which is longer depends on the data")
+
+
+def _conjugated(v: Any) -> Any:
+    return np.conj(v) if v.dtype.kind == "c" else v
+
+
+def _slid(a: Any, v: Any, mode: str) -> Any:
     width = v.size
-    margins = {"valid": 0, "full": width - 1, "same": (width // 2, (width - 1) // 2)}[mode]
-    padded = a if mode == "valid" else np.pad(a, margins)
-    return np.lib.stride_tricks.sliding_window_view(padded, width) @ (
-        np.conj(v) if v.dtype.kind == "c" else v
-    )
+    builder().require(truth(width > 0), raises(ValueError, "an array to correlate is empty"))
+    inside = np.lib.stride_tricks.sliding_window_view(a, width) @ v
+    if mode == "valid":
+        return inside
+    margins = {"full": (width - 1, width - 1), "same": (width // 2, (width - 1) // 2)}[mode]
+    return loops.run(loops.with_partial_windows, inside, a, v, *margins)
 
 
 @on_arrays(np.convolve, count=2)
 def _convolve(a: Any, v: Any, mode: str = "full") -> Any:
-    return _correlate(a, np.conj(v[::-1]) if v.dtype.kind == "c" else v[::-1], mode)
+    if a.ndim == v.ndim == 1 and not builder().assumes(a.extents[0] - v.extents[0]):
+        a, v = v, a
+    return _correlate(a, _conjugated(v[::-1]), mode)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -161,16 +162,17 @@ def _arange(start: Any, stop: Any = None, step: Any = 1, dtype: Any = None) -> A
 def _linspace(
     start: Any, stop: Any, num: Any = 50, endpoint: bool = True, *, dtype: Any = None
 ) -> Any:
-    if np.result_type(1.0, *(as_number(x).kind(0) for x in (start, stop))) != np.float64:
-        raise Unsupported("it calls linspace with ends that are not float64")
-    start, stop = HANDLERS[np.float64](start), HANDLERS[np.float64](stop)
+    real = supported(np.result_type(1.0, *(as_number(x).kind(0) for x in (start, stop))))
+    if real.kind != "f":
+        raise Unsupported("it calls linspace with complex ends")
+    start, stop = HANDLERS[real.type](start), HANDLERS[real.type](stop)
     counts = counting(_extents(num)[0])
-    parts = HANDLERS[max](num - endpoint, 1)
-    step, places = (stop - start) / parts, counts.astype(np.float64)
+    parts = HANDLERS[max](HANDLERS[int](num) - endpoint, 1)
+    step, places = (stop - start) / parts, counts.astype(real)
     result = np.where(step == 0, places / parts * (stop - start), places * step) + start
     result = np.where(counts == parts, stop, result) if endpoint else result
     is_integer = dtype is not None and supported(dtype).kind in "iu"
-    return (np.floor(result) if is_integer else result).astype(supported(dtype), copy=False)
+    return (np.floor(result) if is_integer else result).astype(dtype or real, copy=False)
 
 
 def _band(comparison: str, N: Any, M: Any = None, k: Any = 0, dtype: Any = None) -> Array:
@@ -198,20 +200,24 @@ def _meshgrid(*xi: Any, indexing: str = "xy", sparse: bool = False) -> tuple[Any
     return tuple(copied(x, order="C") for x in (grids if sparse else np.broadcast_arrays(*grids)))
 
 
-def _range_of(part: slice) -> Any:
-    start = 0 if part.start is None else part.start
-    if isinstance(part.step, complex):
-        count = int(abs(part.step))
-        return counting(count) * ((part.stop - start) / max(count - 1, 1)) + start
-    ends = (start, part.stop, 1 if part.step is None else part.step)
-    if any(as_number(each).dtype != INDEX for each in ends):
-        raise Unsupported("it makes a grid with steps that are not integers")
-    return _arange(*ends)
+def _range_of(part: slice, *, is_alone: bool = False) -> Any:
+    start, step = 0 if part.start is None else part.start, 1 if part.step is None else part.step
+    if any(as_number(each).dtype.itemsize < 8 for each in (start, part.stop, step)):
+        raise Unsupported("it makes a grid from numbers of under 64 bits")
+    if as_number(step).dtype.kind == "c":
+        count = HANDLERS[int](abs(step))
+        return (
+            counting(as_index(count)) * ((part.stop - start) / HANDLERS[max](count - 1, 1)) + start
+        )
+    if is_alone or all(as_number(each).dtype == INDEX for each in (start, part.stop, step)):
+        return _arange(start, part.stop, step)
+    count = _extents(HANDLERS[math.ceil]((part.stop - start) / step))[0]
+    return counting(count).astype(np.float64) * step + start
 
 
 def _grid(is_dense: bool, grid: Any, key: Any) -> Any:
     if isinstance(key, slice):
-        return _range_of(key)
+        return _range_of(key, is_alone=True)
     ranges = list(map(_range_of, key))
     dtype = np.result_type(*(each.dtype for each in ranges))
     grids = _open_grid([each.astype(dtype) for each in ranges])

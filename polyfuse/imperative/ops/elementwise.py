@@ -45,7 +45,7 @@ from polyfuse.imperative.values.symbolic import (
     is_number,
     supported,
 )
-from polyfuse.tracing.operations import COMPARISONS, COMPOSED, EXPRESSIONS, ON_COMPLEX
+from polyfuse.tracing.operations import COMPARISONS, COMPOSED, COSTLY, EXPRESSIONS, ON_COMPLEX
 
 _MOST_FACTORS = 16
 
@@ -111,6 +111,7 @@ def by_multiplying(dtype: DType, base: Expr, exponent: Expr) -> Expr | None:
     if known < 0 and dtype.kind != "f":
         return None
     factors, square = [], base
+    builder().rounds_otherwise |= dtype.kind == "f"
     if known % 1:
         # The power of -inf is that of inf, and no power of -0.0 is negative.
         square = apply("absolute", dtype, base)
@@ -157,7 +158,12 @@ def mapped(name: str, operands: Sequence[Array | Number], types: Sequence[DType]
 def _follow_selection(result: Array, name: str, operands: Any, types: Sequence[DType]) -> None:
     """`f(x[mask])` is `f(x)[mask]`, which a masked store or a sum can use without packing."""
     selections = [each.noted("selection") for each in operands if isinstance(each, Array)]
-    if all(selections) and len({each.mask.identity for each in selections}) == 1:
+    # With a sparse mask, most of a costly function's work would be thrown away.
+    if (
+        name not in COSTLY
+        and all(selections)
+        and len({each.mask.identity for each in selections}) == 1
+    ):
         whole = [x.noted("selection").source if isinstance(x, Array) else x for x in operands]
         result.notes["selection"] = selections[0]._replace(source=mapped(name, whole, types))
 
@@ -203,6 +209,8 @@ def deliver(result: Any, out: Any, casting: Any = "same_kind", where: Any = True
     """The result of a function that takes `out=`."""
     if out is None:
         return result
+    if np.ndim(result) > out.ndim:
+        raise ValueError("the result has more axes than `out`")
     _copy_to(out, result, casting, where)
     return out
 

@@ -96,19 +96,29 @@ def trip_count(start: Expr, stop: Expr, step: Expr) -> Expr:
     return span if step == 1 else apply("floor_divide", INDEX, span + step - 1, step)
 
 
-def sign_of(step: Expr, message: str) -> int:
-    build = builder()
-    if (is_negative := build.decide(compare("less", step, 0), Guarding.ANY)) is None:
-        raise Unsupported("the sign of a step depends on the data")
+def sign_of(step: Expr, message: str) -> Expr:
+    build, test = builder(), compare("less", step, 0)
+    is_negative = build.decide(test, Guarding.ANY)
     build.require(compare("not_equal", step, 0), raises(ValueError, message))
+    if is_negative is None:
+        return build.shared(where(test, -1, 1), "sign", (-1, 1))
     return -1 if is_negative else 1
 
 
 def _sliced(part: slice, extent: Expr) -> tuple[Expr, Expr, Expr]:
     """The first index, the step and the length."""
     build, step = builder(), 1 if part.step is None else as_index(part.step)
-    sign = sign_of(step, "slice step cannot be zero")
-    low, high = (0, extent) if sign > 0 else (-1, extent - 1)
+    if isinstance(sign := sign_of(step, "slice step cannot be zero"), int):
+        start, stop = _ends(part, extent, sign)
+    else:
+        both = zip(_ends(part, extent, 1), _ends(part, extent, -1))
+        ends = (where(compare("greater", sign, 0), *pair) for pair in both)
+        start, stop = (build.shared(x, "bound", (-1, interval_of(extent)[1])) for x in ends)
+    return start, step, trip_count(sign * start, sign * stop, sign * step)
+
+
+def _ends(part: slice, extent: Expr, sign: int) -> tuple[Expr, Expr]:
+    build, (low, high) = builder(), (0, extent) if sign > 0 else (-1, extent - 1)
 
     def clamped(bound: Any, default: Expr) -> Expr:
         if bound is None:
@@ -123,9 +133,8 @@ def _sliced(part: slice, extent: Expr) -> tuple[Expr, Expr, Expr]:
         value = where(compare("less", index, 0), behind, ahead)
         return build.shared(value, "bound", (low, interval_of(high)[1]))
 
-    start = clamped(part.start, low if sign > 0 else high)
-    stop = clamped(part.stop, high if sign > 0 else low)
-    return start, step, trip_count(sign * start, sign * stop, sign * step)
+    first, last = (low, high)[::sign]
+    return clamped(part.start, first), clamped(part.stop, last)
 
 
 def _is_mask(part: Any) -> bool:

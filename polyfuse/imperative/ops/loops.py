@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,7 +14,14 @@ from numpy.lib.array_utils import normalize_axis_index
 from polyfuse.imperative.values.arrays import as_array, copied
 from polyfuse.imperative.values.builder import Unsupported, builder, raises
 from polyfuse.imperative.values.kinds import beyond_native, truth
-from polyfuse.imperative.values.symbolic import HANDLERS, Array, handles, is_number, supported
+from polyfuse.imperative.values.symbolic import (
+    HANDLERS,
+    Array,
+    as_number,
+    handles,
+    is_number,
+    supported,
+)
 
 
 def run(function: Callable[..., Any], *args: Any) -> Any:
@@ -42,6 +51,60 @@ def gram_matrix(rows: Any) -> Any:
     for i in range(len(rows)):
         result[i, i + 1 :] = result[i + 1 :, i]
     return result
+
+
+def with_partial_windows(inside: Any, a: Any, v: Any, before: int, after: int) -> Any:
+    """The ends of a correlation. Padding with zeros would make NaN of an infinite weight."""
+    result, width = np.zeros(before + len(inside) + after, inside.dtype), len(v)
+    result[before : before + len(inside)] = inside
+    for i in range(before):
+        for k in range(before - i, width):
+            result[i] += a[i + k - before] * v[k]
+    for i in range(after):
+        for k in range(width - 1 - i):
+            result[before + len(inside) + i] += a[len(inside) + i + k] * v[k]
+    return result
+
+
+def repeated(values: Any, counts: Any) -> Any:
+    """Along the first axis."""
+    if np.any(counts < 0):
+        raise ValueError("repeats may not contain negative values.")
+    result, filled = np.empty((int(counts.sum()), *values.shape[1:]), values.dtype), 0
+    for i in range(len(values)):
+        for _ in range(counts[i]):
+            result[filled] = values[i]
+            filled += 1
+    return result
+
+
+def _greatest_common_divisor(a: int, b: int) -> int:
+    while b:
+        a, b = b, a % b
+    return a
+
+
+@handles(math.gcd)
+def _gcd(a: Any, b: Any) -> Any:
+    return run(_greatest_common_divisor, *(abs(HANDLERS[operator.index](x)) for x in (a, b)))
+
+
+def _integer_root(n: int) -> int:
+    if n < 0:
+        raise ValueError("isqrt() argument must be nonnegative")
+    root = int(math.sqrt(n))
+    # Rounding n to a float may carry it up to the next square.
+    return root - 1 if root and root > n // root else root
+
+
+def bit_length(n: int) -> int:
+    length = 0
+    while n >> length:
+        length += 1
+    return length
+
+
+handles(math.isqrt)(lambda n: run(_integer_root, HANDLERS[operator.index](n)))
 
 
 def _scanned(ufunc: Any, values: Any, result: Any) -> None:
@@ -173,17 +236,17 @@ def _given_bins(values: Any, weights: Any, edges: Any, result: Any) -> None:
             result[n] += 1 if weights is None else weights[i]
 
 
-def _even_edges(values: Any, count: Any, ends: Any) -> Any:
+def _even_edges(values: Any, count: Any, ends: Any, real: Any, dtype: Any) -> Any:
+    """They are computed as `real`, and kept as `dtype`."""
     if ends is None:
-        low, high = (values.min(), values.max()) if values.size else (0, 1)
+        low, high = (real(values.min()), real(values.max())) if values.size else (real(0), real(1))
     else:
-        low, high = ends
-    low, high = float(low), float(high)
+        low, high = real(ends[0]), real(ends[1])
     if count < 1 or not (low <= high and np.isfinite(low) and np.isfinite(high)):
         raise ValueError("a histogram needs at least one bin, and a finite range")
     if low == high:
         low, high = low - 0.5, high + 0.5
-    edges = np.linspace(low, high, count + 1)
+    edges = np.linspace(low, high, count + 1).astype(dtype)
     if np.any(edges[:-1] >= edges[1:]):
         raise ValueError("Too many bins for data range.")
     return edges
@@ -196,9 +259,11 @@ def _histogram(
     a = as_array(a)
     values, own = np.ravel(a), np.int64 if weights is None else as_array(weights).dtype
     if is_number(bins):
-        if a.dtype != np.float64 and a.dtype.kind not in "iu":
+        if a.dtype.kind not in "iuf":
             raise Unsupported(f"it makes even bins of {a.dtype}")
-        edges, count = run(_even_edges, values, bins, range), _even_bins
+        ends = [a.dtype.type(0)] if range is None else [as_number(x).kind(0) for x in range]
+        real, dtype = (np.result_type(1.0, *given) for given in (ends, [*ends, a.dtype.type(0)]))
+        edges, count = run(_even_edges, values, bins, range, real.type, dtype), _even_bins
     else:
         edges, count = copied(as_array(bins)), _given_bins
         _require(np.all(edges[:-1] <= edges[1:]), "`bins` must increase monotonically")

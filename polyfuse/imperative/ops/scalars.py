@@ -111,7 +111,7 @@ def _operate(method: str, name: str, *operands: Number) -> Number:
 def _operate_in_turn(method: str, name: str, *operands: Number) -> Number:
     """On single complex numbers, Python and NumPy round otherwise than NumPy's vector code does."""
     result = _operate(method, name, *operands)
-    node, own = result.expr, ("multiply", "absolute", *["divide"] * (result.kind is complex))
+    node, own = result.expr, ("multiply", "absolute", *["divide"] * (result.kinds == (complex,)))
     if isinstance(node, Apply) and node.name in own and dtype_of(node.operands[0]).kind == "c":
         return Number(Apply(f"math.{node.name}", node.dtype, node.operands), result.kinds)
     return result
@@ -293,6 +293,16 @@ for _name in (*_TOTAL, *_GROWING, *_PARTIAL, *_INVERSES, "isnan", "isinf", "isfi
     handles(getattr(math, _name.replace("arc", "a").replace("power", "pow")))(partial(_math, _name))
 handles(math.radians)(lambda x: HANDLERS[float](x) * (math.pi / 180))
 handles(math.degrees)(lambda x: HANDLERS[float](x) * (180 / math.pi))
+
+
+@handles(math.isclose)
+def _isclose(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any:
+    a, b, finite = HANDLERS[float](a), HANDLERS[float](b), HANDLERS[math.isfinite]
+    is_valid = truth((rel_tol >= 0) & (abs_tol >= 0))
+    builder().require(is_valid, raises(ValueError, "tolerances must be non-negative"))
+    gap = abs(a - b)
+    is_near = (gap <= abs(rel_tol * a)) | (gap <= abs(rel_tol * b)) | (gap <= abs_tol)
+    return HANDLERS[bool]((a == b) | (finite(a) & finite(b) & is_near))
 
 
 @handles(math.log)

@@ -22,6 +22,7 @@ from polyfuse.imperative.ir.expressions import (
     terms,
 )
 from polyfuse.imperative.ir.facts import Guarding
+from polyfuse.imperative.ops import loops
 from polyfuse.imperative.ops.elementwise import result_type
 from polyfuse.imperative.values.arrays import (
     as_array,
@@ -35,7 +36,15 @@ from polyfuse.imperative.values.arrays import (
 )
 from polyfuse.imperative.values.builder import Unsupported, builder, raises
 from polyfuse.imperative.values.kinds import beyond_native
-from polyfuse.imperative.values.symbolic import Array, Shape, as_index, as_shape, handles, number
+from polyfuse.imperative.values.symbolic import (
+    Array,
+    Shape,
+    as_index,
+    as_shape,
+    handles,
+    is_number,
+    number,
+)
 
 handles(np.shape)(lambda a: a.shape if isinstance(a, Array) else as_array(a).shape)
 handles(np.ndim)(lambda a: as_array(a).ndim)
@@ -242,7 +251,15 @@ def _shifted(array: Array, shape: Sequence[Expr], start: Sequence[Expr]) -> Arra
 @handles(np.repeat)
 def _repeat(a: Any, repeats: Any, axis: Any = None) -> Array:
     a = _ravel(a) if axis is None else as_array(a)
-    axis, count = normalize_axis_index(axis or 0, a.ndim), _count(repeats)
+    axis = normalize_axis_index(axis or 0, a.ndim)
+    if not is_number(repeats):
+        counts = as_array(repeats)
+        if counts.ndim != 1 or counts.dtype.kind != "i":
+            raise Unsupported("it repeats elements by what is not a list of integers")
+        counts = np.broadcast_to(counts, (a.shape[axis],))
+        rows = loops.run(loops.repeated, np.moveaxis(a, axis, 0), counts)
+        return copied(np.moveaxis(rows, 0, axis), order="C")
+    count = _count(repeats)
     shape = [*a.extents[: axis + 1], count, *a.extents[axis + 1 :]]
     copies = tabulated(shape, a.dtype, lambda at: a.at([*at[: axis + 1], *at[axis + 2 :]]))
     shape[axis : axis + 2] = [shape[axis] * count]

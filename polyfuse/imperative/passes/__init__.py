@@ -18,6 +18,7 @@ from polyfuse.imperative.passes.raising import raise_loops
 from polyfuse.imperative.passes.scalarization import scalarize
 from polyfuse.imperative.passes.splitting import split_interiors
 from polyfuse.imperative.passes.tiling import tile_recurrences
+from polyfuse.imperative.passes.versioning import version_checked_loops
 from polyfuse.imperative.values.builder import Builder
 
 
@@ -32,6 +33,7 @@ def optimise(body: Block, build: Builder, add_launches: Callable[[Block], None])
         ("tiling", lambda block: tile_recurrences(block, build.prover, numbers)),
         ("jamming", lambda block: jam_recurrences(block, numbers)),
         ("scalarization", lambda block: scalarize(block, numbers)),
+        ("versioning", lambda block: version_checked_loops(block, numbers)),
         ("splitting", lambda block: split_interiors(block, numbers, {})),
         ("parallel", lambda block: share_loops(block, numbers, {})),
         ("lifetimes", add_releases),

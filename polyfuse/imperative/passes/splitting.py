@@ -116,7 +116,7 @@ class _Interior:
         for start, stop in ((loop.start, first), (first, last), (last, loop.stop)):
             part = copy(loop)
             part.start, part.stop = start, stop
-            part.body = _copied(loop.body, self._values if start is first else {})
+            part.body = with_values(loop.body, self._values if start is first else {})
             # The edges are short as a rule, so threads and vectors would only slow the build.
             part.is_independent &= start is first
             part.scattered = loop.scattered if start is first else ()
@@ -124,7 +124,7 @@ class _Interior:
         return result
 
 
-def _copied(block: Block, values: Mapping[Expr, Expr]) -> Block:
+def with_values(block: Block, values: Mapping[Expr, Expr]) -> Block:
     def rule(node: Node) -> Expr | None:
         return rewrite(values[node], rule) if node in values else None
 
@@ -132,7 +132,7 @@ def _copied(block: Block, values: Mapping[Expr, Expr]) -> Block:
     for statement in map(copy, block):
         statement.change(partial(rewrite, rule=rule))
         if isinstance(statement, If):
-            statement.then, statement.otherwise = (_copied(x, values) for x in statement.blocks)
+            statement.then, statement.otherwise = (with_values(x, values) for x in statement.blocks)
         if isinstance(statement, If) and statement.condition in (TRUE, FALSE):
             result += statement.then if statement.condition == TRUE else statement.otherwise
         elif not (isinstance(statement, Check) and statement.condition == TRUE):

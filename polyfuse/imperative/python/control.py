@@ -16,7 +16,7 @@ from polyfuse.imperative.ops.builtins import MOST_UNROLLED, Items, as_items, lis
 from polyfuse.imperative.python.evaluation import OPERATORS, Evaluator, Unreachable, result_of
 from polyfuse.imperative.python.frames import LoopTargets, OpenLoop
 from polyfuse.imperative.python.inputs import Outside
-from polyfuse.imperative.python.joins import Conflict, Join, Phi
+from polyfuse.imperative.python.joins import Conflict, Join, Phi, Restart
 from polyfuse.imperative.python.names import bound_in, own_nodes
 from polyfuse.imperative.python.objects import is_constant
 from polyfuse.imperative.values.builder import NeedsUnrolling, Unsupported
@@ -24,11 +24,14 @@ from polyfuse.imperative.values.symbolic import Number, number_from
 from polyfuse.tracing.state.pytrees import MISSING
 
 _SHORT_LOOP = 16
+_MOST_COPIES = 256
+"""Of the bodies of unrolled loops. More would take longer to compile than Python takes to run."""
 
 
 class Interpreter(Evaluator):
     has_long_loops = False
     """Whether it has met a loop of the user's whose length is not a small constant."""
+    _unrolled = 0
 
     def leave(self, how: str, value: Any = None) -> Unreachable:
         """Hand control back to Python, by "return", "break" or "continue"."""
@@ -200,18 +203,18 @@ class Interpreter(Evaluator):
         self.resume(leave)
 
     def _unroll(self, node: ast.For, iterable: Any, leave: Join) -> None:
-        items, path = as_items(iterable), self.path
-        is_live_list = type(iterable) is list or isinstance(iterable, Outside)
+        items, path = self.iterated(iterable), self.path
+        if not items.is_lazy:
+            raise Unsupported("it loops over a generator that has a condition or several clauses")
 
         def run() -> None:
-            known = listed(self.contents(iterable)) if items is None else None
-            for n in range(items.static_length() if items else len(known or ())):
-                self.path = f"{path}[{n}]"
-                now = listed(self.contents(iterable)) if is_live_list else known
-                if now is not None and len(now) != len(known or ()):
-                    raise Unsupported("it changes the length of a list that it goes through")
-                item = items.item(items.start + n) if items else now[n]  # type: ignore[index]
-                self._iterate(node, partial(self.assign, node.target, item), leave)
+            for n in range(items.length):
+                self.path, self._unrolled = f"{path}[{n}]", self._unrolled + 1
+                if self._unrolled > _MOST_COPIES:
+                    raise Unsupported(f"its loops over lists take over {_MOST_COPIES} iterations")
+                self._iterate(node, partial(self.assign, node.target, items.item(n)), leave)
+            if items.length and type(iterable) is list:
+                items.item(0)  # It fails if the last iteration has made the list longer.
             self.run_block(node.orelse)
 
         self.try_path(run, leave)
@@ -314,6 +317,9 @@ class Interpreter(Evaluator):
             self.try_path(partial(self._iterate, node, begin, leave), head)
         finally:
             self.open_loops.pop()
+            if not labels.issuperset(self.hints.get((head.site, "carries"), ())):
+                # The body was recorded on, so that one restart serves for all that it writes.
+                raise Restart
         self.phis.close(head)
         self.state = at_head
 

@@ -16,6 +16,7 @@ from polyfuse.imperative.ir.facts import Guarding, facts_of
 from polyfuse.imperative.ir.statements import If, Jump, Label, Move
 from polyfuse.imperative.ops.builtins import Items, Once, as_items, listed
 from polyfuse.imperative.python.frames import Closure, Frame
+from polyfuse.imperative.python.generators import fold_definition, is_a_fold
 from polyfuse.imperative.python.inputs import Outside
 from polyfuse.imperative.python.joins import Edge, Join, Place
 from polyfuse.imperative.python.names import bound_in, declared_in, own_nodes, parameters_of
@@ -231,7 +232,9 @@ class Evaluator(Objects):
 
     def _Compare(self, node: ast.Compare) -> Any:
         def from_link(n: int, left: Any) -> Any:
-            right = self.value(node.comparators[n])
+            other = node.comparators[n]
+            is_listed = isinstance(other, ast.Set) and isinstance(node.ops[n], ast.In | ast.NotIn)
+            right = tuple(self.values(other.elts)) if is_listed else self.value(other)  # type: ignore[attr-defined]
             result = self._compare(node.ops[n], left, right)
             if n + 1 == len(node.ops):
                 return result
@@ -276,16 +279,24 @@ class Evaluator(Objects):
 
     def _GeneratorExp(self, node: ast.GeneratorExp) -> Any:
         (clause, *others), frame = node.generators, self.frame
-        first = self.contents(self.value(clause.iter))
-        if others or clause.ifs or (items := as_items(first)) is None:
-            return Once(self._comprehension(node, first))
+        first = self.value(clause.iter)
+        if others or clause.ifs:
+            known = self._comprehension(node, self.contents(first))
+            return replace(Once.of(known), is_lazy=False)
+        items: Any = as_items(first) or self.iterated(first)
 
         def item(counter: Expr) -> Any:
-            with self._entered(node, frame.function, bound_in(clause.target), frame):
-                self.assign(clause.target, items.item(counter))
-                return self.value(node.elt)
+            path = self.path
+            self.path += f"[{counter}]" * isinstance(counter, int)
+            try:
+                with self._entered(node, frame.function, bound_in(clause.target), frame):
+                    self.assign(clause.target, items.item(counter))
+                    return self.value(node.elt)
+            finally:
+                self.path = path
 
-        return replace(items, item=item, is_iterator=True)
+        result = replace(items, item=item)
+        return replace(result, is_iterator=True) if isinstance(items, Items) else result
 
     def _comprehension(self, node: ast.ListComp | ast.GeneratorExp, first: Any) -> list[Any]:
         def expanded(clauses: Sequence[ast.comprehension], iterable: Any) -> Iterator[Any]:
@@ -309,7 +320,13 @@ class Evaluator(Objects):
         return known
 
     def _Call(self, node: ast.Call) -> Any:
-        function, args, kwargs = self.value(node.func), self.values(node.args), {}
+        function, given, kwargs = self.value(node.func), node.args, {}
+        if is_a_fold(function, node):
+            generator: Any = given[0]
+            given = [generator.generators[0].iter, *given[1:]]
+            given += [ast.Constant(0 if function is sum else function is all)] * (len(given) == 1)
+            function = Closure(fold_definition(function, generator), self.frame, {})
+        args = self.values(given)
         for keyword in node.keywords:
             value = self.value(keyword.value)
             if keyword.arg is None:

@@ -157,7 +157,7 @@ class Variables:
         for loop in self.open_loops:
             if self._origin(place.frame).number < loop.first and place.label not in loop.carried:
                 known = self.hints.get((loop.site, "carries"), frozenset())
-                raise self.hint(loop.site, "carries", known | {place.label})
+                self.hint(loop.site, "carries", known | {place.label})
         self.inputs.has_effects |= place.frame is None
         self.state[place] = value
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import types
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -85,6 +85,14 @@ class Objects(Variables):
             return keys
         items = [self.read(self._place(value, key)) for key in keys]
         return items if type(value.value) is list else tuple(items)
+
+    def iterated(self, value: Any) -> Once:
+        """The items of a container, each read only when it is asked for."""
+        if not isinstance(value, Outside):
+            return Once.of(value)
+        if type(value.value) is dict:
+            return Once(len(self._keys(value)), lambda n: self._keys(value)[n])
+        return Once(len(self._keys(value)), partial(self.get_item, value))
 
     def _keys(self, container: Outside) -> list[Any]:
         self.inputs.length(container)
@@ -171,7 +179,9 @@ class Objects(Variables):
         elif name != "append" and args:
             args = (self._key(None, args[0]), *args[1:])
         result = getattr(container, name)(*args)
-        return Once(result) if name in _VIEWS else self.made(result) if name == "copy" else result
+        return (
+            Once.of(result) if name in _VIEWS else self.made(result) if name == "copy" else result
+        )
 
     def _attribute_outside(self, owner: Outside, name: str) -> Any:
         value, kind = owner.value, type(owner.value)
@@ -206,8 +216,14 @@ class Objects(Variables):
         if name == "get":
             key, default = (*args, None)[:2]
             return self.get_item(owner, key) if self.has(owner, key) else default
-        pairs = {key: self.get_item(owner, key) for key in self._keys(owner)}
-        return Once(getattr(pairs, name)(*args))
+        keys = self.iterated(owner)
+        value = partial(self.get_item, owner)
+        part: Any = {
+            "keys": lambda key: key,
+            "values": value,
+            "items": lambda key: (key, value(key)),
+        }
+        return replace(keys, item=lambda n: part[name](keys.item(n)))
 
     def set_attribute(self, owner: Any, name: str, value: Any) -> None:
         if isinstance(owner, Array) and name == "shape":
@@ -280,7 +296,10 @@ class Objects(Variables):
                 if type(args[0].value) is dict
                 else self.inputs.length(args[0])
             )
-        args = [self._plain(each) for each in args]
+        if function in (enumerate, zip, reversed):
+            args = [self.iterated(x) if isinstance(x, Outside) else x for x in args]
+        else:
+            args = [self._plain(each) for each in args]
         kwargs = {name: self._plain(each) for name, each in kwargs.items()}
         handler: Callable[..., Any] | None = HANDLERS.get(function)
         if isinstance(function, np.ufunc):
@@ -293,13 +312,20 @@ class Objects(Variables):
                     return result
         if handler is None:
             raise Unsupported(f"it calls {name_of(function)}")
-        result = handler(*args, **kwargs)
+        try:
+            result = handler(*args, **kwargs)
+        except TypeError as error:
+            if "argument" not in str(error):
+                raise
+            raise Unsupported(
+                f"it calls {name_of(function)} with other arguments than usual"
+            ) from error
         return self.made(result) if type(result) is list else result
 
     def _plain(self, value: Any) -> Any:
         """An argument for a handler, which knows nothing of Python's objects."""
         if isinstance(value, Outside) and type(value.value) is dict:
-            return Once(self.contents(value))
+            return self.iterated(value)
         value = self.contents(value)
         return type(value)(map(self._plain, value)) if type(value) in (tuple, list) else value
 

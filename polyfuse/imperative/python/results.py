@@ -10,7 +10,6 @@ import numpy as np
 
 from polyfuse.imperative.ir.expressions import Expr
 from polyfuse.imperative.ir.statements import Window
-from polyfuse.imperative.ops.builtins import Once
 from polyfuse.imperative.python.frames import Attribute
 from polyfuse.imperative.python.inputs import Inputs, Outside
 from polyfuse.imperative.python.joins import MaybeUnbound
@@ -82,7 +81,7 @@ class Templates:
             return lambda outcome: bound(outcome) if flag(outcome) else MISSING
         if kind in (tuple, list, dict) or hasattr(kind, "_fields"):
             return self._of_container(value)
-        if kind is Once or not (value is MISSING or is_constant(value) or _is_library(value)):
+        if not (value is MISSING or is_constant(value) or _is_library(value)):
             raise Unsupported("it hands a function, a range or an iterator back to Python")
         return lambda outcome: value
 

@@ -79,6 +79,8 @@ class Builder:
         """The library's own code is being recorded, whose indices need no check."""
         self.is_for_kernel = False
         """A kernel can assume only what is affine."""
+        self.rounds_otherwise = False
+        """A power has become a product."""
         self.unless: Expr = FALSE
         """Checks don't apply where this holds."""
         self._never_negative: set[Var] = set()

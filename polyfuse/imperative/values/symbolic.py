@@ -103,7 +103,8 @@ class Number(Symbolic):
 
     @property
     def dtype(self) -> DType:
-        return np.dtype(self.kind)
+        dtypes = set(map(np.dtype, self.kinds))
+        return dtypes.pop() if len(dtypes) == 1 else np.dtype(self.kind)
 
     def __index__(self) -> int:
         return int(builder().static(as_index(self), "an axis or a count"))
