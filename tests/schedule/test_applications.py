@@ -53,6 +53,14 @@ def test_a_solver_takes_three_passes_and_its_sparse_rows_no_vectors():
     assert steps.count("# g.0") == 3 and "ptr_i_1):\n" in steps
 
 
+def test_elements_of_any_order():
+    domains = "{[e,i,j,k,m]: 0<=e<n and 0<=i,j,k,m<p}"
+    kernel = pf.make_kernel(domains, CODES["spectral elements"].instructions)
+    automatic = pf.autoschedule(kernel, CORES)
+    assert "Elements applied" in pf.explain(automatic)
+    pf.auto_test_vs_ref(kernel, automatic, parameters={"n": 7, "p": 5}, vary_sizes=False)
+
+
 def test_long_products_keep_their_tiles():
     text = """
     for e

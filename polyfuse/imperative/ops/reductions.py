@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import string
 from collections.abc import Sequence
 from functools import partial, reduce
 from itertools import chain
@@ -33,6 +32,7 @@ from polyfuse.imperative.values.arrays import (
 )
 from polyfuse.imperative.values.builder import Unsupported, builder, raises
 from polyfuse.imperative.values.symbolic import Array, handles, number, supported
+from polyfuse.tracing.ops.reductions import einsum_labels
 
 _ON_BOOLS = {"add": "bitwise_or", "maximum": "bitwise_or"}
 _ON_BOOLS |= {"multiply": "bitwise_and", "minimum": "bitwise_and"}
@@ -189,19 +189,7 @@ def _dot(a: Any, b: Any, out: Any = None) -> Any:
 @handles(np.einsum)
 def _einsum(subscripts: str, *operands: Any, out: Any = None, optimize: Any = False) -> Any:
     arrays = list(map(as_array, operands))
-    # NumPy checks the subscripts against the ranks.
-    np.einsum(subscripts, *(np.zeros((1,) * array.ndim) for array in arrays))
-    inputs, arrow, result = subscripts.replace(" ", "").partition("->")
-
-    def spelled_out(term: str, rank: int) -> list[Any]:
-        before, dots, after = term.partition("...")
-        return [*before, *(range(len(before + after) - rank, 0) if dots else ()), *after]
-
-    labels = [spelled_out(term, array.ndim) for term, array in zip(inputs.split(","), arrays)]
-    if not arrow:
-        result = "..." + "".join(x for x in sorted(string.ascii_letters) if inputs.count(x) == 1)
-    unnamed = len({label for own in labels for label in own if isinstance(label, int)})
-    output = spelled_out(result, len(result.replace("...", "")) + unnamed)
+    labels, output = einsum_labels(subscripts, [array.ndim for array in arrays])
     if len(arrays) == 1 and out is None and output and set(output) == set(labels[0]):
         return _with_axes(arrays[0], labels[0], output)
     while optimize is not False and len(arrays) > 2:

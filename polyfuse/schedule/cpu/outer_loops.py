@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import pairwise
 
 from polyfuse.errors import LimitError, TransformError
+from polyfuse.ir.expressions import free_names
 from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule import moves
 from polyfuse.schedule.cpu.rules import (
@@ -21,8 +23,8 @@ from polyfuse.transform import fuse_loops
 
 _MOST_POINTS = 32
 """Along an axis of an element. Longer loops repay the tiles of a matrix product."""
-_TENSOR_DEPTH = 4
-"""So many loops inside another can't all be long."""
+_TENSOR_DEPTH, _MOST_ORDERS = 4, 2
+"""So many nested loops, with so few lengths among them, can't be long."""
 
 
 class Elements(NestRule, CPUScheduleRule):
@@ -32,9 +34,7 @@ class Elements(NestRule, CPUScheduleRule):
         outer, *inner = nest.inames
         if len(nest.inner_nests()) < 2 or not _has_own_arrays(kernel, nest):
             return "its iterations pass no arrays of their own from nest to nest"
-        depth = max(len(statement.loops) for statement in nest.statements) - 1
-        lengths = [nest.trips(iname) for iname in inner]
-        if any(n > _MOST_POINTS if n else depth < _TENSOR_DEPTH for n in lengths):
+        if not _are_small(kernel, nest, inner):
             return "its inner loops may be long"
         if outer not in nest.common or nest.carries(outer) == "dependence":
             return f"the iterations of {outer} depend on each other"
@@ -65,6 +65,16 @@ def _has_own_arrays(kernel: Kernel, nest: LoopNest) -> bool:
     whole, own = kernel.nest, set(nest.statements)
     arrays = (name for name, temporary in whole.temporaries.items() if temporary.shape)
     return any(whole.users[name] and own.issuperset(whole.users[name]) for name in arrays)
+
+
+def _are_small(kernel: Kernel, nest: LoopNest, inames: Sequence[str]) -> bool:
+    lengths = {iname: nest.trips(iname) for iname in inames}
+    if any(length > _MOST_POINTS for length in filter(None, lengths.values())):
+        return False
+    ends = (kernel.nest.bound(i, upper=True) for i, length in lengths.items() if length is None)
+    orders = free_names(tuple(ends))
+    depth = max(len(statement.loops) for statement in nest.statements) - 1
+    return not orders or (len(orders) <= _MOST_ORDERS and depth >= _TENSOR_DEPTH)
 
 
 def _repays_a_launch(nest: LoopNest) -> bool:

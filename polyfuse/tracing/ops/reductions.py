@@ -333,6 +333,23 @@ def _outer(trace: Trace, a: Any, b: Any, out: Any = None) -> Any:
     return deliver(as_array(trace, a).reshape(-1, 1) * as_array(trace, b).reshape(1, -1), out)
 
 
+def einsum_labels(subscripts: str, ranks: Sequence[int]) -> tuple[list[list[Any]], list[Any]]:
+    """Those of each operand's axes, and of the result's. The dots become negative numbers."""
+    # NumPy checks the subscripts against the ranks.
+    np.einsum(subscripts, *(np.zeros((1,) * rank) for rank in ranks))
+    inputs, arrow, result = subscripts.replace(" ", "").partition("->")
+
+    def spelled_out(term: str, rank: int) -> list[Any]:
+        before, dots, after = term.partition("...")
+        return [*before, *(range(len(before + after) - rank, 0) if dots else ()), *after]
+
+    labels = list(map(spelled_out, inputs.split(","), ranks))
+    if not arrow:
+        result = "..." + "".join(x for x in sorted(string.ascii_letters) if inputs.count(x) == 1)
+    unnamed = len({label for own in labels for label in own if isinstance(label, int)})
+    return labels, spelled_out(result, len(result.replace("...", "")) + unnamed)
+
+
 @handles(np.einsum)
 def _einsum(
     trace: Trace,
@@ -347,22 +364,10 @@ def _einsum(
     if not isinstance(subscripts, str):
         raise untraceable("numpy.einsum with lists of axes", "Give the subscripts as a string.")
     arrays = [as_array(trace, operand) for operand in operands]
-    # NumPy checks the subscripts against the ranks.
-    np.einsum(subscripts, *(np.zeros((1,) * array.ndim) for array in arrays))
-    inputs, arrow, result = subscripts.replace(" ", "").partition("->")
-
-    def spelled_out(term: str, rank: int) -> list[Any]:
-        before, dots, after = term.partition("...")
-        return [*before, *(range(len(before + after) - rank, 0) if dots else ()), *after]
-
-    labels = [spelled_out(term, array.ndim) for term, array in zip(inputs.split(","), arrays)]
+    labels, output = einsum_labels(subscripts, [array.ndim for array in arrays])
     for own, array in zip(labels, arrays):
         if len(set(zip(own, array._view.shape))) > len(set(own)):
             raise ValueError(f"einsum: the axes of a diagonal differ in length in {array.shape}")
-    if not arrow:
-        result = "..." + "".join(x for x in sorted(string.ascii_letters) if inputs.count(x) == 1)
-    unnamed = len({label for own in labels for label in own if isinstance(label, int)})
-    output = spelled_out(result, len(result.replace("...", "")) + unnamed)
     if len(arrays) == 1 and out is None and output and set(output) == set(labels[0]):
         # NumPy returns a view, whatever the dtype, and so sees later writes.
         return _with_axes(arrays[0], labels[0], output)
