@@ -225,7 +225,7 @@ class Source:
 
     def _shared(self, loop: For) -> str:
         shared = _by_number(used_by(list(walk(loop.body))) - private_to(loop))
-        name, self._is_shared = f"loop_{loop.counter.number}", True
+        name, self._is_shared = f"loop_{len(self._functions)}", True
         plain = For(loop.body, loop.counter, 0, 0, True)
         text = self._counted(plain, "start", "stop")
         self._function(name, ["i64 start", "i64 stop"], shared, [plain], text)
