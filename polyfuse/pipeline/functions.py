@@ -14,14 +14,7 @@ from polyfuse.tracing.state.purity import note_jitted
 
 
 class FunctionOperator(Operator):
-    """`function(x, **parameters)`, which `jit` compiles. Its signature names the parameters.
-
-    >>> import numpy as np
-    >>> from polyfuse.pipeline import Pipeline
-    >>> capped = FunctionOperator(lambda x, cap: np.minimum(x, cap), "signal", cap=1.0)
-    >>> Pipeline([capped])(np.array([0.5, 3.0]))
-    array([0.5, 1. ])
-    """
+    """`function(x, **parameters)`, which `jit` compiles. Its signature names the parameters."""
 
     def __init__(
         self,
