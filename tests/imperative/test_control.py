@@ -552,6 +552,28 @@ def test_checks_leave_a_loop_whose_indices_are_in_range():
     assert "is_wrong" in source_of(check(forces, *calls))
 
 
+def test_rotated_stores_are_shared_only_where_they_differ():
+    def stream(f, g, shifts):
+        for i in range(f.shape[1]):
+            for q in range(len(shifts)):
+                g[q, (i + shifts[q]) % g.shape[1]] = np.exp(f[q, i])
+
+    def collide(f, g, shifts):
+        for i in range(f.shape[1]):
+            for q in range(len(shifts)):
+                g[0, (i + shifts[q]) % g.shape[1]] = np.exp(f[q, i])
+
+    f, shifts = values((5, 9000), float), np.array([0, 1, -1, 4500, 20_000])
+    for function, n, is_shared in (
+        (stream, 9000, True),
+        (stream, 4000, False),
+        (collide, 9000, False),
+    ):
+        jitted = check(function, (f, np.zeros((5, n)), shifts))
+        line = f"line {function.__code__.co_firstlineno + 1}: shared"
+        assert (line in pf.explain(jitted)) == is_shared
+
+
 def test_asarray_with_a_dtype_converts():
     def halves(a):
         b = np.asarray(a, dtype=float)

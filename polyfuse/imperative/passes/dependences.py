@@ -6,8 +6,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from polyfuse.imperative.ir.buffers import Buffer, Pointer, may_alias
+from polyfuse.imperative.ir.buffers import Buffer, Input, Pointer, may_alias
 from polyfuse.imperative.ir.expressions import (
+    INDEX,
+    Apply,
     Expr,
     Load,
     Reduce,
@@ -26,6 +28,7 @@ from polyfuse.imperative.ir.statements import (
     Handover,
     Jump,
     Label,
+    Let,
     Move,
     Statement,
     Store,
@@ -134,10 +137,44 @@ class Dependences:
                 and others.isdisjoint(variables_of(x))
             ):
                 return False
+        if a.element == b.element and self._is_rotated(loop, a.element, others):
+            return False
         b = b._replace(facts=(*b.facts, counter - loop.start))
         other, new = self._renamed(b, variables | b.counters)
         gap = new[counter] - counter
         return not all(self._are_apart(a, other, (order - 1,)) for order in (gap, -gap))
+
+    def _is_rotated(self, loop: For, element: Load, own: frozenset[Var]) -> bool:
+        """As `g[q, (i + shift[q]) % n]` is: where the other indices agree, so do the shifts."""
+        inside, counter = list(walk(loop.body)), loop.counter
+        written = [each.target.buffer for each in inside if each.target]
+        agreed = {index for index in element.operands if isinstance(index, Var)} - {counter}
+        varying = {*own, counter} - agreed
+
+        def is_settled(expr: Expr) -> bool:
+            buffers = [load.buffer for load in loads_of(expr)]
+            is_fixed = all(
+                type(x) is Input and not any(may_alias(x, y) for y in written) for x in buffers
+            )
+            return is_fixed and varying.isdisjoint(variables_of(expr))
+
+        for each in inside:
+            if isinstance(each, Let) and is_settled(each.value):
+                varying.discard(each.variable)
+        for index in element.operands:
+            if isinstance(index, Apply) and index.name == "remainder" and index.dtype == INDEX:
+                place, length = index.operands
+                if isinstance(place, Apply) and place.name in ("add", "subtract"):
+                    place = place.operands[0] + place.operands[1] * (
+                        1 if place.name == "add" else -1
+                    )
+                if is_settled(place - counter) and is_settled(length):
+                    room = length - loop.stop + loop.start
+                    if own.isdisjoint(variables_of(room)) and self._prover.proves(
+                        loop.facts, Guarding.LASTING, room
+                    ):
+                        return True
+        return False
 
 
 def private_to(loop: For) -> frozenset[Var | Buffer]:
