@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ast
 import types
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
@@ -20,6 +20,7 @@ from polyfuse.errors import TraceError
 from polyfuse.imperative.ir.expressions import example_of, value_of
 from polyfuse.imperative.ir.statements import Line, Loop, Store, walk
 from polyfuse.imperative.launches import Launching
+from polyfuse.imperative.pace import Pace
 from polyfuse.imperative.passes.work import work_of
 from polyfuse.imperative.python.names import captured_in, live_at_head, live_before, own_nodes
 from polyfuse.imperative.python.recording import Recording, Request, record
@@ -39,8 +40,6 @@ _LEAST_WORK = 50_000
 _LEAST_LOOP_WORK = 50
 _LEAST_ELEMENTS = 4096
 _TRIAL_ITERATIONS = 4
-_BRIEF = 20e-6
-"""The seconds of a run that is mostly the driver's own work."""
 
 Cells = tuple[types.CellType, ...]
 Exit = tuple[str, Any] | None
@@ -97,31 +96,6 @@ class Drivers:
         return function if isinstance(driver, str) else partial(driver.call_as_helper, function)
 
 
-class _Pace:
-    """Whether some code is so brief that Python runs it sooner than a segment can be entered."""
-
-    def __init__(self, shared: Drivers) -> None:
-        self._shared, self._brief_runs = shared, 0
-        self.prefers_python = False
-
-    def note(self, began: float, inexact_before: int) -> None:
-        """After a run through segments. The clock may choose only if both give the same bits."""
-        is_brief = perf_counter() - began < _BRIEF and self._shared.inexact_run == inexact_before
-        self._brief_runs = (self._brief_runs + 1) * is_brief
-        self.prefers_python = self._brief_runs >= _TRIAL_ITERATIONS
-
-    def while_brief(self, items: Iterator[Any], ended: list[bool]) -> Iterator[Any]:
-        """The items, until one takes long. `ended` stays empty if the loop over them is left."""
-        began = perf_counter()
-        for item in items:
-            yield item
-            if (now := perf_counter()) - began > _BRIEF:
-                self.prefers_python = False
-                break
-            began = now
-        ended.append(True)
-
-
 class _Step(NamedTuple):
     """It runs the statements before `stop`, or returns `MISSED`."""
 
@@ -142,7 +116,7 @@ class Driver:
         self.statements = StatementCode(code, definition, shared.callee)
         body = body_of(definition)
         self.always_live = captured_in(*body) | set(code.co_freevars)
-        self._body, self._pace = _Block(self, body, set(), set()), _Pace(shared)
+        self._body, self._pace = _Block(self, body, set(), set()), Pace()
 
     def call(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         left = self._body.run(function, self.statements.cells(function, args, kwargs))
@@ -152,11 +126,11 @@ class Driver:
         pace, began = self._pace, perf_counter()
         if pace.prefers_python:
             result = function(*args, **kwargs)
-            pace.prefers_python = perf_counter() - began < _BRIEF
+            pace.note_python(began)
             return result
         before = self.shared.inexact_run
         result = self.call(function, *args, **kwargs)
-        pace.note(began, before)
+        pace.note(began, is_exact=self.shared.inexact_run == before)
         return result
 
     def repeater(self) -> tuple[Callable[..., Any], Callable[[Any], Any]] | None:
@@ -340,7 +314,7 @@ class _Compound:
         plain: Callable[..., Any],
     ) -> None:
         self._node, self._plain, self._shared, code = node, plain, driver.shared, driver.statements
-        self._pace = _Pace(self._shared)
+        self._pace = Pace()
         inner = list(own_nodes(*node.body, *node.orelse))
         self._has_loops = _has_loops(inner)
         # A loop under a condition may have its turn only later.
@@ -377,7 +351,7 @@ class _Compound:
                 return (
                     self._rest(function, cells, items) if is_for else self._plain(function, cells)
                 )
-            self._pace.note(began, inexact)
+            self._pace.note(began, is_exact=self._shared.inexact_run == inexact)
             if is_for and self._pace.prefers_python and not node.orelse:
                 ended: list[bool] = []
                 left = self._rest(function, cells, self._pace.while_brief(items, ended))

@@ -215,6 +215,11 @@ def test_no_argument_is_kept_alive():
     assert [each() for each in references] == [None, None]
 
 
+def set_clock(monkeypatch, clock):
+    for module in ("driver", "pace"):
+        monkeypatch.setattr(f"polyfuse.imperative.{module}.perf_counter", clock)
+
+
 def odd_part(k):
     while k and k % 2 == 0:
         k //= 2
@@ -230,7 +235,7 @@ def quarters(n):
 
 @pytest.mark.parametrize(("helper", "is_left"), [(odd_part, True), (quarters, False)])
 def test_brief_helpers_go_back_to_python_unless_they_round_otherwise(helper, is_left, monkeypatch):
-    monkeypatch.setattr("polyfuse.imperative.driver.perf_counter", lambda: 0.0)
+    set_clock(monkeypatch, lambda: 0.0)
     jitted = check(lambda n: [helper(i) for i in range(n)], (100,), strict=False)
     assert (jitted._drivers.segments_run < 10) == is_left
 
@@ -249,7 +254,7 @@ def test_brief_iterations_go_back_to_python_until_one_takes_long(monkeypatch):
         return counts
 
     ticks = []
-    monkeypatch.setattr("polyfuse.imperative.driver.perf_counter", lambda: sum(ticks))
+    set_clock(monkeypatch, lambda: sum(ticks))
     brief = check(tally, (80, ()), (100, ()), strict=False)
     slow = check(tally, (80, range(40, 80)), strict=False)
     assert brief._drivers.segments_run < 10 and 39 <= slow._drivers.segments_run < 50
