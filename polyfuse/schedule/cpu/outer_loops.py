@@ -34,6 +34,8 @@ class Elements(NestRule, CPUScheduleRule):
         outer, *inner = nest.inames
         if len(nest.inner_nests()) < 2 or not _has_own_arrays(kernel, nest):
             return "its iterations pass no arrays of their own from nest to nest"
+        if all(len(statement.loops) < 3 for statement in nest.statements):
+            return "its iterations are rows, which the rules for reductions take"
         if not _are_small(kernel, nest, inner):
             return "its inner loops may be long"
         if outer not in nest.common or nest.carries(outer) == "dependence":
