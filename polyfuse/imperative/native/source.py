@@ -34,9 +34,11 @@ from polyfuse.imperative.ir.statements import (
 )
 from polyfuse.imperative.native.expressions import Printer, type_name
 from polyfuse.imperative.passes.dependences import private_to, used_by
+from polyfuse.imperative.passes.inlining import cost_of
 
 _MOST_STACK_BYTES = 4096
 _STRIP = 1 << 20
+_CHEAP = 6
 _LEAST_TIMED_WORK = 2048
 """Reading the clock would be a large part of a shorter loop."""
 _KINDS = {"b": "SIGNED", "i": "SIGNED", "u": "UNSIGNED", "f": "REAL", "c": "COMPLEX"}
@@ -173,7 +175,12 @@ class Source:
         return f"pf_retain({window.first.buffer.root.name}_owner)"
 
     def _If(self, branch: If) -> str:
-        text = self._nested(f"if ({self.print(branch.condition)})", branch.then)
+        test, arms = self.print(branch.condition), [*branch.then, *branch.otherwise]
+        is_choice = all(isinstance(x, Move) and not x.pointers and not x.loads for x in arms)
+        if is_choice and sum(cost_of(x) for each in arms for x in each.expressions) <= _CHEAP:
+            # Or the compiler turns the select back into a branch, which data would mispredict.
+            test = f"__builtin_unpredictable({test})"
+        text = self._nested(f"if ({test})", branch.then)
         return f"{text} {self._nested('else', branch.otherwise)}" if branch.otherwise else text
 
     def _Label(self, label: Label) -> str:

@@ -151,19 +151,17 @@ def mapped(name: str, operands: Sequence[Array | Number], types: Sequence[DType]
     if isinstance(result, Array):
         parts = (x.identity if isinstance(x, Array) else y for x, y in zip(operands, sources))
         result.notes["recipe"] = (name, *types, *parts)
-        _follow_selection(result, name, operands, types)
+        # With a sparse mask, most of a costly function's work would be thrown away.
+        is_product = name == "power" and getattr(element([0] * len(shape)), "name", "") != name
+        if name not in COSTLY or is_product:
+            _follow_selection(result, name, operands, types)
     return result
 
 
 def _follow_selection(result: Array, name: str, operands: Any, types: Sequence[DType]) -> None:
     """`f(x[mask])` is `f(x)[mask]`, which a masked store or a sum can use without packing."""
     selections = [each.noted("selection") for each in operands if isinstance(each, Array)]
-    # With a sparse mask, most of a costly function's work would be thrown away.
-    if (
-        name not in COSTLY
-        and all(selections)
-        and len({each.mask.identity for each in selections}) == 1
-    ):
+    if all(selections) and len({each.mask.identity for each in selections}) == 1:
         whole = [x.noted("selection").source if isinstance(x, Array) else x for x in operands]
         result.notes["selection"] = selections[0]._replace(source=mapped(name, whole, types))
 
