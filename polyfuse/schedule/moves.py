@@ -18,7 +18,13 @@ from polyfuse.lowering.passes import lower
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import NestRule
 from polyfuse.target import Target
-from polyfuse.transform import prioritize_loops, reuse_values, split_iname, tag_inames
+from polyfuse.transform import (
+    prioritize_loops,
+    realize_reduction,
+    reuse_values,
+    split_iname,
+    tag_inames,
+)
 from polyfuse.transform.memory.cse import shares_a_value
 
 _FEWEST_LANES = 4
@@ -67,6 +73,12 @@ def by_first_rule(
             if isinstance(result := rule.schedule(kernel, target, nest), Kernel):
                 return runnable(result, target)
     return None
+
+
+def with_reductions_realized(kernel: Kernel, nest: LoopNest) -> Kernel:
+    """The kernel with an instruction for each statement of the nest, as `reschedule` needs."""
+    reducing = list(dict.fromkeys(s.instruction for s in nest.statements if s.part))
+    return realize_reduction(kernel, reducing) if reducing else kernel
 
 
 def with_values_reused(kernel: Kernel, inames: Sequence[str]) -> Kernel:

@@ -18,7 +18,7 @@ from polyfuse.schedule.cpu.rules import ColumnReduction
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import CPUScheduleRule, NestRule
 from polyfuse.target import Target
-from polyfuse.transform import chunk_iname, privatize_scatter, realize_reduction, reschedule
+from polyfuse.transform import chunk_iname, privatize_scatter, reschedule
 from polyfuse.transform.reductions.scatter import scattered_arrays
 
 _MOST_COPIES = 16
@@ -45,8 +45,7 @@ class Scatter(NestRule, CPUScheduleRule):
         copies = min(target.cores, _MOST_COPIES if work == 1 else max(work // 4, 2), _MOST_COPIES)
         if copies < 2 or (pays := _where_it_pays(kernel, outer, names, work, copies)) is None:
             return "copies of its arrays would not pay"
-        if reducing := list(dict.fromkeys(s.instruction for s in nest.statements if s.part)):
-            kernel = realize_reduction(kernel, reducing)
+        kernel = moves.with_reductions_realized(kernel, nest)
         kernel = _in_two_versions(kernel, nest.found_in(kernel), pays)
         chunked = chunk_iname(kernel, outer, copies)
         chunk = next(iname for iname in chunked.inames if iname not in kernel.inames)

@@ -16,10 +16,11 @@ from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import loops_in
 from polyfuse.ir.regions import IN, OUT, Region
 from polyfuse.ir.statements import Statement
+from polyfuse.schedule import moves
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.polyhedral.dependences import Dependences
 from polyfuse.schedule.polyhedral.partial_schedule import LOOP_NUMBER, Graph, Piece, entered
-from polyfuse.transform import privatize_temporaries_with_inames, realize_reduction
+from polyfuse.transform import privatize_temporaries_with_inames
 from polyfuse.transform.loops.rescheduling import reschedule, separate_temporaries
 from polyfuse.transform.memory.live_ranges import with_separate_live_ranges
 
@@ -37,8 +38,7 @@ def prepared(kernel: Kernel, nest: LoopNest) -> tuple[Kernel, Graph]:
         raise TransformError("one of its loops is distributed already")
     if len(nest.statements) > _MOST_STATEMENTS:
         raise TransformError(f"it has more than {_MOST_STATEMENTS} statements")
-    if reducing := list(dict.fromkeys(s.instruction for s in nest.statements if s.part)):
-        kernel = realize_reduction(kernel, reducing)
+    kernel = moves.with_reductions_realized(kernel, nest)
     if with_separate_live_ranges(kernel, nest.inames) is not kernel:
         kernel = separate_temporaries(kernel, list(nest.inames))
     return kernel, Graph(Dependences(kernel.nest, nest.found_in(kernel)))
