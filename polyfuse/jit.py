@@ -5,8 +5,7 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-import loopy as lp
-
+from polyfuse.adapter import LoopKernel, TranslationUnit
 from polyfuse.codegen.interface import Signature
 from polyfuse.imperative.function import JittedFunction
 from polyfuse.ir.fp_contract import with_fp_contract
@@ -50,7 +49,7 @@ def jit(
         return partial(
             jit, device=device, check_bounds=check_bounds, contract=contract, strict=strict
         )
-    if callable(kernel) and not isinstance(kernel, Kernel | lp.TranslationUnit | lp.LoopKernel):
+    if callable(kernel) and not isinstance(kernel, Kernel | TranslationUnit | LoopKernel):
         schedule = _schedule_contracted if contract else schedule_call
         return JittedFunction(kernel, device, schedule, strict)
     kernel = as_kernel(kernel)

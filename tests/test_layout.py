@@ -1,15 +1,17 @@
 """The shape of the package."""
 
 import ast
+import re
+from collections import Counter
 from graphlib import TopologicalSorter
 from pathlib import Path
 
 import polyfuse as pf
 
 PACKAGE = Path(pf.__file__).parent
-LAYERS = """version errors extras foreign_caches target ir frontend loopy_io analysis transform
-    lowering schedule codegen runtime autoschedule program testing tracing imperative export
-    loopy_api display tune jit pipeline logits pytorch methods __init__ cli __main__"""
+LAYERS = """version errors extras foreign_caches target adapter ir frontend loopy_io analysis
+    transform lowering schedule codegen runtime autoschedule program testing tracing imperative
+    export loopy_api display tune jit pipeline logits pytorch methods __init__ cli __main__"""
 
 
 def layer_of(path):
@@ -54,6 +56,38 @@ def test_no_modules_of_a_package_import_each_other_in_a_circle():
             if used in paths and layer_of(paths[used]) == layer_of(path):
                 imports[name].add(used)
     assert set(TopologicalSorter(imports).static_order()) == paths.keys()
+
+
+def imports_in(path):
+    """(module, name) pairs. The name is None for a whole module."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.ImportFrom):
+            yield from ((node.module, alias.name) for alias in node.names)
+        elif isinstance(node, ast.Import):
+            yield from ((alias.name, None) for alias in node.names)
+
+
+def test_only_the_adapter_imports_loopy():
+    importers = {
+        layer_of(path)
+        for path in PACKAGE.rglob("*.py")
+        for module, _ in imports_in(path)
+        if module.split(".")[0] == "loopy"
+    }
+    assert importers == {"adapter"}
+
+
+def test_the_adapter_hands_on_single_names_that_are_used():
+    handed_on = {
+        name
+        for path in PACKAGE.rglob("*.py")
+        for module, name in imports_in(path)
+        if module.startswith("polyfuse.adapter")
+    }
+    assert handed_on.isdisjoint({"loopy", "*", None})
+    words = Counter(w for p in PACKAGE.rglob("*.py") for w in re.findall(r"\w+", p.read_text()))
+    taken = {name for path in PACKAGE.glob("adapter/*.py") for _, name in imports_in(path)}
+    assert [name for name in taken - {None, "annotations"} if words[name] < 2] == []
 
 
 def test_every_folder_is_a_package_so_that_it_is_installed():

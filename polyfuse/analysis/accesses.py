@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 
 import islpy as isl
 import pymbolic.primitives as p
-from loopy.symbolic import LinearSubscript
 
+from polyfuse.adapter import LinearSubscript
 from polyfuse.analysis.types.inference import (
     Types,
     declared_dtype,

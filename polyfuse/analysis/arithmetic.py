@@ -15,8 +15,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import pymbolic.primitives as p
-from loopy.symbolic import TypeCast
 
+from polyfuse.adapter import TypeCast
 from polyfuse.errors import ArgumentError, KernelError
 from polyfuse.ir.conversions import is_index_mark, is_mark
 from polyfuse.ir.expressions import (

@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Any
 
 import pymbolic.primitives as p
-from loopy.symbolic import LinearSubscript
 
+from polyfuse.adapter import LinearSubscript
 from polyfuse.ir import regions
 from polyfuse.ir.expressions import Expr, free_names, multiply, subtract, walk
 from polyfuse.ir.functions import addressed_arrays

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pymbolic.primitives as p
-from loopy.symbolic import LinearSubscript, TypeCast
 
+from polyfuse.adapter import LinearSubscript, TypeCast
 from polyfuse.analysis.enumeration import integer_function
 from polyfuse.ir import regions
 from polyfuse.ir.expressions import (

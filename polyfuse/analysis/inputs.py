@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 from itertools import cycle, islice
 from typing import Any
 
-import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
 
+from polyfuse.adapter import auto
 from polyfuse.analysis.bounds import out_of_bounds
 from polyfuse.analysis.dataflow import reads_initial_value
 from polyfuse.analysis.enumeration import run_order
@@ -104,7 +104,7 @@ def shape_of(array: Any, sizes: Mapping[str, int]) -> tuple[int, ...]:
 
 
 def declared_dtypes(nest: Nest) -> dict[str, np.dtype[Any]]:
-    typed = (arg for arg in nest.kernel.args if arg.dtype is not None and arg.dtype is not lp.auto)
+    typed = (arg for arg in nest.kernel.args if arg.dtype is not None and arg.dtype is not auto)
     return {arg.name: arg.dtype.numpy_dtype for arg in typed}
 
 

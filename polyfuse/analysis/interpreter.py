@@ -6,11 +6,10 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
-import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
-from loopy.symbolic import LinearSubscript
 
+from polyfuse.adapter import LinearSubscript, TemporaryVariable
 from polyfuse.analysis.arithmetic import (
     Evaluator,
     IndexEvaluator,
@@ -269,7 +268,7 @@ class Interpreter:
             index = tuple([int(compute()) for compute in computes])
             for value, extent in zip(index, extents or ()):
                 if not 0 <= value < extent:
-                    is_argument = not isinstance(variable, lp.TemporaryVariable)
+                    is_argument = not isinstance(variable, TemporaryVariable)
                     raise (ArgumentError if is_argument else KernelError)(
                         f"`{show(node)}` is out of bounds{self._at(statement)}: the index is "
                         f"{list(index)}, and {name!r} has shape {shape}."

@@ -9,8 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import loopy as lp
-
+from polyfuse.adapter import LoopKernel, TranslationUnit
 from polyfuse.errors import PolyfuseError, first_line, unknown_name
 from polyfuse.ir.kernel import Kernel
 from polyfuse.loopy_io.from_loopy import as_kernel
@@ -85,7 +84,7 @@ class Loader:
 
 
 def _is_kernel(value: Any) -> bool:
-    return isinstance(value, Kernel | lp.TranslationUnit | lp.LoopKernel)
+    return isinstance(value, Kernel | TranslationUnit | LoopKernel)
 
 
 def _is_compiled(value: Any) -> bool:

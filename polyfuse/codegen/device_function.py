@@ -6,10 +6,10 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import cgen
-import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
 
+from polyfuse.adapter import ValueArg
 from polyfuse.analysis.types.promotion import COUNT
 from polyfuse.codegen.assignments import Code
 from polyfuse.codegen.body import BodyWriter
@@ -142,7 +142,7 @@ class DeviceFunction:
         module, values = self._module, {}
         for argument in module.nest.kernel.args:
             name = argument.name
-            if isinstance(argument, lp.ValueArg) and name in module.types.variables:
+            if isinstance(argument, ValueArg) and name in module.types.variables:
                 values[name] = self._scalar_argument(name)
             elif name in module.signature.layouts and isinstance(argument.shape, tuple):
                 for axis in range(len(argument.shape)):

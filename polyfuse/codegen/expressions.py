@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from typing import Any
 
-import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
 
+from polyfuse.adapter import LinearSubscript, TypeCast
 from polyfuse.analysis import bounds
 from polyfuse.analysis.types.powers import alternates, is_signed_power, with_float_operands
 from polyfuse.analysis.types.promotion import BOOL, COUNT, Type, operation_type, promote
@@ -231,9 +231,9 @@ class ExpressionWriter:
             return ops.invert(parts[0])
         if isinstance(expr, p.Lookup):
             return calls.call(expr.name, parts)
-        if isinstance(expr, lp.TypeCast) and type_.dtype == HALF:
+        if isinstance(expr, TypeCast) and type_.dtype == HALF:
             return ops.from_half_bits(ops.half_bits(parts[0]), parts[0].width)
-        if isinstance(expr, lp.TypeCast):
+        if isinstance(expr, TypeCast):
             return ops.cast(parts[0], type_)
         raise KernelError(f"polyfuse can't generate code for `{expr}`.")
 
@@ -345,7 +345,7 @@ class ExpressionWriter:
         ops, lanes, array = module.ops, scope.lanes, module.array(name)
         index, shape = indices(reference), bounds.extents(reference, array.shape)
         strides = array.strides
-        if isinstance(reference, lp.LinearSubscript):
+        if isinstance(reference, LinearSubscript):
             index, strides = self._unflattened(name, index[0], array)
         if lanes is not None:
             index = tuple(settled(each, scope.everywhere, module.nest.integers) for each in index)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import loopy as lp
 import pymbolic.primitives as p
 
+from polyfuse.adapter import auto
 from polyfuse.analysis.bounds import Bounds
 from polyfuse.analysis.index_inputs import bound_inputs
 from polyfuse.analysis.types.inference import Types
@@ -128,7 +128,7 @@ class Module:
         if not argument.dim_tags:
             return c_strides(shape)
         for tag in argument.dim_tags:
-            if getattr(tag, "stride", lp.auto) is lp.auto:
+            if getattr(tag, "stride", auto) is auto:
                 raise KernelError(
                     f"An axis of {argument.name!r} is tagged {tag}, and polyfuse needs plain "
                     "strides. Remove the tag: `vec` loops work on ordinary arrays."

@@ -5,8 +5,8 @@ from __future__ import annotations
 from textwrap import dedent
 from typing import Any, NamedTuple
 
-import loopy as lp
-
+from polyfuse.adapter import NumpyType
+from polyfuse.adapter.callables import PreambleInfo
 from polyfuse.codegen.module import Module
 
 
@@ -25,13 +25,13 @@ def user_preambles(module: Module) -> list[str]:
     found = list(kernel.preambles)
     called = {
         _SeenFunction(
-            name, name, tuple(lp.NumpyType(t.dtype) for t in types), (lp.NumpyType(result.dtype),)
+            name, name, tuple(NumpyType(t.dtype) for t in types), (NumpyType(result.dtype),)
         )
         for (name, types), result in module.calls.opaque.items()
     }
-    dtypes = {lp.NumpyType(type_.dtype) for type_ in module.types.variables.values()}
+    dtypes = {NumpyType(type_.dtype) for type_ in module.types.variables.values()}
     for generator in kernel.preamble_generators:
-        found += generator(lp.PreambleInfo(kernel, dtypes, called, set(), None))
+        found += generator(PreambleInfo(kernel, dtypes, called, set(), None))
     for function in module.calls.specialized:
         found += function.generate_preambles(kernel.target)
     by_tag = dict(reversed(found))

@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from textwrap import indent
 from typing import Any
 
-import loopy as lp
 import numpy as np
 
+from polyfuse.adapter import AddressSpace, TemporaryVariable, auto
 from polyfuse.analysis.inputs import assumed_dtypes
 from polyfuse.analysis.sizes import evaluate_shape
 from polyfuse.analysis.types.inference import declared_dtype
@@ -94,8 +94,8 @@ def outline(kernel: Kernel) -> str:
 
 def _remarks(variable: Any) -> list[str]:
     remarks = []
-    if isinstance(variable, lp.TemporaryVariable) and variable.address_space is not lp.auto:
-        remarks.append(lp.AddressSpace(variable.address_space).name.lower())
+    if isinstance(variable, TemporaryVariable) and variable.address_space is not auto:
+        remarks.append(AddressSpace(variable.address_space).name.lower())
     axes = getattr(variable, "dim_tags", None) or ()
     strides = tuple(getattr(axis, "stride", None) for axis in axes)
     if strides and not _is_dense(variable.shape, strides):
@@ -105,7 +105,7 @@ def _remarks(variable: Any) -> list[str]:
 
 def _is_dense(shape: Any, strides: tuple[Expr, ...]) -> bool:
     """Whether the strides are those of C order, however they are spelled. Unknown ones pass."""
-    if not isinstance(shape, tuple) or any(x is None or x is lp.auto for x in (*shape, *strides)):
+    if not isinstance(shape, tuple) or any(x is None or x is auto for x in (*shape, *strides)):
         return True
     sizes = {name: 1009 + 30 * n for n, name in enumerate(sorted(free_names((shape, strides))))}
     return evaluate_shape(strides, sizes) == dense_strides(evaluate_shape(shape, sizes))

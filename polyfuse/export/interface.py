@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import loopy as lp
-
+from polyfuse.adapter import CTarget
 from polyfuse.codegen.interface import Signature
 from polyfuse.errors import ArgumentError
 from polyfuse.export.files import as_one_file, exported_files, write_files
@@ -34,7 +33,7 @@ def generate_code(kernel: Any, target: str | None = None, device: Any = None) ->
     """
     kernel = as_kernel(kernel)
     if target is None:
-        target = "c" if isinstance(kernel.entry.target, lp.CTarget) else "opencl"
+        target = "c" if isinstance(kernel.entry.target, CTarget) else "opencl"
     return source_of(kernel, Signature(), target_for(target, device))
 
 

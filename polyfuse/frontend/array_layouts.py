@@ -9,13 +9,12 @@ from itertools import pairwise
 from operator import getitem
 from typing import Any
 
-import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
-from loopy.kernel.array import SeparateArrayArrayDimTag, VectorArrayDimTag
-from loopy.symbolic import LinearSubscript
 from pytools.tag import UniqueTag, tag_dataclass
 
+from polyfuse.adapter import ArrayArg, Assignment, LinearSubscript, TemporaryVariable, auto
+from polyfuse.adapter.layouts import SeparateArrayArrayDimTag, VectorArrayDimTag
 from polyfuse.errors import ArgumentError, KernelError
 from polyfuse.frontend.foreign_code import with_flat_indices
 from polyfuse.frontend.records import FieldOf, field_of
@@ -172,7 +171,7 @@ def unpack(parts: Mapping[str, Any], arguments: dict[str, Any]) -> None:
 def with_separate_arrays(kernel: Kernel, declared: Mapping[str, Any]) -> Kernel:
     """An argument `x` with an axis tagged `sep` is the arguments `x_s0`, `x_s1`, and so on."""
     for array in declared.values():
-        tags = enumerate(array.dim_tags or ()) if isinstance(array, lp.ArrayArg) else ()
+        tags = enumerate(array.dim_tags or ()) if isinstance(array, ArrayArg) else ()
         if axes := [axis for axis, tag in tags if isinstance(tag, SeparateArrayArrayDimTag)]:
             kernel = _separated(kernel, array, axes)
     return kernel
@@ -213,7 +212,7 @@ def _separated(kernel: Kernel, declared: Any, axes: Sequence[int]) -> Kernel:
     draft.items = [each for item in draft.items for each in _stores(draft, item, array.name, cases)]
     _redirect(draft, array.name, read)
     part = with_shape(array.copy(_separation_info=None), rest(array.shape))
-    if all(getattr(tag, "stride", lp.auto) is not lp.auto for tag in rest(declared.dim_tags)):
+    if all(getattr(tag, "stride", auto) is not auto for tag in rest(declared.dim_tags)):
         part = part.copy(dim_tags=rest(declared.dim_tags))
     position = draft.args.index(array)
     parts = [
@@ -229,7 +228,7 @@ def _stores(draft: Draft, item: Item, name: str, cases: Callable[[Index], Any]) 
     insn = item.insn
     if name not in map(name_of, getattr(insn, "assignees", ())):
         return [item]
-    if not isinstance(insn, lp.Assignment) or insn.atomicity:
+    if not isinstance(insn, Assignment) or insn.atomicity:
         raise KernelError(f"{name!r} has a `sep` axis, so only plain assignments can write it.")
     copies: list[Any] = []
     for tests, target in cases(indices(insn.assignee)):
@@ -311,9 +310,7 @@ def _merge(draft: Draft, base: str, arrays: Sequence[Any]) -> None:
     name = draft.fresh_name(base)
     ends = [add(a.offset, _flat_index(a, tuple(add(n, -1) for n in a.shape)), 1) for a in arrays]
     length = max(ends) if all(map(is_integer, ends)) else p.Max(tuple(ends))
-    draft.temporaries[name] = lp.TemporaryVariable(
-        name, first.dtype, (length,), first.address_space
-    )
+    draft.temporaries[name] = TemporaryVariable(name, first.dtype, (length,), first.address_space)
     for array in arrays:
 
         def shared(index: Index, array: Any = array) -> Expr:

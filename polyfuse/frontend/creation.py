@@ -10,11 +10,14 @@ from functools import partial
 from typing import Any
 
 import islpy as isl
-import loopy as lp
 from constantdict import constantdict
-from loopy.kernel.creation import resolve_dependencies
-from loopy.transform.instruction import uniquify_instruction_ids
 
+from polyfuse.adapter import CInstruction, CTarget, LoopyError, OpenCLTarget, TargetBase, library
+from polyfuse.adapter.syntax import (
+    MOST_RECENT_LANGUAGE_VERSION,
+    resolve_dependencies,
+    uniquify_instruction_ids,
+)
 from polyfuse.errors import KernelError, first_line, unknown_name, warn
 from polyfuse.frontend.data_bounds import with_bound_reads
 from polyfuse.frontend.declarations import Declarations
@@ -58,8 +61,8 @@ def make_kernel(
             y_sum = y_sum + x[j]
         y[i] = 5 + y_sum
     """
-    for option in options.keys() - inspect.signature(lp.make_kernel).parameters.keys():
-        known = inspect.signature(lp.make_kernel).parameters
+    for option in options.keys() - inspect.signature(library.make_kernel).parameters.keys():
+        known = inspect.signature(library.make_kernel).parameters
         raise KernelError(unknown_name("make_kernel option", option, known))
     instructions = list(instructions) if isinstance(instructions, Iterator) else instructions
     with limits.analysis_budget("Reading the kernel"):
@@ -67,10 +70,10 @@ def make_kernel(
         text = TextReader(instructions)
         if not any(needs_callee(line.insn) for line in text.lines):
             return _make_kernel(written, text, kernel_data, options)
-    options = {"lang_version": lp.MOST_RECENT_LANGUAGE_VERSION, **options}
+    options = {"lang_version": MOST_RECENT_LANGUAGE_VERSION, **options}
     try:
-        return lp.make_kernel(domains, instructions, kernel_data, **options)
-    except (lp.LoopyError, ValueError) as error:
+        return library.make_kernel(domains, instructions, kernel_data, **options)
+    except (LoopyError, ValueError) as error:
         raise KernelError(f"make_kernel: {first_line(error)}") from error
 
 
@@ -145,7 +148,7 @@ def _with_foreign_code(
         value = as_calls(rule.expression, known=known.union(rule.arguments))
         rules[name] = replace(rule, expression=value)
     for line in lines:
-        if isinstance(line.insn, lp.CInstruction):
+        if isinstance(line.insn, CInstruction):
             variables = dict.fromkeys([*names, *line.insn.read_variables]) | declarations.variables
             loops = (block.iname for block in line.blocks)
             line.insn = c_code_as_call(line.insn, variables, sizes.union(loops), table)
@@ -156,18 +159,18 @@ def _with_foreign_code(
 
 def _empty_unit(options: Mapping[str, Any]) -> Any:
     """A translation unit with the user's name, assumptions, preambles and options."""
-    options = {"lang_version": lp.MOST_RECENT_LANGUAGE_VERSION, **options}
+    options = {"lang_version": MOST_RECENT_LANGUAGE_VERSION, **options}
     assumptions = options.pop("assumptions", None)
     check_options(options.get("options"))
     target = options.get("target")
-    if isinstance(target, lp.TargetBase) and not isinstance(target, lp.OpenCLTarget | lp.CTarget):
+    if isinstance(target, TargetBase) and not isinstance(target, OpenCLTarget | CTarget):
         warn(
             f"target={type(target).__name__}() applies only to generate_code_v2 and .to_loopy(). "
             "Other code is in the language of the device, or of generate_code(target=...)."
         )
     try:
-        unit = lp.make_kernel("{:}", [], [], **options)
-    except (lp.LoopyError, TypeError, ValueError) as error:
+        unit = library.make_kernel("{:}", [], [], **options)
+    except (LoopyError, TypeError, ValueError) as error:
         raise KernelError(f"make_kernel: {first_line(error)}") from error
     entry = unit.default_entrypoint
     return unit.with_kernel(entry.copy(assumptions=read_assumptions(assumptions or "")))
@@ -287,7 +290,7 @@ def _resolve_ids(lines: Sequence[Line], empty: Any) -> None:
                 raise KernelError(f"In `{line.text}`: {unknown_name('instruction id', name, ids)}")
     try:
         kernel = resolve_dependencies(kernel)
-    except lp.LoopyError as error:
+    except LoopyError as error:
         raise KernelError(first_line(error)) from error
     for line, insn in zip(lines, kernel.instructions):
         line.insn = insn

@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-import loopy as lp
 import pymbolic.primitives as p
 from pytools import UniqueNameGenerator
 
+from polyfuse.adapter import Assignment
 from polyfuse.errors import KernelError
 from polyfuse.frontend.text import Block, Line
 from polyfuse.frontend.written_domains import WrittenDomains
@@ -42,7 +42,7 @@ def with_bound_reads(
                 if (key := (name, (outer, conditions) if is_constant else loop)) in done:
                     continue
                 done.add(key)
-                insn = lp.Assignment(
+                insn = Assignment(
                     p.Variable(name),
                     value,
                     id=fresh_id(name),

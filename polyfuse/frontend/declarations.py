@@ -6,17 +6,27 @@ from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any
 
-import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
-from loopy.kernel.array import (
+from pytools.tag import UniqueTag, tag_dataclass
+
+from polyfuse.adapter import (
+    ArrayArg,
+    ConstantArg,
+    GlobalArg,
+    ImageArg,
+    KernelArgument,
+    TemporaryVariable,
+    ValueArg,
+    auto,
+    to_loopy_type,
+)
+from polyfuse.adapter.layouts import (
     ArrayBase,
     ComputedStrideArrayDimTag,
     FixedStrideArrayDimTag,
     convert_computed_to_fixed_dim_tags,
 )
-from pytools.tag import UniqueTag, tag_dataclass
-
 from polyfuse.errors import KernelError, unknown_name
 from polyfuse.frontend.array_layouts import (
     with_declared_layouts,
@@ -51,7 +61,7 @@ class Declarations:
     ) -> None:
         self.temporaries = dict(options.pop("temporary_variables", None) or {})
         order = options.pop("default_order", "C")
-        if order not in ("C", "c", "F", "f", lp.auto, None):
+        if order not in ("C", "c", "F", "f", auto, None):
             raise KernelError(unknown_name("default_order", order, "CF"))
         self._order = "F" if order in ("f", "F") else "C"
         self._args: dict[str, Any] = {}
@@ -62,18 +72,18 @@ class Declarations:
             if entry is ... or (isinstance(entry, str) and entry.strip() == "..."):
                 self._guess = True
                 continue
-            if not isinstance(entry, str | lp.KernelArgument | lp.TemporaryVariable):
+            if not isinstance(entry, str | KernelArgument | TemporaryVariable):
                 raise KernelError(f"{entry!r} is not a declaration, such as lp.GlobalArg(...).")
             for name in filter(None, map(str.strip, getattr(entry, "name", entry).split(","))):
                 if name in self.names:
                     raise KernelError(f"{name!r} is declared twice.")
-                table = self.temporaries if isinstance(entry, lp.TemporaryVariable) else self._args
+                table = self.temporaries if isinstance(entry, TemporaryVariable) else self._args
                 table[name] = None if isinstance(entry, str) else entry.copy(name=name)
         for name, dtype in in_text.items():
             if name in self.names:
                 raise KernelError(f"{name!r} is declared both with `<>` and in the argument list.")
             try:
-                self.temporaries[name] = lp.TemporaryVariable(name, dtype and np.dtype(dtype))
+                self.temporaries[name] = TemporaryVariable(name, dtype and np.dtype(dtype))
             except TypeError as error:
                 raise KernelError(f"`<{dtype}> {name}` names an unknown type.") from error
 
@@ -98,7 +108,7 @@ class Declarations:
         return set().union(*map(layout_names, (*self._args.values(), *self.temporaries.values())))
 
     def _in_default_order(self, array: Any) -> Any:
-        is_open = isinstance(array, lp.ArrayArg) and array.order is lp.auto
+        is_open = isinstance(array, ArrayArg) and array.order is auto
         return array.copy(order=self._order) if is_open else array
 
     def complete(self, draft: Draft, sizes: Collection[str]) -> Kernel:
@@ -128,9 +138,9 @@ class Declarations:
         for name, arg in {**self._args, **dict.fromkeys(sorted(implied))}.items():
             if arg is None:
                 is_array = name in written | indexed
-                arg = lp.GlobalArg(name, shape=lp.auto) if is_array else lp.ValueArg(name)
+                arg = GlobalArg(name, shape=auto) if is_array else ValueArg(name)
                 arg = arg.copy(order=self._order) if is_array else arg
-            if isinstance(arg, lp.ValueArg):
+            if isinstance(arg, ValueArg):
                 _check_scalar(arg, written | indexed, sizes)
             else:
                 arg = as_plain_array(self._in_default_order(arg))
@@ -171,7 +181,7 @@ def _with_required_scalars(kernel: Kernel, nodes: list[Any], sizes: Collection[s
     required = {
         arg.name: [Required(tuple(get_close_matches(arg.name, others, 1, 0.5)))]
         for arg in kernel.entry.args
-        if isinstance(arg, lp.ValueArg) and arg.name in offsets
+        if isinstance(arg, ValueArg) and arg.name in offsets
     }
     return kernel.with_entry(with_variable_tags(kernel.entry, required))
 
@@ -193,8 +203,8 @@ def _check_scalar(arg: Any, arrays: Collection[str], sizes: Collection[str]) -> 
 
 
 def _strides(array: Any) -> tuple[Any, ...]:
-    strides = (getattr(tag, "stride", lp.auto) for tag in array.dim_tags or ())
-    return tuple(stride for stride in strides if stride is not lp.auto)
+    strides = (getattr(tag, "stride", auto) for tag in array.dim_tags or ())
+    return tuple(stride for stride in strides if stride is not auto)
 
 
 def layout_names(variable: Any) -> set[str]:
@@ -207,17 +217,17 @@ def layout_names(variable: Any) -> set[str]:
 def _offset(array: Any) -> Expr:
     if isinstance(array.offset, str):
         return parse_expression(array.offset)
-    return 0 if array.offset in (None, lp.auto) else array.offset
+    return 0 if array.offset in (None, auto) else array.offset
 
 
 def as_plain_array(array: Any) -> Any:
     """An array in ordinary memory. Calls adapt to any offset and strides, so `auto` is dropped."""
-    if isinstance(array, lp.ConstantArg):
+    if isinstance(array, ConstantArg):
         layout = {name: getattr(array, name) for name in ("dim_tags", "offset", "order", "tags")}
-        array = lp.GlobalArg(array.name, array.dtype, array.shape, **layout)
-    elif isinstance(array, lp.ImageArg):
-        array = lp.GlobalArg(array.name, array.dtype, array.shape, tags=array.tags)
-    if isinstance(array, lp.ArrayArg) and (array.shape is None or _is_open(array.shape)):
+        array = GlobalArg(array.name, array.dtype, array.shape, **layout)
+    elif isinstance(array, ImageArg):
+        array = GlobalArg(array.name, array.dtype, array.shape, tags=array.tags)
+    if isinstance(array, ArrayArg) and (array.shape is None or _is_open(array.shape)):
         array = array.copy(tags=array.tags | {OpenShape()})
     if _offset(array) is not array.offset:
         array = array.copy(offset=_offset(array))
@@ -234,7 +244,7 @@ def _with_strides(array: Any, shape: tuple[Expr, ...]) -> Any:
     if tags is None or len(tags) != len(shape):
         return with_shape(array, shape) if shape or not has_shape(array) else array
     kinds = FixedStrideArrayDimTag | ComputedStrideArrayDimTag
-    if not all(isinstance(t, kinds) and getattr(t, "stride", 1) is not lp.auto for t in tags):
+    if not all(isinstance(t, kinds) and getattr(t, "stride", 1) is not auto for t in tags):
         return with_shape(array, shape)
     if array.shape == shape and len(_strides(array)) == len(shape):
         return array
@@ -244,14 +254,14 @@ def _with_strides(array: Any, shape: tuple[Expr, ...]) -> Any:
 
 def with_offset_arguments(args: list[Any]) -> list[Any]:
     """The arguments, with an integer for each name in an offset. A call may leave those out."""
-    arrays = [arg for arg in args if not isinstance(arg, lp.ValueArg)]
+    arrays = [arg for arg in args if not isinstance(arg, ValueArg)]
     names = free_names(tuple(array.offset for array in arrays))
     optional = names - free_names(tuple(a.shape for a in arrays if isinstance(a.shape, tuple)))
-    args = [*args, *(lp.ValueArg(n) for n in sorted(names - {arg.name for arg in args}))]
+    args = [*args, *(ValueArg(n) for n in sorted(names - {arg.name for arg in args}))]
 
     def integer(arg: Any) -> Any:
         defaults = {DefaultsTo(0)} if arg.name in optional else set()
-        return arg.copy(dtype=arg.dtype or lp.to_loopy_type(np.int64), tags=arg.tags | defaults)
+        return arg.copy(dtype=arg.dtype or to_loopy_type(np.int64), tags=arg.tags | defaults)
 
     return [integer(arg) if arg.name in names else arg for arg in args]
 
@@ -270,7 +280,7 @@ def with_inferred_shapes(kernel: Kernel) -> Kernel:
     fresh_name = entry.get_var_name_generator()
 
     def new_size(name: str) -> str:
-        added.append(lp.ValueArg(fresh_name(name)))
+        added.append(ValueArg(fresh_name(name)))
         return added[-1].name
 
     shapes = infer_shapes(kernel.nest, new_size)

@@ -6,10 +6,18 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
 
+from polyfuse.adapter import (
+    AddressSpace,
+    Assignment,
+    CallInstruction,
+    TemporaryVariable,
+    ValueArg,
+    auto,
+    to_loopy_type,
+)
 from polyfuse.errors import KernelError
 from polyfuse.frontend.wrappers import CCode, Symbol, wrapper
 from polyfuse.ir.expressions import (
@@ -37,7 +45,7 @@ def symbols_as_calls(expr: Expr, entry: Any, known: Collection[str], table: Any)
             return None
         for dtype, spelling in filter(None, (m(entry, node.name) for m in entry.symbol_manglers)):
             name = f"{node.name}_symbol"
-            table[name] = wrapper(name, Symbol(lp.to_loopy_type(dtype).numpy_dtype, spelling))
+            table[name] = wrapper(name, Symbol(to_loopy_type(dtype).numpy_dtype, spelling))
             return call(name)
         return None
 
@@ -59,7 +67,7 @@ def c_code_as_call(
     for name in sorted(named & {*variables, *integers, *insn.within_inames, *bound}):
         is_read = name in insn.read_variables or name not in written or _is_read(code, name)
         variable = None if name in bound else variables.get(name)
-        if name in written and getattr(variable, "dtype", None) in (None, lp.auto):
+        if name in written and getattr(variable, "dtype", None) in (None, auto):
             raise KernelError(f"C code writes {name!r}, so declare it, with its dtype.")
         space = _space_of(name, variable, code)
         if space and is_read and name in written and len(written) > 1:
@@ -74,8 +82,8 @@ def c_code_as_call(
         results.append(call(name, *arguments, *position))
     common = {name: getattr(insn, name) for name in (*PLACEMENT, "tags", "within_inames_is_final")}
     if len(written) == 1:
-        return lp.Assignment(insn.assignees[0], results[0], **common)
-    return lp.CallInstruction(insn.assignees, call("make_tuple", *results), **common)
+        return Assignment(insn.assignees[0], results[0], **common)
+    return CallInstruction(insn.assignees, call("make_tuple", *results), **common)
 
 
 def _require_no_jump(code: str) -> None:
@@ -102,20 +110,20 @@ def _is_read(code: str, name: str) -> bool:
 
 def _space_of(name: str, variable: Any, code: str) -> str | None:
     """Where the array is that the code indexes. None for a scalar."""
-    if variable is None or isinstance(variable, lp.ValueArg):
+    if variable is None or isinstance(variable, ValueArg):
         if re.search(rf"\b{name}\s*\[", code):
             raise KernelError(f"C code indexes {name!r}, so declare it, with its shape.")
         return None
-    is_temporary = isinstance(variable, lp.TemporaryVariable)
+    is_temporary = isinstance(variable, TemporaryVariable)
     if is_temporary and (variable.shape == () or not re.search(rf"\b{name}\s*\[", code)):
         return None
     if not isinstance(variable.shape, tuple) or None in variable.shape:
         raise KernelError(f"C code uses the array {name!r}, so declare its shape.")
     if is_temporary and variable.initializer is not None:
         return "constant"
-    if is_temporary and variable.address_space is lp.auto:
+    if is_temporary and variable.address_space is auto:
         raise KernelError(f"C code indexes the temporary {name!r}, so declare its address space.")
-    return lp.AddressSpace(variable.address_space).name.lower() if is_temporary else "global"
+    return AddressSpace(variable.address_space).name.lower() if is_temporary else "global"
 
 
 def _passed(value: Expr, variable: Any, is_array: bool, is_read: bool) -> list[Expr]:

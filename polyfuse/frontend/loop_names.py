@@ -8,8 +8,8 @@ from itertools import count
 from typing import Any
 
 import pymbolic.primitives as p
-from loopy.symbolic import Reduction
 
+from polyfuse.adapter import Reduction
 from polyfuse.errors import KernelError, unknown_name
 from polyfuse.frontend.declarations import Declarations
 from polyfuse.frontend.text import Block, Line

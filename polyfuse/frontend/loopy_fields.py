@@ -6,8 +6,7 @@ import re
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import loopy as lp
-
+from polyfuse.adapter import Options
 from polyfuse.errors import KernelError, unknown_name
 
 
@@ -103,7 +102,7 @@ def check_options(options: Any) -> None:
     """Loopy passes over a misspelt option."""
     if isinstance(options, str):
         options = [option.partition("=")[0].strip() for option in options.split(",") if option]
-    known = FIELDS["Options"].names | lp.Options._legacy_options_map.keys()
+    known = FIELDS["Options"].names | Options._legacy_options_map.keys()
     for name in options if isinstance(options, Iterable) else ():
         if name not in known:
             raise KernelError(unknown_name("option", name, FIELDS["Options"].names))

@@ -14,17 +14,15 @@ from typing import Any
 import numpy as np
 import pymbolic.parser as tokens
 import pymbolic.primitives as p
-from loopy.library.reduction import parse_reduction_op
-from loopy.symbolic import (
-    FunctionToPrimitiveMapper,
-    LoopyParser,
-    Reduction,
-    TaggedVariable,
-    TypeCast,
-    VarToTaggedVarMapper,
-)
 from pytools.lex import InvalidTokenError, ParseError
 
+from polyfuse.adapter import Reduction, TaggedVariable, TypeCast
+from polyfuse.adapter.syntax import (
+    FunctionToPrimitiveMapper,
+    LoopyParser,
+    VarToTaggedVarMapper,
+    parse_reduction_op,
+)
 from polyfuse.errors import KernelError, LimitError, first_line, warn
 from polyfuse.ir.conversions import is_negative_product
 from polyfuse.ir.expressions import (

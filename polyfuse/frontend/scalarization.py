@@ -7,14 +7,24 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
 from constantdict import constantdict
-from loopy.library.random123 import get_random123_callables
-from loopy.symbolic import Reduction, TypeCast
 from pyopencl import cltypes
 
+from polyfuse.adapter import (
+    Assignment,
+    CallInstruction,
+    MultiAssignmentBase,
+    PyOpenCLTarget,
+    Reduction,
+    ScalarCallable,
+    TemporaryVariable,
+    TypeCast,
+    auto,
+    to_loopy_type,
+)
+from polyfuse.adapter.callables import get_random123_callables
 from polyfuse.errors import KernelError
 from polyfuse.frontend.records import DType, FieldOf, field_named, fields_of, is_record, is_vector
 from polyfuse.frontend.wrappers import Result, wrapper
@@ -35,7 +45,7 @@ from polyfuse.ir.instructions import PLACEMENT, Instruction, expressions_of
 from polyfuse.ir.rules import expand_rules, rules_that_mention
 from polyfuse.ir.statements import reduction_updates
 
-RANDOM123 = get_random123_callables(lp.PyOpenCLTarget())
+RANDOM123 = get_random123_callables(PyOpenCLTarget())
 REDUCTION_STEP = "_step of "
 """Starts the name of the function that combines two pairs in a reduction that loopy realized."""
 _NOT_ELEMENTWISE = (p.Comparison, p.LogicalAnd, p.LogicalOr, p.LogicalNot, TypeCast, p.Subscript)
@@ -62,7 +72,7 @@ def scalarized(unit: Any) -> Any:
 
 def _is_compound(insn: Instruction) -> bool:
     calls = (node for node in walk(expressions_of(insn, {})) if isinstance(node, p.Call))
-    has_results = isinstance(insn, lp.CallInstruction) and isinstance(insn.expression, p.Call)
+    has_results = isinstance(insn, CallInstruction) and isinstance(insn.expression, p.Call)
     return has_results or any(_vector_type(name_of(node)) for node in calls)
 
 
@@ -121,7 +131,7 @@ class _Scalarizer:
         for field, name in self._parts[variable.name].items():
             if record[field].kind not in "biufc":
                 raise KernelError(f"The field {field!r} of {variable.name!r} must be one number.")
-            changes = {"name": name, "dtype": lp.to_loopy_type(record[field])}
+            changes = {"name": name, "dtype": to_loopy_type(record[field])}
             changes["tags"] = variable.tags | {FieldOf(variable.name, field, record)}
             if getattr(variable, "initializer", None) is not None:
                 changes["initializer"] = variable.initializer[field].copy()
@@ -130,7 +140,7 @@ class _Scalarizer:
             yield variable.copy(**changes)
 
     def _split(self, insn: Instruction) -> list[Instruction]:
-        if not isinstance(insn, lp.MultiAssignmentBase):
+        if not isinstance(insn, MultiAssignmentBase):
             return [insn]
         rules = self._entry.substitutions
         targets, value, tests = expand_rules(
@@ -145,7 +155,7 @@ class _Scalarizer:
         if not targets:
             pairs = [(p.Variable(self._temporary("effect")), results[0])]
         is_same = pairs == [(*targets, value)] and predicates == frozenset(tests)
-        if is_same and isinstance(insn, lp.Assignment):
+        if is_same and isinstance(insn, Assignment):
             return [insn]
         return list(self._assignments(insn.copy(predicates=predicates), pairs))
 
@@ -166,11 +176,11 @@ class _Scalarizer:
             own = {"id": self._fresh_id(insn.id)} if number else {}
             is_atomic = any(each.var_name == name_of(target) for each in insn.atomicity)
             atomicity = insn.atomicity if is_atomic else ()
-            yield lp.Assignment(target, value, atomicity=atomicity, **common | own)
+            yield Assignment(target, value, atomicity=atomicity, **common | own)
 
     def _temporary(self, stem: str) -> str:
         name = self._fresh_name(stem)
-        self._temporaries[name] = lp.TemporaryVariable(name, shape=())
+        self._temporaries[name] = TemporaryVariable(name, shape=())
         return name
 
     def _stores(self, target: Expr, value: Any) -> list[tuple[Expr, Expr]]:
@@ -179,7 +189,7 @@ class _Scalarizer:
             raise KernelError(f"`{target}` is a field, so declare the dtype of {name!r}.")
         if isinstance(value, _Record) and not isinstance(place, _Record):
             variable = self._temporaries.get(name) or self._entry.arg_dict[name]
-            if variable.dtype not in (None, lp.auto) or name in self._records:
+            if variable.dtype not in (None, auto) or name in self._records:
                 raise KernelError(f"`{target}` is one number, and can't hold a vector or a struct.")
             self.found[name] = value.dtype
             return []
@@ -247,7 +257,7 @@ class _Scalarizer:
         records = tuple(part.dtype if isinstance(part, _Record) else None for part in parts)
         numbers = [x for part in parts for x in getattr(part, "fields", {"": part}).values()]
         callee = self._callee(expr, name)
-        target = lp.PyOpenCLTarget() if callee.name in RANDOM123 else self._entry.target
+        target = PyOpenCLTarget() if callee.name in RANDOM123 else self._entry.target
         whole = Result(callee, target, records, count)
         # Only the types of vectors and structs are needed now, and no number's type changes those.
         guessed = [record or np.dtype(np.float32) for record in records]
@@ -263,12 +273,12 @@ class _Scalarizer:
 
     def _callee(self, expr: Expr, name: str) -> Any:
         callee = self._callables.get(name) or RANDOM123.get(name)
-        if not isinstance(callee, lp.ScalarCallable):
+        if not isinstance(callee, ScalarCallable):
             raise KernelError(
                 f"In `{expr}`: polyfuse can't tell the types of {name!r}, which has vectors, or "
                 "not exactly one result. Define it with register_callable."
             )
-        if type(callee).emit_call_insn is not lp.ScalarCallable.emit_call_insn:
+        if type(callee).emit_call_insn is not ScalarCallable.emit_call_insn:
             raise KernelError(f"{name!r} has its own emit_call_insn, which polyfuse can't follow.")
         return callee
 

@@ -7,10 +7,9 @@ from functools import reduce
 from typing import Any
 
 import islpy as isl
-import loopy as lp
 import pymbolic.primitives as p
-from loopy.symbolic import LinearSubscript
 
+from polyfuse.adapter import LinearSubscript, TemporaryVariable
 from polyfuse.errors import KernelError
 from polyfuse.frontend.records import FieldOf
 from polyfuse.ir import regions
@@ -36,7 +35,7 @@ def with_shape(array: Any, shape: tuple[Expr, ...], order: str | None = None) ->
     changes: dict[str, Any] = {"shape": shape, "dim_tags": None, "order": order}
     if array.dim_names is not None and len(array.dim_names) != len(shape):
         changes["dim_names"] = None
-    if isinstance(array, lp.TemporaryVariable):
+    if isinstance(array, TemporaryVariable):
         changes.update(base_indices=(0,) * len(shape), storage_shape=None)
     return array.copy(**changes)
 

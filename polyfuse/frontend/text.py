@@ -8,11 +8,19 @@ from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any
 
-import loopy as lp
 import pymbolic.primitives as p
-from loopy.kernel import creation as syntax
-from loopy.symbolic import SubArrayRef, TypeAnnotation
 
+from polyfuse.adapter import (
+    Assignment,
+    CallInstruction,
+    InstructionBase,
+    LoopyError,
+    Optional,
+    SubstitutionRule,
+    TypeAnnotation,
+    syntax,
+)
+from polyfuse.adapter.callables import SubArrayRef
 from polyfuse.errors import KernelError, first_line
 from polyfuse.frontend.characters import as_ascii
 from polyfuse.frontend.parser import parse_expression
@@ -82,14 +90,14 @@ class TextReader:
         taken = set(re.findall(r"\bcondition_\d+", " ".join(map(str, pieces))))
         self._flags = (name for n in count() if (name := f"condition_{n}") not in taken)
         for piece in pieces:
-            if isinstance(piece, lp.SubstitutionRule):
+            if isinstance(piece, SubstitutionRule):
                 self.rules[piece.name] = piece
-            elif isinstance(piece, lp.InstructionBase):
+            elif isinstance(piece, InstructionBase):
                 self._add_object(piece)
             else:
                 try:
                     self._read(piece)
-                except (lp.LoopyError, ValueError, RuntimeError, TypeError) as error:
+                except (LoopyError, ValueError, RuntimeError, TypeError) as error:
                     raise KernelError(f"syntax error in `{piece}`: {first_line(error)}") from error
         if len(self._stack) > 1:
             raise KernelError(f"syntax error: `{self._stack[-1].opener}` has no `end`.")
@@ -149,7 +157,7 @@ class TextReader:
             self.declared[name] = None
             flag = p.Variable(name)
             value = p.If(conjunction([*failed, test]), True, False)
-            insn = lp.Assignment(flag, value, within_inames=outer.options["within_inames"])
+            insn = Assignment(flag, value, within_inames=outer.options["within_inames"])
             insn = insn.copy(depends_on=frozenset(), depends_on_is_final=True)
             line = Line(insn, outer.blocks, outer.conditions, frame.opener)
             self.lines.insert(frame.first_line + number, line)
@@ -172,7 +180,7 @@ class TextReader:
             raise ValueError("two parameters have one name")
         if name in self.rules:
             raise ValueError(f"the rule {name!r} is defined twice")
-        self.rules[name] = lp.SubstitutionRule(name, tuple(arguments), body)
+        self.rules[name] = SubstitutionRule(name, tuple(arguments), body)
 
     def _add_assignment(self, match: re.Match[str], text: str) -> None:
         left, value = _sides(match["lhs"].strip(), match["rhs"])
@@ -195,17 +203,15 @@ class TextReader:
         tests = re.findall(r"(?:^|,)\s*if\s*=([^,]*)", match["options"] or "")
         own = [parse_expression(test) for option in tests for test in option.split(":")]
         options["predicates"] = frame.options["predicates"].union([conjunction(own)] if own else [])
-        build: Callable[..., Instruction] = lp.Assignment
+        build: Callable[..., Instruction] = Assignment
         if isinstance(value, tuple | list):
             raise ValueError("the right side must be one expression")
-        if not targets and not (
-            is_named_call(value) and needs_callee(lp.CallInstruction((), value))
-        ):
+        if not targets and not (is_named_call(value) and needs_callee(CallInstruction((), value))):
             raise ValueError("nothing stores its value")
         if len(targets) != 1 or any(isinstance(target, SubArrayRef) for target in targets):
-            build = lp.CallInstruction
+            build = CallInstruction
             del options["atomicity"]
-        left = targets[0] if build is lp.Assignment else tuple(targets)
+        left = targets[0] if build is Assignment else tuple(targets)
         self._add(build(left, value, **options), text)
         self.lines[-1].duplicates = duplicates
 
@@ -220,8 +226,8 @@ class TextReader:
         for target, optional in zip(getattr(insn, "assignees", ()), types):
             if optional.has_value:
                 self._declare(name_of(target), optional.value)
-        if isinstance(insn, lp.Assignment):
-            insn = insn.copy(temp_var_type=lp.Optional())
+        if isinstance(insn, Assignment):
+            insn = insn.copy(temp_var_type=Optional())
         insn = map_expressions(insn, lambda expr: rewrite(expr, nan_as_number))
         options = self._stack[-1].options
         self._add(
@@ -287,7 +293,7 @@ def _logical_lines(instructions: Any) -> Iterator[Any]:
         instructions = [instructions]
     pending = ""
     for piece in instructions:
-        if isinstance(piece, lp.InstructionBase | lp.SubstitutionRule):
+        if isinstance(piece, InstructionBase | SubstitutionRule):
             yield piece
             continue
         if not isinstance(piece, str):

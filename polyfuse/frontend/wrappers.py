@@ -10,11 +10,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-import loopy as lp
 import numpy as np
 from constantdict import constantdict
-from loopy.translation_unit import make_clbl_inf_ctx
 
+from polyfuse.adapter import LoopyError, NumpyType, PyOpenCLTarget, ScalarCallable
+from polyfuse.adapter.callables import make_clbl_inf_ctx
 from polyfuse.errors import KernelError, first_line
 from polyfuse.frontend.records import DType, fields_of, is_record
 
@@ -33,7 +33,7 @@ class Definition(Protocol):
 
 
 @dataclass(frozen=True)
-class Wrapper(lp.ScalarCallable):
+class Wrapper(ScalarCallable):
     definition: Definition
 
     def _function(self, dtypes: Any) -> Function:
@@ -46,7 +46,7 @@ class Wrapper(lp.ScalarCallable):
         dtypes = {**dict(enumerate(function.parameters)), -1: function.result}
         suffix = "".join(dtype.str[1:] for dtype in dtypes.values())
         specialized = self.copy(
-            arg_id_to_dtype=constantdict({n: lp.NumpyType(d) for n, d in dtypes.items()}),
+            arg_id_to_dtype=constantdict({n: NumpyType(d) for n, d in dtypes.items()}),
             name_in_target=f"pf_{self.name}_{suffix}",
         )
         return specialized, context
@@ -65,10 +65,10 @@ def wrapper(name: str, definition: Definition) -> Wrapper:
 
 
 def c_type(dtype: DType) -> str:
-    return "bool" if dtype.kind == "b" else _OPENCL.dtype_to_typename(lp.NumpyType(dtype))
+    return "bool" if dtype.kind == "b" else _OPENCL.dtype_to_typename(NumpyType(dtype))
 
 
-_OPENCL = lp.PyOpenCLTarget()
+_OPENCL = PyOpenCLTarget()
 
 
 @dataclass(frozen=True)
@@ -98,11 +98,11 @@ class Result:
 
     def specialized(self, arguments: Sequence[DType]) -> Any:
         """The callee for one argument type each."""
-        given = {n: lp.NumpyType(dtype) for n, dtype in enumerate(arguments)}
+        given = {n: NumpyType(dtype) for n, dtype in enumerate(arguments)}
         context = make_clbl_inf_ctx(constantdict({self.callee.name: self.callee}), frozenset())
         try:
             callee, _ = self.callee.with_types(given, context)
-        except lp.LoopyError as error:
+        except LoopyError as error:
             raise KernelError(
                 f"In the call of {self.callee.name!r}: {first_line(error)}"
             ) from error

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
-import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
 from pytools import UniqueNameGenerator
 
+from polyfuse.adapter import GlobalArg, TemporaryVariable, ValueArg
 from polyfuse.frontend.creation import make_kernel
 from polyfuse.imperative.ir.buffers import Buffer
 from polyfuse.imperative.ir.expressions import (
@@ -115,8 +115,8 @@ class KernelWriter:
         assumed = regions.intersect(map(self._assumption, assumptions))
         for name, buffer in self.arrays.items():
             roles = {"is_input": buffer in read - made, "is_output": buffer in written}
-            draft.args.append(lp.GlobalArg(name, buffer.dtype, shapes[name], order="C", **roles))
-        draft.args += [lp.ValueArg(name, _dtype(value)) for name, value in self.scalars.items()]
+            draft.args.append(GlobalArg(name, buffer.dtype, shapes[name], order="C", **roles))
+        draft.args += [ValueArg(name, _dtype(value)) for name, value in self.scalars.items()]
         kernel = draft.build()
         if assumed.is_equal(regions.EVERYWHERE):
             return kernel
@@ -235,7 +235,7 @@ class KernelWriter:
 
     def _declare(self, stem: str, dtype: Any, shape: Any = ()) -> Any:
         name = self._fresh(stem)
-        self._draft.temporaries[name] = lp.TemporaryVariable(name, dtype, shape=shape)
+        self._draft.temporaries[name] = TemporaryVariable(name, dtype, shape=shape)
         return p.Variable(name)
 
     def _temporary_for(self, value: Any, dtype: Any, stem: str) -> Any:
@@ -339,7 +339,7 @@ class KernelWriter:
                 raise Unsupported("it reshapes an array that it has made")
             self.arrays[name] = buffer
         elif name not in self._draft.temporaries:
-            self._draft.temporaries[name] = lp.TemporaryVariable(
+            self._draft.temporaries[name] = TemporaryVariable(
                 name, buffer.dtype, shape=self._shape(buffer)
             )
         return name

@@ -8,12 +8,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-import loopy as lp
 import pymbolic.primitives as p
-from loopy.library.reduction import ArgMaxReductionOperation, ArgMinReductionOperation
-from loopy.symbolic import Reduction
 from pytools.tag import Tag, tag_dataclass
 
+from polyfuse.adapter import (
+    ArgMaxReductionOperation,
+    ArgMinReductionOperation,
+    MultiAssignmentBase,
+    Reduction,
+    ValueArg,
+)
 from polyfuse.ir.expressions import Expr, free_names, is_reference, operands
 from polyfuse.ir.rules import expand_rules
 
@@ -39,7 +43,7 @@ class LoopyArithmetic(Tag):
     @staticmethod
     def of(insn: Any, entry: Any) -> LoopyArithmetic:
         nodes = list(_outside_subscripts(expand_rules(insn.expression, entry.substitutions)))
-        arrays = {arg.name for arg in entry.args if not isinstance(arg, lp.ValueArg)}
+        arrays = {arg.name for arg in entry.args if not isinstance(arg, ValueArg)}
         arrays.update(entry.temporary_variables)
         operations = (n for n in nodes if not (is_reference(n) or isinstance(n, p.If | Reduction)))
         return LoopyArithmetic(
@@ -76,7 +80,7 @@ def with_marks(entry: Any) -> Any:
         return entry.copy(instructions=plain)
 
     def marked(insn: Any) -> Any:
-        if not isinstance(insn, lp.MultiAssignmentBase):
+        if not isinstance(insn, MultiAssignmentBase):
             return insn
         return insn.copy(tags=insn.tags - {mark_of(insn)} | {LoopyArithmetic.of(insn, entry)})
 

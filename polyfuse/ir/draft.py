@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-import loopy as lp
 import pymbolic.primitives as p
 from constantdict import constantdict
-from loopy.symbolic import Reduction
 
+from polyfuse.adapter import Assignment, Reduction
+from polyfuse.adapter.tags import Iname
 from polyfuse.errors import KernelError
 from polyfuse.ir import regions
 from polyfuse.ir.domains import DomainReader, build_domains
@@ -61,7 +61,7 @@ class Item:
 def assignment(name: str, target: Expr, value: Expr, loops: Iterable[str], region: Region) -> Item:
     """An item for an assignment without reductions."""
     loops = frozenset(loops)
-    insn = lp.Assignment(target, value, id=name, within_inames=loops, within_inames_is_final=True)
+    insn = Assignment(target, value, id=name, within_inames=loops, within_inames_is_final=True)
     return Item(insn, {loops: region})
 
 
@@ -113,10 +113,7 @@ class Draft:
         stale = rules_that_mention(self.rules, gone)
         entry = self.base.entry.copy(
             domains=domains,
-            inames={
-                name: lp.kernel.data.Iname(name, self.iname_tags.get(name, frozenset()))
-                for name in order
-            },
+            inames={name: Iname(name, self.iname_tags.get(name, frozenset())) for name in order},
             instructions=[self._guarded(item, reader) for item in self.items],
             args=self.args,
             temporary_variables=self.temporaries,

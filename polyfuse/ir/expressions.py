@@ -14,7 +14,9 @@ from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 import pymbolic.primitives as p
-from loopy.symbolic import LinearSubscript, Reduction, ResolvedFunction, TypeCast
+
+from polyfuse.adapter import LinearSubscript, Reduction, TypeCast
+from polyfuse.adapter.callables import ResolvedFunction
 
 Expr: TypeAlias = Any
 LinearForm: TypeAlias = dict[str, int]

@@ -6,11 +6,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
-import loopy as lp
 import pymbolic.primitives as p
 from constantdict import constantdict
-from loopy.symbolic import Reduction
 
+from polyfuse.adapter import (
+    Assignment,
+    BarrierInstruction,
+    CallInstruction,
+    MultiAssignmentBase,
+    Reduction,
+)
 from polyfuse.ir.expressions import Expr, free_names, name_of, operands
 from polyfuse.ir.rules import expand_rules
 
@@ -25,16 +30,16 @@ def sorted_predicates(insn: Instruction) -> tuple[Expr, ...]:
 
 def expressions_of(insn: Instruction, rules: Mapping[str, Any]) -> tuple[Expr, ...]:
     """The targets, the value and the conditions, with rules expanded."""
-    assigns = isinstance(insn, lp.MultiAssignmentBase)
+    assigns = isinstance(insn, MultiAssignmentBase)
     parts = (*insn.assignees, insn.expression) if assigns else ()
     return expand_rules((*parts, *sorted_predicates(insn)), rules)
 
 
 def map_expressions(insn: Instruction, function: Callable[[Expr], Expr]) -> Instruction:
     changes: dict[str, Any] = {"predicates": frozenset(map(function, insn.predicates))}
-    if isinstance(insn, lp.Assignment):
+    if isinstance(insn, Assignment):
         changes.update(assignee=function(insn.assignee), expression=function(insn.expression))
-    elif isinstance(insn, lp.CallInstruction):
+    elif isinstance(insn, CallInstruction):
         targets = tuple(map(function, insn.assignees))
         changes.update(assignees=targets, expression=function(insn.expression))
     return insn.copy(**changes)
@@ -101,7 +106,7 @@ def with_dependencies(kernel: Any, *, chained: bool = False) -> Any:
         reads = read_names(insn, kernel.substitutions)
         for scope in scopes_of(insn, kernel.substitutions):
             reads = reads.union(*(bounds[iname] for iname in scope))
-        is_barrier = isinstance(insn, lp.BarrierInstruction)
+        is_barrier = isinstance(insn, BarrierInstruction)
         accesses.append((reads, set(variables) if is_barrier else written_names(insn)))
     result = []
     for position, (insn, earlier) in enumerate(zip(instructions, order_by_name(accesses))):

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from loopy.tools import LoopyKeyBuilder
-
+from polyfuse.adapter.library import LoopyKeyBuilder
 from polyfuse.ir import limits
 from polyfuse.ir.listing import format_nest
 from polyfuse.ir.nest import Nest

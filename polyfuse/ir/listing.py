@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 import pymbolic.primitives as p
-from loopy.symbolic import StringifyMapper
 from pymbolic.mapper.stringifier import PREC_NONE, PREC_PRODUCT, PREC_SUM
 
+from polyfuse.adapter.syntax import StringifyMapper
 from polyfuse.ir import limits, regions, tags
 from polyfuse.ir.conversions import is_index_mark, is_negative_product, label_of, unmarked
 from polyfuse.ir.expressions import (

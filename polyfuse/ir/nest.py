@@ -8,9 +8,9 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any, TypeAlias
 
-import loopy as lp
 import pymbolic.primitives as p
 
+from polyfuse.adapter import AddressSpace, TemporaryVariable, ValueArg, auto
 from polyfuse.errors import KernelError, TransformError
 from polyfuse.ir import limits, regions, tags
 from polyfuse.ir.expressions import Expr, free_names, indices, linear_form, subtract, walk
@@ -78,7 +78,7 @@ def integer_arguments(kernel: Any) -> frozenset[str]:
     return frozenset(
         arg.name
         for arg in kernel.args
-        if isinstance(arg, lp.ValueArg)
+        if isinstance(arg, ValueArg)
         and (arg.name in used or (arg.dtype is not None and arg.dtype.is_integral()))
     )
 
@@ -121,7 +121,7 @@ class Nest:
                     f"Instruction {statement.instruction!r} uses {iname} outside its loop."
                 )
         temporaries = dict(kernel.temporary_variables)
-        temporaries.update({n: lp.TemporaryVariable(n, shape=()) for n in built.accumulators})
+        temporaries.update({n: TemporaryVariable(n, shape=()) for n in built.accumulators})
         loop_tags = {iname: tags.tag_name(kernel, iname) for iname in loop_order}
         statements = tuple(built.statements)
         accumulators = dict(built.accumulators)
@@ -159,7 +159,7 @@ class Nest:
     @cached_property
     def arrays(self) -> Mapping[str, Any]:
         """Every variable that lives in memory: the array arguments and the temporaries."""
-        arguments = {a.name: a for a in self.kernel.args if not isinstance(a, lp.ValueArg)}
+        arguments = {a.name: a for a in self.kernel.args if not isinstance(a, ValueArg)}
         return {**arguments, **self.temporaries}
 
     @cached_property
@@ -252,8 +252,8 @@ class Nest:
             pieces = {loop for user in users for loop in self.paths[user] if loop.iname == axis}
             if not tags.is_parallel(tag) and len(pieces) == 1:
                 continue
-            too_narrow_to_share = (space is lp.AddressSpace.PRIVATE and tags.is_hardware(tag)) or (
-                space is lp.AddressSpace.LOCAL and tags.is_group(tag)
+            too_narrow_to_share = (space is AddressSpace.PRIVATE and tags.is_hardware(tag)) or (
+                space is AddressSpace.LOCAL and tags.is_group(tag)
             )
             if too_narrow_to_share or not any(
                 user.writes == name and iname in free_names(indices(user.target))
@@ -281,6 +281,6 @@ def index_names(nest: Nest) -> frozenset[str]:
     for array in nest.arrays.values():
         strides = [getattr(tag, "stride", None) for tag in array.dim_tags or ()]
         sizes |= free_names((array.shape, *strides, array.offset))
-    scalars = [arg for arg in kernel.args if isinstance(arg, lp.ValueArg)]
-    typed = {arg.name for arg in scalars if arg.dtype not in (None, lp.auto)}
+    scalars = [arg for arg in kernel.args if isinstance(arg, ValueArg)]
+    typed = {arg.name for arg in scalars if arg.dtype not in (None, auto)}
     return (nest.integers - typed) | sizes.intersection(arg.name for arg in scalars)

@@ -6,10 +6,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
-import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
 
+from polyfuse.adapter import ValueArg
 from polyfuse.errors import KernelError, unknown_name
 from polyfuse.ir import regions
 from polyfuse.ir.conversions import as_value, is_mark, is_negative_product
@@ -32,7 +32,7 @@ from polyfuse.ir.type_tags import DefaultsTo
 
 def _literal(kernel: Kernel, name: str, value: Any) -> Any:
     """The value in the type that the argument has in arithmetic."""
-    scalars = {arg.name: arg for arg in kernel.entry.args if isinstance(arg, lp.ValueArg)}
+    scalars = {arg.name: arg for arg in kernel.entry.args if isinstance(arg, ValueArg)}
     if name not in scalars:
         raise KernelError(unknown_name("scalar argument", name, scalars))
     is_size = name in kernel.nest.sizes

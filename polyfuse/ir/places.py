@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 import pymbolic.primitives as p
-from loopy.symbolic import TypeCast
 
+from polyfuse.adapter import TypeCast
 from polyfuse.ir.conversions import is_index_mark, is_mark, is_negative_product
 from polyfuse.ir.expressions import Expr, is_reference, name_of, operands, with_operands
 from polyfuse.ir.type_tags import SIGNED, WIDE

@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import pymbolic.primitives as p
-from loopy.symbolic import Reduction
 
+from polyfuse.adapter import Reduction
 from polyfuse.errors import KernelError
 from polyfuse.ir import limits
 from polyfuse.ir.expressions import (

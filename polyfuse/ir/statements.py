@@ -7,10 +7,16 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-import loopy as lp
 import pymbolic.primitives as p
-from loopy.symbolic import Reduction
 
+from polyfuse.adapter import (
+    AtomicUpdate,
+    BarrierInstruction,
+    LoopyError,
+    MultiAssignmentBase,
+    NoOpInstruction,
+    Reduction,
+)
 from polyfuse.errors import KernelError
 from polyfuse.ir import regions
 from polyfuse.ir.domains import DomainReader
@@ -103,15 +109,15 @@ class StatementBuilder:
         self.statements = _share_reduction_loops(self._statements)
 
     def _add_instruction(self, insn: Instruction) -> None:
-        if isinstance(insn, lp.NoOpInstruction):
+        if isinstance(insn, NoOpInstruction):
             return
         self._reductions_seen = 0
         loops = self._ordered(insn.within_inames)
         frame = Statement(insn.id, insn.id, loops, self._domains.region(loops))
-        if isinstance(insn, lp.BarrierInstruction):
+        if isinstance(insn, BarrierInstruction):
             self._statements.append(replace(frame, barrier=insn.synchronization_kind))
             return
-        if not isinstance(insn, lp.MultiAssignmentBase):
+        if not isinstance(insn, MultiAssignmentBase):
             raise KernelError(f"Instruction {insn.id!r} is C code, which only make_kernel can add.")
         self._target = name_of(insn.assignees[0]) if insn.assignees else insn.id
         for predicate in expand_rules(sorted_predicates(insn), self._rules):
@@ -130,7 +136,7 @@ class StatementBuilder:
                     id=f"{insn.id}.result{number}" if number else insn.id,
                     target=self._realize(target, frame),
                     value=result,
-                    atomic=any(isinstance(a, lp.AtomicUpdate) for a in insn.atomicity),
+                    atomic=any(isinstance(a, AtomicUpdate) for a in insn.atomicity),
                 )
             )
 
@@ -234,7 +240,7 @@ def _asked(operation: Any, method: Any, *arguments: Expr) -> Expr:
     """The expression that a user's own reduction gives, before any type is known."""
     try:
         expr, table = method(*arguments, callables_table={}, target=None)
-    except (AttributeError, TypeError, ValueError, AssertionError, lp.LoopyError):
+    except (AttributeError, TypeError, ValueError, AssertionError, LoopyError):
         expr = table = None
     if table != {} or operation.arg_count != 1:
         raise KernelError(

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import islpy as isl
-import loopy as lp
 import numpy as np
-from loopy.kernel.data import InameImplementationTag
-from loopy.match import MatchExpressionBase
 from pytools.tag import Tag
 
+from polyfuse.adapter import AddressSpace, NumpyType, auto
+from polyfuse.adapter.syntax import MatchExpressionBase
+from polyfuse.adapter.tags import InameImplementationTag
 from polyfuse.errors import StepsError
 from polyfuse.ir.documents import read_json, require_format, write_whole
 
@@ -54,7 +54,7 @@ def _display(value: Any) -> str:
         return _display(value.item() if isinstance(value, np.generic) else _spelling(value))
     if isinstance(value, set | frozenset) and value:
         return "{" + ", ".join(sorted(map(_display, value))) + "}"
-    if isinstance(value, lp.AddressSpace):
+    if isinstance(value, AddressSpace):
         return f"lp.AddressSpace.{value.name}"
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{_display(k)}: {_display(v)}" for k, v in value.items()) + "}"
@@ -143,7 +143,7 @@ def _read_document(document: Any) -> Iterable[Step]:
 
 def _encode(value: Any) -> Any:
     """Plain JSON where that loses nothing, and otherwise an object with one `$kind` key."""
-    if isinstance(value, lp.AddressSpace):
+    if isinstance(value, AddressSpace):
         return {"$address_space": value.name}
     if isinstance(value, np.bool_ | np.integer | np.floating):
         value = value.item()
@@ -151,9 +151,9 @@ def _encode(value: Any) -> Any:
         return {"$float": repr(value)}
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    if value is lp.auto:
+    if value is auto:
         return {"$auto": True}
-    if isinstance(value, lp.NumpyType):
+    if isinstance(value, NumpyType):
         value = value.numpy_dtype
     if _is_dtype(value):
         return {"$dtype": np.dtype(value).name}
@@ -203,9 +203,9 @@ def _decode(value: Any) -> Any:
 
 
 _DECODERS: dict[str, tuple[type, Any]] = {
-    "$address_space": (str, lambda name: lp.AddressSpace[name]),
+    "$address_space": (str, lambda name: AddressSpace[name]),
     "$float": (str, float),
-    "$auto": (bool, lambda _: lp.auto),
+    "$auto": (bool, lambda _: auto),
     "$dtype": (str, np.dtype),
     "$tuple": (list, tuple),
     "$set": (list, frozenset),

@@ -4,8 +4,19 @@ from __future__ import annotations
 
 from typing import Any
 
-from loopy.kernel import data
 from pytools.tag import Tag, tag_dataclass
+
+from polyfuse.adapter.tags import (
+    AutoLocalInameTagBase,
+    GroupInameTag,
+    IlpBaseTag,
+    LocalInameTag,
+    LoopedIlpTag,
+    UnrolledIlpTag,
+    UnrollHintTag,
+    UnrollTag,
+    VectorizeTag,
+)
 
 
 @tag_dataclass
@@ -19,11 +30,11 @@ class FromAuto(Tag):
 def tag_name(kernel: Any, iname: str) -> str | None:
     """How the loopy kernel implements `iname`: "g.0", "l.1", "vec", "unr", ... or None."""
     for tag in kernel.iname_tags(iname):
-        if isinstance(tag, data.GroupInameTag):
+        if isinstance(tag, GroupInameTag):
             return f"g.{tag.axis}"
-        if isinstance(tag, data.LocalInameTag):
+        if isinstance(tag, LocalInameTag):
             return f"l.{tag.axis}"
-        if isinstance(tag, data.UnrollHintTag):
+        if isinstance(tag, UnrollHintTag):
             return "unr_hint" if tag.value is None else f"unr_hint.{tag.value}"
         for kind, name in _NAMES:
             if isinstance(tag, kind):
@@ -32,11 +43,11 @@ def tag_name(kernel: Any, iname: str) -> str | None:
 
 
 _NAMES = (
-    (data.VectorizeTag, "vec"),
-    (data.UnrolledIlpTag, "ilp"),
-    (data.LoopedIlpTag, "ilp.seq"),
-    (data.UnrollTag, "unr"),
-    (data.AutoLocalInameTagBase, "l.auto"),
+    (VectorizeTag, "vec"),
+    (UnrolledIlpTag, "ilp"),
+    (LoopedIlpTag, "ilp.seq"),
+    (UnrollTag, "unr"),
+    (AutoLocalInameTagBase, "l.auto"),
 )
 
 
@@ -73,6 +84,6 @@ def without_ilp_around_bounds(kernel: Any) -> Any:
     inames = dict(kernel.inames)
     for name in {name for insn in writers for name in insn.within_inames}:
         if is_ilp(tag := tag_name(kernel, name)):
-            rest = inames[name].without_tags(inames[name].tags_of_type(data.IlpBaseTag))
-            inames[name] = rest.tagged(data.UnrollTag()) if tag == "ilp" else rest
+            rest = inames[name].without_tags(inames[name].tags_of_type(IlpBaseTag))
+            inames[name] = rest.tagged(UnrollTag()) if tag == "ilp" else rest
     return kernel if inames == kernel.inames else kernel.copy(inames=inames)

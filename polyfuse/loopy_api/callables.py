@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-import loopy as lp
-
+from polyfuse.adapter import ScalarCallable, library
 from polyfuse.ir.kernel import Kernel
 from polyfuse.loopy_io.from_loopy import as_kernel
 from polyfuse.loopy_io.inlining import is_complete, uncalled_kernels
@@ -18,7 +17,7 @@ __all__ = ["inline_callable_kernel", "merge", "register_callable"]
 
 def merge(translation_units: Iterable[Any]) -> Any:
     """Join a kernel with the kernels that it calls."""
-    merged = lp.merge([to_loopy(u) if isinstance(u, Kernel) else u for u in translation_units])
+    merged = library.merge([to_loopy(u) if isinstance(u, Kernel) else u for u in translation_units])
     # A callee that has been transformed came back as an entrypoint.
     return _inlined(merged.with_entrypoints(merged.entrypoints & uncalled_kernels(merged)))
 
@@ -29,17 +28,17 @@ def register_callable(
     """Define a function as a `ScalarCallable`, or as a kernel."""
     arguments = (function_identifier, callable_, redefining_not_ok)
     if isinstance(translation_unit, Kernel):
-        if isinstance(callable_, lp.ScalarCallable):
-            return checked(lp.register_callable)(translation_unit, *arguments)
+        if isinstance(callable_, ScalarCallable):
+            return checked(library.register_callable)(translation_unit, *arguments)
         translation_unit = to_loopy(translation_unit)
-    return _inlined(lp.register_callable(translation_unit, *arguments))
+    return _inlined(library.register_callable(translation_unit, *arguments))
 
 
 def inline_callable_kernel(translation_unit: Any, function_name: str) -> Any:
     """A polyfuse kernel has its callees inlined already."""
     if isinstance(translation_unit, Kernel):
         return translation_unit
-    return _inlined(lp.inline_callable_kernel(translation_unit, function_name))
+    return _inlined(library.inline_callable_kernel(translation_unit, function_name))
 
 
 def _inlined(unit: Any) -> Any:

@@ -7,8 +7,9 @@ from typing import Any
 
 import cgen
 import islpy as isl
-import loopy as lp
 
+from polyfuse.adapter import CTarget, CudaTarget, OpenCLTarget, TranslationUnit, library
+from polyfuse.adapter.library import GeneratedProgram
 from polyfuse.codegen.interface import Signature
 from polyfuse.errors import KernelError
 from polyfuse.export.files import as_one_file, exported_files
@@ -21,7 +22,7 @@ from polyfuse.loopy_io.to_loopy import to_loopy
 
 __all__ = ["generate_body", "generate_code_v2", "generate_header", "t_unit_to_python"]
 
-_LANGUAGES = ((lp.OpenCLTarget, "opencl"), (lp.CudaTarget, "cuda"), (lp.CTarget, "c"))
+_LANGUAGES = ((OpenCLTarget, "opencl"), (CudaTarget, "cuda"), (CTarget, "c"))
 
 
 class GeneratedCode:
@@ -51,7 +52,7 @@ def _program(name: str, source: str) -> Any:
     found = re.search(rf"^([^\n;{{}}]*\b{name}\([^;{{]*?)\s*^(\{{.*?^\}})", source, re.M | re.S)
     assert found is not None
     head, body = cgen.Line(found[1]), cgen.Line(found[2])
-    return lp.GeneratedProgram(name, True, cgen.FunctionBody(head, body), body)
+    return GeneratedProgram(name, True, cgen.FunctionBody(head, body), body)
 
 
 def generate_code_v2(t_unit: Any) -> Any:
@@ -59,22 +60,22 @@ def generate_code_v2(t_unit: Any) -> Any:
 
     Loopy itself generates ISPC, several entrypoints, and calls that pass arrays to a library.
     """
-    if isinstance(t_unit, lp.TranslationUnit) and (
+    if isinstance(t_unit, TranslationUnit) and (
         len(t_unit.entrypoints) > 1 or not is_complete(t_unit)
     ):
-        return lp.generate_code_v2(t_unit)
+        return library.generate_code_v2(t_unit)
     kernel = as_kernel(t_unit)
     for kind, language in _LANGUAGES:
         if isinstance(kernel.entry.target, kind):
             return GeneratedCode(kernel, language)
-    return lp.generate_code_v2(to_loopy(kernel))
+    return library.generate_code_v2(to_loopy(kernel))
 
 
 def generate_header(kernel: Any, codegen_result: Any = None) -> list[Any]:
     """The declaration of each function that a caller launches."""
     code = codegen_result or generate_code_v2(kernel)
     if not isinstance(code, GeneratedCode):
-        return lp.generate_header(kernel, code)
+        return library.generate_header(kernel, code)
     return [cgen.Statement(str(program.ast.fdecl)) for program in code.device_programs]
 
 
@@ -100,7 +101,7 @@ def t_unit_to_python(
         plain = entry.copy(loop_priority=frozenset(), assumptions=isl.BasicSet("{:}"))
         t_unit = t_unit.unit.with_kernel(plain)
     try:
-        head, body = lp.t_unit_to_python(t_unit, **options)
+        head, body = library.t_unit_to_python(t_unit, **options)
     except (AssertionError, ValueError) as error:
         raise KernelError(
             "Loopy can't print this kernel exactly. Its temporaries need dtypes. Or pickle it, or "

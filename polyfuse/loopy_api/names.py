@@ -6,8 +6,8 @@ from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
 
-import loopy as lp
-
+from polyfuse.adapter import LoopKernel, library, make_program
+from polyfuse.adapter.library import PUBLIC_NAMES, KernelState, public
 from polyfuse.ir.kernel import Kernel
 from polyfuse.loopy_api import callables, generation, transforms
 from polyfuse.loopy_io.from_loopy import as_kernel
@@ -34,7 +34,7 @@ _PARSERS = "parse_fortran parse_transformed_fortran"
 
 
 def public_names() -> list[str]:
-    return sorted({*lp.__all__, *LOOPY_TRANSFORMS, "set_default_target"})
+    return sorted({*PUBLIC_NAMES, *LOOPY_TRANSFORMS, "set_default_target"})
 
 
 @cache
@@ -45,7 +45,7 @@ def counterpart(name: str) -> Any:
     for module in (callables, generation, transforms):
         if name in module.__all__:
             return getattr(module, name)
-    found = None if name.startswith("_") else getattr(lp, name, None)
+    found = public(name)
     for names, adapt in _ADAPTERS:
         if name in names:
             return adapt(found)
@@ -59,7 +59,7 @@ def _checked(function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def apply(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
         result = step(kernel, *args, **kwargs)
-        is_bare = isinstance(kernel, lp.LoopKernel) and isinstance(result, Kernel)
+        is_bare = isinstance(kernel, LoopKernel) and isinstance(result, Kernel)
         return to_loopy(result).default_entrypoint if is_bare else result
 
     return apply
@@ -87,9 +87,9 @@ def _linearizer(function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def linearize(kernel: Any, callables_table: Any, *args: Any, **kwargs: Any) -> Any:
         entry = to_loopy(kernel).default_entrypoint if isinstance(kernel, Kernel) else kernel
-        if entry.state < lp.KernelState.PREPROCESSED:
-            unit = lp.make_program(entry).copy(callables_table=callables_table)
-            unit = lp.preprocess_program(unit.with_kernel(entry).with_entrypoints(entry.name))
+        if entry.state < KernelState.PREPROCESSED:
+            unit = make_program(entry).copy(callables_table=callables_table)
+            unit = library.preprocess_program(unit.with_kernel(entry).with_entrypoints(entry.name))
             entry, callables_table = unit[entry.name], unit.callables_table
         return function(entry, callables_table, *args, **kwargs)
 
@@ -106,7 +106,7 @@ def _parser(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _linearized(kernel: Kernel) -> Any:
-    return lp.linearize(lp.preprocess_program(to_loopy(kernel))).default_entrypoint
+    return library.linearize(library.preprocess_program(to_loopy(kernel))).default_entrypoint
 
 
 _ADAPTERS: tuple[tuple[Any, Callable[..., Any]], ...] = (

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-import loopy as lp
-
 import polyfuse.transform as transform
+from polyfuse.adapter import library
 from polyfuse.errors import TransformError, first_line, warn
 from polyfuse.ir.kernel import Kernel
 from polyfuse.transform.core import speculatively
@@ -32,7 +31,7 @@ def realize_reduction(
     scans = {"automagic_scans_ok": automagic_scans_ok, "force_scan": force_scan}
     if within is None and (any(scans.values()) or force_outer_iname_for_scan):
         try:
-            return transform.checked(lp.realize_reduction)(
+            return transform.checked(library.realize_reduction)(
                 kernel,
                 insn_id_filter,
                 **scans,

@@ -7,9 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import loopy as lp
-from loopy.kernel.data import InameImplementationTag, UnrollTag
-
+from polyfuse.adapter import AddressSpace, auto
+from polyfuse.adapter.tags import InameImplementationTag, UnrollTag
 from polyfuse.ir import regions, tags
 from polyfuse.ir.expressions import (
     is_integer,
@@ -55,7 +54,7 @@ def home_of(crossings: Crossings, name: str, stage_of: Mapping[Statement, Stage]
 
     def fits(axes: Sequence[str]) -> bool:
         shape = [*(copies_along(nest, name, axis) for axis in axes), *temporary.shape]
-        is_asked_for = declared is not lp.auto
+        is_asked_for = declared is not auto
         return all(map(is_integer, shape)) and (
             is_asked_for or math.prod(shape) <= _MAX_ELEMENTS_ON_CHIP
         )
@@ -63,13 +62,13 @@ def home_of(crossings: Crossings, name: str, stage_of: Mapping[Statement, Stage]
     loops = tuple(axis for axis in private if not tags.is_hardware(axis) and needs_index(axis))
     items, groups = (tuple(filter(kind, private)) for kind in (tags.is_local, tags.is_group))
     shared = {tag for user in users for tag in crossings.axes[user] if tag not in private}
-    if in_one_launch and declared is not lp.AddressSpace.GLOBAL:
-        if not shared and declared is not lp.AddressSpace.LOCAL:
+    if in_one_launch and declared is not AddressSpace.GLOBAL:
+        if not shared and declared is not AddressSpace.LOCAL:
             if fits(loops):
-                return Home(lp.AddressSpace.PRIVATE, loops)
+                return Home(AddressSpace.PRIVATE, loops)
         elif not any(map(tags.is_group, shared)) and fits(items + loops):
-            return Home(lp.AddressSpace.LOCAL, items + loops)
-    return Home(lp.AddressSpace.GLOBAL, groups + items + loops)
+            return Home(AddressSpace.LOCAL, items + loops)
+    return Home(AddressSpace.GLOBAL, groups + items + loops)
 
 
 def plain_tags(nest: Nest, iname: str, *, keep_ilp: bool = False) -> frozenset[Any]:

@@ -6,13 +6,12 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import loopy as lp
 import pymbolic.primitives as p
 from constantdict import constantdict
-from loopy.kernel.data import Iname, parse_tag
-from loopy.symbolic import LinearSubscript
 from pytools import UniqueNameGenerator
 
+from polyfuse.adapter import AddressSpace, Assignment, BarrierInstruction, LinearSubscript
+from polyfuse.adapter.tags import Iname, parse_tag
 from polyfuse.errors import KernelError
 from polyfuse.frontend.shapes import with_shape
 from polyfuse.ir import regions, tags
@@ -130,7 +129,7 @@ class _Builder:
             from_zero = (iname for iname in own if iname and nest.bound(iname, upper=False) == 0)
             ids[tag] = self._iname(next(from_zero, "axis"), frozenset([parse_tag(tag)]))
         # In loopy a barrier orders one kind of memory only.
-        local = [name for name, home in self._homes.items() if home.space is lp.AddressSpace.LOCAL]
+        local = [name for name, home in self._homes.items() if home.space is AddressSpace.LOCAL]
         in_global = Crossings(nest, local).between_items(stage.statements, stage.statements, host)
         self._fences = ["local", "global"] if in_global else ["local"]
         first = len(self._statements)
@@ -266,7 +265,7 @@ class _Builder:
             "within_inames_is_final": True,
         }
         if statement.barrier:
-            return lp.BarrierInstruction(
+            return BarrierInstruction(
                 synchronization_kind=statement.barrier, mem_kind=statement.value, **common
             )
         allowed, conditions = reader.region(statement.loops), list(statement.guards)
@@ -279,7 +278,7 @@ class _Builder:
             predicates.add(regions.to_condition(static.gist(allowed)))
         original = self._nest.kernel.id_to_insn[statement.instruction]
         is_whole = statement.id == original.id
-        return lp.Assignment(
+        return Assignment(
             statement.target,
             statement.value,
             predicates=frozenset(predicates),

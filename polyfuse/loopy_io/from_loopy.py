@@ -7,15 +7,31 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
 from constantdict import constantdict
-from loopy import schedule
-from loopy.diagnostic import MissingBarrierError
-from loopy.symbolic import Reduction, ResolvedFunction, TypeCast
 from pytools.graph import CycleError
 
+from polyfuse.adapter import (
+    Assignment,
+    AtomicType,
+    BarrierInstruction,
+    CInstruction,
+    LoopKernel,
+    LoopyError,
+    MultiAssignmentBase,
+    NoOpInstruction,
+    Reduction,
+    TemporaryVariable,
+    TranslationUnit,
+    TypeCast,
+    ValueArg,
+    library,
+    make_program,
+    to_loopy_type,
+)
+from polyfuse.adapter.callables import ResolvedFunction
+from polyfuse.adapter.library import CacheMode, KernelState, MissingBarrierError, schedule
 from polyfuse.errors import KernelError, PolyfuseError, first_line, unknown_name
 from polyfuse.frontend.array_layouts import (
     with_declared_layouts,
@@ -69,7 +85,7 @@ def _converted(unit: Any) -> Kernel:
     except MissingBarrierError as error:
         cause = first_line(error).partition(" (add ")[0]
         raise KernelError(f"{cause}. Put `... gbarrier` between the two statements.") from error
-    except (lp.LoopyError, RuntimeError, ValueError, CycleError) as error:
+    except (LoopyError, RuntimeError, ValueError, CycleError) as error:
         raise KernelError(f"Loopy finds no order for this kernel: {first_line(error)}") from error
     unit = scalarized(_with_foreign_code(unit.with_kernel(entry.copy(instructions=instructions))))
     entry = with_marks(with_assumed_sizes(unit.default_entrypoint))
@@ -83,7 +99,7 @@ def _with_foreign_code(unit: Any) -> Any:
     parameters = (name for rule in entry.substitutions.values() for name in rule.arguments)
     known = entry.all_variable_names().union(parameters)
     instructions = [
-        c_code_as_call(insn, variables, (), table) if isinstance(insn, lp.CInstruction) else insn
+        c_code_as_call(insn, variables, (), table) if isinstance(insn, CInstruction) else insn
         for insn in entry.instructions
     ]
     as_calls = partial(symbols_as_calls, entry=entry, known=known, table=table)
@@ -131,17 +147,17 @@ def with_entrypoint(kernel: Any, name: str | None) -> Any:
     """The kernel, or that kernel of a translation unit, which `name` picks."""
     if name is None:
         return kernel
-    known = kernel_names(kernel) if isinstance(kernel, lp.TranslationUnit) else [kernel.name]
+    known = kernel_names(kernel) if isinstance(kernel, TranslationUnit) else [kernel.name]
     if name not in known:
         raise KernelError(unknown_name("entrypoint", name, known))
-    return kernel.with_entrypoints(name) if isinstance(kernel, lp.TranslationUnit) else kernel
+    return kernel.with_entrypoints(name) if isinstance(kernel, TranslationUnit) else kernel
 
 
 def single_kernel_unit(kernel: Any) -> Any:
     """A translation unit with one kernel, into which the kernels that it calls are inlined."""
-    if isinstance(kernel, lp.LoopKernel):
-        kernel = lp.make_program(kernel)
-    if not isinstance(kernel, lp.TranslationUnit):
+    if isinstance(kernel, LoopKernel):
+        kernel = make_program(kernel)
+    if not isinstance(kernel, TranslationUnit):
         raise KernelError(
             f"Expected a kernel from pf.make_kernel or loopy.make_kernel, not a "
             f"{type(kernel).__name__}.{_where_its_kernel_is(kernel)}"
@@ -162,12 +178,12 @@ def adopt(unit: Any, loop_order: list[str]) -> Kernel:
     declared = entry.arg_dict
     entry = entry.copy(
         args=with_offset_arguments(
-            [a if isinstance(a, lp.ValueArg) else as_plain_array(a) for a in entry.args]
+            [a if isinstance(a, ValueArg) else as_plain_array(a) for a in entry.args]
         ),
         temporary_variables={n: as_plain_array(t) for n, t in entry.temporary_variables.items()},
         loop_priority=frozenset(),
         linearization=None,
-        state=lp.KernelState.INITIAL,
+        state=KernelState.INITIAL,
     )
     order = tuple(iname for iname in loop_order if iname in used)
     kernel = with_inferred_shapes(Kernel(unit.with_kernel(entry), order))
@@ -192,50 +208,52 @@ def _skeleton(entry: Any) -> Any:
 
     def assignments(insn: Instruction) -> list[Instruction]:
         """One for each result. Loopy would rename an instruction that has several."""
-        if not isinstance(insn, lp.MultiAssignmentBase | lp.CInstruction):
+        if not isinstance(insn, MultiAssignmentBase | CInstruction):
             return [map_expressions(insn, plain)]
         targets = [t.aggregate if isinstance(t, p.Lookup) else t for t in insn.assignees]
-        if isinstance(insn, lp.Assignment):
+        if isinstance(insn, Assignment):
             return [map_expressions(insn.copy(assignee=targets[0]), plain)]
         common = {name: getattr(insn, name) for name in PLACEMENT}
         if not targets:
-            return [map_expressions(lp.NoOpInstruction(**common), plain)]
+            return [map_expressions(NoOpInstruction(**common), plain)]
         value = getattr(insn, "expression", 0)
         if isinstance(value, Reduction):
             value = Reduction("sum", value.inames, p.Sum((0, *operands(value.expr))))
-        first = lp.Assignment(targets[0], value, **common)
+        first = Assignment(targets[0], value, **common)
         others = (first.copy(id=fresh_id(insn.id), assignee=t, expression=0) for t in targets[1:])
         return [map_expressions(each, plain) for each in (first, *others)]
 
     def as_integer(variable: Any) -> Any:
         if getattr(variable, "initializer", None) is not None:
             variable = variable.copy(initializer=None, read_only=False)
-        if isinstance(variable, lp.TemporaryVariable):
+        if isinstance(variable, TemporaryVariable):
             variable = variable.copy(base_storage=None, offset=0)
-        return variable.copy(dtype=lp.to_loopy_type(np.int32, for_atomic=_is_atomic(variable)))
+        return variable.copy(dtype=to_loopy_type(np.int32, for_atomic=_is_atomic(variable)))
 
     known, fresh_id = entry.all_variable_names(), entry.get_instruction_id_generator()
     return entry.copy(
         instructions=[each for insn in entry.instructions for each in assignments(insn)],
         substitutions={},
-        state=lp.KernelState.INITIAL,
+        state=KernelState.INITIAL,
         args=[as_integer(arg) for arg in entry.args],
         temporary_variables={n: as_integer(t) for n, t in entry.temporary_variables.items()},
     )
 
 
 def _is_atomic(variable: Any) -> bool:
-    return isinstance(variable.dtype, lp.types.AtomicType)
+    return isinstance(variable.dtype, AtomicType)
 
 
 def _loopy_order(unit: Any) -> tuple[list[Instruction], list[str]]:
     entry = unit.default_entrypoint
     items = entry.linearization
     if items is None:
-        with lp.CacheMode(False), warnings.catch_warnings():
+        with CacheMode(False), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            ready = lp.preprocess_program(lp.make_program(_skeleton(entry)))
-            linear = lp.get_one_linearized_kernel(ready.default_entrypoint, ready.callables_table)
+            ready = library.preprocess_program(make_program(_skeleton(entry)))
+            linear = library.get_one_linearized_kernel(
+                ready.default_entrypoint, ready.callables_table
+            )
         items = linear.linearization
 
     fresh_id = entry.get_instruction_id_generator()
@@ -260,7 +278,7 @@ def _loopy_order(unit: Any) -> tuple[list[Instruction], list[str]]:
                 following = next((entry.id_to_insn[i] for i in ids if i in entry.id_to_insn), None)
                 around = following.within_inames if following else ()
                 loops.update(i for i in around if tags.is_group(tags.tag_name(entry, i)))
-            barrier = lp.BarrierInstruction(
+            barrier = BarrierInstruction(
                 item.originating_insn_id or fresh_id("barrier"),
                 within_inames=frozenset(loops) & entry.all_inames(),
                 synchronization_kind=item.synchronization_kind,
@@ -269,7 +287,7 @@ def _loopy_order(unit: Any) -> tuple[list[Instruction], list[str]]:
             instructions.append(barrier)
     placed = {insn.id for insn in instructions}
     for insn in entry.instructions:
-        if isinstance(insn, lp.MultiAssignmentBase | lp.CInstruction) and insn.id not in placed:
+        if isinstance(insn, MultiAssignmentBase | CInstruction) and insn.id not in placed:
             raise KernelError(f"Loopy's order for this kernel leaves out `{insn}`.")
 
     hardware = [iname for iname in entry.inames if tags.is_hardware(tags.tag_name(entry, iname))]

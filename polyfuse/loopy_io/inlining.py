@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-import loopy as lp
 import pymbolic.primitives as p
-from loopy.symbolic import SubArrayRef, pw_aff_to_expr
 
+from polyfuse.adapter import Assignment, CallableKernel, CallInstruction, library
+from polyfuse.adapter.callables import SubArrayRef
+from polyfuse.adapter.library import pw_aff_to_expr
 from polyfuse.errors import KernelError
 from polyfuse.frontend.text import needs_callee
 from polyfuse.ir.expressions import (
@@ -25,7 +26,7 @@ from polyfuse.ir.instructions import PLACEMENT, expressions_of
 
 
 def kernel_names(unit: Any) -> list[str]:
-    return [name for name, c in unit.callables_table.items() if isinstance(c, lp.CallableKernel)]
+    return [name for name, c in unit.callables_table.items() if isinstance(c, CallableKernel)]
 
 
 def _calls(unit: Any) -> list[Expr]:
@@ -77,7 +78,7 @@ def inline_callees(unit: Any) -> Any:
         unit = unit.with_kernel(kernel.copy(instructions=calls))
     # Loopy makes a copy of a callee for each layout that it is called with.
     while callees := [name for name in kernel_names(unit) if name != entry]:
-        unit = lp.inline_callable_kernel(unit, callees[0])
+        unit = library.inline_callable_kernel(unit, callees[0])
         if callees[0] in unit.callables_table:
             raise KernelError(
                 f"The kernel {callees[0]!r} must be called by a statement of its own."
@@ -90,10 +91,10 @@ def _prepared(insn: Any, caller: Any, unit: Any) -> Any:
         return insn
     if name_of(insn.expression) not in kernel_names(unit):
         return insn
-    if isinstance(insn, lp.Assignment):
+    if isinstance(insn, Assignment):
         placement = {name: getattr(insn, name) for name in PLACEMENT}
         target = p.Subscript(p.Variable(name_of(insn.assignee)), indices(insn.assignee))
-        insn = lp.CallInstruction((SubArrayRef((), target),), insn.expression, **placement)
+        insn = CallInstruction((SubArrayRef((), target),), insn.expression, **placement)
     _check_call(insn, unit[name_of(insn.expression)])
     parameters = tuple(_from_zero(each, caller) for each in insn.expression.parameters)
     return insn.copy(

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
 
+from polyfuse.adapter import auto
 from polyfuse.ir.expressions import Expr, name_of, rewrite
 from polyfuse.ir.nest import Nest
 from polyfuse.ir.reductions import HIGHEST, LOWEST
@@ -25,7 +25,7 @@ def data_type(nest: Nest, names: Iterable[str]) -> np.dtype[Any] | None:
     pending, found = list(seen), []
     while pending:
         variable = variables[name := pending.pop()]
-        if variable.dtype not in (None, lp.auto):
+        if variable.dtype not in (None, auto):
             found.append(variable.dtype.numpy_dtype)
             continue
         if name not in nest.written:

@@ -8,12 +8,11 @@ from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
-import loopy as lp
 import pymbolic.primitives as p
 from constantdict import constantdict
-from loopy.kernel.array import VectorArrayDimTag
-from loopy.symbolic import Reduction
 
+from polyfuse.adapter import AddressSpace, Reduction
+from polyfuse.adapter.layouts import VectorArrayDimTag
 from polyfuse.ir import limits, tags
 from polyfuse.ir.arithmetic_marks import NumpyArithmetic, mark_of
 from polyfuse.ir.expressions import Expr, free_names, indices, rewrite, walk
@@ -119,7 +118,7 @@ def _suits_loopy(
     if any(crossings.axes[statement].keys() != axes for statement in stage.statements):
         return False
     # Loopy places the barriers for local memory by itself, but none for global memory.
-    local = [name for name, home in homes.items() if home.space is lp.AddressSpace.LOCAL]
+    local = [name for name, home in homes.items() if home.space is AddressSpace.LOCAL]
     synchronized = with_barriers(stage.body, Crossings(nest, local), ())
     return len(list(statements_in(synchronized))) == len(list(statements_in(stage.body)))
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-import loopy as lp
 import pymbolic.primitives as p
 
+from polyfuse.adapter import TypeCast, auto
 from polyfuse.ir.expressions import Expr, free_names, identical
 from polyfuse.ir.nest import Nest
 from polyfuse.ir.statements import Statement
@@ -40,7 +40,7 @@ def _joined(nest: Nest, then: Statement, else_: Statement) -> Statement | None:
     is_plain = then.writes not in free_names((then.guards, getattr(then.target, "index", ())))
     if not is_plain or any(s.accumulation or s.atomic for s in (then, else_)):
         return None
-    if dtype in (None, lp.auto) or not then.region.is_equal(else_.region):
+    if dtype in (None, auto) or not then.region.is_equal(else_.region):
         return None
     # Each branch is converted as its store would have, not to the type that the two have together.
     arms = (_converted(branch.value, dtype) for branch in (then, else_))
@@ -50,4 +50,4 @@ def _joined(nest: Nest, then: Statement, else_: Statement) -> Statement | None:
 def _converted(value: Expr, dtype: Any) -> Expr:
     # Loopy has no cast to bool.
     is_bool = dtype.numpy_dtype.kind == "b"
-    return p.Comparison(value, "!=", 0) if is_bool else lp.TypeCast(dtype, value)
+    return p.Comparison(value, "!=", 0) if is_bool else TypeCast(dtype, value)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from itertools import takewhile
 
-import loopy as lp
 import pymbolic.primitives as p
 
+from polyfuse.adapter import TemporaryVariable
 from polyfuse.analysis.accesses import Model
 from polyfuse.ir import regions
 from polyfuse.ir.expressions import free_names, indices, is_integer
@@ -101,7 +101,7 @@ def _with_accumulator(nest: Nest, update: Statement, block: tuple[str, ...], sco
         *nest.statements[first + len(inside) :],
     )
     like = frozenset([TypedLike(update.writes)])
-    temporary = lp.TemporaryVariable(total.name, shape=(), tags=like)
+    temporary = TemporaryVariable(total.name, shape=(), tags=like)
     return replace(
         nest,
         statements=statements,

@@ -10,9 +10,9 @@ from itertools import pairwise
 from typing import Any
 
 import islpy as isl
-import loopy as lp
 import pymbolic.primitives as p
 
+from polyfuse.adapter import AddressSpace, LinearSubscript
 from polyfuse.errors import TransformError
 from polyfuse.ir import tags
 from polyfuse.ir.expressions import Expr, element, indices, is_integer, multiply
@@ -46,7 +46,7 @@ class Placement:
 
     def reference(self, name: str, node: Expr, offset: Callable[[str], Expr]) -> Expr:
         """The stored element that `node` means, given the offset along each private axis."""
-        if isinstance(node, lp.LinearSubscript):
+        if isinstance(node, LinearSubscript):
             shape = self.storage.shape[len(self.leading) :][: len(self.order)]
             own: list[Expr] = []
             rest = node.index
@@ -78,7 +78,7 @@ class Placer:
         nest = self._nest
         used = [name for name in nest.temporaries if nest.users[name]]
         # Local memory goes first to the temporaries that asked for it.
-        by_claim = sorted(used, key=lambda name: self._declared(name) is not lp.AddressSpace.LOCAL)
+        by_claim = sorted(used, key=lambda name: self._declared(name) is not AddressSpace.LOCAL)
         placed = {name: self._place(name) for name in by_claim}
         return {name: placed[name] for name in used}
 
@@ -107,12 +107,12 @@ class Placer:
         shared.difference_update(private)
         declared = self._declared(name)
         if (
-            declared is lp.AddressSpace.GLOBAL
+            declared is AddressSpace.GLOBAL
             or any(map(tags.is_group, shared))
             or self._outlives_launch(name, users)
         ):
             return self._laid_out(name, "global", [*groups, *items, *loops])
-        if not shared and declared is not lp.AddressSpace.LOCAL:
+        if not shared and declared is not AddressSpace.LOCAL:
             lane = self._lane_loop(name, users)
             alone = self._laid_out(name, "private", [axis for axis in loops if axis != lane])
             alone = _in_lanes(alone, lane)
@@ -148,7 +148,7 @@ class Placer:
             tags.is_local(axis) for stage in stages for axis in stage.axes
         )
         limit = _PRIVATE_BYTES_ALONE if alone else _PRIVATE_BYTES_IN_GROUP
-        if self._declared(name) is lp.AddressSpace.PRIVATE:
+        if self._declared(name) is AddressSpace.PRIVATE:
             limit *= _ALLOWANCE_IF_DECLARED
         size = self._bytes(name, placement, _USUAL_ITEM_BYTES)
         return size is not None and size <= limit
@@ -174,7 +174,7 @@ class Placer:
         return min(math.prod(extents.values()), most)
 
     def _reserve_local(self, name: str, placement: Placement, stages: Collection[Stage]) -> bool:
-        asked = self._declared(name) is lp.AddressSpace.LOCAL
+        asked = self._declared(name) is AddressSpace.LOCAL
         size = self._bytes(name, placement, 1 if asked else _USUAL_ITEM_BYTES)
         if size is None:
             return False

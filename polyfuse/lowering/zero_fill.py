@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-import loopy as lp
 import pymbolic.primitives as p
 
+from polyfuse.adapter import TemporaryVariable
 from polyfuse.analysis.unset import needing_zeros
 from polyfuse.ir import regions, tags
 from polyfuse.ir.expressions import Expr, add, element, multiply
@@ -58,7 +58,7 @@ class _Elements:
         self.loops: dict[str, str | None] = {}
         self.region = regions.EVERYWHERE
         self.index: list[Expr] = []
-        self.bounds: dict[str, lp.TemporaryVariable] = {}
+        self.bounds: dict[str, TemporaryVariable] = {}
         self.setup: list[Statement] = []
         shape = [self._affine(extent) for extent in nest.temporaries[name].shape]
         used = {nest.tags[iname] for user in nest.users[name] for iname in user.loops}
@@ -89,7 +89,7 @@ class _Elements:
         if regions.to_affine(extent, self._nest.sizes) is not None:
             return extent
         length = p.Variable(self._fresh(f"{self._name}_length"))
-        self.bounds[length.name] = lp.TemporaryVariable(length.name, shape=())
+        self.bounds[length.name] = TemporaryVariable(length.name, shape=())
         label = f"{length.name}.set"
         self.setup.append(Statement(label, label, (), regions.EVERYWHERE, length, extent))
         return length

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-import loopy as lp
 import pymbolic.primitives as p
 
+from polyfuse.adapter import Assignment, TypeCast, ValueArg
 from polyfuse.analysis.sizes import default_sizes
 from polyfuse.errors import ArgumentError
 from polyfuse.frontend.shapes import with_shape
@@ -50,7 +50,7 @@ def renamed(kernel: Kernel, names: Mapping[str, str]) -> Kernel:
             for tag in variable.tags
         )
         changes = {"name": names.get(variable.name, variable.name), "tags": frozenset(tags)}
-        if not isinstance(variable, lp.ValueArg):
+        if not isinstance(variable, ValueArg):
             changes["shape"] = substitute(variable.shape, variables)
             changes["dim_tags"] = variable.dim_tags and tuple(
                 tag.copy(stride=substitute(tag.stride, variables)) for tag in variable.dim_tags
@@ -80,12 +80,12 @@ def broadcast(kernel: Kernel, ranks: Mapping[str, int]) -> Kernel:
 
     def rebuild(name: str, index: list[Expr]) -> Expr:
         value, dtype = element(name, index[len(index) - ranks[name] :]), shorter[name].dtype
-        return value if ranks[name] or dtype is None else lp.TypeCast(dtype, value)
+        return value if ranks[name] or dtype is None else TypeCast(dtype, value)
 
     def shortened(arg: Any) -> Any:
         # A scalar stays untyped: as an integer, it would count as a size.
         rank = ranks[arg.name]
-        return with_shape(arg, arg.shape[-rank:]) if rank else lp.ValueArg(arg.name)
+        return with_shape(arg, arg.shape[-rank:]) if rank else ValueArg(arg.name)
 
     draft = _rewritten(kernel, shorter, rebuild)
     draft.args = [shortened(arg) if arg.name in shorter else arg for arg in draft.args]
@@ -110,8 +110,8 @@ def with_cast(kernel: Kernel, name: str) -> Kernel:
         return variable.copy(dtype=None) if variable.name == name else variable
 
     instructions = [
-        insn.copy(expression=lp.TypeCast(dtype, insn.expression))
-        if isinstance(insn, lp.Assignment) and name_of(insn.assignee) == name
+        insn.copy(expression=TypeCast(dtype, insn.expression))
+        if isinstance(insn, Assignment) and name_of(insn.assignee) == name
         else insn
         for insn in entry.instructions
     ]

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
 
+from polyfuse.adapter import GlobalArg, LinearSubscript, ValueArg
 from polyfuse.frontend.creation import make_kernel
 from polyfuse.frontend.shapes import with_shape
 from polyfuse.ir import regions
@@ -36,7 +36,7 @@ def relocatable(nest: Nest) -> set[str]:
     for statement in nest.statements:
         for use in references(nest, statement):
             is_affine = all(regions.to_affine(i, nest.integers) is not None for i in use.index)
-            is_flat = isinstance(use.node, lp.LinearSubscript)
+            is_flat = isinstance(use.node, LinearSubscript)
             if is_flat or not is_affine or nest.bound_variables(statement):
                 names.discard(use.array)
     return names
@@ -60,7 +60,7 @@ def with_layouts(kernel: Kernel, layouts: Mapping[str, Layout]) -> Kernel:
 def with_scalars_in_memory(kernel: Kernel, names: Collection[str]) -> Kernel:
     """The kernel that takes these scalars as arrays without axes."""
     args = [
-        lp.GlobalArg(arg.name, arg.dtype, shape=(), is_input=True, is_output=False)
+        GlobalArg(arg.name, arg.dtype, shape=(), is_input=True, is_output=False)
         if arg.name in names
         else arg
         for arg in kernel.entry.args
@@ -114,6 +114,6 @@ def conversion(
     draft.items.append(assignment("copy", written, value, draft.loop_order, region))
     for name, shape in shapes.items():
         roles = {"is_input": name == "source", "is_output": name == "target"}
-        draft.args.append(lp.GlobalArg(name, dtype, shape, order="C", **roles))
-    draft.args += [lp.ValueArg(size.name) for size in sizes]
+        draft.args.append(GlobalArg(name, dtype, shape, order="C", **roles))
+    draft.args += [ValueArg(size.name) for size in sizes]
     return draft.build()

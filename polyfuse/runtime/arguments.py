@@ -9,10 +9,10 @@ from functools import lru_cache
 from operator import itemgetter
 from typing import Any
 
-import loopy as lp
 import numpy as np
 from constantdict import constantdict
 
+from polyfuse.adapter import ValueArg
 from polyfuse.analysis.sizes import default_sizes, evaluate
 from polyfuse.errors import ArgumentError, first_line, unknown_name
 from polyfuse.frontend.array_layouts import separate_parts
@@ -104,7 +104,7 @@ class Parameters:
 def _describe(arg: Any, is_output: bool) -> Argument:
     dtype = getattr(arg.dtype, "numpy_dtype", None)
     dtype = None if dtype is None else dtype.newbyteorder("=")
-    if isinstance(arg, lp.ValueArg):
+    if isinstance(arg, ValueArg):
         return Argument(arg.name, dtype)
     strides = None if arg.dim_tags is None else tuple(tag.stride for tag in arg.dim_tags)
     is_input = arg.is_input is not False or not is_output

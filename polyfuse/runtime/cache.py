@@ -15,13 +15,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import islpy.version
-import loopy.version
 import numpy as np
 import platformdirs
 import pymbolic.version
 import pyopencl
 from pytools.persistent_dict import KeyBuilder
 
+from polyfuse.adapter.library import DATA_MODEL_VERSION
 from polyfuse.errors import CacheMissError, first_line, warn
 
 DEFAULT_MAX_MB = 512
@@ -96,7 +96,7 @@ def _own_source_digest() -> str:
 _SOFTWARE = (
     _own_source_digest(),
     sys.version,
-    loopy.version.DATA_MODEL_VERSION,
+    DATA_MODEL_VERSION,
     islpy.version.VERSION_TEXT,
     pymbolic.version.VERSION_TEXT,
     pyopencl.VERSION_TEXT,

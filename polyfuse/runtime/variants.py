@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeAlias
 
-import loopy as lp
 import numpy as np
 
+from polyfuse.adapter.library import CacheMode
 from polyfuse.analysis.checker.races import require_race_free
 from polyfuse.analysis.types.loopy_arithmetic import with_loopy_arithmetic
 from polyfuse.codegen.generate import generate
@@ -176,7 +176,7 @@ def runs_user_code(kernel: Kernel) -> bool:
 def schedule_and_generate(
     kernel: Kernel, signature: Signature, target: Target, schedule: Scheduler | None = None
 ) -> tuple[Kernel, Generated]:
-    with building, lp.CacheMode(False):
+    with building, CacheMode(False):
         # Transforms check their results, but nothing has checked the tags that a kernel came with.
         if all(step.evidence != "asserted" for step in kernel.steps):
             require_race_free(kernel.nest)

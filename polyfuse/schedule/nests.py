@@ -6,9 +6,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-import loopy as lp
 import numpy as np
 
+from polyfuse.adapter import auto
 from polyfuse.analysis.accesses import Access, Model
 from polyfuse.analysis.checker.races import carried_conflicts
 from polyfuse.ir import regions
@@ -293,7 +293,7 @@ class LoopNest:
             for name in (variables.keys() & {statement.writes, *statement.reads}) - seen:
                 seen.add(name)
                 dtype = variables[name].dtype
-                if dtype in (None, lp.auto):
+                if dtype in (None, auto):
                     pending += [user for user in nest.users.get(name, ()) if user.writes == name]
                 elif dtype.numpy_dtype.kind == "c":
                     return False

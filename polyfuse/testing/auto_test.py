@@ -9,12 +9,12 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
-import loopy as lp
 import numpy as np
 import pyopencl as cl
-from loopy.diagnostic import AutomaticTestFailure
 
 from polyfuse import errors
+from polyfuse.adapter import TranslationUnit, library
+from polyfuse.adapter.library import AutomaticTestFailure
 from polyfuse.analysis.sizes import describe
 from polyfuse.errors import ArgumentError
 from polyfuse.frontend.array_layouts import separate_parts
@@ -28,7 +28,7 @@ from polyfuse.testing.timing import Timing
 from polyfuse.testing.trials import Trials
 
 _USAGE = "Call it as auto_test_vs_ref(ref, test, parameters={...})."
-_LOOPY_SIGNATURE = inspect.signature(lp.auto_test_vs_ref)
+_LOOPY_SIGNATURE = inspect.signature(library.auto_test_vs_ref)
 # They choose what loopy prints, and how it runs the kernels. None changes what must match.
 _IGNORED_LOOPY_OPTIONS = {
     *("print_code", "print_ref_code", "dump_binary", "warmup_rounds", "fills_entire_output"),
@@ -153,7 +153,7 @@ def _used(call: Mapping[str, Any]) -> dict[str, Any]:
     parameters, tests = call["parameters"] or {}, call["test"]
     given = [call["ref"], *(tests if isinstance(tests, list | tuple) else [tests])]
     units = (getattr(each, "kernel", each) for each in given)
-    entries = [as_kernel(x).entry for x in units if isinstance(x, Kernel | lp.TranslationUnit)]
+    entries = [as_kernel(x).entry for x in units if isinstance(x, Kernel | TranslationUnit)]
     names = {name for entry in entries for name in (*entry.arg_dict, *separate_parts(entry))}
     wanted = names - parameters.keys()
     return {k: value for k, value in parameters.items() if k in names or slip_of(k, wanted)}

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
-import loopy as lp
 import numpy as np
 
+from polyfuse.adapter import LoopKernel, TranslationUnit
 from polyfuse.analysis.inputs import is_small, shape_of
 from polyfuse.analysis.interpreter import Interpreter, can_interpret
 from polyfuse.analysis.types.inference import declared_dtype
@@ -37,7 +37,7 @@ from polyfuse.testing.runners import (
 from polyfuse.testing.timing import Timing
 from polyfuse.testing.trials import Trials
 
-_KERNELS = (Kernel, lp.TranslationUnit, lp.LoopKernel)
+_KERNELS = (Kernel, TranslationUnit, LoopKernel)
 
 
 class _KernelReference:

@@ -7,9 +7,9 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-import loopy as lp
 import numpy as np
 
+from polyfuse.adapter import ValueArg, auto
 from polyfuse.analysis.inputs import shape_of
 from polyfuse.analysis.sizes import evaluate
 from polyfuse.errors import ArgumentError, unknown_name
@@ -31,7 +31,7 @@ def untagged(kernel: Kernel) -> Kernel:
                 return kernel
     inames = {name: iname.copy(tags=frozenset()) for name, iname in entry.inames.items()}
     temporaries = {
-        name: each.copy(address_space=lp.auto) if each.initializer is None else each
+        name: each.copy(address_space=auto) if each.initializer is None else each
         for name, each in entry.temporary_variables.items()
     }
     return kernel.with_entry(entry.copy(inames=inames, temporary_variables=temporaries))
@@ -44,7 +44,7 @@ def own_arguments(kernel: Kernel, arguments: Arguments) -> dict[str, Any]:
     for arg in kernel.entry.args:
         if arg.name in arguments:
             value = arguments[arg.name]
-            own[arg.name] = value if isinstance(arg, lp.ValueArg) else _laid_out(arg, value, sizes)
+            own[arg.name] = value if isinstance(arg, ValueArg) else _laid_out(arg, value, sizes)
     return own
 
 

@@ -9,9 +9,8 @@ from typing import Any
 
 import numpy as np
 import pymbolic.primitives as p
-from loopy.symbolic import TypeCast
-from loopy.types import NumpyType
 
+from polyfuse.adapter import NumpyType, TypeCast
 from polyfuse.ir.expressions import Expr, call
 from polyfuse.tracing.graph import DType
 

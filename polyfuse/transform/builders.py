@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from typing import Any
 
-import loopy as lp
 import pymbolic.primitives as p
 
+from polyfuse.adapter import GlobalArg, ValueArg
 from polyfuse.analysis.unset import needing_zeros
 from polyfuse.errors import KernelError, TransformError
 from polyfuse.frontend.creation import make_kernel
@@ -102,7 +102,7 @@ def to_batched(
             if draft.fresh_name.is_name_conflicting(nbatches):
                 raise TransformError(f"The name {nbatches!r} is taken.")
             draft.fresh_name.add_name(nbatches)
-            draft.args.append(lp.ValueArg(nbatches))
+            draft.args.append(ValueArg(nbatches))
     else:
         count = positive("The number of batches", nbatches)
     iname = draft.fresh_name(batch_iname_prefix)
@@ -110,8 +110,8 @@ def to_batched(
     for position, arg in enumerate(draft.args):
         if arg.name in varying:
             array = (
-                lp.GlobalArg(arg.name, arg.dtype, shape=(), is_input=True, is_output=False)
-                if isinstance(arg, lp.ValueArg)
+                GlobalArg(arg.name, arg.dtype, shape=(), is_input=True, is_output=False)
+                if isinstance(arg, ValueArg)
                 else arg
             )
             draft.args[position] = with_shape(array, (count, *array.shape), "C")

@@ -11,8 +11,8 @@ from dataclasses import replace
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec
 
-import loopy as lp
-
+from polyfuse.adapter import TranslationUnit
+from polyfuse.adapter.library import public
 from polyfuse.analysis.checker.check import check
 from polyfuse.analysis.checker.origins import Origin
 from polyfuse.analysis.types.assumptions import (
@@ -153,8 +153,8 @@ def as_step(
     def apply(kernel: Any, *args: Any, **kwargs: Any) -> Kernel:
         if _evidence.get() is not None:
             return function(kernel, *args, **kwargs)
-        own = getattr(lp, name.removeprefix("loopy."), None)
-        if own and isinstance(kernel, lp.TranslationUnit) and not is_complete(kernel):
+        own = public(name.removeprefix("loopy."))
+        if own and isinstance(kernel, TranslationUnit) and not is_complete(kernel):
             # Until its callees are known, it has no meaning to keep.
             return own(kernel, *args, **kwargs)
         kernel = with_loopy_arithmetic(as_kernel(kernel))

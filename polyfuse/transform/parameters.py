@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import loopy as lp
 import numpy as np
 
+from polyfuse.adapter import ValueArg, to_loopy_type
 from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.types.assumptions import require_assumptions
 from polyfuse.analysis.types.inference import infer_types
@@ -49,7 +49,7 @@ def add_dtypes(kernel: Kernel, dtype_dict: Mapping[str, Any]) -> Kernel:
             if name in kernel.nest.sizes and dtype.kind not in "iu":
                 raise TransformError(f"{name!r} is a size, so its type can't be {dtype}.")
             if declared is None:
-                variables[name] = variables[name].copy(dtype=lp.to_loopy_type(dtype))
+                variables[name] = variables[name].copy(dtype=to_loopy_type(dtype))
     args = [variables[arg.name] for arg in entry.args]
     temporaries = {name: variables[name] for name in entry.temporary_variables}
     typed = kernel.with_entry(entry.copy(args=args, temporary_variables=temporaries))
@@ -104,7 +104,7 @@ def fix_parameters(kernel: Kernel, /, **value_dict: Any) -> Kernel:
 def assume(kernel: Kernel, assumptions: Any) -> Kernel:
     """Restrict the sizes, as in "n mod 4 = 0". Proofs and code rely on it, and calls check it."""
     added = read_assumptions(assumptions).to_set()
-    scalars = [a.name for a in kernel.entry.args if isinstance(a, lp.ValueArg)]
+    scalars = [a.name for a in kernel.entry.args if isinstance(a, ValueArg)]
     for name in known("size", added.get_var_names(regions.PARAM), scalars):
         dtype = kernel.entry.arg_dict[name].dtype
         if dtype is not None and not dtype.is_integral():

@@ -8,8 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-import loopy as lp
-
+from polyfuse.adapter.library import public
 from polyfuse.errors import (
     IllegalTransform,
     PolyfuseError,
@@ -97,7 +96,7 @@ def _function(
         )
     if name in BUILT_IN:
         return BUILT_IN[name]
-    loopy_transforms = {LOOPY_PREFIX + public: getattr(lp, public) for public in LOOPY_TRANSFORMS}
+    loopy_transforms = {LOOPY_PREFIX + each: public(each) for each in LOOPY_TRANSFORMS}
     if name not in loopy_transforms:
         raise StepsError(
             f"{place}: {unknown_name('transform', name, [*BUILT_IN, *loopy_transforms])}"

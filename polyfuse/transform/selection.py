@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-import loopy as lp
-from loopy.match import parse_stack_match
-
+from polyfuse.adapter import AddressSpace, LoopyError, auto
+from polyfuse.adapter.syntax import parse_stack_match
 from polyfuse.errors import TransformError, first_line, unknown_name
 from polyfuse.ir.draft import Draft
 from polyfuse.ir.expressions import is_integer
@@ -84,7 +83,7 @@ def matching(kernel: Kernel, within: Any) -> set[str]:
         matches = parse_stack_match(within)
         ids = {insn.id for insn in entry.instructions if matches(entry, insn, ())}
     except Exception as error:  # Loopy's lexer and parser share no base class.
-        reason = first_line(error) if isinstance(error, lp.LoopyError) else "it has a syntax error"
+        reason = first_line(error) if isinstance(error, LoopyError) else "it has a syntax error"
         raise TransformError(
             f'Can\'t read the match {within!r}: {reason}. Write it like "id:name" or "writes:y".'
         ) from error
@@ -102,16 +101,16 @@ def matching(kernel: Kernel, within: Any) -> set[str]:
 
 def one_address_space(**given: Any) -> Any:
     """The address space that several parameters may ask for."""
-    spaces = {read_address_space(space) for space in given.values()} - {lp.auto}
+    spaces = {read_address_space(space) for space in given.values()} - {auto}
     if len(spaces) > 1:
         raise TransformError(f"{' and '.join(given)} ask for different address spaces.")
-    return spaces.pop() if spaces else lp.auto
+    return spaces.pop() if spaces else auto
 
 
 def read_address_space(space: Any) -> Any:
-    if space is None or space is lp.auto:
-        return lp.auto
-    names = {member.name.lower(): member for member in lp.AddressSpace}
+    if space is None or space is auto:
+        return auto
+    names = {member.name.lower(): member for member in AddressSpace}
     if space not in [*names, *names.values()]:
         raise TransformError(unknown_name("address space", space, names))
-    return lp.AddressSpace(names.get(space, space))
+    return AddressSpace(names.get(space, space))

@@ -9,8 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import cache, partial
 
-import loopy as lp
-
+from polyfuse.adapter import ValueArg
 from polyfuse.analysis.bounds import out_of_bounds, unguarded_reads
 from polyfuse.analysis.checker.liveness import live_instances
 from polyfuse.analysis.checker.order import OrderCheck, Swap
@@ -59,7 +58,7 @@ def require_same_interface(before: Nest, after: Nest) -> None:
         )
     for arg in after.kernel.args:
         old = before.kernel.arg_dict.get(arg.name)
-        if old is None or isinstance(old, lp.ValueArg) != isinstance(arg, lp.ValueArg):
+        if old is None or isinstance(old, ValueArg) != isinstance(arg, ValueArg):
             problem = f"The argument {arg.name!r} is new."
         elif getattr(old, "shape", None) != getattr(arg, "shape", None):
             problem = f"The argument {arg.name!r} has another shape."

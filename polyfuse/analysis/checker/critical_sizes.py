@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import pymbolic.primitives as p
-from loopy.symbolic import TypeCast
 
+from polyfuse.adapter import TypeCast
 from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.checker.order import OrderCheck
 from polyfuse.analysis.checker.origins import Correspondence, Origin

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 import pymbolic.primitives as p
-from loopy.symbolic import TypeCast
 
+from polyfuse.adapter import TypeCast
 from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.inputs import declared_dtypes
 from polyfuse.analysis.types.assumptions import assume

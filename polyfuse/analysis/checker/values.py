@@ -15,8 +15,8 @@ from typing import Any
 
 import islpy as isl
 import pymbolic.primitives as p
-from loopy.symbolic import TypeCast
 
+from polyfuse.adapter import TypeCast
 from polyfuse.analysis.accesses import Access, Model, Relation
 from polyfuse.analysis.checker.order import OrderCheck, Swap
 from polyfuse.analysis.checker.origins import Correspondence

@@ -14,8 +14,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import pymbolic.primitives as p
-from loopy.symbolic import Reduction, TypeCast
 
+from polyfuse.adapter import Reduction, TypeCast
 from polyfuse.analysis.types.inference import Types
 from polyfuse.analysis.types.promotion import BOOL, Type, constant_type, promote
 from polyfuse.ir import functions

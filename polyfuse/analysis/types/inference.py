@@ -7,12 +7,11 @@ from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
 
-import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
-from loopy.translation_unit import make_clbl_inf_ctx
-from loopy.types import NumpyType
 
+from polyfuse.adapter import LoopyError, NumpyType, ScalarCallable, ValueArg, auto
+from polyfuse.adapter.callables import make_clbl_inf_ctx
 from polyfuse.analysis.types.promotion import (
     BOOL,
     COUNT,
@@ -146,7 +145,7 @@ class Types:
 
     def specialize(self, function: str, arguments: Sequence[Type]) -> Any:
         """A registered `loopy.ScalarCallable`, for these arguments."""
-        if not isinstance(self.callables[function], lp.ScalarCallable):
+        if not isinstance(self.callables[function], ScalarCallable):
             raise KernelError(
                 f"{function!r} is a kernel. Inline it with lp.inline_callable_kernel."
             )
@@ -154,7 +153,7 @@ class Types:
         context = make_clbl_inf_ctx(self.callables, frozenset())
         try:
             result, _ = self.callables[function].with_types(given, context)
-        except lp.LoopyError as error:
+        except LoopyError as error:
             raise KernelError(f"In the call of {function!r}: {first_line(error)}") from error
         if (result.arg_id_to_dtype or {}).get(-1) is None:
             raise KernelError(f"The with_types method of {function!r} gave no result type.")
@@ -162,7 +161,7 @@ class Types:
 
 
 def declared_dtype(variable: Any) -> np.dtype[Any] | None:
-    return None if variable.dtype in (None, lp.auto) else variable.dtype.numpy_dtype
+    return None if variable.dtype in (None, auto) else variable.dtype.numpy_dtype
 
 
 def infer_types(
@@ -287,7 +286,7 @@ def _stated_type(variable: Any, given: Mapping[str, Any]) -> Type | None:
         stated = variable.initializer.dtype
     if stated is None:
         return None
-    if isinstance(stated, type) and stated in PYTHON_TYPES and isinstance(variable, lp.ValueArg):
+    if isinstance(stated, type) and stated in PYTHON_TYPES and isinstance(variable, ValueArg):
         return PYTHON_TYPES[stated]
     dtype = np.dtype(stated).newbyteorder("=")
     if dtype not in _SUPPORTED:

@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import loopy as lp
-from loopy.symbolic import Reduction, TypeCast
-
+from polyfuse.adapter import Reduction, TypeCast, ValueArg, to_loopy_type
 from polyfuse.analysis.types.c_expressions import INT, DType, Translator, combined, loopy_type
 from polyfuse.analysis.types.inference import Types, declared_dtype, infer_types
 from polyfuse.analysis.types.promotion import WEAK_FLOAT, Type
@@ -57,7 +55,7 @@ def _translated(kernel: Kernel, given: Mapping[str, Any]) -> Kernel:
 
     def typed(variable: Any) -> Any:
         dtype = declared.get(variable.name)
-        return variable if dtype is None else variable.copy(dtype=lp.to_loopy_type(dtype))
+        return variable if dtype is None else variable.copy(dtype=to_loopy_type(dtype))
 
     return kernel.with_entry(
         entry.copy(
@@ -72,7 +70,7 @@ def _is_plain_c(insn: Any, entry: Any, types: Types) -> bool:
     """Complex numbers follow NumPy in loopy too. It has no float16, and no Python floats."""
     parts = expressions_of(insn, entry.substitutions)
     found = [types.variables[name] for name in free_names(parts) & types.variables.keys()]
-    scalars = (arg.name for arg in entry.args if isinstance(arg, lp.ValueArg))
+    scalars = (arg.name for arg in entry.args if isinstance(arg, ValueArg))
     weak = {name for name in scalars if types.variables.get(name) == WEAK_FLOAT}
     literals = (types.of(n) for n in walk(parts) if is_constant(n) or isinstance(n, TypeCast))
     is_real = all(t.kind != "c" and t.dtype != "e" for t in (*found, *filter(None, literals)))

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 import pymbolic.primitives as p
-from loopy.symbolic import TypeCast
 
+from polyfuse.adapter import TypeCast
 from polyfuse.analysis.types.inference import Types
 from polyfuse.analysis.types.promotion import Type
 from polyfuse.ir.conversions import as_value, is_negative_product

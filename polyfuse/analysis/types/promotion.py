@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 import pymbolic.primitives as p
-from loopy.symbolic import TypeCast
 
+from polyfuse.adapter import TypeCast
 from polyfuse.errors import KernelError
 from polyfuse.ir import functions
 from polyfuse.ir.expressions import Expr, Index, is_integer, name_of

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from loopy.codegen import PreambleInfo, SeenFunction
-from loopy.types import NumpyType
 
+from polyfuse.adapter import NumpyType
+from polyfuse.adapter.callables import PreambleInfo, SeenFunction
 from polyfuse.analysis.types.promotion import BOOL, WEAK_FLOAT, Type, common, floating, promote
 from polyfuse.errors import KernelError
 from polyfuse.ir import device_functions, functions

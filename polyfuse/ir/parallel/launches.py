@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-import loopy as lp
-
+from polyfuse.adapter import AddressSpace
 from polyfuse.ir import tags
 from polyfuse.ir.expressions import Expr
 from polyfuse.ir.nest import Loop, Node, statements_in
@@ -91,7 +90,7 @@ def _stage(node: Node, crossings: Crossings, host: tuple[str, ...]) -> Stage:
         stage.axes.update(crossings.axes[statement])
         for name in nest.temporaries.keys() & {statement.writes, *statement.reads}:
             space = nest.temporaries[name].address_space
-            declared = space in (lp.AddressSpace.LOCAL, lp.AddressSpace.PRIVATE)
+            declared = space in (AddressSpace.LOCAL, AddressSpace.PRIVATE)
             if name in nest.written and (
                 declared or any(map(tags.is_hardware, nest.private_axes[name]))
             ):

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
 
-import loopy as lp
 import pymbolic.primitives as p
 from pytools import UniqueNameGenerator
 
+from polyfuse.adapter import NumpyType, TemporaryVariable
 from polyfuse.ir import regions, tags
 from polyfuse.ir.expressions import (
     Expr,
@@ -297,6 +297,6 @@ class _Lowering:
         name = self._fresh(f"{self._name}_{role}")
         like = frozenset([TypedLike(self._name)])
         dtype = self._nest.arrays[self._name].dtype
-        dtype = dtype if isinstance(dtype, lp.NumpyType) and dtype.is_integral() else None
-        self._temporaries[name] = lp.TemporaryVariable(name, dtype, tuple(shape), tags=like)
+        dtype = dtype if isinstance(dtype, NumpyType) and dtype.is_integral() else None
+        self._temporaries[name] = TemporaryVariable(name, dtype, tuple(shape), tags=like)
         return name

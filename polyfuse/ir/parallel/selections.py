@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
-from loopy.symbolic import TypeCast
 from pytools import UniqueNameGenerator
 
+from polyfuse.adapter import TemporaryVariable, TypeCast
 from polyfuse.ir import tags
 from polyfuse.ir.expressions import add, substitute
 from polyfuse.ir.nest import Nest
@@ -40,7 +39,7 @@ def with_plain_reductions(nest: Nest, fresh_name: UniqueNameGenerator) -> Nest:
             statements.append(statement)
             continue
         places = {iname: fresh_name(f"{iname}_found") for iname in loops}
-        temporaries |= {name: lp.TemporaryVariable(name, np.int64, ()) for name in places.values()}
+        temporaries |= {name: TemporaryVariable(name, np.int64, ()) for name in places.values()}
         statements += _passes(nest, statement, next(pending), places)
     if len(statements) == len(nest.statements):
         return nest

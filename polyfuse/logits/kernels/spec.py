@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-import loopy as lp
 import numpy as np
 
+from polyfuse.adapter import GlobalArg, TemporaryVariable
 from polyfuse.logits.kernels import philox
 
 _SHORTEST_BLOCK = 128
@@ -75,17 +75,17 @@ class RowSpec:
     @property
     def declarations(self) -> list[Any]:
         def per_row(name: str, dtype: Any, rows: str = "n") -> Any:
-            return lp.GlobalArg(name, dtype, shape=rows)
+            return GlobalArg(name, dtype, shape=rows)
 
         def scratch(name: str, length: int) -> Any:
-            return lp.TemporaryVariable(name, np.float32, shape=(length,))
+            return TemporaryVariable(name, np.float32, shape=(length,))
 
-        declared = [lp.GlobalArg("x", shape="n,m"), scratch("tops", _MAX_BLOCKS)]
+        declared = [GlobalArg("x", shape="n,m"), scratch("tops", _MAX_BLOCKS)]
         declared += [per_row("temperature", np.float32)] * self.has_temperature
         declared += [per_row(n, np.int32 if k == "top_k" else np.float32) for k, n in self.filters]
         declared += [scratch("masses", _MAX_BLOCKS)] * (self.writes != "logits")
         if self.writes != "indices":
-            result = lp.GlobalArg("y", np.float32, shape="n,m")
+            result = GlobalArg("y", np.float32, shape="n,m")
             return [*declared, result, per_row("status", np.int32), ...]
         rows = self._output_rows
         declared += [per_row("indices", np.int32, rows)] * self.has_indices

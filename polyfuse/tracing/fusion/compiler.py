@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import loopy as lp
 import numpy as np
 
+from polyfuse.adapter import library
 from polyfuse.ir.kernel import Kernel
 from polyfuse.program.variants import AutomaticVariants
 from polyfuse.runtime.layouts import Placement, dense_strides
@@ -69,7 +69,7 @@ class Compiler:
         if kernel in self._schedulers:
             return Variants(kernel, self._schedulers[kernel])
         if kernel.name != _NAME_IN_CODE:
-            unit = lp.rename_callable(kernel.unit, kernel.name, _NAME_IN_CODE)
+            unit = library.rename_callable(kernel.unit, kernel.name, _NAME_IN_CODE)
             kernel = replace(kernel, unit=unit)
         return AutomaticVariants(kernel, schedule)
 

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
 from pytools import UniqueNameGenerator
 
+from polyfuse.adapter import GlobalArg, TemporaryVariable, ValueArg
 from polyfuse.frontend.creation import make_kernel
 from polyfuse.ir import regions
 from polyfuse.ir.draft import Draft, assignment
@@ -90,9 +90,9 @@ class _Writer:
                 for loops, more in zip(axes, margin)
             )
             roles = {"is_input": name in read, "is_output": name in written}
-            draft.args.append(lp.GlobalArg(name, dtype, shape, order="C", **roles))
-        draft.args += [lp.ValueArg(name, dtype) for name, dtype in self._scalars.items()]
-        draft.args += [lp.ValueArg(name) for name in self._size_names]
+            draft.args.append(GlobalArg(name, dtype, shape, order="C", **roles))
+        draft.args += [ValueArg(name, dtype) for name, dtype in self._scalars.items()]
+        draft.args += [ValueArg(name) for name in self._size_names]
         return draft.build()
 
     def _assign(self, target: Expr, value: Expr, place: _Place) -> None:
@@ -101,7 +101,7 @@ class _Writer:
 
     def _temporary(self, stem: str, dtype: Any, value: Expr, place: _Place) -> Expr:
         name = self._fresh(stem)
-        self._draft.temporaries[name] = lp.TemporaryVariable(name, np.dtype(dtype), shape=())
+        self._draft.temporaries[name] = TemporaryVariable(name, np.dtype(dtype), shape=())
         self._assign(p.Variable(name), value, place)
         return p.Variable(name)
 
@@ -148,7 +148,7 @@ class _Writer:
             self._values[number] = value
             if number in self._rows:
                 name, shape = self._rows[number], (self._sizes[body.loops[0]],)
-                self._draft.temporaries[name] = lp.TemporaryVariable(name, step.dtype, shape=shape)
+                self._draft.temporaries[name] = TemporaryVariable(name, step.dtype, shape=shape)
                 self._assign(self._element(name, (body.loops,), [0]), value, place)
 
     def _element(self, name: str, axes: Axes, shift: Sequence[int]) -> Expr:

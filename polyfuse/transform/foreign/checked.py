@@ -10,9 +10,10 @@ from functools import update_wrapper
 from typing import Any
 
 import islpy as isl
-import loopy as lp
 import pymbolic.primitives as p
 
+from polyfuse.adapter import CallInstruction, TranslationUnit, library
+from polyfuse.adapter.library import PUBLIC_NAMES, CacheMode, public
 from polyfuse.analysis.checker.rounding import retyping
 from polyfuse.analysis.violations import Violation
 from polyfuse.errors import KernelError, PolyfuseError, TransformError, first_line
@@ -34,8 +35,8 @@ _OTHER_TRANSFORMS = """add_dtypes add_and_infer_dtypes infer_unknown_types infer
     set_options"""
 LOOPY_TRANSFORMS = frozenset(_OTHER_TRANSFORMS.split()).union(
     name
-    for name in lp.__all__
-    if getattr(getattr(lp, name), "__module__", "").startswith("loopy.transform.")
+    for name in PUBLIC_NAMES
+    if getattr(public(name), "__module__", "").startswith("loopy.transform.")
     and not name.startswith(("find_", "get_", "has_"))
 )
 """Loopy's functions from a kernel to a kernel."""
@@ -55,14 +56,14 @@ def checked(
     >>> print(knl.steps)
     loopy.split_iname("i", 4)  # proved
     """
-    if isinstance(function, Kernel | lp.TranslationUnit) or not callable(function):
+    if isinstance(function, Kernel | TranslationUnit) or not callable(function):
         raise TransformError(f"checked() takes a function of a loopy kernel, not {function!r}.")
     name = getattr(function, "__name__", type(function).__name__)
-    prefix = LOOPY_PREFIX if getattr(lp, name, None) is function else CUSTOM_PREFIX
+    prefix = LOOPY_PREFIX if public(name) is function else CUSTOM_PREFIX
 
     def apply(kernel: Kernel, /, *args: Any, **kwargs: Any) -> Kernel:
         def run(entry: Any) -> Any:
-            with lp.CacheMode(False):
+            with CacheMode(False):
                 unit = kernel.unit.with_kernel(entry)
                 if prefix == CUSTOM_PREFIX or name not in _TAKE_ONLY_A_KERNEL:
                     return function(unit, *args, **kwargs)
@@ -97,7 +98,7 @@ def _apply_checked(kernel: Kernel, run: Callable[[Any], Any], functions: Any) ->
             raise
         raise TransformError(f"It raised {type(error).__name__}: {first_line(error)}") from error
     entry = unit.default_entrypoint
-    for insn in (i for i in entry.instructions if isinstance(i, lp.CallInstruction)):
+    for insn in (i for i in entry.instructions if isinstance(i, CallInstruction)):
         if isinstance(insn.expression, p.Call):
             raise TransformError(f"It made the call `{insn.expression}`, which can't be checked.")
     if unit == kernel.unit.with_kernel(given):
@@ -180,5 +181,5 @@ def _with_arguments_of(after: Kernel, before: Kernel) -> Kernel:
         return before
     unit = before.unit
     for was, now in renamed:
-        unit = lp.rename_argument(unit, was, now)
+        unit = library.rename_argument(unit, was, now)
     return Kernel(unit, before.loop_order)

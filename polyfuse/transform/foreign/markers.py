@@ -11,10 +11,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import loopy as lp
 import pymbolic.primitives as p
-from loopy.symbolic import Reduction
 
+from polyfuse.adapter import MultiAssignmentBase, Reduction, ValueArg
 from polyfuse.analysis.checker.origins import Origin
 from polyfuse.ir.expressions import Expr, is_constant, is_integer, rewrite, walk
 from polyfuse.ir.instructions import Instruction, expressions_of, map_expressions, written_names
@@ -34,7 +33,7 @@ class Markers:
 
     def __init__(self, kernel: Any) -> None:
         self._marks: list[_Mark] = []
-        self._scalars = [arg.name for arg in kernel.args if isinstance(arg, lp.ValueArg)]
+        self._scalars = [arg.name for arg in kernel.args if isinstance(arg, ValueArg)]
         self.marked = kernel.copy(instructions=[self._mark(insn) for insn in kernel.instructions])
 
     def _marker(self, insn: Instruction, names: Sequence[str], is_reduction: bool) -> Expr:
@@ -54,7 +53,7 @@ class Markers:
                 return replace(node, expr=(p.If(marker, body[0], 0), *body[1:]))
             return replace(node, expr=body if node.is_tuple_typed else p.If(marker, body, 0))
 
-        if not isinstance(insn, lp.MultiAssignmentBase):
+        if not isinstance(insn, MultiAssignmentBase):
             return insn
         marker = self._marker(insn, [*sorted(insn.within_inames), *self._scalars], False)
         marked = map_expressions(insn, lambda expr: rewrite(expr, rule))

@@ -6,11 +6,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import loopy as lp
 import pymbolic.primitives as p
 from constantdict import constantdict
 from pytools import UniqueNameGenerator
 
+from polyfuse.adapter import ScalarCallable, TemporaryVariable, ValueArg, make_program
 from polyfuse.errors import TransformError
 from polyfuse.frontend.shapes import with_shape
 from polyfuse.ir import regions
@@ -85,7 +85,7 @@ def concatenate(
     for array in (interface.args[name] for name in temporaries):
         if array.offset != 0:
             raise TransformError(f"{array.name!r} has an offset, so it can't be a temporary.")
-        joint.temporaries[array.name] = lp.TemporaryVariable(
+        joint.temporaries[array.name] = TemporaryVariable(
             array.name, array.dtype, shape=array.shape, tags=array.tags
         )
 
@@ -98,12 +98,12 @@ def concatenate(
             dict.fromkeys(each for e in entries for each in e.preamble_generators)
         ),
     )
-    unit = lp.make_program(entry).with_entrypoints(name)
+    unit = make_program(entry).with_entrypoints(name)
     functions = {
         n: f
         for k in kernels
         for n, f in k.unit.callables_table.items()
-        if isinstance(f, lp.ScalarCallable)
+        if isinstance(f, ScalarCallable)
     }
     unit = unit.copy(callables_table=constantdict({**functions, **unit.callables_table}))
     return Kernel(unit, tuple(iname for iname in joint.loop_order if iname in entry.inames)), source
@@ -222,7 +222,7 @@ class _Interface:
             )
         dtype = new.dtype if old.dtype is None else old.dtype
         first, second = (getattr(arg, "shape", ()) for arg in (old, new))
-        arrays = [arg for arg in (old, new) if not isinstance(arg, lp.ValueArg)]
+        arrays = [arg for arg in (old, new) if not isinstance(arg, ValueArg)]
         if len(first) != len(second):
             raise TransformError(
                 f"{old.name!r} has {len(first)} axes in one kernel and {len(second)} in another."

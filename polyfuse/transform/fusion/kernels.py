@@ -6,10 +6,9 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
-import loopy as lp
 import pymbolic.primitives as p
-from loopy.symbolic import Reduction
 
+from polyfuse.adapter import Assignment, Reduction
 from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.dataflow import reads_initial_value, sources, unwritten
 from polyfuse.analysis.violations import Violation
@@ -206,7 +205,7 @@ def _worth_recomputing(nest: Nest, internal: Collection[str]) -> list[str]:
         insn = nest.kernel.id_to_insn[statement.instruction]
         readers = [user for user in nest.users[name] if user is not statement]
         is_cheap = (
-            isinstance(insn, lp.Assignment)
+            isinstance(insn, Assignment)
             and not statement.guards
             and bool(nest.arrays[name].shape or name not in internal)
             and not any(isinstance(node, Reduction) for node in walk(insn.expression))

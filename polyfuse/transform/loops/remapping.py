@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 
 import pymbolic.primitives as p
-from loopy.symbolic import Reduction
 
+from polyfuse.adapter import Reduction
 from polyfuse.analysis.checker.origins import Origin
 from polyfuse.errors import TransformError
 from polyfuse.ir import regions

@@ -8,8 +8,8 @@ from itertools import pairwise
 from typing import Any
 
 import islpy as isl
-from loopy.kernel.data import parse_tag
 
+from polyfuse.adapter.tags import parse_tag
 from polyfuse.analysis.checker.origins import Origin
 from polyfuse.errors import TransformError, unknown_name
 from polyfuse.ir import regions

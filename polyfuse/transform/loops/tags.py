@@ -7,8 +7,7 @@ from collections.abc import Mapping
 from itertools import combinations
 from typing import Any
 
-from loopy.kernel.data import InameImplementationTag, parse_tag
-
+from polyfuse.adapter.tags import InameImplementationTag, parse_tag
 from polyfuse.errors import TransformError, unknown_name
 from polyfuse.ir import regions, tags
 from polyfuse.ir.draft import Draft, Item

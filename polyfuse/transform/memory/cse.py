@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-import loopy as lp
 import pymbolic.primitives as p
-from loopy.symbolic import Reduction
 
+from polyfuse.adapter import Assignment, Reduction, TemporaryVariable
 from polyfuse.errors import TransformError
 from polyfuse.ir.conversions import is_negative_product
 from polyfuse.ir.draft import Draft, Item, assignment
@@ -57,7 +56,7 @@ def _costly_values(draft: Draft, iname: str) -> Iterator[_Value]:
             yield from inside(item, operand, loops)
 
     for item in draft.items:
-        if isinstance(item.insn, lp.Assignment) and not item.insn.predicates:
+        if isinstance(item.insn, Assignment) and not item.insn.predicates:
             yield from inside(item, expand_rules(item.insn.expression, draft.rules), item.own_loops)
 
 
@@ -110,7 +109,7 @@ def reuse_values(kernel: Kernel, first: str, second: str, *, in_output: bool = F
     else:
         name, start = draft.fresh_name("kept"), nest.bound(first, upper=False)
         length = subtract(add(nest.bound(first, upper=True), 1), start)
-        draft.temporaries[name] = lp.TemporaryVariable(name, shape=(length,))
+        draft.temporaries[name] = TemporaryVariable(name, shape=(length,))
         place = element(name, [nest.offset(first)])
 
     def reading(item: Item, value: Expr, slot: Expr) -> Item:

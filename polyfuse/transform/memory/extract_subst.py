@@ -10,8 +10,8 @@ from collections.abc import Collection
 from typing import Any
 
 import pymbolic.primitives as p
-from loopy.symbolic import Reduction
 
+from polyfuse.adapter import Reduction
 from polyfuse.ir import regions
 from polyfuse.ir.draft import Draft, Item
 from polyfuse.ir.expressions import (

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import pymbolic.primitives as p
-from loopy.symbolic import LinearSubscript, Reduction
 
+from polyfuse.adapter import LinearSubscript, Reduction
 from polyfuse.analysis.bounds import extents, inside
 from polyfuse.errors import TransformError
 from polyfuse.ir.expressions import (

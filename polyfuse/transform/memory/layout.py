@@ -9,16 +9,16 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import loopy as lp
 import pymbolic.primitives as p
-from loopy.kernel.array import (
+
+from polyfuse.adapter import LinearSubscript, LoopyError
+from polyfuse.adapter.layouts import (
     FixedStrideArrayDimTag,
     SeparateArrayArrayDimTag,
     VectorArrayDimTag,
     convert_computed_to_fixed_dim_tags,
     parse_array_dim_tags,
 )
-
 from polyfuse.errors import TransformError, first_line, unknown_name
 from polyfuse.frontend.array_layouts import with_separate_arrays
 from polyfuse.frontend.shapes import with_shape
@@ -47,7 +47,7 @@ def reindex(
         raise TransformError(f"{name!r} is a constant table. Rearrange its initializer instead.")
 
     def visit(use: Use) -> Expr | None:
-        if isinstance(use.node, lp.LinearSubscript) and name_of(use.node) == name:
+        if isinstance(use.node, LinearSubscript) and name_of(use.node) == name:
             raise TransformError(f"`{use.node}` depends on the layout of {name!r}.")
         if isinstance(use.node, p.Subscript) and name_of(use.node) == name:
             return element(name, new_index(indices(use.node), use.region))
@@ -97,7 +97,7 @@ def tag_array_axes(kernel: Kernel, ary_names: Names, dim_tags: Any) -> Kernel:
                 dim_tags, n_axes=rank, use_increasing_target_axes=False, dim_names=array.dim_names
             )
             fixed = convert_computed_to_fixed_dim_tags(name, rank, 1, array.shape, _nested(parsed))
-        except (lp.LoopyError, ValueError, TypeError, IndexError) as error:
+        except (LoopyError, ValueError, TypeError, IndexError) as error:
             raise TransformError(f"Can't read the axis tags: {first_line(error)}") from error
         if len(fixed) != rank:
             raise TransformError(f"{name!r} has {rank} axes, but there are {len(fixed)} tags.")

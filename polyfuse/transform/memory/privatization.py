@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from loopy.symbolic import LinearSubscript
-
+from polyfuse.adapter import LinearSubscript
 from polyfuse.errors import TransformError
 from polyfuse.frontend.shapes import with_shape
 from polyfuse.ir.draft import Draft

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import loopy as lp
 import pymbolic.primitives as p
 
+from polyfuse.adapter import Assignment, TemporaryVariable
 from polyfuse.errors import TransformError
 from polyfuse.ir import regions
 from polyfuse.ir.draft import Draft, Item, assignment
@@ -108,7 +108,7 @@ def _find(kernel: Kernel, row: str, column: str) -> tuple[Draft, list[Item], Shi
     ]
     region = body[0].region
     is_uniform = len(body) == len(places) and all(
-        isinstance(item.insn, lp.Assignment)
+        isinstance(item.insn, Assignment)
         and not item.insn.predicates
         and item.region.is_equal(region)
         for item in body
@@ -156,7 +156,7 @@ class _Rings:
             lines = -(-(len(span) + reach.right - reach.left) // _LINE) | 1
             shape = (reach.kept, lines * _LINE)[reach.kept == 1 :]
             name = self._names[stage]
-            draft.temporaries[name] = lp.TemporaryVariable(name, shape=shape)
+            draft.temporaries[name] = TemporaryVariable(name, shape=shape)
 
     def slot(self, placed: Placed, column: str) -> Expr:
         """Where a stage's value is, at a shift from the loops over the rows and these columns."""

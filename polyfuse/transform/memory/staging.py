@@ -8,10 +8,9 @@ from functools import reduce
 from itertools import product
 from typing import Any
 
-import loopy as lp
 import pymbolic.primitives as p
-from loopy.symbolic import Reduction
 
+from polyfuse.adapter import AddressSpace, Reduction, TemporaryVariable, auto
 from polyfuse.errors import TransformError
 from polyfuse.ir import regions, tags
 from polyfuse.ir.draft import Draft, Item
@@ -199,8 +198,8 @@ class Stage:
         for axis, extra in zip(reversed(range(len(shape))), reversed(padding)):
             shape[axis] = add(shape[axis], extra)
         if (
-            space is not lp.auto
-            and space is not lp.AddressSpace.GLOBAL
+            space is not auto
+            and space is not AddressSpace.GLOBAL
             and not all(map(is_integer, shape))
         ):
             raise TransformError(
@@ -208,7 +207,7 @@ class Stage:
                 f"{space.name.lower()} memory needs a constant one. Split the loop, and sweep its "
                 "inner part."
             )
-        return lp.TemporaryVariable(name, shape=tuple(shape), address_space=space, **options)
+        return TemporaryVariable(name, shape=tuple(shape), address_space=space, **options)
 
     def slot(self, name: str, use: Use) -> Expr:
         """The temporary's element for a use."""

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import pymbolic.primitives as p
-from loopy.symbolic import LinearSubscript, TypeCast
-from loopy.types import NumpyType
 
+from polyfuse.adapter import LinearSubscript, NumpyType, TypeCast
 from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.checker.rounding import holds_exactly
 from polyfuse.analysis.types.inference import declared_dtype

@@ -6,10 +6,10 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import loopy as lp
 import pymbolic.primitives as p
 from pytools import UniqueNameGenerator
 
+from polyfuse.adapter import Assignment, SubstitutionRule
 from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.dataflow import unwritten
 from polyfuse.analysis.types.inference import converts, models_of
@@ -69,7 +69,7 @@ def assignment_to_subst(
     kernel = with_marks_resolved(kernel)
     draft, ids, extra = Draft(kernel), matching(kernel, within), inames_of(kernel, extra_arguments)
     writers = [item for item in draft.items if lhs_name in written_names(item.insn)]
-    if len(writers) != 1 or not isinstance(writers[0].insn, lp.Assignment):
+    if len(writers) != 1 or not isinstance(writers[0].insn, Assignment):
         raise TransformError(f"{lhs_name!r} has {len(writers)} assignments, and needs exactly one.")
     (writer,) = writers
     if lhs_name in read_names(writer.insn, draft.rules):
@@ -79,7 +79,7 @@ def assignment_to_subst(
     arguments = (*offsets, *extra)
     body = expand_rules(writer.insn.expression, draft.rules)
     formal = {iname: p.Variable(draft.fresh_name(f"{name}_{iname}")) for iname in arguments}
-    draft.rules[name] = lp.SubstitutionRule(
+    draft.rules[name] = SubstitutionRule(
         name, tuple(map(name_of, formal.values())), substitute(body, formal)
     )
     needed = free_names(body).intersection(kernel.loop_order).difference(offsets)

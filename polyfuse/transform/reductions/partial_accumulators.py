@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import loopy as lp
 import pymbolic.primitives as p
 
+from polyfuse.adapter import TemporaryVariable, auto
 from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.types.assumptions import assume_any_order
 from polyfuse.errors import TransformError
@@ -108,5 +108,5 @@ def with_partial_totals(kernel: Kernel, summed: Mapping[str, Sequence[str]]) -> 
 
 def _scalar_like(variable: Any, name: str) -> Any:
     like = frozenset([TypedLike(variable.name)])
-    dtype = None if variable.dtype is lp.auto else variable.dtype
-    return lp.TemporaryVariable(name, dtype, shape=(), tags=like)
+    dtype = None if variable.dtype is auto else variable.dtype
+    return TemporaryVariable(name, dtype, shape=(), tags=like)

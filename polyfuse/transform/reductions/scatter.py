@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import loopy as lp
 import pymbolic.primitives as p
 
+from polyfuse.adapter import TemporaryVariable, auto
 from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.types.assumptions import assume_any_order
 from polyfuse.errors import TransformError
@@ -86,9 +86,9 @@ def _with_copies(kernel: Kernel, loop: Loop, name: str) -> Kernel:
     outer = first.loops[: first.loops.index(loop.iname)]
     runs = regions.unite(regions.only(s.region, nest.sizes.union(outer)) for s in updates.values())
     copies = draft.fresh_name(f"{name}_copies")
-    draft.temporaries[copies] = lp.TemporaryVariable(
+    draft.temporaries[copies] = TemporaryVariable(
         copies,
-        None if array.dtype is lp.auto else array.dtype,
+        None if array.dtype is auto else array.dtype,
         (len(span), *(_needed(extent, runs) for extent in array.shape)),
         tags=frozenset([TypedLike(name)]),
     )

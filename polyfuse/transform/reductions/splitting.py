@@ -7,8 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import loopy as lp
-
+from polyfuse.adapter import Reduction, TemporaryVariable
 from polyfuse.analysis.checker.origins import Origin
 from polyfuse.ir import regions
 from polyfuse.ir.draft import Draft, Item, assignment
@@ -27,7 +26,7 @@ def _split_reduction(kernel: Kernel, inames: Names, within: Any, *, outward: boo
     pairs: set[tuple[str, str]] = set()
 
     def rule(node: Expr) -> Expr | None:
-        if not isinstance(node, lp.Reduction) or not set(named) < set(node.inames):
+        if not isinstance(node, Reduction) or not set(named) < set(node.inames):
             return None
         rest = [iname for iname in node.inames if iname not in named]
         outer, inner = (named, rest) if outward else (rest, named)
@@ -65,7 +64,7 @@ def flattened(kernel: Kernel, ids: Collection[str]) -> Kernel:
     """The kernel with `sum((i, j), x)` for each `sum(i, sum(j, x))` in these instructions."""
 
     def rule(node: Expr) -> Expr | None:
-        is_nested = isinstance(node, lp.Reduction) and isinstance(node.expr, lp.Reduction)
+        is_nested = isinstance(node, Reduction) and isinstance(node.expr, Reduction)
         if not is_nested or str(node.operation) != str(node.expr.operation):
             return None
         merged = replace(node.expr, inames=(*node.inames, *node.expr.inames))
@@ -130,7 +129,7 @@ def realized(kernel: Kernel, ids: Collection[str]) -> Kernel:
         if statement.part and statement.writes:
             operation = nest.accumulators[statement.writes]
             marks = frozenset([Accumulator(operation.name)] if operation else [])
-            draft.temporaries[statement.writes] = lp.TemporaryVariable(
+            draft.temporaries[statement.writes] = TemporaryVariable(
                 statement.writes, shape=(), tags=marks
             )
     return proved(kernel, draft.build(), origins)

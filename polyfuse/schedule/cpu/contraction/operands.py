@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-import loopy as lp
 import numpy as np
 import pymbolic.primitives as p
 
+from polyfuse.adapter import ValueArg
 from polyfuse.analysis.contractions import Contraction
 from polyfuse.analysis.types.inference import declared_dtype, infer_types
 from polyfuse.errors import PolyfuseError
@@ -24,7 +24,7 @@ def total_dtype(kernel: Kernel, found: Contraction) -> np.dtype[Any]:
     scalars = {
         arg.name: float
         for arg in kernel.entry.args
-        if isinstance(arg, lp.ValueArg) and declared_dtype(arg) is None and arg.name not in sizes
+        if isinstance(arg, ValueArg) and declared_dtype(arg) is None and arg.name not in sizes
     }
     try:
         type_ = infer_types(kernel.nest, scalars, kernel.unit.callables_table).of(

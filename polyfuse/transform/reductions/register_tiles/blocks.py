@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import pymbolic.primitives as p
-from loopy.kernel.data import parse_tag
 
+from polyfuse.adapter.tags import parse_tag
 from polyfuse.errors import TransformError
 from polyfuse.ir import regions
 from polyfuse.ir.draft import Draft, Item, assignment

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import loopy as lp
 import pymbolic.primitives as p
 
+from polyfuse.adapter import TemporaryVariable
 from polyfuse.ir import regions
 from polyfuse.ir.expressions import Expr, add, element
 from polyfuse.ir.regions import Region
@@ -61,7 +61,7 @@ class PackedOperand:
         elif self._lines == ACROSS_DEPTH:
             shape = (slab.depth.block, side.cut.block + _LINE_PADDING)
         self._name = builder.draft.fresh_name("left_panels" if self._lines else "right_panels")
-        builder.draft.temporaries[self._name] = lp.TemporaryVariable(self._name, shape=shape)
+        builder.draft.temporaries[self._name] = TemporaryVariable(self._name, shape=shape)
         self._pad()
         self._pack()
 

@@ -1,0 +1,36 @@
+"""Loopy's own functions, which polyfuse calls on whole translation units."""
+
+from typing import Any
+
+import loopy
+from loopy import (
+    CacheMode,
+    GeneratedProgram,
+    KernelState,
+    auto_test_vs_ref,
+    generate_code_v2,
+    generate_header,
+    get_one_linearized_kernel,
+    inline_callable_kernel,
+    linearize,
+    make_kernel,
+    merge,
+    preprocess_program,
+    realize_reduction,
+    register_callable,
+    rename_argument,
+    rename_callable,
+    schedule,
+    t_unit_to_python,
+)
+from loopy.diagnostic import AutomaticTestFailure, MissingBarrierError
+from loopy.symbolic import pw_aff_to_expr
+from loopy.tools import LoopyKeyBuilder
+from loopy.version import DATA_MODEL_VERSION
+
+PUBLIC_NAMES: list[str] = loopy.__all__
+
+
+def public(name: str) -> Any:
+    """What `loopy.<name>` is, or None."""
+    return None if name.startswith("_") else getattr(loopy, name, None)
