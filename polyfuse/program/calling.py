@@ -12,6 +12,7 @@ from polyfuse.errors import ArgumentError
 from polyfuse.frontend.array_layouts import unpack
 from polyfuse.program.constants import Constant, Snapshot, is_constant
 from polyfuse.program.execution import Plan, execute
+from polyfuse.program.observing import WATCHING, register
 from polyfuse.runtime.arguments import PYTHON_SCALARS, Parameters, named_outputs
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.device_arrays import DeviceArray, for_caller
@@ -50,11 +51,16 @@ class CalledByName(ABC):
     def __init__(self, name: str, parameters: Parameters) -> None:
         self._name, self._parameters = name, parameters
         self._constants: dict[str, Any] = {}
+        self.latest_plan: Plan | None = None
         self.forget_plans()
+        register(self)
 
     def forget_plans(self) -> None:
         self._plans: dict[tuple[Any, ...], Plan | NeedsCopies] = {}
         self._shortcuts: dict[Plan, Shortcut | None] = {}
+        self.forget_shortcuts()
+
+    def forget_shortcuts(self) -> None:
         self._shortcut: Shortcut = no_shortcut
         """That of the latest call."""
 
@@ -72,7 +78,7 @@ class CalledByName(ABC):
         if (result := self._shortcut(arguments)) is not NotImplemented:
             return result
         values = self._with_constants(arguments)
-        if plan := self._run(values):
+        if (plan := self._run(values)) and not WATCHING:
             self._note_plain_call(plan, arguments, values)
         outputs = self._parameters.outputs
         for name in outputs:
@@ -137,6 +143,8 @@ class CalledByName(ABC):
             if plan.at_risk:
                 to_copy.update(name for name in plan.at_risk if name not in expendable)
             if not to_copy:
+                if plan is not self.latest_plan:
+                    self.latest_plan, self._shortcut = plan, no_shortcut
                 execute(plan, values)
                 return plan
         originals = {name: values[name] for name in to_copy}

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from polyfuse.errors import DeviceError, first_line
+from polyfuse.program.observing import OBSERVER
 from polyfuse.program.steps import LaunchStep, Recording, Run, Step
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.device_arrays import DeviceArray
@@ -121,7 +122,8 @@ class Plan:
 
 def execute(plan: Plan, arguments: dict[str, Any]) -> None:
     """Run the steps, and add the outputs that the plan allocates to `arguments`."""
-    if plan.is_native:
+    observer = OBSERVER.get()
+    if plan.is_native and observer is None:
         plan._native(arguments)
         return
     buffers: list[Any] = [None] * plan.buffer_count
@@ -151,7 +153,10 @@ def execute(plan: Plan, arguments: dict[str, Any]) -> None:
             buffers[number] = scratch_buffer(device, size, call_waits=waits)
         run = Run(arguments, buffers, events)
         for step in plan.steps:
-            step.perform(run)
+            if observer is None:
+                step.perform(run)
+            else:
+                observer.perform(plan, step, run)
         if plan._publishes:
             _publish(plan, run)
             for each in merged:

@@ -16,6 +16,7 @@ from polyfuse.ir.kernel import Kernel
 from polyfuse.program.calling import no_shortcut
 from polyfuse.program.constants import constant
 from polyfuse.program.library import Library
+from polyfuse.program.observing import WATCHING, register
 from polyfuse.program.variants import AutomaticVariants
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.device_arrays import DeviceArray
@@ -31,6 +32,7 @@ from polyfuse.tracing.fusion.compiler import Compiler
 from polyfuse.tracing.plans import CallPlan, delivered
 from polyfuse.tracing.program import TracedProgram
 from polyfuse.tracing.recording import Recording, identifier
+from polyfuse.tracing.state.changes import Recompilations, Snapshot, snapshot
 from polyfuse.tracing.state.effects import LogWasRead
 from polyfuse.tracing.state.guards import Guards, History
 from polyfuse.tracing.state.purity import note_jitted
@@ -113,6 +115,21 @@ class TracedFunction:
         self._repeat = NO_REPEAT
         """The guards' check, the shortcut and the plan of the latest call that took a shortcut."""
         self._calls = self._misses = self._python_calls = 0
+        self._recompilations = Recompilations()
+        self._last_traced: Snapshot | None = None
+        self._was_reset = False
+        register(self)
+
+    def forget_plans(self) -> None:
+        """The next call is traced again, and so looks for new winners."""
+        with LOCK, self._lock:
+            self._entries, self._programs, self._was_reset = [], {}, True
+        self.forget_shortcuts()
+
+    def forget_shortcuts(self) -> None:
+        self._repeat = NO_REPEAT
+        for entry in self._entries:
+            entry.recent.clear()
 
     @property
     def program(self) -> TracedProgram | None:
@@ -241,7 +258,8 @@ class TracedFunction:
         if call.copied and any(x.view and x.argument in call.copied for x in plan.arrays):
             _rewind(plan.rewinders)
             raise NeedsPython("it returns or stores a view of an array that had to be copied")
-        if plan.has_run and not (same_as or call.copied or (plan.may_overlap and pairs)):
+        is_plain = not (same_as or call.copied or (plan.may_overlap and pairs))
+        if plan.has_run and is_plain and not WATCHING:
             entry.promote(plan, call)
         plan.has_run = True
         return self._execute(plan, call, values)
@@ -304,7 +322,16 @@ class TracedFunction:
         )
         if not trace.varies:
             entry.keep(key, plan)
+        if not trace.varies or call.is_miss:
+            self._note_trace(entry.guards, call)
         return plan, trace.values
+
+    def _note_trace(self, guards: Guards, call: Call) -> None:
+        before, now = self._last_traced, snapshot(guards.registers, call.registers, guards.leaves)
+        if before is not None and not self._was_reset:
+            what = "Compiled again" if call.is_miss else "Traced again, for the same kernels"
+            self._recompilations.note(what, before, now)
+        self._last_traced, self._was_reset = now, False
 
     def _cached_program(self, recording: Recording, call: Call) -> TracedProgram:
         device = self._device_for(call)

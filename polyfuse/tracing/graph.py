@@ -10,6 +10,7 @@ import numpy as np
 
 from polyfuse.ir.kernel import Kernel
 from polyfuse.runtime.variants import Scheduler
+from polyfuse.tracing.origins import Origins
 from polyfuse.tracing.views import Shape, View
 
 DType: TypeAlias = "np.dtype[Any]"
@@ -90,6 +91,7 @@ class Graph:
     def __init__(self) -> None:
         self._nodes: dict[tuple[Any, ...], Node] = {}
         self.calls: list[Node] = []
+        self.origins = Origins()
 
     def key(self) -> tuple[Any, ...]:
         return tuple(self._nodes)
@@ -102,6 +104,8 @@ class Graph:
         if node is None:
             node = Node(kind, dtype, layout, tuple(operands), detail, len(self._nodes))
             self._nodes[key] = node
+        if operands:
+            self.origins.note(node)
         return node
 
     def constant(self, value: np.generic, *, is_size: bool = False) -> Node:

@@ -53,6 +53,8 @@ class TracedProgram(Program):
         self._adopt("program", self._flow.interface, device, bool(trace.graph.calls))
         self._arrays = [(names[node], node.detail) for node in inputs]
         self._scalars = [(names[slot], slot) for slot in slots]
+        self.provenances = [each.provenance for each in launches]
+        """Of each of `calls`."""
         self.result_names = {node.number: names[node] for node in recording.outputs}
         self.traced_plan = self.plan(**self.named(trace.arrays, trace.values))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from functools import partial
+from inspect import currentframe
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -78,6 +79,7 @@ class Recording:
         templates = Templates(trace, state.registers)
         ACTIVE.append(trace)
         try:
+            trace.graph.origins.top = currentframe()
             with state.substituted():
                 returned = self._call(*map(state.seen, self._guards.registers[:3]))
             changes: list[Any] = [(0, partial(_check, f), None, held()) for f, held in trace.checks]
@@ -86,6 +88,7 @@ class Recording:
             self.results = self._array_results(templates.arrays)
         finally:
             ACTIVE.pop()
+            trace.graph.origins.top = None
             trace.is_finished = True
         self.is_one_array = not self.effects and any(x is returned for x in templates.arrays)
         for storage in trace.written.values():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 from collections.abc import Callable, Sequence
 from inspect import currentframe
@@ -11,14 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from polyfuse import errors
 from polyfuse.errors import TraceError
 from polyfuse.runtime.layouts import Placement
 from polyfuse.tracing.graph import DType, Graph, Node
+from polyfuse.tracing.origins import LIBRARIES
 from polyfuse.tracing.views import View
-
-_LIBRARIES = tuple(os.path.dirname(path) + os.sep for path in (errors.__file__, np.__file__))
-
 
 LOCK = threading.RLock()
 """Held while a function is traced, and while a call reads or writes the state that it reaches."""
@@ -32,7 +28,7 @@ class NeedsPython(BaseException):
 
 def users_frame() -> FrameType | None:
     frame = currentframe()
-    while frame is not None and frame.f_code.co_filename.startswith(_LIBRARIES):
+    while frame is not None and frame.f_code.co_filename.startswith(LIBRARIES):
         frame = frame.f_back
     return frame
 
@@ -192,6 +188,7 @@ class Storage:
         self.trace.require_open()
         if not view.size:
             return
+        self.trace.graph.origins.note((view, value))
         if self.input is not None:
             self.trace.written[self.input.detail] = self
             self.writes = self._after(self.writes, view, value)

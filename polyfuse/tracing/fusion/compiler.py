@@ -19,7 +19,9 @@ from polyfuse.tracing.fusion.kernels import steps_in, write_kernel
 from polyfuse.tracing.fusion.nests import Nest
 from polyfuse.tracing.fusion.outline import Outline, Outliner
 from polyfuse.tracing.fusion.partition import partition
+from polyfuse.tracing.fusion.provenance import provenances
 from polyfuse.tracing.graph import Node
+from polyfuse.tracing.origins import Provenance
 from polyfuse.tracing.recording import Recording
 from polyfuse.tracing.views import View
 
@@ -33,6 +35,7 @@ class Launch(NamedTuple):
     """The sizes and constants that are not compiled in."""
     slots: Mapping[str, int]
     """The scalar arguments, by their place on the tape."""
+    provenance: Provenance = Provenance()
 
 
 def placement_of(view: View) -> Placement:
@@ -59,10 +62,12 @@ class Compiler:
     def launches(self, recording: Recording, target: Target) -> list[Launch]:
         nests = partition(recording.trace.graph, list(recording.outputs), recording.stores)
         names, widths = recording.names, dict[Outline, list[Any]]()
-        return [
+        launches = [
             self._given(nest.call) if nest.call else self._launch(nest, names, target, widths)
             for nest in nests
         ]
+        origins = provenances(nests, recording.trace.graph.origins)
+        return [each._replace(provenance=origin) for each, origin in zip(launches, origins)]
 
     def variants_of(self, kernel: Kernel, schedule: Scheduler) -> Variants:
         """The function's name stays out of the code, and so out of the disk cache's key."""

@@ -144,4 +144,5 @@ def _in_cell(
             view = _within(node.layout, cell)
             layout = View.dense(view.shape, view.order)
             changed[node] = graph.node("apply", node.dtype, layout, operands, node.detail)
+            graph.origins.inherit(changed[node], node)
     return changed.get(nodes[-1]) or _sliced(graph, nodes[-1], cell)

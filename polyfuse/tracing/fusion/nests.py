@@ -72,13 +72,17 @@ class Nest:
     """Those of which it computes or loads every element."""
     call: Node | None = None
     """A kernel that stands in the nest's place. It then has no loops and no operations."""
+    stores: Sequence[Store] = ()
+    nodes: Collection[Node] = ()
+    """Those of which it computes or loads any element."""
 
 
 class MustStore(Exception):
     """A node would be computed too often, or can't be indexed, unless it is in memory."""
 
-    def __init__(self, node: Node) -> None:
-        self.node = node
+    def __init__(self, node: Node, reason: str) -> None:
+        """`reason` is for `explain`, where it follows "is stored, because"."""
+        self.node, self.reason = node, reason
 
 
 class _MustSplit(Exception):
@@ -138,7 +142,8 @@ class _Builder:
         self._ops += [Op("store", value.dtype, [value], access) for value, access in values]
         outer = sorted(self._outer, key=lambda loop: -sum(loop in each for each in self._levels))
         self._require_one_direction()
-        return Nest(outer, self._ops, self._lone_products(), self._values)
+        products = self._lone_products()
+        return Nest(outer, self._ops, products, self._values, stores=stores, nodes=self._visits)
 
     def _lone_products(self) -> list[Node]:
         """Only a product that has the nest to itself can be tiled, and that outweighs a buffer."""
@@ -146,7 +151,7 @@ class _Builder:
         if products:
             (first, op), *others = self._reductions.items()
             if others or op.around != set(self._outer):
-                raise MustStore(first)
+                raise MustStore(first, "a matrix product is tiled only in a loop nest of its own")
         return products
 
     def _require_one_direction(self) -> None:
@@ -160,7 +165,7 @@ class _Builder:
             if len(along) == 1:
                 directions.setdefault(along.pop(), node)
         if len(directions) == 2:
-            raise MustStore(directions[False])
+            raise MustStore(directions[False], "row and column totals need opposite loop orders")
 
     def _open(self, owner: Node | None, axis: int, length: int, loops: list[Loop]) -> Index:
         own: list[Loop] = []
@@ -185,7 +190,10 @@ class _Builder:
                 stack.pop()
                 result = finished.value
             except MustStore as request:
-                raise MustStore(_whole_operand([node for node, _ in stack], request.node)) from None
+                path = [node for node, _ in stack]
+                is_operand = any(user.is_product for user in path[:-1])
+                reason = "a matrix product reads it many times" if is_operand else request.reason
+                raise MustStore(_whole_operand(path, request.node), reason) from None
         assert result is not None
         return result
 
@@ -206,8 +214,10 @@ class _Builder:
         if node.kind == "load":
             op = Op("load", node.dtype, (), _access(node.operands[0], node.detail, index))
         elif node.kind == "reduce":
-            if len(self._visits[node]) > 1 or not self._admit_reduction(around):
-                raise MustStore(node)
+            if len(self._visits[node]) > 1:
+                raise MustStore(node, "the reduction would be repeated for each index that is read")
+            if not self._admit_reduction(around):
+                raise MustStore(node, "the reduction must be complete before its readers' loops")
             loops: list[Loop] = []
             inner = list(index)
             for axis in node.detail.axes:
@@ -219,7 +229,7 @@ class _Builder:
             self._reductions[node] = op
         else:
             if node.kind == "apply" and self._is_wasteful(node, around):
-                raise MustStore(node)
+                raise MustStore(node, "computing it again for each use would cost more")
             operands = []
             for operand in node.operands:
                 operands.append((yield operand, index))
@@ -312,7 +322,7 @@ def _unflattened(node: Node, flat: Index, whole: View) -> Indices:
                 inner, rest = divmod(length, abs(step))
                 if not rest and 1 < inner < loop.extent and loop.extent % inner == 0:
                     raise _MustSplit(loop, inner)
-            raise MustStore(node)
+            raise MustStore(node, "no affine index follows it through the reshape")
         result[axis] = _index(start, steps)
         carried = {loop: (step - steps[loop]) // length for loop, step in flat.steps}
         flat = _index(flat.start // length, carried)

@@ -62,10 +62,12 @@ class _Partitioner:
         self._filled: set[Node] = set()
         self.nests: list[Nest] = []
         for node in shared:
+            reason = graph.origins.reasons.setdefault(node, "several launches need it")
             if node in results:
+                graph.origins.reasons[results[node].buffer] = reason
                 self.stored[node] = graph.load(results[node].buffer, results[node].view)
             else:
-                self._store(node)
+                self._store(node, reason)
 
     def run(self, buffers: Sequence[Node], stores: Sequence[Store]) -> None:
         # These come before any argument is written, as their loads mean the old values.
@@ -101,14 +103,15 @@ class _Partitioner:
             try:
                 return build_nest(group, stored)
             except MustStore as request:
-                self._store(request.node)
+                self._store(request.node, request.reason)
 
-    def _store(self, node: Node) -> None:
+    def _store(self, node: Node, reason: str) -> None:
         value, whole, view = node, node.layout, node.layout
         if node.kind == "view":
             (value,), (whole, view) = node.operands, node.detail
         memory = self._graph.assembled(node.dtype, whole.size, [(whole, value)])
         self.stored[node] = self._graph.load(memory, view)
+        self._graph.origins.reasons |= {node: reason, memory: reason}
 
 
 def _with_old_values_saved(graph: Graph, nests: list[Nest], buffer: Node) -> list[Nest]:
@@ -131,6 +134,10 @@ def _with_old_values_saved(graph: Graph, nests: list[Nest], buffer: Node) -> lis
             number = views.index(_view(load))
             load.buffer, load.offset = copies[number], 0
             load.strides = dict(zip(load.strides, layouts[number].strides))
+    for copy in copies:
+        graph.origins.reasons[copy] = "it saves old values that an update in place would overwrite"
+        for store in (x for nest in nests for x in nest.stores if x.buffer is buffer):
+            graph.origins.inherit((copy.detail[0], copy.operands[0]), (store.view, store.value))
     return [*(build_nest(stores_of(copy), {}) for copy in copies), *nests]
 
 

@@ -1,0 +1,36 @@
+"""What a nest computes of the user's source, and why it is a launch of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from polyfuse.tracing.fusion.nests import Nest
+from polyfuse.tracing.graph import Node
+from polyfuse.tracing.origins import Origins, Provenance
+
+
+def provenances(nests: Sequence[Nest], origins: Origins) -> list[Provenance]:
+    read = {op.detail.buffer for nest in nests for op in nest.ops if op.kind == "load"}
+    passed = (x for nest in nests if nest.call for x in nest.call.operands if x.kind == "load")
+    read |= {load.operands[0] for load in passed}
+    found = [_provenance(nest, origins, read) for nest in nests]
+    return [*found[:-1], *(last._replace(stored=(), reason="") for last in found[-1:])]
+
+
+def _provenance(nest: Nest, origins: Origins, read: set[Node]) -> Provenance:
+    if nest.call is not None:
+        return Provenance(origins.of([nest.call]), (), "a kernel that was given is not fused")
+    computed = (node for node in nest.nodes if node.kind != "load")
+    heaviest_first = sorted(
+        computed, key=lambda x: (not x.is_product, x.kind != "reduce", -x.number)
+    )
+    writes = [(store.view, store.value) for store in nest.stores]
+    # Many launches share the loads of an argument, so those count only for a plain copy.
+    stacks = origins.of([*heaviest_first, *writes]) or origins.of(nest.nodes)
+    for store in nest.stores:
+        if reason := origins.reasons.get(store.buffer):
+            stored = origins.of([store.value] if store.value.kind != "load" else [])
+            return Provenance(stacks, next(iter(stored), ()), reason)
+    if any(store.buffer.kind == "assembled" and store.buffer in read for store in nest.stores):
+        return Provenance(stacks, (), "it fills an array that a later launch reads as a whole")
+    return Provenance(stacks, (), "later launches write other shapes, or overlap what it writes")
