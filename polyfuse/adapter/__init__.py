@@ -4,6 +4,8 @@ This module names the classes that a kernel is made of, which polyfuse shares wi
 user's arguments, temporaries and instructions need no conversion. The others hold internals.
 """
 
+from typing import Any
+
 from loopy import (
     AddressSpace,
     ArrayArg,
@@ -45,3 +47,19 @@ from loopy import (
 from loopy.library.reduction import ArgMaxReductionOperation, ArgMinReductionOperation
 from loopy.symbolic import TaggedVariable, TypeAnnotation
 from loopy.types import AtomicType
+from pytools.persistent_dict import KeyBuilder
+
+
+def type_cast(dtype: Any, child: Any) -> TypeCast:
+    """`TypeCast(dtype, child)`, which would refuse bfloat16, as that is no `np.number`."""
+    cast = TypeCast(float, child)
+    object.__setattr__(cast, "_type_name", to_loopy_type(dtype).numpy_dtype.name)
+    return cast
+
+
+def _update_for_bfloat16(builder: KeyBuilder, key_hash: Any, key: Any) -> None:
+    builder.rec(key_hash, ("bfloat16", repr(key)))
+
+
+# Loopy hashes a kernel with a builder of its own when it is pickled, so a subclass would not do.
+setattr(KeyBuilder, "update_for_bfloat16", _update_for_bfloat16)  # noqa: B010

@@ -20,6 +20,7 @@ from polyfuse.analysis.types.inference import (
 )
 from polyfuse.errors import PolyfuseError
 from polyfuse.ir import regions
+from polyfuse.ir.dtypes import is_inexact
 from polyfuse.ir.expressions import Expr, identical, is_integer, name_of
 from polyfuse.ir.nest import Nest
 from polyfuse.ir.references import Reference, references
@@ -145,7 +146,7 @@ class Model:
         model = models_of(self.nest, name)[-1]
         dtype = declared_dtype(self.nest.arrays[name]) or declared_dtype(self.nest.arrays[model])
         is_inferred = dtype is None and model in self.nest.temporaries
-        if is_inferred or (dtype is not None and dtype.kind in "fc"):
+        if is_inferred or (dtype is not None and is_inexact(dtype)):
             return True
         types = self.likely_types
         return types.if_known(statement.value) is None or types.can_reassociate(statement)

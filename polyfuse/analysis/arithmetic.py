@@ -19,6 +19,7 @@ import pymbolic.primitives as p
 from polyfuse.adapter import TypeCast
 from polyfuse.errors import ArgumentError, KernelError
 from polyfuse.ir.conversions import is_index_mark, is_mark
+from polyfuse.ir.dtypes import kind_of, widened
 from polyfuse.ir.expressions import (
     Expr,
     Index,
@@ -63,7 +64,7 @@ def same_kind(a: Kind, b: Kind) -> bool:
 
 
 def computed_in(dtype: Any) -> np.dtype[Any]:
-    return np.dtype(np.float32) if dtype == np.float16 else np.dtype(dtype).newbyteorder("=")
+    return widened(np.dtype(dtype)).newbyteorder("=")
 
 
 def constant(number: Any) -> Value:
@@ -103,7 +104,7 @@ def converter(kind: Kind, source: Kind) -> Callable[[Any], Any]:
         return lambda value: make(value > 0)
     if dtype.kind in "bc":
         return make
-    if dtype.kind == "f":
+    if kind_of(dtype) == "f":
         return lambda value: make(value.real)
     low, high = np.iinfo(dtype).min, np.iinfo(dtype).max
     if source is None:

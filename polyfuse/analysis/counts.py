@@ -20,6 +20,7 @@ from polyfuse.analysis.inputs import shape_of
 from polyfuse.analysis.types.inference import Types
 from polyfuse.errors import LimitError
 from polyfuse.ir import limits
+from polyfuse.ir.dtypes import widened
 from polyfuse.ir.expressions import Expr, free_names, is_reference, name_of, operands
 from polyfuse.ir.listing import signed_term
 from polyfuse.ir.nest import Nest
@@ -143,8 +144,8 @@ class _Operations:
         if result is not None and result.kind in "fc":
             if result.kind == "c":
                 own *= 6 if isinstance(expr, p.Product) else 2
-            # float16 is computed in float32.
-            found[np.promote_types(np.finfo(result.dtype).dtype, np.float32)] += own
+            # 16-bit floats are computed in float32.
+            found[np.finfo(widened(result.dtype)).dtype] += own
         return found
 
 

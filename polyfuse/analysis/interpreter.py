@@ -31,6 +31,7 @@ from polyfuse.analysis.unset import unset_reads
 from polyfuse.errors import ArgumentError, KernelError, unknown_name
 from polyfuse.frontend.array_layouts import separate_parts, unpack, with_shifted_arrays
 from polyfuse.ir import regions
+from polyfuse.ir.dtypes import is_half
 from polyfuse.ir.expressions import (
     Expr,
     Index,
@@ -201,8 +202,8 @@ class Interpreter:
         locate = self._locator(statement, statement.target)
         guards = [evaluator(guard).compute for guard in statement.guards]
         value, kind = evaluator(statement.value), self._kinds[name]
-        if self._types.storage(name) == np.float16:
-            value = Value(value.to(np.dtype(np.float16)), np.dtype(np.float16))
+        if is_half(stored := self._types.storage(name)):
+            value = Value(value.to(stored), stored)
         compute = value.to(kind)
 
         def act() -> None:

@@ -20,6 +20,7 @@ from polyfuse.export.interface import program_code, source_of
 from polyfuse.export.kernel_code import KernelCode
 from polyfuse.export.launch_code import LaunchCode
 from polyfuse.export.standalone import target_for
+from polyfuse.ir.dtypes import as_dtype
 from polyfuse.loopy_io.from_loopy import as_kernel
 from polyfuse.runtime.devices import get_device
 from polyfuse.target import NAMED_TARGETS
@@ -120,7 +121,7 @@ def natural_number(text: str) -> int:
 def _dtype(text: str) -> tuple[str, np.dtype[Any]]:
     names, _, dtype = text.rpartition("=")
     try:
-        return names, np.dtype(dtype)
+        return names, as_dtype(dtype)
     except (TypeError, ValueError, SyntaxError):
         raise argparse.ArgumentTypeError(f"{dtype!r} is not a NumPy type") from None
 

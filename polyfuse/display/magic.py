@@ -14,6 +14,7 @@ from IPython.core.magic_arguments import argument, magic_arguments
 
 from polyfuse.errors import PolyfuseError
 from polyfuse.frontend.creation import make_kernel
+from polyfuse.ir.dtypes import as_dtype
 from polyfuse.ir.kernel import Kernel
 from polyfuse.transform import add_dtypes
 
@@ -58,7 +59,7 @@ def _dtype(text: str) -> tuple[str, np.dtype[Any]]:
     names, _, dtype = text.rpartition("=")
     try:
         if names:
-            return names, np.dtype(dtype)
+            return names, as_dtype(dtype)
     except (TypeError, ValueError, SyntaxError):
         pass
     raise UsageError(f"--dtype takes names and a NumPy type, as in a,b=float32, not {text!r}.")

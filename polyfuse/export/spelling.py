@@ -12,6 +12,7 @@ import pymbolic.primitives as p
 
 from polyfuse.codegen.printer import infix, prefix, text, word
 from polyfuse.errors import KernelError
+from polyfuse.ir.dtypes import Bfloat16, is_half
 from polyfuse.ir.expressions import Expr, call, name_of, operands
 from polyfuse.ir.listing import signed_term
 
@@ -65,8 +66,8 @@ def _plus(names: Names, total: Expr, term: Expr) -> Expr:
 
 
 def element_type(dtype: np.dtype[Any]) -> str:
-    """A float16 is its bits, and a complex number is two reals."""
-    if dtype.kind in "fc" and dtype != np.float16:
+    """A float16 or bfloat16 is its bits, and a complex number is two reals."""
+    if dtype.kind in "fc" and not is_half(dtype):
         return "float" if np.finfo(dtype).bits == 32 else "double"
     return f"{'u' * (dtype.kind != 'i')}int{8 * dtype.itemsize}_t"
 
@@ -75,7 +76,7 @@ def number(value: Any) -> str:
     """An initialiser for a variable of the number's own type."""
     if isinstance(value, complex | np.complexfloating):
         return f"{{{number(value.real)}, {number(value.imag)}}}"
-    if isinstance(value, float | np.floating):
+    if isinstance(value, float | np.floating | Bfloat16):
         if np.isfinite(value):
             return repr(float(value))
         return "NAN" if np.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
@@ -90,7 +91,7 @@ def declaration(name: str, dtype: np.dtype[Any], array: str | None, *, const: bo
         return Template(array).substitute(const="const " * const, type=type_) + name
     if dtype.kind == "c":
         return f"const {type_} {name}[2]"
-    return f"{'float' if dtype == np.float16 else type_} {name}"
+    return f"{'float' if is_half(dtype) else type_} {name}"
 
 
 def string(content: str) -> str:

@@ -39,6 +39,7 @@ from polyfuse.frontend.scalarization import scalarized
 from polyfuse.frontend.shapes import has_shape, infer_shapes, with_shape
 from polyfuse.ir import regions
 from polyfuse.ir.draft import Draft
+from polyfuse.ir.dtypes import as_dtype
 from polyfuse.ir.expressions import Expr, free_names, indices, is_reference, name_of, walk
 from polyfuse.ir.functions import ARITIES, CONSTANTS
 from polyfuse.ir.instructions import expressions_of, read_names, written_names
@@ -83,7 +84,7 @@ class Declarations:
             if name in self.names:
                 raise KernelError(f"{name!r} is declared both with `<>` and in the argument list.")
             try:
-                self.temporaries[name] = TemporaryVariable(name, dtype and np.dtype(dtype))
+                self.temporaries[name] = TemporaryVariable(name, dtype and as_dtype(dtype))
             except TypeError as error:
                 raise KernelError(f"`<{dtype}> {name}` names an unknown type.") from error
 

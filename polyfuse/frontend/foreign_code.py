@@ -27,6 +27,7 @@ from polyfuse.ir.expressions import (
     element,
     indices,
     is_reference,
+    literal,
     multiply,
     name_of,
     rewrite,
@@ -133,7 +134,7 @@ def _passed(value: Expr, variable: Any, is_array: bool, is_read: bool) -> list[E
     elif is_read:
         return [value]
     unread = p.If(p.Comparison(0, "==", 1), value, np.False_)
-    example = unread if dtype is None else dtype.type(0)
+    example = unread if dtype is None else literal(dtype.type(0))
     return [call(ADDRESS, value if is_read else unread), example] if is_array else [example]
 
 

@@ -16,7 +16,7 @@ import pymbolic.parser as tokens
 import pymbolic.primitives as p
 from pytools.lex import InvalidTokenError, ParseError
 
-from polyfuse.adapter import Reduction, TaggedVariable, TypeCast
+from polyfuse.adapter import Reduction, TaggedVariable, type_cast
 from polyfuse.adapter.syntax import (
     FunctionToPrimitiveMapper,
     LoopyParser,
@@ -25,6 +25,7 @@ from polyfuse.adapter.syntax import (
 )
 from polyfuse.errors import KernelError, LimitError, first_line, warn
 from polyfuse.ir.conversions import is_negative_product
+from polyfuse.ir.dtypes import as_dtype
 from polyfuse.ir.expressions import (
     Expr,
     conjunction,
@@ -48,6 +49,7 @@ _CAST_NAMES = {
         "int": (8, 16, 32, 64),
         "uint": (8, 16, 32, 64),
         "float": (16, 32, 64),
+        "bfloat": (16,),
         "complex": (64, 128),
     }.items()
     for bits in widths
@@ -113,7 +115,7 @@ class _Builtins(FunctionToPrimitiveMapper):
         if not (is_cast or isinstance(self.rec(expr.function), p.Variable)):
             raise ValueError("only a name can be called")
         if name in _CAST_NAMES and len(expr.parameters) == 1:
-            return TypeCast(np.dtype(name), self.rec(expr.parameters[0]))
+            return type_cast(as_dtype(name), self.rec(expr.parameters[0]))
         if name in ("int", "float", "double"):
             raise ValueError("a cast names its width, as in int64(x) or float32(x)")
         if name == "cse":

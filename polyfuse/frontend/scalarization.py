@@ -23,11 +23,13 @@ from polyfuse.adapter import (
     TypeCast,
     auto,
     to_loopy_type,
+    type_cast,
 )
 from polyfuse.adapter.callables import get_random123_callables
 from polyfuse.errors import KernelError
 from polyfuse.frontend.records import DType, FieldOf, field_named, fields_of, is_record, is_vector
 from polyfuse.frontend.wrappers import Result, wrapper
+from polyfuse.ir.dtypes import kind_of
 from polyfuse.ir.expressions import (
     Expr,
     call,
@@ -129,7 +131,7 @@ class _Scalarizer:
             yield variable
             return
         for field, name in self._parts[variable.name].items():
-            if record[field].kind not in "biufc":
+            if kind_of(record[field]) not in "biufc":
                 raise KernelError(f"The field {field!r} of {variable.name!r} must be one number.")
             changes = {"name": name, "dtype": to_loopy_type(record[field])}
             changes["tags"] = variable.tags | {FieldOf(variable.name, field, record)}
@@ -237,7 +239,7 @@ class _Scalarizer:
             if len(parts) != len(fields := fields_of(dtype)):
                 raise KernelError(f"In `{expr}`: {name} takes {len(fields)} numbers.")
             numbers = map(self._number, expr.parameters)
-            return _Record(dtype, {f: TypeCast(dtype[f], x) for f, x in zip(fields, numbers)})
+            return _Record(dtype, {f: type_cast(dtype[f], x) for f, x in zip(fields, numbers)})
         if not any(isinstance(part, _Record) for part in parts) or name in (*ARITIES, "min", "max"):
             return None
         if name == "dot" and len(parts) == 2:

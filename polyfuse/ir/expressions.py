@@ -15,8 +15,9 @@ from typing import Any, TypeAlias, TypeGuard
 import numpy as np
 import pymbolic.primitives as p
 
-from polyfuse.adapter import LinearSubscript, Reduction, TypeCast
+from polyfuse.adapter import LinearSubscript, Reduction, TypeCast, type_cast
 from polyfuse.adapter.callables import ResolvedFunction
+from polyfuse.ir.dtypes import Bfloat16
 
 Expr: TypeAlias = Any
 LinearForm: TypeAlias = dict[str, int]
@@ -75,7 +76,7 @@ def with_operands(expr: Expr, new: Sequence[Expr]) -> Expr:
     if isinstance(expr, p.Call):
         return p.Call(expr.function, tuple(new))
     if isinstance(expr, TypeCast):
-        return TypeCast(expr.type, new[0])
+        return type_cast(expr.type, new[0])
     if isinstance(expr, tuple | list):
         return tuple(new)
     fields = _OPERAND_FIELDS.get(type(expr))
@@ -165,6 +166,11 @@ def is_integer(expr: Expr) -> TypeGuard[int]:
 
 def is_constant(expr: Expr) -> bool:
     return isinstance(expr, int | float | complex | np.generic)
+
+
+def literal(number: Any) -> Expr:
+    """A number as an expression. To pymbolic and loopy, a bfloat16 is no constant."""
+    return type_cast(number.dtype, float(number)) if isinstance(number, Bfloat16) else number
 
 
 def nan_as_number(node: Expr) -> Expr | None:

@@ -21,6 +21,7 @@ from polyfuse.ir.expressions import (
     is_constant,
     is_integer,
     is_reference,
+    literal,
     rewrite,
     simplify_index,
     substitute,
@@ -42,12 +43,12 @@ def _literal(kernel: Kernel, name: str, value: Any) -> Any:
     if name in index_names(kernel.nest):
         return Index(value)
     if scalars[name].dtype is None:
-        return value
+        return literal(value)
     dtype = scalars[name].dtype.numpy_dtype
     is_too_large = is_size and not np.iinfo(dtype).min <= int(value) <= np.iinfo(dtype).max
     if is_too_large or (np.iscomplexobj(value) and dtype.kind != "c"):
         raise KernelError(f"{name!r} is {dtype}, which can't hold {value!r}.")
-    return dtype.type(value)
+    return literal(dtype.type(value))
 
 
 def fix_values(kernel: Kernel, values: Mapping[str, Any]) -> Kernel:

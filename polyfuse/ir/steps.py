@@ -18,6 +18,7 @@ from polyfuse.adapter.syntax import MatchExpressionBase
 from polyfuse.adapter.tags import InameImplementationTag
 from polyfuse.errors import StepsError
 from polyfuse.ir.documents import read_json, require_format, write_whole
+from polyfuse.ir.dtypes import as_dtype, is_bfloat16
 
 FORMAT = "polyfuse-steps"
 FORMAT_VERSION = 1
@@ -59,7 +60,7 @@ def _display(value: Any) -> str:
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{_display(k)}: {_display(v)}" for k, v in value.items()) + "}"
     if _is_dtype(value):
-        return f"np.{np.dtype(value).name}"
+        return '"bfloat16"' if is_bfloat16(np.dtype(value)) else f"np.{np.dtype(value).name}"
     return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
 
 
@@ -206,7 +207,7 @@ _DECODERS: dict[str, tuple[type, Any]] = {
     "$address_space": (str, lambda name: AddressSpace[name]),
     "$float": (str, float),
     "$auto": (bool, lambda _: auto),
-    "$dtype": (str, np.dtype),
+    "$dtype": (str, as_dtype),
     "$tuple": (list, tuple),
     "$set": (list, frozenset),
     "$items": (list, dict),

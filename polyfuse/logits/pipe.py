@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from polyfuse.errors import ArgumentError
+from polyfuse.ir.dtypes import widened
 from polyfuse.logits.operators import SAMPLING, SelectRows, require_rows
 from polyfuse.logits.types import INDICES, LOGITS, TensorType
 from polyfuse.pipeline import Operator, Pipeline
@@ -19,7 +20,7 @@ from polyfuse.pipeline.tracing import as_input, current_trace, require
 
 
 class LogitsPipe(Pipeline):
-    """Sampling operators that run in order on float32 or float16 rows.
+    """Sampling operators that run in order on rows of float32, float16 or bfloat16.
 
     >>> from polyfuse.logits import Sample, Softmax, Temperature, TopP
     >>> pipe = LogitsPipe([Temperature(), Softmax(), TopP(), Sample()])
@@ -60,8 +61,10 @@ class LogitsPipe(Pipeline):
         trace = current_trace()
         x = as_input(trace, array)
         require_rows(tuple(x.shape))
-        if x.dtype.char not in "fe":
-            raise ArgumentError(f"The input must be float32 or float16, not {x.dtype}. Convert it.")
+        if widened(x.dtype).char != "f":
+            raise ArgumentError(
+                f"The input must be float32, float16 or bfloat16, not {x.dtype}. Convert it."
+            )
         if generator is not None:
             if parameters.get("seed") is not None:
                 raise ArgumentError("Pass seed= or generator=, not both.")

@@ -9,6 +9,7 @@ import numpy as np
 import pymbolic.primitives as p
 
 from polyfuse.adapter import auto
+from polyfuse.ir.dtypes import is_inexact, is_supported, widened
 from polyfuse.ir.expressions import Expr, name_of, rewrite
 from polyfuse.ir.nest import Nest
 from polyfuse.ir.reductions import HIGHEST, LOWEST
@@ -34,8 +35,8 @@ def data_type(nest: Nest, names: Iterable[str]) -> np.dtype[Any] | None:
         sources.update(*(user.reads for user in nest.users[name] if user.writes == name))
         pending += (new := (sources & variables.keys()) - seen - nest.sizes)
         seen |= new
-    numbers = [dtype for dtype in found if dtype.kind in "biufc"]
-    floating = [dtype for dtype in numbers if dtype.kind in "fc"]
+    numbers = [dtype for dtype in found if is_supported(dtype)]
+    floating = [dtype for dtype in numbers if is_inexact(dtype)]
     if numbers:
         return np.result_type(*(floating or numbers))
     inputs = nest.kernel.arg_dict.keys() - nest.written - nest.sizes
@@ -44,7 +45,7 @@ def data_type(nest: Nest, names: Iterable[str]) -> np.dtype[Any] | None:
 
 def with_typed_literals(expr: Expr, dtype: np.dtype[Any] | None) -> Expr:
     """`expr` with literals that are precise enough for arithmetic on `dtype`."""
-    is_double = dtype is not None and dtype not in (np.float16, np.float32, np.complex64)
+    is_double = dtype is not None and widened(dtype) not in (np.float32, np.complex64)
 
     def rule(node: Expr) -> Expr | None:
         if isinstance(node, p.Call) and name_of(node) in (LOWEST, HIGHEST):

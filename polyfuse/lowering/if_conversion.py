@@ -7,7 +7,7 @@ from typing import Any
 
 import pymbolic.primitives as p
 
-from polyfuse.adapter import TypeCast, auto
+from polyfuse.adapter import auto, type_cast
 from polyfuse.ir.expressions import Expr, free_names, identical
 from polyfuse.ir.nest import Nest
 from polyfuse.ir.statements import Statement
@@ -50,4 +50,4 @@ def _joined(nest: Nest, then: Statement, else_: Statement) -> Statement | None:
 def _converted(value: Expr, dtype: Any) -> Expr:
     # Loopy has no cast to bool.
     is_bool = dtype.numpy_dtype.kind == "b"
-    return p.Comparison(value, "!=", 0) if is_bool else TypeCast(dtype, value)
+    return p.Comparison(value, "!=", 0) if is_bool else type_cast(dtype, value)

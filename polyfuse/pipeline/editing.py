@@ -8,7 +8,7 @@ from typing import Any
 
 import pymbolic.primitives as p
 
-from polyfuse.adapter import Assignment, TypeCast, ValueArg
+from polyfuse.adapter import Assignment, ValueArg, type_cast
 from polyfuse.analysis.sizes import default_sizes
 from polyfuse.errors import ArgumentError
 from polyfuse.frontend.shapes import with_shape
@@ -80,7 +80,7 @@ def broadcast(kernel: Kernel, ranks: Mapping[str, int]) -> Kernel:
 
     def rebuild(name: str, index: list[Expr]) -> Expr:
         value, dtype = element(name, index[len(index) - ranks[name] :]), shorter[name].dtype
-        return value if ranks[name] or dtype is None else TypeCast(dtype, value)
+        return value if ranks[name] or dtype is None else type_cast(dtype, value)
 
     def shortened(arg: Any) -> Any:
         # A scalar stays untyped: as an integer, it would count as a size.
@@ -110,7 +110,7 @@ def with_cast(kernel: Kernel, name: str) -> Kernel:
         return variable.copy(dtype=None) if variable.name == name else variable
 
     instructions = [
-        insn.copy(expression=TypeCast(dtype, insn.expression))
+        insn.copy(expression=type_cast(dtype, insn.expression))
         if isinstance(insn, Assignment) and name_of(insn.assignee) == name
         else insn
         for insn in entry.instructions

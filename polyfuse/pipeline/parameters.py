@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from polyfuse.errors import ArgumentError, CompileError
+from polyfuse.ir.dtypes import NUMPY_NUMBERS, kind_of
 from polyfuse.runtime.arguments import Argument, as_array
 from polyfuse.runtime.cuda.arrays import CudaArray
 from polyfuse.runtime.device_arrays import for_caller
 from polyfuse.runtime.tensors import detached
 
-_NUMBERS = (int, float, np.number, np.bool_, complex)
+_NUMBERS = (int, float, complex, *NUMPY_NUMBERS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,7 +90,7 @@ class Parameter:
         array = accept_array(self.name, value)
         if self.dtype is not None or self.valid is not None:
             array = on_host(array)
-        if array.dtype.kind not in "biufc":
+        if kind_of(array.dtype) not in "biufc":
             raise ArgumentError(
                 f"{self.name} must be a number or an array of numbers, not {repr(value)[:60]}."
             )

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from constantdict import constantdict
 
 from polyfuse.errors import ProgramError, unknown_name
+from polyfuse.ir.dtypes import NUMPY_NUMBERS
 from polyfuse.loopy_io.from_loopy import as_kernel
 from polyfuse.runtime.arguments import PYTHON_SCALARS
 from polyfuse.runtime.layouts import Placement
@@ -57,7 +57,7 @@ class Call:
             if name not in declared:
                 raise ProgramError(unknown_name("argument", name, declared))
             is_array = hasattr(declared[name], "shape")
-            is_number = type(value) in PYTHON_SCALARS or isinstance(value, np.number | np.bool_)
+            is_number = type(value) in PYTHON_SCALARS or isinstance(value, NUMPY_NUMBERS)
             if not (isinstance(value, str | Window) or (is_number and not is_array)):
                 raise ProgramError(
                     f"Give {name!r} its name in the program{' or a number' * (not is_array)}, not "

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from polyfuse.errors import ArgumentError
+from polyfuse.ir.dtypes import kind_of
 from polyfuse.runtime.arguments import Argument, as_array
 from polyfuse.runtime.layouts import is_addressable
 from polyfuse.runtime.memory import Array
@@ -100,7 +101,8 @@ def constant(array: Any) -> Array:
     array = as_array(Argument("the constant", None), array)
     if not isinstance(array, np.ndarray):
         raise ArgumentError("A constant is made from an array in host memory. Copy it there first.")
-    if array.dtype.kind not in "biufc":
+    if kind_of(array.dtype) not in "biufc":
         raise ArgumentError(f"A constant holds numbers, but this has dtype {array.dtype}.")
     memory = np.array(array, array.dtype.newbyteorder("="), order="K")
-    return np.asarray(Snapshot(memory)).view(Constant)
+    # The array interface has no name for bfloat16.
+    return np.asarray(Snapshot(memory)).view(memory.dtype, Constant)

@@ -13,7 +13,7 @@ from polyfuse.frontend.creation import make_kernel
 from polyfuse.frontend.shapes import with_shape
 from polyfuse.ir import regions
 from polyfuse.ir.draft import Draft, assignment
-from polyfuse.ir.expressions import Expr, conjunction, element, free_names
+from polyfuse.ir.expressions import Expr, conjunction, element, free_names, literal
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import Nest
 from polyfuse.ir.references import references
@@ -107,7 +107,7 @@ def conversion(
     else:
         written = element("target", place)
         value = element("source", logical if source is None else source.index(logical))
-        value = value if exists is True else p.If(exists, value, dtype.type(0))
+        value = value if exists is True else p.If(exists, value, literal(dtype.type(0)))
 
     draft = Draft(make_kernel("{:}", [], name=conversion_name(source, target)))
     draft.loop_order = [iname.name for iname in place]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from polyfuse.ir.dtypes import is_inexact, widened
 from polyfuse.tracing.arrays import Tracer, computed, node_of
 from polyfuse.tracing.graph import DType
 from polyfuse.tracing.ops.elementwise import apply
@@ -30,7 +31,7 @@ class Result(NamedTuple):
     @property
     def inner(self) -> DType:
         """PyTorch computes half precision in single, and rounds once."""
-        return np.dtype(np.float32) if self.dtype == np.float16 else self.dtype
+        return widened(self.dtype)
 
     def typed(self, value: Any) -> Any:
         return _as(self.dtype, value)[...]
@@ -223,7 +224,7 @@ def _pad(result: Result, x: Any, pad: Sequence[Any], value: Any = 0) -> Any:
 
 
 def _arange(result: Result, start: Any, end: Any, step: Any = 1, **placement: Any) -> Any:
-    trace, wide = ACTIVE[-1], np.dtype(np.float64 if result.dtype.kind == "f" else np.int64)
+    trace, wide = ACTIVE[-1], np.dtype(np.float64 if is_inexact(result.dtype) else np.int64)
     first, last, stride = concrete((start, end, step))
     if wide.kind == "i" and any(bound % 1 for bound in (first, last, stride)):
         raise ValueError("it counts integers between fractions")

@@ -189,7 +189,7 @@ def schedule_and_generate(
 def _describe(signature: Signature) -> str:
     """A signature as text. Python's `float` equals NumPy's float64, but is another signature."""
     dtypes = {
-        name: dtype.str if isinstance(dtype, np.dtype) else dtype.__name__
+        name: f"np.{dtype.name}" if isinstance(dtype, np.dtype) else dtype.__name__
         for name, dtype in sorted(signature.dtypes.items())
     }
     return repr(replace(signature, dtypes=dtypes, layouts=dict(sorted(signature.layouts.items()))))

@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from polyfuse.ir.dtypes import finfo, kind_of
+
 Array: TypeAlias = np.ndarray[Any, Any]
 
 _LEAST_ULPS, _HALF_ULPS = 32, 4
@@ -16,14 +18,14 @@ _NUDGES = 3
 
 
 def is_inexact(value: Any) -> bool:
-    return isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "fc"
+    return isinstance(value, np.ndarray | np.generic) and kind_of(value.dtype) in "fc"
 
 
 def relative_tolerance(dtypes: Iterable[Any], terms: int) -> float:
     """For arithmetic in the coarsest of these types, with sums of up to `terms` terms."""
     ulps = max(_LEAST_ULPS, 4 * math.sqrt(terms))
-    epsilons = [float(np.finfo(dtype).eps) for dtype in dtypes if np.dtype(dtype).kind in "fc"]
-    # float16 only stores values. The sums are in float32.
+    epsilons = [float(finfo(d).eps) for d in map(np.dtype, dtypes) if kind_of(d) in "fc"]
+    # 16-bit floats only store values. The sums are in float32.
     single = float(np.finfo(np.float32).eps)
     return max((max(ulps * min(eps, single), _HALF_ULPS * eps) for eps in epsilons), default=0.0)
 
@@ -40,7 +42,7 @@ def sensitivities(
     """
     names = [name for name in inputs if is_inexact(arguments[name])]
     found = {name: np.zeros(result.shape) for name, result in results.items()}
-    step = 2 * max((float(np.finfo(arguments[name].dtype).eps) for name in names), default=0)
+    step = 2 * max((float(finfo(arguments[name].dtype).eps) for name in names), default=0)
     generator = np.random.default_rng(0)
     for _ in range(_NUDGES if names else 0):
         nudged = dict(arguments)
@@ -78,7 +80,7 @@ def first_difference(
     if not (is_inexact(found) or is_inexact(expected)):
         return _difference(found != expected, np.zeros(()))
     dtype = found.dtype if is_inexact(found) else expected.dtype
-    atol += 2 * float(np.finfo(dtype).smallest_subnormal) * is_inexact(found)
+    atol += 2 * float(finfo(dtype).smallest_subnormal) * is_inexact(found)
     if is_inexact(found) and (found.dtype.kind == "c" or expected.dtype.kind != "c"):
         # A wider reference may be finite where the kernel's type has to overflow.
         expected = np.where(np.isinf(narrow := expected.astype(dtype)), narrow, expected)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from polyfuse.analysis.index_inputs import index_ranges, unreduced_indices
+from polyfuse.ir.dtypes import kind_of
 from polyfuse.ir.nest import Nest
 
 _AMPLE = 1 << 31
@@ -20,7 +21,7 @@ def least_sizes(
     """Lower bounds on the `free` sizes, above which the given indices are valid."""
     for name in sorted(unreduced_indices(nest) & given.keys()):
         values = np.asarray(given[name])
-        if values.dtype.kind in "biuf" and (finite := values[np.isfinite(values)]).size:
+        if kind_of(values.dtype) in "biuf" and (finite := values[np.isfinite(values)]).size:
             yield from _admitting(nest, name, int(finite.max()), fixed, free).items()
 
 

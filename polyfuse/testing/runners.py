@@ -14,6 +14,7 @@ from polyfuse.analysis.inputs import shape_of
 from polyfuse.analysis.sizes import evaluate
 from polyfuse.errors import ArgumentError, unknown_name
 from polyfuse.ir import tags
+from polyfuse.ir.dtypes import is_supported
 from polyfuse.ir.expressions import free_names, is_integer
 from polyfuse.ir.kernel import Kernel
 from polyfuse.testing.comparison import Array
@@ -168,7 +169,7 @@ class NumpyReference:
                 f"The reference must return {', '.join(outputs)}: in that order, or in a dict."
             )
         arrays = {name: np.asarray(value) for name, value in result.items()}
-        for name in (name for name, array in arrays.items() if array.dtype.kind not in "biufc"):
+        for name in (name for name, array in arrays.items() if not is_supported(array.dtype)):
             raise ArgumentError(f"The reference's {name!r} must be numbers, not {result[name]!r}.")
         return arrays
 

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from polyfuse.errors import ArgumentError
+from polyfuse.ir.dtypes import is_supported
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.device_arrays import DeviceArray
 from polyfuse.runtime.layouts import Placement, is_addressable, overlap
@@ -23,7 +24,7 @@ def awkward(call: Call, device: Device) -> list[int]:
         if isinstance(array, DeviceArray):
             if not is_addressable(array):
                 raise ArgumentError("A device array is byte-swapped or misaligned.")
-        elif array.dtype.kind in "biufc" and position not in call.copied:
+        elif is_supported(array.dtype) and position not in call.copied:
             is_sparse = Placement.of(array).span * array.itemsize > limit >= array.nbytes
             found += [position] * (is_sparse or not is_addressable(array))
     return found

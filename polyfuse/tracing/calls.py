@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from polyfuse.errors import ArgumentError
+from polyfuse.ir.dtypes import Bfloat16, is_supported
 from polyfuse.program.constants import Constant, snapshot_of
 from polyfuse.runtime.arguments import from_dlpack, offers_memory
 from polyfuse.runtime.device_arrays import DeviceArray
@@ -27,7 +28,9 @@ def is_array(value: Any) -> bool:
 
 def is_scalar(value: Any) -> bool:
     kind = type(value)
-    return kind in _NUMBERS or (issubclass(kind, np.number) and kind is not np.timedelta64)
+    return kind in _NUMBERS or (
+        issubclass(kind, np.number | Bfloat16) and kind is not np.timedelta64
+    )
 
 
 def is_usable(array: Any) -> bool:
@@ -40,8 +43,7 @@ def is_usable(array: Any) -> bool:
             array = from_dlpack("a tensor", detached(array))
         except ArgumentError:
             return False
-    dtype = array.dtype
-    return dtype.kind in "biufc" and dtype.itemsize <= (16 if dtype.kind == "c" else 8)
+    return is_supported(array.dtype)
 
 
 class Call:

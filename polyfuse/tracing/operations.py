@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import pymbolic.primitives as p
 
-from polyfuse.adapter import NumpyType, TypeCast
+from polyfuse.adapter import type_cast
+from polyfuse.ir.dtypes import is_inexact
 from polyfuse.ir.expressions import Expr, call
 from polyfuse.tracing.graph import DType
 
@@ -82,7 +83,7 @@ def _log_add(a: Any, b: Any, exp: Any, log_of_base: float) -> Any:
 
 
 def _reciprocal(a: Any) -> Any:
-    return a**-1 if a.dtype.kind in "fc" else np.where(abs(a) == 1, a, 0)
+    return a**-1 if is_inexact(a.dtype) else np.where(abs(a) == 1, a, 0)
 
 
 COMPOSED: dict[str, Callable[..., Any]] = {
@@ -110,4 +111,4 @@ def expression(name: str, dtype: DType, operands: Sequence[Any]) -> Expr:
         return EXPRESSIONS[name](*operands)
     if dtype.kind == "b":
         return p.Comparison(operands[0], "!=", 0)
-    return TypeCast(NumpyType(dtype), operands[0])
+    return type_cast(dtype, operands[0])

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from polyfuse.ir.dtypes import NUMPY_NUMBERS
 from polyfuse.tracing.state.sharing import share
 from polyfuse.tracing.trace import Trace
 
-NUMBERS = (bool, int, float, complex, np.number, np.bool_)
+NUMBERS = (bool, int, float, complex, *NUMPY_NUMBERS)
 BINARY_OPERATORS = (
     *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"),
     *("lshift", "rshift", "and", "or", "xor"),

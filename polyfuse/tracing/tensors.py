@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from polyfuse.ir.dtypes import as_dtype, is_inexact, kind_of, widened
 from polyfuse.tracing.arrays import Tracer, as_array, type_of
 from polyfuse.tracing.graph import DType
 from polyfuse.tracing.scalars import BINARY_OPERATORS, NUMBERS, concrete, is_traced
@@ -34,7 +35,7 @@ def default_float() -> str:
 
 
 def _default_dtype() -> DType:
-    return np.dtype(default_float().removeprefix("torch."))
+    return as_dtype(default_float().removeprefix("torch."))
 
 
 class TensorTracer:
@@ -106,16 +107,20 @@ def _tensors(value: Any) -> Any:
     return TensorTracer(value) if type(value) is Tracer else value
 
 
+def _category(dtype: DType) -> int:
+    return _CATEGORIES[kind_of(dtype)]
+
+
 def _promoted(stronger: DType, weaker: DType) -> DType:
     """The weaker type counts only if it is of a higher category."""
-    if _CATEGORIES[weaker.kind] <= _CATEGORIES[stronger.kind]:
+    if _category(weaker) <= _category(stronger):
         return stronger
-    return np.promote_types(stronger, np.complex64) if stronger.kind == "f" else weaker
+    return np.promote_types(stronger, np.complex64) if is_inexact(stronger) else weaker
 
 
 def _common(a: DType, b: DType) -> DType:
-    low, high = sorted([a, b], key=lambda dtype: _CATEGORIES[dtype.kind])
-    is_alike = _CATEGORIES[low.kind] == _CATEGORIES[high.kind] or low.kind == "f"
+    low, high = sorted([a, b], key=_category)
+    is_alike = _category(low) == _category(high) or is_inexact(low)
     return np.promote_types(low, high) if is_alike else high
 
 
@@ -126,7 +131,7 @@ def promoted_type(operands: list[Any]) -> DType:
         if type(operand) is Tracer:
             ranks[not operand.ndim].append(operand.dtype)
         else:
-            kind, real = np.dtype(type_of(operand)).kind, _default_dtype()
+            kind, real = kind_of(np.dtype(type_of(operand))), _default_dtype()
             known = {"b": np.dtype(bool), "f": real, "c": np.promote_types(real, np.complex64)}
             ranks[2].append(known.get(kind, np.dtype(np.int64)))
     return reduce(_promoted, [reduce(_common, dtypes) for dtypes in ranks if dtypes])
@@ -142,13 +147,13 @@ def _operate(name: str, *operands: Any) -> Any:
     trace, dtype = next(x._trace for x in arrays if type(x) is Tracer), promoted_type(arrays)
     if name == "truediv" and dtype.kind in "biu":
         dtype = _default_dtype()
-    is_division = name in ("floordiv", "mod") and dtype.kind != "f"
+    is_division = name in ("floordiv", "mod") and kind_of(dtype) != "f"
     if is_division or (name == "matmul" and arrays[0].dtype != arrays[1].dtype):
         raise trace.stop(NeedsPython(f"PyTorch may refuse the operands of {name}"))
-    inner = np.dtype(np.float32) if dtype == np.float16 and name not in _COMPARISONS else dtype
+    inner = dtype if name in _COMPARISONS else widened(dtype)
 
     def convert(x: Any) -> Any:
-        if type(x) in (int, float) and (inner.kind in "fc" or type(x) is int):
+        if type(x) in (int, float) and (is_inexact(inner) or type(x) is int):
             return x if name not in _COMPARISONS else inner.type(x)
         return as_array(trace, x).astype(inner, copy=False)
 
@@ -190,7 +195,7 @@ def _spread(
 
 
 def _floats(x: Tracer) -> Tracer:
-    if x.dtype.kind not in "fc":
+    if not is_inexact(x.dtype):
         raise TypeError(f"this method of a tensor of {x.dtype} is not NumPy's")
     return x
 

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from polyfuse.errors import TraceError
+from polyfuse.ir.dtypes import is_bfloat16, is_supported
 from polyfuse.runtime.layouts import Placement
 from polyfuse.tracing.graph import DType, Graph, Node
 from polyfuse.tracing.origins import LIBRARIES
@@ -51,11 +52,11 @@ def untraceable(what: str, remedy: str) -> TraceError:
 
 def supported(dtype: Any) -> DType:
     dtype = np.dtype(dtype)
-    if dtype.kind not in "biufc" or dtype.itemsize > (16 if dtype.kind == "c" else 8):
+    if not is_supported(dtype):
         raise untraceable(
             f"the dtype {dtype}", "Use bool, integers, or floats of 16, 32 or 64 bits."
         )
-    return np.dtype(f"{dtype.kind}{dtype.itemsize}")
+    return dtype if is_bfloat16(dtype) else np.dtype(f"{dtype.kind}{dtype.itemsize}")
 
 
 class Tape:

@@ -25,6 +25,7 @@ from polyfuse.analysis.sizes import describe
 from polyfuse.analysis.violations import Violation
 from polyfuse.errors import Counterexample, PolyfuseError, first_line
 from polyfuse.ir import regions
+from polyfuse.ir.dtypes import finfo, is_inexact
 from polyfuse.ir.kernel import Kernel
 from polyfuse.transform.core import Origins, proved, record_evidence
 
@@ -159,8 +160,8 @@ def _reshaped(
 
 def _compare(name: str, wanted: Any, found: Any, sizes: Mapping[str, int], opening: str) -> None:
     found = found.reshape(wanted.shape)
-    if wanted.dtype.kind in "fc":
-        tolerance = 1000 * np.finfo(wanted.dtype).eps if wanted.itemsize > 2 else 2**-8
+    if is_inexact(wanted.dtype):
+        tolerance = (1000 if wanted.itemsize > 2 else 4) * float(finfo(wanted.dtype).eps)
         scale = np.abs(wanted[np.isfinite(wanted)]).mean() if np.isfinite(wanted).any() else 0
         agree = np.isclose(found, wanted, rtol=tolerance, atol=tolerance * scale, equal_nan=True)
     else:

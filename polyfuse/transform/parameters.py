@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from polyfuse.adapter import ValueArg, to_loopy_type
 from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.types.assumptions import require_assumptions
@@ -21,6 +19,7 @@ from polyfuse.frontend.creation import read_assumptions
 from polyfuse.frontend.records import is_record
 from polyfuse.frontend.scalarization import scalarized
 from polyfuse.ir import regions
+from polyfuse.ir.dtypes import as_dtype, is_supported
 from polyfuse.ir.instructions import read_names
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.parameters import fix_values
@@ -37,10 +36,10 @@ def add_dtypes(kernel: Kernel, dtype_dict: Mapping[str, Any]) -> Kernel:
         raise TransformError('Give the types as a dict, like {"a,b": np.float32}.')
     for names, wanted in dtype_dict.items():
         try:
-            dtype = np.dtype(getattr(wanted, "numpy_dtype", wanted)).newbyteorder("=")
+            dtype = as_dtype(getattr(wanted, "numpy_dtype", wanted)).newbyteorder("=")
         except TypeError:
             raise TransformError(f"{wanted!r} is not a NumPy type.") from None
-        if wanted is None or not (dtype.kind in "biufc" or dtype.names) or dtype.char in "gG":
+        if wanted is None or not (is_supported(dtype) or dtype.names):
             raise TransformError(f"Kernels can't hold the type {wanted!r}.")
         for name in known("argument or temporary", names, variables):
             declared = variables[name].dtype

@@ -13,6 +13,7 @@ from polyfuse.analysis.sizes import describe, evaluate_shape, solve
 from polyfuse.analysis.types.inference import infer_types
 from polyfuse.analysis.types.loopy_arithmetic import with_loopy_arithmetic
 from polyfuse.errors import ArgumentError, TuningError, warn
+from polyfuse.ir.dtypes import kind_of
 from polyfuse.ir.kernel import Kernel
 from polyfuse.loopy_io.from_loopy import as_kernel
 from polyfuse.runtime.arguments import Parameters
@@ -123,10 +124,10 @@ def _with_dtypes(kernel: Kernel, dtypes: Mapping[str, Any]) -> Kernel:
 def _typed(kernel: Kernel, given: Mapping[str, Any]) -> Kernel:
     """Inputs without a type are like the other floats, or float32. Outputs follow from them."""
     nest, known = kernel.nest, {**declared_dtypes(kernel.nest), **given}
-    floats = [known[name] for name in nest.arrays if name in known and known[name].kind == "f"]
+    floats = [known[n] for n in nest.arrays if n in known and kind_of(known[n]) == "f"]
     assumed: dict[str, Any] = assumed_dtypes(nest, np.result_type(*floats or [np.float32]))
     for name in assumed.keys() - nest.arrays.keys():
-        assumed[name] = float if assumed[name].kind == "f" else int
+        assumed[name] = float if kind_of(assumed[name]) == "f" else int
     kernel = with_loopy_arithmetic(kernel, assumed | known)
     types = infer_types(kernel.nest, assumed | known, kernel.unit.callables_table)
     return _with_dtypes(kernel, {name: types.storage(name) for name in Parameters(kernel).arrays})

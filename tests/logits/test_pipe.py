@@ -143,7 +143,7 @@ def test_parameters_are_checked_at_construction_and_at_the_call(kind, name, valu
     [
         (np.ones(3, np.float32), {}, r"\(batch, vocabulary\), not \(3,\)"),
         (np.ones((2, 0), np.float32), {}, "tokens, not 0"),
-        (np.ones((2, 3)), {}, "float32 or float16, not float64"),
+        (np.ones((2, 3)), {}, "float16 or bfloat16, not float64"),
         (None, {"top_p": None}, "top_p is missing"),
         (None, {"topp": 0.5}, "Did you mean 'top_p'"),
         (None, {"top_p": [0.5, 1.5]}, r"top_p\[1\] must be in \(0, 1\], but it is 1.5"),

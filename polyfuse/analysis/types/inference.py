@@ -28,6 +28,7 @@ from polyfuse.analysis.types.signatures import signature
 from polyfuse.errors import ArgumentError, KernelError, PolyfuseError, first_line
 from polyfuse.ir import functions
 from polyfuse.ir.conversions import is_index_mark, label_of
+from polyfuse.ir.dtypes import as_dtype, is_half, is_supported, widened
 from polyfuse.ir.expressions import (
     Expr,
     is_constant,
@@ -40,9 +41,7 @@ from polyfuse.ir.nest import Nest, index_names
 from polyfuse.ir.statements import Statement
 from polyfuse.ir.type_tags import CallTypes, KeepsType, OutputOf, TypedLike, TypeLabel
 
-_HALF, _SINGLE = np.dtype(np.float16), np.dtype(np.float32)
 _PYTHON_NAMES = {python.__name__: python for python in PYTHON_TYPES}
-_SUPPORTED = frozenset(map(np.dtype, "?bhiqBHIQefdFD"))
 
 
 @dataclass
@@ -59,7 +58,7 @@ class Types:
     def storage(self, name: str) -> np.dtype[Any]:
         """The type that an argument or a temporary has in memory."""
         dtype = self.variables[name].dtype
-        return _SINGLE if dtype == _HALF and name in self.inferred_temporaries else dtype
+        return widened(dtype) if name in self.inferred_temporaries else dtype
 
     def of(self, expr: Expr) -> Type | None:
         """The type of an expression. None goes with any type, as the start of a `max` does."""
@@ -188,7 +187,7 @@ def infer_types(
 def known_types(nest: Nest) -> Types:
     """The types that no call can change: those that follow from declarations and `CallTypes`."""
     given = {
-        name: _PYTHON_NAMES.get(spelling) or np.dtype(spelling)
+        name: _PYTHON_NAMES.get(spelling) or as_dtype(spelling)
         for tag in nest.kernel.tags_of_type(CallTypes)
         for name, spelling in tag.types
     }
@@ -212,7 +211,7 @@ def known_types(nest: Nest) -> Types:
 def with_call_types(entry: Any, given: Mapping[str, Any]) -> Any:
     """The loopy kernel with a note of a call's types, which `known_types` then counts on."""
     spelled = sorted(
-        (name, dtype.str if isinstance(dtype, np.dtype) else dtype.__name__)
+        (name, dtype.name if isinstance(dtype, np.dtype) else dtype.__name__)
         for name, dtype in given.items()
     )
     others = entry.tags - entry.tags_of_type(CallTypes)
@@ -266,11 +265,11 @@ def _stated_types(
 
 
 def _half_buffers(nest: Nest, types: Types) -> set[str]:
-    """The buffers of float16 arrays, which round as those do. A partial total need not."""
+    """The buffers of 16-bit floats, which round as those do. A partial total need not."""
     return {
         name
         for name in types.inferred_temporaries
-        if types.variables[name].dtype == _HALF
+        if is_half(types.variables[name].dtype)
         and models_of(nest, name)[-1] not in types.inferred_temporaries
         and not all(
             s.accumulation or is_constant(s.value) for s in nest.users[name] if s.writes == name
@@ -289,10 +288,10 @@ def _stated_type(variable: Any, given: Mapping[str, Any]) -> Type | None:
     if isinstance(stated, type) and stated in PYTHON_TYPES and isinstance(variable, ValueArg):
         return PYTHON_TYPES[stated]
     dtype = np.dtype(stated).newbyteorder("=")
-    if dtype not in _SUPPORTED:
+    if not is_supported(dtype):
         raise ArgumentError(
             f"{variable.name!r} has the dtype {dtype}. polyfuse computes with bool, integers, "
-            "float16, float32, float64, complex64 and complex128."
+            "float16, bfloat16, float32, float64, complex64 and complex128."
         )
     return Type(dtype)
 

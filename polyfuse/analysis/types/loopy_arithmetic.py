@@ -12,6 +12,7 @@ from polyfuse.analysis.types.promotion import WEAK_FLOAT, Type
 from polyfuse.errors import KernelError
 from polyfuse.ir import limits
 from polyfuse.ir.arithmetic_marks import LoopyArithmetic, mark_of
+from polyfuse.ir.dtypes import is_half
 from polyfuse.ir.expressions import (
     Expr,
     free_names,
@@ -73,7 +74,7 @@ def _is_plain_c(insn: Any, entry: Any, types: Types) -> bool:
     scalars = (arg.name for arg in entry.args if isinstance(arg, ValueArg))
     weak = {name for name in scalars if types.variables.get(name) == WEAK_FLOAT}
     literals = (types.of(n) for n in walk(parts) if is_constant(n) or isinstance(n, TypeCast))
-    is_real = all(t.kind != "c" and t.dtype != "e" for t in (*found, *filter(None, literals)))
+    is_real = all(t.kind != "c" and not is_half(t.dtype) for t in (*found, *filter(None, literals)))
     return is_real and weak.isdisjoint(free_names(parts))
 
 

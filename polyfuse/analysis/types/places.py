@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import pymbolic.primitives as p
 
-from polyfuse.adapter import TypeCast
+from polyfuse.adapter import TypeCast, type_cast
 from polyfuse.analysis.types.inference import Types
 from polyfuse.analysis.types.promotion import Type
 from polyfuse.ir.conversions import as_value, is_negative_product
+from polyfuse.ir.dtypes import is_half
 from polyfuse.ir.expressions import Expr, is_constant, operands
 from polyfuse.ir.places import MODULAR, Place, bits_needed, may_wrap, operations
 
@@ -36,7 +37,7 @@ def keeping_meaning(
         # Loopy has no cast to it.
         return p.Comparison(as_value(written), "!=", 0)
     is_plain = can_stand(value, types, place.inside_cast(dtype))
-    return TypeCast(dtype, written if is_plain else as_value(written))
+    return type_cast(dtype, written if is_plain else as_value(written))
 
 
 def is_held_exactly(value: Expr, dtype: np.dtype[Any], types: Types, place: Place) -> bool:
@@ -49,7 +50,7 @@ def is_held_exactly(value: Expr, dtype: np.dtype[Any], types: Types, place: Plac
         if dtype != np.uint64 and (holds_index or np.can_cast(type_.dtype, dtype)):
             return True
     # A float16 is computed in float32, and rounded only when it is stored.
-    return type_ == Type(dtype) and (dtype != np.float16 or types.is_in_memory(value))
+    return type_ == Type(dtype) and (not is_half(dtype) or types.is_in_memory(value))
 
 
 def can_stand(value: Expr, types: Types, place: Place) -> bool:

@@ -13,6 +13,7 @@ import pymbolic.primitives as p
 from polyfuse.adapter import TypeCast
 from polyfuse.errors import KernelError
 from polyfuse.ir import functions
+from polyfuse.ir.dtypes import kind_of
 from polyfuse.ir.expressions import Expr, Index, is_integer, name_of
 
 
@@ -26,7 +27,7 @@ class Type:
 
     @property
     def kind(self) -> str:
-        return self.dtype.kind
+        return kind_of(self.dtype)
 
     @property
     def is_integer(self) -> bool:
@@ -70,7 +71,7 @@ def floating(type_: Type) -> Type:
     """The type in which NumPy computes a function such as `sqrt`."""
     if type_.weak:
         return promote(type_, WEAK_FLOAT)
-    return Type(np.promote_types(type_.dtype, np.float16))
+    return type_ if type_.kind == "f" else Type(np.promote_types(type_.dtype, np.float16))
 
 
 def real_part(type_: Type) -> Type:

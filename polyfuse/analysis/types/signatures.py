@@ -14,6 +14,7 @@ from polyfuse.adapter.callables import PreambleInfo, SeenFunction
 from polyfuse.analysis.types.promotion import BOOL, WEAK_FLOAT, Type, common, floating, promote
 from polyfuse.errors import KernelError
 from polyfuse.ir import device_functions, functions
+from polyfuse.ir.dtypes import is_half
 
 _C_TYPES = {
     **{name: f"i{size}" for name, size in (("char", 1), ("short", 2), ("int", 4), ("long", 8))},
@@ -34,7 +35,7 @@ class Signature:
 
 def signature(kernel: Any, name: str, arguments: Sequence[Type]) -> Signature | None:
     """For a call in a loopy kernel. None if nothing tells the type of the result."""
-    arguments = [_FLOAT if type_.dtype == np.float16 else type_ for type_ in arguments]
+    arguments = [_FLOAT if is_half(type_.dtype) else type_ for type_ in arguments]
     text = _IGNORED.sub(" ", "\n".join(_preambles(kernel, name, arguments))).replace("\\\n", " ")
     if macro := re.search(rf"#\s*define\s+{re.escape(name)}\((.*?)\)(.*)", text):
         return _of_macro(macro[1], macro[2], arguments)
@@ -120,7 +121,7 @@ def _of_builtin(name: str, arguments: Sequence[Type]) -> Signature | None:
     if fixed := _c_type(kind):
         return _reinterpretation(name, arguments, fixed) or Signature(generic.parameters, fixed)
     if kind in ("floating", "test"):
-        real = _FLOAT if floating(own).dtype == np.float16 else floating(own)
+        real = _FLOAT if is_half(floating(own).dtype) else floating(own)
         return Signature((real,) * count, BOOL if kind == "test" else real)
     if kind == "scaled" and count == 2:
         real = promote(floating(arguments[0]), _FLOAT)

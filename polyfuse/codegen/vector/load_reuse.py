@@ -18,6 +18,7 @@ from polyfuse.codegen.printer import text, word
 from polyfuse.codegen.scope import Lanes, Scope
 from polyfuse.codegen.values import Value
 from polyfuse.codegen.vector.addresses import memory_step
+from polyfuse.ir.dtypes import kind_of
 from polyfuse.ir.expressions import Expr, add, element, indices, linear_form, name_of, walk
 from polyfuse.ir.nest import Loop
 from polyfuse.ir.statements import Statement
@@ -71,7 +72,7 @@ class LoadReuse:
                 if (
                     name_of(read) not in written
                     and array.space == "global"
-                    and array.dtype.kind in "iuf"
+                    and kind_of(array.dtype) in "iuf"
                     and array.dtype == array.stored
                     and array.dtype.itemsize * self._width <= module.target.vector_bytes
                     and array.strides[-1] == 1

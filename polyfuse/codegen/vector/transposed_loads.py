@@ -19,6 +19,7 @@ from polyfuse.codegen.scope import Scope
 from polyfuse.codegen.values import Value
 from polyfuse.codegen.vector.addresses import flat_index, step_along
 from polyfuse.ir import regions
+from polyfuse.ir.dtypes import kind_of
 from polyfuse.ir.expressions import (
     Expr,
     free_names,
@@ -86,7 +87,7 @@ def _whole_blocks(module: Module, inner: Loop, scope: Scope, copies: int) -> Ite
                 if (
                     name_of(read) not in written
                     and name_of(read) not in module.nest.temporaries
-                    and array.dtype.kind in "iuf"
+                    and kind_of(array.dtype) in "iuf"
                     and array.dtype == array.stored
                     and free_names(indices(read)) <= known
                     and lower.is_always_inside(read, array.shape)

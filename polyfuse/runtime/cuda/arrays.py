@@ -13,11 +13,12 @@ import numpy as np
 
 from polyfuse.errors import ArgumentError, PolyfuseError, first_line
 from polyfuse.extras import require
+from polyfuse.ir.dtypes import as_dtype
 from polyfuse.runtime.memory import Array
 
 _LARGEST_ITEM = 16
 _INTERFACE = "__cuda_array_interface__"
-_TORCH_DTYPES = frozenset(np.dtype(code).name for code in "?bhiqBHIQefdFD")
+_TORCH_DTYPES = frozenset(np.dtype(code).name for code in "?bhiqBHIQefdFD") | {"bfloat16"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -177,7 +178,7 @@ class _PyTorch(Library):
                 f"{name!r} must be a dense tensor of a type that NumPy has, and it is "
                 f"{array.layout}, {array.dtype}. Convert it."
             )
-        dtype = np.dtype(kind)
+        dtype = as_dtype(kind)
         strides = tuple(stride * dtype.itemsize for stride in array.stride())
         gpu = array.device.index
         return self._array(name, array, gpu, array.data_ptr(), dtype, array.shape, strides)

@@ -14,7 +14,8 @@ from polyfuse.adapter import GlobalArg, TemporaryVariable, ValueArg
 from polyfuse.frontend.creation import make_kernel
 from polyfuse.ir import regions
 from polyfuse.ir.draft import Draft, assignment
-from polyfuse.ir.expressions import Expr, add, element, is_integer, multiply
+from polyfuse.ir.dtypes import is_half
+from polyfuse.ir.expressions import Expr, add, element, is_integer, literal, multiply
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.reductions import OPERATIONS
 from polyfuse.tracing.fusion.outline import Axes, Body, Outline, Step
@@ -132,11 +133,11 @@ class _Writer:
             value = self._value(step, operands, body, place)
             depth = 1 + max((self._depths[operand] for operand in step.operands), default=0)
             if step.kind == "apply":
-                # A temporary is where float16 gets rounded.
+                # A temporary is where a 16-bit float gets rounded.
                 is_inline = (
                     self._uses[number] == used_here[number] == 1
                     and depth < _MAX_INLINE_DEPTH
-                    and step.dtype != np.float16
+                    and not is_half(step.dtype)
                     and number not in self._rows
                 )
             else:
@@ -156,7 +157,9 @@ class _Writer:
         return element(name, [add(*terms, by) for terms, by in zip(counters, shift)])
 
     def _number(self, name: int | str) -> Expr:
-        return name if isinstance(name, int) else self._literals.get(name, p.Variable(name))
+        if isinstance(name, int):
+            return name
+        return literal(self._literals.get(name, p.Variable(name)))
 
     def _value(self, step: Step, operands: list[Expr], body: Body, place: _Place) -> Expr:
         if step.kind == "apply":

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from polyfuse.ir.dtypes import is_bfloat16, widened
 from polyfuse.tracing.arrays import (
     OUTSIDE,
     Tracer,
@@ -140,9 +141,7 @@ def _type_that_holds(number: Any, preferred: DType) -> DType:
 def _composed(trace: Trace, name: str, operands: Sequence[Any], types: list[DType]) -> list[Tracer]:
     # NumPy computes a half-precision function in single precision, and rounds once.
     typed = [
-        computed(trace, node_of(trace, operand, dtype), _layout([operand])).astype(
-            np.float32 if dtype == np.float16 else dtype
-        )
+        computed(trace, node_of(trace, operand, dtype), _layout([operand])).astype(widened(dtype))
         for operand, dtype in zip(operands, types)
     ]
     results, layout = COMPOSED[name](*typed), _layout(operands)
@@ -178,6 +177,9 @@ def _clip(
     bounds = {"maximum": low, "minimum": high}
     bounds = {name: as_operand(trace, b) for name, b in bounds.items() if b is not None}
     dtype = result_type([a, *bounds.values()])
+    if is_bfloat16(dtype) and len(bounds) == 2:
+        # ml_dtypes has no loop for it.
+        dtype = widened(dtype)
     result = a.astype(dtype)
     for name, bound in bounds.items():
         result = apply(trace, name, [result, bound], [dtype] * 3)

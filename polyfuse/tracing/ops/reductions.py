@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from polyfuse.ir.dtypes import is_bfloat16, is_inexact, kind_of, widened
 from polyfuse.tracing.arrays import (
     Tracer,
     as_array,
@@ -29,7 +30,6 @@ from polyfuse.tracing.views import View, common_order
 
 _IDENTITIES = {"sum": 0, "product": 1, "any": False, "all": True}
 _COMBINE = {"sum": "add", "product": "multiply", "max": "maximum", "min": "minimum"}
-_SINGLE = np.dtype(np.float32)
 
 
 def _axes(a: Tracer, axis: Any) -> tuple[int, ...]:
@@ -46,10 +46,6 @@ def _count(a: Tracer, axes: Sequence[int]) -> int:
 def _size(trace: Trace, number: Any, dtype: DType) -> Tracer:
     """A number that depends on the shapes, so it must not be compiled in."""
     return computed(trace, trace.graph.constant(dtype.type(number), is_size=True))
-
-
-def _wide(dtype: DType) -> DType:
-    return _SINGLE if dtype == np.float16 else dtype
 
 
 def _reduced(
@@ -78,9 +74,9 @@ def _reduced(
         operation = "any" if operation in ("sum", "max", "any") else "all"
     value = node_of(trace, a, dtype)
     if loops := tuple(axis for axis in view.order if axis in axes and view.shape[axis] > 1):
-        in_blocks = in_blocks and operation == "sum" and dtype.kind in "fc"
+        in_blocks = in_blocks and operation == "sum" and is_inexact(dtype)
         detail = Reduction(operation, loops, view.shape, in_blocks, is_product)
-        term = trace.graph.cast(value, _wide(dtype))
+        term = trace.graph.cast(value, widened(dtype))
         value = trace.graph.cast(
             trace.graph.node("reduce", term.dtype, layout, [term], detail), dtype
         )
@@ -157,8 +153,8 @@ def _mean_type(a: Tracer, dtype: Any) -> DType:
 
 def _average(a: Tracer, axes: Sequence[int], dtype: DType, divisor: Any) -> Any:
     total = _reduced(a, "sum", axes, dtype)
-    real = np.finfo(dtype).dtype if dtype.kind in "fc" else np.dtype(np.float64)
-    return (total / _size(a._trace, divisor, _wide(real))).astype(dtype)
+    real = np.finfo(widened(dtype)).dtype if is_inexact(dtype) else np.dtype(np.float64)
+    return (total / _size(a._trace, divisor, real)).astype(dtype)
 
 
 @handles(np.mean)
@@ -174,7 +170,7 @@ def _mean(
     refuse_options("numpy.mean", options)
     a = as_array(trace, a)
     axes, dtype = _axes(a, axis), _mean_type(a, dtype)
-    mean = _average(a, axes, _wide(dtype), _count(a, axes))
+    mean = _average(a, axes, widened(dtype), _count(a, axes))
     return _finished(mean.astype(dtype), axes, keepdims, out)
 
 
@@ -208,7 +204,7 @@ def _norm(trace: Trace, x: Any, ord: Any = None, axis: Any = None, keepdims: Any
     ord, rank = concrete(ord), len(_axes(x, axis))
     if rank not in (1, 2) and (axis is not None or ord is not None):
         raise ValueError("Improper number of dimensions to norm.")
-    x = x.astype(_mean_type(x, None))
+    x = x.astype(x.dtype if x.dtype.kind in "fc" else np.float64)
     if rank == 1 and ord in (1, np.inf):
         magnitudes, options = abs(x), {"axis": axis, "keepdims": keepdims}
         return magnitudes.sum(**options) if ord == 1 else magnitudes.max(initial=0, **options)
@@ -239,7 +235,7 @@ def _position_of(
     steps = View.dense([length if each in axes else 1 for each, length in enumerate(shape)])
     positions = graph.load(graph.node("positions", dtype, steps, (), None), steps)
     is_extreme = a == _reduced(a, operation, axes, a.dtype)
-    if a.dtype.kind == "f":
+    if kind_of(a.dtype) == "f":
         is_extreme = is_extreme | np.isnan(a)
     candidates: Any = np.where(is_extreme, computed(trace, positions, steps), np.iinfo(dtype).max)
     first = _reduced(candidates, "min", axes, dtype)
@@ -274,7 +270,7 @@ def _contract(
     every = list(dict.fromkeys([*output, *(label for own in labels for label in own)]))
     factors: list[Any] = []
     for array, own in zip(arrays, labels):
-        array = array[...].astype(dtype, copy=False).astype(_wide(dtype), copy=False)
+        array = array[...].astype(dtype, copy=False).astype(widened(dtype), copy=False)
         factors.append(_with_axes(array, own, every))
     product, axes = reduce(np.multiply, factors), range(len(output), len(every))
     free = [{axis for axis in range(len(output)) if f._view.shape[axis] > 1} for f in factors]
@@ -305,6 +301,8 @@ def _matmul(
     labels = [[*range(2 - a.ndim, 0), *rows, "k"], [*range(2 - b.ndim, 0), "k", *columns]]
     output = [*range(2 - max(a.ndim, b.ndim), 0), *rows, *columns]
     dtype = _product_type([a, b], dtype, "same_kind")
+    # ml_dtypes has no loop for it.
+    dtype = widened(dtype) if is_bfloat16(dtype) else dtype
     return deliver(_contract([a, b], labels, output, dtype), out)
 
 

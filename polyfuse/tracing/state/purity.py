@@ -12,15 +12,17 @@ from typing import Any
 
 import numpy as np
 
+from polyfuse.ir.dtypes import NUMPY_NUMBERS
+
 _IMMUTABLE = (
     *(bool, int, float, complex, str, bytes, range, types.NoneType, types.EllipsisType),
-    *(np.number, np.bool_, np.dtype, enum.Enum, np.finfo, np.iinfo),
+    *(*NUMPY_NUMBERS, np.dtype, enum.Enum, np.finfo, np.iinfo),
     *(types.CodeType, types.GenericAlias, types.UnionType, types.NotImplementedType),
     *(type(np.s_), type(np.r_), type(np.c_), type(np.mgrid), type(np.ogrid)),
 )
 _PURE_NAMES = """
     abc builtins cmath collections contextlib copy dataclasses enum fractions functools itertools
-    math numbers numpy operator reprlib scipy types typing
+    math ml_dtypes numbers numpy operator reprlib scipy types typing
 """
 _PURE_PACKAGES = frozenset(_PURE_NAMES.split())
 _VOLATILE_MODULES = ("numpy.random.", "random.", "time.")

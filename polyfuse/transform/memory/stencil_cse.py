@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import pymbolic.primitives as p
 
-from polyfuse.adapter import LinearSubscript, NumpyType, TypeCast
+from polyfuse.adapter import LinearSubscript, type_cast
 from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.checker.rounding import holds_exactly
 from polyfuse.analysis.types.inference import declared_dtype
@@ -91,7 +91,7 @@ class ShiftedValues:
                 name_of(target) in self.scalars
                 and (dtype := declared_dtype(nest.arrays[name_of(target)])) is not None
             ):
-                cast = TypeCast(NumpyType(dtype), value)
+                cast = type_cast(dtype, value)
                 self._held[name_of(target)] = self._operation(cast, [placed])
             else:
                 self._results.append(placed)

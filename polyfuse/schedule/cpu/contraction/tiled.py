@@ -10,6 +10,7 @@ import pymbolic.primitives as p
 
 from polyfuse.analysis.contractions import Contraction, find_contractions, is_rectangular
 from polyfuse.ir import regions
+from polyfuse.ir.dtypes import is_half
 from polyfuse.ir.expressions import Expr, free_names, indices, name_of
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import Nest
@@ -156,7 +157,7 @@ def _left_source(
 
     def suits(operand: Expr) -> bool:
         declared = kernel.nest.arrays[name_of(operand)].dtype
-        is_converted = getattr(declared, "numpy_dtype", dtype) != dtype or dtype == np.float16
+        is_converted = getattr(declared, "numpy_dtype", dtype) != dtype or is_half(np.dtype(dtype))
         is_local = nest.runs_along(operand, depth) or operands.panel_width(operand, row)
         return bool(is_local or depth not in free_names(operand)) and not is_converted
 
