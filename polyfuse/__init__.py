@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import polyfuse.foreign_caches
 
 # isort: split
-import polyfuse.methods  # noqa: F401
+import polyfuse.methods
 from polyfuse.autoschedule import autoschedule
 from polyfuse.display.controls import interact
 from polyfuse.display.differences import diff
@@ -33,7 +33,7 @@ from polyfuse.frontend.creation import make_kernel
 from polyfuse.imperative.from_python import from_python
 from polyfuse.ir.kernel import Kernel
 from polyfuse.jit import jit
-from polyfuse.loopy_api.transforms import realize_reduction
+from polyfuse.loopy_api.transforms import realize_reduction, tag_inames
 from polyfuse.program.calls import Call
 from polyfuse.program.compiled import compile
 from polyfuse.program.constants import constant
@@ -90,7 +90,6 @@ from polyfuse.transform import (
     split_reduction_inward,
     split_reduction_outward,
     tag_array_axes,
-    tag_inames,
     tile,
     tile_contraction,
     to_batched,
@@ -192,6 +191,9 @@ __all__ = [
     "unchecked",
     "unroll_and_jam",
 ]
+
+for _problem in polyfuse.foreign_caches.problems:
+    polyfuse.errors.warn(_problem)
 
 
 def load_ipython_extension(shell: Any) -> None:

@@ -10,16 +10,22 @@ from dataclasses import dataclass, field
 from inspect import currentframe
 from typing import Any
 
+from polyfuse.adapter import LoopyError
+from polyfuse.adapter.library import AutomaticTestFailure
+
 
 class PolyfuseError(Exception):
-    """Base of every error that polyfuse raises on purpose."""
+    """Base of every error that polyfuse raises on purpose.
+
+    Those that loopy has too are also its errors, so that a loopy script still catches them.
+    """
 
 
-class KernelError(PolyfuseError):
+class KernelError(PolyfuseError, LoopyError):
     """A kernel is malformed, or uses something that polyfuse can't run."""
 
 
-class TransformError(PolyfuseError):
+class TransformError(PolyfuseError, LoopyError):
     """A transform was asked for something that it can't do."""
 
 
@@ -59,7 +65,7 @@ class CacheMissError(PolyfuseError):
     """The cache lacks a kernel, and the environment forbids building it."""
 
 
-class MismatchError(PolyfuseError, AssertionError):
+class MismatchError(PolyfuseError, AssertionError, AutomaticTestFailure):
     """A kernel's results differ from its reference's."""
 
 

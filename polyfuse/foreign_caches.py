@@ -20,7 +20,8 @@ from pathlib import Path
 
 import pyopencl as cl
 
-from polyfuse.errors import first_line, warn
+problems: list[str] = []
+"""To warn of. `errors` needs loopy, so it can't be imported yet."""
 
 
 @cache
@@ -39,9 +40,9 @@ def _import_despite_cache(module: str) -> None:
     try:
         importlib.import_module(module)
     except (sqlite3.Error, OSError) as error:
-        warn(
+        problems.append(
             f"{module} can't open its own disk cache, the folder 'pytools' in the user's cache "
-            f"folder ({first_line(error)}). Using a temporary one. Delete it if it is damaged."
+            f"folder ({error}). Using a temporary one. Delete it if it is damaged."
         )
         for name in [name for name in sys.modules if f"{name}.".startswith(f"{module}.")]:
             del sys.modules[name]

@@ -60,8 +60,8 @@ def _repr_pretty_(self: Kernel, printer: Any, cycle: bool) -> None:
     printer.text(str(KernelView(self)) if len(printer.stack) == 1 else repr(self))
 
 
-def _exported(name: str) -> property:
-    return property(lambda kernel: getattr(to_loopy(kernel), name))
+def _exported(path: str) -> property:
+    return property(lambda kernel: attrgetter(path)(to_loopy(kernel)))
 
 
 _AS_IN_LOOPY = (executor, __call__, __getitem__, with_kernel, with_entrypoints, copy)
@@ -70,5 +70,12 @@ for _method in (*_AS_IN_LOOPY, _repr_html_, _repr_pretty_):
 setattr(Kernel, "to_loopy", _to_loopy)  # noqa: B010
 for _name in ("default_entrypoint", "callables_table"):
     setattr(Kernel, _name, _exported(_name))
+# A transform that was given a `LoopKernel` has returned this in its place.
+_OF_THE_ENTRYPOINT = """all_inames all_params all_variable_names arg_dict args assumptions domains
+    get_iname_bounds get_read_variables get_written_variables id_to_insn iname_tags
+    iname_tags_of_type index_dtype insn_inames instructions options outer_params substitutions
+    temporary_variables"""
+for _name in _OF_THE_ENTRYPOINT.split():
+    setattr(Kernel, _name, _exported(f"default_entrypoint.{_name}"))
 for _name in ("entrypoints", "target", "state"):
     setattr(Kernel, _name, property(attrgetter(f"unit.{_name}")))

@@ -1,10 +1,12 @@
 """Runs the tests or the examples of a loopy or pytato checkout through polyfuse.
 
     python tools/loopy_suite.py CHECKOUT [pytest's arguments]
+    python tools/loopy_suite.py CHECKOUT --as-lp [pytest's arguments]
     python tools/loopy_suite.py CHECKOUT --examples
 
 The tests build their kernels with the installed loopy. polyfuse runs each of those, and the test's
-own assertions judge. An example runs with `import polyfuse as lp` in place of loopy's import.
+own assertions judge. An example, and with `--as-lp` a test, runs with `import polyfuse as lp` in
+place of loopy's import.
 """
 
 from __future__ import annotations
@@ -71,7 +73,18 @@ class ThroughPolyfuse:
                 terminalreporter.line(f"{verdict:8}{name}\n        {reason}")
         counts = Counter(verdict for verdict, _ in self.verdicts.values())
         tally = ", ".join(f"{count} {verdict}" for verdict, count in counts.most_common())
-        terminalreporter.line(f"{len(self.verdicts)} tests ran a kernel: {tally}")
+        terminalreporter.line(f"{len(self.verdicts)} tests count: {tally}")
+
+
+class AsLp(ThroughPolyfuse):
+    """polyfuse builds and transforms the kernels too. Every test counts."""
+
+    def pytest_runtest_setup(self, item: Any) -> None:
+        if getattr(item.module, "lp", None) is lp:
+            item.module.lp = pf
+
+    def pytest_runtest_call(self, item: Any) -> None:
+        self._ran_a_kernel = True
 
 
 def _verdict(error: BaseException | None) -> tuple[str, str]:
@@ -94,11 +107,11 @@ class _JitExecutor(Executor):
         )
 
 
-def run_tests(checkout: Path, jit: bool, options: list[str]) -> int:
+def run_tests(checkout: Path, jit: bool, as_lp: bool, options: list[str]) -> int:
     # Last on the path, so that the checkout's own package is used only if none is installed.
     sys.path.append(str(checkout))
     os.chdir(checkout / "test")
-    plugin = ThroughPolyfuse(_JitExecutor if jit else Executor)
+    plugin = (AsLp if as_lp else ThroughPolyfuse)(_JitExecutor if jit else Executor)
     pytest.main(["-q", "--tb=no", "-rN", "--disable-warnings", *options], plugins=[plugin])
     return int(any(verdict != "passed" for verdict, _ in plugin.verdicts.values()))
 
@@ -137,11 +150,14 @@ def main() -> int:
     parser.add_argument("checkout", type=Path)
     parser.add_argument("--examples", action="store_true", help="run examples/python/*.py")
     parser.add_argument("--jit", action="store_true", help="schedule each kernel with pf.jit")
+    parser.add_argument("--as-lp", action="store_true", help="change the tests' import too")
     given, options = parser.parse_known_args()
     if not (given.checkout / "test").is_dir():
         parser.error(f"{given.checkout} has no folder named test")
     checkout = given.checkout.resolve()
-    return run_examples(checkout) if given.examples else run_tests(checkout, given.jit, options)
+    if given.examples:
+        return run_examples(checkout)
+    return run_tests(checkout, given.jit, given.as_lp, options)
 
 
 if __name__ == "__main__":

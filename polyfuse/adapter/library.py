@@ -8,6 +8,7 @@ from loopy import (
     GeneratedProgram,
     KernelState,
     auto_test_vs_ref,
+    for_each_kernel,
     generate_code_v2,
     generate_header,
     get_one_linearized_kernel,
@@ -21,7 +22,6 @@ from loopy import (
     rename_argument,
     rename_callable,
     schedule,
-    t_unit_to_python,
 )
 from loopy.diagnostic import AutomaticTestFailure, MissingBarrierError
 from loopy.symbolic import pw_aff_to_expr

@@ -32,6 +32,8 @@ class Violation(Exception):
         self.detail, self.example, self.proven = detail, example, proven
         self.kind = kind
         """"order", "updates", "race", or "expression" if more than the order has changed."""
+        self.statements: Sequence[Statement] = ()
+        """Those that race, in their order."""
 
 
 @dataclass(frozen=True)

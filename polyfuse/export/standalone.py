@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+from polyfuse.analysis.bounds import out_of_bounds
 from polyfuse.codegen.interface import Generated, Signature
 from polyfuse.errors import KernelError, unknown_name, warn
 from polyfuse.ir.kernel import Kernel
@@ -14,6 +15,9 @@ from polyfuse.target import LANGUAGES, NAMED_TARGETS, Target
 
 
 def generate_standalone(kernel: Kernel, signature: Signature, target: Target) -> Generated:
+    for message, sizes in out_of_bounds(kernel.nest):
+        if kernel.nest.assumptions.is_subset(sizes):
+            raise KernelError(f"{message.rstrip('.')}, at all sizes.")
     _, generated = schedule_and_generate(kernel, signature, target)
     for note in generated.notes:
         warn(note)

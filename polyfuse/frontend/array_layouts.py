@@ -144,6 +144,13 @@ class PartOf(UniqueTag):
     index: tuple[int, ...]
 
 
+@tag_dataclass
+class SeparateAxes(UniqueTag):
+    """These axes are tagged `sep`, but are ordinary ones until their lengths are fixed."""
+
+    axes: tuple[int, ...]
+
+
 def separate_parts(entry: Any) -> dict[str, Any]:
     kinds = PartOf | FieldOf
     return {arg.name: tag for arg in entry.args for tag in arg.tags if isinstance(tag, kinds)}
@@ -177,8 +184,20 @@ def with_separate_arrays(kernel: Kernel, declared: Mapping[str, Any]) -> Kernel:
     return kernel
 
 
+def with_fixed_axes_separated(kernel: Kernel) -> Kernel:
+    for array in kernel.entry.args:
+        for tag in array.tags_of_type(SeparateAxes):
+            kernel = _separated(kernel, array, tag.axes)
+    return kernel
+
+
 def _separated(kernel: Kernel, declared: Any, axes: Sequence[int]) -> Kernel:
     draft, array = Draft(kernel), kernel.nest.arrays[declared.name]
+    position, was_waiting = draft.args.index(array), array.tags_of_type(SeparateAxes)
+    array = array.copy(tags=array.tags - was_waiting)
+    if not all(is_integer(array.shape[axis]) for axis in axes):
+        draft.args[position] = array.tagged(SeparateAxes(tuple(axes)))
+        return draft.build()
     _check_separable(kernel.nest, array, axes)
     made = declared._separation_info
     names = {
@@ -212,9 +231,9 @@ def _separated(kernel: Kernel, declared: Any, axes: Sequence[int]) -> Kernel:
     draft.items = [each for item in draft.items for each in _stores(draft, item, array.name, cases)]
     _redirect(draft, array.name, read)
     part = with_shape(array.copy(_separation_info=None), rest(array.shape))
-    if all(getattr(tag, "stride", auto) is not auto for tag in rest(declared.dim_tags)):
-        part = part.copy(dim_tags=rest(declared.dim_tags))
-    position = draft.args.index(array)
+    strides = rest(declared.dim_tags)
+    if not was_waiting and all(getattr(tag, "stride", auto) is not auto for tag in strides):
+        part = part.copy(dim_tags=strides)
     parts = [
         part.copy(name=name, tags=part.tags | {PartOf(array.name, at)})
         for at, name in names.items()
@@ -240,8 +259,6 @@ def _stores(draft: Draft, item: Item, name: str, cases: Callable[[Index], Any]) 
 
 
 def _check_separable(nest: Nest, array: Any, axes: Sequence[int]) -> None:
-    if not all(is_integer(array.shape[axis]) for axis in axes):
-        raise KernelError(f"An axis of {array.name!r} is tagged `sep`, so it needs a fixed length.")
     uses = (use for s in nest.users[array.name] for use in references(nest, s))
     for use in (use for use in uses if use.array == array.name):
         for at, length in ((use.index[axis], array.shape[axis]) for axis in axes):

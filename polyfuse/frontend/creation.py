@@ -19,6 +19,7 @@ from polyfuse.adapter.syntax import (
     uniquify_instruction_ids,
 )
 from polyfuse.errors import KernelError, first_line, unknown_name, warn
+from polyfuse.frontend.array_layouts import with_fixed_axes_separated
 from polyfuse.frontend.data_bounds import with_bound_reads
 from polyfuse.frontend.declarations import Declarations
 from polyfuse.frontend.foreign_code import c_code_as_call, symbols_as_calls
@@ -129,7 +130,7 @@ def _make_kernel(
                 raise KernelError(f"In loop_priority: {unknown_name('iname', iname, known)}")
         draft.loop_order = prioritized(draft.loop_order, [i for i in priority if i in namer.order])
     kernel = declarations.complete(draft, written.parameters)
-    return fix_values(kernel, fixed) if fixed else kernel
+    return with_fixed_axes_separated(fix_values(kernel, fixed)) if fixed else kernel
 
 
 def _with_foreign_code(

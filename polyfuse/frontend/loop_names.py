@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -23,6 +25,9 @@ from polyfuse.ir.expressions import (
 )
 from polyfuse.ir.instructions import expressions_of, map_expressions
 from polyfuse.ir.rules import expand_rules, reduction_inames, rules_that_mention
+
+Names = Mapping[str, str]
+"""For each iname of the text, its loop."""
 
 
 class LoopNamer:
@@ -80,31 +85,48 @@ class LoopNamer:
                 self._block_names[block] = self._name(block.iname)
             names[block.iname] = self._block_names[block]
         scopes = dict([self._region(names)])
+        given: dict[str, list[str]] = {}
 
-        def rename(expr: Expr, names: Mapping[str, str], outer: frozenset[str]) -> Expr:
-            def rule(node: Expr) -> Expr | None:
-                if isinstance(node, p.Variable):
-                    is_renamed = names.get(node.name, node.name) != node.name
-                    return p.Variable(names[node.name]) if is_renamed else node
-                if not isinstance(node, Reduction):
-                    return None
-                for iname in set(node.inames).difference(self._written.inames):
-                    known = unknown_name("iname", iname, self._written.inames)
-                    raise KernelError(f"In `{line.text}`: {known}")
-                own = {iname: self._name(iname) for iname in node.inames}
-                loops = outer.union(own.values())
-                scopes[loops] = self._region({**names, **own})[1].intersect(scopes[outer])
-                body = rename(node.expr, {**names, **own}, loops)
-                return replace(node, inames=tuple(own.values()), expr=body)
+        def new_names(inames: Sequence[str], names: Names, outer: frozenset[str]) -> Names:
+            for iname in set(inames).difference(self._written.inames):
+                known = unknown_name("iname", iname, self._written.inames)
+                raise KernelError(f"In `{line.text}`: {known}")
+            own = {iname: self._name(iname) for iname in inames}
+            for iname, name in own.items():
+                given.setdefault(iname, []).append(name)
+            region = self._region({**names, **own})[1]
+            scopes[outer.union(own.values())] = region.intersect(scopes[outer])
+            return own
 
-            return rewrite(expr, rule)
+        def same_names(inames: Sequence[str], *_: Any) -> Names:
+            return {iname: given[iname].pop(0) for iname in inames}
 
         def expand(expr: Expr) -> Expr:
             return expand_rules(expr, self._rules, self._rules_with_inames.__contains__)
 
         own_loops = frozenset(names.values())
+        rename = partial(_renamed, names=names, outer=own_loops)
         plain = map_expressions(line.insn, expand)
-        renamed = map_expressions(plain, lambda expr: rename(expr, names, own_loops))
-        # A rule that names a loop can stay a rule only where that loop keeps its name.
-        insn = line.insn if renamed == plain else renamed
+        insn = map_expressions(plain, partial(rename, choose=new_names))
+        if plain != line.insn:
+            # A rule that names a loop can stay a rule only where that loop keeps its name.
+            with suppress(KernelError, LookupError):
+                folded = map_expressions(line.insn, partial(rename, choose=same_names))
+                insn = folded if map_expressions(folded, expand) == insn else insn
         return Item(insn.copy(within_inames=own_loops, within_inames_is_final=True), scopes)
+
+
+def _renamed(expr: Expr, names: Names, outer: frozenset[str], choose: Callable[..., Names]) -> Expr:
+    """With `names` for the loops around it, and what `choose` gives for those of its reductions."""
+
+    def rule(node: Expr) -> Expr | None:
+        if isinstance(node, p.Variable):
+            is_renamed = names.get(node.name, node.name) != node.name
+            return p.Variable(names[node.name]) if is_renamed else node
+        if not isinstance(node, Reduction):
+            return None
+        own = choose(node.inames, names, outer)
+        body = _renamed(node.expr, {**names, **own}, outer.union(own.values()), choose)
+        return replace(node, inames=tuple(own.values()), expr=body)
+
+    return rewrite(expr, rule)

@@ -32,8 +32,8 @@ def obey_dependencies(
     ]
     order: Sequence[int] = range(len(units))
     if any(max(earlier, default=0) > number for number, earlier in enumerate(needs)):
-        if len(_sorted(needs)) < len(units):
-            stuck = min(set(order).difference(_sorted(needs)))
+        if len(stable_order(needs)) < len(units):
+            stuck = min(set(order).difference(stable_order(needs)))
             raise KernelError(
                 f"The `dep=` options contradict each other or the `for` blocks, around "
                 f"`{units[stuck][0].text}`."
@@ -49,16 +49,16 @@ def obey_dependencies(
         for number, earlier in enumerate(order_by_name(accesses)):
             for other in sorted(earlier - needs[number]):
                 needs[number].add(other)
-                if len(_sorted(needs)) < len(units):
+                if len(stable_order(needs)) < len(units):
                     needs[number].remove(other)
-        order = _sorted(needs)
+        order = stable_order(needs)
     result = []
     for unit in (units[number] for number in order):
         result += obey_dependencies(unit, rules, depth + 1) if unit[0].blocks[depth:] else unit
     return result
 
 
-def _sorted(needs: Sequence[set[int]]) -> list[int]:
+def stable_order(needs: Sequence[set[int]]) -> list[int]:
     """A topological order that prefers low numbers. It is short if there is a cycle."""
     waiting = [set(earlier) for earlier in needs]
     ready = [number for number, earlier in enumerate(waiting) if not earlier]

@@ -14,14 +14,13 @@ from polyfuse.adapter import (
     Assignment,
     CallInstruction,
     InstructionBase,
-    LoopyError,
     Optional,
     SubstitutionRule,
     TypeAnnotation,
     syntax,
 )
 from polyfuse.adapter.callables import SubArrayRef
-from polyfuse.errors import KernelError, first_line
+from polyfuse.errors import KernelError, PolyfuseError, first_line
 from polyfuse.frontend.characters import as_ascii
 from polyfuse.frontend.parser import parse_expression
 from polyfuse.frontend.scalarization import has_known_results
@@ -97,7 +96,9 @@ class TextReader:
             else:
                 try:
                     self._read(piece)
-                except (LoopyError, ValueError, RuntimeError, TypeError) as error:
+                except PolyfuseError:
+                    raise
+                except (ValueError, RuntimeError, TypeError) as error:
                     raise KernelError(f"syntax error in `{piece}`: {first_line(error)}") from error
         if len(self._stack) > 1:
             raise KernelError(f"syntax error: `{self._stack[-1].opener}` has no `end`.")

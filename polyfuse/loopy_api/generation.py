@@ -6,12 +6,12 @@ import re
 from typing import Any
 
 import cgen
-import islpy as isl
 
 from polyfuse.adapter import CTarget, CudaTarget, OpenCLTarget, TranslationUnit, library
 from polyfuse.adapter.library import GeneratedProgram
+from polyfuse.adapter.scripts import as_script
 from polyfuse.codegen.interface import Signature
-from polyfuse.errors import KernelError
+from polyfuse.errors import KernelError, first_line
 from polyfuse.export.files import as_one_file, exported_files
 from polyfuse.export.kernel_code import KernelCode
 from polyfuse.export.standalone import target_for
@@ -90,23 +90,11 @@ def generate_body(kernel: Any) -> str:
 def t_unit_to_python(
     t_unit: Any, *, var_name: str = "t_unit", return_preamble_and_body_separately: bool = False
 ) -> Any:
-    """A loopy script that makes the kernel. Loopy's printer drops loop orders and assumptions."""
-    options = {"var_name": var_name, "return_preamble_and_body_separately": True}
-    lines = []
-    if isinstance(t_unit, Kernel):
-        entry = to_loopy(t_unit).default_entrypoint
-        lines = [f"prioritize_loops({var_name}, {order})" for order in sorted(entry.loop_priority)]
-        if not entry.assumptions.plain_is_universe():
-            lines.append(f"assume({var_name}, BasicSet({str(entry.assumptions)!r}))")
-        plain = entry.copy(loop_priority=frozenset(), assumptions=isl.BasicSet("{:}"))
-        t_unit = t_unit.unit.with_kernel(plain)
+    """A loopy script that makes the kernel, with its loop order and its assumptions."""
     try:
-        head, body = library.t_unit_to_python(t_unit, **options)
-    except (AssertionError, ValueError) as error:
+        head, body = as_script(to_loopy(t_unit) if isinstance(t_unit, Kernel) else t_unit, var_name)
+    except (ValueError, TypeError) as error:
         raise KernelError(
-            "Loopy can't print this kernel exactly. Its temporaries need dtypes. Or pickle it, or "
-            "save its `.steps`."
+            f"The kernel has no script: {first_line(error)}. Pickle it, or save its `.steps`."
         ) from error
-    head += "\nfrom islpy import BasicSet"
-    body += "".join(f"\n{var_name} = lp.{line}" for line in lines)
     return (head, body) if return_preamble_and_body_separately else f"{head}\n\n{body}"

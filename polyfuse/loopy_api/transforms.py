@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import fnmatch
+from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 import polyfuse.transform as transform
 from polyfuse.adapter import library
 from polyfuse.errors import TransformError, first_line, warn
 from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.nest import loops_in
+from polyfuse.ir.regions import constant_range
+from polyfuse.loopy_io.to_loopy import to_loopy
 from polyfuse.transform.core import speculatively
+from polyfuse.transform.loops.tags import _pairs as tag_pairs
+from polyfuse.transform.selection import copies_of
 
-__all__ = ["infer_unknown_types"]
+__all__ = ["for_each_kernel", "infer_unknown_types"]
 
 
 def realize_reduction(
@@ -41,6 +49,47 @@ def realize_reduction(
             warn(f"It is realized as a plain reduction, not as a scan. {first_line(error)}")
     given = {"insn_id_filter": insn_id_filter, "within": within}
     return transform.realize_reduction(kernel, **{k: v for k, v in given.items() if v is not None})
+
+
+@wraps(transform.tag_inames)
+def tag_inames(kernel: Any, iname_to_tag: Any, *args: Any, **kwargs: Any) -> Kernel:
+    if isinstance(kernel, Kernel):
+        given = tag_pairs(iname_to_tag)
+        pairs = [pair for pattern, tag in given for pair in _as_meant(kernel, pattern, tag)]
+        iname_to_tag = iname_to_tag if pairs == given else pairs
+    return transform.tag_inames(kernel, iname_to_tag, *args, **kwargs)
+
+
+def _as_meant(kernel: Kernel, pattern: str, tag: Any) -> list[tuple[str, Any]]:
+    """A loopy script may name a loop that has only copies here, or unroll before it fixes sizes."""
+    loops = [*dict.fromkeys(loop.iname for loop in loops_in(kernel.nest.body))]
+    matches = fnmatch.filter(loops, pattern)
+    inames = matches or copies_of(pattern, loops)
+    unrolled = inames if tag == "unr" else []
+    early = [i for i in unrolled if constant_range(kernel.nest.values_of(i), i) is None]
+    for iname in early:
+        warn(f"The length of {iname} is not constant yet, so it is tagged unr_hint.")
+    if inames == matches and not early:
+        return [(pattern, tag)]
+    return [(iname, "unr_hint" if iname in early else tag) for iname in inames]
+
+
+def for_each_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a function of a `LoopKernel` a transform. On a polyfuse kernel it is checked."""
+    on_units = library.for_each_kernel(
+        wraps(function)(lambda *args, **kwargs: _as_entry(function(*args, **kwargs)))
+    )
+    step = transform.checked(on_units)
+
+    @wraps(function)
+    def apply(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return (step if isinstance(kernel, Kernel) else on_units)(kernel, *args, **kwargs)
+
+    return apply
+
+
+def _as_entry(result: Any) -> Any:
+    return to_loopy(result).default_entrypoint if isinstance(result, Kernel) else result
 
 
 def infer_unknown_types(t_unit: Any, expect_completion: bool = False) -> Kernel:

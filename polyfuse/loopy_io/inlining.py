@@ -56,7 +56,27 @@ def _passes_arrays(insn: Any) -> bool:
 
 
 def is_complete(unit: Any) -> bool:
-    return not _open_calls(unit)
+    """Whether it can be inlined. `pack_and_unpack_args_for_call` may yet reshape a sub-array."""
+    names = kernel_names(unit)
+    calls = (insn for name in names for insn in unit[name].instructions if needs_callee(insn))
+    return not _open_calls(unit) and not any(
+        _has_other_rank(*pair)
+        for insn in calls
+        if name_of(insn.expression) in names
+        for pair in _passed(insn, unit[name_of(insn.expression)])
+    )
+
+
+def _passed(insn: Any, callee: Any) -> list[tuple[Any, Expr]]:
+    """The callee's arguments, each with what the call gives for it."""
+    inputs = zip((arg for arg in callee.args if arg.is_input), insn.expression.parameters)
+    return [*inputs, *zip((arg for arg in callee.args if arg.is_output), insn.assignees)]
+
+
+def _has_other_rank(arg: Any, given: Expr) -> bool:
+    shape = getattr(arg, "shape", None)
+    is_array = isinstance(given, SubArrayRef) and isinstance(shape, tuple) and shape != (1,)
+    return is_array and len(arg.shape) != len(given.swept_inames)
 
 
 def inline_callees(unit: Any) -> Any:
@@ -118,19 +138,16 @@ def _from_zero(argument: Expr, caller: Any) -> Expr:
 
 def _check_call(insn: Any, callee: Any) -> None:
     """The inliner substitutes arguments as text."""
-    inputs = zip((arg for arg in callee.args if arg.is_input), insn.expression.parameters)
-    outputs = zip((arg for arg in callee.args if arg.is_output), insn.assignees)
     written = set(insn.assignee_var_names())
-    for arg, given in (*inputs, *outputs):
-        shape = getattr(arg, "shape", None)
+    for arg, given in _passed(insn, callee):
         if not isinstance(given, SubArrayRef):
             for name in sorted(free_names(given) & written):
                 raise KernelError(
                     f"`{insn.expression}` writes {name!r}, and also takes its value as "
                     f"{arg.name!r}. Store that value in a temporary first."
                 )
-        elif isinstance(shape, tuple) and len(shape) != len(given.swept_inames) and shape != (1,):
+        elif _has_other_rank(arg, given):
             raise KernelError(
                 f"`{given}` has {len(given.swept_inames)} axes, but {arg.name!r} of "
-                f"{callee.name!r} has {len(shape)}."
+                f"{callee.name!r} has {len(arg.shape)}."
             )

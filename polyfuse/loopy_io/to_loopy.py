@@ -184,7 +184,11 @@ def _with_plain_sizes(nest: Nest, kernel: Any) -> Any:
     options = kernel.options
     if any(isinstance(node, p.Max | p.Min | p.If) for node in walk(shapes)):
         options = options.copy(enforce_array_accesses_within_bounds="no_check")
-    return kernel.copy(args=args, options=options)
+    # Its counts fail on an assumption about a size that no domain names.
+    domains = list(kernel.domains)
+    if domains and not kernel.outer_params().issuperset(kernel.assumptions.get_var_dict()):
+        domains[0] = domains[0].align_params(kernel.assumptions.space)
+    return kernel.copy(args=args, options=options, domains=domains)
 
 
 def _without_more_barriers(kernel: Any, memory: str) -> Any:

@@ -12,11 +12,9 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from polyfuse import errors
 from polyfuse.adapter import TranslationUnit, library
-from polyfuse.adapter.library import AutomaticTestFailure
 from polyfuse.analysis.sizes import describe
-from polyfuse.errors import ArgumentError
+from polyfuse.errors import ArgumentError, MismatchError
 from polyfuse.frontend.array_layouts import separate_parts
 from polyfuse.frontend.misspellings import slip_of
 from polyfuse.ir.kernel import Kernel
@@ -34,10 +32,6 @@ _IGNORED_LOOPY_OPTIONS = {
     *("print_code", "print_ref_code", "dump_binary", "warmup_rounds", "fills_entire_output"),
     *("max_test_kernel_count", "blacklist_ref_vendors"),
 }
-
-
-class MismatchError(errors.MismatchError, AutomaticTestFailure):
-    """Loopy's scripts catch it too."""
 
 
 @dataclass(frozen=True)

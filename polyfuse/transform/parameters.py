@@ -14,7 +14,7 @@ from polyfuse.analysis.types.loopy_arithmetic import with_loopy_arithmetic
 from polyfuse.analysis.types.marks import with_marks_resolved
 from polyfuse.analysis.types.promotion import constant_type
 from polyfuse.errors import TransformError, unknown_name
-from polyfuse.frontend.array_layouts import with_declared_layouts
+from polyfuse.frontend.array_layouts import with_declared_layouts, with_fixed_axes_separated
 from polyfuse.frontend.creation import read_assumptions
 from polyfuse.frontend.records import is_record
 from polyfuse.frontend.scalarization import scalarized
@@ -96,7 +96,7 @@ def fix_parameters(kernel: Kernel, /, **value_dict: Any) -> Kernel:
     # What steps assumed of these arguments goes away with them, so this is its last check.
     given = {name: constant_type(value) for name, value in value_dict.items()}
     require_assumptions(kernel.nest, replace(types, variables=given | types.variables))
-    return with_marks_resolved(fixed)
+    return with_marks_resolved(with_fixed_axes_separated(fixed))
 
 
 @transform

@@ -10,6 +10,7 @@ from polyfuse.analysis.violations import Violation
 from polyfuse.errors import PolyfuseError
 from polyfuse.ir.expressions import free_names, indices
 from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.listing import show
 from polyfuse.ir.nest import loops_in
 
 _MAX_SKEW = 3
@@ -36,7 +37,8 @@ def remedy(
 
     shared = [iname for iname in one if iname in other and iname in kernel.loop_order]
     if violation.kind == "race":
-        return _free_loop(kernel, violation.example.array)
+        advice = (_free_loop(kernel, violation.example.array), _in_lockstep(violation))
+        return "\n  ".join(filter(None, advice))
     for outer, inner in combinations(shared, 2):
         if (one[outer] - other[outer]) * (one[inner] - other[inner]) < 0:
             for factor in range(1, _MAX_SKEW + 1):
@@ -63,6 +65,17 @@ def remedy(
 def _skewing(inner: str, outer: str, factor: int) -> str:
     by = outer if factor == 1 else f"{factor}*{outer}"
     return f"Skewing {inner} by {by} first makes this order legal."
+
+
+def _in_lockstep(violation: Violation) -> str | None:
+    """In loopy a tag, with or without a barrier, may give a loop this other meaning."""
+    if len(violation.statements) != 2:
+        return None
+    first, second = (show(statement.target) for statement in violation.statements)
+    return (
+        f"If all iterations should assign {first} before any assigns {second}, write a `for` block "
+        "for each, and tag both loops. A barrier doesn't end a loop."
+    )
 
 
 def _free_loop(kernel: Kernel, array: str | None) -> str | None:

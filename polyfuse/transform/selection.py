@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
@@ -41,6 +42,17 @@ def known(kind: str, names: Names | None, choices: Collection[str]) -> list[str]
 
 def inames_of(kernel: Kernel, names: Names | None) -> list[str]:
     return known("iname", names, kernel.loop_order)
+
+
+def copies_of(iname: str, loops: Iterable[str]) -> list[str]:
+    """The loops like `i_1`, which in loopy would all be `i`."""
+    return [loop for loop in loops if re.fullmatch(rf"{re.escape(iname)}_\d+", loop)]
+
+
+def loop_among(iname: str, loops: Collection[str]) -> str:
+    """`iname`, or else the only one of `loops` that is a copy of it."""
+    later = copies_of(iname, loops)
+    return later[0] if iname not in loops and len(later) == 1 else iname
 
 
 def one_iname(kernel: Kernel, name: str) -> str:

@@ -161,7 +161,7 @@ def test_loopy_kernels_and_tags():
         (["y[i] = x[i]"], {"temporaries": "y"}, "no result"),
         (["t[i] = x[i]", "y[i] = t[i+1]"], {"temporaries": "t"}, "no earlier statement writes"),
         (["t[i] = x[i]", "y[i] = t[i,i]"], {}, "1 axes in one kernel and 2"),
-        (["t[i] = x[i]", "y[i] = t[i]"], {"data_flow": [("t", 1, 0)]}, "in order"),
+        (["t[i] = x[i]", "y[i] = t[i]"], {"data_flow": [("t", 1, 1)]}, "cycle"),
     ],
 )
 def test_bad_input(kernels, options, message):

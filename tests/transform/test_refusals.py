@@ -227,7 +227,7 @@ def test_argmax_keeps_its_order():
         (lambda k: pf.tag_inames(k, "i"), "Write the tags like"),
         (lambda k: pf.tag_inames(k, "i:g.0,j:g.0"), "can't both be g.0"),
         (lambda k: pf.tag_inames(k, "i:g.3"), "axes 0, 1 and 2"),
-        (lambda k: pf.tag_inames(k, "k:unr"), "length of k is not constant"),
+        (lambda k: pf.tag_inames(k, "j:ilp"), "length of j is not constant"),
         (lambda k: pf.split_iname(k, "i", 0), "positive integer"),
         (lambda k: pf.split_iname(k, "i", 2.5), "positive integer"),
         (lambda k: pf.split_iname(k, "i"), "missing a required argument"),

@@ -118,7 +118,9 @@ def race_violation(nest: Nest, race: Race) -> Violation:
         f"{race.loop.iname} ({nest.tags[race.loop.iname]}) run at once."
     )
     accesses = (race.later, race.earlier)
-    return conflict_violation(sentence, sample, (second, first), accesses, index, "race")
+    violation = conflict_violation(sentence, sample, (second, first), accesses, index, "race")
+    violation.statements = sorted({a.statement for a in accesses}, key=nest.positions.__getitem__)
+    return violation
 
 
 def require_race_free(nest: Nest) -> None:

@@ -19,6 +19,7 @@ from polyfuse.analysis.violations import Violation
 from polyfuse.errors import KernelError, PolyfuseError, TransformError, first_line
 from polyfuse.frontend.array_layouts import with_shared_storage
 from polyfuse.ir import limits
+from polyfuse.ir.draft import Item
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.parameters import fix_values
 from polyfuse.loopy_io.from_loopy import single_kernel_unit
@@ -26,7 +27,7 @@ from polyfuse.transform.builders import to_batched
 from polyfuse.transform.core import Origins, as_step, is_unchecked, proved
 from polyfuse.transform.evidence import tested
 from polyfuse.transform.foreign.markers import Markers
-from polyfuse.transform.foreign.round_trip import for_loopy, from_transformed
+from polyfuse.transform.foreign.round_trip import for_loopy, from_transformed, with_flat_operators
 
 LOOPY_PREFIX, CUSTOM_PREFIX = "loopy.", "custom."
 _TAKE_ONLY_A_KERNEL = ("map_instructions", "replace_instruction_ids", "untag_inames")
@@ -63,6 +64,8 @@ def checked(
 
     def apply(kernel: Kernel, /, *args: Any, **kwargs: Any) -> Kernel:
         def run(entry: Any) -> Any:
+            if name == "collect_common_factors_on_increment":
+                entry = with_flat_operators(entry)
             with CacheMode(False):
                 unit = kernel.unit.with_kernel(entry)
                 if prefix == CUSTOM_PREFIX or name not in _TAKE_ONLY_A_KERNEL:
@@ -124,6 +127,12 @@ def _apply_checked(kernel: Kernel, run: Callable[[Any], Any], functions: Any) ->
 
 
 def _refuse_sharing(draft: Any, base: str, arrays: Any) -> None:
+    users = (user for array in arrays for user in draft.base.nest.users[array.name])
+    if all(draft.base.entry.id_to_insn[user.instruction].conflicts_with_groups for user in users):
+        # Loopy would make them take turns. With storage of their own they need not.
+        free = dict.fromkeys(["groups", "conflicts_with_groups"], frozenset[str]())
+        draft.items = [Item(item.insn.copy(**free), item.regions) for item in draft.items]
+        return
     names = " and ".join(repr(array.name) for array in arrays)
     raise Violation(f"{names} would share storage, and may be live at once.", proven=False)
 

@@ -38,6 +38,18 @@ def for_loopy(kernel: Kernel) -> Any:
     )
 
 
+def with_flat_operators(entry: Any) -> Any:
+    """`a*b*c` as one product, in which loopy looks for factors. It is evaluated as before."""
+
+    def flat(node: Expr) -> Expr | None:
+        if not isinstance(node, p.Product | p.Sum):
+            return None
+        first, *rest = rewrite(node.children, flat)
+        return type(node)((*(first.children if type(first) is type(node) else [first]), *rest))
+
+    return map_kernel(entry, partial(rewrite, rule=flat))
+
+
 def _extremum_as_call(node: Expr) -> Expr | None:
     """Loopy's prefetching fails on pymbolic's Max and Min nodes, but not on such calls."""
     if isinstance(node, p.Subscript):

@@ -13,6 +13,7 @@ from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.dataflow import reads_initial_value, sources, unwritten
 from polyfuse.analysis.violations import Violation
 from polyfuse.errors import LimitError, TransformError
+from polyfuse.frontend.source_order import stable_order
 from polyfuse.ir import limits, regions
 from polyfuse.ir.draft import Draft, Item, assignment
 from polyfuse.ir.expressions import element, free_names, indices, walk
@@ -53,7 +54,8 @@ def fuse_kernels(
     tile, which keeps the tiles independent; without, it becomes a rolling window.
 
     Of two kernels' loops, rules or temporaries of one name, the later gets a number. With loopy's
-    `suffixes`, such temporaries get their kernel's suffix. `data_flow` is only checked.
+    `suffixes`, such temporaries get their kernel's suffix. `data_flow` lists
+    (array, writer, reader) by the kernels' positions, and moves a writer ahead of its reader.
 
     >>> from polyfuse import make_kernel
     >>> double = make_kernel("{[i]: 0<=i<n}", "t[i] = 2*x[i]")
@@ -73,20 +75,8 @@ def fuse_kernels(
         and all(isinstance(suffix, str) and f"_{suffix}".isidentifier() for suffix in suffixes)
     ):
         raise TransformError(f"suffixes needs an ending for each kernel's names, not {suffixes!r}.")
-    for flow in data_flow or ():
-        if not isinstance(flow, list | tuple) or len(flow) != 3:
-            raise TransformError(f"data_flow lists (array, writer, reader), not {flow!r}.")
-        array, writer, reader = flow
-        for number in (writer, reader):
-            if not isinstance(number, int) or not 0 <= number < len(parts):
-                raise TransformError(f"data_flow names kernel {number!r}, of {len(parts)}.")
-            if array not in parts[number].entry.arg_dict:
-                raise TransformError(f"data_flow names {array!r}, which kernel {number} lacks.")
-        if writer >= reader:
-            raise TransformError(
-                f"fuse_kernels runs the kernels in order, so {array!r} can't flow from kernel "
-                f"{writer} to kernel {reader}. Reorder the list."
-            )
+    order = _flow_order(parts, data_flow or ())
+    parts, suffixes = [parts[n] for n in order], suffixes and [suffixes[n] for n in order]
     try:
         internal = known("output", temporaries, {n for part in parts for n in part.nest.outputs})
         with limits.analysis_budget("Joining the kernels"):
@@ -107,6 +97,23 @@ def fuse_kernels(
         "fuse_kernels", ([part.name for part in parts],), options, max(evidence, key=EVIDENCE.index)
     )
     return result.with_history(Steps([step]), result.notes)
+
+
+def _flow_order(parts: Sequence[Kernel], data_flow: Iterable[Any]) -> list[int]:
+    needs: list[set[int]] = [set() for _ in parts]
+    for flow in data_flow:
+        if not isinstance(flow, list | tuple) or len(flow) != 3:
+            raise TransformError(f"data_flow lists (array, writer, reader), not {flow!r}.")
+        array, writer, reader = flow
+        for number in (writer, reader):
+            if not isinstance(number, int) or not 0 <= number < len(parts):
+                raise TransformError(f"data_flow names kernel {number!r}, of {len(parts)}.")
+            if array not in parts[number].entry.arg_dict:
+                raise TransformError(f"data_flow names {array!r}, which kernel {number} lacks.")
+        needs[reader].add(writer)
+    if len(order := stable_order(needs)) < len(parts):
+        raise TransformError("data_flow has a cycle, but each kernel runs once, as a whole.")
+    return order
 
 
 def _require_internal(nest: Nest, parts: Sequence[Kernel], names: Collection[str]) -> None:

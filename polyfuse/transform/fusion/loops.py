@@ -22,6 +22,7 @@ from polyfuse.transform.selection import (
     Names,
     inames_of,
     known,
+    loop_among,
     matching,
     name_list,
     new_name,
@@ -95,7 +96,11 @@ def duplicate_inames(
     if len(wanted) != len(old):
         raise TransformError(f"There are {len(old)} inames, but {len(wanted)} new names.")
     names = {i: new_name(draft, name, i + (suffix or "")) for i, name in zip(old, wanted)}
-    result = _renamed(kernel, draft, names, within)
+    ids = matching(kernel, within)
+    loops = {iname for item in draft.items if item.id in ids for iname in item.all_loops}
+    result = _renamed(
+        kernel, draft, {loop_among(i, loops): new for i, new in names.items()}, within
+    )
     new_tags = {names.get(iname, iname): tag for iname, tag in (tags or {}).items()}
     known("duplicated iname", new_tags, list(names.values()))
     return tag_inames(result, new_tags) if new_tags else result

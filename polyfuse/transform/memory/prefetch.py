@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import wraps
 from typing import Any
 
 import pymbolic.primitives as p
 
 from polyfuse.analysis.accesses import Model
+from polyfuse.analysis.violations import Violation
 from polyfuse.errors import TransformError, unknown_name
 from polyfuse.frontend.parser import parse_expression
 from polyfuse.frontend.records import FieldOf
@@ -41,6 +42,7 @@ from polyfuse.transform.memory.uses import Uses
 from polyfuse.transform.selection import (
     Names,
     inames_of,
+    loop_among,
     name_list,
     new_name,
     one_address_space,
@@ -65,9 +67,22 @@ class _Request:
 
 
 def _stage_values(kernel: Kernel, request: _Request) -> Kernel:
-    draft, sweep, name = Draft(kernel), request.sweep, name_of(request.heads[0])
-    uses = Uses(draft, request.heads, sweep, request.within)
+    try:
+        return _staged(kernel, request)
+    except Violation:
+        if request.box is None:
+            raise
+    # The box ends with the array, and at some sizes the kernel itself may read past that.
+    return _staged(kernel, replace(request, box=None))
+
+
+def _staged(kernel: Kernel, request: _Request) -> Kernel:
+    draft, name = Draft(kernel), name_of(request.heads[0])
+    uses = Uses(draft, request.heads, request.sweep, request.within)
     uses.narrow(request.footprints)
+    around = frozenset().union(*(use.loops for use in uses.found))
+    sweep = list(dict.fromkeys(loop_among(iname, around) for iname in request.sweep))
+    request = replace(request, sweep=sweep)
     guard = guard_for(kernel.nest, dict(draft.rules), uses.found, sweep)
     template, swept = _template(draft, uses, guard, request)
     by_iteration = template is uses.found[0].node

@@ -13,6 +13,7 @@ from polyfuse.ir import regions
 from polyfuse.ir.draft import Draft, Item
 from polyfuse.ir.expressions import (
     Expr,
+    call,
     free_names,
     is_reference,
     map_operands,
@@ -155,9 +156,27 @@ class Uses:
         offsets = free_names(slot(map_operands(sample.node, lambda _: 0)))
         if not self._hiding or any(offsets.intersection(rules[r].arguments) for r in self._hiding):
             return None
-        for rule in self._hiding:
+        for rule in filter(self._has_only_uses, self._hiding):
             rules[rule] = replace(rules[rule], expression=rewrite(rules[rule].expression, slot))
         return rules
+
+    def _has_only_uses(self, rule: str) -> bool:
+        """Whether no invocation of the rule leads to an occurrence that was left out."""
+        rules = dict(self._draft.rules)
+
+        def marked(node: Expr) -> Expr | None:
+            is_one = _is_named(node) and name_of(node) == name_of(self._wanted)
+            return call("'", *operands(node)) if is_one else None
+
+        rules[rule] = replace(rules[rule], expression=rewrite(rules[rule].expression, marked))
+        found = {(use.item.id, operands(use.node)) for use in self.found}
+        hiding = {name: rules[name] for name in self._hiding}
+        return all(
+            (item.id, operands(node)) in found
+            for item in self._folded
+            for node in _named_nodes(expressions_of(item.insn, hiding))
+            if name_of(node) == "'"
+        )
 
     def are_affine(self) -> bool:
         integers = self._draft.base.nest.integers
