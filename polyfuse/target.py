@@ -10,6 +10,8 @@ MAX_SIDE_GROUPS = 65_535
 """The most groups that a GPU is sure to start along axis 1 or 2."""
 MAX_LANES = 16
 """The width of OpenCL's longest vector types."""
+WARP = 32
+"""How many neighbours along l.0 have their accesses served together. In CUDA, they are a warp."""
 LANGUAGES = ("opencl", "cuda", "c")
 
 _TYPICAL = {
@@ -41,6 +43,10 @@ class Target:
     """The last level of cache."""
     vector_registers: int = 16
     """How many a CPU's core has."""
+    warp_size: int = 0
+    """How many neighbouring work-items can exchange registers. 0 where none can."""
+    compute_capability: int = 0
+    """An NVIDIA GPU's architecture, such as 80 for sm_80. Tensor cores are used from 80 on."""
 
     def __post_init__(self) -> None:
         if self.kind not in _TYPICAL:
@@ -51,6 +57,10 @@ class Target:
             raise DeviceError('CUDA is for targets with kind="gpu".')
         if self.language == "c" and self.kind != "cpu":
             raise DeviceError('C is for targets with kind="cpu".')
+        if self.warp_size < 0 or self.warp_size & (self.warp_size - 1):
+            raise DeviceError(f"warp_size must be 0 or a power of two, not {self.warp_size!r}.")
+        if self.language == "cuda" and self.warp_size not in (0, WARP):
+            raise DeviceError(f"CUDA's warps have {WARP} work-items, not {self.warp_size}.")
         for name, typical in _TYPICAL[self.kind].items():
             object.__setattr__(self, name, getattr(self, name) or typical)
 
@@ -71,6 +81,8 @@ NAMED_TARGETS = {
         max_group_size=1024,
         local_memory_bytes=48 << 10,
         language="cuda",
+        warp_size=WARP,
+        compute_capability=90,
     ),
 }
 

@@ -103,13 +103,16 @@ def _measure_call(subject: Any, given: Mapping[str, Any] | None, device: Any) ->
         for name in written:
             own[name][...] = originals[name]
 
+    devices = plan.devices if plan else ()
+
     def call() -> None:
         subject(**own)
-        for each in plan.devices if plan else ():
+        for each in devices[1:]:
             each.finish()
 
     shapes = (f"{n}{list(x.shape)}" for n, x in given.items() if getattr(x, "shape", ()))
-    name, timing = getattr(subject, "__name__", "program"), time_calls(call, prepare=restore)
+    name = getattr(subject, "__name__", "program")
+    timing = time_calls(call, prepare=restore, stopwatch=devices[0].seconds_of if devices else None)
     if plan is None:
         # Its loops may depend on the data, so only its arguments can be counted.
         moved = sum(getattr(x, "nbytes", 0) * (1 + (n in written)) for n, x in given.items())

@@ -10,6 +10,7 @@ import ctypes
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from time import perf_counter
 from typing import Any, NamedTuple, Protocol
 
 from polyfuse.codegen.interface import Generated
@@ -74,6 +75,8 @@ class Device(ABC):
     """What the driver raises."""
     fallback: Callable[[], Device] | None = None
     """Opens the device for code that this one can't run."""
+    has_graphs = False
+    """Whether it runs its work in order, and `enqueue_repeatedly` saves time."""
 
     @property
     def works_in_host_memory(self) -> bool:
@@ -162,6 +165,17 @@ class Device(ABC):
     @abstractmethod
     def finish(self) -> None:
         """Wait for all enqueued work."""
+
+    def enqueue_repeatedly(self, key: Hashable, enqueue: Callable[[], None]) -> None:
+        """Start the work that `enqueue` would, which is the same whenever the key is."""
+        enqueue()
+
+    def seconds_of(self, call: Callable[[], object]) -> float:
+        """How long the work takes that `call` starts. A GPU tells that by its own events."""
+        start = perf_counter()
+        call()
+        self.finish()
+        return perf_counter() - start
 
     def __repr__(self) -> str:
         return f"<polyfuse device {self.name!r}>"

@@ -156,12 +156,19 @@ def _matches(spec: str, number: str, device: Any) -> bool:
 _opened: dict[Any, OpenCLDevice] = {}
 
 
+def _queue(context: Any, device: Any) -> Any:
+    """A GPU's events tell their times."""
+    if kind_of(device) == "cpu":
+        return cl.CommandQueue(context)
+    return cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+
+
 def _open(device: Any) -> Device:
     if device not in _opened:
         try:
             # On Intel's runtime, a queue doesn't keep its context alive.
             context = cl.Context([device])
-            _opened[device] = OpenCLDevice(cl.CommandQueue(context))
+            _opened[device] = OpenCLDevice(_queue(context, device))
         except cl.Error as error:
             raise DeviceError(f"Can't open {device.name!r}: {first_line(error)}") from error
     return _opened[device]

@@ -188,7 +188,7 @@ class Launcher:
         if self.checks:
             status = np.zeros(1, np.int32)
             buffers[STATUS] = host_buffer(device, status, True)
-        events = self._enqueue(buffers, scalars, wait_for)
+        events = self.enqueue(buffers, scalars, wait_for)
         if self.checks or variant.awaits_saving:
             device.wait(events)
         if variant.awaits_saving:
@@ -197,12 +197,13 @@ class Launcher:
             if not device.works_in_host_memory:
                 device.update_host(buffers[STATUS], events)
             if status[0]:
-                self._fail(status[0])
+                self.fail(status[0])
         return events
 
-    def _enqueue(
+    def enqueue(
         self, buffers: Mapping[str, Any], scalars: Mapping[str, Any], wait_for: list[Any]
     ) -> list[Any]:
+        """`launch`, for a caller that sees to the status buffer. It never waits."""
         steps: Any = self.fixed_steps
         if steps is None or len(steps) > 1 or self._narrowed:
             self.check_scalars(scalars)
@@ -234,9 +235,9 @@ class Launcher:
             places |= {position: Address(packed[name]) for position, name, _ in step.scalars}
             record_launch(commands, step, places, step.packed)
         if self.checks:
-            commands.check_status(self._fail)
+            commands.check_status(self.fail)
 
-    def _fail(self, status: int) -> NoReturn:
+    def fail(self, status: int) -> NoReturn:
         raise ArgumentError(self.checks[status - 1])
 
     def check_scalars(self, scalars: Mapping[str, Any]) -> None:

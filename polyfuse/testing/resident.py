@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -46,8 +47,8 @@ class Resident:
             self._write(memory, values)
 
     def run(self, compiled: Any) -> None:
+        """Start a call. The device's `seconds_of` waits for it."""
         compiled(**self._arguments)
-        self._device.finish()
 
 
 def time_resident(
@@ -58,4 +59,5 @@ def time_resident(
 ) -> Timing:
     """The arrays may be overwritten. Those in `restored` get their values back before each call."""
     resident = Resident(compiled.device, arguments, restored)
-    return time_calls(lambda: resident.run(compiled), seconds=seconds, prepare=resident.restore)
+    call, stopwatch = partial(resident.run, compiled), compiled.device.seconds_of
+    return time_calls(call, seconds=seconds, prepare=resident.restore, stopwatch=stopwatch)

@@ -1,4 +1,4 @@
-"""Wall-clock timing of calls, after a warm-up, with the spread."""
+"""Timing of calls, after a warm-up, with the spread."""
 
 from __future__ import annotations
 
@@ -51,15 +51,19 @@ def time_calls(
     seconds: float = 0.2,
     prepare: Callable[[], object] | None = None,
     clock: Callable[[], float] = perf_counter,
+    stopwatch: Callable[[Callable[[], object]], float] | None = None,
 ) -> Timing:
     """Time `call` for about `seconds`, and at least three times. It must wait for its own work.
 
     A first call, which may compile, is not counted. Nor is `prepare`, which runs before each call.
+    A `stopwatch`, such as a device's `seconds_of`, makes the call and tells its time.
     """
 
     def sample() -> float:
         if prepare is not None:
             prepare()
+        if stopwatch is not None:
+            return stopwatch(call)
         start = clock()
         call()
         return clock() - start

@@ -198,9 +198,7 @@ class Evaluator:
 
         def timer() -> float:
             resident.restore()
-            start = perf_counter()
-            resident.run(compiled)
-            return perf_counter() - start
+            return self._device.seconds_of(lambda: resident.run(compiled))
 
         return timer
 

@@ -4,8 +4,12 @@ Building checks the source with NVRTC, and then builds it for the host. As on a 
 its work late: here, only when it is synchronised. Fresh memory holds junk, between guards.
 """
 
+import copy
 import ctypes
+import itertools
+import time
 from contextlib import contextmanager
+from heapq import heappop, heappush
 from types import SimpleNamespace
 
 import numpy as np
@@ -26,6 +30,11 @@ class Machine:
         self.pending = {}
         """The work that waits in each stream."""
         self.copies, self.launches, self.builds = [], [], []
+        self.waits, self.graph_launches, self.libraries = 0, 0, []
+        self.captured = {}
+        """The work of each stream that is being captured."""
+        self.pool = {}
+        """The free blocks, by GPU, stream and size."""
         self._blocks, self._places = [], []
 
     def allocate(self, size):
@@ -44,9 +53,13 @@ class Machine:
         return memory
 
     def enqueue(self, stream, work):
-        self.pending.setdefault(stream, []).append(work)
+        queues = self.captured if stream in self.captured else self.pending
+        queues.setdefault(stream, []).append(work)
 
     def synchronize(self, stream):
+        if stream in self.captured:
+            raise CudaError("cudaErrorStreamCaptureUnsupported")
+        self.waits += 1
         for work in self.pending.pop(stream, ()):
             work()
 
@@ -113,6 +126,7 @@ def _module_type(machine):
     class Module:
         def load(self, binary):
             self._library, self._gpu = host_build.load(binary), machine.gpu
+            machine.libraries.append(self._library)
 
         def get_function(self, name):
             return lambda grid, block, args, stream: self._launch(name, grid, block, args, stream)
@@ -158,11 +172,59 @@ def _streams(machine, first_handle):
 
 
 class Pointer:
-    def __init__(self, ptr, device_id):
-        self.ptr, self.device_id = ptr, device_id
+    def __init__(self, ptr, device_id, mem=None):
+        self.ptr, self.device_id, self.mem = ptr, device_id, mem
 
     def __add__(self, offset):
-        return Pointer(self.ptr + offset, self.device_id)
+        return Pointer(self.ptr + offset, self.device_id, self.mem)
+
+
+class Memory:
+    """A block of CuPy's pool, which takes it back when nothing refers to it."""
+
+    def __init__(self, machine, stream, size):
+        self._free = machine.pool.setdefault((machine.gpu, stream, size), [])
+        self.ptr = heappop(self._free) if self._free else machine.allocate(size)
+        if not machine.pending:
+            ctypes.memset(self.ptr, _JUNK, size)
+
+    def __del__(self):
+        if hasattr(self, "ptr"):
+            heappush(self._free, self.ptr)
+
+
+def _graphs_and_events(machine):
+    """An event's time is the host's, when its stream gets to it."""
+    handles = itertools.count(3000)
+
+    def end_capture(stream):
+        return SimpleNamespace(work=machine.captured.pop(stream))
+
+    def launch(graph, stream):
+        machine.graph_launches += 1
+        for work in graph.work:
+            machine.enqueue(stream, work)
+
+    def record(event, stream):
+        event.stream = stream
+        machine.enqueue(stream, lambda: setattr(event, "time", time.perf_counter()))
+
+    return {
+        "streamCreateWithFlags": lambda flags: next(handles),
+        "streamBeginCapture": lambda stream: machine.captured.__setitem__(stream, []),
+        "streamIsCapturing": machine.captured.__contains__,
+        "streamEndCapture": end_capture,
+        "graphInstantiate": copy.copy,
+        "graphLaunch": launch,
+        "eventCreate": SimpleNamespace,
+        "eventRecord": record,
+        "eventSynchronize": lambda event: machine.synchronize(event.stream),
+        "eventElapsedTime": lambda start, end: 1000 * (end.time - start.time),
+        "streamDestroy": lambda stream: None,
+        **dict.fromkeys(
+            ["graphDestroy", "graphExecDestroy", "eventDestroy"], lambda each: vars(each).clear()
+        ),
+    }
 
 
 def make_cupy(machine):
@@ -176,9 +238,9 @@ def make_cupy(machine):
             self.shape, self.dtype, self.strides = shape, self._host.dtype, self._host.strides
 
         def __getitem__(self, index):
-            return wrap(self._host[(*np.index_exp[index], ...)], self.data.device_id)
+            return wrap(self._host[(*np.index_exp[index], ...)], self.data)
 
-        T = property(lambda self: wrap(self._host.T, self.data.device_id))
+        T = property(lambda self: wrap(self._host.T, self.data))
 
         def get(self):
             streams[-1].synchronize()
@@ -187,8 +249,13 @@ def make_cupy(machine):
         def item(self):
             return self.get().item()
 
-    def wrap(memory, gpu):
-        return ndarray(memory.shape, memory.dtype, Pointer(memory.ctypes.data, gpu), memory.strides)
+    def wrap(memory, base):
+        start = base + (memory.ctypes.data - base.ptr)
+        return ndarray(memory.shape, memory.dtype, start, memory.strides)
+
+    def alloc(size):
+        memory = Memory(machine, streams[-1].ptr, size)
+        return Pointer(memory.ptr, machine.gpu, memory)
 
     def count():
         if machine.gpus is None:
@@ -200,7 +267,9 @@ def make_cupy(machine):
         CUDARuntimeError=CudaError,
         getDeviceCount=count,
         getDevice=lambda: machine.gpu,
-        getDeviceProperties=lambda gpu: properties | {"totalGlobalMem": 1 << 34},
+        getDeviceProperties=lambda gpu: (
+            properties | {"totalGlobalMem": 1 << 34, "l2CacheSize": 1 << 10}
+        ),
         memcpyHostToDevice="to device",
         memcpyDeviceToHost="to host",
         memcpyDeviceToDevice="on device",
@@ -211,6 +280,7 @@ def make_cupy(machine):
             stream, lambda: ctypes.memset(pointer, value, size)
         ),
         streamSynchronize=machine.synchronize,
+        **_graphs_and_events(machine),
     )
     cuda = SimpleNamespace(
         runtime=runtime,
@@ -219,13 +289,15 @@ def make_cupy(machine):
         Module=_module_type(machine),
         Device=machine.using,
         Stream=Stream,
-        UnownedMemory=lambda ptr, size, owner, device_id: Pointer(ptr, device_id),
+        UnownedMemory=lambda ptr, size, owner, device_id: Pointer(ptr, device_id, owner),
         MemoryPointer=lambda memory, offset: memory + offset,
         get_current_stream=lambda gpu=-1: streams[-1],
-        alloc=lambda size: Pointer(machine.allocate(size), machine.gpu),
+        alloc=alloc,
     )
     return SimpleNamespace(
-        cuda=cuda, ndarray=ndarray, asarray=lambda array: wrap(machine.upload(array), machine.gpu)
+        cuda=cuda,
+        ndarray=ndarray,
+        asarray=lambda array: wrap(machine.upload(array), Pointer(0, machine.gpu)),
     )
 
 

@@ -22,6 +22,7 @@ def test_a_context_lives_until_the_device_has_it(monkeypatch):
     monkeypatch.setattr(cl, "Context", Context)
     monkeypatch.setattr(cl, "CommandQueue", weakref.ref)
     monkeypatch.setattr(devices, "OpenCLDevice", lambda queue: queue())
+    monkeypatch.setattr(devices, "kind_of", lambda device: "cpu")
     monkeypatch.setattr(devices, "_opened", {})
     assert devices._open("a device") == ["a device"]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import ctypes.util
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
@@ -16,6 +16,7 @@ from polyfuse.errors import DeviceError, first_line
 from polyfuse.extras import MissingExtra, require
 from polyfuse.runtime.backend import Device, Rows, Step
 from polyfuse.runtime.cuda.arrays import CUPY, CudaArray, CudaBuffer, Library
+from polyfuse.runtime.cuda.graphs import Graphs
 from polyfuse.runtime.memory import Array
 from polyfuse.runtime.opencl.programs import build_failure
 from polyfuse.target import NAMED_TARGETS
@@ -27,6 +28,7 @@ _NO_GPU = (
 # CuPy passes a NumPy scalar's bytes as they are, so any type of the right size will do.
 _OF_SIZE = {dtype.itemsize: dtype for dtype in map(np.dtype, ("u1", "u2", "u4", "u8", "c16"))}
 _MAX_PITCH = 2**31 - 1
+_CACHES_CLEARED = 4
 
 
 class _Stream(NamedTuple):
@@ -60,15 +62,23 @@ class CudaProgram:
 class CudaDevice(Device):
     """A GPU, as one library uses it: with that library's memory pool and current stream."""
 
+    has_graphs = True
+
     def __init__(self, gpu: int, library: Library, is_synchronous: bool) -> None:
         self._cuda, self._library, self._is_synchronous = _cuda(), library, is_synchronous
         self._runtime = self._cuda.runtime
         properties = self._runtime.getDeviceProperties(gpu)
         self.context, self.site = gpu, ("cuda", gpu)
         self.name = properties["name"].decode()
-        self.target = replace(NAMED_TARGETS["cuda"], cores=properties["multiProcessorCount"])
         self.max_allocation = properties["totalGlobalMem"]
         self._capability = 10 * properties["major"] + properties["minor"]
+        self.target = replace(
+            NAMED_TARGETS["cuda"],
+            cores=properties["multiProcessorCount"],
+            shared_cache_bytes=properties["l2CacheSize"],
+            compute_capability=self._capability,
+        )
+        self._graphs = Graphs(self._runtime)
         try:
             self.identity = ("cuda", self._capability, *self._cuda.nvrtc.getVersion())
         except (OSError, RuntimeError) as error:
@@ -174,8 +184,29 @@ class CudaDevice(Device):
         with self._cuda.Device(self.context):
             self._runtime.streamSynchronize(self._stream())
 
+    def enqueue_repeatedly(self, key: Hashable, enqueue: Callable[[], None]) -> None:
+        with self._cuda.Device(self.context):
+            self._graphs.run(key, enqueue, self._stream())
+
+    def seconds_of(self, call: Callable[[], object]) -> float:
+        """Clearing a large buffer comes first. That empties the cache, and hides Python's time."""
+        runtime, stream = self._runtime, self._stream()
+        size = _CACHES_CLEARED * self.target.shared_cache_bytes
+        with self._cuda.Device(self.context):
+            start, end = runtime.eventCreate(), runtime.eventCreate()
+            try:
+                self.zero(self.allocate(size), size)
+                runtime.eventRecord(start, stream)
+                call()
+                runtime.eventRecord(end, stream)
+                runtime.eventSynchronize(end)
+                return runtime.eventElapsedTime(start, end) / 1000
+            finally:
+                runtime.eventDestroy(start)
+                runtime.eventDestroy(end)
+
     def _stream(self) -> int:
-        return self._library.stream(self.context)
+        return self._graphs.capturing or self._library.stream(self.context)
 
     def _move(self, target: int, source: int, size: int, direction: int) -> None:
         with self._cuda.Device(self.context):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -32,6 +32,7 @@ _WRITE = cl.mem_flags.READ_WRITE | cl.mem_flags.USE_HOST_PTR
 _COUNTERS = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
 # OpenCL reports only the last-level cache, which the cores share.
 _PRIVATE_CACHE_BYTES = 1 << 20
+_SUB_GROUP_EXTENSIONS = frozenset(["cl_intel_subgroups", "cl_intel_required_subgroup_size"])
 _HOST_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 
 
@@ -48,6 +49,8 @@ class OpenCLDevice(Device):
         versions = (platform.version, version, device.driver_version)
         self.identity = (platform.name, device.name, *versions)
         self.is_pocl: bool = platform.name == POCL
+        self._timed: list[Any] | None = None
+        """The launches of the call that is being timed."""
 
     @cached_property
     def works_in_host_memory(self) -> bool:
@@ -136,6 +139,8 @@ class OpenCLDevice(Device):
             event = cl.enqueue_nd_range_kernel(
                 self.queue, function, step.grid, step.group_size, None, wait_for
             )
+        if self._timed is not None:
+            self._timed.append(event)
         return [event]
 
     def _counters(self, started: int) -> Any:
@@ -151,6 +156,17 @@ class OpenCLDevice(Device):
 
     def finish(self) -> None:
         self.queue.finish()
+
+    def seconds_of(self, call: Callable[[], object]) -> float:
+        if not self.queue.properties & cl.command_queue_properties.PROFILING_ENABLE:
+            return super().seconds_of(call)
+        self._timed = launches = list[Any]()
+        try:
+            seconds = super().seconds_of(call)
+        finally:
+            self._timed = None
+        on_device = launches and launches[-1].profile.end - launches[0].profile.start
+        return 1e-9 * on_device if on_device else seconds
 
 
 def kind_of(device: Any) -> str:
@@ -178,7 +194,16 @@ def target_of(device: Any) -> Target:
         local_memory_bytes=device.local_mem_size,
         has_float64="cl_khr_fp64" in device.extensions.split(),
         vector_registers=32 if is_arm or is_avx512 else 16,
+        warp_size=_sub_group_size(device) if kind_of(device) == "gpu" else 0,
     )
+
+
+def _sub_group_size(device: Any) -> int:
+    """Shuffles need sub-groups of a known size, which only Intel's extension lets code ask for."""
+    if not _SUB_GROUP_EXTENSIONS.issubset(device.extensions.split()):
+        return 0
+    # Of the sizes from 8 to 32, every one of Intel's GPUs has this.
+    return 16
 
 
 def _largest_host_cache() -> int:
