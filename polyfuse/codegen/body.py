@@ -21,6 +21,7 @@ from polyfuse.codegen.module import Module
 from polyfuse.codegen.printer import text, word
 from polyfuse.codegen.ranges import Range
 from polyfuse.codegen.scope import Scope
+from polyfuse.codegen.shuffles import shuffled
 from polyfuse.codegen.values import NotVectorizable, Value
 from polyfuse.codegen.vector.loops import VectorLoop
 from polyfuse.codegen.vector.prefetching import Prefetcher
@@ -126,6 +127,8 @@ class BodyWriter:
             return self._statement(node, node.guards, scope)
         if scope.lanes is not None:
             raise NotVectorizable("it has a barrier")
+        if node.shuffle:
+            return shuffled(ExpressionWriter(self._module, scope), node)
         return [cgen.Statement(self._module.renderer.barrier)]
 
     def _statement(self, statement: Statement, guards: Sequence[object], scope: Scope) -> Code:

@@ -90,7 +90,9 @@ class DeviceFunction:
         rank = max(len(groups), len(items), 1)
         groups, items = ([*extents, *[1] * (rank - len(extents))] for extents in (groups, items))
         fixed = (*items, 1, 1)[:3] if all(map(is_integer, items)) else None
-        head = self._renderer.kernel(self._name, [c for _, c in self._parameters], fixed)
+        head = self._renderer.kernel(
+            self._name, [c for _, c in self._parameters], fixed, self._grid
+        )
         parameters = tuple(parameter for parameter, _ in self._parameters)
         launch = Launch(
             self._name, parameters, tuple(groups), tuple(items), self._is_persistent, self._work()

@@ -51,11 +51,13 @@ class Statement:
     """The conditions that depend on data, in the order in which they are tested."""
     atomic: bool = False
     barrier: str | None = None
-    """"local" or "global", for a barrier."""
+    """"local" or "global", for a barrier. Lowering adds "warp": a place that whole warps reach."""
     part: str | None = None
     """"start" or "update", for a part of a reduction."""
     selects: str | None = None
     """The operation, for the two updates of an `argmax` or an `argmin`."""
+    shuffle: tuple[Operation, int] | None = None
+    """From lowering: each run of so many work-items along l.0 combines its values by shuffles."""
 
     @cached_property
     def writes(self) -> str | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from pytools.tag import Tag, tag_dataclass
+from pytools.tag import Tag, UniqueTag, tag_dataclass
 
 from polyfuse.adapter.tags import (
     AutoLocalInameTagBase,
@@ -25,6 +25,13 @@ class FromAuto(Tag):
 
     iname: str
     """The loop that was tagged, which may have been split to fit the group."""
+
+
+@tag_dataclass
+class Occupancy(UniqueTag):
+    """The launch that has this loop counts on so many groups sharing each core of a GPU."""
+
+    groups_per_core: int
 
 
 def tag_name(kernel: Any, iname: str) -> str | None:

@@ -106,7 +106,11 @@ class _GridBuilder:
             placed = GuardElimination(self._nest, placed, self._storage, items).statements()
         body = self._assemble(body, placed, names, stage.host, in_loop=False)
         self._statements += statements_in(body)
-        return Grid(axes, body)
+        marks = (self._given.kernel.iname_tags(i) for i in stage.inames if i in self._given.tags)
+        wishes = (tag for each in marks for tag in each if isinstance(tag, tags.Occupancy))
+        groups_per_core = max((wish.groups_per_core for wish in wishes), default=0)
+        has_shuffles = any(statement.shuffle for statement in working)
+        return Grid(axes, body, groups_per_core, self._target.warp_size * has_shuffles)
 
     def _axis_names(self, stage: Stage) -> dict[str, str]:
         """A name for the id along each axis, up to the last one that is used of either kind."""
@@ -128,7 +132,9 @@ class _GridBuilder:
         # A constant group size lets the device compiler specialise, at the cost of idle items.
         span = regions.constant_range(ids, name) if tags.is_local(tag) else None
         if span is not None:
-            return Axis(tag, name, max(span.stop, 1))
+            # The work-items of a shuffle must lie in one warp, in every row of the group.
+            step = max((s.shuffle[1] for s in working if s.shuffle and tag == "l.0"), default=1)
+            return Axis(tag, name, max(span.stop + -span.stop % step, 1))
         last = regions.outer_bound(ids, name, upper=True)
         if last is None:
             raise TransformError(
@@ -203,11 +209,12 @@ class _GridBuilder:
             if isinstance(node, Loop):
                 body = self._assemble(node.body, placed, names, (*loops, node.iname), in_loop=True)
                 result += [Loop(node.iname, body)] if body else []
-            elif not node.barrier:
+            elif not (node.barrier or node.shuffle):
                 result.append(placed[node])
             elif has_items:
                 region = self._uniform_reach(inside, names, loops) if region is None else region
-                result.append(replace(node, loops=loops, region=region))
+                meeting = _with_all_items(placed[node]) if node.shuffle else node
+                result.append(replace(meeting, loops=loops, region=region))
         return tuple(result)
 
     def _uniform_reach(
@@ -234,6 +241,11 @@ class _GridBuilder:
                     "among a group's work-items. Give it the same bounds for the whole group."
                 )
         return region
+
+
+def _with_all_items(shuffle: Statement) -> Statement:
+    """Every work-item reaches it, like a barrier. Its guard tells which have a value."""
+    return replace(shuffle, barrier="warp", guards=(regions.to_condition(shuffle.region),))
 
 
 def _with_storage(temporary: Any, storage: Storage) -> Any:

@@ -44,6 +44,10 @@ class Grid:
 
     axes: tuple[Axis, ...]
     body: tuple[Node, ...]
+    groups_per_core: int = 0
+    """How many groups its schedule counts on sharing a GPU's core. 0 for no demand."""
+    warp_size: int = 0
+    """The target's, if the body has shuffles."""
 
 
 @dataclass(frozen=True)

@@ -44,14 +44,18 @@ def _at_call(name: str, function: Callable[[Nest, Types], Nest]) -> Pass[Nest, N
     return Pass(name, lambda nest, known: function(nest, known.types) if known.types else nest)
 
 
+def _parallel_reductions(nest: Nest, context: Context) -> Nest:
+    return lower_parallel_reductions(nest, context.target.warp_size)
+
+
 PASSES: tuple[Pass[Any, Any], ...] = (
-    # Nest to Nest. The interpreter can run each result.
+    # Nest to Nest. The interpreter can run each result, on a target without warps.
     _at_call("resolve_marks", at_types),
     _at_call("ordered_sums", with_ordered_sums),
     _rewriting("zero_fill", with_zero_fills),
     _rewriting("if_conversion", with_selects),
     _rewriting("lane_indices", with_plain_lane_indices),
-    _rewriting("parallel_reductions", lower_parallel_reductions),
+    Pass("parallel_reductions", _parallel_reductions),
     _rewriting("register_accumulators", with_register_accumulators),
     # Nest to Launches, to PlacedLaunches, to LoweredNest.
     Pass("split_launches", split_launches),

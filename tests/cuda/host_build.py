@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 FAULTS = [None, "bad launch configuration", "divergent barrier", "misaligned address"]
+FAULTS += ["divergent warp"]
 _FLAGS = ["-std=c++17", "-w", "-fPIC", "-fno-gnu-unique", "-fno-strict-aliasing"]
 # The header spells `__fmul_rn` as a plain product.
 _FLAGS += ["-ffp-contract=off"]
@@ -18,12 +19,15 @@ _FLAGS += ["-funsigned-char", "-fsanitize=alignment"]
 
 
 def _without_ptx(source):
-    """Each instruction becomes a call of the header's macro of the same name."""
-    return re.sub(
-        r'asm\("(\S+) %0, %1;" : "=\w"\((\w+)\) : "\w"\((\w+)\)\)',
-        lambda match: f"{match[2]} = {match[1].replace('.', '_')}({match[3]})",
-        source,
-    )
+    """Each instruction becomes a call of host_ptx.h, with its operands in the listed order."""
+
+    def call(match):
+        name, _, places = match[1].rstrip(";").partition(" ")
+        operands = re.findall(r'"[=+]?\w"\((\w+(?:\[\d+\])?)\)', match[2])
+        given = (operands[int(n)] if sign else n for sign, n in re.findall(r"(%?)(\d+)", places))
+        return f"ptx::{name.replace('.', '_')}({', '.join(given)});"
+
+    return re.sub(r'asm(?: volatile)?\(\s*"([^"]*)"([^;]*);', call, source)
 
 
 def build(source, *options):
@@ -36,10 +40,10 @@ def build(source, *options):
     if not shutil.which("g++"):
         pytest.skip("g++ is not installed")
     header = Path(__file__).with_name("host_cuda.h")
-    barriers = f"-DHAS_BARRIERS={int('__syncthreads' in source)}"
+    meetings = f"-DTHREADS_MEET={int('sync' in source)}"
     with tempfile.TemporaryDirectory() as folder:
         compiled, library = Path(folder, "kernel.o"), Path(folder, "kernel.so")
-        command = ["g++", *_FLAGS, barriers, *options, "-include", header, "-xc++", "-c"]
+        command = ["g++", *_FLAGS, meetings, *options, "-include", header, "-xc++", "-c"]
         _run([*command, "-", "-o", compiled], text)
         # On its own, so that the sanitizer's library stays out.
         _run(["gcc", "-shared", compiled, "-o", library, "-lm"])

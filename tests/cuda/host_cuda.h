@@ -1,12 +1,14 @@
-// Lets a host compiler build CUDA source. Blocks run one after another, and the threads of a block
-// are coroutines that take turns between barriers.
+// Lets a host compiler build CUDA source. Blocks run one after another. The threads of a block are
+// coroutines: a warp's take turns between the instructions that they run together, and the warps
+// take turns between barriers.
+#include <setjmp.h>
 #include <ucontext.h>
 
 #define __global__
 #define __device__
 #define __forceinline__ inline
 #define __shared__ static
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define memcpy __builtin_memcpy
 
 // The C++ library's headers would take longer to compile than the kernels.
@@ -42,15 +44,9 @@ template <class T> T atomicCAS(T *place, T expected, T value)
   return old;
 }
 
-// The PTX instructions that appear in asm statements.
-#ifdef __aarch64__
-typedef __fp16 host_half;
-#else
-typedef _Float16 host_half;
-#endif
-#define cvt_f32_f16(bits) (float)__builtin_bit_cast(host_half, bits)
-#define cvt_rn_f16_f32(a) __builtin_bit_cast(unsigned short, (host_half)(a))
-#define cvt_rn_f16_f64 cvt_rn_f16_f32
+template <class T> T atomicAdd(T *place, T term) { const T old = *place; *place += term; return old; }
+template <class T> T atomicMax(T *place, T a) { return atomicCAS(place, *place, a > *place ? a : *place); }
+template <class T> T atomicMin(T *place, T a) { return atomicCAS(place, *place, a < *place ? a : *place); }
 
 struct dim3 {
   unsigned x, y, z;
@@ -60,14 +56,17 @@ static dim3 gridDim, blockDim, blockIdx, threadIdx;
 
 namespace emulator {
 
-enum Fault { NONE, BAD_CONFIGURATION, DIVERGENT_BARRIER, MISALIGNED_ADDRESS };
+enum Fault { NONE, BAD_CONFIGURATION, DIVERGENT_BARRIER, MISALIGNED_ADDRESS, DIVERGENT_WARP };
 static Fault fault;
 
-static const unsigned MAX_THREADS = 1024, STACK_BYTES = 256 << 10;
-static ucontext_t scheduler, contexts[MAX_THREADS];
+static const unsigned WARP = 32, MAX_THREADS = 1024, STACK_BYTES = 256 << 10;
+static ucontext_t entries[MAX_THREADS];
+static jmp_buf scheduler, paused[MAX_THREADS];  // Unlike swapcontext, these make no system call.
 static char stacks[MAX_THREADS][STACK_BYTES];
-static int waits_at[MAX_THREADS];  // The line of a barrier, or 0 once the thread has ended.
-static unsigned running;
+// The line of a barrier, minus that of a warp's instruction, 0 at the end, or NEW.
+static int waits_at[MAX_THREADS];
+static const int NEW = 1 << 30;
+static unsigned running, exchanges[MAX_THREADS];
 static void (*body)(const void *);
 static const void *closure;
 
@@ -76,37 +75,74 @@ static dim3 position(unsigned long long n, dim3 shape)
   return dim3(n % shape.x, n / shape.x % shape.y, n / shape.x / shape.y);
 }
 
-static void run_thread()
+static void pause(int place)
 {
-  body(closure);
-  waits_at[running] = 0;
+  waits_at[running] = place;
+  if (!_setjmp(paused[running]))
+    _longjmp(scheduler, 1);
 }
 
-static void barrier(int line)
+static void run_thread()
 {
-  waits_at[running] = line;
-  swapcontext(&contexts[running], &scheduler);
+  for (;;) {
+    body(closure);
+    pause(0);
+  }
+}
+
+static void resume(unsigned thread)
+{
+  running = thread, threadIdx = position(thread, blockDim);
+  if (!THREADS_MEET)
+    return body(closure), (void)(waits_at[thread] = 0);
+  if (!_setjmp(scheduler))
+    waits_at[thread] == NEW ? (void)setcontext(&entries[thread]) : _longjmp(paused[thread], 1);
+}
+
+// What each thread of this warp has passed. A thread may pass its next before another has read.
+template <class T> const T *exchange(const T &own, int line)
+{
+  static T passed[2][MAX_THREADS];
+  T *const all = passed[exchanges[running]++ % 2];
+  all[running] = own;
+  pause(-line);
+  return all + running / WARP * WARP;
+}
+
+static void run_warp(unsigned first, unsigned count, bool backwards)
+{
+  do {
+    for (unsigned n = 0; n < count; ++n)
+      resume(first + (backwards ? count - 1 - n : n));
+    for (unsigned n = first; n < first + count; ++n)
+      if (waits_at[n] != waits_at[first] && (waits_at[n] < 0 || waits_at[first] < 0))
+        fault = DIVERGENT_WARP;
+  } while (waits_at[first] < 0 && !fault);
 }
 
 // Every other block runs its threads backwards, so that a missing barrier shows.
 static void run_block(unsigned threads, bool backwards)
 {
-  for (unsigned n = 0; HAS_BARRIERS && n < threads; ++n) {
-    getcontext(&contexts[n]);
-    contexts[n].uc_stack.ss_sp = stacks[n];
-    contexts[n].uc_stack.ss_size = STACK_BYTES;
-    contexts[n].uc_link = &scheduler;
-    makecontext(&contexts[n], run_thread, 0);
-  }
+  const unsigned warps = (threads + WARP - 1) / WARP;
   do {
-    for (unsigned n = 0; n < threads; ++n) {
-      running = backwards ? threads - 1 - n : n;
-      threadIdx = position(running, blockDim);
-      HAS_BARRIERS ? (void)swapcontext(&scheduler, &contexts[running]) : run_thread();
+    for (unsigned n = 0; n < warps && !fault; ++n) {
+      const unsigned first = WARP * (backwards ? warps - 1 - n : n);
+      run_warp(first, threads - first < WARP ? threads - first : WARP, backwards);
     }
-    for (unsigned n = 0; n < threads; ++n)
+    for (unsigned n = 0; n < threads && !fault; ++n)
       fault = waits_at[n] == waits_at[0] ? fault : DIVERGENT_BARRIER;
   } while (waits_at[0] && !fault);
+}
+
+static void start_threads(unsigned threads)
+{
+  for (unsigned n = 0; THREADS_MEET && n < threads; ++n) {
+    getcontext(&entries[n]);
+    entries[n].uc_stack.ss_sp = stacks[n];
+    entries[n].uc_stack.ss_size = STACK_BYTES;
+    makecontext(&entries[n], run_thread, 0);
+    waits_at[n] = NEW, exchanges[n] = 0;
+  }
 }
 
 template <class Call> void run_grid(dim3 grid, dim3 block, const Call &call)
@@ -117,6 +153,7 @@ template <class Call> void run_grid(dim3 grid, dim3 block, const Call &call)
     fault = BAD_CONFIGURATION;
   gridDim = grid, blockDim = block, closure = &call;
   body = [](const void *call) { (*(const Call *)call)(); };
+  start_threads(fault ? 0 : threads);
   for (unsigned long long n = 0; n < blocks && !fault; ++n) {
     blockIdx = position(blocks - 1 - n, grid);
     run_block(threads, n % 2);
@@ -155,7 +192,11 @@ int launch(void (*kernel)(Parameters...), const dim3 *shape, void **arguments, c
 
 }  // namespace emulator
 
-#define __syncthreads() emulator::barrier(__LINE__)
+#define __syncthreads() emulator::pause(__LINE__)
+#define __shfl_xor_sync(mask, value, bits) \
+  emulator::exchange(value, __LINE__)[emulator::running % emulator::WARP ^ (bits)]
+
+#include "host_ptx.h"
 
 // -fsanitize=alignment calls this where a GPU would fault.
 extern "C" __attribute__((visibility("hidden"))) void __ubsan_handle_type_mismatch_v1(void *, void *)

@@ -14,6 +14,7 @@ from polyfuse.errors import KernelError
 from polyfuse.ir import tags
 from polyfuse.ir.functions import CONSTANTS
 from polyfuse.ir.nest import Nest
+from polyfuse.lowering.lowered import Grid
 from polyfuse.target import Target
 
 _HEAD = """\
@@ -106,7 +107,7 @@ class CRenderer(Renderer):
         definitions = _definitions(set(re.findall(r"\w+", code)))
         return "\n\n".join([_HEAD, *definitions, code]) + "\n", ()
 
-    def kernel_qualifiers(self, group_size: Sequence[int] | None) -> str:
+    def kernel_qualifiers(self, group_size: Sequence[int] | None, grid: Grid) -> str:
         return "static void __attribute__((unused))"
 
     def hardware_id(self, tag: str) -> str:

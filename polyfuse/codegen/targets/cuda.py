@@ -15,7 +15,7 @@ from polyfuse.codegen.targets.renderer import DType, Renderer, function_head
 from polyfuse.errors import DeviceError
 from polyfuse.ir import tags
 from polyfuse.ir.expressions import is_integer
-from polyfuse.lowering.lowered import Axis
+from polyfuse.lowering.lowered import Axis, Grid
 from polyfuse.target import Target
 
 MAX_THREADS, MAX_THREADS_Z = 1024, 64
@@ -37,6 +37,7 @@ class CUDARenderer(Renderer):
     restrict = "__restrict__"
     inline = cuda_library.DEVICE
     barrier = "__syncthreads()"
+    shuffle = "__shfl_xor_sync(0xffffffffu, {value}, {distance})"
     started_groups = "gridDim.x"
     # Exported source can't rely on a compiler's options.
     rounded_products: ClassVar[Mapping[int, str]] = {4: "__fmul_rn", 8: "__dmul_rn"}
@@ -52,11 +53,17 @@ class CUDARenderer(Renderer):
         # In a namespace, our float4 can hide CUDA's, which has no operators.
         return f"{native}namespace polyfuse {{\n\n{body}\n\n}}  // namespace polyfuse\n", ()
 
-    def kernel_qualifiers(self, group_size: Sequence[int] | None) -> str:
+    def kernel_qualifiers(self, group_size: Sequence[int] | None, grid: Grid) -> str:
         # Without a bound, the compiler may take more registers than the largest block leaves it.
         block = group_size or [MAX_THREADS]
         require_block(block)
-        return f'extern "C" __global__ void __launch_bounds__({max(math.prod(block), 1)})'
+        bounds = [max(math.prod(block), 1), *[grid.groups_per_core] * bool(grid.groups_per_core)]
+        return f'extern "C" __global__ void __launch_bounds__({", ".join(map(str, bounds))})'
+
+    def atomic(self, operation: str, dtype: DType) -> str | None:
+        if operation == "sum":
+            return "pf_atomic_add" if dtype.kind == "i" and dtype.itemsize == 8 else "atomicAdd"
+        return None if dtype.kind == "f" else f"atomic{operation.title()}"
 
     def hardware_id(self, tag: str) -> str:
         return f"{'block' if tag[0] == 'g' else 'thread'}Idx.{'xyz'[int(tag[2:])]}"

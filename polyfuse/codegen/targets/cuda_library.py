@@ -117,6 +117,9 @@ pf_vector<T, N> pf_select(pf_vector<M, N> mask, pf_vector<T, N> a, pf_vector<T, 
   return b;
 }""",
     "barrier": "#define barrier(flags) __syncthreads()",
+    "pf_atomic_add": """\
+$device void pf_atomic_add(long long *place, long long term)
+{ atomicAdd((ulong *)place, (ulong)term); }""",
     "atomic_cmpxchg": """\
 $device int atomic_cmpxchg(volatile int *place, int expected, int value)
 { return atomicCAS((uint *)place, (uint)expected, (uint)value); }""",

@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from typing import ClassVar
 
-from polyfuse.codegen.targets.renderer import Renderer
+from polyfuse.codegen.targets.renderer import DType, Renderer
+from polyfuse.lowering.lowered import Grid
 from polyfuse.target import Target
 
 COMPLEX_HEADER = "pyopencl-complex.h"
@@ -25,6 +26,7 @@ _QUIET_VECTOR_CALLS = """\
 class OpenCLRenderer(Renderer):
     spaces: ClassVar[Mapping[str, str]] = {"local": "__local", "constant": "__constant"}
     barrier = "barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)"
+    shuffle = "intel_sub_group_shuffle_xor({value}, {distance})"
     started_groups = "get_num_groups(0)"
     contract_off = "#pragma OPENCL FP_CONTRACT OFF"
     contract_on = "#pragma OPENCL FP_CONTRACT ON"
@@ -49,11 +51,17 @@ class OpenCLRenderer(Renderer):
             parts.insert(0, "#pragma OPENCL EXTENSION cl_khr_fp64 : enable")
         return "\n\n".join(parts) + "\n", options
 
-    def kernel_qualifiers(self, group_size: Sequence[int] | None) -> str:
-        if group_size is None:
-            return "__kernel void"
-        sizes = ", ".join(map(str, group_size))
-        return f"__kernel void __attribute__((reqd_work_group_size({sizes})))"
+    def kernel_qualifiers(self, group_size: Sequence[int] | None, grid: Grid) -> str:
+        wishes = [f"intel_reqd_sub_group_size({grid.warp_size})"] * bool(grid.warp_size)
+        if group_size is not None:
+            wishes.append(f"reqd_work_group_size({', '.join(map(str, group_size))})")
+        return " ".join(["__kernel void", *(f"__attribute__(({each}))" for each in wishes)])
+
+    def atomic(self, operation: str, dtype: DType) -> str | None:
+        if dtype.kind == "f" or (dtype.itemsize == 8 and operation != "sum"):
+            return None
+        name = "add" if operation == "sum" else operation
+        return f"atomic_{name}" if dtype.itemsize == 4 else f"atom_{name}"
 
     def hardware_id(self, tag: str) -> str:
         return f"get_{'group' if tag[0] == 'g' else 'local'}_id({tag[2:]})"

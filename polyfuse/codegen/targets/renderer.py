@@ -14,7 +14,7 @@ import pymbolic.primitives as p
 from polyfuse.codegen.printer import prefix, word
 from polyfuse.ir.expressions import Expr, call
 from polyfuse.ir.nest import Nest
-from polyfuse.lowering.lowered import Axis
+from polyfuse.lowering.lowered import Axis, Grid
 from polyfuse.target import Target
 
 DType: TypeAlias = np.dtype[Any]
@@ -49,6 +49,8 @@ class Renderer(ABC):
     restrict = "restrict"
     inline = "static inline __attribute__((always_inline))"
     barrier = ""
+    shuffle = ""
+    """The `value` of the work-item whose id differs by the bits of `distance`."""
     multiply_add = "fma"
     """A GPU's function for `a*b + c`."""
     cpu_multiply_add = ""
@@ -67,11 +69,13 @@ class Renderer(ABC):
     ) -> tuple[str, tuple[str, ...]]:
         """A whole program and its build options, from the user's text and the generated one."""
 
-    def kernel(self, name: str, parameters: Sequence[str], group_size: Sequence[int] | None) -> str:
-        return function_head(self.kernel_qualifiers(group_size), name, parameters)
+    def kernel(
+        self, name: str, parameters: Sequence[str], group_size: Sequence[int] | None, grid: Grid
+    ) -> str:
+        return function_head(self.kernel_qualifiers(group_size, grid), name, parameters)
 
     @abstractmethod
-    def kernel_qualifiers(self, group_size: Sequence[int] | None) -> str:
+    def kernel_qualifiers(self, group_size: Sequence[int] | None, grid: Grid) -> str:
         """All before the kernel's name. `group_size` has three axes, if it is constant."""
 
     @abstractmethod
@@ -146,6 +150,10 @@ class Renderer(ABC):
 
     def compare_and_swap(self, dtype: DType) -> str:
         return "atomic_cmpxchg" if dtype.itemsize == 4 else "atom_cmpxchg"
+
+    def atomic(self, operation: str, dtype: DType) -> str | None:
+        """A GPU's own function for an atomic "sum", "max" or "min", if it has one for the type."""
+        return None
 
     def constructor(self, dtype: DType, width: int) -> str:
         """What goes before a vector's lanes, in their brackets."""

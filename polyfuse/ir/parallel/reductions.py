@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import takewhile
@@ -33,6 +34,8 @@ _STAGE = ".stage"
 """In the id of each statement that combines partial results."""
 _TREE_WIDTH = 64
 """The widest tree over a group whose size is known only at run time."""
+_MOST_WARP_RESULTS = 64
+"""So many results of shuffles are combined by one work-item, which needs just one barrier."""
 
 
 def name_generator(nest: Nest) -> UniqueNameGenerator:
@@ -40,8 +43,11 @@ def name_generator(nest: Nest) -> UniqueNameGenerator:
     return UniqueNameGenerator(set(names))
 
 
-def lower_parallel_reductions(nest: Nest) -> Nest:
-    """An equivalent nest in which only atomic updates are carried by hardware loops."""
+def lower_parallel_reductions(nest: Nest, warp_size: int = 0) -> Nest:
+    """An equivalent nest in which only atomic updates are carried by hardware loops.
+
+    With a `warp_size`, neighbouring work-items combine their partial results by shuffles.
+    """
     if any(statement.selects for statement in nest.statements):
         nest = with_plain_reductions(nest, name_generator(nest))
     position = 0
@@ -49,7 +55,7 @@ def lower_parallel_reductions(nest: Nest) -> Nest:
         update = nest.statements[position]
         depth = _carrying_depth(nest, update)
         if depth is not None:
-            nest = _Lowering(nest, update, depth).result()
+            nest = _Lowering(nest, update, depth).result(warp_size)
         position += 1
     return nest
 
@@ -148,14 +154,17 @@ class _Lowering:
                     return False
         return True
 
-    def result(self) -> Nest:
+    def result(self, warp_size: int) -> Nest:
         nest, update = self._nest, self._update
         partial = p.Variable(self._temporary("partial", ()))
         groups = {tag: self._loop(tag) for tag in self._extents if tags.is_group(tag)}
         items = {tag: self._loop(tag) for tag in self._extents if tags.is_local(tag)}
         start = self._over({**groups, **items}, partial, self._operation.start)
         after: list[Statement] = []
-        total = self._combine_items(partial, groups, items, after) if items else partial
+        if width := self._shuffled_items(warp_size):
+            total = self._combine_warps(partial, groups, items, width, after)
+        else:
+            total = self._combine_items(partial, groups, items, after) if items else partial
         inside = self._scope.statements
         first = nest.positions[inside[0]]
         later = nest.statements[first + len(inside) :]
@@ -190,6 +199,45 @@ class _Lowering:
             accumulators={**nest.accumulators, partial.name: self._operation},
             tags=self._tags,
         )
+
+    def _shuffled_items(self, warp_size: int) -> int:
+        """How many neighbours along l.0 combine by shuffles, or 0 for a tree in local memory."""
+        extents = [extent for tag, extent in self._extents.items() if tags.is_local(tag)]
+        if not warp_size or "l.0" not in self._extents or not all(map(is_integer, extents)):
+            return 0
+        width = math.gcd(warp_size, self._extents["l.0"])
+        return width if width > 1 and 0 < math.prod(extents) <= width * _MOST_WARP_RESULTS else 0
+
+    def _combine_warps(
+        self,
+        partial: Expr,
+        groups: Mapping[str, str],
+        items: Mapping[str, str],
+        width: int,
+        out: list[Statement],
+    ) -> Expr:
+        """Add the shuffles, and the statements in which one work-item combines their results."""
+        everyone, operation = {**groups, **items}, self._operation
+        out.append(replace(self._over(everyone, partial, partial), shuffle=(operation, width)))
+        lane = p.Variable(items["l.0"])
+        ids = {tag: p.Variable(iname) for tag, iname in items.items()}
+        ids["l.0"] = p.FloorDiv(lane, width)
+        counts = {tag: self._extents[tag] // (width if tag == "l.0" else 1) for tag in items}
+        order = [tag for tag in sorted(items, reverse=True) if counts[tag] > 1]
+        results = self._temporary("warps", [counts[tag] for tag in order])
+        store = self._over(everyone, element(results, [ids[tag] for tag in order]), partial)
+        is_first = regions.compare(p.Remainder(lane, width), "==", 0)
+        out.append(replace(store, region=store.region.intersect(is_first)))
+        if not order:
+            return p.Variable(results)
+        whole = p.Variable(self._temporary("whole", ()))
+        loops = tuple(self._loop("unr") for _ in order)
+        index = [p.Variable(iname) for iname in loops]
+        step = self._over(groups, whole, operation.combine(whole, element(results, index)), loops)
+        box = (regions.between(0, value, counts[tag]) for value, tag in zip(index, order))
+        out.append(self._over(groups, whole, operation.start))
+        out.append(replace(step, region=regions.intersect([step.region, *box])))
+        return whole
 
     def _combine_items(
         self,
@@ -289,7 +337,8 @@ class _Lowering:
         return f"{self._update.id}{_STAGE}{self._count}"
 
     def _loop(self, tag: str | None) -> str:
-        iname = self._fresh("group" if tags.is_group(tag) else "item" if tag else "block")
+        stem = "group" if tags.is_group(tag) else "item" if tags.is_local(tag) else "block"
+        iname = self._fresh(stem)
         self._tags[iname] = tag
         return iname
 

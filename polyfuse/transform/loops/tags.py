@@ -16,7 +16,7 @@ from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.ordering import forced_nesting, nested
 from polyfuse.transform.core import proved, transform
 from polyfuse.transform.memory.live_ranges import with_separate_live_ranges
-from polyfuse.transform.selection import matching, name_list
+from polyfuse.transform.selection import matching, name_list, one_iname, positive
 from polyfuse.transform.tag_rules import require_distinct_axes
 
 _TAGS = (
@@ -109,6 +109,24 @@ def _with_tag(kernel: Kernel, iname: str, tag: Any) -> Kernel:
             loop.tags_of_type(InameImplementationTag) | loop.tags_of_type(tags.FromAuto)
         )
     loop = loop if parsed is None else loop.tagged(parsed)
+    return kernel.with_entry(entry.copy(inames={**entry.inames, iname: loop}))
+
+
+@transform
+def set_occupancy(kernel: Kernel, iname: str, groups_per_core: int) -> Kernel:
+    """Ask that so many groups fit a GPU's core at once, in the launch that has this hardware loop.
+
+    CUDA's compiler then limits each work-item's registers. Other targets ignore it.
+    """
+    if not tags.is_hardware(kernel.nest.tags[one_iname(kernel, iname)]):
+        raise TransformError(f"The loop {iname} must be tagged g.N or l.N first.")
+    return with_mark(kernel, iname, tags.Occupancy(positive("groups_per_core", groups_per_core)))
+
+
+def with_mark(kernel: Kernel, iname: str, mark: Any) -> Kernel:
+    """The kernel with a tag on a loop that changes no result, in place of any other of its kind."""
+    entry, loop = kernel.entry, kernel.entry.inames[iname]
+    loop = loop.without_tags(loop.tags_of_type(type(mark))).tagged(mark)
     return kernel.with_entry(entry.copy(inames={**entry.inames, iname: loop}))
 
 
