@@ -28,10 +28,12 @@ def extents(node: Expr, shape: Any) -> tuple[Expr, ...]:
     return shape
 
 
-def inside(index: Expr, extent: Expr, integers: frozenset[str]) -> Region | None:
-    """Where an index is in range, or None if that is not an affine condition."""
-    both = p.LogicalAnd((p.Comparison(0, "<=", index), p.Comparison(index, "<", extent)))
-    return regions.to_region(both, integers)
+def inside(
+    index: Expr, extent: Expr, integers: frozenset[str], context: Region | None = None
+) -> Region | None:
+    """Where an index is in range, or None if that is not an affine condition in the context."""
+    value, stop = regions.to_affine(index, integers, context), regions.to_affine(extent, integers)
+    return None if value is None or stop is None else value.nonneg_set() & value.lt_set(stop)
 
 
 def known_inside(index: Expr, extent: Expr, integers: frozenset[str]) -> Region | None:
@@ -68,7 +70,7 @@ class Bounds:
         """The sizes at which an index leaves its range, or None if it is not affine."""
         key = (id(region), repr(index), extent)
         if key not in self._violations:
-            outside = inside(index, extent, self._nest.integers)
+            outside = inside(index, extent, self._nest.integers, region)
             holds = known_inside(index, extent, self._nest.integers) if outside is None else None
             if holds is not None and region.intersect(self._nest.assumptions).is_subset(holds):
                 outside = regions.EVERYWHERE

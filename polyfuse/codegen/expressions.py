@@ -365,6 +365,11 @@ class ExpressionWriter:
             else:
                 condition = test if condition is None else ops.logical("&&", condition, test)
 
+        if lanes and step is None and module.helpers.on_cpu and (rows := lanes.as_rows(flat)):
+            # Gathers from the same rows then share the work of taking the lanes apart.
+            row, first, stride = map(replace(self, first_lane=False).index, rows)
+            if row.width == width:
+                return Address(array, row, width, None, condition, mask, rows=(first, stride))
         if width == 1 or step is None:
             offset = replace(self, first_lane=False).index(flat, in_range=True)
             if offset.width < width:

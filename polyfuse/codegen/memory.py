@@ -18,6 +18,8 @@ from polyfuse.codegen.vector import strided_loads
 from polyfuse.codegen.vector.masked_moves import with_instructions
 from polyfuse.ir.expressions import Expr, call
 
+_FEW_LANES = 4
+
 
 @dataclass(frozen=True)
 class Array:
@@ -59,6 +61,8 @@ class Address:
     """The lanes that may use it."""
     is_aligned: str | None = None
     """In CUDA, a constant that tells if one wide access can reach all lanes."""
+    rows: tuple[Value, Value] | None = None
+    """A vector of offsets counts rows: where the first is, and how far apart they are."""
 
 
 class Memory:
@@ -132,6 +136,7 @@ class Memory:
             return call(self._shuffling_load(address), *arguments)
         if address.step is not None and address.step.constant != 1:
             arguments.append(address.step.code)
+        arguments += (each.code for each in address.rows or ())
         if address.mask is not None:
             arguments.append(address.mask.code)
         return call(self._transfer_function(action, address), *arguments, *stored)
@@ -165,7 +170,11 @@ class Memory:
             f"{self._renderer.pointer(array.space, array.stored, const=is_load)}p",
             f"{at} at",
         ]
-        if step is None:
+        if address.rows is not None:
+            lanes = (self._renderer.lane("at", n) for n in range(width))
+            pattern, places = "rows_", [f"first + {lane} * step" for lane in lanes]
+            parameters += (f"{self._renderer.long} {name}" for name in ("first", "step"))
+        elif step is None:
             pattern, places = "indexed_", [self._renderer.lane("at", n) for n in range(width)]
         elif step.constant == 1:
             pattern, places = "", [f"at + {n}" for n in range(width)]
@@ -239,11 +248,16 @@ class Memory:
             "int number",
         ]
         arguments = [index.code, extent.code, *report]
-        if width == 1:
+        is_scalar = width == 1 or (mask is None and self._helpers.on_cpu and width <= _FEW_LANES)
+        if is_scalar:
             name, result = f"pf_is_inside_{own}", "int"
             # One unsigned comparison tests both ends.
             wide = self._renderer.type_name(np.dtype(np.uint64))
-            test = f"({wide})index < ({wide})(length < 0 ? 0 : length)"
+            # A gather takes the lanes apart anyway.
+            lanes = (
+                [self._renderer.lane("index", n) for n in range(width)] if width > 1 else ["index"]
+            )
+            test = " & ".join(f"(({wide}){x} < ({wide})(length < 0 ? 0 : length))" for x in lanes)
             body = f"if ({test})\n  return 1;\n*status = number;\nreturn 0;"
         else:
             result = self._renderer.type_name(ops.mask_dtype, width)
@@ -267,9 +281,9 @@ class Memory:
         passed = call(self._helpers.define(name, result, parameters, body), *arguments)
         if self._may_leave:
             self._helpers.require(macros.LEAVE_ON_FAILURE)
-            if width == 1:
+            if is_scalar:
                 passed = call("pf_or_leave", passed)
             else:
                 names = (name, self._helpers.fold("|", ops.mask_dtype, width), result)
                 passed = call("pf_all_or_leave", *map(word, names), *arguments)
-        return Value(passed, BOOL, BOOL.dtype, width)
+        return Value(passed, BOOL, BOOL.dtype, 1 if is_scalar else width)

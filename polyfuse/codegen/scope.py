@@ -54,6 +54,17 @@ class Lanes:
             return None if step is None else multiply(step, *others)
         return None
 
+    def as_rows(self, index: Expr) -> tuple[Expr, Expr, Expr] | None:
+        """`row`, `first` and `step` in `first + row*step`, where only `row` varies."""
+        terms = index.children if isinstance(index, p.Sum) else (index,)
+        term, *others = filter(self.varies, terms)
+        factors = term.children if isinstance(term, p.Product) else (term,)
+        row, *more = filter(self.varies, factors)
+        if others or more or row is index:
+            return None
+        first = add(0, *(each for each in terms if each is not term))
+        return row, first, multiply(1, *(each for each in factors if each is not row))
+
 
 @dataclass(frozen=True)
 class Scope:

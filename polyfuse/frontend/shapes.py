@@ -102,10 +102,14 @@ def _temporary_extent(nest: Nest, uses: list[Reference], axis: int) -> Expr:
 
 def _argument_extent(nest: Nest, uses: list[Reference], axis: int, domains: DomainReader) -> Expr:
     """An array that is masked, as in `x[i] if i < k else 0`, is still as long as its loop."""
+    periodic = [use for use in uses if _period(use.index[axis]) is not None]
+    uses = [use for use in uses if use not in periodic]
     largest = [_largest(nest, use.index[axis], use.region) for use in uses]
-    if any(value is None for value in largest):
+    if not uses or any(value is None for value in largest):
         return None
     needed, unmasked = _covering(largest, nest), []
+    if periodic:
+        return needed if all(_period(use.index[axis]) == needed for use in periodic) else None
     for use in uses:
         whole, form = domains.region(use.statement.loops), linear_form(use.index[axis])
         if use.region is not whole and form is not None:
@@ -118,6 +122,12 @@ def _argument_extent(nest: Nest, uses: list[Reference], axis: int, domains: Doma
     # In `a[i] if i < n else b[i-n]`, the condition chooses between arrays with sizes of their own.
     has_own_size = linear_form(needed) is not None and not is_integer(needed)
     return needed if has_own_size and not is_integer(subtract(full, needed)) else full
+
+
+def _period(index: Expr) -> Expr:
+    """The `n` of `(i + 1) % n`."""
+    is_periodic = isinstance(index, p.Remainder) and not is_integer(index.denominator)
+    return index.denominator if is_periodic else None
 
 
 def _covering(largest: list[Affine], nest: Nest) -> Expr:

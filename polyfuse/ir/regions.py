@@ -102,13 +102,15 @@ def rename(region: Region, names: Mapping[str, str]) -> Region:
     return substitute(region, {old: p.Variable(new) for old, new in names.items() if old != new})
 
 
-def substitute(region: Region, values: Mapping[str, Expr]) -> Region:
-    """Replace names by affine expressions, all at once."""
+def substitute(region: Region, values: Mapping[str, Expr], context: Region | None = None) -> Region:
+    """Replace names by affine expressions, all at once. `context` is as for `to_affine`."""
     ties = []
     for position, name in enumerate(region.get_var_names(PARAM)):
         if name in values:
             region = region.set_dim_name(PARAM, position, f"{name}'")
-            ties.append(compare(p.Variable(f"{name}'"), "==", values[name]))
+            value = to_affine(values[name], None, context)
+            assert value is not None, values[name]
+            ties.append(_from_form({f"{name}'": 1}).eq_set(value))
     return without(intersect([region, *ties]), [f"{name}'" for name in values]) if ties else region
 
 

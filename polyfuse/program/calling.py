@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -132,7 +133,7 @@ class CalledByName(ABC):
         return self._final_plan(values | _copies(plan.device, {n: values[n] for n in plan.names}))
 
     def _run(self, values: dict[str, Any], *, expendable: Collection[str] = ()) -> Plan | None:
-        """Returns the plan, unless it ran on copies. Only this call sees the `expendable` ones."""
+        """Returns the plan, unless it needed copies. Only this call sees the `expendable` ones."""
         plan = self._plan(values)
         if isinstance(plan, NeedsCopies):
             names = self._parameters.arrays.keys() & values.keys()
@@ -140,13 +141,17 @@ class CalledByName(ABC):
             to_copy = {*plan.names, *self._overlapping(plan.device, pairs, values)}
         else:
             to_copy = self._overlapping(plan.device, plan.may_overlap, values)
-            if plan.at_risk:
-                to_copy.update(name for name in plan.at_risk if name not in expendable)
+            at_risk = [name for name in plan.at_risk if name not in expendable]
+            to_copy.update(name for name in at_risk if not isinstance(values[name], np.ndarray))
             if not to_copy:
                 if plan is not self.latest_plan:
                     self.latest_plan, self._shortcut = plan, no_shortcut
-                execute(plan, values)
-                return plan
+                if not at_risk:
+                    execute(plan, values)
+                    return plan
+                with _restored_on_failure([values[name] for name in at_risk]):
+                    execute(plan, values)
+                return None
         originals = {name: values[name] for name in to_copy}
         values.update(_copies(plan.device, originals))
         self._run(values, expendable={*expendable, *to_copy})
@@ -214,6 +219,17 @@ class CalledByName(ABC):
             else:
                 return None
         return tuple(key)
+
+
+@contextmanager
+def _restored_on_failure(arrays: Sequence[Any]) -> Iterator[None]:
+    saved = [array.copy("K") for array in arrays]
+    try:
+        yield
+    except BaseException:
+        for array, copy in zip(arrays, saved):
+            array[...] = copy
+        raise
 
 
 def _copies(device: Device, arrays: Mapping[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from polyfuse.analysis.index_arrays import IndexArray, index_arrays
 from polyfuse.analysis.types.inference import infer_types
 from polyfuse.analysis.types.loopy_arithmetic import with_loopy_arithmetic
 from polyfuse.frontend.array_layouts import with_shifted_arrays
@@ -15,6 +16,7 @@ from polyfuse.ir.expressions import Expr
 from polyfuse.ir.kernel import Kernel
 from polyfuse.program import rewriting
 from polyfuse.program.encodings import Encoding, find_encodings, find_matrices_after_vectors
+from polyfuse.program.index_check import index_check
 from polyfuse.program.layouts import Layout
 from polyfuse.program.variants import AutomaticVariants
 from polyfuse.runtime import cache
@@ -38,6 +40,10 @@ class Callee:
         return self._remembered(
             "requirements", lambda: Requirements.of(self.kernel.nest, self.parameters)
         )
+
+    @cached_property
+    def index_arrays(self) -> list[IndexArray] | None:
+        return self._remembered("index arrays", lambda: index_arrays(self.kernel.nest))
 
     def _remembered(self, question: str, find: Callable[[], _Fact]) -> _Fact:
         """With these on disk, a warm start needs no analysis of the kernel."""
@@ -104,6 +110,9 @@ class Library:
         """For arrays that don't lie at the offsets that the kernel declares."""
         key = (callee, "shifts", *shifts.items())
         return self._callee(key, lambda: with_shifted_arrays(callee.kernel, shifts))
+
+    def index_check(self, dtype: np.dtype[Any]) -> Callee:
+        return self._callee(("index check", dtype), lambda: index_check(dtype))
 
     def conversion(
         self, rank: int, dtype: np.dtype[Any], source: Layout | None, target: Layout | None

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
+from copy import copy as shallow_copy
 from typing import Any
 
-from polyfuse.analysis.sizes import evaluate_shape
+from polyfuse.analysis.index_arrays import IndexArray
+from polyfuse.analysis.sizes import evaluate, evaluate_shape
 from polyfuse.program import rewriting
 from polyfuse.program.buffers import Buffers
 from polyfuse.program.execution import HostArray, Plan
@@ -59,10 +62,10 @@ class _Planner:
             copies = _copies_in(operation)
             for copy in copies:
                 self._allot(copy)
-            step = self._step(operation)
-            if isinstance(operation, Invoke) and self._is_worth_rehearsing(step):
-                self._steps.append(self._invoke(operation, rehearsal=True))
-            self._steps.append(step)
+            if isinstance(operation, Invoke):
+                self._add_call(operation)
+            else:
+                self._steps.append(self._step(operation))
             for copy in copies:
                 if last_use[copy] is operation:
                     self._buffers.give_back(self._numbers[copy])
@@ -89,7 +92,7 @@ class _Planner:
         devices = dict.fromkeys(
             [*(s.device for s in steps), *(c.form.device for c in self._numbers)]
         )
-        is_rehearsed = any(step.kind == "check" for step in steps)
+        may_fail = any(step.launcher.checks for step in launches if step.kind != "check")
         return Plan(
             tuple(values),
             tuple(steps),
@@ -102,7 +105,7 @@ class _Planner:
             [(self._numbers[homes[name]], homes[name].form.device, name) for name in flow.outputs],
             bool(situation.owners),
             [(name, other) for name in supplied for other in given if other != name],
-            supplied if any(s.launcher.checks for s in launches) and not is_rehearsed else (),
+            supplied if may_fail else (),
             [step for step in launches[1:] if supplied and (step.scalars or step.numbers)],
         )
 
@@ -113,17 +116,57 @@ class _Planner:
         place = self._numbers[copy], copy.form.device, name
         return HostArray(*place, is_written, is_merged, span, byte_bounds(array)[0])
 
-    def _is_worth_rehearsing(self, step: Step) -> bool:
+    def _add_call(self, operation: Invoke) -> None:
+        """Indices that are checked beforehand need no checks in the loops, and no saved outputs."""
+        checks = self._check_bounds
+        arrays = operation.callee.index_arrays if checks else []
+        if arrays and all(self._can_check_first(operation, each.name) for each in arrays):
+            self._steps[:0] = (self._index_check(operation, each) for each in arrays)
+            checks = False
+        elif arrays != [] and self._is_worth_rehearsing():
+            step = self._invoke(operation, checks=True, rehearsal=True)
+            if step.launcher.checks and step.launcher.variant.generated.can_rehearse:
+                self._steps.append(step)
+                checks = False
+        self._steps.append(self._invoke(operation, checks=checks))
+
+    def _can_check_first(self, operation: Invoke, argument: str) -> bool:
+        """Whether it is a whole, dense array of the caller's, which no call changes."""
+        site, copy = operation.site, operation.copies[argument]
+        placement = self._placement(copy)
+        return (
+            copy.kind == "argument"
+            and copy.array not in self._flow.written
+            and copy.form.device.target.kind == "cpu"
+            and self._dtypes[copy.array].kind in "iu"
+            and not site.is_traced
+            and operation.callee.parameters.arrays[argument].offset == 0
+            and placement.has_strides(dense_strides(placement.shape))
+            and min([placement.span, *self._shapes.sizes[site].values()]) > 0
+        )
+
+    def _index_check(self, operation: Invoke, array: IndexArray) -> Step:
+        copy = operation.copies[array.name]
+        callee, device = self._flow.library.index_check(self._dtypes[copy.array]), copy.form.device
+        count = math.prod(self._placement(copy).shape)
+        extent = evaluate(array.extent, self._shapes.sizes[operation.site])
+        placements = dict.fromkeys(("indices", "found"), Placement((count,), (1,)))
+        placements["table"] = Placement((extent,), (0,))
+        sizes = {"n": count, "extent": extent}
+        launcher = shallow_copy(self._launcher(callee, device, {}, sizes, placements, True, True))
+        launcher.checks = (array.message,) * len(launcher.checks)
+        buffers = [(name, self._numbers[copy]) for name in placements]
+        return LaunchStep("check", device, copy.array, launcher, buffers, {}, ())
+
+    def _is_worth_rehearsing(self) -> bool:
         """Checking the indices first spares a copy of the outputs, but reads the indices twice."""
-        if step.launcher is None or not step.launcher.checks or len(self._flow.sites) > 1:
-            return False
         given = {name: x for name, x in self._values.items() if name in self._flow.uses}
         sizes = {
             name: self._shapes.placements[name].span * x.dtype.itemsize for name, x in given.items()
         }
         written = [size for name, size in sizes.items() if name in self._flow.written]
         is_large = bool(written) and _COPIED_SHARE * sum(written) >= sum(sizes.values())
-        return is_large and step.launcher.variant.generated.can_rehearse
+        return is_large and len(self._flow.sites) == 1
 
     def _allot(self, copy: Copy) -> None:
         if copy in self._numbers:
@@ -151,8 +194,7 @@ class _Planner:
         return self._placement(copy).span * self._dtypes[copy.array].itemsize
 
     def _step(self, operation: Operation) -> Step:
-        if isinstance(operation, Invoke):
-            return self._invoke(operation)
+        assert not isinstance(operation, Invoke)
         target = operation.target
         device, size, number = target.form.device, self._bytes(target), self._numbers[target]
         if isinstance(operation, Clear):
@@ -173,7 +215,7 @@ class _Planner:
             self._buffers.give_back(number)
         return taken
 
-    def _invoke(self, operation: Invoke, *, rehearsal: bool = False) -> Step:
+    def _invoke(self, operation: Invoke, *, checks: bool, rehearsal: bool = False) -> LaunchStep:
         site, callee, copies = operation
         placements = {}
         for use in site.uses:
@@ -183,7 +225,7 @@ class _Planner:
         device, sizes = self._specialized.situation.device_of(site), self._shapes.sizes[site]
         with site.blamed():
             dtypes = argument_types(site, self._dtypes)
-            launcher = self._launcher(callee, device, dtypes, sizes, placements, rehearsal)
+            launcher = self._launcher(callee, device, dtypes, sizes, placements, checks, rehearsal)
         return LaunchStep(
             "check" if rehearsal else "call",
             device,
@@ -228,18 +270,17 @@ class _Planner:
         dtypes: Mapping[str, Any],
         sizes: Mapping[str, int],
         placements: Mapping[str, Any],
+        checks: bool = False,
         rehearsal: bool = False,
     ) -> Launcher:
         types = ((name, kind, type(kind)) for name, kind in dtypes.items())
-        key = (callee, device, rehearsal, *types, *sizes.items(), *placements.values())
+        key = (callee, device, checks, rehearsal, *types, *sizes.items(), *placements.values())
         if key not in self._launchers:
             placed = Placed(callee.parameters, dtypes, sizes, placements)
             if shifts := placed.shifts():
                 callee = self._flow.library.with_shifts(callee, shifts)
                 callee.requirements.check(sizes)
-            variant = placed.variant(
-                callee.variants, device, self._check_bounds, rehearsal=rehearsal
-            )
+            variant = placed.variant(callee.variants, device, checks, rehearsal=rehearsal)
             self._launchers[key] = Launcher(variant, device, sizes, placements)
         return self._launchers[key]
 

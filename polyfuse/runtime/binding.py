@@ -36,6 +36,7 @@ class Placed:
     ) -> Variant:
         signature = self.signature(device, check_bounds)
         variants = variants.for_call(signature, self.sizes, device)
+        signature = replace(signature, rehearsal=rehearsal)
         variant = variants.get(signature, device)
         scratch = (evaluate(scratch.elements, self.sizes) for scratch in variant.generated.scratch)
         if not signature.wide_indices and max(scratch, default=0) >= NARROW_LIMIT:
@@ -43,7 +44,7 @@ class Placed:
             variant = variants.get(signature, device)
         for name in self.sizes.keys() & variant.generated.narrowed.keys():
             require_fit(name, self.sizes[name], variant.generated.narrowed[name])
-        return variants.get(replace(signature, rehearsal=True), device) if rehearsal else variant
+        return variant
 
     def shifts(self) -> dict[str, Expr]:
         """A declared offset counts from the start of the buffer, as in loopy."""

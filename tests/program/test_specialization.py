@@ -72,7 +72,7 @@ def test_each_device_has_its_own_layout(resolver, elsewhere, layout, expected):
 def test_an_index_from_data_is_still_checked_against_the_unpadded_shape(resolver):
     resolver("cpu", lambda role, dtype, target: TILES)
     gather = pf.Program([pf.make_kernel(MATRIX, "y[i,j] = x[ix[i],j]")], roles={"x": "left"})
-    assert kinds(gather.plan(x=integers(4, 5), ix=[3])) == "call"
+    assert kinds(gather.plan(x=integers(4, 5), ix=[3])) == "check call"
     with pytest.raises(pf.ArgumentError, match="ix"):
         gather(x=integers(4, 5), ix=[4])
 

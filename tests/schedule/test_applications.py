@@ -154,3 +154,18 @@ def test_nested_choices_among_loads_stay_short():
     assert (
         pf.compile(pf.tag_inames(kernel, "i:vec"))(x=x, ix=ix) == pf.compile(kernel)(x=x, ix=ix)
     ).all()
+
+
+def test_a_scatter_through_lists_of_any_length():
+    text = "for i,k\n <> j = near[i,k]\n f[i] += x[j]\n f[j] -= x[i]\n end"
+    kernel = pf.make_kernel("{[i,k]: 0<=i<n and 0<=k<count[i]}", text)
+    chunked = pf.compile(pf.chunk_iname(kernel, "i", 3))
+    near, count, x = np.arange(21).reshape(7, 3) % 7, np.arange(7) % 4, np.arange(7.0) ** 2
+    arguments = {"near": near, "count": count, "x": x}
+    expected = pf.compile(kernel)(**arguments, f=np.zeros(7))
+    assert expected.any() and (chunked(**arguments, f=np.zeros(7)) == expected).all()
+
+
+def test_a_periodic_array_has_the_length_of_its_other_accesses():
+    kernel = pf.jit(pf.make_kernel("{[i]: 0<=i<n}", "y[i] = x[(i+1) % n] - x[i]"))
+    assert list(kernel(x=np.array([1.0, 4, 9]))) == [3, 5, -8]

@@ -105,10 +105,12 @@ class Correspondence:
             if self.old.nest.bound_variables(anchor.old) or self.new.nest.bound_variables(
                 statement
             ):
-                expected = regions.substitute(
-                    anchor.old.region, dict(zip(anchor.old.loops, anchor.values))
+                values, runs = (
+                    dict(zip(anchor.old.loops, anchor.values)),
+                    self.new.region(statement),
                 )
-                if not expected.intersect(self.new.region(statement)).is_equal(statement.region):
+                expected = regions.substitute(anchor.old.region, values, runs)
+                if not expected.intersect(runs).is_equal(statement.region):
                     raise Violation(
                         f"The loop bounds of `{abbreviated(anchor.old)}` depend on data, and have "
                         "changed.",

@@ -357,6 +357,25 @@ def negation(condition: Expr) -> Expr:
     return apply("invert", BOOL, condition)
 
 
+def wrapped(index: Expr, extent: Expr) -> Expr:
+    """A negative index counts from the end."""
+    if interval_of(index)[0] >= 0:
+        return index
+    return where(compare("less", index, 0), index + extent, index)
+
+
+def as_wrapped(value: Expr) -> tuple[Expr, Expr] | None:
+    """The arguments from which `wrapped` makes this value."""
+    if isinstance(value, Apply) and value.name == "where" and value.dtype == INDEX:
+        test, from_end, index = value.operands
+        return (index, from_end - index) if test == compare("less", index, 0) else None
+    return None
+
+
+def is_inside(index: Expr, extent: Expr) -> Expr:
+    return all_of(compare("greater_equal", index, 0), compare("less", index, extent))
+
+
 def rewrite(expr: Expr, rule: Callable[[Node], Expr | None]) -> Expr:
     """From the root down. Where `rule` gives a replacement, that is not visited."""
     done: dict[Expr, Expr] = {}

@@ -4,11 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from itertools import pairwise
 from textwrap import indent
 from typing import Any
 
 from polyfuse.imperative.ir.buffers import Buffer, Input, origins
-from polyfuse.imperative.ir.expressions import INDEX, Apply, Expr, Var, dtype_of, interval_of
+from polyfuse.imperative.ir.expressions import (
+    INDEX,
+    Apply,
+    Expr,
+    Var,
+    as_wrapped,
+    dtype_of,
+    interval_of,
+    is_inside,
+)
 from polyfuse.imperative.ir.statements import (
     Accumulate,
     Allocate,
@@ -112,7 +122,16 @@ class Source:
         )
 
     def _block(self, block: Block) -> str:
-        lines = (getattr(self, f"_{type(each).__name__}")(each) for each in block)
+        lines = [getattr(self, f"_{type(each).__name__}")(each) for each in block]
+        for position, (let, check) in enumerate(pairwise(block)):
+            if isinstance(let, Let) and (found := as_wrapped(let.value)):
+                at, (index, extent) = let.variable, found
+                if isinstance(check, Check) and check.condition == is_inside(at, extent):
+                    # One comparison passes an index that is in range and counts from the start.
+                    test = f"pf_unlikely((u64){at} >= (u64){self.print(extent)})"
+                    slow = indent("\n".join(lines[position : position + 2]), "  ")
+                    first = f"{at} = {self.print(index)};"
+                    lines[position : position + 2] = first, f"if ({test}) {{\n{slow}\n}}"
         return "\n".join(filter(None, lines))
 
     def _nested(self, head: str, block: Block, first: str = "") -> str:

@@ -19,8 +19,10 @@ from polyfuse.imperative.ir.expressions import (
     cast,
     compare,
     interval_of,
+    is_inside,
     limits,
     where,
+    wrapped,
 )
 from polyfuse.imperative.ir.facts import Guarding
 from polyfuse.imperative.ir.statements import Store
@@ -74,20 +76,11 @@ def position(index: Expr, extent: Expr, axis: int) -> Expr:
     if build.is_trusted and not isinstance(index, int):
         return index
     if (is_negative := build.decide(compare("less", index, 0), Guarding.ANY)) is None:
-        at: Expr = build.shared(_wrapped(index, extent), "at", limits(INDEX))
+        at: Expr = build.shared(wrapped(index, extent), "at", limits(INDEX))
     else:
         at = index + extent if is_negative else index
-    is_inside = all_of(compare("greater_equal", at, 0), compare("less", at, extent))
-    build.require(is_inside, _out_of_bounds(axis), index, extent)
+    build.require(is_inside(at, extent), _out_of_bounds(axis), index, extent)
     return at
-
-
-def _wrapped(index: Expr, extent: Expr) -> Expr:
-    return (
-        index
-        if interval_of(index)[0] >= 0
-        else where(compare("less", index, 0), index + extent, index)
-    )
 
 
 def trip_count(start: Expr, stop: Expr, step: Expr) -> Expr:
@@ -187,7 +180,7 @@ def _checked(indices: Array, shape: Shape, extent: Expr, axis: int) -> Callable[
         wrong = build.let(Reduce("bitwise_or", axes, apply("invert", BOOL, is_inside)))
         message = f"an index is out of bounds for axis {axis} with size {{}}"
         build.require(apply("invert", BOOL, wrong), raises(IndexError, message), extent)
-    return lambda at: _wrapped(cast(own.at(at), INDEX), extent)
+    return lambda at: wrapped(cast(own.at(at), INDEX), extent)
 
 
 def _subscript(array: Array, key: Any) -> _Subscript:

@@ -17,6 +17,7 @@ from polyfuse.imperative.ir.expressions import (
     Expr,
     Var,
     all_of,
+    as_wrapped,
     compare,
     dtype_of,
     loads_of,
@@ -88,8 +89,8 @@ class _Speculation:
         values: dict[Expr, Expr] = {}
         for original in loop.body:
             for statement in with_values([original], values):
-                index = _unwrapped(statement.value) if isinstance(statement, Let) else None
-                if index is not None and self._settles(compare("greater_equal", index, 0)):
+                found = as_wrapped(statement.value) if isinstance(statement, Let) else None
+                if found and self._settles(compare("greater_equal", index := found[0], 0)):
                     # It stays, as the address of a view may need it.
                     values[statement.assigned[0]] = index
                     self.body.append(Let(statement.assigned[0], index))
@@ -151,11 +152,3 @@ def _conjuncts(condition: Expr) -> Iterator[Expr]:
             yield from _conjuncts(operand)
     else:
         yield condition
-
-
-def _unwrapped(value: Expr) -> Expr | None:
-    """The `i` of `i + n if i < 0 else i`."""
-    if isinstance(value, Apply) and value.name == "where" and value.dtype == INDEX:
-        test, _, index = value.operands
-        return index if test == compare("less", index, 0) else None
-    return None
