@@ -1,7 +1,36 @@
 """Loopy's protocol for the functions that a kernel calls."""
 
-from loopy import PreambleInfo
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from constantdict import constantdict
+from loopy import NumpyType, PreambleInfo
 from loopy.codegen import SeenFunction
 from loopy.library.random123 import get_random123_callables
 from loopy.symbolic import ResolvedFunction, SubArrayRef
 from loopy.translation_unit import make_clbl_inf_ctx
+
+
+def is_built_in(function: Any) -> bool:
+    return type(function).__module__.startswith(("loopy.library.", "loopy.target."))
+
+
+def with_types(function: Any, dtypes: Iterable[Any], table: Mapping[str, Any]) -> Any:
+    """A `ScalarCallable` for arguments of these NumPy types. `table` has what it may call."""
+    context = make_clbl_inf_ctx(constantdict(table), frozenset())
+    return function.with_types(dict(enumerate(map(NumpyType, dtypes))), context)[0]
+
+
+def preambles_of(
+    kernel: Any, dtypes: Iterable[Any], calls: Iterable[tuple[str, Sequence[Any], Any]]
+) -> list[tuple[Any, str]]:
+    """Tags and texts, for code with these types and calls: names, argument types, result types."""
+    seen = {
+        SeenFunction(name, name, tuple(map(NumpyType, arguments)), (NumpyType(result),))
+        for name, arguments, result in calls
+    }
+    info = PreambleInfo(kernel, set(map(NumpyType, dtypes)), seen, set(), None)
+    generated = (pair for generator in kernel.preamble_generators for pair in generator(info))
+    return [*kernel.preambles, *generated]

@@ -11,19 +11,15 @@ from loopy import (
     for_each_kernel,
     generate_code_v2,
     generate_header,
-    get_one_linearized_kernel,
     inline_callable_kernel,
-    linearize,
     make_kernel,
     merge,
-    preprocess_program,
     realize_reduction,
     register_callable,
     rename_argument,
     rename_callable,
-    schedule,
 )
-from loopy.diagnostic import AutomaticTestFailure, MissingBarrierError
+from loopy.diagnostic import AutomaticTestFailure
 from loopy.symbolic import pw_aff_to_expr
 from loopy.tools import LoopyKeyBuilder
 from loopy.version import DATA_MODEL_VERSION

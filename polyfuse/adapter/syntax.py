@@ -1,5 +1,7 @@
 """Loopy's parsers, of expressions, instructions and matches."""
 
+from typing import Any
+
 from loopy import MOST_RECENT_LANGUAGE_VERSION
 from loopy.kernel.creation import (
     ELIF_RE,
@@ -24,3 +26,8 @@ from loopy.symbolic import (
     VarToTaggedVarMapper,
 )
 from loopy.transform.instruction import uniquify_instruction_ids
+
+
+def matching_ids(kernel: Any, match: Any) -> set[str]:
+    matches = parse_stack_match(match)
+    return {insn.id for insn in kernel.instructions if matches(kernel, insn, ())}

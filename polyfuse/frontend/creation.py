@@ -13,6 +13,7 @@ import islpy as isl
 from constantdict import constantdict
 
 from polyfuse.adapter import CInstruction, CTarget, LoopyError, OpenCLTarget, TargetBase, library
+from polyfuse.adapter.domains import assumptions_of, with_sets
 from polyfuse.adapter.syntax import (
     MOST_RECENT_LANGUAGE_VERSION,
     resolve_dependencies,
@@ -174,7 +175,7 @@ def _empty_unit(options: Mapping[str, Any]) -> Any:
     except (LoopyError, TypeError, ValueError) as error:
         raise KernelError(f"make_kernel: {first_line(error)}") from error
     entry = unit.default_entrypoint
-    return unit.with_kernel(entry.copy(assumptions=read_assumptions(assumptions or "")))
+    return unit.with_kernel(with_sets(entry, assumptions=read_assumptions(assumptions or "")))
 
 
 def read_assumptions(assumptions: Any) -> Any:
@@ -269,7 +270,7 @@ def _check_spelling(
     spelling.check_declarations(unused, declarations.temporaries)
     spelling.check_targets(declarations.temporaries)
     known = (sizes | spelling.used | declarations.names).difference(written.inames)
-    for name in sorted(set(empty.assumptions.get_var_names(PARAM)) - known):
+    for name in sorted(set(assumptions_of(empty).get_var_names(PARAM)) - known):
         raise KernelError(f"In the assumptions: {unknown_name('size', name, sizes or known)}")
     loops = {line.insn.within_inames for line in lines}
     if loops and all(map(written.is_contradictory, loops)):

@@ -21,6 +21,7 @@ from polyfuse.adapter import (
     auto,
     to_loopy_type,
 )
+from polyfuse.adapter.domains import assumptions_of, with_sets
 from polyfuse.adapter.layouts import (
     ArrayBase,
     ComputedStrideArrayDimTag,
@@ -121,7 +122,7 @@ class Declarations:
         indexed = {name_of(n) for n in nodes if is_reference(n) and not isinstance(n, p.Variable)}
         read = set().union(*(read_names(insn, draft.rules) for insn in instructions))
         check_fields(draft.base.entry)
-        sizes = {*sizes, *draft.base.entry.assumptions.get_var_names(regions.PARAM)}
+        sizes = {*sizes, *assumptions_of(draft.base.entry).get_var_names(regions.PARAM)}
         sizes |= self.layout_names
         for name in sorted((written | indexed | self.names) & set(draft.loop_order)):
             raise KernelError(f"{name!r} is an iname, so it can't also be a variable.")
@@ -269,11 +270,11 @@ def with_offset_arguments(args: list[Any]) -> list[Any]:
 
 def with_assumed_sizes(entry: Any) -> Any:
     """No call could check what is assumed of a temporary, so nothing relies on that."""
-    names = entry.temporary_variables.keys() & entry.assumptions.get_var_dict()
+    names = entry.temporary_variables.keys() & assumptions_of(entry).get_var_dict()
     if not names:
         return entry
-    rest = regions.without(entry.assumptions.params().to_set(), names)
-    return entry.copy(assumptions=rest.simple_hull())
+    rest = regions.without(assumptions_of(entry).params().to_set(), names)
+    return with_sets(entry, assumptions=rest.simple_hull())
 
 
 def with_inferred_shapes(kernel: Kernel) -> Kernel:

@@ -14,7 +14,7 @@ import numpy as np
 from constantdict import constantdict
 
 from polyfuse.adapter import LoopyError, NumpyType, PyOpenCLTarget, ScalarCallable
-from polyfuse.adapter.callables import make_clbl_inf_ctx
+from polyfuse.adapter.callables import with_types
 from polyfuse.errors import KernelError, first_line
 from polyfuse.frontend.records import DType, fields_of, is_record
 
@@ -98,10 +98,8 @@ class Result:
 
     def specialized(self, arguments: Sequence[DType]) -> Any:
         """The callee for one argument type each."""
-        given = {n: NumpyType(dtype) for n, dtype in enumerate(arguments)}
-        context = make_clbl_inf_ctx(constantdict({self.callee.name: self.callee}), frozenset())
         try:
-            callee, _ = self.callee.with_types(given, context)
+            callee = with_types(self.callee, arguments, {self.callee.name: self.callee})
         except LoopyError as error:
             raise KernelError(
                 f"In the call of {self.callee.name!r}: {first_line(error)}"

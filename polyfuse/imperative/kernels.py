@@ -12,6 +12,7 @@ import pymbolic.primitives as p
 from pytools import UniqueNameGenerator
 
 from polyfuse.adapter import GlobalArg, TemporaryVariable, ValueArg
+from polyfuse.adapter.domains import with_sets
 from polyfuse.frontend.creation import make_kernel
 from polyfuse.imperative.ir.buffers import Buffer
 from polyfuse.imperative.ir.expressions import (
@@ -120,7 +121,7 @@ class KernelWriter:
         kernel = draft.build()
         if assumed.is_equal(regions.EVERYWHERE):
             return kernel
-        return kernel.with_entry(kernel.entry.copy(assumptions=assumed.get_basic_sets()[0]))
+        return kernel.with_entry(with_sets(kernel.entry, assumptions=assumed.get_basic_sets()[0]))
 
     def _assumption(self, claim: Expr) -> Any:
         value = self._expression(substitute(claim, self._equal))

@@ -9,6 +9,7 @@ import pymbolic.primitives as p
 from constantdict import constantdict
 
 from polyfuse.adapter import Assignment, Reduction
+from polyfuse.adapter.domains import domains_of, with_sets
 from polyfuse.adapter.tags import Iname
 from polyfuse.errors import KernelError
 from polyfuse.ir import regions
@@ -77,7 +78,7 @@ class Draft:
         self.iname_tags = {name: iname.tags for name, iname in entry.inames.items()}
         self.fresh_name = entry.get_var_name_generator()
         self.fresh_id = entry.get_instruction_id_generator()
-        domains = DomainReader(entry.domains)
+        domains = DomainReader(domains_of(entry))
         self._sizes = integer_arguments(entry)
         integers = self._sizes.union(kernel.loop_order)
         self.items = []
@@ -111,7 +112,8 @@ class Draft:
         reader = DomainReader(domains)
         gone = set(self.base.loop_order) - used
         stale = rules_that_mention(self.rules, gone)
-        entry = self.base.entry.copy(
+        entry = with_sets(
+            self.base.entry,
             domains=domains,
             inames={name: Iname(name, self.iname_tags.get(name, frozenset())) for name in order},
             instructions=[self._guarded(item, reader) for item in self.items],

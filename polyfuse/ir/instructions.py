@@ -16,6 +16,7 @@ from polyfuse.adapter import (
     MultiAssignmentBase,
     Reduction,
 )
+from polyfuse.adapter.domains import domains_of
 from polyfuse.ir.expressions import Expr, free_names, name_of, operands
 from polyfuse.ir.rules import expand_rules
 
@@ -98,7 +99,7 @@ def with_dependencies(kernel: Any, *, chained: bool = False) -> Any:
     instructions, variables = kernel.instructions, kernel.all_variable_names()
     bounds = {
         iname: set(domain.get_var_dict()) & kernel.temporary_variables.keys()
-        for domain in kernel.domains
+        for domain in domains_of(kernel)
         for iname in domain.get_var_dict()
     }
     accesses = []

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 import pymbolic.primitives as p
 
 from polyfuse.adapter import AddressSpace, TemporaryVariable, ValueArg, auto
+from polyfuse.adapter.domains import assumptions_of, domains_of
 from polyfuse.errors import KernelError, TransformError
 from polyfuse.ir import limits, regions, tags
 from polyfuse.ir.expressions import Expr, free_names, indices, linear_form, subtract, walk
@@ -66,8 +67,8 @@ def _starts_at_zero(values: Region, iname: str) -> bool:
 
 def integer_arguments(kernel: Any) -> frozenset[str]:
     """The scalar arguments of a loopy kernel that are known to be integers."""
-    used = {name for domain in kernel.domains for name in domain.get_var_names(regions.PARAM)}
-    used.update(kernel.assumptions.get_var_names(regions.PARAM))
+    used = {name for domain in domains_of(kernel) for name in domain.get_var_names(regions.PARAM)}
+    used.update(assumptions_of(kernel).get_var_names(regions.PARAM))
     for insn in kernel.instructions:
         for node in walk(expressions_of(insn, kernel.substitutions)):
             if isinstance(node, p.Subscript):
@@ -154,7 +155,7 @@ class Nest:
 
     @cached_property
     def assumptions(self) -> Region:
-        return self.kernel.assumptions.to_set()
+        return assumptions_of(self.kernel).to_set()
 
     @cached_property
     def arrays(self) -> Mapping[str, Any]:
@@ -275,8 +276,8 @@ class Nest:
 def index_names(nest: Nest) -> frozenset[str]:
     """The inames, and the scalars that give a loop's extent, an array's layout or an offset."""
     kernel = nest.kernel
-    sizes = set(kernel.assumptions.get_var_names(regions.PARAM))
-    for domain in kernel.domains:
+    sizes = set(assumptions_of(kernel).get_var_names(regions.PARAM))
+    for domain in domains_of(kernel):
         sizes.update(domain.get_var_names(regions.PARAM))
     for array in nest.arrays.values():
         strides = [getattr(tag, "stride", None) for tag in array.dim_tags or ()]

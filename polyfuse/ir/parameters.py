@@ -10,6 +10,7 @@ import numpy as np
 import pymbolic.primitives as p
 
 from polyfuse.adapter import ValueArg
+from polyfuse.adapter.domains import with_sets
 from polyfuse.errors import KernelError, unknown_name
 from polyfuse.ir import regions
 from polyfuse.ir.conversions import as_value, is_mark, is_negative_product
@@ -110,4 +111,4 @@ def fix_values(kernel: Kernel, values: Mapping[str, Any]) -> Kernel:
     draft.args = [resized(arg) for arg in draft.args if arg.name not in values]
     draft.temporaries = {name: resized(tv) for name, tv in draft.temporaries.items()}
     result = draft.build()
-    return result.with_entry(result.entry.copy(assumptions=assumptions.get_basic_sets()[0]))
+    return result.with_entry(with_sets(result.entry, assumptions=assumptions.get_basic_sets()[0]))

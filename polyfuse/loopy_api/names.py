@@ -6,8 +6,9 @@ from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
 
-from polyfuse.adapter import LoopKernel, library, make_program
-from polyfuse.adapter.library import PUBLIC_NAMES, KernelState, public
+from polyfuse.adapter import LoopKernel
+from polyfuse.adapter.library import PUBLIC_NAMES, public
+from polyfuse.adapter.linearization import linearized, preprocessed
 from polyfuse.ir.kernel import Kernel
 from polyfuse.loopy_api import callables, generation, transforms
 from polyfuse.loopy_io.from_loopy import as_kernel
@@ -87,11 +88,7 @@ def _linearizer(function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def linearize(kernel: Any, callables_table: Any, *args: Any, **kwargs: Any) -> Any:
         entry = to_loopy(kernel).default_entrypoint if isinstance(kernel, Kernel) else kernel
-        if entry.state < KernelState.PREPROCESSED:
-            unit = make_program(entry).copy(callables_table=callables_table)
-            unit = library.preprocess_program(unit.with_kernel(entry).with_entrypoints(entry.name))
-            entry, callables_table = unit[entry.name], unit.callables_table
-        return function(entry, callables_table, *args, **kwargs)
+        return function(*preprocessed(entry, callables_table), *args, **kwargs)
 
     return linearize
 
@@ -105,16 +102,12 @@ def _parser(function: Callable[..., Any]) -> Callable[..., Any]:
     return parse
 
 
-def _linearized(kernel: Kernel) -> Any:
-    return library.linearize(library.preprocess_program(to_loopy(kernel))).default_entrypoint
-
-
 _ADAPTERS: tuple[tuple[Any, Callable[..., Any]], ...] = (
     (_LOWERING.split(), _done_later),
     (LOOPY_TRANSFORMS, _checked),
     (_OF_A_UNIT.split(), _taking(to_loopy)),
     (_OF_A_KERNEL.split(), _taking(lambda kernel: to_loopy(kernel).default_entrypoint)),
-    (_OF_A_LINEARIZED_KERNEL.split(), _taking(_linearized)),
+    (_OF_A_LINEARIZED_KERNEL.split(), _taking(lambda kernel: linearized(to_loopy(kernel)))),
     (_LINEARIZERS.split(), _linearizer),
     (_PARSERS.split(), _parser),
 )

@@ -11,6 +11,7 @@ from constantdict import constantdict
 from pytools import UniqueNameGenerator
 
 from polyfuse.adapter import AddressSpace, Assignment, BarrierInstruction, LinearSubscript
+from polyfuse.adapter.domains import with_sets
 from polyfuse.adapter.tags import Iname, parse_tag
 from polyfuse.errors import KernelError
 from polyfuse.frontend.shapes import with_shape
@@ -71,8 +72,8 @@ def _is_a_tree(kernel: Any, domains: Sequence[Any]) -> bool:
     """Whether loopy finds the domain of each iname that another domain names above that one."""
     inames = [set(domain.get_var_names(regions.SET)) for domain in domains]
     every = set().union(*inames)
-    bare = kernel.copy(
-        domains=domains, instructions=[], inames=constantdict(), temporary_variables={}
+    bare = with_sets(
+        kernel, domains=domains, instructions=[], inames=constantdict(), temporary_variables={}
     )
     return all(
         every.intersection(domain.get_var_names(regions.PARAM))
@@ -242,7 +243,8 @@ class _Builder:
                 copies = (copies_along(nest, name, axis) for axis in home.axes)
                 temporary = with_shape(temporary, (*copies, *temporary.shape), "C")
             temporaries[name] = temporary.copy(address_space=home.space)
-        kernel = nest.kernel.copy(
+        kernel = with_sets(
+            nest.kernel,
             domains=domains,
             inames=constantdict(inames),
             instructions=[self._instruction(s, reader) for s in self._statements],

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -26,12 +25,19 @@ from polyfuse.adapter import (
     TranslationUnit,
     TypeCast,
     ValueArg,
-    library,
     make_program,
     to_loopy_type,
 )
-from polyfuse.adapter.callables import ResolvedFunction
-from polyfuse.adapter.library import CacheMode, KernelState, MissingBarrierError, schedule
+from polyfuse.adapter.callables import ResolvedFunction, is_built_in
+from polyfuse.adapter.library import KernelState
+from polyfuse.adapter.linearization import (
+    Barrier,
+    EnterLoop,
+    LeaveLoop,
+    MissingBarrierError,
+    RunInstruction,
+    linearization_of,
+)
 from polyfuse.errors import KernelError, PolyfuseError, first_line, unknown_name
 from polyfuse.frontend.array_layouts import (
     with_declared_layouts,
@@ -110,11 +116,7 @@ def _with_foreign_code(unit: Any) -> Any:
 def _unresolved(unit: Any) -> Any:
     """Calls of loopy's built-in functions by their names again, and NaN nodes as numbers."""
     entry, table = unit.default_entrypoint, unit.callables_table
-    built_in = {
-        key: function.name
-        for key, function in table.items()
-        if type(function).__module__.startswith(("loopy.library.", "loopy.target."))
-    }
+    built_in = {key: function.name for key, function in table.items() if is_built_in(function)}
 
     def rule(node: Expr) -> Expr | None:
         if isinstance(node, p.NaN):
@@ -248,13 +250,7 @@ def _loopy_order(unit: Any) -> tuple[list[Instruction], list[str]]:
     entry = unit.default_entrypoint
     items = entry.linearization
     if items is None:
-        with CacheMode(False), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            ready = library.preprocess_program(make_program(_skeleton(entry)))
-            linear = library.get_one_linearized_kernel(
-                ready.default_entrypoint, ready.callables_table
-            )
-        items = linear.linearization
+        items = linearization_of(_skeleton(entry))
 
     fresh_id = entry.get_instruction_id_generator()
     instructions: list[Instruction] = []
@@ -262,15 +258,15 @@ def _loopy_order(unit: Any) -> tuple[list[Instruction], list[str]]:
     pairs: set[tuple[str, str]] = set()
     entered: list[str] = []
     for position, item in enumerate(items):
-        if isinstance(item, schedule.EnterLoop):
+        if isinstance(item, EnterLoop):
             open_loops.append(item.iname)
             entered.append(item.iname)
             pairs.update(pairwise(iname for iname in open_loops if iname in entry.inames))
-        elif isinstance(item, schedule.LeaveLoop):
+        elif isinstance(item, LeaveLoop):
             open_loops.pop()
-        elif isinstance(item, schedule.RunInstruction) and item.insn_id in entry.id_to_insn:
+        elif isinstance(item, RunInstruction) and item.insn_id in entry.id_to_insn:
             instructions.append(entry.id_to_insn[item.insn_id])
-        elif isinstance(item, schedule.Barrier):
+        elif isinstance(item, Barrier):
             # A barrier ends the parallel loops that it spans, whatever inames it was written in.
             loops = set(open_loops)
             if item.synchronization_kind == "local":

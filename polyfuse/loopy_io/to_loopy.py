@@ -12,6 +12,7 @@ import pymbolic.primitives as p
 from constantdict import constantdict
 
 from polyfuse.adapter import AddressSpace, Reduction
+from polyfuse.adapter.domains import assumptions_of, domains_of, with_sets
 from polyfuse.adapter.layouts import VectorArrayDimTag
 from polyfuse.ir import limits, tags
 from polyfuse.ir.arithmetic_marks import NumpyArithmetic, mark_of
@@ -185,10 +186,10 @@ def _with_plain_sizes(nest: Nest, kernel: Any) -> Any:
     if any(isinstance(node, p.Max | p.Min | p.If) for node in walk(shapes)):
         options = options.copy(enforce_array_accesses_within_bounds="no_check")
     # Its counts fail on an assumption about a size that no domain names.
-    domains = list(kernel.domains)
-    if domains and not kernel.outer_params().issuperset(kernel.assumptions.get_var_dict()):
-        domains[0] = domains[0].align_params(kernel.assumptions.space)
-    return kernel.copy(args=args, options=options, domains=domains)
+    domains = list(domains_of(kernel))
+    if domains and not kernel.outer_params().issuperset(assumptions_of(kernel).get_var_dict()):
+        domains[0] = domains[0].align_params(assumptions_of(kernel).space)
+    return with_sets(kernel, args=args, options=options, domains=domains)
 
 
 def _without_more_barriers(kernel: Any, memory: str) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import pymbolic.primitives as p
 
 from polyfuse.adapter import Assignment, ValueArg, type_cast
+from polyfuse.adapter.domains import with_sets
 from polyfuse.analysis.sizes import default_sizes
 from polyfuse.errors import ArgumentError
 from polyfuse.frontend.shapes import with_shape
@@ -65,7 +66,7 @@ def renamed(kernel: Kernel, names: Mapping[str, str]) -> Kernel:
     draft.args = list(map(moved, draft.args))
     draft.temporaries = {name: moved(temporary) for name, temporary in draft.temporaries.items()}
     assumptions = regions.rename(kernel.nest.assumptions, names).get_basic_sets()[0]
-    draft.base = kernel.with_entry(kernel.entry.copy(assumptions=assumptions))
+    draft.base = kernel.with_entry(with_sets(kernel.entry, assumptions=assumptions))
     return draft.build()
 
 

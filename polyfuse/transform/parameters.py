@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from polyfuse.adapter import ValueArg, to_loopy_type
+from polyfuse.adapter.domains import with_sets
 from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.types.assumptions import require_assumptions
 from polyfuse.analysis.types.inference import infer_types
@@ -113,4 +114,4 @@ def assume(kernel: Kernel, assumptions: Any) -> Kernel:
     both = kernel.nest.assumptions.intersect(added)
     if both.is_empty():
         raise TransformError("This contradicts the kernel's earlier assumptions.")
-    return kernel.with_entry(kernel.entry.copy(assumptions=both.get_basic_sets()[0]))
+    return kernel.with_entry(with_sets(kernel.entry, assumptions=both.get_basic_sets()[0]))

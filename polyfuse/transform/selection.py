@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from polyfuse.adapter import AddressSpace, LoopyError, auto
-from polyfuse.adapter.syntax import parse_stack_match
+from polyfuse.adapter.syntax import matching_ids
 from polyfuse.errors import TransformError, first_line, unknown_name
 from polyfuse.ir.draft import Draft
 from polyfuse.ir.expressions import is_integer
@@ -92,8 +92,7 @@ def matching(kernel: Kernel, within: Any) -> set[str]:
     """The ids of the instructions that a loopy match expression selects. None selects all."""
     entry = kernel.entry
     try:
-        matches = parse_stack_match(within)
-        ids = {insn.id for insn in entry.instructions if matches(entry, insn, ())}
+        ids = matching_ids(entry, within)
     except Exception as error:  # Loopy's lexer and parser share no base class.
         reason = first_line(error) if isinstance(error, LoopyError) else "it has a syntax error"
         raise TransformError(

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pymbolic.primitives as p
 
-from polyfuse.adapter import LoopyError, NumpyType, ScalarCallable, ValueArg, auto
-from polyfuse.adapter.callables import make_clbl_inf_ctx
+from polyfuse.adapter import LoopyError, ScalarCallable, ValueArg, auto
+from polyfuse.adapter.callables import with_types
 from polyfuse.analysis.types.promotion import (
     BOOL,
     COUNT,
@@ -148,10 +148,9 @@ class Types:
             raise KernelError(
                 f"{function!r} is a kernel. Inline it with lp.inline_callable_kernel."
             )
-        given = {position: NumpyType(type_.dtype) for position, type_ in enumerate(arguments)}
-        context = make_clbl_inf_ctx(self.callables, frozenset())
         try:
-            result, _ = self.callables[function].with_types(given, context)
+            dtypes = (type_.dtype for type_ in arguments)
+            result = with_types(self.callables[function], dtypes, self.callables)
         except LoopyError as error:
             raise KernelError(f"In the call of {function!r}: {first_line(error)}") from error
         if (result.arg_id_to_dtype or {}).get(-1) is None:

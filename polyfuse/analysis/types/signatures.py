@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from polyfuse.adapter import NumpyType
-from polyfuse.adapter.callables import PreambleInfo, SeenFunction
+from polyfuse.adapter.callables import preambles_of
 from polyfuse.analysis.types.promotion import BOOL, WEAK_FLOAT, Type, common, floating, promote
 from polyfuse.errors import KernelError
 from polyfuse.ir import device_functions, functions
@@ -44,13 +43,12 @@ def signature(kernel: Any, name: str, arguments: Sequence[Type]) -> Signature | 
     return _of_builtin(name, arguments)
 
 
-def _preambles(kernel: Any, name: str, arguments: Sequence[Type]) -> Iterator[str]:
-    yield from (text for _, text in kernel.preambles)
-    dtypes = tuple(NumpyType(type_.dtype) for type_ in _generic(arguments).parameters)
-    seen = SeenFunction(name, name, dtypes, (NumpyType(_generic(arguments).result.dtype),))
-    for generator in kernel.preamble_generators:
-        info = PreambleInfo(kernel, set(dtypes), {seen}, set(), None)
-        yield from (text for _, text in generator(info))
+def _preambles(kernel: Any, name: str, arguments: Sequence[Type]) -> list[str]:
+    generic = _generic(arguments)
+    dtypes = [type_.dtype for type_ in generic.parameters]
+    return [
+        text for _, text in preambles_of(kernel, dtypes, [(name, dtypes, generic.result.dtype)])
+    ]
 
 
 def _generic(arguments: Sequence[Type]) -> Signature:

@@ -13,6 +13,7 @@ import islpy as isl
 import pymbolic.primitives as p
 
 from polyfuse.adapter import CallInstruction, TranslationUnit, library
+from polyfuse.adapter.domains import domains_of
 from polyfuse.adapter.library import PUBLIC_NAMES, CacheMode, public
 from polyfuse.analysis.checker.rounding import retyping
 from polyfuse.analysis.violations import Violation
@@ -109,7 +110,7 @@ def _apply_checked(kernel: Kernel, run: Callable[[Any], Any], functions: Any) ->
 
     before = kernel
     origins: Origins = {}
-    kept_loops = entry.domains == given.domains and all(
+    kept_loops = domains_of(entry) == domains_of(given) and all(
         insn.within_inames == given.id_to_insn.get(insn.id, insn).within_inames
         for insn in entry.instructions
     )

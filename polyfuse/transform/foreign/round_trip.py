@@ -9,6 +9,7 @@ from typing import Any
 
 import pymbolic.primitives as p
 
+from polyfuse.adapter.domains import domains_of, with_sets
 from polyfuse.analysis.checker.origins import Origin
 from polyfuse.ir import regions
 from polyfuse.ir.domains import DomainReader, to_domain
@@ -29,12 +30,13 @@ def for_loopy(kernel: Kernel) -> Any:
     iterations in which an inner loop is empty; `from_transformed` puts them back.
     """
     entry = with_dependencies(map_kernel(kernel.entry, partial(rewrite, rule=_extremum_as_call)))
-    whole = regions.intersect(map(regions.from_domain, entry.domains))
+    whole = regions.intersect(map(regions.from_domain, domains_of(entry)))
     depends_on_data = not entry.temporary_variables.keys().isdisjoint(whole.get_var_names(PARAM))
-    if depends_on_data or whole.is_empty() or len(entry.domains) == 1:
+    if depends_on_data or whole.is_empty() or len(domains_of(entry)) == 1:
         return entry
-    return entry.copy(
-        domains=[to_domain(whole, [i for d in entry.domains for i in d.get_var_names(SET)])]
+    return with_sets(
+        entry,
+        domains=[to_domain(whole, [i for d in domains_of(entry) for i in d.get_var_names(SET)])],
     )
 
 
@@ -81,9 +83,9 @@ def from_transformed(
     instructions = order_instructions(entry, order, positions)
     after = adopt(unit.with_kernel(entry.copy(instructions=instructions)), order)
     after = with_ilp_innermost(after).with_history(before.steps, before.notes)
-    if given.domains == before.entry.domains:
+    if domains_of(given) == domains_of(before.entry):
         return after
-    return _with_lost_iterations(before, DomainReader(given.domains), after, known)
+    return _with_lost_iterations(before, DomainReader(domains_of(given)), after, known)
 
 
 def _loop_order(before: Kernel, entry: Any, origins: Iterable[Origin]) -> list[str]:
@@ -117,7 +119,7 @@ def _loop_order(before: Kernel, entry: Any, origins: Iterable[Origin]) -> list[s
 
 
 def _domain_order(entry: Any) -> list[str]:
-    return [iname for domain in entry.domains for iname in domain.get_var_names(SET)]
+    return [iname for domain in domains_of(entry) for iname in domain.get_var_names(SET)]
 
 
 def _with_lost_iterations(

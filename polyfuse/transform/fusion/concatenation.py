@@ -11,6 +11,7 @@ from constantdict import constantdict
 from pytools import UniqueNameGenerator
 
 from polyfuse.adapter import ScalarCallable, TemporaryVariable, ValueArg, make_program
+from polyfuse.adapter.domains import with_sets
 from polyfuse.errors import TransformError
 from polyfuse.frontend.shapes import with_shape
 from polyfuse.ir import regions
@@ -90,7 +91,8 @@ def concatenate(
         )
 
     entries = [kernel.entry for kernel in kernels]
-    entry = joint.build().entry.copy(
+    entry = with_sets(
+        joint.build().entry,
         name=name,
         assumptions=interface.assumptions.coalesce().get_basic_sets()[0],
         preambles=_preambles(entries),

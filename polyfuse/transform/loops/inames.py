@@ -8,6 +8,7 @@ from typing import Any
 import islpy as isl
 import pymbolic.primitives as p
 
+from polyfuse.adapter.domains import assumptions_of, with_sets
 from polyfuse.errors import TransformError
 from polyfuse.frontend.parser import parse_expression
 from polyfuse.ir import regions, tags
@@ -37,13 +38,13 @@ def _remapped(kernel: Kernel, draft: Draft, remapping: Remapping, within: Any = 
 
 def _with_sizes(kernel: Kernel, sizes: frozenset[str]) -> Kernel:
     """The `k` of `x[i + k]` is a size by its place. In `x[j // 4 + k]`, it has to be named one."""
-    assumptions = kernel.entry.assumptions
+    assumptions = assumptions_of(kernel.entry)
     for name in sorted(sizes - kernel.nest.sizes):
         count = assumptions.dim(PARAM)
         assumptions = assumptions.add_dims(PARAM, 1).set_dim_name(PARAM, count, name)
-    if assumptions is kernel.entry.assumptions:
+    if assumptions is assumptions_of(kernel.entry):
         return kernel
-    return kernel.with_entry(kernel.entry.copy(assumptions=assumptions))
+    return kernel.with_entry(with_sets(kernel.entry, assumptions=assumptions))
 
 
 def _with_tags(kernel: Kernel, wanted: dict[str, Any]) -> Kernel:
