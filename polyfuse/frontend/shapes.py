@@ -10,6 +10,7 @@ import islpy as isl
 import pymbolic.primitives as p
 
 from polyfuse.adapter import LinearSubscript, TemporaryVariable
+from polyfuse.adapter.domains import domains_of
 from polyfuse.errors import KernelError
 from polyfuse.frontend.records import FieldOf
 from polyfuse.ir import regions
@@ -64,7 +65,7 @@ def infer_shapes(nest: Nest, new_size: Callable[[str], str]) -> dict[str, tuple[
                 )
             uses[use.array][use.index, id(use.region)] = use
 
-    shapes, domains = {}, DomainReader(nest.kernel.domains)
+    shapes, domains = {}, DomainReader(domains_of(nest.kernel))
     for name, array in nest.arrays.items():
         if has_shape(array):
             continue

@@ -17,6 +17,7 @@ from polyfuse.adapter import (
     NoOpInstruction,
     Reduction,
 )
+from polyfuse.adapter.domains import domains_of
 from polyfuse.errors import KernelError
 from polyfuse.ir import regions
 from polyfuse.ir.domains import DomainReader
@@ -100,7 +101,7 @@ class StatementBuilder:
         self, kernel: Any, loop_order: Sequence[str], integers: Collection[str], flatten: bool
     ) -> None:
         self._rules, self._integers, self._flatten = kernel.substitutions, integers, flatten
-        self._domains = DomainReader(kernel.domains)
+        self._domains = DomainReader(domains_of(kernel))
         self._rank = {iname: position for position, iname in enumerate(loop_order)}
         self._fresh_name = kernel.get_var_name_generator()
         self._statements: list[Statement] = []

@@ -6,6 +6,7 @@ from typing import Any
 
 from pytools.tag import Tag, UniqueTag, tag_dataclass
 
+from polyfuse.adapter.domains import domains_of
 from polyfuse.adapter.tags import (
     AutoLocalInameTagBase,
     GroupInameTag,
@@ -86,7 +87,7 @@ def has_work_items(kernel: Any) -> bool:
 
 def without_ilp_around_bounds(kernel: Any) -> Any:
     """Iterations that each compute a bound for an inner loop can't share it. They are unrolled."""
-    bounds = {name for domain in kernel.domains for name in domain.get_var_dict()}
+    bounds = {name for domain in domains_of(kernel) for name in domain.get_var_dict()}
     writers = (i for i in kernel.instructions if not bounds.isdisjoint(i.assignee_var_names()))
     inames = dict(kernel.inames)
     for name in {name for insn in writers for name in insn.within_inames}:

@@ -9,6 +9,7 @@ from typing import Any
 
 import pymbolic.primitives as p
 
+from polyfuse.adapter.domains import with_sets
 from polyfuse.analysis.accesses import Model, Relation
 from polyfuse.analysis.violations import Instance, Sample, Violation, abbreviated
 from polyfuse.errors import Counterexample
@@ -78,7 +79,7 @@ class Correspondence:
 
         def narrowed(nest: Nest) -> Nest:
             (assumptions,) = nest.assumptions.intersect(fixed).get_basic_sets()
-            return replace(nest, kernel=nest.kernel.copy(assumptions=assumptions))
+            return replace(nest, kernel=with_sets(nest.kernel, assumptions=assumptions))
 
         return Correspondence(narrowed(self.old.nest), narrowed(self.new.nest), self._origins)
 
