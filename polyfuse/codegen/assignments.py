@@ -15,8 +15,9 @@ from polyfuse.codegen.library import macros
 from polyfuse.codegen.library.helpers import signed
 from polyfuse.codegen.memory import Address
 from polyfuse.codegen.printer import text, word
-from polyfuse.codegen.values import HALF, NotVectorizable, Value
+from polyfuse.codegen.values import NotVectorizable, Value
 from polyfuse.errors import KernelError
+from polyfuse.ir.dtypes import is_half
 from polyfuse.ir.expressions import Expr, call, indices, name_of, walk
 from polyfuse.ir.listing import show
 from polyfuse.ir.reductions import Accumulation
@@ -104,7 +105,7 @@ def store(lower: ExpressionWriter, target: Expr, value: Value) -> Code:
 def _repeats_lanes(lower: ExpressionWriter, address: Address) -> bool:
     """Whether it is a whole vector, masked only where the loop's last one moves back."""
     lanes, step = lower.scope.lanes, address.step
-    is_whole = step is not None and step.constant == 1 and address.array.dtype != HALF
+    is_whole = step is not None and step.constant == 1 and not is_half(address.array.dtype)
     return is_whole and lanes is not None and address.mask is lanes.wanted
 
 
@@ -116,8 +117,8 @@ def _store_in_register(lower: ExpressionWriter, target: Expr, value: Value) -> C
     if lanes is not None and (value.width > 1 or mask is not None):
         lanes.varying.add(name_of(target))
     place, condition = lower.register(target)
-    if array.dtype == HALF:
-        value = ops.from_half_bits(ops.half_bits(value), value.width)
+    if is_half(array.dtype):
+        value = ops.rounded_to_half(value, array.dtype)
     value = ops.to(value, array.type)
     if mask is not None:
         value = ops.select(mask, value, place, array.type)

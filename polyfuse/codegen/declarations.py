@@ -11,7 +11,8 @@ import numpy as np
 from polyfuse.codegen.module import Module
 from polyfuse.codegen.printer import text
 from polyfuse.codegen.targets.renderer import Renderer
-from polyfuse.codegen.values import HALF, NotVectorizable
+from polyfuse.codegen.values import NotVectorizable
+from polyfuse.ir.dtypes import is_half
 from polyfuse.ir.expressions import Expr
 
 
@@ -31,7 +32,7 @@ def temporary_declaration(module: Module, name: str, width: int = 1) -> cgen.Gen
     if initial is None:
         return cgen.Statement(declared)
     items = np.asarray(initial).astype(array.dtype).ravel()
-    items = items.view(array.stored) if array.dtype == HALF else items
+    items = items.view(array.stored) if is_half(array.dtype) else items
     values = (_initial_value(item, renderer) for item in items)
     lines = textwrap.wrap(", ".join(values) or "0", 96)
     return cgen.Assign(declared, "{" + "".join(f"\n  {line}" for line in lines) + "}")

@@ -18,11 +18,12 @@ from polyfuse.codegen.memory import Address, Array
 from polyfuse.codegen.module import Module, c_strides
 from polyfuse.codegen.printer import infix, prefix, word
 from polyfuse.codegen.scope import Scope
-from polyfuse.codegen.values import ANY_LONG, HALF, INT, LONG, NotVectorizable, Value, fits
+from polyfuse.codegen.values import ANY_LONG, INT, LONG, NotVectorizable, Value, fits
 from polyfuse.codegen.vector.peeling import settled
 from polyfuse.errors import ArgumentError, KernelError
 from polyfuse.ir import functions, regions
 from polyfuse.ir.conversions import is_index_mark, is_mark
+from polyfuse.ir.dtypes import is_half
 from polyfuse.ir.expressions import (
     Expr,
     add,
@@ -231,8 +232,8 @@ class ExpressionWriter:
             return ops.invert(parts[0])
         if isinstance(expr, p.Lookup):
             return calls.call(expr.name, parts)
-        if isinstance(expr, TypeCast) and type_.dtype == HALF:
-            return ops.from_half_bits(ops.half_bits(parts[0]), parts[0].width)
+        if isinstance(expr, TypeCast) and is_half(type_.dtype):
+            return ops.rounded_to_half(parts[0], type_.dtype)
         if isinstance(expr, TypeCast):
             return ops.cast(parts[0], type_)
         raise KernelError(f"polyfuse can't generate code for `{expr}`.")

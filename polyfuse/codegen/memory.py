@@ -13,9 +13,10 @@ from polyfuse.codegen.arithmetic import Arithmetic
 from polyfuse.codegen.library import macros
 from polyfuse.codegen.printer import infix, text, word
 from polyfuse.codegen.targets.renderer import DType
-from polyfuse.codegen.values import HALF, INT, NotVectorizable, Value
+from polyfuse.codegen.values import INT, NotVectorizable, Value
 from polyfuse.codegen.vector import strided_loads
 from polyfuse.codegen.vector.masked_moves import with_instructions
+from polyfuse.ir.dtypes import is_half
 from polyfuse.ir.expressions import Expr, call
 
 _FEW_LANES = 4
@@ -42,7 +43,7 @@ class Array:
     @property
     def stored(self) -> DType:
         """The C type of an element. OpenCL allows no variables of type half, nor bool buffers."""
-        if self.dtype == HALF:
+        if is_half(self.dtype):
             return np.dtype(np.uint16)
         return np.dtype(np.uint8) if self.dtype.kind == "b" else self.dtype
 
@@ -112,16 +113,17 @@ class Memory:
         return text(call(function, word(array.c_name), address.offset.code, code, word(flag)))
 
     def decoded(self, code: Expr, array: Array, width: int) -> Value:
-        if array.dtype == HALF:
-            return self._ops.from_half_bits(code, width)
+        if is_half(array.dtype):
+            return self._ops.from_half_bits(code, array.dtype, width)
         if array.dtype.kind == "b":
             return self._ops.cast(Value(code, Type(array.stored), array.stored, width), BOOL)
         return Value(code, array.type, array.dtype, width)
 
     def encoded(self, value: Value, array: Array, width: int) -> Expr:
         ops = self._ops
-        if array.dtype == HALF:
-            bits = Value(ops.half_bits(value), Type(array.stored), array.stored, value.width)
+        if is_half(array.dtype):
+            code = ops.half_bits(value, array.dtype)
+            bits = Value(code, Type(array.stored), array.stored, value.width)
             return ops.code_in(bits, array.stored, width)
         return ops.code_in(ops.to(value, array.type), array.stored, width)
 

@@ -21,10 +21,11 @@ from polyfuse.codegen.loop_sums import is_loop_sum
 from polyfuse.codegen.memory import Array, Memory
 from polyfuse.codegen.names import Names
 from polyfuse.codegen.targets.renderer import Renderer
-from polyfuse.codegen.values import HALF, INT, LONG
+from polyfuse.codegen.values import INT, LONG
 from polyfuse.codegen.vector.alignment import Alignment
 from polyfuse.errors import KernelError
 from polyfuse.ir import tags
+from polyfuse.ir.dtypes import is_half
 from polyfuse.ir.expressions import Expr, multiply, name_of, walk
 from polyfuse.ir.fp_contract import has_fp_contract
 from polyfuse.ir.statements import Statement
@@ -107,7 +108,7 @@ class Module:
 
     def _describe(self, name: str) -> Array:
         type_, dtype = self.types.variables[name], self.types.storage(name)
-        if dtype != HALF:
+        if not is_half(dtype):
             dtype = self.ops.computed_in(Type(dtype, type_.weak))
         if name in self.nest.temporaries:
             storage = self.lowered.storage[name]

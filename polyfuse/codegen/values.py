@@ -11,15 +11,16 @@ import pymbolic.primitives as p
 
 from polyfuse.analysis.types.promotion import BOOL, COUNT, Type, constant_type
 from polyfuse.codegen.library import macros
-from polyfuse.codegen.library.float16 import from_half, to_half
+from polyfuse.codegen.library.float16 import from_bfloat16, from_half, to_bfloat16, to_half
 from polyfuse.codegen.library.helpers import Helpers, signed, unsigned
 from polyfuse.codegen.printer import infix, prefix, text, word
 from polyfuse.codegen.targets.renderer import DType
 from polyfuse.errors import DeviceError, KernelError
+from polyfuse.ir.dtypes import is_bfloat16, widened
 from polyfuse.ir.expressions import Expr, call
 
 INT, LONG = np.dtype(np.int32), np.dtype(np.int64)
-HALF, FLOAT = np.dtype(np.float16), np.dtype(np.float32)
+FLOAT, DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 Span: TypeAlias = tuple[int, int]
 ANY_LONG: Span = (-(2**63), 2**63 - 1)
 MOST_CONSTANT_BITS = 1023
@@ -84,7 +85,7 @@ class Converter:
                     "arguments, and float32(...) around integers that are divided."
                 )
             return np.dtype(f"{dtype.kind}{dtype.itemsize // 2}")
-        return FLOAT if dtype == HALF else dtype
+        return widened(dtype)
 
     def lane_dtype(self, dtype: DType, width: int) -> DType:
         return self.mask_dtype if dtype.kind == "b" and width > 1 else dtype
@@ -241,12 +242,23 @@ class Converter:
         folded = call(self.helpers.fold("|", self.mask_dtype, mask.width), mask.code)
         return Value(infix(folded, "<", word("0")), BOOL, BOOL.dtype)
 
-    def half_bits(self, value: Value) -> Expr:
-        dtype = value.dtype if value.dtype.kind == "f" and value.constant is None else FLOAT
-        return call(to_half(self.helpers, dtype, value.width), self.code_in(value, dtype))
+    def half_bits(self, value: Value, half: DType) -> Expr:
+        """The bits of the nearest float16 or bfloat16."""
+        dtype = value.dtype if value.dtype.kind == "f" else FLOAT
+        if value.constant is not None and value.width == 1:
+            value, dtype = self.constant(_wrapped(value.constant, half), Type(half)), FLOAT
+        elif is_bfloat16(half) and value.dtype.kind in "iu" and value.dtype.itemsize > 2:
+            # Going through a float would round twice.
+            dtype = DOUBLE if self.has_float64 else FLOAT
+        convert = to_bfloat16 if is_bfloat16(half) else to_half
+        return call(convert(self.helpers, dtype, value.width), self.code_in(value, dtype))
 
-    def from_half_bits(self, code: Expr, width: int) -> Value:
-        return Value(call(from_half(self.helpers, width), code), Type(HALF), FLOAT, width)
+    def from_half_bits(self, code: Expr, half: DType, width: int) -> Value:
+        convert = from_bfloat16 if is_bfloat16(half) else from_half
+        return Value(call(convert(self.helpers, width), code), Type(half), FLOAT, width)
+
+    def rounded_to_half(self, value: Value, half: DType) -> Value:
+        return self.from_half_bits(self.half_bits(value, half), half, value.width)
 
 
 def _wrapped(number: Any, dtype: DType) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 
 from polyfuse.errors import ArgumentError
 from polyfuse.frontend.array_layouts import unpack
+from polyfuse.ir.dtypes import NUMPY_NUMBERS
 from polyfuse.program.constants import Constant, Snapshot, is_constant
 from polyfuse.program.execution import Plan, execute
 from polyfuse.program.observing import WATCHING, register
@@ -204,7 +205,7 @@ class CalledByName(ABC):
         for name, value in values.items():
             kind = type(value)
             if name not in arrays:
-                if kind not in PYTHON_SCALARS and not isinstance(value, np.number | np.bool_):
+                if kind not in PYTHON_SCALARS and not isinstance(value, NUMPY_NUMBERS):
                     return None
                 key += (name, kind, value if name in sizes else None)
             elif kind is np.ndarray:

@@ -6,12 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-import numpy as np
-
 from polyfuse.errors import CacheMissError, DeviceError, PolyfuseError, first_line, warn
 from polyfuse.program.variants import schedule_call
 from polyfuse.pytorch.operators import OPERATORS, Result
-from polyfuse.runtime.tensors import as_tensor, is_tensor
+from polyfuse.runtime.tensors import as_tensor, host_array, is_tensor
 from polyfuse.tracing.function import TracedFunction
 
 
@@ -95,4 +93,4 @@ class Subgraph:
 
 def _as_array(value: Any) -> Any:
     # `Tensor.numpy` would forbid resizing the tensor ever after.
-    return np.from_dlpack(value.detach().resolve_neg()) if is_tensor(value) else value
+    return host_array(value.detach().resolve_neg()) if is_tensor(value) else value

@@ -17,6 +17,7 @@ from polyfuse.analysis.sizes import default_sizes, evaluate
 from polyfuse.errors import ArgumentError, first_line, unknown_name
 from polyfuse.frontend.array_layouts import separate_parts
 from polyfuse.frontend.records import FieldOf, packed
+from polyfuse.ir.dtypes import NUMPY_NUMBERS, is_supported, kind_of
 from polyfuse.ir.expressions import Expr, free_names
 from polyfuse.ir.instructions import written_names
 from polyfuse.ir.kernel import Kernel
@@ -24,6 +25,7 @@ from polyfuse.ir.nest import integer_arguments
 from polyfuse.runtime.cuda.arrays import CudaArray, as_cuda_array, has_cuda_interface
 from polyfuse.runtime.device_arrays import DeviceArray, for_caller
 from polyfuse.runtime.layouts import dense_strides
+from polyfuse.runtime.tensors import host_array
 
 PYTHON_SCALARS: frozenset[Any] = frozenset([bool, int, float, complex])
 _KIND_RANKS = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
@@ -88,7 +90,7 @@ class Parameters:
         """The dtype of an accepted value, or the type of a Python scalar."""
         declared = self.by_name[name].dtype
         dtype = np.dtype(getattr(value, "dtype", type(value)))
-        if dtype.kind not in _KIND_RANKS or dtype.itemsize > (16 if dtype.kind == "c" else 8):
+        if not is_supported(dtype):
             if dtype.names:
                 raise ArgumentError(f"{name!r} has fields, so declare its dtype with add_dtypes.")
             raise ArgumentError(f"{name!r} has dtype {dtype}, which OpenCL lacks. Convert it.")
@@ -112,12 +114,12 @@ def _describe(arg: Any, is_output: bool) -> Argument:
 
 
 def _require_kind(name: str, dtype: np.dtype[Any], declared: np.dtype[Any]) -> None:
-    if _KIND_RANKS.get(dtype.kind, len(_KIND_RANKS)) > _KIND_RANKS.get(declared.kind, -1):
+    if _KIND_RANKS.get(kind_of(dtype), len(_KIND_RANKS)) > _KIND_RANKS.get(kind_of(declared), -1):
         raise ArgumentError(f"{name!r} must be {declared}, but it is {dtype}.")
 
 
 def _as_scalar(argument: Argument, value: Any) -> Any:
-    if type(value) in PYTHON_SCALARS or isinstance(value, np.number | np.bool_):
+    if type(value) in PYTHON_SCALARS or isinstance(value, NUMPY_NUMBERS):
         return value
     for kind in PYTHON_SCALARS:
         if isinstance(value, kind):
@@ -127,7 +129,7 @@ def _as_scalar(argument: Argument, value: Any) -> Any:
     if isinstance(value, DeviceArray) and value.shape == ():
         is_cuda = isinstance(value, CudaArray)
         value = np.array(for_caller(value).item(), value.dtype) if is_cuda else value.get()
-    if isinstance(value, np.ndarray) and value.shape == () and value.dtype.kind in _KIND_RANKS:
+    if isinstance(value, np.ndarray) and value.shape == () and is_supported(value.dtype):
         return value[()]
     shape = getattr(value, "shape", ())
     given = f"an array of shape {shape}" if shape else repr(value)[:60]
@@ -180,7 +182,7 @@ def from_dlpack(name: str, tensor: Any) -> Any:
         # PyTorch negates some views lazily, and would export the memory without the sign.
         if getattr(tensor, "is_neg", bool)():
             raise ArgumentError(f"{name!r} is a negated view. Pass {name}.resolve_neg().")
-        return np.from_dlpack(tensor)
+        return host_array(tensor)
     except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
         raise ArgumentError(f"Can't use the tensor {name!r}: {first_line(error)}") from error
 

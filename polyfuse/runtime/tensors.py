@@ -5,11 +5,13 @@ from __future__ import annotations
 import re
 import sys
 from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
 from polyfuse.errors import ArgumentError
+from polyfuse.ir.dtypes import as_dtype, is_bfloat16
 
 
 def is_tensor(value: Any) -> bool:
@@ -22,7 +24,21 @@ def as_tensor(array: Any) -> Any:
     if is_tensor(array):
         return array
     torch = sys.modules["torch"]
-    return torch.from_numpy(array) if isinstance(array, np.ndarray) else torch.from_dlpack(array)
+    convert = torch.from_numpy if isinstance(array, np.ndarray) else torch.from_dlpack
+    if is_bfloat16(array.dtype):
+        return convert(array.view(np.int16)).view(torch.bfloat16)
+    return convert(array)
+
+
+def host_array(tensor: Any) -> Any:
+    """A NumPy array in the memory of another library's. NumPy's DLPack has no bfloat16."""
+    if not str(getattr(tensor, "dtype", "")).endswith("bfloat16"):
+        return np.from_dlpack(tensor)
+    if not is_tensor(tensor):
+        return np.asarray(tensor)
+    if tensor.requires_grad:
+        raise BufferError("it requires a gradient. Detach it.")
+    return np.from_dlpack(tensor.view(sys.modules["torch"].int16)).view(as_dtype("bfloat16"))
 
 
 def detached(value: Any) -> Any:
@@ -66,4 +82,6 @@ def mark_written(value: Any) -> None:
 def numpy_dtype(dtype: Any) -> np.dtype[Any] | None:
     """NumPy's name for one of PyTorch's real types, if it has one."""
     name = str(dtype).removeprefix("torch.")
+    if name == "bfloat16" and find_spec("ml_dtypes"):
+        return as_dtype(name)
     return np.dtype(name) if re.fullmatch(r"bool|(u?int|float)(16|32|64)|u?int8", name) else None

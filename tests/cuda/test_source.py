@@ -68,6 +68,7 @@ def test_integers(cupy, dtype, tag):
 def test_floats(cupy, dtype, tag):
     expressions = [
         *("a / b", "-a", "a != b", "max(a, b)", "sqrt(a)", "isinf(a)", "float16(a)", "(a > 0)*b"),
+        ("float32(bfloat16(a))", "a.astype('bfloat16').astype('f4')"),
         ("signbit(a) and a == a", "signbit(a) & (a == a)"),
         ("a if a > 0 else -INFINITY", "np.where(a > 0, a, -np.inf)"),
     ]

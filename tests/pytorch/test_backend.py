@@ -113,14 +113,14 @@ def test_writes_and_views_alias_as_in_pytorch(backend):
 def test_other_types_and_operators_are_left_to_pytorch(backend):
     def function(x):
         early, late = torch.rand_like((x + 1).cumsum(0) * 2), torch.rand(5)
-        return (x.bfloat16() * 3).float() + early - 2 * late, (x * 2)[x > 0] + 1
+        return (x.cfloat() * 3).abs() + early - 2 * late, (x * 2)[x > 0] + 1
 
     x, results = torch.randn(5), []
     for run in (function, torch.compile(function, backend=backend, fullgraph=True)):
         torch.manual_seed(3)
         results.append(run(x))
     torch.testing.assert_close(*results)
-    assert {"aten.cumsum.default", "aten.mul.Tensor, on torch.bfloat16"} < left_to_pytorch(backend)
+    assert {"aten.cumsum.default", "aten.mul.Tensor, on torch.complex64"} < left_to_pytorch(backend)
 
 
 def test_a_subgraph_that_fails_to_compile_says_so_and_runs_in_pytorch(backend, monkeypatch):

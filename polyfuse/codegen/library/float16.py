@@ -1,4 +1,4 @@
-"""Conversions between float16, held as its 16 bits, and the types that are computed in."""
+"""Conversions between float16 or bfloat16, held as 16 bits, and the types that are computed in."""
 
 from __future__ import annotations
 
@@ -27,6 +27,19 @@ const uint{n} special = size > 0x7f800000u ? (uint{n})(0x7e00u) : 0x7c00u;
 const uint{n} rounded = size >= 0x47800000u ? special : size < 0x38800000u ? subnormal : normal;
 const uint{n} wide = rounded | ((as_uint{n}(a) >> 16) & 0x8000u);
 return {narrowed};"""
+
+# A NaN keeps only its sign, as in ml_dtypes.
+_TO_BFLOAT16 = """\
+const uint{n} given = as_uint{n}(a);
+const uint{n} rounded = given + 0x7fffu + ((given >> 16) & 1u);
+const uint{n} quiet = (given & 0x80000000u) | 0x7fc00000u;
+const uint{n} wide = (a != a ? quiet : rounded) >> 16;
+return {narrowed};"""
+# Rounding to odd first makes the second rounding that of the exact value.
+_DOUBLE_TO_BFLOAT16 = """\
+const float near = (float)a;
+const uint truncated = as_uint(near) - (a < 0 ? near < a : near > a);
+return {of_float}(as_float(truncated | (near != a)));"""
 
 # Going through a float would round twice. Adding a multiple of the exponent rounds once.
 STORE_HALF = """\
@@ -105,6 +118,28 @@ def to_half(helpers: Helpers, dtype: DType, width: int) -> str:
         body = f"return (ushort{n})({half}(a.lo), {half}(a.hi));"
     else:
         body = helpers.renderer.to_half(dtype, width)
+    return helpers.define(name, f"ushort{n}", [f"{own} a"], body)
+
+
+def from_bfloat16(helpers: Helpers, width: int) -> str:
+    n = "" if width == 1 else width
+    name = f"pf_from_bfloat16_float{n}"
+    if helpers.goes_by_lanes(width):
+        return helpers.lanewise(name, _FLOAT, _BITS, 1, from_bfloat16(helpers, 1), width)
+    wide = _resized(helpers, "bits", "uint", width)
+    body = f"const uint{n} wide = {wide};\nreturn as_float{n}(wide << 16);"
+    return helpers.define(name, f"float{n}", [f"ushort{n} bits"], body)
+
+
+def to_bfloat16(helpers: Helpers, dtype: DType, width: int) -> str:
+    n, own = "" if width == 1 else width, helpers.renderer.type_name(dtype, width)
+    name = f"pf_to_bfloat16_{own}"
+    if helpers.goes_by_lanes(width) or (width > 1 and dtype != _FLOAT):
+        return helpers.lanewise(name, _BITS, dtype, 1, to_bfloat16(helpers, dtype, 1), width)
+    if dtype == _FLOAT:
+        body = _TO_BFLOAT16.format(n=n, narrowed=_resized(helpers, "wide", "ushort", width))
+    else:
+        body = _DOUBLE_TO_BFLOAT16.format(of_float=to_bfloat16(helpers, _FLOAT, 1))
     return helpers.define(name, f"ushort{n}", [f"{own} a"], body)
 
 
