@@ -43,7 +43,7 @@ _NEGATIVE_POWER = "Integers to negative integer powers are not allowed. Make the
 
 
 @dataclass(frozen=True)
-class Value:
+class Computation:
     compute: Callable[[], Any]
     kind: Kind
 
@@ -67,12 +67,12 @@ def computed_in(dtype: Any) -> np.dtype[Any]:
     return widened(np.dtype(dtype)).newbyteorder("=")
 
 
-def constant(number: Any) -> Value:
+def constant(number: Any) -> Computation:
     if type(number) in _WEAK:
-        return Value(lambda: number, type(number))
+        return Computation(lambda: number, type(number))
     kind = computed_in(np.asarray(number).dtype)
     scalar = kind.type(number)
-    return Value(lambda: scalar, kind)
+    return Computation(lambda: scalar, kind)
 
 
 def dtype_of(kind: Kind) -> np.dtype[Any]:
@@ -193,35 +193,35 @@ _COMPARISONS = dict(
 )
 
 
-def _operate(function: Callable[[Any, Any], Any], a: Value, b: Value) -> Value:
+def _operate(function: Callable[[Any, Any], Any], a: Computation, b: Computation) -> Computation:
     kind = promote([a.kind, b.kind])
     left, right = a.to(kind), b.to(kind)
-    return Value(lambda: function(left(), right()), kind)
+    return Computation(lambda: function(left(), right()), kind)
 
 
 def _apply(
-    function: Callable[..., Any], arguments: Sequence[Value], kind: Kind, result: Kind
-) -> Value:
+    function: Callable[..., Any], arguments: Sequence[Computation], kind: Kind, result: Kind
+) -> Computation:
     """Call a function on NumPy scalars of `kind`. Python's numbers would raise on 1/0."""
     dtype = dtype_of(float if kind is None else kind)
     computes = [argument.to(dtype) for argument in arguments]
     convert = converter(float if result is None else result, dtype)
-    return Value(lambda: convert(function(*[compute() for compute in computes])), result)
+    return Computation(lambda: convert(function(*[compute() for compute in computes])), result)
 
 
-class Evaluator:
+class ExpressionCompiler:
     """Turns expressions into values. `load` does that for variables and array elements."""
 
     def __init__(
         self,
-        load: Callable[[Expr], Value],
+        load: Callable[[Expr], Computation],
         functions: Mapping[str, Callable[..., Any]],
         result: Callable[[Expr], Kind] = lambda call: None,
     ) -> None:
         """`result` gives the declared dtype of a call of one of `functions`, if it has one."""
         self._load, self._functions, self._result = load, functions, result
 
-    def __call__(self, expr: Expr) -> Value:
+    def __call__(self, expr: Expr) -> Computation:
         if is_constant(expr):
             return constant(expr)
         if is_reference(expr):
@@ -252,7 +252,7 @@ class Evaluator:
             return self._compare(_COMPARISONS[expr.operator], *parts)
         if node in (p.LogicalAnd, p.LogicalOr):
             decide = all if node is p.LogicalAnd else any
-            return Value(lambda: np.bool_(decide(part.compute() for part in parts)), _BOOL)
+            return Computation(lambda: np.bool_(decide(part.compute() for part in parts)), _BOOL)
         if node is p.LogicalNot:
             return _apply(np.logical_not, parts, parts[0].kind, _BOOL)
         if node is p.BitwiseNot:
@@ -260,22 +260,22 @@ class Evaluator:
         if node is p.If:
             kind = promote([parts[1].kind, parts[2].kind])
             test, then, else_ = parts[0].compute, parts[1].to(kind), parts[2].to(kind)
-            return Value(lambda: then() if test() else else_(), kind)
+            return Computation(lambda: then() if test() else else_(), kind)
         if node is TypeCast:
             dtype = expr.type.numpy_dtype
-            rounded = Value(parts[0].to(dtype), dtype)
-            return Value(rounded.to(computed_in(dtype)), computed_in(dtype))
+            rounded = Computation(parts[0].to(dtype), dtype)
+            return Computation(rounded.to(computed_in(dtype)), computed_in(dtype))
         if isinstance(expr, p.Call):
             return self._call(name_of(expr), parts, self._result(expr))
         raise KernelError(f"The interpreter can't evaluate `{expr}`.")
 
-    def _marked(self, mark: Expr) -> Value:
+    def _marked(self, mark: Expr) -> Computation:
         """A mark's value is the same in a subscript and outside one."""
-        own = IndexEvaluator if is_index_mark(mark) else Evaluator
+        own = IndexEvaluator if is_index_mark(mark) else ExpressionCompiler
         value = own(self._load, self._functions, self._result)(mark.child)
-        return Value(value.to(Index), Index) if is_index_mark(mark) else value
+        return Computation(value.to(Index), Index) if is_index_mark(mark) else value
 
-    def _add(self, total: Value, term: Expr) -> Value:
+    def _add(self, total: Computation, term: Expr) -> Computation:
         # `a - b` is parsed as `a + -1*b`, but an unsigned `b` must be widened before it is negated.
         if isinstance(term, p.Product) and len(term.children) > 1:
             sign, *factors = term.children
@@ -286,31 +286,33 @@ class Evaluator:
         return _operate(operator.add, total, self(term))
 
     @staticmethod
-    def _negate(value: Value) -> Value:
+    def _negate(value: Computation) -> Computation:
         kind = promote([value.kind, int]) if value.kind is not None else None
         compute = value.to(kind)
-        return Value(lambda: -compute(), kind)
+        return Computation(lambda: -compute(), kind)
 
     @staticmethod
-    def _same_type(function: Callable[..., Any], parts: Sequence[Value]) -> Value:
+    def _same_type(function: Callable[..., Any], parts: Sequence[Computation]) -> Computation:
         kind = promote([part.kind for part in parts])
         return _apply(function, parts, kind, kind)
 
     @staticmethod
-    def _compare(function: Callable[[Any, Any], Any], a: Value, b: Value) -> Value:
+    def _compare(
+        function: Callable[[Any, Any], Any], a: Computation, b: Computation
+    ) -> Computation:
         # NumPy compares integers of any two types exactly.
         left, right = a.compute, b.compute
-        return Value(lambda: np.bool_(function(left(), right())), _BOOL)
+        return Computation(lambda: np.bool_(function(left(), right())), _BOOL)
 
-    def _call(self, name: str, parts: Sequence[Value], declared: Kind = None) -> Value:
+    def _call(self, name: str, parts: Sequence[Computation], declared: Kind = None) -> Computation:
         if name in (LOWEST, HIGHEST):
-            return Value(lambda: -math.inf if name == LOWEST else math.inf, None)
+            return Computation(lambda: -math.inf if name == LOWEST else math.inf, None)
         kind = promote([part.kind for part in parts])
         if name in self._functions:
             given, kind = self._functions[name], float if kind is None else kind
             kind = kind if declared is None else computed_in(declared)
             convert = converter(kind, float)
-            return Value(lambda: convert(given(*[part.compute() for part in parts])), kind)
+            return Computation(lambda: convert(given(*[part.compute() for part in parts])), kind)
         if name in FLOATING:
             kind = result = _floating(kind)
         elif name in SAME_TYPE:
@@ -329,10 +331,14 @@ class Evaluator:
         return _apply(_FUNCTIONS.get(name) or getattr(np, name), parts, kind, result)
 
 
-class IndexEvaluator(Evaluator):
+class IndexEvaluator(ExpressionCompiler):
     """For a subscript, in which every integer is widened to 64 bits."""
 
-    def __call__(self, expr: Expr) -> Value:
+    def __call__(self, expr: Expr) -> Computation:
         value = super().__call__(expr)
         dtype = dtype_of(value.kind)
-        return Value(value.to(Index), Index) if dtype.kind in "iu" and dtype.itemsize < 8 else value
+        return (
+            Computation(value.to(Index), Index)
+            if dtype.kind in "iu" and dtype.itemsize < 8
+            else value
+        )

@@ -11,10 +11,10 @@ import pymbolic.primitives as p
 
 from polyfuse.adapter import LinearSubscript, TemporaryVariable
 from polyfuse.analysis.arithmetic import (
-    Evaluator,
+    Computation,
+    ExpressionCompiler,
     IndexEvaluator,
     Kind,
-    Value,
     computed_in,
     constant,
     dtype_of,
@@ -189,7 +189,9 @@ class Interpreter:
         kind = promote([self._kinds[name], *kinds])
         return kind if is_weak(kind) else computed_in(self._types.storage(name))
 
-    def _evaluator(self, statement: Statement, own: type[Evaluator] = Evaluator) -> Evaluator:
+    def _evaluator(
+        self, statement: Statement, own: type[ExpressionCompiler] = ExpressionCompiler
+    ) -> ExpressionCompiler:
         return own(lambda node: self._load(statement, node), self._functions, self._result)
 
     def _result(self, call: Expr) -> Kind:
@@ -203,7 +205,7 @@ class Interpreter:
         guards = [evaluator(guard).compute for guard in statement.guards]
         value, kind = evaluator(statement.value), self._kinds[name]
         if is_half(stored := self._types.storage(name)):
-            value = Value(value.to(stored), stored)
+            value = Computation(value.to(stored), stored)
         compute = value.to(kind)
 
         def act() -> None:
@@ -218,12 +220,12 @@ class Interpreter:
         reads = (read for read in unset_reads(self._nest) if evaluate(read.condition, self._sizes))
         return next((read.message(self._sizes) for read in reads), None)
 
-    def _load(self, statement: Statement, node: Expr) -> Value:
+    def _load(self, statement: Statement, node: Expr) -> Computation:
         name = name_of(node)
         if name in self._arrays:
             array, locate = self._arrays[name], self._locator(statement, node)
-            stored = Value(lambda: array[locate()], array.dtype)
-            return Value(stored.to(self._kinds[name]), self._kinds[name])
+            stored = Computation(lambda: array[locate()], array.dtype)
+            return Computation(stored.to(self._kinds[name]), self._kinds[name])
         if name in self._cells:
             cells, locate = self._cells[name], self._locator(statement, node)
 
@@ -234,10 +236,10 @@ class Interpreter:
                     raise KernelError(f"{self._unset_error}.")
                 return constant(False).to(self._kinds[name])()
 
-            return Value(read, self._kinds[name])
+            return Computation(read, self._kinds[name])
         if name in self._kinds and name not in self._scalars:
             point = self._point
-            return Value(lambda: point[name], Index)
+            return Computation(lambda: point[name], Index)
         if name not in self._scalars and name not in CONSTANTS:
             raise KernelError(unknown_name("variable", name, self._kinds))
         return constant(self._scalars.get(name, CONSTANTS.get(name)))

@@ -37,7 +37,7 @@ class Violation(Exception):
 
 
 @dataclass(frozen=True)
-class Sample:
+class Witness:
     """One pair of a relation, at the smallest sizes that have one."""
 
     sizes: Mapping[str, int]
@@ -45,7 +45,7 @@ class Sample:
     right: tuple[int, ...]
 
     @staticmethod
-    def of(relation: Relation) -> Sample:
+    def of(relation: Relation) -> Witness:
         relation = relation.drop_unused_params()
         names = relation.get_var_names(PARAM)
         count, left = len(names), relation.dim(IN)
@@ -62,7 +62,7 @@ class Sample:
                 break
         values = coordinates(points)
         sizes = dict(sorted(zip(names, values)))
-        return Sample(sizes, values[count : count + left], values[count + left :])
+        return Witness(sizes, values[count : count + left], values[count + left :])
 
     def image(self, relation: Relation, point: Sequence[int]) -> tuple[int, ...] | None:
         """Where `relation` takes `point` at these sizes, if anywhere."""
@@ -127,7 +127,7 @@ def abbreviated(statement: Statement) -> str:
 
 
 def element_of(
-    model: Model, access: Access, sample: Sample, point: Sequence[int]
+    model: Model, access: Access, sample: Witness, point: Sequence[int]
 ) -> tuple[int, ...]:
     """The element that the access touches at an instance, without its private index."""
     index = sample.image(access.relation, point) or ()
@@ -153,7 +153,7 @@ def doubt(*accesses: Access) -> str | None:
 
 def conflict_violation(
     sentence: str,
-    sample: Sample,
+    sample: Witness,
     instances: Sequence[Instance],
     accesses: Sequence[Access],
     index: tuple[int, ...],

@@ -15,7 +15,7 @@ from polyfuse.codegen.names import Names
 from polyfuse.errors import LimitError
 from polyfuse.export import spelling
 from polyfuse.export.launch_code import Binding, Code, LaunchCode, Passed, attempt, host_inames
-from polyfuse.export.snapshots import Snapshot
+from polyfuse.export.snapshots import FrozenCall
 from polyfuse.program.steps import ClearStep, ConstantStep, LaunchStep, Step
 from polyfuse.runtime.launches import Launcher
 from polyfuse.runtime.layouts import Placement, spanned_memory
@@ -25,7 +25,7 @@ MOST_EMBEDDED_BYTES = 16 << 20
 
 
 class PlanCode(LaunchCode):
-    def __init__(self, call: Snapshot, target: Target) -> None:
+    def __init__(self, call: FrozenCall, target: Target) -> None:
         self._call, plan = call, call.plan
         generated = generate_together(((v.kernel, v.signature) for v in plan.variants), target)
         self._generated = dict(zip(plan.variants, generated))

@@ -20,7 +20,7 @@ from polyfuse.tracing.program import TracedProgram
 from polyfuse.tracing.trace import NeedsPython
 
 
-class Snapshot(NamedTuple):
+class FrozenCall(NamedTuple):
     name: str
     plan: Plan
     values: Mapping[str, Any]
@@ -55,7 +55,7 @@ class _Offline(Device):
 
 def snapshot(
     function: Program | TracedFunction, parameters: Mapping[str, Any], target: Target
-) -> Snapshot:
+) -> FrozenCall:
     examples = {name: _example(name, value) for name, value in parameters.items()}
     if isinstance(function, TracedFunction):
         return _of_function(function, examples, _Offline(target))
@@ -73,7 +73,7 @@ def snapshot(
         if isinstance(value, np.ndarray) or name in scalars
     }
     outputs = {name: name for name in function.outputs if name not in examples}
-    return Snapshot("program", plan, values, inputs, outputs)
+    return FrozenCall("program", plan, values, inputs, outputs)
 
 
 def _example(name: str, value: Any) -> Any:
@@ -87,7 +87,7 @@ def _example(name: str, value: Any) -> Any:
     return value
 
 
-def _of_function(function: TracedFunction, examples: dict[str, Any], device: Device) -> Snapshot:
+def _of_function(function: TracedFunction, examples: dict[str, Any], device: Device) -> FrozenCall:
     name = getattr(function, "__name__", "").strip("<>") or "function"
     try:
         call, values = trace_on(device, function, _with_new_results, examples)
@@ -102,7 +102,7 @@ def _of_function(function: TracedFunction, examples: dict[str, Any], device: Dev
         raise TraceError(f"{name} can't be exported, as it needs Python: {reason}")
     results = [call.program.result_names[each.buffer] for each in call.arrays]
     outputs = {f"result{n if len(results) > 1 else ''}": own for n, own in enumerate(results)}
-    return Snapshot(name, plan, values, inputs, outputs)
+    return FrozenCall(name, plan, values, inputs, outputs)
 
 
 def _with_new_results(function: Callable[..., Any]) -> Callable[..., Any]:

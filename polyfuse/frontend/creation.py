@@ -29,7 +29,7 @@ from polyfuse.frontend.loopy_fields import check_options
 from polyfuse.frontend.misspellings import Spelling
 from polyfuse.frontend.parser import resolve_extrema
 from polyfuse.frontend.source_order import obey_dependencies, open_loops, warn_where_loopy_differs
-from polyfuse.frontend.text import Line, TextReader, needs_callee
+from polyfuse.frontend.text import InstructionLine, TextReader, needs_callee
 from polyfuse.frontend.written_domains import WrittenDomains
 from polyfuse.ir import limits
 from polyfuse.ir.draft import Draft
@@ -136,7 +136,7 @@ def _make_kernel(
 
 def _with_foreign_code(
     shell: Any,
-    lines: Sequence[Line],
+    lines: Sequence[InstructionLine],
     rules: dict[str, Any],
     written: WrittenDomains,
     declarations: Declarations,
@@ -195,7 +195,9 @@ def read_assumptions(assumptions: Any) -> Any:
     return region.get_basic_sets()[0]
 
 
-def _find_loops(lines: Sequence[Line], written: WrittenDomains, rules: Mapping[str, Any]) -> None:
+def _find_loops(
+    lines: Sequence[InstructionLine], written: WrittenDomains, rules: Mapping[str, Any]
+) -> None:
     """Set each instruction's conditions and `within_inames`, and resolve its `max` and `min`."""
     inames = frozenset(written.inames)
     for line in lines:
@@ -221,13 +223,13 @@ def _find_loops(lines: Sequence[Line], written: WrittenDomains, rules: Mapping[s
 
 
 def _inherit_loops(
-    lines: Sequence[Line],
+    lines: Sequence[InstructionLine],
     written: WrittenDomains,
     rules: Mapping[str, Any],
     temporaries: Collection[str],
 ) -> None:
     """A statement outside blocks joins the open loops in which its temporaries change."""
-    writers: dict[str, list[tuple[Line, set[str]]]] = {}
+    writers: dict[str, list[tuple[InstructionLine, set[str]]]] = {}
     for line in lines:
         for target in getattr(line.insn, "assignees", ()):
             name = name_of(target)
@@ -256,7 +258,7 @@ def _inherit_loops(
 
 
 def _check_spelling(
-    lines: Sequence[Line],
+    lines: Sequence[InstructionLine],
     rules: Mapping[str, Any],
     written: WrittenDomains,
     declarations: Declarations,
@@ -280,7 +282,7 @@ def _check_spelling(
         )
 
 
-def _resolve_ids(lines: Sequence[Line], empty: Any) -> None:
+def _resolve_ids(lines: Sequence[InstructionLine], empty: Any) -> None:
     """Give every instruction an id, and turn the patterns in `dep=` into ids."""
     kernel = uniquify_instruction_ids(empty.copy(instructions=[line.insn for line in lines]))
     ids = [insn.id for insn in kernel.instructions]

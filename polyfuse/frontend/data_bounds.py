@@ -13,7 +13,7 @@ from pytools import UniqueNameGenerator
 
 from polyfuse.adapter import Assignment
 from polyfuse.errors import KernelError
-from polyfuse.frontend.text import Block, Line
+from polyfuse.frontend.text import ForBlock, InstructionLine
 from polyfuse.frontend.written_domains import WrittenDomains
 from polyfuse.ir.expressions import Expr, conjunction, free_names
 from polyfuse.ir.instructions import expressions_of, written_names
@@ -21,14 +21,14 @@ from polyfuse.ir.rules import reduction_inames
 
 
 def with_bound_reads(
-    lines: Sequence[Line], written: WrittenDomains, rules: Mapping[str, Any]
-) -> list[Line]:
+    lines: Sequence[InstructionLine], written: WrittenDomains, rules: Mapping[str, Any]
+) -> list[InstructionLine]:
     """The lines, whose blocks are all open, with a line for each bound that is read."""
     if not written.elements:
         return list(lines)
     changing = set().union(*(written_names(line.insn) for line in lines))
     fresh_id = UniqueNameGenerator({line.insn.id for line in lines})
-    result: list[Line] = []
+    result: list[InstructionLine] = []
     done: set[Any] = set()
     for line in lines:
         for loop, outer, inside in _loops_of(line, lines, rules):
@@ -49,22 +49,22 @@ def with_bound_reads(
                     within_inames=frozenset(inames),
                     predicates=frozenset([conjunction(conditions)] if conditions else []),
                 )
-                result.append(Line(insn, outer, conditions, f"{name} = {value}"))
+                result.append(InstructionLine(insn, outer, conditions, f"{name} = {value}"))
         result.append(line)
     return result
 
 
 def _loops_of(
-    line: Line, lines: Sequence[Line], rules: Mapping[str, Any]
-) -> Iterator[tuple[Block, tuple[Block, ...], Sequence[Line]]]:
+    line: InstructionLine, lines: Sequence[InstructionLine], rules: Mapping[str, Any]
+) -> Iterator[tuple[ForBlock, tuple[ForBlock, ...], Sequence[InstructionLine]]]:
     """Each loop of the line, with the blocks around that loop and the lines inside it."""
     for depth, block in enumerate(line.blocks):
         yield block, line.blocks[:depth], [other for other in lines if block in other.blocks]
     for iname in sorted(reduction_inames(expressions_of(line.insn, rules))):
-        yield Block(iname), line.blocks, [line]
+        yield ForBlock(iname), line.blocks, [line]
 
 
-def _shared_conditions(lines: Sequence[Line], unknown: set[str]) -> tuple[Expr, ...]:
+def _shared_conditions(lines: Sequence[InstructionLine], unknown: set[str]) -> tuple[Expr, ...]:
     """Those that can be tested before the loop. They may keep its bounds' indices in range."""
     shared: list[Expr] = []
     for first, *others in zip(*(line.conditions for line in lines)):
@@ -75,7 +75,7 @@ def _shared_conditions(lines: Sequence[Line], unknown: set[str]) -> tuple[Expr, 
 
 
 def _require_enclosing(
-    line: Line, iname: str, bound: Expr, outer: set[str], inames: Sequence[str]
+    line: InstructionLine, iname: str, bound: Expr, outer: set[str], inames: Sequence[str]
 ) -> None:
     for missing in sorted(free_names(bound).intersection(inames) - outer):
         raise KernelError(

@@ -14,7 +14,7 @@ import pymbolic.primitives as p
 from polyfuse.adapter import Reduction
 from polyfuse.errors import KernelError, unknown_name
 from polyfuse.frontend.declarations import Declarations
-from polyfuse.frontend.text import Block, Line
+from polyfuse.frontend.text import ForBlock, InstructionLine
 from polyfuse.frontend.written_domains import WrittenDomains
 from polyfuse.ir import regions
 from polyfuse.ir.draft import Item
@@ -26,7 +26,7 @@ from polyfuse.ir.expressions import (
 from polyfuse.ir.instructions import expressions_of, map_expressions
 from polyfuse.ir.rules import expand_rules, reduction_inames, rules_that_mention
 
-Names = Mapping[str, str]
+Renaming = Mapping[str, str]
 """For each iname of the text, its loop."""
 
 
@@ -37,7 +37,7 @@ class LoopNamer:
         self,
         written: WrittenDomains,
         rules: Mapping[str, Any],
-        lines: Sequence[Line],
+        lines: Sequence[InstructionLine],
         declarations: Declarations,
     ) -> None:
         self.order: list[str] = []
@@ -52,7 +52,7 @@ class LoopNamer:
         for line in lines:
             self._rule_loops -= line.insn.within_inames
             self._rule_loops -= reduction_inames(expressions_of(line.insn, {}))
-        self._block_names: dict[Block, str] = {}
+        self._block_names: dict[ForBlock, str] = {}
         self._regions: dict[frozenset[str], Any] = {}
 
     def _name(self, iname: str, wanted: str | None = None) -> str:
@@ -74,7 +74,7 @@ class LoopNamer:
             self._regions[loops] = regions.rename(region, names)
         return loops, self._regions[loops]
 
-    def name_loops(self, line: Line) -> Item:
+    def name_loops(self, line: InstructionLine) -> Item:
         names = {}
         for block in line.blocks:
             if block.iname in line.duplicates:
@@ -87,7 +87,7 @@ class LoopNamer:
         scopes = dict([self._region(names)])
         given: dict[str, list[str]] = {}
 
-        def new_names(inames: Sequence[str], names: Names, outer: frozenset[str]) -> Names:
+        def new_names(inames: Sequence[str], names: Renaming, outer: frozenset[str]) -> Renaming:
             for iname in set(inames).difference(self._written.inames):
                 known = unknown_name("iname", iname, self._written.inames)
                 raise KernelError(f"In `{line.text}`: {known}")
@@ -98,7 +98,7 @@ class LoopNamer:
             scopes[outer.union(own.values())] = region.intersect(scopes[outer])
             return own
 
-        def same_names(inames: Sequence[str], *_: Any) -> Names:
+        def same_names(inames: Sequence[str], *_: Any) -> Renaming:
             return {iname: given[iname].pop(0) for iname in inames}
 
         def expand(expr: Expr) -> Expr:
@@ -116,7 +116,9 @@ class LoopNamer:
         return Item(insn.copy(within_inames=own_loops, within_inames_is_final=True), scopes)
 
 
-def _renamed(expr: Expr, names: Names, outer: frozenset[str], choose: Callable[..., Names]) -> Expr:
+def _renamed(
+    expr: Expr, names: Renaming, outer: frozenset[str], choose: Callable[..., Renaming]
+) -> Expr:
     """With `names` for the loops around it, and what `choose` gives for those of its reductions."""
 
     def rule(node: Expr) -> Expr | None:

@@ -13,7 +13,7 @@ from typing import Any
 import pymbolic.primitives as p
 
 from polyfuse.errors import KernelError
-from polyfuse.frontend.text import Line
+from polyfuse.frontend.text import InstructionLine
 from polyfuse.ir.expressions import Expr, free_names, indices, name_of, walk
 from polyfuse.ir.functions import ARITIES, CONSTANTS
 from polyfuse.ir.instructions import expressions_of, read_names, written_names
@@ -52,7 +52,7 @@ class Spelling:
 
     def __init__(
         self,
-        lines: Sequence[Line],
+        lines: Sequence[InstructionLine],
         rules: Mapping[str, Any],
         inames: Collection[str],
         declared: Collection[str],
@@ -117,7 +117,7 @@ class Spelling:
                     raise _mistake(line, "temporary", name, meant)
 
 
-def _mistake(line: Line, kind: str, name: str, meant: str) -> KernelError:
+def _mistake(line: InstructionLine, kind: str, name: str, meant: str) -> KernelError:
     return KernelError(
         f"In `{line.text}`: there is no {kind} {name!r}. Did you mean {meant!r}? If {name!r} is an "
         "argument, declare it."

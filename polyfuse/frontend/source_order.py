@@ -8,21 +8,21 @@ from itertools import groupby
 from typing import Any
 
 from polyfuse.errors import KernelError, warn
-from polyfuse.frontend.text import Block, Line
+from polyfuse.frontend.text import ForBlock, InstructionLine
 from polyfuse.ir.expressions import free_names, indices, is_reference, name_of, walk
 from polyfuse.ir.instructions import expressions_of, order_by_name, read_names, written_names
 from polyfuse.ir.rules import reduction_inames
 
 
-def _by_block(lines: Sequence[Line], depth: int) -> list[list[Line]]:
+def _by_block(lines: Sequence[InstructionLine], depth: int) -> list[list[InstructionLine]]:
     """The lines, with those of each block at this depth together."""
     runs = groupby(lines, key=lambda line: line.blocks[depth : depth + 1] or line)
     return [list(run) for _, run in runs]
 
 
 def obey_dependencies(
-    lines: Sequence[Line], rules: Mapping[str, Any], depth: int = 0
-) -> list[Line]:
+    lines: Sequence[InstructionLine], rules: Mapping[str, Any], depth: int = 0
+) -> list[InstructionLine]:
     """Text order, changed as little as the `dep=` options allow."""
     units = _by_block(lines, depth)
     unit_of = {line.insn.id: number for number, unit in enumerate(units) for line in unit}
@@ -73,13 +73,15 @@ def stable_order(needs: Sequence[set[int]]) -> list[int]:
     return order
 
 
-def open_loops(lines: Sequence[Line], inames: Sequence[str], rules: Mapping[str, Any]) -> None:
+def open_loops(
+    lines: Sequence[InstructionLine], inames: Sequence[str], rules: Mapping[str, Any]
+) -> None:
     """Give each line a block for every iname that it is within, and that no `for` has opened."""
     _open_loops(lines, 0, inames, rules)
 
 
 def _open_loops(
-    lines: Sequence[Line], depth: int, inames: Sequence[str], rules: Mapping[str, Any]
+    lines: Sequence[InstructionLine], depth: int, inames: Sequence[str], rules: Mapping[str, Any]
 ) -> None:
     units = _by_block(lines, depth)
     loose = [_loose_inames(unit, lines, depth, rules) for unit in units]
@@ -93,7 +95,7 @@ def _open_loops(
         if length == 1 and run[0].blocks[depth:]:
             _open_loops(run, depth + 1, inames, rules)
         elif spans:
-            block = Block(max(spans, key=spans.__getitem__))
+            block = ForBlock(max(spans, key=spans.__getitem__))
             for line in run:
                 line.blocks = (*line.blocks[:depth], block, *line.blocks[depth:])
             _open_loops(run, depth + 1, inames, rules)
@@ -108,7 +110,10 @@ def _run_length(loose: Sequence[set[str]], start: int, iname: str) -> int:
 
 
 def _loose_inames(
-    unit: Sequence[Line], siblings: Sequence[Line], depth: int, rules: Mapping[str, Any]
+    unit: Sequence[InstructionLine],
+    siblings: Sequence[InstructionLine],
+    depth: int,
+    rules: Mapping[str, Any],
 ) -> set[str]:
     """The inames whose loops may open around the unit."""
     loose = set.intersection(
@@ -118,7 +123,7 @@ def _loose_inames(
         return loose
 
     # A block stays outermost, unless a value that lives for one iteration crosses its edge.
-    def unindexed(group: Sequence[Line], iname: str) -> set[str]:
+    def unindexed(group: Sequence[InstructionLine], iname: str) -> set[str]:
         return {
             name_of(node)
             for line in group
@@ -132,7 +137,7 @@ def _loose_inames(
     return {iname for iname in loose if unindexed(unit, iname) & unindexed(others, iname) & written}
 
 
-def warn_where_loopy_differs(lines: Sequence[Line], rules: Mapping[str, Any]) -> None:
+def warn_where_loopy_differs(lines: Sequence[InstructionLine], rules: Mapping[str, Any]) -> None:
     """Warn about text that loopy would run in another order."""
     writers: dict[str, list[int]] = {}
     for position, line in enumerate(lines):

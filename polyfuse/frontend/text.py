@@ -48,18 +48,18 @@ _CALL = re.compile(r"(?P<lhs>)(?P<rhs>\w+\([^=]*\))\s*(\{(?P<options>.+)\})?")
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class ForBlock:
     """One loop of a `for` block."""
 
     iname: str
 
 
 @dataclass(eq=False)
-class Line:
+class InstructionLine:
     """An instruction, and what the text says about its place."""
 
     insn: Instruction
-    blocks: tuple[Block, ...]
+    blocks: tuple[ForBlock, ...]
     conditions: tuple[Expr, ...]
     text: str
     duplicates: dict[str, str | None] = field(default_factory=dict)
@@ -70,7 +70,7 @@ class Line:
 class _Frame:
     opener: str
     options: dict[str, Any]
-    blocks: tuple[Block, ...] = ()
+    blocks: tuple[ForBlock, ...] = ()
     conditions: tuple[Expr, ...] = ()
     tests: tuple[Expr, ...] = ()
     """The conditions of an `if` and its `elif`s so far."""
@@ -81,7 +81,7 @@ class TextReader:
     """The `lines`, `rules` and `declared` temporaries of a kernel's instructions."""
 
     def __init__(self, instructions: Any) -> None:
-        self.lines: list[Line] = []
+        self.lines: list[InstructionLine] = []
         self.rules: dict[str, Any] = {}
         self.declared: dict[str, Any] = {}
         self._stack = [_Frame("", syntax.get_default_insn_options_dict())]
@@ -110,7 +110,7 @@ class TextReader:
             options = syntax.parse_insn_options(frame.options, match["options"])
             self._stack.append(replace(frame, opener=text, options=options, tests=()))
         elif match := syntax.FOR_RE.match(text):
-            blocks = tuple(Block(name) for name in re.split(r"\s*,\s*", match["inames"].strip()))
+            blocks = tuple(ForBlock(name) for name in re.split(r"\s*,\s*", match["inames"].strip()))
             self._stack.append(replace(frame, opener=text, blocks=frame.blocks + blocks, tests=()))
         elif (match := syntax.IF_RE.match(text)) and not re.search(r"[^=!<>]=[^=]", text):
             self._branch(text, (), match["predicate"], len(self.lines))
@@ -160,7 +160,7 @@ class TextReader:
             value = p.If(conjunction([*failed, test]), True, False)
             insn = Assignment(flag, value, within_inames=outer.options["within_inames"])
             insn = insn.copy(depends_on=frozenset(), depends_on_is_final=True)
-            line = Line(insn, outer.blocks, outer.conditions, frame.opener)
+            line = InstructionLine(insn, outer.blocks, outer.conditions, frame.opener)
             self.lines.insert(frame.first_line + number, line)
             for line in body:
                 conditions = list(line.conditions)
@@ -243,7 +243,9 @@ class TextReader:
     def _add(self, insn: Instruction, text: str) -> None:
         frame = self._stack[-1]
         conditions = frame.conditions + sorted_predicates(insn)
-        self.lines.append(Line(insn.copy(predicates=frozenset()), frame.blocks, conditions, text))
+        self.lines.append(
+            InstructionLine(insn.copy(predicates=frozenset()), frame.blocks, conditions, text)
+        )
 
 
 def _place(target: Expr) -> Expr:

@@ -3,7 +3,7 @@
 import polyfuse.logits.rules  # noqa: F401
 from polyfuse.logits.operators import MinP, Sample, Softmax, Temperature, TopK, TopP
 from polyfuse.logits.pipe import LogitsPipe
-from polyfuse.logits.types import INDICES, LOGITS, PROBS, TensorType
+from polyfuse.logits.types import INDICES, LOGITS, PROBS
 from polyfuse.pipeline import CompileError as CompileError
 from polyfuse.pipeline import FunctionOperator as FunctionOperator
 from polyfuse.pipeline import FusionRule as FusionRule
@@ -19,7 +19,6 @@ __all__ = [
     "Sample",
     "Softmax",
     "Temperature",
-    "TensorType",
     "TopK",
     "TopP",
 ]

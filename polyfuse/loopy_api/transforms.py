@@ -15,7 +15,7 @@ from polyfuse.ir.nest import loops_in
 from polyfuse.ir.regions import constant_range
 from polyfuse.loopy_io.to_loopy import to_loopy
 from polyfuse.transform.core import speculatively
-from polyfuse.transform.loops.tags import _pairs as tag_pairs
+from polyfuse.transform.loops.tags import tag_pairs
 from polyfuse.transform.selection import copies_of
 
 __all__ = ["for_each_kernel", "infer_unknown_types"]

@@ -27,19 +27,21 @@ _MAX_ELEMENTS_ON_CHIP = 4096
 
 
 @dataclass(frozen=True)
-class Home:
+class Allocation:
     """A temporary's address space, and the private axes that need an index there."""
 
     space: Any
     axes: tuple[str, ...] = ()
 
 
-def home_of(crossings: Crossings, name: str, stage_of: Mapping[Statement, Stage]) -> Home:
+def allocation_of(
+    crossings: Crossings, name: str, stage_of: Mapping[Statement, Stage]
+) -> Allocation:
     nest, temporary = crossings.nest, crossings.nest.temporaries[name]
     users, private, declared = nest.users[name], nest.private_axes[name], temporary.address_space
     users = [user for user in users if user in stage_of]
     if name not in nest.written or not users:
-        return Home(declared)
+        return Allocation(declared)
     is_fresh = is_set_first(nest, name, users)
     stages = {stage_of[user] for user in users}
     in_one_launch = len(stages) == 1 and (is_fresh or not stage_of[users[0]].host)
@@ -65,10 +67,10 @@ def home_of(crossings: Crossings, name: str, stage_of: Mapping[Statement, Stage]
     if in_one_launch and declared is not AddressSpace.GLOBAL:
         if not shared and declared is not AddressSpace.LOCAL:
             if fits(loops):
-                return Home(AddressSpace.PRIVATE, loops)
+                return Allocation(AddressSpace.PRIVATE, loops)
         elif not any(map(tags.is_group, shared)) and fits(items + loops):
-            return Home(AddressSpace.LOCAL, items + loops)
-    return Home(AddressSpace.GLOBAL, groups + items + loops)
+            return Allocation(AddressSpace.LOCAL, items + loops)
+    return Allocation(AddressSpace.GLOBAL, groups + items + loops)
 
 
 def plain_tags(nest: Nest, iname: str, *, keep_ilp: bool = False) -> frozenset[Any]:

@@ -43,14 +43,14 @@ from polyfuse.ir.parallel.reductions import name_generator
 from polyfuse.ir.parallel.sync_dependences import Crossings
 from polyfuse.ir.regions import EVERYWHERE
 from polyfuse.ir.statements import Statement
-from polyfuse.loopy_io.capabilities import Home, plain_tags
+from polyfuse.loopy_io.capabilities import Allocation, plain_tags
 from polyfuse.loopy_io.literals import data_type, with_typed_literals
 
 
 def spell_out(
-    crossings: Crossings, parts: Sequence[Stage | Relaunch], homes: Mapping[str, Home]
+    crossings: Crossings, parts: Sequence[Stage | Relaunch], allocations: Mapping[str, Allocation]
 ) -> Any:
-    builder = _Builder(crossings, homes)
+    builder = _Builder(crossings, allocations)
     builder.add_parts(parts, {})
     return builder.kernel()
 
@@ -95,8 +95,8 @@ def _separate_domains(scopes: Sequence[Scope], inames: Collection[str]) -> list[
 class _Builder:
     """Gives every loop, and every launch's axis, an iname of its own."""
 
-    def __init__(self, crossings: Crossings, homes: Mapping[str, Home]) -> None:
-        self._crossings, self._nest, self._homes = crossings, crossings.nest, homes
+    def __init__(self, crossings: Crossings, allocations: Mapping[str, Allocation]) -> None:
+        self._crossings, self._nest, self._allocations = crossings, crossings.nest, allocations
         self._fresh, self._fresh_id = name_generator(self._nest), UniqueNameGenerator()
         self._inames: dict[str, frozenset[Any]] = {}
         self._statements: list[Statement] = []
@@ -130,7 +130,11 @@ class _Builder:
             from_zero = (iname for iname in own if iname and nest.bound(iname, upper=False) == 0)
             ids[tag] = self._iname(next(from_zero, "axis"), frozenset([parse_tag(tag)]))
         # In loopy a barrier orders one kind of memory only.
-        local = [name for name, home in self._homes.items() if home.space is AddressSpace.LOCAL]
+        local = [
+            name
+            for name, allocation in self._allocations.items()
+            if allocation.space is AddressSpace.LOCAL
+        ]
         in_global = Crossings(nest, local).between_items(stage.statements, stage.statements, host)
         self._fences = ["local", "global"] if in_global else ["local"]
         first = len(self._statements)
@@ -193,7 +197,7 @@ class _Builder:
         values = {iname: value for iname, value in values.items() if value != p.Variable(iname)}
         at_zero = (regions.compare(p.Variable(ids[tag]), "==", 0) for tag in ids if tag not in own)
         for name in nest.bound_variables(statement):
-            if self._homes[name].axes:
+            if self._allocations[name].axes:
                 raise KernelError(
                     f"Loopy can't run this schedule: {name!r} bounds a loop, and would have to "
                     "be an array. Keep it in the same loops as the loop that it bounds."
@@ -201,12 +205,12 @@ class _Builder:
 
         def convert(expr: Expr) -> Expr:
             expr = map_operands(expr, convert)
-            home = self._homes.get(name_of(expr)) if is_reference(expr) else None
-            if home is None or not home.axes:
+            allocation = self._allocations.get(name_of(expr)) if is_reference(expr) else None
+            if allocation is None or not allocation.axes:
                 return expr
             if isinstance(expr, LinearSubscript):
                 raise KernelError(f"Loopy can't run this schedule: give `{expr}` plain indices.")
-            copy = [nest.offset(own.get(axis, axis)) for axis in home.axes]
+            copy = [nest.offset(own.get(axis, axis)) for axis in allocation.axes]
             return element(name_of(expr), [*copy, *indices(expr)])
 
         has_data = statement.reads and statement.part != "start"
@@ -238,11 +242,11 @@ class _Builder:
         inames = {name: Iname(name, given) for name, given in self._inames.items() if name in used}
         temporaries = {}
         for name, temporary in nest.temporaries.items():
-            home = self._homes[name]
-            if home.axes:
-                copies = (copies_along(nest, name, axis) for axis in home.axes)
+            allocation = self._allocations[name]
+            if allocation.axes:
+                copies = (copies_along(nest, name, axis) for axis in allocation.axes)
                 temporary = with_shape(temporary, (*copies, *temporary.shape), "C")
-            temporaries[name] = temporary.copy(address_space=home.space)
+            temporaries[name] = temporary.copy(address_space=allocation.space)
         kernel = with_sets(
             nest.kernel,
             domains=domains,

@@ -33,7 +33,7 @@ from polyfuse.ir.parallel.launches import Relaunch, Stage, divide, stages_in
 from polyfuse.ir.parallel.reductions import lower_parallel_reductions
 from polyfuse.ir.parallel.sync_dependences import Crossings
 from polyfuse.ir.statements import Statement
-from polyfuse.loopy_io.capabilities import Home, home_of, plain_tags
+from polyfuse.loopy_io.capabilities import Allocation, allocation_of, plain_tags
 from polyfuse.loopy_io.explicit_schedule import spell_out
 from polyfuse.loopy_io.literals import data_type, with_typed_literals
 from polyfuse.loopy_io.unmarking import without_marks
@@ -56,12 +56,14 @@ def _export(nest: Nest, loop_order: Sequence[str]) -> Any:
         crossings = Crossings(lowered)
         parts = divide(_without_dead(lowered, in_lockstep(lowered, lowered.body)), crossings)
         stage_of = {s: stage for stage in stages_in(parts) for s in stage.statements}
-        homes = {name: home_of(crossings, name, stage_of) for name in lowered.temporaries}
+        allocations = {
+            name: allocation_of(crossings, name, stage_of) for name in lowered.temporaries
+        }
         is_whole = lowered is nest and not any(_is_dead(nest, s) for s in nest.statements)
-        if is_whole and _suits_loopy(crossings, parts, homes):
-            kernel, placed = _as_written(nest, loop_order, homes), "global"
+        if is_whole and _suits_loopy(crossings, parts, allocations):
+            kernel, placed = _as_written(nest, loop_order, allocations), "global"
         else:
-            kernel, placed = spell_out(crossings, parts, homes), "any"
+            kernel, placed = spell_out(crossings, parts, allocations), "any"
         kernel = _with_plain_sizes(nest, kernel)
         kernel = _without_more_barriers(with_dependencies(kernel, chained=True), placed)
         return _as_if_parsed(kernel, is_numpy=not any(map(mark_of, nest.kernel.instructions)))
@@ -104,13 +106,17 @@ def _without_dead(nest: Nest, nodes: Sequence[Node]) -> tuple[Node, ...]:
 
 
 def _suits_loopy(
-    crossings: Crossings, parts: Sequence[Stage | Relaunch], homes: Mapping[str, Home]
+    crossings: Crossings, parts: Sequence[Stage | Relaunch], allocations: Mapping[str, Allocation]
 ) -> bool:
     nest = crossings.nest
     if not parts:
         return True
     stage = parts[0]
-    if len(parts) > 1 or not isinstance(stage, Stage) or any(home.axes for home in homes.values()):
+    if (
+        len(parts) > 1
+        or not isinstance(stage, Stage)
+        or any(allocation.axes for allocation in allocations.values())
+    ):
         return False
     pieces = Counter(loop.iname for loop in loops_in(in_lockstep(nest, nest.body)))
     axes = set(axes_up_to_last(stage.axes))
@@ -119,7 +125,9 @@ def _suits_loopy(
     if any(crossings.axes[statement].keys() != axes for statement in stage.statements):
         return False
     # Loopy places the barriers for local memory by itself, but none for global memory.
-    local = [name for name, home in homes.items() if home.space is AddressSpace.LOCAL]
+    local = [
+        name for name, allocation in allocations.items() if allocation.space is AddressSpace.LOCAL
+    ]
     synchronized = with_barriers(stage.body, Crossings(nest, local), ())
     return len(list(statements_in(synchronized))) == len(list(statements_in(stage.body)))
 
@@ -143,7 +151,9 @@ def _has_plain_reductions(nest: Nest) -> bool:
     )
 
 
-def _as_written(nest: Nest, loop_order: Sequence[str], homes: Mapping[str, Home]) -> Any:
+def _as_written(
+    nest: Nest, loop_order: Sequence[str], allocations: Mapping[str, Allocation]
+) -> Any:
     entry, rules = nest.kernel, nest.kernel.substitutions
     has_vector_arrays = any(
         isinstance(tag, VectorArrayDimTag) for a in nest.arrays.values() for tag in a.dim_tags or ()
@@ -167,7 +177,7 @@ def _as_written(nest: Nest, loop_order: Sequence[str], homes: Mapping[str, Home]
         instructions=[typed(insn) for insn in entry.instructions],
         substitutions=constantdict({name: typed_rule(rule) for name, rule in rules.items()}),
         temporary_variables={
-            name: temporary.copy(address_space=homes[name].space)
+            name: temporary.copy(address_space=allocations[name].space)
             for name, temporary in entry.temporary_variables.items()
         },
         loop_priority=frozenset(loops for loops in nestings if len(loops) > 1),

@@ -11,7 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from polyfuse.pytorch.operators import ON_FLOATS_ONLY, OPERATORS, SCATTERS, SOURCES, VIEWS, Result
+from polyfuse.pytorch.operators import (
+    ON_FLOATS_ONLY,
+    OPERATORS,
+    SCATTERS,
+    SOURCES,
+    VIEWS,
+    ResultFormat,
+)
 from polyfuse.pytorch.subgraphs import Instruction, Listing, Slot, Subgraph
 from polyfuse.runtime.tensors import is_tensor, numpy_dtype
 
@@ -180,7 +187,7 @@ def _listing(inputs: Sequence[Any], nodes: Sequence[Any], outputs: Sequence[Any]
     map_arg, instructions = import_module("torch.fx").map_arg, []
     for node in nodes:
         value = node.meta["val"]
-        result = Result(np.dtype(numpy_dtype(value.dtype)), _memory_order(value))
+        result = ResultFormat(np.dtype(numpy_dtype(value.dtype)), _memory_order(value))
         args, kwargs = map_arg((node.args, node.kwargs), slots.get)
         instructions.append(Instruction(_name(node), result, args, kwargs))
     return Listing(instructions, [slots[node].number - len(inputs) for node in outputs])

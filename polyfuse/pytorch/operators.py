@@ -23,7 +23,7 @@ from polyfuse.tracing.views import View
 Table = dict[str, Callable[..., Any]]
 
 
-class Result(NamedTuple):
+class ResultFormat(NamedTuple):
     dtype: DType
     order: tuple[int, ...] | None
     """Its axes from the slowest to the fastest, if it is dense."""
@@ -48,14 +48,14 @@ def _as(dtype: Any, value: Any) -> Any:
     return computed(ACTIVE[-1], node_of(ACTIVE[-1], value, np.dtype(dtype)))
 
 
-def _pointwise(function: Any, result: Result, *operands: Any, **named: Any) -> Any:
+def _pointwise(function: Any, result: ResultFormat, *operands: Any, **named: Any) -> Any:
     def converted(value: Any) -> Any:
         return None if value is None else _as(result.inner, value)
 
     return function(*map(converted, operands), **{n: converted(x) for n, x in named.items()})
 
 
-def _predicate(function: Any, result: Result, *operands: Any) -> Any:
+def _predicate(function: Any, result: ResultFormat, *operands: Any) -> Any:
     dtype = promoted_type(list(operands))
     return function(*(_as(dtype, operand) for operand in operands))
 
@@ -65,7 +65,7 @@ def _special(name: str, x: Any) -> Any:
     return apply(x._trace, name, [x], [x.dtype] * 2)
 
 
-def _add(function: Any, result: Result, a: Any, b: Any, alpha: Any = None) -> Any:
+def _add(function: Any, result: ResultFormat, a: Any, b: Any, alpha: Any = None) -> Any:
     a, b = _as(result.inner, a), _as(result.inner, b)
     return function(a, b if alpha is None else b * _as(result.inner, alpha))
 
@@ -86,7 +86,7 @@ _POWERS: dict[float, Callable[[Any], Any]] = {
 """PyTorch computes these without `pow` too."""
 
 
-def _power(result: Result, base: Any, exponent: Any) -> Any:
+def _power(result: ResultFormat, base: Any, exponent: Any) -> Any:
     if type(exponent) in (int, float) and exponent in _POWERS:
         return _pointwise(_POWERS[exponent], result, base)
     return _pointwise(np.power, result, base, exponent)
@@ -128,28 +128,35 @@ def _axes(x: Any, dim: Any) -> Any:
 
 
 def _reduce(
-    function: Any, result: Result, x: Any, dim: Any = None, keepdim: bool = False, dtype: Any = None
+    function: Any,
+    result: ResultFormat,
+    x: Any,
+    dim: Any = None,
+    keepdim: bool = False,
+    dtype: Any = None,
 ) -> Any:
     x = _as(result.inner, _as(result.dtype, x))
     return function(x, _axes(x, dim), keepdims=keepdim)
 
 
-def _any(result: Result, x: Any, dim: Any = None, keepdim: bool = False) -> Any:
+def _any(result: ResultFormat, x: Any, dim: Any = None, keepdim: bool = False) -> Any:
     return np.any(x, () if dim == [] else _axes(x, dim), keepdims=keepdim)
 
 
 def _variance(
-    result: Result, x: Any, dim: Any = None, correction: Any = None, keepdim: bool = False
+    result: ResultFormat, x: Any, dim: Any = None, correction: Any = None, keepdim: bool = False
 ) -> Any:
     ddof = 1 if correction is None else correction
     return np.var(_as(result.inner, x), _axes(x, dim), ddof=ddof, keepdims=keepdim)
 
 
-def _position(function: Any, result: Result, x: Any, dim: Any = None, keepdim: bool = False) -> Any:
+def _position(
+    function: Any, result: ResultFormat, x: Any, dim: Any = None, keepdim: bool = False
+) -> Any:
     return function(x, _axes(x, dim), keepdims=keepdim)
 
 
-def _addmm(result: Result, bias: Any, a: Any, b: Any, beta: Any = 1, alpha: Any = 1) -> Any:
+def _addmm(result: ResultFormat, bias: Any, a: Any, b: Any, beta: Any = 1, alpha: Any = 1) -> Any:
     product = _pointwise(np.matmul, result, a, b)
     if alpha != 1:
         product = product * _as(result.inner, alpha)
@@ -193,11 +200,11 @@ VIEWS: Table = {
 }
 
 
-def _view(function: Any, result: Result, *args: Any, **named: Any) -> Any:
+def _view(function: Any, result: ResultFormat, *args: Any, **named: Any) -> Any:
     return function(*args, **named)
 
 
-def _scatter(part: Any, result: Result, x: Any, values: Any, *args: Any, **named: Any) -> Any:
+def _scatter(part: Any, result: ResultFormat, x: Any, values: Any, *args: Any, **named: Any) -> Any:
     x = result.laid_out(x)
     part(x, *args, **named)[...] = values
     return x
@@ -209,13 +216,13 @@ SCATTERS: Table = {
 }
 
 
-def _concatenate(result: Result, parts: Sequence[Any], dim: int = 0) -> Any:
+def _concatenate(result: ResultFormat, parts: Sequence[Any], dim: int = 0) -> Any:
     # ATen skips a tensor of the shape (0,), whatever the rank of the others.
     kept = [part for part in parts if part._view.shape != (0,)] or parts
     return np.concatenate([_as(result.dtype, part) for part in kept], dim)
 
 
-def _pad(result: Result, x: Any, pad: Sequence[Any], value: Any = 0) -> Any:
+def _pad(result: ResultFormat, x: Any, pad: Sequence[Any], value: Any = 0) -> Any:
     """The widths come in pairs, from the last axis. A negative one cuts."""
     ends = concrete(list(pad))
     widths = [(0, 0)] * (x.ndim - len(ends) // 2) + list(zip(ends[::2], ends[1::2]))[::-1]
@@ -223,7 +230,7 @@ def _pad(result: Result, x: Any, pad: Sequence[Any], value: Any = 0) -> Any:
     return np.pad(x, np.maximum(widths, 0), constant_values=value) if ends else x
 
 
-def _arange(result: Result, start: Any, end: Any, step: Any = 1, **placement: Any) -> Any:
+def _arange(result: ResultFormat, start: Any, end: Any, step: Any = 1, **placement: Any) -> Any:
     trace, wide = ACTIVE[-1], np.dtype(np.float64 if is_inexact(result.dtype) else np.int64)
     first, last, stride = concrete((start, end, step))
     if wide.kind == "i" and any(bound % 1 for bound in (first, last, stride)):

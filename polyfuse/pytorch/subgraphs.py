@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 from polyfuse.errors import CacheMissError, DeviceError, PolyfuseError, first_line, warn
 from polyfuse.program.variants import schedule_call
-from polyfuse.pytorch.operators import OPERATORS, Result
+from polyfuse.pytorch.operators import OPERATORS, ResultFormat
 from polyfuse.runtime.tensors import as_tensor, host_array, is_tensor
 from polyfuse.tracing.function import TracedFunction
 
@@ -21,7 +21,7 @@ class Slot(NamedTuple):
 
 class Instruction(NamedTuple):
     operator: str
-    result: Result
+    result: ResultFormat
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import replace
@@ -56,44 +56,34 @@ steps_taken: ContextVar[list[Step] | None] = ContextVar("steps_taken", default=N
 
 
 @contextmanager
-def unchecked() -> Iterator[None]:
+def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+def unchecked() -> AbstractContextManager[None]:
     """Apply transforms without proof. Their steps record the evidence "asserted"."""
-    token = _is_unchecked.set(True)
-    try:
-        yield
-    finally:
-        _is_unchecked.reset(token)
+    return _setting(_is_unchecked, True)
 
 
-@contextmanager
-def always_checked() -> Iterator[None]:
+def always_checked() -> AbstractContextManager[None]:
     """For code that finds out what is legal by trying it, even if its caller is `unchecked`."""
-    token = _is_unchecked.set(False)
-    try:
-        yield
-    finally:
-        _is_unchecked.reset(token)
+    return _setting(_is_unchecked, False)
 
 
-@contextmanager
-def speculatively() -> Iterator[None]:
+def speculatively() -> AbstractContextManager[None]:
     """For steps that a rule tries: one that has no effect is no mistake of the user's."""
-    token = _is_speculative.set(True)
-    try:
-        yield
-    finally:
-        _is_speculative.reset(token)
+    return _setting(_is_speculative, True)
 
 
 @contextmanager
 def proved_otherwise() -> Iterator[None]:
     """Skip the checker for a change whose proof the caller has made on an equivalent one."""
-    token = _evidence.set(["proved"])
-    try:
-        with unchecked():
-            yield
-    finally:
-        _evidence.reset(token)
+    with _setting(_evidence, ["proved"]), unchecked():
+        yield
 
 
 def is_unchecked() -> bool:

@@ -9,7 +9,11 @@ import numpy as np
 import pymbolic.primitives as p
 
 from polyfuse.analysis.checker.check import require_runnable
-from polyfuse.analysis.checker.critical_sizes import Case, critical_cases, require_same_footprints
+from polyfuse.analysis.checker.critical_sizes import (
+    CriticalCase,
+    critical_cases,
+    require_same_footprints,
+)
 from polyfuse.analysis.inputs import (
     declared_dtypes,
     is_small,
@@ -81,7 +85,7 @@ def tested(
 
 def _sizes(
     before: Kernel, after: Kernel, origins: Origins
-) -> tuple[list[Sizes], list[tuple[Case, Sizes]]]:
+) -> tuple[list[Sizes], list[tuple[CriticalCase, Sizes]]]:
     """The sizes to test at, and the critical cases that are too large for the interpreter.
 
     Besides small sizes, some reach past the first block of the longest constant loop.

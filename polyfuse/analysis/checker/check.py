@@ -18,7 +18,7 @@ from polyfuse.analysis.checker.races import find_races, race_violation
 from polyfuse.analysis.checker.values import ValueCheck
 from polyfuse.analysis.dataflow import reads_initial_value
 from polyfuse.analysis.types.assumptions import assume_any_order
-from polyfuse.analysis.violations import Sample, Violation, abbreviated
+from polyfuse.analysis.violations import Violation, Witness, abbreviated
 from polyfuse.errors import Counterexample
 from polyfuse.ir import limits, regions, tags
 from polyfuse.ir.expressions import name_of
@@ -160,7 +160,7 @@ def _require_same_values(pairing: Correspondence, *, probe: bool = True) -> None
 def _probe(pairing: Correspondence, swap: Swap) -> None:
     """Look for a counterexample at the swap's smallest sizes, where the dataflow has few cases."""
     try:
-        _require_same_values(pairing.at(Sample.of(swap.relation).sizes), probe=False)
+        _require_same_values(pairing.at(Witness.of(swap.relation).sizes), probe=False)
     except Violation as violation:
         if violation.proven:
             raise
@@ -220,7 +220,7 @@ def _require_in_bounds(before: Nest, after: Nest) -> None:
     for message, sizes in out_of_bounds(after):
         newly = sizes.intersect(after.assumptions).subtract(already)
         if not newly.is_empty():
-            sample = Sample.of(regions.over(newly, []).identity())
+            sample = Witness.of(regions.over(newly, []).identity())
             raise Violation(sample.opening + message, Counterexample(sample.sizes))
     for read in unguarded_reads(before, after):
         raise Violation(

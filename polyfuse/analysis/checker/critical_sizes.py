@@ -17,7 +17,7 @@ from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.checker.order import OrderCheck
 from polyfuse.analysis.checker.origins import Correspondence, Origin
 from polyfuse.analysis.dataflow import sources
-from polyfuse.analysis.violations import Sample, Violation
+from polyfuse.analysis.violations import Violation, Witness
 from polyfuse.errors import Counterexample
 from polyfuse.ir import regions
 from polyfuse.ir.expressions import Expr, is_integer, walk
@@ -27,7 +27,7 @@ from polyfuse.ir.regions import Region
 
 
 @dataclass(frozen=True)
-class Case:
+class CriticalCase:
     sizes: Region
     description: str
     is_shared: bool = False
@@ -36,23 +36,25 @@ class Case:
 
 def critical_cases(
     before: Nest, after: Nest, origins: Mapping[str, Origin | None]
-) -> Iterator[Case]:
+) -> Iterator[CriticalCase]:
     order = OrderCheck(Correspondence(before, after, origins))
     for name in sorted(after.written):
         for swap in order.swaps(name):
             if not swap.only_reassociates:
-                yield Case(swap.relation.params(), f"the accesses to {name!r} change their order")
+                yield CriticalCase(
+                    swap.relation.params(), f"the accesses to {name!r} change their order"
+                )
     old, new = ([*_branches(nest), *_dependences(nest)] for nest in (before, after))
     for own, others in ((new, old), (old, new)):
         for sizes, text in own:
-            yield Case(sizes, text, any(sizes.is_equal(other) for other, _ in others))
+            yield CriticalCase(sizes, text, any(sizes.is_equal(other) for other, _ in others))
     for name in _common_arguments(before, after):
         if name in before.written:
             continue
         old_part, new_part = (_footprint(nest, name) for nest in (before, after))
         for part in (old_part.subtract(new_part), new_part.subtract(old_part)):
             for piece in regions.coalesced(part).get_basic_sets():
-                yield Case(piece.to_set().params(), f"other elements of {name!r} are read")
+                yield CriticalCase(piece.to_set().params(), f"other elements of {name!r} are read")
 
 
 def require_same_footprints(before: Nest, after: Nest) -> None:
@@ -65,7 +67,7 @@ def require_same_footprints(before: Nest, after: Nest) -> None:
             lost = touched.subtract(_footprint(after, name))
             if lost.is_empty() or (not access.is_write and touched.params() <= lost.params()):
                 continue
-            sample = Sample.of(lost.identity())
+            sample = Witness.of(lost.identity())
             place = f"{name}[{','.join(map(str, sample.left))}]" if sample.left else name
             raise Violation(
                 f"{sample.opening}{place} would no longer be "

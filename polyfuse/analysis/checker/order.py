@@ -9,8 +9,8 @@ from itertools import pairwise
 from polyfuse.analysis.accesses import Access, Relation
 from polyfuse.analysis.checker.origins import Correspondence
 from polyfuse.analysis.violations import (
-    Sample,
     Violation,
+    Witness,
     conflict_violation,
     element_of,
     element_text,
@@ -102,7 +102,7 @@ class OrderCheck:
 
     def violation(self, swap: Swap) -> Violation:
         pairing, first, second = self._pairing, swap.first, swap.second
-        sample = Sample.of(swap.relation)
+        sample = Witness.of(swap.relation)
         early = pairing.old_instance(first.statement, sample.left, sample)
         late = pairing.old_instance(second.statement, sample.right, sample)
         index = element_of(pairing.new, first, sample, sample.left)

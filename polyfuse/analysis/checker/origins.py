@@ -11,7 +11,7 @@ import pymbolic.primitives as p
 
 from polyfuse.adapter.domains import with_sets
 from polyfuse.analysis.accesses import Model, Relation
-from polyfuse.analysis.violations import Instance, Sample, Violation, abbreviated
+from polyfuse.analysis.violations import Instance, Violation, Witness, abbreviated
 from polyfuse.errors import Counterexample
 from polyfuse.ir import regions
 from polyfuse.ir.expressions import Expr, free_names
@@ -96,7 +96,7 @@ class Correspondence:
             checked.add(key)
             extra = anchor.relation.subtract_range(self.old.instances(anchor.old))
             if not extra.is_empty():
-                sample = Sample.of(extra)
+                sample = Witness.of(extra)
                 instance = Instance(anchor.old, sample.right)
                 raise Violation(
                     f"{sample.opening}`{abbreviated(anchor.old)}` would run at {instance}, where "
@@ -151,7 +151,7 @@ class Correspondence:
         return self._agreements[key]
 
     def old_instance(
-        self, statement: Statement, point: tuple[int, ...], sample: Sample
+        self, statement: Statement, point: tuple[int, ...], sample: Witness
     ) -> Instance:
         """A new instance under the names that it had before, if it had any."""
         anchor = self.anchors.get(statement)

@@ -11,8 +11,8 @@ from polyfuse.analysis.accesses import Access, Model, Relation
 from polyfuse.analysis.checker.atomics import commuting_kind
 from polyfuse.analysis.violations import (
     Instance,
-    Sample,
     Violation,
+    Witness,
     conflict_violation,
     element_of,
     element_text,
@@ -107,7 +107,7 @@ def _stores_one_value(nest: Nest, statement: Statement, loop: Loop) -> bool:
 
 
 def race_violation(nest: Nest, race: Race) -> Violation:
-    sample = Sample.of(race.relation)
+    sample = Witness.of(race.relation)
     first = Instance(race.earlier.statement, sample.left)
     second = Instance(race.later.statement, sample.right)
     index = element_of(Model.of(nest), race.earlier, sample, sample.left)

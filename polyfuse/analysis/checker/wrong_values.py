@@ -11,8 +11,8 @@ from polyfuse.analysis.checker.origins import Correspondence
 from polyfuse.analysis.dataflow import precedes
 from polyfuse.analysis.violations import (
     Instance,
-    Sample,
     Violation,
+    Witness,
     abbreviated,
     conflict_violation,
     element_of,
@@ -68,7 +68,7 @@ def wrong_source(
     found: tuple[Access | None, Relation],
     wanted: tuple[Access | None, Relation],
 ) -> Violation:
-    sample = Sample.of(wrong)
+    sample = Witness.of(wrong)
     index = element_of(pairing.old, old, sample, sample.right)
     place = element_text(old, index)
     source = expected = None
@@ -101,7 +101,7 @@ def wrong_source(
     return conflict_violation(sentence, sample, instances[:2], [old, *writes], index)
 
 
-def _ran_already(pairing: Correspondence, old: Instance, read: Access, sample: Sample) -> bool:
+def _ran_already(pairing: Correspondence, old: Instance, read: Access, sample: Witness) -> bool:
     """Whether the counterpart of an old instance precedes the sampled new read."""
     for copy in pairing.copies[old.statement]:
         earlier = precedes(pairing.new, copy, read.statement).reverse()
@@ -117,7 +117,7 @@ def wrong_updates(
     pairing: Correspondence, pairs: Pairs, read: Access, write: Access, seen: Relation
 ) -> Violation:
     model = pairing.old if read.statement is pairs.old else pairing.new
-    sample = Sample.of(seen.flatten_domain())
+    sample = Witness.of(seen.flatten_domain())
     new_point, old_point = (
         sample.left[: len(pairs.new.loops)],
         sample.left[len(pairs.new.loops) :],

@@ -97,22 +97,22 @@ def _call_type(name: str, arguments: Sequence[DType], types: Types) -> DType | N
 
 
 @dataclass(frozen=True)
-class Value:
+class CExpression:
     expr: Expr
     dtype: DType
     """Its type in C."""
     own: Type
     """Its type in polyfuse, which holds the same value."""
 
-    def to(self, dtype: DType) -> Value:
+    def to(self, dtype: DType) -> CExpression:
         if self.own == Type(dtype):
             return replace(self, dtype=dtype)
         if is_constant(self.expr):
             number = self.dtype.type(self.expr) if self.dtype.kind == "f" else self.expr
-            return Value(np.asarray(number).astype(dtype)[()], dtype, Type(dtype))
-        return Value(TypeCast(dtype, self.expr), dtype, Type(dtype))
+            return CExpression(np.asarray(number).astype(dtype)[()], dtype, Type(dtype))
+        return CExpression(TypeCast(dtype, self.expr), dtype, Type(dtype))
 
-    def beside(self, dtype: DType) -> Value:
+    def beside(self, dtype: DType) -> CExpression:
         """As an operand in arithmetic of that type. A weak literal would not be rounded first."""
         is_rounded = type(self.expr) in (int, float) and self.dtype == _FLOAT != dtype
         return self.to(dtype) if is_rounded and float(np.float32(self.expr)) != self.expr else self
@@ -123,7 +123,7 @@ def _holds(own: Type, dtype: DType) -> bool:
     return own.dtype == dtype or (own.weak and own.is_integer and dtype.kind == "i")
 
 
-def _convert(parts: Sequence[Value], dtype: DType) -> tuple[list[Expr], Type]:
+def _convert(parts: Sequence[CExpression], dtype: DType) -> tuple[list[Expr], Type]:
     """Operands that polyfuse combines in `dtype`, and the type that it gives the result."""
     parts = [part.beside(dtype) for part in parts]
     own = reduce(promote, (part.own for part in parts))
@@ -140,7 +140,7 @@ class Translator:
         dtype = loopy_type(expr, self._variables, self._types)
         return INT if dtype is None else dtype
 
-    def converted(self, expr: Expr, dtype: DType, context: DType) -> Value:
+    def converted(self, expr: Expr, dtype: DType, context: DType) -> CExpression:
         """Loopy casts only where the type that it infers is not the one that it needs."""
         value = self(expr, context)
         if self.inferred(expr) == dtype:
@@ -148,13 +148,13 @@ class Translator:
         is_kept = _holds(value.own, dtype) or (is_constant(expr) and value.dtype == dtype)
         return replace(value.beside(dtype), dtype=dtype) if is_kept else value.to(dtype)
 
-    def __call__(self, expr: Expr, context: DType) -> Value:
+    def __call__(self, expr: Expr, context: DType) -> CExpression:
         if is_constant(expr):
             return _literal(expr, context)
         if is_reference(expr):
             own = self._types.of(expr)
             assert own is not None
-            return Value(map_operands(expr, self._index), self.inferred(expr), own)
+            return CExpression(map_operands(expr, self._index), self.inferred(expr), own)
         if isinstance(expr, (p.Sum, p.Product, *_BITWISE)):
             return self._chain(expr, INT if isinstance(expr, _BITWISE) else context)
         if isinstance(expr, p.Quotient):
@@ -176,7 +176,9 @@ class Translator:
             value = self.converted(expr.child, dtype, context)
             return value.to(dtype) if value.dtype == dtype else value
         if isinstance(expr, _LOGICAL):
-            return Value(map_operands(expr, lambda part: self(part, context).expr), _BOOL, BOOL)
+            return CExpression(
+                map_operands(expr, lambda part: self(part, context).expr), _BOOL, BOOL
+            )
         if isinstance(expr, p.If):
             return self._conditional(expr, context)
         return _operate(expr, [self(part, context) for part in operands(expr)])
@@ -185,7 +187,7 @@ class Translator:
         divides = any(isinstance(node, p.Quotient) for node in walk(index))
         return self(index, INT).expr if divides else index
 
-    def _chain(self, expr: Expr, context: DType) -> Value:
+    def _chain(self, expr: Expr, context: DType) -> CExpression:
         total, *rest = (self(child, context) for child in expr.children)
         for position, part in enumerate(rest):
             dtype = _usual(total.dtype, part.dtype)
@@ -194,25 +196,27 @@ class Translator:
                 part = part.to(dtype)
             (left, right), own = _convert([total, part], dtype)
             goes_on = position and left is total.expr
-            total = Value(type(expr)((*(left.children if goes_on else [left]), right)), dtype, own)
+            total = CExpression(
+                type(expr)((*(left.children if goes_on else [left]), right)), dtype, own
+            )
         return total
 
-    def _quotient(self, expr: Expr, context: DType) -> Value:
+    def _quotient(self, expr: Expr, context: DType) -> CExpression:
         parts = [self(part, context) for part in operands(expr)]
         dtype = _usual(*(part.dtype for part in parts))
         if context.kind == "f" and all(self.inferred(x).kind != "f" for x in operands(expr)):
             dtype = context
         if dtype == _DOUBLE and all(part.own.is_integer for part in parts):
             own = Type(dtype, all(part.own.weak for part in parts))
-            return Value(p.Quotient(*(part.expr for part in parts)), dtype, own)
+            return CExpression(p.Quotient(*(part.expr for part in parts)), dtype, own)
         (a, b), own = _convert(parts, dtype)
         if dtype.kind == "f":
-            return Value(p.Quotient(a, b), dtype, own)
+            return CExpression(p.Quotient(a, b), dtype, own)
         # C's division rounds towards zero.
         whole = a if dtype.kind == "u" else p.Sum((a, p.Product((-1, call("fmod", a, b)))))
-        return Value(p.FloorDiv(whole, b), dtype, own)
+        return CExpression(p.FloorDiv(whole, b), dtype, own)
 
-    def _floor_division(self, expr: Expr) -> Value:
+    def _floor_division(self, expr: Expr) -> CExpression:
         """Where a sign may be negative, loopy calls a function of the type that it infers."""
         dtype, parts = self.inferred(expr), operands(expr)
         values = [self(part, dtype if dtype.kind == "f" else INT) for part in parts]
@@ -220,16 +224,16 @@ class Translator:
             return _operate(expr, values)
         return _operate(expr, values, dtype)
 
-    def _shift(self, expr: Expr) -> Value:
+    def _shift(self, expr: Expr) -> CExpression:
         value, count = (self(part, INT) for part in operands(expr))
         dtype = _usual(value.dtype)
         if is_integer(count.expr) and 0 <= count.expr < 8 * dtype.itemsize:
             return _operate(expr, [value, count], dtype)
         # OpenCL uses only the low bits of the count.
         low_bits = p.BitwiseAnd((count.to(dtype).expr, 8 * dtype.itemsize - 1))
-        return _operate(expr, [value, Value(low_bits, dtype, Type(dtype))], dtype)
+        return _operate(expr, [value, CExpression(low_bits, dtype, Type(dtype))], dtype)
 
-    def _power(self, expr: Expr, context: DType) -> Value:
+    def _power(self, expr: Expr, context: DType) -> CExpression:
         base, exponent = (self(part, context) for part in operands(expr))
         if is_constant(expr.exponent) and expr.exponent in (1, 2):
             dtype = _usual(base.dtype) if expr.exponent == 2 else base.dtype
@@ -241,47 +245,51 @@ class Translator:
         (left,), own = _convert([base], dtype)
         if dtype.kind == "f" or exponent.expr >= 0:
             power = exponent.expr if dtype.kind == "f" else int(exponent.expr)
-            return Value(p.Power(left, power), dtype, own)
+            return CExpression(p.Power(left, power), dtype, own)
         is_unit = p.Comparison(call("abs", left), "==", 1)
-        return Value(p.If(is_unit, p.Power(left, -int(exponent.expr)), 0), dtype, own)
+        return CExpression(p.If(is_unit, p.Power(left, -int(exponent.expr)), 0), dtype, own)
 
-    def _comparison(self, expr: Expr) -> Value:
+    def _comparison(self, expr: Expr) -> CExpression:
         context = self.inferred(p.Sum((expr.left, p.Product((-1, expr.right)))))
         parts = [self(part, context) for part in operands(expr)]
         dtype = _usual(*(part.dtype for part in parts))
         if dtype.kind == "f":
-            return Value(with_operands(expr, _convert(parts, dtype)[0]), _BOOL, BOOL)
+            return CExpression(with_operands(expr, _convert(parts, dtype)[0]), _BOOL, BOOL)
         # polyfuse compares integers exactly, and C does unless it makes a negative one unsigned.
         sides = [x.to(dtype) if dtype.kind == "u" and x.dtype.kind == "i" else x for x in parts]
-        return Value(with_operands(expr, [side.expr for side in sides]), _BOOL, BOOL)
+        return CExpression(with_operands(expr, [side.expr for side in sides]), _BOOL, BOOL)
 
-    def _conditional(self, expr: Expr, context: DType) -> Value:
+    def _conditional(self, expr: Expr, context: DType) -> CExpression:
         parts = [self.converted(x, self.inferred(expr), context) for x in (expr.then, expr.else_)]
         dtypes = {part.dtype for part in parts}
         dtype = _usual(*dtypes) if len(dtypes) > 1 else dtypes.pop()
         branches, own = _convert(parts, dtype)
-        return Value(p.If(self(expr.condition, context).expr, *branches), dtype, own)
+        return CExpression(p.If(self(expr.condition, context).expr, *branches), dtype, own)
 
-    def _call(self, expr: Expr) -> Value:
+    def _call(self, expr: Expr) -> CExpression:
         name, dtype = name_of(expr), self.inferred(expr)
         if name not in (*functions.ARITIES, "max", "min") or not expr.parameters:
             result = map_operands(expr, lambda part: self(part, self.inferred(part)).expr)
-            return Value(result, dtype, self._types.of(result) or Type(dtype, weak=True))
+            return CExpression(result, dtype, self._types.of(result) or Type(dtype, weak=True))
         taken = self.inferred(expr.parameters[0]) if name in (*functions.TESTS, "abs") else dtype
         arguments, own = _convert([self.converted(x, taken, taken) for x in expr.parameters], taken)
         if name in ("max", "min") and dtype.kind != "f":
-            return Value((p.Max if name == "max" else p.Min)(tuple(arguments)), dtype, own)
+            return CExpression((p.Max if name == "max" else p.Min)(tuple(arguments)), dtype, own)
         result = call(f"f{name}" if name in ("max", "min") else name, *arguments)
         if name in functions.TESTS:
-            return Value(result, dtype, BOOL)
-        return Value(result, taken, own).to(dtype) if taken != dtype else Value(result, dtype, own)
+            return CExpression(result, dtype, BOOL)
+        return (
+            CExpression(result, taken, own).to(dtype)
+            if taken != dtype
+            else CExpression(result, dtype, own)
+        )
 
-    def _reduction(self, expr: Expr) -> Value:
+    def _reduction(self, expr: Expr) -> CExpression:
         name, dtype = str(expr.operation), self.inferred(expr)
         if expr.is_tuple_typed:
             parts = self.results(expr.expr)
             operation = _LAST.get(name, expr.operation)
-            return Value(replace(expr, operation=operation, expr=parts), dtype, Type(dtype))
+            return CExpression(replace(expr, operation=operation, expr=parts), dtype, Type(dtype))
         term = self(expr.expr, dtype)
         body = term.expr if term.own == Type(dtype) else term.to(dtype).expr
         if name in ("max", "min") and dtype.kind == "f":
@@ -289,7 +297,7 @@ class Translator:
             body = call(f"f{name}", body, -np.inf if name == "max" else np.inf)
         result = replace(expr, expr=body)
         is_widened = name in ("sum", "product") and dtype.kind != "f" and dtype.itemsize < 8
-        return Value(TypeCast(dtype, result) if is_widened else result, dtype, Type(dtype))
+        return CExpression(TypeCast(dtype, result) if is_widened else result, dtype, Type(dtype))
 
     def results(self, values: Expr) -> Expr:
         if isinstance(values, tuple):
@@ -297,19 +305,21 @@ class Translator:
         return self(values, self.inferred(values)).expr
 
 
-def _literal(number: Any, context: DType) -> Value:
+def _literal(number: Any, context: DType) -> CExpression:
     if type(number) not in (int, float):
         dtype = INT if type(number) is not bool and isinstance(number, int) else None
-        return Value(number, dtype or np.asarray(number).dtype, constant_type(number))
+        return CExpression(number, dtype or np.asarray(number).dtype, constant_type(number))
     if not np.isfinite(float(number)):
-        return Value(number, _FLOAT, constant_type(number))
+        return CExpression(number, _FLOAT, constant_type(number))
     if context.kind == "f":
-        return Value(number, context, constant_type(number))
+        return CExpression(number, context, constant_type(number))
     whole = int(number)
-    return Value(whole, INT if abs(whole) < 2**31 else np.dtype(np.int64), constant_type(whole))
+    return CExpression(
+        whole, INT if abs(whole) < 2**31 else np.dtype(np.int64), constant_type(whole)
+    )
 
 
-def _operate(expr: Expr, parts: Sequence[Value], dtype: DType | None = None) -> Value:
+def _operate(expr: Expr, parts: Sequence[CExpression], dtype: DType | None = None) -> CExpression:
     dtype = _usual(*(part.dtype for part in parts)) if dtype is None else dtype
     converted, own = _convert(parts, dtype)
-    return Value(with_operands(expr, converted), dtype, own)
+    return CExpression(with_operands(expr, converted), dtype, own)

@@ -27,12 +27,12 @@ _INT, _FLOAT = Type(np.dtype(np.int32)), Type(np.dtype(np.float32))
 
 
 @dataclass(frozen=True)
-class Signature:
+class FunctionType:
     parameters: tuple[Type, ...]
     result: Type
 
 
-def signature(kernel: Any, name: str, arguments: Sequence[Type]) -> Signature | None:
+def signature(kernel: Any, name: str, arguments: Sequence[Type]) -> FunctionType | None:
     """For a call in a loopy kernel. None if nothing tells the type of the result."""
     arguments = [_FLOAT if is_half(type_.dtype) else type_ for type_ in arguments]
     text = _IGNORED.sub(" ", "\n".join(_preambles(kernel, name, arguments))).replace("\\\n", " ")
@@ -51,21 +51,21 @@ def _preambles(kernel: Any, name: str, arguments: Sequence[Type]) -> list[str]:
     ]
 
 
-def _generic(arguments: Sequence[Type]) -> Signature:
+def _generic(arguments: Sequence[Type]) -> FunctionType:
     """The result has the promoted type, to which weak arguments of its kind are converted."""
     result = common(arguments) if arguments else WEAK_FLOAT
     alike = (result if type_.weak and type_.kind == result.kind else type_ for type_ in arguments)
-    return Signature(tuple(alike), result)
+    return FunctionType(tuple(alike), result)
 
 
-def _of_macro(parameters: str, body: str, arguments: Sequence[Type]) -> Signature | None:
+def _of_macro(parameters: str, body: str, arguments: Sequence[Type]) -> FunctionType | None:
     """One that only does arithmetic on its arguments."""
     words = set(re.findall(r"(?<![\w.])[A-Za-z_]\w*", body)) - set(re.findall(r"\w+", parameters))
     if not words <= {*functions.FLOATING, *functions.SAME_TYPE, "min", "max"}:
         return None
     found = _generic(arguments)
     if words - {"min", "max"} or re.search(r"\d\.|\.\d|\b\d+[eE]", body):
-        return Signature(found.parameters, promote(found.result, WEAK_FLOAT))
+        return FunctionType(found.parameters, promote(found.result, WEAK_FLOAT))
     return found
 
 
@@ -84,7 +84,7 @@ def _c_type(spelling: str, text: str = "") -> Type | None:
     return _c_type(meanings.pop(), re.sub(pattern, "", text)) if len(meanings) == 1 else None
 
 
-def _declarations(text: str, name: str, arguments: Sequence[Type]) -> Iterator[Signature | None]:
+def _declarations(text: str, name: str, arguments: Sequence[Type]) -> Iterator[FunctionType | None]:
     """None stands for one whose result is no plain number."""
     code = re.sub(r"(?m)^\s*#.*", ";", text)
     while (outer := re.sub(r"\{[^{}]*\}", ";", code)) != code:
@@ -100,44 +100,46 @@ def _declarations(text: str, name: str, arguments: Sequence[Type]) -> Iterator[S
         types = (_c_type(x, text) or _c_type(re.sub(r"\w+\s*$", "", x), text) for x in parameters)
         passed = tuple(own or given for own, given in zip(types, arguments))
         type_ = _c_type(result, text)
-        yield None if type_ is None else Signature(passed, type_)
+        yield None if type_ is None else FunctionType(passed, type_)
 
 
-def _best_overload(found: list[Signature | None], arguments: Sequence[Type]) -> Signature | None:
+def _best_overload(
+    found: list[FunctionType | None], arguments: Sequence[Type]
+) -> FunctionType | None:
     wanted = [type_.dtype for type_ in _generic(arguments).parameters]
     exact = {each for each in found if each and [t.dtype for t in each.parameters] == wanted}
-    choices: set[Signature | None] = {*(exact or found)}
+    choices: set[FunctionType | None] = {*(exact or found)}
     return choices.pop() if len(choices) == 1 else None
 
 
-def _of_builtin(name: str, arguments: Sequence[Type]) -> Signature | None:
+def _of_builtin(name: str, arguments: Sequence[Type]) -> FunctionType | None:
     kind = device_functions.result_kind(name)
     if kind is None:
         return None
     generic = _generic(arguments)
     own, count = generic.result, len(arguments)
     if fixed := _c_type(kind):
-        return _reinterpretation(name, arguments, fixed) or Signature(generic.parameters, fixed)
+        return _reinterpretation(name, arguments, fixed) or FunctionType(generic.parameters, fixed)
     if kind in ("floating", "test"):
         real = _FLOAT if is_half(floating(own).dtype) else floating(own)
-        return Signature((real,) * count, BOOL if kind == "test" else real)
+        return FunctionType((real,) * count, BOOL if kind == "test" else real)
     if kind == "scaled" and count == 2:
         real = promote(floating(arguments[0]), _FLOAT)
         real = WEAK_FLOAT if arguments[0].weak else real
-        return Signature((real, _INT), real)
+        return FunctionType((real, _INT), real)
     if kind == "selected" and count == 3:
         own = common(arguments[:2])
-        return Signature((own, own, Type(np.dtype(f"i{own.dtype.itemsize}"))), own)
+        return FunctionType((own, own, Type(np.dtype(f"i{own.dtype.itemsize}"))), own)
     if kind == "widened" and count == 2 and own.is_integer and arguments[0].dtype.itemsize < 8:
         high = arguments[0].dtype
         low, both = np.dtype(f"u{high.itemsize}"), np.dtype(f"{high.kind}{2 * high.itemsize}")
-        return Signature((Type(high), Type(low)), Type(both))
+        return FunctionType((Type(high), Type(low)), Type(both))
     if kind == "unsigned":
-        return Signature((own,) * count, Type(np.dtype(f"u{own.dtype.itemsize}")))
-    return Signature((own,) * count, own) if kind == "same" else None
+        return FunctionType((own,) * count, Type(np.dtype(f"u{own.dtype.itemsize}")))
+    return FunctionType((own,) * count, own) if kind == "same" else None
 
 
-def _reinterpretation(name: str, arguments: Sequence[Type], result: Type) -> Signature | None:
+def _reinterpretation(name: str, arguments: Sequence[Type], result: Type) -> FunctionType | None:
     if not name.startswith("as_") or len(arguments) != 1:
         return None
     (given,), size = arguments, result.dtype.itemsize
@@ -145,4 +147,4 @@ def _reinterpretation(name: str, arguments: Sequence[Type], result: Type) -> Sig
         given = Type(np.dtype(f"{'u' if given.is_integer else 'f'}{size}"))
     if given.dtype.itemsize != size:
         raise KernelError(f"{name} takes a value of {8 * size} bits, not {given.dtype}. Cast it.")
-    return Signature((given,), result)
+    return FunctionType((given,), result)

@@ -281,7 +281,7 @@ class Jump(Statement):
         return f"jump to {self.label.name}"
 
 
-class Failure(NamedTuple):
+class CheckFailure(NamedTuple):
     """`make` gives the exception, from the values of the check."""
 
     make: Callable[..., BaseException]
@@ -294,7 +294,7 @@ class Failure(NamedTuple):
 @dataclass(eq=False, repr=False)
 class Check(Statement):
     condition: Expr
-    failure: Failure
+    failure: CheckFailure
     values: Sequence[Expr] = ()
 
     expressions = property(lambda self: (self.condition, *self.values))

@@ -11,9 +11,14 @@ from typing import Any
 import numpy as np
 
 from polyfuse.imperative.ir.expressions import FALSE, example_of, value_of
-from polyfuse.imperative.ir.statements import Check, Failure, Loop
+from polyfuse.imperative.ir.statements import Check, CheckFailure, Loop
 from polyfuse.imperative.ops.builtins import MOST_UNROLLED, Items, as_items, listed
-from polyfuse.imperative.python.evaluation import OPERATORS, Evaluator, Unreachable, result_of
+from polyfuse.imperative.python.evaluation import (
+    OPERATORS,
+    SymbolicEvaluator,
+    Unreachable,
+    result_of,
+)
 from polyfuse.imperative.python.frames import LoopTargets, OpenLoop
 from polyfuse.imperative.python.inputs import Outside
 from polyfuse.imperative.python.joins import Conflict, Join, Phi, Restart
@@ -28,7 +33,7 @@ _MOST_COPIES = 256
 """Of the bodies of unrolled loops. More would take longer to compile than Python takes to run."""
 
 
-class Interpreter(Evaluator):
+class SymbolicInterpreter(SymbolicEvaluator):
     has_long_loops = False
     """Whether it has met a loop of the user's whose length is not a small constant."""
     _unrolled = 0
@@ -182,7 +187,7 @@ class Interpreter(Evaluator):
             return lambda values: value
 
         arguments = list(map(template, nodes))
-        failure = Failure(lambda *values: kind(*(each(values) for each in arguments)))
+        failure = CheckFailure(lambda *values: kind(*(each(values) for each in arguments)))
         self.build.emit(
             Check(FALSE, failure, [x for each in numbers for x in (each.expr, each.tag)])
         )

@@ -18,7 +18,7 @@ from polyfuse.imperative.ops.builtins import Items, Once, as_items, listed
 from polyfuse.imperative.python.frames import Closure, Frame
 from polyfuse.imperative.python.generators import fold_definition, is_a_fold
 from polyfuse.imperative.python.inputs import Outside
-from polyfuse.imperative.python.joins import Edge, Join, Place
+from polyfuse.imperative.python.joins import Edge, Join, Location
 from polyfuse.imperative.python.names import bound_in, declared_in, own_nodes, parameters_of
 from polyfuse.imperative.python.objects import Objects, is_constant, type_of
 from polyfuse.imperative.python.source import Definition, definition_of
@@ -39,7 +39,7 @@ class Unreachable(BaseException):
     """Control has gone elsewhere, so the rest of the block is not interpreted."""
 
 
-class Evaluator(Objects):
+class SymbolicEvaluator(Objects):
     _entered_nodes: tuple[ast.AST, ...] = ()
 
     def run_block(self, block: Sequence[ast.stmt]) -> None:
@@ -102,7 +102,7 @@ class Evaluator(Objects):
         self.resume(join)
 
     def choose(self, node: ast.AST, condition: Expr, *choices: Callable[[], Any]) -> Any:
-        place = Place(object(), "value", str(self.site(node)))
+        place = Location(object(), "value", str(self.site(node)))
 
         def keep(choice: Callable[[], Any]) -> None:
             value = choice()
@@ -419,8 +419,8 @@ class Evaluator(Objects):
         return definition, function, None, default
 
 
-def result_of(frame: Frame) -> Place:
-    return Place(frame, "the result", f"{frame.path}:")
+def result_of(frame: Frame) -> Location:
+    return Location(frame, "the result", f"{frame.path}:")
 
 
 def _same(value: Any) -> Any:

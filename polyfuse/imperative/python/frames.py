@@ -13,7 +13,7 @@ from polyfuse.imperative.ir.buffers import Buffer
 from polyfuse.imperative.ir.statements import Line
 from polyfuse.imperative.ops.builtins import Items, Once
 from polyfuse.imperative.python.inputs import Inputs, Outside
-from polyfuse.imperative.python.joins import Join, MaybeUnbound, Phis, Place, Restart, State
+from polyfuse.imperative.python.joins import Join, Location, MaybeUnbound, Phis, Restart, State
 from polyfuse.imperative.python.source import Definition
 from polyfuse.imperative.values.builder import Builder, NeedsUnrolling, Unsupported, raises
 from polyfuse.imperative.values.symbolic import Array
@@ -35,7 +35,6 @@ class Frame:
     parent: Frame | None = None
     returns: Join | None = None
     loops: list[LoopTargets] = field(default_factory=list)
-    nonlocals: frozenset[str] = frozenset()
 
     @property
     def code(self) -> types.CodeType:
@@ -94,7 +93,7 @@ class Variables:
         self.hints[site, name] = value
         return Restart()
 
-    def _initial(self, place: Place) -> Any:
+    def _initial(self, place: Location) -> Any:
         if place.frame is self.root:
             return self.inputs.local(self._positions[place.key], place.key)
         if place.label not in self.members:
@@ -104,19 +103,19 @@ class Variables:
             return self.inputs.member(owner, key.name)
         return self.inputs.item(owner, key)
 
-    def place_of(self, name: str) -> Place | None:
+    def place_of(self, name: str) -> Location | None:
         frame: Frame | None = self.frame
         while frame is not None and name not in frame.names:
             frame = frame.parent
-        return Place(frame, name, f"{frame.path}:{name}") if frame else None
+        return Location(frame, name, f"{frame.path}:{name}") if frame else None
 
-    def place_labelled(self, label: str) -> Place:
+    def place_labelled(self, label: str) -> Location:
         if label.startswith("."):
-            return Place(None, label.rpartition(".")[2], label)
+            return Location(None, label.rpartition(".")[2], label)
         path, _, name = label.rpartition(":")
-        return Place(self._frames[path], name, label)
+        return Location(self._frames[path], name, label)
 
-    def read(self, place: Place) -> Any:
+    def read(self, place: Location) -> Any:
         value = self.phis.read(self.state, place)
         if value is MISSING:
             raise Unsupported(f"it reads `{place.key}`, which has no value")
@@ -151,7 +150,7 @@ class Variables:
             value.buffer.title = value.buffer.title or name
         self.write(place, value)
 
-    def write(self, place: Place, value: Any) -> None:
+    def write(self, place: Location, value: Any) -> None:
         if isinstance(value, Once) or (isinstance(value, Items) and value.is_iterator):
             raise Unsupported("it keeps an iterator")
         for loop in self.open_loops:

@@ -56,7 +56,7 @@ class Conflict(Unsupported):
     join: Join
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     """A variable: a local name or, without a frame, an attribute or an item of Python's."""
 
     frame: Any
@@ -121,7 +121,7 @@ class Join:
 @dataclass(eq=False)
 class Phi:
     join: Join
-    place: Place
+    place: Location
     value: Any = None
     form: Any = None
     example: Any = None
@@ -129,7 +129,7 @@ class Phi:
 
 
 class Phis:
-    def __init__(self, hints: dict[Any, Any], initial: Callable[[Place], Any]) -> None:
+    def __init__(self, hints: dict[Any, Any], initial: Callable[[Location], Any]) -> None:
         self._hints, self._initial = hints, initial
 
     def merged(self, join: Join) -> State:
@@ -141,7 +141,7 @@ class Phis:
                 state[place] = Phi(join, place)
         return state
 
-    def read(self, state: State, place: Place) -> Any:
+    def read(self, state: State, place: Location) -> Any:
         value = state[place] if place in state else self._initial(place)
         if not isinstance(value, Phi):
             return value

@@ -6,7 +6,6 @@ import ast
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
-_COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 SCOPES = (*_DEFINITIONS, ast.Lambda)
 

@@ -16,7 +16,7 @@ from polyfuse.imperative.ops.kernel_calls import call_kernel
 from polyfuse.imperative.ops.shaping import reshape
 from polyfuse.imperative.python.frames import Attribute, Closure, Variables
 from polyfuse.imperative.python.inputs import Outside
-from polyfuse.imperative.python.joins import Place
+from polyfuse.imperative.python.joins import Location
 from polyfuse.imperative.values.builder import Unsupported
 from polyfuse.imperative.values.symbolic import (
     HANDLERS,
@@ -56,7 +56,7 @@ class Objects(Variables):
     def call_definition(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
-    def _place(self, owner: Outside, key: Any) -> Place:
+    def _place(self, owner: Outside, key: Any) -> Location:
         if not isinstance(key, Attribute):
             key = self._key(owner, key)
         text = f".{key.name}" if isinstance(key, Attribute) else f"[{key!r}]"

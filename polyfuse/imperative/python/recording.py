@@ -12,12 +12,12 @@ from polyfuse.imperative.ir.facts import Prover
 from polyfuse.imperative.ir.statements import Exit
 from polyfuse.imperative.passes.dead_code import remove_dead_code
 from polyfuse.imperative.passes.inlining import require_unshared
-from polyfuse.imperative.python.control import Interpreter
+from polyfuse.imperative.python.control import SymbolicInterpreter
 from polyfuse.imperative.python.evaluation import Unreachable
 from polyfuse.imperative.python.inputs import Inputs
 from polyfuse.imperative.python.joins import Conflict, Restart
 from polyfuse.imperative.python.names import bound_in
-from polyfuse.imperative.python.results import Ending, Templates
+from polyfuse.imperative.python.results import Ending, SegmentTemplates
 from polyfuse.imperative.values.builder import ACTIVE, Builder, Unsupported
 from polyfuse.tracing.state.guards import History
 
@@ -37,7 +37,7 @@ class Request(NamedTuple):
     is_for_kernel: bool = False
 
 
-class Recording(Interpreter):
+class Recording(SymbolicInterpreter):
     """If `failure` is set, it stopped at the statement with the number `position`."""
 
     def __init__(self, request: Request, hints: dict[Any, Any]) -> None:
@@ -87,7 +87,7 @@ class Recording(Interpreter):
             pass
 
     def leave(self, how: str | None, value: Any = None) -> Unreachable:
-        templates, request, position = Templates(self.inputs), self._request, self.position
+        templates, request, position = SegmentTemplates(self.inputs), self._request, self.position
         result, cells, effects = templates.of(value), [], []
         for place in list(self.state):
             if place.frame is self.root and place.key in request.live[how]:

@@ -19,14 +19,14 @@ from polyfuse.imperative.values.symbolic import Array, Number, number_from
 from polyfuse.tracing.state.pytrees import MISSING
 
 
-class Outcome(NamedTuple):
+class SegmentValues(NamedTuple):
     numbers: Sequence[Any]
     arrays: Sequence[Any]
     registers: Sequence[Any]
     built: dict[int, Any]
 
 
-Template = Callable[[Outcome], Any]
+Template = Callable[[SegmentValues], Any]
 
 
 class Ending(NamedTuple):
@@ -40,7 +40,7 @@ class Ending(NamedTuple):
     number_count: int
 
     def finish(self, values: list[Any], registers: list[Any], cells: Sequence[Any]) -> Any:
-        outcome = Outcome(values, values[self.number_count :], registers, {})
+        outcome = SegmentValues(values, values[self.number_count :], registers, {})
         for effect in self.effects:
             effect(outcome)
         for position, template in self.cells:
@@ -51,7 +51,7 @@ class Ending(NamedTuple):
         return self.result(outcome)
 
 
-class Templates:
+class SegmentTemplates:
     def __init__(self, inputs: Inputs) -> None:
         self._inputs = inputs
         self.numbers: list[Expr] = []
@@ -91,7 +91,7 @@ class Templates:
 
         make = getattr(kind, "_make", kind)
 
-        def build(outcome: Outcome) -> Any:
+        def build(outcome: SegmentValues) -> Any:
             if key not in outcome.built:
                 outcome.built[key] = make([item(outcome) for item in items])
             return outcome.built[key]
@@ -102,7 +102,7 @@ class Templates:
         write, name = (setattr, key.name) if isinstance(key, Attribute) else (operator.setitem, key)
         holder, new = self.of(owner), self.of(value)
 
-        def perform(outcome: Outcome) -> None:
+        def perform(outcome: SegmentValues) -> None:
             if (item := new(outcome)) is not MISSING:
                 write(holder(outcome), name, item)
 

@@ -21,7 +21,7 @@ from polyfuse.imperative.ir.expressions import (
     where,
 )
 from polyfuse.imperative.ir.facts import facts_of_axes
-from polyfuse.imperative.ir.statements import Failure, Store
+from polyfuse.imperative.ir.statements import CheckFailure, Store
 from polyfuse.imperative.values.builder import Unsupported, builder
 from polyfuse.imperative.values.kinds import as_dtype
 from polyfuse.imperative.values.symbolic import HANDLERS, Array, Number, Shape, is_number
@@ -89,12 +89,12 @@ def as_array(value: Any) -> Any:
     return value if isinstance(value, Array) else HANDLERS[np.array](value)
 
 
-def _mismatch(template: str, *shapes: Shape) -> Failure:
+def _mismatch(template: str, *shapes: Shape) -> CheckFailure:
     def error(*extents: int) -> ValueError:
         rest = iter(extents)
         return ValueError(template.format(*(tuple(next(rest) for _ in s) for s in shapes)))
 
-    return Failure(error)
+    return CheckFailure(error)
 
 
 def require_shapes(condition: Expr, template: str, *shapes: Shape) -> None:

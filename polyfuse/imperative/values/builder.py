@@ -34,7 +34,7 @@ from polyfuse.imperative.ir.statements import (
     Allocate,
     Block,
     Check,
-    Failure,
+    CheckFailure,
     For,
     Let,
     Line,
@@ -57,10 +57,10 @@ class NeedsUnrolling(Unsupported):
     """It could be compiled if the loops around it were unrolled."""
 
 
-def raises(kind: type[BaseException], message: str) -> Failure:
+def raises(kind: type[BaseException], message: str) -> CheckFailure:
     """The message has a {} for each value of the check."""
     is_implied = kind is not ValueError or message == "math domain error"
-    return Failure(lambda *values: kind(message.format(*values)), True, is_implied)
+    return CheckFailure(lambda *values: kind(message.format(*values)), True, is_implied)
 
 
 class Builder:
@@ -186,7 +186,7 @@ class Builder:
             raise NeedsUnrolling(f"{purpose} must be known before the code runs")
         return example
 
-    def require(self, condition: Expr, failure: Failure, *values: Expr) -> None:
+    def require(self, condition: Expr, failure: CheckFailure, *values: Expr) -> None:
         condition = any_of(self.unless, condition)
         is_dropped = self.is_for_kernel and failure.is_implied and not facts_of(condition)
         guarding = Guarding.NONE if is_dropped else Guarding.ANY

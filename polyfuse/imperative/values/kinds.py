@@ -33,7 +33,7 @@ from polyfuse.imperative.ir.expressions import (
     value_of,
     where,
 )
-from polyfuse.imperative.ir.statements import Failure
+from polyfuse.imperative.ir.statements import CheckFailure
 from polyfuse.imperative.values.builder import Unsupported, builder, raises
 from polyfuse.imperative.values.symbolic import (
     PYTHON_KINDS,
@@ -48,11 +48,11 @@ from polyfuse.imperative.values.symbolic import (
 _EXACT_IN_A_FLOAT = 1 << 53
 
 
-def beyond_native(what: str) -> Failure:
+def beyond_native(what: str) -> CheckFailure:
     """Python would go on, where compiled code can't."""
     line = builder().line
     message = f"{line}: {what}, which compiled code can't hold. Use floats, or NumPy's integers."
-    return Failure(lambda *values: OverflowError(message), False, "integer" in what)
+    return CheckFailure(lambda *values: OverflowError(message), False, "integer" in what)
 
 
 def typed(value: Number) -> Expr:
@@ -71,7 +71,7 @@ def is_within(value: Expr, dtype: DType) -> Expr:
     )
 
 
-def truncated(value: Expr, dtype: DType, overflow: Failure) -> Expr:
+def truncated(value: Expr, dtype: DType, overflow: CheckFailure) -> Expr:
     """A float as an integer, with Python's errors."""
 
     def error(bad: float) -> BaseException:

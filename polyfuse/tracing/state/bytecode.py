@@ -61,7 +61,7 @@ def is_subscripting(frame: FrameType | None) -> bool:
     )
 
 
-class Names(NamedTuple):
+class UsedNames(NamedTuple):
     globals: frozenset[str]
     attributes: frozenset[str]
     modules: frozenset[str]
@@ -72,14 +72,14 @@ class Names(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def names_in(code: CodeType) -> Names:
+def names_in(code: CodeType) -> UsedNames:
     found = list(instructions(code))
     attributes = operands(code, *_ATTRIBUTE_READS, *_ATTRIBUTE_WRITES)
     is_matching = any(each.opname == "MATCH_CLASS" for each in found)
     if is_matching or attributes & {"__setattr__", "__getattribute__", "__delattr__"}:
         attributes |= {"__dict__"}
     modules = operands(code, "IMPORT_NAME")
-    return Names(
+    return UsedNames(
         operands(code, *_GLOBAL_USES),
         attributes,
         modules | {name.partition(".")[0] for name in modules},

@@ -20,7 +20,7 @@ import numpy as np
 from polyfuse.tracing.calls import is_usable
 from polyfuse.tracing.state import bytecode, purity, pytrees
 from polyfuse.tracing.state.purity import Purity
-from polyfuse.tracing.state.pytrees import MISSING, Access
+from polyfuse.tracing.state.pytrees import MISSING, Accessors
 
 _HELPERS = {
     "MISSING": MISSING,
@@ -56,7 +56,7 @@ class Register:
     """It is an argument, or lies in tuples, lists and dicts that are."""
     is_global: bool = False
     """It is reached from the function, and not from an argument."""
-    access: Access | None = None
+    access: Accessors | None = None
     rebuild: Callable[[list[Any]], Any] | None = None
     """For an immutable container: what makes one of other `items`."""
     items: dict[Any, Register] = field(default_factory=dict)

@@ -17,7 +17,7 @@ DICTS = (dict, OrderedDict, defaultdict, Counter)
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 
 
-class Access(NamedTuple):
+class Accessors(NamedTuple):
     """How to get at the items of one kind of mutable object, without running the user's code."""
 
     read: Callable[[Any], dict[Any, Any]]
@@ -61,22 +61,24 @@ def refill(container: Any, _: Any, items: Any) -> None:
         (container.update if type(container) is set else container.extend)(items)
 
 
-def slots(descriptors: Sequence[Any]) -> Access:
-    return Access(lambda owner: {slot: read_slot(owner, slot) for slot in descriptors}, _write_slot)
+def slots(descriptors: Sequence[Any]) -> Accessors:
+    return Accessors(
+        lambda owner: {slot: read_slot(owner, slot) for slot in descriptors}, _write_slot
+    )
 
 
-def namespace(names: Collection[str] | None, is_class: bool) -> Access:
+def namespace(names: Collection[str] | None, is_class: bool) -> Accessors:
     """For the variables or attributes with these names, or else for all."""
 
     def read(owner: Any) -> dict[Any, Any]:
         members = dict(vars(owner) if is_class else owner)
         return members if names is None else {n: x for n, x in members.items() if n in names}
 
-    return Access(read, _write_member if is_class else _write_item)
+    return Accessors(read, _write_member if is_class else _write_item)
 
 
-MAPPING = Access(dict, _write_item)
-SEQUENCE = Access(lambda items: dict(enumerate(items)), _write_item)
+MAPPING = Accessors(dict, _write_item)
+SEQUENCE = Accessors(lambda items: dict(enumerate(items)), _write_item)
 
 
 def slots_of(kind: type) -> list[Any]:

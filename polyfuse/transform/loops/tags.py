@@ -51,7 +51,7 @@ def tag_inames(
         y[i] = 2*x[i]
     """
     result, named = kernel, []
-    pairs = _pairs(iname_to_tag)
+    pairs = tag_pairs(iname_to_tag)
     for (pattern, tag), (other, second) in combinations(pairs, 2):
         if pattern == other and tag != second and tag in _TAGS and second in _TAGS:
             raise TransformError(f"The loop {pattern} can't be both {tag} and {second}.")
@@ -72,7 +72,7 @@ def tag_inames(
     return result
 
 
-def _pairs(given: Any) -> list[tuple[str, Any]]:
+def tag_pairs(given: Any) -> list[tuple[str, Any]]:
     try:
         if isinstance(given, str):
             given = [[part.strip() for part in entry.split(":")] for entry in name_list(given)]

@@ -27,7 +27,7 @@ from polyfuse.ir.type_tags import TypedLike
 from polyfuse.transform.core import is_unchecked, transform
 from polyfuse.transform.evidence import proved_or_tested
 from polyfuse.transform.memory.copy_loops import tag_copy_loops
-from polyfuse.transform.memory.staging import Stage, Use
+from polyfuse.transform.memory.staging import StagingBuffer, Use
 from polyfuse.transform.memory.uses import Uses
 from polyfuse.transform.selection import (
     Names,
@@ -63,7 +63,7 @@ def buffer_array(
     uses = Uses(draft, [p.Variable(var_name)], sweep, within, writes=True)
     if not uses.are_affine():
         raise TransformError(f"An index of {var_name!r} is not affine, so its part is unknown.")
-    stage = Stage(kernel, uses.found, lambda use: indices(use.node), sweep, None, ())
+    stage = StagingBuffer(kernel, uses.found, lambda use: indices(use.node), sweep, None, ())
     name = draft.fresh_name(f"{var_name}_buf")
     locality = None if temporary_is_local is None else "local" if temporary_is_local else "private"
     space = one_address_space(temporary_scope=temporary_scope, temporary_is_local=locality)

@@ -26,7 +26,7 @@ from polyfuse.ir.rules import expand_rules, reduction_inames
 from polyfuse.transform.memory.staging import Use, visit_uses
 
 
-def refolded(draft: Draft, item: Item, name: str, sweep: Collection[str]) -> Item:
+def with_rule_folded(draft: Draft, item: Item, name: str, sweep: Collection[str]) -> Item:
     """`item` with the rule's body, inside the `sweep` loops, as an invocation.
 
     The invocations share their reductions' inames, so they must all be replaced before a build.

@@ -37,7 +37,7 @@ from polyfuse.transform.evidence import proved_or_tested
 from polyfuse.transform.loops.remapping import Remapping
 from polyfuse.transform.memory.copy_loops import AxisOptions, tag_copy_loops
 from polyfuse.transform.memory.guarding import Guard, guard_for
-from polyfuse.transform.memory.staging import Stage, Use
+from polyfuse.transform.memory.staging import StagingBuffer, Use
 from polyfuse.transform.memory.uses import Uses
 from polyfuse.transform.selection import (
     Names,
@@ -61,7 +61,7 @@ class _Request:
     within: Any
     outer: Names | None
     axes: AxisOptions
-    make_temporary: Callable[[Draft, Stage], Any]
+    make_temporary: Callable[[Draft, StagingBuffer], Any]
     instruction_id: str
     box: Sequence[Expr] | None = None
 
@@ -100,7 +100,7 @@ def _staged(kernel: Kernel, request: _Request) -> Kernel:
 
     outer = None if request.outer is None else inames_of(kernel, request.outer)
     read = free_names(body) - free_names(tuple(axes_at(template)))
-    stage = Stage(kernel, uses.found, lambda use: axes_at(use.node), sweep, outer, read)
+    stage = StagingBuffer(kernel, uses.found, lambda use: axes_at(use.node), sweep, outer, read)
     for iname in sorted(read.intersection(kernel.loop_order) - stage.outer):
         raise TransformError(f"The values depend on {iname}, which must be swept or stay outside.")
     free = {i for i in kernel.loop_order if all(i not in use.loops for use in uses.found)}
@@ -263,7 +263,7 @@ def add_prefetch(
         temporary_address_space=temporary_address_space, temporary_scope=temporary_scope
     )
 
-    def make_temporary(draft: Draft, stage: Stage) -> Any:
+    def make_temporary(draft: Draft, stage: StagingBuffer) -> Any:
         name = _temporary_name(draft, temporary_name, f"{array.name}_fetch")
         return stage.temporary(name, space, paddings)
 
@@ -357,7 +357,7 @@ def precompute(
     rule = rules[name_of(invocations[0])]
     space = read_address_space(temporary_address_space)
 
-    def make_temporary(draft: Draft, stage: Stage) -> Any:
+    def make_temporary(draft: Draft, stage: StagingBuffer) -> Any:
         return stage.temporary(
             _temporary_name(draft, temporary_name, rule.name), space, dtype=dtype
         )

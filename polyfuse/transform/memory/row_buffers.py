@@ -27,7 +27,7 @@ from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.regions import Region
 from polyfuse.ir.rules import expand_rules
 from polyfuse.transform.core import proved, transform
-from polyfuse.transform.memory.stencil_cse import Pattern, Placed, Shift, ShiftedValues
+from polyfuse.transform.memory.stencil_cse import Pattern, Shift, ShiftedPattern, ShiftedValues
 from polyfuse.transform.selection import one_iname
 
 _LINE = 16
@@ -158,7 +158,7 @@ class _Rings:
             name = self._names[stage]
             draft.temporaries[name] = TemporaryVariable(name, shape=shape)
 
-    def slot(self, placed: Placed, column: str) -> Expr:
+    def slot(self, placed: ShiftedPattern, column: str) -> Expr:
         """Where a stage's value is, at a shift from the loops over the rows and these columns."""
         reach, (rows, columns) = self._reaches[placed.pattern], placed.shift
         turn = p.Remainder(add(p.Variable(self._row), rows - reach.top), reach.kept)

@@ -88,7 +88,7 @@ class _Axis:
     extent: Expr
 
 
-class Stage:
+class StagingBuffer:
     """The elements that some uses touch in one iteration of the `outer` loops, and their box."""
 
     def __init__(

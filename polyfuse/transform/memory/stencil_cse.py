@@ -48,21 +48,21 @@ class Pattern:
 
     node: Expr
     """Its operation. For a read, that of the element at no shift."""
-    parts: tuple[Placed, ...]
+    parts: tuple[ShiftedPattern, ...]
     moves: tuple[bool, bool]
     """Whether it changes from row to row, and from column to column."""
     size: int
     cost: int
 
-    def parts_at(self, shift: Shift) -> Iterator[Placed]:
+    def parts_at(self, shift: Shift) -> Iterator[ShiftedPattern]:
         for part, (rows, columns) in self.parts:
             yield part.at((shift[0] + rows, shift[1] + columns))
 
-    def at(self, shift: Shift) -> Placed:
-        return Placed(self, (shift[0] * self.moves[0], shift[1] * self.moves[1]))
+    def at(self, shift: Shift) -> ShiftedPattern:
+        return ShiftedPattern(self, (shift[0] * self.moves[0], shift[1] * self.moves[1]))
 
 
-class Placed(NamedTuple):
+class ShiftedPattern(NamedTuple):
     pattern: Pattern
     shift: Shift
 
@@ -78,9 +78,9 @@ class ShiftedValues:
         self._writes = Counter(name_of(target) for target, _ in body)
         self._sure_reads = {read for _, value in body for read in _unconditional_reads(value)}
         self._patterns: dict[object, Pattern] = {}
-        self._held: dict[str, Placed] = {}
-        self._found: dict[int, Placed] = {}
-        self._results: list[Placed] = []
+        self._held: dict[str, ShiftedPattern] = {}
+        self._found: dict[int, ShiftedPattern] = {}
+        self._results: list[ShiftedPattern] = []
         self.scalars = {name_of(target) for target, _ in body if self._is_local(name_of(target))}
         """The temporaries that only name a value for later statements of the body."""
         for target, value in body:
@@ -96,7 +96,7 @@ class ShiftedValues:
             else:
                 self._results.append(placed)
 
-    def of(self, node: Expr) -> Placed | None:
+    def of(self, node: Expr) -> ShiftedPattern | None:
         """For that very node of a value, and not for an equal one."""
         return self._found.get(id(node))
 
@@ -121,7 +121,7 @@ class ShiftedValues:
             for placed in self.used_by(stage, stages)
         ) + sum(stage.cost + _ROW_LOOP for stage in stages)
 
-    def used_by(self, stage: Pattern | None, stages: Collection[Pattern]) -> set[Placed]:
+    def used_by(self, stage: Pattern | None, stages: Collection[Pattern]) -> set[ShiftedPattern]:
         """What a stage at no shift, or with None the body, evaluates or takes from a buffer."""
         return _reached(self._results if stage is None else stage.parts, stages)
 
@@ -140,7 +140,7 @@ class ShiftedValues:
         types, added = Model.of(self._nest).known_types, Place(is_added=True)
         return holds_exactly(self._nest, name, value) and can_stand(value, types, added)
 
-    def _add(self, node: Expr) -> Placed:
+    def _add(self, node: Expr) -> ShiftedPattern:
         if isinstance(node, p.Variable) and node.name in self._held:
             placed = self._held[node.name]
         elif is_constant(node):
@@ -153,7 +153,7 @@ class ShiftedValues:
         self._found[id(node)] = placed
         return placed
 
-    def _movable_read(self, read: Expr) -> Placed | None:
+    def _movable_read(self, read: Expr) -> ShiftedPattern | None:
         name, index = name_of(read), list(indices(read))
         forms = [form for each in index if (form := linear_form(each)) is not None]
         is_affine = len(forms) == len(index) and not isinstance(read, LinearSubscript)
@@ -178,7 +178,7 @@ class ShiftedValues:
         pattern = Pattern(node, (), moves or (True, True), 1, cost)
         return self._patterns.setdefault((repr(node), moves), pattern)
 
-    def _operation(self, node: Expr, parts: Sequence[Placed]) -> Placed:
+    def _operation(self, node: Expr, parts: Sequence[ShiftedPattern]) -> ShiftedPattern:
         rows, columns = ([x.shift[n] for x in parts if x.pattern.moves[n]] for n in (0, 1))
         shift = (min(rows, default=0), min(columns, default=0))
         own = tuple(x.pattern.at((x.shift[0] - shift[0], x.shift[1] - shift[1])) for x in parts)
@@ -190,7 +190,7 @@ class ShiftedValues:
         return self._patterns[key].at(shift)
 
 
-def _reached(roots: Iterable[Placed], stages: Collection[Pattern]) -> set[Placed]:
+def _reached(roots: Iterable[ShiftedPattern], stages: Collection[Pattern]) -> set[ShiftedPattern]:
     """The roots and all their parts, but for those of a stage."""
     found, pending = set(), list(roots)
     while pending:

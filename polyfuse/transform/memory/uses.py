@@ -24,8 +24,8 @@ from polyfuse.ir.expressions import (
 )
 from polyfuse.ir.instructions import expressions_of
 from polyfuse.ir.rules import expand_rules, reduction_inames
-from polyfuse.transform.memory.extract_subst import refolded
-from polyfuse.transform.memory.staging import Stage, Use, visit_uses
+from polyfuse.transform.memory.extract_subst import with_rule_folded
+from polyfuse.transform.memory.staging import StagingBuffer, Use, visit_uses
 from polyfuse.transform.selection import matching
 
 
@@ -63,7 +63,7 @@ class Uses:
                     expand_rules(plain[rule].expression, plain)
                 ):
                     draft.items = [
-                        refolded(draft, item, rule, sweep) if item.id in self._ids else item
+                        with_rule_folded(draft, item, rule, sweep) if item.id in self._ids else item
                         for item in draft.items
                     ]
         self._hiding, self._folded = hiding, draft.items
@@ -124,7 +124,7 @@ class Uses:
 
         return [visit_uses(self._draft.base, item, visit) for item in items]
 
-    def replace(self, stage: Stage, name: str) -> None:
+    def replace(self, stage: StagingBuffer, name: str) -> None:
         """Use the temporary `name`. Rules around the uses stay rules if they can, so that they can
         be precomputed later."""
         draft = self._draft
@@ -143,7 +143,7 @@ class Uses:
             if counts(folded, rules) == counts(draft.items, draft.rules):
                 draft.items, draft.rules = folded, rules
 
-    def _rules_with_slots(self, stage: Stage, name: str) -> dict[str, Any] | None:
+    def _rules_with_slots(self, stage: StagingBuffer, name: str) -> dict[str, Any] | None:
         """The rules, with every occurrence in them replaced. None if an argument hides a loop."""
         sample, rules = self.found[0], dict(self._draft.rules)
 
