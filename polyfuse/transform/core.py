@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import replace
@@ -64,19 +64,25 @@ def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
         variable.reset(token)
 
 
-def unchecked() -> AbstractContextManager[None]:
+@contextmanager
+def unchecked() -> Iterator[None]:
     """Apply transforms without proof. Their steps record the evidence "asserted"."""
-    return _setting(_is_unchecked, True)
+    with _setting(_is_unchecked, True):
+        yield
 
 
-def always_checked() -> AbstractContextManager[None]:
+@contextmanager
+def always_checked() -> Iterator[None]:
     """For code that finds out what is legal by trying it, even if its caller is `unchecked`."""
-    return _setting(_is_unchecked, False)
+    with _setting(_is_unchecked, False):
+        yield
 
 
-def speculatively() -> AbstractContextManager[None]:
+@contextmanager
+def speculatively() -> Iterator[None]:
     """For steps that a rule tries: one that has no effect is no mistake of the user's."""
-    return _setting(_is_speculative, True)
+    with _setting(_is_speculative, True):
+        yield
 
 
 @contextmanager
