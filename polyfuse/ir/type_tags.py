@@ -47,6 +47,8 @@ ANY_ORDER = "any order"
 """The accumulations into the variable may take their terms in any order."""
 EXACT_STORES = "exact stores"
 """What is stored in the variable has its type already."""
+FLOATING = "floating"
+"""The variable has a real floating-point type."""
 SIGNED = "signed"
 """Negating the variable does not wrap around."""
 WIDE = {32: "32 bits", 64: "64 bits"}

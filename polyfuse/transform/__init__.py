@@ -31,6 +31,7 @@ from polyfuse.transform.memory.row_buffers import buffer_rows
 from polyfuse.transform.memory.substitution import assignment_to_subst
 from polyfuse.transform.parameters import add_and_infer_dtypes, add_dtypes, assume, fix_parameters
 from polyfuse.transform.recipes import recipe
+from polyfuse.transform.reductions.chains import fuse_reductions
 from polyfuse.transform.reductions.partial_accumulators import partial_totals
 from polyfuse.transform.reductions.register_tiles import tile_contraction
 from polyfuse.transform.reductions.scatter import privatize_scatter
@@ -58,6 +59,7 @@ __all__ = [
     "fix_parameters",
     "fuse_kernels",
     "fuse_loops",
+    "fuse_reductions",
     "join_inames",
     "make_copy_kernel",
     "make_einsum",

@@ -25,6 +25,7 @@ from polyfuse.ir.statements import Statement
 from polyfuse.ir.type_tags import (
     ANY_ORDER,
     EXACT_STORES,
+    FLOATING,
     SIGNED,
     WIDE,
     Assumes,
@@ -41,6 +42,7 @@ _OF_OPERANDS: dict[str, tuple[Callable[[Type], bool], str]] = {
         lambda type_: not type_.is_integer or type_.dtype == np.int64,
         "arithmetic on it may wrap around, except in a subscript",
     ),
+    FLOATING: (lambda type_: type_.dtype.kind == "f", "it can't be rescaled"),
     SIGNED: (negates_exactly, "its negative may wrap around, except in a subtraction"),
 }
 

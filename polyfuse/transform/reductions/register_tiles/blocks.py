@@ -99,6 +99,8 @@ class Builder:
         while isinstance(first, p.Max):
             first = first.children[0]
         length = add(subtract(last, first), 1)
+        if is_integer(first) and (span := regions.constant_range(values, iname)):
+            length = span.stop - first
         if is_integer(length) and length <= block:
             return BlockedLoop(iname, first, last, max(-(-length // step), 1) * step, ())
         blocks = self.loop(f"{iname}_block")

@@ -119,7 +119,8 @@ class _Tiling:
         parallel = [name for name, iname in blocks.items() if is_free(iname)]
         batches = [new.name for iname, new in batch.items() if is_free(iname)]
         parallel[:0] = batches[: len(GROUP_AXES) - len(parallel)]
-        for iname, axis in zip(reversed(parallel), GROUP_AXES):
+        is_in_a_group = any(self._kernel.nest.tags[iname] in GROUP_AXES for iname in self._outer)
+        for iname, axis in zip(reversed(parallel), () if is_in_a_group else GROUP_AXES):
             builder.tag(iname, axis)
         rows, columns = sides
         return Frame((*self._outer, *map(str, batch.values()), *blocks), batch, rows, columns, edge)
