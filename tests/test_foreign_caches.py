@@ -21,3 +21,25 @@ def test_a_user_cache_folder_that_cannot_be_written(run_python, tmp_path):
     result = run_python(SCRIPT, XDG_CACHE_HOME=tmp_path / "file", POLYFUSE_CACHE_DIR="")
     assert result.stdout == "[2. 2.]\n"
     assert "Can't write to the cache" in result.stderr
+
+
+def test_importing_polyfuse_replaces_nothing_in_its_libraries(run_python):
+    run_python("""
+        import os, signal, sys
+        import islpy, loopy, numpy, pymbolic, pyopencl.array, pytools
+
+        def state():
+            found = {"environment": str(os.environ)}
+            found |= {number: signal.getsignal(number) for number in signal.valid_signals()}
+            for name, module in list(sys.modules.items()):
+                if name.startswith(("islpy", "loopy", "numpy", "pymbolic", "pyopencl", "pytools")):
+                    for key, value in vars(module).items():
+                        found[name, key] = id(value)
+                        for member in vars(value).items() if isinstance(value, type) else ():
+                            found[name, key, member[0]] = id(member[1])
+            return found
+
+        before = state()
+        import polyfuse
+        assert not before.items() - state().items()
+    """)

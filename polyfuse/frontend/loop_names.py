@@ -61,7 +61,7 @@ class LoopNamer:
             self.order.remove(iname)
         elif iname in self.order or wanted:
             name = wanted or iname
-            copies = (f"{wanted or iname}_{number}" for number in count(1))
+            copies = (f"{wanted or iname}_{number}" for number in count(0 if wanted else 1))
             while name in self._taken or name in self.order:
                 name = next(copies)
         self.order.append(name)

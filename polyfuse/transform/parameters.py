@@ -104,6 +104,9 @@ def fix_parameters(kernel: Kernel, /, **value_dict: Any) -> Kernel:
 def assume(kernel: Kernel, assumptions: Any) -> Kernel:
     """Restrict the sizes, as in "n mod 4 = 0". Proofs and code rely on it, and calls check it."""
     added = read_assumptions(assumptions).to_set()
+    # No call could check what is assumed of a temporary.
+    if ignored := kernel.entry.temporary_variables.keys() & added.get_var_dict():
+        added = regions.without(added, ignored)
     scalars = [a.name for a in kernel.entry.args if isinstance(a, ValueArg)]
     for name in known("size", added.get_var_names(regions.PARAM), scalars):
         dtype = kernel.entry.arg_dict[name].dtype

@@ -134,3 +134,20 @@ def test_a_scheduled_kernel_as_a_script():
     kernel = lp.split_iname(lp.add_dtypes(kernel, {"x": "f4"}), "i", 2, inner_tag="l.0")
     exec(lp.t_unit_to_python(kernel.to_loopy(), var_name="made"), names := {})
     assert names["made"] == kernel.to_loopy()
+
+
+def test_an_output_that_starts_as_integers_warns_when_it_is_fused():
+    clear, fill = (lp.make_kernel("{[i]: 0<=i<4}", s) for s in ("y[i] = 0", "y[i] = x[i]"))
+    with pytest.warns(lp.PolyfuseWarning, match="'y' gets an integer type from kernel 0"):
+        lp.fuse_kernels([clear, fill])
+
+
+def test_what_is_assumed_of_a_temporary_is_ignored():
+    kernel = lp.make_kernel("{[i]: 0<=i<n}", "<> t = x[i] \n y[i] = t")
+    assumed = lp.assume(kernel, "t >= 0 and n > 2").assumptions
+    assert assumed.get_var_dict().keys() == {"n"} and not assumed.is_universe()
+
+
+def test_duplicated_loops_have_loopys_names():
+    kernel = lp.make_kernel("{[i]: 0<=i<4}", "y[i] = 1 {dup=i} \n z[i] = 2 \n w[i] = 3 {dup=i}")
+    assert kernel.inames == ("i_0", "i", "i_1")

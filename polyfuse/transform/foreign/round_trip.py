@@ -36,7 +36,7 @@ def for_loopy(kernel: Kernel) -> Any:
         return entry
     return with_sets(
         entry,
-        domains=[to_domain(whole, [i for d in domains_of(entry) for i in d.get_var_names(SET)])],
+        domains=[to_domain(whole, _domain_order(entry))],
     )
 
 
@@ -119,7 +119,8 @@ def _loop_order(before: Kernel, entry: Any, origins: Iterable[Origin]) -> list[s
 
 
 def _domain_order(entry: Any) -> list[str]:
-    return [iname for domain in domains_of(entry) for iname in domain.get_var_names(SET)]
+    """Some of loopy's transforms leave an iname in several domains."""
+    return list(dict.fromkeys(i for domain in domains_of(entry) for i in domain.get_var_names(SET)))
 
 
 def _with_lost_iterations(

@@ -12,7 +12,7 @@ from pytools import UniqueNameGenerator
 
 from polyfuse.adapter import ScalarCallable, TemporaryVariable, ValueArg, make_program
 from polyfuse.adapter.domains import with_sets
-from polyfuse.errors import TransformError
+from polyfuse.errors import TransformError, warn
 from polyfuse.frontend.shapes import with_shape
 from polyfuse.ir import regions
 from polyfuse.ir.draft import Draft, Item
@@ -53,6 +53,7 @@ def concatenate(
     fresh_name, fresh_id = UniqueNameGenerator(everything), UniqueNameGenerator()
     taken, source = set(interface.args).union(*map(_built_in_names, kernels)), {}
     passed_on = _passed_on(kernels)
+    _warn_of_integer_outputs(kernels, passed_on)
     for number, kernel in enumerate(kernels):
         part = Draft(kernel)
         own = [*part.loop_order, *part.temporaries, *part.rules]
@@ -123,6 +124,19 @@ def _passed_on(kernels: Sequence[Kernel]) -> dict[str, int]:
         if all(getattr(k.entry.arg_dict.get(name), "dtype", None) is None for k in kernels)
         and any(name in later.entry.arg_dict for later in kernels[number + 1 :])
     }
+
+
+def _warn_of_integer_outputs(kernels: Sequence[Kernel], passed_on: Mapping[str, int]) -> None:
+    """Loopy would infer one type from all the writers."""
+    for name, number in passed_on.items():
+        values = (s.value for s in kernels[number].nest.statements if s.writes == name)
+        if all(map(is_integer, values)) and any(
+            name in k.nest.written for k in kernels[number + 1 :]
+        ):
+            warn(
+                f"{name!r} gets an integer type from kernel {number}, so what later kernels "
+                "store in it is truncated. Declare its dtype, or start it with a float."
+            )
 
 
 def _output_of(number: int, array: Any) -> Any:
