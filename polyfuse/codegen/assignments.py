@@ -109,10 +109,19 @@ def _repeats_lanes(lower: ExpressionWriter, address: Address) -> bool:
     return is_whole and lanes is not None and address.mask is lanes.wanted
 
 
+def _is_first_value(lower: ExpressionWriter, name: str) -> bool:
+    """Whether the lanes have nothing in this scalar yet, so that those masked off lose nothing."""
+    lanes, statement = lower.scope.lanes, lower.statement
+    if lanes is None or statement is None or name not in lanes.private:
+        return False
+    is_first = lower.module.nest.users[name][0].id == statement.id
+    return is_first and statement.loops[-1] == lanes.iname and not indices(statement.target)
+
+
 def _store_in_register(lower: ExpressionWriter, target: Expr, value: Value) -> Code:
     ops, lanes, mask = lower.module.ops, lower.scope.lanes, lower.scope.mask
     array = lower.module.array(name_of(target))
-    if lanes is not None and mask is lanes.wanted:
+    if lanes is not None and (mask is lanes.wanted or _is_first_value(lower, name_of(target))):
         mask = None
     if lanes is not None and (value.width > 1 or mask is not None):
         lanes.varying.add(name_of(target))

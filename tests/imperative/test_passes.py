@@ -2,6 +2,8 @@
 
 import signal
 import threading
+from contextlib import contextmanager
+from itertools import chain, repeat
 
 import numpy as np
 import pytest
@@ -11,6 +13,24 @@ from tests.imperative.agreement import check, source_of
 from tests.tracing.agreement import values
 
 X = values(9, float)
+
+
+@contextmanager
+def interrupted_after(seconds):
+    """Ctrl-C is pressed again and again, since Python drops one that lands in a finalizer."""
+    has_ended = threading.Event()
+
+    def press():
+        pauses = chain([seconds], repeat(5))
+        while not has_ended.wait(next(pauses)):
+            signal.raise_signal(signal.SIGINT)
+
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            threading.Thread(target=press).start()
+            yield
+    finally:
+        has_ended.set()
 
 
 def test_the_first_error_of_a_shared_loop_is_the_one_raised():
@@ -50,8 +70,7 @@ def test_an_endless_loop_can_be_interrupted():
             x[0] = (x[0] + 1) % 7
 
     function(np.array([-1.0]))
-    threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
-    with pytest.raises(KeyboardInterrupt):
+    with interrupted_after(0.05):
         function(np.zeros(1))
 
 
@@ -71,8 +90,7 @@ def test_an_endless_iteration_of_a_shared_loop_can_be_ended(endless):
     function(starts, table)
     assert "shared among the cores" in pf.explain(function)
     starts[endless] = 0
-    threading.Timer(0.2, signal.raise_signal, [signal.SIGINT]).start()
-    with pytest.raises(KeyboardInterrupt):
+    with interrupted_after(0.2):
         function(starts, table)
     starts[endless - 5] = 10**6
     with pytest.raises(IndexError):
@@ -87,8 +105,7 @@ def test_one_long_loop_can_be_interrupted():
         return x
 
     assert logistic(0.3, 2**21 + 5) == logistic.__wrapped__(0.3, 2**21 + 5)
-    threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
-    with pytest.raises(KeyboardInterrupt):
+    with interrupted_after(0.05):
         logistic(0.3, 10**15)
 
 

@@ -49,10 +49,25 @@ from polyfuse.imperative.passes.inlining import cost_of
 _MOST_STACK_BYTES = 4096
 _STRIP = 1 << 20
 _CHEAP = 6
+_COST_PER_GATHER = 12
 _LEAST_TIMED_WORK = 2048
 """Reading the clock would be a large part of a shorter loop."""
 _KINDS = {"b": "SIGNED", "i": "SIGNED", "u": "UNSIGNED", "f": "REAL", "c": "COMPLEX"}
 _REASSOCIATED = '_Pragma("clang fp reassociate(on) contract(fast)")'
+
+
+def _only_gathers(loop: For) -> bool:
+    """Lanes that are loaded one by one, as in a sparse row, gain only from work on them."""
+    inside = list(walk(loop.body))
+    data = {each.variable for each in inside if isinstance(each, Let) and each.loads}
+    gathers = sum(
+        not data.isdisjoint(load.variables)
+        or any(loop.counter in x.variables for x in load.loads - {load})
+        for each in inside
+        for load in each.loads
+    )
+    cost = sum(cost_of(expr) for each in inside for expr in each.expressions)
+    return cost < _COST_PER_GATHER * gathers
 
 
 def _by_number(items: Any) -> list[Any]:
@@ -232,7 +247,11 @@ class Source:
         is_indexing = any(counter in element.variables for element in indexed)
         if not (inner or self._is_shared or is_short or is_indexing):
             return self._in_strips(loop, start, stop)
-        if loop.is_independent and is_plain and any(isinstance(x, Store) for x in walk(loop.body)):
+        if is_plain and _only_gathers(loop):
+            head = f"#pragma clang loop vectorize(disable)\n{head}"
+        elif (
+            loop.is_independent and is_plain and any(isinstance(x, Store) for x in walk(loop.body))
+        ):
             head = f"#pragma clang loop vectorize(assume_safety)\n{head}"
         is_deep = any(isinstance(x, Loop) for each in inner for x in walk(each.body))
         polls = not self._is_shared and (is_deep or (inner and not loop.is_independent))

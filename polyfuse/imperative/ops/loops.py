@@ -129,7 +129,8 @@ def _scanned_rows(ufunc: Any, values: Any, result: Any) -> None:
 def _accumulate(ufunc: Any, array: Any, axis: int = 0, dtype: Any = None) -> Any:
     array = as_array(array)
     dtype = supported(ufunc.accumulate(np.ones(1, array.dtype), dtype=dtype).dtype)
-    values, axis = copied(array, dtype), normalize_axis_index(axis, array.ndim)
+    values = array if array.dtype == dtype else copied(array, dtype)
+    axis = normalize_axis_index(axis, array.ndim)
     result = np.empty_like(values)
     if 0 < axis == array.ndim - 1:
         run(_scanned_rows, ufunc, values, result)

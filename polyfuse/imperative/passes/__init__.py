@@ -10,6 +10,8 @@ from polyfuse.imperative.ir.statements import Block, listing
 from polyfuse.imperative.passes.accumulators import find_accumulators
 from polyfuse.imperative.passes.dead_code import remove_dead_code
 from polyfuse.imperative.passes.dependences import Dependences
+from polyfuse.imperative.passes.extrema import find_extrema
+from polyfuse.imperative.passes.index_arrays import check_index_arrays
 from polyfuse.imperative.passes.inlining import inline_temporaries
 from polyfuse.imperative.passes.jamming import jam_recurrences
 from polyfuse.imperative.passes.lifetimes import add_releases
@@ -26,6 +28,7 @@ def optimise(body: Block, build: Builder, add_launches: Callable[[Block], None])
     dependences, numbers = Dependences(build.prover, build.numbers), build.numbers
     passes: list[tuple[str, Callable[[Block], None]]] = [
         ("inlining", lambda block: inline_temporaries(block, dependences)),
+        ("extrema", find_extrema),
         ("accumulators", find_accumulators),
         ("dead_code", remove_dead_code),
         ("raising", lambda block: raise_loops(block, dependences, numbers)),
@@ -33,9 +36,10 @@ def optimise(body: Block, build: Builder, add_launches: Callable[[Block], None])
         ("tiling", lambda block: tile_recurrences(block, build.prover, numbers)),
         ("jamming", lambda block: jam_recurrences(block, numbers)),
         ("scalarization", lambda block: scalarize(block, numbers)),
+        ("index_arrays", lambda block: check_index_arrays(block, numbers)),
         ("versioning", lambda block: version_checked_loops(block, numbers)),
         ("splitting", lambda block: split_interiors(block, numbers, {})),
-        ("parallel", lambda block: share_loops(block, numbers, {})),
+        ("parallel", lambda block: share_loops(block, dependences, numbers)),
         ("lifetimes", add_releases),
     ]
     for name, run in passes:

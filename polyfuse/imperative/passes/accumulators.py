@@ -76,6 +76,11 @@ def find_accumulators(body: Block) -> None:
                 web.coalesce()
 
 
+def is_total(loop: For, variable: Var) -> bool:
+    last = loop.body[-1]
+    return isinstance(last, Move) and variable in last.values and _Web(loop, variable).is_a_total()
+
+
 class _Web:
     """A phi at the head of a loop, with the phis inside it through which its value passes."""
 

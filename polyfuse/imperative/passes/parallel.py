@@ -43,8 +43,9 @@ from polyfuse.imperative.ir.statements import (
     Window,
     walk,
 )
-from polyfuse.imperative.passes.dependences import private_to
+from polyfuse.imperative.passes.dependences import Dependences, private_to
 from polyfuse.imperative.passes.scalarization import neutral
+from polyfuse.imperative.passes.scans import in_two_passes
 from polyfuse.imperative.passes.work import middle_of, work_of
 from polyfuse.runtime.host import cpu
 
@@ -55,15 +56,23 @@ _MOST_BLOCKS = 64
 _WORK_PER_COPIED_ELEMENT = 8
 
 
-def share_loops(block: Block, numbers: Iterator[int], middles: Mapping[Var, Expr]) -> None:
-    """`middles` has a typical value for the counter of each loop around the block."""
-    for statement in list(block):
-        if isinstance(statement, For) and _is_worth_sharing(statement, middles):
-            position = block.index(statement)
-            block[position : position + 1] = _Sharing(statement, numbers).statements()
-            continue
-        for inner in statement.blocks:
-            share_loops(inner, numbers, {**middles, **middle_of(statement, middles)})
+def share_loops(body: Block, dependences: Dependences, numbers: Iterator[int]) -> None:
+    def visit(block: Block, middles: Mapping[Var, Expr]) -> None:
+        """`middles` has a typical value for the counter of each loop around the block."""
+        for statement in list(block):
+            shared = None
+            if isinstance(statement, For) and _is_worth_sharing(statement, middles):
+                shared = _Sharing(statement, numbers).statements()
+            elif isinstance(statement, For) and len(middles) < 2:
+                shared = in_two_passes(statement, body, dependences, numbers)
+            if shared is not None:
+                position = block.index(statement)
+                block[position : position + 1] = shared
+                continue
+            for inner in statement.blocks:
+                visit(inner, {**middles, **middle_of(statement, middles)})
+
+    visit(body, {})
 
 
 def _is_worth_sharing(loop: For, middles: Mapping[Var, Expr]) -> bool:

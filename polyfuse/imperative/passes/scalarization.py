@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ from polyfuse.imperative.ir.statements import (
     Statement,
     Store,
 )
-from polyfuse.imperative.passes.strides import in_memory_order, innermost_cost
+from polyfuse.imperative.passes.strides import collapsed, in_memory_order, innermost_cost
 
 _COLUMNS = 256
 """The totals of so many columns stay in the first cache while the rows go by."""
@@ -97,6 +98,9 @@ class _Nest:
             if totals and (column := _column_axis(axes, totals)):
                 others = [axis for axis in axes if axis is not column]
                 return self._by_columns(self._enter(block, others), column, totals)
+            if not totals:
+                axes, values = collapsed(axes, (statement.element, statement.value), self._numbers)
+                statement.change(partial(substitute, values=values))
             block = self._enter(block, axes)
         statement.change(lambda expr: self._without_totals(block, expr))
         return block.append(statement)
@@ -113,8 +117,10 @@ class _Nest:
         dtype = REAL if is_plain and total.dtype == np.float32 else total.dtype
         result = self._variable("total", dtype)
         self._add(block, Let(result, neutral(total.name, dtype)))
-        body = self._enter(block, in_memory_order(total.axes, total.loads))
-        term = cast(self._without_totals(body, total.term), dtype)
+        axes = in_memory_order(total.axes, total.loads)
+        axes, values = collapsed(axes, [total.term], self._numbers)
+        body = self._enter(block, axes)
+        term = cast(self._without_totals(body, substitute(total.term, values)), dtype)
         self._add(body, Accumulate(result, total.name, term))
         return cast(result, total.dtype)
 

@@ -24,6 +24,7 @@ from polyfuse.imperative.ir.expressions import (
     compare,
     dtype_of,
     example_of,
+    interval_of,
     rewrite,
     split,
     substitute,
@@ -45,6 +46,9 @@ from polyfuse.imperative.ir.statements import (
 from polyfuse.imperative.passes.dependences import private_to
 from polyfuse.imperative.passes.work import middle_of
 
+_MOST_UNROLLED = 8
+"""The compiler settles the conditions of so short a loop by unrolling it."""
+
 
 def split_interiors(block: Block, numbers: Iterator[int], middles: Mapping[Var, Expr]) -> None:
     """`middles` has a typical value for the counter of each loop around the block."""
@@ -52,7 +56,9 @@ def split_interiors(block: Block, numbers: Iterator[int], middles: Mapping[Var, 
         inside = {**middles, **middle_of(loop, middles)}
         for inner in loop.blocks:
             split_interiors(inner, numbers, inside)
-        if isinstance(loop, For) and not any(isinstance(x, Loop | Label) for x in walk(loop.body)):
+        if not isinstance(loop, For) or interval_of(loop.stop - loop.start)[1] <= _MOST_UNROLLED:
+            continue
+        if not any(isinstance(x, Loop | Label) for x in walk(loop.body)):
             interior = _Interior(loop, inside)
             if interior.lows or interior.highs:
                 position = block.index(loop)
@@ -133,6 +139,8 @@ def with_values(block: Block, values: Mapping[Expr, Expr]) -> Block:
         statement.change(partial(rewrite, rule=rule))
         if isinstance(statement, If):
             statement.then, statement.otherwise = (with_values(x, values) for x in statement.blocks)
+        if isinstance(statement, Loop):
+            statement.body = with_values(statement.body, values)
         if isinstance(statement, If) and statement.condition in (TRUE, FALSE):
             result += statement.then if statement.condition == TRUE else statement.otherwise
         elif not (isinstance(statement, Check) and statement.condition == TRUE):
