@@ -93,3 +93,5 @@ class Strided:
 
     unit_axis: int | None = None
     """The axis whose stride is known to be 1."""
+    strides: tuple[int, ...] | None = None
+    """All the strides, if they are compiled in."""

@@ -14,6 +14,7 @@ from polyfuse.adapter import LinearSubscript, TypeCast
 from polyfuse.analysis import bounds
 from polyfuse.analysis.types.powers import alternates, is_signed_power, with_float_operands
 from polyfuse.analysis.types.promotion import BOOL, COUNT, Type, operation_type, promote
+from polyfuse.codegen.library import macros
 from polyfuse.codegen.memory import Address, Array
 from polyfuse.codegen.module import Module, c_strides
 from polyfuse.codegen.printer import infix, prefix, word
@@ -22,7 +23,7 @@ from polyfuse.codegen.values import ANY_LONG, INT, LONG, NotVectorizable, Value,
 from polyfuse.codegen.vector.peeling import settled
 from polyfuse.errors import ArgumentError, KernelError
 from polyfuse.ir import functions, regions
-from polyfuse.ir.conversions import is_index_mark, is_mark
+from polyfuse.ir.conversions import is_index_mark, is_mark, is_opaque
 from polyfuse.ir.dtypes import is_half
 from polyfuse.ir.expressions import (
     Expr,
@@ -116,7 +117,8 @@ class ExpressionWriter:
         if is_index_mark(expr):
             return self.index(expr.child)
         if is_mark(expr):
-            return replace(self, in_index=False, in_range=False)(expr.child)
+            value = replace(self, in_index=False, in_range=False)(expr.child)
+            return self._hidden(value) if is_opaque(expr) else value
         if self.module.has_signed_powers:
             expr = with_float_operands(expr, self.module.types)
         if isinstance(expr, p.Sum):
@@ -144,6 +146,15 @@ class ExpressionWriter:
         if type(expr) in _SYMBOLS:
             return reduce(lambda a, b: self._binary(expr, a, b), parts)
         return self._operation(expr, parts)
+
+    def _hidden(self, value: Value) -> Value:
+        """The same vector, if a CPU has it in one register, with its origin unknown."""
+        target = self.module.target
+        widest = target.vector_bytes if target.vector_registers > 16 else 32
+        if target.kind != "cpu" or not 16 <= value.width * value.dtype.itemsize <= widest:
+            return value
+        self.module.helpers.require(macros.OPAQUE)
+        return replace(value, code=call("pf_opaque", value.code))
 
     def _base_address(self, reference: Expr) -> Value:
         """Where an array starts, as an integer, for C code that indexes it itself."""

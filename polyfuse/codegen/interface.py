@@ -27,6 +27,8 @@ class Signature:
     check_bounds: bool = True
     rehearsal: bool = False
     """Make the bounds checks, but write no argument."""
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    """Those that are compiled in. The code serves no others."""
 
 
 @dataclass(frozen=True)

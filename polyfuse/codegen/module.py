@@ -122,7 +122,7 @@ class Module:
     def _strides(self, argument: Any, shape: tuple[Expr, ...]) -> tuple[Expr, ...]:
         layout = self.signature.layouts.get(argument.name)
         if layout is not None:
-            return tuple(
+            return layout.strides or tuple(
                 1 if axis == layout.unit_axis else p.Variable(stride_name(argument.name, axis))
                 for axis in range(len(shape))
             )

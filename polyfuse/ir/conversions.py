@@ -9,7 +9,7 @@ import pymbolic.primitives as p
 
 from polyfuse.ir.expressions import Expr, rewrite, walk
 
-_INDEX, _LIKE = "index", "like "
+_INDEX, _LIKE, _OPAQUE = "index", "like ", "opaque"
 
 
 def as_value(expr: Expr) -> Expr:
@@ -31,6 +31,15 @@ def as_stored(label: str, expr: Expr) -> Expr:
     With no label, that is the type of a new array: it is not weak, and a float16 is rounded.
     """
     return p.CommonSubexpression(expr, _LIKE + label)
+
+
+def as_opaque(expr: Expr) -> Expr:
+    """`as_value(expr)`, in a vector of int32 that the device's compiler may not look into."""
+    return p.CommonSubexpression(expr, _OPAQUE)
+
+
+def is_opaque(expr: Expr) -> bool:
+    return is_mark(expr) and expr.prefix == _OPAQUE
 
 
 def is_negative_product(expr: Expr) -> bool:

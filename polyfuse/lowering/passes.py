@@ -24,6 +24,7 @@ from polyfuse.lowering.launches import place_temporaries, split_launches
 from polyfuse.lowering.lowered import Context, LoweredNest
 from polyfuse.lowering.ordered_sums import with_ordered_sums
 from polyfuse.lowering.register_accumulators import with_register_accumulators
+from polyfuse.lowering.wide_fields import with_wide_fields
 from polyfuse.lowering.zero_fill import with_zero_fills
 from polyfuse.target import Target
 
@@ -55,6 +56,7 @@ PASSES: tuple[Pass[Any, Any], ...] = (
     _rewriting("zero_fill", with_zero_fills),
     _rewriting("if_conversion", with_selects),
     _rewriting("lane_indices", with_plain_lane_indices),
+    _at_call("wide_fields", with_wide_fields),
     Pass("parallel_reductions", _parallel_reductions),
     _rewriting("register_accumulators", with_register_accumulators),
     # Nest to Launches, to PlacedLaunches, to LoweredNest.

@@ -73,7 +73,8 @@ def _unscheduled(nest: Nest) -> list[Contraction]:
 
 def _roles_in(nest: Nest) -> Iterator[tuple[str, Encoding]]:
     for product in _unscheduled(nest):
-        if not product.columns:
+        # Panels along one of several loops of the depth would scatter the others.
+        if not product.columns or len(product.depth) > 1:
             continue
         row, column, depth = product.rows[-1], product.columns[-1], product.depth[-1]
         for role, operands, loops in (

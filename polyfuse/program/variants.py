@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -16,11 +18,14 @@ from polyfuse.analysis.types.loopy_arithmetic import with_loopy_arithmetic
 from polyfuse.analysis.types.marks import with_marks_resolved
 from polyfuse.codegen.interface import Launch, Signature
 from polyfuse.errors import CacheMissError
+from polyfuse.ir.expressions import free_names
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.steps import Step
 from polyfuse.runtime.backend import Device
-from polyfuse.runtime.variants import Scheduler, Variants
+from polyfuse.runtime.layouts import Placement
+from polyfuse.runtime.variants import Scheduler, Variants, remembered
 from polyfuse.schedule.cpu.contraction import DeepContraction, TiledContraction
+from polyfuse.schedule.cpu.contraction.fixed_sizes import Outline, outlines, sizes_to_fix
 from polyfuse.schedule.cpu.contraction.tile_shapes import few_rows_block
 from polyfuse.schedule.driver import DEFAULT_RULES, autoschedule
 from polyfuse.target import Target
@@ -30,6 +35,8 @@ from polyfuse.transform.reductions.register_tiles import ACROSS_DEPTH
 _LONG_WORK = 1 << 27
 """Statement instances that take a core about a millisecond in a register tile."""
 _LEAST_STREAMED = 1 << 22
+_MOST_SPECIALIZATIONS = 32
+"""Of one kernel: enough for the layers of a network, but not for sizes that keep changing."""
 
 
 def schedule_call(kernel: Kernel, signature: Signature, target: Target) -> Kernel:
@@ -54,15 +61,56 @@ def _widest(kernel: Kernel) -> Any:
 
 
 class AutomaticVariants(Variants):
-    """One schedule serves all sizes, but for a product that is very deep or has few rows."""
+    """One schedule serves all sizes, but for some products.
+
+    Those are the very deep ones, those with few rows, and those of `sizes_to_fix`.
+    """
 
     def __init__(self, kernel: Kernel, schedule: Scheduler = schedule_call) -> None:
         super().__init__(kernel, schedule)
         self._deep = Variants(kernel, _schedule_deep_call)
         self._few_rows = Variants(kernel, _schedule_few_rows)
+        self._specializations: set[str] = set()
+
+    @cached_property
+    def _outlines(self) -> list[Outline]:
+        has_product = self._schedule is schedule_call and len(self.kernel.inames) > 1
+        find = partial(outlines, self.kernel)
+        return remembered(self.kernel, "contractions", find) if has_product else []
+
+    def specialized(
+        self,
+        signature: Signature,
+        sizes: Mapping[str, int],
+        placements: Mapping[str, Placement],
+        device: Device,
+    ) -> Signature:
+        if device.target.kind != "cpu" or not self._outlines:
+            return signature
+        declared = {arg.name: declared_dtype(arg) for arg in self.kernel.entry.args}
+        dtypes = {name: declared[name] or signature.dtypes.get(name) for name in placements}
+        windows = [name for name, at in placements.items() if math.prod(at.shape) > at.span]
+        names = {name for x in self._outlines for name in sizes_to_fix(x, sizes, dtypes, windows)}
+        if not names:
+            return signature
+        layouts = {
+            name: replace(layout, strides=placements[name].strides)
+            if free_names(self.kernel.entry.arg_dict[name].shape) <= names
+            else layout
+            for name, layout in signature.layouts.items()
+        }
+        fixed = replace(signature, layouts=layouts, sizes={n: sizes[n] for n in sorted(names)})
+        if len(self._specializations) < _MOST_SPECIALIZATIONS:
+            self._specializations.add(repr(fixed))
+        if repr(fixed) in self._specializations:
+            # Where building is forbidden, the variant for all sizes may be at hand.
+            with suppress(CacheMissError):
+                self.code(fixed, device)
+                return fixed
+        return signature
 
     def for_call(self, signature: Signature, sizes: Mapping[str, int], device: Device) -> Variants:
-        if device.target.kind != "cpu":
+        if device.target.kind != "cpu" or signature.sizes:
             return self
         entry = self._entry(signature, device)
         launches = [item for item in entry.generated.schedule if isinstance(item, Launch)]

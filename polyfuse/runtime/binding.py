@@ -35,6 +35,7 @@ class Placed:
         self, variants: Variants, device: Device, check_bounds: bool, *, rehearsal: bool = False
     ) -> Variant:
         signature = self.signature(device, check_bounds)
+        signature = variants.specialized(signature, self.sizes, self.placements, device)
         variants = variants.for_call(signature, self.sizes, device)
         signature = replace(signature, rehearsal=rehearsal)
         variant = variants.get(signature, device)

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -22,10 +22,13 @@ from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.steps import Steps
 from polyfuse.runtime import cache
 from polyfuse.runtime.backend import Device, Program
+from polyfuse.runtime.layouts import Placement
 from polyfuse.runtime.opencl.programs import BUILD_SETTINGS
 from polyfuse.target import Target
+from polyfuse.transform import fix_parameters
 
 Scheduler: TypeAlias = Callable[[Kernel, Signature, Target], Kernel]
+_Fact = TypeVar("_Fact")
 
 # One for the process: isl's context and the switches of loopy and PyOpenCL are global.
 building = threading.RLock()
@@ -98,6 +101,16 @@ class Variants:
         self._made: dict[Any, Variant] = {}
         self._entries: dict[Any, _Entry] = {}
 
+    def specialized(
+        self,
+        signature: Signature,
+        sizes: Mapping[str, int],
+        placements: Mapping[str, Placement],
+        device: Device,
+    ) -> Signature:
+        """The signature with the sizes and strides that are worth compiling in."""
+        return signature
+
     def for_call(self, signature: Signature, sizes: Mapping[str, int], device: Device) -> Variants:
         """The variants that serve these sizes. A subclass has others for some."""
         return self
@@ -165,6 +178,13 @@ class Variants:
         )
 
 
+def remembered(kernel: Kernel, question: str, find: Callable[[], _Fact]) -> _Fact:
+    """With such facts on disk, a warm start needs no analysis of the kernel."""
+    if runs_user_code(kernel):
+        return find()
+    return cache.remembered((kernel.fingerprint, question), find)
+
+
 def runs_user_code(kernel: Kernel) -> bool:
     """Whether the user's own Python helps to write the source. No key could cover that."""
     modules = {type(function).__module__ for function in kernel.unit.callables_table.values()}
@@ -181,6 +201,8 @@ def schedule_and_generate(
         if all(step.evidence != "asserted" for step in kernel.steps):
             require_race_free(kernel.nest)
         kernel = with_loopy_arithmetic(kernel, signature.dtypes)
+        if signature.sizes:
+            kernel = fix_parameters(kernel, **signature.sizes)
         if schedule is not None:
             kernel = schedule(kernel, signature, target)
         return kernel, generate(kernel, signature, target)

@@ -28,6 +28,8 @@ DEFAULT_RULES: tuple[ScheduleRule, ...] = (
     NamedIndices(),
     outer_loops.Elements(),
     Scatter(),
+    contraction.DecodedMatrixVector(),
+    contraction.JoinedContraction(),
     stencils.Convolution(),
     polyhedral.Distribution(),
     contraction.SmallContraction(),

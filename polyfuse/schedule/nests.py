@@ -272,6 +272,10 @@ class LoopNest:
         units = [axis for axis, stride in enumerate(strides) if stride == 1]
         return units[-1] if units else len(array.shape) - 1
 
+    def known_strides(self, name: str) -> tuple[int, ...] | None:
+        """Those of a view, if they are compiled in."""
+        return self._layouts[name].strides if name in self._layouts else None
+
     def runs_along(self, element: Expr, iname: str) -> bool:
         """Whether a step of the loop moves to the next element in memory."""
         axis = sole_axis(indices(element), iname)

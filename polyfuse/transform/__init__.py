@@ -5,6 +5,7 @@ from polyfuse.transform.core import unchecked
 from polyfuse.transform.foreign.checked import checked
 from polyfuse.transform.fusion.kernels import fuse_kernels
 from polyfuse.transform.fusion.loops import distribute, duplicate_inames, fuse_loops, rename_iname
+from polyfuse.transform.loops.divisions import simplify_divisions
 from polyfuse.transform.loops.inames import (
     chunk_iname,
     join_inames,
@@ -25,6 +26,7 @@ from polyfuse.transform.memory.layout import (
     split_array_axis,
     tag_array_axes,
 )
+from polyfuse.transform.memory.packing import pack_input
 from polyfuse.transform.memory.prefetch import add_prefetch, precompute
 from polyfuse.transform.memory.privatization import privatize_temporaries_with_inames
 from polyfuse.transform.memory.row_buffers import buffer_rows
@@ -64,6 +66,7 @@ __all__ = [
     "make_copy_kernel",
     "make_einsum",
     "map_domain",
+    "pack_input",
     "partial_totals",
     "precompute",
     "prioritize_loops",
@@ -79,6 +82,7 @@ __all__ = [
     "separate_temporaries",
     "set_temporary_address_space",
     "shift",
+    "simplify_divisions",
     "skew",
     "split_array_axis",
     "split_iname",

@@ -18,6 +18,7 @@ from polyfuse.program.compiled import CompiledKernel
 from polyfuse.program.variants import AutomaticVariants, schedule_call, typed_for_call
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.devices import get_device
+from polyfuse.runtime.layouts import Placement
 from polyfuse.runtime.variants import Scheduler, Variants
 from polyfuse.schedule import moves
 from polyfuse.target import Target
@@ -54,6 +55,18 @@ class _TunedVariants(AutomaticVariants):
     def __init__(self, kernel: Kernel) -> None:
         super().__init__(kernel)
         self._of_winner: dict[str, Variants] = {}
+
+    def specialized(
+        self,
+        signature: Signature,
+        sizes: Mapping[str, int],
+        placements: Mapping[str, Placement],
+        device: Device,
+    ) -> Signature:
+        winner = self._winner(signature, sizes, device)
+        if winner is None or why_unused(winner):
+            return super().specialized(signature, sizes, placements, device)
+        return signature
 
     def for_call(self, signature: Signature, sizes: Mapping[str, int], device: Device) -> Variants:
         winner = self._winner(signature, sizes, device)

@@ -19,6 +19,7 @@ from polyfuse.analysis.types.places import negates_exactly
 from polyfuse.analysis.types.promotion import Type
 from polyfuse.analysis.violations import abbreviated
 from polyfuse.errors import ArgumentError
+from polyfuse.ir.dtypes import is_inexact
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import Nest
 from polyfuse.ir.statements import Statement
@@ -71,7 +72,7 @@ def assume_any_order(nest: Nest, name: str) -> None:
         return
     model = Model.of(nest)
     dtype = declared_dtype(variable) or declared_dtype(nest.arrays[models_of(nest, name)[-1]])
-    if dtype is not None and dtype.kind in "fc":
+    if dtype is not None and is_inexact(dtype):
         return
     if nest.kernel.tags_of_type(CallTypes):
         # It is scheduled for a call, so only the types of scalars may change.

@@ -58,6 +58,7 @@ void vstore_half(double a, size_t at, half *p)
 
 # By width, the calls that x86 has a single instruction for, each with what it needs.
 _FROM_BY_X86 = {
+    1: {"__F16C__ && __clang_major__ >= 17": "(float)__builtin_astype(bits, _Float16)"},
     8: {
         # Clang 22 has dropped the built-in, and clang 14 has no _Float16.
         "__F16C__ && __clang_major__ >= 17": "__builtin_convertvector(__builtin_astype(bits, "

@@ -43,6 +43,12 @@ CACHE_HINTS = """\
 #define pf_end_streams()
 #define pf_prefetch(address)
 #endif"""
+OPAQUE = """\
+#if defined(__clang__) && defined(__AVX2__)
+#define pf_opaque(value) ({ __typeof__(value) own = (value); __asm__("" : "+v"(own)); own; })
+#else
+#define pf_opaque(value) (value)
+#endif"""
 WHOLE_STORE = """\
 /* From version 22 on, clang turns the store of a select into a masked store, which on AMD's AVX2
    cores takes several times as long. The fence hides the select, and emits no instruction. */

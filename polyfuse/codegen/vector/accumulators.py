@@ -58,7 +58,9 @@ class LaneAccumulators:
             reach = regions.intersect([everywhere, *box])
             array = module.array(name_of(statement.target))
             # The update after the loop must not touch an element that the loop would not have.
-            is_harmless = (not statement.guards and reach.is_subset(statement.region)) or (
+            summed = set(statement.loops[statement.loops.index(loop.iname) + 1 :]) - picks
+            runs = regions.without(statement.region, summed)
+            is_harmless = (not statement.guards and reach.is_subset(runs)) or (
                 array.space == "private"
                 and not block
                 and self._lower.is_always_inside(statement.target, array.shape)

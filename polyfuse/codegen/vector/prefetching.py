@@ -7,6 +7,7 @@ distance depends on how the rows are used.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import cgen
@@ -59,7 +60,7 @@ class Prefetcher:
             streams.setdefault(name_of(read.element), []).append(read)
         reduces = any(statement.accumulation for statement in self._statements)
         is_one_of_many = 1 < len(streams) <= _MOST_STREAMS and not reduces
-        return self._fetch(
+        return self._for_bundle() + self._fetch(
             wanted
             for reads in streams.values()
             for wanted in (
@@ -73,6 +74,8 @@ class Prefetcher:
         Each step fetches for one row of the next strip, in turn, which reaches every line.
         """
         nest, loop, (strip, *others) = self._nest, self._loop, self._loop.body
+        if self._scope.lanes and not nest.tags[loop.iname]:
+            return self._for_bundle()
         if not self._applies or others or self._scope.lanes or not isinstance(strip, Loop):
             return []
         if nest.tags[strip.iname] not in ("unr", "vec") or nest.tags[loop.iname]:
@@ -91,9 +94,30 @@ class Prefetcher:
                     wanted[name_of(node)] = p.Subscript(node.aggregate, ahead), 0
         return self._fetch(wanted.values())
 
+    def _for_bundle(self) -> Code:
+        """A sum over unrolled lines of packed integers fetches the same place in the next lines.
+
+        It takes so long for each cache line that the hardware sees no stream.
+        """
+        nest, wanted = self._nest, {}
+        for statement in self._loop.statements if self._applies else ():
+            inner = statement.loops[statement.loops.index(self._loop.iname) + 1 :]
+            if not statement.accumulation or any(nest.tags[iname] != "unr" for iname in inner):
+                continue
+            spans = {i: regions.constant_range(nest.values_of(i), i) or range(1) for i in inner}
+            for node in _packed_reads(statement.value):
+                lines = [i for i in inner if i in free_names(indices(node)[:-1])]
+                for line in lines[-1:]:
+                    for number in spans[line]:
+                        place = {**dict.fromkeys(inner, 0), line: number + len(spans[line])}
+                        ahead = substitute(node, place)
+                        if self._step(ahead) is not None:
+                            wanted[ahead] = ahead, 0
+        return self._fetch(wanted.values())
+
     def _fetch(self, wanted: Iterable[tuple[Expr, Expr]]) -> Code:
         """Each is an element, and how far past it to fetch."""
-        module, scope = self._module, self._scope
+        module, scope = self._module, replace(self._scope, lanes=None)
         addresses = [integer_address(module, element, scope, ahead) for element, ahead in wanted]
         if addresses:
             module.helpers.require(macros.CACHE_HINTS)
@@ -159,6 +183,13 @@ class Prefetcher:
         rows = free_names(indices(read.element)[-2]).intersection(loops)
         is_buffer = statement.writes in nest.temporaries and bool(indices(statement.target))
         return is_buffer and not statement.accumulation and any(not nest.tags[i] for i in rows)
+
+
+def _packed_reads(value: Expr) -> Iterator[Expr]:
+    """The elements from which bit fields are taken."""
+    for node in walk(value):
+        if isinstance(node, p.RightShift):
+            yield from (x for x in walk(node.shiftee) if isinstance(x, p.Subscript))
 
 
 def _row_offset(element: Expr, other: Expr) -> tuple[int, ...] | None:

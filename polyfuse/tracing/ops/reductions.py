@@ -26,6 +26,7 @@ from polyfuse.tracing.graph import DType, Reduction
 from polyfuse.tracing.ops.elementwise import apply, deliver, refuse_options
 from polyfuse.tracing.scalars import concrete
 from polyfuse.tracing.trace import Trace, supported, untraceable
+from polyfuse.tracing.unpacking import is_quantised, without_unpacked_arrays
 from polyfuse.tracing.views import View, common_order
 
 _IDENTITIES = {"sum": 0, "product": 1, "any": False, "all": True}
@@ -74,9 +75,13 @@ def _reduced(
         operation = "any" if operation in ("sum", "max", "any") else "all"
     value = node_of(trace, a, dtype)
     if loops := tuple(axis for axis in view.order if axis in axes and view.shape[axis] > 1):
-        in_blocks = in_blocks and operation == "sum" and is_inexact(dtype)
+        term = without_unpacked_arrays(trace.graph, value)
+        # Packed weights are summed as in a product, whichever way that is written.
+        in_blocks = (
+            in_blocks and operation == "sum" and is_inexact(dtype) and not is_quantised(term)
+        )
         detail = Reduction(operation, loops, view.shape, in_blocks, is_product)
-        term = trace.graph.cast(value, widened(dtype))
+        term = trace.graph.cast(term, widened(dtype))
         value = trace.graph.cast(
             trace.graph.node("reduce", term.dtype, layout, [term], detail), dtype
         )

@@ -1,6 +1,8 @@
 """The CPU rules for contractions: matrix products and their kin, and matrix-vector nests."""
 
 from polyfuse.schedule.cpu.contraction.column_reduction import ColumnTotals
+from polyfuse.schedule.cpu.contraction.decoded_vector import DecodedMatrixVector
+from polyfuse.schedule.cpu.contraction.joined import JoinedContraction
 from polyfuse.schedule.cpu.contraction.matrix_vector import MatrixVector
 from polyfuse.schedule.cpu.contraction.small import SmallContraction
 from polyfuse.schedule.cpu.contraction.split_k import DeepContraction
@@ -9,7 +11,9 @@ from polyfuse.schedule.cpu.contraction.tiled import TiledContraction
 
 __all__ = [
     "ColumnTotals",
+    "DecodedMatrixVector",
     "DeepContraction",
+    "JoinedContraction",
     "MatrixVector",
     "SmallContraction",
     "TiledContraction",

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,21 @@ from polyfuse.adapter import ValueArg
 from polyfuse.analysis.contractions import Contraction
 from polyfuse.analysis.types.inference import declared_dtype, infer_types
 from polyfuse.errors import PolyfuseError
-from polyfuse.ir.expressions import Expr, free_names, indices, name_of, walk
+from polyfuse.ir.expressions import (
+    Expr,
+    free_names,
+    indices,
+    is_integer,
+    linear_form,
+    name_of,
+    walk,
+)
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import index_names
-from polyfuse.schedule.nests import LoopNest
+from polyfuse.schedule.nests import LoopNest, axes_along
+
+_SHORT_STEP = 2
+"""Lanes this far apart are loaded as whole vectors, and shuffled."""
 
 
 def total_dtype(kernel: Kernel, found: Contraction) -> np.dtype[Any]:
@@ -60,3 +72,60 @@ def panel_lanes(nest: LoopNest, element: Expr, iname: str) -> int | None:
     lane = indices(element)[nest.unit_axis(name_of(element)) or 0]
     is_last = isinstance(lane, p.Remainder) and iname in free_names(lane)
     return panel_width(element, iname) if is_last else None
+
+
+def stored_dtype(kernel: Kernel, element: Expr) -> np.dtype[Any] | None:
+    return declared_dtype(kernel.nest.arrays[name_of(element)])
+
+
+def largest_element(kernel: Kernel, exprs: Iterable[Expr]) -> Expr | None:
+    """The one that changes in the most loops, and most often: the weights, and not their scales."""
+
+    def size(element: Expr) -> tuple[int, bool, int]:
+        nodes = list(walk(indices(element)))
+        steps = [x.denominator for x in nodes if isinstance(x, p.FloorDiv)]
+        return (
+            len(free_names(indices(element)).intersection(kernel.inames)),
+            any(isinstance(node, p.Remainder) for node in nodes),
+            -math.prod(filter(is_integer, steps)),
+        )
+
+    return max(elements_in(exprs), key=size, default=None)
+
+
+def _distance(nest: LoopNest, element: Expr, iname: str) -> tuple[int, float]:
+    """How many axes from the unit one a step of the loop moves, and how far along that axis."""
+    index, unit = indices(element), nest.unit_axis(name_of(element))
+    moves = (
+        (
+            len(index) - axis if unit is None else abs(axis - unit),
+            abs((linear_form(index[axis]) or {}).get(iname, math.inf)),
+        )
+        for axis in axes_along(index, iname)
+    )
+    return max(moves, default=(0, 0))
+
+
+def in_memory_order(
+    kernel: Kernel, nest: LoopNest, exprs: Sequence[Expr], inames: Sequence[str]
+) -> list[str]:
+    """The loops from the longest step in an operand to the shortest.
+
+    One that stays on an element, as it unpacks that, comes right before the last of the others.
+    """
+    element = largest_element(kernel, exprs)
+    used = [iname for iname in inames if iname in free_names(element)]
+    used.sort(key=lambda iname: _distance(nest, element, iname), reverse=True)
+    return [*used[:-1], *(iname for iname in inames if iname not in used), *used[-1:]]
+
+
+def makes_vectors(kernel: Kernel, nest: LoopNest, exprs: Sequence[Expr], iname: str) -> bool:
+    """Whether lanes along the loop lie close together in the operand's largest array."""
+    element = largest_element(kernel, exprs)
+    if element is None:
+        return True
+    index, strides = indices(element), nest.known_strides(name_of(element))
+    if strides is not None and len(axes := axes_along(index, iname)) == 1:
+        factor = (linear_form(index[axes[0]]) or {}).get(iname, math.inf)
+        return abs(factor * strides[axes[0]]) <= _SHORT_STEP
+    return iname in free_names(index) and _distance(nest, element, iname) <= (0, _SHORT_STEP)

@@ -49,14 +49,10 @@ class TiledContraction(NestRule, CPUScheduleRule):
     }
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        candidates = [each for each in _contractions(kernel, nest) if each.columns]
-        found = max(candidates, key=lambda each: len(each.update.loops), default=None)
-        if found is None:
-            return "no accumulation has operands that each lack a loop of the other"
+        if isinstance(found := deepest_product(kernel, nest), str):
+            return found
         found = _oriented(nest, found)
         row, column, depth = loops = _tiled_loops(nest, found)
-        if reason := _obstacle(nest, found, candidates):
-            return reason
         least = {row: 1, column: _FEW_TRIPS, depth: 1}
         if not all(moves.is_long(nest, iname, trips) for iname, trips in least.items()):
             return "its loops are too short for a tile"
@@ -80,6 +76,15 @@ class TiledContraction(NestRule, CPUScheduleRule):
             right=right,
             **options,
         )
+
+
+def deepest_product(kernel: Kernel, nest: LoopNest) -> Contraction | str:
+    """The nest's contraction with rows and columns, or why it can't have tiles."""
+    candidates = [each for each in _contractions(kernel, nest) if each.columns]
+    found = max(candidates, key=lambda each: len(each.update.loops), default=None)
+    if found is None:
+        return "no accumulation has operands that each lack a loop of the other"
+    return _obstacle(nest, found, candidates) or found
 
 
 def _contractions(kernel: Kernel, nest: LoopNest) -> list[Contraction]:
@@ -141,7 +146,7 @@ def _even_share(most: int, trips: int | None) -> int:
     return most if not trips else -(-trips // -(-trips // most))
 
 
-def _stays_put(kernel: Kernel, nest: LoopNest, operand: Expr) -> bool:
+def stays_put(kernel: Kernel, nest: LoopNest, operand: Expr) -> bool:
     """Whether an operand is a plain element that a tile's surplus iterations may read."""
     return (
         isinstance(operand, p.Subscript)
@@ -163,7 +168,7 @@ def _left_source(
 
     # A surplus row reads the last one, which must have the same range of the depth.
     is_boxed = is_rectangular(found, (row, depth))
-    if is_boxed and all(_stays_put(kernel, nest, x) and suits(x) for x in found.left):
+    if is_boxed and all(stays_put(kernel, nest, x) and suits(x) for x in found.left):
         return IN_PLACE
     return _direction(nest, found.left, row, depth)
 
@@ -175,7 +180,7 @@ def _right_source(
         return operands.panel_lanes(nest, operand, column) == columns
 
     starts_a_panel = kernel.nest.bound(column, upper=False) == 0
-    if starts_a_panel and all(_stays_put(kernel, nest, x) and is_panel(x) for x in found.right):
+    if starts_a_panel and all(stays_put(kernel, nest, x) and is_panel(x) for x in found.right):
         return IN_PLACE
     return _direction(nest, found.right, column, depth)
 

@@ -40,7 +40,7 @@ class _Tile(NamedTuple):
 
     down: p.Variable
     across: p.Variable
-    step: p.Variable
+    steps: Sequence[p.Variable]
     row: p.Variable
     lane: p.Variable
     strip: p.Variable | None = None
@@ -50,7 +50,7 @@ class _Tile(NamedTuple):
     @property
     def loops(self) -> list[p.Variable]:
         strips = [] if self.strip is None else [self.strip]
-        return [self.down, self.across, *strips, self.step, self.row, self.lane]
+        return [self.down, self.across, *strips, *self.steps, self.row, self.lane]
 
     @property
     def column(self) -> Expr:
@@ -69,7 +69,7 @@ class TiledAccumulator:
         builder: Builder,
         frame: Frame,
         statements: tuple[Statement, Statement],
-        depth: str,
+        depth: Sequence[str],
         depth_block: int,
     ) -> None:
         start, update = statements
@@ -79,12 +79,12 @@ class TiledAccumulator:
         self.exact: dict[str, Region] = {}
         """For each item that has surplus iterations, where it stands for its origin."""
         sides = (frame.rows, frame.columns)
-        shape = tuple(side.cut.block for side in sides)
+        shape = tuple(side.length for side in sides)
         temporaries[self.name] = with_shape(temporaries[self.name], shape)
         self._clear(start)
 
         self._slab = self._cut_depth(start, depth, depth_block)
-        inames = ([side.cut.iname] for side in sides)
+        inames = (side.cut.inames for side in sides)
         operands = split_operands(builder.draft.base.nest, update.value, *inames)
         self._unpacked_left = operands[0] if frame.rows.source == IN_PLACE else ()
         self._panels = [
@@ -103,18 +103,18 @@ class TiledAccumulator:
         lane = builder.loop("clear_lane", columns.tile, "vec")
         index = (rows.offset(down, row), columns.offset(across, lane))
         values, loops = frame.values(*index), (*frame.loops, down, row, across, lane)
-        exact = regions.substitute(start.region, values).intersect(builder.box(loops))
+        exact = regions.substitute(start.region, values) & builder.box(loops) & frame.spans(*index)
         region = self._padded(exact, row, lane)
         name = builder.add("clear", element(self.name, index), start.value, loops, region)
         self.origins[name], self.exact[name] = Origin(start.id, values), exact
 
-    def _cut_depth(self, start: Statement, depth: str, block: int) -> Slab:
+    def _cut_depth(self, start: Statement, depth: Sequence[str], block: int) -> Slab:
         builder, frame, update = self._builder, self._frame, self._update
-        summed = (iname for iname in update.loops if iname not in (*start.loops, depth))
+        summed = (iname for iname in update.loops if iname not in (*start.loops, *depth))
         others = {iname: builder.loop(f"{iname}_tiled") for iname in summed}
         renamed = {**frame.renamed, **others}
         terms = regions.substitute(update.region, renamed)
-        values = regions.without(terms, [frame.rows.cut.iname, frame.columns.cut.iname])
+        values = regions.without(terms, frame.inames)
         cut = builder.cut(depth, values, block)
         return Slab(
             frame, cut, (*frame.loops, *map(str, others.values()), *cut.blocks), renamed, terms
@@ -147,8 +147,7 @@ class TiledAccumulator:
     def _add_tiles_by_width(self, wide: _Tile, edge: int) -> None:
         columns = self._frame.columns
         strips = columns.tile // 2 // edge
-        beyond_strips = columns.cut.at(columns.offset(wide.across, strips * edge))
-        is_wide = regions.compare(beyond_strips, "<=", columns.cut.last)
+        is_wide = columns.cut.has(columns.offset(wide.across, strips * edge))
         self._add_tile("tile", wide, self._terms(wide).intersect(is_wide))
         strip = self._builder.loop("edge_strip", strips)
         narrow = self._tile((wide.down, wide.across), "edge_", "unr", edge)
@@ -167,7 +166,7 @@ class TiledAccumulator:
         return _Tile(
             tiles[0],
             tiles[1],
-            loop(f"{prefix}{self._slab.depth.iname}_step", self._slab.depth.block),
+            self._builder.loops_over(self._slab.depth, prefix + "{}_step", is_vector=False),
             loop(f"{prefix}{rows.cut.iname}_row", rows.tile, row_tag),
             loop(f"{prefix}{columns.cut.iname}_lane", lanes or columns.tile, "vec"),
         )
@@ -179,11 +178,12 @@ class TiledAccumulator:
     def _values(self, tile: _Tile) -> dict[str, Expr]:
         """The update's loops, in terms of a tile's."""
         slab = self._slab
-        depth = {slab.depth.iname: slab.depth.at(tile.step)}
+        depth = slab.depth.values(tile.steps)
         return {**slab.renamed, **self._frame.values(*self._index(tile)), **depth}
 
     def _terms(self, tile: _Tile) -> Region:
         region = regions.substitute(self._update.region, self._values(tile))
+        region &= self._frame.spans(*self._index(tile))
         return region.intersect(self._builder.box((*self._slab.loops, *tile.loops)))
 
     def _for_all_lanes(self, tile: _Tile) -> list[Region]:
@@ -212,7 +212,8 @@ class TiledAccumulator:
             element(self.name, self._index(tile)),
         )
         # Surplus rows read the last one again.
-        clamped = {**values, rows.cut.iname: p.Min((values[rows.cut.iname], rows.cut.last))}
+        clamped = {**values, **rows.cut.clamped(self._index(tile)[0])}
+        step = self._slab.depth.position(tile.steps)
 
         def rule(node: Expr) -> Expr | None:
             if identical(node, self._update.target):
@@ -220,8 +221,8 @@ class TiledAccumulator:
             for panels in self._panels:
                 if identical(node, panels.operand):
                     if panels.side is rows:
-                        return panels.slot(tile.down, tile.step, tile.row)
-                    return panels.slot(tile.across, tile.step, tile.column)
+                        return panels.slot(tile.down, step, tile.row)
+                    return panels.slot(tile.across, step, tile.column)
             if any(identical(node, operand) for operand in self._unpacked_left):
                 return substituted(node, clamped)
             if isinstance(node, p.Subscript):

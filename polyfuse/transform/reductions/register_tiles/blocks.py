@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -20,7 +21,7 @@ IN_PLACE, ALONG_DEPTH, ACROSS_DEPTH = SOURCES = ("in place", "along depth", "acr
 
 @dataclass(frozen=True)
 class BlockedLoop:
-    """A loop, cut into blocks."""
+    """A loop, cut into blocks. With the loops that are joined to it, it counts as one."""
 
     iname: str
     first: Expr
@@ -28,10 +29,62 @@ class BlockedLoop:
     block: int
     blocks: tuple[str, ...]
     """The loop over the blocks, unless one holds everything."""
+    joined: tuple[tuple[str, range], ...] = ()
+    """Inner loops, outermost first, which each block holds whole."""
+
+    @property
+    def inames(self) -> tuple[str, ...]:
+        return self.iname, *(iname for iname, _ in self.joined)
+
+    @property
+    def lengths(self) -> tuple[int, ...]:
+        """Of each loop in a block."""
+        return self.block, *(len(values) for _, values in self.joined)
+
+    @property
+    def span(self) -> int:
+        """How many positions a block has."""
+        return math.prod(self.lengths)
+
+    @property
+    def end(self) -> Expr:
+        """The position of the last iteration, which may lie beyond the current block."""
+        inner = self.span // self.block
+        return add(multiply(inner, subtract(self.last, self.at(0))), inner - 1)
 
     def at(self, offset: Expr) -> Expr:
-        """The loop's value at an offset in the current block."""
+        """The outermost loop's value at an offset in the current block."""
         return add(self.first, *(multiply(self.block, p.Variable(i)) for i in self.blocks), offset)
+
+    def values(self, offsets: Sequence[Expr]) -> dict[str, Expr]:
+        """The loops at an offset along each."""
+        inner = {i: add(own.start, offset) for (i, own), offset in zip(self.joined, offsets[1:])}
+        return {self.iname: self.at(offsets[0]), **inner}
+
+    def position(self, offsets: Sequence[Expr]) -> Expr:
+        steps = (math.prod(self.lengths[axis + 1 :]) for axis in range(len(offsets)))
+        return add(*map(multiply, steps, offsets))
+
+    def values_at(self, position: Expr) -> dict[str, Expr]:
+        offsets = []
+        for length in reversed(self.lengths[1:]):
+            offsets.append(p.Remainder(position, length))
+            position = p.FloorDiv(position, length)
+        return self.values([position, *reversed(offsets)])
+
+    def clamped(self, position: Expr) -> dict[str, Expr]:
+        """As `values_at`, but a position past the end stands for the last one."""
+        if not self.joined:
+            return {self.iname: p.Min((self.at(position), self.last))}
+        return self.values_at(p.Min((position, self.end)))
+
+    def has(self, position: Expr) -> Region:
+        """Where the block has an iteration at a position, which is not negative."""
+        return regions.compare(position, "<=", self.end) & self.spans(position)
+
+    def spans(self, position: Expr) -> Region:
+        """The last tile reaches past a block of joined loops, unless tiles divide it."""
+        return regions.compare(position, "<", self.span) if self.joined else regions.EVERYWHERE
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +98,12 @@ class Side:
 
     @property
     def tiles(self) -> int:
-        return self.cut.block // self.tile
+        return -(-self.cut.span // self.tile)
+
+    @property
+    def length(self) -> int:
+        """Of a block in whole tiles."""
+        return self.tiles * self.tile
 
     def offset(self, tile: Expr, lane: Expr) -> Expr:
         return add(multiply(self.tile, tile), lane)
@@ -64,9 +122,20 @@ class Frame:
     """The width of a narrower tile for the last columns."""
 
     def values(self, row: Expr, column: Expr) -> dict[str, Expr]:
-        """The old loops at these offsets in the block."""
-        cuts = ((self.rows.cut, row), (self.columns.cut, column))
-        return {**self.renamed, **{cut.iname: cut.at(offset) for cut, offset in cuts}}
+        """The old loops at these positions in the block."""
+        return {
+            **self.renamed,
+            **self.rows.cut.values_at(row),
+            **self.columns.cut.values_at(column),
+        }
+
+    def spans(self, row: Expr, column: Expr) -> Region:
+        return self.rows.cut.spans(row) & self.columns.cut.spans(column)
+
+    @property
+    def inames(self) -> tuple[str, ...]:
+        """The old loops of the rows and the columns."""
+        return *self.rows.cut.inames, *self.columns.cut.inames
 
 
 class Builder:
@@ -91,8 +160,23 @@ class Builder:
     def tag(self, iname: str, tag: str) -> None:
         self.draft.iname_tags[iname] = frozenset([parse_tag(tag)])
 
-    def cut(self, iname: str, values: Region, block: int, step: int = 1) -> BlockedLoop:
-        """Blocks of whole `step`s. `values` are the loop's, given the sizes and the outer loops."""
+    def loops_over(self, cut: BlockedLoop, name: str, *, is_vector: bool) -> list[p.Variable]:
+        """One for each loop of a block. `name` has a `{}` for the old loop's."""
+        loops = [self.loop(name.format(i), length) for i, length in zip(cut.inames, cut.lengths)]
+        if is_vector:
+            self.tag(loops[-1].name, "vec")
+        return loops
+
+    def cut(self, inames: Sequence[str], values: Region, block: int, step: int = 1) -> BlockedLoop:
+        """Blocks of whole `step`s, or of whole inner loops if there are several.
+
+        `values` are the loops', given the sizes and the outer loops.
+        """
+        iname, *inner = inames
+        joined = tuple((name, _constant_range(values, name)) for name in inner)
+        if joined:
+            values = regions.without(values, inner)
+            block, step = max(block // math.prod(len(own) for _, own in joined), 1), 1
         first, last = (regions.outer_bound(values, iname, upper=up) for up in (False, True))
         if first is None or last is None:
             raise TransformError(f"The range of loop {iname} is not known before it starts.")
@@ -102,11 +186,11 @@ class Builder:
         if is_integer(first) and (span := regions.constant_range(values, iname)):
             length = span.stop - first
         if is_integer(length) and length <= block:
-            return BlockedLoop(iname, first, last, max(-(-length // step), 1) * step, ())
+            return BlockedLoop(iname, first, last, max(-(-length // step), 1) * step, (), joined)
         blocks = self.loop(f"{iname}_block")
         # The other bounds imply this only for integers, so isl would find a needlessly odd one.
         self._ranges[blocks.name] = regions.compare(0, "<=", blocks)
-        return BlockedLoop(iname, first, last, -(-block // step) * step, (blocks.name,))
+        return BlockedLoop(iname, first, last, -(-block // step) * step, (blocks.name,), joined)
 
     def box(self, loops: Iterable[Expr]) -> Region:
         """Where the new loops among these are in their ranges."""
@@ -120,6 +204,18 @@ class Builder:
         item = assignment(self.draft.fresh_id(name), target, value, map(str, loops), region)
         self.items.append(item)
         return item.id
+
+
+def _constant_range(values: Region, iname: str) -> range:
+    found = regions.constant_range(values, iname)
+    if not found or not regions.without(values, [iname]).intersect(
+        regions.between(found.start, p.Variable(iname), found.stop)
+    ).is_subset(values):
+        raise TransformError(
+            f"Loop {iname} can be joined to another only if its bounds are constants. Use "
+            "fix_parameters first."
+        )
+    return found
 
 
 def substituted(expr: Expr, values: Mapping[str, Expr]) -> Expr:

@@ -21,16 +21,19 @@ from polyfuse.transform.selection import matching
 
 
 def prepared(
-    kernel: Kernel, row: str, column: str, outer: Collection[str], within: Any
+    kernel: Kernel, inames: Sequence[str], outer: Collection[str], within: Any
 ) -> tuple[Kernel, set[str]]:
-    """The kernel with the members ready to move, and the ids of the other instructions."""
+    """The kernel with the members ready to move, and the ids of the other instructions.
+
+    `inames` are the loops of the rows and the columns.
+    """
     matched = matching(kernel, within)
     others = kernel.entry.id_to_insn.keys() - matched
-    matched &= _inside(kernel, row, column)
+    matched &= _inside(kernel, *inames)
     kernel = realized(flattened(kernel, matched), matched)
-    others |= kernel.entry.id_to_insn.keys() - _inside(kernel, row, column)
+    others |= kernel.entry.id_to_insn.keys() - _inside(kernel, *inames)
     if any(member.barrier for member in members_of(kernel, others)):
-        raise TransformError(f"There is a barrier inside the loops {row} and {column}.")
+        raise TransformError(f"There is a barrier inside the loops {' and '.join(inames)}.")
     return _with_shared_temporaries_expanded(
         _with_scalars_inlined(kernel, others), others, outer
     ), others
@@ -78,9 +81,10 @@ def _with_shared_temporaries_expanded(
 
 
 def tiled_updates(
-    nest: Nest, members: Sequence[Statement], row: str, column: str, depth: str, outer: list[str]
+    nest: Nest, members: Sequence[Statement], loops: Sequence[Sequence[str]], outer: list[str]
 ) -> dict[str, Sequence[str]]:
     """The accumulations that get tiles, each with the loops that it is over."""
+    rows, columns, steps = loops
     found: dict[str, Sequence[str]] = {}
     for update in members:
         summed = [i for i in depth_loops(nest, update) if i not in outer]
@@ -88,12 +92,13 @@ def tiled_updates(
         if (
             update.accumulation
             and summed
-            and {row, column} <= kept
+            and {*rows, *columns} <= kept
             and all(kept <= set(member.loops) for member in members)
-            and is_separable(nest, update, [row], [column])
+            and is_separable(nest, update, rows, columns)
         ):
             found[update.id] = summed
-    if not any(depth in summed for summed in found.values()):
+    if not any(set(steps) <= set(summed) for summed in found.values()):
+        row, column, depth = map("*".join, loops)
         raise TransformError(
             f"No matching statement accumulates over {depth} a term whose operands each lack {row} "
             f"or {column}, as `c[i,j] = c[i,j] + a[i,k]*b[k,j]` does, without a condition on data."

@@ -45,7 +45,7 @@ class Slab:
     def has_terms(self) -> Region:
         inside = (regions.between(c.at(0), p.Variable(c.iname), c.at(c.block)) for c in self.cuts)
         own = regions.intersect([self.terms, *inside])
-        return regions.without(own, (cut.iname for cut in self.cuts))
+        return regions.without(own, (iname for cut in self.cuts for iname in cut.inames))
 
 
 class PackedOperand:
@@ -53,14 +53,16 @@ class PackedOperand:
 
     def __init__(self, builder: Builder, slab: Slab, side: Side, operand: Expr) -> None:
         self._builder, self._slab, self.side, self.operand = builder, slab, side, operand
+        is_left, depth = side is slab.frame.rows, slab.depth.span
         # The tile takes single elements from the left, so there a line can stay in one piece.
-        self._lines = side.source if side is slab.frame.rows else None
-        shape: tuple[int, ...] = (side.tiles, slab.depth.block + 1, side.tile)
+        # So must a line of joined columns, whose inner loop would cross the ends of panels.
+        self._lines = side.source if is_left else ACROSS_DEPTH if side.cut.joined else None
+        shape: tuple[int, ...] = (side.tiles, depth + 1, side.tile)
         if self._lines == ALONG_DEPTH:
-            shape = (side.cut.block, slab.depth.block + _LINE_PADDING)
+            shape = (side.length, depth + _LINE_PADDING)
         elif self._lines == ACROSS_DEPTH:
-            shape = (slab.depth.block, side.cut.block + _LINE_PADDING)
-        self._name = builder.draft.fresh_name("left_panels" if self._lines else "right_panels")
+            shape = (depth, side.length + _LINE_PADDING)
+        self._name = builder.draft.fresh_name("left_panels" if is_left else "right_panels")
         builder.draft.temporaries[self._name] = TemporaryVariable(self._name, shape=shape)
         self._pad()
         self._pack()
@@ -72,38 +74,55 @@ class PackedOperand:
         return element(self._name, (row, step) if self._lines == ALONG_DEPTH else (step, row))
 
     def _pad(self) -> None:
-        """Fill a ragged last panel with its last values, which are safe to compute with."""
-        side, last = self.side, self.side.cut.last
+        """Fill a ragged last panel with the last values, which are safe to compute with."""
+        side, cut = self.side, self.side.cut
         order = ["tile", "lane", "step"] if self._lines == ALONG_DEPTH else ["tile", "step", "lane"]
-        place = self._loops("pad", order)
-        start = side.cut.at(side.offset(place[0], 0))
-        self._fill("pad", place, last, regions.between(start, last, add(start, side.tile - 1)))
+        loops = self._loops("pad", order)
+        start = side.offset(loops["tile"][0], 0)
+        is_ragged = cut.has(start).subtract(cut.has(add(start, side.tile - 1)))
+        last = {cut.iname: cut.last, **{iname: values[-1] for iname, values in cut.joined}}
+        self._fill("pad", loops, loops["lane"][0], last, is_ragged)
 
     def _pack(self) -> None:
-        side, order = self.side, ["lane", "step"] if self._lines else ["tile", "step", "lane"]
-        if side.source == ACROSS_DEPTH:
+        side, order = self.side, ["line", "step"] if self._lines else ["tile", "step", "lane"]
+        if side.source == ACROSS_DEPTH or self._lines == ACROSS_DEPTH:
             order = ["step", *(axis for axis in order if axis != "step")]
-        tile, _, lane = place = self._loops("pack", order)
-        self._fill("pack", place, side.cut.at(side.offset(tile, lane)), regions.EVERYWHERE)
+        loops = self._loops("pack", order)
+        if self._lines:
+            lane, values = side.cut.position(loops["line"]), side.cut.values(loops["line"])
+        else:
+            (tile,), (lane,) = loops["tile"], loops["lane"]
+            values = side.cut.values_at(side.offset(tile, lane))
+        self._fill("pack", loops, lane, values, regions.EVERYWHERE)
 
-    def _loops(self, role: str, order: Sequence[str]) -> tuple[Expr, Expr, Expr]:
-        """The tile, the step and the lane. Without a loop over tiles, the lanes span the block."""
-        lanes = self.side.tile if "tile" in order else self.side.cut.block
-        lengths = {"tile": self.side.tiles, "step": self._slab.depth.block, "lane": lanes}
-        loops = {axis: self._builder.loop(f"{role}_{axis}", lengths[axis]) for axis in order}
-        self._builder.tag(loops[order[-1]].name, "vec")
-        return loops.get("tile", 0), loops["step"], loops["lane"]
+    def _loops(self, role: str, order: Sequence[str]) -> dict[str, list[p.Variable]]:
+        """Those over the tiles and a tile's lanes, or else over a whole line, and the steps."""
+        builder, side, loops = self._builder, self.side, {}
+        cuts = {"step": self._slab.depth, "line": side.cut}
+        lengths = {"tile": side.tiles, "lane": side.tile}
+        for axis in order:
+            own = cuts[axis].lengths if axis in cuts else [lengths[axis]]
+            loops[axis] = [builder.loop(f"{role}_{axis}", length) for length in own]
+        builder.tag(loops[order[-1]][-1].name, "vec")
+        return loops
 
     def _fill(
-        self, role: str, place: tuple[Expr, Expr, Expr], position: Expr, where: Region
+        self,
+        role: str,
+        axes: Mapping[str, Sequence[p.Variable]],
+        lane: Expr,
+        own: Mapping[str, Expr],
+        where: Region,
     ) -> None:
+        """`own` has the values of the side's old loops."""
         builder, slab = self._builder, self._slab
-        loops = [loop for loop in place if isinstance(loop, p.Variable)]
-        values = {self.side.cut.iname: position, slab.depth.iname: slab.depth.at(place[1])}
-        used = regions.without(slab.terms, (c.iname for c in slab.cuts if c.iname not in values))
+        loops = [loop for each in axes.values() for loop in each]
+        values = {**own, **slab.depth.values(axes["step"])}
+        used = regions.without(slab.terms, (i for i in slab.frame.inames if i not in values))
         parts = [regions.substitute(used, values), slab.has_terms, where, builder.box(loops)]
         region = regions.intersect(parts).coalesce()
         if not region.is_empty():
             value = substituted(self.operand, {**slab.renamed, **values})
-            name, target = f"{role}_{self._name}", self.slot(*place)
-            builder.add(name, target, value, (*slab.loops, *loops), region)
+            tile = axes["tile"][0] if "tile" in axes else 0
+            target = self.slot(tile, slab.depth.position(axes["step"]), lane)
+            builder.add(f"{role}_{self._name}", target, value, (*slab.loops, *loops), region)

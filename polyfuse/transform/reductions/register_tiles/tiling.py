@@ -58,9 +58,14 @@ def tile_contraction(
     depth", or that it is read "in place". The loops in `outer` stay as they are. The other loops
     around the contraction are distributed, and run in parallel where they can. With `edge`, last
     columns that fill no more than half a tile get tiles of that width.
+
+    Several loops count as one if they are joined by `*`, as in a convolution's "o,h*w,c*r*s". All
+    but the first need constant bounds, and a block holds those whole.
     """
-    named, fixed = inames_of(kernel, inames), inames_of(kernel, outer)
-    if len(named) != 3 or not set(named).isdisjoint(fixed):
+    parts = inames.split(",") if isinstance(inames, str) else inames
+    named = [inames_of(kernel, str(part).replace("*", ",")) for part in parts]
+    every, fixed = [iname for own in named for iname in own], inames_of(kernel, outer)
+    if len(named) != 3 or not all(named) or len({*every}.difference(fixed)) < len(every):
         raise TransformError('Name a row, a column and a depth loop, as in "i,j,k".')
     tile, block = _sizes("tile", tile, 2), _sizes("block", block, 3)
     if edge is not None and positive("The edge", edge) > tile[1] // 2:
@@ -68,15 +73,15 @@ def tile_contraction(
     for source in (left, right):
         if source not in SOURCES:
             raise TransformError(unknown_name("source of an operand", source, SOURCES))
-    row, column, depth = named
-    kernel, others = prepared(kernel, row, column, fixed, within)
-    summed = tiled_updates(kernel.nest, members_of(kernel, others), row, column, depth, fixed)
+    rows, columns, depth = named
+    kernel, others = prepared(kernel, [*rows, *columns], fixed, within)
+    summed = tiled_updates(kernel.nest, members_of(kernel, others), named, fixed)
     # With a total of its own, an update no longer ties its loops to the statements around it.
     kernel = with_partial_totals(kernel, summed)
     tiling = _Tiling(kernel, members_of(kernel, others), fixed)
-    frame = tiling.frame((row, column), tile, block, (left, right), edge)
+    frame = tiling.frame((rows, columns), tile, block, (left, right), edge)
     for update, loops in summed.items():
-        tiling.add_total(frame, update, depth if depth in loops else loops[-1], block[2])
+        tiling.add_total(frame, update, depth if {*depth} <= {*loops} else loops[-1:], block[2])
     return tiling.result(frame)
 
 
@@ -103,18 +108,19 @@ class _Tiling:
 
     def frame(
         self,
-        inames: Sequence[str],
+        inames: Sequence[Sequence[str]],
         tile: list[int],
         block: list[int],
         sources: Sequence[str],
         edge: int | None,
     ) -> Frame:
         builder, is_free = self._builder, self._independent.get
-        batch = {i: builder.loop(f"{i}_batch") for i in self._common if i not in inames}
+        tiled = {iname for own in inames for iname in own}
+        batch = {i: builder.loop(f"{i}_batch") for i in self._common if i not in tiled}
         sides, known = [], self._kernel.nest.sizes.union(self._outer, batch)
-        for iname, step, length, source in zip(inames, tile, block, sources):
-            values = regions.substitute(regions.hull(reach(self._members, known | {iname})), batch)
-            sides.append(Side(builder.cut(iname, values, length, step), step, source))
+        for own, step, length, source in zip(inames, tile, block, sources):
+            values = regions.substitute(regions.hull(reach(self._members, known | {*own})), batch)
+            sides.append(Side(builder.cut(own, values, length, step), step, source))
         blocks = {name: side.cut.iname for side in sides for name in side.cut.blocks}
         parallel = [name for name, iname in blocks.items() if is_free(iname)]
         batches = [new.name for iname, new in batch.items() if is_free(iname)]
@@ -125,7 +131,9 @@ class _Tiling:
         rows, columns = sides
         return Frame((*self._outer, *map(str, batch.values()), *blocks), batch, rows, columns, edge)
 
-    def add_total(self, frame: Frame, update_id: str, depth: str, depth_block: int) -> None:
+    def add_total(
+        self, frame: Frame, update_id: str, depth: Sequence[str], depth_block: int
+    ) -> None:
         update = self._rest.pop(update_id)
         start = self._rest.pop(self._kernel.nest.users[name_of(update.target)][0].id)
         self._totals.append(
@@ -159,18 +167,17 @@ class _Tiling:
         """The other members, over a block, with its totals in place of the scalar ones."""
         builder, draft = self._builder, self._draft
         rows, columns = frame.rows.cut, frame.columns.cut
-        lanes = "vec" if columns.iname in self._independent else None
-        offsets = (
-            builder.loop(f"{rows.iname}_inner", rows.block),
-            builder.loop(f"{columns.iname}_inner", columns.block, lanes),
-        )
-        shared, items = frame.values(*offsets), []
+        has_lanes = columns.inames[-1] in self._independent
+        down = builder.loops_over(rows, "{}_inner", is_vector=False)
+        across = builder.loops_over(columns, "{}_inner", is_vector=has_lanes)
+        shared, items = {**frame.renamed, **rows.values(down), **columns.values(across)}, []
         inner = {
             iname: builder.loop(f"{iname}_rest")
             for iname in self._loops
             if iname not in shared and any(iname in s.loops for s in self._rest.values())
         }
-        blocks = {total.name: element(total.name, offsets) for total in self._totals}
+        offsets, place = (*down, *across), (rows.position(down), columns.position(across))
+        blocks = {total.name: element(total.name, place) for total in self._totals}
         for item in (item for item in draft.items if item.id in self._rest):
             own: dict[str, Expr] = {i: new for i, new in inner.items() if i in item.own_loops}
             loops = [*frame.loops[len(self._outer) :], *map(str, (*offsets, *own.values()))]

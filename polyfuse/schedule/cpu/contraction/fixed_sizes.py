@@ -1,0 +1,115 @@
+"""The sizes that are worth a build of their own: those of a convolution, and of packed weights.
+
+Their loops are too short to be tiled one by one, and only constant lengths can be joined.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import pymbolic.primitives as p
+
+from polyfuse.analysis.contractions import Contraction, find_contractions, is_rectangular
+from polyfuse.analysis.sizes import evaluate
+from polyfuse.errors import TransformError
+from polyfuse.ir.expressions import Expr, add, free_names, indices, name_of, subtract, walk
+from polyfuse.ir.kernel import Kernel
+from polyfuse.schedule.cpu.contraction import operands
+from polyfuse.schedule.cpu.contraction.decoding import MOST_VECTORS, divisors
+
+_LEAST_WORK, _LEAST_POINTWISE_WORK = 1 << 17, 1 << 22
+_IMAGE_SIDES = range(4, 129)
+
+
+class Side(NamedTuple):
+    """The rows or the columns of a contraction."""
+
+    lengths: tuple[Expr, ...]
+    array: str | None
+    """The largest one of its operands."""
+    slides: bool
+    """One of its loops and one of the depth move along the same axis of that array."""
+    has_groups: bool
+    """It has more loops than a matrix, divides one, or takes bits."""
+
+
+class Outline(NamedTuple):
+    """What `sizes_to_fix` needs to know of a contraction. It is the same for all calls."""
+
+    sides: tuple[Side, ...]
+    depth: tuple[Expr, ...]
+    batch: tuple[Expr, ...]
+
+
+def outlines(kernel: Kernel) -> list[Outline]:
+    found = []
+    for each in find_contractions(kernel.nest):
+        is_plain = is_rectangular(each) and not any(map(kernel.nest.tags.get, each.update.loops))
+        try:
+            found += [_outline(kernel, each)] if is_plain else []
+        except TransformError:
+            continue
+    return found
+
+
+def _outline(kernel: Kernel, found: Contraction) -> Outline:
+    def lengths(inames: Collection[str]) -> tuple[Expr, ...]:
+        ends = ([kernel.nest.bound(i, upper=up) for up in (True, False)] for i in inames)
+        return tuple(add(subtract(*both), 1) for both in ends)
+
+    def side(each: Contraction) -> Side:
+        element, loops = operands.largest_element(kernel, each.left), (*each.rows, *each.depth)
+        axes = [free_names(index) for index in indices(element)]
+        return Side(
+            lengths(each.rows),
+            None if element is None else name_of(element),
+            any(axis & {*each.rows} and axis & {*each.depth} for axis in axes),
+            len(loops) + len(each.batch) > 2
+            or any(divisors(each.term, iname) for iname in loops)
+            or any(isinstance(node, p.BitwiseAnd | p.RightShift) for node in walk(each.term)),
+        )
+
+    sides = (found, found.transposed()) if found.columns else (found,)
+    return Outline(tuple(map(side, sides)), lengths(found.depth), lengths(found.batch))
+
+
+def sizes_to_fix(
+    outline: Outline,
+    sizes: Mapping[str, int],
+    dtypes: Mapping[str, Any],
+    windows: Collection[str],
+) -> set[str]:
+    """`windows` are the arrays whose elements overlap, as in a `sliding_window_view`."""
+
+    def values(lengths: Collection[Expr]) -> list[int]:
+        return [evaluate(length, sizes) for length in lengths]
+
+    def is_image(side: Side) -> bool:
+        return len(side.lengths) > 1 and all(n in _IMAGE_SIDES for n in values(side.lengths[-2:]))
+
+    sides, depth = outline.sides, outline.depth
+    every = (*depth, *outline.batch, *(length for side in sides for length in side.lengths))
+    if min(values(every)) < 1 or (work := math.prod(values(every))) < _LEAST_WORK:
+        return set()
+    for side, other in zip(sides, sides[::-1]):
+        if side.slides or side.array in windows:
+            # The rule for a filter along one long axis has no need of its lengths.
+            is_layer = len(depth) > 1 and (other is not side or len(every) > 4)
+            return free_names(every if is_layer else ())
+        if _is_quantised(side, other, dtypes):
+            few = other.lengths if math.prod(values(other.lengths)) <= MOST_VECTORS else ()
+            return free_names((*depth, *side.lengths, *few, *outline.batch[-1:]))
+        has_channels = len(other.lengths) == 1 and values(other.lengths)[0] % 8 == 0
+        if is_image(side) and has_channels and not outline.batch and work >= _LEAST_POINTWISE_WORK:
+            return free_names(every)
+    return set()
+
+
+def _is_quantised(side: Side, other: Side, dtypes: Mapping[str, Any]) -> bool:
+    own, others = (np.dtype(dtypes.get(each.array or "")) for each in (side, other))
+    if side.has_groups:
+        return own.kind in "iu"
+    return own == np.int8 and others.kind not in "biu"

@@ -1,0 +1,121 @@
+"""Convolutions reach the register tile, however they are written."""
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.testing import assert_allclose
+
+import polyfuse as pf
+
+RNG = np.random.default_rng(0)
+
+
+def operands(batch, channels, filters, height, width, taps=3):
+    x = RNG.normal(size=(batch, channels, height, width)).astype("f4")
+    return x, RNG.normal(size=(filters, channels, taps, taps)).astype("f4")
+
+
+def by_einsum(x, w, stride=1):
+    windows = sliding_window_view(x, w.shape[2:], (2, 3))[:, :, ::stride, ::stride]
+    return np.einsum("nchwrs,ocrs->nohw", windows, w)
+
+
+def padded_with_bias_and_relu(x, w):
+    x = np.pad(x, ((0, 0), (0, 0), (1, 1), (1, 1)))
+    return np.maximum(by_einsum(x, w, 2) + w[:, :1, 0, :1], 0)
+
+
+def by_tensordot(x, w):
+    windows = sliding_window_view(x, w.shape[2:], (2, 3))
+    return np.tensordot(windows, w, ((1, 4, 5), (1, 2, 3))).transpose(0, 3, 1, 2)
+
+
+def by_columns(x, w):
+    windows = sliding_window_view(x, w.shape[2:], (2, 3)).transpose(0, 2, 3, 1, 4, 5)
+    flat = windows.reshape(-1, w[0].size) @ w.reshape(len(w), -1).T
+    return flat.reshape(*windows.shape[:3], -1)
+
+
+def dilated(x, w):
+    return np.einsum("nchwrs,ocrs->nohw", sliding_window_view(x, (5, 5), (2, 3))[..., ::2, ::2], w)
+
+
+def tiling(variant):
+    (step,) = (step for step in variant.kernel.steps if step.transform == "tile_contraction")
+    return step.args[0]
+
+
+def channels_last(array, order=(0, 2, 3, 1)):
+    return np.ascontiguousarray(array.transpose(order)).transpose(np.argsort(order))
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "is_channels_last"),
+    [
+        (by_einsum, (1, 41, 100, 9, 9), False),
+        (by_einsum, (1, 3, 13, 45, 131, 7), False),
+        (by_einsum, (3, 50, 21, 8, 13), True),
+        (padded_with_bias_and_relu, (2, 9, 37, 23, 18), False),
+        (by_tensordot, (2, 10, 19, 12, 11), False),
+        (by_columns, (2, 10, 19, 12, 11), False),
+        (dilated, (1, 12, 16, 15, 14), True),
+    ],
+)
+def test_a_window_is_a_matrix_product(function, shape, is_channels_last):
+    x, w = operands(*shape)
+    if is_channels_last:
+        x, w = channels_last(x), pf.constant(channels_last(w, (2, 3, 1, 0)))
+    jitted = pf.jit(function, strict=True)
+    assert_allclose(jitted(x, w), function(x, w), atol=2e-4)
+    assert "*" in tiling(jitted.variants[-1])
+
+
+def test_each_shape_of_a_kernel_gets_its_own_code(launcher):
+    kernel = pf.make_kernel(
+        "{[b,o,h,w,c,r,s]: 0<=b<n and 0<=o<no and 0<=h<nh and 0<=w<nw and 0<=c<nc and 0<=r,s<t}",
+        "y[b,o,h,w] = sum((c,r,s), x[b,c,2*h+r,2*w+s]*f[o,c,r,s])",
+    )
+    jitted = pf.jit(kernel)
+    for shape in ((2, 8, 24, 17, 15), (2, 8, 24, 15, 17)):
+        x, f = operands(*shape)
+        assert_allclose(jitted(x=x, f=f), by_einsum(x, f, 2), atol=1e-4)
+        assert tiling(jitted.variant(x=x, f=f)).endswith("c*r*s")
+
+
+def with_scalar_loops(x, w):
+    batch, channels, height, width = x.shape
+    y = np.zeros((batch, len(w), height - 2, width - 2), x.dtype)
+    for b in range(batch):
+        for o in range(len(w)):
+            for i in range(height - 2):
+                for j in range(width - 2):
+                    for c in range(channels):
+                        for r in range(w.shape[2]):
+                            for s in range(w.shape[3]):
+                                y[b, o, i, j] += x[b, c, i + r, j + s] * w[o, c, r, s]
+    return y
+
+
+def with_slices(x, w):
+    y = np.empty((len(x), len(w), x.shape[2] - 2, x.shape[3] - 2), x.dtype)
+    for i in range(y.shape[2]):
+        for j in range(y.shape[3]):
+            y[:, :, i, j] = np.sum(x[:, None, :, i : i + 3, j : j + 3] * w, axis=(2, 3, 4))
+    return y
+
+
+@pytest.mark.parametrize("function", [with_slices])
+def test_pythons_loops_are_tiled_too(function):
+    x, w = operands(2, 64, 64, 24, 23)
+    jitted = pf.jit(function, strict=True)
+    assert_allclose(jitted(x, w), by_einsum(x, w), atol=3e-4)
+    assert "JoinedContraction applied" in pf.explain(jitted)
+
+
+def test_joined_loops_need_constant_bounds():
+    kernel = pf.make_einsum("ikl,klj->ij", "a,b")
+    with pytest.raises(pf.TransformError, match="Loop l can be joined .* fix_parameters"):
+        pf.tile_contraction(kernel, "i,j,k*l")
+    tiled = pf.tile_contraction(pf.fix_parameters(kernel, Nl=3), "i,j,k*l", block=(12, 16, 6))
+    a, b = RNG.normal(size=(13, 5, 3)), RNG.normal(size=(5, 3, 19))
+    assert_allclose(pf.compile(tiled)(a=a, b=b), np.tensordot(a, b, 2))
