@@ -10,6 +10,7 @@ from functools import cached_property
 from textwrap import shorten
 from typing import Any
 
+from polyfuse.display.markup import Html, view
 from polyfuse.errors import PolyfuseError
 from polyfuse.ir.kernel import Kernel
 from polyfuse.testing.timing import format_seconds
@@ -61,6 +62,17 @@ class TuningResult:
             with suppress(PolyfuseError):
                 return as_winner(replay_winner(problem.kernel, winner.steps, problem.sizes), winner)
         return self._space.apply(problem.kernel, self._target, self._point)
+
+    @property
+    def changes_the_schedule(self) -> bool:
+        """Whether `jit` now runs something else than it would have."""
+        winner = self._winner
+        is_usual = self._space.starts_from_rules and self._space.is_default(self._point)
+        return (
+            winner is not None
+            and not why_unused(winner)
+            and (not is_usual or bool(winner.automatic_seconds))
+        )
 
     def table(self, rows: int | None = None) -> str:
         """The trials as text, best first."""
@@ -150,5 +162,8 @@ class TuningResult:
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
+        return str(view(self.content()))
+
+    def content(self) -> Html:
         rows = [self._cells(point) for point in self._ranked()]
         return result_html(self._summary(), self._header(), rows, _SHOWN_TRIALS, self.plot)
