@@ -87,7 +87,9 @@ class TuningResult:
         """The course of the search, and the times by each parameter, as a matplotlib figure."""
         tried = {name: {dict(p)[name] for p in self._trials} for name, _ in self._point}
         axes = {name: self._space.in_order(name, labels) for name, labels in tried.items()}
-        return search_figure(self._trials, axes, self._point, self.default_seconds)
+        # The other points are first times too, and the machine's speed may have drifted since.
+        usual = (t.seconds for p, t in self._trials.items() if self._space.is_default(p))
+        return search_figure(self._trials, axes, self._point, next(usual, self.default_seconds))
 
     def _summary(self) -> list[str]:
         default, key = self.default_seconds, self._key
