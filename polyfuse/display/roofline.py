@@ -14,6 +14,8 @@ from polyfuse.display.measuring import Measurement
 from polyfuse.display.plots import INK, drawing, matplotlib, new_figure
 from polyfuse.testing.ceilings import peak_bandwidth, peak_flops
 
+_LABEL = {"textcoords": "offset points", "ha": "right"}
+
 
 class Roofs(NamedTuple):
     """Bytes and operations per second."""
@@ -58,11 +60,14 @@ def draw_roofs(axes: Any, rows: Sequence[Measurement]) -> list[tuple[float, floa
     points = [(x.intensity or 0, (x.counts.flops or 0) / x.timing.median / 1e9) for x in rows]
     ridges = {roof: roof.flops / roof.bandwidth for roof in map(Roofs.of, rows) if roof.flops}
     intensities = [*ridges.values(), *(intensity for intensity, _ in points)]
-    left, right = min(min(intensities) / 4, min(ridges.values()) / 30), max(intensities) * 5
+    left, right = min(min(intensities) / 4, min(ridges.values()) / 30), max(intensities) * 20
     axes.set(xscale="log", yscale="log", xlim=(left, right))
     axes.set(xlabel="FLOP per byte", ylabel="GFLOP/s")
     for roof, ridge in ridges.items():
         _roof(axes, roof, left, ridge, right)
+    for bandwidth, ridge in {roof.bandwidth / 1e9: ridge for roof, ridge in ridges.items()}.items():
+        halfway = (left * ridge) ** 0.5
+        axes.annotate(f"{bandwidth:.0f} GB/s", (halfway, bandwidth * halfway), (-4, 4), **_LABEL)
     axes.margins(y=0.12)
     axes.grid()
     for axis in (axes.xaxis, axes.yaxis):
@@ -75,7 +80,4 @@ def _roof(axes: Any, roof: Roofs, left: float, ridge: float, right: float) -> No
     slope = roof.bandwidth / 1e9
     peak = slope * ridge
     axes.plot([left, ridge, right], [slope * left, peak, peak], color=INK, linewidth=1.4)
-    look = {"textcoords": "offset points", "ha": "right"}
-    axes.annotate(f"{peak:.0f} GFLOP/s, {roof.dtype}", (right, peak), (-2, 4), **look)
-    halfway = (left * ridge) ** 0.5
-    axes.annotate(f"{slope:.0f} GB/s", (halfway, slope * halfway), (-4, 4), **look)
+    axes.annotate(f"{peak:.0f} GFLOP/s, {roof.dtype}", (right, peak), (-2, 4), **_LABEL)

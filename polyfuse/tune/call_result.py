@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from polyfuse.display.markup import Html, View, element, folded, join, note
 from polyfuse.display.profiles import percentage
 from polyfuse.display.programs.breakdown import Breakdown
-from polyfuse.display.programs.listing import Listing, badge
+from polyfuse.display.programs.listing import Listing, badges, launches_named
 from polyfuse.testing.timing import format_seconds
 from polyfuse.tune.launches import Hotspot
 from polyfuse.tune.result import TuningResult
@@ -68,9 +68,7 @@ class CallTuningResult(View):
     def __str__(self) -> str:
         lines = [self._answer()]
         for numbers, about, outcome in self._groups():
-            lines.append(
-                f"Launch{'es' * (len(numbers) > 1)} {', '.join(map(str, numbers))} ({about}):"
-            )
+            lines.append(f"{launches_named(numbers)} ({about}):")
             own = [f"Not tuned: {outcome}."] if isinstance(outcome, str) else outcome._summary()
             lines += (f"  {line}" for line in own)
         return "\n".join(lines)
@@ -78,7 +76,7 @@ class CallTuningResult(View):
     def content(self) -> Html:
         parts = [element("div", element("b", self._answer())), self._listing.html()]
         for numbers, about, outcome in self._groups():
-            head = join([*(x for number in numbers for x in (badge(number), " ")), f"{about}. "])
+            head = join([badges(numbers), f"{about}. "])
             if isinstance(outcome, str):
                 parts.append(note(head, f"Not tuned: {outcome}."))
             else:

@@ -12,7 +12,7 @@ from polyfuse.display.markup import Html, View, element, folded, highlighted, jo
 from polyfuse.display.programs.accounts import Account, account_of, has_account
 from polyfuse.display.programs.calling import Caller
 from polyfuse.display.programs.launches import Launch
-from polyfuse.display.programs.listing import Listing, badge
+from polyfuse.display.programs.listing import Listing, badges, launches_named
 from polyfuse.errors import ArgumentError
 from polyfuse.imperative.driver import Note
 from polyfuse.imperative.ir.statements import Line
@@ -133,14 +133,12 @@ class AccountView(View):
     def _summary(self, launch: Launch) -> str:
         return ": ".join(filter(None, [self._named(launch.lines), f"{launch.schedule}."]))
 
-    def _remarks(self, launch: Launch) -> Iterator[str]:
+    def _about_loops(self, launch: Launch) -> Iterator[str]:
         if nest := launch.nest:
             for line in nest.shared_lines if nest.launch is None else ():
                 yield f"{self._named([line])}: shared among the cores, where that pays."
             if nest.refusal:
                 yield f"It is not a kernel: {nest.refusal}."
-        if launch.why_apart:
-            yield f"Not fused further: {launch.why_apart}."
 
     def _about(self, each: Note) -> str:
         lines = (Line(each.first.file, n) for n in range(each.first.number, each.last + 1))
@@ -162,12 +160,12 @@ class AccountView(View):
     def __str__(self) -> str:
         lines, details = self._statements(), []
         for group in self._alike():
-            title = f"Launch{'es' * (len(group) > 1)} {', '.join(str(x.number) for x in group)}"
+            title = launches_named([each.number for each in group])
             first, merged = group[0], _merged(group)
             lines.append(
                 f"{title}{',' if self._named(merged.lines) else ':'} {self._summary(merged)}"
             )
-            lines += (f"  {remark}" for remark in self._remarks(first))
+            lines += (f"  {remark}" for remark in (*self._about_loops(first), *_why_apart(first)))
             text = driver.explain(first.variant.kernel) if first.variant else first.loop_nest
             details += [f"{title}:\n{indent(text, '  ')}"] * bool(text)
         answer = "\n  ".join([self._account.heading, *lines, *self._account.remarks])
@@ -184,14 +182,18 @@ class AccountView(View):
 
     def _opened(self, group: Sequence[Launch]) -> Html:
         launch = group[0]
-        badges = (x for each in group for x in (badge(each.number), " "))
-        summary = join([*badges, self._summary(_merged(group))])
+        summary = join([badges([each.number for each in group]), self._summary(_merged(group))])
         if launch.variant:
-            inside = _schedule_html(launch.variant.kernel)
+            inside = [_schedule_html(launch.variant.kernel)]
         else:
-            inside = element("pre", highlighted(launch.loop_nest, "python"))
-        details = folded(summary, element("div", inside, _code_html(launch.source), style="inset"))
-        return join([details, element("div", *map(note, self._remarks(launch)), style="inset")])
+            nest = element("pre", highlighted(launch.loop_nest, "python"))
+            inside = [*map(note, self._about_loops(launch)), nest]
+        details = folded(summary, element("div", *inside, _code_html(launch.source), style="inset"))
+        return join([details, element("div", *map(note, _why_apart(launch)), style="inset")])
+
+
+def _why_apart(launch: Launch) -> list[str]:
+    return [f"Not fused further: {launch.why_apart}."] * bool(launch.why_apart)
 
 
 def _merged(group: Sequence[Launch]) -> Launch:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from polyfuse.display.markup import HUES, Html, element, highlighted, join, note, table
+from polyfuse.display.markup import HUES, Html, element, highlighted, join, note, table, with_fallback
 from polyfuse.display.programs.accounts import Account
 from polyfuse.display.programs.sources import Excerpt, Sources
 from polyfuse.imperative.ir.statements import Line
@@ -16,9 +16,19 @@ Mark = int | str
 """The number of a launch, `PYTHON` or `NATIVE`."""
 
 
-def badge(mark: Mark) -> Html:
+def badge(mark: Mark, title: str = "") -> Html:
     style = f"hue{(mark - 1) % len(HUES)}" if isinstance(mark, int) else "quiet"
-    return element("span", mark, style=f"badge {'bad' if mark == PYTHON else style}")
+    return element("span", title, mark, style=f"badge {'bad' if mark == PYTHON else style}")
+
+
+def badges(numbers: Sequence[int]) -> Html:
+    """As the start of a sentence."""
+    first, *others = numbers
+    return join([badge(first, "Launch "), " ", *(x for n in others for x in (badge(n), " "))])
+
+
+def launches_named(numbers: Sequence[int]) -> str:
+    return f"Launch{'es' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
 
 
 class Listing:
@@ -77,15 +87,17 @@ class Listing:
     def html(self, header: Sequence[str] = (), cells: Mapping[Line, Any] | None = None) -> Html:
         rows: list[Any] = []
         for number, excerpt in enumerate(self.sources.excerpts):
-            rows += [[""] * (len(header) + 2) + [note(excerpt.title)]] * bool(number)
+            rows += [[""] * (len(header) + 2) + [note(f"# {excerpt.title}")]] * bool(number)
             coloured = highlighted("\n".join(excerpt.text), "python").split("\n")
             for (marks, more, n, _), code in zip(
                 self._rows(excerpt, cells or {}, len(header)), coloured
             ):
-                badges = join(x for mark in marks for x in (badge(mark), " "))
-                rows.append([badges, *more, note(n), element("pre", Html(code or " "))])
+                shown = join(x for mark in marks for x in (badge(mark), " "))
+                rows.append([shown, *more, note(n), element("pre", Html(code or " "))])
         listed = table(["launch", *header, "", ""], rows, range(len(header) + 2))
-        return element("div", listed, style="listing") if rows else note(_NO_SOURCE)
+        # Without styles, JupyterLab would align the code to the right.
+        plain = element("pre", self.text(header, cells))
+        return with_fallback(element("div", listed, style="listing"), plain) if rows else plain
 
 
 _NO_SOURCE = "Its source can't be found, or has changed."
