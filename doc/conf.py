@@ -30,7 +30,9 @@ def add_contents(app, page, source):
         groups = dict(zip(parts[::2], tables))
         groups[parts[-2]] += sorted(app.env.found_docs.difference([page], *groups.values()))
         for title, pages in groups.items():
-            source[0] += "\n".join(["\n```{toctree}", ":hidden:", f":caption: {title}", *pages, "```\n"])
+            source[0] += "\n".join(
+                ["\n```{toctree}", ":hidden:", f":caption: {title}", *pages, "```\n"]
+            )
 
 
 def is_internal(app, kind, name, member, skipped, options):

@@ -10,7 +10,12 @@ import numpy as np
 
 import polyfuse as pf
 from polyfuse.analysis.sizes import default_sizes
-from polyfuse.cli.kernel_commands import add_call_options, add_shape_option, examples, natural_number
+from polyfuse.cli.kernel_commands import (
+    add_call_options,
+    add_shape_option,
+    examples,
+    natural_number,
+)
 from polyfuse.cli.loading import Loader
 from polyfuse.errors import first_line
 from polyfuse.extras import require

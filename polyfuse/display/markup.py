@@ -25,7 +25,7 @@ def _tint(hue: str, percent: int) -> str:
 _HUE_STYLES = "\n".join(f".pf-hue{n} {{ {_text(x)} {_tint(x, 18)} }}" for n, x in enumerate(HUES))
 _STYLE = f"""
 .pf {{ display: grid; grid-template-columns: minmax(0, 1fr); line-height: 1.45;
-  white-space: normal; }}
+  white-space: normal; overflow-x: auto; }}
 div.pf pre, div.pf code {{ font-family: var(--jp-code-font-family, monospace); font-size: 13px;
   color: inherit; background: none; padding: 0; word-break: normal; }}
 div.pf pre {{ margin: 4px 0 8px; padding: 8px 10px; border-radius: 4px; line-height: 1.45;

@@ -121,17 +121,14 @@ def proved(
         check(old, new, origins or {})
     except Violation as violation:
         # A race is between new iterations. A wrong order is told in terms of the old ones.
-        if violation.kind == "race":
-            _place_example(violation, after)
-        else:
-            _place_example(violation, before, (after, origins or {}))
+        _place_example(violation, after if violation.kind == "race" else before)
         raise
     return after
 
 
-def _place_example(violation: Violation, kernel: Kernel, refused: Any = None) -> None:
+def _place_example(violation: Violation, kernel: Kernel) -> None:
     if violation.example is not None and violation.example.kernel is None:
-        violation.example = replace(violation.example, kernel=kernel, refused=refused)
+        violation.example = replace(violation.example, kernel=kernel)
 
 
 def transform(

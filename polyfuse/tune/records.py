@@ -39,6 +39,12 @@ def spell(point: Point) -> str:
     return ", ".join(f"{name}={label}" for name, label in point)
 
 
+def called(recipe: str, point: Point) -> str:
+    """Without the parameters that a built-in rule chooses itself."""
+    given = tuple(pair for pair in point if recipe != RULES or pair[1] != "None")
+    return f"{recipe}({spell(given)})"
+
+
 @dataclass(frozen=True)
 class Budget:
     trials: int | None
@@ -124,4 +130,4 @@ class Winner:
         return rival is None or self.seconds < rival
 
     def __str__(self) -> str:
-        return f"{self.key.recipe}({spell(self.point)})"
+        return called(self.key.recipe, self.point)

@@ -15,7 +15,7 @@ from polyfuse.errors import PolyfuseError
 from polyfuse.ir.kernel import Kernel
 from polyfuse.testing.timing import format_seconds
 from polyfuse.tune.lookup import as_winner, why_unused
-from polyfuse.tune.records import STATUSES, Point, Trial, spell
+from polyfuse.tune.records import STATUSES, Point, Trial, called
 from polyfuse.tune.remeasure import ranking
 from polyfuse.tune.replaying import replay_winner
 from polyfuse.tune.search import Search
@@ -94,7 +94,7 @@ class TuningResult:
     def _summary(self) -> list[str]:
         default, key = self.default_seconds, self._key
         title = "Winner" if self.is_final else "Best so far"
-        outcome = f"{title}: {key.recipe}({spell(self._point)}), {format_seconds(self.seconds)}"
+        outcome = f"{title}: {called(key.recipe, self._point)}, {format_seconds(self.seconds)}"
         if self._space.is_default(self._point):
             outcome += ". That is the default."
         elif default is not None:

@@ -5,7 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from polyfuse.display.markup import HUES, Html, element, highlighted, join, note, table, with_fallback
+from polyfuse.display.markup import (
+    HUES,
+    Html,
+    element,
+    highlighted,
+    join,
+    note,
+    table,
+    with_fallback,
+)
 from polyfuse.display.programs.accounts import Account
 from polyfuse.display.programs.sources import Excerpt, Sources
 from polyfuse.imperative.ir.statements import Line
