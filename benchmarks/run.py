@@ -23,6 +23,8 @@ SUITES = (
     "host",
     "fusion",
     "contractions",
+    "convolutions",
+    "quantised",
     "programs",
     "sampling",
     "training",

@@ -16,7 +16,7 @@ _OPTIONS = ("device",)
 _ALSO_DECOMPOSED = """
     _log_softmax _native_batch_norm_legit_functional _native_batch_norm_legit_no_training _softmax
     elu gelu hardtanh leaky_relu native_batch_norm_backward native_group_norm native_layer_norm
-    native_layer_norm_backward
+    native_layer_norm_backward _native_batch_norm_legit
 """
 """Core ATen keeps these whole, but their parts fuse."""
 

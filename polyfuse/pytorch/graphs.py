@@ -155,6 +155,9 @@ def _obstacle(node: Any) -> str | None:
             return f", on {value.dtype}"
     if name in ON_FLOATS_ONLY and not result.is_floating_point():
         return f", on {result.dtype}"
+    if name == "convolution.default" and (node.args[6] or node.args[8] != 1):
+        # PyTorch's grouped and depthwise convolutions are faster.
+        return ", transposed or in groups"
     if node.kwargs.get("pin_memory"):
         return ", in pinned memory"
     # A write into a slice makes a value with the slice's strides, on which nothing relies.

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from polyfuse.ir.dtypes import is_inexact, widened
 from polyfuse.tracing.arrays import Tracer, computed, node_of
@@ -117,7 +118,9 @@ _PREDICATES: Table = {
     **{"eq": np.equal, "lt": np.less, "gt": np.greater},
     **{"ne": np.not_equal, "le": np.less_equal, "ge": np.greater_equal},
 }
-ON_FLOATS_ONLY = frozenset(["pow", "floor", "ceil", "trunc", "round.default"])
+ON_FLOATS_ONLY = frozenset(
+    ["pow", "floor", "ceil", "trunc", "round.default", "convolution.default"]
+)
 
 
 def _axes(x: Any, dim: Any) -> Any:
@@ -164,6 +167,39 @@ def _addmm(result: ResultFormat, bias: Any, a: Any, b: Any, beta: Any = 1, alpha
         # It hides even NaN.
         return product
     return _add(np.add, result, product, bias, None if beta == 1 else beta)
+
+
+def _convolution(
+    result: ResultFormat,
+    x: Any,
+    weight: Any,
+    bias: Any,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    *_: Any,
+) -> Any:
+    """One that is not transposed, and has one group."""
+    x, weight, rank = _as(result.inner, x), _as(result.inner, weight), x.ndim - 2
+    # One number stands for all axes.
+    stride, padding, dilation = (
+        np.broadcast_to(concrete(list(each)), rank).tolist() for each in (stride, padding, dilation)
+    )
+    if any(padding):
+        # np.pad would lose a layout with the channels last.
+        order = x._view.order
+        widths = np.array([0, 0, *padding])[order, None]
+        x = np.pad(x.transpose(order), widths).transpose(np.argsort(order))
+    spans = [(n - 1) * step + 1 for n, step in zip(weight._view.shape[2:], dilation)]
+    windows = sliding_window_view(x, spans, range(2, x.ndim))
+    windows = windows[(..., *(slice(None, None, step) for step in (*stride, *dilation)))]
+    pixels, window = "dhw"[:rank], "rst"[:rank]
+    inputs = f"nc{pixels}{window},oc{window}"
+    if result.order is not None and result.order[-1] == 1:
+        y = np.moveaxis(np.einsum(f"{inputs}->n{pixels}o", windows, weight).copy("C"), -1, 1)
+    else:
+        y = np.einsum(f"{inputs}->no{pixels}", windows, weight)
+    return y if bias is None else y + _as(result.inner, bias).reshape(-1, *[1] * rank)
 
 
 def _along(x: Any, dim: int, index: Any) -> tuple[Any, ...]:
@@ -269,6 +305,7 @@ OPERATORS: Table = {
     "any": _any,
     "var.correction": _variance,
     "addmm.default": _addmm,
+    "convolution.default": _convolution,
     "copy.default": lambda result, x, source, *_, **__: result.laid_out(source, x._view.shape),
     "full_like": lambda result, x, value, **_: result.laid_out(value, x._view.shape),
     "flip": lambda result, x, dims: np.flip(x, _axes(x, dims)) if dims and x.ndim else x,

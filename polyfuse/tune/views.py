@@ -23,7 +23,7 @@ def result_html(
     rows: Sequence[Sequence[str]],
     shown: int,
     plot: Callable[[], Any],
-) -> Html:
+) -> str:
     """Each row ends with a status, four numbers and a note."""
     status = len(header) - 6
 
@@ -37,7 +37,7 @@ def result_html(
         if rest := rows[shown:]:
             parts.append(markup.folded(f"{len(rest)} more", table(rest)))
         parts.append(plot_or(plot))
-    return markup.join(parts)
+    return str(markup.view(*parts))
 
 
 def _badge(status: str) -> Html:

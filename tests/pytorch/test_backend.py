@@ -51,7 +51,7 @@ def test_convolutions_statistics_and_dropout(backend):
     model = nn.Sequential(*layers).to(memory_format=torch.channels_last)
     reference, compiled = copy.deepcopy(model), torch.compile(model, backend=backend)
     assert_trains_alike(model, compiled, reference, torch.randn(3, 2, 6, 5))
-    assert "Left to PyTorch: 1 x aten.convolution.default" in pf.explain(backend)
+    assert "Left to PyTorch: 1 x aten.native_dropout" in pf.explain(backend)
     assert all(graph.subgraphs for graph in backend.graphs)
 
 
@@ -159,3 +159,18 @@ def test_the_entry_point_names_the_back_end(run_python, tmp_path):
     """
     output = run_python(script).stdout
     assert output.startswith("[2.0, 2.0] Inference graph") and "in 1 launches" in output
+
+
+@pytest.mark.parametrize("layout", ["contiguous_format", "channels_last"])
+def test_a_trained_convolutional_network_is_compiled(backend, layout):
+    model = nn.Sequential(
+        nn.Conv2d(6, 20, (3, 5), stride=(2, 1), padding=(1, 3), dilation=(1, 2)),
+        nn.BatchNorm2d(20),
+        nn.Conv2d(20, 20, 3, groups=20),
+    )
+    x, layout = torch.randn(2, 6, 15, 13), getattr(torch, layout)
+    model(x)
+    model, x = model.eval().to(memory_format=layout), x.to(memory_format=layout)
+    with torch.no_grad():
+        torch.testing.assert_close(torch.compile(model, backend=backend)(x), model(x))
+    assert left_to_pytorch(backend) == {"aten.convolution.default, transposed or in groups"}

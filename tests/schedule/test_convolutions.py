@@ -82,7 +82,7 @@ def test_each_shape_of_a_kernel_gets_its_own_code(launcher):
         assert tiling(jitted.variant(x=x, f=f)).endswith("c*r*s")
 
 
-def with_scalar_loops(x, w):
+def with_scalar_loops(x, w, stride=1):
     batch, channels, height, width = x.shape
     y = np.zeros((batch, len(w), height - 2, width - 2), x.dtype)
     for b in range(batch):
@@ -92,7 +92,7 @@ def with_scalar_loops(x, w):
                     for c in range(channels):
                         for r in range(w.shape[2]):
                             for s in range(w.shape[3]):
-                                y[b, o, i, j] += x[b, c, i + r, j + s] * w[o, c, r, s]
+                                y[b, o, i, j] += x[b, c, i * stride + r, j + s] * w[o, c, r, s]
     return y
 
 
@@ -104,7 +104,7 @@ def with_slices(x, w):
     return y
 
 
-@pytest.mark.parametrize("function", [with_slices])
+@pytest.mark.parametrize("function", [with_scalar_loops, with_slices])
 def test_pythons_loops_are_tiled_too(function):
     x, w = operands(2, 64, 64, 24, 23)
     jitted = pf.jit(function, strict=True)

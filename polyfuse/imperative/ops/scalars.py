@@ -17,6 +17,7 @@ from polyfuse.imperative.ir.expressions import (
     REAL,
     Apply,
     Expr,
+    Var,
     all_of,
     any_of,
     apply,
@@ -25,6 +26,7 @@ from polyfuse.imperative.ir.expressions import (
     constant,
     dtype_of,
     exact,
+    example_of,
     fits,
     interval_of,
     negation,
@@ -66,6 +68,7 @@ _OTHERS = {
     **{"ne": "not_equal", "neg": "negative", "pos": "positive", "abs": "absolute"},
     "invert": "invert",
 }
+_STRIDES = range(1, 5)
 _MOST_FACTORS = 8
 
 
@@ -117,7 +120,19 @@ def _operate_in_turn(method: str, name: str, *operands: Number) -> Number:
     return result
 
 
+def _as_stride(value: Expr) -> Expr:
+    """A small integer argument as a constant, so that `i*stride + r` is affine."""
+    example = example_of(value) if isinstance(value, Var) and value.interval[0] < 0 else None
+    if example is None or example not in _STRIDES:
+        return value
+    return example if builder().decide(compare("equal", value, example), Guarding.ANY) else value
+
+
 def _of_integers(name: str, *values: Expr) -> Expr:
+    if name == "floor_divide":
+        values = values[0], _as_stride(values[1])
+    elif name == "multiply" and any(example_of(each) is None for each in values):
+        values = tuple(map(_as_stride, values))
     build, (a, *_), b = builder(), values, values[-1]
     if (result := exact(name, INDEX, *values)) is not None:
         return result

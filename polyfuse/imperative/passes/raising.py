@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from polyfuse.imperative.ir.buffers import Buffer, dense_strides
 from polyfuse.imperative.ir.expressions import (
     INDEX,
+    TRUE,
     Axis,
     Expr,
     Load,
@@ -135,14 +136,8 @@ class _Raiser:
             return None
         result.value = apply(update[0], element.dtype, element, total)
         # Its indices were proved to be in range only where the loop runs.
-        return [
-            If(
-                compare("greater", loop.stop, loop.start),
-                [result],
-                line=loop.line,
-                facts=loop.facts,
-            )
-        ]
+        runs = compare("greater", loop.stop, loop.start)
+        return [result if runs == TRUE else If(runs, [result], line=loop.line, facts=loop.facts)]
 
     def _distributed(self, loop: For) -> Block:
         result: Block = []

@@ -76,6 +76,10 @@ def _reduced(
     value = node_of(trace, a, dtype)
     if loops := tuple(axis for axis in view.order if axis in axes and view.shape[axis] > 1):
         term = without_unpacked_arrays(trace.graph, value)
+        if operation == "sum" and (term.kind, term.detail) == ("apply", "multiply"):
+            kept = [axis - a.ndim for axis in range(a.ndim) if axis not in axes]
+            is_product = is_product or _has_rows_and_columns([x.shape for x in term.operands], kept)
+            in_blocks = in_blocks and not is_product
         # Packed weights are summed as in a product, whichever way that is written.
         in_blocks = (
             in_blocks and operation == "sum" and is_inexact(dtype) and not is_quantised(term)
@@ -86,6 +90,13 @@ def _reduced(
             trace.graph.node("reduce", term.dtype, layout, [term], detail), dtype
         )
     return computed(trace, value, layout)
+
+
+def _has_rows_and_columns(shapes: Sequence[Sequence[int]], axes: Sequence[int]) -> bool:
+    """Whether two of these axes are long in some factors, but in none are both."""
+    free = [{axis for axis in axes if -len(own) <= axis and own[axis] > 1} for own in shapes]
+    pairs = combinations(set().union(*free), 2)
+    return any(not any(own.issuperset(pair) for own in free) for pair in pairs)
 
 
 def _finished(result: Any, axes: Sequence[int], keepdims: Any, out: Any) -> Any:
@@ -278,9 +289,7 @@ def _contract(
         array = array[...].astype(dtype, copy=False).astype(widened(dtype), copy=False)
         factors.append(_with_axes(array, own, every))
     product, axes = reduce(np.multiply, factors), range(len(output), len(every))
-    free = [{axis for axis in range(len(output)) if f._view.shape[axis] > 1} for f in factors]
-    pairs = combinations(set().union(*free), 2)
-    is_product = any(not any(own.issuperset(pair) for own in free) for pair in pairs)
+    is_product = _has_rows_and_columns([f._view.shape for f in factors], range(len(output)))
     # A lone row has no other loop to run in parallel or to keep its error small.
     total = _reduced(
         product.copy(), "sum", axes, product.dtype, in_blocks=not output, is_product=is_product

@@ -1,1 +1,0 @@
-"""Views of whole calls: of a jitted function, a program or a pipeline."""
