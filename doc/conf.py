@@ -23,11 +23,16 @@ PUBLIC_IN_KERNEL = {"name", "inames", "steps", "to_loopy"}
 
 
 def add_contents(app, page, source):
-    """The README's table gives the order of the pages. Any that it lacks come last."""
+    """The README's tables give the groups of pages. Any that they lack come last."""
     if page == "index":
-        pages = re.findall(r"^\| \[.*?\]\(doc/([\w-]+)\.md\)", README.read_text("utf-8"), re.M)
-        pages += sorted(app.env.found_docs - {page, *pages})
-        source[0] += "\n".join(["\n```{toctree}", ":hidden:", *pages, "```\n"])
+        _, *parts = re.split(r"^### (.*)$", README.read_text("utf-8"), flags=re.M)
+        tables = (re.findall(r"^\| \[.*?\]\(doc/([\w-]+)\.md\)", x, re.M) for x in parts[1::2])
+        groups = dict(zip(parts[::2], tables))
+        groups[parts[-2]] += sorted(app.env.found_docs.difference([page], *groups.values()))
+        for title, pages in groups.items():
+            source[0] += "\n".join(
+                ["\n```{toctree}", ":hidden:", f":caption: {title}", *pages, "```\n"]
+            )
 
 
 def is_internal(app, kind, name, member, skipped, options):

@@ -12,6 +12,7 @@ from polyfuse.display.controls import interact
 from polyfuse.display.differences import diff
 from polyfuse.display.iteration_space import iteration_space
 from polyfuse.display.profiling import profile
+from polyfuse.display.programs.explanation import explain
 from polyfuse.errors import (
     ArgumentError,
     CacheMissError,
@@ -44,7 +45,6 @@ from polyfuse.schedule import (
     CPUScheduleRule,
     GPUScheduleRule,
     ScheduleRule,
-    explain,
     schedule_rule,
 )
 from polyfuse.target import Target

@@ -6,14 +6,13 @@ from functools import partial
 from typing import Any
 
 from polyfuse.adapter import LoopKernel, TranslationUnit
-from polyfuse.codegen.interface import Signature
 from polyfuse.imperative.function import JittedFunction
 from polyfuse.ir.fp_contract import with_fp_contract
 from polyfuse.ir.kernel import Kernel
 from polyfuse.loopy_io.from_loopy import as_kernel
 from polyfuse.program.variants import schedule_call
-from polyfuse.target import Target
 from polyfuse.tune.lookup import TunedKernel
+from polyfuse.tune.problem import schedule_contracted
 
 
 def jit(
@@ -31,8 +30,8 @@ def jit(
     >>> row_sums(a=np.ones((2, 3)))
     array([3., 3.])
 
-    `row_sums.variant(a=a)` has the scheduled `kernel` and the `source` of such a call. If `tune`
-    has stored a winner for the call's sizes, dtypes and device, that is the schedule.
+    `explain(row_sums)` says how its latest call was scheduled, and `row_sums.variant(a=a)` has the
+    `kernel` and the `source`. A winner that `tune` has stored for the call comes before the rules.
 
     A NumPy function is traced into fused kernels. Write `@jit` or `@jit(device=...)`.
 
@@ -50,11 +49,7 @@ def jit(
             jit, device=device, check_bounds=check_bounds, contract=contract, strict=strict
         )
     if callable(kernel) and not isinstance(kernel, Kernel | TranslationUnit | LoopKernel):
-        schedule = _schedule_contracted if contract else schedule_call
+        schedule = schedule_contracted if contract else schedule_call
         return JittedFunction(kernel, device, schedule, strict)
     kernel = as_kernel(kernel)
     return TunedKernel(with_fp_contract(kernel) if contract else kernel, device, check_bounds)
-
-
-def _schedule_contracted(kernel: Kernel, signature: Signature, target: Target) -> Kernel:
-    return with_fp_contract(schedule_call(kernel, signature, target))

@@ -1,4 +1,7 @@
-"""The methods of `Kernel` that need the packages below `ir`, which must not import those."""
+"""The methods of `Kernel` that need the packages below `ir`, which must not import those.
+
+Programs and jitted functions get their views in the same way.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +9,14 @@ from operator import attrgetter
 from typing import Any
 
 from polyfuse.display.kernel_view import KernelView
+from polyfuse.display.programs.explanation import account_html
 from polyfuse.errors import KernelError, unknown_name
 from polyfuse.ir.kernel import Kernel
 from polyfuse.loopy_api.execution import Executor
 from polyfuse.loopy_io.from_loopy import as_kernel
 from polyfuse.loopy_io.to_loopy import to_loopy
+from polyfuse.program.program import Program
+from polyfuse.tracing.function import TracedFunction
 
 
 def _to_loopy(self: Kernel) -> Any:
@@ -68,6 +74,8 @@ _AS_IN_LOOPY = (executor, __call__, __getitem__, with_kernel, with_entrypoints, 
 for _method in (*_AS_IN_LOOPY, _repr_html_, _repr_pretty_):
     setattr(Kernel, _method.__name__, _method)
 setattr(Kernel, "to_loopy", _to_loopy)  # noqa: B010
+for _kind in (Program, TracedFunction):
+    setattr(_kind, "_repr_html_", account_html)  # noqa: B010
 for _name in ("default_entrypoint", "callables_table"):
     setattr(Kernel, _name, _exported(_name))
 # A transform that was given a `LoopKernel` has returned this in its place.

@@ -22,8 +22,7 @@ def test_the_documented_subpackages_need_no_import_of_their_own():
         (lambda: KERNEL([1.0]), "arguments by name"),
         (lambda: pf.checked(KERNEL), "takes a function"),
         (lambda: pf.replay(KERNEL, KERNEL), "a kernel's .steps"),
-        (lambda: pf.explain(pf.jit(KERNEL)), ".variant(x=x).kernel"),
-        (lambda: pf.tune(pf.jit(lambda x: x)), "doesn't use winners"),
+        (lambda: pf.tune(pf.jit(lambda x: x)), 'parameters={"x": x}'),
         (lambda: pf.tune(KERNEL, KERNEL), "Pass the recipe itself"),
     ],
 )

@@ -61,6 +61,11 @@ def _add_repeated(
     parser.add_argument(option, type=kind, action="append", default=[], metavar=form, help=summary)
 
 
+def add_shape_option(parser: argparse.ArgumentParser) -> None:
+    about_shapes = "of an array that a jitted function or a program takes"
+    _add_repeated(parser, "--shape", _shape, "NAME=N,N", about_shapes)
+
+
 def add_call_options(parser: argparse.ArgumentParser, about_sizes: str) -> None:
     _add_repeated(parser, "--size", _size, "NAME=N", about_sizes)
     about_dtypes = "of these arguments, or of all untyped inputs"
@@ -70,8 +75,7 @@ def add_call_options(parser: argparse.ArgumentParser, about_sizes: str) -> None:
 
 def _add_emit_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", default="opencl", help="opencl (the default), cuda or c")
-    about_shapes = "of an array that a jitted function or a program takes"
-    _add_repeated(parser, "--shape", _shape, "NAME=N,N", about_shapes)
+    add_shape_option(parser)
     parser.add_argument(
         "-o", "--output", metavar="DIR", help="write the source, a header and a host function there"
     )
@@ -187,7 +191,7 @@ def _emit(options: argparse.Namespace) -> None:
     target = target_for(options.target, device)
     if options.shape:
         code: LaunchCode = program_code(
-            Loader().function(options.kernel), _examples(options), target
+            Loader().function(options.kernel), examples(options), target
         )
     else:
         _, kernel = _kernels(options, target, fixes_sizes=True)
@@ -204,7 +208,7 @@ def _emit(options: argparse.Namespace) -> None:
     print(*(Path(options.output, name) for name in files), sep="\n")
 
 
-def _examples(options: argparse.Namespace) -> dict[str, Any]:
+def examples(options: argparse.Namespace) -> dict[str, Any]:
     """The arguments that `--shape`, `--dtype`, `--size` and `--set` describe."""
     if options.recipe or options.steps:
         options.usage_error("--recipe and --steps are for kernels, and --shape is not")

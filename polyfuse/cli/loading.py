@@ -31,7 +31,9 @@ class Loader:
         if isinstance(found, Recipe):
             raise PolyfuseError(f"{spec} is a recipe, not a kernel. Pass it with --recipe.")
         if isinstance(found, TracedFunction):
-            raise PolyfuseError(f"{spec} is a NumPy function. Only `emit --shape` takes those.")
+            raise PolyfuseError(
+                f"{spec} is a NumPy function. `emit` and `tune` take those, with --shape."
+            )
         if callable(found) and not (_is_kernel(found) or _is_compiled(found)):
             found = run_user_code(spec, found)
         return found.kernel if _is_compiled(found) else as_kernel(found)

@@ -10,7 +10,12 @@ import numpy as np
 
 import polyfuse as pf
 from polyfuse.analysis.sizes import default_sizes
-from polyfuse.cli.kernel_commands import add_call_options, natural_number
+from polyfuse.cli.kernel_commands import (
+    add_call_options,
+    add_shape_option,
+    examples,
+    natural_number,
+)
 from polyfuse.cli.loading import Loader
 from polyfuse.errors import first_line
 from polyfuse.extras import require
@@ -23,11 +28,12 @@ from polyfuse.tune.store import Store
 def add_commands(commands: Any) -> None:
     summary = "search a recipe's or the rules' parameters, and store the winner"
     parser = commands.add_parser("tune", help=summary, description=f"{summary.capitalize()}.")
-    parser.set_defaults(command=_tune, usage_error=parser.error)
+    parser.set_defaults(command=_tune, usage_error=parser.error, steps=None, set=[])
     add = parser.add_argument
     add("kernel", metavar="FILE.py[:kernel]")
     add("--recipe", metavar="FILE[:name]", help="the default is the rules that apply")
-    add_call_options(parser, "a size; each one is needed")
+    add_call_options(parser, "a size, of which a kernel needs each, or an integer argument")
+    add_shape_option(parser)
     add("--trials", type=_trials, default=40, metavar="N|all", help="at most (default: 40)")
     add("--timeout", type=float, metavar="SECONDS", help="start no trial after this time")
     add("--trial-timeout", type=float, metavar="SECONDS", help="after which a candidate has hung")
@@ -54,8 +60,16 @@ def _trials(text: str) -> int | None:
     return None if text == "all" else natural_number(text)
 
 
-def _tune(options: argparse.Namespace) -> None:
-    loader, dtypes, sizes = Loader(), dict(options.dtype), dict(options.size)
+def _function(options: argparse.Namespace, loader: Loader) -> tuple[Any, dict[str, Any]]:
+    """Its floats are random, and its other arrays are zeros, which are valid as indices."""
+    arguments, generator = examples(options), np.random.default_rng(options.seed)
+    for array in (x for x in arguments.values() if isinstance(x, np.ndarray)):
+        array[...] = generator.random(array.shape) * (array.dtype.kind in "fc")
+    return loader.function(options.kernel), arguments
+
+
+def _kernel(options: argparse.Namespace, loader: Loader) -> tuple[Any, dict[str, Any]]:
+    dtypes, sizes = dict(options.dtype), dict(options.size)
     default = dtypes.pop("", np.float32)
     kernel = loader.kernel(options.kernel)
     kernel = pf.add_dtypes(kernel, dtypes) if dtypes else kernel
@@ -63,12 +77,18 @@ def _tune(options: argparse.Namespace) -> None:
     if missing := sorted(kernel.nest.sizes - sizes.keys() - default_sizes(kernel.entry).keys()):
         wanted = " ".join(f"--size {name}=..." for name in missing)
         options.usage_error(f"the best schedule depends on the sizes, so give {wanted}")
+    return kernel, sizes
+
+
+def _tune(options: argparse.Namespace) -> None:
+    loader = Loader()
+    kernel, parameters = (_function if options.shape else _kernel)(options, loader)
     recipe = loader.recipe(options.recipe) if options.recipe else None
     with _client(options.scheduler) if options.scheduler else nullcontext() as client:
         result = pf.tune(
             kernel,
             recipe,
-            sizes,
+            parameters,
             options.trials,
             options.timeout,
             trial_timeout=options.trial_timeout,

@@ -9,6 +9,8 @@ from typing import Any
 
 BLUE, ORANGE, GREEN, RED, PURPLE = "#2f81f7", "#d9820b", "#24a148", "#f03e3e", "#a468f0"
 """Hues of middle brightness, which show on white and on black."""
+HUES = (BLUE, ORANGE, GREEN, PURPLE, "#12a5b5", "#d6589f")
+"""Those of launches, in turn."""
 
 
 def _text(hue: str) -> str:
@@ -20,9 +22,10 @@ def _tint(hue: str, percent: int) -> str:
     return f"background: color-mix(in srgb, {hue} {percent}%, transparent);"
 
 
+_HUE_STYLES = "\n".join(f".pf-hue{n} {{ {_text(x)} {_tint(x, 18)} }}" for n, x in enumerate(HUES))
 _STYLE = f"""
 .pf {{ display: grid; grid-template-columns: minmax(0, 1fr); line-height: 1.45;
-  white-space: normal; }}
+  white-space: normal; overflow-x: auto; }}
 div.pf pre, div.pf code {{ font-family: var(--jp-code-font-family, monospace); font-size: 13px;
   color: inherit; background: none; padding: 0; word-break: normal; }}
 div.pf pre {{ margin: 4px 0 8px; padding: 8px 10px; border-radius: 4px; line-height: 1.45;
@@ -43,6 +46,14 @@ div.pf .pf-number {{ text-align: right; font-variant-numeric: tabular-nums; whit
 .pf-doubtful {{ {_text(ORANGE)} {_tint(ORANGE, 16)} }}
 .pf-bad {{ {_text(RED)} {_tint(RED, 16)} }}
 div.pf pre.pf-message {{ white-space: pre-wrap; border-left: 3px solid {RED}; }}
+{_HUE_STYLES}
+div.pf pre.pf-wrapped {{ white-space: pre-wrap; }}
+.pf-inset {{ margin-left: 1.2em; }}
+.pf-listing {{ margin: 6px 0; padding: 4px 0; overflow: auto; border-radius: 4px;
+  {_tint("gray", 10)} }}
+div.pf .pf-listing table {{ margin: 0; }}
+div.pf .pf-listing td {{ padding: 0 8px; max-width: none; }}
+div.pf .pf-listing pre {{ margin: 0; padding: 0; background: none; overflow: visible; }}
 .pf-k, .pf-ow, .pf-cp {{ {_text(PURPLE)} }}
 .pf-kt, .pf-nb, .pf-nf {{ {_text(BLUE)} }}
 .pf-mi, .pf-mf, .pf-mh {{ {_text(GREEN)} }}

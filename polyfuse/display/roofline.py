@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import cycle
 from typing import Any, NamedTuple
 
@@ -13,6 +13,8 @@ from polyfuse.display.markup import BLUE, GREEN, ORANGE, PURPLE, RED
 from polyfuse.display.measuring import Measurement
 from polyfuse.display.plots import INK, drawing, matplotlib, new_figure
 from polyfuse.testing.ceilings import peak_bandwidth, peak_flops
+
+_LABEL = {"textcoords": "offset points", "ha": "right"}
 
 
 class Roofs(NamedTuple):
@@ -40,40 +42,42 @@ class Roofs(NamedTuple):
 
 
 def draw(rows: Mapping[str, Measurement]) -> Any:
-    points = {
-        name: (row.intensity, row.counts.flops / row.timing.median / 1e9)
-        for name, row in rows.items()
-        if row.intensity and row.counts.flops
-    }
-    roofs = dict.fromkeys(Roofs.of(rows[name]) for name in points)
-    ridges = {roof: roof.flops / roof.bandwidth for roof in roofs if roof.flops}
-    intensities = [*ridges.values(), *(intensity for intensity, _ in points.values())]
-    left, right = min(min(intensities) / 4, min(ridges.values()) / 30), max(intensities) * 5
+    placed = {name: row for name, row in rows.items() if row.intensity}
     with drawing():
-        figure = new_figure(6 + 0.08 * max(map(len, points)), 3.4)
-        axes = figure.add_subplot(xscale="log", yscale="log", xlim=(left, right))
-        axes.set(xlabel="FLOP per byte", ylabel="GFLOP/s")
-        for roof, ridge in ridges.items():
-            _roof(axes, roof, left, ridge, right)
+        figure = new_figure(6 + 0.08 * max(map(len, placed)), 3.4)
+        axes = figure.add_subplot()
         looks = zip(cycle((BLUE, ORANGE, GREEN, PURPLE, RED)), cycle("osD^vP*"))
         marks = [
             axes.scatter(*point, color=colour, marker=marker, s=45, zorder=3)
-            for point, (colour, marker) in zip(points.values(), looks)
+            for point, (colour, marker) in zip(draw_roofs(axes, list(placed.values())), looks)
         ]
-        axes.margins(y=0.12)
-        axes.grid()
-        for axis in (axes.xaxis, axes.yaxis):
-            axis.set_major_formatter(matplotlib("ticker").StrMethodFormatter("{x:g}"))
-            axis.set_minor_formatter(matplotlib("ticker").NullFormatter())
-        axes.legend(marks, list(points), loc="upper left", bbox_to_anchor=(1.02, 1))
+        axes.legend(marks, list(placed), loc="upper left", bbox_to_anchor=(1.02, 1))
     return figure
+
+
+def draw_roofs(axes: Any, rows: Sequence[Measurement]) -> list[tuple[float, float]]:
+    """Returns where each row belongs. All must have an intensity."""
+    points = [(x.intensity or 0, (x.counts.flops or 0) / x.timing.median / 1e9) for x in rows]
+    ridges = {roof: roof.flops / roof.bandwidth for roof in map(Roofs.of, rows) if roof.flops}
+    intensities = [*ridges.values(), *(intensity for intensity, _ in points)]
+    left, right = min(min(intensities) / 4, min(ridges.values()) / 30), max(intensities) * 20
+    axes.set(xscale="log", yscale="log", xlim=(left, right))
+    axes.set(xlabel="FLOP per byte", ylabel="GFLOP/s")
+    for roof, ridge in ridges.items():
+        _roof(axes, roof, left, ridge, right)
+    for bandwidth, ridge in {roof.bandwidth / 1e9: ridge for roof, ridge in ridges.items()}.items():
+        halfway = (left * ridge) ** 0.5
+        axes.annotate(f"{bandwidth:.0f} GB/s", (halfway, bandwidth * halfway), (-4, 4), **_LABEL)
+    axes.margins(y=0.12)
+    axes.grid()
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(matplotlib("ticker").StrMethodFormatter("{x:g}"))
+        axis.set_minor_formatter(matplotlib("ticker").NullFormatter())
+    return points
 
 
 def _roof(axes: Any, roof: Roofs, left: float, ridge: float, right: float) -> None:
     slope = roof.bandwidth / 1e9
     peak = slope * ridge
     axes.plot([left, ridge, right], [slope * left, peak, peak], color=INK, linewidth=1.4)
-    look = {"textcoords": "offset points", "ha": "right"}
-    axes.annotate(f"{peak:.0f} GFLOP/s, {roof.dtype}", (right, peak), (-2, 4), **look)
-    halfway = (left * ridge) ** 0.5
-    axes.annotate(f"{slope:.0f} GB/s", (halfway, slope * halfway), (-4, 4), **look)
+    axes.annotate(f"{peak:.0f} GFLOP/s, {roof.dtype}", (right, peak), (-2, 4), **_LABEL)

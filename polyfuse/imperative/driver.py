@@ -27,8 +27,10 @@ from polyfuse.imperative.python.recording import Recording, Request, record
 from polyfuse.imperative.python.source import Definition, definition_of
 from polyfuse.imperative.python.statement_code import StatementCode, body_of, why_inseparable
 from polyfuse.imperative.segments import BACK_TO_PYTHON, MISSED, Segment
+from polyfuse.program.observing import OBSERVER, WATCHING
 from polyfuse.runtime.variants import building
 from polyfuse.tracing.state import bytecode, pytrees
+from polyfuse.tracing.state.changes import Recompilations, Snapshot, snapshot
 from polyfuse.tracing.state.guards import History
 from polyfuse.tracing.state.purity import Purity, purity_of
 
@@ -53,6 +55,9 @@ class Note:
     first: Line
     last: int
     outcome: Segment | str
+    lines: range
+    """Those of the whole statements. A reason may name a line inside them, or in a helper."""
+    file: str
 
 
 @dataclass
@@ -61,6 +66,7 @@ class Drivers:
 
     launching: Launching
     is_strict: bool
+    recompilations: Recompilations = field(default_factory=Recompilations)
     history: History = field(default_factory=History)
     notes: dict[Note, None] = field(default_factory=dict)
     """Of the latest call."""
@@ -168,6 +174,7 @@ class _Block:
         self._driver, self.nodes, self._after, self._leaving = driver, nodes, after, leaving
         self._steps: list[list[_Step]] = [[] for _ in nodes]
         self._python: dict[tuple[int, int], Callable[..., Any]] = {}
+        self._compiled_for: dict[int, Snapshot] = {}
         self._shared = driver.shared
 
     @property
@@ -175,12 +182,13 @@ class _Block:
         return self._steps[0]
 
     def run(self, function: Any, cells: Cells) -> Exit:
-        position, end = 0, len(self.nodes)
+        position, end, observer = 0, len(self.nodes), WATCHING and OBSERVER.get()
         while position < end:
             step = None
             try:
                 for step in self._steps[position]:
-                    if (left := step.run(function, cells)) is not MISSED:
+                    run = partial(observer.within, step.note, step.run) if observer else step.run
+                    if (left := run(function, cells)) is not MISSED:
                         break
                 else:
                     step = None
@@ -233,8 +241,9 @@ class _Block:
         return record(Request(function, names, cells, nodes, live, history, **options))
 
     def _note(self, start: int, stop: int, outcome: Segment | str) -> Note:
-        first = Line(self._driver.code.co_filename, self.nodes[start].lineno)
-        return Note(first, self.nodes[stop - 1].end_lineno or 0, outcome)
+        file, first = self._driver.code.co_filename, self.nodes[start].lineno
+        last = self.nodes[stop - 1].end_lineno or 0
+        return Note(Line(file, first), last, outcome, range(first, last + 1), file)
 
     def _decide(self, function: Any, cells: Cells, start: int) -> _Step:
         stop, shared = len(self.nodes), self._driver.shared
@@ -254,7 +263,20 @@ class _Block:
             return _in_python(recording, self._plain(start, stop), stop, note)
         segment = Segment(recording, shared.launching)
         shared.compilations += 1
+        self._note_compilation(start, recording, function, cells)
         return _Step(segment, stop, self._note(start, stop, segment), signature)
+
+    def _note_compilation(
+        self, start: int, recording: Recording, function: Any, cells: Any
+    ) -> None:
+        inputs, before = recording.inputs, self._compiled_for.get(start)
+        found, leaves = inputs.check()(function, cells, None), (x.register for x in inputs.leaves)
+        now = self._compiled_for[start] = snapshot(
+            inputs.registers, (found and found[1]) or (), leaves
+        )
+        if before is not None:
+            what = f"Compiled again from line {self.nodes[start].lineno}"
+            self._shared.recompilations.note(what, before, now)
 
     def _plain(self, start: int, stop: int) -> Callable[..., Any]:
         if (start, stop) not in self._python:
@@ -267,7 +289,8 @@ class _Block:
         assert failure is not None and failure.line is not None
         if isinstance(node, ast.If | ast.For | ast.While):
             run = _Compound(self._driver, node, self._live(start + 1), self._leaving, run).run
-        note = Note(failure.line, failure.line.number, str(failure))
+        note = self._note(start, start + 1, str(failure))
+        note.first, note.last = failure.line, failure.line.number
         return _in_python(recording, run, start + 1, note)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import types
 from collections.abc import Callable
 from functools import partial
-from textwrap import indent
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -14,6 +13,7 @@ from polyfuse.imperative.driver import Driver, Drivers, Note
 from polyfuse.imperative.launches import Launching
 from polyfuse.imperative.segments import Segment
 from polyfuse.ir.kernel import Kernel
+from polyfuse.program.observing import WATCHING
 from polyfuse.runtime import cache
 from polyfuse.runtime.device_arrays import DeviceArray
 from polyfuse.runtime.host import device as host
@@ -38,7 +38,7 @@ class JittedFunction(TracedFunction):
     ) -> None:
         super().__init__(function, device, schedule)
         self._options = (device, schedule, strict)
-        self._drivers = Drivers(Launching(schedule, self._device), strict)
+        self._drivers = Drivers(Launching(schedule, self._device), strict, self._recompilations)
         self._has_warned = False
         self._compiles_whole: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
@@ -114,10 +114,11 @@ class JittedFunction(TracedFunction):
             self._calls += is_compiled
             self._misses += drivers.compilations > compilations
             self._python_calls += not is_compiled
-        if reason != _MANY_SHAPES and function is self._function and (repeat := driver.repeater()):
+        may_repeat = reason != _MANY_SHAPES and function is self._function and not WATCHING
+        if may_repeat and (repeat := driver.repeater()):
             self._repeat = (*repeat, drivers)
         if not is_compiled and not self._has_warned:
-            self._warn(next((_line_about(note) for note in list(drivers.notes)), reason))
+            self._warn(next(map(_reason_of, list(drivers.notes)), reason))
         return result
 
     def _warn(self, reason: str) -> None:
@@ -141,18 +142,6 @@ class JittedFunction(TracedFunction):
         launched = (each for segment in self._segments for each in segment.kernels)
         return super().kernels + tuple(each.kernel for each in launched if each.variant)
 
-    def explain(self) -> str:
-        if self._latest is not self._drivers:
-            return super().explain()
-        notes, count = sorted(self._drivers.notes, key=lambda note: note.first), len(self._segments)
-        if not count:
-            heading = "The latest call ran as plain Python, with nothing compiled:"
-        else:
-            rest = " Python ran the rest." * (count < len(notes))
-            heading = f"The latest call ran {count} compiled segment{'s' * (count != 1)}.{rest}"
-        lines = dict.fromkeys(indent(_line_about(note), "  ") for note in notes)
-        return "\n\n".join(["\n".join([heading, *lines]), *self._about_kernels()])
-
 
 def _is_building_forbidden() -> bool:
     try:
@@ -162,16 +151,5 @@ def _is_building_forbidden() -> bool:
     return False
 
 
-def _line_about(note: Note) -> str:
-    (file, first), outcome = note.first, note.outcome
-    place = (
-        f"{file}, line {first}" if note.last == first else f"{file}, lines {first} to {note.last}"
-    )
-    if isinstance(outcome, str):
-        return f"{place}: left to Python, because {outcome}."
-    details = [f"{line}: shared among the cores, where that pays." for line in outcome.shared_lines]
-    for each in (each for each in outcome.kernels if each.variant or each.refusal):
-        details.append(
-            f"{each.line}: {f'not a kernel: {each.refusal}' if each.refusal else 'a kernel'}."
-        )
-    return "\n  ".join([f"{place}: compiled.", *details])
+def _reason_of(note: Note) -> str:
+    return f"{note.first}: left to Python, because {note.outcome}."

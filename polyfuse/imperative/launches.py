@@ -87,7 +87,7 @@ class LaunchedKernel:
         self._names = [*writer.scalars, *writer.arrays]
         self._kinds = [dtype_of(value).type for value in writer.scalars.values()]
         variants = partial(AutomaticVariants, schedule=launching.schedule)
-        self._compiled = CompiledKernel(kernel, launching.device or "host", True, variants)
+        self.compiled = CompiledKernel(kernel, launching.device or "host", True, variants)
         self._is_wanted = launching.is_elsewhere
 
     def __call__(self, values: list[Any]) -> bool:
@@ -99,20 +99,23 @@ class LaunchedKernel:
             return False
         # The loops need no temporary for all pairs of points, so the kernel mustn't either.
         allowed = 2 * sum(array.nbytes for array in values[len(self._kinds) :]) + MAX_KEPT_BYTES
-        if fits := self._compiled.plan(**arguments).scratch_bytes <= allowed:
-            self._compiled(**arguments)
+        plan = self.compiled.plan(**arguments)
+        if fits := plan.scratch_bytes <= allowed:
+            self.variant = plan.variants[-1]
+            self.compiled(**arguments)
         return fits
 
     def _schedule(self, arguments: dict[str, Any]) -> None:
         try:
-            variant = self._compiled.variant(**arguments)
+            variant = self.compiled.variant(**arguments)
         except CacheMissError:
             raise
         except PolyfuseError as error:
             self.refusal = first_line(error)
             return
         steps = {step.transform for step in variant.kernel.steps}
-        if not self._is_wanted and steps.isdisjoint(
+        is_tuned = any(note.startswith("Tuned:") for note in variant.kernel.notes)
+        if not (self._is_wanted or is_tuned) and steps.isdisjoint(
             [tile_contraction.__name__, reschedule.__name__]
         ):
             self.refusal = "no rule tiles it"

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from polyfuse.imperative.ir.buffers import Input, origins
 from polyfuse.imperative.ir.expressions import Apply
 from polyfuse.imperative.ir.expressions import walk as walk_expression
-from polyfuse.imperative.ir.statements import Accumulate, Call, Check, For, Launch, Statement, walk
+from polyfuse.imperative.ir.statements import Accumulate, Call, Check, Launch, Statement, walk
 from polyfuse.imperative.launches import Launching, add_launches
 from polyfuse.imperative.native.build import NativeCode
+from polyfuse.imperative.nests import Nest, find_nests, line_flow
 from polyfuse.imperative.passes import optimise
 from polyfuse.imperative.python.inputs import Leaf
 from polyfuse.imperative.python.recording import Recording
+from polyfuse.program.observing import OBSERVER, WATCHING
 from polyfuse.runtime.layouts import spans_meet
 from polyfuse.tracing.operations import COSTLY
 
@@ -31,24 +34,33 @@ class Segment:
         written = {x for each in targets for x in origins(each) if isinstance(x, Input)}
         self._writes_inputs, self._has_effects = bool(written), inputs.has_effects
         apart = _note_overlaps(inputs.leaves, written, build.prover.may_guard)
+        self._body, self._flow = body, line_flow(body)
         optimise(body, build, lambda block: add_launches(block, build, launching))
         self.kernels = [each.receiver for each in walk(body) if isinstance(each, Launch)]
-        shared = (x for x in walk(body) if isinstance(x, For) and x.work is not None)
-        self.shared_lines = sorted({each.line for each in shared})
+        self._launched: set[Statement] = set()
+        """The kernels that its latest run has launched."""
         self.is_exact = not build.rounds_otherwise and not any(
             map(_may_round_otherwise, walk(body))
         )
         """Whether its results are Python's, to the bit."""
         self._check = inputs.check()
-        code = NativeCode(body, inputs.leaves, build.prover.guards, apart, self._launch)
+        self.build = partial(
+            NativeCode, body, inputs.leaves, build.prover.guards, apart, self._launch
+        )
+        code = self.build()
         self._run, self._endings, self.source = code.run, [None, *code.endings], code.source
         for leaf in inputs.leaves:
             leaf.example = None
 
     def __call__(self, function: Any, cells: Sequence[Any]) -> Any:
         """How it was left, and the value of a `return`."""
-        found = self._check(function, cells, None)
-        if not found or (values := self._run(found[0])) is None:
+        if not (found := self._check(function, cells, None)):
+            return MISSED
+        if self._launched:
+            self._launched = set()
+        observer = WATCHING and OBSERVER.get()
+        values = observer.run_segment(self, found[0]) if observer else self._run(found[0])
+        if values is None:
             return MISSED
         ending: Any = self._endings[values.pop()]
         if type(ending) is not Check:
@@ -61,7 +73,14 @@ class Segment:
 
     def _launch(self, values: list[Any]) -> bool:
         launch: Any = self._endings[values.pop()]
-        return bool(launch.receiver(values))
+        observer, receiver = WATCHING and OBSERVER.get(), launch.receiver
+        if has_run := observer.within(launch, receiver, values) if observer else receiver(values):
+            self._launched.add(launch)
+        return bool(has_run)
+
+    def nests(self) -> list[Nest]:
+        """As they were in its latest run."""
+        return find_nests(self._body, self._flow, self._launched)
 
 
 def _may_round_otherwise(statement: Statement) -> bool:

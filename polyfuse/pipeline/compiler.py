@@ -152,6 +152,7 @@ class Compiler:
             rewrites_left -= 1
             if unfused([op]) != unfused(window):
                 rewritten |= parameter_names([op, *window])
+            op = op._with(_positions=tuple(n for old in window for n in old._positions))
             ops = [*ops[:position], op, *ops[position + len(window) :]]
             position = max(position - longest + 1, 0)
         return with_neighbours_fused(ops), rewritten

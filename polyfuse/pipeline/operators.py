@@ -33,6 +33,8 @@ class Operator:
 
     _values: Mapping[str, Any] = {}
     _scheduler: Scheduler | None = None
+    _positions: tuple[int, ...] = ()
+    """Those of the pipeline's written operators that it stands for."""
     _is_elementwise = _is_dense = False
     """What is known of an operator with variants, whose kernels can't be looked at before a call.
     A dense one writes all of `y`."""
@@ -109,6 +111,7 @@ class Fused(Operator):
     def __init__(self, parts: Iterable[Operator]) -> None:
         self.parts = tuple(parts)
         self.input_type, self.output_type = self.parts[0].input_type, self.parts[-1].output_type
+        self._positions = tuple(n for part in self.parts for n in part._positions)
         self._output_is_status = self.parts[-1]._output_is_status
         self._arguments: dict[str, Parameter] = {}
         self._renamed: list[dict[str, str]] = []

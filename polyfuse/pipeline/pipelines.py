@@ -11,8 +11,11 @@ import numpy as np
 
 from polyfuse.autoschedule import as_target
 from polyfuse.codegen.interface import Signature
+from polyfuse.display.programs.accounts import Account
+from polyfuse.display.programs.explanation import account_html
 from polyfuse.errors import ArgumentError, CompileError, unknown_name
 from polyfuse.ir.kernel import Kernel
+from polyfuse.pipeline.accounts import account_of_stages
 from polyfuse.pipeline.compiler import Check, Compiler, FusionRule, as_operators
 from polyfuse.pipeline.functions import FunctionOperator
 from polyfuse.pipeline.fusions import Fusions
@@ -66,12 +69,15 @@ class Pipeline:
         if not isinstance(compiler, Compiler | None):
             raise CompileError(f"compiler= takes a Compiler, not {compiler!r}.")
         whole = custom._joined([compiler, self._family, *(op.family for op in written)])
-        self.ops = tuple(whole._check(written, input_type))
+        checked = whole._check(written, input_type)
+        self.ops = tuple(op._with(_positions=(n,)) for n, op in enumerate(checked))
         self._fusions = Fusions(whole if compile else None, self.ops, device)
         self.compiled_ops = tuple(stage.op for stage in self._fusions.first.stages)
+        self._latest = self._fusions.first.stages
+        """The stages of the latest call."""
         if device is not None:
             get_device(device)
-        self._device = device
+        self._device, self._is_fused = device, compile
         options = {"custom_fusion_rules": rules, "custom_validity_checks": checks}
         self._remake = partial(
             type(self), written, input_type, compile, **options, compiler=compiler, device=device
@@ -98,10 +104,12 @@ class Pipeline:
     def _run(self, x: Any, calls: Calls) -> tuple[Any, list[Any]]:
         """The result, and the statuses of all stages."""
         statuses: list[Any] = []
+        self._latest = ran = []
         for whole, arguments in calls:
             for stage, own in whole.calls(x.shape, arguments):
                 x, more = stage.run(x, own)
                 statuses += more
+                ran.append(stage)
         return x, statuses
 
     def _calls(
@@ -143,6 +151,12 @@ class Pipeline:
     def explain(self) -> str:
         """The operators before and after fusion, with their types."""
         return f"Operators:\n{_listing(self.ops)}\nAfter fusion:\n{_listing(self.compiled_ops)}"
+
+    def _account(self) -> Account:
+        name, listing = type(self).__name__, _listing(self.ops)
+        return account_of_stages(name, listing, self._latest, self._is_fused)
+
+    _repr_html_ = account_html
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._remake, ()

@@ -37,6 +37,8 @@ class Stage:
         self._compiled: dict[Hashable, tuple[CompiledKernel, list[str]]] = {}
         self._parts: list[tuple[Stage, dict[str, str]]] = []
         self._jitted: Any = op.jitted(device) if isinstance(op, FunctionOperator) else None
+        self.latest: Any = self._jitted
+        """The jitted function or the compiled kernel that its latest call ran."""
 
     def calls(self, shape: tuple[int, ...], arguments: dict[str, Any]) -> Calls:
         """This stage, or a stage for each of its parts if their kernels can't be fused."""
@@ -116,7 +118,7 @@ class Stage:
         return result, [*statuses, result] if self.op._output_is_status else statuses
 
     def _called(self, x: Any, arguments: dict[str, Any]) -> dict[str, Any]:
-        function = self.function(x.shape, arguments)
+        self.latest = function = self.function(x.shape, arguments)
         result = function(**arguments, **{INPUT: x})
         if isinstance(result, tuple):
             return dict(zip(function.kernel.nest.outputs, result))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
@@ -30,8 +30,12 @@ _Fact = TypeVar("_Fact")
 class Callee:
     """A kernel. Each fact about it is worked out once, however many calls it has."""
 
+    with_winners: ClassVar[type[Any]]
+    """It puts the tuner's winners before an automatic schedule. `tune/lookup.py` sets it."""
+
     def __init__(self, variants: Variants) -> None:
         self.kernel, self.variants = variants.kernel, variants
+        self.tuned: Variants = self.with_winners(variants) if variants._schedule else variants
         self.parameters = Parameters(self.kernel)
         self._dtypes: dict[Any, dict[str, np.dtype[Any]]] = {}
 

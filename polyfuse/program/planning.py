@@ -237,6 +237,7 @@ class _Planner:
             ],
             {name: value for name, value in site.numbers.items() if name not in sizes},
             [(own, name) for own, name in site.scalars.items() if own not in sizes],
+            callee.variants,
         )
 
     def _constant(self, copy: Copy) -> Step:
@@ -280,7 +281,7 @@ class _Planner:
             if shifts := placed.shifts():
                 callee = self._flow.library.with_shifts(callee, shifts)
                 callee.requirements.check(sizes)
-            variant = placed.variant(callee.variants, device, checks, rehearsal=rehearsal)
+            variant = placed.variant(callee.tuned, device, checks, rehearsal=rehearsal)
             self._launchers[key] = Launcher(variant, device, sizes, placements)
         return self._launchers[key]
 

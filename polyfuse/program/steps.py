@@ -58,6 +58,8 @@ class LaunchStep(Step):
     numbers: Mapping[str, Any]
     scalars: Sequence[tuple[str, str]]
     """The kernel's name and the program's."""
+    variants: Any = None
+    """Those of a call's kernel. They have it unscheduled, and what schedules it."""
 
     def arguments(self, values: Mapping[str, Any]) -> Mapping[str, Any]:
         return {**self.numbers, **{argument: values[name] for argument, name in self.scalars}}

@@ -17,6 +17,7 @@ from polyfuse.ir import tags
 from polyfuse.ir.dtypes import is_supported
 from polyfuse.ir.expressions import free_names, is_integer
 from polyfuse.ir.kernel import Kernel
+from polyfuse.runtime.layouts import Placement
 from polyfuse.testing.comparison import Array
 from polyfuse.testing.timing import Timing, time_calls
 
@@ -66,8 +67,14 @@ def _laid_out(declaration: Any, array: Array, sizes: Mapping[str, int]) -> Array
     steps = [evaluate(stride, sizes) for stride in strides]
     if min(steps) <= 0:
         return array.copy()
-    memory = np.zeros(1 + sum((n - 1) * step for n, step in zip(shape, steps)), array.dtype)
-    result = np.lib.stride_tricks.as_strided(memory, shape, [s * array.itemsize for s in steps])
+    return with_strides(array, steps)
+
+
+def with_strides(array: Array, strides: Sequence[int]) -> Array:
+    """A copy. The strides count elements."""
+    place, size = Placement.tight(array.shape, strides), array.itemsize
+    memory, steps = np.zeros(place.span, array.dtype), [stride * size for stride in place.strides]
+    result = np.ndarray(array.shape, array.dtype, memory, place.offset * size, steps)
     result[...] = array
     return result
 

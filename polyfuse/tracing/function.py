@@ -6,7 +6,6 @@ import functools
 import threading
 import types
 from collections.abc import Callable, Sequence
-from textwrap import indent
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,7 +24,6 @@ from polyfuse.runtime.layouts import spans_meet
 from polyfuse.runtime.tensors import mark_written
 from polyfuse.runtime.transfers import copy_back, private_copy
 from polyfuse.runtime.variants import Scheduler, Variant
-from polyfuse.schedule.driver import explain
 from polyfuse.tracing import aliasing
 from polyfuse.tracing.calls import Call
 from polyfuse.tracing.fusion.compiler import Compiler
@@ -151,22 +149,6 @@ class TracedFunction:
         info = CacheInfo(self._calls - self._misses, self._misses)
         info.python_calls = self._python_calls
         return info
-
-    def explain(self) -> str:
-        """How the latest call ran and why, and how each of its kernels was scheduled."""
-        latest, variants = self._latest, self.variants
-        if latest is None:
-            return f"{self!r} has not run yet. Call it, and ask again."
-        if isinstance(latest, str):
-            return f"The latest call ran as plain Python, with nothing compiled:\n  {latest}"
-        parts = [f"The latest call ran {len(variants)} kernel{'s' * (len(variants) != 1)}."]
-        if latest.varies:
-            parts[0] += f" Such a call is traced again each time:\n  {latest.varies}"
-        return "\n\n".join(parts + self._about_kernels())
-
-    def _about_kernels(self) -> list[str]:
-        texts = (indent(explain(variant.kernel), "  ") for variant in self.variants)
-        return [f"Kernel {number}:\n{text}" for number, text in enumerate(texts, 1)]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # A trace that starts meanwhile puts stand-ins in the state, and those fail the guards.

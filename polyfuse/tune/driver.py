@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import closing, suppress
+from dataclasses import replace
 from typing import Any
 
 from polyfuse.errors import DeviceError, TuningError, first_line, warn
@@ -15,7 +16,7 @@ from polyfuse.tune.lookup import note_new_winners
 from polyfuse.tune.pools import DaskPool, LocalPool
 from polyfuse.tune.processes import Site
 from polyfuse.tune.progress import Progress
-from polyfuse.tune.records import Budget, Hardware, spell
+from polyfuse.tune.records import Budget, Hardware, Key, spell
 from polyfuse.tune.remeasure import ranking
 from polyfuse.tune.result import TuningResult
 from polyfuse.tune.search import Search
@@ -32,11 +33,12 @@ def run(
     workers: int | None,
     resume: bool,
     progress: bool | None,
+    title: str = "",
 ) -> TuningResult:
-    store, digest = Store(), code_digest(job.space.digest(), job.reference)
+    store = Store()
 
     def begin(site: Site) -> Search:
-        key = job.problem.key(site.hardware, job.space.name, digest)
+        key = _migrated(job, site.hardware, store)
         if not resume:
             store.forget_trials(key)
         return Search(job, key, site, budget, store)
@@ -48,7 +50,7 @@ def run(
         pool = DaskPool(_pickled(job), device, executor)
     coordinator = Coordinator(pool, begin, budget.trial_timeout)
     try:
-        with closing(Progress(f"Tuning {job.problem.kernel.name}", progress)) as bar:
+        with closing(Progress(f"Tuning {title or job.problem.kernel.name}", progress)) as bar:
             coordinator.run(bar.show)
     except KeyboardInterrupt:
         if not any(ranking(search.trials) for search in coordinator.searches.values()):
@@ -59,6 +61,23 @@ def run(
         if not all(search.was_stored for search in coordinator.searches.values()):
             note_new_winners()
     return _result(job, coordinator.searches, device)
+
+
+def key_of(job: Job, hardware: Hardware) -> Key:
+    return job.problem.key(hardware, job.space.name, code_digest(job.space.digest(), job.reference))
+
+
+def _migrated(job: Job, hardware: Hardware, store: Store) -> Key:
+    """The search's key. One that is stored under the digest of its recipe's lists gets it too."""
+    key = key_of(job, hardware)
+    old = replace(key, recipe_digest=code_digest(job.space.former_digest(), job.reference))
+    if old != key and store.has(old) and not store.has(key):
+        try:
+            store.refile(old, key.recipe_digest)
+        except TuningError:
+            # A database that is read-only still has its winner.
+            return old
+    return key
 
 
 def _pickled(job: Job) -> bytes:

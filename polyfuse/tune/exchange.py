@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import Any
 
+from polyfuse.display.programs.accounts import NOT_RUN, account_of, is_whole_call
 from polyfuse.errors import TuningError
 from polyfuse.ir.documents import read_json, require_format, write_whole
-from polyfuse.tune.digests import kernel_digest
+from polyfuse.tune.digests import kernel_digest, undeclared_layouts
 from polyfuse.tune.lookup import note_new_winners
 from polyfuse.tune.problem import kernel_in
 from polyfuse.tune.records import Winner
@@ -24,13 +25,15 @@ FORMAT_VERSION = 1
 def export_winners(path: str | os.PathLike[str], kernels: Any = None) -> int:
     """Write the stored winners of a kernel, a list of them, or all. Return how many there were.
 
+    A jitted function, a program or a pipeline stands for the kernels of its latest call.
+
     The winners of other searches that are in the file already, such as other devices', stay.
     """
     _require_path(path)
     winners = Store().winners()
     if kernels is not None:
-        chosen = map(kernel_in, kernels if isinstance(kernels, list | tuple | set) else [kernels])
-        wanted = {(kernel.name, kernel_digest(kernel)) for kernel in chosen}
+        chosen = kernels if isinstance(kernels, list | tuple | set) else [kernels]
+        wanted = {identity for each in chosen for identity in _identities(each)}
         winners = [w for w in winners if (w.key.kernel, w.key.kernel_digest) in wanted]
     earlier = _load(path) if os.path.exists(path) and os.path.getsize(path) else []
     merged = sorted(_by_search([*earlier, *winners]).items())
@@ -38,6 +41,19 @@ def export_winners(path: str | os.PathLike[str], kernels: Any = None) -> int:
     header = f'{{\n  "format": "{FORMAT}",\n  "version": {FORMAT_VERSION},\n  "winners": ['
     write_whole(path, f"{header}{records}\n  ]\n}}\n", TuningError)
     return len(winners)
+
+
+def _identities(subject: Any) -> Iterator[tuple[str, str]]:
+    if not is_whole_call(subject):
+        kernel = kernel_in(subject)
+        yield kernel.name, kernel_digest(kernel)
+        return
+    account = account_of(subject)
+    if NOT_RUN in account.heading:
+        raise TuningError(f"Call {account.name} first. Its kernels depend on its arguments.")
+    for step in (launch.step for launch in account.launches if launch.step):
+        kernel, signature = step.variants.kernel, step.launcher.variant.signature
+        yield kernel.name, kernel_digest(kernel, undeclared_layouts(kernel, signature))
 
 
 def import_winners(path: str | os.PathLike[str]) -> int:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from numbers import Integral, Real
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from polyfuse.display.programs.accounts import is_whole_call
 from polyfuse.errors import TuningError
 from polyfuse.tune.problem import Problem
 from polyfuse.tune.records import Budget
 
 if TYPE_CHECKING:
+    from polyfuse.tune.call_result import CallTuningResult
     from polyfuse.tune.result import TuningResult
 
 _TRIAL_TIMEOUT, _LEAST_TRIAL_TIMEOUT = 60.0, 10.0
@@ -21,7 +22,7 @@ _TRIAL_TIMEOUT, _LEAST_TRIAL_TIMEOUT = 60.0, 10.0
 def tune(
     kernel: Any,
     recipe: Any = None,
-    parameters: Mapping[str, Any] | None = None,
+    parameters: Any = None,
     trials: int | None = 40,
     timeout: float | None = None,
     *,
@@ -33,7 +34,7 @@ def tune(
     resume: bool = True,
     progress: bool | None = None,
     seed: int = 0,
-) -> TuningResult:
+) -> TuningResult | CallTuningResult:
     """Find the values of a recipe's parameters that make a kernel fastest, and store the winner.
 
     Without a recipe, the parameters are those of the rules that apply. `parameters` holds every
@@ -41,8 +42,13 @@ def tune(
     them, or after `timeout` seconds. Ctrl-C returns the best so far, and the same call goes on from
     there. `executor` is a Dask client. `reference` is a NumPy function to check against, in place
     of the kernel as it is written.
+
+    For a jitted function, a program or a pipeline, `parameters` holds the arguments of a call. The
+    trials go to its launches in proportion to their times. `recipe` may then be a dict, such as
+    `{2: blocked}`, with the launches to tune, as `explain` numbers them.
     """
     # Most programs never search, so `import polyfuse` leaves this half of the package out.
+    from polyfuse.tune.calls import tune_call
     from polyfuse.tune.driver import run
     from polyfuse.tune.spaces import as_space
     from polyfuse.tune.worker import Job
@@ -53,16 +59,14 @@ def tune(
     budget = _budget(trials, timeout, trial_timeout)
     if executor is not None and workers is not None:
         raise TuningError("With executor=, the cluster has the workers. Leave workers= out.")
+    options: dict[str, Any] = {"device": device, "executor": executor, "workers": workers}
+    options |= {"resume": resume, "progress": progress}
+    if is_whole_call(kernel):
+        if reference is not None:
+            raise TuningError("Each launch is checked against its own loops. Leave reference= out.")
+        return tune_call(kernel, recipe, parameters, budget, int(seed), **options)
     space, problem = as_space(recipe), Problem.of(kernel, {} if parameters is None else parameters)
-    return run(
-        Job(problem, space, reference, int(seed)),
-        budget,
-        device=device,
-        executor=executor,
-        workers=workers,
-        resume=resume,
-        progress=progress,
-    )
+    return run(Job(problem, space, reference, int(seed)), budget, **options)
 
 
 def _require_count(name: str, value: Any, least: int, *, optional: bool = True) -> None:

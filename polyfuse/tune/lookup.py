@@ -1,60 +1,77 @@
-"""`jit`'s side of tuning: a call whose sizes, dtypes and device have a winner runs that."""
+"""`jit`'s side of tuning: a launch runs the winner for its dtypes, its device and nearby sizes."""
 
 from __future__ import annotations
 
 import json
 import os
-import weakref
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
 
 from polyfuse.codegen.interface import Signature
 from polyfuse.errors import DeviceError, PolyfuseError, TuningError, first_line, warn
+from polyfuse.ir.fp_contract import with_fp_contract
 from polyfuse.ir.kernel import Kernel
 from polyfuse.program.compiled import CompiledKernel
+from polyfuse.program.library import Callee
+from polyfuse.program.observing import forget_all_plans
 from polyfuse.program.variants import AutomaticVariants, schedule_call, typed_for_call
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.devices import get_device
+from polyfuse.runtime.launches import require_launchable
 from polyfuse.runtime.layouts import Placement
 from polyfuse.runtime.variants import Scheduler, Variants
 from polyfuse.schedule import moves
 from polyfuse.target import Target
 from polyfuse.testing.timing import format_seconds
-from polyfuse.tune.digests import kernel_digest
-from polyfuse.tune.problem import array_dtypes
-from polyfuse.tune.records import Hardware, Winner
-from polyfuse.tune.replaying import replay_winner
+from polyfuse.tune.digests import kernel_digest, undeclared_layouts
+from polyfuse.tune.problem import array_dtypes, schedule_contracted
+from polyfuse.tune.records import Hardware, Winner, distance
+from polyfuse.tune.replaying import replay_winner, require_fit
 from polyfuse.tune.store import Store, database_path
 from polyfuse.tune.winner_records import to_record
 
-_alive: weakref.WeakSet[TunedKernel] = weakref.WeakSet()
+_are_ignored: ContextVar[bool] = ContextVar("are_ignored", default=False)
 
 
 class TunedKernel(CompiledKernel):
     """Is scheduled by a stored winner where there is one, and otherwise by the rules."""
 
     def __init__(self, kernel: Any, device: Any = None, check_bounds: bool = True) -> None:
-        super().__init__(kernel, device, check_bounds, _TunedVariants)
-        _alive.add(self)
+        super().__init__(kernel, device, check_bounds, AutomaticVariants)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TunedKernel, (self.kernel, self._device_spec, self._check_bounds)
 
 
 def note_new_winners() -> None:
-    """Make the kernels of this process look again. A call that has a plan never does."""
+    """Make all in this process look again. A call that has a plan never does."""
     _stored.cache_clear()
-    for kernel in list(_alive):
-        kernel.forget_plans()
+    forget_all_plans()
 
 
-class _TunedVariants(AutomaticVariants):
-    def __init__(self, kernel: Kernel) -> None:
-        super().__init__(kernel)
+@contextmanager
+def without_winners() -> Iterator[None]:
+    token = _are_ignored.set(True)
+    try:
+        forget_all_plans()
+        yield
+    finally:
+        _are_ignored.reset(token)
+        forget_all_plans()
+
+
+class _TunedVariants(Variants):
+    """Those of the winners of a kernel that would otherwise be scheduled automatically."""
+
+    def __init__(self, automatic: Variants) -> None:
+        super().__init__(automatic.kernel)
+        self._automatic = automatic
         self._of_winner: dict[str, Variants] = {}
+        self._typed: dict[str, tuple[Kernel, tuple[str, dict[str, str]]]] = {}
 
     def specialized(
         self,
@@ -63,37 +80,80 @@ class _TunedVariants(AutomaticVariants):
         placements: Mapping[str, Placement],
         device: Device,
     ) -> Signature:
-        winner = self._winner(signature, sizes, device)
-        if winner is None or why_unused(winner):
-            return super().specialized(signature, sizes, placements, device)
-        return signature
+        if self._serving(signature, sizes, device):
+            return signature
+        return self._automatic.specialized(signature, sizes, placements, device)
 
     def for_call(self, signature: Signature, sizes: Mapping[str, int], device: Device) -> Variants:
-        winner = self._winner(signature, sizes, device)
-        if winner is None:
-            return super().for_call(signature, sizes, device)
-        own = super().for_call(signature, sizes, device) if why_unused(winner) else self
-        schedule = _WinnersSchedule(winner, own._schedule or schedule_call)
-        record = json.dumps(to_record(winner), sort_keys=True)
-        variants = Variants(self.kernel, schedule.apply, record)
-        return self._of_winner.setdefault(record, variants)
+        if not signature.sizes and (serving := self._serving(signature, sizes, device)):
+            return serving
+        automatic = self._automatic.for_call(signature, sizes, device)
+        for winner in self._nearest_winners(signature, sizes, device)[:1]:
+            if winner.key.sizes == sizes:
+                # It is not used, and `explain` says why.
+                return self._variants(winner, automatic)
+        return automatic
 
-    def _winner(
+    def _serving(
         self, signature: Signature, sizes: Mapping[str, int], device: Device
-    ) -> Winner | None:
+    ) -> Variants | None:
+        for winner in self._nearest_winners(signature, sizes, device):
+            is_exact = winner.key.sizes == sizes
+            if why_unused(winner) or not (is_exact or winner.beats_automatic):
+                break
+            variants = self._variants(winner, self._automatic)
+            if is_exact or self._fits(variants, signature, sizes, device):
+                return variants
+        return None
+
+    def _fits(
+        self, variants: Variants, signature: Signature, sizes: Mapping[str, int], device: Device
+    ) -> bool:
+        """A step may have been proved only under an assumption, such as that tiles are full."""
+        try:
+            entry = variants._entry(signature, device)
+            require_fit(self._identified(signature)[0], entry.kernel, sizes)
+            require_launchable(entry.generated, device, sizes)
+        except PolyfuseError:
+            return False
+        return True
+
+    def _variants(self, winner: Winner, otherwise: Variants) -> Variants:
+        schedule = _WinnersSchedule(winner, otherwise._schedule or schedule_call)
+        edition = json.dumps([to_record(winner), schedule.otherwise.__qualname__], sort_keys=True)
+        return self._of_winner.setdefault(edition, Variants(self.kernel, schedule.apply, edition))
+
+    def _identified(self, signature: Signature) -> tuple[Kernel, tuple[str, dict[str, str]]]:
+        """The kernel with a call's types, and the digest and the dtypes of its winners."""
+        if (slot := repr(signature)) not in self._typed:
+            typed = typed_for_call(self.kernel, signature)
+            digest = kernel_digest(self.kernel, undeclared_layouts(self.kernel, signature))
+            self._typed[slot] = typed, (digest, array_dtypes(typed))
+        return self._typed[slot]
+
+    def _nearest_winners(
+        self, signature: Signature, sizes: Mapping[str, int], device: Device
+    ) -> list[Winner]:
         # The tests that need no analysis of the kernel come first.
-        found = [w for w in _winners_named(self.kernel.name) if w.key.sizes == sizes]
+        named = [] if _are_ignored.get() else _winners_named(self.kernel.name)
+        found = [w for w in named if distance(w.key.sizes, sizes) is not None]
         # A new driver may change the times, but seldom makes a good schedule a poor one.
         found = [w for w in found if _serves(w, device)]
-        if not found or not all(
-            self.kernel.entry.arg_dict[n].offset != 0 for n in signature.layouts
-        ):
-            return None
-        dtypes = array_dtypes(typed_for_call(self.kernel, signature))
-        wanted = kernel_digest(self.kernel), dtypes
-        found = [w for w in found if (w.key.kernel_digest, w.key.dtypes) == wanted]
-        found = [w for w in found if w.key.device == Hardware.of(device).device] or found
-        return min(found, key=lambda w: (why_unused(w) is not None, w.seconds), default=None)
+        found = [
+            w
+            for w in found
+            if (w.key.kernel_digest, w.key.dtypes) == self._identified(signature)[1]
+        ]
+
+        def rank(winner: Winner) -> tuple[Any, ...]:
+            is_foreign = winner.key.device != Hardware.of(device).device
+            is_unused = why_unused(winner) is not None
+            return distance(winner.key.sizes, sizes), is_foreign, is_unused, winner.seconds
+
+        return sorted(found, key=rank)
+
+
+Callee.with_winners = _TunedVariants
 
 
 def _serves(winner: Winner, device: Device) -> bool:
@@ -144,6 +204,8 @@ class _WinnersSchedule:
                 tuned = replay_winner(
                     typed_for_call(kernel, signature), winner.steps, winner.key.sizes
                 )
+                if self.otherwise is schedule_contracted:
+                    tuned = with_fp_contract(tuned)
                 return as_winner(moves.runnable(tuned, target), winner)
             except PolyfuseError as error:
                 reason = first_line(error).rstrip(".")

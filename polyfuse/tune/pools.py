@@ -40,7 +40,7 @@ class LocalPool:
         opened = get_device(device)
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         count = count or min(cores or 1, _MOST_LOCAL_WORKERS)
-        name = device if device is None or isinstance(device, str) else _name(opened)
+        name = device if device is None or isinstance(device, str) else device_name(opened)
         self._workers = [WorkerProcess(job, name, Site.of(opened)) for _ in range(count)]
         self._new: list[Worker] = list(self._workers)
 
@@ -53,7 +53,7 @@ class LocalPool:
             worker.close()
 
 
-def _name(device: Device) -> str | None:
+def device_name(device: Device) -> str | None:
     """What another process on this machine calls the device."""
     if isinstance(device, HostDevice):
         return None if device.fallback else "host"

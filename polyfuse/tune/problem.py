@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,17 +12,22 @@ from polyfuse.analysis.inputs import assumed_dtypes, declared_dtypes, size_names
 from polyfuse.analysis.sizes import describe, evaluate_shape, solve
 from polyfuse.analysis.types.inference import infer_types
 from polyfuse.analysis.types.loopy_arithmetic import with_loopy_arithmetic
-from polyfuse.errors import ArgumentError, TuningError, warn
+from polyfuse.codegen.interface import Signature
+from polyfuse.errors import ArgumentError, warn
 from polyfuse.ir.dtypes import kind_of
+from polyfuse.ir.fp_contract import with_fp_contract
 from polyfuse.ir.kernel import Kernel
 from polyfuse.loopy_io.from_loopy import as_kernel
+from polyfuse.program.steps import LaunchStep
+from polyfuse.program.variants import schedule_call
 from polyfuse.runtime.arguments import Parameters
 from polyfuse.runtime.device_arrays import DeviceArray
 from polyfuse.runtime.layouts import Placement
 from polyfuse.runtime.requirements import Requirements
-from polyfuse.tracing.function import TracedFunction
+from polyfuse.runtime.variants import Scheduler
+from polyfuse.target import Strided, Target
 from polyfuse.transform import add_dtypes
-from polyfuse.tune.digests import kernel_digest
+from polyfuse.tune.digests import kernel_digest, undeclared_layouts
 from polyfuse.tune.records import Hardware, Key
 
 
@@ -33,6 +38,34 @@ class Problem:
     sizes: Mapping[str, int]
     inputs: Mapping[str, Any]
     """The arrays and scalars that should not be random."""
+    layouts: Mapping[str, Strided] = field(default_factory=dict)
+    """Of the arrays that a launch doesn't get as they are declared."""
+    strides: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    """Of the same arrays."""
+    schedule: Scheduler | None = None
+    """What schedules a launch in place of the rules."""
+
+    @staticmethod
+    def of_launch(step: LaunchStep) -> Problem:
+        """It has no inputs yet."""
+        launcher, signature = step.launcher, step.launcher.variant.signature
+        kernel, schedule = step.variants.kernel, step.variants._schedule
+        layouts = undeclared_layouts(kernel, signature)
+        strides = {name: launcher.placements[name].strides for name in layouts}
+        typed = _typed(kernel, signature.dtypes)
+        typed = with_fp_contract(typed) if schedule is schedule_contracted else typed
+        own = None if schedule in (schedule_call, schedule_contracted) else schedule
+        return Problem(typed, dict(sorted(launcher.sizes.items())), {}, layouts, strides, own)
+
+    @property
+    def dtypes(self) -> Mapping[str, Any]:
+        return declared_dtypes(self.kernel.nest)
+
+    def inputs_among(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """An output that already holds the right values would pass a candidate that writes none."""
+        declared = Parameters(self.kernel)
+        unread = set(declared.outputs) - Requirements.of(self.kernel.nest, declared).updated
+        return {name: x for name, x in given.items() if name not in {*self.sizes, *unread}}
 
     @staticmethod
     def of(kernel: Any, parameters: Any) -> Problem:
@@ -47,8 +80,7 @@ class Problem:
         given = {n: v.get() if isinstance(v, DeviceArray) else v for n, v in given.items()}
         arrays = {name: given[name] for name in declared.arrays if name in given}
         sizes = _sizes(kernel, declared, given, arrays)
-        needs = Requirements.of(kernel.nest, declared)
-        needs.check(sizes)
+        Requirements.of(kernel.nest, declared).check(sizes)
         for name, array in arrays.items():
             place, strides = (
                 Placement.of(array),
@@ -61,24 +93,23 @@ class Problem:
                     "another order of the axes, declare it with pf.tag_array_axes."
                 )
         dtypes = {name: declared.type_of(name, value) for name, value in given.items()}
-        # An output that already holds the right values would pass a candidate that writes none.
-        unread = set(declared.outputs) - needs.updated
-        inputs = {name: value for name, value in given.items() if name not in {*sizes, *unread}}
-        return Problem(_typed(kernel, dtypes), sizes, inputs)
+        problem = Problem(_typed(kernel, dtypes), sizes, {})
+        return replace(problem, inputs=problem.inputs_among(given))
 
     def key(self, hardware: Hardware, recipe: str, recipe_digest: str) -> Key:
         kernel = self.kernel
-        identity = kernel.name, kernel_digest(kernel), self.sizes, array_dtypes(kernel)
+        digest = kernel_digest(kernel, self.layouts)
+        identity = kernel.name, digest, self.sizes, array_dtypes(kernel)
         return Key(*identity, hardware.device, hardware.driver, recipe, recipe_digest)
+
+
+def schedule_contracted(kernel: Kernel, signature: Signature, target: Target) -> Kernel:
+    """That of a jitted function with `contract=True`."""
+    return with_fp_contract(schedule_call(kernel, signature, target))
 
 
 def kernel_in(value: Any) -> Kernel:
     """A kernel, or that of a result of `jit` or `compile`."""
-    if isinstance(value, TracedFunction):
-        raise TuningError(
-            "A NumPy function under pf.jit doesn't use winners, so it can't be tuned. Write its "
-            "loops with pf.make_kernel, or tune one of its .kernels and call that."
-        )
     inner = getattr(value, "kernel", None)
     return inner if isinstance(inner, Kernel) else as_kernel(value)
 

@@ -30,6 +30,7 @@ from polyfuse.runtime import cache
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.devices import get_device
 from polyfuse.target import Target
+from polyfuse.tune.lookup import without_winners
 from polyfuse.tune.records import Hardware
 from polyfuse.tune.worker import Evaluator, Failure
 
@@ -215,7 +216,7 @@ def serve(replies: int) -> None:
     warnings.simplefilter("ignore")
     np.seterr(all="ignore")
     evaluator = None
-    with os.fdopen(replies, "wb") as pipe:
+    with os.fdopen(replies, "wb") as pipe, without_winners():
         while True:
             # Unlike the listener, this needs no GIL, which a stuck library may be holding.
             faulthandler.dump_traceback_later(_ABANDONED_SECONDS, exit=True)

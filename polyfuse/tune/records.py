@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -12,6 +13,8 @@ from polyfuse.runtime.backend import Device
 Point: TypeAlias = tuple[tuple[str, str], ...]
 """A candidate: the name of each parameter with its value as text, sorted by name."""
 
+RULES = "rules"
+"""What stands for the name of a recipe in a search of the built-in rules."""
 TIMED = ("ok", "slow")
 DROPPED = ("duplicate", "illegal", "over limit")
 FAILED = ("error", "wrong", "crashed", "hung")
@@ -19,10 +22,27 @@ STATUSES = (*TIMED, *DROPPED, *FAILED)
 
 # Two equally fast kernels differ by less than this when they are timed in turns.
 _NOISE = 1.05
+_NEARBY = 2
+
+
+def distance(ours: Mapping[str, int], theirs: Mapping[str, int]) -> float | None:
+    """In doublings, summed over the sizes. None unless each is within a factor of two."""
+    if ours.keys() != theirs.keys():
+        return None
+    pairs = [sorted((size, theirs[name])) for name, size in ours.items() if size != theirs[name]]
+    if all(low > 0 and high <= _NEARBY * low for low, high in pairs):
+        return sum(math.log2(high / low) for low, high in pairs)
+    return None
 
 
 def spell(point: Point) -> str:
     return ", ".join(f"{name}={label}" for name, label in point)
+
+
+def called(recipe: str, point: Point) -> str:
+    """Without the parameters that a built-in rule chooses itself."""
+    given = tuple(pair for pair in point if recipe != RULES or pair[1] != "None")
+    return f"{recipe}({spell(given)})"
 
 
 @dataclass(frozen=True)
@@ -102,5 +122,12 @@ class Winner:
         automatic = self.automatic_seconds
         return automatic is not None and self.seconds > _NOISE * automatic
 
+    @property
+    def beats_automatic(self) -> bool:
+        """A search of the rules times `jit`'s own schedule only if that is not their default."""
+        is_of_rules = self.key.recipe == RULES
+        rival = self.automatic_seconds or (self.default_seconds if is_of_rules else None)
+        return rival is None or self.seconds < rival
+
     def __str__(self) -> str:
-        return f"{self.key.recipe}({spell(self.point)})"
+        return called(self.key.recipe, self.point)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from polyfuse.analysis.sizes import evaluate_shape
@@ -21,7 +22,13 @@ def replay_winner(kernel: Kernel, document: Any, sizes: Mapping[str, int]) -> Ke
     """
     steps = Steps.from_document(document)
     result = replay(kernel.with_history(Steps(), kernel.notes), steps)
-    for step in steps:
+    require_fit(kernel, result, sizes)
+    return result.with_history(Steps(kernel.steps + result.steps), result.notes)
+
+
+def require_fit(kernel: Kernel, result: Kernel, sizes: Mapping[str, int]) -> None:
+    """`result`, with only its own steps, must be able to take the kernel's place here."""
+    for step in result.steps:
         if step.transform.endswith("fix_parameters") and not step.kwargs.items() <= sizes.items():
             raise StepsError(f"{step.call} fixes a value that a call may change.")
     declared = Parameters(result)
@@ -31,8 +38,12 @@ def replay_winner(kernel: Kernel, document: Any, sizes: Mapping[str, int]) -> Ke
     for name in sorted(before.keys() | after.keys()):
         if before.get(name) != after.get(name):
             raise StepsError(f"The steps change the declaration of {name!r}.")
-    Requirements.of(result.nest, declared).check(sizes)
-    return result.with_history(Steps(kernel.steps + result.steps), result.notes)
+    _requirements(result).check(sizes)
+
+
+@lru_cache(maxsize=64)
+def _requirements(kernel: Kernel) -> Requirements:
+    return Requirements.of(kernel.nest, Parameters(kernel))
 
 
 def _interface(kernel: Kernel, sizes: Mapping[str, int]) -> dict[str, Any]:

@@ -10,11 +10,12 @@ from functools import cached_property
 from textwrap import shorten
 from typing import Any
 
+from polyfuse.display.markup import Html, view
 from polyfuse.errors import PolyfuseError
 from polyfuse.ir.kernel import Kernel
 from polyfuse.testing.timing import format_seconds
 from polyfuse.tune.lookup import as_winner, why_unused
-from polyfuse.tune.records import STATUSES, Point, Trial, spell
+from polyfuse.tune.records import STATUSES, Point, Trial, called
 from polyfuse.tune.remeasure import ranking
 from polyfuse.tune.replaying import replay_winner
 from polyfuse.tune.search import Search
@@ -62,6 +63,17 @@ class TuningResult:
                 return as_winner(replay_winner(problem.kernel, winner.steps, problem.sizes), winner)
         return self._space.apply(problem.kernel, self._target, self._point)
 
+    @property
+    def changes_the_schedule(self) -> bool:
+        """Whether `jit` now runs something else than it would have."""
+        winner = self._winner
+        is_usual = self._space.starts_from_rules and self._space.is_default(self._point)
+        return (
+            winner is not None
+            and not why_unused(winner)
+            and (not is_usual or bool(winner.automatic_seconds))
+        )
+
     def table(self, rows: int | None = None) -> str:
         """The trials as text, best first."""
         header, cells = self._header(), [self._cells(point) for point in self._ranked()[:rows]]
@@ -75,12 +87,14 @@ class TuningResult:
         """The course of the search, and the times by each parameter, as a matplotlib figure."""
         tried = {name: {dict(p)[name] for p in self._trials} for name, _ in self._point}
         axes = {name: self._space.in_order(name, labels) for name, labels in tried.items()}
-        return search_figure(self._trials, axes, self._point, self.default_seconds)
+        # The other points are first times too, and the machine's speed may have drifted since.
+        usual = (t.seconds for p, t in self._trials.items() if self._space.is_default(p))
+        return search_figure(self._trials, axes, self._point, next(usual, self.default_seconds))
 
     def _summary(self) -> list[str]:
         default, key = self.default_seconds, self._key
         title = "Winner" if self.is_final else "Best so far"
-        outcome = f"{title}: {key.recipe}({spell(self._point)}), {format_seconds(self.seconds)}"
+        outcome = f"{title}: {called(key.recipe, self._point)}, {format_seconds(self.seconds)}"
         if self._space.is_default(self._point):
             outcome += ". That is the default."
         elif default is not None:
@@ -150,5 +164,8 @@ class TuningResult:
         return "\n".join(lines)
 
     def _repr_html_(self) -> str:
+        return str(view(self.content()))
+
+    def content(self) -> Html:
         rows = [self._cells(point) for point in self._ranked()]
         return result_html(self._summary(), self._header(), rows, _SHOWN_TRIALS, self.plot)

@@ -28,6 +28,7 @@ class Search:
         # A candidate that hung gets another chance if it is now allowed more time.
         limits = {point: trial.time_limit or math.inf for point, trial in self.trials.items()}
         self._retries = [point for point in limits if limits[point] < budget.trial_timeout]
+        self._retries += [point for point in self.trials if space.needs_trial(point, self.trials)]
         for point in self._retries:
             del self.trials[point]
         self.winner, self.warnings = store.winner(key), list[str]()
@@ -45,7 +46,10 @@ class Search:
         winner = self.winner
         if winner is None or self._retries or winner.trials < len(self.trials):
             return False
-        return winner.exhaustive or winner.trials >= (self._budget.trials or math.inf)
+        space, done = self._job.space, len(self.trials) or winner.trials
+        is_spent = done >= (self._budget.trials or math.inf)
+        is_complete = is_spent or space.is_searched(winner, self.trials)
+        return is_complete and space.has_default_of(winner, self.trials)
 
     @property
     def size(self) -> int | None:

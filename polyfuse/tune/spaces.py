@@ -5,17 +5,19 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from copy import copy
-from itertools import product
-from numbers import Real
+from itertools import islice, product
+from numbers import Number, Real
 from typing import Any
+
+import numpy as np
 
 from polyfuse.errors import TransformError, TuningError, first_line
 from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule import DEFAULT_RULES, ScheduleRule, autoschedule
-from polyfuse.target import Target
+from polyfuse.target import Strided, Target
 from polyfuse.transform.recipes import Recipe
 from polyfuse.tune.digests import code_digest
-from polyfuse.tune.records import Point, spell
+from polyfuse.tune.records import RULES, Point, Trial, Winner, spell
 from polyfuse.version import __version__
 
 Axes = Mapping[str, Sequence[str]]
@@ -75,6 +77,25 @@ class Space(ABC):
     def axes(self, kernel: Kernel, target: Target) -> Axes:
         return self._axes
 
+    def is_searched(self, winner: Winner, trials: Mapping[Point, Trial]) -> bool:
+        """Whether the search that found the winner has left no candidate out."""
+        return winner.exhaustive
+
+    def needs_trial(self, point: Point, trials: Mapping[Point, Trial]) -> bool:
+        """Whether a duplicate has become the default, or lost its original, as a list changed."""
+        if (trial := trials[point]).status != "duplicate":
+            return False
+        originals = (each.code for each in trials.values() if each.status != "duplicate")
+        return self.is_default(point) or trial.code not in originals
+
+    def has_default_of(self, winner: Winner, trials: Mapping[Point, Trial]) -> bool:
+        """Whether the winner was compared with the present default."""
+        return True
+
+    def former_digest(self) -> str:
+        """That under which release 0.1 filed its searches."""
+        return self.digest()
+
     @abstractmethod
     def digest(self) -> str: ...
 
@@ -96,11 +117,37 @@ class RecipeSpace(Space):
                 f"{spell(point)}: {first_line(error)}"
             ) from error
 
+    def is_searched(self, winner: Winner, trials: Mapping[Point, Trial]) -> bool:
+        if trials:
+            return all(point in trials for point in self.points(self._axes))
+        # An imported winner comes with no trials but their number.
+        beyond = islice(self.points(self._axes), winner.trials, None)
+        return winner.exhaustive and next(beyond, None) is None
+
+    def has_default_of(self, winner: Winner, trials: Mapping[Point, Trial]) -> bool:
+        default = trials.get(self.default(self._axes))
+        return not trials or (
+            default is not None and default.final_seconds == winner.default_seconds
+        )
+
     def digest(self) -> str:
+        """A plain value is named in full by its trials' labels, so its list may change."""
+        recipe = self._recipe
+        others = {n: [x for x in xs if not _is_plain(x)] for n, xs in recipe.parameters.items()}
+        return code_digest(recipe.function, recipe.constraints, others)
+
+    def former_digest(self) -> str:
         return code_digest(self._recipe)
 
     def apply(self, kernel: Kernel, target: Target, point: Point) -> Kernel:
         return self._recipe(kernel, **self.values(point))
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, tuple | list | set | frozenset):
+        return all(map(_is_plain, value))
+    is_dtype = isinstance(value, type) and issubclass(value, np.generic)
+    return is_dtype or isinstance(value, Number | str | np.generic | np.dtype | None)
 
 
 class RuleSpace(Space):
@@ -109,9 +156,10 @@ class RuleSpace(Space):
     A rule of the caller's own is tried before the built-in ones, and is the only one to be tuned.
     """
 
-    def __init__(self, own: ScheduleRule | None = None) -> None:
+    def __init__(self, own: ScheduleRule | None, layouts: Mapping[str, Strided]) -> None:
+        self._layouts = layouts
         self._own, self.starts_from_rules = own, own is None
-        self.name = "rules" if own is None else own.name
+        self.name = RULES if own is None else own.name
         pairs = [(rule, name) for rule in self._tuned() for name in rule.parameters]
         super().__init__(
             {f"{rule.name}.{name}": rule.parameters[name] for rule, name in pairs},
@@ -130,7 +178,7 @@ class RuleSpace(Space):
             owner, _, name = qualified.rpartition(".")
             tuned[owner].values = {**tuned[owner].values, name: value}
         others = () if self._own is None else DEFAULT_RULES
-        result = autoschedule(kernel, target, [*tuned.values(), *others])
+        result = autoschedule(kernel, target, [*tuned.values(), *others], layouts=self._layouts)
         lines = [s.strip() for note in result.notes[len(kernel.notes) :] for s in note.split("\n")]
         verdicts: dict[str, str | None] = {}
         for name, rule in tuned.items():
@@ -163,13 +211,13 @@ def _owner(parameter: str) -> str:
     return parameter.rpartition(".")[0]
 
 
-def as_space(recipe: Any) -> Space:
+def as_space(recipe: Any, layouts: Mapping[str, Strided] | None = None) -> Space:
     if isinstance(recipe, Recipe):
         return RecipeSpace(recipe)
     if isinstance(recipe, type) and issubclass(recipe, ScheduleRule):
-        return RuleSpace(recipe())
+        return RuleSpace(recipe(), layouts or {})
     if recipe is None or isinstance(recipe, ScheduleRule):
-        return RuleSpace(recipe)
+        return RuleSpace(recipe, layouts or {})
     if isinstance(recipe, Kernel):
         advice = "Pass the recipe itself, after the kernel: pf.tune(kernel, recipe)."
     elif callable(recipe):

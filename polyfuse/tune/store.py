@@ -91,6 +91,23 @@ class Store:
             for winner in winners:
                 _set_winner(database, _search_id(database, winner.key), winner)
 
+    def hardware(self) -> list[tuple[str, str]]:
+        """Each device that has a search, with its driver."""
+        with self._explained():
+            return self._read("SELECT DISTINCT device, driver FROM searches", [])
+
+    def has(self, key: Key) -> bool:
+        with self._explained():
+            return bool(self._read(_SEARCH_ID, _columns(key)))
+
+    def refile(self, old: Key, recipe_digest: str) -> None:
+        """Give a search, with its trials and its winner, another digest."""
+        update = f"""UPDATE OR IGNORE searches
+            SET recipe_digest = ?, winner = json_set(winner, '$.recipe_digest', ?)
+            WHERE id = ({_SEARCH_ID})"""
+        with self._writing() as database:
+            database.execute(update, [recipe_digest, recipe_digest, *_columns(old)])
+
     def forget_trials(self, key: Key) -> None:
         """And the winner, which would otherwise stand for trials that are gone."""
         with self._writing() as database:

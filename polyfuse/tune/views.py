@@ -23,7 +23,7 @@ def result_html(
     rows: Sequence[Sequence[str]],
     shown: int,
     plot: Callable[[], Any],
-) -> str:
+) -> Html:
     """Each row ends with a status, four numbers and a note."""
     status = len(header) - 6
 
@@ -37,7 +37,7 @@ def result_html(
         if rest := rows[shown:]:
             parts.append(markup.folded(f"{len(rest)} more", table(rest)))
         parts.append(plot_or(plot))
-    return str(markup.view(*parts))
+    return markup.join(parts)
 
 
 def _badge(status: str) -> Html:

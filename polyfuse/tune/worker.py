@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 import random
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytools.persistent_dict import KeyBuilder
 
@@ -33,7 +33,7 @@ from polyfuse.runtime.variants import Variants
 from polyfuse.schedule import autoschedule
 from polyfuse.testing.reference import Case, Reference
 from polyfuse.testing.resident import Resident
-from polyfuse.testing.runners import own_arguments
+from polyfuse.testing.runners import own_arguments, with_strides
 from polyfuse.testing.timing import Timing
 from polyfuse.transform.recipes import RecipeFault
 from polyfuse.tune.problem import Problem
@@ -65,6 +65,27 @@ class Failure(Exception):
     """A candidate is out. The arguments are its status and the reason."""
 
 
+def _restrided(arguments: dict[str, Any], strides: Mapping[str, Sequence[int]]) -> dict[str, Any]:
+    return arguments | {name: with_strides(arguments[name], own) for name, own in strides.items()}
+
+
+class _Restriding(NamedTuple):
+    """A candidate that is checked on arrays with the strides of its launch."""
+
+    compiled: CompiledKernel
+    strides: Mapping[str, Sequence[int]]
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.compiled.kernel
+
+    def __call__(self, **arguments: Any) -> None:
+        own = _restrided(arguments, self.strides)
+        self.compiled(**own)
+        for name in self.strides.keys() & self.kernel.nest.outputs:
+            arguments[name][...] = own[name]
+
+
 class Evaluator:
     """Each method works without the others, as a new process may have taken an old one's place.
 
@@ -92,7 +113,9 @@ class Evaluator:
         kernel, target = self._problem.kernel, self._device.target
         with _failing_as("illegal"):
             if point is None:
-                return CompiledKernel(kernel, self._device, True, AutomaticVariants)
+                own = self._problem.schedule
+                variants_of = partial(Variants, schedule=own) if own else AutomaticVariants
+                return CompiledKernel(kernel, self._device, True, variants_of)
             return CompiledKernel(self._job.space.apply(kernel, target, point), self._device)
 
     def _resident(self, kernel: Kernel) -> Resident:
@@ -101,10 +124,13 @@ class Evaluator:
         if layout not in self._buffers:
             if len(self._buffers) >= _KEPT_LAYOUTS:
                 self._buffers.clear()
-            own = own_arguments(kernel, self._cases[-1].arguments)
+            own = self._as_called(kernel)
             updated = set(kernel.nest.outputs).intersection(self._reference.trials.inputs)
             self._buffers[layout] = Resident(self._device, own, updated)
         return self._buffers[layout]
+
+    def _as_called(self, kernel: Kernel) -> dict[str, Any]:
+        return _restrided(own_arguments(kernel, self._cases[-1].arguments), self._problem.strides)
 
     def run_reference(self) -> float:
         """Return the seconds that it took."""
@@ -136,7 +162,7 @@ class Evaluator:
             self._require_other_than_rules(compiled)
         for case in self._cases:
             with _failing_as("error"):
-                mismatch = case.mismatch(compiled)
+                mismatch = case.mismatch(_Restriding(compiled, self._problem.strides))
             if mismatch:
                 raise Failure("wrong", " ".join(mismatch.split()))
 
@@ -144,8 +170,8 @@ class Evaluator:
         """Only at some sizes does `jit` depart from the rules' default, which is a candidate."""
         kernel = self._problem.kernel
         with _failing_as("error"):
-            chosen = automatic.variant(**own_arguments(kernel, self._cases[-1].arguments)).kernel
-            usual = autoschedule(kernel, self._device.target)
+            chosen = automatic.variant(**self._as_called(kernel)).kernel
+            usual = autoschedule(kernel, self._device.target, layouts=self._problem.layouts)
         if chosen.steps == usual.steps:
             raise Failure("duplicate", "It is the default.")
 

@@ -16,6 +16,10 @@ def split(knl, tile):
 @pf.recipe(tile=[8, 0])
 def blocks(knl, tile):
     return split(knl, tile)
+
+@pf.jit
+def norms(x):
+    return (x * x).sum(1)
 """
 
 
@@ -36,6 +40,7 @@ def test_tune_export_import_and_list(tmp_path, monkeypatch, capsys):
     assert "Imported 1 winner" in run("winners import w.json")
     assert "double at n=50, float64" in run("winners list")
     assert "imported" in run("tune k.py --recipe k.py --size n=50 --dtype float64 --trials all")
+    assert "Not tuned: its rule has no parameter" in run("tune k.py:norms --shape x=40,50")
     assert "not valid JSON" in run("winners export k.py", 1)
     assert "@pf.recipe" in run("tune k.py --recipe k.py:split --size n=50", 1)
     with pytest.raises(SystemExit):

@@ -33,7 +33,7 @@ class Page(HTMLParser):
 @pytest.fixture
 def page():
     return lambda shown, **how: Page(
-        shown if isinstance(shown, str) else shown._repr_html_(), **how
+        shown._repr_html_() if hasattr(shown, "_repr_html_") else shown, **how
     )
 
 

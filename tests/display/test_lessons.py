@@ -31,6 +31,6 @@ def test_a_lesson_runs(lesson, shell, tmp_path, monkeypatch):
 
 
 def test_lessons_are_numbered_and_stored_without_outputs():
-    assert [lesson.name.partition("-")[0] for lesson in LESSONS] == list("12345678")
+    assert [lesson.name.partition("-")[0] for lesson in LESSONS] == list("123456789")
     for lesson in LESSONS:
         assert not any(cell["outputs"] or cell["execution_count"] for cell in code_cells(lesson))

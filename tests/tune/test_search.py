@@ -88,7 +88,7 @@ def test_results_are_keyed_by_kernel_recipe_sizes_dtypes_and_device(monkeypatch)
     assert is_searched(kernel=pf.make_kernel("{[i]: 0<=i<n}", "y[i] = 3*x[i]", name="scale"))
     assert is_searched(device="gpu")
     assert is_searched(reference=lambda x: 2 * x)
-    assert is_searched(pf.recipe(line.function, tile=[8, 4]))
+    assert is_searched(pf.recipe(line.function, tile=[8, 4], constraints=lambda tile: True))
 
 
 def test_ctrl_c_returns_the_best_so_far_and_the_next_call_resumes(monkeypatch):

@@ -5,6 +5,7 @@ import pickle
 import shutil
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,9 @@ from numpy.testing import assert_array_equal
 import polyfuse as pf
 from polyfuse.cli.main import main
 from polyfuse.runtime.devices import get_device
+from polyfuse.tune.digests import code_digest
 from polyfuse.tune.records import Hardware
+from polyfuse.tune.spaces import RecipeSpace
 from polyfuse.tune.store import Store, database_path
 from tests.tune.simulation import Cluster
 
@@ -72,7 +75,7 @@ def test_jit_uses_a_winner_for_its_sizes_dtypes_layout_and_device_only(store):
     for same in (run, pickle.loads(pickle.dumps(run)), pf.jit(pf.add_dtypes(KERNEL, {"x": "f4"}))):
         assert "Tuned: the stored winner spread(tile=256) applied" in explanation(same)
         assert 'split_iname("i", 256' in explanation(same)
-    for other in (X[:-1], X.astype(np.float64), X[::-1]):
+    for other in (X[:499], X.astype(np.float64), X[::-1]):
         assert "winner" not in explanation(run, other)
     assert "winner" not in explanation(pf.compile(KERNEL))
     changed = pf.make_kernel("{[i]: 0<=i<n}", "y[i] = x[i]*alpha", name="scale")
@@ -128,6 +131,56 @@ def test_steps_that_would_change_a_call_are_not_used(store, step, reason):
 def test_a_winner_may_fix_the_sizes_that_it_was_found_for(store):
     store({"transform": "fix_parameters", "kwargs": {"n": 1000}})
     assert "range(1000)" in explanation(pf.jit(KERNEL))
+
+
+def test_the_nearest_winner_serves_sizes_within_a_factor_of_two(store):
+    run, x = pf.jit(KERNEL), np.arange(4000, dtype=np.float32)
+    store(split(24))
+    store(split(40), sizes={"n": 1600})
+    for n, length in ((500, "24"), (1200, "24"), (1300, "40"), (3200, "40"), (3201, "4096")):
+        assert f'split_iname("i", {length}' in explanation(run, x[:n])
+    store(split(40), sizes={"n": 1600}, seconds=1.0, automatic_seconds=0.99)
+    assert "winner" not in explanation(run, x[:1300])
+
+
+@pytest.mark.parametrize(
+    ("step", "served"),
+    [
+        ({"transform": "assume", "args": ["n mod 8 = 0"]}, [1000, 1008]),
+        ({"transform": "fix_parameters", "kwargs": {"n": 1000}}, [1000]),
+    ],
+)
+def test_a_winner_serves_only_the_sizes_for_which_it_is_proved(store, step, served):
+    run, x = pf.jit(KERNEL), np.arange(2000, dtype=np.float32)
+    store(step)
+    assert [n for n in (999, 1000, 1001, 1008) if "winner" in explanation(run, x[:n])] == served
+
+
+def recipe_of(*tiles):
+    return pf.recipe(lambda knl, tile: knl, tile=tiles)
+
+
+def test_a_changed_list_of_values_keeps_the_timings(monkeypatch):
+    cluster = Cluster(lambda tile: 1 / tile)
+    for tiles, new in (([1, 2], [1, 2]), ([1, 2, 3], [3]), ([1, 2, 3], []), ([4, 1], [4])):
+        result = cluster.tune(monkeypatch, recipe_of(*tiles))
+        assert [values["tile"] for values in cluster.called("time")] == new
+        assert result.values == {"tile": max(tiles)}
+    result = cluster.tune(monkeypatch, recipe_of(2, 1, 4))
+    assert cluster.called("time") == [] and result.default_seconds == pytest.approx(0.5, 0.02)
+
+
+def test_a_search_of_the_last_release_is_resumed_and_then_extended(monkeypatch):
+    cluster = Cluster(lambda tile: 1 / tile)
+    with monkeypatch.context() as patch:
+        patch.setattr(RecipeSpace, "digest", lambda space: code_digest(space._recipe))
+        cluster.tune(monkeypatch, recipe_of(1, 2))
+    (old,) = Store().winners()
+    assert cluster.tune(monkeypatch, recipe_of(1, 2)).values == {"tile": 2} and not cluster.calls
+    (new,) = Store().winners()
+    assert new.key != old.key and replace(new, key=old.key) == old
+    cluster.tune(monkeypatch, recipe_of(1, 2, 3))
+    assert cluster.called("time") == [{"tile": 3}]
 
 
 def test_an_imported_winner_ends_its_search_and_exports_merge(monkeypatch, tmp_path):

@@ -20,6 +20,8 @@ class Buffer:
     strides: tuple[Expr, ...]
     title: str = field(default="", kw_only=True)
     """The first name that the user gave it."""
+    why_stored: str = field(default="", kw_only=True)
+    """Why it is not fused into its readers."""
 
     @property
     def name(self) -> str:

@@ -46,9 +46,11 @@ class NativeCode:
         guards: Iterable[Expr],
         apart: Iterable[tuple[Leaf, Leaf]],
         launch: Callable[[list[Any]], bool],
+        write: Callable[[Block, Any], Source] = Source,
+        cores: int | None = None,
     ) -> None:
         parameters = [each for leaf in leaves for each in _parameters(leaf)]
-        source = Source(body, parameters)
+        source = write(body, parameters)
         self.endings = source.endings
         names = (name for each in parameters for _, name in source.declaration(each))
         entry = "\n  ".join(
@@ -60,10 +62,12 @@ class NativeCode:
         math, wrapped = _math_functions(source.print.functions)
         head = "int pf_segment(Call *call, const Word *arguments, Word *message)"
         self.source = "\n".join([*math, source.text, f"\n{head} {{\n  {entry}\n}}\n"])
-        library = _built(self.source, wrapped)
+        self.library = library = _built(self.source, wrapped)
         weakref.finalize(library, _ctypes.dlclose, library._handle).atexit = False
         address = ctypes.cast(library.pf_segment, ctypes.c_void_p).value
-        settings = struct.pack("3q", address, cpu.host_target().cores, source.message_words)
+        settings = struct.pack(
+            "3q", address, cores or cpu.host_target().cores, source.message_words
+        )
         kinds = "".join(leaf.variable.dtype.kind if leaf.variable else "a" for leaf in leaves)
         self.run: Callable[[list[Any]], list[Any] | None] = (
             commands.native_launcher().pf_host_bind_segment(
@@ -109,7 +113,7 @@ def _entry(
     conditions += (f"{Printer(is_wide=True)(guard)} >= 0" for guard in guards)
     for pair in apart:
         arrays = (
-            f"{x.buffer.name}_owner, {x.example.ndim}, {x.example.itemsize}"
+            f"{x.buffer.name}_owner, {len(x.extents)}, {x.buffer.dtype.itemsize}"
             for x in pair
             if x.buffer
         )

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from pymbolic import evaluate
@@ -29,6 +29,14 @@ from polyfuse.runtime.arguments import Parameters, named_outputs
 from polyfuse.runtime.requirements import Requirements
 
 
+class _Callee(NamedTuple):
+    launch: Callable[[list[Any]], bool]
+    compiled: CompiledKernel
+
+    def __call__(self, values: list[Any]) -> bool:
+        return self.launch(values)
+
+
 def call_kernel(compiled: CompiledKernel, given: Mapping[str, Any]) -> Any:
     build, parameters = builder(), Parameters(compiled.kernel)
     numbers = {name: as_number(value) for name, value in given.items() if is_number(value)}
@@ -52,7 +60,9 @@ def call_kernel(compiled: CompiledKernel, given: Mapping[str, Any]) -> Any:
 
     outputs = [arrays[name] for name in parameters.outputs]
     scalars = [part for each in numbers.values() for part in (each.expr, each.tag)]
-    build.emit(Call(launch, scalars, [array.window for array in arrays.values()]))
+    build.emit(
+        Call(_Callee(launch, compiled), scalars, [array.window for array in arrays.values()])
+    )
     for output in outputs:
         begin_writing(output)
         anywhere = [build.variable("any", INDEX) for _ in output.buffer.shape]

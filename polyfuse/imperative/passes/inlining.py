@@ -146,8 +146,10 @@ class _Inliner:
         buffer, indices = store.element.buffer, store.element.operands
         counters = {axis.counter: axis.extent for axis in store.axes}
         is_whole = [counters.get(i, 1 if i == 0 else None) for i in indices] == list(buffer.shape)  # type: ignore[call-overload]
-        if buffer in self._pinned or self._writers[buffer] != [store] or not is_whole:
-            return False
+        if buffer in self._pinned:
+            return _keep(buffer, "it is returned, reshaped, or kept for a later iteration")
+        if self._writers[buffer] != [store] or not is_whole:
+            return _keep(buffer, "it is written in parts, or more than once")
         readers, timeline = self._readers_of(buffer), self._timeline
         is_repeated = len(set(indices) - {0}) < len(counters) or len(counters) < sum(
             i != 0 for i in indices
@@ -161,7 +163,7 @@ class _Inliner:
         if not readers or any(timeline.position[x] <= timeline.position[store] for x in readers):
             return False
         if not self._pays(store, readers, may_repeat):
-            return False
+            return _keep(buffer, "computing it again for each use would cost more")
 
         def rule(node: Node) -> Expr | None:
             if not isinstance(node, Load) or node.buffer is not buffer:
@@ -171,7 +173,8 @@ class _Inliner:
                 store.value, {i: x for i, x in zip(indices, at) if isinstance(i, Var)}
             )
 
-        return self._replace(store, readers, rule)
+        is_inlined = self._replace(store, readers, rule)
+        return is_inlined or _keep(buffer, "its operands may be overwritten before it is read")
 
     def _pays(self, store: Store, readers: Sequence[Statement], may_repeat: bool) -> bool:
         buffer, loops, cost = store.element.buffer, self._timeline.loops, cost_of(store.value)
@@ -221,6 +224,11 @@ class _Inliner:
             return False
         own = write(new)
         return any(x.element != new.element and may_meet(own, x) for x in reads(new))
+
+
+def _keep(buffer: Buffer, reason: str) -> bool:
+    buffer.why_stored = reason
+    return False
 
 
 def _uses(reader: Statement, buffer: Buffer) -> Iterator[tuple[Load, frozenset[Var]]]:

@@ -1,0 +1,1 @@
+"""Views of whole calls: of a jitted function, a program or a pipeline."""

@@ -1,0 +1,175 @@
+"""What the latest call of a jitted function, a program or a pipeline ran, and why."""
+
+from __future__ import annotations
+
+import inspect
+import types
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from polyfuse.display.programs.launches import Launch
+from polyfuse.display.programs.sources import lines_of, quoted
+from polyfuse.imperative.driver import Drivers, Note
+from polyfuse.imperative.ir.statements import Line
+from polyfuse.imperative.nests import Nest
+from polyfuse.imperative.segments import Segment
+from polyfuse.program.compiled import CompiledKernel
+from polyfuse.program.execution import Plan
+from polyfuse.program.program import Program
+from polyfuse.program.steps import LaunchStep
+from polyfuse.tracing.function import TracedFunction
+from polyfuse.tracing.origins import Provenance
+from polyfuse.tracing.plans import CallPlan
+
+
+@dataclass
+class Account:
+    name: str
+    heading: str
+    launches: list[Launch] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+    """What became of each run of statements, if the function was not traced."""
+    remarks: list[str] = field(default_factory=list)
+    function: Any = None
+    """The user's own."""
+    listing: Sequence[str] = ()
+    """What stands for the source of a program or a pipeline. Its lines are in no file."""
+    is_python: bool = False
+
+    def __post_init__(self) -> None:
+        self.number_launches()
+
+    def number_launches(self) -> None:
+        for number, launch in enumerate(self.launches, 1):
+            launch.number = number
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def unbound(subject: Any) -> Any:
+    """A jitted method, without its object."""
+    is_method = isinstance(subject, types.MethodType)
+    return (
+        subject.__func__ if is_method and isinstance(subject.__func__, TracedFunction) else subject
+    )
+
+
+def has_account(subject: Any) -> bool:
+    subject = unbound(subject)
+    return isinstance(subject, TracedFunction | Program) or hasattr(type(subject), "_account")
+
+
+def is_whole_call(subject: Any) -> bool:
+    """Whether it is a function, a program or a pipeline, and no single kernel."""
+    return has_account(subject) and not isinstance(subject, CompiledKernel)
+
+
+def account_of(subject: Any) -> Account:
+    subject = unbound(subject)
+    if isinstance(subject, TracedFunction):
+        return _of_function(subject)
+    return _of_program(subject) if isinstance(subject, Program) else subject._account()
+
+
+def calls_in(plan: Plan) -> list[LaunchStep]:
+    return [step for step in plan.steps if isinstance(step, LaunchStep) and step.kind == "call"]
+
+
+def _of_program(program: Program) -> Account:
+    plan, calls = program.latest_plan, program.calls
+    steps: Sequence[Any] = calls_in(plan) if plan else [None] * len(calls)
+    launches = [
+        Launch([Line("", number)], "", call.kernel, step)
+        for number, (call, step) in enumerate(zip(calls, steps, strict=True), 2)
+    ]
+    kernels = counted(len(calls), "kernel")
+    heading = f"The latest call ran {kernels}." if plan else f"It has {kernels}. {NOT_RUN}"
+    remarks = ["A program's calls are not fused. pf.fuse_kernels makes one kernel of several."]
+    if plan and (others := [str(step) for step in plan.steps if step.kind != "call"]):
+        remarks.append(f"Its other steps: {', '.join(others)}.")
+    listing = str(program).splitlines()
+    return Account("program", heading, launches, [], remarks[len(calls) < 2 :], listing=listing)
+
+
+NOT_RUN = "It has not run yet. Call it, or pass pf.explain the arguments of a call."
+
+
+def _of_function(jitted: TracedFunction) -> Account:
+    function, latest = jitted._function, jitted._latest
+    while isinstance(function, types.MethodType | partial):
+        function = function.func if isinstance(function, partial) else function.__func__
+    function = inspect.unwrap(function)
+    name = getattr(function, "__name__", type(function).__name__)
+    made = partial(Account, name, function=function, remarks=_history(jitted))
+    if isinstance(latest, CallPlan):
+        launches = _traced_launches(latest)
+        account = made(f"The latest call ran {counted(len(launches), 'kernel')}.", launches)
+        if latest.varies:
+            account.remarks.insert(0, f"Such a call is traced again each time: {latest.varies}.")
+        return account
+    if isinstance(latest, Drivers):
+        notes = sorted(latest.notes, key=lambda note: note.first)
+        segments = [x.outcome for x in notes if isinstance(x.outcome, Segment)]
+        launches = [launch for segment in segments for launch in segment_launches(segment)]
+        return made(_heading(len(segments), len(notes), len(launches)), launches, notes)
+    if latest is None:
+        return made(NOT_RUN)
+    return made(f"{_ALL_PYTHON[:-1]}: {latest}", is_python=True)
+
+
+_ALL_PYTHON = "The latest call ran as plain Python, with nothing compiled."
+
+
+def _heading(segments: int, notes: int, launches: int) -> str:
+    if not segments:
+        return _ALL_PYTHON
+    nests = f", with {counted(launches, 'loop nest')}" * bool(launches)
+    rest = " Python ran the rest." * (segments < notes)
+    return f"The latest call ran {counted(segments, 'compiled segment')}{nests}.{rest}"
+
+
+def _history(jitted: TracedFunction) -> list[str]:
+    log = jitted._recompilations
+    earlier = log.count - len(log.latest)
+    return [
+        *reversed(log.latest),
+        *[f"And {counted(earlier, 'time')} before that."] * bool(earlier),
+    ]
+
+
+def _traced_launches(plan: CallPlan) -> list[Launch]:
+    program = plan.program
+    parts = zip(program.provenances, program.calls, calls_in(program.traced_plan), strict=True)
+    return [
+        Launch(lines_of(origin.stacks), _why_stored(origin), call.kernel, step)
+        for origin, call, step in parts
+    ]
+
+
+def _why_stored(origin: Provenance) -> str:
+    if not origin.stored:
+        return origin.reason
+    return f"{quoted(origin.stored) or 'its result'} is stored, because {origin.reason}"
+
+
+def segment_launches(segment: Segment) -> Iterator[Launch]:
+    nests = segment.nests()
+    for nest in nests:
+        launch = Launch(nest.lines, _why_apart(nest, nests), segment=segment, nest=nest)
+        if nest.launch is not None:
+            compiled = nest.launch.receiver.compiled
+            launch.written, (launch.step,) = compiled.kernel, calls_in(compiled.latest_plan)
+        yield launch
+
+
+def _why_apart(nest: Nest, nests: Sequence[Nest]) -> str:
+    if buffer := nest.stored_for(nests):
+        subject = f"`{buffer.title}`" if buffer.title else "a temporary array"
+        return f"{subject} is stored, because {buffer.why_stored}"
+    if nest is nests[-1]:
+        return ""
+    return "in a segment, only a temporary array is fused into the loops that read it"

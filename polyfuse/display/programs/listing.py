@@ -1,0 +1,112 @@
+"""The source of an account, with each line marked by where it went."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from polyfuse.display.markup import (
+    HUES,
+    Html,
+    element,
+    highlighted,
+    join,
+    note,
+    table,
+    with_fallback,
+)
+from polyfuse.display.programs.accounts import Account
+from polyfuse.display.programs.sources import Excerpt, Sources
+from polyfuse.imperative.ir.statements import Line
+
+PYTHON, NATIVE = "Python", "native"
+_MOST_MARKS = 4
+Mark = int | str
+"""The number of a launch, `PYTHON` or `NATIVE`."""
+
+
+def badge(mark: Mark, title: str = "") -> Html:
+    style = f"hue{(mark - 1) % len(HUES)}" if isinstance(mark, int) else "quiet"
+    return element("span", title, mark, style=f"badge {'bad' if mark == PYTHON else style}")
+
+
+def badges(numbers: Sequence[int]) -> Html:
+    """As the start of a sentence."""
+    first, *others = numbers
+    return join([badge(first, "Launch "), " ", *(x for n in others for x in (badge(n), " "))])
+
+
+def launches_named(numbers: Sequence[int]) -> str:
+    return f"Launch{'es' * (len(numbers) > 1)} {', '.join(map(str, numbers))}"
+
+
+class Listing:
+    def __init__(self, account: Account) -> None:
+        self._marks: dict[Line, list[Mark]] = {}
+        # A loop that Python drives holds the statements that are compiled, so it comes first.
+        for each in sorted(
+            account.notes, key=lambda x: (-len(x.lines), type(x.outcome) is not str)
+        ):
+            mark = PYTHON if isinstance(each.outcome, str) else NATIVE
+            self._marks |= {Line(each.file, number): [mark] for number in each.lines}
+        launched: dict[Line, list[Mark]] = {}
+        for launch in account.launches:
+            for line in launch.lines:
+                launched.setdefault(line, []).append(launch.number)
+        for line, numbers in launched.items():
+            self._marks[line] = [*numbers, *[PYTHON] * (self._marks.get(line) == [PYTHON])]
+        named = (each.first for each in account.notes)
+        self.sources = Sources(account.function, account.listing, [*self._marks, *named])
+        for excerpt in self.sources.excerpts[: account.is_python]:
+            self._marks = {line: [PYTHON] for line in excerpt.lines}
+        for excerpt in self.sources.excerpts:
+            for statement in excerpt.statements:
+                self._mark_whole([Line(excerpt.file, number) for number in statement], launched)
+
+    def _mark_whole(self, lines: Sequence[Line], launched: Mapping[Line, list[Mark]]) -> None:
+        """A line of a long statement that has no launch of its own goes with the others."""
+        if marks := list(dict.fromkeys(x for line in lines for x in launched.get(line, ()))):
+            self._marks |= {line: marks for line in lines if line not in launched}
+
+    def _rows(
+        self, excerpt: Excerpt, cells: Mapping[Line, Sequence[str]], columns: int
+    ) -> Iterator[tuple[list[Mark], Sequence[str], str, str]]:
+        for line, text in zip(excerpt.lines, excerpt.text):
+            marks = [] if text.strip()[:1] in ("", "#") else self._marks.get(line, [])
+            if len(marks) > _MOST_MARKS:
+                marks = [*marks[: _MOST_MARKS - 1], f"+{len(marks) - _MOST_MARKS + 1}"]
+            yield (
+                marks,
+                cells.get(line, [""] * columns),
+                str(line.number) if line.file else "",
+                text,
+            )
+
+    def text(self, header: Sequence[str] = (), cells: Mapping[Line, Any] | None = None) -> str:
+        """`cells` are more columns, for some of the lines."""
+        rows: list[Any] = [["launch", *header, "", ""]]
+        for number, excerpt in enumerate(self.sources.excerpts):
+            rows += [[""] * (len(header) + 2) + [f"# {excerpt.title}"]] * bool(number)
+            own = self._rows(excerpt, cells or {}, len(header))
+            rows += ([" ".join(map(str, marks)), *more, n, text] for marks, more, n, text in own)
+        widths = [max(map(len, column)) for column in zip(*rows)]
+        lines = ("  ".join([*map(str.rjust, row[:-1], widths), row[-1]]).rstrip() for row in rows)
+        return "\n".join(lines) if rows[1:] else _NO_SOURCE
+
+    def html(self, header: Sequence[str] = (), cells: Mapping[Line, Any] | None = None) -> Html:
+        rows: list[Any] = []
+        for number, excerpt in enumerate(self.sources.excerpts):
+            rows += [[""] * (len(header) + 2) + [note(f"# {excerpt.title}")]] * bool(number)
+            coloured = highlighted("\n".join(excerpt.text), "python").split("\n")
+            for (marks, more, n, _), code in zip(
+                self._rows(excerpt, cells or {}, len(header)), coloured
+            ):
+                shown = join(x for mark in marks for x in (badge(mark), " "))
+                rows.append([shown, *more, note(n), element("pre", Html(code or " "))])
+        listed = table(["launch", *header, "", ""], rows, range(len(header) + 2))
+        # Without styles, JupyterLab would align the code to the right.
+        plain = element("pre", self.text(header, cells))
+        return with_fallback(element("div", listed, style="listing"), plain) if rows else plain
+
+
+_NO_SOURCE = "Its source can't be found, or has changed."
