@@ -191,7 +191,7 @@ def _convolution(
         widths = np.array([0, 0, *padding])[order, None]
         x = np.pad(x.transpose(order), widths).transpose(np.argsort(order))
     spans = [(n - 1) * step + 1 for n, step in zip(weight._view.shape[2:], dilation)]
-    windows = sliding_window_view(x, spans, tuple(range(2, x.ndim)))
+    windows: Any = sliding_window_view(x, spans, tuple(range(2, x.ndim)))
     windows = windows[(..., *(slice(None, None, step) for step in (*stride, *dilation)))]
     pixels, window = "dhw"[:rank], "rst"[:rank]
     inputs = f"nc{pixels}{window},oc{window}"
