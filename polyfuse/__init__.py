@@ -50,6 +50,7 @@ from polyfuse.schedule import (
 from polyfuse.target import Target
 from polyfuse.testing.auto_test import auto_test_vs_ref
 from polyfuse.transform import (
+    HardwareInstruction,
     add_and_infer_dtypes,
     add_dtypes,
     add_inames_for_unused_hw_axes,
@@ -68,9 +69,11 @@ from polyfuse.transform import (
     fuse_loops,
     fuse_reductions,
     join_inames,
+    keep_in_registers,
     make_copy_kernel,
     make_einsum,
     map_domain,
+    multi_buffer,
     partial_totals,
     precompute,
     prioritize_loops,
@@ -83,6 +86,7 @@ from polyfuse.transform import (
     reuse_values,
     separate_full_tiles,
     separate_temporaries,
+    set_occupancy,
     set_temporary_address_space,
     shift,
     skew,
@@ -90,12 +94,14 @@ from polyfuse.transform import (
     split_iname,
     split_reduction_inward,
     split_reduction_outward,
+    stage_operands,
     tag_array_axes,
     tile,
     tile_contraction,
     to_batched,
     unchecked,
     unroll_and_jam,
+    use_instruction,
 )
 from polyfuse.tune import export_winners, import_winners, tune
 from polyfuse.version import __version__
@@ -108,6 +114,7 @@ __all__ = [
     "Call",
     "DeviceError",
     "GPUScheduleRule",
+    "HardwareInstruction",
     "IllegalTransform",
     "Kernel",
     "KernelError",
@@ -156,10 +163,12 @@ __all__ = [
     "iteration_space",
     "jit",
     "join_inames",
+    "keep_in_registers",
     "make_copy_kernel",
     "make_einsum",
     "make_kernel",
     "map_domain",
+    "multi_buffer",
     "partial_totals",
     "precompute",
     "prioritize_loops",
@@ -177,6 +186,7 @@ __all__ = [
     "separate_full_tiles",
     "separate_temporaries",
     "set_caching_enabled",
+    "set_occupancy",
     "set_temporary_address_space",
     "shift",
     "skew",
@@ -184,6 +194,7 @@ __all__ = [
     "split_iname",
     "split_reduction_inward",
     "split_reduction_outward",
+    "stage_operands",
     "tag_array_axes",
     "tag_inames",
     "tile",
@@ -192,6 +203,7 @@ __all__ = [
     "tune",
     "unchecked",
     "unroll_and_jam",
+    "use_instruction",
 ]
 
 for _problem in polyfuse.foreign_caches.problems:

@@ -47,6 +47,8 @@ class Target:
     """How many neighbouring work-items can exchange registers. 0 where none can."""
     compute_capability: int = 0
     """An NVIDIA GPU's architecture, such as 80 for sm_80. Tensor cores are used from 80 on."""
+    has_byte_dots: bool = False
+    """Whether a CPU can multiply small integers and add neighbouring products, all in one step."""
 
     def __post_init__(self) -> None:
         if self.kind not in _TYPICAL:

@@ -5,20 +5,18 @@ from __future__ import annotations
 from dataclasses import replace
 
 import cgen
-import numpy as np
 import pymbolic.primitives as p
 
 from polyfuse.analysis.types.powers import as_float, with_float_operands
 from polyfuse.analysis.types.promotion import BOOL, Type, promote
+from polyfuse.codegen.atomics import atomic_update
 from polyfuse.codegen.expressions import ExpressionWriter
 from polyfuse.codegen.library import macros
-from polyfuse.codegen.library.helpers import signed
 from polyfuse.codegen.memory import Address
-from polyfuse.codegen.printer import text, word
+from polyfuse.codegen.printer import text
 from polyfuse.codegen.values import NotVectorizable, Value
-from polyfuse.errors import KernelError
 from polyfuse.ir.dtypes import is_half
-from polyfuse.ir.expressions import Expr, call, indices, name_of, walk
+from polyfuse.ir.expressions import Expr, indices, name_of, walk
 from polyfuse.ir.listing import show
 from polyfuse.ir.reductions import Accumulation
 from polyfuse.ir.statements import Statement
@@ -188,31 +186,7 @@ def add_lanes(lower: ExpressionWriter, statement: Statement, terms: Value) -> Co
 
 def _atomic_update(lower: ExpressionWriter, statement: Statement) -> Code:
     module, address = lower.module, lower.address(statement.target, is_store=True)
-    array, memory, renderer = address.array, module.memory, module.renderer
-    if array.is_argument and module.signature.rehearsal:
+    if address.array.is_argument and module.signature.rehearsal:
         return store(lower, statement.target, lower(statement.value))
-    if array.dtype.kind not in "iuf" or array.dtype.itemsize < 4:
-        raise KernelError(
-            f"{statement.writes!r} is {array.dtype}, and only integers and floats of 32 or 64 bits "
-            "can be updated atomically."
-        )
-    bits = signed(np.dtype(array.dtype))
-    if bits.itemsize == 8:
-        module.helpers.require(renderer.enable_atomics64)
-    place, seen, old = map(module.names.own, ("place", "seen", "old"))
-    before = memory.decoded(call(renderer.bit_cast(array.dtype), word(old)), array, 1)
-    value = replace(lower, replaced=(statement.target, before))(statement.value)
-    new = text(call(renderer.bit_cast(bits), memory.encoded(value, array, 1)))
-    pointer = f"volatile {renderer.pointer(array.space, bits)}"
-    swap = renderer.compare_and_swap(bits)
-    attempt = [
-        cgen.Assign(old, seen),
-        cgen.Assign(seen, f"{swap}({place}, {old}, {new})"),
-    ]
-    update = [
-        cgen.Assign(f"{pointer}{place}", f"({pointer})&{text(memory.element(address))}"),
-        # A plain read would race with the others' swaps. Swapping 0 for 0 only reads.
-        cgen.Statement(f"{renderer.type_name(bits)} {old}, {seen} = {swap}({place}, 0, 0)"),
-        cgen.DoWhile(f"{seen} != {old}", cgen.Block(attempt)),
-    ]
+    update = atomic_update(lower, statement, address)
     return only_if(address.condition, update) if address.condition else [cgen.Block(update)]

@@ -15,6 +15,7 @@ from polyfuse.codegen import ranges, tiles
 from polyfuse.codegen.assignments import Code, assignment, only_if
 from polyfuse.codegen.declarations import temporary_declaration
 from polyfuse.codegen.expressions import ExpressionWriter
+from polyfuse.codegen.hardware.sub_nests import instruction_code, waits_before_barriers
 from polyfuse.codegen.hoisted_checks import all_inside
 from polyfuse.codegen.loop_heads import counted_loop
 from polyfuse.codegen.module import Module
@@ -129,7 +130,9 @@ class BodyWriter:
             raise NotVectorizable("it has a barrier")
         if node.shuffle:
             return shuffled(ExpressionWriter(self._module, scope), node)
-        return [cgen.Statement(self._module.renderer.barrier)]
+        if node.barrier == "warp":
+            return []
+        return [*waits_before_barriers(self._module), cgen.Statement(self._module.renderer.barrier)]
 
     def _statement(self, statement: Statement, guards: Sequence[object], scope: Scope) -> Code:
         lower = ExpressionWriter(self._module, scope, statement)
@@ -147,6 +150,10 @@ class BodyWriter:
         return is_plain and self._module.array(statement.writes or "").is_register
 
     def _loop(self, loop: Loop, scope: Scope) -> Code:
+        as_loops = partial(self._plain_loop, loop, scope)
+        return instruction_code(self._module, loop, scope, as_loops) or as_loops()
+
+    def _plain_loop(self, loop: Loop, scope: Scope) -> Code:
         span, tag = ranges.loop_range(loop, scope.context), self._nest.tags[loop.iname] or ""
         if span is None:
             return []
@@ -169,9 +176,10 @@ class BodyWriter:
         return cgen.If(text(self._test(safe, scope).code), cgen.Block(fast), cgen.Block(slow))
 
     def _tagged(self, loop: Loop, span: Range, scope: Scope, tag: str) -> Code:
+        write: Callable[[Scope], Code] = partial(self.write, loop.body)
         if tag == "vec" and scope.is_edge and self._is_one_gpu_vector(span, scope):
             # A private array stays in registers only if every index is a constant.
-            tag = "unr"
+            tag, write = "unr", VectorLoop(self._module, loop, span, scope, self.write).iteration
         if tag == "vec":
             if scope.lanes is not None:
                 raise NotVectorizable(f"loop {loop.iname!r} inside it is tagged vec too")
@@ -186,16 +194,12 @@ class BodyWriter:
             pragma = self._module.renderer.unroll(int(tag[9:]) if tag[9:] else None)
 
         def body(inner: Scope) -> Code:
-            return [
-                *Prefetcher(self._module, loop, inner).for_strip(),
-                *self.write(loop.body, inner),
-            ]
+            return [*Prefetcher(self._module, loop, inner).for_strip(), *write(inner)]
 
         return [*[cgen.Line(pragma)] * bool(pragma), counted_loop(self._module, span, scope, body)]
 
     def _is_one_gpu_vector(self, span: Range, scope: Scope) -> bool:
-        storage = self._module.lowered.storage.values()
-        if self._module.target.kind != "gpu" or any(s.lane_loop == span.iname for s in storage):
+        if self._module.target.kind != "gpu":
             return False
         trips = span.most_trips(scope.context)
         return trips is not None and trips <= MAX_LANES

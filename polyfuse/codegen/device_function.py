@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import cgen
 import numpy as np
@@ -90,9 +91,9 @@ class DeviceFunction:
         rank = max(len(groups), len(items), 1)
         groups, items = ([*extents, *[1] * (rank - len(extents))] for extents in (groups, items))
         fixed = (*items, 1, 1)[:3] if all(map(is_integer, items)) else None
-        head = self._renderer.kernel(
-            self._name, [c for _, c in self._parameters], fixed, self._grid
-        )
+        # Indices of 64 bits need more registers than the schedule has allowed for.
+        grid = replace(self._grid, groups_per_core=0) if module.index_dtype == LONG else self._grid
+        head = self._renderer.kernel(self._name, [c for _, c in self._parameters], fixed, grid)
         parameters = tuple(parameter for parameter, _ in self._parameters)
         launch = Launch(
             self._name, parameters, tuple(groups), tuple(items), self._is_persistent, self._work()

@@ -51,6 +51,8 @@ class Value:
     """The factors of each term, if this is a floating-point product or a sum of such."""
     is_total: bool = False
     """It is the running total of a sum over a loop."""
+    bits: tuple[Expr, Expr] | None = None
+    """The code of a 16-bit float that was just widened, and its bits, which a copy stores."""
 
 
 def fits(span: Span, dtype: DType) -> bool:
@@ -244,6 +246,8 @@ class Converter:
 
     def half_bits(self, value: Value, half: DType) -> Expr:
         """The bits of the nearest float16 or bfloat16."""
+        if value.type == Type(half) and value.bits and value.bits[0] is value.code:
+            return value.bits[1]
         dtype = value.dtype if value.dtype.kind == "f" else FLOAT
         if value.constant is not None and value.width == 1:
             value, dtype = self.constant(_wrapped(value.constant, half), Type(half)), FLOAT
@@ -255,7 +259,8 @@ class Converter:
 
     def from_half_bits(self, code: Expr, half: DType, width: int) -> Value:
         convert = from_bfloat16 if is_bfloat16(half) else from_half
-        return Value(call(convert(self.helpers, width), code), Type(half), FLOAT, width)
+        widened_code = call(convert(self.helpers, width), code)
+        return Value(widened_code, Type(half), FLOAT, width, bits=(widened_code, code))
 
     def rounded_to_half(self, value: Value, half: DType) -> Value:
         return self.from_half_bits(self.half_bits(value, half), half, value.width)

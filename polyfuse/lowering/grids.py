@@ -29,6 +29,7 @@ from polyfuse.lowering import recomputation
 from polyfuse.lowering.guard_elimination import GuardElimination
 from polyfuse.lowering.launches import PlacedLaunches
 from polyfuse.lowering.lowered import Axis, Context, Grid, LoweredNest, Repeat, Storage
+from polyfuse.transform.hardware.instructions import instruction_of
 
 _MAX_IDLE_TRIPS = 1024
 
@@ -205,17 +206,33 @@ class _GridBuilder:
         has_items = any(map(tags.is_local, names))
         region = None if in_loop else regions.EVERYWHERE
         result: list[Node] = []
-        for node in nodes if inside else ():
+        for node in self._with_meetings(nodes, in_loop) if inside and has_items else nodes:
             if isinstance(node, Loop):
                 body = self._assemble(node.body, placed, names, (*loops, node.iname), in_loop=True)
                 result += [Loop(node.iname, body)] if body else []
             elif not (node.barrier or node.shuffle):
                 result.append(placed[node])
-            elif has_items:
+            elif inside and has_items:
                 region = self._uniform_reach(inside, names, loops) if region is None else region
                 meeting = _with_all_items(placed[node]) if node.shuffle else node
                 result.append(replace(meeting, loops=loops, region=region))
         return tuple(result)
+
+    def _with_meetings(self, nodes: Sequence[Node], in_loop: bool) -> Sequence[Node]:
+        """A loop runs as long as its barriers ask, alike for all work-items.
+
+        So one around an instruction that takes whole warps gets a barrier, which has no code.
+        """
+        own = (node for node in nodes if isinstance(node, Statement))
+        if not in_loop or any(statement.barrier or statement.shuffle for statement in own):
+            return nodes
+        for statement in statements_in(nodes):
+            instruction = instruction_of(self._nest, statement)
+            takes_warps = instruction and instruction.lanes and instruction.is_on(self._target)
+            if statement.shuffle or takes_warps:
+                name = f"{statement.id}.warp"
+                return [*nodes, Statement(name, name, (), regions.EVERYWHERE, barrier="warp")]
+        return nodes
 
     def _uniform_reach(
         self, inside: Sequence[Statement], names: Mapping[str, str], loops: tuple[str, ...]

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pymbolic.primitives as p
 
 from polyfuse.ir import regions
-from polyfuse.ir.expressions import Expr, free_names, map_operands, walk
+from polyfuse.ir.expressions import Expr, free_names, map_operands, simplify_index, substitute, walk
 from polyfuse.ir.nest import Nest
 from polyfuse.ir.statements import Statement
 
@@ -22,6 +22,16 @@ def with_plain_lane_indices(nest: Nest) -> Nest:
     return nest if is_same else replace(nest, statements=statements)
 
 
+def _without_idle_loops(nest: Nest, statement: Statement, index: Expr) -> Expr:
+    """`(8*item + lane) // 64` is the same in all 8 lanes, so they can share one load."""
+    for iname in statement.loops if regions.to_affine(index, nest.integers) is not None else ():
+        if nest.tags[iname] in ("vec", "unr") and iname in free_names(index):
+            simpler = simplify_index(substitute(index, {iname: 0}))
+            if statement.region.is_subset(regions.compare(index, "==", simpler)):
+                index = simpler
+    return index
+
+
 def _simplified(nest: Nest, statement: Statement) -> Statement:
     lanes = {iname for iname in statement.loops if nest.tags[iname] == "vec"}
 
@@ -33,7 +43,7 @@ def _simplified(nest: Nest, statement: Statement) -> Statement:
         if not divides_lanes(index):
             return index
         simpler = regions.simplest_in(statement.region, index, nest.integers)
-        return index if divides_lanes(simpler) else simpler
+        return _without_idle_loops(nest, statement, index) if divides_lanes(simpler) else simpler
 
     def plain(expr: Expr) -> Expr:
         expr = map_operands(expr, plain)

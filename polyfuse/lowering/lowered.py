@@ -73,6 +73,8 @@ class Storage:
     """Global, in a persistent launch: the writer adds the started group's slice to the address."""
     lane_loop: str | None = None
     """Private to each iteration of this `vec` loop, and used nowhere else."""
+    is_shared: bool = False
+    """A group's work-items have one copy between them."""
 
     def __str__(self) -> str:
         return f"{self.space}[{', '.join(map(show, self.shape))}]"

@@ -119,6 +119,7 @@ class Placer:
             if self._fits_private(name, alone, users) and self._reserve_stack(name, alone, users):
                 return alone
         in_group = self._laid_out(name, "local", [*items, *loops])
+        in_group = replace(in_group, storage=replace(in_group.storage, is_shared=bool(shared)))
         if self._reserve_local(name, in_group, users):
             return in_group
         if self._target.kind == "cpu" and all(_has_only_groups(stage) for stage in users):

@@ -17,6 +17,7 @@ from polyfuse.ir.parallel.hardware import GROUP_AXES
 from polyfuse.ir.parallel.sync_dependences import Crossings, Question
 from polyfuse.ir.regions import IN, OUT
 from polyfuse.ir.statements import Statement
+from polyfuse.transform.hardware.instructions import instruction_of
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,7 @@ class ExactSyncDependences(Crossings):
             for tag, iname in self.axes[statement].items()
         )
         kind = commuting_kind(self.nest, access)
-        key = (str(relation), placement, access.exact, access.is_write, kind)
+        key = (str(relation), placement, access.exact, access.is_write, kind, self._is_late(access))
         index = indices(access.node) if isinstance(access.node, p.Subscript) else ()
         constants = {axis: value for axis, value in enumerate(index) if is_integer(value)}
         return _Use(access, self._patterns.setdefault(key, len(self._patterns)), constants)
@@ -107,8 +108,16 @@ class ExactSyncDependences(Crossings):
                     pairs = pairs.subtract(outside_equal.subtract(equal))
                 outside_equal = equal
             ours, theirs = (self._ids(access.statement, question.axes) for access in (a, b))
-            self._answers[key] = not pairs.is_subset(ours.apply_range(theirs.reverse()))
+            if question.axes == GROUP_AXES or not self._is_late(a):
+                self._answers[key] = not pairs.is_subset(ours.apply_range(theirs.reverse()))
+            else:
+                self._answers[key] = not pairs.is_empty()
         return self._answers[key]
+
+    def _is_late(self, access: Access) -> bool:
+        """An asynchronous store needs a barrier even before its own work-item goes on with it."""
+        instruction = instruction_of(self.nest, access.statement)
+        return access.is_write and instruction is not None and instruction.is_asynchronous
 
     def _ids(self, statement: Statement, axes: tuple[str, ...]) -> Relation:
         if (statement, axes) not in self._id_functions:

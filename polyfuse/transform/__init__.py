@@ -5,6 +5,8 @@ from polyfuse.transform.core import unchecked
 from polyfuse.transform.foreign.checked import checked
 from polyfuse.transform.fusion.kernels import fuse_kernels
 from polyfuse.transform.fusion.loops import distribute, duplicate_inames, fuse_loops, rename_iname
+from polyfuse.transform.hardware.instructions import HardwareInstruction
+from polyfuse.transform.hardware.replacing import use_instruction
 from polyfuse.transform.loops.divisions import simplify_divisions
 from polyfuse.transform.loops.inames import (
     chunk_iname,
@@ -16,7 +18,7 @@ from polyfuse.transform.loops.inames import (
     split_iname,
 )
 from polyfuse.transform.loops.rescheduling import reschedule, separate_temporaries
-from polyfuse.transform.loops.tags import add_inames_for_unused_hw_axes, tag_inames
+from polyfuse.transform.loops.tags import add_inames_for_unused_hw_axes, set_occupancy, tag_inames
 from polyfuse.transform.loops.tiling import separate_full_tiles, tile, unroll_and_jam
 from polyfuse.transform.memory.buffering import buffer_array
 from polyfuse.transform.memory.cse import reuse_values
@@ -31,6 +33,7 @@ from polyfuse.transform.memory.prefetch import add_prefetch, precompute
 from polyfuse.transform.memory.privatization import privatize_temporaries_with_inames
 from polyfuse.transform.memory.row_buffers import buffer_rows
 from polyfuse.transform.memory.substitution import assignment_to_subst
+from polyfuse.transform.memory.tiles import keep_in_registers, multi_buffer, stage_operands
 from polyfuse.transform.parameters import add_and_infer_dtypes, add_dtypes, assume, fix_parameters
 from polyfuse.transform.recipes import recipe
 from polyfuse.transform.reductions.chains import fuse_reductions
@@ -45,6 +48,7 @@ from polyfuse.transform.reductions.splitting import (
 from polyfuse.transform.replay import replay
 
 __all__ = [
+    "HardwareInstruction",
     "add_and_infer_dtypes",
     "add_dtypes",
     "add_inames_for_unused_hw_axes",
@@ -63,9 +67,11 @@ __all__ = [
     "fuse_loops",
     "fuse_reductions",
     "join_inames",
+    "keep_in_registers",
     "make_copy_kernel",
     "make_einsum",
     "map_domain",
+    "multi_buffer",
     "pack_input",
     "partial_totals",
     "precompute",
@@ -80,6 +86,7 @@ __all__ = [
     "reuse_values",
     "separate_full_tiles",
     "separate_temporaries",
+    "set_occupancy",
     "set_temporary_address_space",
     "shift",
     "simplify_divisions",
@@ -88,6 +95,7 @@ __all__ = [
     "split_iname",
     "split_reduction_inward",
     "split_reduction_outward",
+    "stage_operands",
     "tag_array_axes",
     "tag_inames",
     "tile",
@@ -95,4 +103,5 @@ __all__ = [
     "to_batched",
     "unchecked",
     "unroll_and_jam",
+    "use_instruction",
 ]

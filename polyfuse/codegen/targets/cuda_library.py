@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import re
 from string import Template
+from textwrap import indent
 
 from polyfuse.codegen.library.complex_math import BASICS
+from polyfuse.codegen.targets import cuda_instructions
 
 DEVICE = "static __device__ __forceinline__"
 _SCALAR_TYPE = r"(?:u?(?:char|short|int|long)|float|double)"
@@ -173,6 +175,9 @@ _COMPLEX_TYPE = "struct alignas(2 * sizeof($T)) $Z { $T real, imag; };"
 def _definition(name: str) -> str | None:
     if name in _FUNCTIONS:
         return Template(_FUNCTIONS[name]).substitute(device=DEVICE)
+    if instruction := cuda_instructions.definition(name):
+        parameters, body = instruction
+        return f"{DEVICE} void {name}({parameters})\n{{\n{indent(body, '  ')}\n}}"
     if name in _CONSTANTS:
         return f"#ifndef {name}\n#define {name} {_CONSTANTS[name]}\n#endif"
     if name in _SCALARS:

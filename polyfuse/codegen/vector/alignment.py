@@ -46,7 +46,10 @@ class Alignment:
             return None
         size = min(array.stored.itemsize * lanes.width, _WIDEST_BYTES)
         start = add(lanes.first, multiply(lanes.width, p.Variable(lanes.iname)))
-        index = simplify_index(substitute(index, {lanes.iname: start}))
+        return self.of_run(array, simplify_index(substitute(index, {lanes.iname: start})), size)
+
+    def of_run(self, array: Array, index: Expr, size: int) -> str | None:
+        """The same for one access of `size` bytes."""
         needed = self._divides(size // array.stored.itemsize, index)
         if needed is None or array.space != "global":
             return "true" if needed == [] else None

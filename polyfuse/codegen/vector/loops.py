@@ -76,9 +76,10 @@ class VectorLoop:
             return [self.scalar(self._span)]
 
     def scalar(self, span: Range) -> cgen.Generable:
-        return counted_loop(self._module, span, self._scope, self._body)
+        return counted_loop(self._module, span, self._scope, self.iteration)
 
-    def _body(self, scope: Scope) -> Code:
+    def iteration(self, scope: Scope) -> Code:
+        """The body, after its own temporaries."""
         code, lanes = self._write(self._loop.body, scope), scope.lanes
         widths = {n: lanes.width if lanes and n in lanes.varying else 1 for n in self._private}
         return [*(temporary_declaration(self._module, *item) for item in widths.items()), *code]
@@ -163,7 +164,7 @@ class VectorLoop:
             code += [self.scalar(rest)] if is_ragged else []
         elif is_ragged or inner.stop != span.stop:
             code += [cgen.Line(_FEW_TRIPS)] * (module.target.kind == "cpu")
-            code.append(counted_loop(module, span, scope, self._body, resume_at=steps.next))
+            code.append(counted_loop(module, span, scope, self.iteration, resume_at=steps.next))
         return code
 
     def _sliding(self, steps: VectorSteps, width: int, inside: Scope, at_first: Scope) -> Code:
@@ -241,7 +242,7 @@ class VectorLoop:
                 streamed or {},
                 loaded or {},
             )
-            code = self._body(replace(scope, lanes=lanes, mask=mask))
+            code = self.iteration(replace(scope, lanes=lanes, mask=mask))
             if varying.isdisjoint(lanes.taken_as_uniform):
                 return code
 

@@ -34,7 +34,7 @@ _STAGE = ".stage"
 """In the id of each statement that combines partial results."""
 _TREE_WIDTH = 64
 """The widest tree over a group whose size is known only at run time."""
-_MOST_WARP_RESULTS = 64
+_MOST_WARP_RESULTS = 32
 """So many results of shuffles are combined by one work-item, which needs just one barrier."""
 
 
@@ -203,10 +203,10 @@ class _Lowering:
     def _shuffled_items(self, warp_size: int) -> int:
         """How many neighbours along l.0 combine by shuffles, or 0 for a tree in local memory."""
         extents = [extent for tag, extent in self._extents.items() if tags.is_local(tag)]
-        if not warp_size or "l.0" not in self._extents or not all(map(is_integer, extents)):
+        if not warp_size or not extents or not all(map(is_integer, extents)):
             return 0
-        width = math.gcd(warp_size, self._extents["l.0"])
-        return width if width > 1 and 0 < math.prod(extents) <= width * _MOST_WARP_RESULTS else 0
+        width = math.gcd(warp_size, self._extents.get("l.0", 1))
+        return width if 0 < math.prod(extents) <= width * _MOST_WARP_RESULTS else 0
 
     def _combine_warps(
         self,
@@ -218,15 +218,16 @@ class _Lowering:
     ) -> Expr:
         """Add the shuffles, and the statements in which one work-item combines their results."""
         everyone, operation = {**groups, **items}, self._operation
-        out.append(replace(self._over(everyone, partial, partial), shuffle=(operation, width)))
-        lane = p.Variable(items["l.0"])
-        ids = {tag: p.Variable(iname) for tag, iname in items.items()}
-        ids["l.0"] = p.FloorDiv(lane, width)
+        ids: dict[str, Expr] = {tag: p.Variable(iname) for tag, iname in items.items()}
+        is_first = regions.EVERYWHERE
+        if width > 1:
+            out.append(replace(self._over(everyone, partial, partial), shuffle=(operation, width)))
+            is_first = regions.compare(p.Remainder(ids["l.0"], width), "==", 0)
+            ids["l.0"] = p.FloorDiv(ids["l.0"], width)
         counts = {tag: self._extents[tag] // (width if tag == "l.0" else 1) for tag in items}
         order = [tag for tag in sorted(items, reverse=True) if counts[tag] > 1]
         results = self._temporary("warps", [counts[tag] for tag in order])
         store = self._over(everyone, element(results, [ids[tag] for tag in order]), partial)
-        is_first = regions.compare(p.Remainder(lane, width), "==", 0)
         out.append(replace(store, region=store.region.intersect(is_first)))
         if not order:
             return p.Variable(results)

@@ -116,7 +116,8 @@ def _with_tag(kernel: Kernel, iname: str, tag: Any) -> Kernel:
 def set_occupancy(kernel: Kernel, iname: str, groups_per_core: int) -> Kernel:
     """Ask that so many groups fit a GPU's core at once, in the launch that has this hardware loop.
 
-    CUDA's compiler then limits each work-item's registers. Other targets ignore it.
+    CUDA's compiler then limits each work-item's registers. Other targets ignore it, and so do
+    calls whose arrays need indices of 64 bits.
     """
     if not tags.is_hardware(kernel.nest.tags[one_iname(kernel, iname)]):
         raise TransformError(f"The loop {iname} must be tagged g.N or l.N first.")
@@ -137,12 +138,16 @@ def with_ilp_innermost(kernel: Kernel) -> Kernel:
 
 
 @transform
-def add_inames_for_unused_hw_axes(kernel: Kernel, within: Any = None) -> Kernel:
+def add_inames_for_unused_hw_axes(
+    kernel: Kernel, within: Any = None, *, work_items: bool = False
+) -> Kernel:
     """Repeat the statements that fill a temporary in every group that reads it.
 
     Before, one group fills the temporary and a second launch reads it. After, each group has a
     copy of its own. Other statements need no such step: they run in one group or work-item.
+    With `work_items`, each work-item that reads it has a copy too, which saves a barrier.
     """
+    is_wanted = tags.is_hardware if work_items else tags.is_group
     nest, draft, chosen = kernel.nest, Draft(kernel), matching(kernel, within)
     for position, item in reversed(list(enumerate(draft.items))):
         names = written_names(item.insn)
@@ -156,7 +161,7 @@ def add_inames_for_unused_hw_axes(kernel: Kernel, within: Any = None) -> Kernel:
         ]
         used = {nest.axis(iname) for iname in item.all_loops}
         common = frozenset.intersection(*(r.own_loops for r in readers)) if readers else frozenset()
-        missing = {i for i in common if tags.is_group(nest.tags[i]) and nest.axis(i) not in used}
+        missing = {i for i in common if is_wanted(nest.tags[i]) and nest.axis(i) not in used}
         if missing:
             extent = regions.intersect(nest.values_of(iname) for iname in sorted(missing))
             scopes = {loops | missing: r.intersect(extent) for loops, r in item.regions.items()}

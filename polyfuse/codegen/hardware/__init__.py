@@ -1,0 +1,1 @@
+"""The code of the sub-nests that `use_instruction` has matched."""

@@ -1,0 +1,1 @@
+"""Hardware instructions as small loop nests, and the transform that puts them in a kernel."""
