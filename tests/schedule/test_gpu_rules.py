@@ -166,12 +166,12 @@ def test_a_product_is_one_launch_with_its_totals_in_registers_and_no_guards_on_t
     assert [type(part) for part in planned.schedule] == [Grid]
     spaces = {name: storage.space for name, storage in planned.storage.items()}
     assert spaces == {
-        **dict.fromkeys(["a_fetch", "b_fetch"], "local"),
+        **dict.fromkeys(["a_tile", "b_tile"], "local"),
         **dict.fromkeys(["a_next", "b_next", "c_sum"], "private"),
     }
     (update,) = (s for s in planned.nest.statements if s.part == "update")
-    sizes = {"m": 1, "n": 1, "p": 1, "i_tile": 0, "j_tile": 0, "k_tile": 0, "k_step": 0}
-    corner = {"i_item": 15, "j_item": 15, "i_step": 1, "j_step": 1, "i_lane": 3, "j_lane": 3}
+    sizes = {"m": 1, "n": 1, "p": 1, "i_tile": 0, "j_tile": 0, "k_tile": 0, "k_in": 0}
+    corner = {f"{i}_in_{x}": n for i in "ij" for x, n in (("item", 15), ("step", 1), ("lane", 3))}
     assert evaluate(regions.to_condition(update.region), sizes | corner)
 
 
@@ -196,7 +196,9 @@ def test_a_small_device_gets_small_tiles(name):
     planned = lower(kernel.nest, small, infer_types(kernel.nest, {}))
     for grid in planned.schedule:
         assert np.prod([axis.extent for axis in grid.axes if axis.tag[0] == "l"]) <= 16
-    copies = [storage for name, storage in planned.storage.items() if name.endswith("fetch")]
+    copies = [
+        storage for name, storage in planned.storage.items() if name.endswith(("fetch", "tile"))
+    ]
     assert all(storage.space == "local" for storage in copies)
 
 
@@ -236,7 +238,7 @@ def test_known_sizes_shape_the_groups():
     assert axes(pf.fix_parameters(sums, n=2, m=1 << 20))["g.0"] == 256
     thin = pf.fix_parameters(typed(CUBE, "c[i,j] = sum(k, a[i,k]*b[k,j])"), p=3)
     assert applied(pf.autoschedule(thin, "cuda")) == ["GPUFallback"]
-    for name, sizes in (("matmul", {"m": 20, "n": 9}), ("transpose", {"m": 20, "n": 9})):
+    for name, sizes in (("matmul", {"m": 20, "n": 9, "p": 99}), ("transpose", {"m": 20, "n": 9})):
         small = pf.autoschedule(pf.fix_parameters(KERNELS[name].plain, **sizes), "cuda")
         assert f"{KERNELS[name].rule} declined: all of it is a single tile" in pf.explain(small)
 

@@ -10,6 +10,8 @@ from polyfuse.schedule.gpu.reductions import (
     GPUGemv,
     GPURowReduction,
 )
+from polyfuse.schedule.gpu.split_sums import GPUSplitSum
+from polyfuse.schedule.gpu.tensor_cores import GPUTensorCores
 
 __all__ = [
     "RULES",
@@ -21,6 +23,8 @@ __all__ = [
     "GPUMatmul",
     "GPUParts",
     "GPURowReduction",
+    "GPUSplitSum",
     "GPUStencil",
+    "GPUTensorCores",
     "GPUTranspose",
 ]

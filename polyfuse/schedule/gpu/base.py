@@ -17,8 +17,6 @@ from polyfuse.schedule.nests import LoopNest, axes_along
 from polyfuse.schedule.rule import GPUScheduleRule, NestRule
 from polyfuse.target import Target
 
-WARP = 32
-"""How many neighbours along l.0 have their accesses served together."""
 UNKNOWN_ITEM_BYTES = 8
 """The room in local memory that an element of unknown type gets."""
 

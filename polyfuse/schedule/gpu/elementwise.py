@@ -12,7 +12,6 @@ from polyfuse.ir.expressions import is_integer
 from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule import moves
 from polyfuse.schedule.gpu.base import (
-    WARP,
     GPURule,
     at_most,
     total_trips,
@@ -21,7 +20,7 @@ from polyfuse.schedule.gpu.base import (
 from polyfuse.schedule.gpu.inlining import inlined
 from polyfuse.schedule.gpu.splitting import Part, Splitter
 from polyfuse.schedule.nests import LoopNest
-from polyfuse.target import Target
+from polyfuse.target import WARP, Target
 
 _ROW_ITEMS = 2 * WARP
 _MOST_GROUPS = 1 << 16

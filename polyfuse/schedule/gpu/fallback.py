@@ -11,7 +11,7 @@ from polyfuse.errors import LimitError, TransformError
 from polyfuse.ir import tags
 from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule import moves
-from polyfuse.schedule.gpu.base import WARP, GPURule, total_trips
+from polyfuse.schedule.gpu.base import GPURule, total_trips
 from polyfuse.schedule.gpu.elementwise import GPUElementwise, item_per_output
 from polyfuse.schedule.gpu.local_tiles import GPUStencil, GPUTranspose
 from polyfuse.schedule.gpu.matmul import GPUMatmul
@@ -21,9 +21,11 @@ from polyfuse.schedule.gpu.reductions import (
     GPUGemv,
     GPURowReduction,
 )
+from polyfuse.schedule.gpu.split_sums import GPUSplitSum
+from polyfuse.schedule.gpu.tensor_cores import GPUTensorCores
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.polyhedral import with_parallel_loops
-from polyfuse.target import Target
+from polyfuse.target import WARP, Target
 from polyfuse.transform import distribute
 from polyfuse.transform.core import speculatively
 
@@ -108,6 +110,8 @@ def _serial_work(kernel: Kernel, nest: LoopNest) -> list[int]:
 
 
 _SPECIAL_RULES = (
+    GPUSplitSum(),
+    GPUTensorCores(),
     GPUMatmul(),
     GPUFullReduction(),
     GPUParts(),

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
+from functools import reduce
 from typing import ClassVar
 
+import pymbolic.primitives as p
+
 from polyfuse.analysis.contractions import find_contractions
+from polyfuse.errors import LimitError, TransformError
 from polyfuse.ir import regions
-from polyfuse.ir.expressions import free_names
+from polyfuse.ir.expressions import free_names, is_integer, walk
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.parallel.hardware import GROUP_AXES
 from polyfuse.schedule import moves
 from polyfuse.schedule.gpu.base import (
-    WARP,
     GPURule,
     at_most,
     elements,
@@ -22,9 +26,13 @@ from polyfuse.schedule.gpu.base import (
 )
 from polyfuse.schedule.gpu.elementwise import flattened, item_per_output
 from polyfuse.schedule.gpu.inlining import inlined
+from polyfuse.schedule.gpu.products import with_depths_joined
+from polyfuse.schedule.gpu.rows import MOST_HELD, row_arrays, with_assumed_bound, with_rows_copied
 from polyfuse.schedule.gpu.splitting import Part, Splitter
 from polyfuse.schedule.nests import LoopNest
-from polyfuse.target import Target
+from polyfuse.target import WARP, Target
+from polyfuse.transform import add_prefetch
+from polyfuse.transform.memory.tiles import keep_in_registers
 
 _SHORT = 7
 """A loop this short is not worth sharing among work-items."""
@@ -33,6 +41,9 @@ _SWEEPS_PER_SLICE = 4
 _ROW_ITEMS = 2 * WARP
 _LONG_ROW = 1 << 16
 _MOST_UNROLLED_SWEEPS = 4
+_WIDEST_ROW_GROUP = 512
+_MOST_PACKED = 8
+_PACKED_LANES = 4
 
 
 class GPURowReduction(GPURule):
@@ -45,8 +56,11 @@ class GPURowReduction(GPURule):
             return reason
         if _runs_across_rows(nest):
             return "neighbouring rows lie closer in memory than the elements of a row"
-        kernel = inlined(kernel, nest)
         size, per_item = self.group_size(target), self.values["per_item"]
+        with suppress(TransformError, LimitError):
+            if (result := _in_registers(kernel, target, nest, size, per_item)) is not None:
+                return moves.runnable(result, target)
+        kernel = inlined(kernel, nest)
         return _by_rows(kernel, target, nest.found_in(kernel), size, size, per_item)
 
 
@@ -78,6 +92,8 @@ class GPUGemv(GPURule):
         found = find_contractions(kernel.nest, nest.statements, nest.enclosing)
         if not found or any(contraction.columns for contraction in found):
             return "it is not a matrix-vector product"
+        kernel = with_depths_joined(kernel, found)
+        nest = nest.found_in(kernel)
         if reason := _has_no_rows(nest):
             return reason
         size, per_item = self.group_size(target), self.values["per_item"]
@@ -170,17 +186,86 @@ def _share(
     holds_loops = not set(nest.inside(iname)) <= set(nest.independent)
     if holds_loops or nest.has_data_dependent_bounds:
         per_item = lanes = 1
-    # Where a whole row is unrolled, the compiler keeps it in registers from one pass to the next.
     span = regions.constant_range(splitter.kernel.nest.values_of(iname), iname)
     is_short = span is not None and len(span) <= _MOST_UNROLLED_SWEEPS * per_item * items.length
     sweeps = [Part("sweep", 0, "unr" if is_short and per_item > 1 else None)]
-    splitter.split(
+    is_along = per_item > 1 and items.tag == "l.0" and nest.can_vectorize
+    packed = _values_per_word(splitter.kernel, nest, iname) if is_along else 1
+    lanes = _PACKED_LANES if packed > 1 else lanes
+    parts = splitter.split(
         iname,
         *([Part("slice", 0, axis), Part("sweep", _SWEEPS_PER_SLICE)] if axis else sweeps),
         Part("step", max(per_item // lanes, 1), "unr"),
         items,
-        Part("lane", lanes, "vec"),
+        Part("lane", lanes * packed, "vec" if packed == 1 else None),
     )
+    if packed > 1:
+        _unpack(splitter, nest, parts["lane"][0], packed)
+
+
+def _unpack(splitter: Splitter, nest: LoopNest, run: str, packed: int) -> None:
+    """A work-item loads a vector of packed words, and vectors of what their values meet."""
+    users = [s for s in splitter.kernel.nest.statements if run in s.loops]
+    outer, written = users[0].loops[: users[0].loops.index(run)], splitter.kernel.nest.written
+    uses = (use for use in elements(splitter.kernel, users) if nest.runs_along(use.node, run))
+    for name in dict.fromkeys(use.array for use in uses if use.array not in written):
+        before = splitter.kernel
+        splitter.kernel = add_prefetch(before, name, run, fetch_outer_inames=",".join(outer))
+        splitter.tags |= dict.fromkeys(set(splitter.kernel.inames).difference(before.inames), "vec")
+    parts = splitter.split(run, Part("word", _PACKED_LANES, "vec"), Part("value", packed, "unr"))
+    splitter.kernel = moves.nested(splitter.kernel, [*parts["value"], *parts["word"]])
+
+
+def _values_per_word(kernel: Kernel, nest: LoopNest, iname: str) -> int:
+    """How many neighbouring iterations decode one element, as with `w[k//2]`."""
+    divisors = [
+        node.denominator
+        for use in elements(kernel, nest.statements)
+        if (axis := nest.unit_axis(use.array)) is not None and axis < len(use.index)
+        for node in walk(use.index[axis])
+        if isinstance(node, p.FloorDiv) and node.numerator == p.Variable(iname)
+    ]
+    return min((n for n in divisors if is_integer(n) and n <= _MOST_PACKED), default=1)
+
+
+def _in_registers(
+    kernel: Kernel, target: Target, nest: LoopNest, group_size: int, per_item: int
+) -> Kernel | None:
+    """Several passes over a row that fits the group's registers, so that it is read only once."""
+    shared = _shared_loops(nest)
+    longest = max(total_trips(nest, [iname]) for iname in shared)
+    most = min(_WIDEST_ROW_GROUP, target.max_group_size)
+    is_flat = all(_path(nest, i) == [i] and i in nest.innermost for i in shared)
+    if (
+        len(shared) < 2
+        or not is_flat
+        or longest > most * MOST_HELD
+        or nest.has_data_dependent_bounds
+    ):
+        return None
+    width = _items_for(nest, shared, group_size, per_item)
+    width = min(max(width, power_of_two(int(longest) // (2 * per_item))), most)
+    lanes = vector_lanes(kernel, target, nest, shared)
+    kernel = reduce(with_assumed_bound, shared, kernel)
+    nest = nest.found_in(kernel)
+    splitter = Splitter(with_rows_copied(kernel, nest, _shared_loops(nest)))
+    nest = nest.found_in(splitter.kernel)
+    _rows_on_groups(splitter, nest, max(group_size // width, 1), GROUP_AXES)
+    parts = Part("step", 0, "unr"), Part("item", width, "l.0"), Part("lane", lanes, "vec")
+    held = row_arrays(splitter.kernel, nest)
+    for iname in _shared_loops(nest):
+        splitter.split(iname, *parts)
+    return reduce(keep_in_registers, held, splitter.applied())
+
+
+def _rows_on_groups(splitter: Splitter, nest: LoopNest, height: int, axes: Sequence[str]) -> None:
+    rows = moves.by_stride(nest, nest.independent)
+    inner = [iname for iname in nest.inames if iname not in rows]
+    last = splitter.split(
+        rows[-1], Part("tile"), Part("item", at_most(height, nest, rows[-1]), "l.1")
+    )
+    outer = splitter.on_groups(nest, [*rows[:-1], *last["tile"]], axes)
+    splitter.kernel = moves.nested(splitter.kernel, [*outer, *last["item"], *inner])
 
 
 def _by_rows(
@@ -188,7 +273,6 @@ def _by_rows(
 ) -> Kernel:
     """Work-items share each row. Rows that need only part of a group share a group."""
     rows, shared = moves.by_stride(nest, nest.independent), _shared_loops(nest)
-    inner = [iname for iname in nest.inames if iname not in rows]
     # The rows of a sparse matrix tend to be short.
     row_items = min(row_items, WARP) if nest.has_data_dependent_bounds else row_items
     width, lanes = (
@@ -197,13 +281,11 @@ def _by_rows(
     )
     height = at_most(group_size // width, nest, rows[-1])
     splitter = Splitter(kernel)
-    last = splitter.split(rows[-1], Part("tile"), Part("item", height, "l.1"))
     groups = total_trips(nest, rows) / height
     is_sliced = _wants_slices(target, nest, shared, groups)
     is_sliced &= all(total_trips(nest, [iname]) >= _LONG_ROW for iname in shared)
     axis = "g.0" if is_sliced else None
-    outer = splitter.on_groups(nest, [*rows[:-1], *last["tile"]], GROUP_AXES[is_sliced:])
-    splitter.kernel = moves.nested(splitter.kernel, [*outer, *last["item"], *inner])
+    _rows_on_groups(splitter, nest, height, GROUP_AXES[is_sliced:])
     for iname in shared:
         _share(splitter, nest, iname, Part("item", width, "l.0"), per_item, lanes, axis)
     return splitter.applied()
