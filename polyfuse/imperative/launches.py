@@ -56,7 +56,7 @@ from polyfuse.runtime.backend import Device
 from polyfuse.runtime.host.device import HostDevice
 from polyfuse.runtime.memory import MAX_KEPT_BYTES
 from polyfuse.runtime.variants import Scheduler, Variant
-from polyfuse.transform import reschedule, tile_contraction
+from polyfuse.transform import reschedule, tile_contraction, use_instruction
 
 _LEAST_PRODUCT_WORK = 1 << 20
 _LEAST_PRODUCT_NEST_WORK = 1 << 25
@@ -115,9 +115,8 @@ class LaunchedKernel:
             return
         steps = {step.transform for step in variant.kernel.steps}
         is_tuned = any(note.startswith("Tuned:") for note in variant.kernel.notes)
-        if not (self._is_wanted or is_tuned) and steps.isdisjoint(
-            [tile_contraction.__name__, reschedule.__name__]
-        ):
+        tilings = (each.__name__ for each in (tile_contraction, reschedule, use_instruction))
+        if not (self._is_wanted or is_tuned) and steps.isdisjoint(tilings):
             self.refusal = "no rule tiles it"
         else:
             self.variant = variant

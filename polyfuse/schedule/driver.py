@@ -33,6 +33,7 @@ DEFAULT_RULES: tuple[ScheduleRule, ...] = (
     stencils.Convolution(),
     polyhedral.Distribution(),
     contraction.SmallContraction(),
+    contraction.ByteDots(),
     contraction.TiledContraction(),
     contraction.MatrixVector(),
     cpu.Transpose(),

@@ -1,5 +1,6 @@
 """The CPU rules for contractions: matrix products and their kin, and matrix-vector nests."""
 
+from polyfuse.schedule.cpu.contraction.byte_dots import ByteDots
 from polyfuse.schedule.cpu.contraction.column_reduction import ColumnTotals
 from polyfuse.schedule.cpu.contraction.decoded_vector import DecodedMatrixVector
 from polyfuse.schedule.cpu.contraction.joined import JoinedContraction
@@ -10,6 +11,7 @@ from polyfuse.schedule.cpu.contraction.tile_shapes import panel_layouts, registe
 from polyfuse.schedule.cpu.contraction.tiled import TiledContraction
 
 __all__ = [
+    "ByteDots",
     "ColumnTotals",
     "DecodedMatrixVector",
     "DeepContraction",
