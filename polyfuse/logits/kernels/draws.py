@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from polyfuse.logits.kernels import filters, philox
 from polyfuse.logits.kernels.passes import Row
+from polyfuse.logits.kernels.spec import RUN
 
 
 def sample(row: Row) -> str:
@@ -54,7 +55,7 @@ def _draw(row: Row, attempt: str) -> str:
     stream = "0" if row.spec.has_row_seeds else "i"
     return f"""
         {philox.random_words("seed[i]", (stream, attempt, "0", "0"))}
-        {_choose(row, "chosen", "masses", "walk", "summary", "word0")}
+        {_choose(row, "chosen", "masses", "summary", "word0")}
         for slot
             weights[slot] = 0
         end
@@ -62,28 +63,39 @@ def _draw(row: Row, attempt: str) -> str:
             {load}
             weights[member] = {row.weight(value)} if {value} > bar else 0
         end
-        {_choose(row, "offset", "weights", "step", "slot", "word1")}
+        {_choose(row, "offset", "weights", "slot", "word1")}
         <int32> candidate = {length}*chosen + offset if running > 0 else -1
     """
 
 
-def _choose(row: Row, choice: str, weights: str, scan: str, loop: str, word: str) -> str:
+def _choose(row: Row, choice: str, weights: str, loop: str, word: str) -> str:
     """The first place at which the running sum exceeds a random share of the whole.
 
-    The sum rises there, so whatever the rounding, the choice has a positive weight.
+    The sum rises there, so whatever the rounding, the choice has a positive weight. Short
+    runs are added up apart, so that a GPU's work-items can share them, and then linked.
     """
-    share = philox.uniform(word)
+    run, step, link = (f"{weights}_{role}" for role in ("run", "step", "link"))
+    share, part, before = philox.uniform(word), row.fresh("part"), row.fresh("before")
     if row.spec.has_temperature:
         share = f"(0 if is_greedy else {share})"
     return f"""
+        for {run}
+            <float32> {part} = 0
+            for {step}
+                {part} = {part} + {weights}[{RUN}*{run} + {step}]
+                {weights}[{RUN}*{run} + {step}] = {part}
+            end
+            starts[{run}] = {part}
+        end
         <float32> running = 0
-        for {scan}
-            running = running + {weights}[{scan}]
-            {weights}[{scan}] = running
+        for {link}
+            <float32> {before} = running
+            running = running + starts[{link}]
+            starts[{link}] = {before}
         end
         <float32> target = {share} * running
         <int32> {choice} = 0
         for {loop}
-            {choice} = {choice} + (1 if {weights}[{loop}] <= target else 0)
+            {choice} = {choice} + (1 if starts[{loop}//{RUN}] + {weights}[{loop}] <= target else 0)
         end
     """

@@ -17,6 +17,19 @@ _MAX_HALVINGS = 288
 """Two float32 numbers are less than 2**129 apart, and at least 2**-149."""
 _MAX_ATTEMPTS = 128
 """A rejection discards half of the candidates on average, so this many have odds below 1e-40."""
+RUN = 33
+"""How many weights one scan adds up. With an odd number, neighbouring scans use different banks."""
+
+
+def _scan_domains(array: str, exists: str) -> list[str]:
+    """The loops over the runs of an array, over each run, and over the runs again."""
+    run, step, link = (f"{array}_{role}" for role in ("run", "step", "link"))
+    first, each, linked = (f"({RUN}*{run})", f"({RUN}*{run} + {step})", f"({RUN}*{link})")
+    return [
+        f"{{[{run},{step}]: 0<={run} and {exists.format(first)} and 0<={step}<{RUN} "
+        f"and {exists.format(each)}}}",
+        f"{{[{link}]: 0<={link} and {exists.format(linked)}}}",
+    ]
 
 
 def block_length(vocabulary: int) -> int:
@@ -64,9 +77,9 @@ class RowSpec:
             *domains,
             f"{{[attempt]: 0<=attempt<{_MAX_ATTEMPTS}}}",
             philox.DOMAIN,
-            f"{{[walk]: 0<={length}*walk<m}}",
             f"{{[slot]: 0<=slot<{length}}}",
-            f"{{[step]: 0<=step<{length}}}",
+            *_scan_domains("masses", f"{length}*{{}} < m"),
+            *_scan_domains("weights", f"{{}} < {length}"),
             f"{{[own,member]: own = chosen and 0<={length}*own<m and 0<=member<{length} "
             f"and {length}*own + member < m}}",
             "{[place]: place = candidate and 0<=place<m}",
@@ -87,10 +100,10 @@ class RowSpec:
         if self.writes != "indices":
             result = GlobalArg("y", np.float32, shape="n,m")
             return [*declared, result, per_row("status", np.int32), ...]
-        rows = self._output_rows
+        rows, runs = self._output_rows, -(-max(_MAX_BLOCKS, self.block) // RUN)
         declared += [per_row("indices", np.int32, rows)] * self.has_indices
         declared += [per_row("seed", np.uint64, rows), per_row("y", np.int32, rows)]
-        return [*declared, scratch("weights", self.block), ...]
+        return [*declared, scratch("weights", self.block), scratch("starts", runs), ...]
 
     @property
     def _output_rows(self) -> str:
