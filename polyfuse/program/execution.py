@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from polyfuse.errors import DeviceError, first_line
+from polyfuse.program.batches import Batch, in_batches
 from polyfuse.program.observing import OBSERVER
 from polyfuse.program.steps import LaunchStep, Recording, Run, Step
 from polyfuse.runtime.backend import Device
@@ -82,6 +83,10 @@ class Plan:
         return bool(self.host_arrays) or not self.returns_on_device
 
     @cached_property
+    def _batches(self) -> Sequence[Step | Batch]:
+        return list(in_batches(self.steps))
+
+    @cached_property
     def _publishes(self) -> bool:
         return self.returns_on_device or not self.device.works_in_host_memory
 
@@ -152,10 +157,11 @@ def execute(plan: Plan, arguments: dict[str, Any]) -> None:
         for number, (device, size) in plan.scratch.items():
             buffers[number] = scratch_buffer(device, size, call_waits=waits)
         run = Run(arguments, buffers, events)
-        for step in plan.steps:
-            if observer is None:
-                step.perform(run)
-            else:
+        if observer is None:
+            for batch in plan._batches:
+                batch.perform(run)
+        else:
+            for step in plan.steps:
                 observer.perform(plan, step, run)
         if plan._publishes:
             _publish(plan, run)
