@@ -49,13 +49,11 @@ def from_python(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> K
     if isinstance(driver, str):
         raise TraceError(f"No kernel can be made of {function!r}, because {driver}.")
     # Only the shapes matter, and a kernel takes any layout.
-    args = tuple(map(_dense, args))
-    recording = driver.record(
-        function, args, {name: _dense(x) for name, x in kwargs.items()}, is_for_kernel=True
-    )
+    args, kwargs = tuple(map(_dense, args)), {name: _dense(x) for name, x in kwargs.items()}
+    recording = driver.record(function, args, kwargs, is_for_kernel=True)
     try:
         if not recording.failure:
-            return _kernel(identifier(function.__name__, "kernel"), recording)
+            return written(function, recording)[0]
     except Unsupported as failure:
         failure.line, recording.failure = failure.line or recording.build.line, failure
     raise refusal(recording, "A kernel has only `for` loops and conditions. pf.jit takes the rest.")
@@ -65,7 +63,9 @@ def _dense(value: Any) -> Any:
     return np.empty(value.shape, value.dtype) if isinstance(value, np.ndarray) else value
 
 
-def _kernel(name: str, recording: Recording) -> Kernel:
+def written(function: Any, recording: Recording) -> tuple[Kernel, KernelWriter, list[Buffer]]:
+    """The kernel of a whole function, its writer, and the new arrays that it returns."""
+    name = identifier(function.__name__, "kernel")
     body, build = recording.body, recording.build
     if not body or not isinstance(ending := body.pop(), Exit):
         raise Unsupported("it always raises an exception, or returns on several paths")
@@ -86,7 +86,7 @@ def _kernel(name: str, recording: Recording) -> Kernel:
     writer = KernelWriter(name, body, dependences, names=names, equal=equal, outputs=outputs)
     linear = tuple(x for x in guards if all(len(each) < 2 for each in terms(x)))
     needed = [x for x in guards if x in linear or not Prover().proves(linear, Guarding.NONE, x)]
-    return writer.kernel([x.variable or x.buffer for x in leaves], needed)
+    return writer.kernel([x.variable or x.buffer for x in leaves], needed), writer, outputs
 
 
 def _outputs(recording: Recording) -> list[Buffer]:

@@ -9,10 +9,12 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from polyfuse.errors import CacheMissError, TraceError, warn
+from polyfuse.imperative.device_loops import DeviceLoops
 from polyfuse.imperative.driver import Driver, Drivers, Note
 from polyfuse.imperative.launches import Launching
 from polyfuse.imperative.segments import Segment
 from polyfuse.ir.kernel import Kernel
+from polyfuse.program.compiled import CompiledKernel
 from polyfuse.program.observing import WATCHING
 from polyfuse.runtime import cache
 from polyfuse.runtime.device_arrays import DeviceArray
@@ -39,6 +41,7 @@ class JittedFunction(TracedFunction):
         super().__init__(function, device, schedule)
         self._options = (device, schedule, strict)
         self._drivers = Drivers(Launching(schedule, self._device), strict, self._recompilations)
+        self._device_loops = DeviceLoops(schedule)
         self._has_warned = False
         self._compiles_whole: WeakKeyDictionary[Any, bool] = WeakKeyDictionary()
 
@@ -75,6 +78,19 @@ class JittedFunction(TracedFunction):
         if recording.failure and any(map(bytecode.has_open_loop, guards.codes)):
             return True
         return recording.has_long_loops
+
+    def _run(self, entry: Any, call: Call, same_as: tuple[int, ...]) -> Any:
+        may_be_kernel = not entry.plans and any(map(bytecode.has_loop, entry.guards.codes))
+        if may_be_kernel and (device := self._device_for(call)).target.kind == "gpu":
+            driver, *arguments = self._parts(*call.registers[1:3])
+            if not isinstance(driver, str) and not any(map(is_tensor, call.given)):
+                count = len(self._device_loops.variants)
+                if ran := self._device_loops.run(driver, call, device, *arguments):
+                    self._latest, result = ran
+                    self._calls += 1
+                    self._misses += len(self._device_loops.variants) > count
+                    return result
+        return super()._run(entry, call, same_as)
 
     def _trace(self, entry: Any, key: Any, call: Call, same_as: Any) -> Any:
         if len(entry.plans) >= _MOST_TRACED_SHAPES and self._is_quicker_in_a_segment(entry, call):
@@ -134,11 +150,15 @@ class JittedFunction(TracedFunction):
 
     @property
     def variants(self) -> tuple[Variant, ...]:
+        if isinstance(self._latest, CompiledKernel) and (plan := self._latest.latest_plan):
+            return tuple(plan.variants)
         launched = (each for segment in self._segments for each in segment.kernels)
         return super().variants + tuple(each.variant for each in launched if each.variant)
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:
+        if isinstance(self._latest, CompiledKernel):
+            return (self._latest.kernel,)
         launched = (each for segment in self._segments for each in segment.kernels)
         return super().kernels + tuple(each.kernel for each in launched if each.variant)
 

@@ -29,7 +29,7 @@ from polyfuse.schedule.cpu.contraction.fixed_sizes import Outline, outlines, siz
 from polyfuse.schedule.cpu.contraction.tile_shapes import few_rows_block
 from polyfuse.schedule.driver import DEFAULT_RULES, autoschedule
 from polyfuse.target import Target
-from polyfuse.transform import tile_contraction
+from polyfuse.transform import assume, tile_contraction
 from polyfuse.transform.reductions.register_tiles import ACROSS_DEPTH
 
 _LONG_WORK = 1 << 27
@@ -37,6 +37,9 @@ _LONG_WORK = 1 << 27
 _LEAST_STREAMED = 1 << 22
 _MOST_SPECIALIZATIONS = 32
 """Of one kernel: enough for the layers of a network, but not for sizes that keep changing."""
+_SIZE_CLASSES = (16, 64, 128, 256, 1024, 4096, 16384)
+_LEAST_CLASSED_WORK = 1 << 17
+"""With less, any schedule takes a GPU about as long as a launch does."""
 
 
 def schedule_call(kernel: Kernel, signature: Signature, target: Target) -> Kernel:
@@ -63,7 +66,8 @@ def _widest(kernel: Kernel) -> Any:
 class AutomaticVariants(Variants):
     """One schedule serves all sizes, but for some products.
 
-    Those are the very deep ones, those with few rows, and those of `sizes_to_fix`.
+    Those are the very deep ones, those with few rows, and those of `sizes_to_fix`. On a GPU,
+    kernels with reductions have one for each class of sizes.
     """
 
     def __init__(self, kernel: Kernel, schedule: Scheduler = schedule_call) -> None:
@@ -71,6 +75,7 @@ class AutomaticVariants(Variants):
         self._deep = Variants(kernel, _schedule_deep_call)
         self._few_rows = Variants(kernel, _schedule_few_rows)
         self._specializations: set[str] = set()
+        self._classes: dict[str, Variants] = {}
 
     @cached_property
     def _outlines(self) -> list[Outline]:
@@ -110,7 +115,9 @@ class AutomaticVariants(Variants):
         return signature
 
     def for_call(self, signature: Signature, sizes: Mapping[str, int], device: Device) -> Variants:
-        if device.target.kind != "cpu" or signature.sizes:
+        if device.target.kind != "cpu":
+            return self._for_class(signature, sizes, device)
+        if signature.sizes:
             return self
         entry = self._entry(signature, device)
         launches = [item for item in entry.generated.schedule if isinstance(item, Launch)]
@@ -126,6 +133,34 @@ class AutomaticVariants(Variants):
             with suppress(CacheMissError):
                 chosen.code(signature, device)
                 return chosen
+        return self
+
+    @cached_property
+    def _classed_sizes(self) -> list[str]:
+        def find() -> list[str]:
+            nest = self.kernel.nest
+            shapes = [nest.arrays[name].shape for name in nest.arrays.keys() - nest.temporaries]
+            has_totals = any(statement.accumulation for statement in nest.statements)
+            return sorted(free_names(shapes)) if has_totals else []
+
+        is_automatic = self._schedule is schedule_call
+        return remembered(self.kernel, "classed sizes", find) if is_automatic else []
+
+    def _for_class(
+        self, signature: Signature, sizes: Mapping[str, int], device: Device
+    ) -> Variants:
+        """Bounds tell the rules whether a row fits in registers, and whether to split a sum."""
+        own = {name: sizes[name] for name in self._classed_sizes if name in sizes}
+        limits = {x: next((c for c in _SIZE_CLASSES if c >= n), 0) for x, n in own.items()}
+        bounds = " and ".join(f"{name} <= {limit}" for name, limit in limits.items() if limit)
+        if not bounds or math.prod(own.values()) < _LEAST_CLASSED_WORK:
+            return self
+        if bounds not in self._classes and len(self._classes) < _MOST_SPECIALIZATIONS:
+            self._classes[bounds] = Variants(assume(self.kernel, bounds), schedule_call)
+        if bounds in self._classes:
+            with suppress(CacheMissError):
+                self._classes[bounds].code(signature, device)
+                return self._classes[bounds]
         return self
 
     def _has_few_rows(self, tiling: Step, sizes: Mapping[str, int], target: Target) -> bool:
