@@ -428,6 +428,19 @@ _RECURSIVE_FILTER = Code(
     lambda rng, size: {name: rng.random((size // 48_000, 3000)) for name in "xy"},
 )
 
+
+def running_sum(x: Any, y: Any) -> None:
+    for i in range(1, len(x)):
+        y[i] = y[i - 1] + x[i]
+
+
+_RUNNING_SUM = Code(
+    running_sum,
+    "{[i]: 1<=i<n}",
+    "y[i] = y[i-1] + x[i]",
+    lambda rng, size: {name: rng.random(size // 16) for name in "xy"},
+)
+
 CODES = {
     "spectral elements": _SPECTRAL_ELEMENTS,
     "conjugate gradients": _CONJUGATE_GRADIENTS,
@@ -439,4 +452,5 @@ CODES = {
     "time warping": _TIME_WARPING,
     "tridiagonal solves": _TRIDIAGONAL,
     "recursive filter": _RECURSIVE_FILTER,
+    "running sum": _RUNNING_SUM,
 }

@@ -22,6 +22,14 @@ from benchmarks.workload import OWN, Check, NoParallelLoop, Workload
 _MEAN, _LEAST = 1.3, 0.85
 _MEBIBYTES = (6, 320)
 _FORMS = ("kernel", "Python loops")
+_KERNELS: dict[str, Callable[..., Any]] = {
+    "kernel": pf.jit,
+    "as written": pf.compile,
+    "unchecked": partial(pf.jit, check_bounds=False),
+}
+_OWN_BASELINES = {"as written": 1.0, "unchecked": 0.91}
+"""A schedule is no slower than the written loops, and checks add at most a tenth."""
+_INDIRECT = ("conjugate gradients", "Lennard-Jones", "assembly", "histogram")
 _TOLERANCE, _SAMPLE = 1e-9, 100_000
 
 
@@ -39,8 +47,8 @@ def _with_numba(code: Code, is_parallel: bool) -> Callable[..., Any]:
 
 
 def _prepared(code: Code, implementation: str, *values: Any) -> Callable[[], Any]:
-    if implementation == "kernel":
-        kernel = pf.jit(pf.make_kernel(code.domains, code.instructions))
+    if implementation in _KERNELS:
+        kernel = _KERNELS[implementation](pf.make_kernel(code.domains, code.instructions))
         call = partial(kernel, **dict(zip(code.loops.__code__.co_varnames, values)))
     elif implementation == "Python loops":
         call = partial(pf.jit(code.loops, strict=True), *values)
@@ -78,6 +86,8 @@ def workloads(options: Options) -> Iterator[Workload]:
         for size in _MEBIBYTES[:1] if options.quick else _MEBIBYTES:
             for name, code in CODES.items():
                 peers = ["Numba", "parallel Numba", *["SciPy"] * bool(code.with_scipy)]
+                if form == "kernel":
+                    peers += ["as written", *["unchecked"] * (name in _INDIRECT)]
                 yield Workload(
                     f"{name}, {size} MiB, {form}",
                     partial(_arguments, code, size),
@@ -90,14 +100,15 @@ def workloads(options: Options) -> Iterator[Workload]:
 
 
 def rows(options: Options) -> Iterator[Row]:
-    measurements = []
+    measurements, peers = [], ("Numba", "parallel Numba", "SciPy")
     for each in measure(workloads, replace(options, opencl=False)):
         measurements.append(each)
-        yield each.row(_LEAST)
+        yield each.row(_LEAST, [peer for peer in peers if peer in each.workload.peers])
     for form in _FORMS:
         own = [each for each in measurements if each.workload.name.endswith(form)]
-        title, peers = (
-            f"Applications as {form.replace('kernel', 'kernels')}",
-            "the fastest of Numba and SciPy",
-        )
-        yield mean_row(title, own, _MEAN, baseline=peers, least=_LEAST)
+        title = f"Applications as {form.replace('kernel', 'kernels')}"
+        baseline = "the fastest of Numba and SciPy"
+        row = mean_row(title, own, _MEAN, peers, baseline=baseline, least=_LEAST)
+        yield replace(row, details=row.details | {"is_headline": True})
+    for name, least in _OWN_BASELINES.items():
+        yield mean_row("The same kernels", measurements, None, [name], baseline=name, least=least)

@@ -20,12 +20,13 @@ from polyfuse.analysis.types.inference import (
 )
 from polyfuse.errors import PolyfuseError
 from polyfuse.ir import regions
+from polyfuse.ir.conversions import as_index
 from polyfuse.ir.dtypes import is_inexact
-from polyfuse.ir.expressions import Expr, identical, is_integer, name_of
+from polyfuse.ir.expressions import Expr, identical, is_integer, name_of, rewrite
 from polyfuse.ir.nest import Nest
 from polyfuse.ir.references import Reference, references
 from polyfuse.ir.regions import IN, OUT, Region
-from polyfuse.ir.statements import Statement
+from polyfuse.ir.statements import Statement, split_conditions
 from polyfuse.ir.type_tags import CallTypes
 
 Relation: TypeAlias = Any
@@ -99,11 +100,14 @@ class Model:
                     affine = False
                 else:
                     graph = graph.intersect(value.eq_set(regions.to_affine(p.Variable(name))))
-            graph = regions.only(graph, self.nest.sizes.union(loops, names))
-            relation = isl.Map.from_range(regions.over(graph, [*loops, *names]))
             # The region is kept so that its id stays its own.
-            self._functions[key] = (region, relation.move_dims(IN, 0, OUT, 0, len(loops)), affine)
+            self._functions[key] = (region, self._relation(graph, loops, names), affine)
         return self._functions[key][1:]
+
+    def _relation(self, graph: Region, loops: Sequence[str], names: Sequence[str]) -> Relation:
+        graph = regions.only(graph, self.nest.sizes.union(loops, names))
+        relation = isl.Map.from_range(regions.over(graph, [*loops, *names]))
+        return relation.move_dims(IN, 0, OUT, 0, len(loops))
 
     def accesses(self, statement: Statement) -> list[Access]:
         """The statement's reads, and then its write."""
@@ -163,6 +167,8 @@ class Model:
         if identical(reference.node, statement.target):
             index = tuple(self._unwrapped(each, region) for each in index)
         relation, affine = self._function(statement.loops, region, index)
+        if not affine and (is_old_value or reference.is_write) and statement.guards:
+            relation = relation.intersect(self._allowed_by_guards(statement, region, index))
         is_update = is_old_value or (reference.is_write and self._is_reassociable(statement))
         accumulation = statement.accumulation if is_update else None
         return Access(
@@ -175,6 +181,14 @@ class Model:
             reference.certain,
             accumulation.operation.name if accumulation else None,
         )
+
+    def _allowed_by_guards(self, statement: Statement, region: Region, index: Any) -> Relation:
+        """Conditions on the very index, as computed in a subscript, narrow one from data."""
+        names = [f"'{axis}" for axis in range(len(index))]
+        places = {as_index(each): p.Variable(name) for each, name in zip(index, names)}
+        guards = (rewrite(guard, places.get) for guard in statement.guards)
+        graph, _ = split_conditions(guards, region, self.nest.integers.union(names))
+        return self._relation(graph, statement.loops, names)
 
     def _unwrapped(self, index: Expr, region: Region) -> Expr:
         """`(i + 1) % n` by cases, if it wraps around at most once, so that stores can differ."""

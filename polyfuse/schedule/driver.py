@@ -14,8 +14,8 @@ from polyfuse.errors import LimitError, TransformError, first_line
 from polyfuse.ir import limits
 from polyfuse.ir.kernel import Kernel
 from polyfuse.loopy_io.from_loopy import as_kernel
-from polyfuse.schedule import gpu, moves, polyhedral
-from polyfuse.schedule.cpu import contraction, outer_loops, stencils
+from polyfuse.schedule import cost, gpu, moves, polyhedral
+from polyfuse.schedule.cpu import contraction, outer_loops, scans, stencils
 from polyfuse.schedule.cpu import rules as cpu
 from polyfuse.schedule.cpu.named_indices import NamedIndices
 from polyfuse.schedule.cpu.scatter import Scatter
@@ -26,6 +26,7 @@ from polyfuse.transform.core import always_checked
 
 DEFAULT_RULES: tuple[ScheduleRule, ...] = (
     NamedIndices(),
+    scans.PrefixSums(),
     outer_loops.Elements(),
     Scatter(),
     contraction.DecodedMatrixVector(),
@@ -42,13 +43,32 @@ DEFAULT_RULES: tuple[ScheduleRule, ...] = (
     cpu.Elementwise(),
     polyhedral.Polyhedral(),
     contraction.ColumnTotals(),
+    cpu.ColumnPasses(),
     cpu.RowReduction(),
+    cpu.LongRows(),
     cpu.ColumnReduction(),
     cpu.FullReduction(),
+    outer_loops.AcrossElements(),
+    scans.Scan(),
     outer_loops.Iteration(),
     cpu.CPUFallback(),
     *gpu.RULES,
 )
+_ESTIMATED = (
+    outer_loops.Elements,
+    outer_loops.AcrossElements,
+    cpu.Elementwise,
+    cpu.RowReduction,
+    cpu.LongRows,
+    cpu.ColumnReduction,
+    cpu.FullReduction,
+    scans.Scan,
+    outer_loops.Iteration,
+    cpu.CPUFallback,
+)
+"""The rules that the cost model can judge. The others gain from the caches, which it ignores."""
+_CLEAR_GAIN = 1.7
+_AS_WRITTEN = "the written loops"
 
 
 def autoschedule(
@@ -61,6 +81,7 @@ def autoschedule(
     """`pf.autoschedule`, for a `Target` or the name of a typical one. It opens no device."""
     kernel = with_loopy_arithmetic(as_kernel(kernel))
     target = NAMED_TARGETS[target] if isinstance(target, str) else target
+    compares = rules is None and target.kind == "cpu"
     rules = DEFAULT_RULES if rules is None else rules
     is_list = isinstance(rules, Iterable) and not isinstance(rules, str)
     candidates = [_as_rule(rule) for rule in (rules if is_list else [rules])]
@@ -80,7 +101,10 @@ def autoschedule(
             notes.append(f"{heading} left alone, as they have tags")
             continue
         others = {statement.id for statement in kernel.nest.statements} - _ids(nest)
-        kernel, lines = _schedule_nest(kernel, target, nest, available, whole_kernel_results)
+        before = kernel
+        kernel, rule, lines = _schedule_nest(kernel, target, nest, available, whole_kernel_results)
+        if compares and isinstance(rule, _ESTIMATED):
+            kernel, lines = _cheapest(before, target, nest, {rule: kernel}, lines)
         notes.append("\n  ".join([heading, *lines]))
         waiting |= _split_off(kernel, nest, others)
     if skipped := [rule.name for rule in candidates if rule not in available]:
@@ -94,8 +118,8 @@ def _schedule_nest(
     nest: LoopNest,
     rules: Sequence[ScheduleRule],
     whole_kernel_results: dict[int, str],
-) -> tuple[Kernel, list[str]]:
-    """The kernel after the first rule that applies, with a line on it and on each before it."""
+) -> tuple[Kernel, ScheduleRule | None, list[str]]:
+    """The result of the first rule that applies, that rule, and a line on each one tried."""
     lines = []
     for rule in rules:
         result = whole_kernel_results.get(id(rule)) or _attempt(rule, kernel, target, nest)
@@ -107,11 +131,37 @@ def _schedule_nest(
         elif takes_nest(rule.apply) or _changes(nest, kernel, result):
             remarks = [f"  {note}" for note in result.notes[len(kernel.notes) :]]
             result = result.with_history(result.steps, kernel.notes)
-            return result, [f"{rule!r} applied", *remarks, *lines]
+            return result, rule, [f"{rule!r} applied", *remarks, *lines]
         else:
             lines.append(f"{rule!r} applied, to other loops")
             kernel, nest = result, nest.found_in(result)
-    return kernel, ["left as written", *lines]
+    return kernel, None, ["left as written", *lines]
+
+
+def _cheapest(
+    kernel: Kernel,
+    target: Target,
+    nest: LoopNest,
+    results: dict[ScheduleRule, Kernel],
+    lines: list[str],
+) -> tuple[Kernel, list[str]]:
+    """The first rule's result, unless a later one's or the written loops are clearly cheaper."""
+    (first,) = results
+    for rule in DEFAULT_RULES[DEFAULT_RULES.index(first) + 1 :]:
+        is_rival = isinstance(rule, _ESTIMATED) and not isinstance(rule, cpu.CPUFallback)
+        if is_rival and isinstance(result := _attempt(rule, kernel, target, nest), Kernel):
+            results[rule] = result
+    others = {statement.id for statement in kernel.nest.statements} - _ids(nest)
+    candidates = {repr(rule): result for rule, result in results.items()} | {_AS_WRITTEN: kernel}
+    sizes, costs = cost.typical_sizes(kernel, nest), {}
+    for name, result in candidates.items():
+        costs[name] = cost.cycles(result, target, _parts(result, others, nest), sizes)
+    best = min(costs, key=costs.__getitem__)
+    if _CLEAR_GAIN * costs[best] < costs[repr(first)]:
+        lines = ["left as written" if best == _AS_WRITTEN else f"{best} applied", *lines[1:]]
+    else:
+        best = repr(first)
+    return candidates[best], [lines[0], f"  {cost.comparison(costs, sizes)}", *lines[1:]]
 
 
 def _attempt(rule: ScheduleRule, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
@@ -144,9 +194,17 @@ def _ids(nest: LoopNest) -> set[str]:
 
 def _split_off(kernel: Kernel, nest: LoopNest, others: set[str]) -> set[str]:
     """The statements of a nest that a rule has left in smaller nests without tags."""
-    parts = [part for part in LoopNest.all(kernel) if others.isdisjoint(_ids(part))]
-    smaller = (part for part in parts if len(part.statements) < len(nest.statements))
+    smaller = (
+        part
+        for part in _parts(kernel, others, nest)
+        if len(part.statements) < len(nest.statements) or len(part.inames) < len(nest.inames)
+    )
     return {name for part in smaller if not part.is_tagged for name in _ids(part)}
+
+
+def _parts(kernel: Kernel, others: set[str], nest: LoopNest) -> list[LoopNest]:
+    """What a rule has made of a nest. `others` are the statements that were outside it."""
+    return [part for part in LoopNest.all(kernel, nest.layouts) if others.isdisjoint(_ids(part))]
 
 
 def _changes(nest: LoopNest, before: Kernel, after: Kernel) -> bool:

@@ -57,7 +57,7 @@ class LoopNest:
 
     _kernel: Kernel
     _roots: tuple[Loop, ...]
-    _layouts: Mapping[str, Strided] = field(default_factory=dict)
+    layouts: Mapping[str, Strided] = field(default_factory=dict)
 
     @staticmethod
     def all(kernel: Kernel, layouts: Mapping[str, Strided] | None = None) -> list[LoopNest]:
@@ -93,16 +93,16 @@ class LoopNest:
             paths[s] for s in kernel.nest.statements if s.id in ids or s.loops[depth:][:1] in heads
         )
         roots = dict.fromkeys(loop for path in own for loop in path[depth : depth + 1])
-        return LoopNest(kernel, tuple(roots), self._layouts)
+        return LoopNest(kernel, tuple(roots), self.layouts)
 
     def parts(self) -> list[LoopNest]:
         """Its separate nests, after a transform has distributed its outermost loop."""
-        return LoopNest._among(self._kernel, self._roots, self._layouts)
+        return LoopNest._among(self._kernel, self._roots, self.layouts)
 
     def inner_nests(self) -> list[LoopNest]:
         """The nests inside its outermost loop, each as it is in one iteration of that loop."""
         nodes = (node for root in self._roots for node in root.body)
-        return LoopNest._among(self._kernel, nodes, self._layouts)
+        return LoopNest._among(self._kernel, nodes, self.layouts)
 
     @cached_property
     def enclosing(self) -> tuple[str, ...]:
@@ -265,8 +265,8 @@ class LoopNest:
 
     def unit_axis(self, name: str) -> int | None:
         """The axis along which an array's elements are neighbours, if it has one."""
-        if name in self._layouts:
-            return self._layouts[name].unit_axis
+        if name in self.layouts:
+            return self.layouts[name].unit_axis
         array = self._kernel.nest.arrays[name]
         strides = [getattr(tag, "stride", None) for tag in array.dim_tags or ()]
         units = [axis for axis, stride in enumerate(strides) if stride == 1]
@@ -274,7 +274,7 @@ class LoopNest:
 
     def known_strides(self, name: str) -> tuple[int, ...] | None:
         """Those of a view, if they are compiled in."""
-        return self._layouts[name].strides if name in self._layouts else None
+        return self.layouts[name].strides if name in self.layouts else None
 
     def runs_along(self, element: Expr, iname: str) -> bool:
         """Whether a step of the loop moves to the next element in memory."""

@@ -37,8 +37,10 @@ from polyfuse.transform.memory.tiles import keep_in_registers, multi_buffer, sta
 from polyfuse.transform.parameters import add_and_infer_dtypes, add_dtypes, assume, fix_parameters
 from polyfuse.transform.recipes import recipe
 from polyfuse.transform.reductions.chains import fuse_reductions
+from polyfuse.transform.reductions.ownership import partition_scatter
 from polyfuse.transform.reductions.partial_accumulators import partial_totals
 from polyfuse.transform.reductions.register_tiles import tile_contraction
+from polyfuse.transform.reductions.scans import privatize_scan, realize_scan
 from polyfuse.transform.reductions.scatter import privatize_scatter
 from polyfuse.transform.reductions.splitting import (
     realize_reduction,
@@ -74,11 +76,14 @@ __all__ = [
     "multi_buffer",
     "pack_input",
     "partial_totals",
+    "partition_scatter",
     "precompute",
     "prioritize_loops",
+    "privatize_scan",
     "privatize_scatter",
     "privatize_temporaries_with_inames",
     "realize_reduction",
+    "realize_scan",
     "recipe",
     "rename_iname",
     "replay",

@@ -169,3 +169,43 @@ def test_a_scatter_through_lists_of_any_length():
 def test_a_periodic_array_has_the_length_of_its_other_accesses():
     kernel = pf.jit(pf.make_kernel("{[i]: 0<=i<n}", "y[i] = x[(i+1) % n] - x[i]"))
     assert list(kernel(x=np.array([1.0, 4, 9]))) == [3, 5, -8]
+
+
+def test_a_large_target_is_shared_among_owners_in_the_written_order():
+    kernel = kernel_of("assembly")
+    scheduled = pf.autoschedule(kernel, CORES)
+    assert "partition_scatter" in str(scheduled.steps)
+    rng = np.random.default_rng(0)
+    cells, nodes = rng.integers(0, 9000, (3000, 4)) * 7, 63_000
+    arguments = {"cells": cells, "K": rng.random((3000, 4, 4)), "u": rng.random(nodes)}
+    expected = pf.compile(kernel)(**arguments, out=np.ones(nodes))
+    assert (pf.compile(scheduled)(**arguments, out=np.ones(nodes)) == expected).all()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("for i\n h[ix[i]] += 1\n y[i] += 1\n end", "each owner would do again"),
+        ("for i\n if i == 0\n <> t = 0\n end\n t = t + 1\n h[ix[i]] += t\n end", "may carry 't'"),
+        ("h[ix[i]] = i", "only accumulates"),
+    ],
+)
+def test_owners_repeat_only_what_they_keep_to_themselves(text, message):
+    with pytest.raises(pf.TransformError, match=message):
+        pf.partition_scatter(pf.make_kernel("{[i]: 0<=i<n}", text), "i", 2)
+
+
+def test_owners_check_every_index():
+    kernel = pf.make_kernel("{[i]: 0<=i<n}", "h[ix[i] - 1] += 1")
+    owned = pf.compile(pf.tag_inames(pf.partition_scatter(kernel, "i", 3, 2), "i_owner:g.0"))
+    assert list(owned(h=np.zeros(9), ix=np.arange(18, dtype="u1") % 9 + 1)) == [2] * 9
+    for bad in (0, 10, 255):
+        with pytest.raises(pf.ArgumentError, match="out of bounds"):
+            owned(h=np.zeros(9), ix=np.array([1, bad], "u1"))
+
+
+def test_the_copies_of_a_temporary_keep_its_type():
+    text = "<> h[b] = 0\n h[ix[c,i]] += 1\n y[a] = h[a]"
+    kernel = pf.make_kernel("{[b,c,i,a]: 0<=a,b<3 and 0<=c<2 and 0<=i<n}", text)
+    found = pf.compile(pf.privatize_scatter(kernel, "c"))(ix=np.array([[0, 2], [2, 2]]))
+    assert list(found) == [1, 0, 3] and found.dtype.kind == "i"

@@ -12,6 +12,7 @@ from pytools import UniqueNameGenerator
 
 from polyfuse.adapter import NumpyType, TemporaryVariable
 from polyfuse.ir import regions, tags
+from polyfuse.ir.conversions import as_index
 from polyfuse.ir.expressions import (
     Expr,
     add,
@@ -21,6 +22,7 @@ from polyfuse.ir.expressions import (
     indices,
     is_integer,
     multiply,
+    rewrite,
 )
 from polyfuse.ir.nest import Loop, Nest, loops_in
 from polyfuse.ir.parallel.hardware import axes_of, reach, whole_extent
@@ -84,13 +86,24 @@ def _commutes(other: Statement, update: Statement) -> bool:
     )
 
 
+def _owns(iname: str, update: Statement) -> bool:
+    """Whether a condition gives each element to one iteration, as after `partition_scatter`."""
+    known = dict.fromkeys(map(as_index, indices(update.target)), 0)
+    return any(
+        isinstance(guard, p.Comparison)
+        and (guard.operator, guard.right) == ("==", p.Variable(iname))
+        and not free_names(rewrite(guard.left, known.get))
+        for guard in update.guards
+    )
+
+
 def _carrying_depth(nest: Nest, update: Statement) -> int | None:
     """The depth of the outermost hardware loop whose iterations accumulate into one element."""
     if update.atomic or update.accumulation is None:
         return None
     subscripts = free_names(indices(update.target))
     for depth, iname in enumerate(update.loops):
-        if iname in subscripts or not tags.is_hardware(nest.tags[iname]):
+        if iname in subscripts or not tags.is_hardware(nest.tags[iname]) or _owns(iname, update):
             continue
         loop, picks = nest.paths[update][depth], _picks_target(nest, update)
         if iname in picks or not picks.isdisjoint(_written_in(loop)):

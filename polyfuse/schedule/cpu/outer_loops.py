@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import pairwise
@@ -25,6 +26,8 @@ _MOST_POINTS = 32
 """Along an axis of an element. Longer loops repay the tiles of a matrix product."""
 _TENSOR_DEPTH, _MOST_ORDERS = 4, 2
 """So many nested loops, with so few lengths among them, can't be long."""
+_MOST_UNROLLED = 128
+_ELEMENTS_PER_GROUP = 256
 
 
 class Elements(NestRule, CPUScheduleRule):
@@ -43,6 +46,27 @@ class Elements(NestRule, CPUScheduleRule):
         kernel = moves.tagged(kernel, {outer: "g.0"})
         lanes = [iname for part in nest.inner_nests() for iname in vector_loops(part)]
         return moves.tagged_where_legal(kernel, dict.fromkeys(lanes, "vec"), target)
+
+
+class AcrossElements(NestRule, CPUScheduleRule):
+    """A parallel loop around loops too short for vectors: a lane for each of its iterations."""
+
+    def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
+        outer, *inner = nest.inames
+        if not inner or not all(map(nest.is_fixed, inner)):
+            return "it has no inner loops, or their lengths are not constant"
+        lengths = {iname: nest.trips(iname) or 0 for iname in inner}
+        copies = sum(math.prod(lengths.get(i, 1) for i in s.loops) for s in nest.statements)
+        if copies > _MOST_UNROLLED:
+            return "its inner loops are too long to unroll"
+        if outer not in nest.common or nest.carries(outer) is not None:
+            return f"the iterations of {outer} depend on each other"
+        if not moves.fills_vectors(nest, outer):
+            return f"loop {outer} makes no vectors"
+        kernel, _, _ = moves.split(
+            kernel, outer, _ELEMENTS_PER_GROUP, outer_tag="g.0", inner_tag="vec"
+        )
+        return moves.tagged(kernel, dict.fromkeys(inner, "unr"))
 
 
 class Iteration(NestRule, CPUScheduleRule):

@@ -14,12 +14,14 @@ from polyfuse.schedule import moves
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import CPUScheduleRule, NestRule
 from polyfuse.target import Target
+from polyfuse.transform import distribute
 
 _FEW_TRIPS = 15
 """A reduction this short would spend its time combining lanes."""
 _MOST_INTERLEAVED = 4
 """The compiler sorts rows this short into lanes by shuffles, which beats a load for each lane."""
 _MOST_UNROLLED = 16
+_ROWS_PER_CORE, _FEW_ROWS = 2, 1024
 
 
 class Transpose(NestRule, CPUScheduleRule):
@@ -91,6 +93,49 @@ class RowReduction(NestRule, CPUScheduleRule):
         ordered = moves.with_values_reused(moves.nested(kernel, [*rows, *inner]), nest.innermost)
         tags = moves.vector_tags(nest.found_in(ordered))
         return moves.tagged(ordered, {**moves.group_tags(rows), **tags})
+
+
+class LongRows(NestRule, CPUScheduleRule):
+    """Reductions along too few rows for the cores: groups take blocks of each pass over a row."""
+
+    parameters: ClassVar = {"block": (16384, 4096, 65536)}
+
+    def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
+        if reason := moves.not_a_reduction_nest(nest):
+            return reason
+        rows, block = nest.independent, self.values["block"]
+        if (_trips(nest, rows) or math.inf) >= _ROWS_PER_CORE * target.cores:
+            return "it may have rows enough for the cores"
+        if len(rows) > 2 or _column_loop(nest):
+            return "its rows have three loops, or don't lie along memory"
+        passes = [iname for iname in nest.inames if iname not in rows]
+        long = [iname for iname in passes if moves.is_long(nest, iname, block)]
+        if not long or not set(long) <= set(nest.innermost):
+            return "its rows are short, or have rows of their own"
+        kernel = moves.nested(kernel, [*rows, *passes])
+        tags = moves.vector_tags(nest.found_in(kernel))
+        tags |= dict(zip(reversed(rows), ("g.1", "g.2")))
+        for iname in long:
+            kernel, blocks, inner = moves.split(kernel, iname, block)
+            tags |= {blocks: "g.0", inner: tags.pop(iname)} if iname in tags else {blocks: "g.0"}
+        return moves.tagged(kernel, tags)
+
+
+class ColumnPasses(NestRule, CPUScheduleRule):
+    """Several reductions down a few long columns: a nest for each, whose rows the cores share."""
+
+    def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
+        if reason := moves.not_a_reduction_nest(nest):
+            return reason
+        column, passes = _column_loop(nest), nest.inner_nests()
+        if nest.independent != (column,) or column != nest.inames[0] or len(passes) < 2:
+            return "it doesn't make several passes down each column"
+        block = ColumnReduction().values["block"]
+        if moves.is_long(nest, column, block * (target.cores - 1)):
+            return "it may have columns enough for the cores"
+        if not all(moves.is_long(nest, part.inames[0], _FEW_ROWS) for part in passes):
+            return "its columns are short"
+        return distribute(kernel, column)
 
 
 class ColumnReduction(NestRule, CPUScheduleRule):

@@ -1,85 +1,130 @@
-"""The rule for histograms and for assembly: each core adds into a copy of its own."""
+"""The rule for histograms and for assembly, whose updates go where data says."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import islpy as isl
 import pymbolic.primitives as p
 from pytools import UniqueNameGenerator
 
 from polyfuse.ir import regions
-from polyfuse.ir.expressions import add, multiply
+from polyfuse.ir.expressions import Expr, add, multiply
 from polyfuse.ir.kernel import Kernel
-from polyfuse.ir.nest import loops_in
-from polyfuse.ir.regions import Region
+from polyfuse.ir.nest import Loop, loops_in
+from polyfuse.ir.regions import NOWHERE, Region
 from polyfuse.schedule import moves
 from polyfuse.schedule.cpu.rules import ColumnReduction
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import CPUScheduleRule, NestRule
 from polyfuse.target import Target
-from polyfuse.transform import chunk_iname, privatize_scatter, reschedule
+from polyfuse.transform import chunk_iname, privatize_scatter, reschedule, separate_temporaries
+from polyfuse.transform.core import speculatively
+from polyfuse.transform.reductions.ownership import partition_scatter, why_not_partitioned
 from polyfuse.transform.reductions.scatter import scattered_arrays
 
 _MOST_COPIES = 16
 _LEAST_WORK = 1 << 15
 _WORK_PER_COPIED_ELEMENT = 3
 _TRIPS_ASSUMED = 8
+_FEWEST_OWNERS = 4
+"""Each owner tests every index. With fewer, that gains nothing unless the terms are costly."""
 
 
 class Scatter(NestRule, CPUScheduleRule):
-    """Sums into elements that data picks: in parallel at the sizes that repay the copies."""
+    """Sums into elements that data picks: copies of a small array, and owners for a large one."""
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
         outer = nest.inames[0]
-        loop = next(each for each in loops_in(kernel.nest.body) if each.iname == outer)
-        if not (names := scattered_arrays(kernel.nest, loop)):
+        if not (names := scattered_arrays(kernel.nest, _loop(kernel, outer))):
             return f"loop {outer} adds to no array at indices from data"
         if nest.carries(outer) != "dependence" or not nest.has_own_range(outer):
             return f"loop {outer} needs no copies, or its range varies"
-        work = max(
+        if target.cores < 2:
+            return "the target has one core"
+        trips = [
             math.prod(nest.trips(iname) or _TRIPS_ASSUMED for iname in statement.loops[1:])
             for statement in nest.statements
-        )
+        ]
         # A mesh has about a node for each element, so the work on an element pays for the copies.
-        copies = min(target.cores, _MOST_COPIES if work == 1 else max(work // 4, 2), _MOST_COPIES)
-        if copies < 2 or (pays := _where_it_pays(kernel, outer, names, work, copies)) is None:
-            return "copies of its arrays would not pay"
+        work, most = sum(trips), _MOST_COPIES if max(trips) == 1 else max(sum(trips) // 4, 2)
+        copies = min(target.cores, most, _MOST_COPIES)
+        elements = add(*(multiply(*kernel.nest.arrays[name].shape) for name in names))
+        copying = multiply(copies * _WORK_PER_COPIED_ELEMENT, elements)
         kernel = moves.with_reductions_realized(kernel, nest)
-        kernel = _in_two_versions(kernel, nest.found_in(kernel), pays)
-        chunked = chunk_iname(kernel, outer, copies)
-        chunk = next(iname for iname in chunked.inames if iname not in kernel.inames)
-        result = moves.tagged(privatize_scatter(chunked, chunk), {chunk: "g.0"})
-        for fold in (x for x in LoopNest.all(result) if x.inames[0] not in chunked.inames):
-            rules = [ColumnReduction(block=4096)]
-            result = moves.by_first_rule(rules, result, target, fold.found_in(result)) or result
+        copied, shared = (_where_it_pays(kernel, outer, work, cost) for cost in (copying, 0))
+        owned = shared.subtract(copied) if _gains_from_owners(kernel, outer, target) else NOWHERE
+        if copied.is_empty() and owned.is_empty():
+            return "copies of its arrays would not pay"
+        cases = {"": copied, "_owned": owned, "_serial": copied.union(owned).complement()}
+        before, cases = kernel, {name: x for name, x in cases.items() if not x.is_empty()}
+        kernel, loops = _in_versions(kernel, nest.found_in(kernel), cases)
+        groups = [iname for iname in kernel.inames if iname == loops.get("only")]
+        if "_owned" in cases:
+            with speculatively():
+                kernel = separate_temporaries(kernel, loops["_owned"])
+            kernel, owner = _new_loop(partition_scatter, kernel, loops["_owned"], target.cores)
+            groups.append(owner)
+        if "" in cases:
+            kernel, chunk = _new_loop(chunk_iname, kernel, loops[""], copies)
+            before, kernel = kernel, privatize_scatter(kernel, chunk)
+            groups.append(chunk)
+        result = moves.tagged(kernel, dict.fromkeys(groups, "g.0"))
+        for fold in LoopNest.all(result) if "" in cases else ():
+            if fold.inames[0] not in before.inames:
+                rules, fold = [ColumnReduction(block=4096)], fold.found_in(result)
+                result = moves.by_first_rule(rules, result, target, fold) or result
         return result
 
 
-def _where_it_pays(
-    kernel: Kernel, outer: str, names: list[str], work: int, copies: int
-) -> Region | None:
+def _loop(kernel: Kernel, iname: str) -> Loop:
+    return next(each for each in loops_in(kernel.nest.body) if each.iname == iname)
+
+
+def _new_loop(step: Callable[..., Kernel], kernel: Kernel, *arguments: Any) -> tuple[Kernel, str]:
+    result = step(kernel, *arguments)
+    return result, next(iname for iname in result.inames if iname not in kernel.inames)
+
+
+def _gains_from_owners(kernel: Kernel, outer: str, target: Target) -> bool:
+    """All that an owner can skip is the updates, and the sums that make their terms."""
+    loop = _loop(kernel, outer)
+    has_sums = any(statement.writes in kernel.nest.accumulators for statement in loop.statements)
+    if any(map(kernel.nest.bound_variables, loop.statements)):
+        return False
+    is_enough = has_sums or target.cores >= _FEWEST_OWNERS
+    return is_enough and why_not_partitioned(kernel.nest, loop) is None
+
+
+def _where_it_pays(kernel: Kernel, outer: str, work: int, cost: Expr) -> Region:
     nest = kernel.nest
     trips = add(nest.bound(outer, upper=True), 1, multiply(-1, nest.bound(outer, upper=False)))
-    elements = add(*(multiply(*nest.arrays[name].shape) for name in names))
-    cost = add(multiply(copies * _WORK_PER_COPIED_ELEMENT, elements), _LEAST_WORK)
-    pays = regions.to_region(p.Comparison(multiply(work, trips), ">=", cost), nest.sizes)
-    return None if pays is None or pays.is_empty() else pays
+    pays = p.Comparison(multiply(work, trips), ">=", add(cost, _LEAST_WORK))
+    region = regions.to_region(pays, nest.sizes)
+    return NOWHERE if region is None else region
 
 
-def _in_two_versions(kernel: Kernel, nest: LoopNest, region: Region) -> Kernel:
-    """The nest runs only in the region, and a copy of it elsewhere."""
-    if region.complement().is_empty():
-        return kernel
+def _in_versions(
+    kernel: Kernel, nest: LoopNest, cases: Mapping[str, Region]
+) -> tuple[Kernel, dict[str, str]]:
+    """A copy of the nest for each region of the sizes, with the outermost loop of each.
+
+    The serial one is inside a loop "only" of one iteration. As a group, that gives it bounds from
+    data of its own, as the groups of the others have.
+    """
+    if len(cases) == 1:
+        return kernel, dict.fromkeys(cases, nest.inames[0])
     fresh = UniqueNameGenerator(set(kernel.entry.all_variable_names()))
-    versions = [({i: i for i in nest.inames}, region)]
-    versions.append(({i: fresh(f"{i}_serial") for i in nest.inames}, region.complement()))
-    schedule = []
-    for names, where in versions:
+    loops, schedule = {"only": fresh("only")}, []
+    for suffix, region in cases.items():
+        names = {iname: fresh(iname + suffix) if suffix else iname for iname in nest.inames}
+        loops[suffix] = names[nest.inames[0]]
+        around = f"{loops['only']} = 0, " * (suffix == "_serial" and nest.has_data_dependent_bounds)
         for statement in nest.statements:
             new = ", ".join(f"{names[iname]} = x{n}" for n, iname in enumerate(statement.loops))
             old = ", ".join(f"x{n}" for n in range(len(statement.loops)))
-            schedule.append(
-                (statement.id, str(isl.Map(f"{{[{old}] -> [{new}]}}").intersect_params(where)))
-            )
-    return reschedule(kernel, schedule)
+            relation = isl.Map(f"{{[{old}] -> [{around}{new}]}}").intersect_params(region)
+            schedule.append((statement.id, str(relation)))
+    return reschedule(kernel, schedule), loops

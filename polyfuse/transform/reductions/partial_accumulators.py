@@ -7,7 +7,6 @@ from typing import Any
 
 import pymbolic.primitives as p
 
-from polyfuse.adapter import TemporaryVariable, auto
 from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.types.assumptions import assume_any_order
 from polyfuse.errors import TransformError
@@ -17,8 +16,8 @@ from polyfuse.ir.expressions import Expr, free_names, indices, name_of
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.listing import show
 from polyfuse.ir.statements import Statement
-from polyfuse.ir.type_tags import TypedLike
 from polyfuse.transform.core import proved, transform
+from polyfuse.transform.reductions.copies import temporary_like
 from polyfuse.transform.reductions.splitting import realized
 from polyfuse.transform.selection import Names, inames_of, matching
 
@@ -83,7 +82,7 @@ def with_partial_totals(kernel: Kernel, summed: Mapping[str, Sequence[str]]) -> 
         assert update.accumulation is not None
         assume_any_order(nest, name_of(target))
         part = p.Variable(draft.fresh_name(f"{name_of(target)}_part"))
-        draft.temporaries[part.name] = _scalar_like(nest.arrays[name_of(target)], part.name)
+        draft.temporaries[part.name] = temporary_like(nest.arrays[name_of(target)], part.name)
         kept = [iname for iname in update.loops if iname not in loops]
         region = regions.without(update.region, loops)
         start = assignment(draft.fresh_id(f"start_{part.name}"), part, target, kept, region)
@@ -104,9 +103,3 @@ def with_partial_totals(kernel: Kernel, summed: Mapping[str, Sequence[str]]) -> 
         for insn in entry.instructions
     ]
     return result.with_entry(entry.copy(instructions=instructions))
-
-
-def _scalar_like(variable: Any, name: str) -> Any:
-    like = frozenset([TypedLike(variable.name)])
-    dtype = None if variable.dtype is auto else variable.dtype
-    return TemporaryVariable(name, dtype, shape=(), tags=like)

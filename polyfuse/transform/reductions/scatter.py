@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import pymbolic.primitives as p
 
-from polyfuse.adapter import TemporaryVariable, auto
 from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.types.assumptions import assume_any_order
 from polyfuse.errors import TransformError
-from polyfuse.ir import regions, tags
+from polyfuse.ir import regions
 from polyfuse.ir.draft import Draft, Item, assignment
 from polyfuse.ir.expressions import Expr, add, element, free_names, indices
 from polyfuse.ir.kernel import Kernel
-from polyfuse.ir.nest import Loop, Nest, loops_in
-from polyfuse.ir.type_tags import TypedLike
+from polyfuse.ir.nest import Loop, Nest
 from polyfuse.transform.core import transform
+from polyfuse.transform.reductions.copies import exact_start, sequential_loop, temporary_like
 from polyfuse.transform.reductions.splitting import realized
 from polyfuse.transform.selection import one_iname
 
@@ -38,7 +37,7 @@ def privatize_scatter(kernel: Kernel, iname: str) -> Kernel:
         for h_copy in range(2):
             h[h_fold] = h[h_fold] + h_copies[h_copy, h_fold]
     """
-    loop = _only_loop(kernel.nest, one_iname(kernel, iname))
+    loop = sequential_loop(kernel.nest, one_iname(kernel, iname))
     if not (names := scattered_arrays(kernel.nest, loop)):
         raise TransformError(
             f"Loop {iname} has no array that it only accumulates into at indices from data, as "
@@ -46,7 +45,7 @@ def privatize_scatter(kernel: Kernel, iname: str) -> Kernel:
         )
     kernel = realized(kernel, {s.instruction for s in loop.statements if s.writes in names})
     for name in names:
-        kernel = _with_copies(kernel, _only_loop(kernel.nest, iname), name)
+        kernel = _with_copies(kernel, sequential_loop(kernel.nest, iname), name)
     return kernel
 
 
@@ -64,14 +63,6 @@ def scattered_arrays(nest: Nest, loop: Loop) -> list[str]:
     return found
 
 
-def _only_loop(nest: Nest, iname: str) -> Loop:
-    loop, *others = (each for each in loops_in(nest.body) if each.iname == iname)
-    around = loop.statements[0].loops
-    if others or any(tags.is_parallel(nest.tags[i]) for i in around[: around.index(iname) + 1]):
-        raise TransformError(f"Loop {iname} must be in one piece, and not yet in a parallel loop.")
-    return loop
-
-
 def _with_copies(kernel: Kernel, loop: Loop, name: str) -> Kernel:
     """It only regroups the terms of each element, so it needs no other proof."""
     nest, draft, own = kernel.nest, Draft(kernel), p.Variable(loop.iname)
@@ -86,12 +77,8 @@ def _with_copies(kernel: Kernel, loop: Loop, name: str) -> Kernel:
     outer = first.loops[: first.loops.index(loop.iname)]
     runs = regions.unite(regions.only(s.region, nest.sizes.union(outer)) for s in updates.values())
     copies = draft.fresh_name(f"{name}_copies")
-    draft.temporaries[copies] = TemporaryVariable(
-        copies,
-        None if array.dtype is auto else array.dtype,
-        (len(span), *(_needed(extent, runs) for extent in array.shape)),
-        tags=frozenset([TypedLike(name)]),
-    )
+    shape = (len(span), *(_needed(extent, runs) for extent in array.shape))
+    draft.temporaries[copies] = temporary_like(array, copies, shape)
 
     def sweep(role: str) -> tuple[list[Expr], regions.Region]:
         index = [p.Variable(draft.fresh_name(f"{name}_{role}")) for _ in array.shape]
@@ -103,8 +90,7 @@ def _with_copies(kernel: Kernel, loop: Loop, name: str) -> Kernel:
     assert first.accumulation is not None
     operation = first.accumulation.operation
     index, region = sweep("clear")
-    # Adding 0.0 would change the sign of a zero that nothing updates.
-    start = -0.0 if operation.name == "sum" else operation.start
+    start = exact_start(nest, name, operation)
     target = element(copies, [add(own, -span.start), *index])
     region = region.intersect(regions.between(span.start, own, span.stop))
     loops = free_names(tuple(index)).union(outer, [loop.iname])

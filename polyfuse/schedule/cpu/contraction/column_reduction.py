@@ -29,6 +29,6 @@ class ColumnTotals(MatrixVector):
             return "its columns don't lie along memory"
         if not moves.is_long(nest, rows, self.values["block"]):
             return "its rows fit into one block"
-        if not moves.fills_vectors(nest, column):
+        if not nest.can_vectorize or not moves.is_long(nest, column, 1):
             return "its columns make no vectors"
         return self._in_blocks(kernel, target, nest, reduced[:-1], rows, [column], has_strips=True)

@@ -1,0 +1,59 @@
+"""The rules for scans."""
+
+from __future__ import annotations
+
+from typing import ClassVar
+
+from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.nest import loops_in
+from polyfuse.schedule import moves
+from polyfuse.schedule.nests import LoopNest
+from polyfuse.schedule.rule import CPUScheduleRule, NestRule
+from polyfuse.target import Target
+from polyfuse.transform.reductions.copies import sequential_loop
+from polyfuse.transform.reductions.scans import (
+    prefix_sums,
+    privatize_scan,
+    realize_scan,
+    recurrences,
+    running_totals,
+)
+
+
+class PrefixSums(NestRule):
+    """A reduction over `j <= i` takes quadratic time as written, and linear time as a scan."""
+
+    def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
+        for loop in loops_in(kernel.nest.body):
+            if loop.iname in nest.inames and prefix_sums(kernel.nest, loop):
+                return realize_scan(kernel, loop.iname)
+        return "no reduction is over a prefix of terms that stay the same"
+
+
+class Scan(NestRule, CPUScheduleRule):
+    """A long loop that carries only running totals: two parallel passes over its blocks."""
+
+    parameters: ClassVar = {"block": (32768, 8192, 131072)}
+
+    def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
+        outer, block = nest.inames[0], self.values["block"]
+        if target.cores < 2 or not moves.is_long(nest, outer, 2 * block):
+            return f"loop {outer} is short, or the target has one core"
+        if recurrences(kernel.nest, sequential_loop(kernel.nest, outer)):
+            kernel = realize_scan(kernel, outer)
+        loop = sequential_loop(kernel.nest, outer)
+        names = running_totals(kernel.nest, loop)
+        updates = [s.accumulation for s in loop.statements if s.writes in names]
+        # The product of a block may overflow where the running product doesn't.
+        if not names or any(each and each.operation.name == "product" for each in updates):
+            return f"loop {outer} has no running sum, maximum or minimum"
+        split, blocks, _ = moves.split(kernel, outer, block)
+        result = privatize_scan(split, blocks)
+        tags = {blocks: "g.0"}
+        for part in LoopNest.all(result):
+            if (first := part.inames[0]) in split.inames:
+                continue
+            # The loop over the blocks' starts is a scan too, which its tag keeps from this rule.
+            is_pass = len(part.inames) > 1
+            tags |= {first: "g.0", **moves.vector_tags(part)} if is_pass else {first: "unr_hint"}
+        return moves.tagged(result, tags)
