@@ -21,6 +21,7 @@ from polyfuse.errors import CacheMissError
 from polyfuse.ir.expressions import free_names
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.steps import Step
+from polyfuse.program import short_sizes
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.layouts import Placement
 from polyfuse.runtime.variants import Scheduler, Variants, remembered
@@ -37,6 +38,7 @@ _LONG_WORK = 1 << 27
 _LEAST_STREAMED = 1 << 22
 _MOST_SPECIALIZATIONS = 32
 """Of one kernel: enough for the layers of a network, but not for sizes that keep changing."""
+_MOST_SHORT_VARIANTS = 4
 _SIZE_CLASSES = (16, 64, 128, 256, 1024, 4096, 16384)
 _LEAST_CLASSED_WORK = 1 << 17
 """With less, any schedule takes a GPU about as long as a launch does."""
@@ -64,10 +66,10 @@ def _widest(kernel: Kernel) -> Any:
 
 
 class AutomaticVariants(Variants):
-    """One schedule serves all sizes, but for some products.
+    """One schedule serves all sizes, but for some products and for `short_sizes`.
 
-    Those are the very deep ones, those with few rows, and those of `sizes_to_fix`. On a GPU,
-    kernels with reductions have one for each class of sizes.
+    The products are the very deep ones, those with few rows, and those of `sizes_to_fix`. On a
+    GPU, kernels with reductions have one for each class of sizes.
     """
 
     def __init__(self, kernel: Kernel, schedule: Scheduler = schedule_call) -> None:
@@ -90,13 +92,14 @@ class AutomaticVariants(Variants):
         placements: Mapping[str, Placement],
         device: Device,
     ) -> Signature:
-        if device.target.kind != "cpu" or not self._outlines:
+        if device.target.kind != "cpu":
             return signature
         declared = {arg.name: declared_dtype(arg) for arg in self.kernel.entry.args}
         dtypes = {name: declared[name] or signature.dtypes.get(name) for name in placements}
         windows = [name for name, at in placements.items() if math.prod(at.shape) > at.span]
         names = {name for x in self._outlines for name in sizes_to_fix(x, sizes, dtypes, windows)}
-        if not names:
+        most = _MOST_SPECIALIZATIONS if names else _MOST_SHORT_VARIANTS
+        if not (names := names or self._short_sizes(signature, sizes, placements, device)):
             return signature
         layouts = {
             name: replace(layout, strides=placements[name].strides)
@@ -105,7 +108,7 @@ class AutomaticVariants(Variants):
             for name, layout in signature.layouts.items()
         }
         fixed = replace(signature, layouts=layouts, sizes={n: sizes[n] for n in sorted(names)})
-        if len(self._specializations) < _MOST_SPECIALIZATIONS:
+        if len(self._specializations) < most:
             self._specializations.add(repr(fixed))
         if repr(fixed) in self._specializations:
             # Where building is forbidden, the variant for all sizes may be at hand.
@@ -113,6 +116,24 @@ class AutomaticVariants(Variants):
                 self.code(fixed, device)
                 return fixed
         return signature
+
+    def _short_sizes(
+        self,
+        signature: Signature,
+        sizes: Mapping[str, int],
+        placements: Mapping[str, Placement],
+        device: Device,
+    ) -> set[str]:
+        if self._schedule is not schedule_call or not short_sizes.is_large(placements):
+            return set()
+        names = short_sizes.short_axes(self.kernel, sizes)
+        if self._outlines:
+            # The rules for products have their own ways with one short side.
+            return names if len(names) > 1 or len(sizes) == 2 else set()
+        if names:
+            return names
+        launches = (x for x in self.code(signature, device).schedule if isinstance(x, Launch))
+        return names.union(*(short_sizes.too_few_groups(x, sizes, device.target) for x in launches))
 
     def for_call(self, signature: Signature, sizes: Mapping[str, int], device: Device) -> Variants:
         if device.target.kind != "cpu":
