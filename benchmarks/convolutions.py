@@ -66,8 +66,11 @@ def with_numpy(layer: Layer, layout: str) -> Callable[..., Any]:
 
 def _in_torch(layer: Layer, layout: str, *, compiled: bool) -> Callable[..., Any]:
     def make() -> Callable[..., Any]:
+        from torch.compiler import reset
         from torch.nn.functional import conv2d
 
+        # All layers share this code, and Dynamo compiles one function only so many times.
+        reset()
         groups = 1 if layer.filters else layer.channels
         options = {"stride": layer.stride, "padding": layer.taps // 2, "groups": groups}
         if layout == "NCHW":

@@ -148,13 +148,11 @@ class ExpressionWriter:
         return self._operation(expr, parts)
 
     def _hidden(self, value: Value) -> Value:
-        """The same vector, if a CPU has it in one register, with its origin unknown."""
-        target = self.module.target
-        widest = target.vector_bytes if target.vector_registers > 16 else 32
-        if target.kind != "cpu" or not 16 <= value.width * value.dtype.itemsize <= widest:
+        """The same vector, with its origin unknown to an x86 compiler."""
+        if self.module.target.kind != "cpu" or value.width not in (8, 16):
             return value
         self.module.helpers.require(macros.OPAQUE)
-        return replace(value, code=call("pf_opaque", value.code))
+        return replace(value, code=call(f"pf_opaque{value.width}", value.code))
 
     def _base_address(self, reference: Expr) -> Value:
         """Where an array starts, as an integer, for C code that indexes it itself."""

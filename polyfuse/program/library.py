@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -19,12 +19,9 @@ from polyfuse.program.encodings import Encoding, find_encodings, find_matrices_a
 from polyfuse.program.index_check import index_check
 from polyfuse.program.layouts import Layout
 from polyfuse.program.variants import AutomaticVariants
-from polyfuse.runtime import cache
 from polyfuse.runtime.arguments import Parameters
 from polyfuse.runtime.requirements import Requirements
-from polyfuse.runtime.variants import Variants, runs_user_code
-
-_Fact = TypeVar("_Fact")
+from polyfuse.runtime.variants import Variants, remembered, runs_user_code
 
 
 class Callee:
@@ -41,19 +38,13 @@ class Callee:
 
     @cached_property
     def requirements(self) -> Requirements:
-        return self._remembered(
-            "requirements", lambda: Requirements.of(self.kernel.nest, self.parameters)
+        return remembered(
+            self.kernel, "requirements", lambda: Requirements.of(self.kernel.nest, self.parameters)
         )
 
     @cached_property
     def index_arrays(self) -> list[IndexArray] | None:
-        return self._remembered("index arrays", lambda: index_arrays(self.kernel.nest))
-
-    def _remembered(self, question: str, find: Callable[[], _Fact]) -> _Fact:
-        """With these on disk, a warm start needs no analysis of the kernel."""
-        if runs_user_code(self.kernel):
-            return find()
-        return cache.remembered((self.kernel.fingerprint, question), find)
+        return remembered(self.kernel, "index arrays", lambda: index_arrays(self.kernel.nest))
 
     @cached_property
     def relocatable(self) -> set[str]:
@@ -76,7 +67,9 @@ class Callee:
         # Python's `float` equals the dtype float64, but its type differs.
         key = tuple((name, kind, type(kind)) for name, kind in given.items())
         if key not in self._dtypes:
-            self._dtypes[key] = self._remembered(repr(key), lambda: self._infer_dtypes(given))
+            self._dtypes[key] = remembered(
+                self.kernel, repr(key), lambda: self._infer_dtypes(given)
+            )
         return self._dtypes[key]
 
     def _infer_dtypes(self, given: Mapping[str, Any]) -> dict[str, np.dtype[Any]]:

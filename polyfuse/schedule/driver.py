@@ -31,6 +31,7 @@ DEFAULT_RULES: tuple[ScheduleRule, ...] = (
     Scatter(),
     contraction.DecodedMatrixVector(),
     contraction.JoinedContraction(),
+    contraction.DepthwiseWindow(),
     stencils.Convolution(),
     polyhedral.Distribution(),
     contraction.SmallContraction(),

@@ -119,3 +119,16 @@ def test_joined_loops_need_constant_bounds():
     tiled = pf.tile_contraction(pf.fix_parameters(kernel, Nl=3), "i,j,k*l", block=(12, 16, 6))
     a, b = RNG.normal(size=(13, 5, 3)), RNG.normal(size=(5, 3, 19))
     assert_allclose(pf.compile(tiled)(a=a, b=b), np.tensordot(a, b, 2))
+
+
+@pytest.mark.parametrize(("is_channels_last", "stride"), [(False, 1), (True, 2)])
+def test_a_depthwise_window_is_unrolled(is_channels_last, stride):
+    def function(x, w):
+        windows = sliding_window_view(x, (3, 3), (2, 3))[:, :, ::stride, ::stride]
+        return np.einsum("nchwrs,crs->nchw", windows, w[0])
+
+    x, w = operands(5, 77, 1, 23, 15)
+    x, w = map(channels_last, (x, w)) if is_channels_last else (x, w)
+    jitted = pf.jit(function, strict=True)
+    assert_allclose(jitted(x, w), function(x, w), atol=1e-5)
+    assert "DepthwiseWindow(pixels=4) applied" in pf.explain(jitted)

@@ -44,10 +44,16 @@ CACHE_HINTS = """\
 #define pf_prefetch(address)
 #endif"""
 OPAQUE = """\
+#define pf_hidden(value) ({ __typeof__(value) own = (value); __asm__("" : "+v"(own)); own; })
 #if defined(__clang__) && defined(__AVX2__)
-#define pf_opaque(value) ({ __typeof__(value) own = (value); __asm__("" : "+v"(own)); own; })
+#define pf_opaque8 pf_hidden
 #else
-#define pf_opaque(value) (value)
+#define pf_opaque8
+#endif
+#if defined(__clang__) && defined(__AVX512F__)
+#define pf_opaque16 pf_hidden
+#else
+#define pf_opaque16
 #endif"""
 WHOLE_STORE = """\
 /* From version 22 on, clang turns the store of a select into a masked store, which on AMD's AVX2

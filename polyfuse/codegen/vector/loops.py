@@ -112,6 +112,7 @@ class VectorLoop:
         has_vector = lower.condition(p.Comparison(trips, ">=", width))
         is_short = is_integer(trips) and trips <= _SHORT_LOOP_VECTORS * width
         is_ragged = not is_integer(trips) or trips % width != 0
+        is_short = is_short and not (is_ragged and self._prefers_overlap())
         # A vector that moves back is not aligned, which in CUDA would slow all of them down.
         may_move_back = not is_short and module.renderer.has_unaligned_vectors
         overlaps = may_move_back and self._may_repeat()
@@ -208,6 +209,15 @@ class VectorLoop:
         pointers = [integer_address(module, target, at_first) for target in flags]
         is_large = exceeds_cache(module, streamed[0], inside)
         return steps.streaming(body, wide_body, wide, is_large, pointers)
+
+    def _prefers_overlap(self) -> bool:
+        """Whether a short loop should end with a vector that moves back, and not with scalars."""
+        module, statements = self._module, self._loop.statements
+        nodes = walk([(statement.target, statement.value) for statement in statements])
+        picked = (x for x in nodes if self._loop.iname in free_names(indices(x)))
+        # An array in registers needs constant indices.
+        is_in_memory = all(module.array(name_of(x)).space != "private" for x in picked)
+        return module.target.kind == "cpu" and is_in_memory and self._may_repeat()
 
     def _may_repeat(self) -> bool:
         """Whether an iteration that runs twice leaves the same result."""

@@ -3,6 +3,7 @@
 from polyfuse.schedule.cpu.contraction.byte_dots import ByteDots
 from polyfuse.schedule.cpu.contraction.column_reduction import ColumnTotals
 from polyfuse.schedule.cpu.contraction.decoded_vector import DecodedMatrixVector
+from polyfuse.schedule.cpu.contraction.depthwise import DepthwiseWindow
 from polyfuse.schedule.cpu.contraction.joined import JoinedContraction
 from polyfuse.schedule.cpu.contraction.matrix_vector import MatrixVector
 from polyfuse.schedule.cpu.contraction.small import SmallContraction
@@ -15,6 +16,7 @@ __all__ = [
     "ColumnTotals",
     "DecodedMatrixVector",
     "DeepContraction",
+    "DepthwiseWindow",
     "JoinedContraction",
     "MatrixVector",
     "SmallContraction",
