@@ -23,6 +23,7 @@ def test_the_documented_subpackages_need_no_import_of_their_own():
         (lambda: pf.checked(KERNEL), "takes a function"),
         (lambda: pf.replay(KERNEL, KERNEL), "a kernel's .steps"),
         (lambda: pf.tune(pf.jit(lambda x: x)), 'parameters={"x": x}'),
+        (lambda: pf.profile(lambda x: x, {"x": 1}), "Pass pf.jit("),
         (lambda: pf.tune(KERNEL, KERNEL), "Pass the recipe itself"),
     ],
 )

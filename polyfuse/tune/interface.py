@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from numbers import Integral, Real
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -64,9 +65,16 @@ def tune(
     if is_whole_call(kernel):
         if reference is not None:
             raise TuningError("Each launch is checked against its own loops. Leave reference= out.")
+        if parameters is None and isinstance(recipe, Mapping | tuple) and not _has_numbers(recipe):
+            # As for `profile`, the arguments may come second.
+            recipe, parameters = None, recipe
         return tune_call(kernel, recipe, parameters, budget, int(seed), **options)
     space, problem = as_space(recipe), Problem.of(kernel, {} if parameters is None else parameters)
     return run(Job(problem, space, reference, int(seed)), budget, **options)
+
+
+def _has_numbers(recipes: Any) -> bool:
+    return isinstance(recipes, Mapping) and any(isinstance(key, Integral) for key in recipes)
 
 
 def _require_count(name: str, value: Any, least: int, *, optional: bool = True) -> None:

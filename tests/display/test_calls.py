@@ -83,6 +83,19 @@ def test_a_segment_has_its_nests_and_python_its_lines(page):
     assert "because the dtype of u went from float64 to float32." in pf.explain(jitted)
 
 
+def test_a_line_that_calls_a_helper_in_a_segment_has_the_helpers_nests():
+    def clear(u):
+        u[0] = 0
+
+    def repeat(u, steps):
+        for _ in range(steps):
+            clear(u)
+            u += 1
+
+    found = marks(pf.explain(pf.jit(repeat), (np.ones((3, 100)), 30)))
+    assert (found["clear(u)"], found["u[0] = 0"], found["u += 1"]) == ("1", "1", "2")
+
+
 def test_it_says_why_a_function_was_traced_again():
     factor = 2.0
 
@@ -149,14 +162,15 @@ def test_a_profile_leaves_an_object_alone_and_finds_the_kernels_that_python_call
         @pf.jit
         def step(self):
             self.steps += 1
+            self.u = self.u[self.steps :]
             self.u[...] = np.sort(square(x=np.sort(self.u)))
 
     solver = Solver()
     solver.u = X[0].copy()
     with pytest.warns(pf.PolyfuseWarning, match="Nothing of"):
         (launch,) = pf.profile(solver.step, {}).launches.values()
-    assert (launch.flops, solver.steps) == (30, 0)
-    assert launch.launch.lines[0].number == Solver.step.__wrapped__.__code__.co_firstlineno + 3
+    assert (launch.flops, solver.steps) == (29, 0)
+    assert launch.launch.lines[0].number == Solver.step.__wrapped__.__code__.co_firstlineno + 4
     assert_array_equal(solver.u, X[0])
 
 

@@ -113,7 +113,7 @@ def test_an_interrupted_search_goes_on(pool, monkeypatch):
         patch.setattr(coordination, "_POLL_SECONDS", 0.001)
         result = pf.tune(program, parameters={"x": x}, trials=3)
     assert not result.is_final and "did not end" in str(result)
-    result = pf.tune(program, parameters={"x": x}, trials=3)
+    result = pf.tune(program, {"x": x}, trials=3)
     assert result.is_final and result.searches[1] is result.searches[2]
     assert len(result.searches[1].trials) == len(set(pool.tried)) == 3
     assert_array_equal(program(x=x), (x**2) ** 2)

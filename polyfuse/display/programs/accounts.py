@@ -11,6 +11,7 @@ from typing import Any
 
 from polyfuse.display.programs.launches import Launch
 from polyfuse.display.programs.sources import lines_of, quoted
+from polyfuse.errors import ArgumentError
 from polyfuse.imperative.driver import Drivers, Note
 from polyfuse.imperative.ir.statements import Line
 from polyfuse.imperative.nests import Nest
@@ -60,6 +61,9 @@ def unbound(subject: Any) -> Any:
 
 def has_account(subject: Any) -> bool:
     subject = unbound(subject)
+    if isinstance(subject, types.FunctionType | types.MethodType):
+        name = subject.__name__
+        raise ArgumentError(f"{name} is a plain function. Pass pf.jit({name}), or decorate it.")
     return isinstance(subject, TracedFunction | Program) or hasattr(type(subject), "_account")
 
 
@@ -115,12 +119,16 @@ def _of_function(jitted: TracedFunction) -> Account:
         notes = sorted(latest.notes, key=lambda note: note.first)
         segments = [x.outcome for x in notes if isinstance(x.outcome, Segment)]
         launches = [launch for segment in segments for launch in segment_launches(segment)]
-        return made(_heading(len(segments), len(notes), len(launches)), launches, notes)
+        account = made(_heading(len(segments), len(notes), len(launches)), launches, notes)
+        if any(not each.why_apart for each in launches[:-1]):
+            account.remarks.insert(0, _ONLY_TEMPORARIES)
+        return account
     if latest is None:
         return made(NOT_RUN)
     return made(f"{_ALL_PYTHON[:-1]}: {latest}", is_python=True)
 
 
+_ONLY_TEMPORARIES = "A segment fuses statements only through the temporary arrays between them."
 _ALL_PYTHON = "The latest call ran as plain Python, with nothing compiled."
 
 
@@ -170,6 +178,4 @@ def _why_apart(nest: Nest, nests: Sequence[Nest]) -> str:
     if buffer := nest.stored_for(nests):
         subject = f"`{buffer.title}`" if buffer.title else "a temporary array"
         return f"{subject} is stored, because {buffer.why_stored}"
-    if nest is nests[-1]:
-        return ""
-    return "in a segment, only a temporary array is fused into the loops that read it"
+    return ""

@@ -26,6 +26,8 @@ class Caller:
         self._copies: dict[int, Any] = {}
         self._arrays: list[tuple[Any, Any]] = []
         """Each copy with its original."""
+        self._contents: list[tuple[Any, Any]] = []
+        """Each list and dict among the copies, with what it held at first."""
         self._written: list[tuple[Any, Any]] | None = None
         owner = () if self.subject is subject else (subject.__self__,)
         self._args, self._kwargs = self._copied(((*owner, *args), kwargs))
@@ -36,12 +38,15 @@ class Caller:
         self.subject(*self._args, **self._kwargs)
 
     def restore(self) -> None:
-        """Updating an array again and again might change the work, or drift to infinities."""
+        """A call on what the last one left might do other work, or drift to infinities."""
         if self._written is None:
             changed = [(own, x) for own, x in self._arrays if own.tobytes() != x.tobytes()]
             self._written = changed
         for own, original in self._written:
             own[...] = original
+        for container, contents in self._contents:
+            container.clear()
+            (container.extend if type(container) is list else container.update)(contents)
 
     def _copied(self, value: Any) -> Any:
         """NumPy arrays keep their strides, since those decide which code runs."""
@@ -61,10 +66,12 @@ class Caller:
         if kind is list:
             own = self._copies[id(value)] = []
             own += map(self._copied, value)
+            self._contents.append((own, own.copy()))
         elif kind in pytrees.DICTS or _is_users_object(value):
             own = self._copies[id(value)] = copy.copy(value)
             members = own if kind in pytrees.DICTS else vars(own)
             members.update({key: self._copied(x) for key, x in members.items()})
+            self._contents.append((members, dict(members)))
         return self._copies.get(id(value), value)
 
 

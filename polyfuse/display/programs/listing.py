@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -59,9 +60,20 @@ class Listing:
         self.sources = Sources(account.function, account.listing, [*self._marks, *named])
         for excerpt in self.sources.excerpts[: account.is_python]:
             self._marks = {line: [PYTHON] for line in excerpt.lines}
+        for helper in self.sources.excerpts[1:] if account.notes else ():
+            self._mark_calls(helper, launched)
         for excerpt in self.sources.excerpts:
             for statement in excerpt.statements:
                 self._mark_whole([Line(excerpt.file, number) for number in statement], launched)
+
+    def _mark_calls(self, helper: Excerpt, launched: Mapping[Line, list[Mark]]) -> None:
+        """A segment knows the lines of a helper that it has inlined, but not those that call it."""
+        marks = {x for line in helper.lines for x in launched.get(line, ())}
+        call = re.compile(rf"(?<!def )\b{re.escape(helper.name)}\(")
+        for excerpt in self.sources.excerpts if marks else ():
+            for line, text in zip(excerpt.lines, excerpt.text):
+                if call.search(text) and PYTHON not in (own := self._marks.get(line, [PYTHON])):
+                    self._marks[line] = sorted(marks.union(own) - {NATIVE})
 
     def _mark_whole(self, lines: Sequence[Line], launched: Mapping[Line, list[Mark]]) -> None:
         """A line of a long statement that has no launch of its own goes with the others."""
