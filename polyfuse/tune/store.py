@@ -8,6 +8,7 @@ import sqlite3
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from dataclasses import asdict, fields
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -41,8 +42,15 @@ _SEARCH_ID = f"SELECT id FROM searches WHERE ({_KEY}) = ({', '.join('?' * len(fi
 
 def database_path() -> Path:
     chosen = os.environ.get("POLYFUSE_TUNING_DB")
-    default = chosen or Path(platformdirs.user_data_dir("polyfuse"), "tuning.sqlite")
-    return Path(os.path.abspath(os.path.expanduser(default)))
+    if not chosen:
+        return _default_path(os.environ.get("XDG_DATA_HOME"), os.environ.get("HOME"))
+    return Path(os.path.abspath(os.path.expanduser(chosen)))
+
+
+@cache
+def _default_path(*settings: str | None) -> Path:
+    """Each launch of each new plan asks, and platformdirs takes longer than the rest of that."""
+    return Path(platformdirs.user_data_dir("polyfuse"), "tuning.sqlite")
 
 
 class Store:
