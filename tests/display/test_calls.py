@@ -90,10 +90,10 @@ def test_a_line_that_calls_a_helper_in_a_segment_has_the_helpers_nests():
     def repeat(u, steps):
         for _ in range(steps):
             clear(u)
-            u += 1
+            u[1] = u[2, ::-1]
 
     found = marks(pf.explain(pf.jit(repeat), (np.ones((3, 100)), 30)))
-    assert (found["clear(u)"], found["u[0] = 0"], found["u += 1"]) == ("1", "1", "2")
+    assert (found["clear(u)"], found["u[0] = 0"], found["u[1] = u[2, ::-1]"]) == ("1", "1", "2")
 
 
 def test_it_says_why_a_function_was_traced_again():
