@@ -200,3 +200,35 @@ def test_a_large_time_loop_goes_to_the_polyhedral_rule(monkeypatch):
     monkeypatch.setattr("polyfuse.imperative.launches._LEAST_NEST_WORK", 1000)
     jitted = check(diffuse, (values(600_000, float), np.zeros(600_000), 9), ulps=0)
     assert "Polyhedral" in pf.explain(jitted)
+
+
+def test_rolled_arrays_are_not_copied():
+    def diffuse(u, v, steps):
+        for _ in range(steps):
+            v[:] = np.roll(u, 1, 0) + np.roll(u, (-7, 2), (1, 0))
+            u[:] = np.roll(v, -1, 1) / 2
+
+    def in_place(u, steps):
+        for _ in range(steps):
+            u[:] = np.roll(u, 1, 1) - np.roll(u, steps, 0)
+
+    grids = [values(shape, float) for shape in ((9, 30), (1, 5), (6, 0))]
+    jitted = check(diffuse, *((u, u.copy(), 300) for u in grids))
+    assert "pf_reallocate" not in source_of(jitted)
+    check(in_place, *((u, 301) for u in grids))
+
+
+def test_a_test_for_the_last_row_proves_the_next_one():
+    def outflow(u, out):
+        for i in range(len(u)):
+            out[i] = 0.0 if i == len(u) - 1 else u[i + 1]
+            if i != 0:
+                out[i] -= u[i - 1]
+
+    def too_far(u, out):
+        for i in range(len(u)):
+            out[i] = 0.0 if i == len(u) - 2 else u[i + 1]
+
+    u = values(400, float)
+    assert "pf_unlikely(!" not in source_of(check(outflow, (u, u.copy())))
+    check(too_far, (u, u.copy()))

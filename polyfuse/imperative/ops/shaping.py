@@ -285,6 +285,11 @@ def _tile(A: Any, reps: Any) -> Array:
     return reshape(copies, _numbers([count * n for count, n in pairs]))
 
 
+def _rotated(a: Array, axis: int, step: int, indices: Sequence[Expr]) -> Expr:
+    place = apply("remainder", INDEX, indices[axis] - step, a.extents[axis])
+    return a.at([*indices[:axis], place, *indices[axis + 1 :]])
+
+
 @handles(np.roll)
 def _roll(a: Any, shift: Any, axis: Any = None) -> Array:
     a, build = as_array(a), builder()
@@ -297,6 +302,11 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Array:
             raise ValueError("shape mismatch")
     for step, along in zip(shifts, axes):
         length = a.extents[along]
+        if isinstance(step, int):
+            # As an index, it fuses with its readers. A shift from data is two plain copies.
+            element = partial(_rotated, a, along, step)
+            a = tabulated(a.extents, a.dtype, element, order_of(a.ndim, a))
+            continue
         if build.assumes(step, length - step) or build.assumes(-step, length + step):
             cut = length - step if build.assumes(step) else -step
         else:

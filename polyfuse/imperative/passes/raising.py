@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from functools import partial
 
 from polyfuse.imperative.ir.buffers import Buffer, dense_strides
 from polyfuse.imperative.ir.expressions import (
@@ -16,6 +17,7 @@ from polyfuse.imperative.ir.expressions import (
     Var,
     apply,
     compare,
+    interval_of,
     substitute,
     value_of,
     variables_of,
@@ -25,12 +27,14 @@ from polyfuse.imperative.ir.statements import (
     Accumulate,
     Allocate,
     Block,
+    Check,
     For,
     If,
     Let,
     Move,
     Statement,
     Store,
+    all_blocks,
     walk,
 )
 from polyfuse.imperative.passes.accumulators import as_update, scatter_targets
@@ -43,6 +47,17 @@ from polyfuse.imperative.passes.strides import innermost_cost
 def raise_loops(body: Block, dependences: Dependences, numbers: Iterator[int]) -> None:
     """Those that stay loops learn whether they are independent."""
     _Raiser(body, dependences, numbers).visit(body)
+    _propagate_constants(body)
+
+
+def _propagate_constants(body: Block) -> None:
+    setters = Counter(name for each in walk(body) for name in each.assigned)
+    lets = (x for x in walk(body) if isinstance(x, Let) and setters[x.variable] == 1)
+    values = {let.variable: let.value for let in lets if isinstance(let.value, int)}
+    for statement in walk(body) if values else ():
+        statement.change(partial(substitute, values=values))
+    for block in all_blocks(body):
+        block[:] = [x for x in block if not (isinstance(x, Check) and x.condition == TRUE)]
 
 
 def axes_of(statement: Statement) -> list[Axis]:
@@ -174,8 +189,11 @@ def _facts(statement: Statement, values: dict[Var, Expr]) -> tuple[Expr, ...]:
     return tuple(substitute(fact, plain) for fact in statement.facts)
 
 
-def _summed(update: Accumulate, axis: Axis) -> Reduce:
+def _summed(update: Accumulate, axis: Axis) -> Expr:
     term = update.term
+    if update.name == "maximum" and isinstance(term, int) and interval_of(axis.extent)[0] > 0:
+        # The tag of a total's type is then known, and with it whether a division can raise.
+        return term
     if isinstance(term, Reduce) and term.name == update.name:
         return Reduce(term.name, [axis, *term.axes], term.term)
     return Reduce(update.name, [axis], term)

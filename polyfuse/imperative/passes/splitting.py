@@ -59,10 +59,23 @@ def split_interiors(block: Block, numbers: Iterator[int], middles: Mapping[Var, 
         if not isinstance(loop, For) or interval_of(loop.stop - loop.start)[1] <= _MOST_UNROLLED:
             continue
         if not any(isinstance(x, Loop | Label) for x in walk(loop.body)):
+            position, before = block.index(loop), _hoisted_divisions(loop, numbers)
             interior = _Interior(loop, inside)
-            if interior.lows or interior.highs:
-                position = block.index(loop)
-                block[position : position + 1] = interior.statements(numbers)
+            parts = interior.statements(numbers) if interior.lows or interior.highs else [loop]
+            block[position : position + 1] = [*before, *parts]
+
+
+def _hoisted_divisions(loop: For, numbers: Iterator[int]) -> Block:
+    """The compiler leaves a row's `(i + 1) % n` in the loop, whose vectors that prevents."""
+    changing = private_to(loop) | {x for each in walk(loop.body) for x in each.assigned}
+    values: dict[Expr, Var] = {}
+    for node in walk_expression(*(x for each in walk(loop.body) for x in each.expressions)):
+        is_division = getattr(node, "name", "") in ("remainder", "floor_divide")
+        is_fixed = not node.loads and changing.isdisjoint(node.variables)
+        if is_division and is_fixed and node.dtype == INDEX:
+            values[node] = Var("row", next(numbers), INDEX, node.interval)
+    loop.body = with_values(loop.body, values) if values else loop.body
+    return [Let(name, value, line=loop.line) for value, name in values.items()]
 
 
 class _Interior:

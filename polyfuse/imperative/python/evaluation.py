@@ -12,7 +12,7 @@ from functools import partial
 from typing import Any
 
 from polyfuse.imperative.ir.expressions import FALSE, TRUE, Expr, all_of, negation
-from polyfuse.imperative.ir.facts import Guarding, facts_of
+from polyfuse.imperative.ir.facts import Guarding
 from polyfuse.imperative.ir.statements import If, Jump, Label, Move
 from polyfuse.imperative.ops.builtins import Items, Once, as_items, listed
 from polyfuse.imperative.python.frames import Closure, Frame
@@ -93,7 +93,7 @@ class SymbolicEvaluator(Objects):
         try:
             for path, block, holds in zip(paths, statement.blocks, (True, False)):
                 self.state = dict(before)
-                with build.inside(block, facts_of(condition, holds)):
+                with build.inside(block, build.consequences(condition, holds)):
                     self.try_path(path, join)
         except Unsupported:
             if guarding is Guarding.NONE and build.decide(condition, Guarding.ANY) is not None:

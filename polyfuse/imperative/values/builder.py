@@ -175,6 +175,12 @@ class Builder:
         truths = (t for t in (True, False) if self.prover.holds(self.facts, guarding, condition, t))
         return next(truths, None)
 
+    def consequences(self, condition: Expr, truth: bool) -> Facts:
+        """`facts_of`, and that a counter which is not at the end of its range is short of it."""
+        is_unequal = getattr(condition, "name", "") == ("not_equal" if truth else "equal")
+        gaps = facts_of(condition, not truth) if is_unequal and not loads_of(condition) else ()
+        return (*facts_of(condition, truth), *(gap - 1 for gap in gaps if self.knows(gap)))
+
     def static(self, value: Expr, purpose: str) -> Any:
         """The Python number. Other values of it are compiled anew."""
         if (example := example_of(value)) is None or not (
