@@ -19,7 +19,7 @@ from polyfuse.codegen.interface import Signature
 from polyfuse.codegen.library.helpers import Helpers
 from polyfuse.codegen.loop_sums import is_loop_sum
 from polyfuse.codegen.memory import Array, Memory
-from polyfuse.codegen.names import Names
+from polyfuse.codegen.names import Identifiers
 from polyfuse.codegen.targets.renderer import Renderer
 from polyfuse.codegen.values import INT, LONG
 from polyfuse.codegen.vector.alignment import Alignment
@@ -69,7 +69,7 @@ class Module:
         called = {name_of(node) for node in walk(parts) if isinstance(node, p.Call)}
         called |= {getattr(f, "name_in_target", None) or "" for f in types.callables.values()}
         tables = (name for name, storage in lowered.storage.items() if storage.space == "constant")
-        self.names = Names(
+        self.names = Identifiers(
             {*types.variables, *self.nest.arrays}, called, tables, f"_table{number or ''}"
         )
         self.checks: dict[str, int] = {}

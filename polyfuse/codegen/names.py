@@ -28,7 +28,7 @@ _RESERVED = re.compile(
 )
 
 
-class Names:
+class Identifiers:
     """A name stays as it is wherever C allows that."""
 
     def __init__(

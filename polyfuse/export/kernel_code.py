@@ -14,7 +14,7 @@ from polyfuse.codegen.interface import (
     Signature,
 )
 from polyfuse.codegen.module import c_strides
-from polyfuse.codegen.names import Names
+from polyfuse.codegen.names import Identifiers
 from polyfuse.export import spelling
 from polyfuse.export.launch_code import Binding, Code, LaunchCode, Passed, host_inames
 from polyfuse.export.standalone import generate_standalone
@@ -36,7 +36,7 @@ class KernelCode(LaunchCode):
         self._parameters = Parameters(kernel)
         self._requirements = Requirements.of(kernel.nest, self._parameters)
         variables = {*self._parameters.by_name, *host_inames(generated.schedule)}
-        names = Names(variables, ())
+        names = Identifiers(variables, ())
         self._names = {name: names[name] for name in variables}
         super().__init__(names.own(kernel.name), generated.source, target.language)
         self.passed = list(map(self._passed, self._parameters.by_name.values()))

@@ -11,7 +11,7 @@ import cgen
 import numpy as np
 
 from polyfuse.codegen.generate import generate_together
-from polyfuse.codegen.names import Names
+from polyfuse.codegen.names import Identifiers
 from polyfuse.errors import LimitError
 from polyfuse.export import spelling
 from polyfuse.export.launch_code import Binding, Code, LaunchCode, Passed, attempt, host_inames
@@ -29,7 +29,7 @@ class PlanCode(LaunchCode):
         self._call, plan = call, call.plan
         generated = generate_together(((v.kernel, v.signature) for v in plan.variants), target)
         self._generated = dict(zip(plan.variants, generated))
-        self._names = Names(call.inputs, ())
+        self._names = Identifiers(call.inputs, ())
         source = generated[0].source if generated else ""
         super().__init__(self._names.own(call.name), source, target.language)
         self._places: dict[Any, str] = {}

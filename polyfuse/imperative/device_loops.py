@@ -12,7 +12,7 @@ from polyfuse.errors import CacheMissError, PolyfuseError
 from polyfuse.imperative.driver import Driver
 from polyfuse.imperative.from_python import written
 from polyfuse.imperative.ir.expressions import dtype_of, example_of
-from polyfuse.imperative.python.recording import Recording
+from polyfuse.imperative.python.recording import SegmentRecording
 from polyfuse.imperative.values.builder import Unsupported
 from polyfuse.imperative.values.symbolic import Number, is_number
 from polyfuse.program.compiled import CompiledKernel
@@ -94,7 +94,7 @@ class DeviceLoops:
         found = whole.check(function, cells, None)
         return (whole, found) if found else (whole._replace(compiled=None), ([], []))
 
-    def _whole(self, function: Any, recording: Recording, device: Device) -> _Whole:
+    def _whole(self, function: Any, recording: SegmentRecording, device: Device) -> _Whole:
         leaves = recording.inputs.leaves
         none = _Whole(recording.inputs.check(), _integers([x.example for x in leaves]))
         is_dense = all(x.example.flags.c_contiguous for x in leaves if x.buffer)
@@ -146,7 +146,7 @@ def _kind(value: Any) -> Any:
     return type(value) if is_number(value) else None
 
 
-def _results(recording: Recording, names: list[str]) -> Callable[..., Any]:
+def _results(recording: SegmentRecording, names: list[str]) -> Callable[..., Any]:
     """From the kernel's outputs and the call's registers to what the function returns."""
     returned, originals, fresh = recording.returned, recording.inputs.originals, iter(names)
     sequence = type(returned) if isinstance(returned, tuple | list) else None

@@ -20,10 +20,10 @@ from polyfuse.errors import TraceError
 from polyfuse.imperative.ir.expressions import example_of, value_of
 from polyfuse.imperative.ir.statements import Line, Loop, Store, walk
 from polyfuse.imperative.launches import Launching
-from polyfuse.imperative.pace import Pace
+from polyfuse.imperative.pace import BriefItems, Pace
 from polyfuse.imperative.passes.work import work_of
 from polyfuse.imperative.python.names import captured_in, live_at_head, live_before, own_nodes
-from polyfuse.imperative.python.recording import Recording, Request, record
+from polyfuse.imperative.python.recording import Request, SegmentRecording, record
 from polyfuse.imperative.python.source import Definition, definition_of
 from polyfuse.imperative.python.statement_code import StatementCode, body_of, why_inseparable
 from polyfuse.imperative.segments import BACK_TO_PYTHON, MISSED, Segment
@@ -153,7 +153,7 @@ class Driver:
 
         return (lambda function, args, kwargs: (function, cells(function, args, kwargs))), call
 
-    def record(self, function: Any, args: Any, kwargs: Any, **options: bool) -> Recording:
+    def record(self, function: Any, args: Any, kwargs: Any, **options: bool) -> SegmentRecording:
         """The whole function, for these arguments."""
         cells = self.statements.cells(function, args, kwargs)
         with building:
@@ -229,7 +229,7 @@ class _Block:
 
     def record(
         self, function: Any, cells: Cells, start: int, stop: int, **options: bool
-    ) -> Recording:
+    ) -> SegmentRecording:
         driver, always = self._driver, self._driver.always_live
         live = {None: self._live(stop) | always, "return": always}
         live |= dict.fromkeys(["break", "continue"], self._leaving | always)
@@ -267,7 +267,7 @@ class _Block:
         return _Step(segment, stop, self._note(start, stop, segment), signature)
 
     def _note_compilation(
-        self, start: int, recording: Recording, function: Any, cells: Any
+        self, start: int, recording: SegmentRecording, function: Any, cells: Any
     ) -> None:
         inputs, before = recording.inputs, self._compiled_for.get(start)
         found, leaves = inputs.check()(function, cells, None), (x.register for x in inputs.leaves)
@@ -284,7 +284,7 @@ class _Block:
             self._python[start, stop] = _python(code)
         return self._python[start, stop]
 
-    def _left_to_python(self, recording: Recording, start: int) -> _Step:
+    def _left_to_python(self, recording: SegmentRecording, start: int) -> _Step:
         node, failure, run = self.nodes[start], recording.failure, self._plain(start, start + 1)
         assert failure is not None and failure.line is not None
         if isinstance(node, ast.If | ast.For | ast.While):
@@ -294,7 +294,7 @@ class _Block:
         return _in_python(recording, run, start + 1, note)
 
 
-def refusal(recording: Recording, remedy: str) -> TraceError:
+def refusal(recording: SegmentRecording, remedy: str) -> TraceError:
     failure = recording.failure
     assert failure is not None
     error = TraceError(f"{failure.line}: this can't be compiled, because {failure}. {remedy}")
@@ -302,7 +302,9 @@ def refusal(recording: Recording, remedy: str) -> TraceError:
     return error
 
 
-def _in_python(recording: Recording, run: Callable[..., Any], stop: int, note: Note) -> _Step:
+def _in_python(
+    recording: SegmentRecording, run: Callable[..., Any], stop: int, note: Note
+) -> _Step:
     """Other types, or much larger arrays, get a new decision."""
     recording.inputs.limit_sizes()
     check = recording.inputs.check()
@@ -313,7 +315,7 @@ def _in_python(recording: Recording, run: Callable[..., Any], stop: int, note: N
     return _Step(guarded, stop, note, None, run)
 
 
-def _why_not_worth_it(recording: Recording) -> str | None:
+def _why_not_worth_it(recording: SegmentRecording) -> str | None:
     if any(isinstance(each, Loop) for each in walk(recording.body)):
         fixed = [value_of(work_of(each)) for each in recording.body]
         is_open = None in fixed or any(type(each) is Loop for each in walk(recording.body))
@@ -376,9 +378,9 @@ class _Compound:
                 )
             self._pace.note(began, is_exact=self._shared.inexact_run == inexact)
             if is_for and self._pace.prefers_python and not node.orelse:
-                ended: list[bool] = []
-                left = self._rest(function, cells, self._pace.while_brief(items, ended))
-                if not ended:
+                brief = BriefItems(items, self._pace)
+                left = self._rest(function, cells, iter(brief))
+                if brief.was_left:
                     return left
         return self._otherwise.run(function, cells)
 

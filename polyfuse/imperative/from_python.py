@@ -19,7 +19,7 @@ from polyfuse.imperative.launches import Launching
 from polyfuse.imperative.passes.dead_code import remove_dead_code
 from polyfuse.imperative.passes.dependences import Dependences
 from polyfuse.imperative.passes.inlining import inline_temporaries
-from polyfuse.imperative.python.recording import Recording
+from polyfuse.imperative.python.recording import SegmentRecording
 from polyfuse.imperative.values.arrays import as_array, copied
 from polyfuse.imperative.values.builder import ACTIVE, Unsupported
 from polyfuse.imperative.values.symbolic import Array, is_number
@@ -63,7 +63,9 @@ def _dense(value: Any) -> Any:
     return np.empty(value.shape, value.dtype) if isinstance(value, np.ndarray) else value
 
 
-def written(function: Any, recording: Recording) -> tuple[Kernel, KernelWriter, list[Buffer]]:
+def written(
+    function: Any, recording: SegmentRecording
+) -> tuple[Kernel, KernelWriter, list[Buffer]]:
     """The kernel of a whole function, its writer, and the new arrays that it returns."""
     name = identifier(function.__name__, "kernel")
     body, build = recording.body, recording.build
@@ -89,7 +91,7 @@ def written(function: Any, recording: Recording) -> tuple[Kernel, KernelWriter, 
     return writer.kernel([x.variable or x.buffer for x in leaves], needed), writer, outputs
 
 
-def _outputs(recording: Recording) -> list[Buffer]:
+def _outputs(recording: SegmentRecording) -> list[Buffer]:
     """Arguments that the function returns are outputs already, if it writes them."""
     returned, outputs = recording.returned, list[Buffer]()
     values = returned if isinstance(returned, tuple | list) else [returned]

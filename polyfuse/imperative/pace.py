@@ -24,13 +24,21 @@ class Pace:
     def note_python(self, began: float) -> None:
         self.prefers_python = perf_counter() - began < _BRIEF
 
-    def while_brief(self, items: Iterator[Any], ended: list[bool]) -> Iterator[Any]:
-        """The items, until one takes long. `ended` stays empty if the loop over them is left."""
+
+class BriefItems:
+    """A loop's items, until one takes long."""
+
+    def __init__(self, items: Iterator[Any], pace: Pace) -> None:
+        self._items, self._pace = items, pace
+        self.was_left = True
+        """Whether the loop over them ended by a `break` or a `return`."""
+
+    def __iter__(self) -> Iterator[Any]:
         began = perf_counter()
-        for item in items:
+        for item in self._items:
             yield item
             if (now := perf_counter()) - began > _BRIEF:
-                self.prefers_python = False
+                self._pace.prefers_python = False
                 break
             began = now
-        ended.append(True)
+        self.was_left = False

@@ -16,7 +16,7 @@ from polyfuse.imperative.native.build import NativeCode
 from polyfuse.imperative.nests import Nest, find_nests, line_flow
 from polyfuse.imperative.passes import optimise
 from polyfuse.imperative.python.inputs import Leaf
-from polyfuse.imperative.python.recording import Recording
+from polyfuse.imperative.python.recording import SegmentRecording
 from polyfuse.program.observing import OBSERVER, WATCHING
 from polyfuse.runtime.layouts import spans_meet
 from polyfuse.tracing.operations import COSTLY
@@ -28,7 +28,7 @@ BACK_TO_PYTHON = object()
 
 
 class Segment:
-    def __init__(self, recording: Recording, launching: Launching) -> None:
+    def __init__(self, recording: SegmentRecording, launching: Launching) -> None:
         body, inputs, build = recording.body, recording.inputs, recording.build
         targets = (each.target.buffer for each in walk(body) if each.target)
         written = {x for each in targets for x in origins(each) if isinstance(x, Input)}

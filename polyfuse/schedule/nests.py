@@ -43,12 +43,11 @@ def sole_axis(index: Sequence[Expr], iname: str) -> int | None:
     return axes[0] if is_step else None
 
 
-def has_own_bounds(statement: Statement, iname: str) -> bool:
-    """Whether the loop's range is the same for all values of the other loops and the sizes."""
+def has_own_bounds(statement: Statement, iname: str, sizes: Iterable[str] = ()) -> bool:
+    """Whether the loop's range depends on no other loop, no data, and no size but `sizes`."""
     region = statement.region
-    return (
-        regions.without(region, [iname]).intersect(regions.only(region, [iname])).is_subset(region)
-    )
+    own = regions.only(region, {iname, *sizes})
+    return regions.without(region, [iname]).intersect(own).is_subset(region)
 
 
 @dataclass(frozen=True, eq=False)
@@ -214,13 +213,8 @@ class LoopNest:
 
     def has_own_range(self, iname: str) -> bool:
         """Whether neither data nor another loop changes the range of a loop."""
-        nest = self._kernel.nest
-        for statement in (s for s in self.statements if iname in s.loops):
-            others = {*statement.loops, *nest.bound_variables(statement)} - {iname}
-            own, rest = (regions.without(statement.region, x) for x in (others, [iname]))
-            if not own.intersect(rest).is_subset(statement.region):
-                return False
-        return True
+        users = (statement for statement in self.statements if iname in statement.loops)
+        return all(has_own_bounds(s, iname, self._kernel.nest.sizes) for s in users)
 
     def stride_cost(self, iname: str, statements: Iterable[Statement] | None = None) -> float:
         """How far a step of the loop moves through memory, averaged over its accesses.

@@ -11,7 +11,7 @@ import pytest
 
 import polyfuse as pf
 from polyfuse.imperative.ir.statements import Check
-from polyfuse.imperative.python.recording import Recording
+from polyfuse.imperative.python.recording import SegmentRecording
 from tests.imperative.agreement import check, source_of
 from tests.tracing.agreement import assert_same, values
 
@@ -448,7 +448,7 @@ def test_nested_loops_over_objects_are_recorded_a_few_times(monkeypatch):
 
     runs = []
     monkeypatch.setattr(
-        Recording, "run", lambda self, run=Recording.run: runs.append(0) or run(self)
+        SegmentRecording, "run", lambda self, run=SegmentRecording.run: runs.append(0) or run(self)
     )
     check(attract, ([types.SimpleNamespace(x=n / 2, v=0.0) for n in range(6)], 20))
     assert len(runs) <= 4

@@ -17,7 +17,7 @@ from numpy._core._multiarray_umath import _ARRAY_API  # type: ignore[import-not-
 from polyfuse.imperative.ir.expressions import INDEX, DType, Expr, Var, limits
 from polyfuse.imperative.ir.statements import Block
 from polyfuse.imperative.native.expressions import Printer, libm_name, type_name
-from polyfuse.imperative.native.source import Source
+from polyfuse.imperative.native.source import SegmentSource
 from polyfuse.imperative.python.inputs import Leaf
 from polyfuse.runtime import cache, memory
 from polyfuse.runtime.host import builtins, commands, cpu
@@ -46,7 +46,7 @@ class NativeCode:
         guards: Iterable[Expr],
         apart: Iterable[tuple[Leaf, Leaf]],
         launch: Callable[[list[Any]], bool],
-        write: Callable[[Block, Any], Source] = Source,
+        write: Callable[[Block, Any], SegmentSource] = SegmentSource,
         cores: int | None = None,
     ) -> None:
         parameters = [each for leaf in leaves for each in _parameters(leaf)]

@@ -25,13 +25,13 @@ from polyfuse.imperative.ir.statements import (
     walk,
 )
 from polyfuse.imperative.native.expressions import Printer, type_name
-from polyfuse.imperative.native.source import Source
+from polyfuse.imperative.native.source import SegmentSource
 from polyfuse.imperative.nests import Nest
 
 _FREE = frozenset(["cast", "where", "negative", "positive", "real", "imag", "conjugate"])
 
 
-class TimedSource(Source):
+class TimedSource(SegmentSource):
     def __init__(self, nests: Sequence[Nest], body: Block, parameters: Any) -> None:
         self._count = len(nests)
         self._rows = {

@@ -74,7 +74,7 @@ def _by_number(items: Any) -> list[Any]:
     return sorted(items, key=lambda each: each.number)
 
 
-class Source:
+class SegmentSource:
     """`endings` has the statements whose numbers, from 1, the code returns or launches."""
 
     def __init__(self, body: Block, parameters: Sequence[Var | Buffer]) -> None:

@@ -37,7 +37,7 @@ class Request(NamedTuple):
     is_for_kernel: bool = False
 
 
-class Recording(SymbolicInterpreter):
+class SegmentRecording(SymbolicInterpreter):
     """If `failure` is set, it stopped at the statement with the number `position`."""
 
     def __init__(self, request: Request, hints: dict[Any, Any]) -> None:
@@ -109,10 +109,10 @@ class Recording(SymbolicInterpreter):
         return Unreachable()
 
 
-def record(request: Request) -> Recording:
+def record(request: Request) -> SegmentRecording:
     hints: dict[Any, Any] = {}
     for _ in range(_MOST_RESTARTS):
-        recording = Recording(request, hints)
+        recording = SegmentRecording(request, hints)
         try:
             recording.run()
             return recording

@@ -28,8 +28,8 @@ from polyfuse.ir.regions import Region
 from polyfuse.ir.statements import Statement
 from polyfuse.transform.reductions.register_tiles.blocks import (
     IN_PLACE,
-    Builder,
-    Frame,
+    LoopBuilder,
+    SharedLoops,
     substituted,
 )
 from polyfuse.transform.reductions.register_tiles.panels import PackedOperand, Slab
@@ -66,8 +66,8 @@ class TiledAccumulator:
 
     def __init__(
         self,
-        builder: Builder,
-        frame: Frame,
+        builder: LoopBuilder,
+        frame: SharedLoops,
         statements: tuple[Statement, Statement],
         depth: Sequence[str],
         depth_block: int,

@@ -110,7 +110,7 @@ class Side:
 
 
 @dataclass(frozen=True)
-class Frame:
+class SharedLoops:
     """The loops that all the statements of a block share."""
 
     loops: tuple[str, ...]
@@ -138,7 +138,7 @@ class Frame:
         return *self.rows.cut.inames, *self.columns.cut.inames
 
 
-class Builder:
+class LoopBuilder:
     """Adds loops to a draft, each inside all those made before, and collects the items in them."""
 
     def __init__(self, draft: Draft, before: str) -> None:

@@ -15,8 +15,8 @@ from polyfuse.transform.reductions.register_tiles.blocks import (
     ACROSS_DEPTH,
     ALONG_DEPTH,
     BlockedLoop,
-    Builder,
-    Frame,
+    LoopBuilder,
+    SharedLoops,
     Side,
     substituted,
 )
@@ -29,7 +29,7 @@ _LINE_PADDING = 16
 class Slab:
     """A block of the rows and columns, over one block of the depth."""
 
-    frame: Frame
+    frame: SharedLoops
     depth: BlockedLoop
     loops: tuple[str, ...]
     renamed: Mapping[str, Expr]
@@ -51,7 +51,7 @@ class Slab:
 class PackedOperand:
     """A temporary for one operand. Making it adds the items that fill it."""
 
-    def __init__(self, builder: Builder, slab: Slab, side: Side, operand: Expr) -> None:
+    def __init__(self, builder: LoopBuilder, slab: Slab, side: Side, operand: Expr) -> None:
         self._builder, self._slab, self.side, self.operand = builder, slab, side, operand
         is_left, depth = side is slab.frame.rows, slab.depth.span
         # The tile takes single elements from the left, so there a line can stay in one piece.

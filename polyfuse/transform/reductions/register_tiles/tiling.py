@@ -22,8 +22,8 @@ from polyfuse.transform.reductions.register_tiles.blocks import (
     ACROSS_DEPTH,
     ALONG_DEPTH,
     SOURCES,
-    Builder,
-    Frame,
+    LoopBuilder,
+    SharedLoops,
     Side,
 )
 from polyfuse.transform.reductions.register_tiles.members import (
@@ -103,7 +103,7 @@ class _Tiling:
         self._loops = loops[len(outer) :]
         self._common = [i for i in self._loops if all(i in member.loops for member in members)]
         self._independent = independent_loops(kernel.nest, members, self._common)
-        self._builder = Builder(self._draft, self._loops[0])
+        self._builder = LoopBuilder(self._draft, self._loops[0])
         self._totals: list[TiledAccumulator] = []
 
     def frame(
@@ -113,7 +113,7 @@ class _Tiling:
         block: list[int],
         sources: Sequence[str],
         edge: int | None,
-    ) -> Frame:
+    ) -> SharedLoops:
         builder, is_free = self._builder, self._independent.get
         tiled = {iname for own in inames for iname in own}
         batch = {i: builder.loop(f"{i}_batch") for i in self._common if i not in tiled}
@@ -129,10 +129,12 @@ class _Tiling:
         for iname, axis in zip(reversed(parallel), () if is_in_a_group else GROUP_AXES):
             builder.tag(iname, axis)
         rows, columns = sides
-        return Frame((*self._outer, *map(str, batch.values()), *blocks), batch, rows, columns, edge)
+        return SharedLoops(
+            (*self._outer, *map(str, batch.values()), *blocks), batch, rows, columns, edge
+        )
 
     def add_total(
-        self, frame: Frame, update_id: str, depth: Sequence[str], depth_block: int
+        self, frame: SharedLoops, update_id: str, depth: Sequence[str], depth_block: int
     ) -> None:
         update = self._rest.pop(update_id)
         start = self._rest.pop(self._kernel.nest.users[name_of(update.target)][0].id)
@@ -140,7 +142,7 @@ class _Tiling:
             TiledAccumulator(self._builder, frame, (start, update), depth, depth_block)
         )
 
-    def result(self, frame: Frame) -> Kernel:
+    def result(self, frame: SharedLoops) -> Kernel:
         draft, totals = self._draft, self._totals
         origins = {name: origin for total in totals for name, origin in total.origins.items()}
         items = [*self._builder.items, *self._epilogue(frame, origins)]
@@ -163,7 +165,7 @@ class _Tiling:
         twin = item.insn.copy(id=self._draft.fresh_id(f"surplus_{item.id}"))
         return [item.restricted(exact), Item(twin, {item.own_loops: surplus.coalesce()})]
 
-    def _epilogue(self, frame: Frame, origins: dict[str, Origin]) -> list[Item]:
+    def _epilogue(self, frame: SharedLoops, origins: dict[str, Origin]) -> list[Item]:
         """The other members, over a block, with its totals in place of the scalar ones."""
         builder, draft = self._builder, self._draft
         rows, columns = frame.rows.cut, frame.columns.cut
