@@ -22,10 +22,11 @@ from polyfuse.target import Target
 from polyfuse.transform import tile_contraction
 from polyfuse.transform.reductions.register_tiles import ACROSS_DEPTH, ALONG_DEPTH, IN_PLACE
 
-_READ, _COPY, _GATHER = 0.1, 0.35, 1.2
-"""Cycles for an element that is read in place, moved in a vector, or moved alone."""
+_READ, _COPY, _GATHER, _SCATTER = 0.1, 0.3, 1.2, 3
+"""Cycles for an element that is read in place, moved in a vector, or loaded or stored alone."""
+_START_OF_A_LINE = 3
 _LEAST_LINE = 4
-_UNKNOWN_LENGTH = 256
+_UNKNOWN_LENGTH = 96
 
 
 class _Choice(NamedTuple):
@@ -78,11 +79,13 @@ def _choice(
         order = operands.in_memory_order(kernel, nest, exprs, inames)
         return {iname: nest.trips(iname) or _UNKNOWN_LENGTH for iname in order}
 
-    def moving(exprs: Sequence[Expr], loops: dict[str, int]) -> float:
+    def moving(exprs: Sequence[Expr], loops: dict[str, int], alone: float = _GATHER) -> float:
         """The cycles for an element, with vectors along the last of the loops."""
         iname, length = list(loops.items())[-1]
-        is_vector = length >= _LEAST_LINE and operands.makes_vectors(kernel, nest, exprs, iname)
-        return _COPY if is_vector else _GATHER * len(operands.elements_in(exprs))
+        if length < _LEAST_LINE or not operands.makes_vectors(kernel, nest, exprs, iname):
+            return alone * len(operands.elements_in(exprs))
+        is_shuffled = not operands.share_along(nest, exprs, iname)
+        return _COPY * (1 + is_shuffled) + _START_OF_A_LINE / length
 
     results = [] if found.result is None else [found.result]
     rows, columns = lengths(found.rows, found.left), lengths(found.columns, found.right)
@@ -101,8 +104,9 @@ def _choice(
         math.prod(nest.trips(iname) or _UNKNOWN_LENGTH for iname in found.batch),
     )
     outputs = math.prod([*rows.values(), *columns.values()]) / target.cores
-    storing = outputs * moving(results, columns)
-    right = ACROSS_DEPTH if packing == _COPY else ALONG_DEPTH
+    storing = outputs * moving(results, columns, _SCATTER)
+    is_across = operands.makes_vectors(kernel, nest, found.right, list(columns)[-1])
+    right = ACROSS_DEPTH if is_across else ALONG_DEPTH
     return _Choice(blocking.cycles + storing, blocking, left, right)
 
 

@@ -19,7 +19,8 @@ _LATENCY = 4
 """Of a multiply-add, which is the least time that a step of a tile takes."""
 _CACHED_BYTES = 384 << 10
 """Totals and panels of this size stay in a second-level cache, beside what passes through."""
-_START_OF_A_BLOCK = 2000
+_EVICTION = 0.05
+_START_OF_A_BLOCK = 1000
 
 
 class Cut(NamedTuple):
@@ -72,7 +73,6 @@ def best_blocking(
         _cuts(depth, lanes),
         key=lambda cut: abs(math.log(cut.whole / cut.blocks * cut.repeats / _DEPTH)),
     )
-    room = _CACHED_BYTES
     total_depth = math.prod(depth.values())
 
     def estimated(height: int, rows: Cut, columns: Cut) -> Blocking:
@@ -89,7 +89,9 @@ def best_blocking(
         cycles *= -(-groups // target.cores) * share / (rows.repeats * columns.repeats)
         kept = rows.block * columns.block + steps.block * columns.block
         kept += left.is_packed * steps.block * rows.block
-        cycles *= max(kept * item_bytes / room, 1)
+        # What streams through the cache evicts more of a block, the larger that is.
+        filled = kept * item_bytes / _CACHED_BYTES
+        cycles *= max(filled, 1) + _EVICTION * filled
         has_edge = any(0 < length % width <= width // 2 for length, _ in columns.lengths())
         return Blocking(cycles, (height, width), rows, columns, steps, lanes if has_edge else None)
 
