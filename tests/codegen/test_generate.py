@@ -84,7 +84,7 @@ def test_unrolled_loops_at_a_ragged_size(tag):
 
 def test_unrolling_needs_a_small_constant_length():
     with pytest.raises(pf.TransformError, match="constant"):
-        source(pf.tag_inames(pf.make_kernel(LINE, "y[i] = x[i]"), {"i": "unr"}))
+        source(pf.split_iname(pf.make_kernel(LINE, "y[i] = x[i]"), "i", 4, outer_tag="unr"))
     with pytest.raises(pf.LimitError, match="unroll"):
         source(pf.tag_inames(pf.make_kernel("{[i]: 0<=i<100000}", "y[i] = x[i]"), {"i": "unr"}))
 
