@@ -13,7 +13,6 @@ from polyfuse.ir.dtypes import NUMPY_NUMBERS, kind_of
 from polyfuse.runtime.arguments import Argument, as_array
 from polyfuse.runtime.cuda.arrays import CudaArray
 from polyfuse.runtime.device_arrays import for_caller
-from polyfuse.runtime.tensors import detached
 
 _NUMBERS = (int, float, complex, *NUMPY_NUMBERS)
 
@@ -113,7 +112,7 @@ def accept_array(name: str, value: Any) -> Any:
     """A NumPy array for whatever is in host memory, or else a device array."""
     if type(value) is np.ndarray:
         return value
-    return as_array(Argument(name, None, True), detached(value))
+    return as_array(Argument(name, None, True), value)
 
 
 def on_host(array: Any) -> Any:

@@ -21,7 +21,7 @@ from polyfuse.runtime.device_arrays import DeviceArray, for_caller
 from polyfuse.runtime.devices import device_for
 from polyfuse.runtime.host.commands import ARGUMENT, CommandBuffer
 from polyfuse.runtime.layouts import overlap, spans_meet
-from polyfuse.runtime.tensors import mark_written
+from polyfuse.runtime.tensors import is_tensor, mark_written, refusing_gradient, tracks_gradient
 from polyfuse.runtime.transfers import copy_back, private_copy
 
 _MAX_PLANS = 256
@@ -79,16 +79,23 @@ class CalledByName(ABC):
             raise ArgumentError(f"Pass the arguments by name: {self._name}({names}).")
         if (result := self._shortcut(arguments)) is not NotImplemented:
             return result
-        values = self._with_constants(arguments)
+        values, outputs = self._with_constants(arguments), self._parameters.outputs
+        is_tracked = any(map(tracks_gradient, arguments.values()))
+        for name in (name for name in outputs if is_tracked and is_tensor(arguments.get(name))):
+            raise ArgumentError(
+                f"Writing the tensor {name!r} would lose a gradient, as a kernel computes none. "
+                "Use torch.no_grad(), or detach the arguments."
+            )
         if (plan := self._run(values)) and not WATCHING:
             self._note_plain_call(plan, arguments, values)
-        outputs = self._parameters.outputs
         for name in outputs:
             mark_written(arguments.get(name))
         # A supplied output comes back as the caller's own object, which may be a tensor.
         results = [
             for_caller(values[n]) if arguments.get(n) is None else arguments[n] for n in outputs
         ]
+        if is_tracked:
+            results = [refusing_gradient(each) if is_tensor(each) else each for each in results]
         return results[0] if len(results) == 1 else named_outputs(outputs, results)
 
     def _with_constants(self, arguments: dict[str, Any]) -> dict[str, Any]:

@@ -25,7 +25,7 @@ from polyfuse.ir.nest import integer_arguments
 from polyfuse.runtime.cuda.arrays import CudaArray, as_cuda_array, has_cuda_interface
 from polyfuse.runtime.device_arrays import DeviceArray, for_caller
 from polyfuse.runtime.layouts import dense_strides
-from polyfuse.runtime.tensors import host_array
+from polyfuse.runtime.tensors import detached, host_array
 
 PYTHON_SCALARS: frozenset[Any] = frozenset([bool, int, float, complex])
 _KIND_RANKS = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
@@ -170,7 +170,11 @@ def offers_memory(value: Any) -> bool:
 
 
 def from_dlpack(name: str, tensor: Any) -> Any:
-    """A NumPy array or a `CudaArray` in the memory of another library's array."""
+    """A NumPy array or a `CudaArray` in the memory of another library's array.
+
+    Autograd sees nothing that is done with it, so the caller must answer for the gradients.
+    """
+    tensor = detached(tensor)
     if (on_gpu := as_cuda_array(name, tensor)) is not None:
         return on_gpu
     try:

@@ -12,7 +12,7 @@ from polyfuse.ir.dtypes import Bfloat16, is_supported
 from polyfuse.program.constants import Constant, snapshot_of
 from polyfuse.runtime.arguments import from_dlpack, offers_memory
 from polyfuse.runtime.device_arrays import DeviceArray
-from polyfuse.runtime.tensors import detached, is_tensor, tracks_gradient
+from polyfuse.runtime.tensors import is_tensor, tracks_gradient
 from polyfuse.tracing.scalars import is_traced
 from polyfuse.tracing.state.sharing import original_of
 from polyfuse.tracing.tensors import default_float
@@ -40,7 +40,7 @@ def is_usable(array: Any) -> bool:
         if not offers_memory(array) or tracks_gradient(array):
             return False
         try:
-            array = from_dlpack("a tensor", detached(array))
+            array = from_dlpack("a tensor", array)
         except ArgumentError:
             return False
     return is_supported(array.dtype)
@@ -109,7 +109,7 @@ def _as_plain_array(value: Any) -> Any:
     if is_traced(type(value)):
         return original_of(value)
     if not isinstance(value, np.ndarray):
-        return from_dlpack("argument", detached(value))
+        return from_dlpack("argument", value)
     if not isinstance(value, np.memmap | Constant):
         raise ArgumentError(
             f"An argument is a {type(value).__name__}, whose operators may differ from an "

@@ -359,6 +359,7 @@ def make_torch(machine):
     return SimpleNamespace(
         Tensor=Tensor,
         empty=empty,
+        is_grad_enabled=lambda: True,
         autograd=SimpleNamespace(graph=SimpleNamespace(increment_version=lambda tensor: None)),
         tensor=lambda array, device: Tensor(machine.upload(array)),
         cuda=SimpleNamespace(

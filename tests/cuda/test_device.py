@@ -49,8 +49,8 @@ def test_tensors_in_give_tensors_out(torch):
     assert run(x=x, y=x) is x
     assert_array_equal(x.cpu().numpy(), X[::-1])
     x.requires_grad = True
-    with pytest.raises(pf.ArgumentError, match=r"x.detach\(\)"):
-        run(x=x)
+    with pytest.raises(pf.ArgumentError, match="would lose a gradient"):
+        run(x=x, y=x)
 
 
 def test_scalars_and_outputs_that_start_as_zeros(cupy):

@@ -213,8 +213,21 @@ def test_pytorch_tensors(twice):
     x, y = torch.tensor(numbers()), torch.zeros(7, 5, dtype=torch.float64)
     assert twice(x=x.T, y=y) is y
     assert torch.equal(y, 2 * x.T)
-    with pytest.raises(pf.ArgumentError, match="Can't use the tensor 'x'.*detach"):
-        twice(x=x.requires_grad_())
+
+
+def test_a_parameter_is_accepted_unless_a_tensor_would_lose_its_gradient(twice):
+    torch = pytest.importorskip("torch")
+    x, y = torch.nn.Parameter(torch.tensor(numbers())), torch.zeros(5, 7, dtype=torch.float64)
+    assert type(found := twice(x=x)) is np.ndarray and (found == 2 * numbers()).all()
+    for arguments in ({"x": x, "y": y}, {"x": y, "y": x}):
+        with pytest.raises(pf.ArgumentError, match="'y' would lose a gradient"):
+            twice(**arguments)
+    assert not y.any()
+    square = (x * x).sum()
+    with torch.no_grad():
+        assert twice(x=y + 1, y=x) is x and (x == 2).all()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        square.backward()
 
 
 def test_a_device_with_memory_of_its_own(run_python, oclgrind):

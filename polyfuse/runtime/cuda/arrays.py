@@ -164,8 +164,6 @@ class _PyTorch(Library):
     name = "PyTorch"
 
     def wrap(self, name: str, array: Any) -> CudaArray:
-        if array.requires_grad:
-            raise ArgumentError(f"polyfuse computes no gradients. Pass {name}.detach().")
         # These are applied lazily, so the memory holds other values.
         if array.is_conj() or array.is_neg():
             raise ArgumentError(
