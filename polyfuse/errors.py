@@ -33,6 +33,10 @@ class ArgumentError(PolyfuseError, ValueError):
     """A call's arguments don't fit the kernel."""
 
 
+class IndexCheckError(ArgumentError, IndexError):
+    """A kernel has met an index that comes from data, and lies outside its array."""
+
+
 class TraceError(PolyfuseError):
     """A function under `jit` does something that can't be turned into kernels."""
 

@@ -42,7 +42,7 @@ def evaluate(expr: Expr, sizes: Mapping[str, int]) -> int:
         return fold([evaluate(child, sizes) for child in expr.children])
     if type(expr) is p.FloorDiv:
         return evaluate(expr.numerator, sizes) // evaluate(expr.denominator, sizes)
-    return _Evaluator(sizes)(expr)
+    return _Evaluator({name: int(sizes[name]) for name in free_names(expr) & sizes.keys()})(expr)
 
 
 def evaluate_shape(extents: Iterable[Expr], sizes: Mapping[str, int]) -> tuple[int, ...]:

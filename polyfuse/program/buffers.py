@@ -5,6 +5,17 @@ from __future__ import annotations
 from bisect import bisect_left, insort
 
 from polyfuse.runtime.backend import Device
+from polyfuse.runtime.symbols import Size
+
+_LEAST_ROOM = 1 << 20
+
+
+def _capacity(size: int | Size) -> int:
+    """A size that differs from call to call gets room to grow, on the condition that it fits."""
+    if not isinstance(size, Size):
+        return size
+    room = max(2 * size.value, _LEAST_ROOM)
+    return room if size <= room else int(size)
 
 
 class Buffers:
@@ -23,7 +34,7 @@ class Buffers:
 
     def take(self, device: Device, size: int) -> int:
         """The smallest free buffer that is large enough, or else the largest, which grows."""
-        free = self._free.setdefault(device, [])
+        free, size = self._free.setdefault(device, []), _capacity(size)
         if free:
             before, number = free.pop(min(bisect_left(free, (size, 0)), len(free) - 1))
         else:

@@ -13,6 +13,7 @@ from polyfuse.ir.dtypes import NUMPY_NUMBERS
 from polyfuse.loopy_io.from_loopy import as_kernel
 from polyfuse.runtime.arguments import PYTHON_SCALARS
 from polyfuse.runtime.layouts import Placement
+from polyfuse.runtime.symbols import Size
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ class Call:
             if name not in declared:
                 raise ProgramError(unknown_name("argument", name, declared))
             is_array = hasattr(declared[name], "shape")
-            is_number = type(value) in PYTHON_SCALARS or isinstance(value, NUMPY_NUMBERS)
+            is_number = type(value) in PYTHON_SCALARS or isinstance(value, (Size, *NUMPY_NUMBERS))
             if not (isinstance(value, str | Window) or (is_number and not is_array)):
                 raise ProgramError(
                     f"Give {name!r} its name in the program{' or a number' * (not is_array)}, not "

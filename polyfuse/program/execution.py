@@ -99,7 +99,7 @@ class Plan:
 
     def record(self, commands: CommandBuffer, slots: Mapping[str, int]) -> dict[str, int]:
         """Add a native call, whose arguments are in `slots`. Returns those of the new outputs."""
-        made = {out.name: commands.call(out.allocator()) for _, _, out in self.new_outputs}
+        made = {out.name: out.record(commands) for _, _, out in self.new_outputs}
         buffers = dict(zip(self.scratch, commands.scratch([n for _, n in self.scratch.values()])))
         buffers |= {x.buffer: Address(slots[x.name], x.start) for x in self.host_arrays}
         buffers |= {n: Address(made[out.name], -out.offset) for n, _, out in self.new_outputs}

@@ -16,6 +16,7 @@ from polyfuse.runtime.arguments import Argument, Parameters
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.devices import get_device
 from polyfuse.runtime.layouts import Placement
+from polyfuse.runtime.symbols import Size
 
 
 class Declaration(NamedTuple):
@@ -66,7 +67,7 @@ class Site:
         """Then its windows are known to fit, and its sizes are among `numbers`."""
         self.sizes = callee.parameters.sizes
         if self.is_traced:
-            self.sizes = frozenset(name for name, x in self.numbers.items() if type(x) is int)
+            self.sizes = frozenset(n for n, x in self.numbers.items() if type(x) in (int, Size))
 
     def _use(self, argument: Argument, value: str | Window) -> Use:
         name, writes = argument.name, argument.is_output

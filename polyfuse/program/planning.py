@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from copy import copy as shallow_copy
 from typing import Any
 
+import pymbolic.primitives as p
+
 from polyfuse.analysis.index_arrays import IndexArray
 from polyfuse.analysis.sizes import evaluate, evaluate_shape
 from polyfuse.program import rewriting
@@ -186,7 +188,8 @@ class _Planner:
         if layout is None:
             return plain
         if (layout, plain.shape) not in self._packed:
-            shape = evaluate_shape(layout.shape(plain.shape), {})
+            sizes = dict(zip(rewriting.size_names(len(plain.shape)), plain.shape))
+            shape = evaluate_shape(layout.shape(tuple(map(p.Variable, sizes))), sizes)
             self._packed[layout, plain.shape] = Placement.tight(shape, dense_strides(shape))
         return self._packed[layout, plain.shape]
 
@@ -243,6 +246,8 @@ class _Planner:
     def _constant(self, copy: Copy) -> Step:
         (device, layout, window), name = copy.form, copy.array
         plain = Copy(name, Form(device, None, window), "argument")
+        # The copy is made once, so it serves only the calls that see the same part.
+        window = window and window.with_numbers(int)
         return ConstantStep(
             "constant",
             device,
@@ -251,7 +256,7 @@ class _Planner:
             name,
             awkward_span(self._values[name]),
             self._numbers[copy],
-            self._bytes(copy),
+            int(self._bytes(copy)),
             repr((self._dtypes[name], self._shapes.placements[name], window, str(layout))),
         )
 

@@ -9,6 +9,7 @@ from polyfuse.errors import ArgumentError
 from polyfuse.program.flow import Flow, Site
 from polyfuse.runtime.binding import declared_placement, solve_placed
 from polyfuse.runtime.layouts import Placement
+from polyfuse.runtime.symbols import traced_value
 
 
 class Shapes:
@@ -34,7 +35,7 @@ class Shapes:
                     self.placements[use.array] = place
 
     def _place(self, name: str, given: Placement) -> None:
-        declared = self.placements.setdefault(name, given)
+        declared = self.placements.setdefault(name, given).with_numbers(traced_value)
         axes = zip(given.shape, given.strides, declared.strides)
         if (given.shape, given.offset) != (declared.shape, declared.offset) or any(
             length > 1 and stride != other for length, stride, other in axes

@@ -18,6 +18,7 @@ from polyfuse.runtime.cuda.arrays import CudaArray
 from polyfuse.runtime.device_arrays import DeviceArray
 from polyfuse.runtime.launches import require_allocation, require_fit
 from polyfuse.runtime.layouts import Placement, is_addressable, overlaps_itself
+from polyfuse.runtime.symbols import fix, traced_value
 from polyfuse.runtime.variants import Variant, Variants
 from polyfuse.target import Strided
 
@@ -34,9 +35,7 @@ class Placed:
     def variant(
         self, variants: Variants, device: Device, check_bounds: bool, *, rehearsal: bool = False
     ) -> Variant:
-        signature = self.signature(device, check_bounds)
-        signature = variants.specialized(signature, self.sizes, self.placements, device)
-        variants = variants.for_call(signature, self.sizes, device)
+        variants, signature = self._chosen(variants, self.signature(device, check_bounds), device)
         signature = replace(signature, rehearsal=rehearsal)
         variant = variants.get(signature, device)
         scratch = (evaluate(scratch.elements, self.sizes) for scratch in variant.generated.scratch)
@@ -46,6 +45,20 @@ class Placed:
         for name in self.sizes.keys() & variant.generated.narrowed.keys():
             require_fit(name, self.sizes[name], variant.generated.narrowed[name])
         return variant
+
+    def _chosen(
+        self, variants: Variants, signature: Signature, device: Device
+    ) -> tuple[Variants, Signature]:
+        """Symbolic sizes choose by their traced values. What was chosen for those fixes them."""
+        sizes = {name: traced_value(size) for name, size in self.sizes.items()}
+        placements = {name: at.with_numbers(traced_value) for name, at in self.placements.items()}
+        signature = variants.specialized(signature, sizes, placements, device)
+        chosen = variants.for_call(signature, sizes, device)
+        for name in signature.sizes if chosen is variants.general else sizes:
+            fix(self.sizes[name])
+        for name in (name for name, layout in signature.layouts.items() if layout.strides):
+            fix(*self.placements[name].strides)
+        return chosen, signature
 
     def shifts(self) -> dict[str, Expr]:
         """A declared offset counts from the start of the buffer, as in loopy."""
@@ -64,8 +77,8 @@ class Placed:
             if declared.has_offset or not (placement.is_empty or placement.has_strides(strides)):
                 layouts[name] = Strided(placement.unit_axis)
         spans = [placement.span for placement in self.placements.values()]
-        largest = max(map(abs, [0, *self.sizes.values(), *spans]))
-        wide = device.target.kind == "cpu" or largest >= NARROW_LIMIT
+        numbers = map(abs, [*self.sizes.values(), *spans])
+        wide = device.target.kind == "cpu" or any(number >= NARROW_LIMIT for number in numbers)
         # Whether or not a call spells out what the kernel knows, it is the same variant.
         dtypes = {
             name: dtype

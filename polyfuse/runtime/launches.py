@@ -13,12 +13,13 @@ import numpy as np
 
 from polyfuse.analysis.sizes import evaluate, evaluate_shape
 from polyfuse.codegen.interface import Generated, HostLoop, Launch, Parameter, launches_in
-from polyfuse.errors import ArgumentError, DeviceError
+from polyfuse.errors import ArgumentError, DeviceError, IndexCheckError
 from polyfuse.runtime.backend import GROUPS_PER_CORE, Device
 from polyfuse.runtime.host.commands import STATUS as HOST_STATUS
 from polyfuse.runtime.host.commands import Address, CommandBuffer
 from polyfuse.runtime.host.device import record_launch
 from polyfuse.runtime.layouts import Placement
+from polyfuse.runtime.symbols import Size, traced_value
 from polyfuse.runtime.transfers import host_buffer
 from polyfuse.runtime.variants import Variant
 
@@ -74,9 +75,9 @@ class _Step:
         self.function = launcher.variant.program.functions[launch.function]
         groups = evaluate_shape(launch.groups, values)
         self.group_size = evaluate_shape(launch.group_size, values)
-        self.is_empty = 0 in groups or 0 in self.group_size
+        self.is_empty = not (all(groups) and all(self.group_size))
         self.tickets: tuple[int, bool] | None = None
-        work = evaluate(launch.work, values)
+        work = evaluate(launch.work, {name: traced_value(n) for name, n in values.items()})
         self.ns = ctypes.c_int64(min(work, 1 << 60))
         if launch.persistent:
             started, draws = launcher.device.started_groups(groups, work)
@@ -89,6 +90,8 @@ class _Step:
         self.buffers: list[tuple[int, str]] = []
         self.scalars: list[tuple[int, str, Callable[[Any], bytes]]] = []
         self.packed: tuple[Any, ...] = ()
+        self.sized: list[tuple[int, Size, np.dtype[Any], str]] = []
+        """Those among `packed` that may differ in other calls."""
         for position, parameter in enumerate(launch.parameters):
             name, dtype = parameter.name, parameter.dtype
             if parameter.kind == "tickets":
@@ -98,8 +101,9 @@ class _Step:
             elif parameter.kind == "scalar" and name not in values:
                 self.scalars.append((position, name, _packer(name, dtype)))
             else:
-                value = _fixed_value(parameter, values, groups, launcher.placements)
-                self.packed += (position, pack(name or parameter.kind, value, dtype))
+                value: Any = _fixed_value(parameter, values, groups, launcher.placements)
+                self.packed += (position, pack(name or parameter.kind, traced_value(value), dtype))
+                self.sized += [(position, value, dtype, name)] if type(value) is Size else []
 
 
 def _checked_grid(
@@ -233,12 +237,14 @@ class Launcher:
         for step in self.fixed_steps:
             places = {position: buffers[name] for position, name in step.buffers}
             places |= {position: Address(packed[name]) for position, name, _ in step.scalars}
+            for position, size, dtype, name in step.sized if commands.has_sizes else ():
+                places[position] = commands.packed_size(size, dtype, _packer(name, dtype))
             record_launch(commands, step, places, step.packed)
         if self.checks:
             commands.check_status(self.fail)
 
     def fail(self, status: int) -> NoReturn:
-        raise ArgumentError(self.checks[status - 1])
+        raise IndexCheckError(self.checks[status - 1])
 
     def check_scalars(self, scalars: Mapping[str, Any]) -> None:
         """Refuse a scalar that a late launch can't take before an early one writes anything."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import SimpleNamespace
@@ -43,6 +43,11 @@ class Placement:
         if isinstance(array, np.ndarray) or tight.is_empty:
             return tight
         return Placement(tight.shape, tight.strides, array.offset // size)
+
+    def with_numbers(self, convert: Callable[[Any], int]) -> Placement:
+        """The same, with an integer for each symbolic size."""
+        shape, strides = (tuple(map(convert, each)) for each in (self.shape, self.strides))
+        return Placement(shape, strides, convert(self.offset))
 
     @property
     def is_empty(self) -> bool:

@@ -12,8 +12,10 @@ import numpy as np
 
 from polyfuse.runtime import memory
 from polyfuse.runtime.backend import Device, Rows
+from polyfuse.runtime.host.commands import CommandBuffer
 from polyfuse.runtime.layouts import Placement, dense_strides, spanned_memory
 from polyfuse.runtime.memory import Array
+from polyfuse.runtime.symbols import has_symbols, traced_value
 
 # Room for the widest vector.
 _DUMMY_BYTES = 256
@@ -75,15 +77,28 @@ class NewOutput:
         self._span, self.offset = placement.span, placement.offset * dtype.itemsize
         self._strides = tuple(stride * dtype.itemsize for stride in placement.strides)
         is_dense = placement.has_strides(dense_strides(self._shape))
-        is_small = self._span * dtype.itemsize < memory.LARGE_BYTES
+        is_small = traced_value(self._span) * dtype.itemsize < memory.LARGE_BYTES
         self._is_plain = (is_dense and is_small) or self._span == 0
 
     def allocator(self) -> Callable[[], Array]:
         """A function that makes the array in host memory, uninitialised."""
         if self._is_plain:
             return partial(np.empty, self._shape, self.dtype)
-        size = self._span * self.dtype.itemsize
+        size = int(self._span) * self.dtype.itemsize
         return partial(memory.new_array, size, self._shape, self.dtype, self.offset, self._strides)
+
+    def record(self, commands: CommandBuffer) -> int:
+        """The slot of the array."""
+        if not commands.has_sizes or not has_symbols(self._shape, self._strides):
+            return commands.call(self.allocator())
+        dtype, offset = self.dtype, int(self.offset)
+
+        def allocate(layout: Any) -> Array:
+            size, shape, strides = layout
+            return memory.new_array(size, shape, dtype, offset, strides)
+
+        layout = (self._span * dtype.itemsize, self._shape, self._strides)
+        return commands.call(allocate, commands.sized(layout))
 
     def on_host(self, device: Device) -> tuple[Array, Any]:
         """The array and its buffer."""

@@ -17,6 +17,7 @@ from polyfuse.loopy_io.from_loopy import as_kernel
 from polyfuse.schedule import cost, gpu, moves, polyhedral
 from polyfuse.schedule.cpu import contraction, outer_loops, scans, stencils
 from polyfuse.schedule.cpu import rules as cpu
+from polyfuse.schedule.cpu.chained_products import ChainedProducts
 from polyfuse.schedule.cpu.named_indices import NamedIndices
 from polyfuse.schedule.cpu.scatter import Scatter
 from polyfuse.schedule.nests import LoopNest
@@ -29,6 +30,7 @@ DEFAULT_RULES: tuple[ScheduleRule, ...] = (
     scans.PrefixSums(),
     outer_loops.Elements(),
     Scatter(),
+    ChainedProducts(),
     contraction.DecodedMatrixVector(),
     contraction.JoinedContraction(),
     contraction.DepthwiseWindow(),

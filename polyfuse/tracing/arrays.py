@@ -11,18 +11,28 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from polyfuse.program.constants import Constant, constant, snapshot_of
+from polyfuse.runtime.symbols import are_equal
 from polyfuse.tracing.graph import NO_AXES, DType, Node
-from polyfuse.tracing.scalars import BINARY_OPERATORS, NUMBERS, Scalar, concrete, is_traced
+from polyfuse.tracing.masks import as_band
+from polyfuse.tracing.scalars import (
+    BINARY_OPERATORS,
+    NUMBERS,
+    Scalar,
+    concrete,
+    is_traced,
+    sized,
+    unsized,
+)
 from polyfuse.tracing.state.bytecode import is_subscripting
 from polyfuse.tracing.state.sharing import share
 from polyfuse.tracing.trace import Storage, Trace, supported, untraceable, users_frame, users_line
 from polyfuse.tracing.views import Shape, View
 
 OUTSIDE = "Do it outside the function, and pass the result in."
-_GATHER = ("indexing with an array, a list or a mask", "Use slices or np.where.")
+GATHER = ("indexing with an array, a list or a mask", "Use slices or np.where.")
 _METHOD_NAMES = """
-    all any argmax argmin clip conj conjugate diagonal dot max mean min prod ravel round squeeze
-    std sum swapaxes trace var
+    all any argmax argmin clip conj conjugate diagonal dot max mean min prod ravel repeat round
+    squeeze std sum swapaxes take trace var
 """
 _METHODS = frozenset(_METHOD_NAMES.split())
 """Those that are NumPy's function of the same name."""
@@ -53,12 +63,12 @@ class Tracer(NDArrayOperatorsMixin):
     @property
     def shape(self) -> Shape:
         self._trace.lengths_read.update(self._view.shape)
-        return self._view.shape
+        return tuple(unsized(self._trace, length) for length in self._view.shape)
 
     @property
     def size(self) -> int:
         self._trace.lengths_read.add(self._view.size)
-        return self._view.size
+        return unsized(self._trace, self._view.size)
 
     @property
     def ndim(self) -> int:
@@ -71,7 +81,7 @@ class Tracer(NDArrayOperatorsMixin):
     def __len__(self) -> int:
         if not self.ndim:
             raise TypeError("len() of unsized object")
-        return self.shape[0]
+        return operator.index(self.shape[0])
 
     def __iter__(self) -> Iterator[Tracer]:
         return (self[row] for row in range(len(self)))
@@ -111,6 +121,8 @@ class Tracer(NDArrayOperatorsMixin):
         super().__setattr__(name, value)
 
     def __getitem__(self, key: Any) -> Tracer:
+        if type(key) in (Tracer, list, range) or (type(key) is np.ndarray and key.ndim):
+            return self.handlers[np.take](self._trace, self, key, 0)
         view, is_element = self._indexed(key)
         return computed(self._trace, self._storage.read(view)) if is_element else seen(self, view)
 
@@ -126,15 +138,15 @@ class Tracer(NDArrayOperatorsMixin):
             assign(seen(self, self._indexed(key)[0]), value)
 
     def _indexed(self, key: Any) -> tuple[View, bool]:
-        parts = concrete(key if isinstance(key, tuple) else (key,))
+        parts = sized(key if isinstance(key, tuple) else (key,))
         for part in parts:
             is_array = type(part) is Tracer or (isinstance(part, np.ndarray) and part.ndim > 0)
             is_array |= _is_tensor(type(part))
             if is_array or isinstance(part, list | tuple | range | bool | np.bool_):
-                raise untraceable(*_GATHER)
+                raise untraceable(*GATHER)
         parts = tuple(operator.index(x) if isinstance(x, np.ndarray) else x for x in parts)
         has_dots = any(part is ... for part in parts)
-        view = View.of_stand_in(self._view.stand_in()[parts if has_dots else (*parts, ...)])
+        view = self._view.indexed(parts if has_dots else (*parts, ...))
         return view, not view.shape and not has_dots
 
     @property
@@ -192,7 +204,7 @@ class Tracer(NDArrayOperatorsMixin):
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> NoReturn:
         if is_subscripting(users_frame()):
-            raise untraceable(*_GATHER)
+            raise untraceable(*GATHER)
         raise untraceable(
             "a conversion to a plain array, as by np.asarray or by assignment into one",
             "Use the array as it is, and make new ones with np.empty_like or np.stack.",
@@ -279,6 +291,9 @@ def as_operand(trace: Trace, value: Any) -> Any:
     dtype = supported(array.dtype)
     if not array.ndim:
         return array[()]
+    if (band := as_band(trace.graph, array.astype(dtype, copy=False))) is not None:
+        mask = computed(trace, band, View.dense(band.shape)).reshape(array.shape)
+        return seen(mask, mask._view, is_writable=False)
     # The kernels run later, and by then the function may have changed the array.
     storage = trace.input(
         constant(array) if snapshot_of(array) else np.array(array, dtype, order="K")
@@ -344,6 +359,7 @@ def assign(target: Any, value: Any) -> None:
         while value.ndim > len(shape) and value._view.shape[0] == 1:
             value = value[0]
     given = view_of(value).shape
-    if len(given) > len(shape) or any(n not in (1, m) for n, m in zip(given[::-1], shape[::-1])):
+    fits = all(n == 1 or are_equal(n, m) for n, m in zip(given[::-1], shape[::-1]))
+    if len(given) > len(shape) or not fits:
         raise ValueError(f"could not broadcast input array from shape {given} into shape {shape}")
     target._storage.write(target._view, node_of(trace, value, target.dtype))

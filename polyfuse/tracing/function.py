@@ -10,22 +10,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyfuse.errors import CacheMissError, PolyfuseError, TraceError
+from polyfuse.errors import CacheMissError, IndexCheckError, PolyfuseError, TraceError
 from polyfuse.ir.kernel import Kernel
 from polyfuse.program.calling import no_shortcut
-from polyfuse.program.constants import constant
 from polyfuse.program.library import Library
 from polyfuse.program.observing import WATCHING, register
 from polyfuse.program.variants import AutomaticVariants
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.device_arrays import DeviceArray
 from polyfuse.runtime.devices import device_for, get_device
+from polyfuse.runtime.host.device import HostDevice
 from polyfuse.runtime.layouts import spans_meet
 from polyfuse.runtime.tensors import mark_written
 from polyfuse.runtime.transfers import copy_back, private_copy
 from polyfuse.runtime.variants import Scheduler, Variant
 from polyfuse.tracing import aliasing
 from polyfuse.tracing.calls import Call
+from polyfuse.tracing.dynamic import SizeHistory
 from polyfuse.tracing.fusion.compiler import Compiler
 from polyfuse.tracing.plans import CallPlan, delivered
 from polyfuse.tracing.program import TracedProgram
@@ -104,7 +105,7 @@ class TracedFunction:
         self._library = Library(functools.partial(self._compiler.variants_of, schedule=schedule))
         self._variants: set[Variant] = set()
         note_jitted(function)
-        self._history = History()
+        self._history, self._sizes = History(), SizeHistory()
         self._entries: list[_Entry] = []
         self._programs: dict[tuple[Any, ...], TracedProgram] = {}
         self._lock = threading.RLock()
@@ -219,11 +220,13 @@ class TracedFunction:
             if (values := plan.tape.replay(call.scalars)) is not None:
                 break
         else:
-            if not entry.plans and self._has_long_loops(entry.guards, call):
+            if not (entry.plans or entry.recent) and self._has_long_loops(entry.guards, call):
                 raise _Untraced("it has loops")
             if awkward := aliasing.awkward(call, self._device_for(call)):
                 return self._run_on_copies(awkward, entry, call, same_as)
-            plan, values = self._trace(entry, key, call, same_as or range(len(call.arrays)))
+            general = None if same_as or call.copied else self._trace_with_symbols(entry, call)
+            same = same_as or range(len(call.arrays))
+            plan, values = general or self._trace(entry, key, call, same)
         if isinstance(plan, _LeftToPython):
             raise NeedsPython(plan.reason)
         arrays = call.arrays
@@ -244,7 +247,19 @@ class TracedFunction:
         if plan.has_run and is_plain and not WATCHING:
             entry.promote(plan, call)
         plan.has_run = True
-        return self._execute(plan, call, values)
+        try:
+            results = plan.program.run(call.arrays + plan.captured, values)
+        except IndexCheckError as error:
+            _rewind(plan.rewinders)
+            if plan.program.has_bands:
+                # A masked score may have had weight, so from now on none is left out.
+                self._compiler.skips_hidden_scores = False
+                self.forget_plans()
+                return self._run(_Entry(entry.guards, {}, [], []), call, same_as)
+            if plan.program.gathers and self._can_leave_tracing(call):
+                raise NeedsPython("an index is out of bounds") from error
+            raise
+        return self._deliver(plan, call, values, results)
 
     def _run_on_copies(
         self, positions: Sequence[int], entry: _Entry, call: Call, same_as: tuple[int, ...]
@@ -253,8 +268,7 @@ class TracedFunction:
         call.use_copies({id(arrays[n]): private_copy(device, arrays[n]) for n in positions})
         return self._run(entry, call, same_as)
 
-    def _execute(self, plan: CallPlan, call: Call, values: list[Any]) -> Any:
-        results = plan.program.run(call.arrays + plan.captured, values)
+    def _deliver(self, plan: CallPlan, call: Call, values: list[Any], results: Any) -> Any:
         self._latest = plan
         self._calls += 1
         self._misses += call.is_miss
@@ -275,7 +289,7 @@ class TracedFunction:
         self, entry: _Entry, key: Any, call: Call, same_as: Sequence[int]
     ) -> tuple[CallPlan, list[Any]]:
         recording = Recording(entry.guards, call, same_as)
-        trace, count = recording.trace, len(call.arrays)
+        trace = recording.trace
         with LOCK:
             rewinders = entry.guards.checkpoint(call.registers)
             try:
@@ -285,28 +299,41 @@ class TracedFunction:
                 if isinstance(signal, NeedsPython) and not (signal.__cause__ or trace.varies):
                     entry.keep(key, _LeftToPython(trace.tape, str(signal)))
                 raise
-        if not trace.varies:
-            # Later calls use these very arrays, so they are worth packing.
-            trace.arrays[count:] = map(constant, trace.arrays[count:])
-        pairs = [(a, b) for a in trace.written for b in range(count) if b != a and same_as[b] == b]
-        plan = CallPlan(
-            trace.tape,
-            self._cached_program(recording, call),
-            trace.arrays[count:],
-            recording.results,
-            recording.effects,
-            None if recording.is_one_array else recording.result,
-            list(trace.written),
-            pairs,
-            trace.read_after_write | {pair for pair in pairs if pair[1] in trace.written},
-            trace.varies,
-            rewinders if trace.varies else (),
-        )
-        if not trace.varies:
+        plan = CallPlan.of(recording, self._cached_program(recording, call), same_as)
+        if trace.varies:
+            plan.rewinders = rewinders
+        else:
             entry.keep(key, plan)
+            self._sizes.note(entry.guards, call, len(plan.program.calls))
         if not trace.varies or call.is_miss:
             self._note_trace(entry.guards, call)
         return plan, trace.values
+
+    def _trace_with_symbols(self, entry: _Entry, call: Call) -> tuple[CallPlan, list[Any]] | None:
+        """A plan for other integers and lengths too, if some have changed. It needs the host."""
+        device, positions = self._device_for(call), range(len(call.arrays))
+        if WATCHING or not isinstance(device, HostDevice):
+            return None
+        if (dynamic := self._sizes.varying(entry.guards, call)) is None:
+            return None
+        recording = Recording(entry.guards, call, positions, dynamic)
+        with LOCK:
+            rewinders = entry.guards.checkpoint(call.registers)
+            try:
+                recording.run()
+            except (Exception, NeedsPython):
+                # Some code takes only real integers and arrays. The usual trace gives it those.
+                recording.trace.differs("it failed")
+            _rewind(rewinders)
+        if recording.trace.varies:
+            self._sizes.discourage()
+            return None
+        plan = CallPlan.of(recording, self._new_program(recording, call), positions)
+        plan.dynamic, plan.has_run = dynamic, True
+        if dynamic.symbols.is_fixed:
+            self._sizes.discourage()
+        self._note_trace(entry.guards, call)
+        return plan, recording.trace.values
 
     def _note_trace(self, guards: Guards, call: Call) -> None:
         before, now = self._last_traced, snapshot(guards.registers, call.registers, guards.leaves)
@@ -316,16 +343,20 @@ class TracedFunction:
         self._last_traced, self._was_reset = now, False
 
     def _cached_program(self, recording: Recording, call: Call) -> TracedProgram:
-        device = self._device_for(call)
-        key = (recording.key(), tuple(call.key), device)
+        key = (recording.key(), tuple(call.key), self._device_for(call))
         with self._lock:
             if key not in self._programs:
-                program = self._program(recording, device)
-                call.is_miss |= not self._variants.issuperset(program.traced_plan.variants)
-                self._variants.update(program.traced_plan.variants)
+                program = self._new_program(recording, call)
                 _make_room(self._programs)
                 self._programs[key] = program
             return self._programs[key]
+
+    def _new_program(self, recording: Recording, call: Call) -> TracedProgram:
+        with self._lock:
+            program = self._program(recording, self._device_for(call))
+            call.is_miss |= not self._variants.issuperset(program.traced_plan.variants)
+            self._variants.update(program.traced_plan.variants)
+        return program
 
     def _program(self, recording: Recording, device: Device) -> TracedProgram:
         launches = self._compiler.launches(recording, device.target)
@@ -358,6 +389,7 @@ def trace_on(
 ) -> tuple[CallPlan, dict[str, Any]]:
     """The plan of a call of what `wrap` makes of the function, and its values. Nothing is run."""
     other = TracedFunction(wrap(jitted._function), device, jitted._options[1])
+    other._compiler.skips_hidden_scores = False
     # Exported kernels keep the function's name.
     other._library = Library(functools.partial(AutomaticVariants, schedule=jitted._options[1]))
     with LOCK:

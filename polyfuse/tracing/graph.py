@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
@@ -50,6 +50,13 @@ class Node:
     def is_product(self) -> bool:
         return self.kind == "reduce" and self.detail.is_product
 
+    @property
+    def is_contraction(self) -> bool:
+        """A product of matrices, or of a matrix and a vector."""
+        is_sum = self.kind == "reduce" and self.detail.operation == "sum"
+        is_of_products = is_sum and self.operands[0].detail == "multiply"
+        return self.is_product or (is_of_products and not self.detail.in_blocks)
+
 
 class Constant(NamedTuple):
     bits: bytes
@@ -91,6 +98,8 @@ class Graph:
     def __init__(self) -> None:
         self._nodes: dict[tuple[Any, ...], Node] = {}
         self.calls: list[Node] = []
+        self.updates: dict[Node, Node] = {}
+        """Assembled buffers that lie in an argument's memory, each with what that held before."""
         self.origins = Origins()
 
     def key(self) -> tuple[Any, ...]:
@@ -125,6 +134,20 @@ class Graph:
         node = Node("assembled", dtype, View.dense((size,)), values, views, len(self._nodes))
         self._nodes[node.number, dtype, size, views, *[value.number for value in values]] = node
         return node
+
+
+Users: TypeAlias = Mapping[Node, Collection[Node | None]]
+"""For each node that is needed, those that have it for an operand. None is the call itself."""
+
+
+def users_of(roots: Iterable[Node]) -> Users:
+    users: dict[Node, dict[Node | None, None]] = {}
+    pending: list[tuple[Node, Node | None]] = [(root, None) for root in roots]
+    while pending:
+        node, user = pending.pop()
+        pending += [(operand, node) for operand in node.operands if node not in users]
+        users.setdefault(node, {})[user] = None
+    return users
 
 
 def stores_of(buffer: Node) -> list[Store]:

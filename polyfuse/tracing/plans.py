@@ -9,17 +9,21 @@ from typing import Any
 
 import numpy as np
 
+from polyfuse.errors import IndexCheckError
 from polyfuse.program.calling import Shortcut, expect_array, no_shortcut
 from polyfuse.program.constants import Constant
 from polyfuse.runtime.device_arrays import for_caller
 from polyfuse.runtime.host.commands import ARGUMENT, CommandBuffer
+from polyfuse.runtime.symbols import has_symbols
 from polyfuse.runtime.tensors import as_tensor, is_tensor, refusing_gradient
 from polyfuse.tracing.aliasing import Pair
 from polyfuse.tracing.calls import is_scalar
+from polyfuse.tracing.dynamic import DynamicSizes
 from polyfuse.tracing.program import TracedProgram, view_into
-from polyfuse.tracing.recording import ArrayResult
+from polyfuse.tracing.recording import ArrayResult, Recording
 from polyfuse.tracing.state.effects import Effect, Outcome, Template, replay
 from polyfuse.tracing.trace import LOCK, Tape
+from polyfuse.tracing.views import View
 
 
 @dataclass(eq=False)
@@ -36,10 +40,29 @@ class CallPlan:
     hazards: set[Pair]
     varies: str | None
     """Why it holds for one call only."""
-    rewinders: Sequence[Callable[[], None]]
+    rewinders: Sequence[Callable[[], None]] = ()
     """They take back the random numbers that such a trace drew."""
     shortcut: Shortcut = no_shortcut
     has_run: bool = False
+    dynamic: DynamicSizes | None = None
+    """With these, its shortcut also takes calls of other sizes."""
+
+    @staticmethod
+    def of(recording: Recording, program: TracedProgram, same_as: Sequence[int]) -> CallPlan:
+        trace, count = recording.trace, len(recording.inputs)
+        pairs = [(a, b) for a in trace.written for b in range(count) if b != a and same_as[b] == b]
+        return CallPlan(
+            trace.tape,
+            program,
+            trace.arrays[count:],
+            recording.results,
+            recording.effects,
+            None if recording.is_one_array else recording.result,
+            list(trace.written),
+            pairs,
+            trace.read_after_write | {pair for pair in pairs if pair[1] in trace.written},
+            trace.varies,
+        )
 
     def finish(self, registers: list[Any], scalars: list[Any], *arrays: Any) -> Any:
         """Repeat the function's effects, and return its result."""
@@ -60,32 +83,73 @@ class CallPlan:
         is_plain = all(type(array) in (np.ndarray, Constant) for array in examples)
         if not is_plain or not self.program.traced_plan.is_native:
             return
-        commands, arrays, scalars = CommandBuffer(), [], []
-        found = commands.fetch(ARGUMENT, 0)
+        commands, arrays, scalars = CommandBuffer(), list[int](), list[int]()
+        found, varying = commands.fetch(ARGUMENT, 0), self.dynamic.views if self.dynamic else {}
         for position, leaf in enumerate(leaves):
             slot = commands.fetch(found, position)
             if is_scalar(leaf):
                 scalars.append(slot)
             else:
+                if len(arrays) not in varying:
+                    expect_array(commands, slot, leaf)
                 arrays.append(slot)
-                expect_array(commands, slot, leaf)
+        values = self._record_values(commands, [*scalars, *(arrays[n] for n in varying)], examples)
         for pair in self.may_overlap:
-            commands.expect_apart(*((arrays[n], examples[n]) for n in pair))
+            if varying.keys().isdisjoint(pair):
+                commands.expect_apart(*((arrays[n], examples[n]) for n in pair))
+            else:
+                commands.expect_true(commands.call(_are_apart, *(arrays[n] for n in pair)))
         if apart:
             commands.expect_true(commands.call(_are_distinct, *arrays))
-        has_values = scalars or self.tape.has_steps
-        values = commands.call(self.tape.replay_on, *scalars) if has_values else commands.hold([])
-        commands.expect_true(values)
         inputs = [*arrays, *map(commands.hold, self.captured)]
         made = self.program.record(commands, inputs, partial(commands.fetch, values))
         results = []
         for each in self.arrays:
             slot = made[each.buffer] if each.argument is None else arrays[each.argument]
             is_final = each.view is None and not each.is_scalar
-            results.append(slot if is_final else commands.call(partial(delivered, each), slot))
+            if has_symbols(each.view):
+                slot = commands.call(
+                    partial(_delivered_view, each), slot, commands.sized(each.view)
+                )
+            elif not is_final:
+                slot = commands.call(partial(delivered, each), slot)
+            results.append(slot)
         if self.result is not None:
             results = [commands.call(self.finish, commands.fetch(ARGUMENT, 1), values, *results)]
         self.shortcut = commands.function(results[0])
+        if self.dynamic:
+            self.dynamic.symbols.freeze()
+        if self.program.gathers:
+            self.shortcut = partial(_unless_a_check_fails, self.shortcut)
+
+    def _record_values(self, commands: CommandBuffer, leaves: list[int], examples: Any) -> int:
+        """The slot of the tape's values."""
+        if self.dynamic:
+            values = commands.call(self.dynamic.reader(self.tape.replay, examples), *leaves)
+        elif leaves or self.tape.has_steps:
+            values = commands.call(self.tape.replay_on, *leaves)
+        else:
+            return commands.hold([])
+        commands.expect_true(values)
+        if self.dynamic:
+            commands.take_sizes(self.dynamic.symbols, commands.fetch(values, -1))
+        return values
+
+
+def _unless_a_check_fails(shortcut: Shortcut, found: Any) -> Any:
+    """Checks come before any write that can't be repeated, so the usual path may start afresh."""
+    try:
+        return shortcut(found)
+    except IndexCheckError:
+        return NotImplemented
+
+
+def _are_apart(a: Any, b: Any) -> bool:
+    return not np.may_share_memory(a, b)
+
+
+def _delivered_view(result: ArrayResult, array: Any, view: Any) -> Any:
+    return delivered(result._replace(view=View(*view)), array)
 
 
 def _are_distinct(*objects: Any) -> bool:

@@ -19,6 +19,7 @@ from polyfuse.runtime.device_arrays import DeviceArray, view_of
 from polyfuse.runtime.host.commands import CommandBuffer
 from polyfuse.runtime.layouts import Placement, overlaps_itself, spanned_memory
 from polyfuse.tracing.fusion.compiler import Launch, placement_of
+from polyfuse.tracing.gathers import is_gather
 from polyfuse.tracing.graph import Node
 from polyfuse.tracing.recording import Recording
 from polyfuse.tracing.views import View
@@ -50,9 +51,13 @@ class TracedProgram(Program):
         calls = [_call(each, names) for each in launches]
         self._flow = Flow(calls, [names[node] for node in outputs], library, declared)
         # Only a kernel that was given can have indices that come from data.
-        self._adopt("program", self._flow.interface, device, bool(trace.graph.calls))
+        self._adopt("program", self._flow.interface, device, any(x.is_given for x in launches))
         self._arrays = [(names[node], node.detail) for node in inputs]
         self._scalars = [(names[slot], slot) for slot in slots]
+        self.gathers = any(is_gather(each.kernel) for each in launches)
+        """Whether it has launches of its own that check an index."""
+        self.has_bands = any(each.has_band for each in launches)
+        """Whether it leaves out masked scores, which a check may forbid."""
         self.provenances = [each.provenance for each in launches]
         """Of each of `calls`."""
         self.result_names = {node.number: names[node] for node in recording.outputs}
@@ -87,7 +92,8 @@ class TracedProgram(Program):
 
 def _declaration(node: Node, recording: Recording) -> Declaration:
     if node.kind == "input":
-        return Declaration(node.dtype, Placement.of(recording.trace.arrays[node.detail]), True)
+        view, array = recording.views.get(node.detail), recording.trace.arrays[node.detail]
+        return Declaration(node.dtype, Placement(*view) if view else Placement.of(array), True)
     return Declaration(node.dtype, placement_of(recording.outputs.get(node, node.layout)), False)
 
 

@@ -12,13 +12,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polyfuse.errors import TraceError
-from polyfuse.program.constants import snapshot_of
+from polyfuse.program.constants import constant, snapshot_of
 from polyfuse.runtime.tensors import is_tensor, tracks_gradient
 from polyfuse.tracing.arrays import Tracer, as_operand
 from polyfuse.tracing.calls import Call, is_scalar
+from polyfuse.tracing.dynamic import DynamicSizes
 from polyfuse.tracing.graph import Node, Store
 from polyfuse.tracing.ops import (
+    creation,
     elementwise,  # noqa: F401 (they add handlers)
+    kernels,  # noqa: F401 (they add handlers)
     reductions,  # noqa: F401 (they add handlers)
     shaping,  # noqa: F401 (they add handlers)
 )
@@ -50,19 +53,29 @@ class Recording:
     `same_as` has, for each array, the first that has the same elements.
     """
 
-    def __init__(self, guards: Guards, call: Call, same_as: Sequence[int]) -> None:
+    def __init__(
+        self,
+        guards: Guards,
+        call: Call,
+        same_as: Sequence[int],
+        dynamic: DynamicSizes | None = None,
+    ) -> None:
+        sizes, views = (dynamic.sizes, dynamic.views) if dynamic else ({}, {})
         self._guards, self._values = guards, call.registers
         values, self._tracks_gradient = call.registers, any(map(tracks_gradient, call.given))
-        self.trace = trace = Trace(call.scalars)
+        self.trace = trace = Trace(dynamic.arguments if dynamic else call.scalars, as_operand)
         self.names: dict[Any, str] = {}
         self.outputs: dict[Node, View] = {}
         """The buffers that become new arrays, and their layouts."""
         self.stores: list[Store] = []
-        storages = [trace.input(array) for array in call.arrays]
+        storages = [trace.input(array, views.get(n)) for n, array in enumerate(call.arrays)]
+        self.views = views
+        """Of the arrays whose shapes are symbolic."""
         self.inputs = [storage.input for storage in storages]
         self._leaves: dict[Register, Any] = {}
         for slot, leaf in enumerate(x for x in guards.leaves if is_scalar(values[x.number])):
-            self._leaves[leaf], self.names[slot] = Scalar(trace, slot), _name(leaf, "scalar")
+            self._leaves[leaf] = Scalar(trace, slot, sizes.get(slot))
+            self.names[slot] = _name(leaf, "scalar")
         self.arrays = [leaf for leaf in guards.leaves if leaf not in self._leaves]
         for n, leaf in enumerate(self.arrays):
             storage = storages[same_as[n]]
@@ -71,6 +84,11 @@ class Recording:
             twin = self.arrays[call.twins[n]] if call.twins else leaf
             self._leaves[leaf] = self._leaves.get(twin, tracer)
             self.names[self.inputs[n]] = _name(leaf, "array")
+        if dynamic:
+            own = creation.stand_ins(trace)
+            self._leaves |= {
+                x: own[id(y)] for x, y in zip(guards.registers, values) if id(y) in own
+            }
 
     def run(self) -> None:
         """The caller holds `LOCK`."""
@@ -92,9 +110,11 @@ class Recording:
             trace.is_finished = True
         self.is_one_array = not self.effects and any(x is returned for x in templates.arrays)
         for storage in trace.written.values():
-            assert storage.input is not None
-            self.stores += [Store(storage.input, view, value) for view, value in storage.writes]
+            self.stores += storage.finish_argument()
         self.names.update(dict.fromkeys(self.outputs, "result"))
+        if not trace.varies:
+            # Later calls use these very arrays, so they are worth packing.
+            trace.arrays[len(self.inputs) :] = map(constant, trace.arrays[len(self.inputs) :])
 
     def _call(self, function: Any, args: Any, kwargs: Any) -> Any:
         trace = self.trace

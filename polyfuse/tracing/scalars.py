@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from polyfuse.ir.dtypes import NUMPY_NUMBERS
+from polyfuse.runtime.symbols import Size
 from polyfuse.tracing.state.sharing import share
 from polyfuse.tracing.trace import Trace
 
@@ -19,29 +20,50 @@ BINARY_OPERATORS = (
     *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"),
     *("lshift", "rshift", "and", "or", "xor"),
 )
+_ON_SIZES = (
+    operator.add,
+    operator.sub,
+    operator.mul,
+    operator.floordiv,
+    operator.mod,
+    operator.neg,
+)
 
 
 class Scalar:
     """A number that may differ in the next call. What needs its value fixes that value."""
 
-    def __init__(self, trace: Trace, slot: int) -> None:
-        self._trace, self._slot = trace, slot
+    def __init__(self, trace: Trace, slot: int | None, size: Size | None = None) -> None:
+        """An integer may have a symbolic `size`. One of Python's then needs no slot at first."""
+        self._trace, self._own_slot, self._size = trace, slot, size
+
+    @property
+    def _slot(self) -> int:
+        if self._own_slot is None:
+            self._own_slot = self._trace.slot_of(self._size)
+        return self._own_slot
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """So that `isinstance(alpha, float)` says what it would without jit."""
-        return type(self._trace.values[self._slot])
+        return int if self._own_slot is None else type(self._trace.values[self._slot])
 
     def _fixed(self, function: Callable[[Any], Any] = lambda value: value) -> Any:
+        if self._size is not None and function is not type:
+            self._size.symbols.is_fixed = True
         return self._trace.values[self._trace.compute(function, self._slot, fixed=True)]
 
     def _derived(self, function: Callable[..., Any], *operands: Any) -> Any:
-        trace = self._trace
+        trace, size = self._trace, _symbolic(function, operands)
+        if size is not None and all(each.__class__ is int for each in operands):
+            return unsized(trace, size)
         slots = [
             each._slot if type(each) is Scalar else trace.compute(partial(_same, each))
             for each in operands
         ]
-        result = Scalar(trace, trace.compute(function, *slots))
+        result = Scalar(
+            trace, trace.compute(function, *slots), size if type(size) is Size else None
+        )
         # The type of a power depends on the values.
         if result._fixed(type) is tuple:
             parts = range(len(trace.values[result._slot]))
@@ -53,6 +75,8 @@ class Scalar:
             return NotImplemented
         if method == "__call__" and not options and all(isinstance(x, NUMBERS) for x in inputs):
             return self._derived(ufunc, *inputs)
+        if method == "__call__" and not options and self._size is not None:
+            return ufunc(*map(self._trace.lift, inputs))
         return getattr(ufunc, method)(*concrete(inputs), **concrete(options))
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -87,6 +111,33 @@ def _same(value: Any) -> Any:
     return value
 
 
+def _symbolic(function: Any, operands: Sequence[Any]) -> Any:
+    """The result as a size, if it is one. A narrow integer might wrap around."""
+    values = sized(tuple(operands), fixing=False)
+    is_wide = all(each.__class__ in (int, np.int64) for each in operands)
+    if function not in _ON_SIZES or not is_wide or Scalar in map(type, values):
+        return None
+    is_division = function in (operator.floordiv, operator.mod)
+    return None if is_division and not values[1] > 0 else function(*values)
+
+
+def unsized(trace: Trace, number: Any) -> Any:
+    """An integer or a size, as the function sees it."""
+    return Scalar(trace, None, number) if type(number) is Size else number
+
+
+def sized(value: Any, *, fixing: bool = True) -> Any:
+    """Like `concrete`, but with its size for each `Scalar` that has one."""
+    kind = type(value)
+    if kind is Scalar:
+        return value._size if value._size is not None else value._fixed() if fixing else value
+    if kind in (tuple, list):
+        return kind([sized(item, fixing=fixing) for item in value])
+    if kind is slice:
+        return slice(*sized((value.start, value.stop, value.step), fixing=fixing))
+    return value
+
+
 def is_traced(kind: type) -> bool:
     """Whether it stands for an array or a tensor."""
     return hasattr(kind, "_is_traced_array")
@@ -111,6 +162,8 @@ def _binary(function: Callable[[Any, Any], Any], *, reflected: bool) -> Any:
         operands = (other, self) if reflected else (self, other)
         if isinstance(other, NUMBERS):
             return self._derived(function, *operands)
+        if type(other) is np.ndarray and self._size is not None:
+            return function(*map(self._trace.lift, operands))
         return function(*concrete(operands))
 
     return method

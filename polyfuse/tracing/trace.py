@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from inspect import currentframe
 from types import FrameType
 from typing import Any
@@ -13,7 +14,8 @@ import numpy as np
 from polyfuse.errors import TraceError
 from polyfuse.ir.dtypes import is_bfloat16, is_supported
 from polyfuse.runtime.layouts import Placement
-from polyfuse.tracing.graph import DType, Graph, Node
+from polyfuse.runtime.symbols import Size
+from polyfuse.tracing.graph import DType, Graph, Node, Store
 from polyfuse.tracing.origins import LIBRARIES
 from polyfuse.tracing.views import View
 
@@ -92,7 +94,11 @@ class Tape:
 
 
 class Trace:
-    def __init__(self, scalars: Sequence[Any]) -> None:
+    def __init__(self, scalars: Sequence[Any], lift: Callable[[Trace, Any], Any]) -> None:
+        self.lift = partial(lift, self)
+        """It makes a tracer of a plain array."""
+        self._slots_of_sizes: dict[Size, int] = {}
+        self._argument_count = len(scalars)
         self.graph, self.tape = Graph(), Tape()
         self.values = list(scalars)
         """What each slot of the tape holds in this call."""
@@ -136,8 +142,15 @@ class Trace:
         self.tape.append(function, slots, repr(self.values[-1]) if fixed else None)
         return len(self.values) - 1
 
-    def input(self, array: Any) -> Storage:
-        place, dtype = Placement.of(array), supported(array.dtype)
+    def slot_of(self, size: Any) -> int:
+        if size not in self._slots_of_sizes:
+            function = eval(f"lambda *given: {size.source}")
+            self._slots_of_sizes[size] = self.compute(function, *range(self._argument_count))
+        return self._slots_of_sizes[size]
+
+    def input(self, array: Any, view: View | None = None) -> Storage:
+        """`view` has its shape and strides, if they are symbolic."""
+        place, dtype = Placement(*view) if view else Placement.of(array), supported(array.dtype)
         storage = Storage(
             self, dtype, View.of(place.shape, place.strides, place.offset), place.span
         )
@@ -160,16 +173,23 @@ class Storage:
         self._pending: list[tuple[View, Node]] = []
         self.writes: list[tuple[View, Node]] = []
         """All that an argument has been assigned."""
+        self._versions: list[Node] = []
+        """Copies of an argument, each made of the one before and of what was written since."""
+        self._accesses: list[tuple[View, bool]] = []
+        """An argument's, in order, each with whether it is a write."""
 
     def read(self, view: View) -> Node:
         trace = self.trace
         trace.require_open()
         if self.input is not None:
             own = self.input.detail
+            self._accesses.append((view, False))
             trace.read_after_write.update((other, own) for other in trace.written if other != own)
         for written, value in reversed(self._pending):
             if written == view:
                 return value
+            if written.size == self._size and written == View.dense(written.shape, written.order):
+                return self._part_of(value, written, view)
             if written.overlaps(view):
                 return trace.graph.load(self.in_memory(), view)
         return self._earlier(view)
@@ -180,10 +200,14 @@ class Storage:
             return graph.constant(self.dtype.type(0))
         if contents.kind in ("input", "assembled"):
             return graph.load(contents, view)
-        if view == self.whole or contents.kind in ("constant", "scalar"):
-            return contents
+        return self._part_of(contents, self.whole, view)
+
+    def _part_of(self, value: Node, whole: View, view: View) -> Node:
+        """A view of a value that fills all the memory, with the layout `whole`."""
+        if view == whole or value.kind in ("constant", "scalar"):
+            return value
         layout = View.dense(view.shape, view.order)
-        return graph.node("view", self.dtype, layout, [contents], (self.whole, view))
+        return self.trace.graph.node("view", self.dtype, layout, [value], (whole, view))
 
     def write(self, view: View, value: Node) -> None:
         self.trace.require_open()
@@ -192,6 +216,7 @@ class Storage:
         self.trace.graph.origins.note((view, value))
         if self.input is not None:
             self.trace.written[self.input.detail] = self
+            self._accesses.append((view, True))
             self.writes = self._after(self.writes, view, value)
         is_dense = self.whole.size == self._size and min(self.whole.strides, default=0) >= 0
         if view == self.whole and is_dense:
@@ -212,12 +237,40 @@ class Storage:
     def in_memory(self) -> Node:
         """A buffer with the present contents."""
         if self._pending or self.contents is None or self.contents.kind != "assembled":
-            parts = self._pending
+            parts, is_version = self._pending, False
             if self.contents is not None and not self._is_covered():
                 parts = [(self.whole, self._earlier(self.whole)), *parts]
+                is_version = self.contents is self._latest_version
             self.contents = self.trace.graph.assembled(self.dtype, self._size, parts)
+            self._versions += [self.contents] * is_version
             self._pending = []
         return self.contents
+
+    @property
+    def _latest_version(self) -> Node | None:
+        return self._versions[-1] if self._versions else self.input
+
+    def finish_argument(self) -> list[Store]:
+        """The stores that are left to make at the end of the call.
+
+        An argument that is only filled, as a cache is, needs no copies: nothing that is read from
+        it changes later. So it is written in place, and running the call twice does no harm.
+        """
+        assert self.input is not None
+        writes, graph = self.writes, self.trace.graph
+        if self._versions and self.contents is self._latest_version and self._is_only_filled():
+            graph.updates |= dict(zip(self._versions, [self.input, *self._versions]))
+            writes = self._pending
+        return [Store(self.input, view, value) for view, value in writes]
+
+    def _is_only_filled(self) -> bool:
+        read: set[View] = set()
+        for view, is_write in self._accesses:
+            if not is_write:
+                read.add(view)
+            elif any(map(view.overlaps, read)):
+                return False
+        return True
 
     def _is_covered(self) -> bool:
         views = [view for view, _ in self._pending]

@@ -73,6 +73,10 @@ class _TunedVariants(Variants):
         self._of_winner: dict[str, Variants] = {}
         self._typed: dict[str, tuple[Kernel, tuple[str, dict[str, str]]]] = {}
 
+    @property
+    def general(self) -> Variants:
+        return self._automatic
+
     def specialized(
         self,
         signature: Signature,

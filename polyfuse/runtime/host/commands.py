@@ -20,6 +20,7 @@ import numpy as np
 from polyfuse.runtime import cache, memory
 from polyfuse.runtime.host import cpu
 from polyfuse.runtime.host.toolchain import compile_shared, load_shared, zig_version
+from polyfuse.runtime.symbols import Size, Symbols
 
 _Op = IntEnum(
     "_Op",
@@ -75,6 +76,29 @@ class CommandBuffer:
         self._constants = bytearray()
         self._kept: list[Any] = []
         self._slots, self._scratch_bytes = _FIRST_FREE, 0
+        self._symbols: tuple[Symbols, int] | None = None
+        self._packed: dict[Any, Address] = {}
+
+    def take_sizes(self, symbols: Symbols, slot: int) -> None:
+        """The slot has what `symbols.evaluate` gives. Otherwise a size has its traced value."""
+        self._symbols = symbols, slot
+
+    @property
+    def has_sizes(self) -> bool:
+        return self._symbols is not None
+
+    def sized(self, value: Any) -> int:
+        """A slot for a call's own value of a size, or of nested tuples that hold some."""
+        assert self._symbols is not None
+        symbols, slot = self._symbols
+        if type(value) is Size:
+            return self.fetch(slot, symbols.position(value))
+        return self.call(symbols.reader(value), slot)
+
+    def packed_size(self, size: Size, dtype: Any, packer: Callable[[int], bytes]) -> Address:
+        if (size, dtype) not in self._packed:
+            self._packed[size, dtype] = Address(self.call(packer, self.sized(size)))
+        return self._packed[size, dtype]
 
     def fetch(self, container: int, key: Any) -> int:
         """A slot for `container[key]`. There must be one, as if by an `expect`."""

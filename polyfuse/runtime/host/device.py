@@ -22,6 +22,7 @@ from polyfuse.runtime.host.programs import HostProgram, compile_program
 from polyfuse.runtime.host.toolchain import BuildError, zig_path, zig_version
 from polyfuse.runtime.memory import Array
 from polyfuse.runtime.opencl.programs import build_failure
+from polyfuse.runtime.symbols import has_symbols
 
 
 @cache
@@ -65,7 +66,8 @@ class HostDevice(Device):
 
     def started_groups(self, groups: Sequence[int], work: int) -> tuple[int, bool]:
         # The launcher times each launch, and starts fewer for a short one.
-        return min(math.prod(groups), self.target.cores), True
+        cores = self.target.cores
+        return cores if has_symbols(groups) else min(math.prod(groups), cores), True
 
     def build(self, generated: Generated) -> HostProgram:
         for launch in launches_in(generated.schedule):
@@ -146,7 +148,7 @@ def record_launch(
     buffer: CommandBuffer, step: Step, places: dict[int, Address], scalars: Sequence[Any]
 ) -> None:
     """`places` go by the parameter's position. `scalars` are as for `Device.start`."""
-    places |= {n: buffer.constant(value) for n, value in zip(scalars[::2], scalars[1::2])}
+    places = {n: buffer.constant(value) for n, value in zip(scalars[::2], scalars[1::2])} | places
     if step.tickets is not None:
         places[step.tickets[0]] = commands.WORK_QUEUES
     buffer.launch(step.function, step.ns, step.grid[0], [places[n] for n in sorted(places)])

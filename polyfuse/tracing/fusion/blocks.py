@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any
 
 from polyfuse.tracing.fusion.narrow_loops import narrow_loops, small_matrices
-from polyfuse.tracing.fusion.nests import Access, Loop, Nest, Op
+from polyfuse.tracing.fusion.nests import Access, Band, Loop, Nest, Op
 from polyfuse.tracing.operations import COSTLY
 
 _COST_OF_KEEPING = 8
@@ -38,6 +38,9 @@ class Blocks:
     def __init__(self, nest: Nest, *, for_cpu: bool) -> None:
         self._accesses = [op.detail for op in nest.ops if op.kind in ("load", "store")]
         reductions = [op for op in nest.ops if op.kind == "reduce"]
+        self.passes, self.band = nest.passes, nest.band
+        self._whole = nest.passes.row if nest.passes and nest.band != Band() else None
+        """A loop that bounds others, and so can't be joined."""
         if not nest.loops and not reductions:
             self._give_a_loop(nest)
         self._of_loop: dict[Loop, Block] = {}
@@ -56,15 +59,20 @@ class Blocks:
         self.homes: dict[Op, Block] = {}
         for op in nest.ops:
             self.homes[op] = self._home(op)
-        self.kept: dict[Op, Op] = {}
+        self.kept = {op: op.detail for op in nest.ops if op.kind == "row"}
         """For an operation that reads a row, the one in an earlier loop that fills it."""
         # On a GPU each work-item's row would be global memory, and computing is cheaper than that.
-        self.ops = self._needed(nest.ops, self._twins(nest.ops, reductions) if for_cpu else {})
+        twins = self._twins(nest.ops, reductions) if for_cpu and not self.kept else self.kept
+        self.ops = self._needed(nest.ops, twins)
         for op in self.ops:
             self.homes[op].ops.append(op)
         paths = (block.all_loops for block in (*self._spine, *self.bodies.values()))
         found = small_matrices(paths) if nest.products else narrow_loops(paths, self._accesses)
         self.narrow = frozenset(found if for_cpu else ())
+        if nest.passes:
+            # The widths of attention's heads belong to the model, and not to the call.
+            depths = (op.loops[0] for op in reductions if op not in nest.passes.reductions)
+            self.narrow = frozenset([nest.passes.column, *depths])
 
     def _give_a_loop(self, nest: Nest) -> None:
         """One element then takes the same kernel as many."""
@@ -76,7 +84,8 @@ class Blocks:
         block = Block([], parent)
         for loop in loops:
             self._of_loop[loop] = block
-            if block.loops and all(_is_run(each, block.loops[-1], loop) for each in self._accesses):
+            may_join = block.loops and loop is not self._whole
+            if may_join and all(_is_run(each, block.loops[-1], loop) for each in self._accesses):
                 outer = block.loops.pop()
                 loop.extent *= outer.extent
                 for access in self._accesses:
@@ -92,8 +101,8 @@ class Blocks:
             return self._spine[-1]
         if op.kind == "load":
             return self._innermost(op.detail.strides)
-        if op.kind == "reduce":
-            return self._innermost(op.around)
+        if op.kind in ("reduce", "row"):
+            return self._innermost(op.around if op.kind == "reduce" else op.loops)
         return max((self.homes[each] for each in op.operands), key=_depth, default=self.root)
 
     def _twins(self, ops: Sequence[Op], reductions: Sequence[Op]) -> dict[Op, Op]:

@@ -12,11 +12,12 @@ from polyfuse.adapter import library
 from polyfuse.ir.kernel import Kernel
 from polyfuse.program.variants import AutomaticVariants
 from polyfuse.runtime.layouts import Placement, dense_strides
+from polyfuse.runtime.symbols import has_symbols
 from polyfuse.runtime.variants import Scheduler, Variants
 from polyfuse.target import Target
 from polyfuse.tracing.fusion.blocks import Blocks
 from polyfuse.tracing.fusion.kernels import steps_in, write_kernel
-from polyfuse.tracing.fusion.nests import Nest
+from polyfuse.tracing.fusion.nests import Band, Nest
 from polyfuse.tracing.fusion.outline import Outline, Outliner
 from polyfuse.tracing.fusion.partition import partition
 from polyfuse.tracing.fusion.provenance import provenances
@@ -35,6 +36,8 @@ class Launch(NamedTuple):
     """The sizes and constants that are not compiled in."""
     slots: Mapping[str, int]
     """The scalar arguments, by their place on the tape."""
+    is_given: bool = False
+    has_band: bool = False
     provenance: Provenance = Provenance()
 
 
@@ -58,9 +61,13 @@ class Compiler:
         self._schedulers: dict[Kernel, Scheduler] = {}
         """Those of the kernels that were given, and not written here."""
         self._compiles_sizes_in = True
+        self.skips_hidden_scores = True
+        """Until a call has operands for which that is not exact."""
 
     def launches(self, recording: Recording, target: Target) -> list[Launch]:
-        nests = partition(recording.trace.graph, list(recording.outputs), recording.stores)
+        graph, outputs = recording.trace.graph, list(recording.outputs)
+        chained, skips = target.kind == "cpu", self.skips_hidden_scores
+        nests = partition(graph, outputs, recording.stores, chained=chained, skips=skips)
         names, widths = recording.names, dict[Outline, list[Any]]()
         launches = [
             self._given(nest.call) if nest.call else self._launch(nest, names, target, widths)
@@ -91,7 +98,7 @@ class Compiler:
         slots = {name: x.detail for name, x in operands.items() if x.kind == "scalar"}
         loads = {name: x for name, x in operands.items() if name not in slots}
         arrays = {name: (x.operands[0], placement_of(x.detail)) for name, x in loads.items()}
-        return Launch(kernel, arrays, dict(sizes), slots)
+        return Launch(kernel, arrays, dict(sizes), slots, is_given=True)
 
     def _launch(
         self, nest: Nest, names: Mapping[Any, str], target: Target, widths: dict[Outline, list[Any]]
@@ -116,18 +123,20 @@ class Compiler:
             return {known.names[n]: value for n, value in values.items() if n not in literals}
 
         arrays, slots = renamed(anonymous.windows), renamed(anonymous.slots)
-        return Launch(known.kernel, arrays, renamed(numbers), slots)
+        return Launch(known.kernel, arrays, renamed(numbers), slots, has_band=nest.band != Band())
 
     def _literals(self, nest: Outliner, known: _Compiled | None) -> dict[str, Any]:
         """Constants and narrow sizes are compiled in until they change, and then are arguments."""
         if known is None:
             literals = {n: value for n, value in nest.constants.items() if n not in nest.varying}
-            return literals | {n: nest.sizes[n] for n in nest.narrow if self._compiles_sizes_in}
+            fixed = {n: nest.sizes[n] for n in nest.narrow if not has_symbols(nest.sizes[n])}
+            return literals | (fixed if self._compiles_sizes_in else {})
         now = nest.sizes | nest.constants
         return {
             name: value
             for name, value in known.literals.items()
-            if np.array(value).tobytes() == np.array(now[name]).tobytes()
+            if not has_symbols(now[name])
+            and np.array(value).tobytes() == np.array(now[name]).tobytes()
         }
 
     def _written(self, nest: Outliner, literals: Mapping[str, Any], target: Target) -> Kernel:

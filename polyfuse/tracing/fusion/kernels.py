@@ -71,10 +71,13 @@ class _Writer:
         self._has_float64 = has_float64
         self._draft = Draft(make_kernel("{:}", [], name=name))
         self._sizes = {iname: self._number(size) for iname, size in outline.sizes}
-        self._size_names = dict.fromkeys(n for _, n in outline.sizes if n not in literals)
+        sizes = (each[-1] for each in (*outline.sizes, *outline.bounds))
+        self._size_names = dict.fromkeys(name for name in sizes if name not in literals)
         self._counters: dict[str, Expr] = {iname: p.Variable(iname) for iname in self._sizes}
         arrays = (array.name for array in outline.arrays)
-        self._fresh = UniqueNameGenerator({*scalars, *arrays, *self._sizes, *self._size_names})
+        self._fresh = UniqueNameGenerator(
+            {*scalars, *arrays, *self._sizes, *self._size_names, *outline.offsets}
+        )
         self._steps = list(steps_in(outline.body))
         self._uses = Counter(operand for step in self._steps for operand in step.operands)
         self._rows = {s.detail: self._fresh("row") for s in self._steps if s.kind == "row"}
@@ -94,6 +97,7 @@ class _Writer:
             draft.args.append(GlobalArg(name, dtype, shape, order="C", **roles))
         draft.args += [ValueArg(name, dtype) for name, dtype in self._scalars.items()]
         draft.args += [ValueArg(name) for name in self._size_names]
+        draft.args += [ValueArg(name, np.int64) for name in self._outline.offsets]
         return draft.build()
 
     def _assign(self, target: Expr, value: Expr, place: _Place) -> None:
@@ -109,7 +113,11 @@ class _Writer:
     def _enter(self, loops: tuple[str, ...], place: _Place) -> _Place:
         for iname in loops:
             self._draft.loop_order.append(iname)
-            place = place.inside(iname, regions.between(0, p.Variable(iname), self._sizes[iname]))
+            region = regions.between(0, p.Variable(iname), self._sizes[iname])
+            for _, operator, row, size in (x for x in self._outline.bounds if x[0] == iname):
+                diagonal = add(p.Variable(row), self._number(size))
+                region &= regions.compare(p.Variable(iname), operator, diagonal)
+            place = place.inside(iname, region)
         return place
 
     def _write(self, body: Body, place: _Place) -> None:

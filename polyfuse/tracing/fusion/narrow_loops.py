@@ -10,6 +10,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 
+from polyfuse.runtime.symbols import has_symbols, traced_value
 from polyfuse.tracing.fusion.nests import Access, Loop
 
 _FEWEST_ROWS = 1 << 15
@@ -22,24 +23,31 @@ def narrow_loops(paths: Iterable[Sequence[Loop]], accesses: Iterable[Access]) ->
     """Each path has the loops around some operations, outermost first."""
     for path in paths:
         if _are_many_rows(path):
-            yield from takewhile(lambda loop: loop.extent <= _LONGEST_ROW, reversed(path))
+            yield from takewhile(_is_short, reversed(path))
     for access in accesses:
         for loop in (loop for loop, stride in access.strides.items() if abs(stride) == 1):
             rows = [other for other in access.strides if other is not loop]
             adds_rows = not loop.around and any(other.around for other in rows)
-            if loop.extent <= (_MOST_COLUMNS if adds_rows else _LONGEST_ROW) and _are_many_rows(
-                rows
-            ):
+            most = _MOST_COLUMNS if adds_rows else _LONGEST_ROW
+            if _is_short(loop, most) and _are_many_rows(rows):
                 yield loop
 
 
 def small_matrices(paths: Iterable[Sequence[Loop]]) -> Iterator[Loop]:
     """Of a matrix product: the depth and the columns if both are short, and short rows too."""
     for path in paths:
-        short = list(takewhile(lambda loop: loop.extent <= _LONGEST_ROW, reversed(path)))
-        if len(short) > 1 and math.prod(loop.extent for loop in path[:-2]) >= _FEWEST_ROWS:
+        short = list(takewhile(_is_short, reversed(path)))
+        if len(short) > 1 and _trips(path[:-2]) >= _FEWEST_ROWS:
             yield from short
 
 
 def _are_many_rows(loops: Iterable[Loop]) -> bool:
-    return math.prod(loop.extent for loop in loops if loop.extent > _LONGEST_ROW) >= _FEWEST_ROWS
+    return _trips(loop for loop in loops if not _is_short(loop)) >= _FEWEST_ROWS
+
+
+def _is_short(loop: Loop, most: int = _LONGEST_ROW) -> bool:
+    return not has_symbols(loop.extent) and loop.extent <= most
+
+
+def _trips(loops: Iterable[Loop]) -> int:
+    return math.prod(traced_value(loop.extent) for loop in loops)

@@ -8,6 +8,7 @@ from collections.abc import Collection, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
+from polyfuse.runtime.symbols import traced_value
 from polyfuse.tracing.graph import DType, Node, Store
 from polyfuse.tracing.operations import COSTLY
 from polyfuse.tracing.views import Shape, View
@@ -49,7 +50,10 @@ class Access:
 
 @dataclass(eq=False, repr=False)
 class Op:
-    """A node at one index. A "load" and a "store" have an `Access` for their detail."""
+    """A node at one index. A "load" and a "store" have an `Access` for their detail.
+
+    A "row" has the operation of an earlier pass whose values it reads, and its own pass in `loops`.
+    """
 
     kind: str
     dtype: DType
@@ -61,7 +65,31 @@ class Op:
     """The loops that a reduction is inside."""
 
 
-@dataclass
+class Chain(NamedTuple):
+    """The nodes of a softmax and of the matrix products on either side."""
+
+    members: frozenset[Node]
+    end: Node
+    """The one value that leaves it."""
+
+
+class Passes(NamedTuple):
+    """Of a chain's nest."""
+
+    reductions: tuple[Op, ...]
+    """The maximum, the sums, and the second product."""
+    row: Loop
+    column: Loop
+
+
+class Band(NamedTuple):
+    """The diagonals that the passes cover: how far their counter is ahead of the row's."""
+
+    first: int | None = None
+    last: int | None = None
+
+
+@dataclass(eq=False)
 class Nest:
     loops: list[Loop]
     """The stores' loops, outermost first."""
@@ -75,6 +103,15 @@ class Nest:
     stores: Sequence[Store] = ()
     nodes: Collection[Node] = ()
     """Those of which it computes or loads any element."""
+    chain: Chain | None = None
+    passes: Passes | None = None
+    band: Band = field(default_factory=Band)
+
+    @property
+    def buffers(self) -> list[Node]:
+        """Those that it loads, and those that its kernel is passed."""
+        passed = (x.operands[0] for x in (self.call.operands if self.call else ()) if x.operands)
+        return [*(op.detail.buffer for op in self.ops if op.kind == "load"), *passed]
 
 
 class MustStore(Exception):
@@ -92,11 +129,13 @@ class _MustSplit(Exception):
         self.loop, self.inner = loop, inner
 
 
-def build_nest(stores: Sequence[Store], stored: Mapping[Node, Node]) -> Nest:
+def build_nest(
+    stores: Sequence[Store], stored: Mapping[Node, Node], chains: Mapping[Node, Chain]
+) -> Nest:
     """`stored` has a load for each node that an earlier nest computes."""
     extents: dict[tuple[Node | None, int], list[int]] = {}
     while True:
-        builder = _Builder(stored, extents)
+        builder = _Builder(stored, extents, chains)
         try:
             return builder.build(stores)
         except _MustSplit as split:
@@ -112,8 +151,15 @@ def build_nest(stores: Sequence[Store], stored: Mapping[Node, Node]) -> Nest:
 
 
 class _Builder:
-    def __init__(self, stored: Mapping[Node, Node], extents: Mapping[Any, list[int]]) -> None:
-        self._stored, self._extents = stored, extents
+    def __init__(
+        self,
+        stored: Mapping[Node, Node],
+        extents: Mapping[Any, list[int]],
+        chains: Mapping[Node, Chain],
+    ) -> None:
+        self._stored, self._extents, self._chains = stored, extents, chains
+        self._chain: Chain | None = None
+        self._has_other_reductions = False
         self._known: dict[tuple[Node, Indices], Op] = {}
         self._visits: dict[Node, list[Indices]] = {}
         self._outer: list[Loop] = []
@@ -141,12 +187,14 @@ class _Builder:
         # Every load comes before the stores, which may overwrite what it reads.
         self._ops += [Op("store", value.dtype, [value], access) for value, access in values]
         outer = sorted(self._outer, key=lambda loop: -sum(loop in each for each in self._levels))
-        self._require_one_direction()
-        products = self._lone_products()
-        return Nest(outer, self._ops, products, self._values, stores=stores, nodes=self._visits)
+        products = [] if self._chain else self._lone_products()
+        nest = Nest(outer, self._ops, products, self._values, stores=stores, nodes=self._visits)
+        nest.chain = self._chain
+        return nest
 
     def _lone_products(self) -> list[Node]:
         """Only a product that has the nest to itself can be tiled, and that outweighs a buffer."""
+        self._require_one_direction()
         products = [node for node in self._reductions if node.is_product]
         if products:
             (first, op), *others = self._reductions.items()
@@ -157,10 +205,11 @@ class _Builder:
     def _require_one_direction(self) -> None:
         """Sums along rows and sums down columns want opposite orders of the loops."""
         loads = [op.detail.strides for op in self._ops if op.kind == "load"]
-        large = [x for x in loads if math.prod(y.extent for y in x) > _MOST_READ_AGAINST_THE_GRAIN]
+        counts = (math.prod(traced_value(loop.extent) for loop in each) for each in loads)
+        large = [x for x, count in zip(loads, counts) if count > _MOST_READ_AGAINST_THE_GRAIN]
         directions: dict[bool, Node] = {}
         for node, op in self._reductions.items():
-            own = [x for x in large if {*op.loops, *op.around} <= x.keys()]
+            own = [x for x in large if {*op.loops, *op.around} == x.keys()]
             along = {min(x, key=lambda loop: abs(x[loop])) in op.loops for x in own}
             if len(along) == 1:
                 directions.setdefault(along.pop(), node)
@@ -214,10 +263,7 @@ class _Builder:
         if node.kind == "load":
             op = Op("load", node.dtype, (), _access(node.operands[0], node.detail, index))
         elif node.kind == "reduce":
-            if len(self._visits[node]) > 1:
-                raise MustStore(node, "the reduction would be repeated for each index that is read")
-            if not self._admit_reduction(around):
-                raise MustStore(node, "the reduction must be complete before its readers' loops")
+            self._require_place(node, around)
             loops: list[Loop] = []
             inner = list(index)
             for axis in node.detail.axes:
@@ -228,7 +274,8 @@ class _Builder:
             op = Op("reduce", node.dtype, [term], node.detail, loops, around)
             self._reductions[node] = op
         else:
-            if node.kind == "apply" and self._is_wasteful(node, around):
+            is_member = self._chain is not None and node in self._chain.members
+            if node.kind == "apply" and not is_member and self._is_wasteful(node, around):
                 raise MustStore(node, "computing it again for each use would cost more")
             operands = []
             for operand in node.operands:
@@ -237,6 +284,24 @@ class _Builder:
         self._known[node, index] = op
         self._ops.append(op)
         return op
+
+    def _require_place(self, node: Node, around: frozenset[Loop]) -> None:
+        """A chain has a nest to itself, in which its first product comes once for each pass."""
+        chain, alone = self._chains.get(node), "attention is tiled only in a loop nest of its own"
+        if chain is not None:
+            if self._has_other_reductions or self._chain not in (None, chain):
+                raise MustStore(chain.end, alone)
+            if self._chain is None and node.is_product and around != set(self._outer):
+                raise MustStore(chain.end, alone)
+            self._chain = chain
+            return
+        self._has_other_reductions = True
+        if self._chain is not None:
+            raise MustStore(node, alone)
+        if len(self._visits[node]) > 1:
+            raise MustStore(node, "the reduction would be repeated for each index that is read")
+        if not self._admit_reduction(around):
+            raise MustStore(node, "the reduction must be complete before its readers' loops")
 
     def _admit_reduction(self, around: frozenset[Loop]) -> bool:
         """Whether it can stand inside exactly the loops that it depends on, and so run once."""
@@ -279,7 +344,7 @@ def _whole_operand(path: Sequence[Node], node: Node) -> Node:
 
     So in a chain of layers, bias and activation go with the product that comes before them.
     """
-    products = [depth for depth, user in enumerate(path[:-1]) if user.is_product]
+    products = [depth for depth, user in enumerate(path[:-1]) if user.is_contraction]
     users = path[products[-1] + 1 :] if products else ()
     return next((x for x in users if x.kind == "apply" and x.layout.size == node.layout.size), node)
 
@@ -290,7 +355,7 @@ def _broadcast(index: Indices, shape: Shape) -> Indices:
 
 
 def _index(start: int, steps: Mapping[Loop, int]) -> Index:
-    used = [(loop, step) for loop, step in steps.items() if step]
+    used = [(loop, step) for loop, step in steps.items() if step != 0]
     return Index(start, tuple(sorted(used, key=lambda term: term[0].number)))
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias
 
@@ -56,6 +56,10 @@ class Outline(NamedTuple):
     sizes: tuple[tuple[str, str], ...]
     """Each loop with the name of its extent."""
     arrays: tuple[Array, ...]
+    bounds: tuple[tuple[str, str, str, str], ...] = ()
+    """A loop, an operator, and the loop and the size whose sum it is compared with."""
+    offsets: tuple[str, ...] = ()
+    """The sizes that positions are made of."""
 
 
 class Outliner:
@@ -75,25 +79,38 @@ class Outliner:
         self.constants: dict[str, Any] = {}
         self.varying: set[str] = set()
         """The constants that follow from the shapes."""
+        self._offsets: dict[str, int] = {}
         self.slots: dict[str, int] = {}
         self._name_loops(blocks.root)
         body = self._body(blocks.root)
         leaders = dict.fromkeys(map(self._leader, self._inames))
         sizes = {loop: self._fresh(f"n{self._inames[loop]}") for loop in leaders}
-        self.sizes = {name: loop.extent for loop, name in sizes.items()}
+        self.sizes = {name: loop.extent for loop, name in sizes.items()} | self._offsets
         self.narrow = {sizes[self._leader(loop)] for loop in blocks.narrow}
         """The sizes that are worth compiling in."""
+        bounds = tuple(self._bounds())
         self.windows = {array.name: key[:2] for key, (array, _) in self._arrays.items()}
         """Each array's buffer, and its place in that."""
         self.outline = Outline(
             body,
             tuple((iname, sizes[self._leader(loop)]) for loop, iname in self._inames.items()),
             tuple(array for array, _ in self._arrays.values()),
+            bounds,
+            tuple(self._offsets),
         )
 
     @property
     def arguments(self) -> list[str]:
         return [*self.windows, *self.sizes, *self.constants, *self.slots]
+
+    def _bounds(self) -> Iterator[tuple[str, str, str, str]]:
+        passes = self._blocks.passes
+        for operator, diagonal in zip((">=", "<="), self._blocks.band):
+            if passes is not None and diagonal is not None:
+                self.sizes[name := self._fresh("diagonal")] = diagonal
+                self.narrow.add(name)
+                for op in passes.reductions:
+                    yield self._inames[op.loops[0]], operator, self._inames[passes.row], name
 
     def _name(self, item: Any, usual: str) -> str:
         return self._fresh("argument" if self._names is None else self._names.get(item, usual))
@@ -150,7 +167,10 @@ class Outliner:
         return name
 
     def _integer(self, value: int, usual: int) -> int | str:
-        return value if value == usual else self._constant(np.int64(value), True)
+        if value == usual:
+            return value
+        self._offsets[name := self._fresh("offset")] = value
+        return name
 
     def _element(self, access: Access) -> tuple[str, Axes, tuple[int, ...]]:
         loops, buffer, runs = loops_by_stride(access), access.buffer, self._axes(access)

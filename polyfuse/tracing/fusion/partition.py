@@ -2,26 +2,36 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
+from polyfuse.tracing.fusion.bands import narrow_to_band
+from polyfuse.tracing.fusion.chains import find_chains, link_passes
 from polyfuse.tracing.fusion.joins import in_cells
-from polyfuse.tracing.fusion.nests import Access, MustStore, Nest, build_nest
-from polyfuse.tracing.fusion.sharing import worth_storing
-from polyfuse.tracing.graph import Graph, Node, Store, stores_of
+from polyfuse.tracing.fusion.nests import Access, Chain, MustStore, Nest, build_nest
+from polyfuse.tracing.fusion.sharing import repeated_products, worth_storing
+from polyfuse.tracing.gathers import check
+from polyfuse.tracing.graph import Graph, Node, Store, stores_of, users_of
 from polyfuse.tracing.views import View
 
 
-def partition(graph: Graph, buffers: Sequence[Node], stores: Sequence[Store]) -> list[Nest]:
-    """The nests, in order, that fill `buffers` and make `stores`, which may write arguments."""
+def partition(
+    graph: Graph, buffers: Sequence[Node], stores: Sequence[Store], *, chained: bool, skips: bool
+) -> list[Nest]:
+    """The nests, in order, that fill `buffers` and make `stores`, which may write arguments.
+
+    With `chained`, attention is one nest. With `skips` too, that leaves out what a mask hides,
+    after a check that this is exact.
+    """
+    users = users_of([*buffers, *graph.updates, *graph.calls, *(store.value for store in stores)])
+    chains = find_chains(users) if chained else {}
     results = {s.value: s for s in stores if s.buffer in buffers and s.value.shape == s.view.shape}
     shared: list[Node] = []
     while True:
-        partitioner = _Partitioner(graph, shared, results)
+        partitioner = _Partitioner(graph, shared, results, chains, skips)
         partitioner.run(buffers, stores)
         nests, stored = partitioner.nests, partitioner.stored
-        counts = Counter(product for nest in nests for product in nest.products)
-        more = worth_storing(nests, stored, results) or [p for p, n in counts.items() if n > 1]
+        more = repeated_products(nests, stored, users) or worth_storing(nests, stored, results)
         # A result that has to be stored anyway is stored in its own array, and not copied there.
         more = more or [node for node in stored if node in results and node not in shared]
         if not more:
@@ -29,6 +39,7 @@ def partition(graph: Graph, buffers: Sequence[Node], stores: Sequence[Store]) ->
         shared += more
     for buffer in dict.fromkeys(store.buffer for store in stores if store.buffer.kind == "input"):
         nests = _with_old_values_saved(graph, nests, buffer)
+    _update_in_place(graph, nests)
     return nests
 
 
@@ -53,9 +64,17 @@ def _long_axes(store: Store) -> list[int]:
 
 
 class _Partitioner:
-    def __init__(self, graph: Graph, shared: Sequence[Node], results: Mapping[Node, Store]) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        shared: Sequence[Node],
+        results: Mapping[Node, Store],
+        chains: dict[Node, Chain],
+        skips: bool,
+    ) -> None:
         """`shared` are values to store, as several nests would compute them."""
-        self._graph = graph
+        self._graph, self._chains, self._skips = graph, chains, skips
+        self._checks: dict[Nest, Node] = {}
         self.stored: dict[Node, Node] = {}
         self._early = {results[node].buffer: [results[node]] for node in shared if node in results}
         """The results that other nests load."""
@@ -72,28 +91,34 @@ class _Partitioner:
     def run(self, buffers: Sequence[Node], stores: Sequence[Store]) -> None:
         # These come before any argument is written, as their loads mean the old values.
         for call in self._graph.calls:
-            used = (load.operands[0] for load in call.operands if load.kind == "load")
-            self._run([Nest([], [], [], call=call), *(b for b in used if b.kind == "assembled")])
-        for buffer in buffers:
+            self._run([Nest([], [], [], call=call)])
+        for buffer in (*buffers, *self._graph.updates):
             self._run([buffer])
         for group in _groups(self._graph, [s for s in stores if s.buffer not in self._early]):
             self._run([self._nest(group)])
+            # A call whose check fails is made again, so no argument may have changed by then.
+            self._skips &= all(store.buffer.kind != "input" for store in group)
 
     def _run(self, pending: list[Node | Nest]) -> None:
         """Add the nests, each after those that fill the buffers that it loads."""
         while pending:
             task = pending.pop()
             if isinstance(task, Nest):
-                loaded = [op.detail.buffer for op in task.ops if op.kind == "load"]
-                missing = [b for b in loaded if b.kind == "assembled" and b not in self._filled]
+                missing = [
+                    b for b in task.buffers if b.kind == "assembled" and b not in self._filled
+                ]
                 if missing:
                     pending += [task, *dict.fromkeys(missing)]
+                elif task in self._checks:
+                    pending += [task, Nest([], [], [], call=self._checks.pop(task))]
                 else:
                     self.nests.append(task)
             elif task not in self._filled:
                 self._filled.add(task)
-                groups = _groups(self._graph, self._early.get(task) or stores_of(task))
-                pending += [self._nest(group) for group in reversed(groups)]
+                before = self._graph.updates.get(task)
+                stores = self._early.get(task) or stores_of(task)[before is not None :]
+                pending += map(self._nest, reversed(_groups(self._graph, stores)))
+                pending += [before] if before and before.kind == "assembled" else []
 
     def _nest(self, group: Sequence[Store]) -> Nest:
         buffer = group[0].buffer
@@ -101,9 +126,32 @@ class _Partitioner:
             # The nest that fills a buffer must compute what the others load from it.
             stored = {node: x for node, x in self.stored.items() if x.operands[0] is not buffer}
             try:
-                return build_nest(group, stored)
+                nest = build_nest(group, stored, self._chains)
             except MustStore as request:
-                self._store(request.node, request.reason)
+                if request.node in self.stored and request.node in self._ends:
+                    self._dissolve(self._ends[request.node])
+                else:
+                    self._store(request.node, request.reason)
+                continue
+            if nest.chain is None:
+                return nest
+            if link_passes(nest):
+                if self._skips and (is_exact := narrow_to_band(self._graph, nest)):
+                    self._checks[nest] = check(self._graph, is_exact)
+                return nest
+            if nest.chain.end in self.stored:
+                self._dissolve(nest.chain)
+            else:
+                self._store(nest.chain.end, "attention is tiled only in a loop nest of its own")
+
+    @property
+    def _ends(self) -> dict[Node, Chain]:
+        return {chain.end: chain for chain in self._chains.values()}
+
+    def _dissolve(self, chain: Chain) -> None:
+        """It doesn't fit even a nest of its own, so its nodes are like any others."""
+        for member in chain.members:
+            del self._chains[member]
 
     def _store(self, node: Node, reason: str) -> None:
         value, whole, view = node, node.layout, node.layout
@@ -112,6 +160,22 @@ class _Partitioner:
         memory = self._graph.assembled(node.dtype, whole.size, [(whole, value)])
         self.stored[node] = self._graph.load(memory, view)
         self._graph.origins.reasons |= {node: reason, memory: reason}
+
+
+def _update_in_place(graph: Graph, nests: Sequence[Nest]) -> None:
+    """Now that the nests are in order, put the arguments in the place of their versions."""
+    homes: dict[Node, Node] = {}
+    for version, before in graph.updates.items():
+        homes[version] = homes.get(before, before)
+    for nest in nests if homes else ():
+        for access in (op.detail for op in nest.ops if op.kind in ("load", "store")):
+            access.buffer = homes.get(access.buffer, access.buffer)
+        if call := nest.call:
+            operands = [
+                graph.load(homes[x.operands[0]], x.detail) if homes.keys() & x.operands else x
+                for x in call.operands
+            ]
+            nest.call = replace(call, operands=tuple(operands))
 
 
 def _with_old_values_saved(graph: Graph, nests: list[Nest], buffer: Node) -> list[Nest]:
@@ -138,7 +202,7 @@ def _with_old_values_saved(graph: Graph, nests: list[Nest], buffer: Node) -> lis
         graph.origins.reasons[copy] = "it saves old values that an update in place would overwrite"
         for store in (x for nest in nests for x in nest.stores if x.buffer is buffer):
             graph.origins.inherit((copy.detail[0], copy.operands[0]), (store.view, store.value))
-    return [*(build_nest(stores_of(copy), {}) for copy in copies), *nests]
+    return [*(build_nest(stores_of(copy), {}, {}) for copy in copies), *nests]
 
 
 def _overwritten(nests: Sequence[Nest], buffer: Node) -> Iterator[Access]:

@@ -10,9 +10,7 @@ from polyfuse.tracing.origins import Origins, Provenance
 
 
 def provenances(nests: Sequence[Nest], origins: Origins) -> list[Provenance]:
-    read = {op.detail.buffer for nest in nests for op in nest.ops if op.kind == "load"}
-    passed = (x for nest in nests if nest.call for x in nest.call.operands if x.kind == "load")
-    read |= {load.operands[0] for load in passed}
+    read = {buffer for nest in nests for buffer in nest.buffers}
     found = [_provenance(nest, origins, read) for nest in nests]
     return [*found[:-1], *(last._replace(stored=(), reason="") for last in found[-1:])]
 

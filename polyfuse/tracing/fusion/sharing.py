@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
 from polyfuse.tracing.fusion.nests import Nest
-from polyfuse.tracing.graph import Node
+from polyfuse.tracing.graph import Node, Users
 
 
 def worth_storing(
@@ -41,6 +41,24 @@ def worth_storing(
                 own = {node}
         sources[node] = own
     return chosen
+
+
+def repeated_products(nests: Sequence[Nest], stored: Collection[Node], users: Users) -> list[Node]:
+    """For each product of which several nests compute a part: it, or what only it leads to."""
+    counts = Counter[Node]()
+    for nest in nests:
+        products = (node for node in nest.nodes if node.is_contraction)
+        counts.update([nest.chain.end] if nest.chain else products)
+    found = []
+    for node in (node for node, count in counts.items() if count > 1):
+        last = node
+        while node not in stored and len(users.get(node, ())) == 1:
+            (user,) = users[node]
+            if user is None or node not in _alike(user):
+                break
+            node, last = user, user if user.kind == "apply" or user in stored else last
+        found.append(last)
+    return list(dict.fromkeys(found))
 
 
 def _alike(node: Node) -> list[Node]:

@@ -25,7 +25,7 @@ from polyfuse.tracing.graph import DType, Node
 from polyfuse.tracing.operations import COMPARISONS, COMPOSED, EXPRESSIONS, ON_COMPLEX
 from polyfuse.tracing.scalars import Scalar, concrete
 from polyfuse.tracing.trace import DerivedStorage, Trace, supported, untraceable
-from polyfuse.tracing.views import View, common_order
+from polyfuse.tracing.views import View, broadcast_shape, common_order
 
 _BOOL = np.dtype(bool)
 _REDUCTIONS: dict[Any, Any] = {
@@ -41,7 +41,7 @@ _REDUCTIONS: dict[Any, Any] = {
 def _layout(operands: Sequence[Any]) -> View:
     views = [view_of(operand) for operand in operands]
     shapes = {view.shape for view in views if view.shape}
-    shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*(v.shape for v in views))
+    shape = shapes.pop() if len(shapes) == 1 else broadcast_shape([v.shape for v in views])
     return View.dense(shape, common_order(len(shape), views))
 
 

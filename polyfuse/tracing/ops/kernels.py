@@ -1,7 +1,8 @@
-"""Tracing a call of a kernel that was written elsewhere, such as a pipeline's."""
+"""Tracing a call of a kernel that was written elsewhere, such as a pipeline's or a gather."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,13 +10,23 @@ import numpy as np
 
 from polyfuse.ir.kernel import Kernel
 from polyfuse.runtime.variants import Scheduler
-from polyfuse.tracing.arrays import Tracer, computed, layout_like, node_of
+from polyfuse.tracing.arrays import (
+    GATHER,
+    Tracer,
+    as_array,
+    computed,
+    handles,
+    layout_like,
+    node_of,
+)
+from polyfuse.tracing.gathers import SHORTEST_ROW, gather
 from polyfuse.tracing.graph import NO_AXES, DType, KernelCall, Node
-from polyfuse.tracing.scalars import Scalar
-from polyfuse.tracing.trace import Trace
+from polyfuse.tracing.scalars import Scalar, concrete
+from polyfuse.tracing.trace import Trace, untraceable
 from polyfuse.tracing.views import Shape, View
 
 _UNTYPED = np.dtype(np.void)
+_MOST_NUMBERS = 16
 
 
 def in_memory(array: Tracer) -> Tracer:
@@ -50,6 +61,25 @@ def _operand(trace: Trace, value: Any) -> Node:
     if type(value) is Scalar:
         return trace.graph.node("scalar", _UNTYPED, NO_AXES, (), value._slot)
     return node_of(trace, in_memory(value), value.dtype)
+
+
+@handles(np.take)
+def _take(trace: Trace, a: Any, indices: Any, axis: Any = None, **options: Any) -> Tracer:
+    table = as_array(trace, a)
+    count, width = table._view.shape[:1], math.prod(table._view.shape[1:])
+    if options or concrete(axis) != 0 or width < SHORTEST_ROW or count == (0,):
+        raise untraceable(*GATHER)
+    if type(indices) is list and 0 < len(indices) <= _MOST_NUMBERS:
+        # Numbers stay run-time arguments.
+        index = Tracer.handlers[np.stack](trace, indices)
+    else:
+        index = as_array(trace, indices)
+    if index.dtype.kind not in "iu" or index.dtype == np.uint64 or not index._view.size:
+        raise untraceable(*GATHER)
+    loads = (_operand(trace, x) for x in (table.reshape(*count, width), index.reshape(-1)))
+    call, rows = gather(trace.graph, *loads)
+    trace.graph.calls.append(call)
+    return computed(trace, rows, View.dense((*index._view.shape, *table._view.shape[1:])))
 
 
 def check_later(trace: Trace, check: Callable[..., Any], *arrays: Tracer) -> None:

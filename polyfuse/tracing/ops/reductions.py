@@ -13,6 +13,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from polyfuse.ir.dtypes import is_bfloat16, is_inexact, kind_of, widened
+from polyfuse.runtime.symbols import are_equal, has_symbols
 from polyfuse.tracing.arrays import (
     Tracer,
     as_array,
@@ -23,8 +24,9 @@ from polyfuse.tracing.arrays import (
     seen,
 )
 from polyfuse.tracing.graph import DType, Reduction
+from polyfuse.tracing.masks import positions
 from polyfuse.tracing.ops.elementwise import apply, deliver, refuse_options
-from polyfuse.tracing.scalars import concrete
+from polyfuse.tracing.scalars import concrete, unsized
 from polyfuse.tracing.trace import Trace, supported, untraceable
 from polyfuse.tracing.unpacking import is_quantised, without_unpacked_arrays
 from polyfuse.tracing.views import View, common_order
@@ -46,6 +48,8 @@ def _count(a: Tracer, axes: Sequence[int]) -> int:
 
 def _size(trace: Trace, number: Any, dtype: DType) -> Tracer:
     """A number that depends on the shapes, so it must not be compiled in."""
+    if has_symbols(number):
+        return computed(trace, node_of(trace, unsized(trace, number), dtype))
     return computed(trace, trace.graph.constant(dtype.type(number), is_size=True))
 
 
@@ -249,11 +253,11 @@ def _position_of(
         a._storage.in_memory()
     dtype: DType = np.dtype(np.int32 if count < 2**31 else np.int64)
     steps = View.dense([length if each in axes else 1 for each, length in enumerate(shape)])
-    positions = graph.load(graph.node("positions", dtype, steps, (), None), steps)
+    places = computed(trace, positions(graph, dtype, steps), steps)
     is_extreme = a == _reduced(a, operation, axes, a.dtype)
     if kind_of(a.dtype) == "f":
         is_extreme = is_extreme | np.isnan(a)
-    candidates: Any = np.where(is_extreme, computed(trace, positions, steps), np.iinfo(dtype).max)
+    candidates: Any = np.where(is_extreme, places, np.iinfo(dtype).max)
     first = _reduced(candidates, "min", axes, dtype)
     return _finished(first.astype(np.intp), axes, keepdims, out)
 
@@ -298,7 +302,7 @@ def _contract(
 
 
 def _require_aligned(name: str, a: Tracer, b: Tracer, axis_a: int, axis_b: int) -> None:
-    if a._view.shape[axis_a] != b._view.shape[axis_b]:
+    if not are_equal(a._view.shape[axis_a], b._view.shape[axis_b]):
         raise ValueError(f"{name}: shapes {a.shape} and {b.shape} not aligned")
 
 

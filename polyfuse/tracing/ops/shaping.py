@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from functools import partial
 from inspect import signature
 from itertools import accumulate, pairwise, product
@@ -11,20 +12,23 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
+from polyfuse.runtime.symbols import are_equal, has_symbols
 from polyfuse.tracing.arrays import (
     Tracer,
     as_array,
     assign,
+    computed,
     handles,
     layout_like,
     result_type,
     seen,
     uninitialised,
 )
+from polyfuse.tracing.masks import up_to_diagonal
 from polyfuse.tracing.ops.elementwise import deliver, refuse_options
-from polyfuse.tracing.scalars import concrete
+from polyfuse.tracing.scalars import concrete, sized
 from polyfuse.tracing.trace import Trace, supported, untraceable
-from polyfuse.tracing.views import View, common_order
+from polyfuse.tracing.views import View, broadcast_shape, common_order
 
 _VIEWS = """
     transpose matrix_transpose swapaxes moveaxis rollaxis squeeze flip fliplr flipud rot90 split
@@ -41,13 +45,55 @@ def _view(function: Any, trace: Trace, /, *args: Any, **kwargs: Any) -> Any:
     array, args = as_array(trace, args[0]), args[1:]
     if not array.ndim and function is np.flip:
         return array[()]
-    result = function(array._view.stand_in(), *concrete(args), **concrete(kwargs))
+    is_symbolic = has_symbols(array._view, sized(args, fixing=False))
+    if is_symbolic and function in _OF_SYMBOLIC_VIEWS:
+        result = _OF_SYMBOLIC_VIEWS[function](function, array._view, *args, **kwargs)
+    else:
+        made = function(array._view.stand_in(), *concrete(args), **concrete(kwargs))
+        result = [*map(View.of_stand_in, made)] if type(made) is list else View.of_stand_in(made)
     is_writable = function not in _READ_ONLY_VIEWS
     if isinstance(result, list):
-        return [seen(array, View.of_stand_in(part)) for part in result]
-    if array._is_scalar and not result.ndim and is_writable:
+        return [seen(array, part) for part in result]
+    if array._is_scalar and not result.shape and is_writable:
         return array
-    return seen(array, View.of_stand_in(result), is_writable=is_writable)
+    return seen(array, result, is_writable=is_writable)
+
+
+def _with_axes_moved(function: Any, view: View, *args: Any, **kwargs: Any) -> View:
+    """On a stand-in whose strides number the axes."""
+    numbered = View.of(
+        [2 if length > 1 else length for length in view.shape], range(1, len(view.shape) + 1)
+    )
+    moved = View.of_stand_in(function(numbered.stand_in(), *concrete(args), **concrete(kwargs)))
+    axes = [(view.shape[n - 1], view.strides[n - 1]) if n else (1, 0) for n in moved.strides]
+    shape = [length if view.size else own for (length, _), own in zip(axes, moved.shape)]
+    return View.of(shape, [stride for _, stride in axes], view.offset)
+
+
+def _split(function: Any, view: View, indices_or_sections: Any, axis: Any = 0) -> list[View]:
+    before = [slice(None)] * normalize_axis_index(concrete(axis), len(view.shape))
+    parts = function(np.arange(int(view.shape[len(before)])), concrete(indices_or_sections))
+    cuts = (slice(part[0], part[-1] + 1) if part.size else slice(0) for part in parts)
+    return [view.indexed((*before, cut, ...)) for cut in cuts]
+
+
+def _broadcast(function: Any, view: View, shape: Any) -> View:
+    shape = _as_shape(shape)
+    if broadcast_shape([shape, view.shape]) != shape or min(shape, default=0) < 0:
+        raise ValueError(f"can't broadcast an array of shape {view.shape} to {shape}")
+    return View.of(shape, (0,) * (len(shape) - len(view.shape)) + view.strides, view.offset)
+
+
+def _as_shape(shape: Any) -> tuple[Any, ...]:
+    lengths = sized(tuple(shape) if isinstance(shape, tuple | list) else (shape,))
+    return tuple(length if has_symbols(length) else operator.index(length) for length in lengths)
+
+
+_OF_SYMBOLIC_VIEWS: dict[Any, Any] = {
+    **dict.fromkeys((getattr(np, name) for name in _VIEWS.split()[:6]), _with_axes_moved),
+    **dict.fromkeys((np.split, np.array_split), _split),
+    np.broadcast_to: _broadcast,
+}
 
 
 for _function in (*(getattr(np, name) for name in _VIEWS.split()), *_READ_ONLY_VIEWS):
@@ -59,11 +105,22 @@ def _shaped_like(array: Tracer) -> Any:
     return np.broadcast_to(False, array._view.shape)
 
 
+def _new_shape(a: Tracer, shape: Any) -> tuple[Any, ...]:
+    if not has_symbols(a._view.shape, sized(shape, fixing=False)):
+        return _shaped_like(a).reshape(concrete(shape)).shape
+    shape, size = _as_shape(shape), a._view.size
+    known = [length for length in shape if length >= 0]
+    shape = tuple(length if length >= 0 else size // math.prod(known) for length in shape)
+    if len(known) < len(shape) - 1 or not are_equal(math.prod(shape), size):
+        raise ValueError(f"cannot reshape array of size {size} into shape {shape}")
+    return View.dense(shape).shape
+
+
 @handles(np.reshape)
 def _reshape(trace: Trace, a: Any, shape: Any, order: Any = "C", *, copy: Any = None) -> Any:
     if order not in ("C", "F"):
         raise untraceable(f"a reshape in order {order!r}", 'Use "C" or "F".')
-    shape = _shaped_like(a).reshape(concrete(shape)).shape
+    shape = _new_shape(a, shape)
     if order == "F":
         return _reshape(trace, a.T, shape[::-1], copy=copy).T
     if a._is_scalar and not shape:
@@ -76,7 +133,9 @@ def _reshape(trace: Trace, a: Any, shape: Any, order: Any = "C", *, copy: Any = 
 
 @handles(np.expand_dims)
 def _expand_dims(trace: Trace, a: Tracer, axis: Any) -> Any:
-    return a.reshape(np.expand_dims(_shaped_like(a), concrete(axis)).shape)
+    lengths = iter(a._view.shape)
+    expanded = np.expand_dims(np.broadcast_to(False, (2,) * a.ndim), concrete(axis))
+    return a.reshape([next(lengths) if length > 1 else 1 for length in expanded.shape])
 
 
 @handles(np.ravel)
@@ -181,6 +240,30 @@ def _roll(trace: Trace, a: Any, shift: Any, axis: Any = None) -> Any:
         cut = -int(step) % max(a._view.shape[normalize_axis_index(int(along), a.ndim)], 1)
         a = np.concatenate(np.split(a, [cut], int(along))[::-1], int(along))
     return a
+
+
+@handles(np.repeat)
+def _repeat(trace: Trace, a: Any, repeats: Any, axis: Any = None) -> Any:
+    if np.ndim(repeats):
+        raise untraceable("numpy.repeat with an array of counts", "Give one count.")
+    a, axis = as_array(trace, a), concrete(axis)
+    a, axis = (a.reshape(-1), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
+    before, length, after = a._view.shape[:axis], a._view.shape[axis], a._view.shape[axis + 1 :]
+    count = operator.index(repeats)
+    copies: Any = np.broadcast_to(np.expand_dims(a, axis + 1), (*before, length, count, *after))
+    return copies.copy().reshape(*before, length * count, *after)
+
+
+def _triangle(is_upper: bool, trace: Trace, m: Any, k: Any = 0) -> Any:
+    m = as_array(trace, m)
+    rows, columns = (m._view.shape * 2)[-2:]
+    inside = up_to_diagonal(trace.graph, rows, columns, _as_shape(k)[0] - is_upper)
+    choices = (m, m.dtype.type(0))
+    return np.where(computed(trace, inside, inside.layout), *choices[:: -1 if is_upper else 1])
+
+
+handles(np.tril)(partial(_triangle, False))
+handles(np.triu)(partial(_triangle, True))
 
 
 @handles(np.pad)

@@ -1,0 +1,187 @@
+"""A softmax between two matrix products, as one nest that never stores the matrix between them.
+
+The nest makes a pass over each row for the maximum, for each sum and for the second product. The
+rules make one of those, with `fuse_reductions`.
+"""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from polyfuse.tracing.fusion.nests import Chain, Loop, Nest, Op, Passes
+from polyfuse.tracing.graph import Node, Users
+
+_MOST_MEMBERS = 64
+
+
+def find_chains(users: Users) -> dict[Node, Chain]:
+    """The chain of each node that is in one."""
+    found: dict[Node, Chain] = {}
+    for node in sorted((node for node in users if node.is_product), key=lambda x: x.number):
+        if node not in found and (chain := _chain_from(node, users)):
+            found |= dict.fromkeys(chain.members, chain)
+    return found
+
+
+def _chain_from(first: Node, users: Users) -> Chain | None:
+    """All that follows from a product, up to one value that has a second product in it."""
+    members: list[Node] = []
+    waiting = [(first.number, first)]
+    while len(members) < _MOST_MEMBERS:
+        members.append(node := heapq.heappop(waiting)[1])
+        reductions = [each for each in members if each.kind == "reduce"]
+        products = sum(each.is_product for each in reductions)
+        if node.kind not in ("apply", "view", "reduce") or products > 2:
+            return None
+        if products == 2 and not waiting:
+            maxima = sum(each.detail.operation == "max" for each in reductions)
+            return Chain(frozenset(members), _as_it_is_read(node, users)) if maxima == 1 else None
+        for user in users[node]:
+            if user is None:
+                return None
+            if (user.number, user) not in waiting:
+                heapq.heappush(waiting, (user.number, user))
+    return None
+
+
+def _as_it_is_read(node: Node, users: Users) -> Node:
+    """The last view of all of a value, whose layout suits its reader: heads side by side, say."""
+    while len(users[node]) == 1:
+        (user,) = users[node]
+        if user is None or user.kind != "view" or user.layout.size != node.layout.size:
+            break
+        node = user
+    return node
+
+
+def below(ops: Iterable[Op]) -> set[Op]:
+    """The operations, and all that they are made of."""
+    found, pending = set[Op](), list(ops)
+    while pending:
+        if (op := pending.pop()) not in found:
+            found.add(op)
+            pending += op.operands
+    return found
+
+
+def prune(nest: Nest) -> None:
+    needed = below(op for op in nest.ops if op.kind == "store")
+    nest.ops = [op for op in nest.ops if op in needed]
+
+
+def link_passes(nest: Nest) -> bool:
+    """Let the later passes read rows, where they would compute the first product again.
+
+    Returns whether the nest is one that `fuse_reductions` and the register tiles can take.
+    """
+    loops = _loops_of(nest.ops)
+    passes = _find_passes(nest, loops)
+    if passes is None:
+        return False
+    meanings = _meanings(nest.ops, loops, passes)
+    scores = {op for op in nest.ops if op.kind == "reduce" and op not in passes.reductions}
+    derived = set(scores)
+    derived.update(op for op in nest.ops if not derived.isdisjoint(op.operands))
+    first: dict[int, Op] = {}
+    for reduction in passes.reductions:
+        (loop,) = reduction.loops
+        reduction.detail = reduction.detail._replace(in_blocks=False)
+        for op in (op for op in nest.ops if op in derived and loop in loops[op]):
+            if (source := first.setdefault(meanings[op], op)) is not op:
+                op.kind, op.operands, op.detail, op.loops = "row", (), source, [loop]
+    prune(nest)
+    nest.loops = [x for x in nest.loops if x not in (passes.row, passes.column)]
+    nest.loops += [passes.row, passes.column]
+    nest.passes = passes
+    terms = _Terms(passes.reductions[0], derived, loops)
+    is_one_product = sum(op.kind == "reduce" for op in nest.ops) == len(passes.reductions) + 1
+    return is_one_product and all(terms.has_weight(x.operands[0]) for x in passes.reductions[1:])
+
+
+def _loops_of(ops: Sequence[Op]) -> dict[Op, frozenset[Loop]]:
+    """Those along which each changes."""
+    found: dict[Op, frozenset[Loop]] = {}
+    for op in ops:
+        own = frozenset(op.detail.strides if op.kind == "load" else ())
+        found[op] = own.union(*(found[x] for x in op.operands)).difference(op.loops)
+    return found
+
+
+def _find_passes(nest: Nest, loops: Mapping[Op, frozenset[Loop]]) -> Passes | None:
+    reductions = [op for op in nest.ops if op.kind == "reduce"]
+    outer = [op for op in reductions if op.around.issubset(nest.loops)]
+    inner = [op for op in reductions if op not in outer]
+    if not inner or not outer or any(len(op.loops) != 1 for op in reductions):
+        return None
+    *totals, last = sorted(outer, key=lambda op: op.detail.is_product)
+    operations = [op.detail.operation for op in (*totals, last)]
+    if not totals or operations != ["max", *["sum"] * len(totals)] or not last.detail.is_product:
+        return None
+    columns, top = last.around - totals[0].around, totals[0]
+    if len(columns) != 1 or last.around != set(nest.loops) or not top.around:
+        return None
+    if any(op.around != top.around or op.detail.is_product for op in totals):
+        return None
+    if len({op.loops[0].extent for op in outer}) > 1 or not all(x.detail.is_product for x in inner):
+        return None
+    # The loops that no right operand has.
+    sides = [(op.loops[0], each.loops[0]) for op in outer for each in inner]
+    (column,) = columns
+    sides.append((last.loops[0], column))
+    loads = (loops[op] for op in nest.ops if op.kind == "load")
+    rows = top.around.difference(*(x for x in loads if any(x.issuperset(y) for y in sides)))
+    row = max((x for x in reversed(nest.loops) if x in rows), key=lambda x: x.extent, default=None)
+    return None if row is None else Passes((*totals, last), row, column)
+
+
+def _meanings(
+    ops: Sequence[Op], loops: Mapping[Op, frozenset[Loop]], passes: Passes
+) -> dict[Op, int]:
+    """One number for the operations that give the same values, each in its own pass."""
+    roles = {op.loops[0]: op in passes.reductions for op in ops if op.kind == "reduce"}
+    numbers: dict[Any, int] = {}
+    found: dict[Op, int] = {}
+    for op in ops:
+        meaning: Any = (op.kind, op.dtype, op.detail, *(found[x] for x in op.operands))
+        if roles.keys().isdisjoint(loops[op]):
+            meaning = op
+        elif op.kind == "load":
+            strides = frozenset((roles.get(at, at), n) for at, n in op.detail.strides.items())
+            meaning = (op.detail.buffer, op.detail.offset, strides)
+        found[op] = numbers.setdefault(meaning, len(numbers))
+    return found
+
+
+class _Terms:
+    """The terms of the sums must be `exp(score - top)` times factors that hold no score."""
+
+    def __init__(self, top: Op, derived: set[Op], loops: Mapping[Op, frozenset[Loop]]) -> None:
+        self._top, self._derived, self._loops = top, derived, loops
+
+    def has_weight(self, op: Op) -> bool:
+        if op.kind == "row":
+            return self.has_weight(op.detail)
+        if op.kind != "apply" or op.dtype not in (np.float32, np.float64):
+            return False
+        if op.detail == "exp":
+            return self._is_shifted_score(op.operands[0])
+        varying = list(self._varying(op.operands))
+        is_scaling = op.detail in ("multiply", "cast") or (
+            op.detail == "divide" and varying == [op.operands[0]]
+        )
+        return is_scaling and bool(varying) and all(map(self.has_weight, varying))
+
+    def _is_shifted_score(self, op: Op) -> bool:
+        if op.kind != "apply" or op.detail != "subtract":
+            return False
+        score, shift = op.operands
+        is_score = score.kind == "row" and score.detail is self._top.operands[0]
+        return is_score and not any(self._varying([shift])) and self._top in below([shift])
+
+    def _varying(self, ops: Iterable[Op]) -> Iterator[Op]:
+        """Those that follow from the scores, and change during a pass."""
+        return (x for x in ops if x in self._derived and any(at.around for at in self._loops[x]))
