@@ -27,6 +27,8 @@ SUITES = (
     "quantised",
     "programs",
     "sampling",
+    "attention",
+    "decoding",
     "training",
     "polybench",
     "assorted",
