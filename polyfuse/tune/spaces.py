@@ -158,6 +158,7 @@ class RuleSpace(Space):
 
     def __init__(self, own: ScheduleRule | None, layouts: Mapping[str, Strided]) -> None:
         self._layouts = layouts
+        self._overruled: dict[tuple[Kernel, Target], set[str]] = {}
         self._own, self.starts_from_rules = own, own is None
         self.name = RULES if own is None else own.name
         pairs = [(rule, name) for rule in self._tuned() for name in rule.parameters]
@@ -169,17 +170,34 @@ class RuleSpace(Space):
     def _tuned(self) -> Sequence[ScheduleRule]:
         return DEFAULT_RULES if self._own is None else [self._own]
 
+    def _left_out(self, kernel: Kernel, target: Target) -> set[str]:
+        """The built-in rules that apply, but that the cost model passes over."""
+        if (kernel, target) not in self._overruled:
+            chosen = self._applied(kernel, target, None) if self._own is None else None
+            left_out = self._overruled[kernel, target] = set()
+            while chosen is not None:
+                rules = [rule for rule in DEFAULT_RULES if rule.name not in left_out]
+                if not (others := self._applied(kernel, target, rules) - chosen):
+                    break
+                left_out |= others
+        return self._overruled[kernel, target]
+
+    def _applied(self, kernel: Kernel, target: Target, rules: Any) -> set[str]:
+        lines = _new_notes(kernel, autoschedule(kernel, target, rules, layouts=self._layouts))
+        return {rule.name for rule in DEFAULT_RULES if f"{rule!r} applied" in lines}
+
     def _schedule(
         self, kernel: Kernel, target: Target, point: Point
     ) -> tuple[Kernel, dict[str, str | None]]:
         """The kernel, and for each rule that had its say None if it applied, or else why not."""
-        tuned = {rule.name: copy(rule) for rule in self._tuned()}
+        left_out = self._left_out(kernel, target)
+        tuned = {rule.name: copy(rule) for rule in self._tuned() if rule.name not in left_out}
         for qualified, value in self.values(point).items():
             owner, _, name = qualified.rpartition(".")
             tuned[owner].values = {**tuned[owner].values, name: value}
         others = () if self._own is None else DEFAULT_RULES
         result = autoschedule(kernel, target, [*tuned.values(), *others], layouts=self._layouts)
-        lines = [s.strip() for note in result.notes[len(kernel.notes) :] for s in note.split("\n")]
+        lines = _new_notes(kernel, result)
         verdicts: dict[str, str | None] = {}
         for name, rule in tuned.items():
             if any(line.startswith(f"{rule!r} applied") for line in lines):
@@ -205,6 +223,10 @@ class RuleSpace(Space):
             if refusal := verdicts.get(name, f"{name} has no loops to schedule on this device."):
                 raise TransformError(refusal)
         return result
+
+
+def _new_notes(kernel: Kernel, result: Kernel) -> list[str]:
+    return [line.strip() for note in result.notes[len(kernel.notes) :] for line in note.split("\n")]
 
 
 def _owner(parameter: str) -> str:

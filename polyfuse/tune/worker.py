@@ -30,7 +30,6 @@ from polyfuse.runtime.devices import get_device
 from polyfuse.runtime.launches import require_launchable
 from polyfuse.runtime.requirements import Requirements
 from polyfuse.runtime.variants import Variants
-from polyfuse.schedule import autoschedule
 from polyfuse.testing.reference import Case, Reference
 from polyfuse.testing.resident import Resident
 from polyfuse.testing.runners import own_arguments, with_strides
@@ -171,7 +170,7 @@ class Evaluator:
         kernel = self._problem.kernel
         with _failing_as("error"):
             chosen = automatic.variant(**self._as_called(kernel)).kernel
-            usual = autoschedule(kernel, self._device.target, layouts=self._problem.layouts)
+            usual = self._job.space.apply(kernel, self._device.target, ())
         if chosen.steps == usual.steps:
             raise Failure("duplicate", "It is the default.")
 

@@ -335,3 +335,11 @@ def test_a_space_of_one_point(monkeypatch):
 def test_an_array_in_another_layout_is_not_tuned_silently(monkeypatch):
     with pytest.warns(pf.PolyfuseWarning, match="'x' doesn't have the strides"):
         Cluster(valley).tune(monkeypatch, line, parameters={"x": np.ones(20)[::2]}, trials=1)
+
+
+def test_the_rule_that_the_cost_model_chooses_is_the_one_that_is_tuned():
+    text = "for i\n <> top = max(j, x[i,j])\n y[i] = sum(k, x[i,k] - top)\n end"
+    kernel, target = pf.make_kernel("{[i,j,k]: 0<=i<2 and 0<=j,k<m}", text), pf.Target(cores=16)
+    automatic, space = pf.autoschedule(kernel, target), as_space(None)
+    assert "LongRows" in pf.explain(automatic).splitlines()[2]
+    assert space.apply(kernel, target, space.default(space.axes(kernel, target))) == automatic
