@@ -210,7 +210,7 @@ def test_rolled_arrays_are_not_copied():
 
     def in_place(u, steps):
         for _ in range(steps):
-            u[:] = np.roll(u, 1, 1) - np.roll(u, steps, 0)
+            u[:] = np.roll(u, 1 - 2**63, 1) - np.roll(u, steps, 0)
 
     grids = [values(shape, float) for shape in ((9, 30), (1, 5), (6, 0))]
     jitted = check(diffuse, *((u, u.copy(), 300) for u in grids))
@@ -232,3 +232,18 @@ def test_a_test_for_the_last_row_proves_the_next_one():
     u = values(400, float)
     assert "pf_unlikely(!" not in source_of(check(outflow, (u, u.copy())))
     check(too_far, (u, u.copy()))
+
+
+def test_a_view_that_moves_with_its_loop_keeps_the_order():
+    def one_element(a):
+        for i in range(len(a) // 4):
+            flat = a[len(a) // 2 - i :].reshape(-1)
+            flat[2 * i] = flat[2 * i] / 2 + i
+
+    def windows(a):
+        for k in range(300):
+            flat = a[k : k + 3000].reshape(-1)
+            flat[:] = flat / 2 + k
+
+    assert "shared among the cores" not in pf.explain(check(one_element, (np.ones((4000, 2)),)))
+    check(windows, (np.ones((4000, 2)),))

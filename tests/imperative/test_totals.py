@@ -131,3 +131,14 @@ def test_short_rows_that_lie_end_to_end():
 
     x = np.arange(1400.0).reshape(-1, 7)
     check(function, (x, x + 1), (x[:, :5], x[:, 2:] + 1), (x[::2], x[1::2]))
+
+
+def test_a_choice_between_two_runs_keeps_its_condition():
+    def function(x, steps):
+        y = x + 1
+        for _ in range(steps):
+            chosen = np.where(np.arange(x.shape[1]) < 2, x, y)
+            y[3, 2] += 1
+        return chosen
+
+    check(function, (np.arange(1000.0).reshape(-1, 5), 300))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from polyfuse.imperative.ir.expressions import DType, Expr, product, terms
+from polyfuse.imperative.ir.expressions import DType, Expr, Var, product, terms, variables_of
 
 
 @dataclass(eq=False, repr=False)
@@ -35,6 +35,11 @@ class Buffer:
     @property
     def is_dense(self) -> bool:
         return self.root is self and self.strides == dense_strides(self.shape)
+
+    @property
+    def variables(self) -> frozenset[Var]:
+        """Those that its addresses are computed from."""
+        return variables_of(*self.strides, self.address(()))
 
     def address(self, indices: Sequence[Expr]) -> Expr:
         """In its own elements, from the root's address."""

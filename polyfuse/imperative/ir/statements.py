@@ -95,7 +95,7 @@ class Statement:
     @property
     def variables(self) -> frozenset[Var]:
         """Those that it reads, with the ones that addresses are computed from."""
-        layouts = (x for each in self.buffers for x in (*each.strides, each.address(())))
+        layouts = (x for each in self.buffers for x in each.variables)
         handed = (x for each in self.windows for x in each.expressions)
         return variables_of(*self.expressions, *layouts, *handed)
 

@@ -302,7 +302,7 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Array:
             raise ValueError("shape mismatch")
     for step, along in zip(shifts, axes):
         length = a.extents[along]
-        if isinstance(step, int):
+        if isinstance(step, int) and abs(step) < 1 << 62:
             # As an index, it fuses with its readers. A shift from data is two plain copies.
             element = partial(_rotated, a, along, step)
             a = tabulated(a.extents, a.dtype, element, order_of(a.ndim, a))

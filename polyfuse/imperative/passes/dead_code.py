@@ -107,7 +107,7 @@ def _note_move(move: Move, needs: dict[Any, list[Any]]) -> None:
     """Each of its assignments lives or dies by itself."""
     for variable, value in move.values.items():
         buffers = [load.buffer for load in loads_of(value)]
-        layouts = (x for each in buffers for x in (*each.strides, each.address(())))
+        layouts = (x for each in buffers for x in each.variables)
         needs[variable] += (move, *variables_of(value, *layouts), *(x.root for x in buffers))
     for pointer, window in move.pointers.items():
         first = window.first

@@ -126,8 +126,9 @@ class Dependences:
         )
 
     def _may_cross(self, loop: For, a: Access, b: Access, variables: frozenset[Var]) -> bool:
-        counter = loop.counter
-        if a.element.buffer is not b.element.buffer:
+        counter, buffer = loop.counter, a.element.buffer
+        # Indices say nothing of a view that moves with the loop.
+        if buffer is not b.element.buffer or not variables.isdisjoint(buffer.variables):
             return True
         others = variables - {counter} | a.counters | b.counters
         for x, y in zip(a.element.operands, b.element.operands):

@@ -105,7 +105,7 @@ class _Inliner:
                 self._writers[target.buffer].append(statement)
             for buffer in statement.buffers:
                 self._pinned.update([buffer.root] * isinstance(buffer, Reshaped))
-                self._pinned.update(variables_of(*buffer.strides, buffer.address(())))
+                self._pinned.update(buffer.variables)
             for window in statement.windows:
                 self._pinned.update([window.first.buffer.root], variables_of(*window.expressions))
 

@@ -52,7 +52,7 @@ def _can_jam(loop: For) -> bool:
     is_scalar = all(
         isinstance(x, For | Let | Store | Move) and not x.windows and not axes_of(x) for x in inside
     )
-    layouts = (x for each in inside for b in each.buffers for x in (*b.strides, b.address(())))
+    layouts = (x for each in inside for b in each.buffers for x in b.variables)
     bounds = variables_of(*(x for each in inner for x in each.expressions), *layouts)
     return (
         is_scalar and varying.isdisjoint(bounds) and any(not each.is_independent for each in inner)

@@ -114,9 +114,7 @@ class _Raiser:
             return None
         own = {loop.counter, *(each.variable for each in body if isinstance(each, Let))}
         extents = variables_of(*(axis.extent for each in body for axis in axes_of(each)))
-        layouts = variables_of(
-            *(x for s in body for b in s.buffers for x in (*b.strides, b.address(())))
-        )
+        layouts = {x for each in body for buffer in each.buffers for x in buffer.variables}
         if not own.isdisjoint(extents | layouts | outside):
             return None
         if not loop.is_independent:

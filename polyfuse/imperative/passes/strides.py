@@ -88,7 +88,8 @@ def _is_one_run(rows: Axis, columns: Axis, exprs: Sequence[Expr]) -> bool:
             return None
         down, along = _step(node, rows.counter), _step(node, columns.counter)
         is_run = down == along * columns.extent and counters.isdisjoint(variables_of(down, along))
-        return Var("element", 0, node.dtype, None) if is_run else None
+        # With one name for all, `where(c, a[i, j], b[i, j])` would fold, and lose its condition.
+        return Var(node.key, 0, node.dtype, None) if is_run else None
 
     rest = (rewrite(expr, without_runs) for expr in exprs)
     return counters.isdisjoint(variables_of(columns.extent, *rest))

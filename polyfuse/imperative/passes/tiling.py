@@ -104,7 +104,8 @@ def _common(loop: For, stores: Sequence[Store], first: Axis, prover: Prover) -> 
             if len(using) != 1:
                 return None
             place = using[0], element.operands[using[0]] - axis.counter
-            is_fixed = own.isdisjoint(variables_of(place[1])) and not loads_of(place[1])
+            moving = variables_of(place[1]) | element.buffer.variables
+            is_fixed = own.isdisjoint(moving) and not loads_of(place[1])
             if not is_fixed or places.setdefault(element.buffer, place) != place:
                 return None
     return _Common(axes, places) if len(axes) == len(stores) else None
