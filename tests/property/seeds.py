@@ -63,6 +63,8 @@ MIX = {
     large.shared_scalars: 15,
     large.partly_written: 20,
     large.atomics: 15,
+    large.scans: 40,
+    large.scatters: 30,
     large.effort: 20,
     built_sequences: 100,
     schedules: 70,

@@ -16,6 +16,7 @@ SCANS = {
     "in place": ("{[i]: 1<=i<n}", "y[i] = x[i] + y[i-1] + y[i]"),
     "total": (LINE, "<> t = 1\nfor i\n y[i] = t\n <> d = x[i]*x[i]\n t += d\nend\nx[0] = t"),
     "count": (LINE, "<> t = 0\nfor i\n if x[i] > 0\n t += 1\n end\n y[i] = t // 2\nend"),
+    "in a rule": (LINE, "f(a) := a + t\n<> t = 0\nfor i\n t += x[i]\n y[i] = f(i)\nend"),
 }
 
 
@@ -27,7 +28,7 @@ def results(kernel, n, dtype):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"), list(zip(SCANS, ["f8", "i4", "f4", "i1", "f8", "f8", "i8"]))
+    ("name", "dtype"), list(zip(SCANS, ["f8", "i4", "f4", "i1", "f8", "f8", "i8", "i8"]))
 )
 def test_blocks_give_what_the_written_loop_gives(name, dtype):
     kernel = pf.make_kernel(*SCANS[name])
@@ -36,6 +37,13 @@ def test_blocks_give_what_the_written_loop_gives(name, dtype):
     written, blocked = pf.compile(kernel), pf.compile(scheduled)
     for n in (1, 16, 17, 101):
         assert results(blocked, n, dtype) == results(written, n, dtype)
+
+
+def test_a_running_total_may_bound_a_loop():
+    text = "<> t = 0\nfor i\n t += x[i]\n y[i] = sum(k, 1)\nend"
+    kernel = pf.split_iname(pf.make_kernel([LINE, "{[k]: 0<=k<t}"], text), "i", 4)
+    x = np.arange(11)
+    assert (pf.compile(pf.privatize_scan(kernel, "i_outer"))(x=x) == x.cumsum()).all()
 
 
 def test_a_long_prefix_sum_takes_linear_time_on_any_target():

@@ -278,7 +278,8 @@ class _Passes:
         own, block = p.Variable(self._temporary("own")), p.Variable(self._loop.iname)
         order, runs = [item.id for item in draft.items], self._blocks(block, self._last)
         first, stop = order.index(ids[0]), order.index(ids[-1]) + 1
-        scan = [_renamed(item, {self._name: own.name}) for item in draft.items[first:stop]]
+        inside = (draft.without_rules_over(x, [self._name]) for x in draft.items[first:stop])
+        scan = [_renamed(item, {self._name: own.name}) for item in inside]
         is_last = runs.intersect(regions.compare(block, "==", self._last))
         draft.items[first:stop] = [
             *self._sums(),
@@ -329,6 +330,7 @@ class _Passes:
 
 
 def _renamed(item: Item, names: Mapping[str, str]) -> Item:
+    """In its expressions, and in the bounds of its loops."""
     for old, new in names.items():
         item = item.mapped(partial(renamed_variable, old=old, new=new))
-    return item
+    return Item(item.insn, {loops: regions.rename(x, names) for loops, x in item.regions.items()})

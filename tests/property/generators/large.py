@@ -99,6 +99,54 @@ for _ in range(3):
     ]
 
 
+def _against_written_loops(rng, domains, text, steps, arrays):
+    """Whole numbers, whose totals don't depend on the order."""
+    return [
+        f"k = pf.make_kernel({domains!r}, {text!r})\nwritten = pf.compile(k)",
+        *steps,
+        f"f = pf.compile(k, device={rng.choice([None, None, 'pocl'])!r})\n"
+        f"for n in (1, 9, {rng.randint(40, 200)}):\n"
+        f"    ours, theirs = (dict({arrays}) for _ in range(2))\n"
+        "    f(**ours), written(**theirs)\n"
+        "    for name in ours:\n"
+        "        same(ours[name], theirs[name], name)",
+    ]
+
+
+def scans(rng):
+    """A running total that is read directly, in a rule, in a condition or as a loop's bound."""
+    update = rng.choice(["t += d", "t -= d", "t = max(t, d)", "t += d {if=x[i] > 0}"])
+    use = rng.choice(["y[i] = t", "y[i] += g(i)", "y[i] = 1 {if=t > 2}", "y[i] = sum(r, 1)"])
+    body = "\n".join(rng.sample([f"<> d = {rng.choice(['x[i]', 'x[i]*x[i]'])}\n{update}", use], 2))
+    text = f"g(a) := a + t\n<> t = 1\nfor i\n{body}\nend\nx[0] = t"
+    domains = [f"{{[i]: {rng.choice([0, 2])}<=i<n}}", *["{[r]: 0<=r<t}"] * ("sum" in use)]
+    dtype = rng.choice(["int32", "int64", *["float32", "int8"] * ("sum" not in use)])
+    steps = [
+        f"k = pf.split_iname(k, 'i', {rng.choice([4, 7])})",
+        "k = step(pf.privatize_scan, k, 'i_outer')",
+        "k = step(pf.tag_inames, k, 'i_outer:g.0')",
+    ]
+    arrays = f"x=numbers(0, {dtype!r}, n), y=numbers(1, {dtype!r}, n)"
+    return _against_written_loops(rng, domains, text, steps, arrays)
+
+
+def scatters(rng):
+    """Updates at indices from data, by owners or into copies."""
+    form = rng.choice(["h[{0}] += {1}", "h[{0}] = max(h[{0}], {1})"])
+    places = rng.sample(["ix[i]", "c", "ix[i] // 2", "(c + i) % 9"], 2)
+    terms = rng.sample(["x[i]", "sum(r, x[i] > r)", "c"], 2)
+    first, second = map(form.format, places, terms)
+    text = f"for i\n<> c = ix[i]\n{first}\nif x[i] > 0\n{second}\nend\nend"
+    domains = ["{[i]: 0<=i<n}", *["{[r]: 0<=r<3}"] * ("sum" in text)]
+    owners = f"k = step(pf.partition_scatter, k, 'i', 3, {rng.choice([1, 4])})"
+    copies = "k = step(pf.privatize_scatter, pf.chunk_iname(k, 'i', 3), 'i_outer')"
+    steps = [rng.choice([owners, copies]), "k = step(pf.tag_inames, k, {k.loop_order[0]: 'g.0'})"]
+    index, dtype = rng.choice(["uint8", "int16", "int64"]), rng.choice(["int64", "float64"])
+    arrays = f"x=numbers(0, {dtype!r}, n), h=numbers(1, {dtype!r}, 23), "
+    arrays += f"ix=np.{index}(np.arange(n) ** 2 % 23)"
+    return _against_written_loops(rng, domains, text, steps, arrays)
+
+
 def effort(rng):
     """Chains of fused stencils that end in their own input, which are hard for isl's scheduler."""
     kernels, lines = [], []
