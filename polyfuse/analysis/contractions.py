@@ -78,7 +78,8 @@ def _contraction(nest: Nest, update: Statement, outer: Collection[str]) -> Contr
         return None
     term, result = inlined(nest, update, update.accumulation.contribution), _result(nest, update)
     kept = [iname for iname in update.loops if iname not in depth]
-    reads = [loops_used(nest, leaf) for leaf in _leaves(term)]
+    leaves = list(_leaves(term))
+    reads = [loops_used(nest, leaf) for leaf in leaves]
     free = [i for i in kept if i not in outer and any(i in read for read in reads)]
     # Vectors go along the last column loop, so that should be the result's last axis.
     axes = [free_names(index) for index in indices(result)]
@@ -92,7 +93,9 @@ def _contraction(nest: Nest, update: Statement, outer: Collection[str]) -> Contr
     rows = next(filter(None, (apart_from([i]) for i in reversed(free))), ())
     columns = apart_from(rows) if rows else ()
     if not columns:
-        rows = tuple(i for i in free if 0 < sum(i in read for read in swept) < len(swept))
+        # A part such as `4*(k%2)` is the vector only if no array is.
+        elements = [read for leaf, read in zip(leaves, reads) if indices(leaf) and read in swept]
+        rows = _in_some(free, elements) or _in_some(free, swept)
     if not rows:
         return None
     left, right = split_operands(nest, term, rows, columns or depth)
@@ -101,6 +104,10 @@ def _contraction(nest: Nest, update: Statement, outer: Collection[str]) -> Contr
     batch = tuple(iname for iname in kept if iname not in (*rows, *columns))
     operation = update.accumulation.operation
     return Contraction(update, operation, term, batch, rows, columns, depth, left, right, result)
+
+
+def _in_some(inames: Iterable[str], reads: Collection[set[str]]) -> tuple[str, ...]:
+    return tuple(i for i in inames if 0 < sum(i in read for read in reads) < len(reads))
 
 
 def depth_loops(nest: Nest, update: Statement) -> tuple[str, ...]:

@@ -368,7 +368,7 @@ def natural_start(
     offsets = Counter(index - counter for index in indices if counter in variables_of(index))
     totals = (node for node in walk_expression(*users) if isinstance(node, Reduce))
     inner = {*data, *(axis.counter for each in totals for axis in each.axes), *(x for x, _ in axes)}
-    for offset, _ in offsets.most_common():
+    for offset, _ in sorted(offsets.items(), key=lambda each: (-each[1], each[0] != 0)):
         is_affine = all(len(m) < 2 and all(isinstance(x, Var) for x in m) for m in terms(offset))
         if is_affine and inner.isdisjoint(variables_of(offset)):
             return offset

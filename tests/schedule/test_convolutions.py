@@ -70,7 +70,7 @@ def test_a_window_is_a_matrix_product(function, shape, is_channels_last):
     assert "*" in tiling(jitted.variants[-1])
 
 
-def test_each_shape_of_a_kernel_gets_its_own_code(launcher):
+def test_each_shape_of_a_kernel_gets_its_own_code():
     kernel = pf.make_kernel(
         "{[b,o,h,w,c,r,s]: 0<=b<n and 0<=o<no and 0<=h<nh and 0<=w<nw and 0<=c<nc and 0<=r,s<t}",
         "y[b,o,h,w] = sum((c,r,s), x[b,c,2*h+r,2*w+s]*f[o,c,r,s])",
@@ -80,6 +80,19 @@ def test_each_shape_of_a_kernel_gets_its_own_code(launcher):
         x, f = operands(*shape)
         assert_allclose(jitted(x=x, f=f), by_einsum(x, f, 2), atol=1e-4)
         assert tiling(jitted.variant(x=x, f=f)).endswith("c*r*s")
+
+
+def test_a_kernel_may_choose_zeros_at_the_border():
+    inside = "0 < h+r and h+r <= nh and 0 < w+s and w+s <= nw"
+    kernel = pf.make_kernel(
+        "{[o,h,w,c,r,s]: 0<=o<no and 0<=h<nh and 0<=w<nw and 0<=c<nc and 0<=r,s<3}",
+        f"y[o,h,w] = sum((c,r,s), (x[c,h+r-1,w+s-1] if {inside} else 0)*f[o,c,r,s])",
+        [pf.GlobalArg("x", shape="nc,nh,nw"), ...],
+    )
+    (x,), f = operands(1, 10, 30, 13, 19)
+    jitted, padded = pf.jit(kernel, device="cpu"), np.pad(x, ((0, 0), (1, 1), (1, 1)))
+    assert_allclose(jitted(x=x, f=f), by_einsum(padded[None], f)[0], atol=1e-4)
+    assert "h*w" in tiling(jitted.variant(x=x, f=f))
 
 
 def with_scalar_loops(x, w, stride=1):

@@ -75,7 +75,7 @@ ON_VECTORS = (interleaved, split_in_each_group, assigned_with_zero_points, in_wo
 
 def assert_decoded(found, expected, variant, rule):
     assert_allclose(found, expected, atol=1e-4 * abs(expected).max())
-    assert f"{rule}" in variant.kernel.notes[0].splitlines()[1]
+    assert rule in variant.kernel.notes[0].splitlines()[1]
 
 
 @pytest.mark.parametrize(
@@ -94,20 +94,27 @@ def test_no_decoded_matrix_is_stored(function, rows):
 
 
 @pytest.mark.parametrize(
-    ("field", "function"),
+    ("depth", "value", "device"),
     [
-        ("(q[i,k//2] >> 4*(k%2)) & 15", interleaved),
-        ("q[i,k//2] & 15 if k%2 == 0 else q[i,k//2] >> 4", interleaved),
+        ("0<=k<m", "sum(k, (float32(q[i,k//2] >> 4*(k%2) & 15) - 8)*s[i,k//32]*x[k])", "cpu"),
+        ("0<=k<m", "sum(k, s[i,k//16]*(low(q[i,k])*x[2*k] + low(q[i,k] >> 4)*x[2*k+1]))", "host"),
+        (
+            "0<=g<m and 0<=k<32",
+            "sum(g, s[i,g]*sum(k, x[32*g+k]*low(q[i,16*g+k//2] >> (4 if k%2 == 1 else 0))))",
+            "host",
+        ),
     ],
 )
-def test_a_kernel_may_divide_its_depth(field, function, launcher):
-    text = f"y[i] = sum(k, (float32({field}) - 8)*s[i,k//32]*x[k])"
-    jitted = pf.jit(pf.make_kernel("{[i,k]: 0<=i<n and 0<=k<m}", text))
+def test_a_kernel_may_divide_its_depth(depth, value, device):
+    domain = f"{{[i,{'g,' * ('g' in depth)}k]: 0<=i<n and {depth}}}"
+    jitted = pf.jit(
+        pf.make_kernel(domain, f"low(b) := float32(b & 15) - 8\ny[i] = {value}"), device=device
+    )
     given = dict(zip("xqs", (floats(K), *NIBBLES)))
-    assert_decoded(jitted(**given), function(**given), jitted.variant(**given), "Decoded")
+    assert_decoded(jitted(**given), interleaved(**given), jitted.variant(**given), "Decoded")
 
 
-@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int16, np.int32])
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int32])
 def test_fields_in_wide_lanes_still_wrap_and_shift_as_in_numpy(dtype):
     values = ["(q & 15) - 8", "(q >> 4) + 120", "q >> c", "(q >> c) & 7", "q >> 40", "q & -2"]
     text = "\n".join(

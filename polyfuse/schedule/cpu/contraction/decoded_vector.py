@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import ClassVar, NamedTuple
 
 import pymbolic.primitives as p
@@ -130,13 +129,6 @@ def _products(kernel: Kernel, nest: LoopNest) -> list[_Product] | str:
         has_few = math.prod(nest.trips(i) or math.inf for i in found.columns) <= MOST_VECTORS
         if not has_few or (matrix := packed_element(kernel, found.left)) is None:
             return "it has a product that is not of a few vectors and a matrix of integers"
-        # A loop over groups, each with a sum of its own, is not one of the rows.
-        rows = tuple(iname for iname in found.rows if iname in nest.independent)
-        batch = (*found.batch, *(iname for iname in found.rows if iname not in rows))
-        right = tuple(
-            x for x in operands.elements_in([found.term]) if free_names(x).isdisjoint(rows)
-        )
-        found = replace(found, rows=rows, batch=batch, right=right)
         loops = operands.in_memory_order(kernel, nest, [matrix], [*found.rows, *found.depth])
         fields = [iname for iname in loops if iname not in free_names(matrix)]
         products.append(_Product(found, [i for i in loops if i not in fields], fields))
@@ -155,7 +147,7 @@ def _obstacle(nest: LoopNest, products: Sequence[_Product]) -> str | None:
             return "its loops have no constant lengths"
         if math.prod(nest.trips(iname) or 0 for iname in fields) > _MOST_FIELDS:
             return "it uses each integer many times"
-        if {*found.depth} <= {*fields} or {*found.rows} <= {*fields}:
+        if {*found.depth} <= {*fields} or not {*found.rows} <= {*nest.independent}:
             return "its matrix has no rows and columns"
         if not any(nest.runs_along(x, loops[-1]) for x in operands.elements_in(found.left)):
             return "its integers don't lie along memory"
@@ -196,11 +188,14 @@ def _with_vector_in_order(
     kernel: Kernel, nest: LoopNest, found: Contraction, inames: Sequence[str]
 ) -> Kernel:
     """The kernel with a copy of the vector along these loops, unless it lies along the last."""
-    for element in dict.fromkeys(found.right):
+    scattered = {}
+    for element in operands.elements_in([found.term]):
         name, used = name_of(element), free_names(element).intersection(nest.inames)
-        is_scattered = inames[-1] in used and not nest.runs_along(element, inames[-1])
-        loops = [iname for iname in (*found.columns, *found.batch, *inames) if iname in used]
-        if is_scattered and name not in kernel.nest.written and all(map(nest.trips, loops)):
+        is_vector = used.isdisjoint(found.rows) and name not in kernel.nest.written
+        if is_vector and inames[-1] in used and not nest.runs_along(element, inames[-1]):
+            scattered[name] = [i for i in (*found.columns, *found.batch, *inames) if i in used]
+    for name, loops in scattered.items():
+        if all(map(nest.trips, loops)):
             kernel = pack_input(kernel, name, ",".join(loops))
             kernel = moves.tagged(kernel, {kernel.inames[len(loops) - 1]: "vec"})
     return kernel

@@ -9,7 +9,7 @@ import pymbolic.primitives as p
 
 from polyfuse.adapter import TemporaryVariable
 from polyfuse.ir import regions
-from polyfuse.ir.expressions import Expr, add, element
+from polyfuse.ir.expressions import Expr, add, element, walk
 from polyfuse.ir.regions import Region
 from polyfuse.transform.reductions.register_tiles.blocks import (
     ACROSS_DEPTH,
@@ -21,6 +21,7 @@ from polyfuse.transform.reductions.register_tiles.blocks import (
     substituted,
 )
 
+_MOST_UNROLLED = 7
 _LINE_PADDING = 16
 """Elements between the left's lines, which a power of two apart would compete for a cache set."""
 
@@ -93,6 +94,11 @@ class PackedOperand:
         else:
             (tile,), (lane,) = loops["tile"], loops["lane"]
             values = side.cut.values_at(side.offset(tile, lane))
+        is_chosen = any(isinstance(node, p.If) for node in walk(self.operand))
+        taps = self._slab.depth.lengths[1:]
+        if is_chosen and order[0] == "step" and taps and taps[-1] <= _MOST_UNROLLED:
+            # That settles the conditions on a window's column, or on a field of an integer.
+            self._builder.tag(loops["step"][-1].name, "unr")
         self._fill("pack", loops, lane, values, regions.EVERYWHERE)
 
     def _loops(self, role: str, order: Sequence[str]) -> dict[str, list[p.Variable]]:
