@@ -70,6 +70,14 @@ def _only_gathers(loop: For) -> bool:
     return cost < _COST_PER_GATHER * gathers
 
 
+def _stores_in_steps(loop: For) -> bool:
+    """Whether it has stores, and none of them would be a scatter."""
+    targets = [each.target for each in walk(loop.body) if each.target]
+    data = private_to(loop) - {loop.counter}
+    is_scatter = any(x.loads - {x} or not data.isdisjoint(x.variables) for x in targets)
+    return bool(targets) and not is_scatter
+
+
 def _by_number(items: Any) -> list[Any]:
     return sorted(items, key=lambda each: each.number)
 
@@ -249,9 +257,7 @@ class SegmentSource:
             return self._in_strips(loop, start, stop)
         if is_plain and _only_gathers(loop):
             head = f"#pragma clang loop vectorize(disable)\n{head}"
-        elif (
-            loop.is_independent and is_plain and any(isinstance(x, Store) for x in walk(loop.body))
-        ):
+        elif loop.is_independent and is_plain and _stores_in_steps(loop):
             head = f"#pragma clang loop vectorize(assume_safety)\n{head}"
         is_deep = any(isinstance(x, Loop) for each in inner for x in walk(each.body))
         polls = not self._is_shared and (is_deep or (inner and not loop.is_independent))
