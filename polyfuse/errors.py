@@ -83,6 +83,8 @@ class Counterexample:
     element: tuple[int, ...] = field(default=())
     kernel: Any = field(default=None, compare=False, repr=False)
     """The kernel whose loops `iterations` name. It may be a stage within the refused step."""
+    refused: Any = field(default=None, compare=False, repr=False)
+    """For a wrong order: the kernel that has it, and the origins of its instructions."""
 
 
 class IllegalTransform(TransformError):

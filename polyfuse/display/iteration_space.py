@@ -7,9 +7,11 @@ from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any
 
-from polyfuse.analysis.enumeration import run_order
+from polyfuse.analysis.checker.origins import Correspondence
+from polyfuse.analysis.enumeration import integer_function, run_order
 from polyfuse.analysis.inputs import nearest_sizes, size_names
 from polyfuse.analysis.sizes import as_size, describe
+from polyfuse.analysis.violations import Instance
 from polyfuse.display.axes import axes_of
 from polyfuse.display.dependences import InstanceGraph
 from polyfuse.display.iteration_drawing import Mark, Viewport, draw
@@ -75,9 +77,10 @@ class IterationSpace(View):
         self._name, self._refusal = nest.kernel.name, refusal
         self._sizes = _sizes(nest, given)
         self._run = InstanceGraph(nest, self._sizes)
-        # A refusal's nest has the old order, whose numbers would make the step look legal.
-        self._layout = PlotLayout(nest, self._run, axes, numbered=refusal is None)
         self._example = example = refusal.counterexample if refusal else None
+        # A refusal's nest has the old order, whose numbers would make the step look legal.
+        self._order = _refused_order(example, self._sizes) if example else self._run.instances
+        self._layout = PlotLayout(nest, self._run, axes, self._order)
         self._marked = self._marks_of(example) if example else []
         if example and axes is None and len(dict(self._marked)) < len(self._marked):
             self._turn_to_show(nest, example)
@@ -105,7 +108,7 @@ class IterationSpace(View):
             axes = axes_of(nest, statement)
             chosen = sorted(axes, key=lambda axis: axis.value(one) == axis.value(other))[:2]
             names = [axis.name for axis in axes if axis in chosen]
-            self._layout = PlotLayout(nest, self._run, names, numbered=False)
+            self._layout = PlotLayout(nest, self._run, names, self._order)
             self._marked = self._marks_of(example)
             return
 
@@ -137,7 +140,8 @@ class IterationSpace(View):
         if layout.hidden:
             sentences.append(f"A point stands for all of {', '.join(layout.hidden)}")
         if layout.is_numbered:
-            sentences.append("Points are numbered in the order in which they run")
+            when = "they would run after the step" if self._refusal else "they run"
+            sentences.append(f"Points are numbered in the order in which {when}")
         if len(self._marked) == 2:
             first, second = (mark.label for mark in self._marked)
             sentences.append(f"The right order is that {first}, and then {second}")
@@ -174,6 +178,17 @@ class IterationSpace(View):
         if tiles := layout.tiles():
             lines.append(f"tiles: {len(tiles)}")
         return "\n".join(lines)
+
+
+def _refused_order(example: Counterexample, sizes: Mapping[str, int]) -> list[Instance]:
+    """The old instances, as the refused kernel would run them. A race has no order."""
+    if example.refused is None:
+        return []
+    (after, origins), point = example.refused, dict(sizes)
+    anchors = Correspondence(example.kernel.nest, after.nest, origins).anchors
+    olds = {new: (each.old, integer_function(each.values)) for new, each in anchors.items()}
+    known = (olds[new] for new in run_order(after.nest, point) if new in olds)
+    return [Instance(old, tuple(values(point))) for old, values in known]
 
 
 def _sizes(nest: Nest, given: Mapping[str, int]) -> dict[str, int]:

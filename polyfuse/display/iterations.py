@@ -46,8 +46,13 @@ class _Slot(NamedTuple):
 
 class PlotLayout:
     def __init__(
-        self, nest: Nest, run: InstanceGraph, wanted: Sequence[str] | None, *, numbered: bool
+        self,
+        nest: Nest,
+        run: InstanceGraph,
+        wanted: Sequence[str] | None,
+        order: Sequence[Instance],
     ) -> None:
+        """The points are numbered if `order` has them all."""
         self._nest = nest
         drawn = [s for s in nest.statements if s.target is not None and s.part != "start"]
         every_axis = {statement: axes_of(nest, statement) for statement in drawn}
@@ -65,9 +70,10 @@ class PlotLayout:
         lines, columns = (sorted({pair[n] for pair in keys.values()}) for n in (0, 1))
         line_at, column_at = ({key: n for n, key in enumerate(each)} for each in (lines, columns))
         self.places = {i: Place(line_at[a], column_at[b]) for i, (a, b) in keys.items()}
-        self.points = list(dict.fromkeys(self.places.values()))
+        ordered = dict.fromkeys(self.places[each] for each in order if each in self.places)
+        self.points = list(dict.fromkeys([*ordered, *self.places.values()]))
         """In the order in which they first run."""
-        self.is_numbered = numbered and len(self.points) <= _MAX_NUMBERED
+        self.is_numbered = len(ordered) == len(self.points) <= _MAX_NUMBERED
         self.line_labels = [self._line_label(row, number) for _, row, number in lines]
         self.column_labels = ["" if side else str(value) for side, value in columns]
         self.arrows: dict[tuple[Place, Place], str] = {}

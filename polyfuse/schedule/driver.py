@@ -228,20 +228,8 @@ def _as_rule(rule: Any) -> ScheduleRule:
     return rule
 
 
-class _Report(str):
-    """Text that IPython shows as it is, without quotes and escapes."""
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(self)
-
-
 def explain(kernel: Any) -> str:
-    """Which rule scheduled each nest and why the others did not, the steps, and the loop nest.
-
-    Of a jitted function: how its latest call ran and why, and all that for each of its kernels.
-    """
-    if hasattr(type(kernel), "explain"):
-        return _Report(kernel.explain())
+    """Which rule scheduled each nest and why the others did not, the steps, and the loop nest."""
     kernel = as_kernel(kernel)
     sections = {
         "Rules": "\n".join(kernel.notes) or "none were tried",
@@ -249,4 +237,4 @@ def explain(kernel: Any) -> str:
         "Loop nest": str(kernel),
     }
     parts = (f"{title}:\n{indent(text, '  ')}" for title, text in sections.items())
-    return _Report("\n\n".join(parts))
+    return "\n\n".join(parts)

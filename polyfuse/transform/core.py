@@ -121,14 +121,17 @@ def proved(
         check(old, new, origins or {})
     except Violation as violation:
         # A race is between new iterations. A wrong order is told in terms of the old ones.
-        _place_example(violation, after if violation.kind == "race" else before)
+        if violation.kind == "race":
+            _place_example(violation, after)
+        else:
+            _place_example(violation, before, (after, origins or {}))
         raise
     return after
 
 
-def _place_example(violation: Violation, kernel: Kernel) -> None:
+def _place_example(violation: Violation, kernel: Kernel, refused: Any = None) -> None:
     if violation.example is not None and violation.example.kernel is None:
-        violation.example = replace(violation.example, kernel=kernel)
+        violation.example = replace(violation.example, kernel=kernel, refused=refused)
 
 
 def transform(

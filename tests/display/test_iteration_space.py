@@ -102,12 +102,13 @@ def test_a_counterexample_is_ringed(transform, arguments, marked):
     assert str(plot).startswith(str(error))
 
 
-def test_a_refusal_names_its_reader_and_writer_and_shows_no_old_order():
+def test_a_refusal_names_its_reader_and_writer_and_shows_the_refused_order():
     error = refusal(pf.prioritize_loops, SHEAR, "j,i")
     plot = pf.iteration_space(error)
     assert "(i=2, j=0) would read a[1,1] before (i=1, j=1) writes it" in str(error)
     assert legend(plot)[-3:-1] == ["A: (i=1, j=1) writes", "B: (i=2, j=0) reads"]
-    assert [text.get_text() for text in plot.figure().axes[0].texts] == ["A", "B"]
+    assert lines(error)[-3:-1] == ["1 1 [3]", "2 [2] 4"]
+    assert lines(refusal(pf.tile, SHEAR, "i,j", 2))[-4:-2] == ["2 4 5 [8]", "3 6 [7] 9"]
     assert "(i=1, j=1) writes, and then (i=2, j=0) reads" in str(plot)
 
 

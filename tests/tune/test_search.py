@@ -287,7 +287,7 @@ def test_the_progress_bar_stays_out_of_logs_unless_it_is_asked_for(monkeypatch, 
         ({"parameters": {"n": 5, "x": np.ones(4)}}, "has shape"),
         ({"parameters": [("n", 4)]}, "takes a dict"),
         ({"kernel": pf.assume(SCALE, "n mod 4 = 0")}, "assumes n mod 4 = 0"),
-        ({"kernel": lambda x: x}, "Expected a kernel"),
+        ({"kernel": lambda x: x}, "is a plain function"),
         ({"recipe": lambda knl: knl}, "@pf.recipe"),
         ({"recipe": {"n": 4}}, "Sizes go by name"),
         (

@@ -27,6 +27,8 @@ def _provenance(nest: Nest, origins: Origins, read: set[Node]) -> Provenance:
     stacks = origins.of([*heaviest_first, *writes]) or origins.of(nest.nodes)
     for store in nest.stores:
         if reason := origins.reasons.get(store.buffer):
+            if store.value.is_product:
+                reason = "a matrix product is tiled only in a loop nest of its own"
             stored = origins.of([store.value] if store.value.kind != "load" else [])
             return Provenance(stacks, next(iter(stored), ()), reason)
     if any(store.buffer.kind == "assembled" and store.buffer in read for store in nest.stores):
