@@ -81,9 +81,13 @@ class TiledAccumulator:
         sides = (frame.rows, frame.columns)
         shape = tuple(side.length for side in sides)
         temporaries[self.name] = with_shape(temporaries[self.name], shape)
-        self._clear(start)
-
         self._slab = self._cut_depth(start, depth, depth_block)
+        # A tile that gets all its terms at once is cleared just before, which the compiler drops.
+        is_at_once = self._slab.loops == frame.loops
+        if not is_at_once:
+            down = builder.loop("clear_down", frame.rows.tiles)
+            row = builder.loop("clear_row", frame.rows.tile)
+            self._clear(start, down, row, builder.loop("clear_across", frame.columns.tiles))
         inames = (side.cut.inames for side in sides)
         operands = split_operands(builder.draft.base.nest, update.value, *inames)
         self._unpacked_left = operands[0] if frame.rows.source == IN_PLACE else ()
@@ -93,13 +97,16 @@ class TiledAccumulator:
             if side.source != IN_PLACE
             for operand in own
         ]
-        self._multiply()
+        tiles = [builder.loop(f"{side.cut.iname}_tile", side.tiles) for side in sides]
+        if is_at_once:
+            self._clear(start, tiles[0], builder.loop("clear_row", frame.rows.tile, "unr"), tiles[1])
+        self._multiply(tiles)
 
-    def _clear(self, start: Statement) -> None:
+    def _clear(
+        self, start: Statement, down: p.Variable, row: p.Variable, across: p.Variable
+    ) -> None:
         builder, frame = self._builder, self._frame
         rows, columns = frame.rows, frame.columns
-        down, row = builder.loop("clear_down", rows.tiles), builder.loop("clear_row", rows.tile)
-        across = builder.loop("clear_across", columns.tiles)
         lane = builder.loop("clear_lane", columns.tile, "vec")
         index = (rows.offset(down, row), columns.offset(across, lane))
         values, loops = frame.values(*index), (*frame.loops, down, row, across, lane)
@@ -124,9 +131,7 @@ class TiledAccumulator:
         tiles = regions.without(exact, [row.name, lane.name])
         return tiles.intersect(self._builder.box([row, lane])).remove_redundancies()
 
-    def _multiply(self) -> None:
-        sides = (self._frame.rows, self._frame.columns)
-        tiles = [self._builder.loop(f"{side.cut.iname}_tile", side.tiles) for side in sides]
+    def _multiply(self, tiles: Sequence[p.Variable]) -> None:
         tile = self._tile(tiles, "", "unr")
         bounds = self._for_all_lanes(tile)
         exact = regions.intersect([self._terms(tile), *bounds])
