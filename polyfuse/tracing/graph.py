@@ -97,6 +97,8 @@ class Graph:
 
     def __init__(self) -> None:
         self._nodes: dict[tuple[Any, ...], Node] = {}
+        self.arrays: list[Any] = []
+        """What the inputs hold in the traced call. Other calls have other values."""
         self.calls: list[Node] = []
         self.updates: dict[Node, Node] = {}
         """Assembled buffers that lie in an argument's memory, each with what that held before."""

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,6 +26,39 @@ def up_to_diagonal(graph: Graph, rows: int, columns: int, last: int) -> Node:
     return graph.node("apply", np.dtype(bool), distance.layout, operands, "less_equal")
 
 
+class Bands(NamedTuple):
+    """A matrix whose values change only at some diagonals."""
+
+    ends: Sequence[Any]
+    """The last diagonal that has each value but the last."""
+    values: Sequence[Any]
+
+    @staticmethod
+    def of(matrix: Any) -> Bands | None:
+        """Those of a matrix that has two or three. Only its first row and column are read."""
+        diagonals = np.concatenate([matrix[:0:-1, 0], matrix[0]])
+        bits = diagonals.view(f"u{matrix.itemsize}")
+        (ends,) = np.nonzero(bits[1:] != bits[:-1])
+        if not 0 < len(ends) <= 2:
+            return None
+        return Bands([int(end) + 1 - len(matrix) for end in ends], list(diagonals[[*ends, -1]]))
+
+    def node(self, graph: Graph, rows: int, columns: int) -> Node:
+        if self.values[0].dtype == bool and list(self.values) == [True, False]:
+            return up_to_diagonal(graph, rows, columns, self.ends[0])
+        result = graph.constant(self.values[-1])
+        for end, value in reversed(list(zip(self.ends, self.values))):
+            inside = up_to_diagonal(graph, rows, columns, end)
+            operands = (inside, graph.constant(value), result)
+            result = graph.node("apply", result.dtype, inside.layout, operands, "where")
+        return result
+
+
+def has_constant_diagonals(matrix: Any) -> bool:
+    bits = matrix.view(f"u{matrix.itemsize}")
+    return all(np.array_equal(above[:-1], row[1:]) for above, row in pairwise(bits))
+
+
 def as_band(graph: Graph, array: Any) -> Node | None:
     """The values of a matrix of truths or floats, if they change at only one or two diagonals."""
     shape = array.shape[-2:]
@@ -32,20 +66,5 @@ def as_band(graph: Graph, array: Any) -> Node | None:
         return None
     if array.size != shape[0] * shape[1]:
         return None
-    matrix = np.asarray(array).reshape(shape)
-    bits = matrix.view(f"u{matrix.itemsize}")
-    diagonals = np.concatenate([bits[:0:-1, 0], bits[0]])
-    (ends,) = np.nonzero(diagonals[1:] != diagonals[:-1])
-    if not 0 < len(ends) <= 2:
-        return None
-    if not all(np.array_equal(above[:-1], row[1:]) for above, row in pairwise(bits)):
-        return None
-    values = diagonals.view(matrix.dtype)
-    if values.dtype == bool and len(ends) == 1 and values[0]:
-        return up_to_diagonal(graph, shape[0], shape[1], int(ends[0]) + 1 - shape[0])
-    result = graph.constant(values[-1])
-    for end in ends[::-1]:
-        inside = up_to_diagonal(graph, shape[0], shape[1], int(end) + 1 - shape[0])
-        operands = (inside, graph.constant(values[end]), result)
-        result = graph.node("apply", result.dtype, inside.layout, operands, "where")
-    return result
+    bands = Bands.of(matrix := np.asarray(array).reshape(shape))
+    return bands.node(graph, *shape) if bands and has_constant_diagonals(matrix) else None

@@ -19,11 +19,11 @@ from polyfuse.runtime.tensors import as_tensor, is_tensor, refusing_gradient
 from polyfuse.tracing.aliasing import Pair
 from polyfuse.tracing.calls import is_scalar
 from polyfuse.tracing.dynamic import DynamicSizes
-from polyfuse.tracing.program import TracedProgram, view_into
+from polyfuse.tracing.program import TracedProgram
 from polyfuse.tracing.recording import ArrayResult, Recording
 from polyfuse.tracing.state.effects import Effect, Outcome, Template, replay
 from polyfuse.tracing.trace import LOCK, Tape
-from polyfuse.tracing.views import View
+from polyfuse.tracing.views import View, view_into
 
 
 @dataclass(eq=False)

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-import numpy as np
 from pytools import UniqueNameGenerator
 
 from polyfuse.errors import ArgumentError, ProgramError
@@ -15,14 +14,13 @@ from polyfuse.program.flow import Declaration, Flow
 from polyfuse.program.library import Library
 from polyfuse.program.program import Program
 from polyfuse.runtime.backend import Device
-from polyfuse.runtime.device_arrays import DeviceArray, view_of
+from polyfuse.runtime.device_arrays import DeviceArray
 from polyfuse.runtime.host.commands import CommandBuffer
-from polyfuse.runtime.layouts import Placement, overlaps_itself, spanned_memory
+from polyfuse.runtime.layouts import Placement, overlaps_itself
 from polyfuse.tracing.fusion.compiler import Launch, placement_of
 from polyfuse.tracing.gathers import is_gather
 from polyfuse.tracing.graph import Node
 from polyfuse.tracing.recording import Recording
-from polyfuse.tracing.views import View
 
 
 class TracedProgram(Program):
@@ -103,14 +101,3 @@ def _call(launch: Launch, names: dict[Any, str]) -> Call:
     }
     arguments |= {name: names[slot] for name, slot in launch.slots.items()}
     return Call(launch.kernel, {**arguments, **launch.numbers})
-
-
-def view_into(array: Any, view: View) -> Any:
-    """A view of the memory that an array lies in."""
-    size, strides = array.dtype.itemsize, [stride * array.dtype.itemsize for stride in view.strides]
-    if isinstance(array, DeviceArray):
-        return view_of(array, view.shape, strides, view.offset * size)
-    if not view.size:
-        return np.empty(view.shape, array.dtype)
-    memory = spanned_memory(np.atleast_1d(array), Placement.of(array).span)
-    return np.ndarray(view.shape, array.dtype, memory, view.offset * size, strides)

@@ -102,7 +102,7 @@ class Trace:
         self.graph, self.tape = Graph(), Tape()
         self.values = list(scalars)
         """What each slot of the tape holds in this call."""
-        self.arrays: list[Any] = []
+        self.arrays = self.graph.arrays
         """The array arguments, and then copies of the other arrays that the function used."""
         self.lengths_read: set[int] = set()
         self.written: dict[int, Storage] = {}

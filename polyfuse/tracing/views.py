@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from polyfuse.runtime.layouts import overlap
+from polyfuse.runtime.device_arrays import DeviceArray, view_of
+from polyfuse.runtime.layouts import Placement, overlap, spanned_memory
 from polyfuse.runtime.symbols import Size, are_equal, has_symbols, traced_value
 
 Shape: TypeAlias = tuple[int, ...]
@@ -182,3 +183,14 @@ def common_order(rank: int, views: Sequence[View]) -> list[int]:
                 place = position
         fastest_first.insert(place, axis)
     return fastest_first[::-1]
+
+
+def view_into(array: Any, view: View) -> Any:
+    """A view of the memory that an array lies in."""
+    size, strides = array.dtype.itemsize, [stride * array.dtype.itemsize for stride in view.strides]
+    if isinstance(array, DeviceArray):
+        return view_of(array, view.shape, strides, view.offset * size)
+    if not view.size:
+        return np.empty(view.shape, array.dtype)
+    memory = spanned_memory(np.atleast_1d(array), Placement.of(array).span)
+    return np.ndarray(view.shape, array.dtype, memory, view.offset * size, strides)

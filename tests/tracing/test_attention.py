@@ -135,6 +135,18 @@ def test_hidden_scores_count_where_they_have_weight(spoil):
     agrees(jitted, q, k, v)
 
 
+@pytest.mark.parametrize("place", [(0, 139), (139, 0)])
+def test_a_mask_that_is_given_is_checked_at_each_call(place):
+    jitted = unscheduled(lambda q, k, v, mask: softmax(q @ k.mT + mask) @ v)
+    arrays = operands(*[(2, 140, 4)] * 3)
+    mask = np.triu(np.full((140, 140), -1e9, np.float32), 1)
+    for _ in range(3):
+        agrees(jitted, *arrays, mask)
+    assert jitted.program.has_bands
+    mask[place] = 3
+    agrees(jitted, *arrays, mask)
+
+
 def test_probabilities_that_are_needed_elsewhere_are_stored():
     def both(q, k, v):
         p = softmax(q @ k.mT)

@@ -6,30 +6,28 @@ finite. So the nest comes with a condition on the largest elements of its operan
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
 
+from polyfuse.runtime.layouts import Placement
+from polyfuse.runtime.symbols import traced_value
 from polyfuse.tracing.fusion.chains import below, prune
 from polyfuse.tracing.fusion.nests import Band, Loop, Nest, Op
-from polyfuse.tracing.graph import NO_AXES, Constant, DType, Graph, Node, Reduction
-from polyfuse.tracing.views import View
+from polyfuse.tracing.fusion.score_bounds import Bounds, Unbounded, constant_of, loaded_view
+from polyfuse.tracing.graph import Constant, DType, Graph, Node
+from polyfuse.tracing.masks import Bands, has_constant_diagonals
+from polyfuse.tracing.views import View, view_into
 
 _FEWEST_HIDDEN_ROWS = 128
 """A smaller triangle does not repay checking the condition."""
 _HIGHEST_FILL = -5000
 """A mask puts this or less in the place of a hidden score, or adds it."""
-_UNDERFLOW = -750
-"""The exponential of anything below this is zero, even in float64."""
 _MIRRORED = {"less": "greater", "less_equal": "greater_equal"}
 _MIRRORED |= {b: a for a, b in _MIRRORED.items()}
-
-
-class _Unbounded(Exception):
-    """No bound is known for an operation."""
 
 
 def narrow_to_band(graph: Graph, nest: Nest) -> Node | None:
@@ -39,26 +37,54 @@ def narrow_to_band(graph: Graph, nest: Nest) -> Node | None:
     (score,), row, (column,) = top.operands, nest.passes.row, top.loops
     inside = below([score])
     ops = [op for op in nest.ops if op in inside]
-    cuts = {op: cut for op in ops if (cut := _cut(op, row, column)) is not None}
-    if not cuts:
+    if row.extent < _FEWEST_HIDDEN_ROWS:
         return None
-    lowest, highest = (pick(at for at, _ in cuts.values()) for pick in (min, max))
-    left = _settled(ops, {op: not beyond for op, (_, beyond) in cuts.items()})
-    right = _settled(ops, {op: beyond for op, (_, beyond) in cuts.items()})
-    band = Band(lowest + 1 if _is_hidden(left) else None, highest if _is_hidden(right) else None)
+    given = {op: found for op in ops if (found := _as_traced(graph, op, row, column))}
+    masks = {op: found for op in ops if (found := _of_comparison(op, row, column))} | given
+    if not (ends := [end for mask in masks.values() for end in mask.ends]):
+        return None
+    left, right = (_settled(ops, {op: x.values[n] for op, x in masks.items()}) for n in (0, -1))
+    band = Band(
+        min(ends) + 1 if _is_hidden(left) else None, max(ends) if _is_hidden(right) else None
+    )
     if not _is_worthwhile(band, row.extent, column.extent):
         return None
-    known = {op: beyond for op, (at, beyond) in cuts.items() if at + 1 == band.first}
-    known |= {op: not beyond for op, (at, beyond) in cuts.items() if at == band.last}
-    visible = _settled(ops, known)
+    known = {op: x for op, mask in masks.items() if (x := _throughout(mask, band)) is not None}
+    visible, bounds = _settled(ops, known), Bounds(graph)
     hidden = [side for side, end in zip((left, right), band) if end is not None]
     try:
-        is_exact = _Bounds(graph).condition(top, sums, visible, hidden)
-    except _Unbounded:
+        tests = bounds.conditions(top, sums, visible, hidden)
+    except Unbounded:
         return None
+    tests += [bounds.has_bands(op, mask, row, column) for op, mask in given.items()]
     _replace(nest, score, visible)
     nest.band = band
-    return is_exact
+    return reduce(partial(bounds.apply, "bitwise_and"), tests)
+
+
+def _throughout(mask: Bands, band: Band) -> Any:
+    """The mask's value in the band, if it has only one there."""
+    before = sum(end + 1 == band.first for end in mask.ends)
+    is_one = before + sum(end == band.last for end in mask.ends) == len(mask.ends)
+    return mask.values[before] if is_one else None
+
+
+def _as_traced(graph: Graph, op: Op, row: Loop, column: Loop) -> Bands | None:
+    """The bands that an argument has in the traced call. Each call must show that it has them."""
+    access = op.detail
+    if op.kind != "load" or access.buffer.kind != "input" or {row, column} - access.strides.keys():
+        return None
+    if not isinstance(array := graph.arrays[access.buffer.detail], np.ndarray):
+        return None
+    place = Placement(*loaded_view(op, row, column)).with_numbers(traced_value)
+    matrices = view_into(array, View(place.shape, place.strides, place.offset))
+    first = matrices[(0,) * (matrices.ndim - 2)]
+    if not ((bands := Bands.of(first)) and has_constant_diagonals(first)):
+        return None
+    # With a cache, the diagonal moves along as the rows get longer.
+    last = column.extent - row.extent
+    ends = [last if end == traced_value(last) else end for end in bands.ends]
+    return bands._replace(ends=ends) if (matrices == first).all() else None
 
 
 def _is_worthwhile(band: Band, rows: int, columns: int) -> bool:
@@ -86,10 +112,6 @@ def _replace(nest: Nest, score: Op, visible: Op) -> None:
     prune(nest)
 
 
-def _value(op: Op) -> Any:
-    return np.frombuffer(op.detail.bits, op.dtype)[0] if op.kind == "constant" else None
-
-
 def _constant(value: Any, dtype: DType) -> Op:
     return Op("constant", dtype, (), Constant(np.asarray(value).astype(dtype).tobytes(), False))
 
@@ -101,7 +123,7 @@ def _affine(op: Op) -> dict[Loop | None, int] | None:
     if op.kind == "load" and op.detail.buffer.kind == "positions":
         return {**op.detail.strides, None: op.detail.offset}
     if op.kind == "constant":
-        return {None: int(_value(op))} if abs(int(_value(op))) < 1 << 24 else None
+        return {None: int(constant_of(op))} if abs(int(constant_of(op))) < 1 << 24 else None
     signs = {"add": (1, 1), "subtract": (1, -1), "negative": (-1,), "cast": (1,)}
     return (
         _combined(op.operands, signs[op.detail])
@@ -119,8 +141,7 @@ def _combined(ops: Sequence[Op], signs: Sequence[int]) -> dict[Loop | None, int]
     return {loop: step for loop, step in total.items() if step != 0}
 
 
-def _cut(op: Op, row: Loop, column: Loop) -> tuple[int, bool] | None:
-    """For a comparison that changes beyond a diagonal: that, and its value beyond."""
+def _of_comparison(op: Op, row: Loop, column: Loop) -> Bands | None:
     is_comparison = op.kind == "apply" and op.detail in _MIRRORED
     if not is_comparison or (form := _combined(op.operands, (1, -1))) is None:
         return None
@@ -129,11 +150,12 @@ def _cut(op: Op, row: Loop, column: Loop) -> tuple[int, bool] | None:
         name, at = _MIRRORED[name], -at
     elif form != {column: 1, row: -1}:
         return None
-    return at - (name in ("less", "greater_equal")), name.startswith("greater")
+    beyond = name.startswith("greater")
+    return Bands([at - (name in ("less", "greater_equal"))], [not beyond, beyond])
 
 
-def _settled(ops: Sequence[Op], known: Mapping[Op, bool]) -> Op:
-    """The last operation, simplified for these values of some comparisons."""
+def _settled(ops: Sequence[Op], known: Mapping[Op, Any]) -> Op:
+    """The last operation, simplified for these values of some masks."""
     new = {op: _constant(value, op.dtype) for op, value in known.items()}
     for op in ops:
         if op.kind == "apply" and op not in new and not new.keys().isdisjoint(op.operands):
@@ -142,7 +164,7 @@ def _settled(ops: Sequence[Op], known: Mapping[Op, bool]) -> Op:
 
 
 def _folded(op: Op, operands: list[Op]) -> Op:
-    name, values = op.detail, list(map(_value, operands))
+    name, values = op.detail, list(map(constant_of, operands))
     if name == "where" and values[0] is not None:
         return operands[1 if values[0] else 2]
     if not any(value is None for value in values) and (name == "cast" or hasattr(np, name)):
@@ -162,8 +184,8 @@ def _folded(op: Op, operands: list[Op]) -> Op:
 def _is_hidden(op: Op) -> bool:
     """Whether a score is meant to have no weight."""
     if op.kind != "apply":
-        return op.kind == "constant" and _value(op) <= _HIGHEST_FILL
-    last = _value(op.operands[-1])
+        return op.kind == "constant" and constant_of(op) <= _HIGHEST_FILL
+    last = constant_of(op.operands[-1])
     if op.detail in ("add", "cast"):
         return any(map(_is_hidden, op.operands))
     if op.detail == "where":
@@ -172,120 +194,3 @@ def _is_hidden(op: Op) -> bool:
         return True
     is_scaled = op.detail in ("multiply", "divide") and last is not None and last > 0
     return is_scaled and _is_hidden(op.operands[0])
-
-
-class _Bounds:
-    """Nodes for numbers that bound all the values of operations. A NaN among those gives NaN."""
-
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
-        self._extremes: dict[Node, Node] = {}
-
-    def condition(self, top: Op, sums: Sequence[Op], visible: Op, hidden: Sequence[Op]) -> Node:
-        factors = [x for each in sums for x in self._factors(each.operands[0], top)]
-        tests = [self._below(self._magnitude(factor), math.inf) for factor in factors]
-        for score in hidden:
-            highest = self._upper(score)
-            if not any(_value(op) == -math.inf for op in below([score])):
-                self._require_shift(sums, top)
-                highest = self._apply("add", highest, self._magnitude(visible))
-                tests.append(self._below(highest, _UNDERFLOW))
-            else:
-                tests.append(self._below(highest, np.finfo(score.dtype).min))
-        while len(tests) > 1:
-            tests.append(self._apply("bitwise_and", tests.pop(), tests.pop()))
-        return tests[0]
-
-    def _factors(self, term: Op, top: Op) -> Iterator[Op]:
-        """What a weight is multiplied by. A total is that of the visible terms too."""
-        inside = below([term])
-        if top not in inside and not any(op.kind == "row" for op in inside):
-            yield term
-        elif term.kind == "apply" and term.detail in ("multiply", "cast", "divide"):
-            if term.detail == "divide" and top not in below(term.operands[1:]):
-                raise _Unbounded
-            for operand in term.operands:
-                yield from self._factors(operand, top)
-
-    def _require_shift(self, sums: Sequence[Op], top: Op) -> None:
-        """A finite score is negligible only beside the maximum itself."""
-        for op in below(sums):
-            is_shifted = op.detail == "subtract" and op.operands[0].kind == "row"
-            if is_shifted and op.operands[1] is not top:
-                raise _Unbounded
-
-    def _upper(self, op: Op) -> Node:
-        name, last = (op.detail, _value(op.operands[-1])) if op.kind == "apply" else (None, None)
-        if op.kind == "load" and op.dtype.kind == "f":
-            return self._largest(op, of_magnitudes=False)
-        if (number := self._exact(op)) is not None:
-            return number
-        if name == "where":
-            return self._apply("maximum", *map(self._upper, op.operands[1:]))
-        is_scaled = name in ("multiply", "divide") and last is not None and last > 0
-        if name == "add" or is_scaled or (name == "subtract" and last is not None):
-            return self._apply(op.detail, *map(self._upper, op.operands))
-        if name == "cast" and op.operands[0].dtype.kind == "f":
-            return self._graph.cast(self._upper(op.operands[0]), op.dtype)
-        return self._magnitude(op)
-
-    def _magnitude(self, op: Op) -> Node:
-        if op.dtype.kind != "f":
-            raise _Unbounded
-        if (number := self._exact(op)) is not None:
-            return self._apply("absolute", number)
-        if op.kind == "load":
-            return self._largest(op, of_magnitudes=True)
-        if op.kind == "reduce":
-            # Twice the count leaves room for rounding.
-            count = self._graph.constant(op.dtype.type(2 * op.loops[0].extent), is_size=True)
-            return self._apply("multiply", self._magnitude(op.operands[0]), count)
-        if op.detail == "cast" and op.operands[0].dtype.kind != "f":
-            return self._number(2.0 ** (8 * op.operands[0].dtype.itemsize), op.dtype)
-        if op.detail == "divide" and self._exact(op.operands[1]) is None:
-            raise _Unbounded
-        bounds = [self._magnitude(operand) for operand in op.operands]
-        if op.detail in ("add", "subtract", "multiply", "divide"):
-            return self._apply("add" if op.detail == "subtract" else op.detail, *bounds)
-        if op.detail in ("negative", "absolute", "cast"):
-            return self._graph.cast(bounds[0], op.dtype)
-        if op.detail == "tanh":
-            nan_or_zero = self._apply("subtract", bounds[0], bounds[0])
-            return self._apply("add", nan_or_zero, self._number(1, op.dtype))
-        raise _Unbounded
-
-    def _exact(self, op: Op) -> Node | None:
-        """The node of an operation that has one value."""
-        if op.kind not in ("constant", "scalar", "apply"):
-            return None
-        operands = [node for node in map(self._exact, op.operands) if node is not None]
-        is_one = len(operands) == len(op.operands)
-        return self._graph.node(op.kind, op.dtype, NO_AXES, operands, op.detail) if is_one else None
-
-    def _largest(self, load: Op, *, of_magnitudes: bool) -> Node:
-        """It is stored by itself, so that one kernel serves all the operands."""
-        graph, access, dtype = self._graph, load.detail, load.dtype
-        view = View.of(
-            [x.extent for x in access.strides], [*access.strides.values()], access.offset
-        )
-        value = graph.load(access.buffer, view)
-        if of_magnitudes:
-            value = graph.node("apply", dtype, value.layout, [value], "absolute")
-        if view.shape and value not in self._extremes:
-            detail = Reduction("max", tuple(view.order), view.shape, False, False)
-            layout = View.dense((1,) * len(view.shape))
-            largest = graph.node("reduce", dtype, layout, [value], detail)
-            memory = graph.assembled(dtype, 1, [(layout, largest)])
-            graph.origins.reasons[memory] = "it shows whether the masked scores can be left out"
-            self._extremes[value] = graph.load(memory, NO_AXES)
-        return self._extremes.get(value, value)
-
-    def _apply(self, name: str, *operands: Node) -> Node:
-        return self._graph.node("apply", operands[0].dtype, NO_AXES, operands, name)
-
-    def _number(self, value: Any, dtype: DType) -> Node:
-        return self._graph.constant(dtype.type(value))
-
-    def _below(self, value: Node, limit: Any) -> Node:
-        operands = (value, self._number(limit, value.dtype))
-        return self._graph.node("apply", np.dtype(bool), NO_AXES, operands, "less")

@@ -99,7 +99,9 @@ class TiledAccumulator:
         ]
         tiles = [builder.loop(f"{side.cut.iname}_tile", side.tiles) for side in sides]
         if is_at_once:
-            self._clear(start, tiles[0], builder.loop("clear_row", frame.rows.tile, "unr"), tiles[1])
+            self._clear(
+                start, tiles[0], builder.loop("clear_row", frame.rows.tile, "unr"), tiles[1]
+            )
         self._multiply(tiles)
 
     def _clear(
