@@ -12,7 +12,7 @@ from polyfuse.analysis.types.promotion import BOOL, Type, promote
 from polyfuse.codegen.atomics import atomic_update
 from polyfuse.codegen.expressions import ExpressionWriter
 from polyfuse.codegen.library import macros
-from polyfuse.codegen.memory import Address
+from polyfuse.codegen.memory import ElementAccess
 from polyfuse.codegen.printer import text
 from polyfuse.codegen.values import NotVectorizable, Value
 from polyfuse.ir.dtypes import is_half
@@ -100,7 +100,7 @@ def store(lower: ExpressionWriter, target: Expr, value: Value) -> Code:
     return only_if(address.condition, [cgen.Statement(module.memory.store(address, value))])
 
 
-def _repeats_lanes(lower: ExpressionWriter, address: Address) -> bool:
+def _repeats_lanes(lower: ExpressionWriter, address: ElementAccess) -> bool:
     """Whether it is a whole vector, masked only where the loop's last one moves back."""
     lanes, step = lower.scope.lanes, address.step
     is_whole = step is not None and step.constant == 1 and not is_half(address.array.dtype)

@@ -9,7 +9,7 @@ import numpy as np
 
 from polyfuse.codegen.expressions import ExpressionWriter
 from polyfuse.codegen.library.helpers import signed
-from polyfuse.codegen.memory import Address
+from polyfuse.codegen.memory import ElementAccess
 from polyfuse.codegen.printer import text, word
 from polyfuse.errors import KernelError
 from polyfuse.ir.expressions import call, free_names, operands
@@ -17,7 +17,7 @@ from polyfuse.ir.statements import Statement
 
 
 def atomic_update(
-    lower: ExpressionWriter, statement: Statement, address: Address
+    lower: ExpressionWriter, statement: Statement, address: ElementAccess
 ) -> list[cgen.Generable]:
     """The statement, less the address's condition."""
     module, dtype = lower.module, address.array.dtype
@@ -32,7 +32,7 @@ def atomic_update(
 
 
 def _by_instruction(
-    lower: ExpressionWriter, statement: Statement, address: Address
+    lower: ExpressionWriter, statement: Statement, address: ElementAccess
 ) -> list[cgen.Generable]:
     module, array, update = lower.module, address.array, statement.accumulation
     if (
@@ -58,7 +58,7 @@ def _by_instruction(
 
 
 def _by_swaps(
-    lower: ExpressionWriter, statement: Statement, address: Address
+    lower: ExpressionWriter, statement: Statement, address: ElementAccess
 ) -> list[cgen.Generable]:
     module, array = lower.module, address.array
     memory, renderer, bits = module.memory, module.renderer, signed(np.dtype(array.dtype))

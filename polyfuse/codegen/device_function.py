@@ -16,7 +16,7 @@ from polyfuse.codegen.assignments import Code
 from polyfuse.codegen.body import BodyWriter
 from polyfuse.codegen.declarations import temporary_declaration
 from polyfuse.codegen.expressions import STATUS, ExpressionWriter
-from polyfuse.codegen.interface import NARROW_LIMIT, Launch, Parameter
+from polyfuse.codegen.interface import NARROW_LIMIT, DeviceParameter, Launch
 from polyfuse.codegen.library import macros
 from polyfuse.codegen.library.work_stealing import SHARES_PER_GROUP, drawing_functions
 from polyfuse.codegen.loop_heads import loop_values
@@ -53,9 +53,9 @@ class DeviceFunction:
         self._module, self._grid, self._host, self._name = module, grid, host, name
         self._renderer = module.renderer
         self._is_persistent = is_persistent(grid, module.target.kind)
-        self._scalars: dict[str, tuple[Parameter, str]] = {}
+        self._scalars: dict[str, tuple[DeviceParameter, str]] = {}
         """Each value that the host can pass, with its C declaration."""
-        self._parameters: list[tuple[Parameter, str]] = []
+        self._parameters: list[tuple[DeviceParameter, str]] = []
 
     def write(self) -> tuple[str, Launch]:
         module, axes = self._module, self._grid.axes
@@ -78,7 +78,7 @@ class DeviceFunction:
         if STATUS in module.used:
             pointer = self._renderer.pointer("global", INT) + self._renderer.restrict
             declared = f"{pointer} {module.names.own('status')}"
-            self._parameters.append((Parameter("status"), declared))
+            self._parameters.append((DeviceParameter("status"), declared))
         if self._is_persistent:
             body = self._share_of_groups(ids, body)
         else:
@@ -149,18 +149,20 @@ class DeviceFunction:
                 values[name] = self._scalar_argument(name)
             elif name in module.signature.layouts and isinstance(argument.shape, tuple):
                 for axis in range(len(argument.shape)):
-                    parameter = Parameter("stride", name, module.index_dtype, axis)
+                    parameter = DeviceParameter("stride", name, module.index_dtype, axis)
                     key, c_name = stride_name(name, axis), module.names.own(f"{name}_stride{axis}")
                     values[key] = self._index_parameter(key, parameter, c_name)
         scope = Scope(values, module.nest.assumptions, module.nest.assumptions)
         for span in self._host:
             value = loop_values(module, span, scope)[0]
-            self._offer(span.iname, Parameter("scalar", span.iname, value.dtype), text(value.code))
+            self._offer(
+                span.iname, DeviceParameter("scalar", span.iname, value.dtype), text(value.code)
+            )
             scope = scope.with_value(span.iname, value).given(span.region)
         module.used = set()
         return scope
 
-    def _offer(self, key: str, parameter: Parameter, c_name: str) -> None:
+    def _offer(self, key: str, parameter: DeviceParameter, c_name: str) -> None:
         assert parameter.dtype is not None
         dtype, width = parameter.dtype, 1
         if dtype.kind == "c":
@@ -168,7 +170,7 @@ class DeviceFunction:
             dtype, width = np.finfo(dtype).dtype, 2
         self._scalars[key] = parameter, f"const {self._renderer.type_name(dtype, width)} {c_name}"
 
-    def _index_parameter(self, key: str, parameter: Parameter, c_name: str) -> Value:
+    def _index_parameter(self, key: str, parameter: DeviceParameter, c_name: str) -> Value:
         self._offer(key, parameter, c_name)
         dtype = self._module.index_dtype
         return count(c_name, dtype, ANY_LONG if dtype == LONG else (-NARROW_LIMIT, NARROW_LIMIT))
@@ -178,12 +180,12 @@ class DeviceFunction:
         type_, c_name = module.types.variables[name], module.names[name]
         if type_ == COUNT:
             size = self._index_parameter(
-                name, Parameter("scalar", name, module.index_dtype), c_name
+                name, DeviceParameter("scalar", name, module.index_dtype), c_name
             )
             return Value(size.code, COUNT, size.dtype, span=size.span, argument=name)
         dtype: DType = module.ops.computed_in(type_)
         passed = np.dtype(np.uint8) if dtype.kind == "b" else dtype
-        self._offer(name, Parameter("scalar", name, passed), c_name)
+        self._offer(name, DeviceParameter("scalar", name, passed), c_name)
         code = word(c_name)
         if dtype.kind == "c":
             parts = (word(self._renderer.lane(c_name, number)) for number in range(2))
@@ -202,14 +204,17 @@ class DeviceFunction:
             if array.space != "global":
                 continue
             pointer = self._renderer.pointer("global", array.stored, const=name not in written)
-            parameter = Parameter("array" if array.is_argument else "scratch", name)
+            parameter = DeviceParameter("array" if array.is_argument else "scratch", name)
             pointer += f"{self._renderer.restrict} " * (name not in exchanged)
             self._parameters.append((parameter, pointer + array.c_name))
             offset = None
             if name in module.signature.layouts:
                 offset = word(module.names.own(f"{name}_offset"))
                 self._parameters.append(
-                    (Parameter("offset", name, LONG), f"const {self._renderer.long} {text(offset)}")
+                    (
+                        DeviceParameter("offset", name, LONG),
+                        f"const {self._renderer.long} {text(offset)}",
+                    )
                 )
             elif array.is_argument and module.nest.arrays[name].offset:
                 offset = lower.index(module.nest.arrays[name].offset).code
@@ -227,7 +232,7 @@ class DeviceFunction:
         own, long = self._module.names.own, self._renderer.long
         counts = [own(f"groups{axis}") for axis in range(len(ids))]
         for axis, (name, value) in enumerate(zip(counts, ids)):
-            parameter = Parameter("groups", "", value.dtype, axis)
+            parameter = DeviceParameter("groups", "", value.dtype, axis)
             self._parameters.append(
                 (parameter, f"const {self._renderer.type_name(value.dtype)} {name}")
             )
@@ -240,7 +245,7 @@ class DeviceFunction:
         home, emptied = own("home"), own("emptied")
         self._module.helpers.require(drawing_functions(self._renderer))
         self._parameters.append(
-            (Parameter("tickets"), f"{self._renderer.pointer('global', INT)}{tickets}")
+            (DeviceParameter("tickets"), f"{self._renderer.pointer('global', INT)}{tickets}")
         )
         most = f"{SHARES_PER_GROUP} * {started}"
         drawn = f"{tickets} ? pf_draw({tickets}, {home}, &{emptied})"

@@ -15,7 +15,7 @@ from polyfuse.analysis import bounds
 from polyfuse.analysis.types.powers import alternates, is_signed_power, with_float_operands
 from polyfuse.analysis.types.promotion import BOOL, COUNT, Type, operation_type, promote
 from polyfuse.codegen.library import macros
-from polyfuse.codegen.memory import Address, Array
+from polyfuse.codegen.memory import Array, ElementAccess
 from polyfuse.codegen.module import Module, c_strides
 from polyfuse.codegen.printer import infix, prefix, word
 from polyfuse.codegen.scope import Scope
@@ -350,7 +350,7 @@ class ExpressionWriter:
         code = self.module.memory.element(address)
         return Value(code, array.type, dtype, width), address.condition
 
-    def address(self, reference: Expr, *, is_store: bool = False) -> Address:
+    def address(self, reference: Expr, *, is_store: bool = False) -> ElementAccess:
         module, scope, name = self.module, self.scope, name_of(reference)
         ops, lanes, array = module.ops, scope.lanes, module.array(name)
         index, shape = indices(reference), bounds.extents(reference, array.shape)
@@ -379,17 +379,17 @@ class ExpressionWriter:
             # Gathers from the same rows then share the work of taking the lanes apart.
             row, first, stride = map(replace(self, first_lane=False).index, rows)
             if row.width == width:
-                return Address(array, row, width, None, condition, mask, rows=(first, stride))
+                return ElementAccess(array, row, width, None, condition, mask, rows=(first, stride))
         if width == 1 or step is None:
             offset = replace(self, first_lane=False).index(flat, in_range=True)
             if offset.width < width:
-                return Address(array, offset, width, ops.constant(0), condition, mask)
-            return Address(array, offset, width, None, condition, mask)
+                return ElementAccess(array, offset, width, ops.constant(0), condition, mask)
+            return ElementAccess(array, offset, width, None, condition, mask)
         first = replace(self, first_lane=True).index(flat, in_range=True)
         is_aligned = None
         if not module.renderer.has_unaligned_vectors and lanes and step == 1 and mask is None:
             is_aligned = module.alignment.of(array, flat, lanes)
-        return Address(array, first, width, self.index(step), condition, mask, is_aligned)
+        return ElementAccess(array, first, width, self.index(step), condition, mask, is_aligned)
 
     def _unflattened(self, name: str, flat: Expr, array: Array) -> tuple[Any, Any]:
         """The indices and strides for `a[[flat]]`, which counts elements in the declared order."""

@@ -32,7 +32,7 @@ class Signature:
 
 
 @dataclass(frozen=True)
-class Parameter:
+class DeviceParameter:
     """One parameter of a device function."""
 
     kind: str
@@ -51,7 +51,7 @@ class Launch:
     """A device function and its grid, in terms of the sizes and the host loops' inames."""
 
     function: str
-    parameters: tuple[Parameter, ...]
+    parameters: tuple[DeviceParameter, ...]
     groups: tuple[Expr, ...]
     group_size: tuple[Expr, ...]
     persistent: bool = False

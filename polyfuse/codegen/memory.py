@@ -49,7 +49,7 @@ class Array:
 
 
 @dataclass(frozen=True)
-class Address:
+class ElementAccess:
     array: Array
     offset: Value
     """A vector of offsets, or else the first lane's."""
@@ -73,10 +73,10 @@ class Memory:
         self._ops, self._helpers = arithmetic, arithmetic.helpers
         self._renderer = arithmetic.renderer
 
-    def element(self, address: Address) -> Expr:
+    def element(self, address: ElementAccess) -> Expr:
         return p.Subscript(word(address.array.c_name), address.offset.code)
 
-    def load(self, address: Address) -> Value:
+    def load(self, address: ElementAccess) -> Value:
         array, width = address.array, address.width
         code = self.element(address) if width == 1 else self._transfer("load", address)
         value = self.decoded(code, array, width)
@@ -84,14 +84,14 @@ class Memory:
             return value
         return self._ops.select(address.condition, value, self._ops.constant(False), value.type)
 
-    def store(self, address: Address, value: Value) -> str:
+    def store(self, address: ElementAccess, value: Value) -> str:
         """A statement, less the address's condition."""
         code = self.encoded(value, address.array, address.width)
         if address.width == 1:
             return f"{text(self.element(address))} = {text(code)}"
         return text(self._transfer("store", address, code))
 
-    def stream(self, address: Address, value: Value, flag: str) -> str:
+    def stream(self, address: ElementAccess, value: Value, flag: str) -> str:
         """A store that goes past the caches if `flag` holds. The address is then aligned."""
         array, plain = address.array, self._transfer_function("store", address)
         own = self._renderer.type_name(array.stored, address.width)
@@ -127,7 +127,7 @@ class Memory:
             return ops.code_in(bits, array.stored, width)
         return ops.code_in(ops.to(value, array.type), array.stored, width)
 
-    def _transfer(self, action: str, address: Address, *stored: Expr) -> Expr:
+    def _transfer(self, action: str, address: ElementAccess, *stored: Expr) -> Expr:
         if address.array.dtype.kind == "c":
             raise NotVectorizable("OpenCL has no vectors of complex numbers")
         arguments = [word(address.array.c_name), address.offset.code]
@@ -143,12 +143,12 @@ class Memory:
             arguments.append(address.mask.code)
         return call(self._transfer_function(action, address), *arguments, *stored)
 
-    def _is_shuffled(self, address: Address) -> bool:
+    def _is_shuffled(self, address: ElementAccess) -> bool:
         step = None if address.step is None else address.step.constant
         is_plain = self._helpers.on_cpu and address.mask is None and address.array.space == "global"
         return is_plain and strided_loads.is_short(step, address.width)
 
-    def _shuffling_load(self, address: Address) -> str:
+    def _shuffling_load(self, address: ElementAccess) -> str:
         assert address.step is not None
         array, width, step = address.array, address.width, address.step.constant
         own = self._renderer.type_name(array.stored, width)
@@ -164,7 +164,7 @@ class Memory:
             strided_loads.load_body(self._renderer, array.stored, width, step, plain, by_lanes),
         )
 
-    def _transfer_function(self, action: str, address: Address) -> str:
+    def _transfer_function(self, action: str, address: ElementAccess) -> str:
         array, width, step = address.array, address.width, address.step
         own, is_load = self._renderer.type_name(array.stored, width), action == "load"
         at = self._renderer.type_name(address.offset.dtype, address.offset.width)

@@ -10,7 +10,7 @@ import cgen
 import numpy as np
 import pymbolic.primitives as p
 
-from polyfuse.codegen.interface import Generated, HostLoop, Launch, Parameter
+from polyfuse.codegen.interface import DeviceParameter, Generated, HostLoop, Launch
 from polyfuse.export import spelling
 from polyfuse.export.apis import APIS
 from polyfuse.ir.expressions import multiply
@@ -140,7 +140,7 @@ class LaunchCode:
         yield attempt(f"pf_launch(pf_on, {kernel}, pf_groups, pf_items, pf_arguments)")
 
 
-def _value(parameter: Parameter, launch: Launch, binding: Binding) -> str:
+def _value(parameter: DeviceParameter, launch: Launch, binding: Binding) -> str:
     if parameter.kind == "scalar":
         return binding.scalars[parameter.name]
     if parameter.kind == "groups":

@@ -20,7 +20,7 @@ from polyfuse.program.variants import AutomaticVariants
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.layouts import spans_meet
 from polyfuse.runtime.variants import Scheduler, Variant
-from polyfuse.tracing.calls import Call
+from polyfuse.tracing.calls import CallArguments
 
 _MOST_KEPT = 64
 
@@ -46,7 +46,13 @@ class DeviceLoops:
         self.variants: set[Variant] = set()
 
     def run(
-        self, driver: Driver, call: Call, device: Device, function: Any, args: Any, kwargs: Any
+        self,
+        driver: Driver,
+        call: CallArguments,
+        device: Device,
+        function: Any,
+        args: Any,
+        kwargs: Any,
     ) -> tuple[CompiledKernel, Any] | None:
         """The kernel and the function's result. None if nothing was run."""
         arrays = dict(zip(map(id, call.given), call.arrays))

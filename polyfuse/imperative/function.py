@@ -21,7 +21,7 @@ from polyfuse.runtime.device_arrays import DeviceArray
 from polyfuse.runtime.host import device as host
 from polyfuse.runtime.tensors import is_tensor
 from polyfuse.runtime.variants import Scheduler, Variant
-from polyfuse.tracing.calls import Call
+from polyfuse.tracing.calls import CallArguments
 from polyfuse.tracing.function import NO_REPEAT, TracedFunction
 from polyfuse.tracing.state import bytecode
 from polyfuse.tracing.state.guards import Guards
@@ -60,15 +60,15 @@ class JittedFunction(TracedFunction):
             return "this machine has no host launcher", function, args, kwargs
         return self._drivers.of(function), function, args, kwargs
 
-    def _can_leave_tracing(self, call: Call) -> bool:
+    def _can_leave_tracing(self, call: CallArguments) -> bool:
         return not any(isinstance(array, DeviceArray) for array in call.arrays)
 
-    def _suits_segments(self, call: Call) -> bool:
+    def _suits_segments(self, call: CallArguments) -> bool:
         """Otherwise a trace is tried first, even if it unrolls loops."""
         is_for_cpu = self._device is None or self._device.target.kind == "cpu"
         return is_for_cpu and self._can_leave_tracing(call) and not any(map(is_tensor, call.given))
 
-    def _has_long_loops(self, guards: Guards, call: Call) -> bool:
+    def _has_long_loops(self, guards: Guards, call: CallArguments) -> bool:
         if not self._suits_segments(call) or not any(map(bytecode.has_loop, guards.codes)):
             return False
         driver, *arguments = self._parts(*call.registers[1:3])
@@ -79,7 +79,7 @@ class JittedFunction(TracedFunction):
             return True
         return recording.has_long_loops
 
-    def _run(self, entry: Any, call: Call, same_as: tuple[int, ...]) -> Any:
+    def _run(self, entry: Any, call: CallArguments, same_as: tuple[int, ...]) -> Any:
         may_be_kernel = not entry.plans and any(map(bytecode.has_loop, entry.guards.codes))
         if may_be_kernel and (device := self._device_for(call)).target.kind == "gpu":
             driver, *arguments = self._parts(*call.registers[1:3])
@@ -92,12 +92,12 @@ class JittedFunction(TracedFunction):
                     return result
         return super()._run(entry, call, same_as)
 
-    def _trace(self, entry: Any, key: Any, call: Call, same_as: Any) -> Any:
+    def _trace(self, entry: Any, key: Any, call: CallArguments, same_as: Any) -> Any:
         if len(entry.plans) >= _MOST_TRACED_SHAPES and self._is_quicker_in_a_segment(entry, call):
             raise NeedsPython(_MANY_SHAPES)
         return super()._trace(entry, key, call, same_as)
 
-    def _is_quicker_in_a_segment(self, entry: Any, call: Call) -> bool:
+    def _is_quicker_in_a_segment(self, entry: Any, call: CallArguments) -> bool:
         """A new shape takes a trace a millisecond, and a segment nothing."""
         is_on_host = isinstance(self._device_for(call), host.HostDevice)
         if not is_on_host or not self._suits_segments(call) or _is_building_forbidden():

@@ -27,7 +27,7 @@ GROUPS_PER_CORE = 16
 _WORK_FOR_TICKETS = 1 << 20
 
 
-class Program(Protocol):
+class Binary(Protocol):
     """Built code."""
 
     functions: Mapping[str, Any]
@@ -105,10 +105,10 @@ class Device(ABC):
             )
 
     @abstractmethod
-    def build(self, generated: Generated) -> Program: ...
+    def build(self, generated: Generated) -> Binary: ...
 
     @abstractmethod
-    def load(self, binary: bytes, generated: Generated) -> Program: ...
+    def load(self, binary: bytes, generated: Generated) -> Binary: ...
 
     @abstractmethod
     def allocate(self, size: int) -> Any:

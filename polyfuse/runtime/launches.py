@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from polyfuse.analysis.sizes import evaluate, evaluate_shape
-from polyfuse.codegen.interface import Generated, HostLoop, Launch, Parameter, launches_in
+from polyfuse.codegen.interface import DeviceParameter, Generated, HostLoop, Launch, launches_in
 from polyfuse.errors import ArgumentError, DeviceError, IndexCheckError
 from polyfuse.runtime.backend import GROUPS_PER_CORE, Device
 from polyfuse.runtime.host.commands import STATUS as HOST_STATUS
@@ -133,7 +133,7 @@ def require_launchable(generated: Generated, device: Device, sizes: Mapping[str,
 
 
 def _fixed_value(
-    parameter: Parameter,
+    parameter: DeviceParameter,
     values: Mapping[str, int],
     groups: Sequence[int],
     placements: Mapping[str, Placement],

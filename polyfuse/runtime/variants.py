@@ -21,7 +21,7 @@ from polyfuse.errors import first_line, warn
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.steps import Steps
 from polyfuse.runtime import cache
-from polyfuse.runtime.backend import Device, Program
+from polyfuse.runtime.backend import Binary, Device
 from polyfuse.runtime.layouts import Placement
 from polyfuse.runtime.opencl.programs import BUILD_SETTINGS
 from polyfuse.target import Target
@@ -65,7 +65,7 @@ class Variant:
     """The code that runs a call."""
 
     def __init__(
-        self, key: str | None, entry: _Entry, program: Program, history: Steps, signature: Signature
+        self, key: str | None, entry: _Entry, program: Binary, history: Steps, signature: Signature
     ) -> None:
         self._key, self._entry, self._history = key, entry, history
         self.generated, self.program, self.signature = entry.generated, program, signature

@@ -10,14 +10,14 @@ from polyfuse.ir.dtypes import is_supported
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.device_arrays import DeviceArray
 from polyfuse.runtime.layouts import Placement, is_addressable, overlap
-from polyfuse.tracing.calls import Call
+from polyfuse.tracing.calls import CallArguments
 from polyfuse.tracing.trace import NeedsPython
 
 Pair = tuple[int, int]
 """The positions of two arrays, of which the first is written."""
 
 
-def awkward(call: Call, device: Device) -> list[int]:
+def awkward(call: CallArguments, device: Device) -> list[int]:
     """The arrays that the device can't use where they are."""
     limit, found = device.max_allocation, []
     for position, array in enumerate(call.arrays):

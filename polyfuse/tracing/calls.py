@@ -46,7 +46,7 @@ def is_usable(array: Any) -> bool:
     return is_supported(array.dtype)
 
 
-class Call:
+class CallArguments:
     def __init__(
         self, leaves: Sequence[Any], registers: list[Any], compares_identity: bool
     ) -> None:

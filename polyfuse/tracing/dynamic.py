@@ -10,7 +10,7 @@ import numpy as np
 
 from polyfuse.program.constants import Constant, is_constant
 from polyfuse.runtime.symbols import Size, Symbols
-from polyfuse.tracing.calls import Call, is_scalar
+from polyfuse.tracing.calls import CallArguments, is_scalar
 from polyfuse.tracing.state.guards import Guards
 from polyfuse.tracing.views import View
 
@@ -27,13 +27,13 @@ class SizeHistory:
         self._earlier: deque[dict[str, Any]] = deque(maxlen=_MOST_COMPARED)
         self._attempts = 0
 
-    def note(self, guards: Guards, call: Call, launches: int) -> None:
+    def note(self, guards: Guards, call: CallArguments, launches: int) -> None:
         """A trace has been made. One of a few launches is too quick to be worth avoiding."""
         if launches >= _FEWEST_LAUNCHES:
             pairs = zip(guards.leaves, call.leaves)
             self._earlier.append({x.label: y if is_scalar(y) else y.shape for x, y in pairs})
 
-    def varying(self, guards: Guards, call: Call) -> DynamicSizes | None:
+    def varying(self, guards: Guards, call: CallArguments) -> DynamicSizes | None:
         is_plain = all(type(array) in (np.ndarray, Constant) for array in call.given)
         if not self._earlier or not is_plain or self._attempts >= _MOST_ATTEMPTS:
             return None
@@ -53,7 +53,9 @@ class DynamicSizes:
     arguments are the call's scalars, and then one length for each symbol of those.
     """
 
-    def __init__(self, guards: Guards, call: Call, earlier: Sequence[Mapping[str, Any]]) -> None:
+    def __init__(
+        self, guards: Guards, call: CallArguments, earlier: Sequence[Mapping[str, Any]]
+    ) -> None:
         self.symbols = Symbols()
         self.arguments = list(call.scalars)
         self.sizes: dict[int, Size] = {}

@@ -25,7 +25,7 @@ from polyfuse.runtime.tensors import mark_written
 from polyfuse.runtime.transfers import copy_back, private_copy
 from polyfuse.runtime.variants import Scheduler, Variant
 from polyfuse.tracing import aliasing
-from polyfuse.tracing.calls import Call
+from polyfuse.tracing.calls import CallArguments
 from polyfuse.tracing.dynamic import SizeHistory
 from polyfuse.tracing.fusion.compiler import Compiler
 from polyfuse.tracing.plans import CallPlan, delivered
@@ -83,7 +83,7 @@ class _Entry(NamedTuple):
             _make_room(self.plans)
             self.plans[key] = [plan, *self.plans.get(key, ())][:_MAX_KEPT_PER_KEY]
 
-    def promote(self, plan: CallPlan, call: Call) -> None:
+    def promote(self, plan: CallPlan, call: CallArguments) -> None:
         """Let the calls that are like this one take a shortcut."""
         if plan.shortcut is no_shortcut and len(set(call.twins)) == len(call.twins):
             plan.record(call.leaves, apart=self.guards.compares_identity)
@@ -181,7 +181,9 @@ class TracedFunction:
                 return self._function(*args, **kwargs)
             entry, leaves, registers = self._match(args, kwargs)
         try:
-            return self._run(entry, Call(leaves, registers, entry.guards.compares_identity), ())
+            return self._run(
+                entry, CallArguments(leaves, registers, entry.guards.compares_identity), ()
+            )
         except LogWasRead as read:
             with LOCK:
                 self._history.read_lists.add(read.args[0])
@@ -198,11 +200,11 @@ class TracedFunction:
         self._python_calls += 1
         return self._function(*args, **kwargs)
 
-    def _can_leave_tracing(self, call: Call) -> bool:
+    def _can_leave_tracing(self, call: CallArguments) -> bool:
         """Whether `_run_untraced` can take a call that has an operation which can't be traced."""
         return False
 
-    def _has_long_loops(self, guards: Guards, call: Call) -> bool:
+    def _has_long_loops(self, guards: Guards, call: CallArguments) -> bool:
         """Whether `_run_untraced` should take a call, since a trace would unroll them."""
         return False
 
@@ -214,7 +216,7 @@ class TracedFunction:
         self._entries = [_Entry(guards, {}, [], []), *self._entries][:_MAX_ENTRIES]
         return self._entries[0], leaves, registers
 
-    def _run(self, entry: _Entry, call: Call, same_as: tuple[int, ...]) -> Any:
+    def _run(self, entry: _Entry, call: CallArguments, same_as: tuple[int, ...]) -> Any:
         key = (*call.key, call.twins, same_as)
         for plan in entry.plans.get(key, ()):
             if (values := plan.tape.replay(call.scalars)) is not None:
@@ -262,13 +264,13 @@ class TracedFunction:
         return self._deliver(plan, call, values, results)
 
     def _run_on_copies(
-        self, positions: Sequence[int], entry: _Entry, call: Call, same_as: tuple[int, ...]
+        self, positions: Sequence[int], entry: _Entry, call: CallArguments, same_as: tuple[int, ...]
     ) -> Any:
         device, arrays = self._device_for(call), call.arrays
         call.use_copies({id(arrays[n]): private_copy(device, arrays[n]) for n in positions})
         return self._run(entry, call, same_as)
 
-    def _deliver(self, plan: CallPlan, call: Call, values: list[Any], results: Any) -> Any:
+    def _deliver(self, plan: CallPlan, call: CallArguments, values: list[Any], results: Any) -> Any:
         self._latest = plan
         self._calls += 1
         self._misses += call.is_miss
@@ -286,7 +288,7 @@ class TracedFunction:
         return plan.finish(call.registers, values, *arrays)
 
     def _trace(
-        self, entry: _Entry, key: Any, call: Call, same_as: Sequence[int]
+        self, entry: _Entry, key: Any, call: CallArguments, same_as: Sequence[int]
     ) -> tuple[CallPlan, list[Any]]:
         recording = Recording(entry.guards, call, same_as)
         trace = recording.trace
@@ -309,7 +311,9 @@ class TracedFunction:
             self._note_trace(entry.guards, call)
         return plan, trace.values
 
-    def _trace_with_symbols(self, entry: _Entry, call: Call) -> tuple[CallPlan, list[Any]] | None:
+    def _trace_with_symbols(
+        self, entry: _Entry, call: CallArguments
+    ) -> tuple[CallPlan, list[Any]] | None:
         """A plan for other integers and lengths too, if some have changed. It needs the host."""
         device, positions = self._device_for(call), range(len(call.arrays))
         if WATCHING or not isinstance(device, HostDevice):
@@ -335,14 +339,14 @@ class TracedFunction:
         self._note_trace(entry.guards, call)
         return plan, recording.trace.values
 
-    def _note_trace(self, guards: Guards, call: Call) -> None:
+    def _note_trace(self, guards: Guards, call: CallArguments) -> None:
         before, now = self._last_traced, snapshot(guards.registers, call.registers, guards.leaves)
         if before is not None and not self._was_reset:
             what = "Compiled again" if call.is_miss else "Traced again, for the same kernels"
             self._recompilations.note(what, before, now)
         self._last_traced, self._was_reset = now, False
 
-    def _cached_program(self, recording: Recording, call: Call) -> TracedProgram:
+    def _cached_program(self, recording: Recording, call: CallArguments) -> TracedProgram:
         key = (recording.key(), tuple(call.key), self._device_for(call))
         with self._lock:
             if key not in self._programs:
@@ -351,7 +355,7 @@ class TracedFunction:
                 self._programs[key] = program
             return self._programs[key]
 
-    def _new_program(self, recording: Recording, call: Call) -> TracedProgram:
+    def _new_program(self, recording: Recording, call: CallArguments) -> TracedProgram:
         with self._lock:
             program = self._program(recording, self._device_for(call))
             call.is_miss |= not self._variants.issuperset(program.traced_plan.variants)
@@ -368,7 +372,7 @@ class TracedFunction:
                 raise
         return self._program(recording, device)
 
-    def _device_for(self, call: Call) -> Device:
+    def _device_for(self, call: CallArguments) -> Device:
         return device_for(self._device, {f"array {n}": x for n, x in enumerate(call.arrays)})
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
@@ -394,7 +398,7 @@ def trace_on(
     other._library = Library(functools.partial(AutomaticVariants, schedule=jitted._options[1]))
     with LOCK:
         entry, leaves, registers = other._match((), kwargs)
-    call = Call(leaves, registers, entry.guards.compares_identity)
+    call = CallArguments(leaves, registers, entry.guards.compares_identity)
     plan, scalars = other._trace(entry, (), call, range(len(call.arrays)))
     _rewind(plan.rewinders)
     return plan, plan.program.named(call.arrays + plan.captured, scalars)
@@ -410,7 +414,7 @@ def _rewind(rewinders: Sequence[Callable[[], None]]) -> None:
         rewind()
 
 
-def _record(recording: Recording, call: Call, can_leave: bool) -> None:
+def _record(recording: Recording, call: CallArguments, can_leave: bool) -> None:
     """Run the function on tracers. Where that fails and Python can do better, ask for Python."""
     try:
         recording.run()

@@ -15,7 +15,7 @@ from polyfuse.errors import TraceError
 from polyfuse.program.constants import constant, snapshot_of
 from polyfuse.runtime.tensors import is_tensor, tracks_gradient
 from polyfuse.tracing.arrays import Tracer, as_operand
-from polyfuse.tracing.calls import Call, is_scalar
+from polyfuse.tracing.calls import CallArguments, is_scalar
 from polyfuse.tracing.dynamic import DynamicSizes
 from polyfuse.tracing.graph import Node, Store
 from polyfuse.tracing.ops import (
@@ -56,7 +56,7 @@ class Recording:
     def __init__(
         self,
         guards: Guards,
-        call: Call,
+        call: CallArguments,
         same_as: Sequence[int],
         dynamic: DynamicSizes | None = None,
     ) -> None:

@@ -6,7 +6,7 @@ import pytest
 import polyfuse as pf
 from polyfuse.program.steps import ConstantStep
 from polyfuse.runtime.devices import get_device
-from polyfuse.tracing.calls import Call
+from polyfuse.tracing.calls import CallArguments
 from polyfuse.tracing.fusion.compiler import Compiler
 from polyfuse.tracing.recording import Recording
 from polyfuse.tracing.state.guards import History
@@ -24,7 +24,7 @@ def gelu(x):
 def kernels_of(function, *arguments):
     """Without building them."""
     guards, leaves, registers = make_guards(function, arguments, {}, History())
-    call = Call(leaves, registers, False)
+    call = CallArguments(leaves, registers, False)
     recording = Recording(guards, call, range(len(call.arrays)))
     recording.run()
     return [str(each.kernel) for each in Compiler("f").launches(recording, get_device().target)]

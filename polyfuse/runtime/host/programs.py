@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from polyfuse.codegen.interface import Generated, Launch, Parameter, launches_in
+from polyfuse.codegen.interface import DeviceParameter, Generated, Launch, launches_in
 from polyfuse.codegen.targets import opencl
 from polyfuse.runtime.host import builtins, cpu
 from polyfuse.runtime.host.toolchain import compile_shared, load_shared
@@ -59,7 +59,7 @@ def _entry_point(launch: Launch) -> str:
     return f"void {_ENTRY}{launch.function}(void *const *pf_places) {{ {call}; }}"
 
 
-def _read(parameter: Parameter, place: str) -> str:
+def _read(parameter: DeviceParameter, place: str) -> str:
     dtype = parameter.dtype
     if dtype is None:
         return place
