@@ -22,10 +22,6 @@ def scaled(fields, scales):
     return (fields.reshape(N, -1, GROUP) * scales[..., None]).reshape(N, K)
 
 
-def repeated(s, count):
-    return np.broadcast_to(s[..., None], (*s.shape, count)).reshape(N, -1)
-
-
 def interleaved(x, q, s):
     return x @ scaled(np.stack([q & 15, q >> 4], -1).astype("f4") - 8, s).T
 
@@ -38,7 +34,7 @@ def split_in_each_group(x, q, s):
 def assigned_with_zero_points(x, q, s):
     w = np.empty_like(q, np.float32, shape=(N, K))
     w[:, 0::2], w[:, 1::2] = q >> 4, q & 15
-    return x @ ((w - repeated(s * 4, GROUP)) * repeated(s, GROUP)).T
+    return x @ ((w - np.repeat(s * 4, GROUP, 1)) * np.repeat(s, GROUP, 1)).T
 
 
 def in_words(x, q, s):
@@ -51,7 +47,7 @@ def sum_for_each_group(x, q, s):
 
 
 def two_products(x, q, s):
-    low, high = (part.astype("f4") * repeated(s, GROUP // 2) for part in (q & 15, q >> 4))
+    low, high = (part.astype("f4") * np.repeat(s, GROUP // 2, 1) for part in (q & 15, q >> 4))
     return low @ x[0::2] + high @ x[1::2]
 
 
