@@ -15,6 +15,7 @@ from polyfuse.target import Target
 _MOST_UNROLLED = 16
 _LEAST_ELEMENTS = 1 << 17
 """A pass over them takes some tens of microseconds, as a build must be repaid."""
+_LEAST_IDLE_WORK = 1 << 19
 _COLUMNS_PER_CORE = 256
 
 
@@ -29,7 +30,7 @@ def too_few_groups(launch: Launch, sizes: Mapping[str, int], target: Target) -> 
     """The few rows or columns that a launch shares out, though each has much work."""
     groups, names = math.prod(evaluate_shape(launch.groups, sizes)), free_names(launch.groups)
     is_few = all(sizes.get(name, math.inf) <= _COLUMNS_PER_CORE * target.cores for name in names)
-    is_idle = 0 < groups < target.cores and evaluate(launch.work, sizes) >= _LEAST_ELEMENTS
+    is_idle = 0 < groups < target.cores and evaluate(launch.work, sizes) >= _LEAST_IDLE_WORK
     return set(names) if is_few and is_idle else set()
 
 
