@@ -6,9 +6,11 @@ import math
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
+import numpy as np
 import pymbolic.primitives as p
 
 from polyfuse.analysis.contractions import Contraction, find_contractions, is_rectangular
+from polyfuse.ir.draft import Draft
 from polyfuse.ir.expressions import free_names, name_of, walk
 from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule import moves
@@ -22,7 +24,12 @@ from polyfuse.schedule.cpu.contraction.partial_results import realized
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import CPUScheduleRule, NestRule
 from polyfuse.target import Target
-from polyfuse.transform import pack_input, privatize_temporaries_with_inames
+from polyfuse.transform import (
+    add_dtypes,
+    add_prefetch,
+    pack_input,
+    privatize_temporaries_with_inames,
+)
 
 _MOST_FIELDS = 16
 """That one integer is unpacked into."""
@@ -90,6 +97,7 @@ class DecodedMatrixVector(NestRule, CPUScheduleRule):
         kernel = _with_own_totals(moves.nested(kernel, [*groups, bundle, *apart, *inner]), apart)
         tags = {**moves.group_tags([*groups, bundle][-3:]), **dict.fromkeys(apart, "unr")}
         for product in products:
+            kernel = _with_scales_converted(kernel, product, line)
             kernel, own = _with_lanes(kernel, target, nest, product)
             tags |= {iname: tag for iname, tag in own.items() if tag}
             inner = [*(iname for iname in inner if iname not in product.found.depth), *own]
@@ -182,6 +190,30 @@ def _with_lanes(
         kernel, depth[-1], copy = moves.split(kernel, depth[-1], copies)
         unrolled.insert(0, copy)
     return kernel, {lane: "vec", **dict.fromkeys(depth), **dict.fromkeys(unrolled, "unr")}
+
+
+def _with_scales_converted(kernel: Kernel, product: _Product, line: str) -> Kernel:
+    """The kernel that widens the lines' float16 scales first, in vectors and not one by one."""
+    found = product.found
+    if operands.total_dtype(kernel, found).itemsize < 4:
+        # The type of the result would change with theirs.
+        return kernel
+    for element in operands.elements_in(found.left):
+        name, used = name_of(element), free_names(element)
+        groups = [iname for iname in (*found.batch, *product.loops) if iname in used]
+        groups = [iname for iname in groups if iname not in found.rows]
+        is_scale = product.loops[-1] not in used and len(groups) == 1 and used & {*found.rows}
+        is_read_once = sum(name_of(x) == name for x in _all_elements(kernel)) == 1
+        if is_scale and is_read_once and operands.stored_dtype(kernel, element) == np.float16:
+            wide, before = Draft(kernel).fresh_name(f"{name}_wide"), kernel
+            kernel = add_prefetch(kernel, name, [line, *groups], temporary_name=wide)
+            *_, lane = (iname for iname in kernel.inames if iname not in before.inames)
+            kernel = moves.tagged(add_dtypes(kernel, {wide: np.float32}), {lane: "vec"})
+    return kernel
+
+
+def _all_elements(kernel: Kernel) -> list[Expr]:
+    return operands.elements_in((s.target, s.value) for s in kernel.nest.statements)
 
 
 def _with_vector_in_order(
