@@ -18,7 +18,7 @@ from polyfuse.runtime.cuda.arrays import CudaArray
 from polyfuse.runtime.device_arrays import DeviceArray
 from polyfuse.runtime.launches import require_allocation, require_fit
 from polyfuse.runtime.layouts import Placement, is_addressable, overlaps_itself
-from polyfuse.runtime.symbols import fix, traced_value
+from polyfuse.runtime.symbols import fix, has_symbols, traced_value
 from polyfuse.runtime.variants import Variant, Variants
 from polyfuse.target import Strided
 
@@ -54,7 +54,9 @@ class Placed:
         placements = {name: at.with_numbers(traced_value) for name, at in self.placements.items()}
         signature = variants.specialized(signature, sizes, placements, device)
         chosen = variants.for_call(signature, sizes, device)
-        for name in signature.sizes if chosen is variants.general else sizes:
+        may_vary = has_symbols(*self.sizes.values())
+        is_general = may_vary and variants.is_general(chosen, signature, device)
+        for name in signature.sizes if is_general else sizes:
             fix(self.sizes[name])
         for name in (name for name, layout in signature.layouts.items() if layout.strides):
             fix(*self.placements[name].strides)

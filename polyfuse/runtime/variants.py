@@ -111,10 +111,9 @@ class Variants:
         """The signature with the sizes and strides that are worth compiling in."""
         return signature
 
-    @property
-    def general(self) -> Variants:
-        """What `for_call` gives where no others suit the sizes better."""
-        return self
+    def is_general(self, chosen: Variants, signature: Signature, device: Device) -> bool:
+        """Whether what `for_call` has given may serve other sizes too."""
+        return chosen is self
 
     def for_call(self, signature: Signature, sizes: Mapping[str, int], device: Device) -> Variants:
         """The variants that serve these sizes. A subclass has others for some."""

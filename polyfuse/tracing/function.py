@@ -126,7 +126,8 @@ class TracedFunction:
         self.forget_shortcuts()
 
     def forget_shortcuts(self) -> None:
-        self._repeat = NO_REPEAT
+        # Plans with symbols go too, and tracing those again must not count against them.
+        self._repeat, self._sizes = NO_REPEAT, SizeHistory()
         for entry in self._entries:
             entry.recent.clear()
 

@@ -30,7 +30,7 @@ from polyfuse.testing.timing import format_seconds
 from polyfuse.tune.digests import kernel_digest, undeclared_layouts
 from polyfuse.tune.problem import array_dtypes, schedule_contracted
 from polyfuse.tune.records import Hardware, Winner, distance
-from polyfuse.tune.replaying import replay_winner, require_fit
+from polyfuse.tune.replaying import replay_winner, require_fit, takes_the_same_sizes
 from polyfuse.tune.store import Store, database_path
 from polyfuse.tune.winner_records import to_record
 
@@ -73,9 +73,12 @@ class _TunedVariants(Variants):
         self._of_winner: dict[str, Variants] = {}
         self._typed: dict[str, tuple[Kernel, tuple[str, dict[str, str]]]] = {}
 
-    @property
-    def general(self) -> Variants:
-        return self._automatic
+    def is_general(self, chosen: Variants, signature: Signature, device: Device) -> bool:
+        if chosen not in self._of_winner.values():
+            return self._automatic.is_general(chosen, signature, device)
+        # Otherwise tuning a step whose cache grows would have it traced again at every call.
+        tuned = chosen._entry(signature, device).kernel
+        return takes_the_same_sizes(self._identified(signature)[0], tuned)
 
     def specialized(
         self,

@@ -41,6 +41,12 @@ def require_fit(kernel: Kernel, result: Kernel, sizes: Mapping[str, int]) -> Non
     _requirements(result).check(sizes)
 
 
+def takes_the_same_sizes(kernel: Kernel, result: Kernel) -> bool:
+    """Whether the steps assume nothing of the sizes, and leave the arguments as they are."""
+    assumes_no_more = kernel.nest.assumptions.is_subset(result.nest.assumptions)
+    return assumes_no_more and kernel.entry.args == result.entry.args
+
+
 @lru_cache(maxsize=64)
 def _requirements(kernel: Kernel) -> Requirements:
     return Requirements.of(kernel.nest, Parameters(kernel))

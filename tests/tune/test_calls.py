@@ -140,6 +140,25 @@ def test_a_kernel_inside_a_segment_gets_its_winner(pool):
     assert result.seconds > 0 < result.default_seconds
 
 
+@pytest.mark.parametrize("multiple", [1, 8])
+def test_a_growing_cache_keeps_one_plan_unless_its_winner_assumes_a_size(pool, multiple):
+    def step(cache, n):
+        seen = cache[:n]
+        return (seen - seen.max()) / (seen - seen.max()).sum()
+
+    @pf.recipe(block=[8])
+    def blocks(kernel, block):
+        kernel = pf.assume(kernel, f"ni mod {multiple} = 0") if multiple > 1 else kernel
+        return pf.split_iname(kernel, "i", block, inner_tag="vec")
+
+    jitted, cache = pf.jit(step), X.ravel()
+    pf.tune(jitted, {3: blocks}, (cache, 104))
+    for n in (96, 112, 120, 121, 123):
+        assert_allclose(jitted(cache, n), step(cache, n), rtol=1e-5)
+        assert ("winner blocks" in pf.explain(jitted)) == (n % multiple == 0)
+    assert ("to 121" in pf.explain(jitted)) == (multiple == 8)
+
+
 def test_bad_requests():
     jitted = pf.jit(halves)  # noqa: F821
     for arguments, options, message in [

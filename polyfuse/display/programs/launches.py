@@ -13,6 +13,7 @@ from polyfuse.imperative.segments import Segment
 from polyfuse.ir.kernel import Kernel
 from polyfuse.program.steps import LaunchStep
 from polyfuse.program.variants import typed_for_call
+from polyfuse.runtime.symbols import traced_value
 from polyfuse.runtime.variants import Variant
 
 
@@ -46,7 +47,9 @@ class Launch:
 
     @property
     def sizes(self) -> dict[str, int]:
-        return dict(self.step.launcher.sizes) if self.step else {}
+        """Of a plan that serves many sizes, those that it was traced for."""
+        sizes = self.step.launcher.sizes if self.step else {}
+        return {name: traced_value(size) for name, size in sizes.items()}
 
     @property
     def schedule(self) -> str:
