@@ -11,7 +11,7 @@ import pymbolic.primitives as p
 
 from polyfuse.analysis.contractions import Contraction, find_contractions, is_rectangular
 from polyfuse.ir.draft import Draft
-from polyfuse.ir.expressions import free_names, name_of, walk
+from polyfuse.ir.expressions import Expr, free_names, name_of, walk
 from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule import moves
 from polyfuse.schedule.cpu.contraction import operands
