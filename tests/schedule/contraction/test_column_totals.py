@@ -52,7 +52,7 @@ def test_loops_keep_their_results(domain, text):
         (ROWS, "y[i] = sum(j, x[i,j])", "don't lie along memory"),
         (ROWS, "y[j] = sum(i, x[i,j])*max(i, x[i,j])", "several passes"),
         ("{[i,j]: 0<=i<100 and 0<=j<m}", "y[j] = sum(i, x[i,j])", "one block"),
-        ("{[i,j]: 0<=i<n and 0<=j<3}", "y[j] = sum(i, x[i,j])", "no vectors"),
+        (ROWS, "y[j] = sum(i, 1j*x[i,j])", "no vectors"),
     ],
 )
 def test_declines(domain, text, reason):
