@@ -1,5 +1,6 @@
 """The rules for GPUs: many small work-items, of which neighbours touch neighbouring elements."""
 
+from polyfuse.schedule.gpu.chained_products import GPUChainedProducts
 from polyfuse.schedule.gpu.elementwise import GPUElementwise
 from polyfuse.schedule.gpu.fallback import RULES, GPUFallback, GPUParts
 from polyfuse.schedule.gpu.local_tiles import GPUStencil, GPUTranspose
@@ -15,6 +16,7 @@ from polyfuse.schedule.gpu.tensor_cores import GPUTensorCores
 
 __all__ = [
     "RULES",
+    "GPUChainedProducts",
     "GPUColumnReduction",
     "GPUElementwise",
     "GPUFallback",

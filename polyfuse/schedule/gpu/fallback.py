@@ -12,6 +12,7 @@ from polyfuse.ir import tags
 from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule import moves
 from polyfuse.schedule.gpu.base import GPURule, total_trips
+from polyfuse.schedule.gpu.chained_products import GPUChainedProducts
 from polyfuse.schedule.gpu.elementwise import GPUElementwise, item_per_output
 from polyfuse.schedule.gpu.local_tiles import GPUStencil, GPUTranspose
 from polyfuse.schedule.gpu.matmul import GPUMatmul
@@ -110,6 +111,7 @@ def _serial_work(kernel: Kernel, nest: LoopNest) -> list[int]:
 
 
 _SPECIAL_RULES = (
+    GPUChainedProducts(),
     GPUSplitSum(),
     GPUTensorCores(),
     GPUMatmul(),

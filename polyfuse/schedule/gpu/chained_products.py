@@ -1,0 +1,172 @@
+"""A softmax between two matrix products, as in attention."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import ClassVar
+
+from polyfuse.analysis.accesses import Model
+from polyfuse.ir.dtypes import DType, is_half
+from polyfuse.ir.expressions import indices, name_of, operands
+from polyfuse.ir.kernel import Kernel
+from polyfuse.schedule.chains import ProductChain, find_product_chain
+from polyfuse.schedule.gpu.base import GPURule, power_of_two, total_trips
+from polyfuse.schedule.gpu.products import Tile
+from polyfuse.schedule.gpu.rows import row_arrays, with_assumed_bound
+from polyfuse.schedule.gpu.splitting import Part, Splitter
+from polyfuse.schedule.gpu.tensor_cores import (
+    MMA_ROWS,
+    VECTOR_BYTES,
+    WARPS,
+    column_parts,
+    depth_parts,
+    fill_tiles,
+    mma_for,
+    row_parts,
+)
+from polyfuse.schedule.nests import LoopNest
+from polyfuse.target import WARP, Target
+from polyfuse.transform import (
+    duplicate_inames,
+    fuse_reductions,
+    keep_in_registers,
+    privatize_temporaries_with_inames,
+    stage_operands,
+    use_instruction,
+)
+from polyfuse.transform.hardware.instructions import INSTRUCTIONS
+from polyfuse.transform.hardware.matching import exact_dtype, without_widening
+
+_ROWS = WARPS * MMA_ROWS
+_WIDEST = 128
+_HALF = 2
+_SCALAR_BYTES = 32
+"""For what the threads of a row share: its maximum, its sum and their factors."""
+_PADDING = VECTOR_BYTES // _HALF
+
+
+class GPUChainedProducts(GPURule):
+    """An online softmax between two products on tensor cores. A warp has 16 rows to itself.
+
+    So its scores and totals stay in registers, and a row's maximum takes two shuffles.
+    """
+
+    parameters: ClassVar = {"block": (32, 64)}
+
+    def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
+        if not INSTRUCTIONS[mma_for(_HALF)].is_on(target) or target.max_group_size < WARPS * WARP:
+            return "the target has no tensor cores that it can use"
+        chain = find_product_chain(kernel, nest)
+        if isinstance(chain, str):
+            return chain
+        longest = max(total_trips(nest, [iname]) for iname in (chain.depth, chain.column))
+        if longest > _WIDEST:
+            return f"its operands are not known to be at most {_WIDEST} wide"
+        if any(not nest.has_own_range(iname) for iname in chain.passes):
+            return "the range of its passes depends on the row"
+        width, block = max(power_of_two(int(longest)), 32), self.values["block"]
+        fixed = _ROWS * ((width + block + 2 * _PADDING) * _HALF + _SCALAR_BYTES)
+        buffers = (target.local_memory_bytes - fixed) // (2 * block * (width + _PADDING) * _HALF)
+        if block not in (32, 64) or buffers < 1:
+            return "its tiles don't fit in local memory"
+        kernel = reduce(with_assumed_bound, (chain.depth, chain.column), kernel)
+        chain = find_product_chain(kernel, nest := nest.found_in(kernel))
+        assert not isinstance(chain, str)
+        return _Scheduler(kernel, nest, chain, block, width).result(is_pipelined=buffers > 1)
+
+
+def _with_product_apart(kernel: Kernel, chain: ProductChain) -> tuple[Kernel, str]:
+    """What follows the first product in its pass gets a loop of its own, which is returned too."""
+    first = chain.passes[0]
+    statements = [s for s in kernel.nest.statements if first in s.loops]
+    product = [s for s in statements if chain.depth in s.loops][-1]
+    rest = " or ".join(f"id:{s.instruction}" for s in statements[statements.index(product) + 1 :])
+    if not indices(product.target):
+        kernel = privatize_temporaries_with_inames(kernel, first, product.writes)
+    name = kernel.entry.get_var_name_generator()(f"{first}_scores")
+    return duplicate_inames(kernel, first, rest, name), name
+
+
+class _Scheduler:
+    def __init__(
+        self, kernel: Kernel, nest: LoopNest, chain: ProductChain, block: int, width: int
+    ) -> None:
+        self._chain, self._block, self._width = chain, block, width
+        others = set(kernel.inames).difference(nest.inames)
+        self._blocks = kernel.entry.get_var_name_generator()("block")
+        kernel = fuse_reductions(kernel, ",".join(chain.passes), block, outer_iname=self._blocks)
+        known = {*others, *chain.batch, chain.row, *chain.passes, chain.depth, self._blocks}
+        self._columns = [iname for iname in kernel.inames if iname not in known]
+        """The second product's, and the copies of it that start, rescale and end its totals."""
+        kernel, self._scores = _with_product_apart(kernel, chain)
+        self._splitter = splitter = Splitter(kernel)
+        rows = splitter.split(chain.row, Part("tile"), Part("in", _ROWS))
+        self._groups = splitter.on_groups(nest, [*chain.batch, *rows["tile"]])
+        (self._row,) = rows["in"]
+        splitter.applied([*self._groups, self._blocks, self._row])
+        self._held = row_arrays(splitter.kernel, nest.found_in(splitter.kernel))
+
+    def result(self, *, is_pipelined: bool) -> Kernel | str:
+        chain, splitter, row = self._chain, self._splitter, self._row
+        first, last, inside = chain.passes[0], chain.passes[-1], [*self._groups, self._blocks]
+        dtypes = [self._factors(depth) for depth in (chain.depth, last)]
+        if None in dtypes:
+            return "its products are not of two float16 or two bfloat16"
+        queries = self._stage(row, chain.depth, _ROWS, self._width, self._groups, dtypes[0])
+        keys = self._stage(first, chain.depth, self._block, self._width, inside, dtypes[0])
+        values = self._stage(last, chain.column, self._block, self._width, inside, dtypes[1])
+        weights = self._stage_weights(last, [*inside, row], dtypes[1])
+        fill_tiles(splitter, [queries], _HALF, self._groups, None)
+        fill_tiles(splitter, [keys, values], _HALF, inside, self._blocks if is_pipelined else None)
+
+        sums = [splitter.split(depth, *depth_parts(_HALF)) for depth in (chain.depth, last)]
+        rows = splitter.split(row, Part("warp", WARPS, "l.2"), *row_parts(MMA_ROWS))
+        lengths = {first: self._block} | dict.fromkeys(self._columns, self._width)
+        columns = [splitter.split(iname, *column_parts(n)) for iname, n in lengths.items()]
+        order = [*inside, *rows["warp"], *rows["quad"]]
+        order += [i for each in columns for i in each["thread"]]
+        order += [i for each in (*sums, *columns) for i in each["step"]]
+        order += [*(each["mma"][0] for each in sums), *rows["half"]]
+        order += [each["pair"][0] for each in columns]
+        # The softmax takes a row at a time, so that its threads can combine their totals.
+        for iname in (self._scores, *chain.passes[1:-1], weights):
+            parts = splitter.split(iname, *column_parts(self._block))
+            order += [*parts["thread"], *parts["step"], *parts["pair"]]
+        kernel = reduce(keep_in_registers, self._held, splitter.applied(order))
+        for each in sums:
+            kernel = use_instruction(kernel, mma_for(_HALF), each["mma"][0])
+        return kernel
+
+    def _factors(self, depth: str) -> DType | None:
+        """The type of 16 bits that holds both factors of the sum along this loop."""
+        nest = self._splitter.kernel.nest
+        found = next(s.accumulation for s in nest.statements if s.accumulation and depth in s.loops)
+        types, factors = Model.of(nest).known_types, operands(found.contribution)
+        dtype, *others = {exact_dtype(without_widening(x, types), types) for x in factors} or [None]
+        return dtype if len(factors) == 2 and not others and dtype and is_half(dtype) else None
+
+    def _stage(
+        self,
+        side: str,
+        along: str,
+        height: int,
+        width: int,
+        around: Sequence[str],
+        dtype: DType | None,
+    ) -> Tile:
+        before, shape = self._splitter.kernel, (height, width + _PADDING)
+        kernel = stage_operands(before, [side, along], list(around), shape=shape, dtype=dtype)
+        self._splitter.kernel = kernel
+        (name,) = kernel.nest.temporaries.keys() - before.nest.temporaries.keys()
+        fill = kernel.nest.users[name][0]
+        down, across = map(name_of, indices(fill.target))
+        return Tile(name, fill.id, down, across, {down: height, across: width})
+
+    def _stage_weights(self, along: str, around: Sequence[str], dtype: DType | None) -> str:
+        """They become a left operand by way of local memory. Returns the loop that stores them."""
+        before, shape = self._splitter.kernel, [self._block + _PADDING]
+        kernel = stage_operands(before, along, list(around), shape=shape, dtype=dtype)
+        (name,) = kernel.nest.temporaries.keys() - before.nest.temporaries.keys()
+        self._splitter.kernel = privatize_temporaries_with_inames(kernel, self._row, name)
+        return kernel.nest.users[name][0].loops[-1]
