@@ -1,4 +1,4 @@
-# Each target does its own set-up: a virtual environment, and an OpenCL device if there is none.
+# Each target but bench-gpu does its own set-up: a virtual environment, and an OpenCL device.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
@@ -12,7 +12,7 @@ help:
 	@echo "make lint    run ruff and mypy"
 	@echo "make format  format the source"
 	@echo "make bench   install the peers, and run the benchmarks (ARGS=--help)"
-	@echo "make bench-gpu  run the GPU tests and benchmarks, on an NVIDIA GPU"
+	@echo "make bench-gpu  check and time kernels on an NVIDIA GPU (ARGS=--help)"
 	@echo "make docs    build the manual as HTML, in build/manual"
 	@echo "make clean   delete the virtual environment and build products"
 
@@ -45,16 +45,9 @@ $(VENV)/.peers: $(READY)
 bench: $(VENV)/.peers
 	$(BIN)/python -m benchmarks.run --output build/benchmarks $(ARGS)
 
-$(VENV)/.gpu: $(READY)
-	@nvidia-smi --list-gpus 2>/dev/null || \
-	    { echo "make bench-gpu needs an NVIDIA GPU, and nvidia-smi finds none." >&2; exit 1; }
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable '.[cuda]' torch
-	touch $@
-
-bench-gpu: $(VENV)/.gpu
-	@$(BIN)/python -m benchmarks.gpu
-	$(BIN)/pytest -n 2 tests/cuda tests/schedule/test_gpu_rules.py
-	$(BIN)/python -m benchmarks.run gpu --output build/gpu-benchmarks $(ARGS)
+# It installs nothing, as the machine may have no network.
+bench-gpu:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m benchmarks.gpu $(ARGS)
 
 docs: $(READY)
 	$(BIN)/sphinx-build --fail-on-warning --fresh-env --quiet doc build/manual

@@ -63,7 +63,9 @@ class Row:
     """The numbers behind it, for the JSON report and the plot."""
 
 
-def in_new_process(function: Callable[..., Any], *arguments: Any, **environment: str) -> Any:
+def in_new_process(
+    function: Callable[..., Any], *arguments: Any, timeout: Any = None, **environment: str
+) -> Any:
     """Call a top-level function. Its arguments and its result travel as JSON."""
     request = json.dumps([function.__module__, function.__name__, arguments])
     output = subprocess.run(
@@ -73,6 +75,7 @@ def in_new_process(function: Callable[..., Any], *arguments: Any, **environment:
         stdout=subprocess.PIPE,
         text=True,
         check=True,
+        timeout=timeout,
     ).stdout
     return json.loads(output.splitlines()[-1])
 
