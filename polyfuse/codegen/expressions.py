@@ -20,6 +20,7 @@ from polyfuse.codegen.module import Module, c_strides
 from polyfuse.codegen.printer import infix, prefix, word
 from polyfuse.codegen.scope import Scope
 from polyfuse.codegen.values import ANY_LONG, INT, LONG, NotVectorizable, Value, fits
+from polyfuse.codegen.vector.digits import with_digits_joined
 from polyfuse.codegen.vector.peeling import settled
 from polyfuse.errors import ArgumentError, KernelError
 from polyfuse.ir import functions, regions
@@ -360,6 +361,8 @@ class ExpressionWriter:
         if lanes is not None:
             index = tuple(settled(each, scope.everywhere, module.nest.integers) for each in index)
         flat = add(*map(multiply, index, strides)) if index else 0
+        if lanes and not module.helpers.on_cpu and lanes.step(flat) is None:
+            flat = with_digits_joined(flat)
         step = lanes.step(flat) if lanes else 0
         width = lanes.width if lanes and lanes.varies(index) else 1
 

@@ -26,7 +26,12 @@ from polyfuse.runtime.backend import Device
 from polyfuse.runtime.layouts import Placement
 from polyfuse.runtime.variants import Scheduler, Variants, remembered
 from polyfuse.schedule.cpu.contraction import DeepContraction, TiledContraction
-from polyfuse.schedule.cpu.contraction.fixed_sizes import Outline, outlines, sizes_to_fix
+from polyfuse.schedule.cpu.contraction.fixed_sizes import (
+    Outline,
+    has_packed_weights,
+    outlines,
+    sizes_to_fix,
+)
 from polyfuse.schedule.cpu.contraction.tile_shapes import few_rows_block
 from polyfuse.schedule.driver import DEFAULT_RULES, autoschedule
 from polyfuse.target import Target
@@ -92,12 +97,13 @@ class AutomaticVariants(Variants):
         placements: Mapping[str, Placement],
         device: Device,
     ) -> Signature:
-        if device.target.kind != "cpu":
-            return signature
         declared = {arg.name: declared_dtype(arg) for arg in self.kernel.entry.args}
         dtypes = {name: declared[name] or signature.dtypes.get(name) for name in placements}
         windows = [name for name, at in placements.items() if math.prod(at.shape) > at.span]
-        names = {name for x in self._outlines for name in sizes_to_fix(x, sizes, dtypes, windows)}
+        # Of these, a GPU's rules gain only from the sizes of packed weights.
+        is_cpu = device.target.kind == "cpu"
+        found = (x for x in self._outlines if is_cpu or has_packed_weights(x, dtypes))
+        names = {name for x in found for name in sizes_to_fix(x, sizes, dtypes, windows)}
         most = _MOST_SPECIALIZATIONS if names else _MOST_SHORT_VARIANTS
         if not (names := names or self._short_sizes(signature, sizes, placements, device)):
             return signature
@@ -124,7 +130,8 @@ class AutomaticVariants(Variants):
         placements: Mapping[str, Placement],
         device: Device,
     ) -> set[str]:
-        if self._schedule is not schedule_call or not short_sizes.is_large(placements):
+        is_for_cpu = self._schedule is schedule_call and device.target.kind == "cpu"
+        if not is_for_cpu or not short_sizes.is_large(placements):
             return set()
         names = short_sizes.short_axes(self.kernel, sizes)
         if self._outlines:
@@ -136,10 +143,10 @@ class AutomaticVariants(Variants):
         return names.union(*(short_sizes.too_few_groups(x, sizes, device.target) for x in launches))
 
     def for_call(self, signature: Signature, sizes: Mapping[str, int], device: Device) -> Variants:
-        if device.target.kind != "cpu":
-            return self._for_class(signature, sizes, device)
         if signature.sizes:
             return self
+        if device.target.kind != "cpu":
+            return self._for_class(signature, sizes, device)
         entry = self._entry(signature, device)
         launches = [item for item in entry.generated.schedule if isinstance(item, Launch)]
         is_idle = any(_leaves_cores_idle(launch, sizes, device.target) for launch in launches)

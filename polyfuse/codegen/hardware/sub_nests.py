@@ -43,7 +43,9 @@ def instruction_code(
             return WarpProduct(module, statement, found, around, scope).code()
         return _by_addresses(module, statement, found, scope, as_loops)
     except Mismatch as reason:
-        module.notes[f"Loop {loops[-1]!r} does not use {instruction.name}: {reason}."] = None
+        # Whether rows are aligned is up to the call, and a plain copy serves nearly as well.
+        if not instruction.is_asynchronous:
+            module.notes[f"Loop {loops[-1]!r} does not use {instruction.name}: {reason}."] = None
         return None
 
 

@@ -115,6 +115,10 @@ def _of_function(jitted: TracedFunction) -> Account:
         if latest.varies:
             account.remarks.insert(0, f"Such a call is traced again each time: {latest.varies}.")
         return account
+    if isinstance(latest, CompiledKernel) and latest.latest_plan:
+        code, (step,) = function.__code__, calls_in(latest.latest_plan)
+        launch = Launch([Line(code.co_filename, code.co_firstlineno)], "", latest.kernel, step)
+        return made("The latest call ran as 1 kernel, with all its loops.", [launch])
     if isinstance(latest, Drivers):
         notes = sorted(latest.notes, key=lambda note: note.first)
         segments = [x.outcome for x in notes if isinstance(x.outcome, Segment)]

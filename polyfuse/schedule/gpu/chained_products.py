@@ -22,12 +22,14 @@ from polyfuse.schedule.gpu.tensor_cores import (
     column_parts,
     depth_parts,
     fill_tiles,
+    has_tensor_cores,
     mma_for,
     row_parts,
 )
 from polyfuse.schedule.nests import LoopNest
-from polyfuse.target import WARP, Target
+from polyfuse.target import Target
 from polyfuse.transform import (
+    assignment_to_subst,
     duplicate_inames,
     fuse_reductions,
     keep_in_registers,
@@ -35,11 +37,10 @@ from polyfuse.transform import (
     stage_operands,
     use_instruction,
 )
-from polyfuse.transform.hardware.instructions import INSTRUCTIONS
 from polyfuse.transform.hardware.matching import exact_dtype, without_widening
 
 _ROWS = WARPS * MMA_ROWS
-_WIDEST = 128
+WIDEST_HEAD = 128
 _HALF = 2
 _SCALAR_BYTES = 32
 """For what the threads of a row share: its maximum, its sum and their factors."""
@@ -55,14 +56,14 @@ class GPUChainedProducts(GPURule):
     parameters: ClassVar = {"block": (32, 64)}
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        if not INSTRUCTIONS[mma_for(_HALF)].is_on(target) or target.max_group_size < WARPS * WARP:
+        if not has_tensor_cores(target):
             return "the target has no tensor cores that it can use"
         chain = find_product_chain(kernel, nest)
         if isinstance(chain, str):
             return chain
         longest = max(total_trips(nest, [iname]) for iname in (chain.depth, chain.column))
-        if longest > _WIDEST:
-            return f"its operands are not known to be at most {_WIDEST} wide"
+        if longest > WIDEST_HEAD:
+            return f"its operands are not known to be at most {WIDEST_HEAD} wide"
         if any(not nest.has_own_range(iname) for iname in chain.passes):
             return "the range of its passes depends on the row"
         width, block = max(power_of_two(int(longest)), 32), self.values["block"]
@@ -70,6 +71,10 @@ class GPUChainedProducts(GPURule):
         buffers = (target.local_memory_bytes - fixed) // (2 * block * (width + _PADDING) * _HALF)
         if block not in (32, 64) or buffers < 1:
             return "its tiles don't fit in local memory"
+        # A tile can hold a factor only if that is one expression.
+        sums = (s for s in nest.statements if s.loops[-1] in (chain.depth, chain.passes[-1]))
+        for statement in [s for s in sums if not s.accumulation]:
+            kernel = assignment_to_subst(kernel, name_of(statement.target))
         kernel = reduce(with_assumed_bound, (chain.depth, chain.column), kernel)
         chain = find_product_chain(kernel, nest := nest.found_in(kernel))
         assert not isinstance(chain, str)

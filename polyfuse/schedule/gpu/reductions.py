@@ -7,12 +7,10 @@ from contextlib import suppress
 from functools import reduce
 from typing import ClassVar
 
-import pymbolic.primitives as p
-
 from polyfuse.analysis.contractions import find_contractions
 from polyfuse.errors import LimitError, TransformError
 from polyfuse.ir import regions
-from polyfuse.ir.expressions import free_names, is_integer, walk
+from polyfuse.ir.expressions import free_names
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.parallel.hardware import GROUP_AXES
 from polyfuse.schedule import moves
@@ -26,12 +24,18 @@ from polyfuse.schedule.gpu.base import (
 )
 from polyfuse.schedule.gpu.elementwise import flattened, item_per_output
 from polyfuse.schedule.gpu.inlining import inlined
+from polyfuse.schedule.gpu.packed_weights import (
+    PACKED_LANES,
+    has_fields,
+    share_fields,
+    unpack,
+    values_per_word,
+)
 from polyfuse.schedule.gpu.products import with_depths_joined
 from polyfuse.schedule.gpu.rows import MOST_HELD, row_arrays, with_assumed_bound, with_rows_copied
 from polyfuse.schedule.gpu.splitting import Part, Splitter
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.target import WARP, Target
-from polyfuse.transform import add_prefetch
 from polyfuse.transform.memory.tiles import keep_in_registers
 
 _SHORT = 7
@@ -42,8 +46,6 @@ _ROW_ITEMS = 2 * WARP
 _LONG_ROW = 1 << 16
 _MOST_UNROLLED_SWEEPS = 4
 _WIDEST_ROW_GROUP = 512
-_MOST_PACKED = 8
-_PACKED_LANES = 4
 
 
 class GPURowReduction(GPURule):
@@ -92,11 +94,17 @@ class GPUGemv(GPURule):
         found = find_contractions(kernel.nest, nest.statements, nest.enclosing)
         if not found or any(contraction.columns for contraction in found):
             return "it is not a matrix-vector product"
+        size, per_item = self.group_size(target), self.values["per_item"]
+        if len(found) == 1 and has_fields(kernel, nest, found[0].depth):
+            with suppress(TransformError, LimitError):
+                splitter, width = Splitter(kernel), min(self.values["row_items"], size)
+                _rows_on_groups(splitter, nest, size // width, GROUP_AXES)
+                share_fields(splitter, nest, found[0].depth, width)
+                return moves.runnable(splitter.applied(), target)
         kernel = with_depths_joined(kernel, found)
         nest = nest.found_in(kernel)
         if reason := _has_no_rows(nest):
             return reason
-        size, per_item = self.group_size(target), self.values["per_item"]
         if _runs_across_rows(nest):
             return _by_columns(kernel, target, nest, size, per_item)
         return _by_rows(kernel, target, nest, size, min(self.values["row_items"], size), per_item)
@@ -190,8 +198,8 @@ def _share(
     is_short = span is not None and len(span) <= _MOST_UNROLLED_SWEEPS * per_item * items.length
     sweeps = [Part("sweep", 0, "unr" if is_short and per_item > 1 else None)]
     is_along = per_item > 1 and items.tag == "l.0" and nest.can_vectorize
-    packed = _values_per_word(splitter.kernel, nest, iname) if is_along else 1
-    lanes = _PACKED_LANES if packed > 1 else lanes
+    packed = values_per_word(splitter.kernel, nest, iname) if is_along else 1
+    lanes = PACKED_LANES if packed > 1 else lanes
     parts = splitter.split(
         iname,
         *([Part("slice", 0, axis), Part("sweep", _SWEEPS_PER_SLICE)] if axis else sweeps),
@@ -200,32 +208,7 @@ def _share(
         Part("lane", lanes * packed, "vec" if packed == 1 else None),
     )
     if packed > 1:
-        _unpack(splitter, nest, parts["lane"][0], packed)
-
-
-def _unpack(splitter: Splitter, nest: LoopNest, run: str, packed: int) -> None:
-    """A work-item loads a vector of packed words, and vectors of what their values meet."""
-    users = [s for s in splitter.kernel.nest.statements if run in s.loops]
-    outer, written = users[0].loops[: users[0].loops.index(run)], splitter.kernel.nest.written
-    uses = (use for use in elements(splitter.kernel, users) if nest.runs_along(use.node, run))
-    for name in dict.fromkeys(use.array for use in uses if use.array not in written):
-        before = splitter.kernel
-        splitter.kernel = add_prefetch(before, name, run, fetch_outer_inames=",".join(outer))
-        splitter.tags |= dict.fromkeys(set(splitter.kernel.inames).difference(before.inames), "vec")
-    parts = splitter.split(run, Part("word", _PACKED_LANES, "vec"), Part("value", packed, "unr"))
-    splitter.kernel = moves.nested(splitter.kernel, [*parts["value"], *parts["word"]])
-
-
-def _values_per_word(kernel: Kernel, nest: LoopNest, iname: str) -> int:
-    """How many neighbouring iterations decode one element, as with `w[k//2]`."""
-    divisors = [
-        node.denominator
-        for use in elements(kernel, nest.statements)
-        if (axis := nest.unit_axis(use.array)) is not None and axis < len(use.index)
-        for node in walk(use.index[axis])
-        if isinstance(node, p.FloorDiv) and node.numerator == p.Variable(iname)
-    ]
-    return min((n for n in divisors if is_integer(n) and n <= _MOST_PACKED), default=1)
+        unpack(splitter, nest, parts["lane"][0], packed)
 
 
 def _in_registers(

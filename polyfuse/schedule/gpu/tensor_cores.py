@@ -48,6 +48,10 @@ class _Shape(NamedTuple):
         return down, WARPS // down
 
 
+def has_tensor_cores(target: Target) -> bool:
+    return INSTRUCTIONS[mma_for(2)].is_on(target) and target.max_group_size >= WARPS * WARP
+
+
 class GPUTensorCores(GPURule):
     """A sum of products whose factors are float16, bfloat16 or bytes, perhaps once decoded."""
 
@@ -58,7 +62,7 @@ class GPUTensorCores(GPURule):
     }
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        if not INSTRUCTIONS["mma.m16n8k16"].is_on(target) or target.max_group_size < WARPS * WARP:
+        if not has_tensor_cores(target):
             return "the target has no tensor cores that it can use"
         for name, value in self.values.items():
             if value & (value - 1) or value < (64 if name == "depth_bytes" else 32):

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
+from polyfuse.runtime.symbols import has_symbols
 from polyfuse.tracing.fusion.narrow_loops import narrow_loops, small_matrices
 from polyfuse.tracing.fusion.nests import Access, Band, Loop, Nest, Op
 from polyfuse.tracing.operations import COSTLY
 
 _COST_OF_KEEPING = 8
+_SHORT_ROW = 1 << 14
 """A value that takes this many cheap operations is kept in a row, and not computed again."""
 
 
@@ -38,6 +41,7 @@ class Blocks:
     def __init__(self, nest: Nest, *, for_cpu: bool) -> None:
         self._accesses = [op.detail for op in nest.ops if op.kind in ("load", "store")]
         reductions = [op for op in nest.ops if op.kind == "reduce"]
+        self._for_cpu = for_cpu
         self.passes, self.band = nest.passes, nest.band
         self._whole = nest.passes.row if nest.passes and nest.band != Band() else None
         """A loop that bounds others, and so can't be joined."""
@@ -73,6 +77,12 @@ class Blocks:
             # The widths of attention's heads belong to the model, and not to the call.
             depths = (op.loops[0] for op in reductions if op not in nest.passes.reductions)
             self.narrow = frozenset([nest.passes.column, *depths])
+
+    def sums_in_blocks(self, op: Op) -> bool:
+        """On a GPU, each work-item has few terms of a short row, and so a small error anyway."""
+        length = math.prod(loop.extent for loop in self.bodies[op].loops)
+        is_short = op.around and not has_symbols(length) and length <= _SHORT_ROW
+        return op.detail.in_blocks and (self._for_cpu or not is_short)
 
     def _give_a_loop(self, nest: Nest) -> None:
         """One element then takes the same kernel as many."""

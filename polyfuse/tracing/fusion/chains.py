@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from polyfuse.ir.dtypes import is_half
+from polyfuse.schedule.gpu.chained_products import WIDEST_HEAD
 from polyfuse.tracing.fusion.nests import Chain, Loop, Nest, Op, Passes
 from polyfuse.tracing.graph import Node, Users
 
@@ -73,14 +75,14 @@ def prune(nest: Nest) -> None:
     nest.ops = [op for op in nest.ops if op in needed]
 
 
-def link_passes(nest: Nest) -> bool:
+def link_passes(nest: Nest, *, on_tensor_cores: bool) -> bool:
     """Let the later passes read rows, where they would compute the first product again.
 
-    Returns whether the nest is one that `fuse_reductions` and the register tiles can take.
+    Returns whether the nest is one that `fuse_reductions` and the rules for its tiles can take.
     """
     loops = _loops_of(nest.ops)
     passes = _find_passes(nest, loops)
-    if passes is None:
+    if passes is None or (on_tensor_cores and not _suits_tensor_cores(nest, passes)):
         return False
     meanings = _meanings(nest.ops, loops, passes)
     scores = {op for op in nest.ops if op.kind == "reduce" and op not in passes.reductions}
@@ -97,9 +99,25 @@ def link_passes(nest: Nest) -> bool:
     nest.loops = [x for x in nest.loops if x not in (passes.row, passes.column)]
     nest.loops += [passes.row, passes.column]
     nest.passes = passes
-    terms = _Terms(passes.reductions[0], derived, loops)
+    terms = _Terms(passes.reductions[0], derived, loops, on_tensor_cores)
     is_one_product = sum(op.kind == "reduce" for op in nest.ops) == len(passes.reductions) + 1
     return is_one_product and all(terms.has_weight(x.operands[0]) for x in passes.reductions[1:])
+
+
+def _suits_tensor_cores(nest: Nest, passes: Passes) -> bool:
+    """Whether both products are of 16-bit floats, and their operands are narrow."""
+    first = [op for op in nest.ops if op.kind == "reduce" and op not in passes.reductions]
+    for product in (*first, passes.reductions[-1]):
+        term = product.operands[0]
+        dtypes = {(x.operands[0] if _is_cast(x) else x).dtype for x in term.operands}
+        is_pair = term.kind == "apply" and term.detail == "multiply" and len(dtypes) == 1
+        if not (is_pair and is_half(*dtypes) and term.dtype == np.float32):
+            return False
+    return all(x.extent <= WIDEST_HEAD for x in (passes.column, *(op.loops[0] for op in first)))
+
+
+def _is_cast(op: Op) -> bool:
+    return op.kind == "apply" and op.detail == "cast"
 
 
 def _loops_of(ops: Sequence[Op]) -> dict[Op, frozenset[Loop]]:
@@ -159,13 +177,20 @@ def _meanings(
 class _Terms:
     """The terms of the sums must be `exp(score - top)` times factors that hold no score."""
 
-    def __init__(self, top: Op, derived: set[Op], loops: Mapping[Op, frozenset[Loop]]) -> None:
+    def __init__(
+        self, top: Op, derived: set[Op], loops: Mapping[Op, frozenset[Loop]], may_round: bool
+    ) -> None:
+        """With `may_round`, a cast of the weights to 16 bits may come before their division."""
+        self._may_round = may_round
         self._top, self._derived, self._loops = top, derived, loops
 
     def has_weight(self, op: Op) -> bool:
         if op.kind == "row":
             return self.has_weight(op.detail)
-        if op.kind != "apply" or op.dtype not in (np.float32, np.float64):
+        is_wide = op.dtype in (np.float32, np.float64)
+        if op.kind != "apply" or not (
+            is_wide or (self._may_round and _is_cast(op) and is_half(op.dtype))
+        ):
             return False
         if op.detail == "exp":
             return self._is_shifted_score(op.operands[0])

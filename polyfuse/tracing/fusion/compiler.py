@@ -66,8 +66,8 @@ class Compiler:
 
     def launches(self, recording: Recording, target: Target) -> list[Launch]:
         graph, outputs = recording.trace.graph, list(recording.outputs)
-        chained, skips = target.kind == "cpu", self.skips_hidden_scores
-        nests = partition(graph, outputs, recording.stores, chained=chained, skips=skips)
+        skips = self.skips_hidden_scores
+        nests = partition(graph, outputs, recording.stores, target=target, skips=skips)
         names, widths = recording.names, dict[Outline, list[Any]]()
         launches = [
             self._given(nest.call) if nest.call else self._launch(nest, names, target, widths)

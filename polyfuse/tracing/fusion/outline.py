@@ -152,7 +152,7 @@ class Outliner:
         elif kind in ("load", "store"):
             detail = self._element(detail)
         elif kind == "reduce":
-            detail = (detail.operation, detail.in_blocks, self._body(blocks.bodies[op]))
+            detail = (detail.operation, blocks.sums_in_blocks(op), self._body(blocks.bodies[op]))
         elif kind == "constant":
             detail = self._constant(np.frombuffer(detail.bits, op.dtype)[0], detail.is_size)
         elif kind == "scalar":

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
+from polyfuse.schedule.gpu.tensor_cores import has_tensor_cores
+from polyfuse.target import Target
 from polyfuse.tracing.fusion.bands import narrow_to_band
 from polyfuse.tracing.fusion.chains import find_chains, link_passes
 from polyfuse.tracing.fusion.joins import in_cells
@@ -16,19 +18,20 @@ from polyfuse.tracing.views import View
 
 
 def partition(
-    graph: Graph, buffers: Sequence[Node], stores: Sequence[Store], *, chained: bool, skips: bool
+    graph: Graph, buffers: Sequence[Node], stores: Sequence[Store], *, target: Target, skips: bool
 ) -> list[Nest]:
     """The nests, in order, that fill `buffers` and make `stores`, which may write arguments.
 
-    With `chained`, attention is one nest. With `skips` too, that leaves out what a mask hides,
-    after a check that this is exact.
+    Attention is one nest on a CPU, and where tensor cores can take it. With `skips`, a CPU's nest
+    leaves out what a mask hides, after a check that this is exact.
     """
     users = users_of([*buffers, *graph.updates, *graph.calls, *(store.value for store in stores)])
-    chains = find_chains(users) if chained else {}
+    is_cpu = target.kind == "cpu"
+    chains = find_chains(users) if is_cpu or has_tensor_cores(target) else {}
     results = {s.value: s for s in stores if s.buffer in buffers and s.value.shape == s.view.shape}
     shared: list[Node] = []
     while True:
-        partitioner = _Partitioner(graph, shared, results, chains, skips)
+        partitioner = _Partitioner(graph, shared, results, chains, skips and is_cpu, is_cpu)
         partitioner.run(buffers, stores)
         nests, stored = partitioner.nests, partitioner.stored
         more = repeated_products(nests, stored, users) or worth_storing(nests, stored, results)
@@ -71,9 +74,10 @@ class _Partitioner:
         results: Mapping[Node, Store],
         chains: dict[Node, Chain],
         skips: bool,
+        is_cpu: bool,
     ) -> None:
         """`shared` are values to store, as several nests would compute them."""
-        self._graph, self._chains, self._skips = graph, chains, skips
+        self._graph, self._chains, self._skips, self._is_cpu = graph, chains, skips, is_cpu
         self._checks: dict[Nest, Node] = {}
         self.stored: dict[Node, Node] = {}
         self._early = {results[node].buffer: [results[node]] for node in shared if node in results}
@@ -135,7 +139,7 @@ class _Partitioner:
                 continue
             if nest.chain is None:
                 return nest
-            if link_passes(nest):
+            if link_passes(nest, on_tensor_cores=not self._is_cpu):
                 if self._skips and (is_exact := narrow_to_band(self._graph, nest)):
                     self._checks[nest] = check(self._graph, is_exact)
                 return nest

@@ -108,6 +108,11 @@ def sizes_to_fix(
     return set()
 
 
+def has_packed_weights(outline: Outline, dtypes: Mapping[str, Any]) -> bool:
+    pairs = zip(outline.sides, outline.sides[::-1])
+    return any(side.has_groups and _is_quantised(side, other, dtypes) for side, other in pairs)
+
+
 def _is_quantised(side: Side, other: Side, dtypes: Mapping[str, Any]) -> bool:
     own, others = (np.dtype(dtypes.get(each.array or "")) for each in (side, other))
     if side.has_groups:
