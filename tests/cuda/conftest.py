@@ -39,5 +39,10 @@ def cupy(request, monkeypatch):
 
 
 @pytest.fixture
+def ampere_too(machine):
+    machine.architectures.insert(0, "sm_80")
+
+
+@pytest.fixture
 def torch(cupy):
     return pytest.importorskip("torch")

@@ -16,7 +16,6 @@ import numpy as np
 
 from tests.cuda import host_build, nvrtc
 
-ARCHITECTURES = ("sm_80", "sm_90")
 _JUNK, _GUARD = 0xA5, 256
 
 
@@ -27,6 +26,8 @@ class CudaError(RuntimeError):
 class Machine:
     def __init__(self):
         self.gpus, self.gpu, self.free_bytes = 2, 0, 1 << 30
+        self.architectures = ["sm_90"]
+        """Those for which NVRTC must accept each source."""
         self.pending = {}
         """The work that waits in each stream."""
         self.copies, self.launches, self.builds = [], [], []
@@ -95,7 +96,7 @@ def elements(pointer, shape, dtype, strides=None):
     """A NumPy array at an address."""
     interface = {"shape": tuple(shape), "typestr": np.dtype(dtype).str, "strides": strides}
     interface |= {"version": 3, "data": (pointer or _GUARD, False)}
-    return np.asarray(SimpleNamespace(__array_interface__=interface))
+    return np.asarray(SimpleNamespace(__array_interface__=interface)).view(dtype)
 
 
 def _nvrtc(machine):
@@ -113,7 +114,9 @@ def _nvrtc(machine):
         def compileProgram(self, program, options):
             assert options == ("--gpu-architecture=sm_90",)
             try:
-                reports = [nvrtc.compile_for(each, program.source) for each in ARCHITECTURES]
+                reports = [
+                    nvrtc.compile_for(each, program.source) for each in machine.architectures
+                ]
             except nvrtc.CompileError as error:
                 program.log = str(error)
                 raise

@@ -13,7 +13,9 @@ from tests.schedule.gpu_kernels import KERNELS, scheduled
 
 
 @pytest.mark.parametrize("name", KERNELS)
-def test_it_compiles_and_gives_the_right_numbers(cupy, name):
+def test_it_compiles_and_gives_the_right_numbers(request, cupy, name):
+    if "machine" in request.fixturenames:
+        request.getfixturevalue("ampere_too")
     KERNELS[name].check(pf.compile(scheduled(name))(**KERNELS[name].inputs()))
 
 
@@ -25,6 +27,7 @@ def test_the_matmul_stays_in_registers_and_moves_whole_vectors(architecture, wid
     source = generate(scheduled("matmul"), signature, NAMED_TARGETS["cuda"]).source
     ptx, log = nvrtc.compile_for(architecture, source)
     assert set(nvrtc.stack_bytes(log).values()) == {(0, 0, 0)}
+    assert wide_indices or int(re.search(r"Used (\d+) registers", log)[1]) <= 128
     wide = set(re.findall(r"\b((?:ld|st)\.\S+)\.v4\.", ptx))
     assert wide >= {"ld.global.nc", "ld.shared", "st.global"}
 
