@@ -41,7 +41,7 @@ from polyfuse.transform.reductions.ownership import partition_scatter
 from polyfuse.transform.reductions.partial_accumulators import partial_totals
 from polyfuse.transform.reductions.register_tiles import tile_contraction
 from polyfuse.transform.reductions.scans import privatize_scan, realize_scan
-from polyfuse.transform.reductions.scatter import privatize_scatter
+from polyfuse.transform.reductions.scatter import atomic_scatter, privatize_scatter
 from polyfuse.transform.reductions.splitting import (
     realize_reduction,
     split_reduction_inward,
@@ -58,6 +58,7 @@ __all__ = [
     "add_prefetch",
     "assignment_to_subst",
     "assume",
+    "atomic_scatter",
     "buffer_array",
     "buffer_rows",
     "checked",

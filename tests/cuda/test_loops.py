@@ -60,6 +60,23 @@ def test_a_sparse_product_gives_each_row_a_warp(cupy):
         product(*map(cupy.asarray, arrays))
 
 
+def test_a_histogram_is_shared_out_with_atomics(cupy):
+    @pf.jit
+    def count(bins, weights, totals):
+        for i in range(len(bins)):
+            totals[bins[i]] += weights[i]
+
+    bins, weights, totals = (
+        RNG.integers(9, size=700),
+        RNG.normal(size=700),
+        cupy.asarray(np.ones(9)),
+    )
+    count(cupy.asarray(bins), cupy.asarray(weights), totals)
+    assert_allclose(totals.get(), 1 + np.bincount(bins, weights))
+    assert "GPUScatter(group_size=256) applied" in "".join(count.variants[0].kernel.notes)
+    assert "atomicAdd" in count.variants[0].source
+
+
 def test_loops_over_arrays_that_overlap_see_their_own_stores(machine):
     @pf.jit(device="cuda")
     def add(y, x):

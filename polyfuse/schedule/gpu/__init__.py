@@ -11,6 +11,7 @@ from polyfuse.schedule.gpu.reductions import (
     GPUGemv,
     GPURowReduction,
 )
+from polyfuse.schedule.gpu.scatter import GPUScatter
 from polyfuse.schedule.gpu.split_sums import GPUSplitSum
 from polyfuse.schedule.gpu.tensor_cores import GPUTensorCores
 
@@ -25,6 +26,7 @@ __all__ = [
     "GPUMatmul",
     "GPUParts",
     "GPURowReduction",
+    "GPUScatter",
     "GPUSplitSum",
     "GPUStencil",
     "GPUTensorCores",

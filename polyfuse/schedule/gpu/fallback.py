@@ -22,6 +22,7 @@ from polyfuse.schedule.gpu.reductions import (
     GPUGemv,
     GPURowReduction,
 )
+from polyfuse.schedule.gpu.scatter import GPUScatter
 from polyfuse.schedule.gpu.split_sums import GPUSplitSum
 from polyfuse.schedule.gpu.tensor_cores import GPUTensorCores
 from polyfuse.schedule.nests import LoopNest
@@ -123,5 +124,6 @@ _SPECIAL_RULES = (
     GPUGemv(),
     GPURowReduction(),
     GPUColumnReduction(),
+    GPUScatter(),
 )
 RULES = (*_SPECIAL_RULES, GPUFallback())

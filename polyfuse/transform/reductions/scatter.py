@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pymbolic.primitives as p
 
+from polyfuse.adapter import AtomicUpdate
 from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.types.assumptions import assume_any_order
 from polyfuse.errors import TransformError
@@ -37,16 +38,38 @@ def privatize_scatter(kernel: Kernel, iname: str) -> Kernel:
         for h_copy in range(2):
             h[h_fold] = h[h_fold] + h_copies[h_copy, h_fold]
     """
+    kernel, names = _with_scatters_realized(kernel, iname)
+    for name in names:
+        kernel = _with_copies(kernel, sequential_loop(kernel.nest, iname), name)
+    return kernel
+
+
+def _with_scatters_realized(kernel: Kernel, iname: str) -> tuple[Kernel, list[str]]:
     loop = sequential_loop(kernel.nest, one_iname(kernel, iname))
     if not (names := scattered_arrays(kernel.nest, loop)):
         raise TransformError(
             f"Loop {iname} has no array that it only accumulates into at indices from data, as "
             "`h[ix[i]] += w[i]` does."
         )
-    kernel = realized(kernel, {s.instruction for s in loop.statements if s.writes in names})
+    return realized(kernel, {s.instruction for s in loop.statements if s.writes in names}), names
+
+
+@transform
+def atomic_scatter(kernel: Kernel, iname: str) -> Kernel:
+    """Make a loop's updates at indices from data atomic, so that its iterations can run at once.
+
+    Unlike with `privatize_scatter`, the order of a sum's terms then differs from run to run.
+    """
+    kernel, names = _with_scatters_realized(kernel, iname)
+    loop, draft = sequential_loop(kernel.nest, iname), Draft(kernel)
     for name in names:
-        kernel = _with_copies(kernel, sequential_loop(kernel.nest, iname), name)
-    return kernel
+        assume_any_order(kernel.nest, name)
+    updates = {s.id: (AtomicUpdate(s.writes),) for s in loop.statements if s.writes in names}
+    draft.items = [
+        Item(x.insn.copy(atomicity=updates[x.id]), x.regions) if x.id in updates else x
+        for x in draft.items
+    ]
+    return draft.build()
 
 
 def scattered_arrays(nest: Nest, loop: Loop) -> list[str]:
