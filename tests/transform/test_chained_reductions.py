@@ -51,6 +51,10 @@ CHAINS = {
         "j,k",
         [TOP, "<> safe = top if top > -inf else 0", "y[i] = sum(k, exp(x[i,k] - safe))"],
     ),
+    "a clamped maximum": (
+        "j,k",
+        [TOP, "<> safe = max(top, -1e30)", "y[i] = sum(k, exp(x[i,k] - safe))"],
+    ),
     "a scaled norm": (
         "j,k",
         ["<> top = max(j, abs(x[i,j]))", "y[i] = top*sqrt(sum(k, (x[i,k]/top)**2))"],

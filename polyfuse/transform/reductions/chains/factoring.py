@@ -235,8 +235,9 @@ class Factoring:
                     raise TransformError("The terms depend on more than one maximum.")
                 self._leader = law, update
                 assume(name_of(update.target), FLOATING)
-                # The last factor keeps the NaN of a row whose maximum is where `law` is undefined.
-                last = law.function(law.shift(update.target), top)
+                # Where the shift is not the maximum, the sum is zero. This factor is then that of
+                # every term: zero, or NaN. That of the shift might overflow.
+                last = law.function(update.target, top)
                 return law.function(value, self._shift), {_DEGREE: 1, last: 1}
         return None
 

@@ -63,7 +63,7 @@ def fuse_reductions(
         for k in range(4):
             total_sum = total_sum + exp(x[4*j_block + k] - shift)
     top = top_max
-    total_sum = total_sum*exp((0 if top_max <= -inf else top_max) - top)
+    total_sum = total_sum*exp(top_max - top)
     total = total_sum
     """
     named, block = inames_of(kernel, inames), positive("The block", block)
