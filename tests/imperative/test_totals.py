@@ -61,6 +61,16 @@ def test_scans(function):
     assert ("starts_" in source_of(jitted)) == (is_scan and host_target().cores > 1)
 
 
+def test_a_running_total_may_pick_a_view():
+    def function(x, table, y):
+        total = x[0]
+        for i in range(len(x)):
+            y[i] = table[total & 1].reshape(-1)[3]
+            total += x[i]
+
+    check(function, (np.arange(LONG), np.arange(16.0).reshape(2, 4, 2), np.zeros(LONG)))
+
+
 def largest_change(x):
     error = 0.0
     for i in range(len(x)):

@@ -107,6 +107,9 @@ def _scan_of(loop: For) -> _Scan | None:
     if not isinstance(last, Move) or len(last.values) != 1 or last.pointers:
         return None
     ((total, value),) = last.values.items()
+    # A block's own total takes its place in expressions, but not in the address of a view.
+    if any(total in buffer.variables for each in loop.body for buffer in each.buffers):
+        return None
     lets = {each.variable: each for each in steps if isinstance(each, Let)}
     update = lets.get(value, last) if isinstance(value, Var) else last
     name, term = as_update(update.expressions[0], total) or ("", 0)
