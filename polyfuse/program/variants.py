@@ -77,8 +77,12 @@ class AutomaticVariants(Variants):
     GPU, kernels with reductions have one for each class of sizes.
     """
 
-    def __init__(self, kernel: Kernel, schedule: Scheduler = schedule_call) -> None:
+    def __init__(
+        self, kernel: Kernel, schedule: Scheduler = schedule_call, *, is_traced: bool = False
+    ) -> None:
+        """The tracer has already compiled in the short axes that it takes to stay the same."""
         super().__init__(kernel, schedule)
+        self._is_traced = is_traced
         self._deep = Variants(kernel, _schedule_deep_call)
         self._few_rows = Variants(kernel, _schedule_few_rows)
         self._specializations: set[str] = set()
@@ -133,7 +137,7 @@ class AutomaticVariants(Variants):
         is_for_cpu = self._schedule is schedule_call and device.target.kind == "cpu"
         if not is_for_cpu or not short_sizes.is_large(placements):
             return set()
-        names = short_sizes.short_axes(self.kernel, sizes)
+        names = set() if self._is_traced else short_sizes.short_axes(self.kernel, sizes)
         if self._outlines:
             # The rules for products have their own ways with one short side.
             return names if len(names) > 1 or len(sizes) == 2 else set()

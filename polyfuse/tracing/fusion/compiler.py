@@ -83,7 +83,7 @@ class Compiler:
         if kernel.name != _NAME_IN_CODE:
             unit = library.rename_callable(kernel.unit, kernel.name, _NAME_IN_CODE)
             kernel = replace(kernel, unit=unit)
-        return AutomaticVariants(kernel, schedule)
+        return AutomaticVariants(kernel, schedule, is_traced=True)
 
     def avoid_narrow_kernels(self) -> bool:
         """Take every size as an argument from now on. Return whether that is a change."""
