@@ -109,3 +109,13 @@ def test_a_captured_constant_is_not_traced_again_until_it_is_replaced(packed, mo
     assert len(traces) == len(packed) == 1
     weights = pf.constant(-W)
     assert_same(jitted(X), X @ -W[:, 2:])
+
+
+def test_a_short_batch_inside_the_rows_does_not_get_the_tiles():
+    jitted, rng = pf.jit(lambda x, w: x.transpose(1, 0, 2) @ w), np.random.default_rng(0)
+    x, w = rng.random((2, 300, 256), np.float32), rng.random((256, 256), np.float32)
+    np.testing.assert_allclose(jitted(x, w), x.transpose(1, 0, 2) @ w, rtol=1e-5)
+    (kernel,), (variant,) = jitted.kernels, jitted.variants
+    tiling = next(step for step in variant.kernel.steps if step.transform == "tile_contraction")
+    rows = tiling.args[0].split(",")[0]
+    assert kernel.nest.bound(rows, upper=True) != 1 and rows == kernel.inames[0]

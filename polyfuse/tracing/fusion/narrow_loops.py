@@ -14,6 +14,7 @@ from polyfuse.runtime.symbols import has_symbols, traced_value
 from polyfuse.tracing.fusion.nests import Access, Loop
 
 _FEWEST_ROWS = 1 << 15
+_LARGE_PRODUCT = 1 << 25
 _LONGEST_ROW = 15
 _MOST_COLUMNS = 63
 """Where rows are added together, this many totals can stay in registers."""
@@ -39,6 +40,12 @@ def small_matrices(paths: Iterable[Sequence[Loop]]) -> Iterator[Loop]:
         short = list(takewhile(_is_short, reversed(path)))
         if len(short) > 1 and _trips(path[:-2]) >= _FEWEST_ROWS:
             yield from short
+        elif len(path) > 3 and _trips(path) >= _LARGE_PRODUCT:
+            # Such as a batch inside a sequence. Unless it is known to be short, it gets the tiles.
+            is_short = [True, *map(_is_short, path), False]
+            yield from (
+                x for n, x in enumerate(path) if is_short[n : n + 3] == [False, True, False]
+            )
 
 
 def _are_many_rows(loops: Iterable[Loop]) -> bool:
