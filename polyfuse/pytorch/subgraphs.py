@@ -64,6 +64,8 @@ class Subgraph:
     def __init__(self, listing: Listing, fallback: Any, device: Any) -> None:
         self._size, self._fallback = len(listing.instructions), fallback
         function = TracedFunction(listing, device, schedule_call)
+        # ATen's operators take their sizes as numbers, and would fix the symbols.
+        function.uses_symbols = False
         self.function = _FUNCTIONS.setdefault((repr(listing), device), function)
         self.failure: str | None = None
         """Why PyTorch runs it after all."""

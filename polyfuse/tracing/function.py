@@ -95,6 +95,8 @@ class TracedFunction:
     """A NumPy function that runs as fused kernels. It may be called from any thread."""
 
     _is_jitted = True
+    uses_symbols = True
+    """Whether lengths that change are traced as symbols."""
 
     def __init__(self, function: Callable[..., Any], device: Any, schedule: Scheduler) -> None:
         functools.update_wrapper(self, function, updated=())
@@ -317,7 +319,7 @@ class TracedFunction:
     ) -> tuple[CallPlan, list[Any]] | None:
         """A plan for other integers and lengths too, if some have changed. It needs the host."""
         device, positions = self._device_for(call), range(len(call.arrays))
-        if WATCHING or not isinstance(device, HostDevice):
+        if WATCHING or not (self.uses_symbols and isinstance(device, HostDevice)):
             return None
         if (dynamic := self._sizes.varying(entry.guards, call)) is None:
             return None

@@ -34,7 +34,8 @@ def partition(
         partitioner = _Partitioner(graph, shared, results, chains, skips and is_cpu, is_cpu)
         partitioner.run(buffers, stores)
         nests, stored = partitioner.nests, partitioner.stored
-        more = repeated_products(nests, stored, users) or worth_storing(nests, stored, results)
+        more = [node for node in repeated_products(nests, stored, users) if node not in shared]
+        more = more or worth_storing(nests, stored, results)
         # A result that has to be stored anyway is stored in its own array, and not copied there.
         more = more or [node for node in stored if node in results and node not in shared]
         if not more:
