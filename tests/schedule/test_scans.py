@@ -92,3 +92,9 @@ def test_a_total_that_truncates_keeps_its_order():
     x, expected = np.tile([1.5, -2.75, 1.5], 30_000), np.zeros(90_000, int)
     pf.compile(kernel)(x=x, y=expected)
     assert (pf.jit(kernel)(x=x, y=np.zeros(90_000, int)) == expected).all()
+
+
+def test_a_float32_distribution_function_is_numpys():
+    x = np.random.default_rng(0).random(300_000, np.float32) ** 9
+    assert (pf.jit(pf.make_kernel(PREFIX, "y[i] = sum(j, x[j])"))(x=x) == x.cumsum()).all()
+    assert (pf.jit(lambda x: np.cumsum(x))(x) == x.cumsum()).all()

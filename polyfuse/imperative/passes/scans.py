@@ -42,7 +42,9 @@ from polyfuse.imperative.passes.dependences import Dependences, private_to, used
 from polyfuse.imperative.passes.scalarization import neutral
 from polyfuse.imperative.passes.work import work_of
 from polyfuse.runtime.host import cpu
+from polyfuse.schedule.cpu.scans import bears_regrouping
 
+_OPERATIONS = {"add": "sum", "multiply": "product"}
 _BLOCKS = 64
 _LEAST_LENGTH = 1 << 17
 """A shorter scan ends before a sleeping thread has woken up."""
@@ -113,8 +115,7 @@ def _scan_of(loop: For) -> _Scan | None:
     lets = {each.variable: each for each in steps if isinstance(each, Let)}
     update = lets.get(value, last) if isinstance(value, Var) else last
     name, term = as_update(update.expressions[0], total) or ("", 0)
-    # The product of a block may overflow where the running product doesn't.
-    if not name or (name == "multiply" and total.dtype.kind in "fc"):
+    if not name or not bears_regrouping(_OPERATIONS.get(name, name), total.dtype):
         return None
     needed, loads, terms = set(variables_of(term)), set(loads_of(term)), list[Let]()
     for each in reversed(loop.body[: loop.body.index(update)]):

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
+import numpy as np
+
+from polyfuse.analysis.accesses import Model
+from polyfuse.ir.dtypes import is_inexact
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import loops_in
 from polyfuse.schedule import moves
@@ -18,6 +22,15 @@ from polyfuse.transform.reductions.scans import (
     recurrences,
     running_totals,
 )
+
+
+def bears_regrouping(operation: str, dtype: np.dtype[Any]) -> bool:
+    """A block's product may overflow where the running one doesn't. A long sum of narrow floats
+    drifts so far within a block that it would step back at the next one's start.
+    """
+    if not is_inexact(dtype) or operation not in ("sum", "product"):
+        return True
+    return operation == "sum" and dtype in (np.float64, np.complex128)
 
 
 class PrefixSums(NestRule):
@@ -43,10 +56,17 @@ class Scan(NestRule, CPUScheduleRule):
             kernel = realize_scan(kernel, outer)
         loop = sequential_loop(kernel.nest, outer)
         names = running_totals(kernel.nest, loop)
-        updates = [s.accumulation for s in loop.statements if s.writes in names]
-        # The product of a block may overflow where the running product doesn't.
-        if not names or any(each and each.operation.name == "product" for each in updates):
-            return f"loop {outer} has no running sum, maximum or minimum"
+        types = Model.of(kernel.nest).likely_types
+        for update in (s for s in loop.statements if s.writes in names and s.accumulation):
+            assert update.accumulation is not None
+            known = types.variables.get(update.writes or "")
+            dtype = np.dtype(float) if known is None else known.dtype
+            if not bears_regrouping(update.accumulation.operation.name, dtype):
+                return (
+                    f"blocks would change the running {dtype} {update.accumulation.operation.name}"
+                )
+        if not names:
+            return f"loop {outer} has no running total"
         split, blocks, _ = moves.split(kernel, outer, block)
         result = privatize_scan(split, blocks)
         tags = {blocks: "g.0"}
