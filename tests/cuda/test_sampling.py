@@ -5,7 +5,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 import polyfuse as pf
+from polyfuse.ir.expressions import linear_form
 from polyfuse.logits import LogitsPipe, MinP, Sample, Softmax, Temperature, TopK, TopP
+from polyfuse.schedule.gpu.base import elements
+from polyfuse.target import NAMED_TARGETS
 
 LOGITS = np.random.default_rng(0).standard_normal((6, 700), dtype=np.float32)
 
@@ -30,3 +33,16 @@ def test_filtered_probabilities_of_a_tensor(torch):
     halves[4, 9] = np.nan
     with pytest.raises(pf.ArgumentError, match="[Rr]ow 4"):
         pipe(torch.tensor(halves, device="cuda"), min_p=0.5)
+
+
+def test_neighbouring_threads_read_neighbouring_logits():
+    pipe = LogitsPipe([Softmax(), TopP(), Sample()])
+    (kernel,) = pipe.kernels(LOGITS, NAMED_TARGETS["cuda"], top_p=0.9, seed=1)
+    nest = kernel.nest
+    steps = [
+        (linear_form(use.index[-1]) or {}).get(iname)
+        for use in elements(kernel, nest.statements)
+        for iname in use.statement.loops
+        if use.array == "x" and nest.tags[iname] == "l.0"
+    ]
+    assert len(steps) > 2 and set(steps) == {1}
