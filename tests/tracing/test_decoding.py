@@ -129,6 +129,7 @@ def test_arrays_of_other_layouts_and_lengths_are_told_apart(traces):
     for count, (x, y) in enumerate([*arrays, (arrays[2][0], arrays[2][1][:1])]):
         np.testing.assert_allclose(jitted(x, y), function(x, y))
         assert len(traces) == min(count + 1, 2) + (count == 4)
+        assert count > 3 or jitted.cache_info().misses == 1
     x, y = arrays[3]
     for other in (np.asfortranarray(x), x[::-1], x.astype(np.float32)):
         np.testing.assert_allclose(jitted(other, y), function(other, y), rtol=1e-5)

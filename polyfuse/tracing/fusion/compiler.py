@@ -135,11 +135,12 @@ class Compiler:
         return {
             name: value
             for name, value in known.literals.items()
-            if not has_symbols(now[name])
+            if name in now
+            and not has_symbols(now[name])
             and np.array(value).tobytes() == np.array(now[name]).tobytes()
         }
 
     def _written(self, nest: Outliner, literals: Mapping[str, Any], target: Target) -> Kernel:
-        scalars = {n: value.dtype for n, value in nest.constants.items() if n not in literals}
-        scalars |= {s.detail: s.dtype for s in steps_in(nest.outline.body) if s.kind == "scalar"}
+        numbers = (step for step in steps_in(nest.outline.body) if step.kind == "constant")
+        scalars = {step.detail: step.dtype for step in numbers if step.detail not in literals}
         return write_kernel(self._name, nest.outline, literals, scalars, target.has_float64)

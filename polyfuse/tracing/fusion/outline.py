@@ -24,8 +24,8 @@ class Step(NamedTuple):
 
     The detail of a "load" or a "store" is the array, its axes and the shift along each; of a
     "position", its start and each loop with its step; of a "row", the step that fills it; of a
-    "reduce", the operation, whether to add in blocks, and the `Body`; and of a "constant" or a
-    "scalar", its name.
+    "reduce", the operation, whether to add in blocks, and the `Body`; and of a "constant", its
+    name, which may be that of a scalar on the tape.
     """
 
     number: int
@@ -156,7 +156,12 @@ class Outliner:
         elif kind == "constant":
             detail = self._constant(np.frombuffer(detail.bits, op.dtype)[0], detail.is_size)
         elif kind == "scalar":
-            detail = self._name(detail, "scalar")
+            # So one kernel serves a length that is read from a shape, and a symbol for that.
+            is_named = self._names is not None
+            kind, detail = (
+                "constant",
+                self._name(detail, "scalar") if is_named else self._fresh("constant"),
+            )
             self.slots[detail] = op.detail
         return Step(number, kind, op.dtype, tuple(self._numbers[x] for x in op.operands), detail)
 
