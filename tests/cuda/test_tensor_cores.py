@@ -115,12 +115,15 @@ def test_a_long_sum_is_split_among_groups(run, machine):
 def test_attention_stores_no_scores(machine):
     @pf.jit
     def attention(q, k, v):
-        scores = np.where(np.tri(70, 77, dtype=bool), (q @ k.T).astype(np.float32) / 4, -np.inf)
+        products = q.astype(np.float32) @ k.astype(np.float32).T
+        scores = np.where(np.tri(70, 77, dtype=bool), products / 4, -np.inf)
         weights = np.exp(scores - scores.max(1, keepdims=True))
         return (weights / weights.sum(1, keepdims=True)).astype(v.dtype) @ v
 
-    arrays = halves(70, 24), halves(77, 24), halves(77, 24)
-    assert_allclose(attention(*arrays), attention.__wrapped__(*arrays), atol=4e-3)
+    dtype = pytest.importorskip("ml_dtypes").bfloat16
+    arrays = [halves(n, 24, dtype=dtype) for n in (70, 77, 77)]
+    expected = attention.__wrapped__(*(x.astype(np.float32) for x in arrays))
+    assert_allclose(attention(*arrays).astype(float), expected, atol=2e-2)
     assert len(machine.launches) == 1 and attention.program.traced_plan.scratch_bytes == 0
     ((ptx, log),) = machine.builds[-1]
     assert "mma.sync" in ptx and "shfl" in ptx

@@ -36,7 +36,8 @@ def has_fields(kernel: Kernel, nest: LoopNest, depth: Sequence[str]) -> bool:
         return False
     words, fields = depth[-2:]
     count = total_trips(nest, [words])
-    if count % PACKED_LANES or count == PACKED_LANES or total_trips(nest, [fields]) > _MOST_FIELDS:
+    has_more = len(depth) > 2 or count > PACKED_LANES
+    if count % PACKED_LANES or not has_more or total_trips(nest, [fields]) > _MOST_FIELDS:
         return False
     uses = elements(kernel, nest.statements)
     return any(nest.runs_along(x.node, words) and fields not in free_names(x.index) for x in uses)

@@ -101,11 +101,18 @@ class GPUGemv(GPURule):
                 _rows_on_groups(splitter, nest, size // width, GROUP_AXES)
                 share_fields(splitter, nest, found[0].depth, width)
                 return moves.runnable(splitter.applied(), target)
+        # The strides of a joined loop don't show in its indices.
+        uses = list(elements(kernel, nest.statements))
+        is_along = len(found[0].depth) > 1 and not any(
+            nest.runs_along(use.node, row) and not free_names(use.index).isdisjoint(found[0].depth)
+            for use in uses
+            for row in nest.independent
+        )
         kernel = with_depths_joined(kernel, found)
         nest = nest.found_in(kernel)
         if reason := _has_no_rows(nest):
             return reason
-        if _runs_across_rows(nest):
+        if not is_along and _runs_across_rows(nest):
             return _by_columns(kernel, target, nest, size, per_item)
         return _by_rows(kernel, target, nest, size, min(self.values["row_items"], size), per_item)
 

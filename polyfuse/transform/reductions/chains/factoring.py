@@ -13,10 +13,11 @@ from typing import NamedTuple, NoReturn
 
 import pymbolic.primitives as p
 
-from polyfuse.adapter import TypeCast
+from polyfuse.adapter import TypeCast, type_cast
 from polyfuse.analysis.types.assumptions import assume
 from polyfuse.analysis.violations import abbreviated
 from polyfuse.errors import TransformError
+from polyfuse.ir.dtypes import kind_of
 from polyfuse.ir.expressions import (
     Expr,
     call,
@@ -187,9 +188,9 @@ class Factoring:
         elif isinstance(expr, p.Sum):
             parts, scales = zip(*(self._factored(child, at) for child in expr.children))
             return p.Sum(parts), self._common(scales, expr, at)
-        elif isinstance(expr, TypeCast) and expr.type.numpy_dtype.kind == "f":
+        elif isinstance(expr, TypeCast) and kind_of(expr.type.numpy_dtype) == "f":
             child, scale = self._factored(expr.child, at)
-            return TypeCast(expr.type, child), scale
+            return type_cast(expr.type.numpy_dtype, child), scale
         self._refuse(expr, at)
 
     def _of_product(self, expr: Expr, at: Statement) -> tuple[Expr, Scale]:
