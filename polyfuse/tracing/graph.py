@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -18,64 +18,110 @@ DType: TypeAlias = "np.dtype[Any]"
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
-    """A value, which broadcasts to the shape of whatever uses it, or else a flat buffer.
+    """A value, which broadcasts to the shape of whatever uses it, or else a flat buffer."""
 
-    | kind        | operands        | detail                                                    |
-    |-------------|-----------------|-----------------------------------------------------------|
-    | "input"     |                 | a buffer: its number among the call's arrays              |
-    | "assembled" | values          | a buffer: the view that each value is written to, in turn |
-    | "positions" |                 | a buffer that holds 0, 1, 2, ... and takes no memory      |
-    | "load"      | a buffer        | a view of it                                              |
-    | "view"      | a value         | a dense layout for the value, and a view of that          |
-    | "constant"  |                 | a `Constant`                                              |
-    | "scalar"    |                 | its slot on the tape                                      |
-    | "reduce"    | a value         | a `Reduction`; the reduced axes stay, with length 1       |
-    | "apply"     | values          | the name of an elementwise operation                      |
-    | "call"      | loads, scalars  | a `KernelCall`, which fills the buffers of its outputs    |
-    """
-
-    kind: str
+    number: int
     dtype: DType
     layout: View
     """Its shape, and the strides to give it if it has to be stored."""
     operands: tuple[Node, ...]
-    detail: Any
-    number: int
 
     @property
     def shape(self) -> Shape:
         return self.layout.shape
 
     @property
+    def attributes(self) -> tuple[Any, ...]:
+        """The fields that its subclass adds."""
+        return tuple(getattr(self, field.name) for field in fields(self)[len(fields(Node)) :])
+
+    @property
     def is_product(self) -> bool:
-        return self.kind == "reduce" and self.detail.is_product
+        return isinstance(self, Reduce) and self.of_matrices
 
     @property
     def is_contraction(self) -> bool:
         """A product of matrices, or of a matrix and a vector."""
-        is_sum = self.kind == "reduce" and self.detail.operation == "sum"
-        is_of_products = is_sum and self.operands[0].detail == "multiply"
-        return self.is_product or (is_of_products and not self.detail.in_blocks)
+        if not isinstance(self, Reduce):
+            return False
+        (term,) = self.operands
+        is_of_products = isinstance(term, Apply) and term.name == "multiply"
+        return self.of_matrices or (
+            self.operation == "sum" and is_of_products and not self.in_blocks
+        )
 
 
-class Constant(NamedTuple):
+@dataclass(frozen=True, eq=False, repr=False)
+class Input(Node):
+    """A buffer of the caller's."""
+
+    position: int
+    """Among the call's arrays."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Assembled(Node):
+    """A buffer, to which each operand is written in turn."""
+
+    views: tuple[View, ...]
+
+
+class Positions(Node):
+    """A buffer that holds 0, 1, 2, ... and takes no memory."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Load(Node):
+    """A view of its operand, which is a buffer."""
+
+    view: View
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reindex(Node):
+    """A view of its operand, which is a value, as if that were stored with the layout `whole`."""
+
+    whole: View
+    view: View
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Literal(Node):
     bits: bytes
     is_size: bool
     """It is expected to change with the shapes."""
 
 
-class Reduction(NamedTuple):
+@dataclass(frozen=True, eq=False, repr=False)
+class FromTape(Node):
+    """A number that each call computes anew."""
+
+    slot: int
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Reduce(Node):
+    """The reduced axes stay, with length 1."""
+
     operation: str
     axes: tuple[int, ...]
     """From the outermost loop to the innermost."""
-    shape: Shape
-    """That of the operand."""
+    operand_shape: Shape
     in_blocks: bool
-    is_product: bool
+    of_matrices: bool
     """It is a product of matrices, in which each element of an operand is used many times."""
 
 
-class KernelCall(NamedTuple):
+@dataclass(frozen=True, eq=False, repr=False)
+class Apply(Node):
+    name: str
+    """That of an elementwise operation, in `operations.py`."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class KernelCall(Node):
+    """Its operands are loads and numbers. It fills the buffers of its outputs."""
+
     kernel: Kernel
     scheduler: Scheduler
     names: tuple[str, ...]
@@ -90,16 +136,17 @@ class Store(NamedTuple):
 
 
 NO_AXES = View((), ())
+N = TypeVar("N", bound=Node)
 
 
 class Graph:
     """Makes nodes. Equal ones are one object, so common subexpressions are computed once."""
 
     def __init__(self) -> None:
-        self._nodes: dict[tuple[Any, ...], Node] = {}
+        self._nodes: dict[tuple[Any, ...], Any] = {}
         self.arrays: list[Any] = []
         """What the inputs hold in the traced call. Other calls have other values."""
-        self.calls: list[Node] = []
+        self.calls: list[KernelCall] = []
         self.updates: dict[Node, Node] = {}
         """Assembled buffers that lie in an argument's memory, each with what that held before."""
         self.origins = Origins()
@@ -108,32 +155,35 @@ class Graph:
         return tuple(self._nodes)
 
     def node(
-        self, kind: str, dtype: DType, layout: View, operands: Sequence[Node], detail: Any
-    ) -> Node:
-        key = (kind, dtype, layout, detail, *[operand.number for operand in operands])
+        self, kind: type[N], dtype: DType, layout: View, operands: Sequence[Node], *own: Any
+    ) -> N:
+        key = (kind, dtype, layout, *own, *[operand.number for operand in operands])
         node = self._nodes.get(key)
         if node is None:
-            node = Node(kind, dtype, layout, tuple(operands), detail, len(self._nodes))
+            node = kind(len(self._nodes), dtype, layout, tuple(operands), *own)
             self._nodes[key] = node
         if operands:
             self.origins.note(node)
         return node
 
-    def constant(self, value: np.generic, *, is_size: bool = False) -> Node:
-        return self.node("constant", value.dtype, NO_AXES, (), Constant(value.tobytes(), is_size))
+    def with_operands(self, node: Node, operands: Sequence[Node]) -> Node:
+        return self.node(type(node), node.dtype, node.layout, operands, *node.attributes)
 
-    def load(self, buffer: Node, view: View) -> Node:
-        return self.node("load", buffer.dtype, View.dense(view.shape), [buffer], view)
+    def constant(self, value: np.generic, *, is_size: bool = False) -> Literal:
+        return self.node(Literal, value.dtype, NO_AXES, (), value.tobytes(), is_size)
+
+    def load(self, buffer: Node, view: View) -> Load:
+        return self.node(Load, buffer.dtype, View.dense(view.shape), [buffer], view)
 
     def cast(self, value: Node, dtype: DType) -> Node:
         if value.dtype == dtype:
             return value
-        return self.node("apply", dtype, value.layout, [value], "cast")
+        return self.node(Apply, dtype, value.layout, [value], "cast")
 
-    def assembled(self, dtype: DType, size: int, parts: Sequence[tuple[View, Node]]) -> Node:
+    def assembled(self, dtype: DType, size: int, parts: Sequence[tuple[View, Node]]) -> Assembled:
         """A new buffer. Two with the same contents stay two, as both may be returned."""
         views, values = tuple(view for view, _ in parts), tuple(value for _, value in parts)
-        node = Node("assembled", dtype, View.dense((size,)), values, views, len(self._nodes))
+        node = Assembled(len(self._nodes), dtype, View.dense((size,)), values, views)
         self._nodes[node.number, dtype, size, views, *[value.number for value in values]] = node
         return node
 
@@ -153,4 +203,6 @@ def users_of(roots: Iterable[Node]) -> Users:
 
 
 def stores_of(buffer: Node) -> list[Store]:
-    return [Store(buffer, view, value) for view, value in zip(buffer.detail, buffer.operands)]
+    """Those that fill it. Only an assembled buffer has any."""
+    views = buffer.views if isinstance(buffer, Assembled) else ()
+    return [Store(buffer, view, value) for view, value in zip(views, buffer.operands)]

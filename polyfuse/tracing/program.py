@@ -19,7 +19,7 @@ from polyfuse.runtime.host.commands import CommandBuffer
 from polyfuse.runtime.layouts import Placement, overlaps_itself
 from polyfuse.tracing.fusion.compiler import Launch, placement_of
 from polyfuse.tracing.gathers import is_gather
-from polyfuse.tracing.graph import Node
+from polyfuse.tracing.graph import Input, Node
 from polyfuse.tracing.recording import Recording
 
 
@@ -37,20 +37,20 @@ class TracedProgram(Program):
         used = [node for each in launches for node, _ in each.arrays.values()]
         # A device array keeps the results on the device, even if only its shape is used.
         used += [
-            n for n in recording.inputs if n and isinstance(trace.arrays[n.detail], DeviceArray)
+            n for n in recording.inputs if n and isinstance(trace.arrays[n.position], DeviceArray)
         ]
         nodes = sorted({*used, *recording.outputs}, key=lambda node: node.number)
         slots = sorted({slot for each in launches for slot in each.slots.values()})
         names: dict[Any, str] = {node: fresh(recording.name_of(node)) for node in nodes}
         names |= {slot: fresh(recording.names.get(slot, "scalar")) for slot in slots}
-        inputs = [node for node in nodes if node.kind == "input"]
-        outputs = [*recording.outputs, *(node for node in inputs if node.detail in trace.written)]
+        inputs = [node for node in nodes if isinstance(node, Input)]
+        outputs = [*recording.outputs, *(node for node in inputs if node.position in trace.written)]
         declared = {names[node]: _declaration(node, recording) for node in nodes}
         calls = [_call(each, names) for each in launches]
         self._flow = Flow(calls, [names[node] for node in outputs], library, declared)
         # Only a kernel that was given can have indices that come from data.
         self._adopt("program", self._flow.interface, device, any(x.is_given for x in launches))
-        self._arrays = [(names[node], node.detail) for node in inputs]
+        self._arrays = [(names[node], node.position) for node in inputs]
         self._scalars = [(names[slot], slot) for slot in slots]
         self.gathers = any(is_gather(each.kernel) for each in launches)
         """Whether it has launches of its own that check an index."""
@@ -89,8 +89,8 @@ class TracedProgram(Program):
 
 
 def _declaration(node: Node, recording: Recording) -> Declaration:
-    if node.kind == "input":
-        view, array = recording.views.get(node.detail), recording.trace.arrays[node.detail]
+    if isinstance(node, Input):
+        view, array = recording.views.get(node.position), recording.trace.arrays[node.position]
         return Declaration(node.dtype, Placement(*view) if view else Placement.of(array), True)
     return Declaration(node.dtype, placement_of(recording.outputs.get(node, node.layout)), False)
 

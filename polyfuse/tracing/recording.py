@@ -17,7 +17,7 @@ from polyfuse.runtime.tensors import is_tensor, tracks_gradient
 from polyfuse.tracing.arrays import Tracer, as_operand
 from polyfuse.tracing.calls import CallArguments, is_scalar
 from polyfuse.tracing.dynamic import DynamicSizes
-from polyfuse.tracing.graph import Node, Store
+from polyfuse.tracing.graph import Input, Node, Store
 from polyfuse.tracing.ops import (
     creation,
     elementwise,  # noqa: F401 (they add handlers)
@@ -144,7 +144,7 @@ class Recording:
         self.trace.differs(f"{where}it uses {what}")
 
     def name_of(self, buffer: Node) -> str:
-        return self.names.get(buffer, "captured" if buffer.kind == "input" else "stored")
+        return self.names.get(buffer, "captured" if isinstance(buffer, Input) else "stored")
 
     def key(self) -> tuple[Any, ...]:
         """Recordings with equal keys run the same launches."""
@@ -175,8 +175,8 @@ class Recording:
     def _array_result(self, array: Tracer, *, is_alone: bool) -> ArrayResult:
         storage, view = array._storage, array._view
         own = None if view == storage.whole else view
-        if storage.input is not None and storage.input.detail < len(self.inputs):
-            return ArrayResult(storage.input.number, own, storage.input.detail)
+        if storage.input is not None and storage.input.position < len(self.inputs):
+            return ArrayResult(storage.input.number, own, storage.input.position)
         if storage.input is None and (not is_alone or (own is None and storage.is_in_pieces)):
             buffer = storage.in_memory()
             self.outputs[buffer] = storage.whole

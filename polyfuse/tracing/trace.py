@@ -15,7 +15,17 @@ from polyfuse.errors import TraceError
 from polyfuse.ir.dtypes import is_bfloat16, is_supported
 from polyfuse.runtime.layouts import Placement
 from polyfuse.runtime.symbols import Size
-from polyfuse.tracing.graph import DType, Graph, Node, Store
+from polyfuse.tracing.graph import (
+    Assembled,
+    DType,
+    FromTape,
+    Graph,
+    Input,
+    Literal,
+    Node,
+    Reindex,
+    Store,
+)
 from polyfuse.tracing.origins import LIBRARIES
 from polyfuse.tracing.views import View
 
@@ -155,7 +165,7 @@ class Trace:
             self, dtype, View.of(place.shape, place.strides, place.offset), place.span
         )
         storage.input = storage.contents = self.graph.node(
-            "input", dtype, View.dense((place.span,)), (), len(self.arrays)
+            Input, dtype, View.dense((place.span,)), (), len(self.arrays)
         )
         self.arrays.append(array)
         return storage
@@ -166,7 +176,7 @@ class Storage:
 
     def __init__(self, trace: Trace, dtype: DType, whole: View, size: int) -> None:
         self.trace, self.dtype, self.whole, self._size = trace, dtype, whole, size
-        self.input: Node | None = None
+        self.input: Input | None = None
         """The caller's memory, if this is an argument."""
         self.contents: Node | None = None
         """A buffer or a value, from before `_pending`. None is uninitialised memory."""
@@ -182,7 +192,7 @@ class Storage:
         trace = self.trace
         trace.require_open()
         if self.input is not None:
-            own = self.input.detail
+            own = self.input.position
             self._accesses.append((view, False))
             trace.read_after_write.update((other, own) for other in trace.written if other != own)
         for written, value in reversed(self._pending):
@@ -198,16 +208,16 @@ class Storage:
         graph, contents = self.trace.graph, self.contents
         if contents is None:
             return graph.constant(self.dtype.type(0))
-        if contents.kind in ("input", "assembled"):
+        if isinstance(contents, Input | Assembled):
             return graph.load(contents, view)
         return self._part_of(contents, self.whole, view)
 
     def _part_of(self, value: Node, whole: View, view: View) -> Node:
         """A view of a value that fills all the memory, with the layout `whole`."""
-        if view == whole or value.kind in ("constant", "scalar"):
+        if view == whole or isinstance(value, Literal | FromTape):
             return value
         layout = View.dense(view.shape, view.order)
-        return self.trace.graph.node("view", self.dtype, layout, [value], (whole, view))
+        return self.trace.graph.node(Reindex, self.dtype, layout, [value], whole, view)
 
     def write(self, view: View, value: Node) -> None:
         self.trace.require_open()
@@ -215,7 +225,7 @@ class Storage:
             return
         self.trace.graph.origins.note((view, value))
         if self.input is not None:
-            self.trace.written[self.input.detail] = self
+            self.trace.written[self.input.position] = self
             self._accesses.append((view, True))
             self.writes = self._after(self.writes, view, value)
         is_dense = self.whole.size == self._size and min(self.whole.strides, default=0) >= 0
@@ -232,11 +242,11 @@ class Storage:
 
     @property
     def is_in_pieces(self) -> bool:
-        return bool(self._pending) or self.contents is None or self.contents.kind == "assembled"
+        return bool(self._pending) or self.contents is None or isinstance(self.contents, Assembled)
 
     def in_memory(self) -> Node:
         """A buffer with the present contents."""
-        if self._pending or self.contents is None or self.contents.kind != "assembled":
+        if self._pending or not isinstance(self.contents, Assembled):
             parts, is_version = self._pending, False
             if self.contents is not None and not self._is_covered():
                 parts = [(self.whole, self._earlier(self.whole)), *parts]

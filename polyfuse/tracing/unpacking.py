@@ -8,10 +8,21 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import pairwise
+from types import UnionType
 
 import numpy as np
 
-from polyfuse.tracing.graph import Graph, Node, stores_of
+from polyfuse.tracing.graph import (
+    Apply,
+    Assembled,
+    Graph,
+    Load,
+    Node,
+    Positions,
+    Reduce,
+    Reindex,
+    stores_of,
+)
 from polyfuse.tracing.operations import COSTLY
 from polyfuse.tracing.views import View
 
@@ -26,32 +37,33 @@ def without_unpacked_arrays(graph: Graph, value: Node) -> Node:
     """The same value, which chooses among the parts of each such array that it loaded."""
     changed: dict[Node, Node] = {}
     for node in _made_of(value):
-        if node.kind == "load":
+        if isinstance(node, Load):
             if (found := _as_choice(graph, node.operands[0])) is not None:
-                layout = View.dense(node.shape, node.detail.order)
-                detail = (found.layout, node.detail)
-                changed[node] = graph.node("view", node.dtype, layout, [found], detail)
+                layout = View.dense(node.shape, node.view.order)
+                changed[node] = graph.node(
+                    Reindex, node.dtype, layout, [found], found.layout, node.view
+                )
         elif not changed.keys().isdisjoint(node.operands):
             operands = [changed.get(operand, operand) for operand in node.operands]
-            changed[node] = graph.node(node.kind, node.dtype, node.layout, operands, node.detail)
+            changed[node] = graph.with_operands(node, operands)
     return changed.get(value, value)
 
 
 def is_quantised(term: Node) -> bool:
     """Whether it is made of a matrix of integers, by taking their bits or by sums over groups."""
-    nodes = _made_of(term, ("apply", "view", "reduce"))
+    nodes = _made_of(term, Apply | Reindex | Reduce)
     return any(
-        x.kind == "load" and x.dtype.kind in "iu" and len(x.shape) > 1 for x in nodes
-    ) and any(x.kind == "reduce" or (x.kind == "apply" and x.detail in _ON_BITS) for x in nodes)
+        isinstance(x, Load) and x.dtype.kind in "iu" and len(x.shape) > 1 for x in nodes
+    ) and any(isinstance(x, Reduce) or (isinstance(x, Apply) and x.name in _ON_BITS) for x in nodes)
 
 
-def _made_of(value: Node, through: Sequence[str] = ("apply", "view")) -> list[Node]:
+def _made_of(value: Node, through: type | UnionType = Apply | Reindex) -> list[Node]:
     """The value and the work of these kinds that leads to it, operands first."""
     found, pending = set[Node](), [value]
     while pending:
         if (node := pending.pop()) not in found:
             found.add(node)
-            pending += node.operands if node.kind in through else ()
+            pending += node.operands if isinstance(node, through) else ()
         if len(found) > _MOST_NODES:
             return []
     return sorted(found, key=lambda node: node.number)
@@ -59,19 +71,19 @@ def _made_of(value: Node, through: Sequence[str] = ("apply", "view")) -> list[No
 
 def _as_choice(graph: Graph, buffer: Node) -> Node | None:
     """A buffer's contents as a value, whose first axis runs over the parts."""
-    if buffer.kind != "assembled" or not 1 < len(buffer.operands) <= _MOST_PARTS:
+    if not isinstance(buffer, Assembled) or not 1 < len(buffer.operands) <= _MOST_PARTS:
         return None
     stores = sorted(stores_of(buffer), key=lambda store: store.view.offset)
     whole, parts = _stacked([s.view for s in stores]), [s.value for s in stores]
     if whole is None or whole.size != buffer.layout.size or not _share_integers(parts):
         return None
     steps = View.dense((len(parts), *[1] * (len(whole.shape) - 1)))
-    position = graph.load(graph.node("positions", _POSITION, steps, (), None), steps)
+    position = graph.load(graph.node(Positions, _POSITION, steps, ()), steps)
     *others, choice = parts
     for number, part in reversed(list(enumerate(others))):
         compared = [position, graph.constant(_POSITION.type(number))]
-        is_chosen = graph.node("apply", np.dtype(bool), steps, compared, "equal")
-        choice = graph.node("apply", buffer.dtype, whole, [is_chosen, part, choice], "where")
+        is_chosen = graph.node(Apply, np.dtype(bool), steps, compared, "equal")
+        choice = graph.node(Apply, buffer.dtype, whole, [is_chosen, part, choice], "where")
     return choice
 
 
@@ -88,7 +100,7 @@ def _share_integers(parts: Sequence[Node]) -> bool:
     """Whether all are cheap functions of the same integers."""
     sources = []
     for nodes in map(_made_of, parts):
-        if any(x.kind == "reduce" or (x.kind == "apply" and x.detail in COSTLY) for x in nodes):
+        if any(isinstance(x, Reduce) or (isinstance(x, Apply) and x.name in COSTLY) for x in nodes):
             return False
-        sources.append({x for x in nodes if x.kind == "load" and x.dtype.kind in "iu"})
+        sources.append({x for x in nodes if isinstance(x, Load) and x.dtype.kind in "iu"})
     return bool(set.intersection(*sources))

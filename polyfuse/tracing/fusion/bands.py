@@ -15,10 +15,10 @@ import numpy as np
 
 from polyfuse.runtime.layouts import Placement
 from polyfuse.runtime.symbols import traced_value
-from polyfuse.tracing.fusion.chains import below, prune
-from polyfuse.tracing.fusion.nests import Band, Loop, Nest, Op
+from polyfuse.tracing.fusion.chains import below, replace_uses
+from polyfuse.tracing.fusion.nests import ApplyOp, Band, LiteralOp, LoadOp, Loop, Nest, Op
 from polyfuse.tracing.fusion.score_bounds import Bounds, Unbounded, constant_of, loaded_view
-from polyfuse.tracing.graph import Constant, DType, Graph, Node
+from polyfuse.tracing.graph import DType, Graph, Input, Node, Positions
 from polyfuse.tracing.masks import Bands, has_constant_diagonals
 from polyfuse.tracing.views import View, view_into
 
@@ -39,7 +39,8 @@ def narrow_to_band(graph: Graph, nest: Nest) -> Node | None:
     ops = [op for op in nest.ops if op in inside]
     if row.extent < _FEWEST_HIDDEN_ROWS:
         return None
-    given = {op: found for op in ops if (found := _as_traced(graph, op, row, column))}
+    loads = (op for op in ops if isinstance(op, LoadOp))
+    given = {op: found for op in loads if (found := _as_traced(graph, op, row, column))}
     masks = {op: found for op in ops if (found := _of_comparison(op, row, column))} | given
     if not (ends := [end for mask in masks.values() for end in mask.ends]):
         return None
@@ -69,12 +70,12 @@ def _throughout(mask: Bands, band: Band) -> Any:
     return mask.values[before] if is_one else None
 
 
-def _as_traced(graph: Graph, op: Op, row: Loop, column: Loop) -> Bands | None:
+def _as_traced(graph: Graph, op: LoadOp, row: Loop, column: Loop) -> Bands | None:
     """The bands that an argument has in the traced call. Each call must show that it has them."""
-    access = op.detail
-    if op.kind != "load" or access.buffer.kind != "input" or {row, column} - access.strides.keys():
+    buffer = op.access.buffer
+    if not isinstance(buffer, Input) or {row, column} - op.access.strides.keys():
         return None
-    if not isinstance(array := graph.arrays[access.buffer.detail], np.ndarray):
+    if not isinstance(array := graph.arrays[buffer.position], np.ndarray):
         return None
     place = Placement(*loaded_view(op, row, column)).with_numbers(traced_value)
     matrices = view_into(array, View(place.shape, place.strides, place.offset))
@@ -106,30 +107,23 @@ def _replace(nest: Nest, score: Op, visible: Op) -> None:
 
     old, position = set(nest.ops), nest.ops.index(score)
     nest.ops[position:position] = new_ones(visible)
-    for op in nest.ops:
-        op.operands = [visible if x is score else x for x in op.operands]
-        op.detail = visible if op.detail is score else op.detail
-    prune(nest)
+    replace_uses(nest, {score: visible})
 
 
 def _constant(value: Any, dtype: DType) -> Op:
-    return Op("constant", dtype, (), Constant(np.asarray(value).astype(dtype).tobytes(), False))
+    return LiteralOp(dtype, (), np.asarray(value).astype(dtype).tobytes(), is_size=False)
 
 
 def _affine(op: Op) -> dict[Loop | None, int] | None:
     """An integer as multiples of loop counters, with its constant under None."""
     if op.dtype.kind != "i" or op.dtype.itemsize < 4:
         return None
-    if op.kind == "load" and op.detail.buffer.kind == "positions":
-        return {**op.detail.strides, None: op.detail.offset}
-    if op.kind == "constant":
-        return {None: int(constant_of(op))} if abs(int(constant_of(op))) < 1 << 24 else None
+    if isinstance(op, LoadOp) and isinstance(op.access.buffer, Positions):
+        return dict([*op.access.strides.items(), (None, op.access.offset)])
+    if isinstance(op, LiteralOp):
+        return {None: int(op.value)} if abs(int(op.value)) < 1 << 24 else None
     signs = {"add": (1, 1), "subtract": (1, -1), "negative": (-1,), "cast": (1,)}
-    return (
-        _combined(op.operands, signs[op.detail])
-        if op.kind == "apply" and op.detail in signs
-        else None
-    )
+    return _combined(op.operands, signs[op.function]) if op.function in signs else None
 
 
 def _combined(ops: Sequence[Op], signs: Sequence[int]) -> dict[Loop | None, int] | None:
@@ -142,10 +136,9 @@ def _combined(ops: Sequence[Op], signs: Sequence[int]) -> dict[Loop | None, int]
 
 
 def _of_comparison(op: Op, row: Loop, column: Loop) -> Bands | None:
-    is_comparison = op.kind == "apply" and op.detail in _MIRRORED
-    if not is_comparison or (form := _combined(op.operands, (1, -1))) is None:
+    if op.function not in _MIRRORED or (form := _combined(op.operands, (1, -1))) is None:
         return None
-    name, at = op.detail, -form.pop(None, 0)
+    name, at = op.function, -form.pop(None, 0)
     if form == {column: -1, row: 1}:
         name, at = _MIRRORED[name], -at
     elif form != {column: 1, row: -1}:
@@ -158,13 +151,13 @@ def _settled(ops: Sequence[Op], known: Mapping[Op, Any]) -> Op:
     """The last operation, simplified for these values of some masks."""
     new = {op: _constant(value, op.dtype) for op, value in known.items()}
     for op in ops:
-        if op.kind == "apply" and op not in new and not new.keys().isdisjoint(op.operands):
+        if isinstance(op, ApplyOp) and op not in new and not new.keys().isdisjoint(op.operands):
             new[op] = _folded(op, [new.get(x, x) for x in op.operands])
     return new.get(ops[-1], ops[-1])
 
 
-def _folded(op: Op, operands: list[Op]) -> Op:
-    name, values = op.detail, list(map(constant_of, operands))
+def _folded(op: ApplyOp, operands: list[Op]) -> Op:
+    name, values = op.name, list(map(constant_of, operands))
     if name == "where" and values[0] is not None:
         return operands[1 if values[0] else 2]
     if not any(value is None for value in values) and (name == "cast" or hasattr(np, name)):
@@ -178,19 +171,19 @@ def _folded(op: Op, operands: list[Op]) -> Op:
         neutral = {"add": 0, "multiply": 1, **({"subtract": 0} if position else {})}
         if name in neutral and value == neutral[name]:
             return operands[1 - position]
-    return Op("apply", op.dtype, operands, name)
+    return ApplyOp(op.dtype, operands, name)
 
 
 def _is_hidden(op: Op) -> bool:
     """Whether a score is meant to have no weight."""
-    if op.kind != "apply":
-        return op.kind == "constant" and constant_of(op) <= _HIGHEST_FILL
+    if not isinstance(op, ApplyOp):
+        return isinstance(op, LiteralOp) and op.value <= _HIGHEST_FILL
     last = constant_of(op.operands[-1])
-    if op.detail in ("add", "cast"):
+    if op.function in ("add", "cast"):
         return any(map(_is_hidden, op.operands))
-    if op.detail == "where":
+    if op.function == "where":
         return all(map(_is_hidden, op.operands[1:]))
-    if op.detail == "subtract" and last is not None and last >= -_HIGHEST_FILL:
+    if op.function == "subtract" and last is not None and last >= -_HIGHEST_FILL:
         return True
-    is_scaled = op.detail in ("multiply", "divide") and last is not None and last > 0
+    is_scaled = op.function in ("multiply", "divide") and last is not None and last > 0
     return is_scaled and _is_hidden(op.operands[0])

@@ -10,12 +10,23 @@ from typing import Any
 
 from polyfuse.runtime.symbols import has_symbols
 from polyfuse.tracing.fusion.narrow_loops import narrow_loops, small_matrices
-from polyfuse.tracing.fusion.nests import Access, Band, Loop, Nest, Op
+from polyfuse.tracing.fusion.nests import (
+    Access,
+    ApplyOp,
+    Band,
+    LoadOp,
+    Loop,
+    Nest,
+    Op,
+    ReduceOp,
+    RowOp,
+    StoreOp,
+)
 from polyfuse.tracing.operations import COSTLY
 
 _COST_OF_KEEPING = 8
-_SHORT_ROW = 1 << 14
 """A value that takes this many cheap operations is kept in a row, and not computed again."""
+_SHORT_ROW = 1 << 14
 
 
 @dataclass(eq=False, repr=False)
@@ -39,8 +50,8 @@ class Block:
 
 class Blocks:
     def __init__(self, nest: Nest, *, for_cpu: bool) -> None:
-        self._accesses = [op.detail for op in nest.ops if op.kind in ("load", "store")]
-        reductions = [op for op in nest.ops if op.kind == "reduce"]
+        self._accesses = nest.accesses
+        reductions = nest.reductions
         self._for_cpu = for_cpu
         self.passes, self.band = nest.passes, nest.band
         self._whole = nest.passes.row if nest.passes and nest.band != Band() else None
@@ -58,12 +69,12 @@ class Blocks:
         self.root = self._spine[0]
         self.bodies: dict[Op, Block] = {}
         """The block of each reduction's own loops."""
-        for op in reversed(reductions):
-            self.bodies[op] = self._block(op.loops, self._innermost(op.around))
+        for each in reversed(reductions):
+            self.bodies[each] = self._block(each.loops, self._innermost(each.around))
         self.homes: dict[Op, Block] = {}
         for op in nest.ops:
             self.homes[op] = self._home(op)
-        self.kept = {op: op.detail for op in nest.ops if op.kind == "row"}
+        self.kept: dict[Op, Op] = {op: op.source for op in nest.ops if isinstance(op, RowOp)}
         """For an operation that reads a row, the one in an earlier loop that fills it."""
         # On a GPU each work-item's row would be global memory, and computing is cheaper than that.
         twins = self._twins(nest.ops, reductions) if for_cpu and not self.kept else self.kept
@@ -78,11 +89,11 @@ class Blocks:
             depths = (op.loops[0] for op in reductions if op not in nest.passes.reductions)
             self.narrow = frozenset([nest.passes.column, *depths])
 
-    def sums_in_blocks(self, op: Op) -> bool:
+    def sums_in_blocks(self, op: ReduceOp) -> bool:
         """On a GPU, each work-item has few terms of a short row, and so a small error anyway."""
         length = math.prod(loop.extent for loop in self.bodies[op].loops)
         is_short = op.around and not has_symbols(length) and length <= _SHORT_ROW
-        return op.detail.in_blocks and (self._for_cpu or not is_short)
+        return op.in_blocks and (self._for_cpu or not is_short)
 
     def _give_a_loop(self, nest: Nest) -> None:
         """One element then takes the same kernel as many."""
@@ -107,12 +118,14 @@ class Blocks:
         return max((self._of_loop[loop] for loop in loops), key=_depth, default=self.root)
 
     def _home(self, op: Op) -> Block:
-        if op.kind == "store":
+        if isinstance(op, StoreOp):
             return self._spine[-1]
-        if op.kind == "load":
-            return self._innermost(op.detail.strides)
-        if op.kind in ("reduce", "row"):
-            return self._innermost(op.around if op.kind == "reduce" else op.loops)
+        if isinstance(op, LoadOp):
+            return self._innermost(op.access.strides)
+        if isinstance(op, ReduceOp):
+            return self._innermost(op.around)
+        if isinstance(op, RowOp):
+            return self._of_loop[op.loop]
         return max((self.homes[each] for each in op.operands), key=_depth, default=self.root)
 
     def _twins(self, ops: Sequence[Op], reductions: Sequence[Op]) -> dict[Op, Op]:
@@ -131,16 +144,16 @@ class Blocks:
             own = [each for each in op.operands if self.homes[each] is home]
             meaning: Any = op
             costs[op] = 0
-            if op.kind == "load":
-                strides = {(None if at is loop else at, n) for at, n in op.detail.strides.items()}
-                meaning = (op.detail.buffer, op.detail.offset, frozenset(strides))
-            elif op.kind == "apply":
+            if isinstance(op, LoadOp):
+                strides = {(None if at is loop else at, n) for at, n in op.access.strides.items()}
+                meaning = (op.access.buffer, op.access.offset, frozenset(strides))
+            elif isinstance(op, ApplyOp):
                 meaning = (
-                    op.detail,
+                    op.name,
                     op.dtype,
                     *(meanings[x] if x in own else x for x in op.operands),
                 )
-                cost = _COST_OF_KEEPING if op.detail in COSTLY else 1
+                cost = _COST_OF_KEEPING if op.name in COSTLY else 1
                 costs[op] = min(cost + sum(costs[each] for each in set(own)), _COST_OF_KEEPING)
             meanings[op] = numbers.setdefault((home.parent, loop.extent, meaning), len(numbers))
             if costs[op] >= _COST_OF_KEEPING:
@@ -152,7 +165,7 @@ class Blocks:
         return twins
 
     def _needed(self, ops: Sequence[Op], twins: dict[Op, Op]) -> list[Op]:
-        pending = [op for op in ops if op.kind in ("store", "reduce")]
+        pending: list[Op] = [op for op in ops if isinstance(op, StoreOp | ReduceOp)]
         needed = set()
         while pending:
             op = pending.pop()

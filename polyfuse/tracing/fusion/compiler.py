@@ -18,10 +18,10 @@ from polyfuse.target import Target
 from polyfuse.tracing.fusion.blocks import Blocks
 from polyfuse.tracing.fusion.kernels import steps_in, write_kernel
 from polyfuse.tracing.fusion.nests import Band, Nest
-from polyfuse.tracing.fusion.outline import Outline, Outliner
+from polyfuse.tracing.fusion.outline import Number, Outline, Outliner
 from polyfuse.tracing.fusion.partition import partition
 from polyfuse.tracing.fusion.provenance import provenances
-from polyfuse.tracing.graph import Node
+from polyfuse.tracing.graph import FromTape, KernelCall, Load, Node
 from polyfuse.tracing.origins import Provenance
 from polyfuse.tracing.recording import Recording
 from polyfuse.tracing.views import View
@@ -92,13 +92,13 @@ class Compiler:
             self._known.clear()
         return were_used
 
-    def _given(self, call: Node) -> Launch:
-        kernel, scheduler, names, sizes = call.detail
-        self._schedulers[kernel], operands = scheduler, dict(zip(names, call.operands))
-        slots = {name: x.detail for name, x in operands.items() if x.kind == "scalar"}
-        loads = {name: x for name, x in operands.items() if name not in slots}
-        arrays = {name: (x.operands[0], placement_of(x.detail)) for name, x in loads.items()}
-        return Launch(kernel, arrays, dict(sizes), slots, is_given=True)
+    def _given(self, call: KernelCall) -> Launch:
+        self._schedulers[call.kernel] = call.scheduler
+        operands = dict(zip(call.names, call.operands))
+        slots = {name: x.slot for name, x in operands.items() if isinstance(x, FromTape)}
+        loads = {name: x for name, x in operands.items() if isinstance(x, Load)}
+        arrays = {name: (x.operands[0], placement_of(x.view)) for name, x in loads.items()}
+        return Launch(call.kernel, arrays, dict(call.sizes), slots, is_given=True)
 
     def _launch(
         self, nest: Nest, names: Mapping[Any, str], target: Target, widths: dict[Outline, list[Any]]
@@ -141,6 +141,6 @@ class Compiler:
         }
 
     def _written(self, nest: Outliner, literals: Mapping[str, Any], target: Target) -> Kernel:
-        numbers = (step for step in steps_in(nest.outline.body) if step.kind == "constant")
-        scalars = {step.detail: step.dtype for step in numbers if step.detail not in literals}
+        numbers = (step for step in steps_in(nest.outline.body) if isinstance(step, Number))
+        scalars = {step.name: step.dtype for step in numbers if step.name not in literals}
         return write_kernel(self._name, nest.outline, literals, scalars, target.has_float64)

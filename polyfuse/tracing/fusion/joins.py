@@ -8,9 +8,20 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from itertools import pairwise, product
+from types import UnionType
 from typing import NamedTuple, TypeAlias
 
-from polyfuse.tracing.graph import Graph, Node, Store, stores_of
+from polyfuse.tracing.graph import (
+    Apply,
+    Assembled,
+    Graph,
+    Load,
+    Node,
+    Reduce,
+    Reindex,
+    Store,
+    stores_of,
+)
 from polyfuse.tracing.operations import COSTLY
 from polyfuse.tracing.views import View
 
@@ -32,16 +43,16 @@ class _Part(NamedTuple):
 
 def in_cells(graph: Graph, store: Store) -> list[Store]:
     """Stores with the same effect, which load no joined array that they can do without."""
-    shape, nodes = store.view.shape, _below(store.value, through=("apply",))
-    loads = (node for node in nodes if node.kind == "load" and node.shape == shape)
-    joined = {load: parts for load in loads if (parts := _parts(load))}
+    shape, nodes = store.view.shape, _below(store.value, through=Apply)
+    loads = (node for node in nodes if isinstance(node, Load) and node.shape == shape)
+    joined: dict[Node, list[_Part]] = {load: parts for load in loads if (parts := _parts(load))}
     if not joined:
         return [store]
     boxes = [part.box for parts in joined.values() for part in parts]
     spans = [_spans(length, [box[axis] for box in boxes]) for axis, length in enumerate(shape)]
-    count, work = math.prod(map(len, spans)), _below(store.value, through=("apply", "view"))
+    count, work = math.prod(map(len, spans)), _below(store.value, through=Apply | Reindex)
     is_large = count > _MOST_CELLS or count * len(_operations(work)) > _MOST_OPERATIONS
-    if is_large or any(node.kind == "reduce" for node in work):
+    if is_large or any(isinstance(node, Reduce) for node in work):
         return [store]
     return [
         Store(store.buffer, _within(store.view, cell), _in_cell(graph, nodes, joined, cell))
@@ -49,31 +60,31 @@ def in_cells(graph: Graph, store: Store) -> list[Store]:
     ]
 
 
-def _below(value: Node, through: Sequence[str]) -> list[Node]:
+def _below(value: Node, through: type | UnionType) -> list[Node]:
     """The value and what it is made of, through nodes of these kinds. Operands come first."""
     found, pending = set(), [value]
     while pending:
         if (node := pending.pop()) not in found:
             found.add(node)
-            pending += node.operands if node.kind in through else ()
+            pending += node.operands if isinstance(node, through) else ()
     return sorted(found, key=lambda node: node.number)
 
 
 def _operations(nodes: Sequence[Node]) -> list[str]:
-    return [node.detail for node in nodes if node.kind == "apply"]
+    return [node.name for node in nodes if isinstance(node, Apply)]
 
 
 def _is_cheap(value: Node) -> bool:
-    nodes = _below(value, through=("apply", "view"))
+    nodes = _below(value, through=Apply | Reindex)
     names = _operations(nodes)
-    reduces = any(node.kind == "reduce" for node in nodes)
+    reduces = any(isinstance(node, Reduce) for node in nodes)
     return len(names) <= _MOST_IN_A_PART and COSTLY.isdisjoint(names) and not reduces
 
 
-def _parts(load: Node) -> list[_Part]:
+def _parts(load: Load) -> list[_Part]:
     """What was written to the load's buffer, in order, if each is a box of cheap values."""
-    (buffer,), view = load.operands, load.detail
-    own = _box(view, view) if buffer.kind == "assembled" and len(buffer.operands) > 1 else None
+    (buffer,), view = load.operands, load.view
+    own = _box(view, view) if isinstance(buffer, Assembled) and len(buffer.operands) > 1 else None
     if own is None:
         return []
     parts = []
@@ -124,10 +135,10 @@ def _sliced(graph: Graph, value: Node, cell: Box) -> Node:
     view = _within(value.layout, cell)
     if view == value.layout:
         return value
-    if value.kind == "load":
-        return graph.load(value.operands[0], _within(value.detail, cell))
+    if isinstance(value, Load):
+        return graph.load(value.operands[0], _within(value.view, cell))
     layout = View.dense(view.shape, view.order)
-    return graph.node("view", value.dtype, layout, [value], (value.layout, view))
+    return graph.node(Reindex, value.dtype, layout, [value], value.layout, view)
 
 
 def _in_cell(
@@ -139,10 +150,10 @@ def _in_cell(
         for box, value in joined.get(node, ()):
             if all(span.start in whole for span, whole in zip(cell, box)):
                 changed[node] = _sliced(graph, value, _relative(cell, box))
-        if node.kind == "apply" and not changed.keys().isdisjoint(node.operands):
+        if isinstance(node, Apply) and not changed.keys().isdisjoint(node.operands):
             operands = [changed.get(x) or _sliced(graph, x, cell) for x in node.operands]
             view = _within(node.layout, cell)
             layout = View.dense(view.shape, view.order)
-            changed[node] = graph.node("apply", node.dtype, layout, operands, node.detail)
+            changed[node] = graph.node(Apply, node.dtype, layout, operands, node.name)
             graph.origins.inherit(changed[node], node)
     return changed.get(nodes[-1]) or _sliced(graph, nodes[-1], cell)

@@ -18,7 +18,19 @@ from polyfuse.ir.dtypes import is_half
 from polyfuse.ir.expressions import Expr, add, element, is_integer, literal, multiply
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.reductions import OPERATIONS
-from polyfuse.tracing.fusion.outline import Axes, Body, Outline, Step
+from polyfuse.tracing.fusion.outline import (
+    Axes,
+    Body,
+    Fold,
+    FromRow,
+    Function,
+    Number,
+    Outline,
+    Position,
+    Read,
+    Step,
+    Write,
+)
 from polyfuse.tracing.graph import DType
 from polyfuse.tracing.operations import expression
 
@@ -53,7 +65,7 @@ def write_kernel(
 def steps_in(body: Body | None) -> Iterator[Step]:
     while body is not None:
         for step in body.steps:
-            yield from steps_in(step.detail[2]) if step.kind == "reduce" else ()
+            yield from steps_in(step.body) if isinstance(step, Fold) else ()
             yield step
         body = body.inner
 
@@ -80,14 +92,14 @@ class _Writer:
         )
         self._steps = list(steps_in(outline.body))
         self._uses = Counter(operand for step in self._steps for operand in step.operands)
-        self._rows = {s.detail: self._fresh("row") for s in self._steps if s.kind == "row"}
+        self._rows = {s.source: self._fresh("row") for s in self._steps if isinstance(s, FromRow)}
         self._values: dict[int, Expr] = {}
         self._depths = Counter[int]()
 
     def kernel(self) -> Kernel:
         draft, steps = self._draft, self._steps
         self._write(self._outline.body, _Place())
-        read, written = ({s.detail[0] for s in steps if s.kind == k} for k in ("load", "store"))
+        read, written = ({s.array for s in steps if isinstance(s, k)} for k in (Read, Write))
         for name, dtype, axes, margin in self._outline.arrays:
             shape = tuple(
                 add(*(self._sizes[iname] for iname in loops), 1 - len(loops) + more)
@@ -129,18 +141,18 @@ class _Writer:
     def _write_steps(self, body: Body, place: _Place, terms: Sequence[int] = ()) -> None:
         """`terms` are the steps whose values a reduction takes at the end of the body."""
         used_here = Counter(
-            x for step in body.steps if step.kind != "reduce" for x in step.operands
+            x for step in body.steps if not isinstance(step, Fold) for x in step.operands
         )
         used_here.update(terms)
-        written = {step.detail[0] for step in body.steps if step.kind == "store"}
+        written = {step.array for step in body.steps if isinstance(step, Write)}
         for step in body.steps:
             number, operands = step.number, [self._values.get(x) for x in step.operands]
-            if step.kind == "store":
-                self._assign(self._element(*step.detail), operands[0], place)
+            if isinstance(step, Write):
+                self._assign(self._element(step.array, step.axes, step.shift), operands[0], place)
                 continue
             value = self._value(step, operands, body, place)
             depth = 1 + max((self._depths[operand] for operand in step.operands), default=0)
-            if step.kind == "apply":
+            if isinstance(step, Function):
                 # A temporary is where a 16-bit float gets rounded.
                 is_inline = (
                     self._uses[number] == used_here[number] == 1
@@ -149,9 +161,9 @@ class _Writer:
                     and number not in self._rows
                 )
             else:
-                is_inline = step.kind != "load" or step.detail[0] not in written
+                is_inline = not isinstance(step, Read) or step.array not in written
             if is_inline:
-                self._depths[number] = depth if step.kind == "apply" else 0
+                self._depths[number] = depth if isinstance(step, Function) else 0
             else:
                 value = self._temporary("t", step.dtype, value, place)
             self._values[number] = value
@@ -170,22 +182,23 @@ class _Writer:
         return literal(self._literals.get(name, p.Variable(name)))
 
     def _value(self, step: Step, operands: list[Expr], body: Body, place: _Place) -> Expr:
-        if step.kind == "apply":
-            return expression(step.detail, step.dtype, operands)
-        if step.kind == "load":
-            return self._element(*step.detail)
-        if step.kind == "row":
-            return self._element(self._rows[step.detail], (body.loops,), [0])
-        if step.kind == "reduce":
-            return self._reduce(step, place)
-        if step.kind == "position":
-            start, steps = step.detail
-            terms = [multiply(self._number(n), self._counters[iname]) for iname, n in steps]
-            return expression("cast", step.dtype, [add(self._number(start), *terms)])
-        return self._number(step.detail)
+        match step:
+            case Function():
+                return expression(step.name, step.dtype, operands)
+            case Read():
+                return self._element(step.array, step.axes, step.shift)
+            case FromRow():
+                return self._element(self._rows[step.source], (body.loops,), [0])
+            case Fold():
+                return self._reduce(step, place)
+            case Position():
+                terms = [multiply(self._number(n), self._counters[i]) for i, n in step.strides]
+                return expression("cast", step.dtype, [add(self._number(step.start), *terms)])
+        assert isinstance(step, Number)
+        return self._number(step.name)
 
-    def _reduce(self, step: Step, place: _Place) -> Expr:
-        name, in_blocks, body = step.detail
+    def _reduce(self, step: Fold, place: _Place) -> Expr:
+        name, in_blocks, body = step.operation, step.in_blocks, step.body
         in_blocks = in_blocks and not all(is_integer(self._sizes[iname]) for iname in body.loops)
         operation, dtype = OPERATIONS[name], step.dtype
         if in_blocks and self._has_float64:

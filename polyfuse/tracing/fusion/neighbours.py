@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from polyfuse.tracing.fusion.nests import Access, Loop, Op
+from polyfuse.tracing.fusion.nests import Access, LoadOp, Loop, Op, StoreOp
 
 _FEWEST_SLICES = 3
 """Two gain nothing, and their distance may be a lag that changes from call to call."""
@@ -27,9 +27,9 @@ def loops_by_stride(access: Access) -> list[Loop]:
 
 def find_neighbours(ops: Sequence[Op]) -> dict[Access, Neighbour]:
     """The loads that share a window. Only then can the rules see that they read the same rows."""
-    written = {op.detail.buffer for op in ops if op.kind == "store"}
+    written = {op.access.buffer for op in ops if isinstance(op, StoreOp)}
     groups: dict[Any, dict[Access, tuple[int, ...]]] = {}
-    for access in (op.detail for op in ops if op.kind == "load"):
+    for access in (op.access for op in ops if isinstance(op, LoadOp)):
         if access.buffer in written or min(access.strides.values(), default=0) <= 0:
             continue
         corner, rest = [], access.offset

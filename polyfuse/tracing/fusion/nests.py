@@ -8,8 +8,21 @@ from collections.abc import Collection, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+
 from polyfuse.runtime.symbols import traced_value
-from polyfuse.tracing.graph import DType, Node, Store
+from polyfuse.tracing.graph import (
+    Apply,
+    DType,
+    FromTape,
+    KernelCall,
+    Literal,
+    Load,
+    Node,
+    Reduce,
+    Reindex,
+    Store,
+)
 from polyfuse.tracing.operations import COSTLY
 from polyfuse.tracing.views import Shape, View
 
@@ -50,19 +63,63 @@ class Access:
 
 @dataclass(eq=False, repr=False)
 class Op:
-    """A node at one index. A "load" and a "store" have an `Access` for their detail.
+    """A node at one index."""
 
-    A "row" has the operation of an earlier pass whose values it reads, and its own pass in `loops`.
-    """
-
-    kind: str
     dtype: DType
     operands: Sequence[Op]
-    detail: Any
-    loops: list[Loop] = field(default_factory=list)
-    """A reduction's own loops."""
-    around: frozenset[Loop] = frozenset()
-    """The loops that a reduction is inside."""
+
+    @property
+    def function(self) -> str | None:
+        """The name of the elementwise operation, if it is one."""
+        return self.name if isinstance(self, ApplyOp) else None
+
+
+@dataclass(eq=False, repr=False)
+class ApplyOp(Op):
+    name: str
+
+
+@dataclass(eq=False, repr=False)
+class LiteralOp(Op):
+    bits: bytes
+    is_size: bool
+
+    @property
+    def value(self) -> Any:
+        return np.frombuffer(self.bits, self.dtype)[0]
+
+
+@dataclass(eq=False, repr=False)
+class TapeOp(Op):
+    slot: int
+
+
+@dataclass(eq=False, repr=False)
+class RowOp(Op):
+    """It reads the values that an earlier pass has computed."""
+
+    source: Op
+    loop: Loop
+    """Its own pass."""
+
+
+@dataclass(eq=False, repr=False)
+class LoadOp(Op):
+    access: Access
+
+
+@dataclass(eq=False, repr=False)
+class StoreOp(Op):
+    access: Access
+
+
+@dataclass(eq=False, repr=False)
+class ReduceOp(Op):
+    node: Reduce
+    loops: list[Loop]
+    around: frozenset[Loop]
+    """The loops that it is inside."""
+    in_blocks: bool
 
 
 class Chain(NamedTuple):
@@ -76,7 +133,7 @@ class Chain(NamedTuple):
 class Passes(NamedTuple):
     """Of a chain's nest."""
 
-    reductions: tuple[Op, ...]
+    reductions: tuple[ReduceOp, ...]
     """The maximum, the sums, and the second product."""
     row: Loop
     column: Loop
@@ -98,7 +155,7 @@ class Nest:
     products: list[Node]
     values: Collection[Node] = ()
     """Those of which it computes or loads every element."""
-    call: Node | None = None
+    call: KernelCall | None = None
     """A kernel that stands in the nest's place. It then has no loops and no operations."""
     stores: Sequence[Store] = ()
     nodes: Collection[Node] = ()
@@ -108,10 +165,18 @@ class Nest:
     band: Band = field(default_factory=Band)
 
     @property
+    def accesses(self) -> list[Access]:
+        return [op.access for op in self.ops if isinstance(op, LoadOp | StoreOp)]
+
+    @property
+    def reductions(self) -> list[ReduceOp]:
+        return [op for op in self.ops if isinstance(op, ReduceOp)]
+
+    @property
     def buffers(self) -> list[Node]:
         """Those that it loads, and those that its kernel is passed."""
         passed = (x.operands[0] for x in (self.call.operands if self.call else ()) if x.operands)
-        return [*(op.detail.buffer for op in self.ops if op.kind == "load"), *passed]
+        return [*(op.access.buffer for op in self.ops if isinstance(op, LoadOp)), *passed]
 
 
 class MustStore(Exception):
@@ -166,7 +231,7 @@ class _Builder:
         self._levels: list[frozenset[Loop]] = []
         self._ops: list[Op] = []
         self._values: set[Node] = set()
-        self._reductions: dict[Node, Op] = {}
+        self._reductions: dict[Node, ReduceOp] = {}
         self.along: dict[Loop, list[Loop]] = {}
         """For each loop, all that make up its axis."""
 
@@ -185,7 +250,7 @@ class _Builder:
             index = tuple(along[next(remaining)] if n > 1 else Index() for n in store.view.shape)
             values.append((self._evaluate(store.value, index), _access(*store[:2], index)))
         # Every load comes before the stores, which may overwrite what it reads.
-        self._ops += [Op("store", value.dtype, [value], access) for value, access in values]
+        self._ops += [StoreOp(value.dtype, [value], access) for value, access in values]
         outer = sorted(self._outer, key=lambda loop: -sum(loop in each for each in self._levels))
         products = [] if self._chain else self._lone_products()
         nest = Nest(outer, self._ops, products, self._values, stores=stores, nodes=self._visits)
@@ -204,7 +269,7 @@ class _Builder:
 
     def _require_one_direction(self) -> None:
         """Sums along rows and sums down columns want opposite orders of the loops."""
-        loads = [op.detail.strides for op in self._ops if op.kind == "load"]
+        loads = [op.access.strides for op in self._ops if isinstance(op, LoadOp)]
         counts = (math.prod(traced_value(loop.extent) for loop in each) for each in loads)
         large = [x for x, count in zip(loads, counts) if count > _MOST_READ_AGAINST_THE_GRAIN]
         directions: dict[bool, Node] = {}
@@ -254,33 +319,41 @@ class _Builder:
         node = self._stored.get(node, node)
         if (node, index) in self._known:
             return self._known[node, index]
-        if node.kind == "view":
-            whole, view = node.detail
-            op = yield node.operands[0], _unflattened(node, _flattened(view, index), whole)
+        if isinstance(node, Reindex):
+            op = yield (
+                node.operands[0],
+                _unflattened(node, _flattened(node.view, index), node.whole),
+            )
             self._known[node, index] = op
             return op
         self._visits.setdefault(node, []).append(index)
-        if node.kind == "load":
-            op = Op("load", node.dtype, (), _access(node.operands[0], node.detail, index))
-        elif node.kind == "reduce":
+        if isinstance(node, Load):
+            op = LoadOp(node.dtype, (), _access(node.operands[0], node.view, index))
+        elif isinstance(node, Literal):
+            op = LiteralOp(node.dtype, (), node.bits, node.is_size)
+        elif isinstance(node, FromTape):
+            op = TapeOp(node.dtype, (), node.slot)
+        elif isinstance(node, Reduce):
             self._require_place(node, around)
             loops: list[Loop] = []
             inner = list(index)
-            for axis in node.detail.axes:
-                inner[axis] = self._open(node, axis, node.detail.shape[axis], loops)
+            for axis in node.axes:
+                inner[axis] = self._open(node, axis, node.operand_shape[axis], loops)
             for loop in loops:
                 loop.around = around.union(loops)
             term = yield node.operands[0], tuple(inner)
-            op = Op("reduce", node.dtype, [term], node.detail, loops, around)
-            self._reductions[node] = op
+            op = self._reductions[node] = ReduceOp(
+                node.dtype, [term], node, loops, around, node.in_blocks
+            )
         else:
+            assert isinstance(node, Apply)
             is_member = self._chain is not None and node in self._chain.members
-            if node.kind == "apply" and not is_member and self._is_wasteful(node, around):
+            if not is_member and self._is_wasteful(node, around):
                 raise MustStore(node, "computing it again for each use would cost more")
             operands = []
             for operand in node.operands:
                 operands.append((yield operand, index))
-            op = Op(node.kind, node.dtype, operands, node.detail)
+            op = ApplyOp(node.dtype, operands, node.name)
         self._known[node, index] = op
         self._ops.append(op)
         return op
@@ -314,11 +387,11 @@ class _Builder:
         self._levels.append(around)
         return True
 
-    def _is_wasteful(self, node: Node, around: frozenset[Loop]) -> bool:
+    def _is_wasteful(self, node: Apply, around: frozenset[Loop]) -> bool:
         visits = self._visits[node]
         if len(visits) > MAX_RECOMPUTATIONS:
             return True
-        if node.detail not in COSTLY:
+        if node.name not in COSTLY:
             return False
         if (
             sum(any(_are_neighbours(a, b) for b in visits) for a in visits)
@@ -346,7 +419,9 @@ def _whole_operand(path: Sequence[Node], node: Node) -> Node:
     """
     products = [depth for depth, user in enumerate(path[:-1]) if user.is_contraction]
     users = path[products[-1] + 1 :] if products else ()
-    return next((x for x in users if x.kind == "apply" and x.layout.size == node.layout.size), node)
+    return next(
+        (x for x in users if isinstance(x, Apply) and x.layout.size == node.layout.size), node
+    )
 
 
 def _broadcast(index: Indices, shape: Shape) -> Indices:

@@ -3,36 +3,83 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias
 
-import numpy as np
 from pytools import UniqueNameGenerator
 
 from polyfuse.runtime.layouts import Placement
 from polyfuse.tracing.fusion.blocks import Block, Blocks
 from polyfuse.tracing.fusion.neighbours import Neighbour, find_neighbours, loops_by_stride
-from polyfuse.tracing.fusion.nests import Access, Loop, Op
-from polyfuse.tracing.graph import DType
+from polyfuse.tracing.fusion.nests import (
+    Access,
+    ApplyOp,
+    LiteralOp,
+    LoadOp,
+    Loop,
+    Op,
+    ReduceOp,
+    StoreOp,
+    TapeOp,
+)
+from polyfuse.tracing.graph import DType, Input, Positions
 
 Axes: TypeAlias = tuple[tuple[str, ...], ...]
 """For each axis, the loops whose sum indexes it. Only a sliding window has several."""
 
 
-class Step(NamedTuple):
-    """An operation. Its operands are the numbers of other steps.
-
-    The detail of a "load" or a "store" is the array, its axes and the shift along each; of a
-    "position", its start and each loop with its step; of a "row", the step that fills it; of a
-    "reduce", the operation, whether to add in blocks, and the `Body`; and of a "constant", its
-    name, which may be that of a scalar on the tape.
-    """
+@dataclass(frozen=True)
+class Step:
+    """An operation. Its operands are the numbers of other steps."""
 
     number: int
-    kind: str
     dtype: DType
     operands: tuple[int, ...]
-    detail: Any
+
+
+@dataclass(frozen=True)
+class Element(Step):
+    array: str
+    axes: Axes
+    shift: tuple[int, ...]
+
+
+class Read(Element):
+    pass
+
+
+class Write(Element):
+    pass
+
+
+@dataclass(frozen=True)
+class Position(Step):
+    start: int | str
+    strides: tuple[tuple[str, int | str], ...]
+
+
+@dataclass(frozen=True)
+class FromRow(Step):
+    source: int
+    """The step that fills the row."""
+
+
+@dataclass(frozen=True)
+class Fold(Step):
+    operation: str
+    in_blocks: bool
+    body: Body
+
+
+@dataclass(frozen=True)
+class Function(Step):
+    name: str
+
+
+@dataclass(frozen=True)
+class Number(Step):
+    name: str
 
 
 class Body(NamedTuple):
@@ -74,7 +121,9 @@ class Outliner:
         self._as_long: dict[Loop, Loop] = {}
         self._neighbours = find_neighbours(blocks.ops)
         # A product is tiled as one of matrices, even if its operand is a sliding window.
-        self._may_slide = not any(op.kind == "reduce" and op.detail.is_product for op in blocks.ops)
+        self._may_slide = not any(
+            isinstance(op, ReduceOp) and op.node.is_product for op in blocks.ops
+        )
         self._arrays: dict[tuple[Any, ...], tuple[Array, list[Loop]]] = {}
         self.constants: dict[str, Any] = {}
         self.varying: set[str] = set()
@@ -122,7 +171,7 @@ class Outliner:
                 self._inames[loop] = self._fresh("ijkl"[min(len(self._inames), 3)])
             block = block.inner
         for op in self._blocks.ops:
-            for loop in self._blocks.bodies[op].loops if op.kind == "reduce" else ():
+            for loop in self._blocks.bodies[op].loops if isinstance(op, ReduceOp) else ():
                 self._inames[loop] = self._fresh("r")
 
     def _leader(self, loop: Loop) -> Loop:
@@ -141,29 +190,35 @@ class Outliner:
         return Body(tuple(self._inames[loop] for loop in block.loops), steps, inner)
 
     def _step(self, op: Op) -> Step:
-        blocks, number, kind, detail = self._blocks, self._numbers[op], op.kind, op.detail
+        blocks, number = self._blocks, self._numbers[op]
         if op in blocks.kept:
             source = blocks.kept[op]
             self._share_extent(blocks.homes[op].loops[0], blocks.homes[source].loops[0])
-            return Step(number, "row", op.dtype, (), self._numbers[source])
-        if kind == "load" and detail.buffer.kind == "positions":
-            terms = [(self._inames[at], self._integer(n, 1)) for at, n in detail.strides.items()]
-            kind, detail = "position", (self._integer(detail.offset, 0), tuple(terms))
-        elif kind in ("load", "store"):
-            detail = self._element(detail)
-        elif kind == "reduce":
-            detail = (detail.operation, blocks.sums_in_blocks(op), self._body(blocks.bodies[op]))
-        elif kind == "constant":
-            detail = self._constant(np.frombuffer(detail.bits, op.dtype)[0], detail.is_size)
-        elif kind == "scalar":
-            # So one kernel serves a length that is read from a shape, and a symbol for that.
-            is_named = self._names is not None
-            kind, detail = (
-                "constant",
-                self._name(detail, "scalar") if is_named else self._fresh("constant"),
-            )
-            self.slots[detail] = op.detail
-        return Step(number, kind, op.dtype, tuple(self._numbers[x] for x in op.operands), detail)
+            return FromRow(number, op.dtype, (), self._numbers[source])
+        head = (number, op.dtype, tuple(self._numbers[x] for x in op.operands))
+        match op:
+            case LoadOp(access=Access(Positions(), offset, strides)):
+                terms = tuple((self._inames[at], self._integer(n, 1)) for at, n in strides.items())
+                return Position(*head, self._integer(offset, 0), terms)
+            case LoadOp():
+                return Read(*head, *self._element(op.access))
+            case StoreOp():
+                return Write(*head, *self._element(op.access))
+            case ReduceOp():
+                body = self._body(blocks.bodies[op])
+                return Fold(*head, op.node.operation, blocks.sums_in_blocks(op), body)
+            case LiteralOp():
+                return Number(*head, self._constant(op.value, op.is_size))
+            case TapeOp():
+                return Number(*head, self._scalar(op.slot))
+        assert isinstance(op, ApplyOp)
+        return Function(*head, op.name)
+
+    def _scalar(self, slot: int) -> str:
+        # So one kernel serves a length that is read from a shape, and a symbol for that.
+        name = self._fresh("constant") if self._names is None else self._name(slot, "scalar")
+        self.slots[name] = slot
+        return name
 
     def _constant(self, value: Any, is_size: bool) -> str:
         name = self._fresh("constant")
@@ -185,7 +240,7 @@ class Outliner:
         place = Placement(tuple(shape), tuple(access.strides[run[0]] for run in runs), offset)
         key = (buffer, place, *(tuple(at.extent for at in run) for run in runs))
         if key not in self._arrays:
-            usual = "captured" if buffer.kind == "input" else "stored"
+            usual = "captured" if isinstance(buffer, Input) else "stored"
             name = self._name(buffer, usual)
             self._arrays[key] = (Array(name, buffer.dtype, axes, margin), loops)
         array, earlier = self._arrays[key]

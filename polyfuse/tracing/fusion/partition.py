@@ -10,10 +10,29 @@ from polyfuse.target import Target
 from polyfuse.tracing.fusion.bands import narrow_to_band
 from polyfuse.tracing.fusion.chains import find_chains, link_passes
 from polyfuse.tracing.fusion.joins import in_cells
-from polyfuse.tracing.fusion.nests import Access, Chain, MustStore, Nest, build_nest
+from polyfuse.tracing.fusion.nests import (
+    Access,
+    Chain,
+    LoadOp,
+    MustStore,
+    Nest,
+    StoreOp,
+    build_nest,
+)
 from polyfuse.tracing.fusion.sharing import repeated_products, worth_storing
 from polyfuse.tracing.gathers import check
-from polyfuse.tracing.graph import Graph, Node, Store, stores_of, users_of
+from polyfuse.tracing.graph import (
+    Assembled,
+    Graph,
+    Input,
+    KernelCall,
+    Load,
+    Node,
+    Reindex,
+    Store,
+    stores_of,
+    users_of,
+)
 from polyfuse.tracing.views import View
 
 
@@ -41,7 +60,7 @@ def partition(
         if not more:
             break
         shared += more
-    for buffer in dict.fromkeys(store.buffer for store in stores if store.buffer.kind == "input"):
+    for buffer in dict.fromkeys(s.buffer for s in stores if isinstance(s.buffer, Input)):
         nests = _with_old_values_saved(graph, nests, buffer)
     _update_in_place(graph, nests)
     return nests
@@ -79,7 +98,7 @@ class _Partitioner:
     ) -> None:
         """`shared` are values to store, as several nests would compute them."""
         self._graph, self._chains, self._skips, self._is_cpu = graph, chains, skips, is_cpu
-        self._checks: dict[Nest, Node] = {}
+        self._checks: dict[Nest, KernelCall] = {}
         self.stored: dict[Node, Node] = {}
         self._early = {results[node].buffer: [results[node]] for node in shared if node in results}
         """The results that other nests load."""
@@ -102,7 +121,7 @@ class _Partitioner:
         for group in _groups(self._graph, [s for s in stores if s.buffer not in self._early]):
             self._run([self._nest(group)])
             # A call whose check fails is made again, so no argument may have changed by then.
-            self._skips &= all(store.buffer.kind != "input" for store in group)
+            self._skips &= all(not isinstance(store.buffer, Input) for store in group)
 
     def _run(self, pending: list[Node | Nest]) -> None:
         """Add the nests, each after those that fill the buffers that it loads."""
@@ -110,7 +129,7 @@ class _Partitioner:
             task = pending.pop()
             if isinstance(task, Nest):
                 missing = [
-                    b for b in task.buffers if b.kind == "assembled" and b not in self._filled
+                    b for b in task.buffers if isinstance(b, Assembled) and b not in self._filled
                 ]
                 if missing:
                     pending += [task, *dict.fromkeys(missing)]
@@ -123,7 +142,7 @@ class _Partitioner:
                 before = self._graph.updates.get(task)
                 stores = self._early.get(task) or stores_of(task)[before is not None :]
                 pending += map(self._nest, reversed(_groups(self._graph, stores)))
-                pending += [before] if before and before.kind == "assembled" else []
+                pending += [before] if isinstance(before, Assembled) else []
 
     def _nest(self, group: Sequence[Store]) -> Nest:
         buffer = group[0].buffer
@@ -160,8 +179,8 @@ class _Partitioner:
 
     def _store(self, node: Node, reason: str) -> None:
         value, whole, view = node, node.layout, node.layout
-        if node.kind == "view":
-            (value,), (whole, view) = node.operands, node.detail
+        if isinstance(node, Reindex):
+            (value,), whole, view = node.operands, node.whole, node.view
         memory = self._graph.assembled(node.dtype, whole.size, [(whole, value)])
         self.stored[node] = self._graph.load(memory, view)
         self._graph.origins.reasons |= {node: reason, memory: reason}
@@ -173,11 +192,13 @@ def _update_in_place(graph: Graph, nests: Sequence[Nest]) -> None:
     for version, before in graph.updates.items():
         homes[version] = homes.get(before, before)
     for nest in nests if homes else ():
-        for access in (op.detail for op in nest.ops if op.kind in ("load", "store")):
+        for access in nest.accesses:
             access.buffer = homes.get(access.buffer, access.buffer)
         if call := nest.call:
             operands = [
-                graph.load(homes[x.operands[0]], x.detail) if homes.keys() & x.operands else x
+                graph.load(homes[x.operands[0]], x.view)
+                if isinstance(x, Load) and x.operands[0] in homes
+                else x
                 for x in call.operands
             ]
             nest.call = replace(call, operands=tuple(operands))
@@ -188,13 +209,13 @@ def _with_old_values_saved(graph: Graph, nests: list[Nest], buffer: Node) -> lis
     loads = list(_overwritten(nests, buffer))
     views = list(dict.fromkeys(map(_view, loads)))
 
-    def copy_of(view: View, layout: View) -> Node:
+    def copy_of(view: View, layout: View) -> Assembled:
         return graph.assembled(buffer.dtype, view.size, [(layout, graph.load(buffer, view))])
 
     if len(views) > 1 and sum(view.size for view in views) >= buffer.layout.size:
         # The slices of a stencil are nearly the same memory, so one copy serves them all.
         copies = [copy_of(buffer.layout, buffer.layout)]
-        for load in (each for nest in nests for each in _accesses(nest, "load", buffer)):
+        for load in (each for nest in nests for each in _accesses(nest, LoadOp, buffer)):
             load.buffer = copies[0]
     else:
         layouts = [View.dense(view.shape, view.order) for view in views]
@@ -206,7 +227,7 @@ def _with_old_values_saved(graph: Graph, nests: list[Nest], buffer: Node) -> lis
     for copy in copies:
         graph.origins.reasons[copy] = "it saves old values that an update in place would overwrite"
         for store in (x for nest in nests for x in nest.stores if x.buffer is buffer):
-            graph.origins.inherit((copy.detail[0], copy.operands[0]), (store.view, store.value))
+            graph.origins.inherit((copy.views[0], copy.operands[0]), (store.view, store.value))
     return [*(build_nest(stores_of(copy), {}, {}) for copy in copies), *nests]
 
 
@@ -214,8 +235,8 @@ def _overwritten(nests: Sequence[Nest], buffer: Node) -> Iterator[Access]:
     """The loads that an earlier nest, or another iteration of their own, may have spoilt."""
     written: list[tuple[Nest, Access]] = []
     for nest in nests:
-        written += [(nest, store) for store in _accesses(nest, "store", buffer)]
-        for load in _accesses(nest, "load", buffer):
+        written += [(nest, store) for store in _accesses(nest, StoreOp, buffer)]
+        for load in _accesses(nest, LoadOp, buffer):
             if any(
                 _view(store).overlaps(_view(load))
                 and (at is not nest or (store.offset, store.strides) != (load.offset, load.strides))
@@ -224,8 +245,8 @@ def _overwritten(nests: Sequence[Nest], buffer: Node) -> Iterator[Access]:
                 yield load
 
 
-def _accesses(nest: Nest, kind: str, buffer: Node) -> list[Access]:
-    return [op.detail for op in nest.ops if op.kind == kind and op.detail.buffer is buffer]
+def _accesses(nest: Nest, kind: type[LoadOp | StoreOp], buffer: Node) -> list[Access]:
+    return [op.access for op in nest.ops if isinstance(op, kind) and op.access.buffer is buffer]
 
 
 def _view(access: Access) -> View:

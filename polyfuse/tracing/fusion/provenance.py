@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from polyfuse.tracing.fusion.nests import Nest
-from polyfuse.tracing.graph import Node
+from polyfuse.tracing.graph import Assembled, Load, Node, Reduce
 from polyfuse.tracing.origins import Origins, Provenance
 
 
@@ -18,9 +18,9 @@ def provenances(nests: Sequence[Nest], origins: Origins) -> list[Provenance]:
 def _provenance(nest: Nest, origins: Origins, read: set[Node]) -> Provenance:
     if nest.call is not None:
         return Provenance(origins.of([nest.call]), (), "a kernel that was given is not fused")
-    computed = (node for node in nest.nodes if node.kind != "load")
+    computed = (node for node in nest.nodes if not isinstance(node, Load))
     heaviest_first = sorted(
-        computed, key=lambda x: (not x.is_product, x.kind != "reduce", -x.number)
+        computed, key=lambda x: (not x.is_product, not isinstance(x, Reduce), -x.number)
     )
     writes = [(store.view, store.value) for store in nest.stores]
     # Many launches share the loads of an argument, so those count only for a plain copy.
@@ -29,8 +29,8 @@ def _provenance(nest: Nest, origins: Origins, read: set[Node]) -> Provenance:
         if reason := origins.reasons.get(store.buffer):
             if store.value.is_product:
                 reason = "a matrix product is tiled only in a loop nest of its own"
-            stored = origins.of([store.value] if store.value.kind != "load" else [])
+            stored = origins.of([store.value] if not isinstance(store.value, Load) else [])
             return Provenance(stacks, next(iter(stored), ()), reason)
-    if any(store.buffer.kind == "assembled" and store.buffer in read for store in nest.stores):
+    if any(isinstance(store.buffer, Assembled) and store.buffer in read for store in nest.stores):
         return Provenance(stacks, (), "it fills an array that a later launch reads as a whole")
     return Provenance(stacks, (), "later launches write other shapes, or overlap what it writes")

@@ -9,8 +9,26 @@ from typing import Any
 import numpy as np
 
 from polyfuse.tracing.fusion.chains import below
-from polyfuse.tracing.fusion.nests import Loop, Op
-from polyfuse.tracing.graph import NO_AXES, DType, Graph, Node, Reduction
+from polyfuse.tracing.fusion.nests import (
+    ApplyOp,
+    LiteralOp,
+    LoadOp,
+    Loop,
+    Op,
+    ReduceOp,
+    RowOp,
+    TapeOp,
+)
+from polyfuse.tracing.graph import (
+    NO_AXES,
+    Apply,
+    DType,
+    FromTape,
+    Graph,
+    Literal,
+    Node,
+    Reduce,
+)
 from polyfuse.tracing.masks import Bands
 from polyfuse.tracing.views import View
 
@@ -24,14 +42,14 @@ class Unbounded(Exception):
 
 
 def constant_of(op: Op) -> Any:
-    return np.frombuffer(op.detail.bits, op.dtype)[0] if op.kind == "constant" else None
+    return op.value if isinstance(op, LiteralOp) else None
 
 
-def loaded_view(load: Op, *last: Loop) -> View:
+def loaded_view(load: LoadOp, *last: Loop) -> View:
     """All that is loaded, with these loops for its last axes."""
-    strides = load.detail.strides
+    strides = load.access.strides
     loops = [*(loop for loop in strides if loop not in last), *last]
-    return View.of([x.extent for x in loops], [strides[x] for x in loops], load.detail.offset)
+    return View.of([x.extent for x in loops], [strides[x] for x in loops], load.access.offset)
 
 
 class Bounds:
@@ -56,20 +74,20 @@ class Bounds:
                 tests.append(self._below(highest, np.finfo(score.dtype).min))
         return tests
 
-    def has_bands(self, load: Op, bands: Bands, row: Loop, column: Loop) -> Node:
+    def has_bands(self, load: LoadOp, bands: Bands, row: Loop, column: Loop) -> Node:
         graph, view = self._graph, loaded_view(load, row, column)
-        operands = graph.load(load.detail.buffer, view), bands.node(graph, *view.shape[-2:])
-        differs = graph.node("apply", _BOOL, operands[0].layout, operands, "not_equal")
+        operands = graph.load(load.access.buffer, view), bands.node(graph, *view.shape[-2:])
+        differs = graph.node(Apply, _BOOL, operands[0].layout, operands, "not_equal")
         # A maximum of bytes makes better vectors than `any` does.
         return self._below(self._maximum(graph.cast(differs, np.dtype(np.uint8)), view), 1)
 
     def _factors(self, term: Op, top: Op) -> Iterator[Op]:
         """What a weight is multiplied by. A total is that of the visible terms too."""
         inside = below([term])
-        if top not in inside and not any(op.kind == "row" for op in inside):
+        if top not in inside and not any(isinstance(op, RowOp) for op in inside):
             yield term
-        elif term.kind == "apply" and term.detail in ("multiply", "cast", "divide"):
-            if term.detail == "divide" and top not in below(term.operands[1:]):
+        elif term.function in ("multiply", "cast", "divide"):
+            if term.function == "divide" and top not in below(term.operands[1:]):
                 raise Unbounded
             for operand in term.operands:
                 yield from self._factors(operand, top)
@@ -77,23 +95,22 @@ class Bounds:
     def _require_shift(self, sums: Sequence[Op], top: Op) -> None:
         """A finite score is negligible only beside the maximum itself."""
         for op in below(sums):
-            is_shifted = op.detail == "subtract" and op.operands[0].kind == "row"
+            is_shifted = op.function == "subtract" and isinstance(op.operands[0], RowOp)
             if is_shifted and op.operands[1] is not top:
                 raise Unbounded
 
     def _upper(self, op: Op) -> Node:
-        name, last = (
-            (op.detail, constant_of(op.operands[-1])) if op.kind == "apply" else (None, None)
-        )
-        if op.kind == "load" and op.dtype.kind == "f":
+        name = op.function
+        last = constant_of(op.operands[-1]) if name else None
+        if isinstance(op, LoadOp) and op.dtype.kind == "f":
             return self._largest(op, of_magnitudes=False)
         if (number := self._exact(op)) is not None:
             return number
         if name == "where":
             return self.apply("maximum", *map(self._upper, op.operands[1:]))
         is_scaled = name in ("multiply", "divide") and last is not None and last > 0
-        if name == "add" or is_scaled or (name == "subtract" and last is not None):
-            return self.apply(op.detail, *map(self._upper, op.operands))
+        if name and (name == "add" or is_scaled or (name == "subtract" and last is not None)):
+            return self.apply(name, *map(self._upper, op.operands))
         if name == "cast" and op.operands[0].dtype.kind == "f":
             return self._graph.cast(self._upper(op.operands[0]), op.dtype)
         return self._magnitude(op)
@@ -103,57 +120,61 @@ class Bounds:
             raise Unbounded
         if (number := self._exact(op)) is not None:
             return self.apply("absolute", number)
-        if op.kind == "load":
+        if isinstance(op, LoadOp):
             return self._largest(op, of_magnitudes=True)
-        if op.kind == "reduce":
+        if isinstance(op, ReduceOp):
             # Twice the count leaves room for rounding.
             count = self._graph.constant(op.dtype.type(2 * op.loops[0].extent), is_size=True)
             return self.apply("multiply", self._magnitude(op.operands[0]), count)
-        if op.detail == "cast" and op.operands[0].dtype.kind != "f":
+        if op.function == "cast" and op.operands[0].dtype.kind != "f":
             return self._number(2.0 ** (8 * op.operands[0].dtype.itemsize), op.dtype)
-        if op.detail == "divide" and self._exact(op.operands[1]) is None:
+        if op.function == "divide" and self._exact(op.operands[1]) is None:
             raise Unbounded
         bounds = [self._magnitude(operand) for operand in op.operands]
-        if op.detail in ("add", "subtract", "multiply", "divide"):
-            return self.apply("add" if op.detail == "subtract" else op.detail, *bounds)
-        if op.detail in ("negative", "absolute", "cast"):
+        if op.function in ("add", "subtract", "multiply", "divide"):
+            return self.apply("add" if op.function == "subtract" else op.function, *bounds)
+        if op.function in ("negative", "absolute", "cast"):
             return self._graph.cast(bounds[0], op.dtype)
-        if op.detail == "tanh":
+        if op.function == "tanh":
             nan_or_zero = self.apply("subtract", bounds[0], bounds[0])
             return self.apply("add", nan_or_zero, self._number(1, op.dtype))
         raise Unbounded
 
     def _exact(self, op: Op) -> Node | None:
         """The node of an operation that has one value."""
-        if op.kind not in ("constant", "scalar", "apply"):
+        if isinstance(op, LiteralOp):
+            return self._graph.node(Literal, op.dtype, NO_AXES, (), op.bits, op.is_size)
+        if isinstance(op, TapeOp):
+            return self._graph.node(FromTape, op.dtype, NO_AXES, (), op.slot)
+        if not isinstance(op, ApplyOp):
             return None
         operands = [node for node in map(self._exact, op.operands) if node is not None]
         is_one = len(operands) == len(op.operands)
-        return self._graph.node(op.kind, op.dtype, NO_AXES, operands, op.detail) if is_one else None
+        return self._graph.node(Apply, op.dtype, NO_AXES, operands, op.name) if is_one else None
 
-    def _largest(self, load: Op, *, of_magnitudes: bool) -> Node:
-        value = self._graph.load(load.detail.buffer, view := loaded_view(load))
+    def _largest(self, load: LoadOp, *, of_magnitudes: bool) -> Node:
+        value: Node = self._graph.load(load.access.buffer, view := loaded_view(load))
         if of_magnitudes:
-            value = self._graph.node("apply", value.dtype, value.layout, [value], "absolute")
+            value = self._graph.node(Apply, value.dtype, value.layout, [value], "absolute")
         return self._maximum(value, view) if view.shape else value
 
     def _maximum(self, value: Node, view: View) -> Node:
         """It is stored by itself, so that one kernel serves all the operands."""
         if value not in self._maxima:
             graph, layout = self._graph, View.dense((1,) * len(view.shape))
-            detail = Reduction("max", tuple(view.order), view.shape, False, False)
-            largest = graph.node("reduce", value.dtype, layout, [value], detail)
+            how = ("max", tuple(view.order), view.shape, False, False)
+            largest = graph.node(Reduce, value.dtype, layout, [value], *how)
             memory = graph.assembled(value.dtype, 1, [(layout, largest)])
             graph.origins.reasons[memory] = "it shows whether the masked scores can be left out"
             self._maxima[value] = graph.load(memory, NO_AXES)
         return self._maxima[value]
 
     def apply(self, name: str, *operands: Node) -> Node:
-        return self._graph.node("apply", operands[0].dtype, NO_AXES, operands, name)
+        return self._graph.node(Apply, operands[0].dtype, NO_AXES, operands, name)
 
     def _number(self, value: Any, dtype: DType) -> Node:
         return self._graph.constant(dtype.type(value))
 
     def _below(self, value: Node, limit: Any) -> Node:
         operands = (value, self._number(limit, value.dtype))
-        return self._graph.node("apply", _BOOL, NO_AXES, operands, "less")
+        return self._graph.node(Apply, _BOOL, NO_AXES, operands, "less")

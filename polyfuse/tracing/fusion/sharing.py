@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
 from polyfuse.tracing.fusion.nests import Nest
-from polyfuse.tracing.graph import Node, Users
+from polyfuse.tracing.graph import Apply, Load, Node, Reduce, Reindex, Users
 
 
 def worth_storing(
@@ -30,12 +30,12 @@ def worth_storing(
     chosen = []
     for node in nodes:
         own = set().union(*(sources.get(operand, ()) for operand in _alike(node)))
-        if node in stored or node.kind in ("load", "reduce"):
+        if node in stored or isinstance(node, Load | Reduce):
             own = {node}
         elif own and node not in inner and len(readers := needing[node]) > 1:
             replaced = [source for source in own if needing[source] == readers]
             is_free = any(source in stored or source.is_product for source in replaced)
-            is_free |= node in results and any(source.kind == "reduce" for source in own)
+            is_free |= node in results and any(isinstance(source, Reduce) for source in own)
             if is_free or _saves_traffic(len(readers), len(own)):
                 chosen.append(node)
                 own = {node}
@@ -56,14 +56,14 @@ def repeated_products(nests: Sequence[Nest], stored: Collection[Node], users: Us
             (user,) = users[node]
             if user is None or node not in _alike(user):
                 break
-            node, last = user, user if user.kind == "apply" or user in stored else last
+            node, last = user, user if isinstance(user, Apply) or user in stored else last
         found.append(last)
     return list(dict.fromkeys(found))
 
 
 def _alike(node: Node) -> list[Node]:
     """The operands of which each element is used once."""
-    operands = node.operands if node.kind in ("apply", "view") else ()
+    operands = node.operands if isinstance(node, Apply | Reindex) else ()
     return [operand for operand in operands if operand.layout.size == node.layout.size]
 
 
