@@ -22,6 +22,7 @@ from polyfuse.tracing.ops import (
     creation,
     elementwise,  # noqa: F401 (they add handlers)
     kernels,  # noqa: F401 (they add handlers)
+    products,  # noqa: F401 (they add handlers)
     reductions,  # noqa: F401 (they add handlers)
     shaping,  # noqa: F401 (they add handlers)
 )

@@ -32,7 +32,7 @@ from polyfuse.imperative.values.arrays import (
 )
 from polyfuse.imperative.values.builder import Unsupported, builder, raises
 from polyfuse.imperative.values.symbolic import Array, handles, number, supported
-from polyfuse.tracing.ops.reductions import einsum_labels
+from polyfuse.tracing.ops.products import einsum_labels
 
 _ON_BOOLS = {"add": "bitwise_or", "maximum": "bitwise_or"}
 _ON_BOOLS |= {"multiply": "bitwise_and", "minimum": "bitwise_and"}

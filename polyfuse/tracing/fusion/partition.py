@@ -10,14 +10,13 @@ from polyfuse.target import Target
 from polyfuse.tracing.fusion.bands import narrow_to_band
 from polyfuse.tracing.fusion.chains import find_chains, link_passes
 from polyfuse.tracing.fusion.joins import in_cells
+from polyfuse.tracing.fusion.nest_builder import MustStore, build_nest
 from polyfuse.tracing.fusion.nests import (
     Access,
     Chain,
     LoadOp,
-    MustStore,
     Nest,
     StoreOp,
-    build_nest,
 )
 from polyfuse.tracing.fusion.sharing import repeated_products, worth_storing
 from polyfuse.tracing.gathers import check

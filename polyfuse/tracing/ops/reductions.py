@@ -1,27 +1,24 @@
-"""Tracing reductions and products."""
+"""Tracing reductions."""
 
 from __future__ import annotations
 
 import math
-import string
 from collections.abc import Sequence
-from functools import partial, reduce
-from itertools import chain, combinations
+from functools import partial
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from polyfuse.ir.dtypes import is_bfloat16, is_inexact, kind_of, widened
-from polyfuse.runtime.symbols import are_equal, has_symbols
+from polyfuse.ir.dtypes import is_inexact, kind_of, widened
+from polyfuse.runtime.symbols import has_symbols
 from polyfuse.tracing.arrays import (
     Tracer,
     as_array,
     computed,
     handles,
     node_of,
-    result_type,
-    seen,
 )
 from polyfuse.tracing.graph import Apply, DType, Load, Reduce
 from polyfuse.tracing.masks import positions
@@ -53,7 +50,7 @@ def _size(trace: Trace, number: Any, dtype: DType) -> Tracer:
     return computed(trace, trace.graph.constant(dtype.type(number), is_size=True))
 
 
-def _reduced(
+def reduced(
     a: Tracer,
     operation: str,
     axes: Sequence[int],
@@ -82,7 +79,7 @@ def _reduced(
         term = without_unpacked_arrays(trace.graph, value)
         if operation == "sum" and isinstance(term, Apply) and term.name == "multiply":
             kept = [axis - a.ndim for axis in range(a.ndim) if axis not in axes]
-            is_product = is_product or _has_rows_and_columns([x.shape for x in term.operands], kept)
+            is_product = is_product or has_rows_and_columns([x.shape for x in term.operands], kept)
             in_blocks = in_blocks and not is_product
         # Packed weights are summed as in a product, whichever way that is written.
         in_blocks = (
@@ -94,14 +91,14 @@ def _reduced(
     return computed(trace, value, layout)
 
 
-def _has_rows_and_columns(shapes: Sequence[Sequence[int]], axes: Sequence[int]) -> bool:
+def has_rows_and_columns(shapes: Sequence[Sequence[int]], axes: Sequence[int]) -> bool:
     """Whether two of these axes are long in some factors, but in none are both."""
     free = [{axis for axis in axes if -len(own) <= axis and own[axis] > 1} for own in shapes]
     pairs = combinations(set().union(*free), 2)
     return any(not any(own.issuperset(pair) for own in free) for pair in pairs)
 
 
-def _finished(result: Any, axes: Sequence[int], keepdims: Any, out: Any) -> Any:
+def finished(result: Any, axes: Sequence[int], keepdims: Any, out: Any) -> Any:
     if not keepdims:
         result = np.squeeze(result, tuple(axes))
     if out is not None and np.shape(out) != result._view.shape:
@@ -136,11 +133,11 @@ def _reduction(
         mask: Any = np.broadcast_to(as_array(trace, where), a._view.shape)
         a = apply(trace, "where", [mask, a, neutral], [np.dtype(bool), *[dtype] * 3])
     if start is not None and not _count(a, axes):
-        return _finished(_reduced(a, "sum", axes, dtype) + start, axes, keepdims, out)
-    result = _reduced(a, operation, axes, dtype)
+        return finished(reduced(a, "sum", axes, dtype) + start, axes, keepdims, out)
+    result = reduced(a, operation, axes, dtype)
     if start is not None:
         result = apply(trace, _COMBINE[operation], [result, start], [dtype] * 3)
-    return _finished(result, axes, keepdims, out)
+    return finished(result, axes, keepdims, out)
 
 
 def _without_dtype(
@@ -170,7 +167,7 @@ def _mean_type(a: Tracer, dtype: Any) -> DType:
 
 
 def _average(a: Tracer, axes: Sequence[int], dtype: DType, divisor: Any) -> Any:
-    total = _reduced(a, "sum", axes, dtype)
+    total = reduced(a, "sum", axes, dtype)
     real = np.finfo(widened(dtype)).dtype if is_inexact(dtype) else np.dtype(np.float64)
     return (total / _size(a._trace, divisor, real)).astype(dtype)
 
@@ -189,7 +186,7 @@ def _mean(
     a = as_array(trace, a)
     axes, dtype = _axes(a, axis), _mean_type(a, dtype)
     mean = _average(a, axes, widened(dtype), _count(a, axes))
-    return _finished(mean.astype(dtype), axes, keepdims, out)
+    return finished(mean.astype(dtype), axes, keepdims, out)
 
 
 def _spread(
@@ -210,7 +207,7 @@ def _spread(
     deviation = a - _average(a, axes, _mean_type(a, dtype), _count(a, axes))
     squares = deviation.real**2 + deviation.imag**2 if a.dtype.kind == "c" else deviation**2
     result = _average(squares, axes, _mean_type(squares, dtype), max(_count(a, axes) - ddof, 0))
-    return _finished(np.sqrt(result) if is_root else result, axes, keepdims, out)
+    return finished(np.sqrt(result) if is_root else result, axes, keepdims, out)
 
 
 handles(np.var)(partial(_spread, False))
@@ -252,153 +249,13 @@ def _position_of(
     dtype: DType = np.dtype(np.int32 if count < 2**31 else np.int64)
     steps = View.dense([length if each in axes else 1 for each, length in enumerate(shape)])
     places = computed(trace, positions(graph, dtype, steps), steps)
-    is_extreme = a == _reduced(a, operation, axes, a.dtype)
+    is_extreme = a == reduced(a, operation, axes, a.dtype)
     if kind_of(a.dtype) == "f":
         is_extreme = is_extreme | np.isnan(a)
     candidates: Any = np.where(is_extreme, places, np.iinfo(dtype).max)
-    first = _reduced(candidates, "min", axes, dtype)
-    return _finished(first.astype(np.intp), axes, keepdims, out)
+    first = reduced(candidates, "min", axes, dtype)
+    return finished(first.astype(np.intp), axes, keepdims, out)
 
 
 handles(np.argmax)(partial(_position_of, "max"))
 handles(np.argmin)(partial(_position_of, "min"))
-
-
-def _with_axes(array: Tracer, own: Sequence[Any], labels: list[Any]) -> Tracer:
-    """A view with an axis for each of `labels`. One that `own` has twice is a diagonal."""
-    shape, strides, view = [1] * len(labels), [0] * len(labels), array._view
-    for label, length, stride in zip(own, view.shape, view.strides):
-        shape[labels.index(label)] = length
-        strides[labels.index(label)] += stride
-    return seen(array, View.of(shape, strides, view.offset))
-
-
-def _product_type(arrays: Sequence[Tracer], dtype: Any, casting: Any) -> DType:
-    if dtype is None:
-        return result_type(arrays)
-    for array in arrays:
-        np.empty(0, array.dtype).astype(dtype, casting=casting)
-    return supported(dtype)
-
-
-def _contract(
-    arrays: Sequence[Tracer], labels: Sequence[Sequence[Any]], output: Sequence[Any], dtype: DType
-) -> Any:
-    """The sum of products over the labels that `output` lacks. Axes of length 1 broadcast."""
-    every = list(dict.fromkeys([*output, *(label for own in labels for label in own)]))
-    factors: list[Any] = []
-    for array, own in zip(arrays, labels):
-        array = array[...].astype(dtype, copy=False).astype(widened(dtype), copy=False)
-        factors.append(_with_axes(array, own, every))
-    product, axes = reduce(np.multiply, factors), range(len(output), len(every))
-    is_product = _has_rows_and_columns([f._view.shape for f in factors], range(len(output)))
-    # A lone row has no other loop to run in parallel or to keep its error small.
-    total = _reduced(
-        product.copy(), "sum", axes, product.dtype, in_blocks=not output, is_product=is_product
-    )
-    return _finished(total.astype(dtype), axes, False, None)
-
-
-def _require_aligned(name: str, a: Tracer, b: Tracer, axis_a: int, axis_b: int) -> None:
-    if not are_equal(a._view.shape[axis_a], b._view.shape[axis_b]):
-        raise ValueError(f"{name}: shapes {a.shape} and {b.shape} not aligned")
-
-
-@handles(np.matmul)
-def _matmul(
-    trace: Trace, a: Any, b: Any, out: Any = None, dtype: Any = None, **options: Any
-) -> Any:
-    refuse_options("numpy.matmul", options)
-    a, b = as_array(trace, a), as_array(trace, b)
-    if not a.ndim or not b.ndim:
-        raise ValueError("matmul: Input operand does not have enough dimensions")
-    _require_aligned("matmul", a, b, -1, -min(b.ndim, 2))
-    rows, columns = ["i"] * (a.ndim > 1), ["j"] * (b.ndim > 1)
-    labels = [[*range(2 - a.ndim, 0), *rows, "k"], [*range(2 - b.ndim, 0), "k", *columns]]
-    output = [*range(2 - max(a.ndim, b.ndim), 0), *rows, *columns]
-    dtype = _product_type([a, b], dtype, "same_kind")
-    # ml_dtypes has no loop for it.
-    dtype = widened(dtype) if is_bfloat16(dtype) else dtype
-    return deliver(_contract([a, b], labels, output, dtype), out)
-
-
-@handles(np.tensordot)
-def _tensordot(trace: Trace, a: Any, b: Any, axes: Any = 2) -> Any:
-    a, b, axes = as_array(trace, a), as_array(trace, b), concrete(axes)
-    of_a, of_b = (range(-axes, 0), range(axes)) if isinstance(axes, int | np.integer) else axes
-    of_a, of_b = normalize_axis_tuple(of_a, a.ndim), normalize_axis_tuple(of_b, b.ndim)
-    left, right = list(range(a.ndim)), list(range(a.ndim, a.ndim + b.ndim))
-    for axis_a, axis_b in zip(of_a, of_b, strict=True):
-        _require_aligned("dot", a, b, axis_a, axis_b)
-        right[axis_b] = axis_a
-    output = [label for label in (*left, *right) if label not in of_a]
-    return _contract([a, b], [left, right], output, result_type([a, b]))[...]
-
-
-@handles(np.dot)
-def _dot(trace: Trace, a: Any, b: Any, out: Any = None) -> Any:
-    a, b = as_array(trace, a), as_array(trace, b)
-    result = _tensordot(trace, a, b, (-1, -min(b.ndim, 2)) if a.ndim and b.ndim else 0)
-    return _finished(result, (), True, out)
-
-
-@handles(np.outer)
-def _outer(trace: Trace, a: Any, b: Any, out: Any = None) -> Any:
-    return deliver(as_array(trace, a).reshape(-1, 1) * as_array(trace, b).reshape(1, -1), out)
-
-
-def einsum_labels(subscripts: str, ranks: Sequence[int]) -> tuple[list[list[Any]], list[Any]]:
-    """Those of each operand's axes, and of the result's. The dots become negative numbers."""
-    # NumPy checks the subscripts against the ranks.
-    np.einsum(subscripts, *(np.zeros((1,) * rank) for rank in ranks))
-    inputs, arrow, result = subscripts.replace(" ", "").partition("->")
-
-    def spelled_out(term: str, rank: int) -> list[Any]:
-        before, dots, after = term.partition("...")
-        return [*before, *(range(len(before + after) - rank, 0) if dots else ()), *after]
-
-    labels = list(map(spelled_out, inputs.split(","), ranks))
-    if not arrow:
-        result = "..." + "".join(x for x in sorted(string.ascii_letters) if inputs.count(x) == 1)
-    unnamed = len({label for own in labels for label in own if isinstance(label, int)})
-    return labels, spelled_out(result, len(result.replace("...", "")) + unnamed)
-
-
-@handles(np.einsum)
-def _einsum(
-    trace: Trace,
-    subscripts: Any,
-    *operands: Any,
-    out: Any = None,
-    dtype: Any = None,
-    **options: Any,
-) -> Any:
-    optimize = options.pop("optimize", False)
-    refuse_options("numpy.einsum", options)
-    if not isinstance(subscripts, str):
-        raise untraceable("numpy.einsum with lists of axes", "Give the subscripts as a string.")
-    arrays = [as_array(trace, operand) for operand in operands]
-    labels, output = einsum_labels(subscripts, [array.ndim for array in arrays])
-    for own, array in zip(labels, arrays):
-        if len(set(zip(own, array._view.shape))) > len(set(own)):
-            raise ValueError(f"einsum: the axes of a diagonal differ in length in {array.shape}")
-    if len(arrays) == 1 and out is None and output and set(output) == set(labels[0]):
-        # NumPy returns a view, whatever the dtype, and so sees later writes.
-        return _with_axes(arrays[0], labels[0], output)
-    dtype = _product_type(arrays, dtype, "safe")
-    if optimize is not False and len(arrays) > 2:
-        stand_ins = (np.broadcast_to(False, array._view.shape) for array in arrays)
-        _, *path = np.einsum_path(subscripts, *stand_ins, optimize=optimize)[0]
-        for step in path[:-1]:
-            _contract_some(arrays, labels, step, output, dtype)
-    return deliver(_contract(arrays, labels, output, dtype), out, "safe")
-
-
-def _contract_some(
-    arrays: list[Tracer], labels: list[list[Any]], chosen: Any, output: Sequence[Any], dtype: DType
-) -> None:
-    """One step of an einsum's path: its product takes the place of the chosen operands."""
-    factors, own = zip(*((arrays.pop(n), labels.pop(n)) for n in sorted(chosen, reverse=True)))
-    needed = {*output, *chain(*labels)}
-    labels.append([label for label in dict.fromkeys(chain(*own[::-1])) if label in needed])
-    arrays.append(_contract(factors[::-1], own[::-1], labels[-1], dtype)[...])
