@@ -39,7 +39,7 @@ _MOST_SECONDS, _STAGE_SECONDS = 540, 150
 
 
 def _open(is_emulated: bool) -> tuple[Any, Any]:
-    """CuPy, and PyTorch or None. A rehearsal has a stand-in for one, and the CPU for the other."""
+    """CuPy, and PyTorch or None. A dry run has a stand-in for one, and the CPU for the other."""
     if is_emulated:
         from tests.cuda import stand_ins
 
@@ -162,7 +162,7 @@ def _rows(options: Options, is_emulated: bool, seconds: float = _MOST_SECONDS) -
     run = partial(_apart, time.monotonic() + seconds, is_emulated)
     names = list(filter(options.wants, CASES))
     sizes = (EMULATED,) if is_emulated else SIZES[-1:] if options.quick else SIZES
-    yield Row("card", *in_new_process(card, is_emulated), "rehearsal" * is_emulated)
+    yield Row("card", *in_new_process(card, is_emulated), "dry run" * is_emulated)
     with ThreadPoolExecutor(max(len(os.sched_getaffinity(0)) * 3 // 4, 1)) as pool:
         small = [(name, EMULATED + 1 if is_emulated else SMALL) for name in names]
         yield from pool.map(partial(run, False, 0), small)
@@ -191,7 +191,7 @@ def main(argv: list[str] | None = None) -> int:
     add("--filter", default="", metavar="REGEX", help="only the cases whose names match")
     add("--rounds", type=int, default=Options.rounds, help="of each measurement")
     add("--seconds", type=float, default=_MOST_SECONDS, help="after which nothing more is started")
-    add("--emulate", action="store_true", help="rehearse on the CPU; the times mean nothing")
+    add("--emulate", action="store_true", help="a dry run on the CPU; the times mean nothing")
     arguments = parser.parse_args(argv)
     try:
         if not arguments.emulate:

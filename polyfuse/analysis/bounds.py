@@ -108,7 +108,7 @@ class Bounds:
                     found.setdefault(use.node, set()).add(axis)
         return self._checked[statement]
 
-    def can_rehearse(self) -> bool:
+    def allows_dry_run(self) -> bool:
         """Whether the checks come out the same if no argument is written."""
         nest, stale = self._nest, set(self._nest.outputs)
         if stale & addressed_arrays(tuple(statement.value for statement in nest.statements)):

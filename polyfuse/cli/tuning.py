@@ -22,7 +22,7 @@ from polyfuse.extras import require
 from polyfuse.testing.timing import format_seconds
 from polyfuse.tune.lookup import why_unused
 from polyfuse.tune.problem import with_input_dtypes
-from polyfuse.tune.store import Store
+from polyfuse.tune.store import TuningDatabase
 
 
 def add_commands(commands: Any) -> None:
@@ -118,7 +118,7 @@ def _count(winners: int) -> str:
 
 
 def _list(_: argparse.Namespace) -> None:
-    store = Store()
+    store = TuningDatabase()
     winners = store.winners()
     print(f"{_count(len(winners))} in {store.path}")
     for winner in sorted(winners, key=lambda winner: (str(winner.key), winner.seconds)):
@@ -132,4 +132,4 @@ def _export(options: argparse.Namespace) -> None:
 
 
 def _import(options: argparse.Namespace) -> None:
-    print(f"Imported {_count(pf.import_winners(options.file))} into {Store().path}.")
+    print(f"Imported {_count(pf.import_winners(options.file))} into {TuningDatabase().path}.")

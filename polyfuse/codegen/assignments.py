@@ -82,7 +82,7 @@ def store(lower: ExpressionWriter, target: Expr, value: Value) -> Code:
     if array.is_register:
         return _store_in_register(lower, target, value)
     address = lower.address(target, is_store=True)
-    if array.is_argument and module.signature.rehearsal:
+    if array.is_argument and module.signature.dry_run:
         kept = [part for part in (address.offset, address.mask, value) if part]
         checks = [text(part.code) for part in kept if part.constant is None]
         checks = [cgen.Statement(f"(void)({code})") for code in checks]
@@ -186,7 +186,7 @@ def add_lanes(lower: ExpressionWriter, statement: Statement, terms: Value) -> Co
 
 def _atomic_update(lower: ExpressionWriter, statement: Statement) -> Code:
     module, address = lower.module, lower.address(statement.target, is_store=True)
-    if address.array.is_argument and module.signature.rehearsal:
+    if address.array.is_argument and module.signature.dry_run:
         return store(lower, statement.target, lower(statement.value))
     update = atomic_update(lower, statement, address)
     return only_if(address.condition, update) if address.condition else [cgen.Block(update)]

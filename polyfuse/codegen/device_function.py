@@ -18,7 +18,7 @@ from polyfuse.codegen.declarations import temporary_declaration
 from polyfuse.codegen.expressions import STATUS, ExpressionWriter
 from polyfuse.codegen.interface import NARROW_LIMIT, DeviceParameter, Launch
 from polyfuse.codegen.library import macros
-from polyfuse.codegen.library.work_stealing import SHARES_PER_GROUP, drawing_functions
+from polyfuse.codegen.library.work_stealing import SHARES_PER_GROUP, stealing_functions
 from polyfuse.codegen.loop_heads import loop_values
 from polyfuse.codegen.module import Module, stride_name
 from polyfuse.codegen.printer import infix, text, word
@@ -241,19 +241,19 @@ class DeviceFunction:
             f"({long}){self._renderer.started_groups}",
             f"({long}){self._renderer.hardware_id('g.0')}",
         )
-        tickets, shares, share = map(own, ("tickets", "shares", "share"))
+        queues, shares, share = map(own, ("tickets", "shares", "share"))
         home, emptied = own("home"), own("emptied")
-        self._module.helpers.require(drawing_functions(self._renderer))
+        self._module.helpers.require(stealing_functions(self._renderer))
         self._parameters.append(
-            (DeviceParameter("tickets"), f"{self._renderer.pointer('global', INT)}{tickets}")
+            (DeviceParameter("work_queues"), f"{self._renderer.pointer('global', INT)}{queues}")
         )
         most = f"{SHARES_PER_GROUP} * {started}"
-        drawn = f"{tickets} ? pf_draw({tickets}, {home}, &{emptied})"
+        drawn = f"{queues} ? pf_draw({queues}, {home}, &{emptied})"
         code: Code = [
-            cgen.Assign(f"const int {home}", f"{tickets} ? pf_home({tickets}) : 0"),
+            cgen.Assign(f"const int {home}", f"{queues} ? pf_home({queues}) : 0"),
             cgen.Assign(f"int {emptied}", "0"),
             cgen.Assign(f"const {long} {total}", f"({long}){' * '.join(counts)}"),
-            cgen.Assign(f"const {long} {shares}", f"{tickets} ? {most} : {started}"),
+            cgen.Assign(f"const {long} {shares}", f"{queues} ? {most} : {started}"),
         ]
         ends = [
             cgen.Assign(f"const {long} {first}", f"{total} * {share} / {shares}"),

@@ -15,7 +15,7 @@ from polyfuse.analysis import bounds
 from polyfuse.analysis.types.powers import alternates, is_signed_power, with_float_operands
 from polyfuse.analysis.types.promotion import BOOL, COUNT, Type, operation_type, promote
 from polyfuse.codegen.library import macros
-from polyfuse.codegen.memory import Array, ElementAccess
+from polyfuse.codegen.memory import DeclaredArray, ElementAccess
 from polyfuse.codegen.module import Module, c_strides
 from polyfuse.codegen.printer import infix, prefix, word
 from polyfuse.codegen.scope import Scope
@@ -394,7 +394,7 @@ class ExpressionWriter:
             is_aligned = module.alignment.of(array, flat, lanes)
         return ElementAccess(array, first, width, self.index(step), condition, mask, is_aligned)
 
-    def _unflattened(self, name: str, flat: Expr, array: Array) -> tuple[Any, Any]:
+    def _unflattened(self, name: str, flat: Expr, array: DeclaredArray) -> tuple[Any, Any]:
         """The indices and strides for `a[[flat]]`, which counts elements in the declared order."""
         if name not in self.module.signature.layouts:
             return (flat,), (1,)

@@ -64,7 +64,7 @@ def _without_source(kernel: Kernel, module: Module, functions: list[str]) -> Gen
             if s.space == "global"
         ),
         tuple(module.checks),
-        module.can_rehearse(),
+        module.allows_dry_run(),
         module.ops.narrowed,
         notes=tuple(module.notes),
     )

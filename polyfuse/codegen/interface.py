@@ -25,7 +25,7 @@ class Signature:
     """The arrays that don't have their declared strides and offset 0."""
     wide_indices: bool = True
     check_bounds: bool = True
-    rehearsal: bool = False
+    dry_run: bool = False
     """Make the bounds checks, but write no argument."""
     sizes: Mapping[str, int] = field(default_factory=dict)
     """Those that are compiled in. The code serves no others."""
@@ -38,7 +38,7 @@ class DeviceParameter:
     kind: str
     """"array", "offset" or "stride" of an argument; "scalar", an argument or a host loop's iname;
     "scratch", a buffer; "status", the int32 buffer in which a failed check leaves its number, from
-    1; "groups", the launch's logical group count along an axis; or "tickets", null or the fresh
+    1; "groups", the launch's logical group count along an axis; or "work_queues", null or the fresh
     counters of `work_stealing.py`, from which a persistent launch's groups draw their work."""
     name: str = ""
     dtype: np.dtype[Any] | None = None
@@ -96,7 +96,7 @@ class Generated:
     scratch: tuple[Scratch, ...] = ()
     checks: tuple[str, ...] = ()
     """The message of each run-time bounds check."""
-    can_rehearse: bool = True
+    allows_dry_run: bool = True
     """False if a checked index depends on an argument that the kernel writes."""
     narrowed: Mapping[str, np.dtype[Any]] = field(default_factory=dict)
     """Python integer arguments that must fit a narrower type."""

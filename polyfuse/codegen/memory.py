@@ -23,7 +23,7 @@ _FEW_LANES = 4
 
 
 @dataclass(frozen=True)
-class Array:
+class DeclaredArray:
     """An array argument or a temporary. Strides count elements."""
 
     c_name: str
@@ -50,7 +50,7 @@ class Array:
 
 @dataclass(frozen=True)
 class ElementAccess:
-    array: Array
+    array: DeclaredArray
     offset: Value
     """A vector of offsets, or else the first lane's."""
     width: int = 1
@@ -112,14 +112,14 @@ class Memory:
         code = self.encoded(value, array, address.width)
         return text(call(function, word(array.c_name), address.offset.code, code, word(flag)))
 
-    def decoded(self, code: Expr, array: Array, width: int) -> Value:
+    def decoded(self, code: Expr, array: DeclaredArray, width: int) -> Value:
         if is_half(array.dtype):
             return self._ops.from_half_bits(code, array.dtype, width)
         if array.dtype.kind == "b":
             return self._ops.cast(Value(code, Type(array.stored), array.stored, width), BOOL)
         return Value(code, array.type, array.dtype, width)
 
-    def encoded(self, value: Value, array: Array, width: int) -> Expr:
+    def encoded(self, value: Value, array: DeclaredArray, width: int) -> Expr:
         ops = self._ops
         if is_half(array.dtype):
             code = ops.half_bits(value, array.dtype)
@@ -218,7 +218,7 @@ class Memory:
             body = shortcut + body
         return self._helpers.define(name, own if is_load else "void", parameters, body)
 
-    def _as_one_access(self, array: Array, width: int, *, is_load: bool) -> str:
+    def _as_one_access(self, array: DeclaredArray, width: int, *, is_load: bool) -> str:
         # vloadN and vstoreN cost up to twice as much as a cast to a less aligned type.
         own = self._renderer.type_name(array.stored, width)
         loose, attributes = f"pf_unaligned_{own}", f"aligned({array.stored.itemsize}), may_alias"
@@ -232,7 +232,7 @@ class Memory:
         listed = ",\n".join(f"  ({self._renderer.type_name(dtype)})({lane})" for lane in lanes)
         return f"return {self._renderer.constructor(dtype, len(places))}(\n{listed});"
 
-    def _stored_whole(self, array: Array) -> str:
+    def _stored_whole(self, array: DeclaredArray) -> str:
         # AVX2 masks only lanes of 4 or 8 bytes, and a private array may stay in registers.
         if not self._helpers.on_cpu or array.space != "global" or array.stored.itemsize < 4:
             return "value"

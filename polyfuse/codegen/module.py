@@ -18,7 +18,7 @@ from polyfuse.codegen.calls import Calls
 from polyfuse.codegen.interface import Signature
 from polyfuse.codegen.library.helpers import Helpers
 from polyfuse.codegen.loop_sums import is_loop_sum
-from polyfuse.codegen.memory import Array, Memory
+from polyfuse.codegen.memory import DeclaredArray, Memory
 from polyfuse.codegen.names import Identifiers
 from polyfuse.codegen.targets.renderer import Renderer
 from polyfuse.codegen.values import INT, LONG
@@ -80,7 +80,7 @@ class Module:
         self.used: set[str] = set()
         """The names that the function being written has used so far."""
         self.alignment = Alignment()
-        self._arrays: dict[str, Array] = {}
+        self._arrays: dict[str, DeclaredArray] = {}
         self._loop_sums: dict[str, bool] = {}
 
     def _may_leave_early(self) -> bool:
@@ -89,9 +89,9 @@ class Module:
         shared = (storage[x].space != "private" for x in bound_inputs(self.nest) if x in storage)
         return self.target.kind == "cpu" and not has_items and not any(shared)
 
-    def can_rehearse(self) -> bool:
+    def allows_dry_run(self) -> bool:
         """Whether the run-time checks are sure to come out the same if no argument is written."""
-        return not self.checks or (not self.checks_exponents and self.bounds.can_rehearse())
+        return not self.checks or (not self.checks_exponents and self.bounds.allows_dry_run())
 
     def is_loop_sum(self, statement: Statement) -> bool:
         """The answer for the nest's own statement, of which the writer may hold a changed copy."""
@@ -100,24 +100,28 @@ class Module:
             self._loop_sums[statement.id] = any(is_loop_sum(self.nest, each) for each in own)
         return self._loop_sums[statement.id]
 
-    def array(self, name: str) -> Array:
+    def array(self, name: str) -> DeclaredArray:
         self.used.add(name)
         if name not in self._arrays:
             self._arrays[name] = self._describe(name)
         return self._arrays[name]
 
-    def _describe(self, name: str) -> Array:
+    def _describe(self, name: str) -> DeclaredArray:
         type_, dtype = self.types.variables[name], self.types.storage(name)
         if not is_half(dtype):
             dtype = self.ops.computed_in(Type(dtype, type_.weak))
         if name in self.nest.temporaries:
             storage = self.lowered.storage[name]
             layout = (storage.space, storage.shape, c_strides(storage.shape))
-            return Array(self.names[name], type_, dtype, *layout, lane_loop=storage.lane_loop)
+            return DeclaredArray(
+                self.names[name], type_, dtype, *layout, lane_loop=storage.lane_loop
+            )
         argument = self.nest.arrays[name]
         shape = argument.shape if isinstance(argument.shape, tuple) else ()
         strides = self._strides(argument, shape)
-        return Array(self.names[name], type_, dtype, "global", shape, strides, is_argument=True)
+        return DeclaredArray(
+            self.names[name], type_, dtype, "global", shape, strides, is_argument=True
+        )
 
     def _strides(self, argument: Any, shape: tuple[Expr, ...]) -> tuple[Expr, ...]:
         layout = self.signature.layouts.get(argument.name)

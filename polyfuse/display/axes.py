@@ -15,7 +15,7 @@ from polyfuse.ir.statements import Statement
 
 
 @dataclass(frozen=True)
-class Axis:
+class PlotAxis:
     parts: tuple[tuple[str, int], ...]
     """Each loop and its step along the axis, finest first."""
 
@@ -35,7 +35,7 @@ class Axis:
         return tuple(iteration[iname] for iname, _ in self.parts[1:])
 
 
-def axes_of(nest: Nest, statement: Statement) -> list[Axis]:
+def axes_of(nest: Nest, statement: Statement) -> list[PlotAxis]:
     """In the order of their outermost loops.
 
     A split shows in the indices and bounds: `inner + 4*outer`, where `inner` stays below 4.
@@ -61,7 +61,7 @@ def axes_of(nest: Nest, statement: Statement) -> list[Axis]:
             while parts[-1][0] in above:
                 outer, ratio = above[parts[-1][0]]
                 parts.append((outer, ratio * parts[-1][1]))
-            axes.append(Axis(tuple(parts)))
+            axes.append(PlotAxis(tuple(parts)))
     return sorted(axes, key=lambda axis: min(statement.loops.index(n) for n, _ in axis.parts))
 
 

@@ -21,7 +21,7 @@ KINDS = ("write, then read", "running total", "read, then overwrite", "write, th
 FLOW, TOTAL, ANTI, OUTPUT = KINDS
 
 
-class Dependence(NamedTuple):
+class InstanceDependence(NamedTuple):
     earlier: Instance
     later: Instance
     kind: str
@@ -47,7 +47,7 @@ class InstanceGraph:
     def __init__(self, nest: Nest, sizes: Mapping[str, int]) -> None:
         self._nest = nest
         self.instances: list[Instance] = []
-        self.dependences: list[Dependence] = []
+        self.dependences: list[InstanceDependence] = []
         self.unknown: set[str] = set()
         """The accesses to written arrays whose elements depend on data."""
         self._touched: list[tuple[Instance, Access, Any]] = []
@@ -96,12 +96,14 @@ class InstanceGraph:
             if state.writer is not None:
                 is_total = access.accumulates and access.accumulates == state.accumulates
                 kind = TOTAL if is_total else FLOW
-                self.dependences.append(Dependence(state.writer, instance, kind))
+                self.dependences.append(InstanceDependence(state.writer, instance, kind))
             state.readers.append(instance)
             return
         # Reusing a scalar temporary orders nothing: iterations get copies of it where needed.
         if indices(access.node) or access.array not in self._nest.temporaries:
-            self.dependences += [Dependence(reader, instance, ANTI) for reader in state.readers]
+            self.dependences += [
+                InstanceDependence(reader, instance, ANTI) for reader in state.readers
+            ]
             if state.writer is not None and not state.readers:
-                self.dependences.append(Dependence(state.writer, instance, OUTPUT))
+                self.dependences.append(InstanceDependence(state.writer, instance, OUTPUT))
         state.writer, state.accumulates, state.readers = instance, access.accumulates, []

@@ -9,10 +9,10 @@ from itertools import takewhile, zip_longest
 from typing import Any, NamedTuple
 
 from polyfuse.display.kernel_view import Source, kernel_of, outline, steps_html
-from polyfuse.display.markup import Html, View, element, folded, join, note, with_fallback
+from polyfuse.display.markup import Html, HtmlView, element, folded, join, note, with_fallback
 
 
-def diff(a: Any, b: Any) -> Difference:
+def diff(a: Any, b: Any) -> DiffView:
     """The steps that lead from kernel `a` to kernel `b`, and what they did to the loop nest.
 
     A notebook shows the two side by side, with their sources too.
@@ -27,7 +27,7 @@ def diff(a: Any, b: Any) -> Difference:
     +     for i in range(n):  # vec
               y[i] = 2*x[i]
     """
-    return Difference(a, b)
+    return DiffView(a, b)
 
 
 class _Block(NamedTuple):
@@ -36,7 +36,7 @@ class _Block(NamedTuple):
     new: Sequence[str]
 
 
-class Difference(View):
+class DiffView(HtmlView):
     def __init__(self, a: Any, b: Any) -> None:
         self._a, self._b = a, b = kernel_of(a), kernel_of(b)
         common = takewhile(lambda pair: str(pair[0]) == str(pair[1]), zip(a.steps, b.steps))

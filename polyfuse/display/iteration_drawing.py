@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polyfuse.display.dependences import KINDS
-from polyfuse.display.iterations import Place, PlotLayout
+from polyfuse.display.iterations import PlotLayout, TextPosition
 from polyfuse.display.markup import BLUE, GREEN, ORANGE, PURPLE, RED
 from polyfuse.display.plots import INK, drawing, matplotlib, new_figure
 
@@ -21,7 +21,7 @@ _LEGEND_COLUMNS = 28
 class Mark(NamedTuple):
     """An iteration of a counterexample."""
 
-    place: Place
+    place: TextPosition
     label: str
     """Its coordinates as the message has them, and what it does."""
 
@@ -31,7 +31,7 @@ class Viewport:
 
     _WIDE, _CLOSE = (24, 32), (10, 16)
 
-    def __init__(self, layout: PlotLayout, focus: Sequence[Place]) -> None:
+    def __init__(self, layout: PlotLayout, focus: Sequence[TextPosition]) -> None:
         counts = len(layout.line_labels), len(layout.column_labels)
         self.lines, self.columns = (
             _around([place[axis] for place in focus], length, counts[axis])
@@ -39,7 +39,7 @@ class Viewport:
         )
         self.is_whole = (len(self.lines), len(self.columns)) == counts
 
-    def __contains__(self, place: Place) -> bool:
+    def __contains__(self, place: TextPosition) -> bool:
         return place.line in self.lines and place.column in self.columns
 
 
@@ -135,7 +135,7 @@ def _points(axes: Any, layout: PlotLayout, viewport: Viewport, pitch: float) -> 
 
 
 def _arrows(
-    axes: Any, pairs: Sequence[Sequence[Place]], colour: str, label: str, weight: float
+    axes: Any, pairs: Sequence[Sequence[TextPosition]], colour: str, label: str, weight: float
 ) -> Any:
     """All in one path, since there may be thousands. Returns the legend's entry."""
     path = matplotlib("path").Path

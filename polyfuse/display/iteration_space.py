@@ -15,8 +15,8 @@ from polyfuse.analysis.violations import Instance
 from polyfuse.display.axes import axes_of
 from polyfuse.display.dependences import InstanceGraph
 from polyfuse.display.iteration_drawing import Mark, Viewport, draw
-from polyfuse.display.iterations import Place, PlotLayout
-from polyfuse.display.markup import Html, View, element, join, note, text_table
+from polyfuse.display.iterations import PlotLayout, TextPosition
+from polyfuse.display.markup import Html, HtmlView, element, join, note, text_table
 from polyfuse.display.plots import plot_or
 from polyfuse.errors import ArgumentError, Counterexample, IllegalTransform, unknown_name
 from polyfuse.ir import regions
@@ -66,7 +66,7 @@ def iteration_space(
     return IterationSpace(nest, {**sizes, **(parameters or {})}, axes, subject)
 
 
-class IterationSpace(View):
+class IterationSpace(HtmlView):
     def __init__(
         self,
         nest: Nest,
@@ -164,7 +164,10 @@ class IterationSpace(View):
         cells = {p: str(n) if layout.is_numbered else "." for n, p in enumerate(layout.points, 1)}
         cells.update({place: f"[{cells[place]}]" for place, _ in self._marked})
         rows = [
-            [layout.line_labels[line], *(cells.get(Place(line, c), "") for c in viewport.columns)]
+            [
+                layout.line_labels[line],
+                *(cells.get(TextPosition(line, c), "") for c in viewport.columns),
+            ]
             for line in viewport.lines
         ]
         lines = [text_table(["", *(layout.column_labels[c] for c in viewport.columns)], rows)]

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from polyfuse.analysis.violations import Instance
-from polyfuse.display.axes import Axis, axes_of
+from polyfuse.display.axes import PlotAxis, axes_of
 from polyfuse.display.dependences import KINDS, InstanceGraph
 from polyfuse.errors import ArgumentError, unknown_name
 from polyfuse.ir.nest import Nest
@@ -20,7 +20,7 @@ from polyfuse.ir.statements import Statement
 _MAX_NUMBERED = 200
 
 
-class Place(NamedTuple):
+class TextPosition(NamedTuple):
     line: int
     column: int
 
@@ -38,8 +38,8 @@ class _Track:
 
 class _Slot(NamedTuple):
     track: _Track
-    row: Axis | None
-    column: Axis | None
+    row: PlotAxis | None
+    column: PlotAxis | None
     side: int = 0
     """-1 or 1 for a statement outside the column's loop, which sits before or after its line."""
 
@@ -69,20 +69,20 @@ class PlotLayout:
         keys = {i: self._keys(i) for i in run.instances if i.statement in self._slots}
         lines, columns = (sorted({pair[n] for pair in keys.values()}) for n in (0, 1))
         line_at, column_at = ({key: n for n, key in enumerate(each)} for each in (lines, columns))
-        self.places = {i: Place(line_at[a], column_at[b]) for i, (a, b) in keys.items()}
+        self.places = {i: TextPosition(line_at[a], column_at[b]) for i, (a, b) in keys.items()}
         ordered = dict.fromkeys(self.places[each] for each in order if each in self.places)
         self.points = list(dict.fromkeys([*ordered, *self.places.values()]))
         """In the order in which they first run."""
         self.is_numbered = len(ordered) == len(self.points) <= _MAX_NUMBERED
         self.line_labels = [self._line_label(row, number) for _, row, number in lines]
         self.column_labels = ["" if side else str(value) for side, value in columns]
-        self.arrows: dict[tuple[Place, Place], str] = {}
+        self.arrows: dict[tuple[TextPosition, TextPosition], str] = {}
         for earlier, later, kind in sorted(run.dependences, key=lambda d: KINDS.index(d.kind)):
             start, end = self.places.get(earlier), self.places.get(later)
             if start and end and start != end:
                 self.arrows.setdefault((start, end), kind)
 
-    def _assign_slots(self, axes: dict[Statement, list[Axis]]) -> dict[Statement, _Slot]:
+    def _assign_slots(self, axes: dict[Statement, list[PlotAxis]]) -> dict[Statement, _Slot]:
         rows = {found[0].name for found in axes.values() if len(found) == 2}
         slots, outside = {}, []
         for statement, found in axes.items():
@@ -133,9 +133,9 @@ class PlotLayout:
                 tagged.setdefault(axis.name, {}).update(dict.fromkeys(filter(None, found)))
         return ", ".join(f"{n} ({', '.join(tags)})" if tags else n for n, tags in tagged.items())
 
-    def tiles(self) -> list[list[Place]]:
+    def tiles(self) -> list[list[TextPosition]]:
         """The places that share the outer parts of split loops."""
-        tiles: dict[object, list[Place]] = {}
+        tiles: dict[object, list[TextPosition]] = {}
         for instance, place in self.places.items():
             slot, iteration = self._slots[instance.statement], instance.iteration
             row, column = (axis.tile(iteration) if axis else () for axis in (slot.row, slot.column))
@@ -150,7 +150,7 @@ class PlotLayout:
         return list(tiles.values())
 
 
-def _chosen(axes: list[Axis], wanted: Sequence[str] | None) -> list[Axis]:
+def _chosen(axes: list[PlotAxis], wanted: Sequence[str] | None) -> list[PlotAxis]:
     if wanted is None:
         return axes[:2]
     return [axis for name in wanted for axis in axes if axis.name == name][:2]

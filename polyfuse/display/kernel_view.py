@@ -15,7 +15,7 @@ from polyfuse.analysis.sizes import evaluate_shape
 from polyfuse.analysis.types.inference import declared_dtype
 from polyfuse.autoschedule import autoschedule
 from polyfuse.codegen.interface import Signature
-from polyfuse.display.markup import Html, View, element, folded, highlighted, join, note, table
+from polyfuse.display.markup import Html, HtmlView, element, folded, highlighted, join, note, table
 from polyfuse.errors import PolyfuseError
 from polyfuse.export.standalone import target_for
 from polyfuse.ir import regions, tags
@@ -43,7 +43,7 @@ _DEVICE_FUNCTION = re.compile(r'^(__kernel|extern "C")', re.MULTILINE)
 _MAX_STATEMENTS_WITH_SOURCE = 200
 
 
-class KernelView(View):
+class KernelView(HtmlView):
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
 

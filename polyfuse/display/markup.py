@@ -140,7 +140,7 @@ def highlighted(source: str, language: str) -> Html:
     return Html(pygments.highlight(source, lexers.get_lexer_by_name(language), formatter).rstrip())
 
 
-class View:
+class HtmlView:
     """A result that shows as HTML where that can be shown, and else as its `str`."""
 
     def content(self) -> Html:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from polyfuse.display.markup import Html, View, join, note, table, text_table
+from polyfuse.display.markup import Html, HtmlView, join, note, table, text_table
 from polyfuse.display.measuring import Measurement
 from polyfuse.display.plots import plot_or
 from polyfuse.display.roofline import Roofs, draw
@@ -23,7 +23,7 @@ def percentage(share: float) -> str:
     return f"{share:.0%}" if share >= 0.1 else f"{share:.1%}"
 
 
-class _Table(View):
+class _Table(HtmlView):
     def _rows(self) -> Mapping[Any, Profile]:
         raise NotImplementedError
 

@@ -122,7 +122,7 @@ class LaunchCode:
             yield cgen.Assign(f"const int64_t {name}[]", _listed([*extents, "1", "1"][:3]))
         places = []
         for number, parameter in enumerate(launch.parameters):
-            if parameter.kind == "tickets":
+            if parameter.kind == "work_queues":
                 place = "pf_no_tickets"
                 yield cgen.Assign(f"const pf_buffer {place}", "NULL")
             elif parameter.dtype is None:

@@ -16,7 +16,7 @@ from polyfuse.errors import LimitError
 from polyfuse.export import spelling
 from polyfuse.export.launch_code import Binding, Code, LaunchCode, Passed, attempt, host_inames
 from polyfuse.export.snapshots import FrozenCall
-from polyfuse.program.steps import ClearStep, ConstantStep, LaunchStep, Step
+from polyfuse.program.steps import ClearStep, ConstantStep, LaunchStep, ProgramStep
 from polyfuse.runtime.launches import Launcher
 from polyfuse.runtime.layouts import Placement, spanned_memory
 from polyfuse.target import Target
@@ -121,7 +121,7 @@ class PlanCode(LaunchCode):
             yield cgen.Assign(f"static const unsigned char {label}[]", f"{{\n{listed}}}")
             yield attempt(f"pf_write(pf_on, {self._places[name]}, {label}, {size})")
 
-    def _step(self, step: Step) -> Code:
+    def _step(self, step: ProgramStep) -> Code:
         places = self._places
         if isinstance(step, ClearStep):
             if step.size:

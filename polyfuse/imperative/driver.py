@@ -18,7 +18,7 @@ import numpy as np
 
 from polyfuse.errors import TraceError
 from polyfuse.imperative.ir.expressions import example_of, value_of
-from polyfuse.imperative.ir.statements import Line, Loop, Store, walk
+from polyfuse.imperative.ir.statements import ArrayStore, EndlessLoop, Line, walk
 from polyfuse.imperative.launches import Launching
 from polyfuse.imperative.pace import BriefItems, Pace
 from polyfuse.imperative.passes.work import work_of
@@ -30,7 +30,7 @@ from polyfuse.imperative.segments import BACK_TO_PYTHON, MISSED, Segment
 from polyfuse.program.observing import OBSERVER, WATCHING
 from polyfuse.runtime.variants import building
 from polyfuse.tracing.state import bytecode, pytrees
-from polyfuse.tracing.state.changes import Recompilations, Snapshot, snapshot
+from polyfuse.tracing.state.changes import Recompilations, StateSnapshot, snapshot
 from polyfuse.tracing.state.guards import History
 from polyfuse.tracing.state.purity import Purity, purity_of
 
@@ -174,7 +174,7 @@ class _Block:
         self._driver, self.nodes, self._after, self._leaving = driver, nodes, after, leaving
         self._steps: list[list[_Step]] = [[] for _ in nodes]
         self._python: dict[tuple[int, int], Callable[..., Any]] = {}
-        self._compiled_for: dict[int, Snapshot] = {}
+        self._compiled_for: dict[int, StateSnapshot] = {}
         self._shared = driver.shared
 
     @property
@@ -316,14 +316,14 @@ def _in_python(
 
 
 def _why_not_worth_it(recording: SegmentRecording) -> str | None:
-    if any(isinstance(each, Loop) for each in walk(recording.body)):
+    if any(isinstance(each, EndlessLoop) for each in walk(recording.body)):
         fixed = [value_of(work_of(each)) for each in recording.body]
-        is_open = None in fixed or any(type(each) is Loop for each in walk(recording.body))
+        is_open = None in fixed or any(type(each) is EndlessLoop for each in walk(recording.body))
         return None if is_open or sum(fixed) >= _LEAST_LOOP_WORK else "it has too little work"
     works = [example_of(work_of(each)) for each in recording.body]
     if None not in works and sum(works) < _LEAST_WORK:
         return "it has too little work"
-    operations = sum(isinstance(each, Store) for each in walk(recording.body))
+    operations = sum(isinstance(each, ArrayStore) for each in walk(recording.body))
     return None if operations > 1 else "there is nothing to fuse"
 
 

@@ -13,11 +13,11 @@ from polyfuse.imperative.driver import Drivers, refusal
 from polyfuse.imperative.ir.buffers import Buffer
 from polyfuse.imperative.ir.expressions import terms
 from polyfuse.imperative.ir.facts import Guarding, Prover
-from polyfuse.imperative.ir.statements import Check, Exit, Window, all_blocks
+from polyfuse.imperative.ir.statements import ArrayDescriptor, Check, Exit, all_blocks
 from polyfuse.imperative.kernels import KernelWriter, equal_sizes
 from polyfuse.imperative.launches import Launching
 from polyfuse.imperative.passes.dead_code import remove_dead_code
-from polyfuse.imperative.passes.dependences import Dependences
+from polyfuse.imperative.passes.dependences import DependenceTest
 from polyfuse.imperative.passes.inlining import inline_temporaries
 from polyfuse.imperative.python.recording import SegmentRecording
 from polyfuse.imperative.values.arrays import as_array, copied
@@ -75,8 +75,8 @@ def written(
         raise Unsupported("it changes an object of Python's")
     for block in all_blocks(body):
         block[:] = [x for x in block if not (isinstance(x, Check) and x.failure.is_implied)]
-    outputs, dependences = _outputs(recording), Dependences(build.prover, build.numbers)
-    body.append(Exit(None, [], list(map(Window.of, outputs))))
+    outputs, dependences = _outputs(recording), DependenceTest(build.prover, build.numbers)
+    body.append(Exit(None, [], list(map(ArrayDescriptor.of, outputs))))
     remove_dead_code(body)
     inline_temporaries(body, dependences)
     body.pop()
@@ -104,7 +104,7 @@ def _outputs(recording: SegmentRecording) -> list[Buffer]:
                 raise Unsupported("it returns what is neither an array nor a number")
             array = as_array(value)
             is_own = type(array.buffer) is Buffer and array.buffer not in outputs
-            if not is_own or array.window != Window.of(array.buffer):
+            if not is_own or array.window != ArrayDescriptor.of(array.buffer):
                 array = copied(array, order="C")
             array.buffer.title = array.buffer.title or f"result{f'_{n}' * (len(values) > 1)}"
             outputs.append(array.buffer)

@@ -23,9 +23,9 @@ from polyfuse.imperative.ir.expressions import (
     Const,
     Expr,
     Load,
-    Node,
     Polynomial,
     Reduce,
+    TypedExpr,
     Var,
     loads_of,
     split,
@@ -37,17 +37,22 @@ from polyfuse.imperative.ir.expressions import walk as walk_expression
 from polyfuse.imperative.ir.statements import (
     Accumulate,
     Allocate,
+    ArrayStore,
+    Check,
+    EndlessLoop,
+    Exit,
     For,
     If,
+    Jump,
+    KernelCall,
     Label,
     Let,
     Move,
-    Statement,
-    Store,
+    StructuredStatement,
     walk,
 )
 from polyfuse.imperative.passes.accumulators import as_update
-from polyfuse.imperative.passes.dependences import Dependences, reads, write
+from polyfuse.imperative.passes.dependences import DependenceTest, reads, write
 from polyfuse.imperative.passes.scalarization import neutral
 from polyfuse.imperative.values.builder import Unsupported
 from polyfuse.ir import expressions, regions
@@ -74,8 +79,8 @@ class KernelWriter:
     def __init__(
         self,
         name: str,
-        block: Sequence[Statement],
-        dependences: Dependences,
+        block: Sequence[StructuredStatement],
+        dependences: DependenceTest,
         *,
         names: Mapping[Any, str],
         equal: Mapping[Var, Expr],
@@ -155,7 +160,7 @@ class KernelWriter:
             extents.append(self._expression(extent))
         return tuple(extents)
 
-    def _write(self, block: Sequence[Statement], place: _Place) -> None:
+    def _write(self, block: Sequence[StructuredStatement], place: _Place) -> None:
         for statement in block:
             self._place = place
             try:
@@ -164,7 +169,7 @@ class KernelWriter:
                 failure.line = failure.line or statement.line
                 raise
 
-    def _statement(self, statement: Statement, place: _Place) -> None:
+    def _statement(self, statement: StructuredStatement, place: _Place) -> None:
         if isinstance(statement, For):
             self._write(
                 statement.body,
@@ -173,7 +178,7 @@ class KernelWriter:
         elif isinstance(statement, If):
             for block, inner in zip(statement.blocks, self._branches(statement.condition, place)):
                 self._write(block, inner)
-        elif isinstance(statement, Store):
+        elif isinstance(statement, ArrayStore):
             self._store(statement)
         elif isinstance(statement, Let) and self._is_invariant(statement.value):
             self._values[statement.variable] = self._expression(statement.value)
@@ -184,7 +189,7 @@ class KernelWriter:
         elif isinstance(statement, Move) and not statement.pointers:
             self._move(statement.values)
         elif not isinstance(statement, Allocate | Label):
-            raise Unsupported(_OBSTACLES.get(type(statement).__name__, "it has a total outside it"))
+            raise Unsupported(_OBSTACLES.get(type(statement), "it has a total outside it"))
 
     def _enter(self, counter: Var, start: Expr, stop: Expr, place: _Place) -> _Place:
         self._place = place
@@ -251,7 +256,7 @@ class KernelWriter:
         for target, value in new.items():
             self._assign(self._expression(target), value)
 
-    def _store(self, store: Store) -> None:
+    def _store(self, store: ArrayStore) -> None:
         value, target = self._enter_axes(store.axes, store.value, store.element)
         element, update = self._expression(target), as_update(value, target)
         if update and target not in loads_of(update[1]):
@@ -262,7 +267,7 @@ class KernelWriter:
                 return self._update(element, "subtract" if is_negated else name, total)
         return self._assign(element, self._expression(value))
 
-    def _is_apart(self, store: Store) -> bool:
+    def _is_apart(self, store: ArrayStore) -> bool:
         """Whether the element that a total is added to can hold its partial values."""
         own, others = write(store), (x for x in reads(store) if x.element != store.element)
         return not any(self._dependences.may_meet(own, each) for each in others)
@@ -327,7 +332,7 @@ class KernelWriter:
         self._values[variable] = self._declare(variable.stem, variable.dtype)
         return self._values[variable]
 
-    def _argument(self, value: Node, stem: str) -> Any:
+    def _argument(self, value: TypedExpr, stem: str) -> Any:
         self.scalars[name := self._name(value, stem)] = value
         self._integers.update([name] * (value.dtype.kind == "i"))
         self._values[value] = p.Variable(name)
@@ -346,13 +351,13 @@ class KernelWriter:
         return name
 
 
-_OBSTACLES = {
-    "Loop": "it has a `while` loop",
-    "Jump": "it leaves a loop early",
-    "Exit": "it returns early",
-    "Call": "it calls a compiled kernel",
-    "Check": "it may raise an exception",
-    "Move": "a name is bound to different arrays on different paths",
+_OBSTACLES: dict[type, str] = {
+    EndlessLoop: "it has a `while` loop",
+    Jump: "it leaves a loop early",
+    Exit: "it returns early",
+    KernelCall: "it calls a compiled kernel",
+    Check: "it may raise an exception",
+    Move: "a name is bound to different arrays on different paths",
 }
 
 

@@ -37,16 +37,16 @@ from polyfuse.imperative.ir.expressions import walk as walk_expression
 from polyfuse.imperative.ir.facts import Guarding
 from polyfuse.imperative.ir.statements import (
     Allocate,
+    ArrayDescriptor,
+    ArrayStore,
     Block,
     For,
-    Launch,
-    Statement,
-    Store,
-    Window,
+    KernelLaunch,
+    StructuredStatement,
     walk,
 )
 from polyfuse.imperative.kernels import KernelWriter, equal_sizes, natural_start
-from polyfuse.imperative.passes.dependences import Dependences, private_to, used_outside
+from polyfuse.imperative.passes.dependences import DependenceTest, private_to, used_outside
 from polyfuse.imperative.passes.work import work_of
 from polyfuse.imperative.values.builder import Builder, Unsupported
 from polyfuse.ir.kernel import Kernel
@@ -79,7 +79,11 @@ class LaunchedKernel:
     """It declines unless the rules tile or skew it, since the segment's own loops are as good."""
 
     def __init__(
-        self, statement: Statement, writer: KernelWriter, kernel: Kernel, launching: Launching
+        self,
+        statement: StructuredStatement,
+        writer: KernelWriter,
+        kernel: Kernel,
+        launching: Launching,
     ) -> None:
         self.line, self.kernel = statement.line, kernel
         self.variant: Variant | None = None
@@ -126,7 +130,7 @@ def add_launches(body: Block, build: Builder, launching: Launching) -> None:
     _Launcher(body, build, launching).visit(body, is_outermost=True)
 
 
-def _products(store: Store, loops: Sequence[For] = ()) -> Iterator[Reduce]:
+def _products(store: ArrayStore, loops: Sequence[For] = ()) -> Iterator[Reduce]:
     """The totals that use each element of their factors many times, as matrix products do."""
     counters = [*(loop.counter for loop in loops), *(axis.counter for axis in store.axes)]
     for total in (x for x in walk_expression(store.value) if isinstance(x, Reduce)):
@@ -139,9 +143,9 @@ def _products(store: Store, loops: Sequence[For] = ()) -> Iterator[Reduce]:
             yield total
 
 
-def _stores_with_loops(block: Block, loops: tuple[For, ...]) -> Iterator[tuple[Store, Any]]:
+def _stores_with_loops(block: Block, loops: tuple[For, ...]) -> Iterator[tuple[ArrayStore, Any]]:
     for statement in block:
-        if isinstance(statement, Store):
+        if isinstance(statement, ArrayStore):
             yield statement, loops
         inner = (*loops, statement) if isinstance(statement, For) else loops
         for each in statement.blocks:
@@ -151,12 +155,12 @@ def _stores_with_loops(block: Block, loops: tuple[For, ...]) -> Iterator[tuple[S
 class _Launcher:
     def __init__(self, body: Block, build: Builder, launching: Launching) -> None:
         self._body, self._build, self._launching = body, build, launching
-        self._dependences = Dependences(build.prover, build.numbers)
+        self._dependences = DependenceTest(build.prover, build.numbers)
 
     def visit(self, block: Block, *, is_outermost: bool) -> None:
         for position, statement in enumerate(block):
             launch = None
-            if isinstance(statement, Store) and any(_products(statement)):
+            if isinstance(statement, ArrayStore) and any(_products(statement)):
                 launch = self._launch(statement, [statement], _LEAST_PRODUCT_WORK, 0)
             elif isinstance(statement, For):
                 launch = self._of_nest(statement) if is_outermost else None
@@ -166,7 +170,7 @@ class _Launcher:
                 self.visit(inner, is_outermost=is_outermost and not is_affine)
             block[position] = launch or statement
 
-    def _of_nest(self, loop: For) -> Launch | None:
+    def _of_nest(self, loop: For) -> KernelLaunch | None:
         if not private_to(loop).isdisjoint(used_outside(self._body, loop)):
             return None
         found = [any(_products(*pair)) for pair in _stores_with_loops([loop], ())]
@@ -176,15 +180,15 @@ class _Launcher:
         return self._launch(loop, hoisted + statements, *least)
 
     def _without_products(
-        self, statement: Statement, loops: tuple[For, ...], hoisted: Block
-    ) -> Statement:
+        self, statement: StructuredStatement, loops: tuple[For, ...], hoisted: Block
+    ) -> StructuredStatement:
         """A copy. Its products of what the nest never writes are computed at once, before it."""
         result = copy(statement)
         if isinstance(result, For):
             result.body = [
                 self._without_products(x, (*loops, result), hoisted) for x in result.body
             ]
-        elif isinstance(result, Store) and loops and result.element not in result.loads:
+        elif isinstance(result, ArrayStore) and loops and result.element not in result.loads:
             own = private_to(loops[0]) - {loop.counter for loop in loops} - set(result.assigned)
             written = [
                 each.target.buffer for each in walk([statement, *loops[0].body]) if each.target
@@ -199,7 +203,9 @@ class _Launcher:
                     result.value = rewrite(result.value, {total: stored}.get)  # type: ignore[arg-type]
         return result
 
-    def _hoisted(self, total: Reduce, store: Store, loops: Sequence[For], hoisted: Block) -> Expr:
+    def _hoisted(
+        self, total: Reduce, store: ArrayStore, loops: Sequence[For], hoisted: Block
+    ) -> Expr:
         starts = [natural_start(x.counter, store.axes, [total], (), ()) for x in store.axes]
         indices = [
             *(loop.counter for loop in loops),
@@ -215,7 +221,7 @@ class _Launcher:
         buffer = Buffer("products", next(numbers), total.dtype, shape, dense_strides(shape))
         old = [*(loop.counter for loop in loops), *(axis.counter for axis in store.axes)]
         new: dict[Var, Any] = {x: Var(x.stem, next(numbers), INDEX, x.interval) for x in old}
-        nest: Statement = Store(
+        nest: StructuredStatement = ArrayStore(
             Load(buffer, indices), total, [Axis(new[i], n) for i, n in store.axes]
         )
         nest.change(partial(substitute, values=new))
@@ -226,8 +232,8 @@ class _Launcher:
         return Load(buffer, indices)
 
     def _launch(
-        self, original: Statement, block: Block, least_work: int, least_bytes: int
-    ) -> Launch | None:
+        self, original: StructuredStatement, block: Block, least_work: int, least_bytes: int
+    ) -> KernelLaunch | None:
         inside, work = list(walk(block)), work_of(original)
         if self._launching.is_elsewhere and isinstance(original, For):
             least_work = least_bytes = 0
@@ -251,5 +257,8 @@ class _Launcher:
         memory = reduce(partial(apply, "add", REAL), sizes, constant(0, REAL))
         limits = ((work, least_work), (memory, least_bytes))
         is_large = all_of(*(compare("greater_equal", x, constant(n, REAL)) for x, n in limits if n))
-        arguments = list(writer.scalars.values()), list(map(Window.of, writer.arrays.values()))
-        return Launch(receiver, *arguments, is_large, [original], line=original.line)
+        arguments = (
+            list(writer.scalars.values()),
+            list(map(ArrayDescriptor.of, writer.arrays.values())),
+        )
+        return KernelLaunch(receiver, *arguments, is_large, [original], line=original.line)

@@ -10,15 +10,15 @@ from polyfuse.imperative.ir.buffers import Buffer
 from polyfuse.imperative.ir.expressions import interval_of
 from polyfuse.imperative.ir.statements import (
     Accumulate,
+    ArrayStore,
     Block,
-    Call,
+    EndlessLoop,
     For,
     Handover,
-    Launch,
+    KernelCall,
+    KernelLaunch,
     Line,
-    Loop,
-    Statement,
-    Store,
+    StructuredStatement,
     walk,
 )
 
@@ -27,12 +27,12 @@ _SHORT = 16
 
 
 @dataclass(eq=False)
-class Nest:
+class SourceNest:
     """All the outermost loops that one line has become."""
 
     lines: list[Line]
     """That line comes first."""
-    loops: list[Statement] = field(default_factory=list)
+    loops: list[StructuredStatement] = field(default_factory=list)
     launch: Handover | None = None
     """The kernel that has run in their place, if any."""
     refusal: str | None = None
@@ -42,7 +42,7 @@ class Nest:
     def shared_lines(self) -> list[Line]:
         return sorted({each.line for each in walk(self.loops) if _is_shared(each)})
 
-    def stored_for(self, nests: Sequence[Nest]) -> Buffer | None:
+    def stored_for(self, nests: Sequence[SourceNest]) -> Buffer | None:
         """A temporary array that one of its loops fills for another loop."""
         for loop in self.loops:
             others = [each for nest in nests for each in nest.loops if each is not loop]
@@ -68,22 +68,26 @@ def line_flow(body: Block) -> dict[Line, set[Line]]:
 
 
 def find_nests(
-    body: Block, flow: Mapping[Line, set[Line]], launched: Collection[Statement]
-) -> list[Nest]:
-    nests: dict[Any, Nest] = {}
+    body: Block, flow: Mapping[Line, set[Line]], launched: Collection[StructuredStatement]
+) -> list[SourceNest]:
+    nests: dict[Any, SourceNest] = {}
     outermost = list(_outermost(body, launched))
     line = next((each.line for each in outermost if each.line.file), Line())
     for statement in outermost:
         # A loop that a pass has added, as to combine partial totals, goes with the one before it.
         line = statement.line if statement.line.file else line
         is_kernel = isinstance(statement, Handover)
-        nest = nests.setdefault(statement if is_kernel else line, Nest([line]))
+        nest = nests.setdefault(statement if is_kernel else line, SourceNest([line]))
         if isinstance(statement, Handover):
             nest.launch = statement
         nest.loops += [x for block in statement.blocks for x in block] if is_kernel else [statement]
-    offers = (x for x in walk(body) if isinstance(x, Launch) and x not in launched)
+    offers = (x for x in walk(body) if isinstance(x, KernelLaunch) and x not in launched)
     refusals = {x: offer.receiver.refusal for offer in offers for x in walk(offer.body)}
-    standing = {x.line for x in walk(body) if isinstance(x, Loop | Store | Accumulate | Call)}
+    standing = {
+        x.line
+        for x in walk(body)
+        if isinstance(x, EndlessLoop | ArrayStore | Accumulate | KernelCall)
+    }
     for nest in nests.values():
         own = {each.line for each in walk(nest.loops)} | {nest.lines[0]}
         while fused := {x for x in flow.keys() - standing - own if not own.isdisjoint(flow[x])}:
@@ -93,14 +97,16 @@ def find_nests(
     return list(nests.values())
 
 
-def _outermost(block: Block, launched: Collection[Statement]) -> Iterator[Statement]:
+def _outermost(
+    block: Block, launched: Collection[StructuredStatement]
+) -> Iterator[StructuredStatement]:
     """A loop that only runs other nests in turn, as a time loop does, is looked into."""
     for statement in block:
-        if isinstance(statement, Call) or statement in launched:
+        if isinstance(statement, KernelCall) or statement in launched:
             yield statement
             continue
         inner = [each for own in statement.blocks for each in _outermost(own, launched)]
-        if not isinstance(statement, Loop):
+        if not isinstance(statement, EndlessLoop):
             yield from inner
             continue
         long = [each for each in inner if not _is_short(each)]
@@ -109,10 +115,10 @@ def _outermost(block: Block, launched: Collection[Statement]) -> Iterator[Statem
         yield from inner if is_driver and not _is_shared(statement) else [statement]
 
 
-def _is_shared(statement: Statement) -> bool:
+def _is_shared(statement: StructuredStatement) -> bool:
     return isinstance(statement, For) and statement.work is not None
 
 
-def _is_short(statement: Statement) -> bool:
-    loops = (each for each in walk([statement]) if isinstance(each, Loop | Handover))
+def _is_short(statement: StructuredStatement) -> bool:
+    loops = (each for each in walk([statement]) if isinstance(each, EndlessLoop | Handover))
     return all(isinstance(x, For) and interval_of(x.stop - x.start)[1] <= _SHORT for x in loops)

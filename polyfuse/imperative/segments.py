@@ -10,10 +10,17 @@ from typing import Any
 from polyfuse.imperative.ir.buffers import Input, origins
 from polyfuse.imperative.ir.expressions import Apply
 from polyfuse.imperative.ir.expressions import walk as walk_expression
-from polyfuse.imperative.ir.statements import Accumulate, Call, Check, Launch, Statement, walk
+from polyfuse.imperative.ir.statements import (
+    Accumulate,
+    Check,
+    KernelCall,
+    KernelLaunch,
+    StructuredStatement,
+    walk,
+)
 from polyfuse.imperative.launches import Launching, add_launches
 from polyfuse.imperative.native.build import NativeCode
-from polyfuse.imperative.nests import Nest, find_nests, line_flow
+from polyfuse.imperative.nests import SourceNest, find_nests, line_flow
 from polyfuse.imperative.passes import optimise
 from polyfuse.imperative.python.inputs import Leaf
 from polyfuse.imperative.python.recording import SegmentRecording
@@ -36,8 +43,8 @@ class Segment:
         apart = _note_overlaps(inputs.leaves, written, build.prover.may_guard)
         self._body, self._flow = body, line_flow(body)
         optimise(body, build, lambda block: add_launches(block, build, launching))
-        self.kernels = [each.receiver for each in walk(body) if isinstance(each, Launch)]
-        self._launched: set[Statement] = set()
+        self.kernels = [each.receiver for each in walk(body) if isinstance(each, KernelLaunch)]
+        self._launched: set[StructuredStatement] = set()
         """The kernels that its latest run has launched."""
         self.is_exact = not build.rounds_otherwise and not any(
             map(_may_round_otherwise, walk(body))
@@ -78,17 +85,17 @@ class Segment:
             self._launched.add(launch)
         return bool(has_run)
 
-    def nests(self) -> list[Nest]:
+    def nests(self) -> list[SourceNest]:
         """As they were in its latest run."""
         return find_nests(self._body, self._flow, self._launched)
 
 
-def _may_round_otherwise(statement: Statement) -> bool:
+def _may_round_otherwise(statement: StructuredStatement) -> bool:
     if isinstance(statement, Accumulate) and statement.total.dtype.kind in "fc":
         return True
     operations = (x for x in walk_expression(*statement.expressions) if isinstance(x, Apply))
     return (
-        isinstance(statement, Launch | Call)
+        isinstance(statement, KernelLaunch | KernelCall)
         or any(x.name in COSTLY or x.dtype.kind == "c" for x in operations)
         or bool(getattr(statement, "has_copies", False))
     )

@@ -117,7 +117,7 @@ def _lines(nest: Nest, nodes: Sequence[Node], known: list[str], context: Region)
 
 def _statement(nest: Nest, statement: Statement, context: Region) -> str:
     def with_copies(node: Expr) -> Expr | None:
-        """A sequential loop in pieces has a copy of a temporary per iteration. Show that."""
+        """A distributed sequential loop has a copy of a temporary per iteration. Show that."""
         if not is_reference(node):
             return None
         axes = nest.private_axes.get(name_of(node), ())

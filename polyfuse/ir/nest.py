@@ -235,7 +235,7 @@ class Nest:
         """For each temporary, the axes along which every iteration has a copy of its own.
 
         As in loopy, a temporary that is used only inside a parallel loop, and is not indexed by
-        it, is private to the iteration. The same holds for a loop that was broken into pieces.
+        it, is private to the iteration. The same holds for a loop that was distributed.
         """
         return {name: self._private_axes(name) for name in self.temporaries}
 

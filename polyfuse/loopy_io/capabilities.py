@@ -18,8 +18,8 @@ from polyfuse.ir.parallel.hardware import (
     copies_along,
     is_set_first,
 )
-from polyfuse.ir.parallel.launches import Stage
-from polyfuse.ir.parallel.sync_dependences import Crossings
+from polyfuse.ir.parallel.launches import LaunchStage
+from polyfuse.ir.parallel.sync_dependences import SyncDependences
 from polyfuse.ir.statements import Statement
 
 _MAX_UNROLLED = 64
@@ -35,9 +35,9 @@ class Allocation:
 
 
 def allocation_of(
-    crossings: Crossings, name: str, stage_of: Mapping[Statement, Stage]
+    dependences: SyncDependences, name: str, stage_of: Mapping[Statement, LaunchStage]
 ) -> Allocation:
-    nest, temporary = crossings.nest, crossings.nest.temporaries[name]
+    nest, temporary = dependences.nest, dependences.nest.temporaries[name]
     users, private, declared = nest.users[name], nest.private_axes[name], temporary.address_space
     users = [user for user in users if user in stage_of]
     if name not in nest.written or not users:
@@ -45,7 +45,7 @@ def allocation_of(
     is_fresh = is_set_first(nest, name, users)
     stages = {stage_of[user] for user in users}
     in_one_launch = len(stages) == 1 and (is_fresh or not stage_of[users[0]].host)
-    around = crossings.shared_loops(users[0], users[-1])
+    around = dependences.shared_loops(users[0], users[-1])
 
     def needs_index(axis: str) -> bool:
         if axis not in around:
@@ -63,7 +63,7 @@ def allocation_of(
 
     loops = tuple(axis for axis in private if not tags.is_hardware(axis) and needs_index(axis))
     items, groups = (tuple(filter(kind, private)) for kind in (tags.is_local, tags.is_group))
-    shared = {tag for user in users for tag in crossings.axes[user] if tag not in private}
+    shared = {tag for user in users for tag in dependences.axes[user] if tag not in private}
     if in_one_launch and declared is not AddressSpace.GLOBAL:
         if not shared and declared is not AddressSpace.LOCAL:
             if fits(loops):

@@ -38,9 +38,9 @@ from polyfuse.ir.parallel.hardware import (
     reach,
     software_loops,
 )
-from polyfuse.ir.parallel.launches import Relaunch, Stage
+from polyfuse.ir.parallel.launches import LaunchStage, Relaunch
 from polyfuse.ir.parallel.reductions import name_generator
-from polyfuse.ir.parallel.sync_dependences import Crossings
+from polyfuse.ir.parallel.sync_dependences import SyncDependences
 from polyfuse.ir.regions import EVERYWHERE
 from polyfuse.ir.statements import Statement
 from polyfuse.loopy_io.capabilities import Allocation, plain_tags
@@ -48,9 +48,11 @@ from polyfuse.loopy_io.literals import data_type, with_typed_literals
 
 
 def spell_out(
-    crossings: Crossings, parts: Sequence[Stage | Relaunch], allocations: Mapping[str, Allocation]
+    dependences: SyncDependences,
+    parts: Sequence[LaunchStage | Relaunch],
+    allocations: Mapping[str, Allocation],
 ) -> Any:
-    builder = _Builder(crossings, allocations)
+    builder = _Builder(dependences, allocations)
     builder.add_parts(parts, {})
     return builder.kernel()
 
@@ -95,8 +97,12 @@ def _separate_domains(scopes: Sequence[Scope], inames: Collection[str]) -> list[
 class _Builder:
     """Gives every loop, and every launch's axis, an iname of its own."""
 
-    def __init__(self, crossings: Crossings, allocations: Mapping[str, Allocation]) -> None:
-        self._crossings, self._nest, self._allocations = crossings, crossings.nest, allocations
+    def __init__(self, dependences: SyncDependences, allocations: Mapping[str, Allocation]) -> None:
+        self._dependences, self._nest, self._allocations = (
+            dependences,
+            dependences.nest,
+            allocations,
+        )
         self._fresh, self._fresh_id = name_generator(self._nest), UniqueNameGenerator()
         self._inames: dict[str, frozenset[Any]] = {}
         self._statements: list[Statement] = []
@@ -109,7 +115,7 @@ class _Builder:
         self._inames[name] = iname_tags
         return name
 
-    def add_parts(self, parts: Iterable[Stage | Relaunch], host: Mapping[str, str]) -> None:
+    def add_parts(self, parts: Iterable[LaunchStage | Relaunch], host: Mapping[str, str]) -> None:
         first = len(self._statements)
         for number, part in enumerate(parts):
             if number:
@@ -123,10 +129,10 @@ class _Builder:
             self._add_barrier("global", tuple(host.values()))
         self._settle_barriers(first, tuple(host.values()))
 
-    def _add_stage(self, stage: Stage, host: Mapping[str, str]) -> None:
+    def _add_stage(self, stage: LaunchStage, host: Mapping[str, str]) -> None:
         nest, ids = self._nest, {}
         for tag in axes_up_to_last(stage.axes):
-            own = (self._crossings.axes[statement].get(tag) for statement in stage.statements)
+            own = (self._dependences.axes[statement].get(tag) for statement in stage.statements)
             from_zero = (iname for iname in own if iname and nest.bound(iname, upper=False) == 0)
             ids[tag] = self._iname(next(from_zero, "axis"), frozenset([parse_tag(tag)]))
         # In loopy a barrier orders one kind of memory only.
@@ -135,10 +141,12 @@ class _Builder:
             for name, allocation in self._allocations.items()
             if allocation.space is AddressSpace.LOCAL
         ]
-        in_global = Crossings(nest, local).between_items(stage.statements, stage.statements, host)
+        in_global = SyncDependences(nest, local).between_items(
+            stage.statements, stage.statements, host
+        )
         self._fences = ["local", "global"] if in_global else ["local"]
         first = len(self._statements)
-        self._add_nodes(with_barriers(stage.body, self._crossings, stage.host), ids, host)
+        self._add_nodes(with_barriers(stage.body, self._dependences, stage.host), ids, host)
         if ids:
             self._add_grid(self._statements[first:], ids, host)
 
@@ -190,7 +198,7 @@ class _Builder:
     def _renamed(
         self, statement: Statement, ids: Mapping[str, str], names: Mapping[str, str]
     ) -> Statement:
-        nest, own = self._nest, self._crossings.axes[statement]
+        nest, own = self._nest, self._dependences.axes[statement]
         values = {iname: p.Variable(names[iname]) for iname in software_loops(nest, statement)}
         for tag, iname in own.items():
             values[iname] = add(p.Variable(ids[tag]), nest.bound(iname, upper=False))

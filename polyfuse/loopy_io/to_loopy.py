@@ -29,9 +29,9 @@ from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import Loop, Nest, Node, loops_in, statements_in
 from polyfuse.ir.parallel.barriers import with_barriers
 from polyfuse.ir.parallel.hardware import axes_up_to_last, in_lockstep, software_loops
-from polyfuse.ir.parallel.launches import Relaunch, Stage, divide, stages_in
+from polyfuse.ir.parallel.launches import LaunchStage, Relaunch, divide, stages_in
 from polyfuse.ir.parallel.reductions import lower_parallel_reductions
-from polyfuse.ir.parallel.sync_dependences import Crossings
+from polyfuse.ir.parallel.sync_dependences import SyncDependences
 from polyfuse.ir.statements import Statement
 from polyfuse.loopy_io.capabilities import Allocation, allocation_of, plain_tags
 from polyfuse.loopy_io.explicit_schedule import spell_out
@@ -53,17 +53,17 @@ def _export(nest: Nest, loop_order: Sequence[str]) -> Any:
     """The kernel's own instructions where loopy can take them, and otherwise its statements."""
     with limits.analysis_budget("Exporting the kernel"):
         lowered = lower_parallel_reductions(nest)
-        crossings = Crossings(lowered)
-        parts = divide(_without_dead(lowered, in_lockstep(lowered, lowered.body)), crossings)
+        dependences = SyncDependences(lowered)
+        parts = divide(_without_dead(lowered, in_lockstep(lowered, lowered.body)), dependences)
         stage_of = {s: stage for stage in stages_in(parts) for s in stage.statements}
         allocations = {
-            name: allocation_of(crossings, name, stage_of) for name in lowered.temporaries
+            name: allocation_of(dependences, name, stage_of) for name in lowered.temporaries
         }
         is_whole = lowered is nest and not any(_is_dead(nest, s) for s in nest.statements)
-        if is_whole and _suits_loopy(crossings, parts, allocations):
+        if is_whole and _suits_loopy(dependences, parts, allocations):
             kernel, placed = _as_written(nest, loop_order, allocations), "global"
         else:
-            kernel, placed = spell_out(crossings, parts, allocations), "any"
+            kernel, placed = spell_out(dependences, parts, allocations), "any"
         kernel = _with_plain_sizes(nest, kernel)
         kernel = _without_more_barriers(with_dependencies(kernel, chained=True), placed)
         return _as_if_parsed(kernel, is_numpy=not any(map(mark_of, nest.kernel.instructions)))
@@ -106,15 +106,17 @@ def _without_dead(nest: Nest, nodes: Sequence[Node]) -> tuple[Node, ...]:
 
 
 def _suits_loopy(
-    crossings: Crossings, parts: Sequence[Stage | Relaunch], allocations: Mapping[str, Allocation]
+    dependences: SyncDependences,
+    parts: Sequence[LaunchStage | Relaunch],
+    allocations: Mapping[str, Allocation],
 ) -> bool:
-    nest = crossings.nest
+    nest = dependences.nest
     if not parts:
         return True
     stage = parts[0]
     if (
         len(parts) > 1
-        or not isinstance(stage, Stage)
+        or not isinstance(stage, LaunchStage)
         or any(allocation.axes for allocation in allocations.values())
     ):
         return False
@@ -122,13 +124,13 @@ def _suits_loopy(
     axes = set(axes_up_to_last(stage.axes))
     if any(count > 1 for count in pieces.values()) or not _has_plain_reductions(nest):
         return False
-    if any(crossings.axes[statement].keys() != axes for statement in stage.statements):
+    if any(dependences.axes[statement].keys() != axes for statement in stage.statements):
         return False
     # Loopy places the barriers for local memory by itself, but none for global memory.
     local = [
         name for name, allocation in allocations.items() if allocation.space is AddressSpace.LOCAL
     ]
-    synchronized = with_barriers(stage.body, Crossings(nest, local), ())
+    synchronized = with_barriers(stage.body, SyncDependences(nest, local), ())
     return len(list(statements_in(synchronized))) == len(list(statements_in(stage.body)))
 
 

@@ -21,14 +21,14 @@ from polyfuse.ir.expressions import (
 from polyfuse.ir.nest import Loop, Node, statements_in
 from polyfuse.ir.parallel.barriers import with_barriers
 from polyfuse.ir.parallel.hardware import axes_up_to_last, reach, software_loops
-from polyfuse.ir.parallel.launches import Relaunch, Stage, stages_in
+from polyfuse.ir.parallel.launches import LaunchStage, Relaunch, stages_in
 from polyfuse.ir.parallel.reductions import name_generator
 from polyfuse.ir.regions import Region
 from polyfuse.ir.statements import Statement
 from polyfuse.lowering import recomputation
 from polyfuse.lowering.guard_elimination import GuardElimination
 from polyfuse.lowering.launches import PlacedLaunches
-from polyfuse.lowering.lowered import Axis, Context, Grid, LoweredNest, Repeat, Storage
+from polyfuse.lowering.lowered import Context, Grid, HardwareAxis, LoweredNest, Repeat, Storage
 from polyfuse.transform.hardware.instructions import instruction_of
 
 _MAX_IDLE_TRIPS = 1024
@@ -65,10 +65,10 @@ class _GridBuilder:
         return LoweredNest(nest, schedule, storage)
 
     def _schedule(
-        self, parts: Iterable[Stage | Relaunch], host: tuple[str, ...]
+        self, parts: Iterable[LaunchStage | Relaunch], host: tuple[str, ...]
     ) -> tuple[Grid | Repeat, ...]:
         return tuple(
-            self._grid(part) if isinstance(part, Stage) else self._repeat(part, host)
+            self._grid(part) if isinstance(part, LaunchStage) else self._repeat(part, host)
             for part in parts
         )
 
@@ -89,7 +89,7 @@ class _GridBuilder:
         sizes = reach(inside, self._nest.sizes).remove_divs().coalesce()
         return Repeat(iname, first, last, body, regions.to_condition(sizes))
 
-    def _grid(self, stage: Stage) -> Grid:
+    def _grid(self, stage: LaunchStage) -> Grid:
         names = self._axis_names(stage)
         body: Sequence[Node] = stage.body
         if any(map(tags.is_local, names)):
@@ -113,7 +113,7 @@ class _GridBuilder:
         has_shuffles = any(statement.shuffle for statement in working)
         return Grid(axes, body, groups_per_core, self._target.warp_size * has_shuffles)
 
-    def _axis_names(self, stage: Stage) -> dict[str, str]:
+    def _axis_names(self, stage: LaunchStage) -> dict[str, str]:
         """A name for the id along each axis, up to the last one that is used of either kind."""
         nest, names = self._nest, {}
         for tag in axes_up_to_last(stage.axes):
@@ -128,14 +128,16 @@ class _GridBuilder:
             self._spare_names[tag], self._tags[name] = name, tag
         return self._spare_names[tag]
 
-    def _axis(self, tag: str, name: str, working: list[Statement], host: tuple[str, ...]) -> Axis:
+    def _axis(
+        self, tag: str, name: str, working: list[Statement], host: tuple[str, ...]
+    ) -> HardwareAxis:
         ids = reach(working, self._nest.sizes.union(host, [name]))
         # A constant group size lets the device compiler specialise, at the cost of idle items.
         span = regions.constant_range(ids, name) if tags.is_local(tag) else None
         if span is not None:
             # The work-items of a shuffle must lie in one warp, in every row of the group.
             step = max((s.shuffle[1] for s in working if s.shuffle and tag == "l.0"), default=1)
-            return Axis(tag, name, max(span.stop + -span.stop % step, 1))
+            return HardwareAxis(tag, name, max(span.stop + -span.stop % step, 1))
         last = regions.outer_bound(ids, name, upper=True)
         if last is None:
             raise TransformError(
@@ -145,8 +147,8 @@ class _GridBuilder:
         # A statement that runs only at some sizes may give a bound that is too large at others.
         for bound in last.children if isinstance(last, p.Max) else ():
             if ids.is_subset(regions.compare(p.Variable(name), "<=", bound)):
-                return Axis(tag, name, add(bound, 1))
-        return Axis(tag, name, add(last, 1))
+                return HardwareAxis(tag, name, add(bound, 1))
+        return HardwareAxis(tag, name, add(last, 1))
 
     def _on_grid(
         self, statement: Statement, names: Mapping[str, str], known: dict[object, Region]

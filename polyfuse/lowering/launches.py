@@ -11,12 +11,12 @@ from polyfuse.analysis.types.inference import declared_dtype
 from polyfuse.ir.listing import format_nodes
 from polyfuse.ir.nest import Nest
 from polyfuse.ir.parallel.hardware import in_lockstep
-from polyfuse.ir.parallel.launches import Relaunch, Stage, divide, stages_in
+from polyfuse.ir.parallel.launches import LaunchStage, Relaunch, divide, stages_in
 from polyfuse.ir.statements import Statement
 from polyfuse.ir.type_tags import TypedLike
 from polyfuse.lowering import recomputation
 from polyfuse.lowering.lowered import Context
-from polyfuse.lowering.storage import Placement, Placer
+from polyfuse.lowering.storage import Placer, TemporaryLayout
 from polyfuse.lowering.sync_dependences import ExactSyncDependences
 
 
@@ -25,7 +25,7 @@ class Launches:
     """No dependence joins two groups of one launch."""
 
     nest: Nest
-    parts: tuple[Stage | Relaunch, ...]
+    parts: tuple[LaunchStage | Relaunch, ...]
     dependences: ExactSyncDependences
     recomputed: Mapping[str, Statement]
     """The scalars that each work-item computes for itself. Their statements are in no part."""
@@ -37,7 +37,7 @@ class Launches:
 @dataclass(frozen=True)
 class PlacedLaunches:
     launches: Launches
-    placements: Mapping[str, Placement]
+    placements: Mapping[str, TemporaryLayout]
 
     def __str__(self) -> str:
         places = (f"{name}: {each.storage}" for name, each in self.placements.items())
@@ -69,9 +69,9 @@ def _item_bytes(nest: Nest, context: Context, name: str) -> int | None:
     return next((_item_bytes(nest, context, tag.name) for tag in models), None)
 
 
-def _lines(nest: Nest, parts: Iterable[Stage | Relaunch]) -> Iterator[str]:
+def _lines(nest: Nest, parts: Iterable[LaunchStage | Relaunch]) -> Iterator[str]:
     for part in parts:
-        if isinstance(part, Stage):
+        if isinstance(part, LaunchStage):
             yield f"launch:\n{indent(format_nodes(nest, part.body, part.host), '    ')}"
         else:
             yield f"for {part.loop.iname} on the host:"

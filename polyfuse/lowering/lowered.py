@@ -25,7 +25,7 @@ class Context:
 
 
 @dataclass(frozen=True)
-class Axis:
+class HardwareAxis:
     """A hardware axis. `name` is the id along it: it runs from 0 to `extent` - 1."""
 
     tag: str
@@ -42,7 +42,7 @@ class Grid:
     work-item has that in its region. Every work-item must reach every barrier.
     """
 
-    axes: tuple[Axis, ...]
+    axes: tuple[HardwareAxis, ...]
     body: tuple[Node, ...]
     groups_per_core: int = 0
     """How many groups its schedule counts on sharing a GPU's core. 0 for no demand."""

@@ -17,7 +17,7 @@ from polyfuse.errors import TransformError
 from polyfuse.ir import tags
 from polyfuse.ir.expressions import Expr, element, indices, is_integer, multiply
 from polyfuse.ir.parallel.hardware import axes_of, copies_along, is_set_first, whole_extent
-from polyfuse.ir.parallel.launches import Stage
+from polyfuse.ir.parallel.launches import LaunchStage
 from polyfuse.ir.regions import IN, OUT
 from polyfuse.ir.statements import Statement
 from polyfuse.lowering.lowered import Storage
@@ -34,7 +34,7 @@ _USUAL_ITEM_BYTES = 8
 
 
 @dataclass(frozen=True)
-class Placement:
+class TemporaryLayout:
     """A temporary's storage, and how to index it."""
 
     storage: Storage
@@ -63,7 +63,7 @@ class Placer:
     def __init__(
         self,
         dependences: ExactSyncDependences,
-        stages: Sequence[Stage],
+        stages: Sequence[LaunchStage],
         recomputed: Collection[str],
         target: Target,
         item_bytes: Callable[[str], int | None],
@@ -74,7 +74,7 @@ class Placer:
         self._local_bytes = dict.fromkeys(stages, 0)
         self._stack_bytes = dict.fromkeys(stages, 0)
 
-    def place_all(self) -> dict[str, Placement]:
+    def place_all(self) -> dict[str, TemporaryLayout]:
         nest = self._nest
         used = [name for name in nest.temporaries if nest.users[name]]
         # Local memory goes first to the temporaries that asked for it.
@@ -85,12 +85,12 @@ class Placer:
     def _declared(self, name: str) -> Any:
         return self._nest.temporaries[name].address_space
 
-    def _place(self, name: str) -> Placement:
+    def _place(self, name: str) -> TemporaryLayout:
         nest, temporary = self._nest, self._nest.temporaries[name]
         if temporary.initializer is not None:
             shape = tuple(temporary.initializer.shape)
-            return Placement(Storage("constant", shape), (), tuple(range(len(shape))), ())
-        users: dict[Stage, list[Statement]] = {}
+            return TemporaryLayout(Storage("constant", shape), (), tuple(range(len(shape))), ())
+        users: dict[LaunchStage, list[Statement]] = {}
         for user in nest.users[name]:
             if user in self._stage_of:
                 users.setdefault(self._stage_of[user], []).append(user)
@@ -127,7 +127,7 @@ class Placer:
             return replace(in_group, storage=storage)
         return self._laid_out(name, "global", [*groups, *items, *loops])
 
-    def _laid_out(self, name: str, space: str, axes: Sequence[str]) -> Placement:
+    def _laid_out(self, name: str, space: str, axes: Sequence[str]) -> TemporaryLayout:
         """The placement with a copy for each offset along `axes`."""
         nest = self._nest
         trailing = tuple(axis for axis in axes if nest.tags.get(axis) == "vec")
@@ -136,15 +136,17 @@ class Placer:
         copies = partial(copies_along, nest, name)
         order, own = _padded_shape(nest.temporaries[name])
         shape = (*map(copies, leading), *own, *map(copies, trailing))
-        return Placement(Storage(space, shape), leading, order, trailing)
+        return TemporaryLayout(Storage(space, shape), leading, order, trailing)
 
-    def _bytes(self, name: str, placement: Placement, unknown: int) -> int | None:
+    def _bytes(self, name: str, placement: TemporaryLayout, unknown: int) -> int | None:
         shape = placement.storage.shape
         if not all(map(is_integer, shape)):
             return None
         return math.prod(map(int, shape)) * (self._item_bytes(name) or unknown)
 
-    def _fits_private(self, name: str, placement: Placement, stages: Collection[Stage]) -> bool:
+    def _fits_private(
+        self, name: str, placement: TemporaryLayout, stages: Collection[LaunchStage]
+    ) -> bool:
         alone = self._target.kind == "cpu" and not any(
             tags.is_local(axis) for stage in stages for axis in stage.axes
         )
@@ -154,7 +156,9 @@ class Placer:
         size = self._bytes(name, placement, _USUAL_ITEM_BYTES)
         return size is not None and size <= limit
 
-    def _reserve_stack(self, name: str, placement: Placement, stages: Collection[Stage]) -> bool:
+    def _reserve_stack(
+        self, name: str, placement: TemporaryLayout, stages: Collection[LaunchStage]
+    ) -> bool:
         if self._target.kind != "cpu" or not placement.storage.shape:
             return True
         size = self._bytes(name, placement, _USUAL_ITEM_BYTES) or 0
@@ -165,7 +169,7 @@ class Placer:
         self._stack_bytes.update(taken)
         return True
 
-    def _most_work_items(self, stage: Stage) -> int:
+    def _most_work_items(self, stage: LaunchStage) -> int:
         most, extents = self._target.max_group_size, dict[str, int]()
         loops = {pair for user in stage.statements for pair in axes_of(self._nest, user).items()}
         for axis, iname in loops:
@@ -174,7 +178,9 @@ class Placer:
                 extents[axis] = max(extents.get(axis, 1), extent if is_integer(extent) else most)
         return min(math.prod(extents.values()), most)
 
-    def _reserve_local(self, name: str, placement: Placement, stages: Collection[Stage]) -> bool:
+    def _reserve_local(
+        self, name: str, placement: TemporaryLayout, stages: Collection[LaunchStage]
+    ) -> bool:
         asked = self._declared(name) is AddressSpace.LOCAL
         size = self._bytes(name, placement, 1 if asked else _USUAL_ITEM_BYTES)
         if size is None:
@@ -194,12 +200,12 @@ class Placer:
             )
         return False
 
-    def _outlives_launch(self, name: str, users: Mapping[Stage, list[Statement]]) -> bool:
+    def _outlives_launch(self, name: str, users: Mapping[LaunchStage, list[Statement]]) -> bool:
         if len(users) == 1 and not next(iter(users)).host:
             return False
         return not all(self._needs_no_earlier_value(name, inside) for inside in users.values())
 
-    def _lane_loop(self, name: str, stages: Collection[Stage]) -> str | None:
+    def _lane_loop(self, name: str, stages: Collection[LaunchStage]) -> str | None:
         """The innermost `vec` loop that holds all uses, if each iteration starts afresh."""
         nest, users = self._nest, self._nest.users[name]
         private = nest.private_axes[name]
@@ -240,15 +246,15 @@ class Placer:
         return pairs.apply_range(written)
 
 
-def _is_on_host(iname: str, stages: Collection[Stage]) -> bool:
+def _is_on_host(iname: str, stages: Collection[LaunchStage]) -> bool:
     return any(iname in stage.host for stage in stages)
 
 
-def _has_only_groups(stage: Stage) -> bool:
+def _has_only_groups(stage: LaunchStage) -> bool:
     return bool(stage.axes) and all(map(tags.is_group, stage.axes))
 
 
-def _in_lanes(placement: Placement, loop: str | None) -> Placement:
+def _in_lanes(placement: TemporaryLayout, loop: str | None) -> TemporaryLayout:
     return replace(placement, storage=replace(placement.storage, lane_loop=loop))
 
 

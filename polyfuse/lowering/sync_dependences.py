@@ -14,7 +14,7 @@ from polyfuse.ir import tags
 from polyfuse.ir.expressions import indices, is_integer
 from polyfuse.ir.nest import Nest
 from polyfuse.ir.parallel.hardware import GROUP_AXES
-from polyfuse.ir.parallel.sync_dependences import Crossings, Question
+from polyfuse.ir.parallel.sync_dependences import Question, SyncDependences
 from polyfuse.ir.regions import IN, OUT
 from polyfuse.ir.statements import Statement
 from polyfuse.transform.hardware.instructions import instruction_of
@@ -34,7 +34,7 @@ class _Use:
         )
 
 
-class ExactSyncDependences(Crossings):
+class ExactSyncDependences(SyncDependences):
     """Answers from the elements that are accessed. Accesses of one pattern share an answer."""
 
     def __init__(self, nest: Nest, ignored: Collection[str] = ()) -> None:

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from polyfuse.display.programs.accounts import NOT_RUN, Account, account_of, counted
-from polyfuse.display.programs.launches import Launch
+from polyfuse.display.programs.launches import ListedLaunch
 from polyfuse.imperative.ir.statements import Line
 from polyfuse.pipeline.functions import FunctionOperator
 from polyfuse.pipeline.stages import Stage
 
 
 def account_of_stages(name: str, listing: str, stages: Sequence[Stage], is_fused: bool) -> Account:
-    launches: list[Launch] = []
+    launches: list[ListedLaunch] = []
     for stage, following in zip(stages, [*stages[1:], None]):
         own = list(_launches(stage))
         if own and following:
@@ -27,10 +27,10 @@ def account_of_stages(name: str, listing: str, stages: Sequence[Stage], is_fused
     return Account(name, heading, launches, [], remarks, listing=lines)
 
 
-def _launches(stage: Stage) -> Iterator[Launch]:
+def _launches(stage: Stage) -> Iterator[ListedLaunch]:
     operators = [Line("", position + 1) for position in stage.op._positions]
     found = account_of(stage.latest).launches if stage.latest else []
-    for launch in found or [Launch([])]:
+    for launch in found or [ListedLaunch([])]:
         launch.lines = [*operators, *(line for line in launch.lines if line.file)]
         yield launch
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from polyfuse.program.steps import ClearStep, ConstantStep, LaunchStep, Run, Step
+from polyfuse.program.steps import ClearStep, ConstantStep, LaunchStep, ProgramStep, Run
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.launches import STATUS
 
@@ -17,13 +17,13 @@ _FEWEST_LAUNCHES = 4
 """Fewer are started as quickly one by one as by a graph."""
 
 
-def in_batches(steps: Sequence[Step]) -> Iterator[Step | Batch]:
+def in_batches(steps: Sequence[ProgramStep]) -> Iterator[ProgramStep | Batch]:
     for device, run in groupby(steps, key=_batching_device):
         members = list(run)
         yield from members if device is None else [Batch(device, members)]
 
 
-def _batching_device(step: Step) -> Device | None:
+def _batching_device(step: ProgramStep) -> Device | None:
     """A "check" stands alone: it is what keeps the next step from writing half an output."""
     can_join = isinstance(step, LaunchStep | ClearStep | ConstantStep) and step.kind != "check"
     return step.device if can_join and step.device.has_graphs else None
@@ -35,7 +35,7 @@ class Batch:
     The results of its index checks are read at its end. Until then it writes only to copies.
     """
 
-    def __init__(self, device: Device, steps: Sequence[Step]) -> None:
+    def __init__(self, device: Device, steps: Sequence[ProgramStep]) -> None:
         self._device = device
         self._constants = [step for step in steps if isinstance(step, ConstantStep)]
         self._steps = [step for step in steps if isinstance(step, LaunchStep | ClearStep)]

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from polyfuse.errors import DeviceError, first_line
 from polyfuse.program.batches import Batch, in_batches
 from polyfuse.program.observing import OBSERVER
-from polyfuse.program.steps import LaunchStep, Recording, Run, Step
+from polyfuse.program.steps import LaunchStep, ProgramStep, RecordedCalls, Run
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.device_arrays import DeviceArray
 from polyfuse.runtime.host.commands import ARGUMENT, Address, CommandBuffer
@@ -46,7 +46,7 @@ class Plan:
     """How to run every call of a program that looks like a given one. Buffers go by number."""
 
     arguments: Sequence[str]
-    steps: Sequence[Step]
+    steps: Sequence[ProgramStep]
     devices: Sequence[Device]
     buffer_count: int
     host_arrays: Sequence[HostArray]
@@ -83,7 +83,7 @@ class Plan:
         return bool(self.host_arrays) or not self.returns_on_device
 
     @cached_property
-    def _batches(self) -> Sequence[Step | Batch]:
+    def _batches(self) -> Sequence[ProgramStep | Batch]:
         return list(in_batches(self.steps))
 
     @cached_property
@@ -104,7 +104,7 @@ class Plan:
         buffers |= {x.buffer: Address(slots[x.name], x.start) for x in self.host_arrays}
         buffers |= {n: Address(made[out.name], -out.offset) for n, _, out in self.new_outputs}
         for step in self.steps:
-            step.record(Recording(commands, slots, buffers))
+            step.record(RecordedCalls(commands, slots, buffers))
         commands.run()
         return made
 

@@ -28,10 +28,10 @@ class Declaration(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Use:
+class ArrayUse:
     """An array argument of a call."""
 
-    site: Site
+    site: CallSite
     argument: str
     array: str
     window: Placement | None
@@ -46,14 +46,14 @@ class Use:
         return len(self.site.callee.parameters.arrays[self.argument].shape)
 
 
-class Site:
+class CallSite:
     """A call, with every argument bound."""
 
     def __init__(self, number: int, call: Call, callee: Callee, is_alone: bool) -> None:
         self.number, self.call, self.callee = number, call, callee
         self._has_callers_names = is_alone and not call.arguments
         self.device: Device | None = None if call.device is None else get_device(call.device)
-        self.uses: list[Use] = []
+        self.uses: list[ArrayUse] = []
         self.numbers: dict[str, Any] = {}
         self.scalars: dict[str, str] = {}
         """The program's name for each scalar that is no fixed number."""
@@ -69,13 +69,13 @@ class Site:
         if self.is_traced:
             self.sizes = frozenset(n for n, x in self.numbers.items() if type(x) in (int, Size))
 
-    def _use(self, argument: Argument, value: str | Window) -> Use:
+    def _use(self, argument: Argument, value: str | Window) -> ArrayUse:
         name, writes = argument.name, argument.is_output
         if isinstance(value, Window):
-            return Use(self, name, value.array, value.placement, writes, not writes, True)
+            return ArrayUse(self, name, value.array, value.placement, writes, not writes, True)
         reads = not writes or name in self.callee.requirements.updated
         keeps = not writes or name in self.callee.requirements.zeroed
-        return Use(self, name, value, None, writes, reads, keeps)
+        return ArrayUse(self, name, value, None, writes, reads, keeps)
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -112,11 +112,11 @@ class Flow:
         declared: Mapping[str, Declaration] | None = None,
     ) -> None:
         self.library, self.declared = library, declared or {}
-        self.sites: list[Site] = []
-        self.uses: dict[str, list[Use]] = {name: [] for name in self.declared}
+        self.sites: list[CallSite] = []
+        self.uses: dict[str, list[ArrayUse]] = {name: [] for name in self.declared}
         """Of each array, in order. Within a call, those that only read come first."""
         for number, call in enumerate(calls):
-            site = Site(number, call, self._callee(call), len(calls) == 1)
+            site = CallSite(number, call, self._callee(call), len(calls) == 1)
             self.sites.append(site)
             _require_distinct_outputs(site)
             for use in sorted(site.uses, key=lambda use: use.writes):
@@ -146,7 +146,7 @@ class Flow:
         )
         return self.library.with_scalars_in_memory(callee, computed) if computed else callee
 
-    def _add(self, use: Use) -> None:
+    def _add(self, use: ArrayUse) -> None:
         earlier = self.uses.setdefault(use.array, [])
         if earlier and use.window is None and earlier[0].rank != use.rank:
             raise ProgramError(
@@ -200,7 +200,7 @@ class Flow:
         return first.site.callee.parameters.arrays[first.argument].dtype
 
 
-def _require_distinct_outputs(site: Site) -> None:
+def _require_distinct_outputs(site: CallSite) -> None:
     written = [use.array for use in site.uses if use.writes and use.window is None]
     for name in (name for name in written if written.count(name) > 1):
         raise ProgramError(f"Two outputs of {site} are both {name!r}. Give each an array.")

@@ -15,7 +15,7 @@ _INDICES_PER_GROUP = 4096
 
 
 def index_check(dtype: np.dtype[Any]) -> Kernel:
-    """Its rehearsal fails unless all `n` of the `indices` are in `range(extent)`."""
+    """Its dry run fails unless all `n` of the `indices` are in `range(extent)`."""
     args = [
         GlobalArg("indices", dtype, shape="n"),
         GlobalArg("table", dtype, shape="extent", strides=(0,)),

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from polyfuse.program.flow import Flow, Site, Use
+from polyfuse.program.flow import ArrayUse, CallSite, Flow
 from polyfuse.program.layouts import Layout
 from polyfuse.program.library import Callee
 from polyfuse.runtime.backend import Device
@@ -31,7 +31,7 @@ class Situation:
     slender: frozenset[str] = frozenset()
     """The constants that stay as they lie, since padding to panels could multiply their size."""
 
-    def device_of(self, site: Site) -> Device:
+    def device_of(self, site: CallSite) -> Device:
         return self.devices[site.device]
 
     def key(self) -> tuple[Any, ...]:
@@ -50,7 +50,7 @@ class Form(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Copy:
+class ArrayCopy:
     array: str
     form: Form
     kind: str
@@ -58,42 +58,44 @@ class Copy:
 
 
 class Invoke(NamedTuple):
-    site: Site
+    site: CallSite
     callee: Callee
     """Rewritten for the layouts of the copies."""
-    copies: Mapping[str, Copy]
+    copies: Mapping[str, ArrayCopy]
 
 
 class Convert(NamedTuple):
     """A kernel copies an array on one device."""
 
-    source: Copy
-    target: Copy
+    source: ArrayCopy
+    target: ArrayCopy
 
 
 class Transfer(NamedTuple):
-    source: Copy
-    target: Copy
+    source: ArrayCopy
+    target: ArrayCopy
 
 
 class Clear(NamedTuple):
-    target: Copy
+    target: ArrayCopy
 
 
 Operation = Invoke | Convert | Transfer | Clear
 
 
 class Lowering:
-    def __init__(self, flow: Flow, situation: Situation, layouts: Mapping[Use, Layout]) -> None:
+    def __init__(
+        self, flow: Flow, situation: Situation, layouts: Mapping[ArrayUse, Layout]
+    ) -> None:
         self._flow, self._situation, self._layouts = flow, situation, layouts
         self.operations: list[Operation] = []
-        self.homes: dict[str, Copy] = {}
+        self.homes: dict[str, ArrayCopy] = {}
         """The caller's own copy of each output and each device array."""
-        self._current: dict[str, dict[Form, Copy]] = {name: {} for name in flow.uses}
+        self._current: dict[str, dict[Form, ArrayCopy]] = {name: {} for name in flow.uses}
         for name in (*situation.owners, *flow.outputs):
             writers = [use.site for use in flow.uses[name] if use.writes]
             device = situation.device_of(writers[-1]) if writers else situation.devices[None]
-            home = self.homes[name] = Copy(
+            home = self.homes[name] = ArrayCopy(
                 name, Form(situation.owners.get(name, device)), "argument"
             )
             if name in situation.dtypes:
@@ -103,7 +105,7 @@ class Lowering:
         for name in filter(flow.written.__contains__, flow.outputs):
             self._read(name, self.homes[name].form)
 
-    def _invoke(self, site: Site) -> None:
+    def _invoke(self, site: CallSite) -> None:
         device, copies = self._situation.device_of(site), {}
         layouts = {use.argument: self._layouts[use] for use in site.uses if use in self._layouts}
         for use in sorted(site.uses, key=lambda use: use.writes):
@@ -116,12 +118,12 @@ class Lowering:
         for use in site.uses:
             # As in any call, an input that is also an output is as if it had been copied first.
             if not use.writes and (copy := copies[use.argument]) in written:
-                copies[use.argument] = Copy(use.array, copy.form, "scratch")
+                copies[use.argument] = ArrayCopy(use.array, copy.form, "scratch")
                 self.operations.append(Convert(copy, copies[use.argument]))
         callee = self._flow.library.with_layouts(site.callee, layouts)
         self.operations.append(Invoke(site, callee, copies))
 
-    def _write(self, use: Use, form: Form) -> Copy:
+    def _write(self, use: ArrayUse, form: Form) -> ArrayCopy:
         current = self._current[use.array]
         if current and use.keeps:
             copy = self._read(use.array, form)
@@ -132,11 +134,11 @@ class Lowering:
         self._current[use.array] = {form: copy}
         return copy
 
-    def _new(self, array: str, form: Form) -> Copy:
+    def _new(self, array: str, form: Form) -> ArrayCopy:
         home = self.homes.get(array)
-        return home if home is not None and home.form == form else Copy(array, form, "scratch")
+        return home if home is not None and home.form == form else ArrayCopy(array, form, "scratch")
 
-    def _read(self, array: str, form: Form) -> Copy:
+    def _read(self, array: str, form: Form) -> ArrayCopy:
         current = self._current[array]
         if form not in current:
             is_on_host = array in self._flow.interface.arrays and array not in self.homes
@@ -145,16 +147,18 @@ class Lowering:
             )
         return current[form]
 
-    def _from_host(self, array: str, form: Form) -> Copy:
+    def _from_host(self, array: str, form: Form) -> ArrayCopy:
         """Every device takes a host array from the host, if the program doesn't write it."""
         is_kept = form.layout is not None or not form.device.works_in_host_memory
         if is_kept and array in self._situation.constants:
-            return Copy(array, form, "constant")
+            return ArrayCopy(array, form, "constant")
         if form.layout is None:
-            return Copy(array, form, "argument")
-        return self._converted(self._read(array, Form(form.device)), Copy(array, form, "scratch"))
+            return ArrayCopy(array, form, "argument")
+        return self._converted(
+            self._read(array, Form(form.device)), ArrayCopy(array, form, "scratch")
+        )
 
-    def _derive(self, array: str, form: Form) -> Copy:
+    def _derive(self, array: str, form: Form) -> ArrayCopy:
         current, target = self._current[array], self._new(array, form)
         if not current:
             # A window on memory that nothing has written, as np.empty_like leaves it.
@@ -171,10 +175,10 @@ class Lowering:
         if arrived == form and not is_supplied:
             self.operations.append(Transfer(source, target))
             return target
-        between = Copy(array, arrived, "scratch")
+        between = ArrayCopy(array, arrived, "scratch")
         self.operations.append(Transfer(source, between))
         return self._converted(between, target)
 
-    def _converted(self, source: Copy, target: Copy) -> Copy:
+    def _converted(self, source: ArrayCopy, target: ArrayCopy) -> ArrayCopy:
         self.operations.append(Convert(source, target))
         return target

@@ -16,10 +16,10 @@ from polyfuse.program.buffers import Buffers
 from polyfuse.program.execution import HostArray, Plan
 from polyfuse.program.flow import Flow
 from polyfuse.program.library import Callee
-from polyfuse.program.lowering import Clear, Convert, Copy, Form, Invoke, Operation, Transfer
+from polyfuse.program.lowering import ArrayCopy, Clear, Convert, Form, Invoke, Operation, Transfer
 from polyfuse.program.shapes import Shapes
 from polyfuse.program.specialization import Specialization, argument_types
-from polyfuse.program.steps import ClearStep, ConstantStep, LaunchStep, Step, TransferStep
+from polyfuse.program.steps import ClearStep, ConstantStep, LaunchStep, ProgramStep, TransferStep
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.binding import Placed, awkward_span
 from polyfuse.runtime.host.commands import byte_bounds
@@ -36,7 +36,7 @@ def make_plan(
     return _Planner(flow, specialized, values, check_bounds).plan()
 
 
-def _copies_in(operation: Operation) -> list[Copy]:
+def _copies_in(operation: Operation) -> list[ArrayCopy]:
     copies = operation.copies.values() if isinstance(operation, Invoke) else operation
     return list(dict.fromkeys(copies))
 
@@ -48,10 +48,10 @@ class _Planner:
         self._flow, self._specialized, self._values = flow, specialized, values
         self._dtypes, self._check_bounds = specialized.dtypes, check_bounds
         self._shapes, self._buffers = Shapes(flow, values), Buffers()
-        self._numbers: dict[Copy, int] = {}
+        self._numbers: dict[ArrayCopy, int] = {}
         self._launchers: dict[Any, Launcher] = {}
         self._packed: dict[Any, Placement] = {}
-        self._steps: list[Step] = []
+        self._steps: list[ProgramStep] = []
 
     def plan(self) -> Plan:
         operations, homes = self._specialized.operations, self._specialized.homes
@@ -111,7 +111,7 @@ class _Planner:
             [step for step in launches[1:] if supplied and (step.scalars or step.numbers)],
         )
 
-    def _host_array(self, copy: Copy) -> HostArray:
+    def _host_array(self, copy: ArrayCopy) -> HostArray:
         name, array = copy.array, self._values[copy.array]
         span, is_written = awkward_span(array), name in self._specialized.homes
         is_merged = is_written and (bool(span) or any(use.keeps for use in self._flow.uses[name]))
@@ -125,9 +125,9 @@ class _Planner:
         if arrays and all(self._can_check_first(operation, each.name) for each in arrays):
             self._steps[:0] = (self._index_check(operation, each) for each in arrays)
             checks = False
-        elif arrays != [] and self._is_worth_rehearsing():
-            step = self._invoke(operation, checks=True, rehearsal=True)
-            if step.launcher.checks and step.launcher.variant.generated.can_rehearse:
+        elif arrays != [] and self._is_dry_run_worthwhile():
+            step = self._invoke(operation, checks=True, dry_run=True)
+            if step.launcher.checks and step.launcher.variant.generated.allows_dry_run:
                 self._steps.append(step)
                 checks = False
         self._steps.append(self._invoke(operation, checks=checks))
@@ -147,7 +147,7 @@ class _Planner:
             and min([placement.span, *self._shapes.sizes[site].values()]) > 0
         )
 
-    def _index_check(self, operation: Invoke, array: IndexArray) -> Step:
+    def _index_check(self, operation: Invoke, array: IndexArray) -> ProgramStep:
         copy = operation.copies[array.name]
         callee, device = self._flow.library.index_check(self._dtypes[copy.array]), copy.form.device
         count = math.prod(self._placement(copy).shape)
@@ -160,7 +160,7 @@ class _Planner:
         buffers = [(name, self._numbers[copy]) for name in placements]
         return LaunchStep("check", device, copy.array, launcher, buffers, {}, ())
 
-    def _is_worth_rehearsing(self) -> bool:
+    def _is_dry_run_worthwhile(self) -> bool:
         """Checking the indices first spares a copy of the outputs, but reads the indices twice."""
         given = {name: x for name, x in self._values.items() if name in self._flow.uses}
         sizes = {
@@ -170,7 +170,7 @@ class _Planner:
         is_large = bool(written) and _COPIED_SHARE * sum(written) >= sum(sizes.values())
         return is_large and len(self._flow.sites) == 1
 
-    def _allot(self, copy: Copy) -> None:
+    def _allot(self, copy: ArrayCopy) -> None:
         if copy in self._numbers:
             return
         if copy.kind == "scratch":
@@ -180,10 +180,10 @@ class _Planner:
         if copy.kind == "constant":
             self._steps.append(self._constant(copy))
 
-    def _plain(self, copy: Copy) -> Placement:
+    def _plain(self, copy: ArrayCopy) -> Placement:
         return copy.form.window or self._shapes.placements[copy.array]
 
-    def _placement(self, copy: Copy) -> Placement:
+    def _placement(self, copy: ArrayCopy) -> Placement:
         plain, layout = self._plain(copy), copy.form.layout
         if layout is None:
             return plain
@@ -193,10 +193,10 @@ class _Planner:
             self._packed[layout, plain.shape] = Placement.tight(shape, dense_strides(shape))
         return self._packed[layout, plain.shape]
 
-    def _bytes(self, copy: Copy) -> int:
+    def _bytes(self, copy: ArrayCopy) -> int:
         return self._placement(copy).span * self._dtypes[copy.array].itemsize
 
-    def _step(self, operation: Operation) -> Step:
+    def _step(self, operation: Operation) -> ProgramStep:
         assert not isinstance(operation, Invoke)
         target = operation.target
         device, size, number = target.form.device, self._bytes(target), self._numbers[target]
@@ -218,7 +218,7 @@ class _Planner:
             self._buffers.give_back(number)
         return taken
 
-    def _invoke(self, operation: Invoke, *, checks: bool, rehearsal: bool = False) -> LaunchStep:
+    def _invoke(self, operation: Invoke, *, checks: bool, dry_run: bool = False) -> LaunchStep:
         site, callee, copies = operation
         placements = {}
         for use in site.uses:
@@ -228,9 +228,9 @@ class _Planner:
         device, sizes = self._specialized.situation.device_of(site), self._shapes.sizes[site]
         with site.blamed():
             dtypes = argument_types(site, self._dtypes)
-            launcher = self._launcher(callee, device, dtypes, sizes, placements, checks, rehearsal)
+            launcher = self._launcher(callee, device, dtypes, sizes, placements, checks, dry_run)
         return LaunchStep(
-            "check" if rehearsal else "call",
+            "check" if dry_run else "call",
             device,
             f"{site.call.kernel.name}({', '.join(map(_describe, copies.values()))})",
             launcher,
@@ -243,9 +243,9 @@ class _Planner:
             callee.variants,
         )
 
-    def _constant(self, copy: Copy) -> Step:
+    def _constant(self, copy: ArrayCopy) -> ProgramStep:
         (device, layout, window), name = copy.form, copy.array
-        plain = Copy(name, Form(device, None, window), "argument")
+        plain = ArrayCopy(name, Form(device, None, window), "argument")
         # The copy is made once, so it serves only the calls that see the same part.
         window = window and window.with_numbers(int)
         return ConstantStep(
@@ -277,19 +277,19 @@ class _Planner:
         sizes: Mapping[str, int],
         placements: Mapping[str, Any],
         checks: bool = False,
-        rehearsal: bool = False,
+        dry_run: bool = False,
     ) -> Launcher:
         types = ((name, kind, type(kind)) for name, kind in dtypes.items())
-        key = (callee, device, checks, rehearsal, *types, *sizes.items(), *placements.values())
+        key = (callee, device, checks, dry_run, *types, *sizes.items(), *placements.values())
         if key not in self._launchers:
             placed = Placed(callee.parameters, dtypes, sizes, placements)
             if shifts := placed.shifts():
                 callee = self._flow.library.with_shifts(callee, shifts)
                 callee.requirements.check(sizes)
-            variant = placed.variant(callee.tuned, device, checks, rehearsal=rehearsal)
+            variant = placed.variant(callee.tuned, device, checks, dry_run=dry_run)
             self._launchers[key] = Launcher(variant, device, sizes, placements)
         return self._launchers[key]
 
 
-def _describe(copy: Copy) -> str:
+def _describe(copy: ArrayCopy) -> str:
     return f"{copy.array}{copy.form.layout or ''}"

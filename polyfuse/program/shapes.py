@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from polyfuse.errors import ArgumentError
-from polyfuse.program.flow import Flow, Site
+from polyfuse.program.flow import CallSite, Flow
 from polyfuse.runtime.binding import declared_placement, solve_placed
 from polyfuse.runtime.layouts import Placement
 from polyfuse.runtime.symbols import traced_value
@@ -23,7 +23,7 @@ class Shapes:
         for name in flow.interface.arrays:
             if name in values:
                 self._place(name, Placement.of(values[name]))
-        self.sizes: dict[Site, dict[str, int]] = {}
+        self.sizes: dict[CallSite, dict[str, int]] = {}
         for site in flow.sites:
             with site.blamed():
                 self.sizes[site] = self._solve(site)
@@ -45,7 +45,7 @@ class Shapes:
                 f"{declared.strides}, not {given.shape} and {given.strides}. Call the function."
             )
 
-    def _solve(self, site: Site) -> dict[str, int]:
+    def _solve(self, site: CallSite) -> dict[str, int]:
         callee, values = site.callee, self._values
         if site.is_traced:
             return {name: site.numbers[name] for name in site.sizes}

@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from polyfuse.program.encodings import Encoding, Query, resolve
-from polyfuse.program.flow import Flow, Site, Use
+from polyfuse.program.flow import ArrayUse, CallSite, Flow
 from polyfuse.program.layouts import Layout
-from polyfuse.program.lowering import Copy, Lowering, Operation, Situation
+from polyfuse.program.lowering import ArrayCopy, Lowering, Operation, Situation
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Specialization:
     dtypes: Mapping[str, Any]
     """Of every array and scalar."""
     operations: Sequence[Operation]
-    homes: Mapping[str, Copy]
+    homes: Mapping[str, ArrayCopy]
 
 
 def specialize(flow: Flow, roles: Mapping[str, str], situation: Situation) -> Specialization:
@@ -34,7 +34,7 @@ def specialize(flow: Flow, roles: Mapping[str, str], situation: Situation) -> Sp
     return Specialization(situation, dtypes, lowered.operations, lowered.homes)
 
 
-def argument_types(site: Site, dtypes: Mapping[str, Any]) -> dict[str, Any]:
+def argument_types(site: CallSite, dtypes: Mapping[str, Any]) -> dict[str, Any]:
     """By the kernel's own names. Sizes are left out, and so are arrays that have no dtype yet."""
     names = {**{use.argument: use.array for use in site.uses}, **site.scalars}
     found = {argument: dtypes[name] for argument, name in names.items() if name in dtypes}
@@ -59,9 +59,9 @@ def _infer_dtypes(flow: Flow, given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _resolve_layouts(
     flow: Flow, roles: Mapping[str, str], situation: Situation, dtypes: Mapping[str, Any]
-) -> dict[Use, Layout]:
+) -> dict[ArrayUse, Layout]:
     """The layout of each use that has another than the array's plain one."""
-    encodings: dict[Use, Encoding] = {}
+    encodings: dict[ArrayUse, Encoding] = {}
     for array, uses in flow.uses.items():
         if array in roles:
             encodings |= _in_role(uses, roles[array])
@@ -81,11 +81,11 @@ def _resolve_layouts(
     }
 
 
-def _found(use: Use) -> Encoding | None:
+def _found(use: ArrayUse) -> Encoding | None:
     return use.site.callee.encodings.get(use.argument) if use.rank > 1 else None
 
 
-def _in_role(uses: list[Use], role: str) -> dict[Use, Encoding]:
+def _in_role(uses: list[ArrayUse], role: str) -> dict[ArrayUse, Encoding]:
     """The matrix is where a product has it in this role, or else in the last two axes."""
     rank = uses[0].rank
     seen = (encoding for encoding in map(_found, uses) if encoding and encoding.role == role)
@@ -93,12 +93,12 @@ def _in_role(uses: list[Use], role: str) -> dict[Use, Encoding]:
     return {use: encoding for use in uses if use.argument in use.site.callee.relocatable}
 
 
-def _as_operands(uses: list[Use]) -> dict[Use, Encoding]:
+def _as_operands(uses: list[ArrayUse]) -> dict[ArrayUse, Encoding]:
     found = {use: use.site.callee.constant_encodings.get(use.argument) for use in uses}
     return {use: encoding for use, encoding in found.items() if encoding and use.rank > 1}
 
 
-def _in_chain(uses: list[Use]) -> dict[Use, Encoding]:
+def _in_chain(uses: list[ArrayUse]) -> dict[ArrayUse, Encoding]:
     """What only products write, and only products read, is written as it will be read.
 
     Any other array is better packed by the rule that reads it, a block at a time.

@@ -24,7 +24,7 @@ class Run:
     events: dict[Device, list[Any]]
 
 
-class Recording(NamedTuple):
+class RecordedCalls(NamedTuple):
     """All calls of a program on the host."""
 
     commands: CommandBuffer
@@ -33,7 +33,7 @@ class Recording(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class ProgramStep:
     kind: str
     """"call", "check", "pack", "unpack", "repack", "copy", "transfer", "clear" or "constant"."""
     device: Device
@@ -44,7 +44,7 @@ class Step:
     def perform(self, run: Run) -> None:
         raise NotImplementedError
 
-    def record(self, recording: Recording) -> None:
+    def record(self, recording: RecordedCalls) -> None:
         raise NotImplementedError
 
     def __str__(self) -> str:
@@ -52,7 +52,7 @@ class Step:
 
 
 @dataclass(frozen=True, eq=False)
-class LaunchStep(Step):
+class LaunchStep(ProgramStep):
     launcher: Launcher
     buffers: Sequence[tuple[str, int]]
     numbers: Mapping[str, Any]
@@ -71,7 +71,7 @@ class LaunchStep(Step):
         arguments = self.arguments(run.values) if self.scalars else self.numbers
         events[device] = self.launcher.launch(own, arguments, events[device])
 
-    def record(self, recording: Recording) -> None:
+    def record(self, recording: RecordedCalls) -> None:
         commands, slots, buffers = recording
         scalars = {own: slots[name] for own, name in self.scalars}
         scalars |= {own: commands.hold(value) for own, value in self.numbers.items()}
@@ -79,7 +79,7 @@ class LaunchStep(Step):
 
 
 @dataclass(frozen=True, eq=False)
-class TransferStep(Step):
+class TransferStep(ProgramStep):
     source: Device
     buffers: tuple[int, int]
     size: int
@@ -92,7 +92,7 @@ class TransferStep(Step):
 
 
 @dataclass(frozen=True, eq=False)
-class ClearStep(Step):
+class ClearStep(ProgramStep):
     buffer: int
     size: int
 
@@ -102,12 +102,12 @@ class ClearStep(Step):
             self.device.wait(run.events[self.device])
             run.events[self.device] = self.device.zero(run.buffers[self.buffer], self.size)
 
-    def record(self, recording: Recording) -> None:
+    def record(self, recording: RecordedCalls) -> None:
         recording.commands.zero(recording.buffers[self.buffer], self.size)
 
 
 @dataclass(frozen=True, eq=False)
-class ConstantStep(Step):
+class ConstantStep(ProgramStep):
     """Finds a constant's copy on the device, which the first call with that constant makes."""
 
     array: str
@@ -120,7 +120,7 @@ class ConstantStep(Step):
     def perform(self, run: Run) -> None:
         run.buffers[self.buffer] = self._copy_of(run.values[self.array])
 
-    def record(self, recording: Recording) -> None:
+    def record(self, recording: RecordedCalls) -> None:
         latest: tuple[Any, Any] = (lambda: None, None)
 
         def copy_of(array: Any) -> Any:

@@ -27,7 +27,7 @@ from polyfuse.runtime.layouts import Placement
 from polyfuse.runtime.variants import Scheduler, Variants, remembered
 from polyfuse.schedule.cpu.contraction import DeepContraction, TiledContraction
 from polyfuse.schedule.cpu.contraction.fixed_sizes import (
-    Outline,
+    ContractionShape,
     has_packed_weights,
     outlines,
     sizes_to_fix,
@@ -89,7 +89,7 @@ class AutomaticVariants(Variants):
         self._classes: dict[str, Variants] = {}
 
     @cached_property
-    def _outlines(self) -> list[Outline]:
+    def _outlines(self) -> list[ContractionShape]:
         has_product = self._schedule is schedule_call and len(self.kernel.inames) > 1
         find = partial(outlines, self.kernel)
         return remembered(self.kernel, "contractions", find) if has_product else []

@@ -19,7 +19,7 @@ from polyfuse.pytorch.operators import (
     VIEWS,
     ResultFormat,
 )
-from polyfuse.pytorch.subgraphs import Instruction, Listing, Slot, Subgraph
+from polyfuse.pytorch.subgraphs import Instruction, Slot, Subgraph, SubgraphFunction
 from polyfuse.runtime.tensors import is_tensor, numpy_dtype
 
 
@@ -185,7 +185,9 @@ def _examples(sizes: Iterable[Any]) -> list[Any]:
     return [size if isinstance(size, int) else size.node.hint for size in sizes]
 
 
-def _listing(inputs: Sequence[Any], nodes: Sequence[Any], outputs: Sequence[Any]) -> Listing:
+def _listing(
+    inputs: Sequence[Any], nodes: Sequence[Any], outputs: Sequence[Any]
+) -> SubgraphFunction:
     slots = {node: Slot(number) for number, node in enumerate([*inputs, *nodes])}
     map_arg, instructions = import_module("torch.fx").map_arg, []
     for node in nodes:
@@ -193,7 +195,7 @@ def _listing(inputs: Sequence[Any], nodes: Sequence[Any], outputs: Sequence[Any]
         result = ResultFormat(np.dtype(numpy_dtype(value.dtype)), _memory_order(value))
         args, kwargs = map_arg((node.args, node.kwargs), slots.get)
         instructions.append(Instruction(_name(node), result, args, kwargs))
-    return Listing(instructions, [slots[node].number - len(inputs) for node in outputs])
+    return SubgraphFunction(instructions, [slots[node].number - len(inputs) for node in outputs])
 
 
 def _module(inputs: Sequence[Any], nodes: Sequence[Any], outputs: Sequence[Any]) -> Any:

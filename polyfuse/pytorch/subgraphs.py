@@ -26,7 +26,7 @@ class Instruction(NamedTuple):
     kwargs: Mapping[str, Any]
 
 
-class Listing:
+class SubgraphFunction:
     """A function of tracers. `outputs` are numbers of instructions."""
 
     _traced_functions = ()
@@ -53,7 +53,7 @@ class Listing:
         return tuple(self.instructions[n].result.laid_out(own[n]) for n in self.outputs)
 
     def __repr__(self) -> str:
-        return f"Listing({self.instructions}, {self.outputs})"
+        return f"SubgraphFunction({self.instructions}, {self.outputs})"
 
 
 _FUNCTIONS: WeakValueDictionary[tuple[str, Any], TracedFunction] = WeakValueDictionary()
@@ -61,7 +61,7 @@ _FUNCTIONS: WeakValueDictionary[tuple[str, Any], TracedFunction] = WeakValueDict
 
 
 class Subgraph:
-    def __init__(self, listing: Listing, fallback: Any, device: Any) -> None:
+    def __init__(self, listing: SubgraphFunction, fallback: Any, device: Any) -> None:
         self._size, self._fallback = len(listing.instructions), fallback
         function = TracedFunction(listing, device, schedule_call)
         # ATen's operators take their sizes as numbers, and would fix the symbols.

@@ -23,8 +23,8 @@ WORK_PER_GROUP = 1 << 15
 # Several groups per core even out cores that are slowed by other work.
 GROUPS_PER_CORE = 16
 # PoCL hands a core many groups at once, so heavy ones can end up together. From this much work on,
-# it pays to start one group per core and let them draw their work: see work_stealing.py.
-_WORK_FOR_TICKETS = 1 << 20
+# it pays to start one group per core and let them steal work: see work_stealing.py.
+_WORK_FOR_STEALING = 1 << 20
 
 
 class Binary(Protocol):
@@ -35,7 +35,7 @@ class Binary(Protocol):
     def binary(self) -> bytes: ...
 
 
-class Step(Protocol):
+class PackedLaunch(Protocol):
     """One launch."""
 
     function: Any
@@ -44,7 +44,7 @@ class Step(Protocol):
     group_size: tuple[int, ...]
     buffers: list[tuple[int, str]]
     """The position and the name of each parameter that is a buffer."""
-    tickets: tuple[int, bool] | None
+    work_queues: tuple[int, bool] | None
     """The position of a persistent launch's counter, and whether it gets one or null."""
     ns: ctypes.c_int64
     """How long one core would take. A device may correct it."""
@@ -94,7 +94,7 @@ class Device(ABC):
         """How many groups a persistent launch starts, and whether they steal each other's work."""
         cores = self.target.cores
         started = min(max(work // WORK_PER_GROUP, 1), math.prod(groups), cores * GROUPS_PER_CORE)
-        steals = work >= _WORK_FOR_TICKETS and started > cores
+        steals = work >= _WORK_FOR_STEALING and started > cores
         return cores if steals else started, steals
 
     def check_launch(self, groups: Sequence[int], group_size: Sequence[int]) -> None:
@@ -148,7 +148,7 @@ class Device(ABC):
     def start(
         self,
         program: Any,
-        step: Step,
+        step: PackedLaunch,
         buffers: Mapping[str, Any],
         scalars: Sequence[Any],
         wait_for: list[Any],

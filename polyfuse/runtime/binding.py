@@ -33,10 +33,10 @@ class Placed:
     placements: Mapping[str, Placement]
 
     def variant(
-        self, variants: Variants, device: Device, check_bounds: bool, *, rehearsal: bool = False
+        self, variants: Variants, device: Device, check_bounds: bool, *, dry_run: bool = False
     ) -> Variant:
         variants, signature = self._chosen(variants, self.signature(device, check_bounds), device)
-        signature = replace(signature, rehearsal=rehearsal)
+        signature = replace(signature, dry_run=dry_run)
         variant = variants.get(signature, device)
         scratch = (evaluate(scratch.elements, self.sizes) for scratch in variant.generated.scratch)
         if not signature.wide_indices and max(scratch, default=0) >= NARROW_LIMIT:

@@ -76,11 +76,11 @@ class _Step:
         groups = evaluate_shape(launch.groups, values)
         self.group_size = evaluate_shape(launch.group_size, values)
         self.is_empty = not (all(groups) and all(self.group_size))
-        self.tickets: tuple[int, bool] | None = None
+        self.work_queues: tuple[int, bool] | None = None
         work = evaluate(launch.work, {name: traced_value(n) for name, n in values.items()})
         self.ns = ctypes.c_int64(min(work, 1 << 60))
         if launch.persistent:
-            started, draws = launcher.device.started_groups(groups, work)
+            started, steals = launcher.device.started_groups(groups, work)
             self.grid: tuple[int, ...] = (started,)
             self.group_size = (1,)
         else:
@@ -94,8 +94,8 @@ class _Step:
         """Those among `packed` that may differ in other calls."""
         for position, parameter in enumerate(launch.parameters):
             name, dtype = parameter.name, parameter.dtype
-            if parameter.kind == "tickets":
-                self.tickets = (position, draws)
+            if parameter.kind == "work_queues":
+                self.work_queues = (position, steals)
             elif dtype is None:
                 self.buffers.append((position, STATUS if parameter.kind == "status" else name))
             elif parameter.kind == "scalar" and name not in values:

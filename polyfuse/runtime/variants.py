@@ -162,7 +162,7 @@ class Variants:
         if entry.binary is None:
             program = device.build(entry.generated)
         # The user can't act on notes about a schedule that they didn't write.
-        for note in () if self._schedule or signature.rehearsal else entry.generated.notes:
+        for note in () if self._schedule or signature.dry_run else entry.generated.notes:
             warn(note)
         return Variant(self._key(signature, device), entry, program, self.kernel.steps, signature)
 

@@ -20,7 +20,7 @@ from polyfuse.frontend.misspellings import slip_of
 from polyfuse.ir.kernel import Kernel
 from polyfuse.loopy_io.from_loopy import as_kernel, with_entrypoint
 from polyfuse.program.compiled import compile
-from polyfuse.testing.reference import Case, Reference
+from polyfuse.testing.reference import Case, Oracle
 from polyfuse.testing.runners import time_compiled
 from polyfuse.testing.timing import Timing
 from polyfuse.testing.trials import Trials
@@ -117,7 +117,7 @@ def auto_test_vs_ref(
     if not tests:
         raise ArgumentError("There is no kernel to test.")
     kernels = [each.kernel for each in tests]
-    reference = Reference(ref, kernels, rest[0] if rest else parameters or {}, device, seed)
+    reference = Oracle(ref, kernels, rest[0] if rest else parameters or {}, device, seed)
     with np.errstate(all="ignore"):
         if do_check:
             judge = partial(Case.mismatch, rtol=rtol, atol=atol, check_result=check_result)
@@ -177,7 +177,7 @@ def _compiled(test: Any, device: Any) -> Any:
 
 
 def _compare(
-    reference: Reference, tests: list[Any], vary_sizes: bool, judge: Callable[..., str | None]
+    reference: Oracle, tests: list[Any], vary_sizes: bool, judge: Callable[..., str | None]
 ) -> Report:
     trials = reference.trials
     choices = [*(reference.other_sizes() if vary_sizes else []), trials.main_sizes()]

@@ -65,7 +65,7 @@ class _KernelReference:
         return time_compiled(self._compiled, arguments, self._inputs)
 
 
-class Reference:
+class Oracle:
     """A kernel or a NumPy function, with arguments that also suit all of `kernels`."""
 
     def __init__(
@@ -121,9 +121,7 @@ class Reference:
 class Case:
     """One set of arguments, and what the reference makes of it."""
 
-    def __init__(
-        self, reference: Reference, sizes: Mapping[str, int], arguments: Arguments
-    ) -> None:
+    def __init__(self, reference: Oracle, sizes: Mapping[str, int], arguments: Arguments) -> None:
         self._reference, self._sizes, self.arguments = reference, sizes, arguments
         self._inputs = reference.trials.inputs
         self.expected = reference.run(arguments)

@@ -12,7 +12,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from polyfuse.program.constants import Constant, constant, snapshot_of
 from polyfuse.runtime.symbols import are_equal
-from polyfuse.tracing.graph import NO_AXES, DType, FromTape, Node
+from polyfuse.tracing.graph import NO_AXES, DType, Node, TapeNode
 from polyfuse.tracing.masks import as_band
 from polyfuse.tracing.scalars import (
     BINARY_OPERATORS,
@@ -25,7 +25,14 @@ from polyfuse.tracing.scalars import (
 )
 from polyfuse.tracing.state.bytecode import is_subscripting
 from polyfuse.tracing.state.sharing import share
-from polyfuse.tracing.trace import Storage, Trace, supported, untraceable, users_frame, users_line
+from polyfuse.tracing.trace import (
+    Trace,
+    TracedStorage,
+    supported,
+    untraceable,
+    users_frame,
+    users_line,
+)
 from polyfuse.tracing.views import Shape, View
 
 OUTSIDE = "Do it outside the function, and pass the result in."
@@ -39,14 +46,19 @@ _METHODS = frozenset(_METHOD_NAMES.split())
 
 
 class Tracer(NDArrayOperatorsMixin):
-    """A view of a `Storage`. It has no values, and records what is done with it."""
+    """A view of a `TracedStorage`. It has no values, and records what is done with it."""
 
     _is_traced_array = True
     handlers: ClassVar[dict[Any, Callable[..., Any]]] = {}
     """By NumPy function. The one for `np.ufunc` takes all ufuncs."""
 
     def __init__(
-        self, storage: Storage, view: View, *, is_scalar: bool = False, is_writable: bool = True
+        self,
+        storage: TracedStorage,
+        view: View,
+        *,
+        is_scalar: bool = False,
+        is_writable: bool = True,
     ) -> None:
         self._storage, self._view, self._trace = storage, view, storage.trace
         self._is_scalar, self._is_writable = is_scalar, is_writable
@@ -259,13 +271,13 @@ def computed(
     trace: Trace, value: Node, layout: View = NO_AXES, may_be_scalar: bool = True
 ) -> Tracer:
     """A new array."""
-    storage = Storage(trace, value.dtype, layout, layout.size)
+    storage = TracedStorage(trace, value.dtype, layout, layout.size)
     storage.contents = value
     return Tracer(storage, layout, is_scalar=may_be_scalar and not layout.shape)
 
 
 def uninitialised(trace: Trace, dtype: DType, layout: View) -> Tracer:
-    return Tracer(Storage(trace, dtype, layout, layout.size), layout)
+    return Tracer(TracedStorage(trace, dtype, layout, layout.size), layout)
 
 
 def seen(array: Tracer, view: View, *, is_writable: bool = True) -> Tracer:
@@ -336,7 +348,7 @@ def node_of(trace: Trace, value: Any, dtype: DType) -> Node:
     if type(value) is Scalar:
         is_plain = value.__class__ is float and dtype.kind == "f"
         slot = value._slot if is_plain else trace.compute(dtype.type, value._slot)
-        return graph.node(FromTape, dtype, NO_AXES, (), slot)
+        return graph.node(TapeNode, dtype, NO_AXES, (), slot)
     is_size = type(value) is int and value in trace.lengths_read
     return graph.constant(dtype.type(value), is_size=is_size)
 

@@ -27,11 +27,11 @@ from polyfuse.runtime.variants import Scheduler, Variant
 from polyfuse.tracing import aliasing
 from polyfuse.tracing.calls import CallArguments
 from polyfuse.tracing.dynamic import SizeHistory
-from polyfuse.tracing.fusion.compiler import Compiler
+from polyfuse.tracing.fusion.compiler import TraceCompiler
 from polyfuse.tracing.plans import CallPlan, delivered
 from polyfuse.tracing.program import TracedProgram
 from polyfuse.tracing.recording import Recording, identifier
-from polyfuse.tracing.state.changes import Recompilations, Snapshot, snapshot
+from polyfuse.tracing.state.changes import Recompilations, StateSnapshot, snapshot
 from polyfuse.tracing.state.effects import LogWasRead
 from polyfuse.tracing.state.guards import Guards, History
 from polyfuse.tracing.state.purity import note_jitted
@@ -103,7 +103,7 @@ class TracedFunction:
         self._function = function
         self._options: tuple[Any, ...] = (device, schedule)
         self._device = None if device is None else get_device(device)
-        self._compiler = Compiler(identifier(getattr(function, "__name__", ""), "fused"))
+        self._compiler = TraceCompiler(identifier(getattr(function, "__name__", ""), "fused"))
         self._library = Library(functools.partial(self._compiler.variants_of, schedule=schedule))
         self._variants: set[Variant] = set()
         note_jitted(function)
@@ -117,7 +117,7 @@ class TracedFunction:
         """The guards' check, the shortcut and the plan of the latest call that took a shortcut."""
         self._calls = self._misses = self._python_calls = 0
         self._recompilations = Recompilations()
-        self._last_traced: Snapshot | None = None
+        self._last_traced: StateSnapshot | None = None
         self._was_reset = False
         register(self)
 

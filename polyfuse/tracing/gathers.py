@@ -10,7 +10,7 @@ from polyfuse.adapter import GlobalArg
 from polyfuse.frontend.creation import make_kernel
 from polyfuse.ir.kernel import Kernel
 from polyfuse.program.variants import schedule_call
-from polyfuse.tracing.graph import NO_AXES, Apply, Graph, KernelCall, Node
+from polyfuse.tracing.graph import NO_AXES, ApplyNode, CallNode, Graph, Node
 from polyfuse.tracing.views import View
 
 SHORTEST_ROW = 16
@@ -34,21 +34,21 @@ def is_gather(kernel: Kernel) -> bool:
     return kernel.name == "gather" and kernel is _kernel()
 
 
-def gather(graph: Graph, table: Node, index: Node) -> tuple[KernelCall, Node]:
+def gather(graph: Graph, table: Node, index: Node) -> tuple[CallNode, Node]:
     """The call for loads of a matrix and of a vector of integers, and the buffer that it fills."""
     (length, width), (count,) = table.shape, index.shape
     buffer = graph.assembled(table.dtype, count * width, [])
     operands = (table, index, graph.load(buffer, View.dense((count, width))))
     sizes = (("length", length), ("width", width), ("n", count))
     call = (_kernel(), schedule_call, ("table", "index", "rows"), sizes)
-    return graph.node(KernelCall, np.dtype(np.void), NO_AXES, operands, *call), buffer
+    return graph.node(CallNode, np.dtype(np.void), NO_AXES, operands, *call), buffer
 
 
-def check(graph: Graph, condition: Node) -> KernelCall:
+def check(graph: Graph, condition: Node) -> CallNode:
     """A call that stops the program with an `IndexCheckError`, unless the condition holds."""
     dtype = np.dtype(np.int32)
     operands = (condition, graph.constant(dtype.type(0)), graph.constant(dtype.type(1)))
-    row = graph.node(Apply, dtype, NO_AXES, operands, "where")
+    row = graph.node(ApplyNode, dtype, NO_AXES, operands, "where")
     memory = graph.assembled(dtype, 1, [(NO_AXES, row)])
     table, index = (graph.load(memory, View.dense(shape)) for shape in ((1, 1), (1,)))
     return gather(graph, table, index)[0]

@@ -37,22 +37,22 @@ class Node:
 
     @property
     def is_product(self) -> bool:
-        return isinstance(self, Reduce) and self.of_matrices
+        return isinstance(self, ReduceNode) and self.of_matrices
 
     @property
     def is_contraction(self) -> bool:
         """A product of matrices, or of a matrix and a vector."""
-        if not isinstance(self, Reduce):
+        if not isinstance(self, ReduceNode):
             return False
         (term,) = self.operands
-        is_of_products = isinstance(term, Apply) and term.name == "multiply"
+        is_of_products = isinstance(term, ApplyNode) and term.name == "multiply"
         return self.of_matrices or (
             self.operation == "sum" and is_of_products and not self.in_blocks
         )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Input(Node):
+class InputNode(Node):
     """A buffer of the caller's."""
 
     position: int
@@ -60,25 +60,25 @@ class Input(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Assembled(Node):
+class AssembledNode(Node):
     """A buffer, to which each operand is written in turn."""
 
     views: tuple[View, ...]
 
 
-class Positions(Node):
+class PositionsNode(Node):
     """A buffer that holds 0, 1, 2, ... and takes no memory."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Load(Node):
+class LoadNode(Node):
     """A view of its operand, which is a buffer."""
 
     view: View
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Reindex(Node):
+class ReindexNode(Node):
     """A view of its operand, which is a value, as if that were stored with the layout `whole`."""
 
     whole: View
@@ -86,21 +86,21 @@ class Reindex(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Literal(Node):
+class LiteralNode(Node):
     bits: bytes
     is_size: bool
     """It is expected to change with the shapes."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class FromTape(Node):
+class TapeNode(Node):
     """A number that each call computes anew."""
 
     slot: int
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Reduce(Node):
+class ReduceNode(Node):
     """The reduced axes stay, with length 1."""
 
     operation: str
@@ -113,13 +113,13 @@ class Reduce(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Apply(Node):
+class ApplyNode(Node):
     name: str
     """That of an elementwise operation, in `operations.py`."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class KernelCall(Node):
+class CallNode(Node):
     """Its operands are loads and numbers. It fills the buffers of its outputs."""
 
     kernel: Kernel
@@ -146,7 +146,7 @@ class Graph:
         self._nodes: dict[tuple[Any, ...], Any] = {}
         self.arrays: list[Any] = []
         """What the inputs hold in the traced call. Other calls have other values."""
-        self.calls: list[KernelCall] = []
+        self.calls: list[CallNode] = []
         self.updates: dict[Node, Node] = {}
         """Assembled buffers that lie in an argument's memory, each with what that held before."""
         self.origins = Origins()
@@ -169,21 +169,23 @@ class Graph:
     def with_operands(self, node: Node, operands: Sequence[Node]) -> Node:
         return self.node(type(node), node.dtype, node.layout, operands, *node.attributes)
 
-    def constant(self, value: np.generic, *, is_size: bool = False) -> Literal:
-        return self.node(Literal, value.dtype, NO_AXES, (), value.tobytes(), is_size)
+    def constant(self, value: np.generic, *, is_size: bool = False) -> LiteralNode:
+        return self.node(LiteralNode, value.dtype, NO_AXES, (), value.tobytes(), is_size)
 
-    def load(self, buffer: Node, view: View) -> Load:
-        return self.node(Load, buffer.dtype, View.dense(view.shape), [buffer], view)
+    def load(self, buffer: Node, view: View) -> LoadNode:
+        return self.node(LoadNode, buffer.dtype, View.dense(view.shape), [buffer], view)
 
     def cast(self, value: Node, dtype: DType) -> Node:
         if value.dtype == dtype:
             return value
-        return self.node(Apply, dtype, value.layout, [value], "cast")
+        return self.node(ApplyNode, dtype, value.layout, [value], "cast")
 
-    def assembled(self, dtype: DType, size: int, parts: Sequence[tuple[View, Node]]) -> Assembled:
+    def assembled(
+        self, dtype: DType, size: int, parts: Sequence[tuple[View, Node]]
+    ) -> AssembledNode:
         """A new buffer. Two with the same contents stay two, as both may be returned."""
         views, values = tuple(view for view, _ in parts), tuple(value for _, value in parts)
-        node = Assembled(len(self._nodes), dtype, View.dense((size,)), values, views)
+        node = AssembledNode(len(self._nodes), dtype, View.dense((size,)), values, views)
         self._nodes[node.number, dtype, size, views, *[value.number for value in values]] = node
         return node
 
@@ -204,5 +206,5 @@ def users_of(roots: Iterable[Node]) -> Users:
 
 def stores_of(buffer: Node) -> list[Store]:
     """Those that fill it. Only an assembled buffer has any."""
-    views = buffer.views if isinstance(buffer, Assembled) else ()
+    views = buffer.views if isinstance(buffer, AssembledNode) else ()
     return [Store(buffer, view, value) for view, value in zip(views, buffer.operands)]

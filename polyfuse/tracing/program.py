@@ -17,9 +17,9 @@ from polyfuse.runtime.backend import Device
 from polyfuse.runtime.device_arrays import DeviceArray
 from polyfuse.runtime.host.commands import CommandBuffer
 from polyfuse.runtime.layouts import Placement, overlaps_itself
-from polyfuse.tracing.fusion.compiler import Launch, placement_of
+from polyfuse.tracing.fusion.compiler import TracedLaunch, placement_of
 from polyfuse.tracing.gathers import is_gather
-from polyfuse.tracing.graph import Input, Node
+from polyfuse.tracing.graph import InputNode, Node
 from polyfuse.tracing.recording import Recording
 
 
@@ -27,7 +27,11 @@ class TracedProgram(Program):
     """It takes arrays of the shapes and strides that were traced, and sees them through windows."""
 
     def __init__(
-        self, recording: Recording, launches: Sequence[Launch], library: Library, device: Device
+        self,
+        recording: Recording,
+        launches: Sequence[TracedLaunch],
+        library: Library,
+        device: Device,
     ) -> None:
         trace, fresh = recording.trace, UniqueNameGenerator()
         if any(overlaps_itself(trace.arrays[position]) for position in trace.written):
@@ -43,7 +47,7 @@ class TracedProgram(Program):
         slots = sorted({slot for each in launches for slot in each.slots.values()})
         names: dict[Any, str] = {node: fresh(recording.name_of(node)) for node in nodes}
         names |= {slot: fresh(recording.names.get(slot, "scalar")) for slot in slots}
-        inputs = [node for node in nodes if isinstance(node, Input)]
+        inputs = [node for node in nodes if isinstance(node, InputNode)]
         outputs = [*recording.outputs, *(node for node in inputs if node.position in trace.written)]
         declared = {names[node]: _declaration(node, recording) for node in nodes}
         calls = [_call(each, names) for each in launches]
@@ -89,13 +93,13 @@ class TracedProgram(Program):
 
 
 def _declaration(node: Node, recording: Recording) -> Declaration:
-    if isinstance(node, Input):
+    if isinstance(node, InputNode):
         view, array = recording.views.get(node.position), recording.trace.arrays[node.position]
         return Declaration(node.dtype, Placement(*view) if view else Placement.of(array), True)
     return Declaration(node.dtype, placement_of(recording.outputs.get(node, node.layout)), False)
 
 
-def _call(launch: Launch, names: dict[Any, str]) -> Call:
+def _call(launch: TracedLaunch, names: dict[Any, str]) -> Call:
     arguments: dict[str, Any] = {
         name: Window(names[node], place) for name, (node, place) in launch.arrays.items()
     }

@@ -17,7 +17,7 @@ from polyfuse.runtime.tensors import is_tensor, tracks_gradient
 from polyfuse.tracing.arrays import Tracer, as_operand
 from polyfuse.tracing.calls import CallArguments, is_scalar
 from polyfuse.tracing.dynamic import DynamicSizes
-from polyfuse.tracing.graph import Input, Node, Store
+from polyfuse.tracing.graph import InputNode, Node, Store
 from polyfuse.tracing.ops import (
     creation,
     elementwise,  # noqa: F401 (they add handlers)
@@ -32,7 +32,7 @@ from polyfuse.tracing.state.effects import State, Templates
 from polyfuse.tracing.state.guards import Guards, Register
 from polyfuse.tracing.state.purity import Purity
 from polyfuse.tracing.tensors import TensorTracer
-from polyfuse.tracing.trace import ACTIVE, NeedsPython, Storage, Trace, line_of
+from polyfuse.tracing.trace import ACTIVE, NeedsPython, Trace, TracedStorage, line_of
 from polyfuse.tracing.views import View
 
 
@@ -145,7 +145,7 @@ class Recording:
         self.trace.differs(f"{where}it uses {what}")
 
     def name_of(self, buffer: Node) -> str:
-        return self.names.get(buffer, "captured" if isinstance(buffer, Input) else "stored")
+        return self.names.get(buffer, "captured" if isinstance(buffer, InputNode) else "stored")
 
     def key(self) -> tuple[Any, ...]:
         """Recordings with equal keys run the same launches."""
@@ -158,7 +158,7 @@ class Recording:
 
     def _array_results(self, tracers: Sequence[Any]) -> list[ArrayResult]:
         arrays = [as_operand(self.trace, tracer) for tracer in tracers]
-        views: dict[Storage, dict[View, Tracer]] = {}
+        views: dict[TracedStorage, dict[View, Tracer]] = {}
         for array in arrays:
             views.setdefault(array._storage, {})[array._view] = array
         results = {

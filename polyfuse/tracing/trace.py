@@ -16,15 +16,15 @@ from polyfuse.ir.dtypes import is_bfloat16, is_supported
 from polyfuse.runtime.layouts import Placement
 from polyfuse.runtime.symbols import Size
 from polyfuse.tracing.graph import (
-    Assembled,
+    AssembledNode,
     DType,
-    FromTape,
     Graph,
-    Input,
-    Literal,
+    InputNode,
+    LiteralNode,
     Node,
-    Reindex,
+    ReindexNode,
     Store,
+    TapeNode,
 )
 from polyfuse.tracing.origins import LIBRARIES
 from polyfuse.tracing.views import View
@@ -115,7 +115,7 @@ class Trace:
         self.arrays = self.graph.arrays
         """The array arguments, and then copies of the other arrays that the function used."""
         self.lengths_read: set[int] = set()
-        self.written: dict[int, Storage] = {}
+        self.written: dict[int, TracedStorage] = {}
         self.read_after_write: set[tuple[int, int]] = set()
         """Pairs of arguments that can't share memory: one is written, and then the other read."""
         self.checks: list[tuple[Callable[..., Any], Callable[[], tuple[Any, ...]]]] = []
@@ -158,25 +158,25 @@ class Trace:
             self._slots_of_sizes[size] = self.compute(function, *range(self._argument_count))
         return self._slots_of_sizes[size]
 
-    def input(self, array: Any, view: View | None = None) -> Storage:
+    def input(self, array: Any, view: View | None = None) -> TracedStorage:
         """`view` has its shape and strides, if they are symbolic."""
         place, dtype = Placement(*view) if view else Placement.of(array), supported(array.dtype)
-        storage = Storage(
+        storage = TracedStorage(
             self, dtype, View.of(place.shape, place.strides, place.offset), place.span
         )
         storage.input = storage.contents = self.graph.node(
-            Input, dtype, View.dense((place.span,)), (), len(self.arrays)
+            InputNode, dtype, View.dense((place.span,)), (), len(self.arrays)
         )
         self.arrays.append(array)
         return storage
 
 
-class Storage:
+class TracedStorage:
     """The memory that an array shares with its views, as it is at this point of the function."""
 
     def __init__(self, trace: Trace, dtype: DType, whole: View, size: int) -> None:
         self.trace, self.dtype, self.whole, self._size = trace, dtype, whole, size
-        self.input: Input | None = None
+        self.input: InputNode | None = None
         """The caller's memory, if this is an argument."""
         self.contents: Node | None = None
         """A buffer or a value, from before `_pending`. None is uninitialised memory."""
@@ -208,16 +208,16 @@ class Storage:
         graph, contents = self.trace.graph, self.contents
         if contents is None:
             return graph.constant(self.dtype.type(0))
-        if isinstance(contents, Input | Assembled):
+        if isinstance(contents, InputNode | AssembledNode):
             return graph.load(contents, view)
         return self._part_of(contents, self.whole, view)
 
     def _part_of(self, value: Node, whole: View, view: View) -> Node:
         """A view of a value that fills all the memory, with the layout `whole`."""
-        if view == whole or isinstance(value, Literal | FromTape):
+        if view == whole or isinstance(value, LiteralNode | TapeNode):
             return value
         layout = View.dense(view.shape, view.order)
-        return self.trace.graph.node(Reindex, self.dtype, layout, [value], whole, view)
+        return self.trace.graph.node(ReindexNode, self.dtype, layout, [value], whole, view)
 
     def write(self, view: View, value: Node) -> None:
         self.trace.require_open()
@@ -242,11 +242,13 @@ class Storage:
 
     @property
     def is_in_pieces(self) -> bool:
-        return bool(self._pending) or self.contents is None or isinstance(self.contents, Assembled)
+        return (
+            bool(self._pending) or self.contents is None or isinstance(self.contents, AssembledNode)
+        )
 
     def in_memory(self) -> Node:
         """A buffer with the present contents."""
-        if self._pending or not isinstance(self.contents, Assembled):
+        if self._pending or not isinstance(self.contents, AssembledNode):
             parts, is_version = self._pending, False
             if self.contents is not None and not self._is_covered():
                 parts = [(self.whole, self._earlier(self.whole)), *parts]
@@ -289,7 +291,7 @@ class Storage:
         )
 
 
-class DerivedStorage(Storage):
+class DerivedStorage(TracedStorage):
     """What is a view in NumPy, but is computed here: it follows the writes to its source."""
 
     def __init__(self, trace: Trace, dtype: DType, whole: View, value: Callable[[], Node]) -> None:

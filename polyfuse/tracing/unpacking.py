@@ -13,14 +13,14 @@ from types import UnionType
 import numpy as np
 
 from polyfuse.tracing.graph import (
-    Apply,
-    Assembled,
+    ApplyNode,
+    AssembledNode,
     Graph,
-    Load,
+    LoadNode,
     Node,
-    Positions,
-    Reduce,
-    Reindex,
+    PositionsNode,
+    ReduceNode,
+    ReindexNode,
     stores_of,
 )
 from polyfuse.tracing.operations import COSTLY
@@ -37,11 +37,11 @@ def without_unpacked_arrays(graph: Graph, value: Node) -> Node:
     """The same value, which chooses among the parts of each such array that it loaded."""
     changed: dict[Node, Node] = {}
     for node in _made_of(value):
-        if isinstance(node, Load):
+        if isinstance(node, LoadNode):
             if (found := _as_choice(graph, node.operands[0])) is not None:
                 layout = View.dense(node.shape, node.view.order)
                 changed[node] = graph.node(
-                    Reindex, node.dtype, layout, [found], found.layout, node.view
+                    ReindexNode, node.dtype, layout, [found], found.layout, node.view
                 )
         elif not changed.keys().isdisjoint(node.operands):
             operands = [changed.get(operand, operand) for operand in node.operands]
@@ -51,13 +51,16 @@ def without_unpacked_arrays(graph: Graph, value: Node) -> Node:
 
 def is_quantised(term: Node) -> bool:
     """Whether it is made of a matrix of integers, by taking their bits or by sums over groups."""
-    nodes = _made_of(term, Apply | Reindex | Reduce)
+    nodes = _made_of(term, ApplyNode | ReindexNode | ReduceNode)
     return any(
-        isinstance(x, Load) and x.dtype.kind in "iu" and len(x.shape) > 1 for x in nodes
-    ) and any(isinstance(x, Reduce) or (isinstance(x, Apply) and x.name in _ON_BITS) for x in nodes)
+        isinstance(x, LoadNode) and x.dtype.kind in "iu" and len(x.shape) > 1 for x in nodes
+    ) and any(
+        isinstance(x, ReduceNode) or (isinstance(x, ApplyNode) and x.name in _ON_BITS)
+        for x in nodes
+    )
 
 
-def _made_of(value: Node, through: type | UnionType = Apply | Reindex) -> list[Node]:
+def _made_of(value: Node, through: type | UnionType = ApplyNode | ReindexNode) -> list[Node]:
     """The value and the work of these kinds that leads to it, operands first."""
     found, pending = set[Node](), [value]
     while pending:
@@ -71,19 +74,19 @@ def _made_of(value: Node, through: type | UnionType = Apply | Reindex) -> list[N
 
 def _as_choice(graph: Graph, buffer: Node) -> Node | None:
     """A buffer's contents as a value, whose first axis runs over the parts."""
-    if not isinstance(buffer, Assembled) or not 1 < len(buffer.operands) <= _MOST_PARTS:
+    if not isinstance(buffer, AssembledNode) or not 1 < len(buffer.operands) <= _MOST_PARTS:
         return None
     stores = sorted(stores_of(buffer), key=lambda store: store.view.offset)
     whole, parts = _stacked([s.view for s in stores]), [s.value for s in stores]
     if whole is None or whole.size != buffer.layout.size or not _share_integers(parts):
         return None
     steps = View.dense((len(parts), *[1] * (len(whole.shape) - 1)))
-    position = graph.load(graph.node(Positions, _POSITION, steps, ()), steps)
+    position = graph.load(graph.node(PositionsNode, _POSITION, steps, ()), steps)
     *others, choice = parts
     for number, part in reversed(list(enumerate(others))):
         compared = [position, graph.constant(_POSITION.type(number))]
-        is_chosen = graph.node(Apply, np.dtype(bool), steps, compared, "equal")
-        choice = graph.node(Apply, buffer.dtype, whole, [is_chosen, part, choice], "where")
+        is_chosen = graph.node(ApplyNode, np.dtype(bool), steps, compared, "equal")
+        choice = graph.node(ApplyNode, buffer.dtype, whole, [is_chosen, part, choice], "where")
     return choice
 
 
@@ -100,7 +103,10 @@ def _share_integers(parts: Sequence[Node]) -> bool:
     """Whether all are cheap functions of the same integers."""
     sources = []
     for nodes in map(_made_of, parts):
-        if any(isinstance(x, Reduce) or (isinstance(x, Apply) and x.name in COSTLY) for x in nodes):
+        if any(
+            isinstance(x, ReduceNode) or (isinstance(x, ApplyNode) and x.name in COSTLY)
+            for x in nodes
+        ):
             return False
-        sources.append({x for x in nodes if isinstance(x, Load) and x.dtype.kind in "iu"})
+        sources.append({x for x in nodes if isinstance(x, LoadNode) and x.dtype.kind in "iu"})
     return bool(set.intersection(*sources))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from polyfuse.display.markup import Html, View, element, folded, join, note
+from polyfuse.display.markup import Html, HtmlView, element, folded, join, note
 from polyfuse.display.profiles import percentage
 from polyfuse.display.programs.breakdown import Breakdown
 from polyfuse.display.programs.listing import Listing, badges, launches_named
@@ -15,7 +15,7 @@ from polyfuse.tune.result import TuningResult
 _NATIVE = "native loops have no parameters. pf.from_python makes a kernel, which a recipe can take"
 
 
-class CallTuningResult(View):
+class CallTuningResult(HtmlView):
     def __init__(self, parts: Breakdown) -> None:
         self.name = parts.account.name
         self.searches: dict[int, TuningResult] = {}

@@ -17,7 +17,7 @@ from polyfuse.tune.launches import Task, apportion, hotspots, task_for, with_rea
 from polyfuse.tune.lookup import without_winners
 from polyfuse.tune.pools import device_name
 from polyfuse.tune.records import Budget, Hardware
-from polyfuse.tune.store import Store
+from polyfuse.tune.store import TuningDatabase
 from polyfuse.tune.worker import Job
 
 _ROUNDS = 3
@@ -81,7 +81,7 @@ def _stored_trials(task: Task, *, is_local: bool) -> int:
     """A cluster's devices are not known yet, so there those of any device count."""
     hardware = Hardware.of(task.spot.step.device)
     key = driver.key_of(Job(task.problem, task.space, None, 0), hardware)
-    store = Store()
+    store = TuningDatabase()
     keys = [key] if is_local else [replace(key, device=a, driver=b) for a, b in store.hardware()]
     return max((sum(point in task.space for point in store.trials(x)) for x in keys), default=0)
 

@@ -20,7 +20,7 @@ from polyfuse.tune.records import Budget, Hardware, Key, spell
 from polyfuse.tune.remeasure import ranking
 from polyfuse.tune.result import TuningResult
 from polyfuse.tune.search import Search
-from polyfuse.tune.store import Store
+from polyfuse.tune.store import TuningDatabase
 from polyfuse.tune.worker import Job
 
 
@@ -35,7 +35,7 @@ def run(
     progress: bool | None,
     title: str = "",
 ) -> TuningResult:
-    store = Store()
+    store = TuningDatabase()
 
     def begin(site: Site) -> Search:
         key = _migrated(job, site.hardware, store)
@@ -67,7 +67,7 @@ def key_of(job: Job, hardware: Hardware) -> Key:
     return job.problem.key(hardware, job.space.name, code_digest(job.space.digest(), job.reference))
 
 
-def _migrated(job: Job, hardware: Hardware, store: Store) -> Key:
+def _migrated(job: Job, hardware: Hardware, store: TuningDatabase) -> Key:
     """The search's key. One that is stored under the digest of its recipe's lists gets it too."""
     key = key_of(job, hardware)
     old = replace(key, recipe_digest=code_digest(job.space.former_digest(), job.reference))

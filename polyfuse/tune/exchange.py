@@ -15,7 +15,7 @@ from polyfuse.tune.digests import kernel_digest, undeclared_layouts
 from polyfuse.tune.lookup import note_new_winners
 from polyfuse.tune.problem import kernel_in
 from polyfuse.tune.records import Winner
-from polyfuse.tune.store import Store
+from polyfuse.tune.store import TuningDatabase
 from polyfuse.tune.winner_records import from_record, to_record
 
 FORMAT = "polyfuse-winners"
@@ -30,7 +30,7 @@ def export_winners(path: str | os.PathLike[str], kernels: Any = None) -> int:
     The winners of other searches that are in the file already, such as other devices', stay.
     """
     _require_path(path)
-    winners = Store().winners()
+    winners = TuningDatabase().winners()
     if kernels is not None:
         chosen = kernels if isinstance(kernels, list | tuple | set) else [kernels]
         wanted = {identity for each in chosen for identity in _identities(each)}
@@ -63,7 +63,7 @@ def import_winners(path: str | os.PathLike[str]) -> int:
     nothing that it names is run or imported, and each step is proved again before it is used.
     """
     _require_path(path)
-    winners, store = _load(path), Store()
+    winners, store = _load(path), TuningDatabase()
     stored = _by_search(store.winners())
     news = [
         winner

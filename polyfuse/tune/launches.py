@@ -14,7 +14,7 @@ from polyfuse.display.programs.calling import Caller
 from polyfuse.display.programs.observation import Watcher
 from polyfuse.errors import TuningError
 from polyfuse.program.execution import Plan
-from polyfuse.program.steps import LaunchStep, Run, Step
+from polyfuse.program.steps import LaunchStep, ProgramStep, Run
 from polyfuse.runtime.layouts import Placement
 from polyfuse.tune.problem import Problem
 from polyfuse.tune.records import distance
@@ -117,7 +117,7 @@ class _Capture(Watcher):
         self._wanted = wanted
         self.arguments: dict[str, Any] | None = None
 
-    def perform(self, plan: Plan, step: Step, run: Run) -> None:
+    def perform(self, plan: Plan, step: ProgramStep, run: Run) -> None:
         is_open = self.arguments is None and step.kind == "call"
         if is_open and isinstance(step, LaunchStep) and self._is_wanted(step):
             self.arguments = {**step.arguments(run.values), **dict(_arrays(step, run))}

@@ -31,7 +31,7 @@ from polyfuse.tune.digests import kernel_digest, undeclared_layouts
 from polyfuse.tune.problem import array_dtypes, schedule_contracted
 from polyfuse.tune.records import Hardware, Winner, distance
 from polyfuse.tune.replaying import replay_winner, require_fit, takes_the_same_sizes
-from polyfuse.tune.store import Store, database_path
+from polyfuse.tune.store import TuningDatabase, database_path
 from polyfuse.tune.winner_records import to_record
 
 _are_ignored: ContextVar[bool] = ContextVar("are_ignored", default=False)
@@ -234,7 +234,7 @@ def _winners_named(kernel: str) -> list[Winner]:
 def _stored(kernel: str, state: tuple[Any, ...]) -> list[Winner]:
     """`state` changes with the database."""
     try:
-        return Store().winners(kernel)
+        return TuningDatabase().winners(kernel)
     except TuningError as error:
         _warn_once(f"pf.jit goes on without stored winners. {error}")
         return []

@@ -11,7 +11,7 @@ from polyfuse.tune.processes import Site, WorkerLost
 from polyfuse.tune.records import Budget, Key, Point, Trial
 from polyfuse.tune.remeasure import remeasure
 from polyfuse.tune.sampling import Sampler
-from polyfuse.tune.store import Store
+from polyfuse.tune.store import TuningDatabase
 from polyfuse.tune.validation import TrialRunner
 from polyfuse.tune.worker import Job
 
@@ -21,7 +21,9 @@ _MOST_WORKERS_LOST = 2
 
 
 class Search:
-    def __init__(self, job: Job, key: Key, site: Site, budget: Budget, store: Store) -> None:
+    def __init__(
+        self, job: Job, key: Key, site: Site, budget: Budget, store: TuningDatabase
+    ) -> None:
         self._job, self._budget, self._store = job, budget, store
         self.key, self.target, space = key, site.target, job.space
         self.trials = {point: trial for point, trial in store.trials(key).items() if point in space}

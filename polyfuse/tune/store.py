@@ -53,7 +53,7 @@ def _default_path(*settings: str | None) -> Path:
     return Path(platformdirs.user_data_dir("polyfuse"), "tuning.sqlite")
 
 
-class Store:
+class TuningDatabase:
     """Each method is one transaction. Reading never creates or changes the file."""
 
     def __init__(self) -> None:

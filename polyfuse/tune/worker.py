@@ -30,7 +30,7 @@ from polyfuse.runtime.devices import get_device
 from polyfuse.runtime.launches import require_launchable
 from polyfuse.runtime.requirements import Requirements
 from polyfuse.runtime.variants import Variants
-from polyfuse.testing.reference import Case, Reference
+from polyfuse.testing.reference import Case, Oracle
 from polyfuse.testing.resident import Resident
 from polyfuse.testing.runners import own_arguments, with_strides
 from polyfuse.testing.timing import Timing
@@ -95,7 +95,7 @@ class Evaluator:
         self._job, self._problem, self._device = job, job.problem, get_device(device)
         kernel, given = job.problem.kernel, {**job.problem.inputs, **job.problem.sizes}
         source = kernel if job.reference is None else job.reference
-        self._reference = Reference(source, [kernel], given, self._device, job.seed)
+        self._reference = Oracle(source, [kernel], given, self._device, job.seed)
         self._candidate = lru_cache(_KEPT_CANDIDATES)(self._make)
         self._buffers: dict[str, Resident] = {}
         self._reference_seconds = 0.0

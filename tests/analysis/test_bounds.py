@@ -36,7 +36,7 @@ def test_what_the_kernel_must_check(value, checked):
 
 
 @pytest.mark.parametrize(
-    ("text", "can_rehearse"),
+    ("text", "allows_dry_run"),
     [
         ("y[i] = y[i] + x[ix[i]]", True),
         ("ix[i] = i\ny[i] = x[ix[i]]", False),
@@ -44,5 +44,5 @@ def test_what_the_kernel_must_check(value, checked):
         ("y[i] = x[ix[i]] if y[0] > 0 else 1", False),
     ],
 )
-def test_checks_that_depend_on_written_arguments(text, can_rehearse):
-    assert Bounds(nest(text)).can_rehearse() == can_rehearse
+def test_checks_that_depend_on_written_arguments(text, allows_dry_run):
+    assert Bounds(nest(text)).allows_dry_run() == allows_dry_run

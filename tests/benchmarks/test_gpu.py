@@ -20,7 +20,7 @@ def test_without_a_gpu_it_says_so(monkeypatch, capsys):
     assert capsys.readouterr().err == "The GPU suite is skipped. No GPU was found.\n"
 
 
-def test_a_rehearsal_saves_each_row_and_goes_on_after_a_failure(monkeypatch, tmp_path, machine):  # noqa: F811
+def test_a_dry_run_saves_each_row_and_goes_on_after_a_failure(monkeypatch, tmp_path, machine):  # noqa: F811
     wrong = Case(lambda x: 2 * x, lambda n: floats((n,)), abs, reference=abs)
     monkeypatch.setattr(gpu, "CASES", {"wrong": wrong, "gated": CASES["gated activation"]})
     monkeypatch.setattr(gpu, "_open", lambda is_emulated: (sys.modules["cupy"], None))

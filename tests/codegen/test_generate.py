@@ -190,7 +190,7 @@ def test_bad_indices_are_caught_in_vector_code(value):
             run(x=x, ix=ix)
 
 
-def test_a_rehearsal_stores_to_no_argument():
+def test_a_dry_run_stores_to_no_argument():
     kernel = pf.tag_inames(pf.make_kernel(LINE, "y[i] = x[ix[i]]"), {"i": "vec"})
     y, ix = np.zeros(40, F4), np.arange(40)
     ix[-1] = 41

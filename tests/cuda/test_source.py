@@ -11,7 +11,7 @@ from pymbolic import parse
 
 import polyfuse as pf
 from polyfuse.analysis.interpreter import interpret
-from polyfuse.codegen.memory import Array
+from polyfuse.codegen.memory import DeclaredArray
 from polyfuse.codegen.scope import Lanes
 from polyfuse.codegen.vector.alignment import Alignment
 from polyfuse.ir import functions
@@ -217,7 +217,7 @@ def test_vectors_work_at_any_alignment(cupy):
 def test_the_conditions_for_alignment(index, conditions):
     alignment, dtype = Alignment(["n", "m"]), np.dtype(np.float32)
     array, lanes = (
-        Array("x", None, dtype, "global", (), ()),
+        DeclaredArray("x", None, dtype, "global", (), ()),
         Lanes("i", 4, frozenset(), set(), first=0),
     )
     assert (alignment.of(array, parse(index), lanes) is None) == (conditions is None)

@@ -7,7 +7,7 @@ import polyfuse as pf
 from polyfuse.program.steps import ConstantStep
 from polyfuse.runtime.devices import get_device
 from polyfuse.tracing.calls import CallArguments
-from polyfuse.tracing.fusion.compiler import Compiler
+from polyfuse.tracing.fusion.compiler import TraceCompiler
 from polyfuse.tracing.recording import Recording
 from polyfuse.tracing.state.guards import History
 from polyfuse.tracing.state.walk import make_guards
@@ -27,7 +27,9 @@ def kernels_of(function, *arguments):
     call = CallArguments(leaves, registers, False)
     recording = Recording(guards, call, range(len(call.arrays)))
     recording.run()
-    return [str(each.kernel) for each in Compiler("f").launches(recording, get_device().target)]
+    return [
+        str(each.kernel) for each in TraceCompiler("f").launches(recording, get_device().target)
+    ]
 
 
 @pytest.mark.parametrize("activation", [lambda x: np.maximum(x, 0), np.tanh, gelu])

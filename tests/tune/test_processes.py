@@ -14,7 +14,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import polyfuse as pf
-from polyfuse.tune.store import Store
+from polyfuse.tune.store import TuningDatabase
 
 LINE = "{[i]: 1<=i<n}"
 
@@ -79,7 +79,7 @@ def test_a_reference_that_fails_is_not_blamed_on_a_candidate():
     with pytest.raises(pf.TuningError, match="The reference failed: ZeroDivisionError"):
         kernel = pf.make_kernel(LINE, "y[i] = x[i]")
         pf.tune(kernel, parameters={"n": 9}, workers=1, reference=lambda x: 1 / 0)
-    assert Store().winners() == []
+    assert TuningDatabase().winners() == []
 
 
 # It has no `__main__` guard. The first time that it comes to the last tile, it waits for a signal.

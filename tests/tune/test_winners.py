@@ -18,7 +18,7 @@ from polyfuse.runtime.devices import get_device
 from polyfuse.tune.digests import code_digest
 from polyfuse.tune.records import Hardware
 from polyfuse.tune.spaces import RecipeSpace
-from polyfuse.tune.store import Store, database_path
+from polyfuse.tune.store import TuningDatabase, database_path
 from tests.tune.simulation import Cluster
 
 SAMPLES = Path(__file__).parent
@@ -57,9 +57,9 @@ def split(length):
 
 def test_version_1_of_the_database_opens_and_exports_version_1_of_the_file(tmp_path):
     shutil.copy(SAMPLES / "tuning_version_1.sqlite", database_path())
-    (winner,) = Store().winners()
+    (winner,) = TuningDatabase().winners()
     assert (str(winner), winner.key.sizes) == ("spread(tile=256)", {"n": 1000})
-    trials = Store().trials(winner.key)
+    trials = TuningDatabase().trials(winner.key)
     assert [trial.status for trial in trials.values()] == ["ok", "ok", "illegal"]
     assert trials[winner.point].final_seconds == winner.seconds
     assert pf.export_winners(tmp_path / "out.json", KERNEL) == 1
@@ -175,9 +175,9 @@ def test_a_search_of_the_last_release_is_resumed_and_then_extended(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(RecipeSpace, "digest", lambda space: code_digest(space._recipe))
         cluster.tune(monkeypatch, recipe_of(1, 2))
-    (old,) = Store().winners()
+    (old,) = TuningDatabase().winners()
     assert cluster.tune(monkeypatch, recipe_of(1, 2)).values == {"tile": 2} and not cluster.calls
-    (new,) = Store().winners()
+    (new,) = TuningDatabase().winners()
     assert new.key != old.key and replace(new, key=old.key) == old
     cluster.tune(monkeypatch, recipe_of(1, 2, 3))
     assert cluster.called("time") == [{"tile": 3}]
@@ -202,7 +202,7 @@ def test_an_imported_winner_ends_its_search_and_exports_merge(monkeypatch, tmp_p
 def test_an_import_keeps_a_winner_of_more_trials(store):
     store(trials=9, seconds=1.0)
     store(trials=8, seconds=2.0)
-    assert [winner.seconds for winner in Store().winners()] == [1.0]
+    assert [winner.seconds for winner in TuningDatabase().winners()] == [1.0]
 
 
 def second(**fields):
@@ -267,7 +267,7 @@ def test_a_trial_with_text_for_its_time_is_refused():
     shutil.copy(SAMPLES / "tuning_version_1.sqlite", database_path())
     executing("UPDATE trials SET seconds = 'n/a'")(database_path())
     with pytest.raises(pf.TuningError, match="'n/a' in place of a number"):
-        Store().trials(Store().winners()[0].key)
+        TuningDatabase().trials(TuningDatabase().winners()[0].key)
 
 
 def test_a_database_that_cannot_be_made_shows_before_any_trial(monkeypatch, tmp_path):
@@ -282,4 +282,4 @@ def test_a_database_that_cannot_be_made_shows_before_any_trial(monkeypatch, tmp_
 def test_clearing_the_cache_leaves_the_database(store, monkeypatch):
     monkeypatch.setenv("POLYFUSE_CACHE_DIR", str(database_path().parent))
     store()
-    assert main(["cache", "clear"]) == 0 and len(Store().winners()) == 1
+    assert main(["cache", "clear"]) == 0 and len(TuningDatabase().winners()) == 1

@@ -71,7 +71,7 @@ def _by_addresses(
     """The instruction where it is whole and aligned, and the loops elsewhere."""
     instruction, lower = found.instruction, ExpressionWriter(module, scope, in_index=True)
     is_checked = module.signature.check_bounds and module.bounds.checked(statement)
-    if is_checked or module.signature.rehearsal:
+    if is_checked or module.signature.dry_run:
         return as_loops()
     if instruction.is_asynchronous:
         _require_late_stores_safe(module, statement, found)

@@ -13,7 +13,7 @@ from polyfuse.codegen.targets.renderer import Renderer
 SHARES_PER_GROUP = 32
 
 
-def drawing_functions(renderer: Renderer) -> str:
+def stealing_functions(renderer: Renderer) -> str:
     inline, space = renderer.inline, renderer.pointee_space("global")
     return f"""\
 /* Any number would be right. That of the core is the same in every launch. */

@@ -15,7 +15,7 @@ from polyfuse.codegen.targets.renderer import DType, Renderer, function_head
 from polyfuse.errors import DeviceError
 from polyfuse.ir import tags
 from polyfuse.ir.expressions import is_integer
-from polyfuse.lowering.lowered import Axis, Grid
+from polyfuse.lowering.lowered import Grid, HardwareAxis
 from polyfuse.target import Target
 
 MAX_THREADS, MAX_THREADS_Z = 1024, 64
@@ -68,7 +68,7 @@ class CUDARenderer(Renderer):
     def hardware_id(self, tag: str) -> str:
         return f"{'block' if tag[0] == 'g' else 'thread'}Idx.{'xyz'[int(tag[2:])]}"
 
-    def id_ranges(self, axes: Sequence[Axis]) -> list[cgen.Generable]:
+    def id_ranges(self, axes: Sequence[HardwareAxis]) -> list[cgen.Generable]:
         """Tests that never hold, from which the compiler learns to drop guards in unrolled loops.
 
         `__builtin_assume` would do that too, but it costs the loads their read-only path.

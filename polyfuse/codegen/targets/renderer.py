@@ -14,7 +14,7 @@ import pymbolic.primitives as p
 from polyfuse.codegen.printer import prefix, word
 from polyfuse.ir.expressions import Expr, call
 from polyfuse.ir.nest import Nest
-from polyfuse.lowering.lowered import Axis, Grid
+from polyfuse.lowering.lowered import Grid, HardwareAxis
 from polyfuse.target import Target
 
 DType: TypeAlias = np.dtype[Any]
@@ -86,7 +86,7 @@ class Renderer(ABC):
     def started_groups(self) -> str:
         """How many groups were started along axis 0."""
 
-    def id_ranges(self, axes: Sequence[Axis]) -> list[cgen.Generable]:
+    def id_ranges(self, axes: Sequence[HardwareAxis]) -> list[cgen.Generable]:
         """What tells the compiler the ranges of the ids, if the kernel's head doesn't."""
         return []
 

@@ -11,7 +11,7 @@ from collections.abc import Collection
 
 import pymbolic.primitives as p
 
-from polyfuse.codegen.memory import Array
+from polyfuse.codegen.memory import DeclaredArray
 from polyfuse.codegen.scope import Lanes
 from polyfuse.codegen.targets.cuda import ALL_ALIGNED
 from polyfuse.ir.expressions import (
@@ -39,7 +39,7 @@ class Alignment:
         """How many bytes each pointer must be aligned to."""
         self.multiples: dict[tuple[Expr, int], None] = {}
 
-    def of(self, array: Array, index: Expr, lanes: Lanes) -> str | None:
+    def of(self, array: DeclaredArray, index: Expr, lanes: Lanes) -> str | None:
         """A C++ constant that tells if the vectors from `index` on are aligned. None for never."""
         # A private array stays in registers only if it is used by elements.
         if array.space == "private" or lanes.first is None:
@@ -48,7 +48,7 @@ class Alignment:
         start = add(lanes.first, multiply(lanes.width, p.Variable(lanes.iname)))
         return self.of_run(array, simplify_index(substitute(index, {lanes.iname: start})), size)
 
-    def of_run(self, array: Array, index: Expr, size: int) -> str | None:
+    def of_run(self, array: DeclaredArray, index: Expr, size: int) -> str | None:
         """The same for one access of `size` bytes."""
         needed = self._divides(size // array.stored.itemsize, index)
         if needed is None or array.space != "global":

@@ -23,7 +23,7 @@ def streamable(module: Module, loop: Loop, scope: Scope, element_bytes: int) -> 
     nest = module.nest
     if module.target.kind != "cpu" or scope.mask is not None:
         return []
-    if module.signature.rehearsal or element_bytes < 4:
+    if module.signature.dry_run or element_bytes < 4:
         return []
     return [
         statement

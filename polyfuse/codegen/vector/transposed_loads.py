@@ -12,7 +12,7 @@ import pymbolic.primitives as p
 
 from polyfuse.codegen.assignments import Code
 from polyfuse.codegen.expressions import ExpressionWriter
-from polyfuse.codegen.memory import Array
+from polyfuse.codegen.memory import DeclaredArray
 from polyfuse.codegen.module import Module
 from polyfuse.codegen.printer import text, word
 from polyfuse.codegen.scope import Scope
@@ -95,7 +95,7 @@ def _whole_blocks(module: Module, inner: Loop, scope: Scope, copies: int) -> Ite
                     yield read
 
 
-def _load_function(module: Module, array: Array, width: int, copies: int) -> str:
+def _load_function(module: Module, array: DeclaredArray, width: int, copies: int) -> str:
     """Each lane's run goes into one long row, and each round sorts that into evens and odds."""
     own, element = (
         module.renderer.type_name(array.dtype, width),

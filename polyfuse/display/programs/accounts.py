@@ -9,12 +9,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from polyfuse.display.programs.launches import Launch
+from polyfuse.display.programs.launches import ListedLaunch
 from polyfuse.display.programs.sources import lines_of, quoted
 from polyfuse.errors import ArgumentError
 from polyfuse.imperative.driver import Drivers, Note
 from polyfuse.imperative.ir.statements import Line
-from polyfuse.imperative.nests import Nest
+from polyfuse.imperative.nests import SourceNest
 from polyfuse.imperative.segments import Segment
 from polyfuse.program.compiled import CompiledKernel
 from polyfuse.program.execution import Plan
@@ -29,7 +29,7 @@ from polyfuse.tracing.plans import CallPlan
 class Account:
     name: str
     heading: str
-    launches: list[Launch] = field(default_factory=list)
+    launches: list[ListedLaunch] = field(default_factory=list)
     notes: list[Note] = field(default_factory=list)
     """What became of each run of statements, if the function was not traced."""
     remarks: list[str] = field(default_factory=list)
@@ -87,7 +87,7 @@ def _of_program(program: Program) -> Account:
     plan, calls = program.latest_plan, program.calls
     steps: Sequence[Any] = calls_in(plan) if plan else [None] * len(calls)
     launches = [
-        Launch([Line("", number)], "", call.kernel, step)
+        ListedLaunch([Line("", number)], "", call.kernel, step)
         for number, (call, step) in enumerate(zip(calls, steps, strict=True), 2)
     ]
     kernels = counted(len(calls), "kernel")
@@ -117,7 +117,9 @@ def _of_function(jitted: TracedFunction) -> Account:
         return account
     if isinstance(latest, CompiledKernel) and latest.latest_plan:
         code, (step,) = function.__code__, calls_in(latest.latest_plan)
-        launch = Launch([Line(code.co_filename, code.co_firstlineno)], "", latest.kernel, step)
+        launch = ListedLaunch(
+            [Line(code.co_filename, code.co_firstlineno)], "", latest.kernel, step
+        )
         return made("The latest call ran as 1 kernel, with all its loops.", [launch])
     if isinstance(latest, Drivers):
         notes = sorted(latest.notes, key=lambda note: note.first)
@@ -153,11 +155,11 @@ def _history(jitted: TracedFunction) -> list[str]:
     ]
 
 
-def _traced_launches(plan: CallPlan) -> list[Launch]:
+def _traced_launches(plan: CallPlan) -> list[ListedLaunch]:
     program = plan.program
     parts = zip(program.provenances, program.calls, calls_in(program.traced_plan), strict=True)
     return [
-        Launch(lines_of(origin.stacks), _why_stored(origin), call.kernel, step)
+        ListedLaunch(lines_of(origin.stacks), _why_stored(origin), call.kernel, step)
         for origin, call, step in parts
     ]
 
@@ -168,17 +170,17 @@ def _why_stored(origin: Provenance) -> str:
     return f"{quoted(origin.stored) or 'its result'} is stored, because {origin.reason}"
 
 
-def segment_launches(segment: Segment) -> Iterator[Launch]:
+def segment_launches(segment: Segment) -> Iterator[ListedLaunch]:
     nests = segment.nests()
     for nest in nests:
-        launch = Launch(nest.lines, _why_apart(nest, nests), segment=segment, nest=nest)
+        launch = ListedLaunch(nest.lines, _why_apart(nest, nests), segment=segment, nest=nest)
         if nest.launch is not None:
             compiled = nest.launch.receiver.compiled
             launch.written, (launch.step,) = compiled.kernel, calls_in(compiled.latest_plan)
         yield launch
 
 
-def _why_apart(nest: Nest, nests: Sequence[Nest]) -> str:
+def _why_apart(nest: SourceNest, nests: Sequence[SourceNest]) -> str:
     if buffer := nest.stored_for(nests):
         subject = f"`{buffer.title}`" if buffer.title else "a temporary array"
         return f"{subject} is stored, because {buffer.why_stored}"

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from polyfuse.display.programs.accounts import account_of, segment_launches
 from polyfuse.display.programs.calling import Caller
-from polyfuse.display.programs.launches import Launch
+from polyfuse.display.programs.launches import ListedLaunch
 from polyfuse.display.programs.observation import Clock, Performed
 from polyfuse.display.programs.sources import lines_of
 from polyfuse.imperative.driver import Note
@@ -71,10 +71,12 @@ class Breakdown:
             step = part.step
             if step.kind == "call" and isinstance(step, LaunchStep) and not self._owners(part):
                 kernel = step.variants.kernel
-                account.launches.append(Launch(lines_of([clock.stacks[part]]), "", kernel, step))
+                account.launches.append(
+                    ListedLaunch(lines_of([clock.stacks[part]]), "", kernel, step)
+                )
         account.number_launches()
 
-    def _owners(self, part: Performed) -> list[Launch]:
+    def _owners(self, part: Performed) -> list[ListedLaunch]:
         launches = self.account.launches if part.step.kind == "call" else []
         in_segment = [
             x for x in launches if x.nest and x.nest.launch and x.nest.launch is part.within
@@ -104,6 +106,6 @@ class Breakdown:
         return time_calls(call, prepare=self._caller.restore, stopwatch=first.seconds_of)
 
 
-def _nest_key(launch: Launch) -> Hashable:
+def _nest_key(launch: ListedLaunch) -> Hashable:
     nest = launch.nest
     return nest and (launch.segment, nest.launch or nest.lines[0])

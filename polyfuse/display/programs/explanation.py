@@ -8,10 +8,10 @@ from textwrap import indent
 from typing import Any
 
 from polyfuse.display.kernel_view import kernel_of, nest_html, steps_html
-from polyfuse.display.markup import Html, View, element, folded, highlighted, join, note, view
+from polyfuse.display.markup import Html, HtmlView, element, folded, highlighted, join, note, view
 from polyfuse.display.programs.accounts import Account, account_of, has_account
 from polyfuse.display.programs.calling import Caller
-from polyfuse.display.programs.launches import Launch
+from polyfuse.display.programs.launches import ListedLaunch
 from polyfuse.display.programs.listing import Listing, badges, launches_named
 from polyfuse.errors import ArgumentError
 from polyfuse.imperative.driver import Note
@@ -49,7 +49,7 @@ def explain(kernel: Any, parameters: Any = None) -> Explanation:
     )
 
 
-def _of_compiled(compiled: CompiledKernel) -> View:
+def _of_compiled(compiled: CompiledKernel) -> HtmlView:
     (launch,) = account_of(compiled).launches
     if launch.variant:
         return _KernelView(launch.variant.kernel, launch)
@@ -69,10 +69,10 @@ def account_html(subject: Any) -> str:
 class Explanation(str):
     """Text, with a view for notebooks."""
 
-    _view: View
-    launches: dict[int, Launch]
+    _view: HtmlView
+    launches: dict[int, ListedLaunch]
 
-    def __new__(cls, shown: View) -> Explanation:
+    def __new__(cls, shown: HtmlView) -> Explanation:
         self = super().__new__(cls, str(shown))
         self._view = shown
         self.launches = {each.number: each for each in getattr(shown, "launches", ())}
@@ -88,7 +88,7 @@ class Explanation(str):
         printer.text(self)
 
 
-class _Text(View):
+class _Text(HtmlView):
     def __init__(self, text: str) -> None:
         self._text = text
 
@@ -99,8 +99,10 @@ class _Text(View):
         return element("pre", self._text)
 
 
-class _KernelView(View):
-    def __init__(self, kernel: Kernel, launch: Launch | None = None, remark: str = "") -> None:
+class _KernelView(HtmlView):
+    def __init__(
+        self, kernel: Kernel, launch: ListedLaunch | None = None, remark: str = ""
+    ) -> None:
         self._kernel, self._remark, self.launches = kernel, remark, [launch] if launch else []
 
     def __str__(self) -> str:
@@ -125,15 +127,15 @@ def _code_html(source: str) -> Html:
     return folded("Code", element("pre", highlighted(source, "c"))) if source else Html()
 
 
-class AccountView(View):
+class AccountView(HtmlView):
     def __init__(self, account: Account) -> None:
         self._account, self._listing, self.launches = account, Listing(account), account.launches
         self._named = self._listing.sources.named
 
-    def _summary(self, launch: Launch) -> str:
+    def _summary(self, launch: ListedLaunch) -> str:
         return ": ".join(filter(None, [self._named(launch.lines), f"{launch.schedule}."]))
 
-    def _about_loops(self, launch: Launch) -> Iterator[str]:
+    def _about_loops(self, launch: ListedLaunch) -> Iterator[str]:
         if nest := launch.nest:
             for line in nest.shared_lines if nest.launch is None else ():
                 yield f"{self._named([line])}: shared among the cores, where that pays."
@@ -149,9 +151,9 @@ class AccountView(View):
     def _statements(self) -> list[str]:
         return list(dict.fromkeys(map(self._about, self._account.notes)))
 
-    def _alike(self) -> list[Sequence[Launch]]:
+    def _alike(self) -> list[Sequence[ListedLaunch]]:
         """Repeated layers run one kernel, which is shown once."""
-        groups: dict[Any, list[Launch]] = {}
+        groups: dict[Any, list[ListedLaunch]] = {}
         for launch in self.launches:
             key = (launch.variant or launch, *launch.lines[:1], launch.why_apart)
             groups.setdefault(key, []).append(launch)
@@ -180,7 +182,7 @@ class AccountView(View):
         parts = [element("div", element("b", account.heading)), *map(note, remarks)]
         return join([*parts, self._listing.html(), *map(self._opened, self._alike())])
 
-    def _opened(self, group: Sequence[Launch]) -> Html:
+    def _opened(self, group: Sequence[ListedLaunch]) -> Html:
         launch = group[0]
         summary = join([badges([each.number for each in group]), self._summary(_merged(group))])
         if launch.variant:
@@ -192,9 +194,9 @@ class AccountView(View):
         return join([details, element("div", *map(note, _why_apart(launch)), style="inset")])
 
 
-def _why_apart(launch: Launch) -> list[str]:
+def _why_apart(launch: ListedLaunch) -> list[str]:
     return [f"Not fused further: {launch.why_apart}."] * bool(launch.why_apart)
 
 
-def _merged(group: Sequence[Launch]) -> Launch:
+def _merged(group: Sequence[ListedLaunch]) -> ListedLaunch:
     return replace(group[0], lines=[line for launch in group for line in launch.lines])

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 from polyfuse.display.programs.native_loops import as_python
 from polyfuse.imperative.ir.statements import Line
-from polyfuse.imperative.nests import Nest
+from polyfuse.imperative.nests import SourceNest
 from polyfuse.imperative.segments import Segment
 from polyfuse.ir.kernel import Kernel
 from polyfuse.program.steps import LaunchStep
@@ -18,7 +18,7 @@ from polyfuse.runtime.variants import Variant
 
 
 @dataclass(eq=False, repr=False)
-class Launch:
+class ListedLaunch:
     """One run of a kernel, or one loop nest of a segment."""
 
     lines: Sequence[Line]
@@ -30,7 +30,7 @@ class Launch:
     step: LaunchStep | None = None
     """None for native loops, and for a kernel that has not been planned."""
     segment: Segment | None = field(default=None, kw_only=True)
-    nest: Nest | None = field(default=None, kw_only=True)
+    nest: SourceNest | None = field(default=None, kw_only=True)
     number: int = field(default=0, kw_only=True)
 
     @property

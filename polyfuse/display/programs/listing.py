@@ -17,7 +17,7 @@ from polyfuse.display.markup import (
     with_fallback,
 )
 from polyfuse.display.programs.accounts import Account
-from polyfuse.display.programs.sources import Excerpt, Sources
+from polyfuse.display.programs.sources import Excerpt, SourceFunctions
 from polyfuse.imperative.ir.statements import Line
 
 PYTHON, NATIVE = "Python", "native"
@@ -57,7 +57,7 @@ class Listing:
         for line, numbers in launched.items():
             self._marks[line] = [*numbers, *[PYTHON] * (self._marks.get(line) == [PYTHON])]
         named = (each.first for each in account.notes)
-        self.sources = Sources(account.function, account.listing, [*self._marks, *named])
+        self.sources = SourceFunctions(account.function, account.listing, [*self._marks, *named])
         for excerpt in self.sources.excerpts[: account.is_python]:
             self._marks = {line: [PYTHON] for line in excerpt.lines}
         for helper in self.sources.excerpts[1:] if account.notes else ():

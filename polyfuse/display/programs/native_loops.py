@@ -24,7 +24,7 @@ _OPERATORS = {name: (n, sign) for n, level in enumerate(_LEVELS) for name, sign 
 _SUM, _PRODUCT = _OPERATORS["add"][0], _OPERATORS["multiply"][0]
 
 
-def as_python(block: Sequence[ir.Statement]) -> str:
+def as_python(block: Sequence[ir.StructuredStatement]) -> str:
     return _Speller().block(block)
 
 
@@ -38,10 +38,10 @@ class _Speller:
             self._names[item] = self._fresh(getattr(item, "title", "") or item.stem)
         return self._names[item]
 
-    def block(self, block: Sequence[ir.Statement]) -> str:
+    def block(self, block: Sequence[ir.StructuredStatement]) -> str:
         return "\n".join(line for statement in block for line in self._lines(statement))
 
-    def _lines(self, statement: ir.Statement) -> Iterator[str]:
+    def _lines(self, statement: ir.StructuredStatement) -> Iterator[str]:
         if heading := self._heading(statement):
             yield heading
         for position, block in enumerate(statement.blocks):
@@ -49,14 +49,14 @@ class _Speller:
                 yield from ["else:"] * position
                 yield indent(text or "pass", "    ")
 
-    def _heading(self, it: ir.Statement) -> str:
+    def _heading(self, it: ir.StructuredStatement) -> str:
         show = self.expression
         if isinstance(it, ir.For):
             ends = ", ".join(map(show, [it.stop] if it.start == 0 else [it.start, it.stop]))
             return f"for {show(it.counter)} in range({ends}):" + "  # shared" * (
                 it.work is not None
             )
-        if isinstance(it, ir.Let | ir.Store):
+        if isinstance(it, ir.Let | ir.ArrayStore):
             return f"{show(it.target or it.assigned[0])} = {show(it.value)}"
         if isinstance(it, ir.Accumulate):
             return f"{show(it.total)} = {show(Apply(it.name, it.total.dtype, [it.total, it.term]))}"
@@ -70,7 +70,11 @@ class _Speller:
             return f"{'if' if it.blocks else 'assert'} {show(it.condition)}{':' * bool(it.blocks)}"
         if isinstance(it, ir.Jump):
             return f"goto({it.label.name})"
-        plain = {ir.Loop: "while True:", ir.Exit: "return", ir.Launch: "if not launched():"}
+        plain = {
+            ir.EndlessLoop: "while True:",
+            ir.Exit: "return",
+            ir.KernelLaunch: "if not launched():",
+        }
         return "" if isinstance(it, ir.Release | ir.Clobber) else plain.get(type(it), it.heading())
 
     def expression(self, expr: Expr, least: int = 0) -> str:

@@ -17,7 +17,7 @@ from polyfuse.imperative.native.probes import CountingSource, TimedSource, take_
 from polyfuse.imperative.segments import Segment
 from polyfuse.program.execution import Plan
 from polyfuse.program.observing import observed_by
-from polyfuse.program.steps import LaunchStep, Recording, Run, Step
+from polyfuse.program.steps import LaunchStep, ProgramStep, RecordedCalls, Run
 from polyfuse.runtime.host.commands import ARGUMENT, Address, CommandBuffer
 from polyfuse.tracing.origins import Stack, users_stack
 
@@ -25,7 +25,7 @@ _SECONDS, _FEWEST_CALLS, _MOST_CALLS = 0.3, 3, 200
 
 
 class Performed(NamedTuple):
-    step: Step
+    step: ProgramStep
     within: Any
     """The statement of a segment that launched it, or the note on Python's statements, or None."""
 
@@ -41,7 +41,7 @@ class Watcher:
         with observed_by(self):
             caller.call()
 
-    def perform(self, plan: Plan, step: Step, run: Run) -> None:
+    def perform(self, plan: Plan, step: ProgramStep, run: Run) -> None:
         step.perform(run)
 
     def within(self, part: Any, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -78,7 +78,7 @@ class Clock(Watcher):
         self.stacks: dict[Hashable, Stack] = {}
         self._calls: list[dict[Hashable, float]] = []
         self._probed: dict[Segment, _Probed] = {}
-        self._native: dict[Step, Callable[[Any], Any]] = {}
+        self._native: dict[ProgramStep, Callable[[Any], Any]] = {}
         self._inner_seconds = 0.0
         self._top: FrameType | None = None
 
@@ -100,7 +100,7 @@ class Clock(Watcher):
         self._calls[-1][part] = self._calls[-1].get(part, 0) + seconds
         self.runs[part] += runs
 
-    def perform(self, plan: Plan, step: Step, run: Run) -> None:
+    def perform(self, plan: Plan, step: ProgramStep, run: Run) -> None:
         began, part = perf_counter(), Performed(step, self._within)
         if part not in self.stacks:
             self.stacks[part] = users_stack(self._top)
@@ -140,7 +140,7 @@ def _as_commands(step: LaunchStep) -> Callable[[Any], Any]:
     values, buffers = (commands.fetch(ARGUMENT, n) for n in (0, 1))
     slots = {name: commands.fetch(values, name) for _, name in step.scalars}
     places = {n: Address(commands.fetch(buffers, n)) for _, n in step.buffers}
-    step.record(Recording(commands, slots, places))
+    step.record(RecordedCalls(commands, slots, places))
     commands.run()
     return commands.function()
 

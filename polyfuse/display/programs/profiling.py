@@ -15,7 +15,7 @@ from polyfuse.display.plots import plot_or
 from polyfuse.display.profiles import Profile, number, percentage
 from polyfuse.display.programs.breakdown import Breakdown, Spent
 from polyfuse.display.programs.calling import Caller
-from polyfuse.display.programs.launches import Launch
+from polyfuse.display.programs.launches import ListedLaunch
 from polyfuse.display.programs.listing import Listing, badge
 from polyfuse.display.programs.observation import Counting
 from polyfuse.display.programs.timeline import Bar, draw
@@ -32,7 +32,7 @@ _MOST_UNFOLDED = 12
 class LaunchProfile(Profile):
     """Its figures are for all of the launch's runs in one call."""
 
-    def __init__(self, measurement: Measurement, launch: Launch, runs: int) -> None:
+    def __init__(self, measurement: Measurement, launch: ListedLaunch, runs: int) -> None:
         super().__init__(measurement)
         self.launch, self.runs = launch, runs
 
@@ -180,7 +180,7 @@ def _count(kernel: Any, launcher: Any) -> Counts:
     return count_at(kernel, launcher.sizes, launcher.variant.generated.dtypes)
 
 
-def _native_counts(launch: Launch, spent: Spent, counting: Counting) -> Counts:
+def _native_counts(launch: ListedLaunch, spent: Spent, counting: Counting) -> Counts:
     loops: Sequence[Any] = launch.nest.loops if launch.nest else ()
     commonest = sum(map(operations_of, walk(loops)), Counter[Any]()).most_common(1)
     dtype = commonest[0][0] if commonest else None

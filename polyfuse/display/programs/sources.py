@@ -68,7 +68,7 @@ class Excerpt(NamedTuple):
         return f"{self.name}, in {os.path.basename(self.file)}" if is_file else self.name
 
 
-class Sources:
+class SourceFunctions:
     """The functions that hold some lines, the jitted one first."""
 
     def __init__(self, function: Any, listing: Sequence[str], lines: Iterable[Line]) -> None:

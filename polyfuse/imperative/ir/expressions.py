@@ -15,16 +15,16 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 DType: TypeAlias = "np.dtype[Any]"
-Expr: TypeAlias = "Node | int"
+Expr: TypeAlias = "TypedExpr | int"
 Interval: TypeAlias = tuple[int, int]
-Monomial: TypeAlias = "tuple[Node, ...]"
+Monomial: TypeAlias = "tuple[TypedExpr, ...]"
 
 INDEX, BOOL, REAL = np.dtype(np.int64), np.dtype(bool), np.dtype(np.float64)
 OPPOSITES = {"less": "greater_equal", "greater": "less_equal", "equal": "not_equal"}
 OPPOSITES |= {b: a for a, b in OPPOSITES.items()}
 
 
-class Node:
+class TypedExpr:
     """Immutable. Two are equal if their `key`s are, which is also how they print."""
 
     dtype: DType
@@ -47,7 +47,7 @@ class Node:
         return limits(self.dtype)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Node) and self.key == other.key
+        return isinstance(other, TypedExpr) and self.key == other.key
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -79,7 +79,7 @@ class Node:
     __radd__, __rmul__ = __add__, __mul__
 
 
-class Var(Node):
+class Var(TypedExpr):
     """They are numbered in the order in which they are made."""
 
     def __init__(self, stem: str, number: int, dtype: DType, interval: Interval | None) -> None:
@@ -91,7 +91,7 @@ class Var(Node):
             self.interval = interval
 
 
-class Const(Node):
+class Const(TypedExpr):
     def __init__(self, value: np.generic) -> None:
         self.value, self.dtype = value.item(), value.dtype
         self.key = f"{self.dtype}({self.value!r})"
@@ -99,7 +99,7 @@ class Const(Node):
             self.interval = (int(self.value),) * 2
 
 
-class Polynomial(Node):
+class Polynomial(TypedExpr):
     def __init__(self, terms: Mapping[Monomial, int]) -> None:
         self.terms, self.dtype = dict(sorted(terms.items(), key=repr)), INDEX
         self.operands = tuple(dict.fromkeys(atom for each in self.terms for atom in each))
@@ -119,7 +119,7 @@ class Polynomial(Node):
         return sum(low for low, _ in parts), sum(high for _, high in parts)
 
 
-class Apply(Node):
+class Apply(TypedExpr):
     """A ufunc by its name, "cast", or "where".
 
     A name that starts with "math." is the C library's scalar function, which Python calls too.
@@ -141,7 +141,7 @@ class Apply(Node):
         return limits(self.dtype)
 
 
-class Load(Node):
+class Load(TypedExpr):
     def __init__(self, buffer: Any, indices: Sequence[Expr]) -> None:
         self.buffer, self.operands, self.dtype = buffer, tuple(indices), buffer.dtype
         self.key = f"{buffer.name}[{', '.join(map(repr, indices))}]"
@@ -161,7 +161,7 @@ class Axis(NamedTuple):
     extent: Expr
 
 
-class Reduce(Node):
+class Reduce(TypedExpr):
     """The terms of a ufunc, in any order."""
 
     def __init__(self, name: str, axes: Sequence[Axis], term: Expr) -> None:
@@ -187,11 +187,11 @@ def interval_of(expr: Expr) -> Interval:
 
 
 def variables_of(*exprs: Expr) -> frozenset[Var]:
-    return frozenset().union(*(x.variables for x in exprs if isinstance(x, Node)))
+    return frozenset().union(*(x.variables for x in exprs if isinstance(x, TypedExpr)))
 
 
 def loads_of(*exprs: Expr) -> frozenset[Load]:
-    return frozenset().union(*(x.loads for x in exprs if isinstance(x, Node)))
+    return frozenset().union(*(x.loads for x in exprs if isinstance(x, TypedExpr)))
 
 
 def value_of(expr: Expr) -> Any:
@@ -259,7 +259,7 @@ def product(factors: Sequence[Expr]) -> Expr:
     return math.prod(factors)
 
 
-def split(expr: Expr, atom: Node) -> tuple[Expr, Expr] | None:
+def split(expr: Expr, atom: TypedExpr) -> tuple[Expr, Expr] | None:
     """`factor` and `rest` in `factor*atom + rest`, unless it has a higher power of the atom."""
     if any(each.count(atom) > 1 for each in terms(expr)):
         return None
@@ -376,7 +376,7 @@ def is_inside(index: Expr, extent: Expr) -> Expr:
     return all_of(compare("greater_equal", index, 0), compare("less", index, extent))
 
 
-def rewrite(expr: Expr, rule: Callable[[Node], Expr | None]) -> Expr:
+def rewrite(expr: Expr, rule: Callable[[TypedExpr], Expr | None]) -> Expr:
     """From the root down. Where `rule` gives a replacement, that is not visited."""
     done: dict[Expr, Expr] = {}
 
@@ -394,17 +394,17 @@ def rewrite(expr: Expr, rule: Callable[[Node], Expr | None]) -> Expr:
 
 
 def substitute(expr: Expr, values: Mapping[Var, Expr]) -> Expr:
-    def rule(node: Node) -> Expr | None:
+    def rule(node: TypedExpr) -> Expr | None:
         return node if node.variables.isdisjoint(values) else values.get(node)  # type: ignore
 
     return rewrite(expr, rule)
 
 
-def walk(*exprs: Expr) -> Iterator[Node]:
+def walk(*exprs: Expr) -> Iterator[TypedExpr]:
     """Each distinct node once, before its operands."""
     seen, pending = set(), list(reversed(exprs))
     while pending:
-        if isinstance(node := pending.pop(), Node) and node not in seen:
+        if isinstance(node := pending.pop(), TypedExpr) and node not in seen:
             seen.add(node)
             yield node
             pending += reversed(node.operands)

@@ -20,7 +20,7 @@ from polyfuse.imperative.ir.expressions import (
     Apply,
     Axis,
     Expr,
-    Node,
+    TypedExpr,
     cast,
     dtype_of,
     example_of,
@@ -162,7 +162,7 @@ class Prover:
             yield [factor * case + rest for case in atom.operands[-2:]]
         yield [factor * atom.interval[sign < 0] + rest]
 
-    def _own_facts(self, atom: Node, facts: Facts) -> Facts:
+    def _own_facts(self, atom: TypedExpr, facts: Facts) -> Facts:
         if not isinstance(atom, Apply):
             return ()
         name, (a, *_), b = atom.name, atom.operands, atom.operands[-1]
@@ -175,10 +175,10 @@ class Prover:
         return ()
 
 
-def _latest(expr: Expr) -> Node | None:
+def _latest(expr: Expr) -> TypedExpr | None:
     """An atom comes after its variables and its operands. What is known on entry comes first."""
 
-    def rank(atom: Node) -> Any:
+    def rank(atom: TypedExpr) -> Any:
         ranks = ((each.example is None, each.number) for each in atom.variables)
         return max(ranks, default=()), len(atom.key), atom.key
 

@@ -21,7 +21,7 @@ from polyfuse.imperative.ir.expressions import (
 from polyfuse.imperative.ir.expressions import walk as walk_expression
 from polyfuse.imperative.ir.facts import Facts
 
-Block: TypeAlias = "list[Statement]"
+Block: TypeAlias = "list[StructuredStatement]"
 Rule: TypeAlias = Callable[[Expr], Expr]
 IS_RERUN = Apply("is_rerun", BOOL, ())
 """In a shared loop: whether it runs again, in order, to find the state at a failed check."""
@@ -35,7 +35,7 @@ class Line(NamedTuple):
         return f"{self.file}, line {self.number}"
 
 
-class Window(NamedTuple):
+class ArrayDescriptor(NamedTuple):
     """An array, as it is handed over: its first element, its shape and its strides."""
 
     first: Load
@@ -43,8 +43,8 @@ class Window(NamedTuple):
     strides: tuple[Expr, ...]
 
     @staticmethod
-    def of(buffer: Buffer) -> Window:
-        return Window(Load(buffer, [0] * len(buffer.shape)), buffer.shape, buffer.strides)
+    def of(buffer: Buffer) -> ArrayDescriptor:
+        return ArrayDescriptor(Load(buffer, [0] * len(buffer.shape)), buffer.shape, buffer.strides)
 
     @property
     def expressions(self) -> Sequence[Expr]:
@@ -52,7 +52,7 @@ class Window(NamedTuple):
 
 
 @dataclass(eq=False, repr=False)
-class Statement:
+class StructuredStatement:
     line: Line = field(default=Line(), kw_only=True)
     facts: Facts = field(default=(), kw_only=True)
     """What holds whenever it is reached."""
@@ -72,7 +72,7 @@ class Statement:
         return None
 
     @property
-    def windows(self) -> Sequence[Window]:
+    def windows(self) -> Sequence[ArrayDescriptor]:
         """The arrays that it hands on whole."""
         return ()
 
@@ -108,7 +108,7 @@ class Statement:
 
 
 @dataclass(eq=False, repr=False)
-class Let(Statement):
+class Let(StructuredStatement):
     variable: Var
     value: Expr
 
@@ -123,7 +123,7 @@ class Let(Statement):
 
 
 @dataclass(eq=False, repr=False)
-class Store(Statement):
+class ArrayStore(StructuredStatement):
     """For all points of `axes`, in any order: none reads or writes what another one writes."""
 
     element: Load
@@ -147,7 +147,7 @@ class Store(Statement):
 
 
 @dataclass(eq=False, repr=False)
-class Accumulate(Statement):
+class Accumulate(StructuredStatement):
     """A term of a total whose terms may be taken in any order."""
 
     total: Var
@@ -165,7 +165,7 @@ class Accumulate(Statement):
 
 
 @dataclass(eq=False, repr=False)
-class Allocate(Statement):
+class Allocate(StructuredStatement):
     buffer: Buffer
 
     expressions = property(lambda self: self.buffer.shape)
@@ -175,7 +175,7 @@ class Allocate(Statement):
 
 
 @dataclass(eq=False, repr=False)
-class Release(Statement):
+class Release(StructuredStatement):
     buffer: Buffer
 
     def heading(self) -> str:
@@ -183,11 +183,11 @@ class Release(Statement):
 
 
 @dataclass(eq=False, repr=False)
-class Move(Statement):
+class Move(StructuredStatement):
     """The assignments on an edge of a join, all at once."""
 
     values: dict[Var, Expr] = field(default_factory=dict)
-    pointers: dict[Pointer, Window] = field(default_factory=dict)
+    pointers: dict[Pointer, ArrayDescriptor] = field(default_factory=dict)
 
     expressions = property(lambda self: list(self.values.values()))
     windows = property(lambda self: list(self.pointers.values()))
@@ -202,7 +202,7 @@ class Move(Statement):
 
 
 @dataclass(eq=False, repr=False)
-class If(Statement):
+class If(StructuredStatement):
     condition: Expr
     then: Block = field(default_factory=list)
     otherwise: Block = field(default_factory=list)
@@ -218,7 +218,7 @@ class If(Statement):
 
 
 @dataclass(eq=False, repr=False)
-class Loop(Statement):
+class EndlessLoop(StructuredStatement):
     """It ends by a `Jump`."""
 
     body: Block
@@ -230,7 +230,7 @@ class Loop(Statement):
 
 
 @dataclass(eq=False, repr=False)
-class For(Loop):
+class For(EndlessLoop):
     counter: Var
     start: Expr
     stop: Expr
@@ -264,7 +264,7 @@ class For(Loop):
 
 
 @dataclass(eq=False, repr=False)
-class Label(Statement):
+class Label(StructuredStatement):
     name: str
 
     def heading(self) -> str:
@@ -272,7 +272,7 @@ class Label(Statement):
 
 
 @dataclass(eq=False, repr=False)
-class Jump(Statement):
+class Jump(StructuredStatement):
     """Forwards, and out of blocks."""
 
     label: Label
@@ -292,7 +292,7 @@ class CheckFailure(NamedTuple):
 
 
 @dataclass(eq=False, repr=False)
-class Check(Statement):
+class Check(StructuredStatement):
     condition: Expr
     failure: CheckFailure
     values: Sequence[Expr] = ()
@@ -307,12 +307,12 @@ class Check(Statement):
 
 
 @dataclass(eq=False, repr=False)
-class Handover(Statement):
+class Handover(StructuredStatement):
     """It gives numbers and then arrays to Python, for `receiver`."""
 
     receiver: Any
     numbers: Sequence[Expr]
-    arrays: Sequence[Window]
+    arrays: Sequence[ArrayDescriptor]
 
     expressions = property(lambda self: self.numbers)
     windows = property(lambda self: self.arrays)
@@ -326,7 +326,7 @@ class Exit(Handover):
         return f"exit with {[*self.numbers, *(each.first.buffer for each in self.arrays)]}"
 
 
-class Call(Handover):
+class KernelCall(Handover):
     """A compiled kernel of the user's. A `Clobber` follows for each array that it writes."""
 
     def heading(self) -> str:
@@ -334,7 +334,7 @@ class Call(Handover):
 
 
 @dataclass(eq=False, repr=False)
-class Clobber(Statement):
+class Clobber(StructuredStatement):
     """It tells the passes that any element of a buffer may have been written."""
 
     element: Load
@@ -346,7 +346,7 @@ class Clobber(Statement):
 
 
 @dataclass(eq=False, repr=False)
-class Launch(Handover):
+class KernelLaunch(Handover):
     """A kernel that does what `body` does. It is asked only if the condition holds."""
 
     condition: Expr
@@ -359,7 +359,7 @@ class Launch(Handover):
         return f"launch a kernel if {self.condition}, or else"
 
 
-def walk(block: Sequence[Statement]) -> Iterator[Statement]:
+def walk(block: Sequence[StructuredStatement]) -> Iterator[StructuredStatement]:
     """In the order of the text."""
     for statement in block:
         yield statement
@@ -367,7 +367,7 @@ def walk(block: Sequence[Statement]) -> Iterator[Statement]:
             yield from walk(inner)
 
 
-def serial_statements(block: Block) -> Iterator[Statement]:
+def serial_statements(block: Block) -> Iterator[StructuredStatement]:
     """Without the bodies of the loops that the cores share, which have memory of their own."""
     for statement in block:
         yield statement
@@ -380,5 +380,5 @@ def all_blocks(block: Block) -> list[Block]:
     return [block, *(inner for statement in walk(block) for inner in statement.blocks)]
 
 
-def listing(block: Sequence[Statement]) -> str:
+def listing(block: Sequence[StructuredStatement]) -> str:
     return "\n".join(filter(None, map(repr, block)))

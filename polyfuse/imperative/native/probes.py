@@ -16,29 +16,29 @@ from polyfuse.imperative.ir.expressions import walk as walk_expression
 from polyfuse.imperative.ir.statements import (
     Accumulate,
     Allocate,
+    ArrayStore,
     Block,
+    EndlessLoop,
     Let,
-    Loop,
     Move,
-    Statement,
-    Store,
+    StructuredStatement,
     walk,
 )
 from polyfuse.imperative.native.expressions import Printer, type_name
 from polyfuse.imperative.native.source import SegmentSource
-from polyfuse.imperative.nests import Nest
+from polyfuse.imperative.nests import SourceNest
 
 _FREE = frozenset(["cast", "where", "negative", "positive", "real", "imag", "conjugate"])
 
 
 class TimedSource(SegmentSource):
-    def __init__(self, nests: Sequence[Nest], body: Block, parameters: Any) -> None:
+    def __init__(self, nests: Sequence[SourceNest], body: Block, parameters: Any) -> None:
         self._count = len(nests)
         self._rows = {
             statement: row
             for row, nest in enumerate(nests, 1)
             for statement in nest.loops
-            if any(isinstance(each, Loop) for each in walk([statement]))
+            if any(isinstance(each, EndlessLoop) for each in walk([statement]))
         }
         self._spans: dict[tuple[Buffer, bool], int] = {}
         super().__init__(body, parameters)
@@ -58,14 +58,14 @@ class TimedSource(SegmentSource):
             entered.add(row)
         return "\n".join(texts)
 
-    def _statement(self, statement: Statement) -> str:
+    def _statement(self, statement: StructuredStatement) -> str:
         return super()._block([statement])
 
 
 class CountingSource(TimedSource):
     """It must run on one thread. An array that a nest allocates is no traffic."""
 
-    def __init__(self, nests: Sequence[Nest], body: Block, parameters: Any) -> None:
+    def __init__(self, nests: Sequence[SourceNest], body: Block, parameters: Any) -> None:
         inside = (x for nest in nests for x in walk(nest.loops))
         self._private = {each.buffer for each in inside if isinstance(each, Allocate)}
         super().__init__(nests, body, parameters)
@@ -75,13 +75,13 @@ class CountingSource(TimedSource):
         # The counters make every iteration depend on the one before.
         return super().text.replace("vectorize(assume_safety)", "vectorize(disable)")
 
-    def _statement(self, statement: Statement) -> str:
+    def _statement(self, statement: StructuredStatement) -> str:
         if type(self.print) is Printer:
             self.print = _TouchingPrinter(self)
         text, flops = super()._statement(statement), operations_of(statement).total()
         return f"pf_rows[pf_row].flops += {flops};\n{text}" if flops else text
 
-    def _Store(self, store: Store) -> str:
+    def _ArrayStore(self, store: ArrayStore) -> str:
         target = self.touched(store.element, Printer.element(self.print, store.element), True)
         return f"{target} = {self.print(store.value)};"
 
@@ -101,9 +101,9 @@ class _TouchingPrinter(Printer):
         return self._source.touched(load, super().element(load), False)
 
 
-def operations_of(statement: Statement) -> Counter[Any]:
+def operations_of(statement: StructuredStatement) -> Counter[Any]:
     """Those of one run, by their real type, and counted as `analysis/counts.py` does."""
-    if not isinstance(statement, Let | Store | Move | Accumulate):
+    if not isinstance(statement, Let | ArrayStore | Move | Accumulate):
         return Counter()
     nodes = walk_expression(*statement.expressions)
     operations = [(x.name, x.dtype) for x in nodes if isinstance(x, Apply) and x.name not in _FREE]

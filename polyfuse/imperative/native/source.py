@@ -22,23 +22,23 @@ from polyfuse.imperative.ir.expressions import (
 from polyfuse.imperative.ir.statements import (
     Accumulate,
     Allocate,
+    ArrayDescriptor,
+    ArrayStore,
     Block,
-    Call,
     Check,
     Clobber,
+    EndlessLoop,
     Exit,
     For,
     If,
     Jump,
+    KernelCall,
+    KernelLaunch,
     Label,
-    Launch,
     Let,
-    Loop,
     Move,
     Release,
-    Statement,
-    Store,
-    Window,
+    StructuredStatement,
     serial_statements,
     walk,
 )
@@ -87,7 +87,7 @@ class SegmentSource:
 
     def __init__(self, body: Block, parameters: Sequence[Var | Buffer]) -> None:
         self.print = Printer()
-        self.endings: list[Statement] = []
+        self.endings: list[StructuredStatement] = []
         self.message_words = 1
         self._functions: list[str] = []
         self._is_shared = False
@@ -163,7 +163,7 @@ class SegmentSource:
     def _Let(self, let: Let) -> str:
         return f"{let.variable} = {self.print(let.value)};"
 
-    def _Store(self, store: Store) -> str:
+    def _ArrayStore(self, store: ArrayStore) -> str:
         return f"{self.print.element(store.element)} = {self.print(store.value)};"
 
     def _Accumulate(self, update: Accumulate) -> str:
@@ -213,7 +213,7 @@ class SegmentSource:
         parts += (f"{name} = next{n};" for n, (_, name, _) in enumerate(pairs))
         return f"{{ {' '.join(parts)} }}"
 
-    def _retained(self, window: Window) -> str:
+    def _retained(self, window: ArrayDescriptor) -> str:
         return f"pf_retain({window.first.buffer.root.name}_owner)"
 
     def _If(self, branch: If) -> str:
@@ -238,7 +238,7 @@ class SegmentSource:
         """Ctrl-C must be able to end a long loop."""
         return self._stop_if("--skips < 0 && (skips = pf_poll(call)) < 0", "PF_RAISED") + "\n"
 
-    def _Loop(self, loop: Loop) -> str:
+    def _EndlessLoop(self, loop: EndlessLoop) -> str:
         return self._nested("for (;;)", loop.body, self._poll())
 
     def _For(self, loop: For) -> str:
@@ -247,9 +247,11 @@ class SegmentSource:
         return self._counted(loop, self.print(loop.start), self.print(loop.stop))
 
     def _counted(self, loop: For, start: str, stop: str) -> str:
-        counter, inner = loop.counter, [x for x in walk(loop.body) if isinstance(x, Loop)]
+        counter, inner = loop.counter, [x for x in walk(loop.body) if isinstance(x, EndlessLoop)]
         head = f"for (i64 end = ({counter} = {start}, {stop}); {counter} < end; ++{counter})"
-        is_plain = all(isinstance(x, Let | Store | If | Move | Accumulate) for x in walk(loop.body))
+        is_plain = all(
+            isinstance(x, Let | ArrayStore | If | Move | Accumulate) for x in walk(loop.body)
+        )
         indexed = (x for each in walk(loop.body) for x in (*each.loads, each.target) if x)
         is_short = interval_of(loop.stop - loop.start)[1] <= _STRIP
         is_indexing = any(counter in element.variables for element in indexed)
@@ -259,7 +261,7 @@ class SegmentSource:
             head = f"#pragma clang loop vectorize(disable)\n{head}"
         elif loop.is_independent and is_plain and _stores_in_steps(loop):
             head = f"#pragma clang loop vectorize(assume_safety)\n{head}"
-        is_deep = any(isinstance(x, Loop) for each in inner for x in walk(each.body))
+        is_deep = any(isinstance(x, EndlessLoop) for each in inner for x in walk(each.body))
         polls = not self._is_shared and (is_deep or (inner and not loop.is_independent))
         return self._nested(head, loop.body, self._poll() if polls else "")
 
@@ -292,7 +294,7 @@ class SegmentSource:
         )
         ends = f"{self.print(loop.start)}, {self.print(loop.stop)}"
         spans = "".join(f"{{{each.name}, {self._bytes(each)}}}, " for each in loop.saved)
-        may_not_end = any(type(each) is Loop for each in walk(loop.body))
+        may_not_end = any(type(each) is EndlessLoop for each in walk(loop.body))
         record = f"{name}_chunk, &({name}_shared){{call{listed}}}, {ends}, work, &pace, "
         record += f"(Span[]){{{spans}{{0}}}}, {int(loop.has_copies)}, {int(may_not_end)}"
         work, count = self.print(loop.work or 0), self.print(loop.stop - loop.start)
@@ -307,7 +309,7 @@ class SegmentSource:
     def _bytes(self, buffer: Buffer) -> str:
         return " * ".join([f"{buffer.dtype.itemsize}.0", *map(self.print, buffer.shape)])
 
-    def _message(self, numbers: Sequence[Expr], arrays: Sequence[Window] = ()) -> str:
+    def _message(self, numbers: Sequence[Expr], arrays: Sequence[ArrayDescriptor] = ()) -> str:
         words: list[tuple[str, Any]] = []
         for value in numbers:
             kind, text = dtype_of(value).kind, self.print(value)
@@ -329,7 +331,7 @@ class SegmentSource:
         self.message_words = max(self.message_words, len(words))
         return "".join(f"message[{n}].{field} = {text}; " for n, (field, text) in enumerate(words))
 
-    def _number(self, ending: Statement) -> int:
+    def _number(self, ending: StructuredStatement) -> int:
         self.endings.append(ending)
         return len(self.endings)
 
@@ -342,14 +344,14 @@ class SegmentSource:
             f"{self._message(exit.numbers, exit.arrays)}status = {self._number(exit)}; goto done;"
         )
 
-    def _Call(self, call: Call) -> str:
+    def _KernelCall(self, call: KernelCall) -> str:
         number, message = self._number(call), self._message(call.numbers, call.arrays)
         return message + self._stop_if(f"pf_launch(call, {number}, message) < 0", "PF_RAISED")
 
     def _Clobber(self, clobber: Clobber) -> str:
         return ""
 
-    def _Launch(self, launch: Launch) -> str:
+    def _KernelLaunch(self, launch: KernelLaunch) -> str:
         number, message = self._number(launch), self._message(launch.numbers, launch.arrays)
         asked = f"({{ {message}status = pf_launch(call, {number}, message); }})"
         body = self._nested(f"if (!{self.print(launch.condition)} || !{asked})", launch.body)

@@ -25,7 +25,7 @@ from polyfuse.imperative.ir.expressions import (
     wrapped,
 )
 from polyfuse.imperative.ir.facts import Guarding
-from polyfuse.imperative.ir.statements import Store
+from polyfuse.imperative.ir.statements import ArrayStore
 from polyfuse.imperative.ops import loops
 from polyfuse.imperative.values.arrays import (
     as_array,
@@ -295,7 +295,7 @@ def _scatter(array: Array, subscript: _Subscript, value: Callable[..., Expr]) ->
     with ExitStack() as stack:
         at = [stack.enter_context(build.loop(extent)) for extent in subscript.shape]
         element = array.at(subscript.locate(at))
-        build.emit(Store(element, cast(value(element, at), array.dtype)))
+        build.emit(ArrayStore(element, cast(value(element, at), array.dtype)))
 
 
 @handles((np.ufunc, "at"))

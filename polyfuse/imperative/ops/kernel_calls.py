@@ -10,7 +10,7 @@ from pymbolic import evaluate
 
 from polyfuse.codegen.interface import Signature
 from polyfuse.imperative.ir.expressions import INDEX, Load
-from polyfuse.imperative.ir.statements import Call, Clobber
+from polyfuse.imperative.ir.statements import Clobber, KernelCall
 from polyfuse.imperative.values.arrays import begin_writing, empty
 from polyfuse.imperative.values.builder import Unsupported, builder
 from polyfuse.imperative.values.symbolic import (
@@ -61,7 +61,7 @@ def call_kernel(compiled: CompiledKernel, given: Mapping[str, Any]) -> Any:
     outputs = [arrays[name] for name in parameters.outputs]
     scalars = [part for each in numbers.values() for part in (each.expr, each.tag)]
     build.emit(
-        Call(_Callee(launch, compiled), scalars, [array.window for array in arrays.values()])
+        KernelCall(_Callee(launch, compiled), scalars, [array.window for array in arrays.values()])
     )
     for output in outputs:
         begin_writing(output)

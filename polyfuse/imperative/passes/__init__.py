@@ -9,7 +9,7 @@ from collections.abc import Callable
 from polyfuse.imperative.ir.statements import Block, listing
 from polyfuse.imperative.passes.accumulators import find_accumulators
 from polyfuse.imperative.passes.dead_code import remove_dead_code
-from polyfuse.imperative.passes.dependences import Dependences
+from polyfuse.imperative.passes.dependences import DependenceTest
 from polyfuse.imperative.passes.extrema import find_extrema
 from polyfuse.imperative.passes.index_arrays import check_index_arrays
 from polyfuse.imperative.passes.inlining import inline_temporaries
@@ -25,7 +25,7 @@ from polyfuse.imperative.values.builder import Builder
 
 
 def optimise(body: Block, build: Builder, add_launches: Callable[[Block], None]) -> None:
-    dependences, numbers = Dependences(build.prover, build.numbers), build.numbers
+    dependences, numbers = DependenceTest(build.prover, build.numbers), build.numbers
     passes: list[tuple[str, Callable[[Block], None]]] = [
         ("inlining", lambda block: inline_temporaries(block, dependences)),
         ("extrema", find_extrema),

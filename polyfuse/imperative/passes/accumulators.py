@@ -14,6 +14,7 @@ from polyfuse.imperative.ir.expressions import (
 )
 from polyfuse.imperative.ir.statements import (
     Accumulate,
+    ArrayStore,
     Block,
     Exit,
     For,
@@ -22,8 +23,7 @@ from polyfuse.imperative.ir.statements import (
     Label,
     Let,
     Move,
-    Statement,
-    Store,
+    StructuredStatement,
     all_blocks,
     walk,
 )
@@ -54,10 +54,10 @@ def scatter_targets(loop: For) -> list[Buffer]:
     targets = (each.target for each in inside if each.target)
     indirect = (x for x in targets if loads_of(*x.operands) or not data.isdisjoint(x.variables))
 
-    def only_adds(statement: Statement, buffer: Buffer) -> bool:
+    def only_adds(statement: StructuredStatement, buffer: Buffer) -> bool:
         if not any(may_alias(buffer, each) for each in statement.buffers):
             return True
-        if not isinstance(statement, Store) or statement.element.buffer is not buffer:
+        if not isinstance(statement, ArrayStore) or statement.element.buffer is not buffer:
             return False
         name, term = as_update(statement.value, statement.element) or ("", 0)
         others = loads_of(term, *statement.element.operands)
@@ -132,7 +132,7 @@ class _Web:
                 return None
         return current
 
-    def _after(self, statement: Statement, current: Var) -> Var | None:
+    def _after(self, statement: StructuredStatement, current: Var) -> Var | None:
         if isinstance(statement, Move):
             return self._after_move(statement, current)
         if isinstance(statement, Exit) or not self.members.isdisjoint(statement.variables):

@@ -12,12 +12,12 @@ from polyfuse.imperative.ir.statements import (
     Allocate,
     Block,
     Check,
+    EndlessLoop,
     For,
     Handover,
     If,
     Jump,
     Label,
-    Loop,
     Move,
     all_blocks,
     walk,
@@ -51,7 +51,9 @@ def _remove_idle_jumps(block: Block, labels_after: tuple[Label, ...]) -> None:
             block.remove(statement)
         elif not isinstance(statement, Move) or statement.values or statement.pointers:
             for inner in statement.blocks:
-                _remove_idle_jumps(inner, () if isinstance(statement, Loop) else labels_after)
+                _remove_idle_jumps(
+                    inner, () if isinstance(statement, EndlessLoop) else labels_after
+                )
             labels_after = ()
 
 
@@ -93,7 +95,7 @@ def _live(body: Block) -> set[Any]:
             needs[origin].append(statement)
             needs[statement].append(target.buffer.root)  # type: ignore[union-attr]
             pending += [statement] * isinstance(origin, Input)
-        is_endless = isinstance(statement, Loop) and not isinstance(statement, For)
+        is_endless = isinstance(statement, EndlessLoop) and not isinstance(statement, For)
         pending += [statement] * (is_endless or isinstance(statement, Check | Handover | Jump))
     live: set[Any] = set()
     while pending:

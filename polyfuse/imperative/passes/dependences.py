@@ -23,6 +23,7 @@ from polyfuse.imperative.ir.facts import Facts, Guarding, Prover, facts_of_axes
 from polyfuse.imperative.ir.statements import (
     Accumulate,
     Allocate,
+    ArrayStore,
     Block,
     For,
     Handover,
@@ -30,60 +31,63 @@ from polyfuse.imperative.ir.statements import (
     Label,
     Let,
     Move,
-    Statement,
-    Store,
+    StructuredStatement,
     walk,
 )
 
 _MOST_PAIRS = 2000
 
 
-class Access(NamedTuple):
+class GuardedAccess(NamedTuple):
     element: Load
     facts: Facts
     counters: frozenset[Var]
     """The statement's own axes, and those of its reductions."""
 
 
-def _access(statement: Statement, element: Load) -> Access:
-    axes = [*statement.axes] if isinstance(statement, Store) else []
+def _access(statement: StructuredStatement, element: Load) -> GuardedAccess:
+    axes = [*statement.axes] if isinstance(statement, ArrayStore) else []
     totals = (x for x in walk_expression(*statement.expressions) if isinstance(x, Reduce))
     inner = [axis for each in totals if element in each.loads for axis in each.axes]
     # An element that is also read outside a reduction doesn't use its counters.
     inner = [axis for axis in inner if axis.counter in element.variables]
     counters = frozenset(axis.counter for axis in axes + inner)
-    return Access(element, statement.facts + facts_of_axes(axes + inner), counters)
+    return GuardedAccess(element, statement.facts + facts_of_axes(axes + inner), counters)
 
 
-def reads(statement: Statement) -> list[Access]:
+def reads(statement: StructuredStatement) -> list[GuardedAccess]:
     return [_access(statement, load) for load in sorted(statement.loads, key=repr)]
 
 
-def write(statement: Statement) -> Access:
+def write(statement: StructuredStatement) -> GuardedAccess:
     assert statement.target is not None
     return _access(statement, statement.target)
 
 
-class Dependences:
+class DependenceTest:
     def __init__(self, prover: Prover, numbers: Iterator[int]) -> None:
         self._prover, self._numbers = prover, numbers
 
-    def may_meet(self, a: Access, b: Access) -> bool:
+    def may_meet(self, a: GuardedAccess, b: GuardedAccess) -> bool:
         """In one iteration of the loops around both, at any points of their own axes."""
         return may_alias(a.element.buffer, b.element.buffer) and not self._are_apart(
             a, self._renamed(b, b.counters)[0], ()
         )
 
-    def _renamed(self, access: Access, variables: frozenset[Var]) -> tuple[Access, dict[Var, Expr]]:
+    def _renamed(
+        self, access: GuardedAccess, variables: frozenset[Var]
+    ) -> tuple[GuardedAccess, dict[Var, Expr]]:
         used = variables & variables_of(access.element, *access.facts)
         new: dict[Var, Expr] = {
             old: Var(old.stem, next(self._numbers), old.dtype, old.interval)
             for old in sorted(used, key=lambda variable: variable.number)
         }
         element = Load(access.element.buffer, [substitute(x, new) for x in access.element.operands])
-        return Access(element, tuple(substitute(x, new) for x in access.facts), frozenset()), new
+        return GuardedAccess(
+            element, tuple(substitute(x, new) for x in access.facts), frozenset()
+        ), new
 
-    def _are_apart(self, a: Access, b: Access, facts: Facts) -> bool:
+    def _are_apart(self, a: GuardedAccess, b: GuardedAccess, facts: Facts) -> bool:
         if a.element.buffer is not b.element.buffer:
             return False
         facts = tuple(dict.fromkeys(a.facts + b.facts + facts))
@@ -125,7 +129,9 @@ class Dependences:
             self._may_cross(loop, a, b, variables) for a, b in pairs
         )
 
-    def _may_cross(self, loop: For, a: Access, b: Access, variables: frozenset[Var]) -> bool:
+    def _may_cross(
+        self, loop: For, a: GuardedAccess, b: GuardedAccess, variables: frozenset[Var]
+    ) -> bool:
         counter, buffer = loop.counter, a.element.buffer
         # Indices say nothing of a view that moves with the loop.
         if buffer is not b.element.buffer or not variables.isdisjoint(buffer.variables):
@@ -200,7 +206,7 @@ def _may_leave(buffer: Buffer, own: frozenset[Var | Buffer]) -> bool:
     return not seen <= own
 
 
-def used_by(statements: Sequence[Statement]) -> frozenset[Var | Buffer]:
+def used_by(statements: Sequence[StructuredStatement]) -> frozenset[Var | Buffer]:
     """All that these statements themselves read or set."""
     found: set[Var | Buffer] = set()
     for statement in statements:
@@ -209,6 +215,6 @@ def used_by(statements: Sequence[Statement]) -> frozenset[Var | Buffer]:
     return frozenset(found)
 
 
-def used_outside(body: Block, loop: Statement) -> frozenset[Var | Buffer]:
+def used_outside(body: Block, loop: StructuredStatement) -> frozenset[Var | Buffer]:
     inside = set(walk([loop]))
     return used_by([each for each in walk(body) if each not in inside])

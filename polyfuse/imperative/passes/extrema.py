@@ -24,7 +24,7 @@ from polyfuse.imperative.ir.expressions import (
     variables_of,
     where,
 )
-from polyfuse.imperative.ir.statements import Block, For, If, Let, Move, Statement, walk
+from polyfuse.imperative.ir.statements import Block, For, If, Let, Move, StructuredStatement, walk
 from polyfuse.imperative.passes.accumulators import is_total
 
 
@@ -100,7 +100,7 @@ def _extremum(value: Expr) -> _Extremum | None:
 
 
 def _tag_update(
-    body: Block, update: Statement, tag: Var, value: Expr, found: _Extremum
+    body: Block, update: StructuredStatement, tag: Var, value: Expr, found: _Extremum
 ) -> Expr | None:
     """A total that starts as a Python float has its terms' type once any of them beats that start.
 
@@ -118,7 +118,7 @@ def _tag_update(
     return apply("maximum", tag.dtype, earlier[0], where(beats, 1, 0))
 
 
-def _sole_start(body: Block, variable: Var, update: Statement) -> Expr | None:
+def _sole_start(body: Block, variable: Var, update: StructuredStatement) -> Expr | None:
     """The constant that is, besides the update, the only source of a variable's values."""
     seen, pending, sources = {variable}, [variable], list[Expr]()
     own = set(walk([update]))

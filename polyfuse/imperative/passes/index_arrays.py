@@ -30,12 +30,12 @@ from polyfuse.imperative.ir.expressions import (
 from polyfuse.imperative.ir.statements import (
     Accumulate,
     Block,
+    EndlessLoop,
     For,
     Handover,
     If,
     Label,
     Let,
-    Loop,
     walk,
 )
 from polyfuse.imperative.passes.dependences import private_to
@@ -51,7 +51,7 @@ def check_index_arrays(block: Block, numbers: Iterator[int]) -> None:
         if isinstance(statement, For):
             position = block.index(statement)
             block[position : position + 1] = _versions(statement, numbers)
-        for inner in () if isinstance(statement, Loop) else statement.blocks:
+        for inner in () if isinstance(statement, EndlessLoop) else statement.blocks:
             check_index_arrays(inner, numbers)
 
 

@@ -12,8 +12,8 @@ from polyfuse.imperative.ir.expressions import (
     Apply,
     Expr,
     Load,
-    Node,
     Reduce,
+    TypedExpr,
     Var,
     dtype_of,
     loads_of,
@@ -25,17 +25,17 @@ from polyfuse.imperative.ir.expressions import walk as walk_expression
 from polyfuse.imperative.ir.statements import (
     Accumulate,
     Allocate,
+    ArrayStore,
     Block,
+    EndlessLoop,
     Handover,
     Let,
     Line,
-    Loop,
     Move,
-    Statement,
-    Store,
+    StructuredStatement,
     all_blocks,
 )
-from polyfuse.imperative.passes.dependences import Dependences, reads, write
+from polyfuse.imperative.passes.dependences import DependenceTest, reads, write
 from polyfuse.imperative.values.builder import Unsupported
 from polyfuse.tracing.operations import COSTLY
 
@@ -64,41 +64,45 @@ class Timeline:
     """The statements in the order of the text, with the loops around each."""
 
     def __init__(self, body: Block) -> None:
-        self.statements: list[Statement] = []
-        self.loops: dict[Statement, tuple[Loop, ...]] = {}
-        self.position: dict[Statement, int] = {}
-        self._end: dict[Statement, int] = {}
+        self.statements: list[StructuredStatement] = []
+        self.loops: dict[StructuredStatement, tuple[EndlessLoop, ...]] = {}
+        self.position: dict[StructuredStatement, int] = {}
+        self._end: dict[StructuredStatement, int] = {}
         self._add(body, ())
 
-    def _add(self, block: Block, loops: tuple[Loop, ...]) -> None:
+    def _add(self, block: Block, loops: tuple[EndlessLoop, ...]) -> None:
         for statement in block:
             self.loops[statement], self.position[statement] = loops, len(self.statements)
             self.statements.append(statement)
             for inner in statement.blocks:
-                self._add(inner, (*loops, statement) if isinstance(statement, Loop) else loops)
+                self._add(
+                    inner, (*loops, statement) if isinstance(statement, EndlessLoop) else loops
+                )
             self._end[statement] = len(self.statements)
 
-    def between(self, first: Statement, last: Statement) -> list[Statement]:
+    def between(
+        self, first: StructuredStatement, last: StructuredStatement
+    ) -> list[StructuredStatement]:
         """All that may run after the one and before the other."""
         entered = [loop for loop in self.loops[last] if loop not in self.loops[first]]
         stop = self._end[entered[0]] if entered else self.position[last]
         return self.statements[self.position[first] + 1 : stop]
 
 
-def inline_temporaries(body: Block, dependences: Dependences) -> None:
+def inline_temporaries(body: Block, dependences: DependenceTest) -> None:
     """Those that are read once go first, which may leave others with one reader."""
     while any(_Inliner(body, dependences).run(repeats) for repeats in (False, True)):
         pass
 
 
 class _Inliner:
-    def __init__(self, body: Block, dependences: Dependences) -> None:
+    def __init__(self, body: Block, dependences: DependenceTest) -> None:
         self._body, self._dependences, self._timeline = body, dependences, Timeline(body)
-        self._readers: dict[Any, dict[Statement, None]] = defaultdict(dict)
-        self._writers: dict[Buffer, list[Statement]] = defaultdict(list)
+        self._readers: dict[Any, dict[StructuredStatement, None]] = defaultdict(dict)
+        self._writers: dict[Buffer, list[StructuredStatement]] = defaultdict(list)
         self._pinned: set[Any] = set()
         """They are needed under their own names."""
-        self._gone: set[Statement] = set()
+        self._gone: set[StructuredStatement] = set()
         for statement in self._timeline.statements:
             self._note(statement)
             if target := statement.target:
@@ -109,7 +113,7 @@ class _Inliner:
             for window in statement.windows:
                 self._pinned.update([window.first.buffer.root], variables_of(*window.expressions))
 
-    def _note(self, statement: Statement) -> None:
+    def _note(self, statement: StructuredStatement) -> None:
         for each in (*variables_of(*statement.expressions), *(x.buffer for x in statement.loads)):
             self._readers[each][statement] = None
 
@@ -119,14 +123,14 @@ class _Inliner:
             allocation = allocations.get(statement.target.buffer) if statement.target else None
             if isinstance(statement, Let):
                 self._inline_scalar(statement)
-            elif allocation and isinstance(statement, Store):
+            elif allocation and isinstance(statement, ArrayStore):
                 is_inlined = self._inline_array(statement, allocation, may_repeat)
                 self._gone.update([allocation] * is_inlined)
         for block in all_blocks(self._body):
             block[:] = [each for each in block if each not in self._gone]
         return bool(self._gone)
 
-    def _readers_of(self, name: Var | Buffer) -> list[Statement]:
+    def _readers_of(self, name: Var | Buffer) -> list[StructuredStatement]:
         return [each for each in self._readers[name] if each not in self._gone]
 
     def _inline_scalar(self, let: Let) -> None:
@@ -136,13 +140,13 @@ class _Inliner:
         (reader,) = readers
         nodes = list(walk_expression(*reader.expressions, reader.target or 0))
         is_inside = any(variable in x.variables for x in nodes if isinstance(x, Load | Reduce))
-        is_plain = isinstance(reader, Let | Move | Accumulate | Store) and not getattr(
+        is_plain = isinstance(reader, Let | Move | Accumulate | ArrayStore) and not getattr(
             reader, "axes", ()
         )
         if is_plain and not is_inside and loops[reader] == loops[let]:
             self._replace(let, readers, lambda x: let.value if x is variable else None)
 
-    def _inline_array(self, store: Store, allocation: Allocate, may_repeat: bool) -> bool:
+    def _inline_array(self, store: ArrayStore, allocation: Allocate, may_repeat: bool) -> bool:
         buffer, indices = store.element.buffer, store.element.operands
         counters = {axis.counter: axis.extent for axis in store.axes}
         is_whole = [counters.get(i, 1 if i == 0 else None) for i in indices] == list(buffer.shape)  # type: ignore[call-overload]
@@ -165,7 +169,7 @@ class _Inliner:
         if not self._pays(store, readers, may_repeat):
             return _keep(buffer, "computing it again for each use would cost more")
 
-        def rule(node: Node) -> Expr | None:
+        def rule(node: TypedExpr) -> Expr | None:
             if not isinstance(node, Load) or node.buffer is not buffer:
                 return None
             at = (rewrite(index, rule) for index in node.operands)
@@ -176,7 +180,9 @@ class _Inliner:
         is_inlined = self._replace(store, readers, rule)
         return is_inlined or _keep(buffer, "its operands may be overwritten before it is read")
 
-    def _pays(self, store: Store, readers: Sequence[Statement], may_repeat: bool) -> bool:
+    def _pays(
+        self, store: ArrayStore, readers: Sequence[StructuredStatement], may_repeat: bool
+    ) -> bool:
         buffer, loops, cost = store.element.buffer, self._timeline.loops, cost_of(store.value)
         has_total = any(isinstance(node, Reduce) for node in walk_expression(store.value))
         around = loops[store]
@@ -196,7 +202,9 @@ class _Inliner:
             return not has_total or not _is_summed(readers[0], uses[0][0])
         return may_repeat and not has_total and cost * (len(uses) - 1) <= _MOST_REPEATED
 
-    def _replace(self, source: Let | Store, readers: Sequence[Statement], rule: Any) -> bool:
+    def _replace(
+        self, source: Let | ArrayStore, readers: Sequence[StructuredStatement], rule: Any
+    ) -> bool:
         changed = list(map(copy, readers))
         for reader, new in zip(readers, changed):
             new.change(lambda expr: rewrite(expr, rule))
@@ -210,7 +218,9 @@ class _Inliner:
         self._gone.add(source)
         return True
 
-    def _is_spoilt(self, source: Let | Store, reader: Statement, new: Statement) -> bool:
+    def _is_spoilt(
+        self, source: Let | ArrayStore, reader: StructuredStatement, new: StructuredStatement
+    ) -> bool:
         buffers = {load.buffer for load in source.loads}
         may_meet = self._dependences.may_meet
         for statement in self._timeline.between(source, reader):
@@ -218,7 +228,7 @@ class _Inliner:
             is_near = target and any(may_alias(target.buffer, each) for each in buffers)
             if is_near and any(may_meet(write(statement), each) for each in reads(source)):
                 return True
-        if not isinstance(new, Store) or not new.axes:
+        if not isinstance(new, ArrayStore) or not new.axes:
             return False
         if not any(may_alias(new.element.buffer, each) for each in buffers):
             return False
@@ -231,13 +241,13 @@ def _keep(buffer: Buffer, reason: str) -> bool:
     return False
 
 
-def _uses(reader: Statement, buffer: Buffer) -> Iterator[tuple[Load, frozenset[Var]]]:
+def _uses(reader: StructuredStatement, buffer: Buffer) -> Iterator[tuple[Load, frozenset[Var]]]:
     """Each load of the buffer, with the counters of the axes that it is evaluated along."""
-    outer = frozenset(reader.assigned if isinstance(reader, Store) else ())
+    outer = frozenset(reader.assigned if isinstance(reader, ArrayStore) else ())
     pending, seen = [(each, outer) for each in reader.expressions], set()
     while pending:
         node, counters = pending.pop()
-        if isinstance(node, Node) and node.loads and (node, counters) not in seen:
+        if isinstance(node, TypedExpr) and node.loads and (node, counters) not in seen:
             seen.add((node, counters))
             if isinstance(node, Load) and node.buffer is buffer:
                 yield node, counters
@@ -246,7 +256,7 @@ def _uses(reader: Statement, buffer: Buffer) -> Iterator[tuple[Load, frozenset[V
             pending += ((each, counters) for each in node.operands)
 
 
-def _is_summed(reader: Statement, load: Load) -> bool:
+def _is_summed(reader: StructuredStatement, load: Load) -> bool:
     """A reduction inside another would have to keep the outer one's order of loops."""
     nodes = walk_expression(*reader.expressions)
     return any(isinstance(node, Reduce) and load in node.loads for node in nodes)

@@ -24,12 +24,12 @@ from polyfuse.imperative.ir.expressions import (
 )
 from polyfuse.imperative.ir.statements import (
     Allocate,
+    ArrayStore,
     Block,
     For,
     Let,
     Move,
-    Statement,
-    Store,
+    StructuredStatement,
     all_blocks,
     walk,
 )
@@ -50,7 +50,8 @@ def _can_jam(loop: For) -> bool:
     inner = [each for each in inside if isinstance(each, For)]
     varying = own - {each.counter for each in inner}
     is_scalar = all(
-        isinstance(x, For | Let | Store | Move) and not x.windows and not axes_of(x) for x in inside
+        isinstance(x, For | Let | ArrayStore | Move) and not x.windows and not axes_of(x)
+        for x in inside
     )
     layouts = (x for each in inside for b in each.buffers for x in b.variables)
     bounds = variables_of(*(x for each in inner for x in each.expressions), *layouts)
@@ -111,13 +112,13 @@ class _Jam:
             lanes.body += self._for_a_lane(statement)
         return result
 
-    def _for_a_lane(self, statement: Statement) -> Block:
+    def _for_a_lane(self, statement: StructuredStatement) -> Block:
         statement.change(partial(substitute, values=self._values))
-        if isinstance(statement, Store):
+        if isinstance(statement, ArrayStore):
             return [statement]
         pairs = dict(zip(statement.assigned, statement.expressions))
         new = {x: Var(x.stem, next(self._numbers), x.dtype, None) for x in pairs}
         return [
             *(Let(new[x], pairs[x]) for x in pairs),
-            *(Store(self._arrays[x], new[x]) for x in pairs),
+            *(ArrayStore(self._arrays[x], new[x]) for x in pairs),
         ]

@@ -15,7 +15,7 @@ from polyfuse.imperative.ir.expressions import (
     REAL,
     Expr,
     Load,
-    Node,
+    TypedExpr,
     Var,
     any_of,
     apply,
@@ -32,18 +32,18 @@ from polyfuse.imperative.ir.statements import (
     IS_RERUN,
     Accumulate,
     Allocate,
+    ArrayDescriptor,
+    ArrayStore,
     Block,
     Check,
     For,
     If,
-    Launch,
+    KernelLaunch,
     Let,
     Move,
-    Store,
-    Window,
     walk,
 )
-from polyfuse.imperative.passes.dependences import Dependences, private_to
+from polyfuse.imperative.passes.dependences import DependenceTest, private_to
 from polyfuse.imperative.passes.scalarization import neutral
 from polyfuse.imperative.passes.scans import in_two_passes
 from polyfuse.imperative.passes.work import middle_of, work_of
@@ -56,7 +56,7 @@ _MOST_BLOCKS = 64
 _WORK_PER_COPIED_ELEMENT = 8
 
 
-def share_loops(body: Block, dependences: Dependences, numbers: Iterator[int]) -> None:
+def share_loops(body: Block, dependences: DependenceTest, numbers: Iterator[int]) -> None:
     def visit(block: Block, middles: Mapping[Var, Expr]) -> None:
         """`middles` has a typical value for the counter of each loop around the block."""
         for statement in list(block):
@@ -82,7 +82,7 @@ def _is_worth_sharing(loop: For, middles: Mapping[Var, Expr]) -> bool:
         or (value_of(count) or _FEWEST_TRIPS) < _FEWEST_TRIPS
     ):
         return False
-    if any(isinstance(x, Launch) for x in walk(loop.body)) or not all(
+    if any(isinstance(x, KernelLaunch) for x in walk(loop.body)) or not all(
         x.is_dense for x in _to_save(loop)
     ):
         return False
@@ -157,7 +157,7 @@ class _Sharing:
             update.total = part
         self._before.append(Allocate(parts))
         self._first.append(Let(part, neutral(name, total.dtype)))
-        self._last.append(Store(Load(parts, [self._block]), part))
+        self._last.append(ArrayStore(Load(parts, [self._block]), part))
         self._after.append(
             For([Accumulate(total, name, Load(parts, [block]))], block, 0, self._blocks)
         )
@@ -173,11 +173,14 @@ class _Sharing:
         )
         for statement in walk(self._loop.body):
             statement.change(partial(_retargeted, buffer, own))
-            if isinstance(statement, Store) and statement.element.buffer is buffer:
+            if isinstance(statement, ArrayStore) and statement.element.buffer is buffer:
                 statement.element = Load(own, statement.element.operands)
         at, row, block = self._variable("at"), self._block - 1, self._variable("block")
-        clear = For([Store(Load(copies, [row, at]), constant(0, dtype))], at, 0, size, True)
-        places = Window.of(buffer), Window(Load(copies, [row, 0]), buffer.shape, buffer.strides)
+        clear = For([ArrayStore(Load(copies, [row, at]), constant(0, dtype))], at, 0, size, True)
+        places = (
+            ArrayDescriptor.of(buffer),
+            ArrayDescriptor(Load(copies, [row, 0]), buffer.shape, buffer.strides),
+        )
         direct, private = (Move(pointers={own: each}) for each in places)
         is_direct = any_of(compare("equal", self._block, 0), IS_RERUN)
         self._before.append(Allocate(copies))
@@ -187,13 +190,13 @@ class _Sharing:
             Reshaped("all", next(numbers), dtype, (size,), (1,), buffer, 0),
         )
         total = apply("add", dtype, Load(whole, [at]), Load(copies, [block, at]))
-        merge = For([Store(Load(whole, [at]), total)], at, 0, size, True, line=self._loop.line)
+        merge = For([ArrayStore(Load(whole, [at]), total)], at, 0, size, True, line=self._loop.line)
         merge.work = work_of(merge)
         self._after.append(For([merge], block, 0, self._blocks - 1))
 
 
 def _retargeted(old: Buffer, new: Buffer, expr: Expr) -> Expr:
-    def rule(node: Node) -> Expr | None:
+    def rule(node: TypedExpr) -> Expr | None:
         return Load(new, node.operands) if isinstance(node, Load) and node.buffer is old else None
 
     return rewrite(expr, rule)

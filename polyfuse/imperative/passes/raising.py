@@ -26,25 +26,31 @@ from polyfuse.imperative.ir.expressions import walk as walk_expression
 from polyfuse.imperative.ir.statements import (
     Accumulate,
     Allocate,
+    ArrayStore,
     Block,
     Check,
     For,
     If,
     Let,
     Move,
-    Statement,
-    Store,
+    StructuredStatement,
     all_blocks,
     walk,
 )
 from polyfuse.imperative.passes.accumulators import as_update, scatter_targets
-from polyfuse.imperative.passes.dependences import Dependences, reads, used_by, used_outside, write
+from polyfuse.imperative.passes.dependences import (
+    DependenceTest,
+    reads,
+    used_by,
+    used_outside,
+    write,
+)
 from polyfuse.imperative.passes.inlining import inline_temporaries
 from polyfuse.imperative.passes.scalarization import neutral
 from polyfuse.imperative.passes.strides import innermost_cost
 
 
-def raise_loops(body: Block, dependences: Dependences, numbers: Iterator[int]) -> None:
+def raise_loops(body: Block, dependences: DependenceTest, numbers: Iterator[int]) -> None:
     """Those that stay loops learn whether they are independent."""
     _Raiser(body, dependences, numbers).visit(body)
     _propagate_constants(body)
@@ -60,13 +66,13 @@ def _propagate_constants(body: Block) -> None:
         block[:] = [x for x in block if not (isinstance(x, Check) and x.condition == TRUE)]
 
 
-def axes_of(statement: Statement) -> list[Axis]:
+def axes_of(statement: StructuredStatement) -> list[Axis]:
     totals = (x for x in walk_expression(*statement.expressions) if isinstance(x, Reduce))
     return [*getattr(statement, "axes", ()), *(axis for each in totals for axis in each.axes)]
 
 
 class _Raiser:
-    def __init__(self, body: Block, dependences: Dependences, numbers: Iterator[int]) -> None:
+    def __init__(self, body: Block, dependences: DependenceTest, numbers: Iterator[int]) -> None:
         self._body, self._dependences, self._numbers = body, dependences, numbers
 
     def visit(self, block: Block, is_nested: bool = False) -> None:
@@ -110,7 +116,7 @@ class _Raiser:
 
     def _raised(self, loop: For, outside: frozenset[Var | Buffer], is_nested: bool) -> Block | None:
         body = loop.body
-        if not body or not all(isinstance(each, Let | Store | Accumulate) for each in body):
+        if not body or not all(isinstance(each, Let | ArrayStore | Accumulate) for each in body):
             return None
         own = {loop.counter, *(each.variable for each in body if isinstance(each, Let))}
         extents = variables_of(*(axis.extent for each in body for axis in axes_of(each)))
@@ -130,7 +136,7 @@ class _Raiser:
     def _as_reduction(self, loop: For) -> Block | None:
         """`c[i] += f(k)` in a loop over k."""
         *lets, store = loop.body
-        if not isinstance(store, Store) or not all(isinstance(each, Let) for each in lets):
+        if not isinstance(store, ArrayStore) or not all(isinstance(each, Let) for each in lets):
             return None
         axis, values = self._axis(loop)
         for let in lets:
@@ -144,7 +150,9 @@ class _Raiser:
         ):
             return None
         total = Reduce(update[0], [axis], update[1])
-        result = Store(element, total, store.axes, line=store.line, facts=_facts(store, values))
+        result = ArrayStore(
+            element, total, store.axes, line=store.line, facts=_facts(store, values)
+        )
         if any(self._dependences.may_meet(write(result), each) for each in reads(result)):
             return None
         result.value = apply(update[0], element.dtype, element, total)
@@ -169,16 +177,17 @@ class _Raiser:
                     name.stem, next(self._numbers), name.dtype, shape, dense_strides(shape)
                 )
                 result.append(Allocate(arrays.setdefault(name, buffer), **place))  # type: ignore[arg-type]
-                statement = Store(Load(buffer, [axis.counter]), statement.value, [axis], **place)  # type: ignore[arg-type]
+                element = Load(buffer, [axis.counter])
+                statement = ArrayStore(element, statement.value, [axis], **place)  # type: ignore[arg-type]
                 statement.facts = facts
             else:
-                assert isinstance(statement, Store)
+                assert isinstance(statement, ArrayStore)
                 statement.axes, statement.facts = [axis, *statement.axes], facts
             result.append(statement)
         return result
 
 
-def _facts(statement: Statement, values: dict[Var, Expr]) -> tuple[Expr, ...]:
+def _facts(statement: StructuredStatement, values: dict[Var, Expr]) -> tuple[Expr, ...]:
     plain = {
         name: value
         for name, value in values.items()
@@ -204,7 +213,7 @@ def _gains_from_distribution(loop: For) -> bool:
         return True
     own = Axis(loop.counter, loop.stop - loop.start)
 
-    def gains(statement: Statement) -> bool:
+    def gains(statement: StructuredStatement) -> bool:
         elements = {*statement.loads, *filter(None, [statement.target])}
         best = min(innermost_cost(axis, elements) for axis in axes_of(statement))
         return innermost_cost(own, elements)[0] < best[0]

@@ -16,8 +16,8 @@ from polyfuse.imperative.ir.expressions import (
     DType,
     Expr,
     Load,
-    Node,
     Reduce,
+    TypedExpr,
     Var,
     apply,
     cast,
@@ -29,11 +29,11 @@ from polyfuse.imperative.ir.expressions import (
 from polyfuse.imperative.ir.statements import (
     Accumulate,
     Allocate,
+    ArrayStore,
     Block,
     For,
     Let,
-    Statement,
-    Store,
+    StructuredStatement,
 )
 from polyfuse.imperative.passes.strides import collapsed, in_memory_order, innermost_cost
 
@@ -64,7 +64,7 @@ def scalarize(block: Block, numbers: Iterator[int]) -> None:
 def _outermost_totals(expr: Expr) -> list[Reduce]:
     found: list[Reduce] = []
 
-    def note(node: Node) -> Expr | None:
+    def note(node: TypedExpr) -> Expr | None:
         found.extend([node] if isinstance(node, Reduce) else ())
         return node if isinstance(node, Reduce | Var) else None
 
@@ -73,7 +73,7 @@ def _outermost_totals(expr: Expr) -> list[Reduce]:
 
 
 class _Nest:
-    def __init__(self, statement: Statement, numbers: Iterator[int]) -> None:
+    def __init__(self, statement: StructuredStatement, numbers: Iterator[int]) -> None:
         self._statement, self._numbers = statement, numbers
 
     def _add(self, block: Block, statement: Any) -> Any:
@@ -91,7 +91,7 @@ class _Nest:
 
     def add_to(self, block: Block) -> None:
         statement = self._statement
-        if isinstance(statement, Store) and statement.axes:
+        if isinstance(statement, ArrayStore) and statement.axes:
             axes = in_memory_order(statement.axes, {*statement.loads, statement.element})
             statement.axes = ()
             totals = _outermost_totals(statement.value)
@@ -144,7 +144,9 @@ class _Nest:
             buffer = Buffer("totals", next(self._numbers), total.dtype, shape, (1,))
             self._add(block, Allocate(buffer))
             values[total] = element = Load(buffer, [lane.counter])
-            self._add(self._enter(block, [lane]), Store(element, neutral(total.name, total.dtype)))
+            self._add(
+                self._enter(block, [lane]), ArrayStore(element, neutral(total.name, total.dtype))
+            )
             self._add_rows(block, substitute(total, shift), element, lane)  # type: ignore[arg-type]
         self._statement.change(lambda expr: substitute(rewrite(expr, values.get), shift))
         self._enter(block, [lane]).append(self._statement)
@@ -165,7 +167,7 @@ class _Nest:
                         body, substitute(total.term, {row: size * counter + n})
                     )
                     value = _combined(total, value, term)
-                self._add(body, Store(element, value))
+                self._add(body, ArrayStore(element, value))
 
 
 def _combined(total: Reduce, value: Expr, term: Any) -> Expr:

@@ -29,16 +29,16 @@ from polyfuse.imperative.ir.expressions import (
 from polyfuse.imperative.ir.statements import (
     Accumulate,
     Allocate,
+    ArrayStore,
     Block,
     For,
     If,
     Let,
     Move,
-    Statement,
-    Store,
+    StructuredStatement,
 )
 from polyfuse.imperative.passes.accumulators import as_update
-from polyfuse.imperative.passes.dependences import Dependences, private_to, used_outside
+from polyfuse.imperative.passes.dependences import DependenceTest, private_to, used_outside
 from polyfuse.imperative.passes.scalarization import neutral
 from polyfuse.imperative.passes.work import work_of
 from polyfuse.runtime.host import cpu
@@ -59,13 +59,15 @@ class _Scan(NamedTuple):
 
 
 def in_two_passes(
-    loop: For, body: Block, dependences: Dependences, numbers: Iterator[int]
+    loop: For, body: Block, dependences: DependenceTest, numbers: Iterator[int]
 ) -> Block | None:
     """None unless a running total is all that joins the iterations."""
     flags = [each for each in loop.body if _raises_a_flag(each)]
     rest = copy(loop)
     rest.body = [each for each in loop.body if each not in flags]
-    is_plain = bool(rest.body) and all(isinstance(each, Let | Store | Move) for each in rest.body)
+    is_plain = bool(rest.body) and all(
+        isinstance(each, Let | ArrayStore | Move) for each in rest.body
+    )
     is_short = interval_of(loop.stop - loop.start)[1] < _LEAST_LENGTH
     if not is_plain or loop.is_independent or is_short or cpu.host_target().cores < 2:
         return None
@@ -79,7 +81,7 @@ def in_two_passes(
     return [If(is_long, [*start, *passes, *map(copy, flags)], [loop], line=loop.line)]
 
 
-def _raises_a_flag(statement: Statement) -> bool:
+def _raises_a_flag(statement: StructuredStatement) -> bool:
     """As where a total turns from a Python float into NumPy's. To do that once is enough."""
     is_maximum = isinstance(statement, Accumulate) and statement.name == "maximum"
     return is_maximum and isinstance(statement.expressions[0], int)
@@ -88,7 +90,7 @@ def _raises_a_flag(statement: Statement) -> bool:
 def _in_a_scalar(loop: For, numbers: Iterator[int]) -> tuple[For, Block]:
     """The loop with a phi for the `y[i-1]` of `y[i] = y[i-1] + x[i]`, and what starts the phi."""
     *lets, store = loop.body
-    if not isinstance(store, Store) or not all(isinstance(each, Let) for each in lets):
+    if not isinstance(store, ArrayStore) or not all(isinstance(each, Let) for each in lets):
         return loop, []
     counter, element = loop.counter, store.element
     if element.variables & private_to(loop) != {counter} or loads_of(*element.operands):
@@ -97,7 +99,7 @@ def _in_a_scalar(loop: For, numbers: Iterator[int]) -> tuple[For, Block]:
     last, new = (Var("last", next(numbers), element.dtype, None) for _ in range(2))
     result = copy(loop)
     place = {"line": store.line, "facts": store.facts}
-    steps = [*map(copy, lets), Let(new, store.value, **place), Store(element, new, **place)]  # type: ignore[arg-type]
+    steps = [*map(copy, lets), Let(new, store.value, **place), ArrayStore(element, new, **place)]  # type: ignore[arg-type]
     for each in steps:
         each.change(partial(rewrite, rule={previous: last}.get))
     result.body = [*steps, Move({last: new})]
@@ -143,10 +145,10 @@ class _Passes:
         total, name, starts = self._scan.total, self._scan.name, self._starts
         block = self._counter()
         earlier, own = Load(starts, [block - 1]), Load(starts, [block])
-        offsets = For([Store(own, apply(name, total.dtype, earlier, own))], block, 1, _BLOCKS)
+        offsets = For([ArrayStore(own, apply(name, total.dtype, earlier, own))], block, 1, _BLOCKS)
         return [
             *map(Allocate, (starts, self._ends)),
-            Store(Load(starts, [0]), total),
+            ArrayStore(Load(starts, [0]), total),
             self._totals(),
             offsets,
             self._scans(),
@@ -163,7 +165,7 @@ class _Passes:
         is_sum = name == "add" and total.dtype.kind == "f"
         start = Let(part, constant(-0.0, total.dtype) if is_sum else neutral(name, total.dtype))
         steps = self._over(block, [*map(copy, terms), Accumulate(part, name, term)])
-        body = [start, steps, Store(Load(self._starts, [block + 1]), part)]
+        body = [start, steps, ArrayStore(Load(self._starts, [block + 1]), part)]
         return self._shared(For(body, block, 0, _BLOCKS - 1, True))
 
     def _scans(self) -> For:
@@ -174,7 +176,7 @@ class _Passes:
             each.change(partial(substitute, values={total: own}))
         scan = self._over(block, [*steps, Move({own: last.expressions[0]})])
         body = [Move({own: Load(self._starts, [block])}), scan]
-        body.append(Store(Load(self._ends, [block]), own))
+        body.append(ArrayStore(Load(self._ends, [block]), own))
         return self._shared(For(body, block, 0, _BLOCKS, True))
 
     def _over(self, block: Var, body: Block) -> For:

@@ -17,7 +17,7 @@ from polyfuse.imperative.ir.expressions import (
     TRUE,
     Apply,
     Expr,
-    Node,
+    TypedExpr,
     Var,
     all_of,
     apply,
@@ -36,11 +36,11 @@ from polyfuse.imperative.ir.facts import facts_of
 from polyfuse.imperative.ir.statements import (
     Block,
     Check,
+    EndlessLoop,
     For,
     If,
     Label,
     Let,
-    Loop,
     walk,
 )
 from polyfuse.imperative.passes.dependences import private_to
@@ -58,7 +58,7 @@ def split_interiors(block: Block, numbers: Iterator[int], middles: Mapping[Var, 
             split_interiors(inner, numbers, inside)
         if not isinstance(loop, For) or interval_of(loop.stop - loop.start)[1] <= _MOST_UNROLLED:
             continue
-        if not any(isinstance(x, Loop | Label) for x in walk(loop.body)):
+        if not any(isinstance(x, EndlessLoop | Label) for x in walk(loop.body)):
             position, before = block.index(loop), _hoisted_divisions(loop, numbers)
             interior = _Interior(loop, inside)
             parts = interior.statements(numbers) if interior.lows or interior.highs else [loop]
@@ -144,7 +144,7 @@ class _Interior:
 
 
 def with_values(block: Block, values: Mapping[Expr, Expr]) -> Block:
-    def rule(node: Node) -> Expr | None:
+    def rule(node: TypedExpr) -> Expr | None:
         return rewrite(values[node], rule) if node in values else None
 
     result: Block = []
@@ -152,7 +152,7 @@ def with_values(block: Block, values: Mapping[Expr, Expr]) -> Block:
         statement.change(partial(rewrite, rule=rule))
         if isinstance(statement, If):
             statement.then, statement.otherwise = (with_values(x, values) for x in statement.blocks)
-        if isinstance(statement, Loop):
+        if isinstance(statement, EndlessLoop):
             statement.body = with_values(statement.body, values)
         if isinstance(statement, If) and statement.condition in (TRUE, FALSE):
             result += statement.then if statement.condition == TRUE else statement.otherwise

@@ -10,7 +10,7 @@ from polyfuse.imperative.ir.expressions import (
     Axis,
     Expr,
     Load,
-    Node,
+    TypedExpr,
     Var,
     apply,
     example_of,
@@ -83,7 +83,7 @@ def collapsed(
 def _is_one_run(rows: Axis, columns: Axis, exprs: Sequence[Expr]) -> bool:
     counters = {rows.counter, columns.counter}
 
-    def without_runs(node: Node) -> Expr | None:
+    def without_runs(node: TypedExpr) -> Expr | None:
         if not isinstance(node, Load) or loads_of(*node.operands):
             return None
         down, along = _step(node, rows.counter), _step(node, columns.counter)

@@ -17,7 +17,7 @@ from polyfuse.imperative.ir.expressions import (
     Axis,
     Expr,
     Load,
-    Node,
+    TypedExpr,
     Var,
     apply,
     interval_of,
@@ -27,7 +27,15 @@ from polyfuse.imperative.ir.expressions import (
     variables_of,
 )
 from polyfuse.imperative.ir.facts import Guarding, Prover
-from polyfuse.imperative.ir.statements import Allocate, Block, For, Let, Store, all_blocks, walk
+from polyfuse.imperative.ir.statements import (
+    Allocate,
+    ArrayStore,
+    Block,
+    For,
+    Let,
+    all_blocks,
+    walk,
+)
 from polyfuse.imperative.passes.dependences import private_to, used_outside
 from polyfuse.imperative.passes.raising import axes_of
 from polyfuse.imperative.passes.strides import in_memory_order, tile_length
@@ -36,7 +44,7 @@ from polyfuse.imperative.passes.strides import in_memory_order, tile_length
 class _Common(NamedTuple):
     """An axis of each store, along which no element depends on another."""
 
-    axes: dict[Store, Axis]
+    axes: dict[ArrayStore, Axis]
     places: dict[Buffer, tuple[int, Expr]]
     """The dimension that it indexes, and from where, in each buffer that the loop writes."""
 
@@ -55,14 +63,14 @@ def tile_recurrences(body: Block, prover: Prover, numbers: Iterator[int]) -> Non
                     tiled.update(x for x in walk([loop]) if isinstance(x, For) and found)
 
 
-def _stores_of(loop: For) -> list[Store]:
+def _stores_of(loop: For) -> list[ArrayStore]:
     """Empty unless they are all that it does, apart from computing what they share."""
     inside = list(walk(loop.body))
-    stores = [each for each in inside if isinstance(each, Store)]
+    stores = [each for each in inside if isinstance(each, ArrayStore)]
     written = {each.element.buffer for each in stores}
     for statement in inside:
-        is_store = isinstance(statement, Store)
-        if not isinstance(statement, Store | Let | Allocate | For):
+        is_store = isinstance(statement, ArrayStore)
+        if not isinstance(statement, ArrayStore | Let | Allocate | For):
             return []
         if len(axes_of(statement)) != len(getattr(statement, "axes", ())):
             return []
@@ -72,7 +80,7 @@ def _stores_of(loop: For) -> list[Store]:
     return [] if any(may_alias(a, b) for a in written for b in written - {a}) else stores
 
 
-def _common(loop: For, stores: Sequence[Store], first: Axis, prover: Prover) -> _Common | None:
+def _common(loop: For, stores: Sequence[ArrayStore], first: Axis, prover: Prover) -> _Common | None:
     own, written = private_to(loop), {each.element.buffer for each in stores}
     dimensions = [
         x for x in enumerate(stores[0].element.operands) if first.counter in variables_of(x[1])
@@ -80,7 +88,7 @@ def _common(loop: For, stores: Sequence[Store], first: Axis, prover: Prover) -> 
     if len(dimensions) != 1 or not own.isdisjoint(variables_of(first.extent)):
         return None
     places = {stores[0].element.buffer: (dimensions[0][0], dimensions[0][1] - first.counter)}
-    axes: dict[Store, Axis] = {}
+    axes: dict[ArrayStore, Axis] = {}
     # A store joins through a buffer that it shares with an earlier one.
     for store in [*stores] * len(stores):
         elements = [each for each in (store.element, *store.loads) if each.buffer in written]
@@ -111,7 +119,9 @@ def _common(loop: For, stores: Sequence[Store], first: Axis, prover: Prover) -> 
     return _Common(axes, places) if len(axes) == len(stores) else None
 
 
-def _tiled(loop: For, stores: Sequence[Store], found: list[_Common], numbers: Iterator[int]) -> For:
+def _tiled(
+    loop: For, stores: Sequence[ArrayStore], found: list[_Common], numbers: Iterator[int]
+) -> For:
     lead = stores[0]
     elements = {lead.element, *lead.loads}
     order = in_memory_order(lead.axes, elements)
@@ -151,7 +161,7 @@ def _split(loop: For, common: _Common, extent: Expr, size: int, numbers: Iterato
 
 
 def _in_tile(counter: Var, first: Expr, shrunk: Mapping[Buffer, int], expr: Expr) -> Expr:
-    def rule(node: Node) -> Expr | None:
+    def rule(node: TypedExpr) -> Expr | None:
         if isinstance(node, Load) and node.buffer in shrunk:
             own = enumerate(node.operands)
             return node.rebuilt(

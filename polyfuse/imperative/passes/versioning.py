@@ -28,14 +28,14 @@ from polyfuse.imperative.ir.expressions import (
 )
 from polyfuse.imperative.ir.statements import (
     Accumulate,
+    ArrayStore,
     Block,
     Check,
     For,
     If,
     Let,
     Move,
-    Statement,
-    Store,
+    StructuredStatement,
     all_blocks,
     walk,
 )
@@ -49,7 +49,7 @@ _LEAST_COST = 24
 
 
 def version_checked_loops(body: Block, numbers: Iterator[int]) -> None:
-    plain = Let | Move | Store | Accumulate | If | Check
+    plain = Let | Move | ArrayStore | Accumulate | If | Check
     for block in list(all_blocks(body)):
         for loop in [each for each in block if isinstance(each, For)]:
             if all(isinstance(each, plain) for each in walk(loop.body)):
@@ -135,10 +135,10 @@ class _Speculation:
         inside = list(walk(self.body))
         cost = sum(cost_of(expr) for each in inside for expr in each.expressions)
         # A store might change the indices after the probe has read them.
-        return cost >= _LEAST_COST and not any(isinstance(x, Check | Store) for x in inside)
+        return cost >= _LEAST_COST and not any(isinstance(x, Check | ArrayStore) for x in inside)
 
     def needed_lets(self) -> Block:
-        needed, lets = set(variables_of(*self.probed)), list[Statement]()
+        needed, lets = set(variables_of(*self.probed)), list[StructuredStatement]()
         for variable, let in reversed(self._known.items()):
             if variable in needed:
                 needed |= variables_of(let.value)

@@ -16,7 +16,7 @@ from polyfuse.imperative.ir.expressions import (
     substitute,
     variables_of,
 )
-from polyfuse.imperative.ir.statements import For, Loop, Statement, walk
+from polyfuse.imperative.ir.statements import EndlessLoop, For, StructuredStatement, walk
 from polyfuse.imperative.passes.inlining import cost_of
 from polyfuse.imperative.passes.raising import axes_of
 
@@ -27,7 +27,7 @@ def _times(count: Expr, work: Expr) -> Expr:
     return apply("multiply", REAL, cast(apply("maximum", INDEX, count, 0), REAL), work)
 
 
-def middle_of(statement: Statement, middles: Mapping[Var, Expr]) -> dict[Var, Expr]:
+def middle_of(statement: StructuredStatement, middles: Mapping[Var, Expr]) -> dict[Var, Expr]:
     """A typical value of its counter, if it has one."""
     if not isinstance(statement, For):
         return {}
@@ -35,7 +35,9 @@ def middle_of(statement: Statement, middles: Mapping[Var, Expr]) -> dict[Var, Ex
     return {statement.counter: substitute(middle, middles)}
 
 
-def work_of(statement: Statement, middles: Mapping[Var, Expr | None] | None = None) -> Expr:
+def work_of(
+    statement: StructuredStatement, middles: Mapping[Var, Expr | None] | None = None
+) -> Expr:
     """About how many operations it takes, in terms of what is known before it starts.
 
     `middles` has a typical value, or None, for each variable that is set on the way to it.
@@ -47,14 +49,14 @@ def work_of(statement: Statement, middles: Mapping[Var, Expr | None] | None = No
         return None if None in used.values() or loads_of(expr) else substitute(expr, used)  # type: ignore[arg-type]
 
     own = sum(1 + cost_of(each) for each in statement.expressions)
-    work = constant(0 if isinstance(statement, Loop) else own, REAL)
+    work = constant(0 if isinstance(statement, EndlessLoop) else own, REAL)
     counts = [axis.extent for axis in axes_of(statement)]
     if isinstance(statement, For):
         counts = [statement.stop - statement.start]
         known[statement.counter] = typical(
             apply("floor_divide", INDEX, statement.start + statement.stop, 2)
         )
-    elif isinstance(statement, Loop):
+    elif isinstance(statement, EndlessLoop):
         counts = [_UNKNOWN_TRIPS]
     inside = [each for block in statement.blocks for each in block]
     known |= {x: None for each in walk(inside) for x in each.assigned}

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from polyfuse.imperative.ir.expressions import FALSE, example_of, value_of
-from polyfuse.imperative.ir.statements import Check, CheckFailure, Loop
+from polyfuse.imperative.ir.statements import Check, CheckFailure, EndlessLoop
 from polyfuse.imperative.ops.builtins import MOST_UNROLLED, Items, as_items, listed
 from polyfuse.imperative.python.evaluation import (
     OPERATORS,
@@ -287,7 +287,7 @@ class SymbolicInterpreter(SymbolicEvaluator):
         def run() -> None:
             if self.hints.get((self.site(node), "peel")):
                 self._peel(node, test, leave)
-            head, loop = self._open(node), self.build.emit(Loop([]))
+            head, loop = self._open(node), self.build.emit(EndlessLoop([]))
             with self.build.inside(loop.body):
                 self._repeat(node, head, test, leave)
             raise Unreachable

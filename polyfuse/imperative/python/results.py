@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polyfuse.imperative.ir.expressions import Expr
-from polyfuse.imperative.ir.statements import Window
+from polyfuse.imperative.ir.statements import ArrayDescriptor
 from polyfuse.imperative.python.frames import Attribute
 from polyfuse.imperative.python.inputs import Inputs, Outside
 from polyfuse.imperative.python.joins import MaybeUnbound
@@ -55,7 +55,7 @@ class SegmentTemplates:
     def __init__(self, inputs: Inputs) -> None:
         self._inputs = inputs
         self.numbers: list[Expr] = []
-        self.arrays: list[Window] = []
+        self.arrays: list[ArrayDescriptor] = []
         self._known: dict[int, tuple[Any, Template]] = {}
 
     def of(self, value: Any) -> Template:

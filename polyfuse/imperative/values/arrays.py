@@ -21,7 +21,7 @@ from polyfuse.imperative.ir.expressions import (
     where,
 )
 from polyfuse.imperative.ir.facts import facts_of_axes
-from polyfuse.imperative.ir.statements import CheckFailure, Store
+from polyfuse.imperative.ir.statements import ArrayStore, CheckFailure
 from polyfuse.imperative.values.builder import Unsupported, builder
 from polyfuse.imperative.values.kinds import as_dtype
 from polyfuse.imperative.values.symbolic import HANDLERS, Array, Number, Shape, is_number
@@ -43,7 +43,7 @@ def fill(target: Array, element: Element) -> None:
     axes = build.axes(target.extents)
     indices = [0 if extent == 1 else counter for counter, extent in axes]
     axes = [axis for axis in axes if axis.extent != 1]
-    store = build.emit(Store(target.at(indices), cast(element(indices), target.dtype), axes))
+    store = build.emit(ArrayStore(target.at(indices), cast(element(indices), target.dtype), axes))
     store.facts += facts_of_axes(axes)
 
 

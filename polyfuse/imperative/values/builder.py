@@ -38,10 +38,10 @@ from polyfuse.imperative.ir.statements import (
     For,
     Let,
     Line,
-    Statement,
+    StructuredStatement,
 )
 
-_Statement = TypeVar("_Statement", bound=Statement)
+_Statement = TypeVar("_Statement", bound=StructuredStatement)
 _LONGEST_EXPRESSION = 300
 _MOST_STATEMENTS = 20_000
 ACTIVE: ContextVar[Builder] = ContextVar("builder")

@@ -21,7 +21,7 @@ from polyfuse.imperative.ir.expressions import (
     product,
     value_of,
 )
-from polyfuse.imperative.ir.statements import Window
+from polyfuse.imperative.ir.statements import ArrayDescriptor
 from polyfuse.imperative.values.builder import Unsupported, builder
 
 Kind: TypeAlias = type
@@ -135,12 +135,12 @@ class Array(Symbolic):
         return Array(self.buffer, tuple(shape), lambda i: own(locate(i)), is_writable=is_writable)
 
     @cached_property
-    def window(self) -> Window:
+    def window(self) -> ArrayDescriptor:
         def address(axis: int) -> Expr:
             return self.buffer.address(self.locate([int(n == axis) for n in range(self.ndim)]))
 
         strides = tuple(address(axis) - address(-1) for axis in range(self.ndim))
-        return Window(self.at([0] * self.ndim), self.extents, strides)
+        return ArrayDescriptor(self.at([0] * self.ndim), self.extents, strides)
 
     @property
     def identity(self) -> Any:

@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from polyfuse.ir import regions
 from polyfuse.ir.nest import Loop, Node, statements_in
-from polyfuse.ir.parallel.sync_dependences import Crossings
+from polyfuse.ir.parallel.sync_dependences import SyncDependences
 from polyfuse.ir.statements import Statement
 
 
@@ -16,7 +16,7 @@ def is_barrier(node: Node) -> bool:
 
 
 def with_barriers(
-    nodes: Sequence[Node], crossings: Crossings, outer: tuple[str, ...]
+    nodes: Sequence[Node], dependences: SyncDependences, outer: tuple[str, ...]
 ) -> tuple[Node, ...]:
     """`nodes`, which lie in the sequential loops `outer`, with barriers between them.
 
@@ -28,23 +28,23 @@ def with_barriers(
         inside = _assignments([node])
         if is_barrier(node):
             unsynchronized = []
-        elif unsynchronized and crossings.between_items(unsynchronized, inside, outer):
+        elif unsynchronized and dependences.between_items(unsynchronized, inside, outer):
             result.append(_barrier(inside[0], outer))
             unsynchronized = []
         # An inner loop may be empty, so its own barriers separate nothing out here.
         unsynchronized += inside
-        result.append(_in_loop(node, crossings, outer) if isinstance(node, Loop) else node)
+        result.append(_in_loop(node, dependences, outer) if isinstance(node, Loop) else node)
     return tuple(result)
 
 
-def _in_loop(loop: Loop, crossings: Crossings, outer: tuple[str, ...]) -> Loop:
+def _in_loop(loop: Loop, dependences: SyncDependences, outer: tuple[str, ...]) -> Loop:
     loops = (*outer, loop.iname)
-    body = with_barriers(loop.body, crossings, loops)
+    body = with_barriers(loop.body, dependences, loops)
     head, tail = (
         _assignments(list(takewhile(lambda node: not is_barrier(node), side)))
         for side in (body, body[::-1])
     )
-    if head and tail and crossings.between_items(tail, head, outer, carried_by=loop.iname):
+    if head and tail and dependences.between_items(tail, head, outer, carried_by=loop.iname):
         body += (_barrier(tail[0], loops),)
     return Loop(loop.iname, body)
 

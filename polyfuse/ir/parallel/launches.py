@@ -10,12 +10,12 @@ from polyfuse.ir import tags
 from polyfuse.ir.expressions import Expr
 from polyfuse.ir.nest import Loop, Node, statements_in
 from polyfuse.ir.parallel.hardware import whole_extent
-from polyfuse.ir.parallel.sync_dependences import Crossings
+from polyfuse.ir.parallel.sync_dependences import SyncDependences
 from polyfuse.ir.statements import Statement
 
 
 @dataclass(eq=False)
-class Stage:
+class LaunchStage:
     """A launch whose statements are still the nest's own."""
 
     host: tuple[str, ...]
@@ -29,7 +29,7 @@ class Stage:
     on_chip: set[str] = field(default_factory=set)
     """The temporaries that would have to move to global memory if a later launch used them."""
 
-    def absorb(self, other: Stage) -> None:
+    def absorb(self, other: LaunchStage) -> None:
         self.body += other.body
         self.statements += other.statements
         self.inames |= other.inames
@@ -42,52 +42,54 @@ class Relaunch:
     """A loop that the host has to run."""
 
     loop: Loop
-    body: tuple[Stage | Relaunch, ...]
+    body: tuple[LaunchStage | Relaunch, ...]
 
 
-def stages_in(parts: Iterable[Stage | Relaunch]) -> list[Stage]:
+def stages_in(parts: Iterable[LaunchStage | Relaunch]) -> list[LaunchStage]:
     return [
-        s for part in parts for s in ([part] if isinstance(part, Stage) else stages_in(part.body))
+        s
+        for part in parts
+        for s in ([part] if isinstance(part, LaunchStage) else stages_in(part.body))
     ]
 
 
 def divide(
-    nodes: Sequence[Node], crossings: Crossings, host: tuple[str, ...] = ()
-) -> tuple[Stage | Relaunch, ...]:
-    parts: list[Stage | Relaunch] = []
-    current: Stage | None = None
+    nodes: Sequence[Node], dependences: SyncDependences, host: tuple[str, ...] = ()
+) -> tuple[LaunchStage | Relaunch, ...]:
+    parts: list[LaunchStage | Relaunch] = []
+    current: LaunchStage | None = None
     for node in nodes:
         if isinstance(node, Statement) and node.barrier == "global":
             current = None
-        elif isinstance(node, Loop) and _needs_relaunch(node, crossings, host):
-            parts.append(Relaunch(node, divide(node.body, crossings, (*host, node.iname))))
+        elif isinstance(node, Loop) and _needs_relaunch(node, dependences, host):
+            parts.append(Relaunch(node, divide(node.body, dependences, (*host, node.iname))))
             current = None
         else:
-            stage = _stage(node, crossings, host)
+            stage = _stage(node, dependences, host)
             if (
                 current is not None
-                and _belong_together(current, stage, crossings)
-                and not crossings.between_groups(current.statements, stage.statements, host)
+                and _belong_together(current, stage, dependences)
+                and not dependences.between_groups(current.statements, stage.statements, host)
             ):
                 current.absorb(stage)
             elif stage.statements:
                 parts.append(current := stage)
-    return tuple(part for part in parts if isinstance(part, Stage) or part.body)
+    return tuple(part for part in parts if isinstance(part, LaunchStage) or part.body)
 
 
-def _needs_relaunch(loop: Loop, crossings: Crossings, host: tuple[str, ...]) -> bool:
+def _needs_relaunch(loop: Loop, dependences: SyncDependences, host: tuple[str, ...]) -> bool:
     if any(statement.barrier == "global" for statement in loop.statements):
         return True
     inside = [statement for statement in loop.statements if not statement.barrier]
-    return crossings.between_groups(inside, inside, host)
+    return dependences.between_groups(inside, inside, host)
 
 
-def _stage(node: Node, crossings: Crossings, host: tuple[str, ...]) -> Stage:
-    nest = crossings.nest
-    stage = Stage(host, [node], [s for s in statements_in([node]) if not s.barrier])
+def _stage(node: Node, dependences: SyncDependences, host: tuple[str, ...]) -> LaunchStage:
+    nest = dependences.nest
+    stage = LaunchStage(host, [node], [s for s in statements_in([node]) if not s.barrier])
     for statement in stage.statements:
-        stage.inames.update(crossings.axes[statement].values())
-        stage.axes.update(crossings.axes[statement])
+        stage.inames.update(dependences.axes[statement].values())
+        stage.axes.update(dependences.axes[statement])
         for name in nest.temporaries.keys() & {statement.writes, *statement.reads}:
             space = nest.temporaries[name].address_space
             declared = space in (AddressSpace.LOCAL, AddressSpace.PRIVATE)
@@ -98,7 +100,7 @@ def _stage(node: Node, crossings: Crossings, host: tuple[str, ...]) -> Stage:
     return stage
 
 
-def _belong_together(a: Stage, b: Stage, crossings: Crossings) -> bool:
+def _belong_together(a: LaunchStage, b: LaunchStage, dependences: SyncDependences) -> bool:
     """Whether one grid suits both, or a grid that is too large for each is the lesser cost."""
     if a.inames & b.inames or a.on_chip & b.on_chip:
         return True
@@ -110,10 +112,10 @@ def _belong_together(a: Stage, b: Stage, crossings: Crossings) -> bool:
     if a.axes != b.axes:
         return False
 
-    def extents(stage: Stage) -> set[tuple[str, Expr]]:
+    def extents(stage: LaunchStage) -> set[tuple[str, Expr]]:
         # Along a single group axis, the surplus groups have next to nothing to do.
         single = sum(map(tags.is_group, stage.axes)) == 1
-        nest = crossings.nest
+        nest = dependences.nest
         return {
             (nest.axis(iname), whole_extent(nest, iname))
             for iname in stage.inames

@@ -26,7 +26,7 @@ class Question:
     """A loop in a later iteration of which the second access happens."""
 
 
-class Crossings:
+class SyncDependences:
     """Conservative answers, mostly from names. They leave out the variables in `ignored`."""
 
     def __init__(self, nest: Nest, ignored: Collection[str] = ()) -> None:

@@ -37,7 +37,7 @@ class CudaArray:
 
     context: int
     """The GPU's number."""
-    queue: Library
+    queue: ArrayLibrary
     """The library whose current stream orders the work on it."""
     base_data: CudaBuffer
     shape: tuple[int, ...]
@@ -59,7 +59,7 @@ class CudaArray:
         return []
 
 
-class Library(ABC):
+class ArrayLibrary(ABC):
     """A library of GPU arrays. Each has its own memory pool, and its own current stream."""
 
     name: str
@@ -94,7 +94,7 @@ class Library(ABC):
         return CudaArray(gpu, self, buffer, shape, dtype, strides, offset)
 
 
-class _CuPy(Library):
+class _CuPy(ArrayLibrary):
     name = "CuPy"
 
     def wrap(self, name: str, array: Any) -> CudaArray:
@@ -160,7 +160,7 @@ class _Unknown(_CuPy):
         return cuda.MemoryPointer(memory, 0)
 
 
-class _PyTorch(Library):
+class _PyTorch(ArrayLibrary):
     name = "PyTorch"
 
     def wrap(self, name: str, array: Any) -> CudaArray:

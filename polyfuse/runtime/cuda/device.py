@@ -14,8 +14,8 @@ from polyfuse.codegen.interface import Generated
 from polyfuse.codegen.targets.cuda import MAX_BLOCKS, require_block
 from polyfuse.errors import DeviceError, first_line
 from polyfuse.extras import MissingExtra, require
-from polyfuse.runtime.backend import Device, Rows, Step
-from polyfuse.runtime.cuda.arrays import CUPY, CudaArray, CudaBuffer, Library
+from polyfuse.runtime.backend import Device, PackedLaunch, Rows
+from polyfuse.runtime.cuda.arrays import CUPY, ArrayLibrary, CudaArray, CudaBuffer
 from polyfuse.runtime.cuda.graphs import Graphs
 from polyfuse.runtime.memory import Array
 from polyfuse.runtime.opencl.programs import build_failure
@@ -64,7 +64,7 @@ class CudaDevice(Device):
 
     has_graphs = True
 
-    def __init__(self, gpu: int, library: Library, is_synchronous: bool) -> None:
+    def __init__(self, gpu: int, library: ArrayLibrary, is_synchronous: bool) -> None:
         self._cuda, self._library, self._is_synchronous = _cuda(), library, is_synchronous
         self._runtime = self._cuda.runtime
         properties = self._runtime.getDeviceProperties(gpu)
@@ -157,7 +157,7 @@ class CudaDevice(Device):
     def start(
         self,
         program: CudaProgram,
-        step: Step,
+        step: PackedLaunch,
         buffers: Mapping[str, Any],
         scalars: Sequence[Any],
         wait_for: list[Any],
@@ -272,7 +272,7 @@ def find_gpu(number: str) -> CudaDevice:
 
 
 @cache
-def open_gpu(gpu: int, library: Library, is_synchronous: bool) -> CudaDevice:
+def open_gpu(gpu: int, library: ArrayLibrary, is_synchronous: bool) -> CudaDevice:
     return CudaDevice(gpu, library, is_synchronous)
 
 

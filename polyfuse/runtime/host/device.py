@@ -15,7 +15,7 @@ import numpy as np
 from polyfuse.codegen.interface import Generated, launches_in
 from polyfuse.errors import DeviceError
 from polyfuse.runtime import memory
-from polyfuse.runtime.backend import Device, Rows, Step
+from polyfuse.runtime.backend import Device, PackedLaunch, Rows
 from polyfuse.runtime.host import commands, cpu
 from polyfuse.runtime.host.commands import Address, CommandBuffer, native_launcher
 from polyfuse.runtime.host.programs import HostProgram, compile_program
@@ -122,7 +122,7 @@ class HostDevice(Device):
     def start(
         self,
         program: Any,
-        step: Step,
+        step: PackedLaunch,
         buffers: Mapping[str, Any],
         scalars: Sequence[Any],
         wait_for: list[Any],
@@ -145,12 +145,12 @@ class HostDevice(Device):
 
 
 def record_launch(
-    buffer: CommandBuffer, step: Step, places: dict[int, Address], scalars: Sequence[Any]
+    buffer: CommandBuffer, step: PackedLaunch, places: dict[int, Address], scalars: Sequence[Any]
 ) -> None:
     """`places` go by the parameter's position. `scalars` are as for `Device.start`."""
     places = {n: buffer.constant(value) for n, value in zip(scalars[::2], scalars[1::2])} | places
-    if step.tickets is not None:
-        places[step.tickets[0]] = commands.WORK_QUEUES
+    if step.work_queues is not None:
+        places[step.work_queues[0]] = commands.WORK_QUEUES
     buffer.launch(step.function, step.ns, step.grid[0], [places[n] for n in sorted(places)])
 
 

@@ -15,7 +15,7 @@ from pyopencl.array import Array as OpenCLArray
 
 from polyfuse.codegen.interface import Generated
 from polyfuse.codegen.library.work_stealing import fresh_counters
-from polyfuse.runtime.backend import Device, Rows, Step
+from polyfuse.runtime.backend import Device, PackedLaunch, Rows
 from polyfuse.runtime.memory import Array
 from polyfuse.runtime.opencl.pocl_cpu import UNKNOWN, cpu_flags, has_avx512, prepare_cpu
 from polyfuse.runtime.opencl.programs import (
@@ -120,7 +120,7 @@ class OpenCLDevice(Device):
     def start(
         self,
         program: OpenCLProgram,
-        step: Step,
+        step: PackedLaunch,
         buffers: Mapping[str, Any],
         scalars: Sequence[Any],
         wait_for: list[Any],
@@ -129,10 +129,10 @@ class OpenCLDevice(Device):
         with program.lock:
             for position, name in step.buffers:
                 function.set_arg(position, buffers[name])
-            if step.tickets is not None:
-                position, draws = step.tickets
+            if step.work_queues is not None:
+                position, steals = step.work_queues
                 # An argument is not kept alive before the launch is enqueued.
-                counters = self._counters(step.grid[0]) if draws else None
+                counters = self._counters(step.grid[0]) if steals else None
                 function.set_arg(position, counters)
             # The public set_arg finds out that a value is no buffer by a C++ exception: 12 us.
             function._set_arg_buf_multi(scalars)

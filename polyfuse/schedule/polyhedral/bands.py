@@ -11,17 +11,19 @@ import islpy as isl
 from polyfuse.ir import limits
 from polyfuse.ir.expressions import Expr
 from polyfuse.ir.regions import IN, OUT
-from polyfuse.schedule.polyhedral.partial_schedule import Graph, Group, Piece, Row
+from polyfuse.schedule.polyhedral.partial_schedule import DependenceGraph, Group, InstanceSet, Row
 
 _LARGEST_COEFFICIENT = 8
 
 
-def outermost_band(graph: Graph, group: Group, *, with_parallel_loop: bool = False) -> list[Row]:
+def outermost_band(
+    graph: DependenceGraph, group: Group, *, with_parallel_loop: bool = False
+) -> list[Row]:
     """Rows that are each legal as the next loop, and so in any order and in tiles.
 
     It raises `LimitError` if isl spends more than the scheduler's allowance.
     """
-    names = {piece: f"piece{number}" for number, piece in enumerate(group)}
+    names = {subset: f"piece{number}" for number, subset in enumerate(group)}
     validity = proximity = isl.UnionMap("{}")
     with limits.allowance("isl's scheduler", limits.MAX_SCHEDULER_OPERATIONS):
         for a, b in product(group, group):
@@ -31,7 +33,7 @@ def outermost_band(graph: Graph, group: Group, *, with_parallel_loop: bool = Fal
                 validity = validity.union(relation)
                 # Later uses of an element follow from the next one, and would hide its distance.
                 proximity = proximity.union(relation.lexmin())
-        instances = [piece.instances.set_tuple_name(names[piece]) for piece in group]
+        instances = [subset.instances.set_tuple_name(names[subset]) for subset in group]
         domain = reduce(isl.UnionSet.union, map(isl.UnionSet.from_set, instances))
         context = isl.DEFAULT_CONTEXT
         context.set_schedule_whole_component(1)
@@ -55,7 +57,7 @@ def outermost_band(graph: Graph, group: Group, *, with_parallel_loop: bool = Fal
     ]
 
 
-def _expression(function: Any, piece: Piece, instances: Any) -> Expr:
+def _expression(function: Any, subset: InstanceSet, instances: Any) -> Expr:
     space = instances.get_space().from_domain().add_dims(OUT, 1)
     (_, aff), *_ = function.extract_pw_aff(space.align_params(function.get_space())).get_pieces()
-    return piece.expression(aff)
+    return subset.expression(aff)

@@ -12,7 +12,7 @@ from itertools import product
 import pymbolic.primitives as p
 
 from polyfuse.ir.expressions import Expr, add, linear_form, multiply
-from polyfuse.schedule.polyhedral.partial_schedule import Graph, Group, Piece, Row
+from polyfuse.schedule.polyhedral.partial_schedule import DependenceGraph, Group, InstanceSet, Row
 
 
 @dataclass(frozen=True)
@@ -25,8 +25,8 @@ class Cone:
     """How far each moves in a time step."""
 
 
-def cone_of(graph: Graph, group: Group, time: Row, skewed: Row) -> Cone | None:
-    """`skewed` with its mirror image, if some shift of each piece makes that legal."""
+def cone_of(graph: DependenceGraph, group: Group, time: Row, skewed: Row) -> Cone | None:
+    """`skewed` with its mirror image, if some shift of each subset makes that legal."""
     forms = [form for form in map(linear_form, skewed) if form is not None]
     step = time[0]
     if len(forms) < len(group) or not isinstance(step, p.Variable) or set(time) != {step}:
@@ -45,9 +45,9 @@ def cone_of(graph: Graph, group: Group, time: Row, skewed: Row) -> Cone | None:
     return None if shifts is None else Cone(skewed, list(map(add, mirrored, shifts)), slope)
 
 
-def _shifts(graph: Graph, row: dict[Piece, Expr]) -> list[int] | None:
+def _shifts(graph: DependenceGraph, row: dict[InstanceSet, Expr]) -> list[int] | None:
     """The least constants with which no dependence falls along the row: the longest paths."""
-    falls: list[tuple[Piece, Piece, int]] = []
+    falls: list[tuple[InstanceSet, InstanceSet, int]] = []
     for a, b in product(row, row):
         for found in graph.between(a, b):
             values = found.relation.apply_domain(a.values(row[a])).apply_range(b.values(row[b]))

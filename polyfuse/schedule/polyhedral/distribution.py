@@ -8,7 +8,7 @@ from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.polyhedral.application import applied, prepared
 from polyfuse.schedule.polyhedral.dependences import products
-from polyfuse.schedule.polyhedral.partial_schedule import Group, Piece, entered, fused
+from polyfuse.schedule.polyhedral.partial_schedule import Group, InstanceSet, entered, fused
 from polyfuse.schedule.rule import CPUScheduleRule, NestRule
 from polyfuse.target import Target
 
@@ -24,15 +24,15 @@ class Distribution(NestRule, CPUScheduleRule):
         clusters = fused(graph.components(whole, tied=True), lambda group: _products(group) < 2)
         if len(clusters) == 1:
             return "its products depend on each other in a cycle"
-        pieces: list[Piece] = []
+        subsets: list[InstanceSet] = []
         for cluster in clusters:
             names = {iname: graph.new_loop(iname) for iname in nest.inames}
-            for piece in sorted(cluster, key=whole.index):
-                for iname in piece.block.loops:
-                    (piece,) = entered([piece], [p.Variable(iname)], names[iname])
-                pieces.append(piece)
-        return applied(kernel, graph, pieces)
+            for subset in sorted(cluster, key=whole.index):
+                for iname in subset.block.loops:
+                    (subset,) = entered([subset], [p.Variable(iname)], names[iname])
+                subsets.append(subset)
+        return applied(kernel, graph, subsets)
 
 
 def _products(group: Group) -> int:
-    return sum(piece.block.contraction is not None for piece in group)
+    return sum(subset.block.contraction is not None for subset in group)

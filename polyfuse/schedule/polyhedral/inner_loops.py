@@ -8,9 +8,9 @@ from polyfuse.ir.expressions import add, multiply, subtract, walk
 from polyfuse.ir.regions import IN, OUT
 from polyfuse.schedule.polyhedral.dependences import Block
 from polyfuse.schedule.polyhedral.partial_schedule import (
-    Graph,
+    DependenceGraph,
     Group,
-    Piece,
+    InstanceSet,
     Row,
     entered,
     fused,
@@ -27,70 +27,74 @@ _LAG = 9
 
 
 class InnerLoops:
-    def __init__(self, graph: Graph, lanes: int, *, has_long_rows: bool = True) -> None:
+    def __init__(self, graph: DependenceGraph, lanes: int, *, has_long_rows: bool = True) -> None:
         self._graph, self._lanes, self._has_long_rows = graph, lanes, has_long_rows
-        self._vector_loops: dict[Piece, str | None] = {}
+        self._vector_loops: dict[InstanceSet, str | None] = {}
 
-    def schedule(self, group: Group) -> list[Piece]:
-        """The pieces in the order in which they run, with all their loops."""
+    def schedule(self, group: Group) -> list[InstanceSet]:
+        """The subsets in the order in which they run, with all their loops."""
         parts: list[Group] = []
         for tied in self._graph.components(group, tied=True):
             # Parting the users of a temporary takes an array of it, so that is the last resort.
             parts += [tied] if self._may_stay_tied(tied) else self._graph.components(tied)
         clusters = fused(parts, self._fusing_row)
-        return [piece for cluster in clusters for piece in self._cluster(cluster)]
+        return [subset for cluster in clusters for subset in self._cluster(cluster)]
 
-    def vector_loop(self, piece: Piece) -> str | None:
-        """The old loop that the piece would like to have innermost, as lanes."""
-        if piece not in self._vector_loops:
-            self._vector_loops[piece] = self._best_for_lanes(piece)
-        return self._vector_loops[piece]
+    def vector_loop(self, subset: InstanceSet) -> str | None:
+        """The old loop that the subset would like to have innermost, as lanes."""
+        if subset not in self._vector_loops:
+            self._vector_loops[subset] = self._best_for_lanes(subset)
+        return self._vector_loops[subset]
 
-    def _best_for_lanes(self, piece: Piece) -> str | None:
+    def _best_for_lanes(self, subset: InstanceSet) -> str | None:
         if self._lanes == 1:
             return None
-        costs = piece.block.stride_costs
-        moving = [i for i in piece.long if any(i in names for names in piece.block.subscripts)]
-        free = [i for i in moving or piece.long if self._can_be_innermost(piece, i)]
+        costs = subset.block.stride_costs
+        moving = [i for i in subset.long if any(i in names for names in subset.block.subscripts)]
+        free = [i for i in moving or subset.long if self._can_be_innermost(subset, i)]
         best = min(reversed(free), key=costs.__getitem__, default=None)
         if best is None or costs[best] <= _STRIDED:
             return best
         if costs[best] < _ALL_STRIDED and all(costs[i] >= costs[best] for i in moving):
             return best
         # Gathering the lanes pays only where the scalar code would wait for its last result.
-        waits = self._graph.dependences.between(piece.block, piece.block) and is_slow(piece.block)
-        return best if waits and not self._graph.around_pivot(piece, piece.long[-1]) else None
+        waits = self._graph.dependences.between(subset.block, subset.block) and is_slow(
+            subset.block
+        )
+        return best if waits and not self._graph.around_pivot(subset, subset.long[-1]) else None
 
-    def _can_be_innermost(self, piece: Piece, iname: str) -> bool:
-        for found in self._graph.between(piece, piece):
+    def _can_be_innermost(self, subset: InstanceSet, iname: str) -> bool:
+        for found in self._graph.between(subset, subset):
             relation = found.relation
-            for level, other in enumerate(piece.block.loops):
+            for level, other in enumerate(subset.block.loops):
                 relation = relation if other == iname else relation.equate(IN, level, OUT, level)
             if (found.is_ordered or iname in found.picks) and not relation.is_empty():
                 return False
         return True
 
-    def is_strided(self, piece: Piece) -> bool:
+    def is_strided(self, subset: InstanceSet) -> bool:
         """Whether its lanes lie in different rows, so that only a few should run together."""
-        iname = self.vector_loop(piece)
-        is_strided = iname is not None and piece.block.stride_costs[iname] > _STRIDED
-        return is_strided and iname != piece.long[-1]
+        iname = self.vector_loop(subset)
+        is_strided = iname is not None and subset.block.stride_costs[iname] > _STRIDED
+        return is_strided and iname != subset.long[-1]
 
-    def _next_loops(self, piece: Piece) -> list[str]:
-        """The old loops that the piece could run next and keep its vectors."""
-        lanes = self.vector_loop(piece)
+    def _next_loops(self, subset: InstanceSet) -> list[str]:
+        """The old loops that the subset could run next and keep its vectors."""
+        lanes = self.vector_loop(subset)
         if lanes is None:
-            return piece.open[:1]
-        return [iname for iname in piece.open if iname != lanes] or [lanes]
+            return subset.open[:1]
+        return [iname for iname in subset.open if iname != lanes] or [lanes]
 
     def _fusing_row(self, group: Group) -> Row | None:
-        """A loop that the pieces shared as written, and can go on sharing at no one's cost."""
+        """A loop that the subsets shared as written, and can go on sharing at no one's cost."""
         # Parts of one block are apart for a reason.
-        if len({piece.block for piece in group}) < len(group) or any(x.in_registers for x in group):
+        if len({subset.block for subset in group}) < len(group) or any(
+            x.in_registers for x in group
+        ):
             return None
         for iname in self._next_loops(lead(group)):
             row = self._graph.shared(group, iname)
-            if row is None or not all(iname in piece.open for piece in group):
+            if row is None or not all(iname in subset.open for subset in group):
                 continue
             depth = len(lead(group).open)
             wanting = [x for x in group if len(x.open) >= depth and self.vector_loop(x) == iname]
@@ -101,11 +105,11 @@ class InnerLoops:
     def _may_stay_tied(self, group: Group) -> bool:
         if self._fusing_row(group):
             return True
-        # Whatever a piece would like, a loop that carries a cycle can't become its lanes.
+        # Whatever a subset would like, a loop that carries a cycle can't become its lanes.
         row = None if any(x.in_registers for x in group) else self._graph.as_written(group)
         return row is not None and not self._graph.suits_lanes(group, row)
 
-    def _cluster(self, group: Group) -> list[Piece]:
+    def _cluster(self, group: Group) -> list[InstanceSet]:
         first, graph = lead(group), self._graph
         if len(group) == 1 and first.in_registers:
             return register_tile(graph, first, self._lanes)
@@ -128,34 +132,34 @@ class InnerLoops:
             return staggered
         rows = (graph.aligned(group, first, iname) for iname in self._next_loops(first))
         row = self._fusing_row(group) or next(filter(None, rows), None) or graph.as_written(group)
-        assert row is not None, "The pieces of a cycle share a loop that carries it."
+        assert row is not None, "The subsets of a cycle share a loop that carries it."
         iname = str(row[group.index(first)])
         is_vector = iname == lanes and len(first.open) == 1 and graph.suits_lanes(group, row)
         return self.schedule(
             entered(group, row, self._graph.new_loop(iname), "vec" if is_vector else None)
         )
 
-    def _around_pivot(self, piece: Piece) -> list[Piece] | None:
-        (iname,) = piece.open
-        waits = self._lanes > 1 and not self._can_be_innermost(piece, iname)
-        return self._graph.around_pivot(piece, iname) if waits else None
+    def _around_pivot(self, subset: InstanceSet) -> list[InstanceSet] | None:
+        (iname,) = subset.open
+        waits = self._lanes > 1 and not self._can_be_innermost(subset, iname)
+        return self._graph.around_pivot(subset, iname) if waits else None
 
-    def _staggered(self, piece: Piece) -> list[Piece] | None:
+    def _staggered(self, subset: InstanceSet) -> list[InstanceSet] | None:
         """A recurrence along both loops, as a few rows at a time, each some steps behind the last.
 
         The rows' chains of dependences then overlap in the processor.
         """
-        if len(piece.open) != 2 or self._graph.around_pivot(piece, piece.open[0]):
+        if len(subset.open) != 2 or self._graph.around_pivot(subset, subset.open[0]):
             return None
-        outer, inner = map(p.Variable, piece.open)
-        strip = tiled([piece], [outer], STRIP, self._graph.new_loop(f"{outer}_strip"))
+        outer, inner = map(p.Variable, subset.open)
+        strip = tiled([subset], [outer], STRIP, self._graph.new_loop(f"{outer}_strip"))
         row = [add(inner, multiply(_LAG, subtract(outer, strip[0].bases[outer.name])))]
         if not self._graph.is_legal(strip, row):
             return None
         step = entered(strip, row, self._graph.new_loop(f"{inner}_front"))
         if not self._graph.is_parallel(step, [outer]):
             return None
-        tag = "vec" if self._lanes > 1 and is_slow(piece.block) else "unr"
+        tag = "vec" if self._lanes > 1 and is_slow(subset.block) else "unr"
         return entered(step, [outer], self._graph.new_loop(outer.name), tag)
 
 

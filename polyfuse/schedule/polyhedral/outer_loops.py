@@ -15,9 +15,9 @@ from polyfuse.schedule.polyhedral.bands import outermost_band
 from polyfuse.schedule.polyhedral.diamonds import Cone, cone_of
 from polyfuse.schedule.polyhedral.inner_loops import STRIP, InnerLoops, is_costly, is_slow
 from polyfuse.schedule.polyhedral.partial_schedule import (
-    Graph,
+    DependenceGraph,
     Group,
-    Piece,
+    InstanceSet,
     Row,
     entered,
     fused,
@@ -30,7 +30,7 @@ from polyfuse.schedule.polyhedral.register_tiles import tile_loops, with_product
 
 _COLUMN_BLOCK = 512
 _STREAMED_BLOCK = 2048
-"""Memory delivers short pieces of rows at half its speed."""
+"""Memory delivers short parts of rows at half its speed."""
 _VECTOR_BLOCK = 16384
 _FEWEST_DIAMONDS, _FEWEST_WAVE_TILES = 3, 2
 _LAUNCH_WORK = 1 << 18
@@ -40,19 +40,19 @@ _LAUNCH_WORK = 1 << 18
 class OuterLoops:
     """`sizes` has the rule's parameters. `notes` collects what was decided."""
 
-    def __init__(self, graph: Graph, lanes: int, sizes: Mapping[str, int]) -> None:
+    def __init__(self, graph: DependenceGraph, lanes: int, sizes: Mapping[str, int]) -> None:
         self._graph, self._sizes = graph, sizes
         self._inner = InnerLoops(graph, lanes)
         self._small_inner = InnerLoops(graph, lanes, has_long_rows=False)
         self._scheduler_gave_up = False
         self.notes: list[str] = []
 
-    def schedule(self, group: Group) -> list[Piece]:
-        """The pieces in the order in which they run, with all their loops."""
+    def schedule(self, group: Group) -> list[InstanceSet]:
+        """The subsets in the order in which they run, with all their loops."""
         # Beside deeper nests, a single loop doesn't repay a launch.
         fewest = 2 if len(lead(group).long) > 1 else 1
-        result: list[Piece] = []
-        serial: list[Piece] = []
+        result: list[InstanceSet] = []
+        serial: list[InstanceSet] = []
         for cluster in fused(self._graph.components(group, tied=True), self._may_share_groups):
             spread = self._spread(cluster) if len(lead(cluster).long) >= fewest else None
             if spread is None:
@@ -62,7 +62,7 @@ class OuterLoops:
                 serial = []
         return [*result, *self._inner.schedule(serial)]
 
-    def _spread(self, group: Group) -> list[Piece] | None:
+    def _spread(self, group: Group) -> list[InstanceSet] | None:
         return (
             self._product_tiles(group)
             or self._parallel_loops(group)
@@ -74,13 +74,13 @@ class OuterLoops:
     def _may_share_groups(self, group: Group) -> bool:
         return not any(map(tile_loops, group)) and bool(self._graph.parallel_rows(group))
 
-    def _parallel_loops(self, group: Group) -> list[Piece] | None:
+    def _parallel_loops(self, group: Group) -> list[InstanceSet] | None:
         """Groups for the outer parallel loops, or else for blocks of the vector loop."""
         rows = self._graph.parallel_rows(group)
         if not rows:
             return None
-        deep = [piece for piece in group if len(piece.long) == len(lead(group).long)]
-        wanted = {self._inner.vector_loop(piece): piece for piece in deep}
+        deep = [subset for subset in group if len(subset.long) == len(lead(group).long)]
+        wanted = {self._inner.vector_loop(subset): subset for subset in deep}
         outer = [iname for iname in rows if iname not in wanted][:2]
         if len(lead(group).long) > len(outer) > 0:
             for iname, axis in zip(outer, range(len(outer))[::-1]):
@@ -92,14 +92,14 @@ class OuterLoops:
         blocks = tiled(group, rows[iname], size, self._graph.new_loop(f"{iname}_block"), "g.0")
         return self._inner.schedule(blocks)
 
-    def _block_size(self, piece: Piece) -> int:
-        if self._inner.is_strided(piece):
+    def _block_size(self, subset: InstanceSet) -> int:
+        if self._inner.is_strided(subset):
             return STRIP
-        if len(piece.long) == 1:
+        if len(subset.long) == 1:
             return _VECTOR_BLOCK
-        return _STREAMED_BLOCK if len(piece.long) == 2 and _only_streams(piece) else _COLUMN_BLOCK
+        return _STREAMED_BLOCK if len(subset.long) == 2 and _only_streams(subset) else _COLUMN_BLOCK
 
-    def _product_tiles(self, group: Group) -> list[Piece] | None:
+    def _product_tiles(self, group: Group) -> list[InstanceSet] | None:
         """Tiles of a contraction's result, each of which collects all its terms."""
         first, graph = lead(group), self._graph
         loops = tile_loops(first) or ()
@@ -121,7 +121,7 @@ class OuterLoops:
             return None
         return self._inner.schedule(with_products_apart(graph, group))
 
-    def _skewed_tiles(self, group: Group) -> list[Piece] | None:
+    def _skewed_tiles(self, group: Group) -> list[InstanceSet] | None:
         """Tiles of the band that isl finds: in time for a stencil, diagonal for a recurrence."""
         first = lead(group)
         depth, has_lanes = len(first.long), self._inner.vector_loop(first) is not None
@@ -131,7 +131,7 @@ class OuterLoops:
         if depth == 2 and has_lanes and is_streaming:
             return None
         # isl can take minutes over the dataflow of skewed tiles that have gaps.
-        if any(piece.counter(iname) for piece in group for iname in piece.open):
+        if any(subset.counter(iname) for subset in group for iname in subset.open):
             return None
         if self._scheduler_gave_up:
             return None
@@ -163,7 +163,7 @@ class OuterLoops:
             group, large, lambda part: self._wavefront(part, [rows[i] for i in names], sizes, names)
         )
 
-    def _diamonds(self, group: Group, cone: Cone, rows: Mapping[str, Row]) -> list[Piece]:
+    def _diamonds(self, group: Group, cone: Cone, rows: Mapping[str, Row]) -> list[InstanceSet]:
         """Two launches for each band of time steps. One core sweeps a grid of only a few tiles."""
         time, across, *along = rows
         space = [iname for iname in lead(group).long if iname != time]
@@ -178,7 +178,7 @@ class OuterLoops:
         start = multiply(cone.slope * steps, p.Variable(band))
         sides = [[subtract(value, start) for value in row] for row in (cone.rising, cone.falling)]
 
-        def in_tiles(part: Group) -> list[Piece]:
+        def in_tiles(part: Group) -> list[InstanceSet]:
             return self._wavefront(
                 tiled(part, rows[time], steps, band),
                 [*sides, *(rows[iname] for iname in along)],
@@ -190,15 +190,15 @@ class OuterLoops:
 
     def _in_versions(
         self, group: Group, large: Region, in_tiles: Callable[[Group], Group]
-    ) -> list[Piece]:
+    ) -> list[InstanceSet]:
         """Tiles at the `large` sizes, and the plain loops at the others."""
-        tiles = [] if large.is_empty() else in_tiles([piece.where(large) for piece in group])
+        tiles = [] if large.is_empty() else in_tiles([subset.where(large) for subset in group])
         return [*self._inner.schedule(tiles), *self._small_inner.schedule(_outside(group, large))]
 
-    def _tile_sizes(self, piece: Piece, rows: int, has_lanes: bool) -> list[int]:
+    def _tile_sizes(self, subset: InstanceSet, rows: int, has_lanes: bool) -> list[int]:
         """A step of a tile should fit the second cache, and its vector loop should be long."""
         steps, height, width = (self._sizes[name] for name in ("steps", "height", "width"))
-        depth, is_light = len(piece.long), has_lanes and not is_costly(piece.block)
+        depth, is_light = len(subset.long), has_lanes and not is_costly(subset.block)
         if depth == 2:
             return [16 * steps, 8 * width] if is_light else [4 * height, width]
         if rows == 2:
@@ -212,7 +212,7 @@ class OuterLoops:
 
     def _wavefront(
         self, group: Group, rows: Sequence[Row], sizes: Sequence[int], inames: Sequence[str]
-    ) -> list[Piece]:
+    ) -> list[InstanceSet]:
         """The host steps through the diagonals of tiles, and a diagonal goes over the cores."""
         wave, across = self._graph.new_loop("wave"), self._graph.new_loop(f"{inames[0]}_tile")
         group = in_tile(group, rows[0], sizes[0], p.Variable(across))
@@ -222,11 +222,11 @@ class OuterLoops:
             group = tiled(group, row, size, self._graph.new_loop(f"{iname}_tile"))
         return group
 
-    def _around_pivot(self, group: Group) -> list[Piece] | None:
+    def _around_pivot(self, group: Group) -> list[InstanceSet] | None:
         parts = self._graph.around_pivot(group[0], group[0].open[0]) if len(group) == 1 else None
         return parts and self.schedule(parts)
 
-    def _host_loop(self, group: Group) -> list[Piece] | None:
+    def _host_loop(self, group: Group) -> list[InstanceSet] | None:
         """Launches for each iteration of the outermost loop, at sizes where they have enough work.
 
         At smaller sizes one core runs the whole loop, in a version of its own.
@@ -235,50 +235,52 @@ class OuterLoops:
         if row is None:
             # Only a temporary holds these together.
             parts = self._graph.components(group)
-            spread = [piece for part in parts for piece in self.schedule(part)]
+            spread = [subset for part in parts for subset in self.schedule(part)]
             return spread if _has_groups(spread) else None
         inside = entered(group, row, self._graph.new_loop(str(row[0])))
         large = _sizes_worth_a_launch(lead(inside))
         if large.is_empty():
             return None
-        spread = self.schedule([piece.where(large) for piece in inside])
+        spread = self.schedule([subset.where(large) for subset in inside])
         if not _has_groups(spread):
             return None
         return [*spread, *self._inner.schedule(_outside(group, large))]
 
 
-def _outside(group: Group, sizes: Region) -> list[Piece]:
-    parts = (piece.where(sizes.complement()) for piece in group)
+def _outside(group: Group, sizes: Region) -> list[InstanceSet]:
+    parts = (subset.where(sizes.complement()) for subset in group)
     return [part for part in parts if not part.instances.is_empty()]
 
 
-def _only_streams(piece: Piece) -> bool:
+def _only_streams(subset: InstanceSet) -> bool:
     """Whether it writes a new element in each iteration, and has little to compute."""
-    targets = (free_names(statement.target) for statement in piece.block.statements)
-    return not is_slow(piece.block) and any(names.issuperset(piece.long) for names in targets)
+    targets = (free_names(statement.target) for statement in subset.block.statements)
+    return not is_slow(subset.block) and any(names.issuperset(subset.long) for names in targets)
 
 
-def _has_groups(pieces: Sequence[Piece]) -> bool:
-    return any(tag == "g.0" for piece in pieces for _, tag in piece.loops)
+def _has_groups(subsets: Sequence[InstanceSet]) -> bool:
+    return any(tag == "g.0" for subset in subsets for _, tag in subset.loops)
 
 
-def _sizes_worth_a_launch(piece: Piece) -> Region:
-    """The sizes at which the piece's loops can all be long, in some iteration of those outside."""
-    unknown = [iname for iname, trips in piece.trips.items() if trips is None]
-    wanted = _LAUNCH_WORK / math.prod(trips or 1 for trips in piece.trips.values())
+def _sizes_worth_a_launch(subset: InstanceSet) -> Region:
+    """The sizes at which the subset's loops can all be long, in some iteration of those outside."""
+    unknown = [iname for iname, trips in subset.trips.items() if trips is None]
+    wanted = _LAUNCH_WORK / math.prod(trips or 1 for trips in subset.trips.values())
     if not unknown:
         return regions.EVERYWHERE if wanted <= 1 else regions.NOWHERE
     length = round(wanted ** (1 / len(unknown)))
     far_apart = regions.intersect(regions.compare(length, "<=", p.Variable(i)) for i in unknown)
-    return _sizes_with_distances(piece, far_apart)
+    return _sizes_with_distances(subset, far_apart)
 
 
-def _sizes_with_extent(piece: Piece, inames: Sequence[str], least: int) -> Region:
+def _sizes_with_extent(subset: InstanceSet, inames: Sequence[str], least: int) -> Region:
     """The sizes at which the lengths of these loops can add up to `least`."""
-    return _sizes_with_distances(piece, regions.compare(least, "<=", add(*map(p.Variable, inames))))
+    return _sizes_with_distances(
+        subset, regions.compare(least, "<=", add(*map(p.Variable, inames)))
+    )
 
 
-def _sizes_with_distances(piece: Piece, far_apart: Region) -> Region:
-    distances = piece.distances.intersect(regions.over(far_apart, piece.block.loops)).params()
-    sizes = regions.without(distances, [name for name, _ in piece.loops])
+def _sizes_with_distances(subset: InstanceSet, far_apart: Region) -> Region:
+    distances = subset.distances.intersect(regions.over(far_apart, subset.block.loops)).params()
+    sizes = regions.without(distances, [name for name, _ in subset.loops])
     return regions.hull(sizes.remove_divs())

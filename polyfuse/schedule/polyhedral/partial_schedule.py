@@ -1,7 +1,7 @@
 """A schedule in the making: instances of blocks, inside the new loops chosen so far.
 
 The new loops are isl parameters. Entering one fixes a function of the instances to it, so the
-dependences that are left between the pieces are those that the loop does not carry.
+dependences that are left between the subsets are those that the loop does not carry.
 """
 
 from __future__ import annotations
@@ -24,7 +24,9 @@ LOOP_NUMBER = "#"
 
 
 @dataclass(frozen=True, eq=False)
-class Piece:
+class InstanceSet:
+    """A subset of a block's instances, which the same new loops enclose."""
+
     block: Block
     instances: Any
     loops: tuple[tuple[str, str | None], ...] = ()
@@ -74,7 +76,7 @@ class Piece:
         moved = function.move_dims(PARAM, function.dim(PARAM), IN, 0, function.dim(IN))
         return regions.aff_expression(moved)
 
-    def where(self, region: Region) -> Piece:
+    def where(self, region: Region) -> InstanceSet:
         """The part in a region of the old loops, the new ones and the sizes."""
         inside = self.instances.intersect(regions.over(region, self.block.loops))
         return replace(self, instances=inside)
@@ -91,44 +93,46 @@ class Piece:
         return instances
 
 
-Group: TypeAlias = Sequence[Piece]
-"""Pieces inside the same new loops."""
+Group: TypeAlias = Sequence[InstanceSet]
+"""Subsets inside the same new loops."""
 Row: TypeAlias = Sequence[Expr]
-"""A candidate for the next loop: for each piece of a group, a function of its old loops."""
+"""A candidate for the next loop: for each subset of a group, a function of its old loops."""
 
 
-def lead(group: Group) -> Piece:
-    """The piece that has the most work."""
-    return max(group, key=lambda piece: (len(piece.long), len(piece.open)))
+def lead(group: Group) -> InstanceSet:
+    """The subset that has the most work."""
+    return max(group, key=lambda subset: (len(subset.long), len(subset.open)))
 
 
-def entered(group: Group, row: Row, name: str, tag: str | None = None) -> list[Piece]:
+def entered(group: Group, row: Row, name: str, tag: str | None = None) -> list[InstanceSet]:
     """The group inside a loop over the row's values."""
     base = _base(group, row)
     return [
-        replace(piece, loops=(*piece.loops, (name, tag))).where(
+        replace(subset, loops=(*subset.loops, (name, tag))).where(
             regions.compare(value, "==", add(p.Variable(name), base))
         )
-        for piece, value in zip(group, row)
+        for subset, value in zip(group, row)
     ]
 
 
-def in_tile(group: Group, row: Row, size: int, number: Expr) -> list[Piece]:
+def in_tile(group: Group, row: Row, size: int, number: Expr) -> list[InstanceSet]:
     """The parts of the group in the tile of that number along the row."""
     start = add(_base(group, row), multiply(size, number))
     return [
-        replace(piece, bases={**piece.bases, str(value): start}).where(
+        replace(subset, bases={**subset.bases, str(value): start}).where(
             regions.between(0, subtract(value, start), size)
         )
-        for piece, value in zip(group, row)
+        for subset, value in zip(group, row)
     ]
 
 
-def with_loops(group: Group, loops: Sequence[tuple[str, str | None]]) -> list[Piece]:
-    return [replace(piece, loops=(*piece.loops, *loops)) for piece in group]
+def with_loops(group: Group, loops: Sequence[tuple[str, str | None]]) -> list[InstanceSet]:
+    return [replace(subset, loops=(*subset.loops, *loops)) for subset in group]
 
 
-def tiled(group: Group, row: Row, size: int, name: str, tag: str | None = None) -> list[Piece]:
+def tiled(
+    group: Group, row: Row, size: int, name: str, tag: str | None = None
+) -> list[InstanceSet]:
     """The group inside a loop over tiles of the row."""
     return with_loops(in_tile(group, row, size, p.Variable(name)), [(name, tag)])
 
@@ -138,22 +142,22 @@ def _base(group: Group, row: Row) -> Expr:
     return first.bases.get(str(row[group.index(first)]), 0)
 
 
-class Graph:
+class DependenceGraph:
     """Answers questions on the dependences that are left within a group."""
 
     def __init__(self, dependences: Dependences) -> None:
         self.dependences = dependences
         self._numbers = count()
-        self._left: dict[tuple[Piece, Piece], list[Dependence]] = {}
+        self._left: dict[tuple[InstanceSet, InstanceSet], list[Dependence]] = {}
 
     def new_loop(self, stem: str) -> str:
         """A name that no old loop has. `application` gives it its final form."""
         return f"{stem}{LOOP_NUMBER}{next(self._numbers)}"
 
-    def whole(self) -> list[Piece]:
-        return [Piece(block, block.instances) for block in self.dependences.blocks]
+    def whole(self) -> list[InstanceSet]:
+        return [InstanceSet(block, block.instances) for block in self.dependences.blocks]
 
-    def between(self, a: Piece, b: Piece) -> list[Dependence]:
+    def between(self, a: InstanceSet, b: InstanceSet) -> list[Dependence]:
         if (a, b) not in self._left:
             narrowed = (
                 replace(
@@ -165,11 +169,11 @@ class Graph:
             self._left[a, b] = [d for d in narrowed if not d.relation.is_empty()]
         return self._left[a, b]
 
-    def ordered(self, a: Piece, b: Piece) -> list[Any]:
+    def ordered(self, a: InstanceSet, b: InstanceSet) -> list[Any]:
         return [found.relation for found in self.between(a, b) if found.is_ordered]
 
-    def components(self, group: Group, *, tied: bool = False) -> list[list[Piece]]:
-        """The pieces that depend on each other in a cycle, in an order in which they may run.
+    def components(self, group: Group, *, tied: bool = False) -> list[list[InstanceSet]]:
+        """The subsets that depend on each other in a cycle, in an order in which they may run.
 
         With `tied`, the users of a private temporary stay together too.
         """
@@ -178,20 +182,20 @@ class Graph:
             users = [u for u in group if u.block.touches(name)]
             for user in users:
                 reaches[user].update(users)
-        for middle, piece in product(group, group):
-            if middle in reaches[piece]:
-                reaches[piece] |= reaches[middle]
+        for middle, subset in product(group, group):
+            if middle in reaches[subset]:
+                reaches[subset] |= reaches[middle]
         waiting, found = list(group), []
         while waiting:
             ready = next(
                 a for a in waiting if all(b in reaches[a] for b in waiting if a in reaches[b])
             )
             found.append([b for b in waiting if ready in reaches[b]])
-            waiting = [piece for piece in waiting if piece not in found[-1]]
+            waiting = [subset for subset in waiting if subset not in found[-1]]
         return found
 
     def _crossing(
-        self, a: Piece, source: Expr, b: Piece, sink: Expr, *, backwards: bool
+        self, a: InstanceSet, source: Expr, b: InstanceSet, sink: Expr, *, backwards: bool
     ) -> Iterator[Dependence]:
         """The dependences along which the value falls, or else rises."""
         left = [d for d in self.between(a, b) if d.is_ordered or not backwards]
@@ -203,7 +207,7 @@ class Graph:
                 pairs = pairs.union(ours.lex_gt_map(theirs))
             yield from (d for d in left if not d.relation.is_disjoint(pairs))
 
-    def _keeps_order(self, a: Piece, source: Expr, b: Piece, sink: Expr) -> bool:
+    def _keeps_order(self, a: InstanceSet, source: Expr, b: InstanceSet, sink: Expr) -> bool:
         return not any(self._crossing(a, source, b, sink, backwards=True))
 
     def is_legal(self, group: Group, row: Row) -> bool:
@@ -223,7 +227,7 @@ class Graph:
 
     def shared(self, group: Group, iname: str) -> Row | None:
         """An old loop as a row, if it encloses the whole group and may come next."""
-        if not all(iname in piece.block.loops for piece in group):
+        if not all(iname in subset.block.loops for subset in group):
             return None
         row = [p.Variable(iname)] * len(group)
         return row if self.is_legal(group, row) else None
@@ -234,10 +238,10 @@ class Graph:
         The written order is right for any part of a nest, so this row is always legal.
         """
         for iname in group[0].block.loops:
-            if not all(iname in piece.block.loops for piece in group):
+            if not all(iname in subset.block.loops for subset in group):
                 break
             row = [p.Variable(iname)] * len(group)
-            if any(iname in piece.open for piece in group) or not self.is_parallel(group, row):
+            if any(iname in subset.open for subset in group) or not self.is_parallel(group, row):
                 return row
         return None
 
@@ -246,30 +250,34 @@ class Graph:
         rows = {iname: self.shared(group, iname) for iname in lead(group).long}
         return {iname: row for iname, row in rows.items() if row and self.is_parallel(group, row)}
 
-    def around_pivot(self, piece: Piece, iname: str) -> list[Piece] | None:
+    def around_pivot(self, subset: InstanceSet, iname: str) -> list[InstanceSet] | None:
         """The iterations before, at and after an outer loop's value, if all wait only for that one.
 
         That is how an update in place uses a pivot row.
         """
         row = [p.Variable(iname)]
-        if self.is_parallel([piece], row):
+        if self.is_parallel([subset], row):
             return None
-        for pivot in (p.Variable(i) for i in piece.block.loops if i not in piece.open):
-            parts = [piece.where(regions.compare(row[0], sign, pivot)) for sign in ("<", "==", ">")]
+        for pivot in (p.Variable(i) for i in subset.block.loops if i not in subset.open):
+            parts = [
+                subset.where(regions.compare(row[0], sign, pivot)) for sign in ("<", "==", ">")
+            ]
             parts = [part for part in parts if not part.instances.is_empty()]
             if len(parts) > 1 and all(self.is_parallel([part], row) for part in parts):
                 return parts
         return None
 
-    def aligned(self, group: Group, first: Piece, iname: str) -> Row | None:
-        """A legal row that is `iname` in the first piece, and one of their loops in the others."""
+    def aligned(self, group: Group, first: InstanceSet, iname: str) -> Row | None:
+        """A legal row that is `iname` in the first subset, and one of their loops in the others."""
 
-        def extend(chosen: dict[Piece, Expr], piece: Piece, names: Sequence[str]) -> Row | None:
+        def extend(
+            chosen: dict[InstanceSet, Expr], subset: InstanceSet, names: Sequence[str]
+        ) -> Row | None:
             for value in map(p.Variable, names):
-                tried = {**chosen, piece: value}
+                tried = {**chosen, subset: value}
                 if all(
-                    self._keeps_order(piece, value, *other)
-                    and self._keeps_order(*other, piece, value)
+                    self._keeps_order(subset, value, *other)
+                    and self._keeps_order(*other, subset, value)
                     for other in tried.items()
                 ):
                     rest = next((other for other in group if other not in tried), None)
@@ -279,16 +287,18 @@ class Graph:
                         return row
             return None
 
-        def candidates(piece: Piece) -> list[str]:
-            level, loops = first.block.loops.index(iname), piece.block.loops
+        def candidates(subset: InstanceSet) -> list[str]:
+            level, loops = first.block.loops.index(iname), subset.block.loops
             return sorted(loops, key=lambda i: (i != iname, abs(loops.index(i) - level)))
 
         return extend({}, first, [iname])
 
 
-def fused(components: Sequence[Group], may_share: Callable[[Group], object]) -> list[list[Piece]]:
+def fused(
+    components: Sequence[Group], may_share: Callable[[Group], object]
+) -> list[list[InstanceSet]]:
     """The components, each joined with those before it as long as they may share a loop."""
-    clusters: list[list[Piece]] = []
+    clusters: list[list[InstanceSet]] = []
     for component in components:
         if clusters and may_share([*clusters[-1], *component]):
             clusters[-1] += component

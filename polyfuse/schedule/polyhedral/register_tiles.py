@@ -11,7 +11,13 @@ import islpy as isl
 import pymbolic.primitives as p
 
 from polyfuse.ir.regions import SET
-from polyfuse.schedule.polyhedral.partial_schedule import Graph, Group, Piece, entered, tiled
+from polyfuse.schedule.polyhedral.partial_schedule import (
+    DependenceGraph,
+    Group,
+    InstanceSet,
+    entered,
+    tiled,
+)
 
 _ROWS, _VECTORS = 4, 2
 """Eight totals keep two multiply-add units busy, and leave registers for any term."""
@@ -19,57 +25,57 @@ _DEPTH_BLOCK = 128
 _DOT_PRODUCT_BLOCK = 512
 
 
-def tile_loops(piece: Piece) -> tuple[str, str] | None:
+def tile_loops(subset: InstanceSet) -> tuple[str, str] | None:
     """A contraction's row and column loop, if they and some loop that it sums over are long."""
-    found, long = piece.block.contraction, piece.long
+    found, long = subset.block.contraction, subset.long
     if found is None or set(found.depth).isdisjoint(long):
         return None
     rows, columns = ([i for i in side if i in long] for side in (found.rows, found.columns))
     if not rows or not columns:
         return None
-    row, column = sorted((rows[-1], columns[-1]), key=lambda i: -piece.block.stride_costs[i])
+    row, column = sorted((rows[-1], columns[-1]), key=lambda i: -subset.block.stride_costs[i])
     return row, column
 
 
-def with_products_apart(graph: Graph, group: Group) -> list[Piece]:
+def with_products_apart(graph: DependenceGraph, group: Group) -> list[InstanceSet]:
     """Split each contraction in a tile into the terms that need nothing else in it, and the rest.
 
     In a factorisation those are the terms from earlier tiles: nearly all of them.
     """
     parts = {
-        piece: _split(graph, piece, component)
+        subset: _split(graph, subset, component)
         for component in graph.components(group)
-        for piece in component
+        for subset in component
     }
-    return [part for piece in group for part in parts[piece]]
+    return [part for subset in group for part in parts[subset]]
 
 
-def _split(graph: Graph, piece: Piece, cycle: Group) -> list[Piece]:
-    found, loops, whole = piece.block.contraction, tile_loops(piece), piece.instances
+def _split(graph: DependenceGraph, subset: InstanceSet, cycle: Group) -> list[InstanceSet]:
+    found, loops, whole = subset.block.contraction, tile_loops(subset), subset.instances
     if found is None or loops is None:
-        return [piece]
+        return [subset]
     # A register tile needs the same terms for each of its elements.
-    box = piece.regardless_of(whole, loops).intersect(piece.regardless_of(whole, found.depth))
-    waiting = [relation.range() for other in cycle for relation in graph.ordered(other, piece)]
-    awaited = [relation.domain() for other in cycle for relation in graph.ordered(piece, other)]
+    box = subset.regardless_of(whole, loops).intersect(subset.regardless_of(whole, found.depth))
+    waiting = [relation.range() for other in cycle for relation in graph.ordered(other, subset)]
+    awaited = [relation.domain() for other in cycle for relation in graph.ordered(subset, other)]
     for bound in (waiting, awaited):
-        unfit = piece.regardless_of(reduce(isl.Set.union, bound, box.subtract(whole)), loops)
-        cuts = _cuts(piece, unfit.remove_divs().coalesce(), found.depth)
+        unfit = subset.regardless_of(reduce(isl.Set.union, bound, box.subtract(whole)), loops)
+        cuts = _cuts(subset, unfit.remove_divs().coalesce(), found.depth)
         if cuts is not None:
             rest = []
             for cut in cuts:
-                rest.append(replace(piece, instances=whole.subtract(cut).coalesce()))
+                rest.append(replace(subset, instances=whole.subtract(cut).coalesce()))
                 whole = whole.intersect(cut)
-            return [replace(piece, instances=whole, in_registers=True), *rest]
-    return [piece]
+            return [replace(subset, instances=whole, in_registers=True), *rest]
+    return [subset]
 
 
-def _cuts(piece: Piece, unfit: Any, depth: Sequence[str]) -> list[Any] | None:
+def _cuts(subset: InstanceSet, unfit: Any, depth: Sequence[str]) -> list[Any] | None:
     """Half-spaces that keep a long contraction and nothing unfit, or None if there are none."""
-    axes = [piece.block.loops.index(iname) for iname in depth]
+    axes = [subset.block.loops.index(iname) for iname in depth]
 
     def kept(cuts: Sequence[Any]) -> Any:
-        return reduce(isl.Set.intersect, cuts, piece.instances)
+        return reduce(isl.Set.intersect, cuts, subset.instances)
 
     cuts: list[Any] = []
     for convex in unfit.get_basic_sets():
@@ -85,7 +91,7 @@ def _cuts(piece: Piece, unfit: Any, depth: Sequence[str]) -> list[Any] | None:
             .get_basic_sets()
         )
         for outside in outsides:
-            if tile_loops(replace(piece, instances=kept([*cuts, outside]))):
+            if tile_loops(replace(subset, instances=kept([*cuts, outside]))):
                 cuts.append(outside)
                 break
         else:
@@ -96,26 +102,26 @@ def _cuts(piece: Piece, unfit: Any, depth: Sequence[str]) -> list[Any] | None:
     return cuts
 
 
-def register_tile(graph: Graph, piece: Piece, lanes: int) -> list[Piece]:
+def register_tile(graph: DependenceGraph, subset: InstanceSet, lanes: int) -> list[InstanceSet]:
     """Loops that the code generator turns into a block of totals in vector registers."""
-    found, loops, costs = piece.block.contraction, tile_loops(piece), piece.block.stride_costs
+    found, loops, costs = subset.block.contraction, tile_loops(subset), subset.block.stride_costs
     assert found is not None and loops is not None
     row, column = loops
-    depth = sorted((i for i in found.depth if i in piece.open), key=lambda i: -costs[i])
+    depth = sorted((i for i in found.depth if i in subset.open), key=lambda i: -costs[i])
     # If both operands run along the sum, so do the lanes, and each total is a dot product.
-    is_dot = lanes > 1 and costs[column] > 0 and costs[depth[-1]] == 0 and depth[-1] in piece.long
-    group = [piece]
+    is_dot = lanes > 1 and costs[column] > 0 and costs[depth[-1]] == 0 and depth[-1] in subset.long
+    group = [subset]
 
-    def enter(iname: str, tag: str | None = None) -> list[Piece]:
+    def enter(iname: str, tag: str | None = None) -> list[InstanceSet]:
         return entered(group, [p.Variable(iname)], graph.new_loop(iname), tag)
 
-    def tile(iname: str, size: int, suffix: str) -> list[Piece]:
+    def tile(iname: str, size: int, suffix: str) -> list[InstanceSet]:
         return tiled(group, [p.Variable(iname)], size, graph.new_loop(f"{iname}_{suffix}"))
 
-    for iname in (i for i in piece.open if i not in (row, column, *depth)):
+    for iname in (i for i in subset.open if i not in (row, column, *depth)):
         group = enter(iname)
     block = _DOT_PRODUCT_BLOCK if is_dot else _DEPTH_BLOCK
-    for iname in [i for i in depth if i in piece.longer_than(block)][:1]:
+    for iname in [i for i in depth if i in subset.longer_than(block)][:1]:
         group = tile(iname, block, "block")
     group = tile(column, _VECTORS * (1 if is_dot else lanes), "panel")
     group = tile(row, _ROWS, "panel")

@@ -33,8 +33,8 @@ class Polyhedral(NestRule, CPUScheduleRule):
         lanes = target.vector_bytes // moves.item_bytes(kernel, nest) if nest.can_vectorize else 1
         kernel, graph = prepared(kernel, nest)
         outer = OuterLoops(graph, max(lanes, 1), sizes)
-        pieces = outer.schedule(graph.whole())
-        if not any(tag for piece in pieces for _, tag in piece.loops):
+        subsets = outer.schedule(graph.whole())
+        if not any(tag for subset in subsets for _, tag in subset.loops):
             return " ".join([*outer.notes, "no loop can run in parallel or in vectors"])
-        result = applied(kernel, graph, pieces)
+        result = applied(kernel, graph, subsets)
         return result.with_history(result.steps, (*result.notes, *outer.notes))

@@ -9,9 +9,9 @@ from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.polyhedral.application import applied, prepared
 from polyfuse.schedule.polyhedral.bands import outermost_band
 from polyfuse.schedule.polyhedral.partial_schedule import (
-    Graph,
+    DependenceGraph,
     Group,
-    Piece,
+    InstanceSet,
     Row,
     entered,
     fused,
@@ -35,15 +35,15 @@ def with_parallel_loops(kernel: Kernel, nest: LoopNest) -> Kernel:
 
 
 class _Loops:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: DependenceGraph) -> None:
         self._graph = graph
         self.notes: list[str] = []
 
-    def schedule(self, group: Group) -> list[Piece]:
+    def schedule(self, group: Group) -> list[InstanceSet]:
         clusters = fused(self._graph.components(group, tied=True), self._graph.parallel_rows)
-        return [piece for cluster in clusters for piece in self._cluster(cluster)]
+        return [subset for cluster in clusters for subset in self._cluster(cluster)]
 
-    def _cluster(self, group: Group) -> list[Piece]:
+    def _cluster(self, group: Group) -> list[InstanceSet]:
         first, graph = lead(group), self._graph
         if rows := graph.parallel_rows(group):
             iname = next(iter(rows))
@@ -52,14 +52,14 @@ class _Loops:
             return [first]
         row = graph.as_written(group)
         if row is None:
-            return [piece for part in graph.components(group) for piece in self.schedule(part)]
+            return [subset for part in graph.components(group) for subset in self.schedule(part)]
         inside = entered(group, row, self._graph.new_loop(str(row[0])))
         if len(first.long) > 1 and not self._is_parallel(inside) and (front := self._front(group)):
             inside = entered(group, front, self._graph.new_loop("front"))
         return self.schedule(inside)
 
     def _is_parallel(self, group: Group) -> bool:
-        """Whether the piece with the most work could run in parallel, or as a reduction."""
+        """Whether the subset with the most work could run in parallel, or as a reduction."""
         first = lead(group)
         (own,) = (part for part in self._graph.components(group) if first in part)
         return bool(self._graph.parallel_rows(own)) or not any(

@@ -16,9 +16,9 @@ import numpy as np
 from polyfuse.runtime.layouts import Placement
 from polyfuse.runtime.symbols import traced_value
 from polyfuse.tracing.fusion.chains import below, replace_uses
-from polyfuse.tracing.fusion.nests import ApplyOp, Band, LiteralOp, LoadOp, Loop, Nest, Op
-from polyfuse.tracing.fusion.score_bounds import Bounds, Unbounded, constant_of, loaded_view
-from polyfuse.tracing.graph import DType, Graph, Input, Node, Positions
+from polyfuse.tracing.fusion.nests import ApplyOp, Band, FusedLoop, FusedNest, LiteralOp, LoadOp, Op
+from polyfuse.tracing.fusion.score_bounds import ScoreBounds, Unbounded, constant_of, loaded_view
+from polyfuse.tracing.graph import DType, Graph, InputNode, Node, PositionsNode
 from polyfuse.tracing.masks import Bands, has_constant_diagonals
 from polyfuse.tracing.views import View, view_into
 
@@ -30,7 +30,7 @@ _MIRRORED = {"less": "greater", "less_equal": "greater_equal"}
 _MIRRORED |= {b: a for a, b in _MIRRORED.items()}
 
 
-def narrow_to_band(graph: Graph, nest: Nest) -> Node | None:
+def narrow_to_band(graph: Graph, nest: FusedNest) -> Node | None:
     """Restrict a chain's passes to the visible scores, if it can. Returns when that is exact."""
     assert nest.passes is not None
     top, *sums = nest.passes.reductions
@@ -51,7 +51,7 @@ def narrow_to_band(graph: Graph, nest: Nest) -> Node | None:
     if not _is_worthwhile(band, row.extent, column.extent):
         return None
     known = {op: x for op, mask in masks.items() if (x := _throughout(mask, band)) is not None}
-    visible, bounds = _settled(ops, known), Bounds(graph)
+    visible, bounds = _settled(ops, known), ScoreBounds(graph)
     hidden = [side for side, end in zip((left, right), band) if end is not None]
     try:
         tests = bounds.conditions(top, sums, visible, hidden)
@@ -70,10 +70,10 @@ def _throughout(mask: Bands, band: Band) -> Any:
     return mask.values[before] if is_one else None
 
 
-def _as_traced(graph: Graph, op: LoadOp, row: Loop, column: Loop) -> Bands | None:
+def _as_traced(graph: Graph, op: LoadOp, row: FusedLoop, column: FusedLoop) -> Bands | None:
     """The bands that an argument has in the traced call. Each call must show that it has them."""
     buffer = op.access.buffer
-    if not isinstance(buffer, Input) or {row, column} - op.access.strides.keys():
+    if not isinstance(buffer, InputNode) or {row, column} - op.access.strides.keys():
         return None
     if not isinstance(array := graph.arrays[buffer.position], np.ndarray):
         return None
@@ -97,7 +97,7 @@ def _is_worthwhile(band: Band, rows: int, columns: int) -> bool:
     return has_no_empty_row and max(triangles) >= _FEWEST_HIDDEN_ROWS
 
 
-def _replace(nest: Nest, score: Op, visible: Op) -> None:
+def _replace(nest: FusedNest, score: Op, visible: Op) -> None:
     def new_ones(op: Op) -> Iterator[Op]:
         if op not in old:
             old.add(op)
@@ -114,11 +114,11 @@ def _constant(value: Any, dtype: DType) -> Op:
     return LiteralOp(dtype, (), np.asarray(value).astype(dtype).tobytes(), is_size=False)
 
 
-def _affine(op: Op) -> dict[Loop | None, int] | None:
+def _affine(op: Op) -> dict[FusedLoop | None, int] | None:
     """An integer as multiples of loop counters, with its constant under None."""
     if op.dtype.kind != "i" or op.dtype.itemsize < 4:
         return None
-    if isinstance(op, LoadOp) and isinstance(op.access.buffer, Positions):
+    if isinstance(op, LoadOp) and isinstance(op.access.buffer, PositionsNode):
         return dict([*op.access.strides.items(), (None, op.access.offset)])
     if isinstance(op, LiteralOp):
         return {None: int(op.value)} if abs(int(op.value)) < 1 << 24 else None
@@ -126,8 +126,8 @@ def _affine(op: Op) -> dict[Loop | None, int] | None:
     return _combined(op.operands, signs[op.function]) if op.function in signs else None
 
 
-def _combined(ops: Sequence[Op], signs: Sequence[int]) -> dict[Loop | None, int] | None:
-    total = Counter[Loop | None]()
+def _combined(ops: Sequence[Op], signs: Sequence[int]) -> dict[FusedLoop | None, int] | None:
+    total = Counter[FusedLoop | None]()
     for op, sign in zip(ops, signs):
         if (form := _affine(op)) is None:
             return None
@@ -135,7 +135,7 @@ def _combined(ops: Sequence[Op], signs: Sequence[int]) -> dict[Loop | None, int]
     return {loop: step for loop, step in total.items() if step != 0}
 
 
-def _of_comparison(op: Op, row: Loop, column: Loop) -> Bands | None:
+def _of_comparison(op: Op, row: FusedLoop, column: FusedLoop) -> Bands | None:
     if op.function not in _MIRRORED or (form := _combined(op.operands, (1, -1))) is None:
         return None
     name, at = op.function, -form.pop(None, 0)

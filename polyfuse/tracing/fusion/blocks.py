@@ -11,16 +11,16 @@ from typing import Any
 from polyfuse.runtime.symbols import has_symbols
 from polyfuse.tracing.fusion.narrow_loops import narrow_loops, small_matrices
 from polyfuse.tracing.fusion.nests import (
-    Access,
     ApplyOp,
     Band,
+    FusedLoop,
+    FusedNest,
     LoadOp,
-    Loop,
-    Nest,
     Op,
     ReduceOp,
     RowOp,
     StoreOp,
+    StridedAccess,
 )
 from polyfuse.tracing.operations import COSTLY
 
@@ -30,26 +30,26 @@ _SHORT_ROW = 1 << 14
 
 
 @dataclass(eq=False, repr=False)
-class Block:
+class LoopBlock:
     """Perfectly nested loops and what they hold. An inner block comes after the operations."""
 
-    loops: list[Loop]
-    parent: Block | None
+    loops: list[FusedLoop]
+    parent: LoopBlock | None
     ops: list[Op] = field(default_factory=list)
-    inner: Block | None = None
+    inner: LoopBlock | None = None
 
     @property
     def depth(self) -> int:
         return 0 if self.parent is None else self.parent.depth + 1
 
     @property
-    def all_loops(self) -> list[Loop]:
+    def all_loops(self) -> list[FusedLoop]:
         """Those around its operations, outermost first."""
         return self.loops if self.parent is None else [*self.parent.all_loops, *self.loops]
 
 
 class Blocks:
-    def __init__(self, nest: Nest, *, for_cpu: bool) -> None:
+    def __init__(self, nest: FusedNest, *, for_cpu: bool) -> None:
         self._accesses = nest.accesses
         reductions = nest.reductions
         self._for_cpu = for_cpu
@@ -58,20 +58,20 @@ class Blocks:
         """A loop that bounds others, and so can't be joined."""
         if not nest.loops and not reductions:
             self._give_a_loop(nest)
-        self._of_loop: dict[Loop, Block] = {}
+        self._of_loop: dict[FusedLoop, LoopBlock] = {}
         levels = {op.around for op in reductions if op.around.issubset(nest.loops)}
         runs = groupby(nest.loops, key=lambda loop: sum(loop in level for level in levels))
-        self._spine: list[Block] = []
+        self._spine: list[LoopBlock] = []
         for loops in [list(run) for _, run in runs] or [[]]:
             self._spine.append(self._block(loops, self._spine[-1] if self._spine else None))
         for block, inner in zip(self._spine, self._spine[1:]):
             block.inner = inner
         self.root = self._spine[0]
-        self.bodies: dict[Op, Block] = {}
+        self.bodies: dict[Op, LoopBlock] = {}
         """The block of each reduction's own loops."""
         for each in reversed(reductions):
             self.bodies[each] = self._block(each.loops, self._innermost(each.around))
-        self.homes: dict[Op, Block] = {}
+        self.homes: dict[Op, LoopBlock] = {}
         for op in nest.ops:
             self.homes[op] = self._home(op)
         self.kept: dict[Op, Op] = {op: op.source for op in nest.ops if isinstance(op, RowOp)}
@@ -95,14 +95,14 @@ class Blocks:
         is_short = op.around and not has_symbols(length) and length <= _SHORT_ROW
         return op.in_blocks and (self._for_cpu or not is_short)
 
-    def _give_a_loop(self, nest: Nest) -> None:
+    def _give_a_loop(self, nest: FusedNest) -> None:
         """One element then takes the same kernel as many."""
-        nest.loops.append(Loop(1, 0, (None, 0)))
+        nest.loops.append(FusedLoop(1, 0, (None, 0)))
         for access in self._accesses:
             access.strides[nest.loops[0]] = 1
 
-    def _block(self, loops: Sequence[Loop], parent: Block | None) -> Block:
-        block = Block([], parent)
+    def _block(self, loops: Sequence[FusedLoop], parent: LoopBlock | None) -> LoopBlock:
+        block = LoopBlock([], parent)
         for loop in loops:
             self._of_loop[loop] = block
             may_join = block.loops and loop is not self._whole
@@ -114,10 +114,10 @@ class Blocks:
             block.loops.append(loop)
         return block
 
-    def _innermost(self, loops: Any) -> Block:
+    def _innermost(self, loops: Any) -> LoopBlock:
         return max((self._of_loop[loop] for loop in loops), key=_depth, default=self.root)
 
-    def _home(self, op: Op) -> Block:
+    def _home(self, op: Op) -> LoopBlock:
         if isinstance(op, StoreOp):
             return self._spine[-1]
         if isinstance(op, LoadOp):
@@ -176,10 +176,10 @@ class Blocks:
         return [op for op in ops if op in needed]
 
 
-def _depth(block: Block) -> int:
+def _depth(block: LoopBlock) -> int:
     return block.depth
 
 
-def _is_run(access: Access, outer: Loop, inner: Loop) -> bool:
+def _is_run(access: StridedAccess, outer: FusedLoop, inner: FusedLoop) -> bool:
     """Whether a step of the outer loop continues where the inner one ends."""
     return access.strides.get(outer, 0) == access.strides.get(inner, 0) * inner.extent

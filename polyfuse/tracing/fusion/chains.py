@@ -16,43 +16,44 @@ from polyfuse.ir.dtypes import is_half
 from polyfuse.schedule.gpu.chained_products import WIDEST_HEAD
 from polyfuse.tracing.fusion.nests import (
     ApplyOp,
-    Chain,
+    AttentionChain,
+    FusedLoop,
+    FusedNest,
     LoadOp,
-    Loop,
-    Nest,
     Op,
     Passes,
     ReduceOp,
     RowOp,
     StoreOp,
 )
-from polyfuse.tracing.graph import Apply, Node, Reduce, Reindex, Users
+from polyfuse.tracing.graph import ApplyNode, Node, ReduceNode, ReindexNode, Users
 
 _MOST_MEMBERS = 64
 
 
-def find_chains(users: Users) -> dict[Node, Chain]:
+def find_chains(users: Users) -> dict[Node, AttentionChain]:
     """The chain of each node that is in one."""
-    found: dict[Node, Chain] = {}
+    found: dict[Node, AttentionChain] = {}
     for node in sorted((node for node in users if node.is_product), key=lambda x: x.number):
         if node not in found and (chain := _chain_from(node, users)):
             found |= dict.fromkeys(chain.members, chain)
     return found
 
 
-def _chain_from(first: Node, users: Users) -> Chain | None:
+def _chain_from(first: Node, users: Users) -> AttentionChain | None:
     """All that follows from a product, up to one value that has a second product in it."""
     members: list[Node] = []
     waiting = [(first.number, first)]
     while len(members) < _MOST_MEMBERS:
         members.append(node := heapq.heappop(waiting)[1])
-        reductions = [each for each in members if isinstance(each, Reduce)]
+        reductions = [each for each in members if isinstance(each, ReduceNode)]
         products = sum(each.is_product for each in reductions)
-        if not isinstance(node, Apply | Reindex | Reduce) or products > 2:
+        if not isinstance(node, ApplyNode | ReindexNode | ReduceNode) or products > 2:
             return None
         if products == 2 and not waiting:
-            maxima = sum(each.operation == "max" for each in reductions)
-            return Chain(frozenset(members), _as_it_is_read(node, users)) if maxima == 1 else None
+            if sum(each.operation == "max" for each in reductions) != 1:
+                return None
+            return AttentionChain(frozenset(members), _as_it_is_read(node, users))
         for user in users[node]:
             if user is None:
                 return None
@@ -65,7 +66,7 @@ def _as_it_is_read(node: Node, users: Users) -> Node:
     """The last view of all of a value, whose layout suits its reader: heads side by side, say."""
     while len(users[node]) == 1:
         (user,) = users[node]
-        if not isinstance(user, Reindex) or user.layout.size != node.layout.size:
+        if not isinstance(user, ReindexNode) or user.layout.size != node.layout.size:
             break
         node = user
     return node
@@ -81,7 +82,7 @@ def below(ops: Iterable[Op]) -> set[Op]:
     return found
 
 
-def replace_uses(nest: Nest, new: Mapping[Op, Op]) -> None:
+def replace_uses(nest: FusedNest, new: Mapping[Op, Op]) -> None:
     """Then drop the operations that no store needs."""
     for op in nest.ops:
         op.operands = [new.get(x, x) for x in op.operands]
@@ -91,7 +92,7 @@ def replace_uses(nest: Nest, new: Mapping[Op, Op]) -> None:
     nest.ops = [op for op in nest.ops if op in needed]
 
 
-def link_passes(nest: Nest, *, on_tensor_cores: bool) -> bool:
+def link_passes(nest: FusedNest, *, on_tensor_cores: bool) -> bool:
     """Let the later passes read rows, where they would compute the first product again.
 
     Returns whether the nest is one that `fuse_reductions` and the rules for its tiles can take.
@@ -124,7 +125,7 @@ def link_passes(nest: Nest, *, on_tensor_cores: bool) -> bool:
     return is_one_product and all(terms.has_weight(x.operands[0]) for x in passes.reductions[1:])
 
 
-def _suits_tensor_cores(nest: Nest, passes: Passes) -> bool:
+def _suits_tensor_cores(nest: FusedNest, passes: Passes) -> bool:
     """Whether both products are of 16-bit floats, and their operands are narrow."""
     first = [op for op in nest.reductions if op not in passes.reductions]
     for product in (*first, passes.reductions[-1]):
@@ -140,9 +141,9 @@ def _is_cast(op: Op) -> bool:
     return op.function == "cast"
 
 
-def _loops_of(ops: Sequence[Op]) -> dict[Op, frozenset[Loop]]:
+def _loops_of(ops: Sequence[Op]) -> dict[Op, frozenset[FusedLoop]]:
     """Those along which each changes."""
-    found: dict[Op, frozenset[Loop]] = {}
+    found: dict[Op, frozenset[FusedLoop]] = {}
     for op in ops:
         own = frozenset(op.access.strides if isinstance(op, LoadOp) else ())
         reduced = op.loops if isinstance(op, ReduceOp) else ()
@@ -150,7 +151,7 @@ def _loops_of(ops: Sequence[Op]) -> dict[Op, frozenset[Loop]]:
     return found
 
 
-def _find_passes(nest: Nest, loops: Mapping[Op, frozenset[Loop]]) -> Passes | None:
+def _find_passes(nest: FusedNest, loops: Mapping[Op, frozenset[FusedLoop]]) -> Passes | None:
     reductions = nest.reductions
     outer = [op for op in reductions if op.around.issubset(nest.loops)]
     inner = [op for op in reductions if op not in outer]
@@ -178,7 +179,7 @@ def _find_passes(nest: Nest, loops: Mapping[Op, frozenset[Loop]]) -> Passes | No
 
 
 def _meanings(
-    ops: Sequence[Op], loops: Mapping[Op, frozenset[Loop]], passes: Passes
+    ops: Sequence[Op], loops: Mapping[Op, frozenset[FusedLoop]], passes: Passes
 ) -> dict[Op, int]:
     """One number for the operations that give the same values, each in its own pass."""
     roles = {op.loops[0]: op in passes.reductions for op in ops if isinstance(op, ReduceOp)}
@@ -190,7 +191,7 @@ def _meanings(
     return found
 
 
-def _meaning(op: Op, roles: Mapping[Loop, bool], found: Mapping[Op, int]) -> Any:
+def _meaning(op: Op, roles: Mapping[FusedLoop, bool], found: Mapping[Op, int]) -> Any:
     if isinstance(op, LoadOp):
         strides = frozenset((roles.get(at, at), n) for at, n in op.access.strides.items())
         return (op.access.buffer, op.access.offset, strides)
@@ -202,7 +203,7 @@ class _Terms:
     """The terms of the sums must be `exp(score - top)` times factors that hold no score."""
 
     def __init__(
-        self, top: Op, derived: set[Op], loops: Mapping[Op, frozenset[Loop]], may_round: bool
+        self, top: Op, derived: set[Op], loops: Mapping[Op, frozenset[FusedLoop]], may_round: bool
     ) -> None:
         """With `may_round`, a cast of the weights to 16 bits may come before their division."""
         self._may_round = may_round

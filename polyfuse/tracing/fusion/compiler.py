@@ -17,11 +17,11 @@ from polyfuse.runtime.variants import Scheduler, Variants
 from polyfuse.target import Target
 from polyfuse.tracing.fusion.blocks import Blocks
 from polyfuse.tracing.fusion.kernels import steps_in, write_kernel
-from polyfuse.tracing.fusion.nests import Band, Nest
-from polyfuse.tracing.fusion.outline import Number, Outline, Outliner
+from polyfuse.tracing.fusion.nests import Band, FusedNest
+from polyfuse.tracing.fusion.outline import NumberStep, Outline, Outliner
 from polyfuse.tracing.fusion.partition import partition
 from polyfuse.tracing.fusion.provenance import provenances
-from polyfuse.tracing.graph import FromTape, KernelCall, Load, Node
+from polyfuse.tracing.graph import CallNode, LoadNode, Node, TapeNode
 from polyfuse.tracing.origins import Provenance
 from polyfuse.tracing.recording import Recording
 from polyfuse.tracing.views import View
@@ -29,7 +29,7 @@ from polyfuse.tracing.views import View
 _NAME_IN_CODE = "fused"
 
 
-class Launch(NamedTuple):
+class TracedLaunch(NamedTuple):
     kernel: Kernel
     arrays: Mapping[str, tuple[Node, Placement]]
     numbers: Mapping[str, Any]
@@ -54,7 +54,7 @@ class _Compiled(NamedTuple):
     """The kernel's for each of the outline's. They come from the first nest that needed it."""
 
 
-class Compiler:
+class TraceCompiler:
     def __init__(self, name: str) -> None:
         self._name = name
         self._known: dict[tuple[Outline, bool, int], _Compiled] = {}
@@ -64,7 +64,7 @@ class Compiler:
         self.skips_hidden_scores = True
         """Until a call has operands for which that is not exact."""
 
-    def launches(self, recording: Recording, target: Target) -> list[Launch]:
+    def launches(self, recording: Recording, target: Target) -> list[TracedLaunch]:
         graph, outputs = recording.trace.graph, list(recording.outputs)
         skips = self.skips_hidden_scores
         nests = partition(graph, outputs, recording.stores, target=target, skips=skips)
@@ -92,17 +92,21 @@ class Compiler:
             self._known.clear()
         return were_used
 
-    def _given(self, call: KernelCall) -> Launch:
+    def _given(self, call: CallNode) -> TracedLaunch:
         self._schedulers[call.kernel] = call.scheduler
         operands = dict(zip(call.names, call.operands))
-        slots = {name: x.slot for name, x in operands.items() if isinstance(x, FromTape)}
-        loads = {name: x for name, x in operands.items() if isinstance(x, Load)}
+        slots = {name: x.slot for name, x in operands.items() if isinstance(x, TapeNode)}
+        loads = {name: x for name, x in operands.items() if isinstance(x, LoadNode)}
         arrays = {name: (x.operands[0], placement_of(x.view)) for name, x in loads.items()}
-        return Launch(call.kernel, arrays, dict(call.sizes), slots, is_given=True)
+        return TracedLaunch(call.kernel, arrays, dict(call.sizes), slots, is_given=True)
 
     def _launch(
-        self, nest: Nest, names: Mapping[Any, str], target: Target, widths: dict[Outline, list[Any]]
-    ) -> Launch:
+        self,
+        nest: FusedNest,
+        names: Mapping[Any, str],
+        target: Target,
+        widths: dict[Outline, list[Any]],
+    ) -> TracedLaunch:
         """`widths` has the narrow sizes of the call's nests so far. Each set keeps its kernel."""
         # Without their names, layers that differ only in their weights have one outline.
         blocks = Blocks(nest, for_cpu=target.kind == "cpu")
@@ -123,7 +127,9 @@ class Compiler:
             return {known.names[n]: value for n, value in values.items() if n not in literals}
 
         arrays, slots = renamed(anonymous.windows), renamed(anonymous.slots)
-        return Launch(known.kernel, arrays, renamed(numbers), slots, has_band=nest.band != Band())
+        return TracedLaunch(
+            known.kernel, arrays, renamed(numbers), slots, has_band=nest.band != Band()
+        )
 
     def _literals(self, nest: Outliner, known: _Compiled | None) -> dict[str, Any]:
         """Constants and narrow sizes are compiled in until they change, and then are arguments."""
@@ -141,6 +147,6 @@ class Compiler:
         }
 
     def _written(self, nest: Outliner, literals: Mapping[str, Any], target: Target) -> Kernel:
-        numbers = (step for step in steps_in(nest.outline.body) if isinstance(step, Number))
+        numbers = (step for step in steps_in(nest.outline.body) if isinstance(step, NumberStep))
         scalars = {step.name: step.dtype for step in numbers if step.name not in literals}
         return write_kernel(self._name, nest.outline, literals, scalars, target.has_float64)

@@ -12,13 +12,13 @@ from types import UnionType
 from typing import NamedTuple, TypeAlias
 
 from polyfuse.tracing.graph import (
-    Apply,
-    Assembled,
+    ApplyNode,
+    AssembledNode,
     Graph,
-    Load,
+    LoadNode,
     Node,
-    Reduce,
-    Reindex,
+    ReduceNode,
+    ReindexNode,
     Store,
     stores_of,
 )
@@ -43,16 +43,16 @@ class _Part(NamedTuple):
 
 def in_cells(graph: Graph, store: Store) -> list[Store]:
     """Stores with the same effect, which load no joined array that they can do without."""
-    shape, nodes = store.view.shape, _below(store.value, through=Apply)
-    loads = (node for node in nodes if isinstance(node, Load) and node.shape == shape)
+    shape, nodes = store.view.shape, _below(store.value, through=ApplyNode)
+    loads = (node for node in nodes if isinstance(node, LoadNode) and node.shape == shape)
     joined: dict[Node, list[_Part]] = {load: parts for load in loads if (parts := _parts(load))}
     if not joined:
         return [store]
     boxes = [part.box for parts in joined.values() for part in parts]
     spans = [_spans(length, [box[axis] for box in boxes]) for axis, length in enumerate(shape)]
-    count, work = math.prod(map(len, spans)), _below(store.value, through=Apply | Reindex)
+    count, work = math.prod(map(len, spans)), _below(store.value, through=ApplyNode | ReindexNode)
     is_large = count > _MOST_CELLS or count * len(_operations(work)) > _MOST_OPERATIONS
-    if is_large or any(isinstance(node, Reduce) for node in work):
+    if is_large or any(isinstance(node, ReduceNode) for node in work):
         return [store]
     return [
         Store(store.buffer, _within(store.view, cell), _in_cell(graph, nodes, joined, cell))
@@ -71,20 +71,22 @@ def _below(value: Node, through: type | UnionType) -> list[Node]:
 
 
 def _operations(nodes: Sequence[Node]) -> list[str]:
-    return [node.name for node in nodes if isinstance(node, Apply)]
+    return [node.name for node in nodes if isinstance(node, ApplyNode)]
 
 
 def _is_cheap(value: Node) -> bool:
-    nodes = _below(value, through=Apply | Reindex)
+    nodes = _below(value, through=ApplyNode | ReindexNode)
     names = _operations(nodes)
-    reduces = any(isinstance(node, Reduce) for node in nodes)
+    reduces = any(isinstance(node, ReduceNode) for node in nodes)
     return len(names) <= _MOST_IN_A_PART and COSTLY.isdisjoint(names) and not reduces
 
 
-def _parts(load: Load) -> list[_Part]:
+def _parts(load: LoadNode) -> list[_Part]:
     """What was written to the load's buffer, in order, if each is a box of cheap values."""
     (buffer,), view = load.operands, load.view
-    own = _box(view, view) if isinstance(buffer, Assembled) and len(buffer.operands) > 1 else None
+    own = (
+        _box(view, view) if isinstance(buffer, AssembledNode) and len(buffer.operands) > 1 else None
+    )
     if own is None:
         return []
     parts = []
@@ -135,10 +137,10 @@ def _sliced(graph: Graph, value: Node, cell: Box) -> Node:
     view = _within(value.layout, cell)
     if view == value.layout:
         return value
-    if isinstance(value, Load):
+    if isinstance(value, LoadNode):
         return graph.load(value.operands[0], _within(value.view, cell))
     layout = View.dense(view.shape, view.order)
-    return graph.node(Reindex, value.dtype, layout, [value], value.layout, view)
+    return graph.node(ReindexNode, value.dtype, layout, [value], value.layout, view)
 
 
 def _in_cell(
@@ -150,10 +152,10 @@ def _in_cell(
         for box, value in joined.get(node, ()):
             if all(span.start in whole for span, whole in zip(cell, box)):
                 changed[node] = _sliced(graph, value, _relative(cell, box))
-        if isinstance(node, Apply) and not changed.keys().isdisjoint(node.operands):
+        if isinstance(node, ApplyNode) and not changed.keys().isdisjoint(node.operands):
             operands = [changed.get(x) or _sliced(graph, x, cell) for x in node.operands]
             view = _within(node.layout, cell)
             layout = View.dense(view.shape, view.order)
-            changed[node] = graph.node(Apply, node.dtype, layout, operands, node.name)
+            changed[node] = graph.node(ApplyNode, node.dtype, layout, operands, node.name)
             graph.origins.inherit(changed[node], node)
     return changed.get(nodes[-1]) or _sliced(graph, nodes[-1], cell)

@@ -19,17 +19,17 @@ from polyfuse.ir.expressions import Expr, add, element, is_integer, literal, mul
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.reductions import OPERATIONS
 from polyfuse.tracing.fusion.outline import (
+    ApplyStep,
     Axes,
     Body,
-    Fold,
-    FromRow,
-    Function,
-    Number,
+    NumberStep,
     Outline,
-    Position,
-    Read,
-    Step,
-    Write,
+    OutlineStep,
+    PositionStep,
+    ReadStep,
+    ReduceStep,
+    RowStep,
+    WriteStep,
 )
 from polyfuse.tracing.graph import DType
 from polyfuse.tracing.operations import expression
@@ -62,10 +62,10 @@ def write_kernel(
     return _Writer(name, outline, literals, scalars, has_float64).kernel()
 
 
-def steps_in(body: Body | None) -> Iterator[Step]:
+def steps_in(body: Body | None) -> Iterator[OutlineStep]:
     while body is not None:
         for step in body.steps:
-            yield from steps_in(step.body) if isinstance(step, Fold) else ()
+            yield from steps_in(step.body) if isinstance(step, ReduceStep) else ()
             yield step
         body = body.inner
 
@@ -92,14 +92,16 @@ class _Writer:
         )
         self._steps = list(steps_in(outline.body))
         self._uses = Counter(operand for step in self._steps for operand in step.operands)
-        self._rows = {s.source: self._fresh("row") for s in self._steps if isinstance(s, FromRow)}
+        self._rows = {s.source: self._fresh("row") for s in self._steps if isinstance(s, RowStep)}
         self._values: dict[int, Expr] = {}
         self._depths = Counter[int]()
 
     def kernel(self) -> Kernel:
         draft, steps = self._draft, self._steps
         self._write(self._outline.body, _Place())
-        read, written = ({s.array for s in steps if isinstance(s, k)} for k in (Read, Write))
+        read, written = (
+            {s.array for s in steps if isinstance(s, k)} for k in (ReadStep, WriteStep)
+        )
         for name, dtype, axes, margin in self._outline.arrays:
             shape = tuple(
                 add(*(self._sizes[iname] for iname in loops), 1 - len(loops) + more)
@@ -141,18 +143,18 @@ class _Writer:
     def _write_steps(self, body: Body, place: _Place, terms: Sequence[int] = ()) -> None:
         """`terms` are the steps whose values a reduction takes at the end of the body."""
         used_here = Counter(
-            x for step in body.steps if not isinstance(step, Fold) for x in step.operands
+            x for step in body.steps if not isinstance(step, ReduceStep) for x in step.operands
         )
         used_here.update(terms)
-        written = {step.array for step in body.steps if isinstance(step, Write)}
+        written = {step.array for step in body.steps if isinstance(step, WriteStep)}
         for step in body.steps:
             number, operands = step.number, [self._values.get(x) for x in step.operands]
-            if isinstance(step, Write):
+            if isinstance(step, WriteStep):
                 self._assign(self._element(step.array, step.axes, step.shift), operands[0], place)
                 continue
             value = self._value(step, operands, body, place)
             depth = 1 + max((self._depths[operand] for operand in step.operands), default=0)
-            if isinstance(step, Function):
+            if isinstance(step, ApplyStep):
                 # A temporary is where a 16-bit float gets rounded.
                 is_inline = (
                     self._uses[number] == used_here[number] == 1
@@ -161,9 +163,9 @@ class _Writer:
                     and number not in self._rows
                 )
             else:
-                is_inline = not isinstance(step, Read) or step.array not in written
+                is_inline = not isinstance(step, ReadStep) or step.array not in written
             if is_inline:
-                self._depths[number] = depth if isinstance(step, Function) else 0
+                self._depths[number] = depth if isinstance(step, ApplyStep) else 0
             else:
                 value = self._temporary("t", step.dtype, value, place)
             self._values[number] = value
@@ -181,23 +183,23 @@ class _Writer:
             return name
         return literal(self._literals.get(name, p.Variable(name)))
 
-    def _value(self, step: Step, operands: list[Expr], body: Body, place: _Place) -> Expr:
+    def _value(self, step: OutlineStep, operands: list[Expr], body: Body, place: _Place) -> Expr:
         match step:
-            case Function():
+            case ApplyStep():
                 return expression(step.name, step.dtype, operands)
-            case Read():
+            case ReadStep():
                 return self._element(step.array, step.axes, step.shift)
-            case FromRow():
+            case RowStep():
                 return self._element(self._rows[step.source], (body.loops,), [0])
-            case Fold():
+            case ReduceStep():
                 return self._reduce(step, place)
-            case Position():
+            case PositionStep():
                 terms = [multiply(self._number(n), self._counters[i]) for i, n in step.strides]
                 return expression("cast", step.dtype, [add(self._number(step.start), *terms)])
-        assert isinstance(step, Number)
+        assert isinstance(step, NumberStep)
         return self._number(step.name)
 
-    def _reduce(self, step: Fold, place: _Place) -> Expr:
+    def _reduce(self, step: ReduceStep, place: _Place) -> Expr:
         name, in_blocks, body = step.operation, step.in_blocks, step.body
         in_blocks = in_blocks and not all(is_integer(self._sizes[iname]) for iname in body.loops)
         operation, dtype = OPERATIONS[name], step.dtype

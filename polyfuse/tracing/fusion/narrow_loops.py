@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 
 from polyfuse.runtime.symbols import has_symbols, traced_value
-from polyfuse.tracing.fusion.nests import Access, Loop
+from polyfuse.tracing.fusion.nests import FusedLoop, StridedAccess
 
 _FEWEST_ROWS = 1 << 15
 _LARGE_PRODUCT = 1 << 25
@@ -20,7 +20,9 @@ _MOST_COLUMNS = 63
 """Where rows are added together, this many totals can stay in registers."""
 
 
-def narrow_loops(paths: Iterable[Sequence[Loop]], accesses: Iterable[Access]) -> Iterator[Loop]:
+def narrow_loops(
+    paths: Iterable[Sequence[FusedLoop]], accesses: Iterable[StridedAccess]
+) -> Iterator[FusedLoop]:
     """Each path has the loops around some operations, outermost first."""
     for path in paths:
         if _are_many_rows(path):
@@ -34,7 +36,7 @@ def narrow_loops(paths: Iterable[Sequence[Loop]], accesses: Iterable[Access]) ->
                 yield loop
 
 
-def small_matrices(paths: Iterable[Sequence[Loop]]) -> Iterator[Loop]:
+def small_matrices(paths: Iterable[Sequence[FusedLoop]]) -> Iterator[FusedLoop]:
     """Of a matrix product: the depth and the columns if both are short, and short rows too."""
     for path in paths:
         short = list(takewhile(_is_short, reversed(path)))
@@ -48,13 +50,13 @@ def small_matrices(paths: Iterable[Sequence[Loop]]) -> Iterator[Loop]:
             )
 
 
-def _are_many_rows(loops: Iterable[Loop]) -> bool:
+def _are_many_rows(loops: Iterable[FusedLoop]) -> bool:
     return _trips(loop for loop in loops if not _is_short(loop)) >= _FEWEST_ROWS
 
 
-def _is_short(loop: Loop, most: int = _LONGEST_ROW) -> bool:
+def _is_short(loop: FusedLoop, most: int = _LONGEST_ROW) -> bool:
     return not has_symbols(loop.extent) and loop.extent <= most
 
 
-def _trips(loops: Iterable[Loop]) -> int:
+def _trips(loops: Iterable[FusedLoop]) -> int:
     return math.prod(traced_value(loop.extent) for loop in loops)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from polyfuse.tracing.fusion.nests import Access, LoadOp, Loop, Op, StoreOp
+from polyfuse.tracing.fusion.nests import FusedLoop, LoadOp, Op, StoreOp, StridedAccess
 
 _FEWEST_SLICES = 3
 """Two gain nothing, and their distance may be a lag that changes from call to call."""
@@ -21,14 +21,14 @@ class Neighbour(NamedTuple):
     """How much longer than the loops the window is."""
 
 
-def loops_by_stride(access: Access) -> list[Loop]:
+def loops_by_stride(access: StridedAccess) -> list[FusedLoop]:
     return sorted(access.strides, key=lambda loop: -abs(access.strides[loop]))
 
 
-def find_neighbours(ops: Sequence[Op]) -> dict[Access, Neighbour]:
+def find_neighbours(ops: Sequence[Op]) -> dict[StridedAccess, Neighbour]:
     """The loads that share a window. Only then can the rules see that they read the same rows."""
     written = {op.access.buffer for op in ops if isinstance(op, StoreOp)}
-    groups: dict[Any, dict[Access, tuple[int, ...]]] = {}
+    groups: dict[Any, dict[StridedAccess, tuple[int, ...]]] = {}
     for access in (op.access for op in ops if isinstance(op, LoadOp)):
         if access.buffer in written or min(access.strides.values(), default=0) <= 0:
             continue
@@ -41,7 +41,7 @@ def find_neighbours(ops: Sequence[Op]) -> dict[Access, Neighbour]:
     return {access: each for group in groups.values() for access, each in _in_window(group).items()}
 
 
-def _in_window(corners: dict[Access, tuple[int, ...]]) -> dict[Access, Neighbour]:
+def _in_window(corners: dict[StridedAccess, tuple[int, ...]]) -> dict[StridedAccess, Neighbour]:
     """Slices with a gap between them stay apart: a gap may follow from the sizes, as in a split."""
     starts = [set(along) for along in zip(*corners.values())]
     lowest, margin = tuple(map(min, starts)), tuple(max(each) - min(each) for each in starts)

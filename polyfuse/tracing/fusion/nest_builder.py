@@ -9,27 +9,27 @@ from typing import Any, NamedTuple, TypeAlias
 
 from polyfuse.runtime.symbols import traced_value
 from polyfuse.tracing.fusion.nests import (
-    Access,
     ApplyOp,
-    Chain,
+    AttentionChain,
+    FusedLoop,
+    FusedNest,
     LiteralOp,
     LoadOp,
-    Loop,
-    Nest,
     Op,
     ReduceOp,
     StoreOp,
+    StridedAccess,
     TapeOp,
 )
 from polyfuse.tracing.graph import (
-    Apply,
-    FromTape,
-    Literal,
-    Load,
+    ApplyNode,
+    LiteralNode,
+    LoadNode,
     Node,
-    Reduce,
-    Reindex,
+    ReduceNode,
+    ReindexNode,
     Store,
+    TapeNode,
 )
 from polyfuse.tracing.operations import COSTLY
 from polyfuse.tracing.views import Shape, View
@@ -42,14 +42,14 @@ _MOST_READ_AGAINST_THE_GRAIN = 1 << 14
 """So many elements stay in a cache, where the order of reading matters less than a launch."""
 
 
-class Index(NamedTuple):
+class AffineIndex(NamedTuple):
     """A constant plus multiples of loop counters."""
 
     start: int = 0
-    steps: tuple[tuple[Loop, int], ...] = ()
+    steps: tuple[tuple[FusedLoop, int], ...] = ()
 
 
-Indices: TypeAlias = tuple[Index, ...]
+Indices: TypeAlias = tuple[AffineIndex, ...]
 
 
 class MustStore(Exception):
@@ -63,13 +63,13 @@ class MustStore(Exception):
 class _MustSplit(Exception):
     """A loop crosses the end of a reshaped row, so it has to become two."""
 
-    def __init__(self, loop: Loop, inner: int) -> None:
+    def __init__(self, loop: FusedLoop, inner: int) -> None:
         self.loop, self.inner = loop, inner
 
 
 def build_nest(
-    stores: Sequence[Store], stored: Mapping[Node, Node], chains: Mapping[Node, Chain]
-) -> Nest:
+    stores: Sequence[Store], stored: Mapping[Node, Node], chains: Mapping[Node, AttentionChain]
+) -> FusedNest:
     """`stored` has a load for each node that an earlier nest computes."""
     extents: dict[tuple[Node | None, int], list[int]] = {}
     while True:
@@ -93,22 +93,22 @@ class _Builder:
         self,
         stored: Mapping[Node, Node],
         extents: Mapping[Any, list[int]],
-        chains: Mapping[Node, Chain],
+        chains: Mapping[Node, AttentionChain],
     ) -> None:
         self._stored, self._extents, self._chains = stored, extents, chains
-        self._chain: Chain | None = None
+        self._chain: AttentionChain | None = None
         self._has_other_reductions = False
         self._known: dict[tuple[Node, Indices], Op] = {}
         self._visits: dict[Node, list[Indices]] = {}
-        self._outer: list[Loop] = []
-        self._levels: list[frozenset[Loop]] = []
+        self._outer: list[FusedLoop] = []
+        self._levels: list[frozenset[FusedLoop]] = []
         self._ops: list[Op] = []
         self._values: set[Node] = set()
         self._reductions: dict[Node, ReduceOp] = {}
-        self.along: dict[Loop, list[Loop]] = {}
+        self.along: dict[FusedLoop, list[FusedLoop]] = {}
         """For each loop, all that make up its axis."""
 
-    def build(self, stores: Sequence[Store]) -> Nest:
+    def build(self, stores: Sequence[Store]) -> FusedNest:
         first = stores[0].view
         axes = [axis for axis, length in enumerate(first.shape) if length > 1]
         along = {
@@ -120,13 +120,17 @@ class _Builder:
         for store in stores:
             # The stores' shapes may differ in axes of length 1.
             remaining = iter(axes)
-            index = tuple(along[next(remaining)] if n > 1 else Index() for n in store.view.shape)
+            index = tuple(
+                along[next(remaining)] if n > 1 else AffineIndex() for n in store.view.shape
+            )
             values.append((self._evaluate(store.value, index), _access(*store[:2], index)))
         # Every load comes before the stores, which may overwrite what it reads.
         self._ops += [StoreOp(value.dtype, [value], access) for value, access in values]
         outer = sorted(self._outer, key=lambda loop: -sum(loop in each for each in self._levels))
         products = [] if self._chain else self._lone_products()
-        nest = Nest(outer, self._ops, products, self._values, stores=stores, nodes=self._visits)
+        nest = FusedNest(
+            outer, self._ops, products, self._values, stores=stores, nodes=self._visits
+        )
         nest.chain = self._chain
         return nest
 
@@ -154,16 +158,18 @@ class _Builder:
         if len(directions) == 2:
             raise MustStore(directions[False], "row and column totals need opposite loop orders")
 
-    def _open(self, owner: Node | None, axis: int, length: int, loops: list[Loop]) -> Index:
-        own: list[Loop] = []
+    def _open(
+        self, owner: Node | None, axis: int, length: int, loops: list[FusedLoop]
+    ) -> AffineIndex:
+        own: list[FusedLoop] = []
         steps = []
         for extent in self._extents.get((owner, axis), [length]):
-            own.append(Loop(extent, len(self.along), (owner, axis)))
+            own.append(FusedLoop(extent, len(self.along), (owner, axis)))
             self.along[own[-1]] = own
             length //= extent
             steps.append((own[-1], length))
         loops += own
-        return Index(0, tuple(steps))
+        return AffineIndex(0, tuple(steps))
 
     def _evaluate(self, node: Node, index: Indices) -> Op:
         """Run `_visit` without recursion, since a graph may be deeper than Python's stack."""
@@ -192,7 +198,7 @@ class _Builder:
         node = self._stored.get(node, node)
         if (node, index) in self._known:
             return self._known[node, index]
-        if isinstance(node, Reindex):
+        if isinstance(node, ReindexNode):
             op = yield (
                 node.operands[0],
                 _unflattened(node, _flattened(node.view, index), node.whole),
@@ -200,15 +206,15 @@ class _Builder:
             self._known[node, index] = op
             return op
         self._visits.setdefault(node, []).append(index)
-        if isinstance(node, Load):
+        if isinstance(node, LoadNode):
             op = LoadOp(node.dtype, (), _access(node.operands[0], node.view, index))
-        elif isinstance(node, Literal):
+        elif isinstance(node, LiteralNode):
             op = LiteralOp(node.dtype, (), node.bits, node.is_size)
-        elif isinstance(node, FromTape):
+        elif isinstance(node, TapeNode):
             op = TapeOp(node.dtype, (), node.slot)
-        elif isinstance(node, Reduce):
+        elif isinstance(node, ReduceNode):
             self._require_place(node, around)
-            loops: list[Loop] = []
+            loops: list[FusedLoop] = []
             inner = list(index)
             for axis in node.axes:
                 inner[axis] = self._open(node, axis, node.operand_shape[axis], loops)
@@ -219,7 +225,7 @@ class _Builder:
                 node.dtype, [term], node, loops, around, node.in_blocks
             )
         else:
-            assert isinstance(node, Apply)
+            assert isinstance(node, ApplyNode)
             is_member = self._chain is not None and node in self._chain.members
             if not is_member and self._is_wasteful(node, around):
                 raise MustStore(node, "computing it again for each use would cost more")
@@ -231,7 +237,7 @@ class _Builder:
         self._ops.append(op)
         return op
 
-    def _require_place(self, node: Node, around: frozenset[Loop]) -> None:
+    def _require_place(self, node: Node, around: frozenset[FusedLoop]) -> None:
         """A chain has a nest to itself, in which its first product comes once for each pass."""
         chain, alone = self._chains.get(node), "attention is tiled only in a loop nest of its own"
         if chain is not None:
@@ -249,7 +255,7 @@ class _Builder:
         if not self._admit_reduction(around):
             raise MustStore(node, "the reduction must be complete before its readers' loops")
 
-    def _admit_reduction(self, around: frozenset[Loop]) -> bool:
+    def _admit_reduction(self, around: frozenset[FusedLoop]) -> bool:
         """Whether it can stand inside exactly the loops that it depends on, and so run once."""
         if any(loop.around for loop in around):
             return any(loop.around == around for loop in around)
@@ -260,7 +266,7 @@ class _Builder:
         self._levels.append(around)
         return True
 
-    def _is_wasteful(self, node: Apply, around: frozenset[Loop]) -> bool:
+    def _is_wasteful(self, node: ApplyNode, around: frozenset[FusedLoop]) -> bool:
         visits = self._visits[node]
         if len(visits) > MAX_RECOMPUTATIONS:
             return True
@@ -293,22 +299,24 @@ def _whole_operand(path: Sequence[Node], node: Node) -> Node:
     products = [depth for depth, user in enumerate(path[:-1]) if user.is_contraction]
     users = path[products[-1] + 1 :] if products else ()
     return next(
-        (x for x in users if isinstance(x, Apply) and x.layout.size == node.layout.size), node
+        (x for x in users if isinstance(x, ApplyNode) and x.layout.size == node.layout.size), node
     )
 
 
 def _broadcast(index: Indices, shape: Shape) -> Indices:
     own = index[len(index) - len(shape) :]
-    return own if 1 not in shape else tuple(i if n > 1 else Index() for i, n in zip(own, shape))
+    return (
+        own if 1 not in shape else tuple(i if n > 1 else AffineIndex() for i, n in zip(own, shape))
+    )
 
 
-def _index(start: int, steps: Mapping[Loop, int]) -> Index:
+def _index(start: int, steps: Mapping[FusedLoop, int]) -> AffineIndex:
     used = [(loop, step) for loop, step in steps.items() if step != 0]
-    return Index(start, tuple(sorted(used, key=lambda term: term[0].number)))
+    return AffineIndex(start, tuple(sorted(used, key=lambda term: term[0].number)))
 
 
-def _flattened(view: View, index: Indices) -> Index:
-    start, steps = view.offset, Counter[Loop]()
+def _flattened(view: View, index: Indices) -> AffineIndex:
+    start, steps = view.offset, Counter[FusedLoop]()
     for stride, axis in zip(view.strides, index):
         start += stride * axis.start
         for loop, step in axis.steps:
@@ -316,14 +324,14 @@ def _flattened(view: View, index: Indices) -> Index:
     return _index(start, steps)
 
 
-def _access(buffer: Node, view: View, index: Indices) -> Access:
+def _access(buffer: Node, view: View, index: Indices) -> StridedAccess:
     flat = _flattened(view, index)
-    return Access(buffer, flat.start, dict(flat.steps))
+    return StridedAccess(buffer, flat.start, dict(flat.steps))
 
 
-def _unflattened(node: Node, flat: Index, whole: View) -> Indices:
+def _unflattened(node: Node, flat: AffineIndex, whole: View) -> Indices:
     """The index along each axis of a dense layout. It is affine if no loop wraps around an axis."""
-    result = [Index()] * len(whole.shape)
+    result = [AffineIndex()] * len(whole.shape)
     for axis in reversed(whole.order):
         length = whole.shape[axis]
         start = flat.start % length

@@ -9,29 +9,29 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polyfuse.tracing.graph import (
+    CallNode,
     DType,
-    KernelCall,
     Node,
-    Reduce,
+    ReduceNode,
     Store,
 )
 
 
 @dataclass(eq=False)
-class Loop:
+class FusedLoop:
     extent: int
     number: int
     origin: tuple[Node | None, int]
     """The reduction, or None for the stores, and the axis that it runs along."""
-    around: frozenset[Loop] = frozenset()
+    around: frozenset[FusedLoop] = frozenset()
     """For a reduction's loop: all the loops that its body is inside."""
 
 
 @dataclass(eq=False)
-class Access:
+class StridedAccess:
     buffer: Node
     offset: int
-    strides: dict[Loop, int]
+    strides: dict[FusedLoop, int]
 
 
 @dataclass(eq=False, repr=False)
@@ -72,30 +72,30 @@ class RowOp(Op):
     """It reads the values that an earlier pass has computed."""
 
     source: Op
-    loop: Loop
+    loop: FusedLoop
     """Its own pass."""
 
 
 @dataclass(eq=False, repr=False)
 class LoadOp(Op):
-    access: Access
+    access: StridedAccess
 
 
 @dataclass(eq=False, repr=False)
 class StoreOp(Op):
-    access: Access
+    access: StridedAccess
 
 
 @dataclass(eq=False, repr=False)
 class ReduceOp(Op):
-    node: Reduce
-    loops: list[Loop]
-    around: frozenset[Loop]
+    node: ReduceNode
+    loops: list[FusedLoop]
+    around: frozenset[FusedLoop]
     """The loops that it is inside."""
     in_blocks: bool
 
 
-class Chain(NamedTuple):
+class AttentionChain(NamedTuple):
     """The nodes of a softmax and of the matrix products on either side."""
 
     members: frozenset[Node]
@@ -108,8 +108,8 @@ class Passes(NamedTuple):
 
     reductions: tuple[ReduceOp, ...]
     """The maximum, the sums, and the second product."""
-    row: Loop
-    column: Loop
+    row: FusedLoop
+    column: FusedLoop
 
 
 class Band(NamedTuple):
@@ -120,25 +120,25 @@ class Band(NamedTuple):
 
 
 @dataclass(eq=False)
-class Nest:
-    loops: list[Loop]
+class FusedNest:
+    loops: list[FusedLoop]
     """The stores' loops, outermost first."""
     ops: list[Op]
     """Each after its operands."""
     products: list[Node]
     values: Collection[Node] = ()
     """Those of which it computes or loads every element."""
-    call: KernelCall | None = None
+    call: CallNode | None = None
     """A kernel that stands in the nest's place. It then has no loops and no operations."""
     stores: Sequence[Store] = ()
     nodes: Collection[Node] = ()
     """Those of which it computes or loads any element."""
-    chain: Chain | None = None
+    chain: AttentionChain | None = None
     passes: Passes | None = None
     band: Band = field(default_factory=Band)
 
     @property
-    def accesses(self) -> list[Access]:
+    def accesses(self) -> list[StridedAccess]:
         return [op.access for op in self.ops if isinstance(op, LoadOp | StoreOp)]
 
     @property

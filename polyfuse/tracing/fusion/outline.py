@@ -10,27 +10,27 @@ from typing import Any, NamedTuple, TypeAlias
 from pytools import UniqueNameGenerator
 
 from polyfuse.runtime.layouts import Placement
-from polyfuse.tracing.fusion.blocks import Block, Blocks
+from polyfuse.tracing.fusion.blocks import Blocks, LoopBlock
 from polyfuse.tracing.fusion.neighbours import Neighbour, find_neighbours, loops_by_stride
 from polyfuse.tracing.fusion.nests import (
-    Access,
     ApplyOp,
+    FusedLoop,
     LiteralOp,
     LoadOp,
-    Loop,
     Op,
     ReduceOp,
     StoreOp,
+    StridedAccess,
     TapeOp,
 )
-from polyfuse.tracing.graph import DType, Input, Positions
+from polyfuse.tracing.graph import DType, InputNode, PositionsNode
 
 Axes: TypeAlias = tuple[tuple[str, ...], ...]
 """For each axis, the loops whose sum indexes it. Only a sliding window has several."""
 
 
 @dataclass(frozen=True)
-class Step:
+class OutlineStep:
     """An operation. Its operands are the numbers of other steps."""
 
     number: int
@@ -39,56 +39,56 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Element(Step):
+class ElementStep(OutlineStep):
     array: str
     axes: Axes
     shift: tuple[int, ...]
 
 
-class Read(Element):
+class ReadStep(ElementStep):
     pass
 
 
-class Write(Element):
+class WriteStep(ElementStep):
     pass
 
 
 @dataclass(frozen=True)
-class Position(Step):
+class PositionStep(OutlineStep):
     start: int | str
     strides: tuple[tuple[str, int | str], ...]
 
 
 @dataclass(frozen=True)
-class FromRow(Step):
+class RowStep(OutlineStep):
     source: int
     """The step that fills the row."""
 
 
 @dataclass(frozen=True)
-class Fold(Step):
+class ReduceStep(OutlineStep):
     operation: str
     in_blocks: bool
     body: Body
 
 
 @dataclass(frozen=True)
-class Function(Step):
+class ApplyStep(OutlineStep):
     name: str
 
 
 @dataclass(frozen=True)
-class Number(Step):
+class NumberStep(OutlineStep):
     name: str
 
 
 class Body(NamedTuple):
     loops: tuple[str, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[OutlineStep, ...]
     inner: Body | None
 
 
-class Array(NamedTuple):
+class OutlineArray(NamedTuple):
     name: str
     dtype: DType
     axes: Axes
@@ -102,7 +102,7 @@ class Outline(NamedTuple):
     body: Body
     sizes: tuple[tuple[str, str], ...]
     """Each loop with the name of its extent."""
-    arrays: tuple[Array, ...]
+    arrays: tuple[OutlineArray, ...]
     bounds: tuple[tuple[str, str, str, str], ...] = ()
     """A loop, an operator, and the loop and the size whose sum it is compared with."""
     offsets: tuple[str, ...] = ()
@@ -117,14 +117,14 @@ class Outliner:
         self._blocks, self._names = blocks, names
         self._fresh = UniqueNameGenerator()
         self._numbers = {op: number for number, op in enumerate(blocks.ops)}
-        self._inames: dict[Loop, str] = {}
-        self._as_long: dict[Loop, Loop] = {}
+        self._inames: dict[FusedLoop, str] = {}
+        self._as_long: dict[FusedLoop, FusedLoop] = {}
         self._neighbours = find_neighbours(blocks.ops)
         # A product is tiled as one of matrices, even if its operand is a sliding window.
         self._may_slide = not any(
             isinstance(op, ReduceOp) and op.node.is_product for op in blocks.ops
         )
-        self._arrays: dict[tuple[Any, ...], tuple[Array, list[Loop]]] = {}
+        self._arrays: dict[tuple[Any, ...], tuple[OutlineArray, list[FusedLoop]]] = {}
         self.constants: dict[str, Any] = {}
         self.varying: set[str] = set()
         """The constants that follow from the shapes."""
@@ -164,8 +164,8 @@ class Outliner:
     def _name(self, item: Any, usual: str) -> str:
         return self._fresh("argument" if self._names is None else self._names.get(item, usual))
 
-    def _name_loops(self, root: Block) -> None:
-        block: Block | None = root
+    def _name_loops(self, root: LoopBlock) -> None:
+        block: LoopBlock | None = root
         while block is not None:
             for loop in block.loops:
                 self._inames[loop] = self._fresh("ijkl"[min(len(self._inames), 3)])
@@ -174,45 +174,45 @@ class Outliner:
             for loop in self._blocks.bodies[op].loops if isinstance(op, ReduceOp) else ():
                 self._inames[loop] = self._fresh("r")
 
-    def _leader(self, loop: Loop) -> Loop:
+    def _leader(self, loop: FusedLoop) -> FusedLoop:
         while loop in self._as_long:
             loop = self._as_long[loop]
         return loop
 
-    def _share_extent(self, a: Loop, b: Loop) -> None:
+    def _share_extent(self, a: FusedLoop, b: FusedLoop) -> None:
         first, last = sorted(map(self._leader, (a, b)), key=lambda loop: loop.number)
         if first is not last:
             self._as_long[last] = first
 
-    def _body(self, block: Block) -> Body:
+    def _body(self, block: LoopBlock) -> Body:
         steps = tuple(map(self._step, block.ops))
         inner = None if block.inner is None else self._body(block.inner)
         return Body(tuple(self._inames[loop] for loop in block.loops), steps, inner)
 
-    def _step(self, op: Op) -> Step:
+    def _step(self, op: Op) -> OutlineStep:
         blocks, number = self._blocks, self._numbers[op]
         if op in blocks.kept:
             source = blocks.kept[op]
             self._share_extent(blocks.homes[op].loops[0], blocks.homes[source].loops[0])
-            return FromRow(number, op.dtype, (), self._numbers[source])
+            return RowStep(number, op.dtype, (), self._numbers[source])
         head = (number, op.dtype, tuple(self._numbers[x] for x in op.operands))
         match op:
-            case LoadOp(access=Access(Positions(), offset, strides)):
+            case LoadOp(access=StridedAccess(PositionsNode(), offset, strides)):
                 terms = tuple((self._inames[at], self._integer(n, 1)) for at, n in strides.items())
-                return Position(*head, self._integer(offset, 0), terms)
+                return PositionStep(*head, self._integer(offset, 0), terms)
             case LoadOp():
-                return Read(*head, *self._element(op.access))
+                return ReadStep(*head, *self._element(op.access))
             case StoreOp():
-                return Write(*head, *self._element(op.access))
+                return WriteStep(*head, *self._element(op.access))
             case ReduceOp():
                 body = self._body(blocks.bodies[op])
-                return Fold(*head, op.node.operation, blocks.sums_in_blocks(op), body)
+                return ReduceStep(*head, op.node.operation, blocks.sums_in_blocks(op), body)
             case LiteralOp():
-                return Number(*head, self._constant(op.value, op.is_size))
+                return NumberStep(*head, self._constant(op.value, op.is_size))
             case TapeOp():
-                return Number(*head, self._scalar(op.slot))
+                return NumberStep(*head, self._scalar(op.slot))
         assert isinstance(op, ApplyOp)
-        return Function(*head, op.name)
+        return ApplyStep(*head, op.name)
 
     def _scalar(self, slot: int) -> str:
         # So one kernel serves a length that is read from a shape, and a symbol for that.
@@ -232,7 +232,7 @@ class Outliner:
         self._offsets[name := self._fresh("offset")] = value
         return name
 
-    def _element(self, access: Access) -> tuple[str, Axes, tuple[int, ...]]:
+    def _element(self, access: StridedAccess) -> tuple[str, Axes, tuple[int, ...]]:
         loops, buffer, runs = loops_by_stride(access), access.buffer, self._axes(access)
         axes, none = tuple(tuple(self._inames[at] for at in run) for run in runs), (0,) * len(runs)
         offset, shift, margin = self._neighbours.get(access, Neighbour(access.offset, none, none))
@@ -240,15 +240,15 @@ class Outliner:
         place = Placement(tuple(shape), tuple(access.strides[run[0]] for run in runs), offset)
         key = (buffer, place, *(tuple(at.extent for at in run) for run in runs))
         if key not in self._arrays:
-            usual = "captured" if isinstance(buffer, Input) else "stored"
+            usual = "captured" if isinstance(buffer, InputNode) else "stored"
             name = self._name(buffer, usual)
-            self._arrays[key] = (Array(name, buffer.dtype, axes, margin), loops)
+            self._arrays[key] = (OutlineArray(name, buffer.dtype, axes, margin), loops)
         array, earlier = self._arrays[key]
         for a, b in zip(earlier, loops):
             self._share_extent(a, b)
         return array.name, axes, shift
 
-    def _axes(self, access: Access) -> list[list[Loop]]:
+    def _axes(self, access: StridedAccess) -> list[list[FusedLoop]]:
         loops = loops_by_stride(access)
         if self._may_slide and access not in self._neighbours:
             return [list(run) for _, run in groupby(loops, key=access.strides.get)]

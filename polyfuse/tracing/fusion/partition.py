@@ -12,22 +12,22 @@ from polyfuse.tracing.fusion.chains import find_chains, link_passes
 from polyfuse.tracing.fusion.joins import in_cells
 from polyfuse.tracing.fusion.nest_builder import MustStore, build_nest
 from polyfuse.tracing.fusion.nests import (
-    Access,
-    Chain,
+    AttentionChain,
+    FusedNest,
     LoadOp,
-    Nest,
     StoreOp,
+    StridedAccess,
 )
 from polyfuse.tracing.fusion.sharing import repeated_products, worth_storing
 from polyfuse.tracing.gathers import check
 from polyfuse.tracing.graph import (
-    Assembled,
+    AssembledNode,
+    CallNode,
     Graph,
-    Input,
-    KernelCall,
-    Load,
+    InputNode,
+    LoadNode,
     Node,
-    Reindex,
+    ReindexNode,
     Store,
     stores_of,
     users_of,
@@ -37,7 +37,7 @@ from polyfuse.tracing.views import View
 
 def partition(
     graph: Graph, buffers: Sequence[Node], stores: Sequence[Store], *, target: Target, skips: bool
-) -> list[Nest]:
+) -> list[FusedNest]:
     """The nests, in order, that fill `buffers` and make `stores`, which may write arguments.
 
     Attention is one nest on a CPU, and where tensor cores can take it. With `skips`, a CPU's nest
@@ -59,7 +59,7 @@ def partition(
         if not more:
             break
         shared += more
-    for buffer in dict.fromkeys(s.buffer for s in stores if isinstance(s.buffer, Input)):
+    for buffer in dict.fromkeys(s.buffer for s in stores if isinstance(s.buffer, InputNode)):
         nests = _with_old_values_saved(graph, nests, buffer)
     _update_in_place(graph, nests)
     return nests
@@ -91,18 +91,18 @@ class _Partitioner:
         graph: Graph,
         shared: Sequence[Node],
         results: Mapping[Node, Store],
-        chains: dict[Node, Chain],
+        chains: dict[Node, AttentionChain],
         skips: bool,
         is_cpu: bool,
     ) -> None:
         """`shared` are values to store, as several nests would compute them."""
         self._graph, self._chains, self._skips, self._is_cpu = graph, chains, skips, is_cpu
-        self._checks: dict[Nest, KernelCall] = {}
+        self._checks: dict[FusedNest, CallNode] = {}
         self.stored: dict[Node, Node] = {}
         self._early = {results[node].buffer: [results[node]] for node in shared if node in results}
         """The results that other nests load."""
         self._filled: set[Node] = set()
-        self.nests: list[Nest] = []
+        self.nests: list[FusedNest] = []
         for node in shared:
             reason = graph.origins.reasons.setdefault(node, "several launches need it")
             if node in results:
@@ -114,26 +114,28 @@ class _Partitioner:
     def run(self, buffers: Sequence[Node], stores: Sequence[Store]) -> None:
         # These come before any argument is written, as their loads mean the old values.
         for call in self._graph.calls:
-            self._run([Nest([], [], [], call=call)])
+            self._run([FusedNest([], [], [], call=call)])
         for buffer in (*buffers, *self._graph.updates):
             self._run([buffer])
         for group in _groups(self._graph, [s for s in stores if s.buffer not in self._early]):
             self._run([self._nest(group)])
             # A call whose check fails is made again, so no argument may have changed by then.
-            self._skips &= all(not isinstance(store.buffer, Input) for store in group)
+            self._skips &= all(not isinstance(store.buffer, InputNode) for store in group)
 
-    def _run(self, pending: list[Node | Nest]) -> None:
+    def _run(self, pending: list[Node | FusedNest]) -> None:
         """Add the nests, each after those that fill the buffers that it loads."""
         while pending:
             task = pending.pop()
-            if isinstance(task, Nest):
+            if isinstance(task, FusedNest):
                 missing = [
-                    b for b in task.buffers if isinstance(b, Assembled) and b not in self._filled
+                    b
+                    for b in task.buffers
+                    if isinstance(b, AssembledNode) and b not in self._filled
                 ]
                 if missing:
                     pending += [task, *dict.fromkeys(missing)]
                 elif task in self._checks:
-                    pending += [task, Nest([], [], [], call=self._checks.pop(task))]
+                    pending += [task, FusedNest([], [], [], call=self._checks.pop(task))]
                 else:
                     self.nests.append(task)
             elif task not in self._filled:
@@ -141,9 +143,9 @@ class _Partitioner:
                 before = self._graph.updates.get(task)
                 stores = self._early.get(task) or stores_of(task)[before is not None :]
                 pending += map(self._nest, reversed(_groups(self._graph, stores)))
-                pending += [before] if isinstance(before, Assembled) else []
+                pending += [before] if isinstance(before, AssembledNode) else []
 
-    def _nest(self, group: Sequence[Store]) -> Nest:
+    def _nest(self, group: Sequence[Store]) -> FusedNest:
         buffer = group[0].buffer
         while True:
             # The nest that fills a buffer must compute what the others load from it.
@@ -168,24 +170,24 @@ class _Partitioner:
                 self._store(nest.chain.end, "attention is tiled only in a loop nest of its own")
 
     @property
-    def _ends(self) -> dict[Node, Chain]:
+    def _ends(self) -> dict[Node, AttentionChain]:
         return {chain.end: chain for chain in self._chains.values()}
 
-    def _dissolve(self, chain: Chain) -> None:
+    def _dissolve(self, chain: AttentionChain) -> None:
         """It doesn't fit even a nest of its own, so its nodes are like any others."""
         for member in chain.members:
             del self._chains[member]
 
     def _store(self, node: Node, reason: str) -> None:
         value, whole, view = node, node.layout, node.layout
-        if isinstance(node, Reindex):
+        if isinstance(node, ReindexNode):
             (value,), whole, view = node.operands, node.whole, node.view
         memory = self._graph.assembled(node.dtype, whole.size, [(whole, value)])
         self.stored[node] = self._graph.load(memory, view)
         self._graph.origins.reasons |= {node: reason, memory: reason}
 
 
-def _update_in_place(graph: Graph, nests: Sequence[Nest]) -> None:
+def _update_in_place(graph: Graph, nests: Sequence[FusedNest]) -> None:
     """Now that the nests are in order, put the arguments in the place of their versions."""
     homes: dict[Node, Node] = {}
     for version, before in graph.updates.items():
@@ -196,19 +198,19 @@ def _update_in_place(graph: Graph, nests: Sequence[Nest]) -> None:
         if call := nest.call:
             operands = [
                 graph.load(homes[x.operands[0]], x.view)
-                if isinstance(x, Load) and x.operands[0] in homes
+                if isinstance(x, LoadNode) and x.operands[0] in homes
                 else x
                 for x in call.operands
             ]
             nest.call = replace(call, operands=tuple(operands))
 
 
-def _with_old_values_saved(graph: Graph, nests: list[Nest], buffer: Node) -> list[Nest]:
+def _with_old_values_saved(graph: Graph, nests: list[FusedNest], buffer: Node) -> list[FusedNest]:
     """A load of an argument means its value before the call. Copy what would be overwritten."""
     loads = list(_overwritten(nests, buffer))
     views = list(dict.fromkeys(map(_view, loads)))
 
-    def copy_of(view: View, layout: View) -> Assembled:
+    def copy_of(view: View, layout: View) -> AssembledNode:
         return graph.assembled(buffer.dtype, view.size, [(layout, graph.load(buffer, view))])
 
     if len(views) > 1 and sum(view.size for view in views) >= buffer.layout.size:
@@ -230,9 +232,9 @@ def _with_old_values_saved(graph: Graph, nests: list[Nest], buffer: Node) -> lis
     return [*(build_nest(stores_of(copy), {}, {}) for copy in copies), *nests]
 
 
-def _overwritten(nests: Sequence[Nest], buffer: Node) -> Iterator[Access]:
+def _overwritten(nests: Sequence[FusedNest], buffer: Node) -> Iterator[StridedAccess]:
     """The loads that an earlier nest, or another iteration of their own, may have spoilt."""
-    written: list[tuple[Nest, Access]] = []
+    written: list[tuple[FusedNest, StridedAccess]] = []
     for nest in nests:
         written += [(nest, store) for store in _accesses(nest, StoreOp, buffer)]
         for load in _accesses(nest, LoadOp, buffer):
@@ -244,10 +246,10 @@ def _overwritten(nests: Sequence[Nest], buffer: Node) -> Iterator[Access]:
                 yield load
 
 
-def _accesses(nest: Nest, kind: type[LoadOp | StoreOp], buffer: Node) -> list[Access]:
+def _accesses(nest: FusedNest, kind: type[LoadOp | StoreOp], buffer: Node) -> list[StridedAccess]:
     return [op.access for op in nest.ops if isinstance(op, kind) and op.access.buffer is buffer]
 
 
-def _view(access: Access) -> View:
+def _view(access: StridedAccess) -> View:
     shape = [loop.extent for loop in access.strides]
     return View.of(shape, list(access.strides.values()), access.offset)

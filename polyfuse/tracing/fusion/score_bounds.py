@@ -11,9 +11,9 @@ import numpy as np
 from polyfuse.tracing.fusion.chains import below
 from polyfuse.tracing.fusion.nests import (
     ApplyOp,
+    FusedLoop,
     LiteralOp,
     LoadOp,
-    Loop,
     Op,
     ReduceOp,
     RowOp,
@@ -21,13 +21,13 @@ from polyfuse.tracing.fusion.nests import (
 )
 from polyfuse.tracing.graph import (
     NO_AXES,
-    Apply,
+    ApplyNode,
     DType,
-    FromTape,
     Graph,
-    Literal,
+    LiteralNode,
     Node,
-    Reduce,
+    ReduceNode,
+    TapeNode,
 )
 from polyfuse.tracing.masks import Bands
 from polyfuse.tracing.views import View
@@ -45,14 +45,14 @@ def constant_of(op: Op) -> Any:
     return op.value if isinstance(op, LiteralOp) else None
 
 
-def loaded_view(load: LoadOp, *last: Loop) -> View:
+def loaded_view(load: LoadOp, *last: FusedLoop) -> View:
     """All that is loaded, with these loops for its last axes."""
     strides = load.access.strides
     loops = [*(loop for loop in strides if loop not in last), *last]
     return View.of([x.extent for x in loops], [strides[x] for x in loops], load.access.offset)
 
 
-class Bounds:
+class ScoreBounds:
     """Nodes for numbers that bound all the values of operations. A NaN among those gives NaN."""
 
     def __init__(self, graph: Graph) -> None:
@@ -74,10 +74,10 @@ class Bounds:
                 tests.append(self._below(highest, np.finfo(score.dtype).min))
         return tests
 
-    def has_bands(self, load: LoadOp, bands: Bands, row: Loop, column: Loop) -> Node:
+    def has_bands(self, load: LoadOp, bands: Bands, row: FusedLoop, column: FusedLoop) -> Node:
         graph, view = self._graph, loaded_view(load, row, column)
         operands = graph.load(load.access.buffer, view), bands.node(graph, *view.shape[-2:])
-        differs = graph.node(Apply, _BOOL, operands[0].layout, operands, "not_equal")
+        differs = graph.node(ApplyNode, _BOOL, operands[0].layout, operands, "not_equal")
         # A maximum of bytes makes better vectors than `any` does.
         return self._below(self._maximum(graph.cast(differs, np.dtype(np.uint8)), view), 1)
 
@@ -143,19 +143,19 @@ class Bounds:
     def _exact(self, op: Op) -> Node | None:
         """The node of an operation that has one value."""
         if isinstance(op, LiteralOp):
-            return self._graph.node(Literal, op.dtype, NO_AXES, (), op.bits, op.is_size)
+            return self._graph.node(LiteralNode, op.dtype, NO_AXES, (), op.bits, op.is_size)
         if isinstance(op, TapeOp):
-            return self._graph.node(FromTape, op.dtype, NO_AXES, (), op.slot)
+            return self._graph.node(TapeNode, op.dtype, NO_AXES, (), op.slot)
         if not isinstance(op, ApplyOp):
             return None
         operands = [node for node in map(self._exact, op.operands) if node is not None]
         is_one = len(operands) == len(op.operands)
-        return self._graph.node(Apply, op.dtype, NO_AXES, operands, op.name) if is_one else None
+        return self._graph.node(ApplyNode, op.dtype, NO_AXES, operands, op.name) if is_one else None
 
     def _largest(self, load: LoadOp, *, of_magnitudes: bool) -> Node:
         value: Node = self._graph.load(load.access.buffer, view := loaded_view(load))
         if of_magnitudes:
-            value = self._graph.node(Apply, value.dtype, value.layout, [value], "absolute")
+            value = self._graph.node(ApplyNode, value.dtype, value.layout, [value], "absolute")
         return self._maximum(value, view) if view.shape else value
 
     def _maximum(self, value: Node, view: View) -> Node:
@@ -163,18 +163,18 @@ class Bounds:
         if value not in self._maxima:
             graph, layout = self._graph, View.dense((1,) * len(view.shape))
             how = ("max", tuple(view.order), view.shape, False, False)
-            largest = graph.node(Reduce, value.dtype, layout, [value], *how)
+            largest = graph.node(ReduceNode, value.dtype, layout, [value], *how)
             memory = graph.assembled(value.dtype, 1, [(layout, largest)])
             graph.origins.reasons[memory] = "it shows whether the masked scores can be left out"
             self._maxima[value] = graph.load(memory, NO_AXES)
         return self._maxima[value]
 
     def apply(self, name: str, *operands: Node) -> Node:
-        return self._graph.node(Apply, operands[0].dtype, NO_AXES, operands, name)
+        return self._graph.node(ApplyNode, operands[0].dtype, NO_AXES, operands, name)
 
     def _number(self, value: Any, dtype: DType) -> Node:
         return self._graph.constant(dtype.type(value))
 
     def _below(self, value: Node, limit: Any) -> Node:
         operands = (value, self._number(limit, value.dtype))
-        return self._graph.node(Apply, _BOOL, NO_AXES, operands, "less")
+        return self._graph.node(ApplyNode, _BOOL, NO_AXES, operands, "less")

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 
-from polyfuse.tracing.fusion.nests import Nest
-from polyfuse.tracing.graph import Apply, Load, Node, Reduce, Reindex, Users
+from polyfuse.tracing.fusion.nests import FusedNest
+from polyfuse.tracing.graph import ApplyNode, LoadNode, Node, ReduceNode, ReindexNode, Users
 
 
 def worth_storing(
-    nests: Sequence[Nest], stored: Collection[Node], results: Collection[Node]
+    nests: Sequence[FusedNest], stored: Collection[Node], results: Collection[Node]
 ) -> list[Node]:
     """A residual stream is the usual case: each layer would add up all the layers before it."""
     needing: defaultdict[Node, set[int]] = defaultdict(set)
@@ -30,12 +30,12 @@ def worth_storing(
     chosen = []
     for node in nodes:
         own = set().union(*(sources.get(operand, ()) for operand in _alike(node)))
-        if node in stored or isinstance(node, Load | Reduce):
+        if node in stored or isinstance(node, LoadNode | ReduceNode):
             own = {node}
         elif own and node not in inner and len(readers := needing[node]) > 1:
             replaced = [source for source in own if needing[source] == readers]
             is_free = any(source in stored or source.is_product for source in replaced)
-            is_free |= node in results and any(isinstance(source, Reduce) for source in own)
+            is_free |= node in results and any(isinstance(source, ReduceNode) for source in own)
             if is_free or _saves_traffic(len(readers), len(own)):
                 chosen.append(node)
                 own = {node}
@@ -43,7 +43,9 @@ def worth_storing(
     return chosen
 
 
-def repeated_products(nests: Sequence[Nest], stored: Collection[Node], users: Users) -> list[Node]:
+def repeated_products(
+    nests: Sequence[FusedNest], stored: Collection[Node], users: Users
+) -> list[Node]:
     """For each product of which several nests compute a part: it, or what only it leads to."""
     counts = Counter[Node]()
     for nest in nests:
@@ -56,14 +58,14 @@ def repeated_products(nests: Sequence[Nest], stored: Collection[Node], users: Us
             (user,) = users[node]
             if user is None or node not in _alike(user):
                 break
-            node, last = user, user if isinstance(user, Apply) or user in stored else last
+            node, last = user, user if isinstance(user, ApplyNode) or user in stored else last
         found.append(last)
     return list(dict.fromkeys(found))
 
 
 def _alike(node: Node) -> list[Node]:
     """The operands of which each element is used once."""
-    operands = node.operands if isinstance(node, Apply | Reindex) else ()
+    operands = node.operands if isinstance(node, ApplyNode | ReindexNode) else ()
     return [operand for operand in operands if operand.layout.size == node.layout.size]
 
 

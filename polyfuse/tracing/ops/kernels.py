@@ -20,7 +20,7 @@ from polyfuse.tracing.arrays import (
     node_of,
 )
 from polyfuse.tracing.gathers import SHORTEST_ROW, gather
-from polyfuse.tracing.graph import NO_AXES, DType, FromTape, KernelCall, Load, Node
+from polyfuse.tracing.graph import NO_AXES, CallNode, DType, LoadNode, Node, TapeNode
 from polyfuse.tracing.scalars import Scalar, concrete
 from polyfuse.tracing.trace import Trace, untraceable
 from polyfuse.tracing.views import Shape, View
@@ -32,7 +32,7 @@ _MOST_NUMBERS = 16
 def in_memory(array: Tracer) -> Tracer:
     """The array, or a copy of it, that a kernel can read."""
     value = array._storage.read(array._view)
-    if not isinstance(value, Load) or value.shape != array._view.shape:
+    if not isinstance(value, LoadNode) or value.shape != array._view.shape:
         array = array[...].copy()
         array._storage.in_memory()
     return array
@@ -53,13 +53,13 @@ def call_kernel(
         results[name] = computed(trace, graph.assembled(dtype, layout.size, []), layout)
     arguments = {name: _operand(trace, value) for name, value in {**inputs, **results}.items()}
     call = (kernel, scheduler, tuple(arguments), tuple(sizes.items()))
-    graph.calls.append(graph.node(KernelCall, _UNTYPED, NO_AXES, list(arguments.values()), *call))
+    graph.calls.append(graph.node(CallNode, _UNTYPED, NO_AXES, list(arguments.values()), *call))
     return results
 
 
 def _operand(trace: Trace, value: Any) -> Node:
     if type(value) is Scalar:
-        return trace.graph.node(FromTape, _UNTYPED, NO_AXES, (), value._slot)
+        return trace.graph.node(TapeNode, _UNTYPED, NO_AXES, (), value._slot)
     return node_of(trace, in_memory(value), value.dtype)
 
 

@@ -20,7 +20,7 @@ from polyfuse.tracing.arrays import (
     handles,
     node_of,
 )
-from polyfuse.tracing.graph import Apply, DType, Load, Reduce
+from polyfuse.tracing.graph import ApplyNode, DType, LoadNode, ReduceNode
 from polyfuse.tracing.masks import positions
 from polyfuse.tracing.ops.elementwise import apply, deliver, refuse_options
 from polyfuse.tracing.scalars import concrete, unsized
@@ -77,7 +77,7 @@ def reduced(
     value = node_of(trace, a, dtype)
     if loops := tuple(axis for axis in view.order if axis in axes and view.shape[axis] > 1):
         term = without_unpacked_arrays(trace.graph, value)
-        if operation == "sum" and isinstance(term, Apply) and term.name == "multiply":
+        if operation == "sum" and isinstance(term, ApplyNode) and term.name == "multiply":
             kept = [axis - a.ndim for axis in range(a.ndim) if axis not in axes]
             is_product = is_product or has_rows_and_columns([x.shape for x in term.operands], kept)
             in_blocks = in_blocks and not is_product
@@ -87,7 +87,9 @@ def reduced(
         )
         how = (operation, loops, view.shape, in_blocks, is_product)
         term = trace.graph.cast(term, widened(dtype))
-        value = trace.graph.cast(trace.graph.node(Reduce, term.dtype, layout, [term], *how), dtype)
+        value = trace.graph.cast(
+            trace.graph.node(ReduceNode, term.dtype, layout, [term], *how), dtype
+        )
     return computed(trace, value, layout)
 
 
@@ -242,7 +244,7 @@ def _position_of(
     axes, shape = _axes(a, None if axis is None else axis.__index__()), a._view.shape
     if not (count := _count(a, axes)):
         raise ValueError(f"attempt to get arg{operation} of an empty sequence")
-    if not isinstance(a._storage.read(a._view), Load):
+    if not isinstance(a._storage.read(a._view), LoadNode):
         # Computed twice, a value might round differently, and then equal no extreme.
         a = a[...].copy("K")
         a._storage.in_memory()

@@ -14,7 +14,7 @@ from polyfuse.tracing.state.guards import Register
 _MOST_NAMED, _MOST_KEPT = 3, 5
 
 
-class Snapshot(NamedTuple):
+class StateSnapshot(NamedTuple):
     """Facts by their subjects, such as "x" and "the dtype of x". It keeps no array alive."""
 
     kinds: dict[str, Any]
@@ -24,8 +24,8 @@ class Snapshot(NamedTuple):
     """These matter only where a branch, a loop or a shape depends on them."""
 
 
-def snapshot(registers: Iterable[Register], values: Iterable[Any], leaves: Any) -> Snapshot:
-    found, inputs = Snapshot({}, {}, {}), set(leaves)
+def snapshot(registers: Iterable[Register], values: Iterable[Any], leaves: Any) -> StateSnapshot:
+    found, inputs = StateSnapshot({}, {}, {}), set(leaves)
     for register, value in zip(registers, values):
         if not (label := register.label):
             continue
@@ -53,7 +53,7 @@ def _layout(array: Any) -> str:
     return order if getattr(flags, "writeable", True) else f"read-only {order}"
 
 
-def changes(before: Snapshot, after: Snapshot) -> str:
+def changes(before: StateSnapshot, after: StateSnapshot) -> str:
     for old, new in zip(before, after):
         found = [
             f"{subject} went from {old[subject]} to {fact}"
@@ -73,7 +73,7 @@ class Recompilations:
         self.count = 0
         self.latest: deque[str] = deque(maxlen=_MOST_KEPT)
 
-    def note(self, what: str, before: Snapshot, after: Snapshot) -> None:
+    def note(self, what: str, before: StateSnapshot, after: StateSnapshot) -> None:
         cause = changes(before, after) or _UNSEEN
         self.count += 1
         self.latest.append(f"{what}, because {cause}.")

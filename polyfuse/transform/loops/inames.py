@@ -216,8 +216,8 @@ def join_inames(
 def prioritize_loops(kernel: Kernel, loop_priority: Names) -> Kernel:
     """Nest the named loops in this order, outermost first. A later call overrides an earlier one.
 
-    A loop that moves out past statements splits the loops around them, and scalars that pass
-    between the pieces become arrays.
+    A loop that moves out past statements distributes the loops around them, and scalars that pass
+    between the parts become arrays.
 
     >>> from polyfuse import make_kernel
     >>> knl = make_kernel("{[j,k]: 0<=j<n and 0<=k<m}", "y[j] = sum(k, a[k,j])")

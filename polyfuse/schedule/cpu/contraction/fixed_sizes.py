@@ -24,7 +24,7 @@ _LEAST_WORK, _LEAST_POINTWISE_WORK = 1 << 17, 1 << 22
 _IMAGE_SIDES = range(4, 129)
 
 
-class Side(NamedTuple):
+class SideShape(NamedTuple):
     """The rows or the columns of a contraction."""
 
     lengths: tuple[Expr, ...]
@@ -36,15 +36,15 @@ class Side(NamedTuple):
     """It has more loops than a matrix, divides one, or takes bits."""
 
 
-class Outline(NamedTuple):
+class ContractionShape(NamedTuple):
     """What `sizes_to_fix` needs to know of a contraction. It is the same for all calls."""
 
-    sides: tuple[Side, ...]
+    sides: tuple[SideShape, ...]
     depth: tuple[Expr, ...]
     batch: tuple[Expr, ...]
 
 
-def outlines(kernel: Kernel) -> list[Outline]:
+def outlines(kernel: Kernel) -> list[ContractionShape]:
     found = []
     for each in find_contractions(kernel.nest):
         is_plain = is_rectangular(each) and not any(map(kernel.nest.tags.get, each.update.loops))
@@ -55,15 +55,15 @@ def outlines(kernel: Kernel) -> list[Outline]:
     return found
 
 
-def _outline(kernel: Kernel, found: Contraction) -> Outline:
+def _outline(kernel: Kernel, found: Contraction) -> ContractionShape:
     def lengths(inames: Collection[str]) -> tuple[Expr, ...]:
         ends = ([kernel.nest.bound(i, upper=up) for up in (True, False)] for i in inames)
         return tuple(add(subtract(*both), 1) for both in ends)
 
-    def side(each: Contraction) -> Side:
+    def side(each: Contraction) -> SideShape:
         element, loops = operands.largest_element(kernel, each.left), (*each.rows, *each.depth)
         axes = [free_names(index) for index in indices(element)]
-        return Side(
+        return SideShape(
             lengths(each.rows),
             None if element is None else name_of(element),
             any(axis & {*each.rows} and axis & {*each.depth} for axis in axes),
@@ -73,11 +73,11 @@ def _outline(kernel: Kernel, found: Contraction) -> Outline:
         )
 
     sides = (found, found.transposed()) if found.columns else (found,)
-    return Outline(tuple(map(side, sides)), lengths(found.depth), lengths(found.batch))
+    return ContractionShape(tuple(map(side, sides)), lengths(found.depth), lengths(found.batch))
 
 
 def sizes_to_fix(
-    outline: Outline,
+    outline: ContractionShape,
     sizes: Mapping[str, int],
     dtypes: Mapping[str, Any],
     windows: Collection[str],
@@ -87,7 +87,7 @@ def sizes_to_fix(
     def values(lengths: Collection[Expr]) -> list[int]:
         return [evaluate(length, sizes) for length in lengths]
 
-    def is_image(side: Side) -> bool:
+    def is_image(side: SideShape) -> bool:
         return len(side.lengths) > 1 and all(n in _IMAGE_SIDES for n in values(side.lengths[-2:]))
 
     sides, depth = outline.sides, outline.depth
@@ -108,12 +108,12 @@ def sizes_to_fix(
     return set()
 
 
-def has_packed_weights(outline: Outline, dtypes: Mapping[str, Any]) -> bool:
+def has_packed_weights(outline: ContractionShape, dtypes: Mapping[str, Any]) -> bool:
     pairs = zip(outline.sides, outline.sides[::-1])
     return any(side.has_groups and _is_quantised(side, other, dtypes) for side, other in pairs)
 
 
-def _is_quantised(side: Side, other: Side, dtypes: Mapping[str, Any]) -> bool:
+def _is_quantised(side: SideShape, other: SideShape, dtypes: Mapping[str, Any]) -> bool:
     own, others = (np.dtype(dtypes.get(each.array or "")) for each in (side, other))
     if side.has_groups:
         return own.kind in "iu"

@@ -14,7 +14,7 @@ from polyfuse.ir.expressions import Expr, free_names
 from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule.cpu.contraction import operands
 from polyfuse.schedule.cpu.contraction.decoding import packed_element, with_groups_as_loops
-from polyfuse.schedule.cpu.contraction.joined_blocks import Blocking, Operand, best_blocking
+from polyfuse.schedule.cpu.contraction.joined_blocks import Blocking, JoinedOperand, best_blocking
 from polyfuse.schedule.cpu.contraction.tiled import deepest_product, stays_put
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import CPUScheduleRule, NestRule
@@ -98,8 +98,8 @@ def _choice(
     blocking = best_blocking(
         target,
         max(dtype.itemsize, 4),
-        Operand(rows, cycles, left != IN_PLACE),
-        Operand(columns, packing, True),
+        JoinedOperand(rows, cycles, left != IN_PLACE),
+        JoinedOperand(columns, packing, True),
         depth,
         math.prod(nest.trips(iname) or _UNKNOWN_LENGTH for iname in found.batch),
     )

@@ -42,7 +42,7 @@ class Cut(NamedTuple):
         return [(self.block, full * self.repeats), (rest, self.repeats)]
 
 
-class Operand(NamedTuple):
+class JoinedOperand(NamedTuple):
     lengths: Mapping[str, int]
     """Of its loops besides the depth, outermost first."""
     cycles: float
@@ -62,8 +62,8 @@ class Blocking(NamedTuple):
 def best_blocking(
     target: Target,
     item_bytes: int,
-    left: Operand,
-    right: Operand,
+    left: JoinedOperand,
+    right: JoinedOperand,
     depth: Mapping[str, int],
     batches: int,
 ) -> Blocking:
