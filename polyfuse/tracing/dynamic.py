@@ -11,10 +11,10 @@ import numpy as np
 from polyfuse.program.constants import Constant, is_constant
 from polyfuse.runtime.symbols import Size, Symbols
 from polyfuse.tracing.calls import CallArguments, is_scalar
+from polyfuse.tracing.scalars import INDEX_TYPES
 from polyfuse.tracing.state.guards import Guards
 from polyfuse.tracing.views import View
 
-_INDEX_TYPES = (int, np.int32, np.int64)
 _FEWEST_LAUNCHES = 3
 _MOST_COMPARED = 4
 _MOST_ATTEMPTS = 32
@@ -67,7 +67,7 @@ class DynamicSizes:
         leaves = [(leaf.label, is_scalar(x)) for leaf, x in zip(guards.leaves, call.leaves)]
         scalars, arrays = ([name for name, x in leaves if x == kind] for kind in (True, False))
         for slot, (name, value) in enumerate(zip(scalars, call.scalars)):
-            is_index = type(value) in _INDEX_TYPES and value != 0
+            is_index = type(value) in INDEX_TYPES and value != 0
             if is_index and not all(np.array_equal(x.get(name, ()), value) for x in earlier):
                 self.sizes[slot] = self.symbols.new(slot, int(value))
         for position, (name, array) in enumerate(zip(arrays, call.arrays)):

@@ -20,6 +20,7 @@ BINARY_OPERATORS = (
     *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"),
     *("lshift", "rshift", "and", "or", "xor"),
 )
+INDEX_TYPES = (int, np.int32, np.int64)
 _ON_SIZES = (
     operator.add,
     operator.sub,
@@ -36,6 +37,7 @@ class Scalar:
     def __init__(self, trace: Trace, slot: int | None, size: Size | None = None) -> None:
         """An integer may have a symbolic `size`. One of Python's then needs no slot at first."""
         self._trace, self._own_slot, self._size = trace, slot, size
+        self._follows_a_size = size is not None
 
     @property
     def _slot(self) -> int:
@@ -64,6 +66,7 @@ class Scalar:
         result = Scalar(
             trace, trace.compute(function, *slots), size if type(size) is Size else None
         )
+        result._follows_a_size = any(type(x) is Scalar and x._follows_a_size for x in operands)
         # The type of a power depends on the values.
         if result._fixed(type) is tuple:
             parts = range(len(trace.values[result._slot]))
@@ -112,13 +115,20 @@ def _same(value: Any) -> Any:
 
 
 def _symbolic(function: Any, operands: Sequence[Any]) -> Any:
-    """The result as a size, if it is one. A narrow integer might wrap around."""
-    values = sized(tuple(operands), fixing=False)
-    is_wide = all(each.__class__ in (int, np.int64) for each in operands)
-    if function not in _ON_SIZES or not is_wide or Scalar in map(type, values):
+    """The result as a size, if it is one. The integers beside a size have not changed so far."""
+    scalars = [each for each in operands if type(each) is Scalar]
+    if function not in _ON_SIZES or not any(each._size is not None for each in scalars):
         return None
-    is_division = function in (operator.floordiv, operator.mod)
-    return None if is_division and not values[1] > 0 else function(*values)
+    if any(each._size is None and each._follows_a_size for each in scalars):
+        return None
+    if not all(each.__class__ in INDEX_TYPES for each in operands):
+        return None
+    values = [x if type(x) is Size else int(x) for x in sized(tuple(operands))]
+    if function in (operator.floordiv, operator.mod) and not values[1] > 0:
+        return None
+    result = function(*values)
+    may_wrap_around = np.int32 in (each.__class__ for each in operands)
+    return None if may_wrap_around and not -(2**31) <= result < 2**31 else result
 
 
 def unsized(trace: Trace, number: Any) -> Any:

@@ -64,17 +64,32 @@ def test_a_cache_that_is_concatenated(traces):
     np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
+def test_prompts_of_new_lengths_and_at_new_positions(traces):
+    weights, jitted = random_gpt2(1, 32, 50, 700), unscheduled(gpt2)
+    ours, theirs = ([tuple(np.zeros((2, 2, 700, 16), np.float32))] for _ in "ab")
+    calls = [(130, 0), (150, 0), (141, 0), (160, 141), (135, 301), (200, 436)]
+    for (count, start), is_new in zip(calls, [1, 1, 0, 1, 0, 0]):
+        tokens = rng.integers(50, size=count)
+        expected = gpt2(weights, tokens, start, theirs)
+        traces.clear()
+        np.testing.assert_allclose(jitted(weights, tokens, start, ours), expected, atol=1e-4)
+        assert jitted.program.has_bands and bool(traces) == is_new
+
+
 def attend(cache, x, at):
     cache[0, at], cache[1, at] = x, -x
     weights = np.exp(cache[0, : at + 1] @ x / 20)
     return weights @ cache[1, : at + 1] / weights.sum()
 
 
-def test_the_cache_is_not_copied():
+def test_the_cache_is_not_copied(traces):
     cache, jitted = rng.normal(size=(2, 5000, 20)), unscheduled(attend)
     x = rng.normal(size=20)
-    np.testing.assert_allclose(jitted(cache, x, 9), attend(cache.copy(), x, 9))
+    np.testing.assert_allclose(jitted(cache, x, np.int32(9)), attend(cache.copy(), x, 9))
     assert jitted.program.traced_plan.scratch_bytes < 1000
+    for at in np.arange(10, 5000, 500, np.int32):
+        np.testing.assert_allclose(jitted(cache, x, at), attend(cache.copy(), x, at))
+    assert len(traces) == 2
 
 
 def launches(x):
@@ -132,7 +147,8 @@ def test_arrays_of_other_layouts_and_lengths_are_told_apart(traces):
         assert count > 3 or jitted.cache_info().misses == 1
     x, y = arrays[3]
     for other in (np.asfortranarray(x), x[::-1], x.astype(np.float32)):
-        np.testing.assert_allclose(jitted(other, y), function(other, y), rtol=1e-5)
+        rounding = 8 * np.finfo(other.dtype).eps
+        np.testing.assert_allclose(jitted(other, y), function(other, y), rtol=0, atol=rounding)
     with pytest.raises(ValueError, match="broadcast"):
         jitted(x[:7], y[:8])
 
