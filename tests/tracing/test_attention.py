@@ -87,7 +87,6 @@ def masked(q, k, v, mask, fill):
     ("function", "is_banded"),
     [
         (additive, True),
-        (window, True),
         (late_division, True),
         (repeated_heads, True),
         (broadcast_heads, True),
@@ -102,6 +101,12 @@ def test_each_spelling_is_one_nest(function, is_banded):
     pf.fuse_reductions(kernel, chain.passes)
     assert LoopNest.first(kernel).has_own_range(chain.passes[0]) != is_banded
     assert jitted.program.traced_plan.scratch_bytes < 150 * 150
+
+
+def test_a_sliding_window_is_tiled():
+    jitted = pf.jit(window)
+    agrees(jitted, *operands((2, 300, 16), (2, 300, 16), (2, 300, 8)))
+    assert len(chains(jitted)) == 1 and jitted.program.has_bands
 
 
 def test_causal_attention_is_linear_in_memory_at_ragged_lengths():

@@ -180,10 +180,13 @@ class LoopBuilder:
         first, last = (regions.outer_bound(values, iname, upper=up) for up in (False, True))
         if first is None or last is None:
             raise TransformError(f"The range of loop {iname} is not known before it starts.")
+        span = regions.constant_range(values, iname)
+        if isinstance(first, p.Max) and span and len(span) <= block:
+            first = span.start
         while isinstance(first, p.Max):
             first = first.children[0]
         length = add(subtract(last, first), 1)
-        if is_integer(first) and (span := regions.constant_range(values, iname)):
+        if is_integer(first) and span:
             length = span.stop - first
         if is_integer(length) and length <= block:
             return BlockedLoop(iname, first, last, max(-(-length // step), 1) * step, (), joined)
