@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
@@ -154,6 +155,9 @@ class PlanCode(LaunchCode):
         self, launcher: Launcher, scalars: Mapping[str, str], arrays: Mapping[str, str]
     ) -> Code:
         generated = self._generated[launcher.variant]
+        # The check of an index array speaks for the kernel that uses it.
+        messages = dict(zip(launcher.variant.generated.checks, launcher.checks))
+        generated = replace(generated, checks=tuple(messages.get(x, x) for x in generated.checks))
         sizes = _sizes(launcher)
         inames = {name: f"pf_loop{n}" for n, name in enumerate(host_inames(generated.schedule))}
         binding = Binding({**sizes, **scalars, **inames}, arrays, launcher.placements)
