@@ -53,6 +53,7 @@ def checked(
     gives Python versions of functions that only the device knows. `function` may be called a
     second time, on a copy with markers that show where each statement went.
 
+    >>> import loopy as lp
     >>> from polyfuse import make_kernel
     >>> knl = checked(lp.split_iname)(make_kernel("{[i]: 0<=i<n}", "y[i] = x[i]"), "i", 4)
     >>> print(knl.steps)

@@ -26,7 +26,7 @@ def pack_input(kernel: Kernel, name: str, inames: Names) -> Kernel:
     >>> print(pack_input(knl, "x", "h,k"))
     for h_pack in range(2):
         for k_pack in range(8):
-            x_packed[h_pack, k_pack] = x[h_pack + 2*k_pack]
+            x_packed[h_pack, k_pack] = x[2*k_pack + h_pack]
     for k in range(8):
         for h in range(2):
             y[h, k] = x_packed[h, k]
