@@ -21,7 +21,8 @@ def time_first_call(operations: int) -> float:
     """Each step has five operations and uses its input three times, so a tree would explode."""
 
     def chain(x: Any) -> Any:
-        for _ in range(operations // 5):
+        # A loop over a long range would be compiled as a loop, and not traced.
+        for _ in [None] * (operations // 5):
             x = np.maximum(x * x * 0.25, x) * 0.5 + 0.125
         return x
 
