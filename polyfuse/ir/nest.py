@@ -180,6 +180,9 @@ class Nest:
                 users[name].append(statement)
         return users
 
+    def first_loop(self, iname: str) -> Loop:
+        return next(loop for loop in loops_in(self.body) if loop.iname == iname)
+
     def bound_variables(self, statement: Statement) -> list[str]:
         """The temporaries that bound the statement's loops."""
         return [name for name in regions.names_in(statement.region) if name in self.temporaries]

@@ -107,7 +107,7 @@ def autoschedule(
         before = kernel
         kernel, rule, lines = _schedule_nest(kernel, target, nest, available, whole_kernel_results)
         if compares and isinstance(rule, _ESTIMATED):
-            kernel, lines = _cheapest(before, target, nest, {rule: kernel}, lines)
+            kernel, lines = _cheapest(before, target, nest, rule, kernel, lines)
         notes.append("\n  ".join([heading, *lines]))
         waiting |= _split_off(kernel, nest, others)
     if skipped := [rule.name for rule in candidates if rule not in available]:
@@ -145,17 +145,18 @@ def _cheapest(
     kernel: Kernel,
     target: Target,
     nest: LoopNest,
-    results: dict[ScheduleRule, Kernel],
+    first: ScheduleRule,
+    scheduled: Kernel,
     lines: list[str],
 ) -> tuple[Kernel, list[str]]:
     """The first rule's result, unless a later one's or the written loops are clearly cheaper."""
-    (first,) = results
+    candidates = {repr(first): scheduled}
     for rule in DEFAULT_RULES[DEFAULT_RULES.index(first) + 1 :]:
         is_rival = isinstance(rule, _ESTIMATED) and not isinstance(rule, cpu.CPUFallback)
         if is_rival and isinstance(result := _attempt(rule, kernel, target, nest), Kernel):
-            results[rule] = result
+            candidates[repr(rule)] = result
+    candidates[_AS_WRITTEN] = kernel
     others = {statement.id for statement in kernel.nest.statements} - _ids(nest)
-    candidates = {repr(rule): result for rule, result in results.items()} | {_AS_WRITTEN: kernel}
     sizes, costs = cost.typical_sizes(kernel, nest), {}
     for name, result in candidates.items():
         costs[name] = cost.cycles(result, target, _parts(result, others, nest), sizes)

@@ -13,7 +13,6 @@ from pytools import UniqueNameGenerator
 from polyfuse.ir import regions
 from polyfuse.ir.expressions import Expr, add, multiply
 from polyfuse.ir.kernel import Kernel
-from polyfuse.ir.nest import Loop, loops_in
 from polyfuse.ir.regions import NOWHERE, Region
 from polyfuse.schedule import moves
 from polyfuse.schedule.cpu.rules import ColumnReduction
@@ -38,7 +37,7 @@ class Scatter(NestRule, CPUScheduleRule):
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
         outer = nest.inames[0]
-        if not (names := scattered_arrays(kernel.nest, _loop(kernel, outer))):
+        if not (names := scattered_arrays(kernel.nest, kernel.nest.first_loop(outer))):
             return f"loop {outer} adds to no array at indices from data"
         if nest.carries(outer) != "dependence" or not nest.has_own_range(outer):
             return f"loop {outer} needs no copies, or its range varies"
@@ -79,10 +78,6 @@ class Scatter(NestRule, CPUScheduleRule):
         return result
 
 
-def _loop(kernel: Kernel, iname: str) -> Loop:
-    return next(each for each in loops_in(kernel.nest.body) if each.iname == iname)
-
-
 def _new_loop(step: Callable[..., Kernel], kernel: Kernel, *arguments: Any) -> tuple[Kernel, str]:
     result = step(kernel, *arguments)
     return result, next(iname for iname in result.inames if iname not in kernel.inames)
@@ -90,7 +85,7 @@ def _new_loop(step: Callable[..., Kernel], kernel: Kernel, *arguments: Any) -> t
 
 def _gains_from_owners(kernel: Kernel, outer: str, target: Target) -> bool:
     """All that an owner can skip is the updates, and the sums that make their terms."""
-    loop = _loop(kernel, outer)
+    loop = kernel.nest.first_loop(outer)
     has_sums = any(statement.writes in kernel.nest.accumulators for statement in loop.statements)
     if any(map(kernel.nest.bound_variables, loop.statements)):
         return False

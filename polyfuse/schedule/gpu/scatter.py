@@ -6,7 +6,6 @@ from typing import ClassVar
 
 from polyfuse.analysis.accesses import Model
 from polyfuse.ir.kernel import Kernel
-from polyfuse.ir.nest import loops_in
 from polyfuse.schedule import moves
 from polyfuse.schedule.gpu.base import GPURule
 from polyfuse.schedule.gpu.elementwise import item_per_output
@@ -23,7 +22,7 @@ class GPUScatter(GPURule):
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
         outer = nest.inames[0]
-        loop = next(each for each in loops_in(kernel.nest.body) if each.iname == outer)
+        loop = kernel.nest.first_loop(outer)
         names = scattered_arrays(kernel.nest, loop)
         if not names or nest.independent or not moves.is_long(nest, outer, WARP):
             return f"loop {outer} is short, or adds to no array at indices from data"
