@@ -27,6 +27,15 @@ os.environ["POLYFUSE_TUNING_DB"] = os.path.join(_shared_results.name, "tuning.sq
 
 
 @pytest.fixture(autouse=True)
+def _private_environment():
+    """A local Dask cluster leaves OMP_NUM_THREADS=1 set, which later tests' processes would get."""
+    before = set(os.environ)
+    yield
+    for name in set(os.environ) - before:
+        del os.environ[name]
+
+
+@pytest.fixture(autouse=True)
 def _private_results(monkeypatch):
     """One test's winners must not change what `jit` does in the next."""
     with tempfile.TemporaryDirectory(prefix="polyfuse-tests-") as folder:

@@ -69,6 +69,9 @@ class WorkerProcess:
         if site is None:
             # Dask limits its workers to one thread, but a winner is for the whole machine.
             self._environment.pop("OMP_NUM_THREADS", None)
+        elif site.target.kind == "cpu":
+            # The times are filed under this many threads, whatever the environment now says.
+            self._environment["POLYFUSE_NUM_THREADS"] = str(site.target.cores)
         self._child: _Child | None = None
         self._is_closed, self._lock = False, threading.Lock()
 

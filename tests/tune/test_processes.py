@@ -14,6 +14,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import polyfuse as pf
+from polyfuse.runtime.devices import get_device
 from polyfuse.tune.store import TuningDatabase
 
 LINE = "{[i]: 1<=i<n}"
@@ -152,3 +153,16 @@ def test_a_device_with_memory_of_its_own(run_python, oclgrind):
     """
     output = run_python(script, **oclgrind).stdout
     assert "Oclgrind" in output and " ok True GPU" in output
+
+
+def test_trials_have_the_threads_that_they_are_filed_under(monkeypatch):
+    cores = get_device("host").target.cores
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+    @pf.recipe(tile=[8])
+    def tiled(knl, tile):
+        assert get_device("host").target.cores == cores
+        return pf.split_iname(knl, "i", tile)
+
+    result = pf.tune(pf.make_kernel(LINE, "y[i] = x[i]"), tiled, {"n": 64}, workers=1)
+    assert [trial.status for trial in result.trials] == ["ok"]

@@ -18,6 +18,11 @@ IS_X86 = platform.machine() == "x86_64"
 _CGROUPS = Path("/sys/fs/cgroup")
 _CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 _MOST_THREADS = 1024
+_OPENMP_LIMIT = os.environ.get("OMP_NUM_THREADS", "")
+"""Dask and joblib set it for their workers, so that those don't fight over the cores.
+
+It is read once, as OpenMP does: a local Dask cluster leaves it set in the process that starts it.
+"""
 
 
 @cache
@@ -52,9 +57,8 @@ def thread_count() -> int:
             )
         return int(text)
     limits = [len(os.sched_getaffinity(0)), *_quotas()]
-    # Dask and joblib set this in their workers, so that those don't fight over the cores.
-    with suppress(KeyError, ValueError):
-        limits.append(int(os.environ["OMP_NUM_THREADS"]))
+    with suppress(ValueError):
+        limits.append(int(_OPENMP_LIMIT))
     return max(min(limits), 1)
 
 

@@ -84,15 +84,17 @@ def test_the_number_of_threads_can_be_set(run_python, count):
 
 
 def test_the_count_follows_the_limits_of_the_process(monkeypatch, tmp_path):
-    for name in ("POLYFUSE_NUM_THREADS", "OMP_NUM_THREADS"):
-        monkeypatch.delenv(name, raising=False)
+    monkeypatch.delenv("POLYFUSE_NUM_THREADS", raising=False)
+    monkeypatch.setattr(cpu, "_OPENMP_LIMIT", "")
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(16)))
     monkeypatch.setattr(cpu, "_control_groups", lambda: [tmp_path])
     (tmp_path / "cpu.max").write_text("max 100000\n")
     assert cpu.thread_count() == 16
     (tmp_path / "cpu.max").write_text("250000 100000\n")
     assert cpu.thread_count() == 3
-    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # As starting a local Dask cluster does.
+    assert cpu.thread_count() == 3
+    monkeypatch.setattr(cpu, "_OPENMP_LIMIT", "2")
     assert cpu.thread_count() == 2
     monkeypatch.setenv("POLYFUSE_NUM_THREADS", "many")
     with pytest.raises(pf.DeviceError, match="POLYFUSE_NUM_THREADS='many'"):
