@@ -25,7 +25,9 @@ $(READY): setup.cfg pyproject.toml .ci/setup
 demo: $(READY)
 	$(BIN)/polyfuse demo
 
+# The tests start many processes, and under PYTHONDONTWRITEBYTECODE each would compile the package.
 test: $(READY)
+	$(BIN)/python -m compileall -q polyfuse
 	$(BIN)/pytest -n 2 --doctest-modules polyfuse tests $(ARGS)
 
 lint: $(READY)

@@ -19,7 +19,7 @@ from polyfuse.testing.timing import format_seconds, time_calls
 
 MOST_SLOWDOWN = 1.5
 ROWS = (32, 512, 8192)
-FUNCTIONS = ("exp", "log", "sin", "tan", "arctan", "sinh", "cbrt", "expm1", "log1p", "log2")
+FUNCTIONS = ("exp", "log", "tanh", "sin", "tan", "arctan", "sinh", "cbrt", "expm1", "log1p", "log2")
 
 
 def mean_call(rows: int, seconds: float) -> float:

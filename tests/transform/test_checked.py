@@ -14,7 +14,7 @@ from polyfuse.analysis.interpreter import interpret
 from tests.kernel_zoo import assert_same_results, loops_of, matmul, recurrence, skewed, softmax
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::loopy.LoopyWarning")
-MANUAL = Path(__file__).parents[2] / "doc" / "from-loopy.md"
+MANUAL = Path(__file__).parents[2] / "doc" / "loopy-compatibility.md"
 
 
 def kernel_of(text, domain="{[i,j]: 0<=i<8 and 0<=j<4}", *steps):
@@ -285,7 +285,10 @@ def test_every_loopy_transform_has_a_case_and_a_row_in_the_manual():
         and not name.startswith(queries)
     }
     assert transforms <= CASES.keys()
-    rows = re.findall(r"^\| `(\w+)` \| (\w+) \|", MANUAL.read_text(), re.MULTILINE)
+    page = MANUAL.read_text()
+    plain = re.findall(r"`(\w+)`", re.search(r"(?s)Proved, with nothing to add:.*?\.", page)[0])
+    rows = re.findall(r"^\| `(\w+)` \| (\w+) \|", page, re.MULTILINE)
+    rows += [(name, "proved") for name in plain]
     assert dict(rows) == {name: evidence for name, (_, _, evidence) in CASES.items()}
 
 
