@@ -49,6 +49,8 @@ EXACT_STORES = "exact stores"
 """What is stored in the variable has its type already."""
 FLOATING = "floating"
 """The variable has a real floating-point type."""
+NOT_FLOAT16 = "not float16"
+"""The variable is not stored as a float16."""
 SIGNED = "signed"
 """Negating the variable does not wrap around."""
 WIDE = {32: "32 bits", 64: "64 bits"}

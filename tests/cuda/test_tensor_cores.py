@@ -125,6 +125,8 @@ def test_attention_stores_no_scores(machine):
     expected = attention.__wrapped__(*(x.astype(np.float32) for x in arrays))
     assert_allclose(attention(*arrays).astype(float), expected, atol=2e-2)
     assert len(machine.launches) == 1 and attention.program.traced_plan.scratch_bytes == 0
+    large = np.full_like(arrays[2], 2e38)
+    assert_allclose(attention(*arrays[:2], large).astype(float), 2e38, rtol=2e-2)
     ((ptx, log),) = machine.builds[-1]
     assert "mma.sync" in ptx and "shfl" in ptx
     assert set(nvrtc.stack_bytes(log).values()) == {(0, 0, 0)}

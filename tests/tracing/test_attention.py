@@ -105,8 +105,12 @@ def test_each_spelling_is_one_nest(function, is_banded):
 
 def test_a_sliding_window_is_tiled():
     jitted = pf.jit(window)
-    agrees(jitted, *operands((2, 300, 16), (2, 300, 16), (2, 300, 8)))
+    q, k, v = operands((2, 300, 16), (2, 300, 16), (2, 300, 8))
+    agrees(jitted, q, k, v)
     assert len(chains(jitted)) == 1 and jitted.program.has_bands
+    for size in (3e38, 1e-36):  # No partial sum leaves the range.
+        values = np.full_like(v, size)
+        np.testing.assert_allclose(jitted(q, k, values), values, rtol=1e-5)
 
 
 def test_causal_attention_is_linear_in_memory_at_ragged_lengths():

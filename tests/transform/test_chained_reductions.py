@@ -79,6 +79,28 @@ def test_the_result_stays(name, block):
     np.testing.assert_allclose(found, expected, rtol=1e-12)
 
 
+@pytest.mark.parametrize("weight", ["exp(x[i,l] - top)/total", "exp(x[i,l] - top)"])
+@pytest.mark.parametrize("size", [3e38, 1e-37])
+def test_partial_sums_stay_in_range(weight, size):
+    """The first block's weights are 1 until the second has the maximum."""
+    before = kernel(TOP, TOTAL, f"y[i,e] = sum(l, {weight}*v[l,e])")
+    x, v = np.float32([[0] * 6 + [9]]), np.full((7, 2), size, np.float32)
+    fused = pf.fuse_reductions(before, "j,k,l", 4)
+    for each in (fused, pf.fuse_reductions(pf.fix_parameters(before, m=7), "j,k,l", 4)):
+        found = interpret(each, x=x, v=v)["y"]
+        assert found.dtype == np.float32
+        np.testing.assert_allclose(found, interpret(before, x=x, v=v)["y"], rtol=1e-6)
+
+
+def test_a_weighted_sum_in_float16_is_refused():
+    before = kernel(TOP, "y[i] = 0", "for k\n y[i] = y[i] + exp(x[i,k] - top)*v[k]\n end")
+    arrays = {"x": np.ones((2, 3), np.float16), "v": np.ones(3, np.float16)}
+    with pytest.raises(pf.ArgumentError, match="range is too small"):
+        pf.compile(pf.fuse_reductions(before, "j,k"))(**arrays)
+    with pytest.raises(pf.TransformError, match="range is too small"):
+        pf.fuse_reductions(pf.add_dtypes(before, {"y": np.float16}), "j,k")
+
+
 def test_rows_shrink_to_a_block():
     inames, lines = CHAINS["rows between the loops"]
     temporaries = pf.fuse_reductions(kernel(*lines), inames, 16).nest.temporaries

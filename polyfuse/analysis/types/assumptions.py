@@ -27,6 +27,7 @@ from polyfuse.ir.type_tags import (
     ANY_ORDER,
     EXACT_STORES,
     FLOATING,
+    NOT_FLOAT16,
     SIGNED,
     WIDE,
     Assumes,
@@ -141,6 +142,9 @@ def _problem(nest: Nest, types: Types, name: str, condition: str) -> str | None:
     if condition in _OF_OPERANDS:
         holds, problem = _OF_OPERANDS[condition]
         return None if holds(types.variables[name]) else problem
+    if condition == NOT_FLOAT16:
+        is_short = types.storage(name) == np.float16
+        return "its range is too small for a partial sum" if is_short else None
     for statement in _stores(nest, name):
         value = types.if_known(statement.value)
         if value is None:

@@ -29,12 +29,14 @@ from polyfuse.ir.expressions import (
     is_reference,
     name_of,
     negated,
+    operands,
     rewrite,
 )
 from polyfuse.ir.listing import show
 from polyfuse.ir.parallel.hardware import is_set_first
 from polyfuse.ir.statements import Statement
 from polyfuse.ir.type_tags import FLOATING
+from polyfuse.transform.reductions.chains.headroom import with_headroom
 from polyfuse.transform.reductions.chains.passes import Chain
 
 
@@ -111,6 +113,8 @@ class Factoring:
         self._chain, self._shift = chain, shift
         self._scales: dict[str, Scale] = {}
         """Of what the passes write."""
+        self._headroom: dict[Statement, Expr | None] = {}
+        """What the terms of a sum are divided by."""
         self._late: set[str | None] = set()
         self._varying = {s.writes for s in chain.pass_of} - chain.totals.keys()
         self._varying |= {i for s in chain.pass_of for i in s.loops[s.loops.index(self._of(s)) :]}
@@ -144,7 +148,8 @@ class Factoring:
         for factor, exponent in self._scales[name_of(update.target)].items():
             for _ in range(0 if factor is _DEGREE else abs(exponent)):
                 total = p.Product((total, factor)) if exponent > 0 else p.Quotient(total, factor)
-        return total
+        power = self._headroom.get(update)
+        return total if power is None else p.Product((total, power))
 
     def _of(self, statement: Statement) -> str:
         return self._chain.pass_of[statement]
@@ -161,6 +166,10 @@ class Factoring:
             term, scale = self._factored(found.contribution, statement)
             if scale and (found.operation.node is not p.Sum or scale.get(_DEGREE, 0) < 1):
                 self._refuse(found.contribution, statement)
+            if scale and not self._is_weight(term):
+                term, self._headroom[statement] = with_headroom(
+                    self._chain.nest, statement, term, self._has_weight
+                )
             value = p.Sum((statement.target, term)) if scale else statement.value
         else:
             value, scale = self._factored(statement.value, statement)
@@ -168,6 +177,19 @@ class Factoring:
             self._refuse(statement.value, statement)
         self._scales[name] = self._common([self._scales.get(name, scale), scale], value, statement)
         return value
+
+    def _has_weight(self, expr: Expr) -> bool:
+        return name_of(self._shift) in free_names(expr) or self._is_affected(expr)
+
+    def _is_weight(self, expr: Expr) -> bool:
+        """Whether a factored expression is a product of the law's values, and so at most 1."""
+        if is_reference(expr):
+            own = [value for s, value in self.values.items() if s.writes == name_of(expr)]
+            return len(own) == 1 and name_of(expr) not in free_names(*own) and self._is_weight(*own)
+        if any((law.operands(expr) or (0, 0))[1] == self._shift for law in LAWS):
+            return True
+        parts = (expr.base,) if isinstance(expr, p.Power) else operands(expr)
+        return isinstance(expr, p.Product | p.Power | TypeCast) and all(map(self._is_weight, parts))
 
     def _is_affected(self, expr: Expr) -> bool:
         return any(name in self._late or self._scales.get(name) for name in free_names(expr))
