@@ -23,10 +23,10 @@ def test_a_user_cache_folder_that_cannot_be_written(run_python, tmp_path):
     assert "Can't write to the cache" in result.stderr
 
 
-def test_importing_polyfuse_replaces_nothing_in_its_libraries(run_python):
+def test_importing_polyfuse_changes_nothing_in_its_libraries(run_python):
     run_python("""
         import os, signal, sys
-        import islpy, loopy, numpy, pymbolic, pyopencl.array, pytools
+        import islpy, loopy, ml_dtypes, numpy, pymbolic, pyopencl.array, pytools
 
         def state():
             found = {"environment": str(os.environ)}
@@ -41,5 +41,8 @@ def test_importing_polyfuse_replaces_nothing_in_its_libraries(run_python):
 
         before = state()
         import polyfuse
-        assert not before.items() - state().items()
+        after = state()
+        assert not before.items() - after.items()
+        # A package gains the modules that are loaded, but no class gains a member.
+        assert not [key for key in after.keys() - before.keys() if key[:2] in before]
     """)

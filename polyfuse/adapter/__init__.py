@@ -47,7 +47,6 @@ from loopy import (
 from loopy.library.reduction import ArgMaxReductionOperation, ArgMinReductionOperation
 from loopy.symbolic import TaggedVariable, TypeAnnotation
 from loopy.types import AtomicType
-from pytools.persistent_dict import KeyBuilder
 
 
 def type_cast(dtype: Any, child: Any) -> TypeCast:
@@ -55,11 +54,3 @@ def type_cast(dtype: Any, child: Any) -> TypeCast:
     cast = TypeCast(float, child)
     object.__setattr__(cast, "_type_name", to_loopy_type(dtype).numpy_dtype.name)
     return cast
-
-
-def _update_for_bfloat16(builder: KeyBuilder, key_hash: Any, key: Any) -> None:
-    builder.rec(key_hash, ("bfloat16", repr(key)))
-
-
-# Loopy hashes a kernel with a builder of its own when it is pickled, so a subclass would not do.
-setattr(KeyBuilder, "update_for_bfloat16", _update_for_bfloat16)  # noqa: B010

@@ -1,5 +1,6 @@
 """Loopy's own functions, which polyfuse calls on whole translation units."""
 
+import sys
 from typing import Any
 
 import loopy
@@ -23,6 +24,7 @@ from loopy.diagnostic import AutomaticTestFailure
 from loopy.symbolic import pw_aff_to_expr
 from loopy.tools import LoopyKeyBuilder
 from loopy.version import DATA_MODEL_VERSION
+from pytools.persistent_dict import KeyBuilder
 
 PUBLIC_NAMES: list[str] = loopy.__all__
 
@@ -30,3 +32,17 @@ PUBLIC_NAMES: list[str] = loopy.__all__
 def public(name: str) -> Any:
     """What `loopy.<name>` is, or None."""
     return None if name.startswith("_") else getattr(loopy, name, None)
+
+
+def allow_hashing_bfloat16() -> None:
+    """pytools doesn't take it for a dtype, so loopy can't hash or pickle a kernel that has it.
+
+    Loopy makes its own key builders, so a subclass would not do. Nothing is replaced, and a
+    program without `ml_dtypes` leaves pytools as it is.
+    """
+    if "ml_dtypes" in sys.modules and not hasattr(KeyBuilder, "update_for_bfloat16"):
+        KeyBuilder.update_for_bfloat16 = _update_for_bfloat16
+
+
+def _update_for_bfloat16(builder: KeyBuilder, key_hash: Any, key: Any) -> None:
+    builder.rec(key_hash, ("bfloat16", repr(key)))

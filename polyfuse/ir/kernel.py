@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from polyfuse.adapter.library import LoopyKeyBuilder
+from polyfuse.adapter.library import LoopyKeyBuilder, allow_hashing_bfloat16
 from polyfuse.ir import limits
 from polyfuse.ir.listing import format_nest
 from polyfuse.ir.nest import Nest
@@ -29,6 +29,9 @@ class Kernel:
     steps: Steps = field(default_factory=Steps)
     notes: tuple[str, ...] = ()
     """What automatic scheduling and fusion decided, for `explain`."""
+
+    def __post_init__(self) -> None:
+        allow_hashing_bfloat16()
 
     @property
     def entry(self) -> Any:
