@@ -7,6 +7,7 @@ import os
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from inspect import currentframe
 from typing import Any
 
@@ -106,6 +107,9 @@ def warn(message: str) -> None:
     while frame is not None and frame.f_code.co_filename.startswith(package):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, PolyfuseWarning, stacklevel=level)
+
+
+warn_once = cache(warn)
 
 
 def unknown_name(kind: str, name: object, known: Iterable[str]) -> str:

@@ -10,9 +10,8 @@ from polyfuse.imperative.function import JittedFunction
 from polyfuse.ir.fp_contract import with_fp_contract
 from polyfuse.ir.kernel import Kernel
 from polyfuse.loopy_io.from_loopy import as_kernel
-from polyfuse.program.variants import schedule_call
-from polyfuse.tune.lookup import TunedKernel
-from polyfuse.tune.problem import schedule_contracted
+from polyfuse.program.compiled import CompiledKernel
+from polyfuse.program.variants import AutomaticVariants, schedule_call, schedule_contracted
 
 
 def jit(
@@ -51,5 +50,5 @@ def jit(
     if callable(kernel) and not isinstance(kernel, Kernel | TranslationUnit | LoopKernel):
         schedule = schedule_contracted if contract else schedule_call
         return JittedFunction(kernel, device, schedule, strict)
-    kernel = as_kernel(kernel)
-    return TunedKernel(with_fp_contract(kernel) if contract else kernel, device, check_bounds)
+    kernel = with_fp_contract(as_kernel(kernel)) if contract else kernel
+    return CompiledKernel(kernel, device, check_bounds, AutomaticVariants)

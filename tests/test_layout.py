@@ -9,9 +9,10 @@ from pathlib import Path
 import polyfuse as pf
 
 PACKAGE = Path(pf.__file__).parent
-LAYERS = """version foreign_caches adapter errors extras target ir frontend loopy_io analysis
-    transform lowering schedule codegen runtime autoschedule program testing tracing imperative
-    export loopy_api display tune jit pipeline logits pytorch methods __init__ cli __main__"""
+LAYERS = """version formatting foreign_caches adapter errors extras target ir frontend loopy_io
+    analysis transform lowering schedule codegen runtime autoschedule program testing tracing
+    imperative export loopy_api display tune jit pipeline logits pytorch methods __init__ cli
+    __main__"""
 
 
 def layer_of(path):

@@ -12,8 +12,9 @@ from typing import Any
 import polyfuse as pf
 from polyfuse.cli.demo_kernels import EXAMPLES, Example
 from polyfuse.errors import DeviceError
+from polyfuse.formatting import format_seconds
 from polyfuse.runtime.devices import get_device
-from polyfuse.testing.timing import format_seconds, time_calls
+from polyfuse.testing.timing import time_calls
 
 
 def add_commands(commands: Any) -> None:

@@ -19,10 +19,10 @@ from polyfuse.cli.kernel_commands import (
 from polyfuse.cli.loading import Loader
 from polyfuse.errors import first_line
 from polyfuse.extras import require
-from polyfuse.testing.timing import format_seconds
-from polyfuse.tune.lookup import why_unused
+from polyfuse.formatting import counted, format_seconds
+from polyfuse.program.winners.lookup import why_unused
+from polyfuse.program.winners.store import TuningDatabase
 from polyfuse.tune.problem import with_input_dtypes
-from polyfuse.tune.store import TuningDatabase
 
 
 def add_commands(commands: Any) -> None:
@@ -102,7 +102,7 @@ def _tune(options: argparse.Namespace) -> None:
     if not result.is_final:
         raise KeyboardInterrupt
     if options.export:
-        print(f"Exported {_count(pf.export_winners(options.export, kernel))} to {options.export}.")
+        _write_winners(options.export, kernel)
 
 
 def _client(address: str) -> Any:
@@ -113,14 +113,10 @@ def _client(address: str) -> Any:
         raise pf.TuningError(f"Can't reach the scheduler {address}: {first_line(error)}") from error
 
 
-def _count(winners: int) -> str:
-    return f"{winners} winner{'s' * (winners != 1)}"
-
-
 def _list(_: argparse.Namespace) -> None:
     store = TuningDatabase()
     winners = store.winners()
-    print(f"{_count(len(winners))} in {store.path}")
+    print(f"{counted(len(winners), 'winner')} in {store.path}")
     for winner in sorted(winners, key=lambda winner: (str(winner.key), winner.seconds)):
         print(f"{winner.key}\n  {winner}: {format_seconds(winner.seconds)}")
         if reason := why_unused(winner):
@@ -128,8 +124,13 @@ def _list(_: argparse.Namespace) -> None:
 
 
 def _export(options: argparse.Namespace) -> None:
-    print(f"Exported {_count(pf.export_winners(options.file))} to {options.file}.")
+    _write_winners(options.file)
+
+
+def _write_winners(path: str, kernel: Any = None) -> None:
+    print(f"Exported {counted(pf.export_winners(path, kernel), 'winner')} to {path}.")
 
 
 def _import(options: argparse.Namespace) -> None:
-    print(f"Imported {_count(pf.import_winners(options.file))} into {TuningDatabase().path}.")
+    count = pf.import_winners(options.file)
+    print(f"Imported {counted(count, 'winner')} into {TuningDatabase().path}.")

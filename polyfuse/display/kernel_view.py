@@ -66,8 +66,7 @@ def kernel_of(subject: Any) -> Kernel:
     """A kernel itself, or that of `compile` as it is, or that of `jit` after the rules."""
     if not isinstance(subject, CompiledKernel):
         return as_kernel(subject)
-    is_jitted = type(subject) is not CompiledKernel
-    return autoschedule(subject.kernel, subject.device) if is_jitted else subject.kernel
+    return autoschedule(subject.kernel, subject.device) if subject.is_jitted else subject.kernel
 
 
 def declaration(variable: Any) -> str:

@@ -17,10 +17,10 @@ from polyfuse.display.kernel_view import Source, nest_html, steps_html
 from polyfuse.display.markup import Html, element, join, note, table, view
 from polyfuse.display.measuring import Measurement, measure
 from polyfuse.errors import IllegalTransform, PolyfuseError, PolyfuseWarning
+from polyfuse.formatting import format_seconds
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.steps import EVIDENCE
 from polyfuse.runtime.devices import get_device
-from polyfuse.testing.timing import format_seconds
 from polyfuse.transform.recipes import Recipe
 
 

@@ -10,17 +10,13 @@ from polyfuse.display.measuring import Measurement
 from polyfuse.display.plots import plot_or
 from polyfuse.display.roofline import Roofs, draw
 from polyfuse.errors import ArgumentError
-from polyfuse.testing.timing import format_seconds
+from polyfuse.formatting import format_seconds, percentage
 
 _HEADER = ("kernel", "time", "GFLOP/s", "GB/s", "FLOP/byte", "of the roof")
 
 
 def number(value: float | None) -> str:
     return "?" if value is None else f"{value:.0f}" if value >= 100 else f"{value:.3g}"
-
-
-def percentage(share: float) -> str:
-    return f"{share:.0%}" if share >= 0.1 else f"{share:.1%}"
 
 
 class _Table(HtmlView):

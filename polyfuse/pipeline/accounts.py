@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from polyfuse.display.programs.accounts import NOT_RUN, Account, account_of, counted
+from polyfuse.display.programs.accounts import NOT_RUN, Account, account_of
 from polyfuse.display.programs.launches import ListedLaunch
+from polyfuse.formatting import counted
 from polyfuse.imperative.ir.statements import Line
 from polyfuse.pipeline.functions import FunctionOperator
 from polyfuse.pipeline.stages import Stage

@@ -16,6 +16,7 @@ from polyfuse.program.execution import Plan
 from polyfuse.program.flow import Flow
 from polyfuse.program.library import Library
 from polyfuse.program.program import Program
+from polyfuse.program.variants import AutomaticVariants
 from polyfuse.runtime.arguments import Parameters
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.variants import Variant, Variants
@@ -48,6 +49,11 @@ class CompiledKernel(Program):
     def device(self) -> Device:
         """Where calls run, unless they bring device arrays and no device was chosen."""
         return self._default_device({})
+
+    @property
+    def is_jitted(self) -> bool:
+        """Whether it is scheduled for each call, by a stored winner or by the rules."""
+        return self._variants_of is AutomaticVariants
 
     def variant(self, /, **arguments: Any) -> Variant:
         """The code for a call, without running it: see its `kernel` and its `source`."""

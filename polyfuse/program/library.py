@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from polyfuse.program.encodings import Encoding, find_encodings, find_matrices_a
 from polyfuse.program.index_check import index_check
 from polyfuse.program.layouts import Layout
 from polyfuse.program.variants import AutomaticVariants
+from polyfuse.program.winners.lookup import TunedVariants
 from polyfuse.runtime.arguments import Parameters
 from polyfuse.runtime.requirements import Requirements
 from polyfuse.runtime.variants import Variants, remembered, runs_user_code
@@ -27,12 +28,10 @@ from polyfuse.runtime.variants import Variants, remembered, runs_user_code
 class Callee:
     """A kernel. Each fact about it is worked out once, however many calls it has."""
 
-    with_winners: ClassVar[type[Any]]
-    """It puts the tuner's winners before an automatic schedule. `tune/lookup.py` sets it."""
-
     def __init__(self, variants: Variants) -> None:
         self.kernel, self.variants = variants.kernel, variants
-        self.tuned: Variants = self.with_winners(variants) if variants._schedule else variants
+        self.tuned = TunedVariants(variants) if variants.schedule else variants
+        """The stored winners come before an automatic schedule."""
         self.parameters = Parameters(self.kernel)
         self._dtypes: dict[Any, dict[str, np.dtype[Any]]] = {}
 

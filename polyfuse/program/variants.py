@@ -19,6 +19,7 @@ from polyfuse.analysis.types.marks import with_marks_resolved
 from polyfuse.codegen.interface import Launch, Signature
 from polyfuse.errors import CacheMissError
 from polyfuse.ir.expressions import free_names
+from polyfuse.ir.fp_contract import with_fp_contract
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.steps import Step
 from polyfuse.program import short_sizes
@@ -54,6 +55,11 @@ def schedule_call(kernel: Kernel, signature: Signature, target: Target) -> Kerne
     return autoschedule(typed_for_call(kernel, signature), target, layouts=signature.layouts)
 
 
+def schedule_contracted(kernel: Kernel, signature: Signature, target: Target) -> Kernel:
+    """That of a jitted function with `contract=True`."""
+    return schedule_call(with_fp_contract(kernel), signature, target)
+
+
 def _schedule_deep_call(kernel: Kernel, signature: Signature, target: Target) -> Kernel:
     rules = (DeepContraction(), *DEFAULT_RULES)
     return autoschedule(typed_for_call(kernel, signature), target, rules, layouts=signature.layouts)
@@ -81,6 +87,9 @@ class AutomaticVariants(Variants):
         self, kernel: Kernel, schedule: Scheduler = schedule_call, *, is_traced: bool = False
     ) -> None:
         """The tracer has already compiled in the short axes that it takes to stay the same."""
+        if schedule is schedule_contracted:
+            # On the kernel, the permission also reaches the schedules for special sizes.
+            kernel, schedule = with_fp_contract(kernel), schedule_call
         super().__init__(kernel, schedule)
         self._is_traced = is_traced
         self._deep = Variants(kernel, _schedule_deep_call)
@@ -90,7 +99,7 @@ class AutomaticVariants(Variants):
 
     @cached_property
     def _outlines(self) -> list[ContractionShape]:
-        has_product = self._schedule is schedule_call and len(self.kernel.inames) > 1
+        has_product = self.schedule is schedule_call and len(self.kernel.inames) > 1
         find = partial(outlines, self.kernel)
         return remembered(self.kernel, "contractions", find) if has_product else []
 
@@ -134,7 +143,7 @@ class AutomaticVariants(Variants):
         placements: Mapping[str, Placement],
         device: Device,
     ) -> set[str]:
-        is_for_cpu = self._schedule is schedule_call and device.target.kind == "cpu"
+        is_for_cpu = self.schedule is schedule_call and device.target.kind == "cpu"
         if not is_for_cpu or not short_sizes.is_large(placements):
             return set()
         names = set() if self._is_traced else short_sizes.short_axes(self.kernel, sizes)
@@ -151,7 +160,7 @@ class AutomaticVariants(Variants):
             return self
         if device.target.kind != "cpu":
             return self._for_class(signature, sizes, device)
-        entry = self._entry(signature, device)
+        entry = self.entry(signature, device)
         launches = [item for item in entry.generated.schedule if isinstance(item, Launch)]
         is_idle = any(_leaves_cores_idle(launch, sizes, device.target) for launch in launches)
         # The scheduled kernel takes a while to load, so the launches are asked first.
@@ -175,7 +184,7 @@ class AutomaticVariants(Variants):
             has_totals = any(statement.accumulation for statement in nest.statements)
             return sorted(free_names(shapes)) if has_totals else []
 
-        is_automatic = self._schedule is schedule_call
+        is_automatic = self.schedule is schedule_call
         return remembered(self.kernel, "classed sizes", find) if is_automatic else []
 
     def _for_class(

@@ -22,7 +22,7 @@ import pyopencl
 from pytools.persistent_dict import KeyBuilder
 
 from polyfuse.adapter.library import DATA_MODEL_VERSION
-from polyfuse.errors import CacheMissError, first_line, warn
+from polyfuse.errors import CacheMissError, first_line, warn, warn_once
 
 DEFAULT_MAX_MB = 512
 _OFF_SWITCHES = ("POLYFUSE_NO_CACHE", "LOOPY_NO_CACHE", "CG_NO_CACHE")
@@ -35,7 +35,6 @@ _ABANDONED_AFTER_SECONDS = 3600
 
 _Fact = TypeVar("_Fact")
 _enabled: bool | None = None
-_reported: set[str] = set()
 
 
 def set_caching_enabled(flag: bool) -> None:
@@ -79,7 +78,7 @@ def max_bytes() -> int:
     with suppress(ValueError, OverflowError):
         if float(text) >= 0:
             return int(float(text) * 2**20)
-    _warn_once(f"POLYFUSE_CACHE_MAX_MB={text!r} is not a size. Using {DEFAULT_MAX_MB}.")
+    warn_once(f"POLYFUSE_CACHE_MAX_MB={text!r} is not a size. Using {DEFAULT_MAX_MB}.")
     return DEFAULT_MAX_MB * 2**20
 
 
@@ -143,7 +142,7 @@ def store(key: str, entry: Any, suffix: str = _ENTRY) -> None:
     try:
         payload = pickle.dumps(entry, pickle.HIGHEST_PROTOCOL)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
-        return _warn_once(f"A kernel can't be cached: {first_line(error)}")
+        return warn_once(f"A kernel can't be cached: {first_line(error)}")
     try:
         # Entries hold code that will be run, so others must not be able to write them.
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -159,7 +158,7 @@ def store(key: str, entry: Any, suffix: str = _ENTRY) -> None:
         if suffix == _ENTRY:
             _evict()
     except OSError as error:
-        _warn_once(
+        warn_once(
             f"Can't write to the cache at {folder} ({error.strerror}), so each process will "
             "rebuild its kernels. Set POLYFUSE_CACHE_DIR to a writable folder."
         )
@@ -177,12 +176,6 @@ def remembered(question: tuple[Any, ...], find: Callable[[], _Fact]) -> _Fact:
 
 def _checksum(key: str, payload: bytes) -> bytes:
     return hashlib.sha256(key.encode() + payload).digest()
-
-
-def _warn_once(message: str) -> None:
-    if message not in _reported:
-        _reported.add(message)
-        warn(message)
 
 
 def _files() -> dict[Path, os.stat_result]:

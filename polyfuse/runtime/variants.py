@@ -41,7 +41,7 @@ if hasattr(os, "register_at_fork"):
 
 
 @dataclass(frozen=True)
-class _Entry:
+class CacheEntry:
     """What the disk cache holds."""
 
     generated: Generated
@@ -58,14 +58,19 @@ class _Entry:
         # A warm call has no use for the kernel, so it is unpickled only if someone asks for it.
         kernel = self.scheduled
         kernel = kernel if isinstance(kernel, bytes) else pickle.dumps(kernel)
-        return _Entry, (self.generated, kernel, self.binary)
+        return CacheEntry, (self.generated, kernel, self.binary)
 
 
 class Variant:
     """The code that runs a call."""
 
     def __init__(
-        self, key: str | None, entry: _Entry, program: Binary, history: Steps, signature: Signature
+        self,
+        key: str | None,
+        entry: CacheEntry,
+        program: Binary,
+        history: Steps,
+        signature: Signature,
     ) -> None:
         self._key, self._entry, self._history = key, entry, history
         self.generated, self.program, self.signature = entry.generated, program, signature
@@ -97,9 +102,9 @@ class Variants:
         self, kernel: Kernel, schedule: Scheduler | None = None, edition: str = ""
     ) -> None:
         """`edition` is whatever, besides its name, decides what `schedule` does."""
-        self.kernel, self._schedule, self._edition = kernel, schedule, edition
+        self.kernel, self.schedule, self._edition = kernel, schedule, edition
         self._made: dict[Any, Variant] = {}
-        self._entries: dict[Any, _Entry] = {}
+        self._entries: dict[Any, CacheEntry] = {}
 
     def specialized(
         self,
@@ -129,9 +134,10 @@ class Variants:
 
     def code(self, signature: Signature, device: Device) -> Generated:
         """What `get` would build."""
-        return self._entry(signature, device).generated
+        return self.entry(signature, device).generated
 
-    def _entry(self, signature: Signature, device: Device) -> _Entry:
+    def entry(self, signature: Signature, device: Device) -> CacheEntry:
+        """The scheduled kernel and its code, which need not be built yet."""
         slot = (_describe(signature), device.site)
         if slot not in self._entries:
             with building:
@@ -139,20 +145,20 @@ class Variants:
                     self._entries[slot] = self._load_or_generate(signature, device)
         return self._entries[slot]
 
-    def _load_or_generate(self, signature: Signature, device: Device) -> _Entry:
+    def _load_or_generate(self, signature: Signature, device: Device) -> CacheEntry:
         kernel, key = self.kernel, self._key(signature, device)
         entry = cache.load(key) if key else None
         if entry is None:
             cache.allow_miss(f"The kernel {kernel.name!r} for these arguments")
-            result, code = schedule_and_generate(kernel, signature, device.target, self._schedule)
+            result, code = schedule_and_generate(kernel, signature, device.target, self.schedule)
             result = result.with_history(Steps(result.steps[len(kernel.steps) :]), result.notes)
-            entry = _Entry(code, result)
+            entry = CacheEntry(code, result)
             if key:
                 cache.store(key, entry)
         return entry
 
     def _make(self, signature: Signature, device: Device) -> Variant:
-        entry = self._entry(signature, device)
+        entry = self.entry(signature, device)
         if entry.binary is not None:
             try:
                 program = device.load(entry.binary, entry.generated)
@@ -162,12 +168,12 @@ class Variants:
         if entry.binary is None:
             program = device.build(entry.generated)
         # The user can't act on notes about a schedule that they didn't write.
-        for note in () if self._schedule or signature.dry_run else entry.generated.notes:
+        for note in () if self.schedule or signature.dry_run else entry.generated.notes:
             warn(note)
         return Variant(self._key(signature, device), entry, program, self.kernel.steps, signature)
 
     def _key(self, signature: Signature, device: Device) -> str | None:
-        kernel, schedule = self.kernel, self._schedule
+        kernel, schedule = self.kernel, self.schedule
         if not cache.is_enabled() or runs_user_code(kernel):
             return None
         return cache.key_for(

@@ -15,6 +15,7 @@ import pyopencl as cl
 from polyfuse.adapter import TranslationUnit, library
 from polyfuse.analysis.sizes import describe
 from polyfuse.errors import ArgumentError, MismatchError
+from polyfuse.formatting import counted
 from polyfuse.frontend.array_layouts import separate_parts
 from polyfuse.frontend.misspellings import slip_of
 from polyfuse.ir.kernel import Kernel
@@ -67,7 +68,7 @@ class Report:
         rows = [("reference", self.reference_timing)] if self.reference_timing else []
         for number, timing in enumerate(self.timings):
             rows.append((f"test {number}" if len(self.timings) > 1 else "test", timing))
-        verdict = f"Results match at {count} set{'s' * (count > 1)} of sizes."
+        verdict = f"Results match at {counted(count, 'set')} of sizes."
         head = f"{verdict if self.is_compared else 'Not compared.'} Time per call at {last}:"
         lines = [head, *(f"  {label:<9}  {timing}" for label, timing in rows)]
         if self.uncompared:

@@ -7,16 +7,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from time import perf_counter
 
+from polyfuse.formatting import format_seconds
+
 _MIN_RUNS, _MAX_RUNS = 3, 1000
-
-
-def format_seconds(seconds: float) -> str:
-    # Rounding comes first, or 999.7 us would read "1e+03 us".
-    seconds = float(f"{seconds:.3g}")
-    for unit, size in (("s", 1.0), ("ms", 1e-3)):
-        if seconds >= size:
-            return f"{seconds / size:g} {unit}"
-    return f"{seconds * 1e6:.3g} us"
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 
 from polyfuse.display.markup import Html, HtmlView, element, folded, join, note
-from polyfuse.display.profiles import percentage
 from polyfuse.display.programs.breakdown import Breakdown
 from polyfuse.display.programs.listing import Listing, badges, launches_named
-from polyfuse.testing.timing import format_seconds
+from polyfuse.formatting import format_seconds, percentage
 from polyfuse.tune.launches import Hotspot
 from polyfuse.tune.result import TuningResult
 

@@ -11,13 +11,14 @@ from typing import Any
 from polyfuse.display.programs.breakdown import Breakdown
 from polyfuse.display.programs.calling import Caller
 from polyfuse.errors import ArgumentError, TuningError, first_line, warn
+from polyfuse.program.winners.lookup import without_winners
+from polyfuse.program.winners.records import Hardware
+from polyfuse.program.winners.store import TuningDatabase
 from polyfuse.tune import driver
+from polyfuse.tune.budget import Budget
 from polyfuse.tune.call_result import CallTuningResult
 from polyfuse.tune.launches import Task, apportion, hotspots, task_for, with_real_inputs
-from polyfuse.tune.lookup import without_winners
 from polyfuse.tune.pools import device_name
-from polyfuse.tune.records import Budget, Hardware
-from polyfuse.tune.store import TuningDatabase
 from polyfuse.tune.worker import Job
 
 _ROUNDS = 3

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from time import monotonic
 
 from polyfuse.errors import TuningError
+from polyfuse.program.winners.records import Hardware
 from polyfuse.tune.machines import Machine
 from polyfuse.tune.pools import DaskPool, LocalPool, Worker
 from polyfuse.tune.processes import Site, WorkerLost
-from polyfuse.tune.records import Hardware
 from polyfuse.tune.search import Search
 from polyfuse.tune.validation import TrialRunner
 

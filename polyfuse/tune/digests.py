@@ -1,4 +1,4 @@
-"""Names for kernels and recipes that are the same in every process, and change with an edit."""
+"""A name for a recipe that is the same in every process, and changes with an edit."""
 
 from __future__ import annotations
 
@@ -15,36 +15,10 @@ from typing import Any
 
 import numpy as np
 
-from polyfuse.codegen.interface import Signature
 from polyfuse.ir.kernel import Kernel
-from polyfuse.ir.listing import format_unmarked
-from polyfuse.runtime.arguments import Parameters
-from polyfuse.target import Strided
+from polyfuse.program.winners.digests import digest
 from polyfuse.tracing.state.bytecode import operands
 from polyfuse.transform.recipes import Recipe
-
-
-def digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="backslashreplace")).hexdigest()[:24]
-
-
-def kernel_digest(kernel: Kernel, strided: Mapping[str, Strided] | None = None) -> str:
-    """Of the loop nest and the arrays' layouts, as text.
-
-    Unlike the fingerprint, it leaves out the dtypes, and it outlasts a new release of loopy.
-    `strided` has the arrays that a call lays out otherwise than they are declared.
-    """
-    layouts = [
-        f"{name} {list(map(str, array.shape or ()))} {list(map(str, array.strides or ()))}"
-        for name, array in sorted(Parameters(kernel).arrays.items())
-    ]
-    layouts += [f"{name} along {x.unit_axis}" for name, x in sorted((strided or {}).items())]
-    return digest("\n".join([format_unmarked(kernel.nest), *layouts]))
-
-
-def undeclared_layouts(kernel: Kernel, signature: Signature) -> dict[str, Strided]:
-    declared = kernel.entry.arg_dict
-    return {name: each for name, each in signature.layouts.items() if declared[name].offset == 0}
 
 
 def code_digest(*values: Any) -> str:

@@ -9,18 +9,19 @@ from dataclasses import replace
 from typing import Any
 
 from polyfuse.errors import DeviceError, TuningError, first_line, warn
+from polyfuse.program.winners.lookup import note_new_winners
+from polyfuse.program.winners.records import Hardware, Key, spell
+from polyfuse.program.winners.store import TuningDatabase
 from polyfuse.runtime.devices import get_device
+from polyfuse.tune.budget import Budget
 from polyfuse.tune.coordination import Coordinator
 from polyfuse.tune.digests import code_digest
-from polyfuse.tune.lookup import note_new_winners
 from polyfuse.tune.pools import DaskPool, LocalPool
 from polyfuse.tune.processes import Site
 from polyfuse.tune.progress import Progress
-from polyfuse.tune.records import Budget, Hardware, Key, spell
 from polyfuse.tune.remeasure import ranking
 from polyfuse.tune.result import TuningResult
 from polyfuse.tune.search import Search
-from polyfuse.tune.store import TuningDatabase
 from polyfuse.tune.worker import Job
 
 

@@ -11,12 +11,12 @@ from typing import Any
 from polyfuse.display.programs.accounts import NOT_RUN, account_of, is_whole_call
 from polyfuse.errors import TuningError
 from polyfuse.ir.documents import read_json, require_format, write_whole
-from polyfuse.tune.digests import kernel_digest, undeclared_layouts
-from polyfuse.tune.lookup import note_new_winners
+from polyfuse.program.winners.digests import kernel_digest, undeclared_layouts
+from polyfuse.program.winners.lookup import note_new_winners
+from polyfuse.program.winners.records import Winner
+from polyfuse.program.winners.serialization import from_record, to_record
+from polyfuse.program.winners.store import TuningDatabase
 from polyfuse.tune.problem import kernel_in
-from polyfuse.tune.records import Winner
-from polyfuse.tune.store import TuningDatabase
-from polyfuse.tune.winner_records import from_record, to_record
 
 FORMAT = "polyfuse-winners"
 FORMAT_VERSION = 1

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
-from numbers import Integral, Real
-from time import monotonic
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from polyfuse.display.programs.accounts import is_whole_call
 from polyfuse.errors import TuningError
+from polyfuse.tune.budget import Budget
 from polyfuse.tune.problem import Problem
-from polyfuse.tune.records import Budget
 
 if TYPE_CHECKING:
     from polyfuse.tune.call_result import CallTuningResult
     from polyfuse.tune.result import TuningResult
-
-_TRIAL_TIMEOUT, _LEAST_TRIAL_TIMEOUT = 60.0, 10.0
 
 
 def tune(
@@ -57,7 +53,7 @@ def tune(
     _require_count("trials", trials, 1)
     _require_count("workers", workers, 1)
     _require_count("seed", seed, 0, optional=False)
-    budget = _budget(trials, timeout, trial_timeout)
+    budget = Budget.of(trials, timeout, trial_timeout)
     if executor is not None and workers is not None:
         raise TuningError("With executor=, the cluster has the workers. Leave workers= out.")
     options: dict[str, Any] = {"device": device, "executor": executor, "workers": workers}
@@ -81,14 +77,3 @@ def _require_count(name: str, value: Any, least: int, *, optional: bool = True) 
     is_count = isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
     if not (is_count or (optional and value is None)):
         raise TuningError(f"{name} must be an integer of {least} or more, not {value!r}.")
-
-
-def _budget(trials: int | None, timeout: Any, trial_timeout: Any) -> Budget:
-    for name, value in (("timeout", timeout), ("trial_timeout", trial_timeout)):
-        if value is not None and not (isinstance(value, Real) and float(value) > 0):
-            raise TuningError(f"{name} must be a positive number of seconds, not {value!r}.")
-    if trial_timeout is None:
-        # One candidate that hangs should not use up a short search.
-        trial_timeout = min(_TRIAL_TIMEOUT, max(_LEAST_TRIAL_TIMEOUT, (timeout or math.inf) / 4))
-    deadline = None if timeout is None else monotonic() + float(timeout)
-    return Budget(trials and int(trials), deadline, float(trial_timeout))

@@ -15,9 +15,9 @@ from polyfuse.display.programs.observation import Watcher
 from polyfuse.errors import TuningError
 from polyfuse.program.execution import Plan
 from polyfuse.program.steps import LaunchStep, ProgramStep, Run
+from polyfuse.program.winners.records import distance
 from polyfuse.runtime.layouts import Placement
 from polyfuse.tune.problem import Problem
-from polyfuse.tune.records import distance
 from polyfuse.tune.spaces import Space, as_space
 
 _LEAST_SHARE = 0.02
@@ -83,7 +83,7 @@ def task_for(spot: Hotspot, recipes: Mapping[int, Any] | None, budget: int | Non
         return f"it takes less than {_LEAST_SHARE:.0%} of the time"
     if any(recipe is not own[0] for recipe in own):
         raise TuningError(f"The launches {spot.numbers} run one kernel, so they take one recipe.")
-    if spot.step.variants._schedule is None:
+    if spot.step.variants.schedule is None:
         return "it comes from pf.compile, which runs a kernel as it is"
     problem = Problem.of_launch(spot.step)
     space = as_space(own[0] if own else None, problem.layouts)

@@ -12,23 +12,21 @@ from polyfuse.analysis.inputs import assumed_dtypes, declared_dtypes, size_names
 from polyfuse.analysis.sizes import describe, evaluate_shape, solve
 from polyfuse.analysis.types.inference import infer_types
 from polyfuse.analysis.types.loopy_arithmetic import with_loopy_arithmetic
-from polyfuse.codegen.interface import Signature
 from polyfuse.errors import ArgumentError, warn
 from polyfuse.ir.dtypes import kind_of
-from polyfuse.ir.fp_contract import with_fp_contract
 from polyfuse.ir.kernel import Kernel
 from polyfuse.loopy_io.from_loopy import as_kernel
 from polyfuse.program.steps import LaunchStep
 from polyfuse.program.variants import schedule_call
+from polyfuse.program.winners.digests import array_dtypes, kernel_digest, undeclared_layouts
+from polyfuse.program.winners.records import Hardware, Key
 from polyfuse.runtime.arguments import Parameters
 from polyfuse.runtime.device_arrays import DeviceArray
 from polyfuse.runtime.layouts import Placement
 from polyfuse.runtime.requirements import Requirements
 from polyfuse.runtime.variants import Scheduler
-from polyfuse.target import Strided, Target
+from polyfuse.target import Strided
 from polyfuse.transform import add_dtypes
-from polyfuse.tune.digests import kernel_digest, undeclared_layouts
-from polyfuse.tune.records import Hardware, Key
 
 
 @dataclass(frozen=True)
@@ -49,12 +47,11 @@ class Problem:
     def of_launch(step: LaunchStep) -> Problem:
         """It has no inputs yet."""
         launcher, signature = step.launcher, step.launcher.variant.signature
-        kernel, schedule = step.variants.kernel, step.variants._schedule
+        kernel, schedule = step.variants.kernel, step.variants.schedule
         layouts = undeclared_layouts(kernel, signature)
         strides = {name: launcher.placements[name].strides for name in layouts}
         typed = _typed(kernel, signature.dtypes)
-        typed = with_fp_contract(typed) if schedule is schedule_contracted else typed
-        own = None if schedule in (schedule_call, schedule_contracted) else schedule
+        own = None if schedule is schedule_call else schedule
         return Problem(typed, dict(sorted(launcher.sizes.items())), {}, layouts, strides, own)
 
     @property
@@ -103,20 +100,10 @@ class Problem:
         return Key(*identity, hardware.device, hardware.driver, recipe, recipe_digest)
 
 
-def schedule_contracted(kernel: Kernel, signature: Signature, target: Target) -> Kernel:
-    """That of a jitted function with `contract=True`."""
-    return with_fp_contract(schedule_call(kernel, signature, target))
-
-
 def kernel_in(value: Any) -> Kernel:
     """A kernel, or that of a result of `jit` or `compile`."""
     inner = getattr(value, "kernel", None)
     return inner if isinstance(inner, Kernel) else as_kernel(value)
-
-
-def array_dtypes(kernel: Kernel) -> dict[str, str]:
-    dtypes = sorted(declared_dtypes(kernel.nest).items())
-    return {name: dtype.name for name, dtype in dtypes if name in kernel.nest.arrays}
 
 
 def _sizes(

@@ -26,12 +26,12 @@ import numpy as np
 import pyopencl as cl
 
 from polyfuse.errors import PolyfuseError, TuningError, first_line
+from polyfuse.program.winners.lookup import without_winners
+from polyfuse.program.winners.records import Hardware
 from polyfuse.runtime import cache
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.devices import get_device
 from polyfuse.target import Target
-from polyfuse.tune.lookup import without_winners
-from polyfuse.tune.records import Hardware
 from polyfuse.tune.worker import Evaluator, Failure
 
 # Whatever a recipe, a kernel or an import prints must stay out of the replies.

@@ -8,8 +8,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from polyfuse.testing.timing import format_seconds
-from polyfuse.tune.records import FAILED
+from polyfuse.formatting import format_seconds
+from polyfuse.program.winners.records import FAILED
 from polyfuse.tune.search import Search
 
 # Redrawing takes a core from the candidate that is being timed, so it is rare.

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field, replace
 from operator import truediv
 from typing import Any
 
+from polyfuse.program.winners.records import Key, Point, Trial, Winner, spell
 from polyfuse.testing.timing import Timing
-from polyfuse.tune.records import Key, Point, Trial, Winner, spell
 from polyfuse.tune.spaces import Space
 from polyfuse.tune.validation import TrialRunner
 from polyfuse.tune.worker import Failure

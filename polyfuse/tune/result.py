@@ -12,12 +12,12 @@ from typing import Any
 
 from polyfuse.display.markup import Html, view
 from polyfuse.errors import PolyfuseError
+from polyfuse.formatting import format_seconds
 from polyfuse.ir.kernel import Kernel
-from polyfuse.testing.timing import format_seconds
-from polyfuse.tune.lookup import as_winner, why_unused
-from polyfuse.tune.records import STATUSES, Point, Trial, called
+from polyfuse.program.winners.lookup import as_winner, why_unused
+from polyfuse.program.winners.records import STATUSES, Point, Trial, called
+from polyfuse.program.winners.replaying import replay_winner
 from polyfuse.tune.remeasure import ranking
-from polyfuse.tune.replaying import replay_winner
 from polyfuse.tune.search import Search
 from polyfuse.tune.views import result_html, search_figure
 from polyfuse.tune.worker import Job

@@ -13,7 +13,7 @@ from itertools import combinations_with_replacement, islice
 from typing import Any
 
 from polyfuse.extras import require
-from polyfuse.tune.records import Point
+from polyfuse.program.winners.records import Point
 from polyfuse.tune.spaces import Axes, Space
 
 _SMALL = 32

@@ -7,11 +7,12 @@ import threading
 from collections import Counter
 from time import monotonic
 
+from polyfuse.program.winners.records import Key, Point, Trial
+from polyfuse.program.winners.store import TuningDatabase
+from polyfuse.tune.budget import Budget
 from polyfuse.tune.processes import Site, WorkerLost
-from polyfuse.tune.records import Budget, Key, Point, Trial
 from polyfuse.tune.remeasure import remeasure
 from polyfuse.tune.sampling import Sampler
-from polyfuse.tune.store import TuningDatabase
 from polyfuse.tune.validation import TrialRunner
 from polyfuse.tune.worker import Job
 

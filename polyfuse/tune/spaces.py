@@ -13,11 +13,11 @@ import numpy as np
 
 from polyfuse.errors import TransformError, TuningError, first_line
 from polyfuse.ir.kernel import Kernel
+from polyfuse.program.winners.records import RULES, Point, Trial, Winner, spell
 from polyfuse.schedule import DEFAULT_RULES, ScheduleRule, autoschedule
 from polyfuse.target import Strided, Target
 from polyfuse.transform.recipes import Recipe
 from polyfuse.tune.digests import code_digest
-from polyfuse.tune.records import RULES, Point, Trial, Winner, spell
 from polyfuse.version import __version__
 
 Axes = Mapping[str, Sequence[str]]

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Protocol
 
+from polyfuse.program.winners.records import Point, Trial, spell
 from polyfuse.testing.timing import Timing
 from polyfuse.tune.machines import Machine
 from polyfuse.tune.pools import Worker
-from polyfuse.tune.records import Point, Trial, spell
 from polyfuse.tune.worker import Failure
 
 # A candidate may be as slow as the reference, and a check may have to run that again.

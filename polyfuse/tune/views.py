@@ -10,8 +10,8 @@ from typing import Any
 from polyfuse.display import markup
 from polyfuse.display.markup import BLUE, GREEN, RED, Html, element
 from polyfuse.display.plots import INK, drawing, matplotlib, new_figure, plot_or
-from polyfuse.testing.timing import format_seconds
-from polyfuse.tune.records import DROPPED, FAILED, Point, Trial
+from polyfuse.formatting import format_seconds
+from polyfuse.program.winners.records import DROPPED, FAILED, Point, Trial
 
 _COLUMNS = 3
 _LONGEST_LABEL = 14

@@ -24,6 +24,8 @@ from polyfuse.errors import (
 from polyfuse.ir.kernel import Kernel
 from polyfuse.program.compiled import CompiledKernel
 from polyfuse.program.variants import AutomaticVariants
+from polyfuse.program.winners.records import Point
+from polyfuse.program.winners.replaying import replay_winner
 from polyfuse.runtime.arguments import Parameters
 from polyfuse.runtime.binding import Placed, declared_placement, require_inputs
 from polyfuse.runtime.devices import get_device
@@ -36,8 +38,6 @@ from polyfuse.testing.runners import own_arguments, with_strides
 from polyfuse.testing.timing import Timing
 from polyfuse.transform.recipes import RecipeFault
 from polyfuse.tune.problem import Problem
-from polyfuse.tune.records import Point
-from polyfuse.tune.replaying import replay_winner
 from polyfuse.tune.spaces import Space
 
 _TRIAL_SECONDS = 0.25

@@ -3,6 +3,7 @@
 import pickle
 import re
 from fractions import Fraction
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,6 +12,8 @@ from numpy.testing import assert_array_equal
 import polyfuse as pf
 from polyfuse.analysis.interpreter import interpret
 from polyfuse.ir.fp_contract import with_fp_contract
+from polyfuse.program.compiled import CompiledKernel
+from polyfuse.program.variants import AutomaticVariants, schedule_contracted
 
 LINE, CUBE = "{[i]: 0<=i<n}", "{[i,j,k]: 0<=i,j,k<n}"
 A = np.random.default_rng(0).random(101)
@@ -110,6 +113,14 @@ def test_contract_allows_them_everywhere():
         traced = pf.jit(lambda a, b: a * a - b, contract=contract)
         np.testing.assert_allclose(traced(A, -A), A * A + A, rtol=1e-15)
         assert ("pf_multiply_add" in traced.variants[0].source) == contract
+
+
+def test_contract_keeps_the_schedule_for_special_sizes():
+    x = np.ones((1 << 16, 8), np.float32)
+    loops = pf.make_kernel("{[i,j]: 0<=i<n and 0<=j<m}", "y[i,j] = x[i,j]*x[i,j] + 1")
+    variants = partial(AutomaticVariants, schedule=schedule_contracted)
+    variant = CompiledKernel(loops, None, True, variants).variant(x=x)
+    assert variant.signature.sizes == {"m": 8} and "pf_multiply_add" in variant.source
 
 
 def test_a_kernel_matches_itself_where_a_determinant_is_zero():

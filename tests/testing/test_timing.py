@@ -1,4 +1,5 @@
-from polyfuse.testing.timing import Timing, format_seconds, time_calls
+from polyfuse.formatting import format_seconds
+from polyfuse.testing.timing import Timing, time_calls
 
 
 def test_neither_the_first_call_nor_the_preparation_counts():

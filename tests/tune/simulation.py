@@ -7,10 +7,10 @@ from ast import literal_eval
 from dataclasses import dataclass, field
 
 import polyfuse as pf
+from polyfuse.program.winners.records import Hardware
 from polyfuse.testing.timing import Timing
 from polyfuse.tune import driver
 from polyfuse.tune.processes import Site
-from polyfuse.tune.records import Hardware
 
 SCALE = pf.make_kernel("{[i]: 0<=i<n}", "y[i] = 2*x[i]", name="scale")
 NO_STEPS = {"format": "polyfuse-steps", "version": 1, "steps": []}

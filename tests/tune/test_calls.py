@@ -7,11 +7,11 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import polyfuse as pf
+from polyfuse.program.winners.lookup import without_winners
 from polyfuse.runtime.devices import get_device
 from polyfuse.testing.timing import Timing
 from polyfuse.tune import calls, coordination, driver
 from polyfuse.tune.launches import Task, apportion
-from polyfuse.tune.lookup import without_winners
 from polyfuse.tune.processes import Site
 from polyfuse.tune.worker import Evaluator
 

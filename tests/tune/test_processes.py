@@ -14,8 +14,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import polyfuse as pf
+from polyfuse.program.winners.store import TuningDatabase
 from polyfuse.runtime.devices import get_device
-from polyfuse.tune.store import TuningDatabase
 
 LINE = "{[i]: 1<=i<n}"
 

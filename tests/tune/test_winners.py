@@ -14,11 +14,11 @@ from numpy.testing import assert_array_equal
 
 import polyfuse as pf
 from polyfuse.cli.main import main
+from polyfuse.program.winners.records import Hardware
+from polyfuse.program.winners.store import TuningDatabase, database_path
 from polyfuse.runtime.devices import get_device
 from polyfuse.tune.digests import code_digest
-from polyfuse.tune.records import Hardware
 from polyfuse.tune.spaces import RecipeSpace
-from polyfuse.tune.store import TuningDatabase, database_path
 from tests.tune.simulation import Cluster
 
 SAMPLES = Path(__file__).parent

@@ -12,6 +12,7 @@ from typing import Any
 from polyfuse.display.programs.launches import ListedLaunch
 from polyfuse.display.programs.sources import lines_of, quoted
 from polyfuse.errors import ArgumentError
+from polyfuse.formatting import counted
 from polyfuse.imperative.driver import Drivers, Note
 from polyfuse.imperative.ir.statements import Line
 from polyfuse.imperative.nests import SourceNest
@@ -45,10 +46,6 @@ class Account:
     def number_launches(self) -> None:
         for number, launch in enumerate(self.launches, 1):
             launch.number = number
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def unbound(subject: Any) -> Any:

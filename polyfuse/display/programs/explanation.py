@@ -53,7 +53,7 @@ def _of_compiled(compiled: CompiledKernel) -> HtmlView:
     (launch,) = account_of(compiled).launches
     if launch.variant:
         return _KernelView(launch.variant.kernel, launch)
-    if type(compiled) is CompiledKernel:
+    if not compiled.is_jitted:
         return _KernelView(compiled.kernel)
     return _KernelView(kernel_of(compiled), None, _UNCALLED)
 

@@ -12,17 +12,18 @@ from polyfuse.analysis.counts import Counts, total
 from polyfuse.display.markup import Html, element, folded, join, note, table, text_table
 from polyfuse.display.measuring import Measurement, count_at
 from polyfuse.display.plots import plot_or
-from polyfuse.display.profiles import Profile, number, percentage
+from polyfuse.display.profiles import Profile, number
 from polyfuse.display.programs.breakdown import Breakdown, Spent
 from polyfuse.display.programs.calling import Caller
 from polyfuse.display.programs.launches import ListedLaunch
 from polyfuse.display.programs.listing import Listing, badge
 from polyfuse.display.programs.observation import Counting
 from polyfuse.display.programs.timeline import Bar, draw
+from polyfuse.formatting import format_bytes, format_seconds, percentage
 from polyfuse.imperative.ir.statements import Line, walk
 from polyfuse.imperative.native.probes import operations_of
 from polyfuse.runtime.devices import get_device
-from polyfuse.testing.timing import Timing, format_seconds
+from polyfuse.testing.timing import Timing
 
 _BESIDE_LINES = ("time", "of the call", "bytes", "of the roof")
 _HEADER = ("launch", "runs", *_BESIDE_LINES[:3], "GB/s", "GFLOP/s", "of the roof")
@@ -146,14 +147,6 @@ class CallProfile(Profile):
         listing = self._listing.text(_BESIDE_LINES, self._beside_lines())
         listed = "\n".join([text_table(_HEADER, self._launch_cells()), *self._notes()])
         return "\n\n".join([self._answer(), listing, listed])
-
-
-def format_bytes(count: float) -> str:
-    count = float(f"{count:.3g}")
-    for unit, size in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if count >= size:
-            return f"{count / size:g} {unit}"
-    return f"{count:g} B"
 
 
 def _launch_profiles(parts: Breakdown, caller: Caller) -> Iterator[LaunchProfile]:

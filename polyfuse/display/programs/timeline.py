@@ -9,7 +9,7 @@ from polyfuse.display.markup import HUES
 from polyfuse.display.plots import INK, drawing, new_figure
 from polyfuse.display.profiles import Profile
 from polyfuse.display.roofline import draw_roofs
-from polyfuse.testing.timing import format_seconds
+from polyfuse.formatting import format_seconds
 
 _MOST_BARS = 12
 

@@ -1,4 +1,4 @@
-"""What a search may spend, what it is filed under, and what it leaves behind."""
+"""What a search is filed under, and what it leaves behind."""
 
 from __future__ import annotations
 
@@ -43,14 +43,6 @@ def called(recipe: str, point: Point) -> str:
     """Without the parameters that a built-in rule chooses itself."""
     given = tuple(pair for pair in point if recipe != RULES or pair[1] != "None")
     return f"{recipe}({spell(given)})"
-
-
-@dataclass(frozen=True)
-class Budget:
-    trials: int | None
-    deadline: float | None
-    """By `time.monotonic`."""
-    trial_timeout: float
 
 
 @dataclass(frozen=True)

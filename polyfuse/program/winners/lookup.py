@@ -1,4 +1,4 @@
-"""`jit`'s side of tuning: a launch runs the winner for its dtypes, its device and nearby sizes."""
+"""A launch runs the winner for its dtypes, its device and nearby sizes."""
 
 from __future__ import annotations
 
@@ -8,17 +8,24 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any
 
 from polyfuse.codegen.interface import Signature
-from polyfuse.errors import DeviceError, PolyfuseError, TuningError, first_line, warn
-from polyfuse.ir.fp_contract import with_fp_contract
+from polyfuse.errors import DeviceError, PolyfuseError, TuningError, first_line, warn, warn_once
+from polyfuse.formatting import format_seconds
 from polyfuse.ir.kernel import Kernel
-from polyfuse.program.compiled import CompiledKernel
-from polyfuse.program.library import Callee
 from polyfuse.program.observing import forget_all_plans
-from polyfuse.program.variants import AutomaticVariants, schedule_call, typed_for_call
+from polyfuse.program.variants import schedule_call, typed_for_call
+from polyfuse.program.winners.digests import array_dtypes, kernel_digest, undeclared_layouts
+from polyfuse.program.winners.records import Hardware, Winner, distance
+from polyfuse.program.winners.replaying import (
+    replay_winner,
+    require_substitutable,
+    takes_the_same_sizes,
+)
+from polyfuse.program.winners.serialization import to_record
+from polyfuse.program.winners.store import TuningDatabase, database_path
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.devices import get_device
 from polyfuse.runtime.launches import require_launchable
@@ -26,25 +33,8 @@ from polyfuse.runtime.layouts import Placement
 from polyfuse.runtime.variants import Scheduler, Variants
 from polyfuse.schedule import moves
 from polyfuse.target import Target
-from polyfuse.testing.timing import format_seconds
-from polyfuse.tune.digests import kernel_digest, undeclared_layouts
-from polyfuse.tune.problem import array_dtypes, schedule_contracted
-from polyfuse.tune.records import Hardware, Winner, distance
-from polyfuse.tune.replaying import replay_winner, require_fit, takes_the_same_sizes
-from polyfuse.tune.store import TuningDatabase, database_path
-from polyfuse.tune.winner_records import to_record
 
 _are_ignored: ContextVar[bool] = ContextVar("are_ignored", default=False)
-
-
-class TunedKernel(CompiledKernel):
-    """Is scheduled by a stored winner where there is one, and otherwise by the rules."""
-
-    def __init__(self, kernel: Any, device: Any = None, check_bounds: bool = True) -> None:
-        super().__init__(kernel, device, check_bounds, AutomaticVariants)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return TunedKernel, (self.kernel, self._device_spec, self._check_bounds)
 
 
 def note_new_winners() -> None:
@@ -64,7 +54,7 @@ def without_winners() -> Iterator[None]:
         forget_all_plans()
 
 
-class _TunedVariants(Variants):
+class TunedVariants(Variants):
     """Those of the winners of a kernel that would otherwise be scheduled automatically."""
 
     def __init__(self, automatic: Variants) -> None:
@@ -77,7 +67,7 @@ class _TunedVariants(Variants):
         if chosen not in self._of_winner.values():
             return self._automatic.is_general(chosen, signature, device)
         # Otherwise tuning a step whose cache grows would have it traced again at every call.
-        tuned = chosen._entry(signature, device).kernel
+        tuned = chosen.entry(signature, device).kernel
         return takes_the_same_sizes(self._identified(signature)[0], tuned)
 
     def specialized(
@@ -118,15 +108,15 @@ class _TunedVariants(Variants):
     ) -> bool:
         """A step may have been proved only under an assumption, such as that tiles are full."""
         try:
-            entry = variants._entry(signature, device)
-            require_fit(self._identified(signature)[0], entry.kernel, sizes)
+            entry = variants.entry(signature, device)
+            require_substitutable(self._identified(signature)[0], entry.kernel, sizes)
             require_launchable(entry.generated, device, sizes)
         except PolyfuseError:
             return False
         return True
 
     def _variants(self, winner: Winner, otherwise: Variants) -> Variants:
-        schedule = _WinnersSchedule(winner, otherwise._schedule or schedule_call)
+        schedule = _WinnersSchedule(winner, otherwise.schedule or schedule_call)
         edition = json.dumps([to_record(winner), schedule.otherwise.__qualname__], sort_keys=True)
         return self._of_winner.setdefault(edition, Variants(self.kernel, schedule.apply, edition))
 
@@ -158,9 +148,6 @@ class _TunedVariants(Variants):
             return distance(winner.key.sizes, sizes), is_foreign, is_unused, winner.seconds
 
         return sorted(found, key=rank)
-
-
-Callee.with_winners = _TunedVariants
 
 
 def _serves(winner: Winner, device: Device) -> bool:
@@ -211,8 +198,6 @@ class _WinnersSchedule:
                 tuned = replay_winner(
                     typed_for_call(kernel, signature), winner.steps, winner.key.sizes
                 )
-                if self.otherwise is schedule_contracted:
-                    tuned = with_fp_contract(tuned)
                 return as_winner(moves.runnable(tuned, target), winner)
             except PolyfuseError as error:
                 reason = first_line(error).rstrip(".")
@@ -236,8 +221,5 @@ def _stored(kernel: str, state: tuple[Any, ...]) -> list[Winner]:
     try:
         return TuningDatabase().winners(kernel)
     except TuningError as error:
-        _warn_once(f"pf.jit goes on without stored winners. {error}")
+        warn_once(f"pf.jit goes on without stored winners. {error}")
         return []
-
-
-_warn_once = cache(warn)

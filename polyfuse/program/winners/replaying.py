@@ -22,11 +22,11 @@ def replay_winner(kernel: Kernel, document: Any, sizes: Mapping[str, int]) -> Ke
     """
     steps = Steps.from_document(document)
     result = replay(kernel.with_history(Steps(), kernel.notes), steps)
-    require_fit(kernel, result, sizes)
+    require_substitutable(kernel, result, sizes)
     return result.with_history(Steps(kernel.steps + result.steps), result.notes)
 
 
-def require_fit(kernel: Kernel, result: Kernel, sizes: Mapping[str, int]) -> None:
+def require_substitutable(kernel: Kernel, result: Kernel, sizes: Mapping[str, int]) -> None:
     """`result`, with only its own steps, must be able to take the kernel's place here."""
     for step in result.steps:
         if step.transform.endswith("fix_parameters") and not step.kwargs.items() <= sizes.items():

@@ -16,8 +16,8 @@ import platformdirs
 
 from polyfuse.errors import TuningError, first_line
 from polyfuse.ir.documents import require_version
-from polyfuse.tune.records import STATUSES, Key, Point, Trial, Winner
-from polyfuse.tune.winner_records import from_record, to_record
+from polyfuse.program.winners.records import STATUSES, Key, Point, Trial, Winner
+from polyfuse.program.winners.serialization import from_record, to_record
 
 VERSION = 1
 APPLICATION_ID = int.from_bytes(b"plyf")

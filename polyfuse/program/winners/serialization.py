@@ -9,7 +9,7 @@ from dataclasses import asdict, fields
 from typing import Any
 
 from polyfuse.ir.steps import Steps
-from polyfuse.tune.records import Key, Winner
+from polyfuse.program.winners.records import Key, Winner
 
 
 def _is_text(value: Any) -> bool:
