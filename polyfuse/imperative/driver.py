@@ -18,7 +18,7 @@ import numpy as np
 
 from polyfuse.errors import TraceError
 from polyfuse.imperative.ir.expressions import example_of, value_of
-from polyfuse.imperative.ir.statements import ArrayStore, EndlessLoop, Line, walk
+from polyfuse.imperative.ir.statements import ArrayStore, EndlessLoop, Line, contains, walk
 from polyfuse.imperative.launches import Launching
 from polyfuse.imperative.pace import BriefItems, Pace
 from polyfuse.imperative.passes.work import work_of
@@ -316,7 +316,7 @@ def _in_python(
 
 
 def _why_not_worth_it(recording: SegmentRecording) -> str | None:
-    if any(isinstance(each, EndlessLoop) for each in walk(recording.body)):
+    if contains(recording.body, EndlessLoop):
         fixed = [value_of(work_of(each)) for each in recording.body]
         is_open = None in fixed or any(type(each) is EndlessLoop for each in walk(recording.body))
         return None if is_open or sum(fixed) >= _LEAST_LOOP_WORK else "it has too little work"

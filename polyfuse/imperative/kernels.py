@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
-import numpy as np
 import pymbolic.primitives as p
 from pytools import UniqueNameGenerator
 
@@ -27,17 +26,20 @@ from polyfuse.imperative.ir.expressions import (
     Reduce,
     TypedExpr,
     Var,
+    dtype_of,
     loads_of,
+    neutral,
     split,
     substitute,
     terms,
+    totals_in,
     variables_of,
 )
-from polyfuse.imperative.ir.expressions import walk as walk_expression
 from polyfuse.imperative.ir.statements import (
     Accumulate,
     Allocate,
     ArrayStore,
+    Block,
     Check,
     EndlessLoop,
     Exit,
@@ -49,11 +51,12 @@ from polyfuse.imperative.ir.statements import (
     Let,
     Move,
     StructuredStatement,
+    allocated_in,
     walk,
+    written_in,
 )
 from polyfuse.imperative.passes.accumulators import as_update
 from polyfuse.imperative.passes.dependences import DependenceTest, reads, write
-from polyfuse.imperative.passes.scalarization import neutral
 from polyfuse.imperative.values.builder import Unsupported
 from polyfuse.ir import expressions, regions
 from polyfuse.ir.draft import Draft, Item, assignment
@@ -79,7 +82,7 @@ class KernelWriter:
     def __init__(
         self,
         name: str,
-        block: Sequence[StructuredStatement],
+        block: Block,
         dependences: DependenceTest,
         *,
         names: Mapping[Any, str],
@@ -96,7 +99,7 @@ class KernelWriter:
         self._own = {
             x for each in inside if not isinstance(each, Accumulate) for x in each.assigned
         }
-        self._temporary = {x.buffer for x in inside if isinstance(x, Allocate)} - set(outputs)
+        self._temporary = allocated_in(inside) - set(outputs)
         self._counters: dict[Var, For] = {x.counter: x for x in inside if isinstance(x, For)}
         self._integers: set[str] = set()
         """The names that a region may use."""
@@ -115,14 +118,13 @@ class KernelWriter:
         self._write(self._block, _Place())
         draft, inside = self._draft, list(walk(self._block))
         read = {load.buffer for each in inside for load in each.loads}
-        written = {each.target.buffer for each in inside if each.target}
-        made = {each.buffer for each in inside if isinstance(each, Allocate)}
+        written, made = written_in(self._block), allocated_in(inside)
         shapes = {name: self._shape(buffer) for name, buffer in self.arrays.items()}
         assumed = regions.intersect(map(self._assumption, assumptions))
         for name, buffer in self.arrays.items():
             roles = {"is_input": buffer in read - made, "is_output": buffer in written}
             draft.args.append(GlobalArg(name, buffer.dtype, shapes[name], order="C", **roles))
-        draft.args += [ValueArg(name, _dtype(value)) for name, value in self.scalars.items()]
+        draft.args += [ValueArg(name, dtype_of(value)) for name, value in self.scalars.items()]
         kernel = draft.build()
         if assumed.is_equal(regions.EVERYWHERE):
             return kernel
@@ -371,17 +373,13 @@ def natural_start(
     loads = (each for each in sorted(loads_of(*users), key=repr) if each.buffer not in skipped)
     indices = [index for load in loads for index in load.operands]
     offsets = Counter(index - counter for index in indices if counter in variables_of(index))
-    totals = (node for node in walk_expression(*users) if isinstance(node, Reduce))
-    inner = {*data, *(axis.counter for each in totals for axis in each.axes), *(x for x, _ in axes)}
+    summed = (axis for total in totals_in(*users) for axis in total.axes)
+    inner = {*data, *(axis.counter for axis in (*summed, *axes))}
     for offset, _ in sorted(offsets.items(), key=lambda each: (-each[1], each[0] != 0)):
         is_affine = all(len(m) < 2 and all(isinstance(x, Var) for x in m) for m in terms(offset))
         if is_affine and inner.isdisjoint(variables_of(offset)):
             return offset
     return 0
-
-
-def _dtype(value: Expr) -> Any:
-    return np.dtype(np.int64) if isinstance(value, int) else value.dtype
 
 
 def equal_sizes(guards: Iterable[Expr], *, are_related: bool = False) -> dict[Var, Expr]:

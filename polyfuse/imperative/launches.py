@@ -12,7 +12,7 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 from polyfuse.errors import CacheMissError, PolyfuseError, first_line
-from polyfuse.imperative.ir.buffers import Buffer, dense_strides, may_alias
+from polyfuse.imperative.ir.buffers import may_alias
 from polyfuse.imperative.ir.expressions import (
     INDEX,
     REAL,
@@ -31,9 +31,9 @@ from polyfuse.imperative.ir.expressions import (
     product,
     rewrite,
     substitute,
+    totals_in,
     value_of,
 )
-from polyfuse.imperative.ir.expressions import walk as walk_expression
 from polyfuse.imperative.ir.facts import Guarding
 from polyfuse.imperative.ir.statements import (
     Allocate,
@@ -43,7 +43,8 @@ from polyfuse.imperative.ir.statements import (
     For,
     KernelLaunch,
     StructuredStatement,
-    walk,
+    elements_in,
+    written_in,
 )
 from polyfuse.imperative.kernels import KernelWriter, equal_sizes, natural_start
 from polyfuse.imperative.passes.dependences import DependenceTest, private_to, used_outside
@@ -133,7 +134,7 @@ def add_launches(body: Block, build: Builder, launching: Launching) -> None:
 def _products(store: ArrayStore, loops: Sequence[For] = ()) -> Iterator[Reduce]:
     """The totals that use each element of their factors many times, as matrix products do."""
     counters = [*(loop.counter for loop in loops), *(axis.counter for axis in store.axes)]
-    for total in (x for x in walk_expression(store.value) if isinstance(x, Reduce)):
+    for total in totals_in(store.value):
         shifts = {i: i - natural_start(i, store.axes, [total], (), ()) for i, _ in store.axes}
         loads = loads_of(substitute(total, shifts))
         factors = [x for x in loads if not x.variables.isdisjoint(i for i, _ in total.axes)]
@@ -190,9 +191,7 @@ class _Launcher:
             ]
         elif isinstance(result, ArrayStore) and loops and result.element not in result.loads:
             own = private_to(loops[0]) - {loop.counter for loop in loops} - set(result.assigned)
-            written = [
-                each.target.buffer for each in walk([statement, *loops[0].body]) if each.target
-            ]
+            written = written_in([statement, *loops[0].body])
             for total in list(_products(result, loops)):
                 is_fixed = not any(
                     may_alias(x.buffer, each) for x in total.loads for each in written
@@ -218,9 +217,9 @@ class _Launcher:
             *(x.extent + n for x, n in zip(store.axes, starts)),
         )
         numbers = self._build.numbers
-        buffer = Buffer("products", next(numbers), total.dtype, shape, dense_strides(shape))
+        buffer = numbers.buffer("products", total.dtype, *shape)
         old = [*(loop.counter for loop in loops), *(axis.counter for axis in store.axes)]
-        new: dict[Var, Any] = {x: Var(x.stem, next(numbers), INDEX, x.interval) for x in old}
+        new: dict[Var, Any] = {x: numbers.variable(x.stem, INDEX, x.interval) for x in old}
         nest: StructuredStatement = ArrayStore(
             Load(buffer, indices), total, [Axis(new[i], n) for i, n in store.axes]
         )
@@ -234,12 +233,11 @@ class _Launcher:
     def _launch(
         self, original: StructuredStatement, block: Block, least_work: int, least_bytes: int
     ) -> KernelLaunch | None:
-        inside, work = list(walk(block)), work_of(original)
+        work = work_of(original)
         if self._launching.is_elsewhere and isinstance(original, For):
             least_work = least_bytes = 0
-        elements = [x for each in inside for x in (*each.loads, each.target) if x is not None]
+        elements, written = elements_in(block), written_in(block)
         buffers = {each.buffer for each in elements}
-        written = {each.target.buffer for each in inside if each.target}
         is_small = (value_of(work) or least_work) < least_work
         if is_small or any(loads_of(*each.operands) for each in elements):
             return None
@@ -257,8 +255,8 @@ class _Launcher:
         memory = reduce(partial(apply, "add", REAL), sizes, constant(0, REAL))
         limits = ((work, least_work), (memory, least_bytes))
         is_large = all_of(*(compare("greater_equal", x, constant(n, REAL)) for x, n in limits if n))
-        arguments = (
-            list(writer.scalars.values()),
-            list(map(ArrayDescriptor.of, writer.arrays.values())),
+        scalars, arrays = (
+            [*writer.scalars.values()],
+            map(ArrayDescriptor.of, writer.arrays.values()),
         )
-        return KernelLaunch(receiver, *arguments, is_large, [original], line=original.line)
+        return KernelLaunch(receiver, scalars, [*arrays], is_large, [original], line=original.line)

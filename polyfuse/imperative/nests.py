@@ -20,6 +20,7 @@ from polyfuse.imperative.ir.statements import (
     Line,
     StructuredStatement,
     walk,
+    written_in,
 )
 
 _SHORT = 16
@@ -47,7 +48,7 @@ class SourceNest:
         for loop in self.loops:
             others = [each for nest in nests for each in nest.loops if each is not loop]
             read = {load.buffer.root for each in walk(others) for load in each.loads}
-            written = (each.target.buffer.root for each in walk([loop]) if each.target)
+            written = (each.root for each in written_in([loop]))
             if found := next((each for each in written if each.why_stored and each in read), None):
                 return found
         return None
@@ -121,4 +122,4 @@ def _is_shared(statement: StructuredStatement) -> bool:
 
 def _is_short(statement: StructuredStatement) -> bool:
     loops = (each for each in walk([statement]) if isinstance(each, EndlessLoop | Handover))
-    return all(isinstance(x, For) and interval_of(x.stop - x.start)[1] <= _SHORT for x in loops)
+    return all(isinstance(x, For) and interval_of(x.trips)[1] <= _SHORT for x in loops)

@@ -17,6 +17,7 @@ from polyfuse.imperative.ir.statements import (
     KernelLaunch,
     StructuredStatement,
     walk,
+    written_in,
 )
 from polyfuse.imperative.launches import Launching, add_launches
 from polyfuse.imperative.native.build import NativeCode
@@ -37,8 +38,7 @@ BACK_TO_PYTHON = object()
 class Segment:
     def __init__(self, recording: SegmentRecording, launching: Launching) -> None:
         body, inputs, build = recording.body, recording.inputs, recording.build
-        targets = (each.target.buffer for each in walk(body) if each.target)
-        written = {x for each in targets for x in origins(each) if isinstance(x, Input)}
+        written = {x for each in written_in(body) for x in origins(each) if isinstance(x, Input)}
         self._writes_inputs, self._has_effects = bool(written), inputs.has_effects
         apart = _note_overlaps(inputs.leaves, written, build.prover.may_guard)
         self._body, self._flow = body, line_flow(body)

@@ -2,10 +2,22 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from polyfuse.imperative.ir.expressions import DType, Expr, Var, product, terms, variables_of
+from polyfuse.imperative.ir.expressions import (
+    INDEX,
+    LARGEST_SIZE,
+    Expr,
+    Interval,
+    Var,
+    product,
+    terms,
+    variables_of,
+)
+from polyfuse.ir.dtypes import DType
+from polyfuse.ir.reachability import reachable
 
 
 @dataclass(eq=False, repr=False)
@@ -81,6 +93,22 @@ class Pointer(Buffer):
     """For each edge of the join."""
 
 
+class Numbering(itertools.count):
+    """Makes the variables and buffers of one segment."""
+
+    def variable(self, stem: str, dtype: DType = INDEX, interval: Interval | None = None) -> Var:
+        return Var(stem, next(self), dtype, interval)
+
+    def counter(self, stem: str, most: int = LARGEST_SIZE) -> Var:
+        return self.variable(stem, INDEX, (0, most))
+
+    def buffer(self, stem: str, dtype: DType, *shape: Expr) -> Buffer:
+        return Buffer(stem, next(self), dtype, shape, dense_strides(shape))
+
+    def flattened(self, dense: Buffer) -> Buffer:
+        return Reshaped("all", next(self), dense.dtype, (product(dense.shape),), (1,), dense, 0)
+
+
 def dense_strides(shape: Sequence[Expr]) -> tuple[Expr, ...]:
     return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
 
@@ -108,14 +136,14 @@ def _age(buffer: Buffer) -> float:
     return -1 if isinstance(buffer, Input) else buffer.number
 
 
+def roots_behind(buffer: Buffer) -> set[Buffer]:
+    """Its root, and whatever that may point to, directly or through other pointers."""
+    return reachable([buffer.root], lambda x: (each.root for each in getattr(x, "sources", ())))
+
+
 def origins(buffer: Buffer) -> set[Buffer]:
     """The inputs and allocations that it may lie in."""
-    found, pending = set(), [buffer]
-    while pending:
-        if (each := pending.pop().root) not in found:
-            found.add(each)
-            pending += each.sources if isinstance(each, Pointer) else ()
-    return {each for each in found if not isinstance(each, Pointer)}
+    return {each for each in roots_behind(buffer) if not isinstance(each, Pointer)}
 
 
 def rough_size(stride: Expr) -> int:

@@ -14,7 +14,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-DType: TypeAlias = "np.dtype[Any]"
+from polyfuse.ir.dtypes import DType
+
 Expr: TypeAlias = "TypedExpr | int"
 Interval: TypeAlias = tuple[int, int]
 Monomial: TypeAlias = "tuple[TypedExpr, ...]"
@@ -22,6 +23,8 @@ Monomial: TypeAlias = "tuple[TypedExpr, ...]"
 INDEX, BOOL, REAL = np.dtype(np.int64), np.dtype(bool), np.dtype(np.float64)
 OPPOSITES = {"less": "greater_equal", "greater": "less_equal", "equal": "not_equal"}
 OPPOSITES |= {b: a for a, b in OPPOSITES.items()}
+LARGEST_SIZE = 1 << 47
+"""No array has more elements than an address has values."""
 
 
 class TypedExpr:
@@ -194,6 +197,14 @@ def loads_of(*exprs: Expr) -> frozenset[Load]:
     return frozenset().union(*(x.loads for x in exprs if isinstance(x, TypedExpr)))
 
 
+def totals_in(*exprs: Expr) -> list[Reduce]:
+    return [node for node in walk(*exprs) if isinstance(node, Reduce)]
+
+
+def applies(expr: Expr, *names: str) -> bool:
+    return isinstance(expr, Apply) and expr.name in names
+
+
 def value_of(expr: Expr) -> Any:
     """The Python number, or None if it is not a constant."""
     return expr if isinstance(expr, int) else expr.value if isinstance(expr, Const) else None
@@ -339,6 +350,22 @@ def where(condition: Expr, a: Expr, b: Expr) -> Expr:
     if condition in (TRUE, FALSE) or a == b:
         return b if condition == FALSE else a
     return Apply("where", dtype_of(a), [condition, a, b])
+
+
+def neutral(name: str, dtype: DType) -> Expr:
+    if name in ("add", "bitwise_or", "bitwise_xor", "multiply"):
+        return constant(name == "multiply", dtype)
+    if name == "bitwise_and":
+        return constant(~dtype.type(0), dtype)
+    if dtype.kind == "f":
+        return constant({"maximum": -np.inf, "minimum": np.inf}.get(name, np.nan), dtype)
+    return constant(limits(dtype)[name in ("minimum", "fmin")], dtype)
+
+
+def strips(extent: Expr, size: int, strip: Var) -> tuple[Expr, Expr]:
+    """For strip mining: how many strips of this size there are, and the width of one."""
+    count = apply("floor_divide", INDEX, extent + size - 1, size)
+    return count, apply("minimum", INDEX, extent - strip * size, size)
 
 
 def compare(name: str, a: Expr, b: Expr) -> Expr:

@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
+from functools import partial
 from textwrap import indent
+from types import UnionType
 from typing import Any, NamedTuple, TypeAlias
 
 from polyfuse.imperative.ir.buffers import Buffer, Pointer
 from polyfuse.imperative.ir.expressions import (
     BOOL,
+    FALSE,
+    TRUE,
     Apply,
     Axis,
     Expr,
     Load,
+    TypedExpr,
     Var,
     loads_of,
+    rewrite,
+    totals_in,
     variables_of,
 )
 from polyfuse.imperative.ir.expressions import walk as walk_expression
@@ -88,9 +96,19 @@ class StructuredStatement:
         return loads_of(*self.expressions)
 
     @property
+    def elements(self) -> frozenset[Load]:
+        """Those that it reads or writes."""
+        return self.loads | {self.target} if self.target else self.loads
+
+    @property
     def buffers(self) -> list[Buffer]:
-        elements = [*self.loads, self.target, *(each.first for each in self.windows)]
-        return [each.buffer for each in elements if each is not None]
+        return [each.buffer for each in (*self.elements, *(x.first for x in self.windows))]
+
+    @property
+    def all_axes(self) -> list[Axis]:
+        """Those of an array statement, and those of its reductions."""
+        totals = totals_in(*self.expressions)
+        return [*getattr(self, "axes", ()), *(axis for each in totals for axis in each.axes)]
 
     @property
     def variables(self) -> frozenset[Var]:
@@ -244,6 +262,10 @@ class For(EndlessLoop):
     """If a check fails while it is shared, these are put back, and it runs again in order."""
 
     @property
+    def trips(self) -> Expr:
+        return self.stop - self.start
+
+    @property
     def has_copies(self) -> bool:
         return any(IS_RERUN in walk_expression(*each.expressions) for each in self.body)
 
@@ -359,12 +381,72 @@ class KernelLaunch(Handover):
         return f"launch a kernel if {self.condition}, or else"
 
 
+Assignment: TypeAlias = Let | Move | ArrayStore | Accumulate
+
+
 def walk(block: Sequence[StructuredStatement]) -> Iterator[StructuredStatement]:
     """In the order of the text."""
     for statement in block:
         yield statement
         for inner in statement.blocks:
             yield from walk(inner)
+
+
+def consists_of(block: Block, kinds: type | UnionType) -> bool:
+    return all(isinstance(each, kinds) for each in walk(block))
+
+
+def contains(block: Block, kinds: type | UnionType) -> bool:
+    return any(isinstance(each, kinds) for each in walk(block))
+
+
+def expressions_in(block: Block) -> list[Expr]:
+    return [expr for each in walk(block) for expr in each.expressions]
+
+
+def elements_in(block: Block) -> set[Load]:
+    return {element for each in walk(block) for element in each.elements}
+
+
+def targets_in(block: Block) -> list[Load]:
+    return [each.target for each in walk(block) if each.target]
+
+
+def written_in(block: Block) -> list[Buffer]:
+    return [target.buffer for target in targets_in(block)]
+
+
+def allocated_in(statements: Iterable[StructuredStatement]) -> set[Buffer]:
+    return {each.buffer for each in statements if isinstance(each, Allocate)}
+
+
+def pointers_in(statements: Iterable[StructuredStatement]) -> set[Pointer]:
+    return {pointer for each in statements if isinstance(each, Move) for pointer in each.pointers}
+
+
+def splice(block: Block, old: StructuredStatement, new: Block) -> None:
+    position = block.index(old)
+    block[position : position + 1] = new
+
+
+def with_values(block: Block, values: Mapping[Expr, Expr]) -> Block:
+    """A copy, without the branches and checks that the values settle."""
+
+    def rule(node: TypedExpr) -> Expr | None:
+        return rewrite(values[node], rule) if node in values else None
+
+    result: Block = []
+    for statement in map(copy, block):
+        statement.change(partial(rewrite, rule=rule))
+        if isinstance(statement, If):
+            statement.then, statement.otherwise = (with_values(x, values) for x in statement.blocks)
+        if isinstance(statement, EndlessLoop):
+            statement.body = with_values(statement.body, values)
+        if isinstance(statement, If) and statement.condition in (TRUE, FALSE):
+            result += statement.then if statement.condition == TRUE else statement.otherwise
+        elif not (isinstance(statement, Check) and statement.condition == TRUE):
+            result.append(statement)
+    return result
 
 
 def serial_statements(block: Block) -> Iterator[StructuredStatement]:

@@ -14,11 +14,12 @@ from typing import Any
 import numpy as np
 from numpy._core._multiarray_umath import _ARRAY_API  # type: ignore[import-not-found]
 
-from polyfuse.imperative.ir.expressions import INDEX, DType, Expr, Var, limits
+from polyfuse.imperative.ir.expressions import INDEX, Expr, Var, limits
 from polyfuse.imperative.ir.statements import Block
 from polyfuse.imperative.native.expressions import Printer, libm_name, type_name
 from polyfuse.imperative.native.source import SegmentSource
 from polyfuse.imperative.python.inputs import Leaf
+from polyfuse.ir.dtypes import DType
 from polyfuse.runtime import cache, memory
 from polyfuse.runtime.host import builtins, commands, cpu
 from polyfuse.runtime.host.programs import THIS_CPU

@@ -10,7 +10,6 @@ import numpy as np
 from polyfuse.imperative.ir.expressions import (
     Apply,
     Const,
-    DType,
     Expr,
     Load,
     Polynomial,
@@ -18,15 +17,12 @@ from polyfuse.imperative.ir.expressions import (
     dtype_of,
     walk,
 )
-from polyfuse.tracing.operations import COSTLY
+from polyfuse.ir.dtypes import DType
+from polyfuse.tracing.operations import COMPARISONS, COSTLY
 
 _OPERATORS = {
     **{"add": "+", "subtract": "-", "multiply": "*", "divide": "/"},
     **{"bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"},
-}
-_COMPARISONS = {
-    **{"less": "<", "less_equal": "<=", "greater": ">", "greater_equal": ">="},
-    **{"equal": "==", "not_equal": "!="},
 }
 _OWN = {
     "i": "floor_divide remainder fmod left_shift right_shift power absolute sign maximum minimum",
@@ -125,9 +121,9 @@ class Printer:
             return f"({a} ? {operands[1]} : {b})"
         if name == "cast":
             return self._converted(a, own, node.dtype)
-        if name in _COMPARISONS:
+        if name in COMPARISONS:
             is_mixed = own != dtype_of(node.operands[1])
-            return f"({'(__int128)' * is_mixed}{a} {_COMPARISONS[name]} {b})"
+            return f"({'(__int128)' * is_mixed}{a} {COMPARISONS[name]} {b})"
         if kind == "i" and name in ("fmax", "fmin"):
             name = f"{name[1:]}imum"
         if name in _OWN.get(kind, "").split():

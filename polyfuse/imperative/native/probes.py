@@ -15,13 +15,13 @@ from polyfuse.imperative.ir.expressions import Apply, Load
 from polyfuse.imperative.ir.expressions import walk as walk_expression
 from polyfuse.imperative.ir.statements import (
     Accumulate,
-    Allocate,
     ArrayStore,
+    Assignment,
     Block,
     EndlessLoop,
-    Let,
-    Move,
     StructuredStatement,
+    allocated_in,
+    contains,
     walk,
 )
 from polyfuse.imperative.native.expressions import Printer, type_name
@@ -38,7 +38,7 @@ class TimedSource(SegmentSource):
             statement: row
             for row, nest in enumerate(nests, 1)
             for statement in nest.loops
-            if any(isinstance(each, EndlessLoop) for each in walk([statement]))
+            if contains([statement], EndlessLoop)
         }
         self._spans: dict[tuple[Buffer, bool], int] = {}
         super().__init__(body, parameters)
@@ -66,8 +66,7 @@ class CountingSource(TimedSource):
     """It must run on one thread. An array that a nest allocates is no traffic."""
 
     def __init__(self, nests: Sequence[SourceNest], body: Block, parameters: Any) -> None:
-        inside = (x for nest in nests for x in walk(nest.loops))
-        self._private = {each.buffer for each in inside if isinstance(each, Allocate)}
+        self._private = allocated_in(x for nest in nests for x in walk(nest.loops))
         super().__init__(nests, body, parameters)
 
     @property
@@ -103,7 +102,7 @@ class _TouchingPrinter(Printer):
 
 def operations_of(statement: StructuredStatement) -> Counter[Any]:
     """Those of one run, by their real type, and counted as `analysis/counts.py` does."""
-    if not isinstance(statement, Let | ArrayStore | Move | Accumulate):
+    if not isinstance(statement, Assignment):
         return Counter()
     nodes = walk_expression(*statement.expressions)
     operations = [(x.name, x.dtype) for x in nodes if isinstance(x, Apply) and x.name not in _FREE]

@@ -14,6 +14,7 @@ from polyfuse.imperative.ir.expressions import (
     Apply,
     Expr,
     Var,
+    applies,
     as_wrapped,
     dtype_of,
     interval_of,
@@ -24,6 +25,7 @@ from polyfuse.imperative.ir.statements import (
     Allocate,
     ArrayDescriptor,
     ArrayStore,
+    Assignment,
     Block,
     Check,
     Clobber,
@@ -39,12 +41,18 @@ from polyfuse.imperative.ir.statements import (
     Move,
     Release,
     StructuredStatement,
+    allocated_in,
+    consists_of,
+    contains,
+    elements_in,
+    pointers_in,
     serial_statements,
+    targets_in,
     walk,
 )
 from polyfuse.imperative.native.expressions import Printer, type_name
 from polyfuse.imperative.passes.dependences import private_to, used_by
-from polyfuse.imperative.passes.inlining import cost_of
+from polyfuse.imperative.passes.work import cost_of_block
 
 _MOST_STACK_BYTES = 4096
 _STRIP = 1 << 20
@@ -66,13 +74,12 @@ def _only_gathers(loop: For) -> bool:
         for each in inside
         for load in each.loads
     )
-    cost = sum(cost_of(expr) for each in inside for expr in each.expressions)
-    return cost < _COST_PER_GATHER * gathers
+    return cost_of_block(loop.body) < _COST_PER_GATHER * gathers
 
 
 def _stores_in_steps(loop: For) -> bool:
     """Whether it has stores, and none of them would be a scatter."""
-    targets = [each.target for each in walk(loop.body) if each.target]
+    targets = targets_in(loop.body)
     data = private_to(loop) - {loop.counter}
     is_scatter = any(x.loads - {x} or not data.isdisjoint(x.variables) for x in targets)
     return bool(targets) and not is_scatter
@@ -93,13 +100,10 @@ class SegmentSource:
         self._is_shared = False
         self._targets = {each.label for each in walk(body) if isinstance(each, Jump)}
         handed = {x.first.buffer.root for each in walk(body) for x in each.windows}
-        allocated = (each.buffer for each in walk(body) if isinstance(each, Allocate))
-        self._on_stack = {x for x in allocated if x not in handed and _is_small(x)}
+        self._on_stack = {x for x in allocated_in(walk(body)) - handed if _is_small(x)}
         self._owned = handed
-        pointed = {
-            each for x in walk(body) for p in getattr(x, "pointers", ()) for each in origins(p)
-        }
-        self._aliased = pointed | {p for x in walk(body) for p in getattr(x, "pointers", ())}
+        pointers = pointers_in(walk(body))
+        self._aliased = set[Buffer](pointers).union(*map(origins, pointers))
         self._function("body", [], parameters, body, self._block(body))
 
     @property
@@ -126,7 +130,7 @@ class SegmentSource:
         given = (pair for each in parameters for pair in self.declaration(each, "restrict"))
         head = ", ".join(["Call *call", *first, "Word *message", *map(" ".join, given)])
         inside = list(serial_statements(body))
-        own = {x.buffer for x in inside if isinstance(x, Allocate)} | used_by(inside)
+        own = allocated_in(inside) | used_by(inside)
         lines, releases = ["int status = 0; i64 skips = 0;"], []
         sizes = (x for x in parameters if isinstance(x, Var) and x.dtype == INDEX)
         lines += (f"__builtin_assume({each} >= 0);" for each in sizes if each.interval[0] >= 0)
@@ -169,14 +173,8 @@ class SegmentSource:
     def _Accumulate(self, update: Accumulate) -> str:
         total, term, name = update.total, update.term, update.name
         kind = type_name(total.dtype)
-        if (
-            total.dtype.kind in "fc"
-            and name in ("add", "multiply")
-            and (name, total.dtype.kind) != ("multiply", "c")
-        ):
-            is_product = (
-                name == "add" and kind[0] == "f" and getattr(term, "name", "") == "multiply"
-            )
+        if (name, total.dtype.kind) in (("add", "f"), ("add", "c"), ("multiply", "f")):
+            is_product = (name, total.dtype.kind) == ("add", "f") and applies(term, "multiply")
             factors = list(map(self.print, term.operands if is_product else [term]))  # type: ignore[union-attr]
             names = [f"term{n}" for n in range(len(factors))]
             given = ", ".join(f"{a} = {b}" for a, b in zip(names, factors))
@@ -219,7 +217,7 @@ class SegmentSource:
     def _If(self, branch: If) -> str:
         test, arms = self.print(branch.condition), [*branch.then, *branch.otherwise]
         is_choice = all(isinstance(x, Move) and not x.pointers and not x.loads for x in arms)
-        if is_choice and sum(cost_of(x) for each in arms for x in each.expressions) <= _CHEAP:
+        if is_choice and cost_of_block(arms) <= _CHEAP:
             # Or the compiler turns the select back into a branch, which data would mispredict.
             test = f"__builtin_unpredictable({test})"
         text = self._nested(f"if ({test})", branch.then)
@@ -249,19 +247,16 @@ class SegmentSource:
     def _counted(self, loop: For, start: str, stop: str) -> str:
         counter, inner = loop.counter, [x for x in walk(loop.body) if isinstance(x, EndlessLoop)]
         head = f"for (i64 end = ({counter} = {start}, {stop}); {counter} < end; ++{counter})"
-        is_plain = all(
-            isinstance(x, Let | ArrayStore | If | Move | Accumulate) for x in walk(loop.body)
-        )
-        indexed = (x for each in walk(loop.body) for x in (*each.loads, each.target) if x)
-        is_short = interval_of(loop.stop - loop.start)[1] <= _STRIP
-        is_indexing = any(counter in element.variables for element in indexed)
+        is_plain = consists_of(loop.body, Assignment | If)
+        is_short = interval_of(loop.trips)[1] <= _STRIP
+        is_indexing = any(counter in element.variables for element in elements_in(loop.body))
         if not (inner or self._is_shared or is_short or is_indexing):
             return self._in_strips(loop, start, stop)
         if is_plain and _only_gathers(loop):
             head = f"#pragma clang loop vectorize(disable)\n{head}"
         elif loop.is_independent and is_plain and _stores_in_steps(loop):
             head = f"#pragma clang loop vectorize(assume_safety)\n{head}"
-        is_deep = any(isinstance(x, EndlessLoop) for each in inner for x in walk(each.body))
+        is_deep = any(contains(each.body, EndlessLoop) for each in inner)
         polls = not self._is_shared and (is_deep or (inner and not loop.is_independent))
         return self._nested(head, loop.body, self._poll() if polls else "")
 
@@ -297,7 +292,7 @@ class SegmentSource:
         may_not_end = any(type(each) is EndlessLoop for each in walk(loop.body))
         record = f"{name}_chunk, &({name}_shared){{call{listed}}}, {ends}, work, &pace, "
         record += f"(Span[]){{{spans}{{0}}}}, {int(loop.has_copies)}, {int(may_not_end)}"
-        work, count = self.print(loop.work or 0), self.print(loop.stop - loop.start)
+        work, count = self.print(loop.work or 0), self.print(loop.trips)
         return (
             f"{{\n  static float pace = 0.2f;\n  const double work = {work};\n"
             f"  status = work < {_LEAST_TIMED_WORK} || {count} < 2\n"

@@ -13,7 +13,6 @@ from polyfuse.imperative.ir.buffers import Buffer, Reshaped
 from polyfuse.imperative.ir.expressions import (
     BOOL,
     INDEX,
-    DType,
     Expr,
     any_of,
     apply,
@@ -45,6 +44,7 @@ from polyfuse.imperative.values.symbolic import (
     is_number,
     supported,
 )
+from polyfuse.ir.dtypes import DType
 from polyfuse.tracing.operations import COMPARISONS, COMPOSED, COSTLY, EXPRESSIONS, ON_COMPLEX
 
 _MOST_FACTORS = 16

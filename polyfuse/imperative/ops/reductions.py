@@ -12,7 +12,6 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from polyfuse.imperative.ir.expressions import (
     BOOL,
-    DType,
     Expr,
     Reduce,
     all_of,
@@ -32,6 +31,7 @@ from polyfuse.imperative.values.arrays import (
 )
 from polyfuse.imperative.values.builder import Unsupported, builder, raises
 from polyfuse.imperative.values.symbolic import Array, handles, number, supported
+from polyfuse.ir.dtypes import DType
 from polyfuse.tracing.ops.products import einsum_labels
 
 _ON_BOOLS = {"add": "bitwise_or", "maximum": "bitwise_or"}

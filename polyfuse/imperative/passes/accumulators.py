@@ -25,6 +25,7 @@ from polyfuse.imperative.ir.statements import (
     Move,
     StructuredStatement,
     all_blocks,
+    targets_in,
     walk,
 )
 from polyfuse.imperative.passes.dependences import private_to, used_outside
@@ -51,7 +52,7 @@ def scatter_targets(loop: For) -> list[Buffer]:
     """The arrays that the loop only adds to, somewhere at indices that come from data."""
     inside, own = list(walk(loop.body)), private_to(loop)
     data = {x for each in inside if isinstance(each, Let | Move) for x in each.assigned}
-    targets = (each.target for each in inside if each.target)
+    targets = targets_in(loop.body)
     indirect = (x for x in targets if loads_of(*x.operands) or not data.isdisjoint(x.variables))
 
     def only_adds(statement: StructuredStatement, buffer: Buffer) -> bool:
@@ -113,18 +114,13 @@ class _Web:
         for statement in block:
             if isinstance(statement, Label):
                 arrived = self._at_labels.pop(statement, current)
-                current, is_reached = (
-                    arrived if current is arrived or not is_reached else None,
-                    True,
-                )
+                current = arrived if current is arrived or not is_reached else None
+                is_reached = True
             elif isinstance(statement, Jump):
                 assert current is not None
+                if self._at_labels.setdefault(statement.label, current) is not current:
+                    return None
                 is_reached = False
-                current = (
-                    current
-                    if self._at_labels.setdefault(statement.label, current) is current
-                    else None
-                )
             else:
                 assert current is not None
                 current = self._after(statement, current)

@@ -22,6 +22,7 @@ from polyfuse.imperative.ir.statements import (
     all_blocks,
     walk,
 )
+from polyfuse.ir.reachability import reachable
 
 
 def remove_dead_code(body: Block) -> None:
@@ -74,7 +75,7 @@ def _take_rest_as_branch(block: Block, position: int, labels_after: tuple[Label,
 def _live(body: Block) -> set[Any]:
     """The statements, variables and buffers that are needed."""
     needs: dict[Any, list[Any]] = defaultdict(list)
-    pending: list[Any] = []
+    roots: list[Any] = []
     for statement in walk(body):
         for inner in (each for block in statement.blocks for each in block):
             needs[inner].append(statement)
@@ -94,15 +95,10 @@ def _live(body: Block) -> set[Any]:
         for origin in origins(target.buffer) if target else ():
             needs[origin].append(statement)
             needs[statement].append(target.buffer.root)  # type: ignore[union-attr]
-            pending += [statement] * isinstance(origin, Input)
+            roots += [statement] * isinstance(origin, Input)
         is_endless = isinstance(statement, EndlessLoop) and not isinstance(statement, For)
-        pending += [statement] * (is_endless or isinstance(statement, Check | Handover | Jump))
-    live: set[Any] = set()
-    while pending:
-        if (each := pending.pop()) not in live:
-            live.add(each)
-            pending += needs.get(each, ())
-    return live
+        roots += [statement] * (is_endless or isinstance(statement, Check | Handover | Jump))
+    return reachable(roots, needs.__getitem__)
 
 
 def _note_move(move: Move, needs: dict[Any, list[Any]]) -> None:
@@ -112,9 +108,5 @@ def _note_move(move: Move, needs: dict[Any, list[Any]]) -> None:
         layouts = (x for each in buffers for x in each.variables)
         needs[variable] += (move, *variables_of(value, *layouts), *(x.root for x in buffers))
     for pointer, window in move.pointers.items():
-        first = window.first
-        needs[pointer] += (
-            move,
-            first.buffer.root,
-            *variables_of(first.buffer.address(first.operands)),
-        )
+        buffer, indices = window.first.buffer, window.first.operands
+        needs[pointer] += (move, buffer.root, *variables_of(buffer.address(indices)))

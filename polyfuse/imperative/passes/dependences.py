@@ -3,26 +3,24 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from polyfuse.imperative.ir.buffers import Buffer, Input, Pointer, may_alias
+from polyfuse.imperative.ir.buffers import Buffer, Input, Numbering, may_alias, roots_behind
 from polyfuse.imperative.ir.expressions import (
     INDEX,
     Apply,
     Expr,
     Load,
-    Reduce,
     Var,
     loads_of,
     substitute,
+    totals_in,
     variables_of,
 )
-from polyfuse.imperative.ir.expressions import walk as walk_expression
 from polyfuse.imperative.ir.facts import Facts, Guarding, Prover, facts_of_axes
 from polyfuse.imperative.ir.statements import (
     Accumulate,
-    Allocate,
     ArrayStore,
     Block,
     For,
@@ -30,9 +28,11 @@ from polyfuse.imperative.ir.statements import (
     Jump,
     Label,
     Let,
-    Move,
     StructuredStatement,
+    allocated_in,
+    pointers_in,
     walk,
+    written_in,
 )
 
 _MOST_PAIRS = 2000
@@ -47,7 +47,7 @@ class GuardedAccess(NamedTuple):
 
 def _access(statement: StructuredStatement, element: Load) -> GuardedAccess:
     axes = [*statement.axes] if isinstance(statement, ArrayStore) else []
-    totals = (x for x in walk_expression(*statement.expressions) if isinstance(x, Reduce))
+    totals = totals_in(*statement.expressions)
     inner = [axis for each in totals if element in each.loads for axis in each.axes]
     # An element that is also read outside a reduction doesn't use its counters.
     inner = [axis for axis in inner if axis.counter in element.variables]
@@ -65,7 +65,7 @@ def write(statement: StructuredStatement) -> GuardedAccess:
 
 
 class DependenceTest:
-    def __init__(self, prover: Prover, numbers: Iterator[int]) -> None:
+    def __init__(self, prover: Prover, numbers: Numbering) -> None:
         self._prover, self._numbers = prover, numbers
 
     def may_meet(self, a: GuardedAccess, b: GuardedAccess) -> bool:
@@ -79,13 +79,12 @@ class DependenceTest:
     ) -> tuple[GuardedAccess, dict[Var, Expr]]:
         used = variables & variables_of(access.element, *access.facts)
         new: dict[Var, Expr] = {
-            old: Var(old.stem, next(self._numbers), old.dtype, old.interval)
+            old: self._numbers.variable(old.stem, old.dtype, old.interval)
             for old in sorted(used, key=lambda variable: variable.number)
         }
         element = Load(access.element.buffer, [substitute(x, new) for x in access.element.operands])
-        return GuardedAccess(
-            element, tuple(substitute(x, new) for x in access.facts), frozenset()
-        ), new
+        facts = tuple(substitute(x, new) for x in access.facts)
+        return GuardedAccess(element, facts, frozenset()), new
 
     def _are_apart(self, a: GuardedAccess, b: GuardedAccess, facts: Facts) -> bool:
         if a.element.buffer is not b.element.buffer:
@@ -116,7 +115,8 @@ class DependenceTest:
         stores = [write(x) for x in inside if x.target and x.target.buffer not in but_for]
         writes = [each for each in stores if each.element.buffer.root not in own]
         pointed = (each for each in stores if each.element.buffer.root in own)
-        if any(_may_leave(each.element.buffer, own) for each in pointed):
+        # A private pointer may point to memory from outside the loop.
+        if not all(roots_behind(each.element.buffer) <= own for each in pointed):
             return False
         accesses = [x for each in inside for x in reads(each)]
         pairs = [
@@ -153,8 +153,7 @@ class DependenceTest:
 
     def _is_rotated(self, loop: For, element: Load, own: frozenset[Var]) -> bool:
         """As `g[q, (i + shift[q]) % n]` is: where the other indices agree, so do the shifts."""
-        inside, counter = list(walk(loop.body)), loop.counter
-        written = [each.target.buffer for each in inside if each.target]
+        written, counter = written_in(loop.body), loop.counter
         agreed = {index for index in element.operands if isinstance(index, Var)} - {counter}
         varying = {*own, counter} - agreed
 
@@ -165,7 +164,7 @@ class DependenceTest:
             )
             return is_fixed and varying.isdisjoint(variables_of(expr))
 
-        for each in inside:
+        for each in walk(loop.body):
             if isinstance(each, Let) and is_settled(each.value):
                 varying.discard(each.variable)
         for index in element.operands:
@@ -176,7 +175,7 @@ class DependenceTest:
                         1 if place.name == "add" else -1
                     )
                 if is_settled(place - counter) and is_settled(length):
-                    room = length - loop.stop + loop.start
+                    room = length - loop.trips
                     if own.isdisjoint(variables_of(room)) and self._prover.proves(
                         loop.facts, Guarding.LASTING, room
                     ):
@@ -186,32 +185,16 @@ class DependenceTest:
 
 def private_to(loop: For) -> frozenset[Var | Buffer]:
     """The variables and buffers that each iteration sets for itself."""
-    found: set[Var | Buffer] = {loop.counter}
-    for statement in walk(loop.body):
-        if not isinstance(statement, Accumulate):
-            found.update(statement.assigned)
-        if isinstance(statement, Allocate):
-            found.add(statement.buffer)
-        found.update(statement.pointers if isinstance(statement, Move) else ())
-    return frozenset(found)
-
-
-def _may_leave(buffer: Buffer, own: frozenset[Var | Buffer]) -> bool:
-    """Whether a private pointer may point to memory from outside the loop."""
-    seen, pending = set(), [buffer.root]
-    while pending:
-        if (each := pending.pop()) not in seen:
-            seen.add(each)
-            pending += (x.root for x in each.sources) if isinstance(each, Pointer) else ()
-    return not seen <= own
+    inside = list(walk(loop.body))
+    variables = (x for each in inside if not isinstance(each, Accumulate) for x in each.assigned)
+    return frozenset([loop.counter, *variables, *allocated_in(inside), *pointers_in(inside)])
 
 
 def used_by(statements: Sequence[StructuredStatement]) -> frozenset[Var | Buffer]:
     """All that these statements themselves read or set."""
-    found: set[Var | Buffer] = set()
+    found = set[Var | Buffer](pointers_in(statements))
     for statement in statements:
         found.update(statement.variables, statement.assigned, (x.root for x in statement.buffers))
-        found.update(statement.pointers if isinstance(statement, Move) else ())
     return frozenset(found)
 
 

@@ -5,16 +5,13 @@ If any element is out of range or counts from the end, used or not, the nest run
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
-from polyfuse.imperative.ir.buffers import Buffer, Input, Reshaped, may_alias
+from polyfuse.imperative.ir.buffers import Buffer, Input, Numbering, may_alias
 from polyfuse.imperative.ir.expressions import (
     INDEX,
     REAL,
     TRUE,
     Expr,
     Load,
-    Var,
     all_of,
     as_wrapped,
     cast,
@@ -36,31 +33,32 @@ from polyfuse.imperative.ir.statements import (
     If,
     Label,
     Let,
+    contains,
+    splice,
     walk,
+    with_values,
+    written_in,
 )
 from polyfuse.imperative.passes.dependences import private_to
-from polyfuse.imperative.passes.splitting import with_values
 from polyfuse.imperative.passes.work import work_of
 
 _WORK_PER_INDEX = 20
 """With less, as in one sparse product, to read the indices twice costs more than the checks."""
 
 
-def check_index_arrays(block: Block, numbers: Iterator[int]) -> None:
+def check_index_arrays(block: Block, numbers: Numbering) -> None:
     for statement in list(block):
         if isinstance(statement, For):
-            position = block.index(statement)
-            block[position : position + 1] = _versions(statement, numbers)
+            splice(block, statement, _versions(statement, numbers))
         for inner in () if isinstance(statement, EndlessLoop) else statement.blocks:
             check_index_arrays(inner, numbers)
 
 
-def _versions(loop: For, numbers: Iterator[int]) -> Block:
-    inside = list(walk(loop.body))
-    if any(isinstance(each, Label | Handover) for each in inside):
+def _versions(loop: For, numbers: Numbering) -> Block:
+    if contains(loop.body, Label | Handover):
         return [loop]
-    lets = [each for each in inside if isinstance(each, Let)]
-    written, own = [each.target.buffer for each in inside if each.target], private_to(loop)
+    lets = [each for each in walk(loop.body) if isinstance(each, Let)]
+    written, own = written_in(loop.body), private_to(loop)
     sources: dict[Expr, Buffer] = {}
     named: dict[Expr, Expr] = {load: load for each in lets for load in each.loads}
     for name, load in (named | {each.variable: each.value for each in lets}).items():
@@ -87,13 +85,13 @@ def _is_fixed_index_array(buffer: Buffer, written: list[Buffer]) -> bool:
 
 
 def _probe(
-    array: Buffer, extents: list[Expr], loop: For, result: Block, numbers: Iterator[int]
+    array: Buffer, extents: list[Expr], loop: For, result: Block, numbers: Numbering
 ) -> Expr:
     """Whether all is in range. It is false too where finding out would not pay."""
     dtype, size = array.dtype, product(array.shape)
-    low, high = (Var(stem, next(numbers), dtype, None) for stem in ("low", "high"))
-    at = Var("at", next(numbers), INDEX, (0, 1 << 47))
-    element = Load(Reshaped("all", next(numbers), dtype, (size,), (1,), array, 0), [at])
+    low, high = (numbers.variable(stem, dtype) for stem in ("low", "high"))
+    at = numbers.counter("at")
+    element = Load(numbers.flattened(array), [at])
     updates: Block = [Accumulate(low, "minimum", element), Accumulate(high, "maximum", element)]
     pays = compare("less_equal", cast(_WORK_PER_INDEX * size, REAL), work_of(loop))
     result += (Let(each, constant(0, dtype)) for each in (low, high))

@@ -9,55 +9,38 @@ from typing import Any
 
 from polyfuse.imperative.ir.buffers import Buffer, Input, Reshaped, may_alias, origins
 from polyfuse.imperative.ir.expressions import (
-    Apply,
     Expr,
     Load,
     Reduce,
     TypedExpr,
     Var,
-    dtype_of,
     loads_of,
     rewrite,
     substitute,
+    totals_in,
     variables_of,
 )
 from polyfuse.imperative.ir.expressions import walk as walk_expression
 from polyfuse.imperative.ir.statements import (
-    Accumulate,
     Allocate,
     ArrayStore,
+    Assignment,
     Block,
     EndlessLoop,
     Handover,
     Let,
     Line,
-    Move,
     StructuredStatement,
     all_blocks,
+    walk,
 )
 from polyfuse.imperative.passes.dependences import DependenceTest, reads, write
+from polyfuse.imperative.passes.work import cost_of
 from polyfuse.imperative.values.builder import Unsupported
-from polyfuse.tracing.operations import COSTLY
 
 _LONGEST_EXPRESSION = 20_000
 _MOST_REPEATED = 12
 """So many operations cost about as much as storing an element and loading it again."""
-_COSTS = {"cast": 0, "divide": 6, "sqrt": 6, "floor_divide": 12, "remainder": 12}
-_COSTLY = 40
-
-
-def cost_of(expr: Expr) -> int:
-    """In additions. Of a reduction, it is that of one term."""
-
-    def own(node: Apply) -> int:
-        if node.name == "absolute" and dtype_of(node.operands[0]).kind == "c":
-            return _COSTS["divide"] + _COSTS["sqrt"] + 4
-        is_costly = node.name.removeprefix("math.") in COSTLY
-        return (_COSTLY if is_costly else _COSTS.get(node.name, 1)) * (
-            1 + 3 * (node.dtype.kind == "c")
-        )
-
-    return sum(own(node) for node in walk_expression(expr) if isinstance(node, Apply))
 
 
 class Timeline:
@@ -140,9 +123,7 @@ class _Inliner:
         (reader,) = readers
         nodes = list(walk_expression(*reader.expressions, reader.target or 0))
         is_inside = any(variable in x.variables for x in nodes if isinstance(x, Load | Reduce))
-        is_plain = isinstance(reader, Let | Move | Accumulate | ArrayStore) and not getattr(
-            reader, "axes", ()
-        )
+        is_plain = isinstance(reader, Assignment) and not getattr(reader, "axes", ())
         if is_plain and not is_inside and loops[reader] == loops[let]:
             self._replace(let, readers, lambda x: let.value if x is variable else None)
 
@@ -184,7 +165,7 @@ class _Inliner:
         self, store: ArrayStore, readers: Sequence[StructuredStatement], may_repeat: bool
     ) -> bool:
         buffer, loops, cost = store.element.buffer, self._timeline.loops, cost_of(store.value)
-        has_total = any(isinstance(node, Reduce) for node in walk_expression(store.value))
+        has_total = bool(totals_in(store.value))
         around = loops[store]
         if any(loops[each][: len(around)] != around for each in readers):
             return False
@@ -258,13 +239,14 @@ def _uses(reader: StructuredStatement, buffer: Buffer) -> Iterator[tuple[Load, f
 
 def _is_summed(reader: StructuredStatement, load: Load) -> bool:
     """A reduction inside another would have to keep the outer one's order of loops."""
-    nodes = walk_expression(*reader.expressions)
-    return any(isinstance(node, Reduce) and load in node.loads for node in nodes)
+    return any(load in total.loads for total in totals_in(*reader.expressions))
 
 
 def require_unshared(body: Block, maybe_views: Sequence[tuple[Buffer, Buffer, Line]]) -> None:
     """Where NumPy might have made a view, the copy must be as good as one."""
     timeline = Timeline(body)
+    windows = (x for each in walk(body) if isinstance(each, Handover) for x in each.windows)
+    handed = {origin for window in windows for origin in origins(window.first.buffer)}
     for duplicate, source, line in maybe_views:
         users = [x for x in timeline.statements if any(duplicate in origins(b) for b in x.buffers)]
         if not users:
@@ -272,13 +254,6 @@ def require_unshared(body: Block, maybe_views: Sequence[tuple[Buffer, Buffer, Li
         first, *others = users
         is_written = any(x.target and duplicate in origins(x.target.buffer) for x in others)
         later = (x for each in others for x in timeline.between(first, each))
-        handed = {
-            y
-            for x in timeline.statements
-            if isinstance(x, Handover)
-            for w in x.windows
-            for y in origins(w.first.buffer)
-        }
         is_seen = any(isinstance(each, Input) or each in handed for each in origins(source))
         is_written |= duplicate in handed and is_seen
         if is_written or any(x.target and may_alias(x.target.buffer, source) for x in later):

@@ -6,10 +6,10 @@ only on the sizes, so the result is the same whichever threads take part.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import partial
 
-from polyfuse.imperative.ir.buffers import Buffer, Input, Pointer, Reshaped, dense_strides, origins
+from polyfuse.imperative.ir.buffers import Buffer, Input, Numbering, Pointer, origins
 from polyfuse.imperative.ir.expressions import (
     INDEX,
     REAL,
@@ -23,6 +23,7 @@ from polyfuse.imperative.ir.expressions import (
     compare,
     constant,
     example_of,
+    neutral,
     product,
     rewrite,
     substitute,
@@ -41,10 +42,12 @@ from polyfuse.imperative.ir.statements import (
     KernelLaunch,
     Let,
     Move,
+    contains,
+    splice,
     walk,
+    written_in,
 )
 from polyfuse.imperative.passes.dependences import DependenceTest, private_to
-from polyfuse.imperative.passes.scalarization import neutral
 from polyfuse.imperative.passes.scans import in_two_passes
 from polyfuse.imperative.passes.work import middle_of, work_of
 from polyfuse.runtime.host import cpu
@@ -56,7 +59,7 @@ _MOST_BLOCKS = 64
 _WORK_PER_COPIED_ELEMENT = 8
 
 
-def share_loops(body: Block, dependences: DependenceTest, numbers: Iterator[int]) -> None:
+def share_loops(body: Block, dependences: DependenceTest, numbers: Numbering) -> None:
     def visit(block: Block, middles: Mapping[Var, Expr]) -> None:
         """`middles` has a typical value for the counter of each loop around the block."""
         for statement in list(block):
@@ -66,8 +69,7 @@ def share_loops(body: Block, dependences: DependenceTest, numbers: Iterator[int]
             elif isinstance(statement, For) and len(middles) < 2:
                 shared = in_two_passes(statement, body, dependences, numbers)
             if shared is not None:
-                position = block.index(statement)
-                block[position : position + 1] = shared
+                splice(block, statement, shared)
                 continue
             for inner in statement.blocks:
                 visit(inner, {**middles, **middle_of(statement, middles)})
@@ -76,15 +78,10 @@ def share_loops(body: Block, dependences: DependenceTest, numbers: Iterator[int]
 
 
 def _is_worth_sharing(loop: For, middles: Mapping[Var, Expr]) -> bool:
-    count = loop.stop - loop.start
-    if (
-        not (loop.is_independent or loop.scattered)
-        or (value_of(count) or _FEWEST_TRIPS) < _FEWEST_TRIPS
-    ):
+    is_few = (value_of(loop.trips) or _FEWEST_TRIPS) < _FEWEST_TRIPS
+    if is_few or not (loop.is_independent or loop.scattered):
         return False
-    if any(isinstance(x, KernelLaunch) for x in walk(loop.body)) or not all(
-        x.is_dense for x in _to_save(loop)
-    ):
+    if contains(loop.body, KernelLaunch) or not all(x.is_dense for x in _to_save(loop)):
         return False
     work = work_of(loop)
     if value_of(work) is not None or len(middles) > 1:
@@ -95,25 +92,20 @@ def _is_worth_sharing(loop: For, middles: Mapping[Var, Expr]) -> bool:
 
 def _to_save(loop: For) -> list[Buffer]:
     """After an exception, the caller's arrays must be as Python would have left them."""
-    inside, own = list(walk(loop.body)), private_to(loop)
-    written = dict.fromkeys(
-        x.target.buffer for x in inside if x.target and x.target.buffer.root not in own
-    )
+    own = private_to(loop)
+    written = dict.fromkeys(x for x in written_in(loop.body) if x.root not in own)
     is_seen = any(isinstance(origin, Input) for each in written for origin in origins(each))
-    return list(written) if is_seen and any(isinstance(x, Check) for x in inside) else []
+    return list(written) if is_seen and contains(loop.body, Check) else []
 
 
 class _Sharing:
-    def __init__(self, loop: For, numbers: Iterator[int]) -> None:
+    def __init__(self, loop: For, numbers: Numbering) -> None:
         self._loop, self._numbers, self._work = loop, numbers, work_of(loop)
-        self._blocks, self._block = self._variable("blocks"), self._variable("block")
+        self._blocks, self._block = numbers.counter("blocks"), numbers.counter("block")
         self._before: Block = []
         self._first: Block = []
         self._last: Block = []
         self._after: Block = []
-
-    def _variable(self, stem: str) -> Var:
-        return Var(stem, next(self._numbers), INDEX, (0, 1 << 47))
 
     def statements(self) -> Block:
         loop, saved, own = self._loop, _to_save(self._loop), private_to(self._loop)
@@ -121,7 +113,7 @@ class _Sharing:
         if not updates and not loop.scattered:
             loop.work, loop.saved = self._work, saved
             return [loop]
-        count, first = apply("maximum", INDEX, loop.stop - loop.start, 0), loop.start
+        count, first = apply("maximum", INDEX, loop.trips, 0), loop.start
         self._before.append(Let(self._blocks, self._block_count(count)))
         ends = (count * n for n in (self._block, self._block + 1))
         loop.start, loop.stop = (
@@ -148,11 +140,9 @@ class _Sharing:
 
     def _split_total(self, total: Var, updates: list[Accumulate]) -> None:
         name, size = updates[0].name, max(_MOST_BLOCKS, cpu.host_target().cores)
-        parts = Buffer("parts", next(self._numbers), total.dtype, (size,), (1,))
-        part, block = (
-            Var(total.stem, next(self._numbers), total.dtype, None),
-            self._variable("block"),
-        )
+        parts = self._numbers.buffer("parts", total.dtype, size)
+        part = self._numbers.variable(total.stem, total.dtype)
+        block = self._numbers.counter("block")
         for update in updates:
             update.total = part
         self._before.append(Allocate(parts))
@@ -166,8 +156,7 @@ class _Sharing:
         """The first block adds to the array itself. So does each, when the loop runs again."""
         numbers, dtype, size = self._numbers, buffer.dtype, product(buffer.shape)
         # Copies don't share a line of the cache.
-        shape = (self._blocks - 1, size + 16)
-        copies = Buffer("copies", next(numbers), dtype, shape, dense_strides(shape))
+        copies = numbers.buffer("copies", dtype, self._blocks - 1, size + 16)
         own = Pointer(
             "own", next(numbers), dtype, buffer.shape, buffer.strides, 0, [buffer, copies]
         )
@@ -175,7 +164,7 @@ class _Sharing:
             statement.change(partial(_retargeted, buffer, own))
             if isinstance(statement, ArrayStore) and statement.element.buffer is buffer:
                 statement.element = Load(own, statement.element.operands)
-        at, row, block = self._variable("at"), self._block - 1, self._variable("block")
+        at, row, block = numbers.counter("at"), self._block - 1, numbers.counter("block")
         clear = For([ArrayStore(Load(copies, [row, at]), constant(0, dtype))], at, 0, size, True)
         places = (
             ArrayDescriptor.of(buffer),
@@ -185,10 +174,7 @@ class _Sharing:
         is_direct = any_of(compare("equal", self._block, 0), IS_RERUN)
         self._before.append(Allocate(copies))
         self._first.append(If(is_direct, [direct], [clear, private]))
-        at, whole = (
-            self._variable("at"),
-            Reshaped("all", next(numbers), dtype, (size,), (1,), buffer, 0),
-        )
+        at, whole = numbers.counter("at"), numbers.flattened(buffer)
         total = apply("add", dtype, Load(whole, [at]), Load(copies, [block, at]))
         merge = For([ArrayStore(Load(whole, [at]), total)], at, 0, size, True, line=self._loop.line)
         merge.work = work_of(merge)

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
 from functools import partial
 
-from polyfuse.imperative.ir.buffers import Buffer, dense_strides
+from polyfuse.imperative.ir.buffers import Buffer, Numbering
 from polyfuse.imperative.ir.expressions import (
     INDEX,
     TRUE,
@@ -18,11 +17,12 @@ from polyfuse.imperative.ir.expressions import (
     apply,
     compare,
     interval_of,
+    neutral,
     substitute,
+    totals_in,
     value_of,
     variables_of,
 )
-from polyfuse.imperative.ir.expressions import walk as walk_expression
 from polyfuse.imperative.ir.statements import (
     Accumulate,
     Allocate,
@@ -35,6 +35,8 @@ from polyfuse.imperative.ir.statements import (
     Move,
     StructuredStatement,
     all_blocks,
+    consists_of,
+    splice,
     walk,
 )
 from polyfuse.imperative.passes.accumulators import as_update, scatter_targets
@@ -46,11 +48,10 @@ from polyfuse.imperative.passes.dependences import (
     write,
 )
 from polyfuse.imperative.passes.inlining import inline_temporaries
-from polyfuse.imperative.passes.scalarization import neutral
 from polyfuse.imperative.passes.strides import innermost_cost
 
 
-def raise_loops(body: Block, dependences: DependenceTest, numbers: Iterator[int]) -> None:
+def raise_loops(body: Block, dependences: DependenceTest, numbers: Numbering) -> None:
     """Those that stay loops learn whether they are independent."""
     _Raiser(body, dependences, numbers).visit(body)
     _propagate_constants(body)
@@ -66,13 +67,8 @@ def _propagate_constants(body: Block) -> None:
         block[:] = [x for x in block if not (isinstance(x, Check) and x.condition == TRUE)]
 
 
-def axes_of(statement: StructuredStatement) -> list[Axis]:
-    totals = (x for x in walk_expression(*statement.expressions) if isinstance(x, Reduce))
-    return [*getattr(statement, "axes", ()), *(axis for each in totals for axis in each.axes)]
-
-
 class _Raiser:
-    def __init__(self, body: Block, dependences: DependenceTest, numbers: Iterator[int]) -> None:
+    def __init__(self, body: Block, dependences: DependenceTest, numbers: Numbering) -> None:
         self._body, self._dependences, self._numbers = body, dependences, numbers
 
     def visit(self, block: Block, is_nested: bool = False) -> None:
@@ -86,8 +82,7 @@ class _Raiser:
                     is_enough = self._dependences.is_independent(statement, outside, found)
                     statement.scattered = found if is_enough else ()
                 if (raised := self._raised(statement, outside, is_nested)) is not None:
-                    position = block.index(statement)
-                    block[position : position + 1] = raised
+                    splice(block, statement, raised)
                     self._fold_totals(block)
                     inline_temporaries(self._body, self._dependences)
 
@@ -101,53 +96,44 @@ class _Raiser:
                 if isinstance(update, Accumulate) and update.total is total and setters[total] == 2:
                     if value_of(start) is None:
                         continue
-                    is_neutral = start == neutral(update.name, total.dtype)
-                    value = (
-                        update.term
-                        if is_neutral
-                        else apply(update.name, total.dtype, start, update.term)
-                    )
-                    block[block.index(update)] = Let(
-                        total, value, line=update.line, facts=update.facts
-                    )
+                    value = update.term
+                    if start != neutral(update.name, total.dtype):
+                        value = apply(update.name, total.dtype, start, value)
+                    splice(block, update, [Let(total, value, line=update.line, facts=update.facts)])
                     del move.values[total]
             if not move.values and not move.pointers:
                 block.remove(move)
 
     def _raised(self, loop: For, outside: frozenset[Var | Buffer], is_nested: bool) -> Block | None:
         body = loop.body
-        if not body or not all(isinstance(each, Let | ArrayStore | Accumulate) for each in body):
+        if not body or not consists_of(body, Let | ArrayStore | Accumulate):
             return None
         own = {loop.counter, *(each.variable for each in body if isinstance(each, Let))}
-        extents = variables_of(*(axis.extent for each in body for axis in axes_of(each)))
+        extents = variables_of(*(axis.extent for each in body for axis in each.all_axes))
         layouts = {x for each in body for buffer in each.buffers for x in buffer.variables}
         if not own.isdisjoint(extents | layouts | outside):
             return None
         if not loop.is_independent:
             return self._as_reduction(loop)
-        are_totals = is_nested and all(isinstance(each, Accumulate) for each in body)
+        are_totals = is_nested and consists_of(body, Accumulate)
         return self._distributed(loop) if are_totals or _gains_from_distribution(loop) else None
 
     def _axis(self, loop: For) -> tuple[Axis, dict[Var, Expr]]:
         low, high = loop.counter.interval
-        counter = Var(loop.counter.stem, next(self._numbers), INDEX, (0, high - low))
-        return Axis(counter, loop.stop - loop.start), {loop.counter: loop.start + counter}
+        counter = self._numbers.counter(loop.counter.stem, high - low)
+        return Axis(counter, loop.trips), {loop.counter: loop.start + counter}
 
     def _as_reduction(self, loop: For) -> Block | None:
         """`c[i] += f(k)` in a loop over k."""
         *lets, store = loop.body
-        if not isinstance(store, ArrayStore) or not all(isinstance(each, Let) for each in lets):
+        if not isinstance(store, ArrayStore) or not consists_of(lets, Let):
             return None
         axis, values = self._axis(loop)
         for let in lets:
             assert isinstance(let, Let)
             values[let.variable] = substitute(let.value, values)
         element, update = store.element, as_update(substitute(store.value, values), store.element)
-        if (
-            update is None
-            or not element.variables.isdisjoint(values)
-            or axes_of(Let(axis.counter, update[1]))
-        ):
+        if update is None or not element.variables.isdisjoint(values) or totals_in(update[1]):
             return None
         total = Reduce(update[0], [axis], update[1])
         result = ArrayStore(
@@ -172,10 +158,8 @@ class _Raiser:
             if isinstance(statement, Accumulate):
                 statement.term, statement.facts = _summed(statement, axis), loop.facts
             elif isinstance(statement, Let):
-                shape, name = (axis.extent,), statement.variable
-                buffer = Buffer(
-                    name.stem, next(self._numbers), name.dtype, shape, dense_strides(shape)
-                )
+                name = statement.variable
+                buffer = self._numbers.buffer(name.stem, name.dtype, axis.extent)
                 result.append(Allocate(arrays.setdefault(name, buffer), **place))  # type: ignore[arg-type]
                 element = Load(buffer, [axis.counter])
                 statement = ArrayStore(element, statement.value, [axis], **place)  # type: ignore[arg-type]
@@ -208,14 +192,14 @@ def _summed(update: Accumulate, axis: Axis) -> Expr:
 
 def _gains_from_distribution(loop: For) -> bool:
     """A lone statement loses nothing. Several lose their order, so each deep one must gain."""
-    depth = max(len(axes_of(each)) for each in loop.body)
+    depth = max(len(each.all_axes) for each in loop.body)
     if len(loop.body) == 1 and not depth:
         return True
-    own = Axis(loop.counter, loop.stop - loop.start)
+    own = Axis(loop.counter, loop.trips)
 
     def gains(statement: StructuredStatement) -> bool:
-        elements = {*statement.loads, *filter(None, [statement.target])}
-        best = min(innermost_cost(axis, elements) for axis in axes_of(statement))
+        elements = statement.elements
+        best = min(innermost_cost(axis, elements) for axis in statement.all_axes)
         return innermost_cost(own, elements)[0] < best[0]
 
-    return depth > 0 and all(gains(each) for each in loop.body if len(axes_of(each)) == depth)
+    return depth > 0 and all(gains(each) for each in loop.body if len(each.all_axes) == depth)

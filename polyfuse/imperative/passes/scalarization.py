@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from polyfuse.imperative.ir.buffers import Buffer
+from polyfuse.imperative.ir.buffers import Numbering
 from polyfuse.imperative.ir.expressions import (
     INDEX,
     REAL,
     Axis,
-    DType,
     Expr,
     Load,
     Reduce,
     TypedExpr,
     Var,
+    applies,
     apply,
     cast,
-    constant,
-    limits,
+    neutral,
     rewrite,
+    strips,
     substitute,
 )
 from polyfuse.imperative.ir.statements import (
@@ -42,17 +42,7 @@ _COLUMNS = 256
 _ROWS_AT_ONCE = 4
 
 
-def neutral(name: str, dtype: DType) -> Expr:
-    if name in ("add", "bitwise_or", "bitwise_xor", "multiply"):
-        return constant(name == "multiply", dtype)
-    if name == "bitwise_and":
-        return constant(~dtype.type(0), dtype)
-    if dtype.kind == "f":
-        return constant({"maximum": -np.inf, "minimum": np.inf}.get(name, np.nan), dtype)
-    return constant(limits(dtype)[name in ("minimum", "fmin")], dtype)
-
-
-def scalarize(block: Block, numbers: Iterator[int]) -> None:
+def scalarize(block: Block, numbers: Numbering) -> None:
     result: Block = []
     for statement in block:
         for inner in statement.blocks:
@@ -73,16 +63,13 @@ def _outermost_totals(expr: Expr) -> list[Reduce]:
 
 
 class _Nest:
-    def __init__(self, statement: StructuredStatement, numbers: Iterator[int]) -> None:
+    def __init__(self, statement: StructuredStatement, numbers: Numbering) -> None:
         self._statement, self._numbers = statement, numbers
 
     def _add(self, block: Block, statement: Any) -> Any:
         statement.line = self._statement.line
         block.append(statement)
         return statement
-
-    def _variable(self, stem: str, dtype: DType = INDEX, interval: Any = None) -> Var:
-        return Var(stem, next(self._numbers), dtype, interval)
 
     def _enter(self, block: Block, axes: Sequence[Axis], *, is_independent: bool = True) -> Block:
         for counter, extent in axes:
@@ -92,7 +79,7 @@ class _Nest:
     def add_to(self, block: Block) -> None:
         statement = self._statement
         if isinstance(statement, ArrayStore) and statement.axes:
-            axes = in_memory_order(statement.axes, {*statement.loads, statement.element})
+            axes = in_memory_order(statement.axes, statement.elements)
             statement.axes = ()
             totals = _outermost_totals(statement.value)
             if totals and (column := _column_axis(axes, totals)):
@@ -113,9 +100,9 @@ class _Nest:
 
     def _total(self, block: Block, total: Reduce) -> Expr:
         # NumPy adds in pairs, which keeps a long sum of float32 accurate. Its products don't.
-        is_plain = total.name == "add" and getattr(total.term, "name", "") != "multiply"
+        is_plain = total.name == "add" and not applies(total.term, "multiply")
         dtype = REAL if is_plain and total.dtype == np.float32 else total.dtype
-        result = self._variable("total", dtype)
+        result = self._numbers.variable("total", dtype)
         self._add(block, Let(result, neutral(total.name, dtype)))
         axes = in_memory_order(total.axes, total.loads)
         axes, values = collapsed(axes, [total.term], self._numbers)
@@ -129,19 +116,17 @@ class _Nest:
         first: Expr = 0
         width = column.extent
         if not isinstance(width, int) or width > _COLUMNS:
-            strip = self._variable("strip", INDEX, column.counter.interval)
-            strips = apply("floor_divide", INDEX, width + _COLUMNS - 1, _COLUMNS)
-            block, first = self._enter(block, [Axis(strip, strips)]), strip * _COLUMNS
-            rest = apply("minimum", INDEX, width - first, _COLUMNS)
-            width = self._add(
-                block, Let(self._variable("width", INDEX, (0, _COLUMNS)), rest)
-            ).variable
-        lane = Axis(self._variable("lane", INDEX, (0, _COLUMNS - 1)), width)
+            strip = self._numbers.variable("strip", INDEX, column.counter.interval)
+            count, rest = strips(width, _COLUMNS, strip)
+            block, first = self._enter(block, [Axis(strip, count)]), strip * _COLUMNS
+            width = self._numbers.counter("width", _COLUMNS)
+            self._add(block, Let(width, rest))
+        lane = Axis(self._numbers.counter("lane", _COLUMNS - 1), width)
         shift = {column.counter: first + lane.counter}
         values: dict[Expr, Expr] = {}
         for total in totals:
-            shape = (width if isinstance(width, int) else _COLUMNS,)
-            buffer = Buffer("totals", next(self._numbers), total.dtype, shape, (1,))
+            room = width if isinstance(width, int) else _COLUMNS
+            buffer = self._numbers.buffer("totals", total.dtype, room)
             self._add(block, Allocate(buffer))
             values[total] = element = Load(buffer, [lane.counter])
             self._add(
@@ -159,7 +144,7 @@ class _Nest:
         bundles = apply("floor_divide", INDEX, apply("maximum", INDEX, count, 0), max(at_once, 1))
         for start, stop, size in ((0, bundles, at_once), (bundles * at_once, count, 1)):
             if start != stop and size > 0:
-                counter = self._variable(row.stem, INDEX, row.interval)
+                counter = self._numbers.variable(row.stem, INDEX, row.interval)
                 body = self._enter(self._add(block, For([], counter, start, stop)).body, [lane])
                 value: Expr = element
                 for n in range(size):
@@ -171,7 +156,7 @@ class _Nest:
 
 
 def _combined(total: Reduce, value: Expr, term: Any) -> Expr:
-    if total.name == "add" and total.dtype.kind == "f" and getattr(term, "name", "") == "multiply":
+    if total.name == "add" and total.dtype.kind == "f" and applies(term, "multiply"):
         return apply("multiply_add", total.dtype, *term.operands, value)
     return apply(total.name, total.dtype, value, term)
 

@@ -5,12 +5,11 @@ The number of blocks depends only on the length, so the result doesn't vary from
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from copy import copy
 from functools import partial
 from typing import NamedTuple
 
-from polyfuse.imperative.ir.buffers import Buffer, may_alias
+from polyfuse.imperative.ir.buffers import Numbering, may_alias
 from polyfuse.imperative.ir.expressions import (
     INDEX,
     Expr,
@@ -21,6 +20,7 @@ from polyfuse.imperative.ir.expressions import (
     constant,
     interval_of,
     loads_of,
+    neutral,
     rewrite,
     substitute,
     variables_of,
@@ -36,10 +36,10 @@ from polyfuse.imperative.ir.statements import (
     Let,
     Move,
     StructuredStatement,
+    consists_of,
 )
 from polyfuse.imperative.passes.accumulators import as_update
 from polyfuse.imperative.passes.dependences import DependenceTest, private_to, used_outside
-from polyfuse.imperative.passes.scalarization import neutral
 from polyfuse.imperative.passes.work import work_of
 from polyfuse.runtime.host import cpu
 from polyfuse.schedule.cpu.scans import bears_regrouping
@@ -59,16 +59,14 @@ class _Scan(NamedTuple):
 
 
 def in_two_passes(
-    loop: For, body: Block, dependences: DependenceTest, numbers: Iterator[int]
+    loop: For, body: Block, dependences: DependenceTest, numbers: Numbering
 ) -> Block | None:
     """None unless a running total is all that joins the iterations."""
     flags = [each for each in loop.body if _raises_a_flag(each)]
     rest = copy(loop)
     rest.body = [each for each in loop.body if each not in flags]
-    is_plain = bool(rest.body) and all(
-        isinstance(each, Let | ArrayStore | Move) for each in rest.body
-    )
-    is_short = interval_of(loop.stop - loop.start)[1] < _LEAST_LENGTH
+    is_plain = bool(rest.body) and consists_of(rest.body, Let | ArrayStore | Move)
+    is_short = interval_of(loop.trips)[1] < _LEAST_LENGTH
     if not is_plain or loop.is_independent or is_short or cpu.host_target().cores < 2:
         return None
     carried, start = (rest, []) if isinstance(rest.body[-1], Move) else _in_a_scalar(rest, numbers)
@@ -76,7 +74,7 @@ def in_two_passes(
         return None
     if not dependences.is_independent(carried, used_outside(body, loop) - {scan.total}):
         return None
-    is_long = compare("greater_equal", loop.stop - loop.start, _LEAST_LENGTH)
+    is_long = compare("greater_equal", loop.trips, _LEAST_LENGTH)
     passes = _Passes(carried, scan, numbers).statements()
     return [If(is_long, [*start, *passes, *map(copy, flags)], [loop], line=loop.line)]
 
@@ -87,16 +85,16 @@ def _raises_a_flag(statement: StructuredStatement) -> bool:
     return is_maximum and isinstance(statement.expressions[0], int)
 
 
-def _in_a_scalar(loop: For, numbers: Iterator[int]) -> tuple[For, Block]:
+def _in_a_scalar(loop: For, numbers: Numbering) -> tuple[For, Block]:
     """The loop with a phi for the `y[i-1]` of `y[i] = y[i-1] + x[i]`, and what starts the phi."""
     *lets, store = loop.body
-    if not isinstance(store, ArrayStore) or not all(isinstance(each, Let) for each in lets):
+    if not isinstance(store, ArrayStore) or not consists_of(lets, Let):
         return loop, []
     counter, element = loop.counter, store.element
     if element.variables & private_to(loop) != {counter} or loads_of(*element.operands):
         return loop, []
     previous = substitute(element, {counter: counter - 1})
-    last, new = (Var("last", next(numbers), element.dtype, None) for _ in range(2))
+    last, new = (numbers.variable("last", element.dtype) for _ in range(2))
     result = copy(loop)
     place = {"line": store.line, "facts": store.facts}
     steps = [*map(copy, lets), Let(new, store.value, **place), ArrayStore(element, new, **place)]  # type: ignore[arg-type]
@@ -134,16 +132,15 @@ def _scan_of(loop: For) -> _Scan | None:
 
 
 class _Passes:
-    def __init__(self, loop: For, scan: _Scan, numbers: Iterator[int]) -> None:
+    def __init__(self, loop: For, scan: _Scan, numbers: Numbering) -> None:
         self._loop, self._scan, self._numbers = loop, scan, numbers
         self._starts, self._ends = (
-            Buffer(stem, next(numbers), scan.total.dtype, (_BLOCKS,), (1,))
-            for stem in ("starts", "ends")
+            numbers.buffer(stem, scan.total.dtype, _BLOCKS) for stem in ("starts", "ends")
         )
 
     def statements(self) -> Block:
         total, name, starts = self._scan.total, self._scan.name, self._starts
-        block = self._counter()
+        block = self._numbers.counter("block", _BLOCKS)
         earlier, own = Load(starts, [block - 1]), Load(starts, [block])
         offsets = For([ArrayStore(own, apply(name, total.dtype, earlier, own))], block, 1, _BLOCKS)
         return [
@@ -155,12 +152,9 @@ class _Passes:
             Move({total: Load(self._ends, [_BLOCKS - 1])}),
         ]
 
-    def _counter(self) -> Var:
-        return Var("block", next(self._numbers), INDEX, (0, _BLOCKS))
-
     def _totals(self) -> For:
-        (total, name, terms, term), block = self._scan, self._counter()
-        part = Var(total.stem, next(self._numbers), total.dtype, None)
+        (total, name, terms, term), block = self._scan, self._numbers.counter("block", _BLOCKS)
+        part = self._numbers.variable(total.stem, total.dtype)
         # Adding 0.0 would change the sign of a sum of negative zeros.
         is_sum = name == "add" and total.dtype.kind == "f"
         start = Let(part, constant(-0.0, total.dtype) if is_sum else neutral(name, total.dtype))
@@ -169,8 +163,8 @@ class _Passes:
         return self._shared(For(body, block, 0, _BLOCKS - 1, True))
 
     def _scans(self) -> For:
-        total, block = self._scan.total, self._counter()
-        own = Var(total.stem, next(self._numbers), total.dtype, None)
+        total, block = self._scan.total, self._numbers.counter("block", _BLOCKS)
+        own = self._numbers.variable(total.stem, total.dtype)
         *steps, last = map(copy, self._loop.body)
         for each in (*steps, last):
             each.change(partial(substitute, values={total: own}))
@@ -181,7 +175,7 @@ class _Passes:
 
     def _over(self, block: Var, body: Block) -> For:
         loop = self._loop
-        length = apply("floor_divide", INDEX, loop.stop - loop.start, _BLOCKS)
+        length = apply("floor_divide", INDEX, loop.trips, _BLOCKS)
         start = loop.start + block * length
         stop = where(compare("equal", block, _BLOCKS - 1), loop.stop, start + length)
         return For(body, loop.counter, start, stop, line=loop.line)

@@ -5,27 +5,25 @@ In the interior, each comparison of the counter has its usual value, and each `%
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from copy import copy
 from functools import partial, reduce
 
+from polyfuse.imperative.ir.buffers import Numbering
 from polyfuse.imperative.ir.expressions import (
     BOOL,
-    FALSE,
     INDEX,
     OPPOSITES,
-    TRUE,
     Apply,
     Expr,
-    TypedExpr,
     Var,
     all_of,
+    applies,
     apply,
     compare,
     dtype_of,
     example_of,
     interval_of,
-    rewrite,
     split,
     substitute,
     variables_of,
@@ -35,13 +33,15 @@ from polyfuse.imperative.ir.expressions import walk as walk_expression
 from polyfuse.imperative.ir.facts import facts_of
 from polyfuse.imperative.ir.statements import (
     Block,
-    Check,
     EndlessLoop,
     For,
-    If,
     Label,
     Let,
+    contains,
+    expressions_in,
+    splice,
     walk,
+    with_values,
 )
 from polyfuse.imperative.passes.dependences import private_to
 from polyfuse.imperative.passes.work import middle_of
@@ -50,30 +50,30 @@ _MOST_UNROLLED = 8
 """The compiler settles the conditions of so short a loop by unrolling it."""
 
 
-def split_interiors(block: Block, numbers: Iterator[int], middles: Mapping[Var, Expr]) -> None:
+def split_interiors(block: Block, numbers: Numbering, middles: Mapping[Var, Expr]) -> None:
     """`middles` has a typical value for the counter of each loop around the block."""
     for loop in list(block):
         inside = {**middles, **middle_of(loop, middles)}
         for inner in loop.blocks:
             split_interiors(inner, numbers, inside)
-        if not isinstance(loop, For) or interval_of(loop.stop - loop.start)[1] <= _MOST_UNROLLED:
+        if not isinstance(loop, For) or interval_of(loop.trips)[1] <= _MOST_UNROLLED:
             continue
-        if not any(isinstance(x, EndlessLoop | Label) for x in walk(loop.body)):
-            position, before = block.index(loop), _hoisted_divisions(loop, numbers)
+        if not contains(loop.body, EndlessLoop | Label):
+            before = _hoisted_divisions(loop, numbers)
             interior = _Interior(loop, inside)
             parts = interior.statements(numbers) if interior.lows or interior.highs else [loop]
-            block[position : position + 1] = [*before, *parts]
+            splice(block, loop, [*before, *parts])
 
 
-def _hoisted_divisions(loop: For, numbers: Iterator[int]) -> Block:
+def _hoisted_divisions(loop: For, numbers: Numbering) -> Block:
     """The compiler leaves a row's `(i + 1) % n` in the loop, whose vectors that prevents."""
     changing = private_to(loop) | {x for each in walk(loop.body) for x in each.assigned}
     values: dict[Expr, Var] = {}
-    for node in walk_expression(*(x for each in walk(loop.body) for x in each.expressions)):
-        is_division = getattr(node, "name", "") in ("remainder", "floor_divide")
+    for node in walk_expression(*expressions_in(loop.body)):
+        is_division = applies(node, "remainder", "floor_divide")
         is_fixed = not node.loads and changing.isdisjoint(node.variables)
         if is_division and is_fixed and node.dtype == INDEX:
-            values[node] = Var("row", next(numbers), INDEX, node.interval)
+            values[node] = numbers.variable("row", INDEX, node.interval)
     loop.body = with_values(loop.body, values) if values else loop.body
     return [Let(name, value, line=loop.line) for value, name in values.items()]
 
@@ -86,7 +86,7 @@ class _Interior:
         self.highs: dict[Expr, None] = {}
         self._conditions: dict[Expr, None] = {}
         self._values: dict[Expr, Expr] = {}
-        for node in walk_expression(*(x for each in walk(loop.body) for x in each.expressions)):
+        for node in walk_expression(*expressions_in(loop.body)):
             is_affine = all(dtype_of(each) == INDEX for each in node.operands) and not node.loads
             if isinstance(node, Apply) and is_affine and self._data.isdisjoint(node.variables):
                 self._settle(node)
@@ -119,15 +119,15 @@ class _Interior:
         for factor, rest in filter(None, parts):
             if factor == 0:
                 self._conditions[compare("greater_equal", rest, 0)] = None
+            elif factor == 1:
+                self.lows[-rest] = None
             else:
-                (self.lows if factor == 1 else self.highs)[-rest if factor == 1 else rest + 1] = (
-                    None
-                )
+                self.highs[rest + 1] = None
         return bool(parts)
 
-    def statements(self, numbers: Iterator[int]) -> Block:
+    def statements(self, numbers: Numbering) -> Block:
         loop = self._loop
-        first, last = (Var(stem, next(numbers), INDEX, None) for stem in ("first", "last"))
+        first, last = (numbers.variable(stem) for stem in ("first", "last"))
         larger, smaller = (partial(apply, name, INDEX) for name in ("maximum", "minimum"))
         low = where(all_of(*self._conditions), reduce(larger, self.lows, loop.start), loop.stop)
         high = larger(first, reduce(smaller, self.highs, loop.stop))
@@ -141,21 +141,3 @@ class _Interior:
             part.scattered = loop.scattered if start is first else ()
             result.append(part)
         return result
-
-
-def with_values(block: Block, values: Mapping[Expr, Expr]) -> Block:
-    def rule(node: TypedExpr) -> Expr | None:
-        return rewrite(values[node], rule) if node in values else None
-
-    result: Block = []
-    for statement in map(copy, block):
-        statement.change(partial(rewrite, rule=rule))
-        if isinstance(statement, If):
-            statement.then, statement.otherwise = (with_values(x, values) for x in statement.blocks)
-        if isinstance(statement, EndlessLoop):
-            statement.body = with_values(statement.body, values)
-        if isinstance(statement, If) and statement.condition in (TRUE, FALSE):
-            result += statement.then if statement.condition == TRUE else statement.otherwise
-        elif not (isinstance(statement, Check) and statement.condition == TRUE):
-            result.append(statement)
-    return result

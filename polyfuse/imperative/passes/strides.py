@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
-from polyfuse.imperative.ir.buffers import rough_size
+from polyfuse.imperative.ir.buffers import Numbering, rough_size
 from polyfuse.imperative.ir.expressions import (
     INDEX,
     Axis,
@@ -63,7 +63,7 @@ def in_memory_order(axes: Sequence[Axis], elements: Iterable[Load]) -> list[Axis
 
 
 def collapsed(
-    axes: list[Axis], exprs: Sequence[Expr], numbers: Iterator[int]
+    axes: list[Axis], exprs: Sequence[Expr], numbers: Numbering
 ) -> tuple[list[Axis], dict[Var, Expr]]:
     """The axes with the last ones joined where rows are short and lie end to end in all arrays.
 
@@ -74,7 +74,7 @@ def collapsed(
         first -= 1
     if first == len(axes) - 1 or (example_of(axes[-1].extent) or _LONG) >= _LONG:
         return axes, {}
-    counter = Var(axes[-1].counter.stem, next(numbers), INDEX, (0, 1 << 47))
+    counter = numbers.counter(axes[-1].counter.stem)
     length = product([apply("maximum", INDEX, axis.extent, 0) for axis in axes[first:]])
     values: dict[Var, Expr] = {axis.counter: 0 for axis in axes[first:]}
     return [*axes[:first], Axis(counter, length)], values | {axes[-1].counter: counter}

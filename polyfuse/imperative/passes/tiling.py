@@ -7,23 +7,23 @@ for k:                                   for tile:  # independent
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from polyfuse.imperative.ir.buffers import Buffer, dense_strides, may_alias
+from polyfuse.imperative.ir.buffers import Buffer, Numbering, dense_strides, may_alias
 from polyfuse.imperative.ir.expressions import (
-    INDEX,
     Axis,
     Expr,
     Load,
     TypedExpr,
     Var,
-    apply,
     interval_of,
     loads_of,
     rewrite,
+    strips,
     substitute,
+    totals_in,
     variables_of,
 )
 from polyfuse.imperative.ir.facts import Guarding, Prover
@@ -34,10 +34,11 @@ from polyfuse.imperative.ir.statements import (
     For,
     Let,
     all_blocks,
+    allocated_in,
+    consists_of,
     walk,
 )
 from polyfuse.imperative.passes.dependences import private_to, used_outside
-from polyfuse.imperative.passes.raising import axes_of
 from polyfuse.imperative.passes.strides import in_memory_order, tile_length
 
 
@@ -49,7 +50,7 @@ class _Common(NamedTuple):
     """The dimension that it indexes, and from where, in each buffer that the loop writes."""
 
 
-def tile_recurrences(body: Block, prover: Prover, numbers: Iterator[int]) -> None:
+def tile_recurrences(body: Block, prover: Prover, numbers: Numbering) -> None:
     tiled: set[For] = set()
     for block in all_blocks(body):
         for position, loop in enumerate(block):
@@ -65,14 +66,14 @@ def tile_recurrences(body: Block, prover: Prover, numbers: Iterator[int]) -> Non
 
 def _stores_of(loop: For) -> list[ArrayStore]:
     """Empty unless they are all that it does, apart from computing what they share."""
+    if not consists_of(loop.body, ArrayStore | Let | Allocate | For):
+        return []
     inside = list(walk(loop.body))
     stores = [each for each in inside if isinstance(each, ArrayStore)]
     written = {each.element.buffer for each in stores}
     for statement in inside:
         is_store = isinstance(statement, ArrayStore)
-        if not isinstance(statement, ArrayStore | Let | Allocate | For):
-            return []
-        if len(axes_of(statement)) != len(getattr(statement, "axes", ())):
+        if totals_in(*statement.expressions):
             return []
         near = [b for b in statement.buffers if any(may_alias(b, each) for each in written)]
         if near and not (is_store and written.issuperset(near)):
@@ -120,12 +121,11 @@ def _common(loop: For, stores: Sequence[ArrayStore], first: Axis, prover: Prover
 
 
 def _tiled(
-    loop: For, stores: Sequence[ArrayStore], found: list[_Common], numbers: Iterator[int]
+    loop: For, stores: Sequence[ArrayStore], found: list[_Common], numbers: Numbering
 ) -> For:
     lead = stores[0]
-    elements = {lead.element, *lead.loads}
-    order = in_memory_order(lead.axes, elements)
-    room = tile_length(order[-1], elements)
+    order = in_memory_order(lead.axes, lead.elements)
+    room = tile_length(order[-1], lead.elements)
     for counter, extent in reversed(order):
         common = next((each for each in found if each.axes[lead].counter is counter), None)
         if common and not (isinstance(extent, int) and extent <= room):
@@ -134,10 +134,10 @@ def _tiled(
     return loop
 
 
-def _split(loop: For, common: _Common, extent: Expr, size: int, numbers: Iterator[int]) -> For:
-    tile = Var("tile", next(numbers), INDEX, (0, max(interval_of(extent)[1], 0) // size))
-    width = Var("width", next(numbers), INDEX, (0, size))
-    allocated = [each.buffer for each in walk([loop]) if isinstance(each, Allocate)]
+def _split(loop: For, common: _Common, extent: Expr, size: int, numbers: Numbering) -> For:
+    tile = numbers.counter("tile", max(interval_of(extent)[1], 0) // size)
+    width = numbers.counter("width", size)
+    allocated = allocated_in(walk([loop]))
     # A temporary needs room for one tile, if the axis is all of one of its dimensions.
     shrunk = {
         buffer: dimension
@@ -155,9 +155,10 @@ def _split(loop: For, common: _Common, extent: Expr, size: int, numbers: Iterato
     for buffer, dimension in shrunk.items():
         buffer.shape = (*buffer.shape[:dimension], size, *buffer.shape[dimension + 1 :])
         buffer.strides = dense_strides(buffer.shape)
-    count = apply("floor_divide", INDEX, extent + size - 1, size)
-    rest = [Let(width, apply("minimum", INDEX, extent - tile * size, size))] * (size > 1)
-    return For([*rest, loop], tile, 0, count, True, line=loop.line)
+    count, rest = strips(extent, size, tile)
+    return For(
+        [Let(width, rest), loop] if size > 1 else [loop], tile, 0, count, True, line=loop.line
+    )
 
 
 def _in_tile(counter: Var, first: Expr, shrunk: Mapping[Buffer, int], expr: Expr) -> Expr:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from copy import copy
 
-from polyfuse.imperative.ir.buffers import Buffer
+from polyfuse.imperative.ir.buffers import Buffer, Numbering
 from polyfuse.imperative.ir.expressions import (
     BOOL,
     INDEX,
@@ -29,46 +29,46 @@ from polyfuse.imperative.ir.expressions import (
 from polyfuse.imperative.ir.statements import (
     Accumulate,
     ArrayStore,
+    Assignment,
     Block,
     Check,
     For,
     If,
     Let,
-    Move,
     StructuredStatement,
     all_blocks,
-    walk,
+    consists_of,
+    contains,
+    splice,
+    with_values,
 )
 from polyfuse.imperative.passes.dependences import private_to
-from polyfuse.imperative.passes.inlining import cost_of
-from polyfuse.imperative.passes.splitting import with_values
+from polyfuse.imperative.passes.work import cost_of_block
 
 _ORDERINGS = ("less", "less_equal", "greater", "greater_equal")
 _LEAST_COST = 24
 """A body that costs this much repays a pass over its indices, if it then runs in vectors."""
 
 
-def version_checked_loops(body: Block, numbers: Iterator[int]) -> None:
-    plain = Let | Move | ArrayStore | Accumulate | If | Check
+def version_checked_loops(body: Block, numbers: Numbering) -> None:
     for block in list(all_blocks(body)):
         for loop in [each for each in block if isinstance(each, For)]:
-            if all(isinstance(each, plain) for each in walk(loop.body)):
-                position = block.index(loop)
-                block[position : position + 1] = _versions(loop, numbers)
+            if consists_of(loop.body, Assignment | If | Check):
+                splice(block, loop, _versions(loop, numbers))
 
 
-def _versions(loop: For, numbers: Iterator[int]) -> Block:
+def _versions(loop: For, numbers: Numbering) -> Block:
     data = private_to(loop) - {loop.counter}
     speculation = _Speculation(loop, data, may_probe=True)
     if not speculation.pays_for_its_probe():
         speculation = _Speculation(loop, data, may_probe=False)
     if not speculation.at_ends and not speculation.probed:
         return [loop]
-    fast, is_safe = copy(loop), Var("is_safe", next(numbers), BOOL, None)
+    fast, is_safe = copy(loop), numbers.variable("is_safe", BOOL)
     fast.body = speculation.body
     result: Block = [Let(is_safe, all_of(*speculation.at_ends))]
     if speculation.probed:
-        is_wrong = Var("is_wrong", next(numbers), BOOL, None)
+        is_wrong = numbers.variable("is_wrong", BOOL)
         found = Accumulate(is_wrong, "bitwise_or", negation(all_of(*speculation.probed)))
         probe = For([*speculation.needed_lets(), found], loop.counter, loop.start, loop.stop)
         result += [Let(is_wrong, negation(is_safe)), If(is_safe, [probe])]
@@ -132,10 +132,10 @@ class _Speculation:
         return parts is not None and self._loop.counter not in variables_of(*parts)
 
     def pays_for_its_probe(self) -> bool:
-        inside = list(walk(self.body))
-        cost = sum(cost_of(expr) for each in inside for expr in each.expressions)
         # A store might change the indices after the probe has read them.
-        return cost >= _LEAST_COST and not any(isinstance(x, Check | ArrayStore) for x in inside)
+        return (
+            not contains(self.body, Check | ArrayStore) and cost_of_block(self.body) >= _LEAST_COST
+        )
 
     def needed_lets(self) -> Block:
         needed, lets = set(variables_of(*self.probed)), list[StructuredStatement]()

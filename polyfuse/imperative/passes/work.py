@@ -7,20 +7,52 @@ from collections.abc import Mapping
 from polyfuse.imperative.ir.expressions import (
     INDEX,
     REAL,
+    Apply,
     Expr,
     Var,
     apply,
     cast,
     constant,
+    dtype_of,
     loads_of,
     substitute,
     variables_of,
 )
-from polyfuse.imperative.ir.statements import EndlessLoop, For, StructuredStatement, walk
-from polyfuse.imperative.passes.inlining import cost_of
-from polyfuse.imperative.passes.raising import axes_of
+from polyfuse.imperative.ir.expressions import walk as walk_expression
+from polyfuse.imperative.ir.statements import (
+    Block,
+    EndlessLoop,
+    For,
+    StructuredStatement,
+    expressions_in,
+    walk,
+)
+from polyfuse.tracing.operations import COSTLY
 
 _UNKNOWN_TRIPS = 16
+_COSTS = {"cast": 0, "divide": 6, "sqrt": 6, "floor_divide": 12, "remainder": 12}
+_COSTLY = 40
+
+
+def cost_of(expr: Expr) -> int:
+    """In additions. Of a reduction, it is that of one term."""
+
+    def own(node: Apply) -> int:
+        if node.name == "absolute" and dtype_of(node.operands[0]).kind == "c":
+            return _COSTS["divide"] + _COSTS["sqrt"] + 4
+        cost = _COSTLY if node.name.removeprefix("math.") in COSTLY else _COSTS.get(node.name, 1)
+        return 4 * cost if node.dtype.kind == "c" else cost
+
+    return sum(own(node) for node in walk_expression(expr) if isinstance(node, Apply))
+
+
+def cost_of_block(block: Block) -> int:
+    """Of one run of each statement."""
+    return sum(map(cost_of, expressions_in(block)))
+
+
+def _middle(loop: For) -> Expr:
+    return apply("floor_divide", INDEX, loop.start + loop.stop, 2)
 
 
 def _times(count: Expr, work: Expr) -> Expr:
@@ -31,8 +63,7 @@ def middle_of(statement: StructuredStatement, middles: Mapping[Var, Expr]) -> di
     """A typical value of its counter, if it has one."""
     if not isinstance(statement, For):
         return {}
-    middle = apply("floor_divide", INDEX, statement.start + statement.stop, 2)
-    return {statement.counter: substitute(middle, middles)}
+    return {statement.counter: substitute(_middle(statement), middles)}
 
 
 def work_of(
@@ -50,12 +81,10 @@ def work_of(
 
     own = sum(1 + cost_of(each) for each in statement.expressions)
     work = constant(0 if isinstance(statement, EndlessLoop) else own, REAL)
-    counts = [axis.extent for axis in axes_of(statement)]
+    counts = [axis.extent for axis in statement.all_axes]
     if isinstance(statement, For):
-        counts = [statement.stop - statement.start]
-        known[statement.counter] = typical(
-            apply("floor_divide", INDEX, statement.start + statement.stop, 2)
-        )
+        counts = [statement.trips]
+        known[statement.counter] = typical(_middle(statement))
     elif isinstance(statement, EndlessLoop):
         counts = [_UNKNOWN_TRIPS]
     inside = [each for block in statement.blocks for each in block]

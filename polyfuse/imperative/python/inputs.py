@@ -14,9 +14,10 @@ from typing import Any
 import numpy as np
 
 from polyfuse.imperative.ir.buffers import Input, dense_strides
-from polyfuse.imperative.ir.expressions import INDEX, DType, Expr, Var, fits
+from polyfuse.imperative.ir.expressions import INDEX, LARGEST_SIZE, Expr, Var, fits
 from polyfuse.imperative.values.builder import Builder, Unsupported, stem_of
 from polyfuse.imperative.values.symbolic import Array, Number, supported
+from polyfuse.ir.dtypes import DType
 from polyfuse.program.constants import Constant
 from polyfuse.runtime.layouts import overlaps_itself
 from polyfuse.tracing.calls import is_scalar
@@ -26,7 +27,7 @@ from polyfuse.tracing.state.purity import Purity
 from polyfuse.tracing.state.pytrees import MISSING
 
 _C_ORDER, _F_ORDER, _ALIGNED, _WRITEABLE = 0x1, 0x2, 0x100, 0x400
-_USUAL_SIZE, _LARGEST_SIZE = 1 << 31, 1 << 47
+_USUAL_SIZE = 1 << 31
 _LONGEST_FIXED_AXIS = 4
 _MOST_ITEMS = 256
 _FEW_ELEMENTS = 1024
@@ -181,13 +182,13 @@ class Inputs:
         is_short = 0 < extent <= _LONGEST_FIXED_AXIS and rank > 1 and self._build.prover.may_guard
         if is_short and not self._history.varies(f"{leaf.register.label}.shape[{axis}]", extent):
             return int(extent)
-        return self._integer(f"{name}_shape{axis}", extent, 0, _LARGEST_SIZE)
+        return self._integer(f"{name}_shape{axis}", extent, 0, LARGEST_SIZE)
 
     def _stride(self, leaf: Leaf, name: str, axis: int, dtype: DType) -> Expr:
         stride = leaf.example.strides[axis] // dtype.itemsize
         if stride == 1 and self._build.prover.may_guard:
             return 1
-        return self._integer(f"{name}_stride{axis}", stride, -1, _LARGEST_SIZE)
+        return self._integer(f"{name}_stride{axis}", stride, -1, LARGEST_SIZE)
 
     def length(self, container: Outside) -> int:
         if type(container.value) not in (list, dict) and not pytrees.is_tuple(container.value):

@@ -17,8 +17,8 @@ from polyfuse.imperative.ir.expressions import (
     BOOL,
     FALSE,
     INDEX,
+    LARGEST_SIZE,
     TRUE,
-    DType,
     Expr,
     Var,
     cast,
@@ -39,11 +39,11 @@ from polyfuse.imperative.values.kinds import (
     tag_among,
 )
 from polyfuse.imperative.values.symbolic import Array, Kind, Number, as_number, is_number
+from polyfuse.ir.dtypes import DType
 from polyfuse.tracing.state.purity import is_same
 from polyfuse.tracing.state.pytrees import MISSING
 
 State: TypeAlias = dict[Any, Any]
-_LARGEST_SIZE = 1 << 47
 
 
 class Restart(BaseException):
@@ -249,12 +249,12 @@ class Phis:
             interval = (min(lows), max(highs)) if is_bounded else None
             return Number(build.variable(name, form.carrier, interval), form.kinds, tag)
         shape = tuple(
-            build.variable("length", INDEX, (0, _LARGEST_SIZE)) if varies else extent
+            build.variable("length", INDEX, (0, LARGEST_SIZE)) if varies else extent
             for varies, extent in zip(form.varying, examples[0].extents)
         )
         strides = list(dense_strides(shape))
         for axis in range(0 if form.is_dense else len(shape) - form.has_unit_stride):
-            strides[axis] = build.variable("stride", INDEX, (-_LARGEST_SIZE, _LARGEST_SIZE))
+            strides[axis] = build.variable("stride", INDEX, (-LARGEST_SIZE, LARGEST_SIZE))
         stem, born = stem_of(name), phi.join.last or phi.join.first
         pointer = Pointer(stem, next(build.numbers), form.dtype, shape, tuple(strides), born)
         result = Array(pointer, shape, is_writable=form.is_writable)

@@ -10,7 +10,6 @@ import numpy as np
 from polyfuse.imperative.ir.buffers import rough_size
 from polyfuse.imperative.ir.expressions import (
     INDEX,
-    DType,
     Expr,
     all_of,
     any_of,
@@ -25,6 +24,7 @@ from polyfuse.imperative.ir.statements import ArrayStore, CheckFailure
 from polyfuse.imperative.values.builder import Unsupported, builder
 from polyfuse.imperative.values.kinds import as_dtype
 from polyfuse.imperative.values.symbolic import HANDLERS, Array, Number, Shape, is_number
+from polyfuse.ir.dtypes import DType
 from polyfuse.tracing.views import View, common_order
 
 Element = Callable[[Sequence[Expr]], Expr]

@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
-from polyfuse.imperative.ir.buffers import Buffer, dense_strides
+from polyfuse.imperative.ir.buffers import Buffer, Numbering
 from polyfuse.imperative.ir.expressions import (
     FALSE,
     INDEX,
     TRUE,
     Apply,
     Axis,
-    DType,
     Expr,
     Interval,
     Var,
@@ -40,6 +38,7 @@ from polyfuse.imperative.ir.statements import (
     Line,
     StructuredStatement,
 )
+from polyfuse.ir.dtypes import DType
 
 _Statement = TypeVar("_Statement", bound=StructuredStatement)
 _LONGEST_EXPRESSION = 300
@@ -69,7 +68,7 @@ class Builder:
         self.block: Block = []
         self.facts: Facts = ()
         self.line = Line()
-        self.numbers = itertools.count(1)
+        self.numbers = Numbering(1)
         self._count = 0
         self.scope = 0
         """The number of the innermost block that may run any number of times."""
@@ -92,7 +91,7 @@ class Builder:
         self.epoch = next(self.numbers)
 
     def variable(self, name: str, dtype: DType = INDEX, interval: Interval | None = None) -> Var:
-        return Var(stem_of(name), next(self.numbers), dtype, interval)
+        return self.numbers.variable(stem_of(name), dtype, interval)
 
     def emit(self, statement: _Statement) -> _Statement:
         self._count += 1
@@ -133,13 +132,10 @@ class Builder:
         )
 
     def allocate(self, shape: Sequence[Expr], dtype: DType) -> Buffer:
-        buffer = Buffer("array", next(self.numbers), dtype, tuple(shape), dense_strides(shape))
-        return self.emit(Allocate(buffer)).buffer
+        return self.emit(Allocate(self.numbers.buffer("array", dtype, *shape))).buffer
 
     def axes(self, shape: Sequence[Expr]) -> list[Axis]:
-        return [
-            Axis(self.variable("i", INDEX, (0, max(interval_of(n)[1] - 1, 0))), n) for n in shape
-        ]
+        return [Axis(self.numbers.counter("i", max(interval_of(n)[1] - 1, 0)), n) for n in shape]
 
     @contextmanager
     def inside(self, block: Block, facts: Facts = ()) -> Iterator[None]:

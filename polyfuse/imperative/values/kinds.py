@@ -17,7 +17,6 @@ from polyfuse.imperative.ir.expressions import (
     INDEX,
     REAL,
     TRUE,
-    DType,
     Expr,
     all_of,
     any_of,
@@ -44,6 +43,7 @@ from polyfuse.imperative.values.symbolic import (
     handles,
     number,
 )
+from polyfuse.ir.dtypes import DType
 
 _EXACT_IN_A_FLOAT = 1 << 53
 

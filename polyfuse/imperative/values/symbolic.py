@@ -12,7 +12,6 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from polyfuse.imperative.ir.buffers import Buffer, dense_strides
 from polyfuse.imperative.ir.expressions import (
     INDEX,
-    DType,
     Expr,
     Load,
     Var,
@@ -23,6 +22,7 @@ from polyfuse.imperative.ir.expressions import (
 )
 from polyfuse.imperative.ir.statements import ArrayDescriptor
 from polyfuse.imperative.values.builder import Unsupported, builder
+from polyfuse.ir.dtypes import DType
 
 Kind: TypeAlias = type
 """bool, int, float or complex, or a scalar type of NumPy."""
