@@ -16,7 +16,6 @@ from polyfuse.ir.expressions import Expr, free_names, indices, name_of, operands
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import Loop, Node
 from polyfuse.ir.statements import Statement
-from polyfuse.schedule import moves
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.target import Target
 
@@ -62,7 +61,7 @@ class _Estimate:
     ) -> None:
         self._whole, self._nest = kernel.nest, nest
         self._cores = max(target.cores, 2)
-        self._width = max(target.vector_bytes // moves.item_bytes(kernel, nest), 2)
+        self._width = max(target.vector_bytes // nest.item_bytes, 2)
         self._sizes = regions.intersect(
             regions.compare(p.Variable(name), "==", value) for name, value in sizes.items()
         )

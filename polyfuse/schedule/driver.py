@@ -97,13 +97,13 @@ def autoschedule(
     notes = list(kernel.notes)
     waiting = {statement.id for statement in kernel.nest.statements}
     whole_kernel_results: dict[int, str] = {}
-    while nest := next((n for n in LoopNest.all(kernel, layouts) if _ids(n) <= waiting), None):
-        waiting -= _ids(nest)
+    while nest := next((n for n in LoopNest.all(kernel, layouts) if n.ids <= waiting), None):
+        waiting -= nest.ids
         heading = f"Loops {', '.join(nest.inames)}:"
         if nest.is_tagged:
             notes.append(f"{heading} left alone, as they have tags")
             continue
-        others = {statement.id for statement in kernel.nest.statements} - _ids(nest)
+        others = {statement.id for statement in kernel.nest.statements} - nest.ids
         before = kernel
         kernel, rule, lines = _schedule_nest(kernel, target, nest, available, whole_kernel_results)
         if compares and isinstance(rule, _ESTIMATED):
@@ -156,7 +156,7 @@ def _cheapest(
         if is_rival and isinstance(result := _attempt(rule, kernel, target, nest), Kernel):
             candidates[repr(rule)] = result
     candidates[_AS_WRITTEN] = kernel
-    others = {statement.id for statement in kernel.nest.statements} - _ids(nest)
+    others = {statement.id for statement in kernel.nest.statements} - nest.ids
     sizes, costs = cost.typical_sizes(kernel, nest), {}
     for name, result in candidates.items():
         costs[name] = cost.cycles(result, target, _parts(result, others, nest), sizes)
@@ -192,10 +192,6 @@ def _attempt(rule: ScheduleRule, kernel: Kernel, target: Target, nest: LoopNest)
     )
 
 
-def _ids(nest: LoopNest) -> set[str]:
-    return {statement.id for statement in nest.statements}
-
-
 def _split_off(kernel: Kernel, nest: LoopNest, others: set[str]) -> set[str]:
     """The statements of a nest that a rule has left in smaller nests without tags."""
     smaller = (
@@ -203,17 +199,17 @@ def _split_off(kernel: Kernel, nest: LoopNest, others: set[str]) -> set[str]:
         for part in _parts(kernel, others, nest)
         if len(part.statements) < len(nest.statements) or len(part.inames) < len(nest.inames)
     )
-    return {name for part in smaller if not part.is_tagged for name in _ids(part)}
+    return {name for part in smaller if not part.is_tagged for name in part.ids}
 
 
 def _parts(kernel: Kernel, others: set[str], nest: LoopNest) -> list[LoopNest]:
     """What a rule has made of a nest. `others` are the statements that were outside it."""
-    return [part for part in LoopNest.all(kernel, nest.layouts) if others.isdisjoint(_ids(part))]
+    return [part for part in LoopNest.all(kernel, nest.layouts) if others.isdisjoint(part.ids)]
 
 
 def _changes(nest: LoopNest, before: Kernel, after: Kernel) -> bool:
     def loops(kernel: Kernel) -> list[object]:
-        tags, ids = kernel.nest.tags, _ids(nest)
+        tags, ids = kernel.nest.tags, nest.ids
         own = (statement for statement in kernel.nest.statements if statement.id in ids)
         return [[(iname, tags[iname]) for iname in statement.loops] for statement in own]
 

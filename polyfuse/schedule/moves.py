@@ -7,13 +7,10 @@ from contextlib import suppress
 from itertools import combinations
 from typing import Any
 
-import pymbolic.primitives as p
-
-from polyfuse.analysis.accesses import Model
 from polyfuse.errors import LimitError, TransformError
-from polyfuse.ir.expressions import Expr, free_names, indices, is_reference, name_of, walk
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.parallel.hardware import GROUP_AXES
+from polyfuse.ir.statements import Statement
 from polyfuse.lowering.passes import lower
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import NestRule
@@ -27,8 +24,6 @@ from polyfuse.transform import (
 )
 from polyfuse.transform.memory.cse import shares_a_value
 
-_FEWEST_LANES = 4
-_WORK_PER_GATHER = 4
 _MOST_LOOPS_COMPARED = 8
 
 
@@ -36,8 +31,23 @@ def split(kernel: Kernel, iname: str, size: int, **tags: str | None) -> tuple[Ke
     """`split_iname`, with the names of the outer and the inner loop."""
     given: dict[str, Any] = {name: tag for name, tag in tags.items() if tag}
     result = split_iname(kernel, iname, size, **given)
-    outer, inner = (name for name in result.inames if name not in kernel.inames)
+    outer, inner = new_loops(kernel, result)
     return result, outer, inner
+
+
+def new_loops(before: Kernel, after: Kernel) -> list[str]:
+    return [iname for iname in after.inames if iname not in before.inames]
+
+
+def new_fills(before: Kernel, after: Kernel) -> list[Statement]:
+    """For each temporary that a step has added, the statement that first sets it."""
+    added = (name for name in after.nest.temporaries if name not in before.nest.temporaries)
+    return [after.nest.users[name][0] for name in added]
+
+
+def with_ids(ids: Iterable[str]) -> str:
+    """The `within` of a transform that picks these instructions."""
+    return " or ".join(f"id:{name}" for name in ids)
 
 
 def tagged(kernel: Kernel, tags: Mapping[str, str]) -> Kernel:
@@ -52,6 +62,13 @@ def nested(kernel: Kernel, order: Sequence[str]) -> Kernel:
         for statement in kernel.nest.statements
     )
     return kernel if is_met else prioritize_loops(kernel, ",".join(order))
+
+
+def on_cores(
+    kernel: Kernel, groups: Sequence[str], inside: Sequence[str], tags: Mapping[str, str]
+) -> Kernel:
+    """The kernel with the first loops on groups, the others inside in this order, and the tags."""
+    return tagged(nested(kernel, [*groups, *inside]), {**group_tags(groups), **tags})
 
 
 def tagged_where_legal(kernel: Kernel, tags: Mapping[str, str], target: Target) -> Kernel:
@@ -75,8 +92,8 @@ def by_first_rule(
     return None
 
 
-def with_reductions_realized(kernel: Kernel, nest: LoopNest) -> Kernel:
-    """The kernel with an instruction for each statement of the nest, as `reschedule` needs."""
+def realized(kernel: Kernel, nest: LoopNest) -> Kernel:
+    """The kernel with an instruction for each statement of the nest, so that they can part."""
     reducing = list(dict.fromkeys(s.instruction for s in nest.statements if s.part))
     return realize_reduction(kernel, reducing) if reducing else kernel
 
@@ -97,85 +114,7 @@ def runnable(kernel: Kernel, target: Target) -> Kernel:
     return kernel
 
 
-def not_elementwise(nest: LoopNest) -> str | None:
-    for iname in nest.inames:
-        if iname not in nest.common:
-            return f"loop {iname} encloses only some of the statements"
-        if iname not in nest.independent:
-            return f"the iterations of {iname} depend on each other"
-    return None
-
-
-def not_a_reduction_nest(nest: LoopNest) -> str | None:
-    if not nest.independent:
-        return "no loop around all the statements has independent iterations"
-    if not any(nest.carries(i) == "reduction" for i in nest.inames if i not in nest.independent):
-        return "it has no reduction"
-    return None
-
-
-def by_stride(nest: LoopNest, inames: Sequence[str]) -> list[str]:
-    """The loops from the longest stride to the shortest. Equal ones stay in order."""
-    return sorted(inames, key=lambda iname: -nest.stride_cost(iname))
-
-
-def is_long(nest: LoopNest, iname: str, than: int) -> bool:
-    trips = nest.trips(iname)
-    return trips is None or trips > than
-
-
-def item_bytes(kernel: Kernel, nest: LoopNest) -> int:
-    """The size of the widest element that the nest writes: that of a float64 if it is untyped."""
-    types = Model.of(kernel.nest).types
-    written = (statement.writes or "" for statement in nest.statements)
-    return 8 if types is None else max(4, *(types.storage(name).itemsize for name in written))
-
-
-def fills_vectors(nest: LoopNest, iname: str) -> bool:
-    return nest.can_vectorize and is_long(nest, iname, _FEWEST_LANES - 1)
-
-
-def vector_tags(nest: LoopNest) -> dict[str, str]:
-    """`vec` for each innermost loop that is worth it and carries at most a reduction."""
-    return {
-        iname: "vec"
-        for iname in nest.innermost
-        if fills_vectors(nest, iname) and nest.carries(iname) != "dependence"
-        if not _only_gathers(nest, iname)
-    }
-
-
-def _only_gathers(nest: LoopNest, iname: str) -> bool:
-    """Lanes that are loaded one by one, as in a sparse row, gain only from work on them."""
-    statements = [statement for statement in nest.statements if iname in statement.loops]
-    varying = {statement.writes for statement in statements} | {iname}
-    nodes = list(walk([(s.target, s.value, s.guards) for s in statements]))
-
-    def is_gather(node: Expr) -> bool:
-        parts = walk(indices(node))
-        read = (x for x in parts if is_reference(x) and name_of(x) != iname)
-        return any(not varying.isdisjoint(free_names(x)) for x in read)
-
-    gathers = {node for node in nodes if is_gather(node)}
-    work = sum(len(x.children) - 1 for x in nodes if isinstance(x, p.Sum | p.Product))
-    has_math = any(isinstance(x, p.Call | p.Quotient | p.Power | p.Comparison) for x in nodes)
-    return not has_math and work < _WORK_PER_GATHER * len(gathers)
-
-
 def group_tags(inames: Sequence[str]) -> dict[str, str]:
     """Group axes for the outermost loops, so that neighbouring groups are close in memory."""
     chosen = inames[: len(GROUP_AXES)]
     return dict(zip(chosen, GROUP_AXES[len(chosen) - 1 :: -1]))
-
-
-def outermost_parallel(nest: LoopNest) -> list[str]:
-    """The loops that carry nothing, and lie inside no other such loop."""
-    found: list[str] = []
-    covered: set[str] = set()
-    for iname in nest.inames:
-        inside = nest.inside(iname)
-        is_apart = iname not in covered and covered.isdisjoint(inside)
-        if is_apart and is_long(nest, iname, 1) and nest.carries(iname) is None:
-            found.append(iname)
-            covered.update(inside)
-    return found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -11,16 +12,19 @@ import numpy as np
 from polyfuse.adapter import auto
 from polyfuse.analysis.accesses import Access, Model
 from polyfuse.analysis.checker.races import carried_conflicts
+from polyfuse.analysis.contractions import Contraction, find_contractions
 from polyfuse.ir import regions
 from polyfuse.ir.expressions import Expr, free_names, indices, linear_form, name_of, walk
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import Loop, Nest, Node, loops_in, statements_in
+from polyfuse.ir.references import Reference, references
 from polyfuse.ir.regions import IN, OUT
 from polyfuse.ir.statements import Statement
 from polyfuse.target import Strided
 
 _TRIPS_ASSUMED = 16
 """How much more an access counts for each loop around it."""
+_FEWEST_LANES = 4
 
 
 def loops_inside(
@@ -85,7 +89,7 @@ class LoopNest:
         """The nest that holds the same statements after a transform."""
         if kernel is self._kernel:
             return self
-        ids, heads = {s.id for s in self.statements}, {(root.iname,) for root in self._roots}
+        ids, heads = self.ids, {(root.iname,) for root in self._roots}
         depth, paths = len(self.enclosing), kernel.nest.paths
         # Spelling a reduction out renames its statements, but not their loops.
         own = (
@@ -120,6 +124,37 @@ class LoopNest:
     @cached_property
     def statements(self) -> tuple[Statement, ...]:
         return tuple(statements_in(self._roots))
+
+    @cached_property
+    def ids(self) -> frozenset[str]:
+        return frozenset(statement.id for statement in self.statements)
+
+    @cached_property
+    def elements(self) -> list[Reference]:
+        """Its reads and writes of array elements."""
+        whole = self._kernel.nest
+        return [use for s in self.statements for use in references(whole, s) if use.index]
+
+    @cached_property
+    def contractions(self) -> list[Contraction]:
+        return find_contractions(self._kernel.nest, self.statements, self.enclosing)
+
+    @property
+    def own_arrays(self) -> list[str]:
+        """The temporary arrays that only this nest uses."""
+        whole, own = self._kernel.nest, set(self.statements)
+        return [
+            name
+            for name, temporary in whole.temporaries.items()
+            if temporary.shape and name in whole.written and own.issuperset(whole.users[name])
+        ]
+
+    @property
+    def item_bytes(self) -> int:
+        """The size of the widest element that it writes: that of a float64 if it is untyped."""
+        types = Model.of(self._kernel.nest).types
+        written = (statement.writes or "" for statement in self.statements)
+        return 8 if types is None else max(4, *(types.storage(name).itemsize for name in written))
 
     @property
     def is_tagged(self) -> bool:
@@ -171,6 +206,17 @@ class LoopNest:
                         candidates.remove(iname)
         return tuple(candidates)
 
+    @cached_property
+    def inner(self) -> tuple[str, ...]:
+        """The loops that are not `independent`."""
+        return tuple(iname for iname in self.inames if iname not in self.independent)
+
+    @property
+    def only_reduces(self) -> bool:
+        """Whether it is a perfect nest in which every loop carries a reduction."""
+        is_perfect = self.common == self.inames
+        return is_perfect and all(self.carries(iname) == "reduction" for iname in self.inames)
+
     def carries(self, iname: str) -> str | None:
         """What joins a loop's iterations where it stands: "dependence", "reduction" or None."""
         if iname not in self._carried:
@@ -206,6 +252,18 @@ class LoopNest:
         span = regions.constant_range(nest.values_of(iname).intersect(nest.assumptions), iname)
         return None if span is None else len(span)
 
+    def total_trips(self, inames: Iterable[str]) -> float:
+        """The product of the loops' lengths. It is infinite if one is not constant."""
+        lengths = map(self.trips, inames)
+        return math.prod(math.inf if length is None else max(length, 1) for length in lengths)
+
+    def is_long(self, iname: str, than: int) -> bool:
+        trips = self.trips(iname)
+        return trips is None or trips > than
+
+    def fills_vectors(self, iname: str) -> bool:
+        return self.can_vectorize and self.is_long(iname, _FEWEST_LANES - 1)
+
     def is_fixed(self, iname: str) -> bool:
         """Whether a loop has the same constant bounds wherever it runs."""
         users = (statement for statement in self.statements if iname in statement.loops)
@@ -232,6 +290,10 @@ class LoopNest:
                     total += weight * self._distance(access, iname)
                     count += weight
         return total / count if count else 0.0
+
+    def by_stride(self, inames: Sequence[str]) -> list[str]:
+        """The loops from the longest stride to the shortest. Equal ones stay in order."""
+        return sorted(inames, key=lambda iname: -self.stride_cost(iname))
 
     def unit_stride_against(self, iname: str) -> set[str]:
         """The unit-stride loops of the accesses that `iname` steps through row by row."""

@@ -14,6 +14,10 @@ from polyfuse.schedule.nests import LoopNest
 from polyfuse.target import Target
 
 
+class Declined(TransformError):
+    """From a helper of a built-in rule: the nest lacks the structure that the rule is for."""
+
+
 class ScheduleRule:
     """A way to schedule loop nests of some structure. Subclasses define `apply`."""
 
@@ -63,7 +67,10 @@ class NestRule(ScheduleRule):
 
     def apply(self, kernel: Kernel, target: Target, nest: LoopNest | None = None) -> Kernel | str:
         nest = nest or LoopNest.first(kernel)
-        return self.schedule(kernel, target, nest) if nest else _NO_NEST
+        try:
+            return self.schedule(kernel, target, nest) if nest else _NO_NEST
+        except Declined as reason:
+            return str(reason)
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
         raise NotImplementedError

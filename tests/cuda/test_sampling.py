@@ -6,8 +6,8 @@ from numpy.testing import assert_allclose
 
 import polyfuse as pf
 from polyfuse.ir.expressions import linear_form
+from polyfuse.ir.references import references
 from polyfuse.logits import LogitsPipe, MinP, Sample, Softmax, Temperature, TopK, TopP
-from polyfuse.schedule.gpu.base import elements
 from polyfuse.target import NAMED_TARGETS
 
 LOGITS = np.random.default_rng(0).standard_normal((6, 700), dtype=np.float32)
@@ -41,7 +41,9 @@ def test_neighbouring_threads_read_neighbouring_logits():
     nest = kernel.nest
     steps = [
         (linear_form(use.index[-1]) or {}).get(iname)
-        for use in elements(kernel, nest.statements)
+        for statement in nest.statements
+        for use in references(nest, statement)
+        if use.index
         for iname in use.statement.loops
         if use.array == "x" and nest.tags[iname] == "l.0"
     ]

@@ -13,9 +13,9 @@ from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.statements import Statement
 from polyfuse.program.variants import schedule_call
 from polyfuse.schedule import autoschedule, moves
-from polyfuse.schedule.gpu.splitting import Part, Splitter
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import NestRule
+from polyfuse.schedule.splitting import Part, Splitter
 from polyfuse.target import Target
 from polyfuse.transform import add_inames_for_unused_hw_axes
 
@@ -63,7 +63,7 @@ def _shared_out(kernel: Kernel, nest: LoopNest, passes: Sequence[str], size: int
             holds_a_pass = not set(nest.inside(iname)).isdisjoint(passes)
             splitter.split(iname, Part("turn"), down, *[across] * (not holds_a_pass))
         elif len(outer) == 1:
-            is_short = not moves.is_long(nest, iname, _MOST_UNROLLED * width)
+            is_short = not nest.is_long(iname, _MOST_UNROLLED * width)
             parts = splitter.split(iname, Part("turn", 0, "unr" if is_short else None), across)
             between = [i for i in nest.inside(outer[0]) if iname in nest.inside(i)]
             orders.append([*parts["x"], *between, *parts["turn"]])
@@ -71,7 +71,7 @@ def _shared_out(kernel: Kernel, nest: LoopNest, passes: Sequence[str], size: int
             conditions |= _bounds_set_among(kernel, list(inside))
     for order in orders:
         splitter.kernel = moves.nested(splitter.kernel, order)
-    kernel, within = splitter.applied(), " or ".join(f"id:{name}" for name in sorted(conditions))
+    kernel, within = splitter.applied(), moves.with_ids(sorted(conditions))
     return add_inames_for_unused_hw_axes(kernel, within, work_items=True) if conditions else kernel
 
 

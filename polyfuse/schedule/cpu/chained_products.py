@@ -8,7 +8,7 @@ import pymbolic.primitives as p
 
 from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.contractions import inlined, split_operands
-from polyfuse.ir.expressions import Expr, name_of
+from polyfuse.ir.expressions import name_of
 from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule import moves
 from polyfuse.schedule.chains import find_product_chain
@@ -17,7 +17,7 @@ from polyfuse.schedule.nests import LoopNest, loops_inside
 from polyfuse.schedule.rule import CPUScheduleRule, NestRule
 from polyfuse.target import Target
 from polyfuse.transform import fuse_reductions, tile_contraction
-from polyfuse.transform.reductions.register_tiles import ACROSS_DEPTH, ALONG_DEPTH, IN_PLACE
+from polyfuse.transform.reductions.register_tiles import IN_PLACE
 
 
 class ChainedProducts(NestRule, CPUScheduleRule):
@@ -31,8 +31,6 @@ class ChainedProducts(NestRule, CPUScheduleRule):
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
         chain = find_product_chain(kernel, nest)
-        if isinstance(chain, str):
-            return chain
         rows, block, width = (self.values[name] for name in ("rows", "block", "width"))
         first, last = (chain.passes[0], chain.depth), (chain.column, chain.passes[-1])
         others = set(kernel.inames).difference(nest.inames)
@@ -66,14 +64,9 @@ def _options(
     dtype = "float64" if types is None else types.storage(name_of(update.target))
     term = inlined(kernel.nest, update, update.accumulation.contribution)
     left, right = split_operands(kernel.nest, term, [row], [column])
-
-    def direction(side: tuple[Expr, ...], across: str) -> str:
-        along, other = (operands.share_along(nest, side, i) for i in (depth, across))
-        return ALONG_DEPTH if along > other else ACROSS_DEPTH
-
     stays = all(isinstance(x, p.Subscript) and nest.runs_along(x, depth) for x in left)
     return {
         "tile": register_tile(target, dtype),
-        "left": IN_PLACE if stays else direction(left, row),
-        "right": direction(right, column),
+        "left": IN_PLACE if stays else operands.direction(nest, left, row, depth),
+        "right": operands.direction(nest, right, column, depth),
     }

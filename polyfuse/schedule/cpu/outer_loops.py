@@ -11,12 +11,8 @@ from polyfuse.errors import LimitError, TransformError
 from polyfuse.ir.expressions import free_names
 from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule import moves
-from polyfuse.schedule.cpu.rules import (
-    Elementwise,
-    FullReduction,
-    RowReduction,
-    vector_loops,
-)
+from polyfuse.schedule.cpu.rules import Elementwise, FullReduction, RowReduction
+from polyfuse.schedule.cpu.vector_loops import vector_loops
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import CPUScheduleRule, NestRule
 from polyfuse.target import Target
@@ -35,7 +31,7 @@ class Elements(NestRule, CPUScheduleRule):
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
         outer, *inner = nest.inames
-        if len(nest.inner_nests()) < 2 or not _has_own_arrays(kernel, nest):
+        if len(nest.inner_nests()) < 2 or not nest.own_arrays:
             return "its iterations pass no arrays of their own from nest to nest"
         if all(len(statement.loops) < 3 for statement in nest.statements):
             return "its iterations are rows, which the rules for reductions take"
@@ -61,7 +57,7 @@ class AcrossElements(NestRule, CPUScheduleRule):
             return "its inner loops are too long to unroll"
         if outer not in nest.common or nest.carries(outer) is not None:
             return f"the iterations of {outer} depend on each other"
-        if not moves.fills_vectors(nest, outer):
+        if not nest.fills_vectors(outer):
             return f"loop {outer} makes no vectors"
         kernel, _, _ = moves.split(
             kernel, outer, _ELEMENTS_PER_GROUP, outer_tag="g.0", inner_tag="vec"
@@ -85,12 +81,6 @@ class Iteration(NestRule, CPUScheduleRule):
         if not nest.found_in(result).is_tagged:
             return f"no loop inside {outer} can run in parallel"
         return result
-
-
-def _has_own_arrays(kernel: Kernel, nest: LoopNest) -> bool:
-    whole, own = kernel.nest, set(nest.statements)
-    arrays = (name for name, temporary in whole.temporaries.items() if temporary.shape)
-    return any(whole.users[name] and own.issuperset(whole.users[name]) for name in arrays)
 
 
 def _are_small(kernel: Kernel, nest: LoopNest, inames: Sequence[str]) -> bool:

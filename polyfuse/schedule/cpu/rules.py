@@ -11,8 +11,10 @@ import pymbolic.primitives as p
 from polyfuse.ir.expressions import walk
 from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule import moves
+from polyfuse.schedule.cpu.vector_loops import vector_tags
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import CPUScheduleRule, NestRule
+from polyfuse.schedule.structure import require_elementwise, require_inner_reduction
 from polyfuse.target import Target
 from polyfuse.transform import distribute
 
@@ -35,19 +37,18 @@ class Transpose(NestRule, CPUScheduleRule):
     }
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        if reason := moves.not_elementwise(nest):
-            return reason
-        *outer, last = moves.by_stride(nest, nest.inames)
+        require_elementwise(nest)
+        *outer, last = nest.by_stride(nest.inames)
         # Elements of 8 bytes gain nothing from a transposition in registers.
-        usual_width, usual_bundle = (32, 4) if moves.item_bytes(kernel, nest) == 4 else (16, 1)
+        usual_width, usual_bundle = (32, 4) if nest.item_bytes == 4 else (16, 1)
         height, width = self.values["rows"], self.values["columns"] or usual_width
         across = [iname for iname in outer if iname in nest.unit_stride_against(last)]
-        if not across or not moves.is_long(nest, last, width):
+        if not across or not nest.is_long(last, width):
             return "its arrays run along one loop"
         row, outer = across[-1], [iname for iname in outer if iname != across[-1]]
         bundle = self.values["bundle"] or usual_bundle
-        is_bundled = nest.can_vectorize and bundle > 1 and moves.is_long(nest, row, bundle)
-        if moves.is_long(nest, row, height):
+        is_bundled = nest.can_vectorize and bundle > 1 and nest.is_long(row, bundle)
+        if nest.is_long(row, height):
             kernel, rows, row = moves.split(kernel, row, height)
             outer.append(rows)
         kernel, tiles, last = moves.split(kernel, last, width)
@@ -56,8 +57,7 @@ class Transpose(NestRule, CPUScheduleRule):
             # Rows inside the lanes are loaded as a block, and transposed in registers.
             kernel, row, copy = moves.split(kernel, row, bundle)
             order, lanes = [row, last, copy], {**lanes, copy: "unr"}
-        kernel = moves.nested(kernel, [*outer, tiles, *order])
-        return moves.tagged(kernel, {**moves.group_tags([*outer, tiles]), **lanes})
+        return moves.on_cores(kernel, [*outer, tiles], order, lanes)
 
 
 class Elementwise(NestRule, CPUScheduleRule):
@@ -66,11 +66,10 @@ class Elementwise(NestRule, CPUScheduleRule):
     parameters: ClassVar = {"block": (4096, 1024, 16384, 65536)}
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        if reason := moves.not_elementwise(nest):
-            return reason
-        order = moves.by_stride(nest, nest.inames)
+        require_elementwise(nest)
+        order = nest.by_stride(nest.inames)
         short: list[str] = []
-        while len(order) > 1 and not moves.is_long(nest, order[-1], 3):
+        while len(order) > 1 and not nest.is_long(order[-1], 3):
             short.insert(0, order.pop())
         # Around a short unit-stride loop, lanes would have to gather and scatter.
         is_strided = bool(short) and nest.stride_cost(order[-1]) > 0
@@ -84,14 +83,13 @@ class RowReduction(NestRule, CPUScheduleRule):
     """Reductions along rows, and chains of them as in softmax: a row per group, loops `vec`."""
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        if reason := moves.not_a_reduction_nest(nest):
-            return reason
+        require_inner_reduction(nest)
         if column := _column_loop(nest):
             return f"vectors along {column} suit the memory layout better than along the rows"
-        rows = moves.by_stride(nest, nest.independent)
-        inner = [iname for iname in nest.inames if iname not in rows]
-        ordered = moves.with_values_reused(moves.nested(kernel, [*rows, *inner]), nest.innermost)
-        tags = moves.vector_tags(nest.found_in(ordered))
+        rows = nest.by_stride(nest.independent)
+        ordered = moves.nested(kernel, [*rows, *nest.inner])
+        ordered = moves.with_values_reused(ordered, nest.innermost)
+        tags = vector_tags(nest.found_in(ordered))
         return moves.tagged(ordered, {**moves.group_tags(rows), **tags})
 
 
@@ -101,19 +99,17 @@ class LongRows(NestRule, CPUScheduleRule):
     parameters: ClassVar = {"block": (16384, 4096, 65536)}
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        if reason := moves.not_a_reduction_nest(nest):
-            return reason
+        require_inner_reduction(nest)
         rows, block = nest.independent, self.values["block"]
         if (_trips(nest, rows) or math.inf) >= _ROWS_PER_CORE * target.cores:
             return "it may have rows enough for the cores"
         if len(rows) > 2 or _column_loop(nest):
             return "its rows have three loops, or don't lie along memory"
-        passes = [iname for iname in nest.inames if iname not in rows]
-        long = [iname for iname in passes if moves.is_long(nest, iname, block)]
+        long = [iname for iname in nest.inner if nest.is_long(iname, block)]
         if not long or not set(long) <= set(nest.innermost):
             return "its rows are short, or have rows of their own"
-        kernel = moves.nested(kernel, [*rows, *passes])
-        tags = moves.vector_tags(nest.found_in(kernel))
+        kernel = moves.nested(kernel, [*rows, *nest.inner])
+        tags = vector_tags(nest.found_in(kernel))
         tags |= dict(zip(reversed(rows), ("g.1", "g.2")))
         for iname in long:
             kernel, blocks, inner = moves.split(kernel, iname, block)
@@ -125,15 +121,14 @@ class ColumnPasses(NestRule, CPUScheduleRule):
     """Several reductions down a few long columns: a nest for each, whose rows the cores share."""
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        if reason := moves.not_a_reduction_nest(nest):
-            return reason
+        require_inner_reduction(nest)
         column, passes = _column_loop(nest), nest.inner_nests()
         if nest.independent != (column,) or column != nest.inames[0] or len(passes) < 2:
             return "it doesn't make several passes down each column"
         block = ColumnReduction().values["block"]
-        if moves.is_long(nest, column, block * (target.cores - 1)):
+        if nest.is_long(column, block * (target.cores - 1)):
             return "it may have columns enough for the cores"
-        if not all(moves.is_long(nest, part.inames[0], _FEW_ROWS) for part in passes):
+        if not all(nest.is_long(part.inames[0], _FEW_ROWS) for part in passes):
             return "its columns are short"
         return distribute(kernel, column)
 
@@ -144,14 +139,12 @@ class ColumnReduction(NestRule, CPUScheduleRule):
     parameters: ClassVar = {"block": (256, 64, 1024, 4096)}
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        if reason := moves.not_a_reduction_nest(nest):
-            return reason
+        require_inner_reduction(nest)
         column = _column_loop(nest)
         if column is None:
             return "the reductions already run along the memory layout"
-        outer = [iname for iname in moves.by_stride(nest, nest.independent) if iname != column]
-        inner = [iname for iname in nest.inames if iname not in nest.independent]
-        block = self.values["block"]
+        outer = [iname for iname in nest.by_stride(nest.independent) if iname != column]
+        inner, block = nest.inner, self.values["block"]
         if _are_short(nest, inner):
             # The accumulators stay in registers if the lanes go around the short loops.
             vec = nest.stride_cost(column) == 0 or (_trips(nest, inner) or 0) > _MOST_INTERLEAVED
@@ -169,16 +162,16 @@ class FullReduction(NestRule, CPUScheduleRule):
         if nest.independent:
             return f"loop {nest.independent[0]} is not a reduction"
         order = list(nest.inames)
-        if nest.common == nest.inames and all(nest.carries(i) == "reduction" for i in order):
-            order = moves.by_stride(nest, order)
+        if nest.only_reduces:
+            order = nest.by_stride(order)
         outer, block = order[0], self.values["block"]
         if nest.carries(outer) != "reduction":
             return f"loop {outer} is not a reduction"
         kernel = moves.nested(kernel, order)
         nest = nest.found_in(kernel)
-        tags, inner_trips = moves.vector_tags(nest), _trips(nest, order[1:])
+        tags, inner_trips = vector_tags(nest), _trips(nest, order[1:])
         rows = 1 if inner_trips is None else max(block // max(inner_trips, 1), 1)
-        if not moves.is_long(nest, outer, rows):
+        if not nest.is_long(outer, rows):
             return moves.tagged(kernel, tags) if tags else "it is too small to gain from a schedule"
         if rows == 1:
             return moves.tagged(kernel, {**tags, outer: "g.0"})
@@ -191,8 +184,8 @@ class CPUFallback(NestRule, CPUScheduleRule):
     """Any nest: whatever is legal and worth it, in the loops' written order."""
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        tags = {i: tag for i, tag in moves.vector_tags(nest).items() if nest.stride_cost(i) < 0.75}
-        for iname in moves.outermost_parallel(nest):
+        tags = {i: tag for i, tag in vector_tags(nest).items() if nest.stride_cost(i) < 0.75}
+        for iname in _outermost_parallel(nest):
             # Inside a sequential loop each pass may take a launch, which one row doesn't repay.
             if _trips(nest, nest.inside(iname)) is None or iname == nest.inames[0]:
                 tags.setdefault(iname, "g.0")
@@ -200,13 +193,17 @@ class CPUFallback(NestRule, CPUScheduleRule):
         return "no loop can run in parallel or in vectors" if result is kernel else result
 
 
-def vector_loops(nest: LoopNest) -> list[str]:
-    """The loops that make the best vectors in a small nest, where adding up lanes costs most."""
-    for column in [iname for iname in nest.common if nest.carries(iname) is None][-1:]:
-        is_plain = all(nest.carries(iname) != "dependence" for iname in nest.inside(column))
-        if is_plain and moves.fills_vectors(nest, column) and nest.stride_cost(column) < 0.5:
-            return [column]
-    return [iname for iname in moves.vector_tags(nest) if nest.stride_cost(iname) < 0.75]
+def _outermost_parallel(nest: LoopNest) -> list[str]:
+    """The loops that carry nothing, and lie inside no other such loop."""
+    found: list[str] = []
+    covered: set[str] = set()
+    for iname in nest.inames:
+        inside = nest.inside(iname)
+        is_apart = iname not in covered and covered.isdisjoint(inside)
+        if is_apart and nest.is_long(iname, 1) and nest.carries(iname) is None:
+            found.append(iname)
+            covered.update(inside)
+    return found
 
 
 def _trips(nest: LoopNest, inames: Sequence[str]) -> int | None:
@@ -223,7 +220,7 @@ def _has_calls(nest: LoopNest) -> bool:
 
 
 def _are_short(nest: LoopNest, inames: Sequence[str]) -> bool:
-    return not any(moves.is_long(nest, iname, _FEW_TRIPS) for iname in inames)
+    return not any(nest.is_long(iname, _FEW_TRIPS) for iname in inames)
 
 
 def _unrolled(kernel: Kernel, nest: LoopNest, inames: Sequence[str]) -> Kernel:
@@ -234,11 +231,11 @@ def _unrolled(kernel: Kernel, nest: LoopNest, inames: Sequence[str]) -> Kernel:
 
 def _column_loop(nest: LoopNest) -> str | None:
     """The independent loop that makes better vectors than the other loops do, if there is one."""
-    long = [iname for iname in nest.independent if moves.is_long(nest, iname, 3)]
+    long = [iname for iname in nest.independent if nest.is_long(iname, 3)]
     if not long or nest.has_data_dependent_bounds:
         return None
-    column = moves.by_stride(nest, long)[-1]
-    inner = [iname for iname in nest.inames if iname not in nest.independent]
+    column = nest.by_stride(long)[-1]
+    inner = nest.inner
     last = {i for s in nest.statements for i in [i for i in s.loops if i in inner][-1:]}
     # A loop over the blocks of a row says nothing of the vectors inside a block.
     last = {iname for iname in last if last.isdisjoint(nest.inside(iname))}
@@ -267,9 +264,9 @@ def _blocked(
     The loops nest as: the groups, `between`, a block's own loop, `within`.
     """
     *outer, last = order
-    lanes = "vec" if vec and moves.fills_vectors(nest, last) else None
+    lanes = "vec" if vec and nest.fills_vectors(last) else None
     tags = {last: lanes} if lanes else {}
-    if moves.is_long(nest, last, block):
+    if nest.is_long(last, block):
         axis = "g.0" if len(outer) < 3 else None
         kernel, blocks, last = moves.split(kernel, last, block, outer_tag=axis, inner_tag=lanes)
         outer, tags = [*outer, blocks], {}

@@ -11,6 +11,7 @@ from polyfuse.ir.dtypes import is_inexact
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import loops_in
 from polyfuse.schedule import moves
+from polyfuse.schedule.cpu.vector_loops import vector_tags
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import CPUScheduleRule, NestRule
 from polyfuse.target import Target
@@ -50,7 +51,7 @@ class Scan(NestRule, CPUScheduleRule):
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
         outer, block = nest.inames[0], self.values["block"]
-        if target.cores < 2 or not moves.is_long(nest, outer, 2 * block):
+        if target.cores < 2 or not nest.is_long(outer, 2 * block):
             return f"loop {outer} is short, or the target has one core"
         if recurrences(kernel.nest, sequential_loop(kernel.nest, outer)):
             kernel = realize_scan(kernel, outer)
@@ -75,5 +76,5 @@ class Scan(NestRule, CPUScheduleRule):
                 continue
             # The loop over the blocks' starts is a scan too, which its tag keeps from this rule.
             is_pass = len(part.inames) > 1
-            tags |= {first: "g.0", **moves.vector_tags(part)} if is_pass else {first: "unr_hint"}
+            tags |= {first: "g.0", **vector_tags(part)} if is_pass else {first: "unr_hint"}
         return moves.tagged(result, tags)

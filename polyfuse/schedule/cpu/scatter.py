@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
 import islpy as isl
 import pymbolic.primitives as p
-from pytools import UniqueNameGenerator
 
 from polyfuse.ir import regions
 from polyfuse.ir.expressions import Expr, add, multiply
 from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.parallel.hardware import whole_extent
 from polyfuse.ir.regions import NOWHERE, Region
 from polyfuse.schedule import moves
 from polyfuse.schedule.cpu.rules import ColumnReduction
@@ -52,35 +51,31 @@ class Scatter(NestRule, CPUScheduleRule):
         copies = min(target.cores, most, _MOST_COPIES)
         elements = add(*(multiply(*kernel.nest.arrays[name].shape) for name in names))
         copying = multiply(copies * _WORK_PER_COPIED_ELEMENT, elements)
-        kernel = moves.with_reductions_realized(kernel, nest)
+        kernel = moves.realized(kernel, nest)
         copied, shared = (_where_it_pays(kernel, outer, work, cost) for cost in (copying, 0))
         owned = shared.subtract(copied) if _gains_from_owners(kernel, outer, target) else NOWHERE
         if copied.is_empty() and owned.is_empty():
             return "copies of its arrays would not pay"
-        cases = {"": copied, "_owned": owned, "_serial": copied.union(owned).complement()}
-        before, cases = kernel, {name: x for name, x in cases.items() if not x.is_empty()}
+        cases = {"copied": copied, "owned": owned, "serial": copied.union(owned).complement()}
+        cases = {case: sizes for case, sizes in cases.items() if not sizes.is_empty()}
         kernel, loops = _in_versions(kernel, nest.found_in(kernel), cases)
-        groups = [iname for iname in kernel.inames if iname == loops.get("only")]
-        if "_owned" in cases:
+        groups = [loops["serial"]] if "serial" in loops and nest.has_data_dependent_bounds else []
+        if "owned" in loops:
             with speculatively():
-                kernel = separate_temporaries(kernel, loops["_owned"])
-            kernel, owner = _new_loop(partition_scatter, kernel, loops["_owned"], target.cores)
-            groups.append(owner)
-        if "" in cases:
-            kernel, chunk = _new_loop(chunk_iname, kernel, loops[""], copies)
-            before, kernel = kernel, privatize_scatter(kernel, chunk)
-            groups.append(chunk)
-        result = moves.tagged(kernel, dict.fromkeys(groups, "g.0"))
-        for fold in LoopNest.all(result) if "" in cases else ():
-            if fold.inames[0] not in before.inames:
+                before = separate_temporaries(kernel, loops["owned"])
+            kernel = partition_scatter(before, loops["owned"], target.cores)
+            groups.append(moves.new_loops(before, kernel)[0])
+        if "copied" not in loops:
+            return moves.tagged(kernel, dict.fromkeys(groups, "g.0"))
+        chunked = chunk_iname(kernel, loops["copied"], copies)
+        chunk = moves.new_loops(kernel, chunked)[0]
+        result = privatize_scatter(chunked, chunk)
+        result = moves.tagged(result, dict.fromkeys([*groups, chunk], "g.0"))
+        for fold in LoopNest.all(result):
+            if fold.inames[0] not in chunked.inames:
                 rules, fold = [ColumnReduction(block=4096)], fold.found_in(result)
                 result = moves.by_first_rule(rules, result, target, fold) or result
         return result
-
-
-def _new_loop(step: Callable[..., Kernel], kernel: Kernel, *arguments: Any) -> tuple[Kernel, str]:
-    result = step(kernel, *arguments)
-    return result, next(iname for iname in result.inames if iname not in kernel.inames)
 
 
 def _gains_from_owners(kernel: Kernel, outer: str, target: Target) -> bool:
@@ -94,10 +89,9 @@ def _gains_from_owners(kernel: Kernel, outer: str, target: Target) -> bool:
 
 
 def _where_it_pays(kernel: Kernel, outer: str, work: int, cost: Expr) -> Region:
-    nest = kernel.nest
-    trips = add(nest.bound(outer, upper=True), 1, multiply(-1, nest.bound(outer, upper=False)))
+    trips = whole_extent(kernel.nest, outer)
     pays = p.Comparison(multiply(work, trips), ">=", add(cost, _LEAST_WORK))
-    region = regions.to_region(pays, nest.sizes)
+    region = regions.to_region(pays, kernel.nest.sizes)
     return NOWHERE if region is None else region
 
 
@@ -106,17 +100,18 @@ def _in_versions(
 ) -> tuple[Kernel, dict[str, str]]:
     """A copy of the nest for each region of the sizes, with the outermost loop of each.
 
-    The serial one is inside a loop "only" of one iteration. As a group, that gives it bounds from
-    data of its own, as the groups of the others have.
+    If data bounds its loops, the serial one is inside a loop of one iteration. As a group, that
+    gives it bounds of its own, as the groups of the others have.
     """
     if len(cases) == 1:
         return kernel, dict.fromkeys(cases, nest.inames[0])
-    fresh = UniqueNameGenerator(set(kernel.entry.all_variable_names()))
-    loops, schedule = {"only": fresh("only")}, []
-    for suffix, region in cases.items():
-        names = {iname: fresh(iname + suffix) if suffix else iname for iname in nest.inames}
-        loops[suffix] = names[nest.inames[0]]
-        around = f"{loops['only']} = 0, " * (suffix == "_serial" and nest.has_data_dependent_bounds)
+    fresh, loops, schedule = kernel.entry.get_var_name_generator(), {}, []
+    for case, region in cases.items():
+        names = {i: i if case == "copied" else fresh(f"{i}_{case}") for i in nest.inames}
+        loops[case], around = names[nest.inames[0]], ""
+        if case == "serial" and nest.has_data_dependent_bounds:
+            loops[case] = fresh("only")
+            around = f"{loops[case]} = 0, "
         for statement in nest.statements:
             new = ", ".join(f"{names[iname]} = x{n}" for n, iname in enumerate(statement.loops))
             old = ", ".join(f"x{n}" for n in range(len(statement.loops)))

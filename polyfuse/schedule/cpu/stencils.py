@@ -6,19 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations
 from typing import ClassVar
 
-from polyfuse.ir.expressions import (
-    Expr,
-    free_names,
-    indices,
-    linear_form,
-    name_of,
-    subtract,
-    walk,
-)
+from polyfuse.ir.expressions import Expr, free_names, indices, linear_form, name_of, subtract, walk
 from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule import moves
 from polyfuse.schedule.nests import LoopNest
-from polyfuse.schedule.rule import CPUScheduleRule, NestRule
+from polyfuse.schedule.rule import CPUScheduleRule, Declined, NestRule
+from polyfuse.schedule.structure import require_elementwise, require_inner_reduction
 from polyfuse.target import Target
 from polyfuse.transform.memory.row_buffers import buffer_rows, share_saved
 
@@ -36,20 +29,20 @@ class Stencil(NestRule, CPUScheduleRule):
     }
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        return _not_a_sweep(nest) or self._tiled(kernel, nest)[0]
+        _require_sweep(nest)
+        return self._tiled(kernel, nest)[0]
 
     def _tiled(self, kernel: Kernel, nest: LoopNest) -> tuple[Kernel, list[str]]:
         """The kernel in tiles, and the loops inside a tile."""
-        *outer, last = moves.by_stride(nest, nest.inames)
+        *outer, last = nest.by_stride(nest.inames)
         tiles, points = list(outer[:-2]), []
         lengths = dict.fromkeys(outer[-2:], self.values["rows"]) | {last: self.values["block"]}
         for iname, length in lengths.items():
-            if moves.is_long(nest, iname, length):
+            if nest.is_long(iname, length):
                 kernel, tile, iname = moves.split(kernel, iname, length)
                 tiles.append(tile)
             points.append(iname)
-        kernel = moves.nested(kernel, [*tiles, *points])
-        return moves.tagged(kernel, {**moves.group_tags(tiles), points[-1]: "vec"}), points
+        return moves.on_cores(kernel, tiles, points, {points[-1]: "vec"}), points
 
 
 class StencilChain(Stencil):
@@ -59,10 +52,9 @@ class StencilChain(Stencil):
     parameters: ClassVar = {"rows": (32, 16, 64, 128), "block": (2048, 512, 1024, 8192)}
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        if reason := _not_a_sweep(nest):
-            return reason
-        order = moves.by_stride(nest, nest.inames)
-        if not moves.is_long(nest, order[-1], _SHORTEST_BUFFERED):
+        _require_sweep(nest)
+        order = nest.by_stride(nest.inames)
+        if not nest.is_long(order[-1], _SHORTEST_BUFFERED):
             return "its rows are too short to repay a loop for each stage"
         if share_saved(moves.nested(kernel, order), *order[-2:]) < _LEAST_SAVED:
             return "neighbouring points share too little of their work"
@@ -76,9 +68,8 @@ class Convolution(NestRule, CPUScheduleRule):
     parameters: ClassVar = {"totals": (8, 2, 4, 6, 12)}
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        if reason := moves.not_a_reduction_nest(nest):
-            return reason
-        reduced = [iname for iname in nest.inames if iname not in nest.independent]
+        require_inner_reduction(nest)
+        reduced = nest.inner
         sliding = (free_names(index) for read in _elements(nest) for index in indices(read))
         windows = [names for names in sliding if names & {*reduced} and names & {*nest.independent}]
         # A split reduction also adds two loops in an index, but they are both reduced.
@@ -86,11 +77,11 @@ class Convolution(NestRule, CPUScheduleRule):
             return "no window slides along an array"
         if any(nest.carries(iname) == "dependence" for iname in reduced):
             return "its inner loops do more than reduce"
-        long = [i for i in moves.by_stride(nest, nest.independent) if moves.fills_vectors(nest, i)]
+        long = [i for i in nest.by_stride(nest.independent) if nest.fills_vectors(i)]
         if not long or nest.stride_cost(long[-1]) > 0.5:
             return "no long loop over the outputs runs along the arrays"
         lane, count = long[-1], self.values["totals"]
-        outer = [iname for iname in moves.by_stride(nest, nest.independent) if iname != lane]
+        outer = [iname for iname in nest.by_stride(nest.independent) if iname != lane]
         used = [free_names(indices(read)) for read in _elements(nest, innermost=True)]
         # Totals along a loop that the vector operands don't use share each vector that is loaded.
         sharing = [i for i in long[:-1] if not any({i, lane} <= names for names in used)]
@@ -102,21 +93,18 @@ class Convolution(NestRule, CPUScheduleRule):
             # As many lanes as `count` vectors of float64 have. Narrower types take fewer registers.
             kernel, tile, lane = moves.split(kernel, lane, count * target.vector_bytes // 8)
             order, tags = [*reduced, lane], {lane: "vec"}
-        short = [i for i in reduced if not moves.is_long(nest, i, _LONGEST_UNROLLED)]
+        short = [i for i in reduced if not nest.is_long(i, _LONGEST_UNROLLED)]
         tags |= dict.fromkeys(short[-1:], "unr")
-        kernel = moves.nested(kernel, [*outer, tile, *order])
-        return moves.tagged(kernel, {**moves.group_tags([*outer, tile]), **tags})
+        return moves.on_cores(kernel, [*outer, tile], order, tags)
 
 
-def _not_a_sweep(nest: LoopNest) -> str | None:
-    if reason := moves.not_elementwise(nest):
-        return reason
-    *outer, last = moves.by_stride(nest, nest.inames)
+def _require_sweep(nest: LoopNest) -> None:
+    require_elementwise(nest)
+    *outer, last = nest.by_stride(nest.inames)
     if _shifted_loops(nest).isdisjoint(outer):
-        return "it reads no array at two neighbouring rows"
-    if nest.stride_cost(last) > 0 or not moves.fills_vectors(nest, last):
-        return "no long loop runs along all its arrays"
-    return None
+        raise Declined("it reads no array at two neighbouring rows")
+    if nest.stride_cost(last) > 0 or not nest.fills_vectors(last):
+        raise Declined("no long loop runs along all its arrays")
 
 
 def _elements(nest: LoopNest, *, innermost: bool = False) -> Iterator[Expr]:

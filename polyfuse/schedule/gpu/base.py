@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.types.inference import declared_dtype
-from polyfuse.errors import TransformError
 from polyfuse.ir.expressions import is_integer
 from polyfuse.ir.kernel import Kernel
-from polyfuse.ir.references import Reference, references
-from polyfuse.ir.statements import Statement
 from polyfuse.schedule.nests import LoopNest, axes_along
 from polyfuse.schedule.rule import GPUScheduleRule, NestRule
 from polyfuse.target import Target
+from polyfuse.transform.selection import positive
 
 UNKNOWN_ITEM_BYTES = 8
 """The room in local memory that an element of unknown type gets."""
@@ -27,10 +24,7 @@ class GPURule(NestRule, GPUScheduleRule):
     def __init__(self, **values: Any) -> None:
         super().__init__(**values)
         for name, value in self.values.items():
-            if not is_integer(value) or value < 1:
-                raise TransformError(
-                    f"{self.name}: {name} must be a positive integer, not {value!r}."
-                )
+            positive(f"{self.name}: {name}", value)
 
     def group_size(self, target: Target) -> int:
         return min(self.values["group_size"], target.max_group_size)
@@ -44,17 +38,6 @@ def at_most(count: int, nest: LoopNest, iname: str) -> int:
     """`count`, or a smaller power of two that is known to cover the loop."""
     trips = nest.trips(iname)
     return count if trips is None else min(count, power_of_two(trips))
-
-
-def total_trips(nest: LoopNest, inames: Iterable[str]) -> float:
-    """The product of the loops' lengths. It is infinite if one is not constant."""
-    lengths = [nest.trips(iname) for iname in inames]
-    return math.prod(math.inf if length is None else max(length, 1) for length in lengths)
-
-
-def elements(kernel: Kernel, statements: Iterable[Statement]) -> list[Reference]:
-    """The statements' reads and writes of array elements."""
-    return [use for s in statements for use in references(kernel.nest, s) if use.index]
 
 
 def item_bytes(kernel: Kernel, name: str) -> int | None:
@@ -72,7 +55,7 @@ def vector_lanes(kernel: Kernel, target: Target, nest: LoopNest, inames: Sequenc
     no longer neighbours in memory. Rows of unknown length may start anywhere, so they get vectors
     only if their elements are too small to keep the memory busy one at a time.
     """
-    uses = elements(kernel, nest.statements)
+    uses = nest.elements
     moving = [(use, iname) for use in uses for iname in inames if axes_along(use.index, iname)]
     if (
         not nest.can_vectorize

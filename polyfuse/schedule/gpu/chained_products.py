@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import ClassVar
 
 from polyfuse.analysis.accesses import Model
 from polyfuse.ir.dtypes import DType, is_half
 from polyfuse.ir.expressions import indices, name_of, operands
 from polyfuse.ir.kernel import Kernel
+from polyfuse.schedule import moves
 from polyfuse.schedule.chains import ProductChain, find_product_chain
-from polyfuse.schedule.gpu.base import GPURule, power_of_two, total_trips
-from polyfuse.schedule.gpu.products import Tile
-from polyfuse.schedule.gpu.rows import row_arrays, with_assumed_bound
-from polyfuse.schedule.gpu.splitting import Part, Splitter
+from polyfuse.schedule.gpu.base import GPURule, power_of_two
+from polyfuse.schedule.gpu.copies import staged
+from polyfuse.schedule.gpu.rows import with_assumed_bound
 from polyfuse.schedule.gpu.tensor_cores import (
     MMA_ROWS,
     VECTOR_BYTES,
@@ -27,6 +26,7 @@ from polyfuse.schedule.gpu.tensor_cores import (
     row_parts,
 )
 from polyfuse.schedule.nests import LoopNest
+from polyfuse.schedule.splitting import Part, Splitter
 from polyfuse.target import Target
 from polyfuse.transform import (
     assignment_to_subst,
@@ -34,7 +34,6 @@ from polyfuse.transform import (
     fuse_reductions,
     keep_in_registers,
     privatize_temporaries_with_inames,
-    stage_operands,
     use_instruction,
 )
 from polyfuse.transform.hardware.matching import exact_dtype, without_widening
@@ -59,9 +58,7 @@ class GPUChainedProducts(GPURule):
         if not has_tensor_cores(target):
             return "the target has no tensor cores that it can use"
         chain = find_product_chain(kernel, nest)
-        if isinstance(chain, str):
-            return chain
-        longest = max(total_trips(nest, [iname]) for iname in (chain.depth, chain.column))
+        longest = max(nest.total_trips([iname]) for iname in (chain.depth, chain.column))
         if longest > WIDEST_HEAD:
             return f"its operands are not known to be at most {WIDEST_HEAD} wide"
         if any(not nest.has_own_range(iname) for iname in chain.passes):
@@ -77,7 +74,6 @@ class GPUChainedProducts(GPURule):
             kernel = assignment_to_subst(kernel, name_of(statement.target))
         kernel = reduce(with_assumed_bound, (chain.depth, chain.column), kernel)
         chain = find_product_chain(kernel, nest := nest.found_in(kernel))
-        assert not isinstance(chain, str)
         return _Scheduler(kernel, nest, chain, block, width).result(is_pipelined=buffers > 1)
 
 
@@ -86,7 +82,7 @@ def _with_product_apart(kernel: Kernel, chain: ProductChain) -> tuple[Kernel, st
     first = chain.passes[0]
     statements = [s for s in kernel.nest.statements if first in s.loops]
     product = [s for s in statements if chain.depth in s.loops][-1]
-    rest = " or ".join(f"id:{s.instruction}" for s in statements[statements.index(product) + 1 :])
+    rest = moves.with_ids(s.instruction for s in statements[statements.index(product) + 1 :])
     if not indices(product.target):
         kernel = privatize_temporaries_with_inames(kernel, first, product.writes)
     name = kernel.entry.get_var_name_generator()(f"{first}_scores")
@@ -110,7 +106,7 @@ class _Scheduler:
         self._groups = splitter.on_groups(nest, [*chain.batch, *rows["tile"]])
         (self._row,) = rows["in"]
         splitter.applied([*self._groups, self._blocks, self._row])
-        self._held = row_arrays(splitter.kernel, nest.found_in(splitter.kernel))
+        self._held = nest.found_in(splitter.kernel).own_arrays
 
     def result(self, *, is_pipelined: bool) -> Kernel | str:
         chain, splitter, row = self._chain, self._splitter, self._row
@@ -118,10 +114,14 @@ class _Scheduler:
         dtypes = [self._factors(depth) for depth in (chain.depth, last)]
         if None in dtypes:
             return "its products are not of two float16 or two bfloat16"
-        queries = self._stage(row, chain.depth, _ROWS, self._width, self._groups, dtypes[0])
-        keys = self._stage(first, chain.depth, self._block, self._width, inside, dtypes[0])
-        values = self._stage(last, chain.column, self._block, self._width, inside, dtypes[1])
-        weights = self._stage_weights(last, [*inside, row], dtypes[1])
+        block, width = self._block, self._width
+        stage = partial(staged, splitter, padding=_PADDING)
+        (queries,) = stage({row: _ROWS, chain.depth: width}, self._groups, dtype=dtypes[0])
+        (keys,) = stage({first: block, chain.depth: width}, inside, dtype=dtypes[0])
+        (values,) = stage({last: block, chain.column: width}, inside, dtype=dtypes[1])
+        # The weights become a left operand by way of local memory.
+        (weights,) = stage({last: block}, [*inside, row], dtype=dtypes[1])
+        splitter.kernel = privatize_temporaries_with_inames(splitter.kernel, row, weights.name)
         fill_tiles(splitter, [queries], _HALF, self._groups, None)
         fill_tiles(splitter, [keys, values], _HALF, inside, self._blocks if is_pipelined else None)
 
@@ -135,7 +135,7 @@ class _Scheduler:
         order += [*(each["mma"][0] for each in sums), *rows["half"]]
         order += [each["pair"][0] for each in columns]
         # The softmax takes a row at a time, so that its threads can combine their totals.
-        for iname in (self._scores, *chain.passes[1:-1], weights):
+        for iname in (self._scores, *chain.passes[1:-1], *weights.loops):
             parts = splitter.split(iname, *column_parts(self._block))
             order += [*parts["thread"], *parts["step"], *parts["pair"]]
         kernel = reduce(keep_in_registers, self._held, splitter.applied(order))
@@ -150,28 +150,3 @@ class _Scheduler:
         types, factors = Model.of(nest).known_types, operands(found.contribution)
         dtype, *others = {exact_dtype(without_widening(x, types), types) for x in factors} or [None]
         return dtype if len(factors) == 2 and not others and dtype and is_half(dtype) else None
-
-    def _stage(
-        self,
-        side: str,
-        along: str,
-        height: int,
-        width: int,
-        around: Sequence[str],
-        dtype: DType | None,
-    ) -> Tile:
-        before, shape = self._splitter.kernel, (height, width + _PADDING)
-        kernel = stage_operands(before, [side, along], list(around), shape=shape, dtype=dtype)
-        self._splitter.kernel = kernel
-        (name,) = kernel.nest.temporaries.keys() - before.nest.temporaries.keys()
-        fill = kernel.nest.users[name][0]
-        down, across = map(name_of, indices(fill.target))
-        return Tile(name, fill.id, down, across, {down: height, across: width})
-
-    def _stage_weights(self, along: str, around: Sequence[str], dtype: DType | None) -> str:
-        """They become a left operand by way of local memory. Returns the loop that stores them."""
-        before, shape = self._splitter.kernel, [self._block + _PADDING]
-        kernel = stage_operands(before, along, list(around), shape=shape, dtype=dtype)
-        (name,) = kernel.nest.temporaries.keys() - before.nest.temporaries.keys()
-        self._splitter.kernel = privatize_temporaries_with_inames(kernel, self._row, name)
-        return kernel.nest.users[name][0].loops[-1]

@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from polyfuse.errors import TransformError
-from polyfuse.ir.expressions import free_names, is_integer
+from polyfuse.ir.dtypes import DType
+from polyfuse.ir.expressions import free_names, indices, is_integer, name_of
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.listing import show
-from polyfuse.ir.references import Reference
-from polyfuse.schedule.gpu.base import UNKNOWN_ITEM_BYTES, elements, item_bytes
-from polyfuse.schedule.gpu.splitting import Part, Splitter
+from polyfuse.ir.references import Reference, references
+from polyfuse.schedule import moves
 from polyfuse.schedule.nests import LoopNest
-from polyfuse.transform import add_prefetch
+from polyfuse.schedule.splitting import Part, Splitter
+from polyfuse.transform import add_prefetch, stage_operands
 
 
-class Copy(NamedTuple):
+class Tile(NamedTuple):
+    """A copy in local memory."""
+
     name: str
-    """The temporary."""
-    id: str
-    """The instruction that fills it."""
+    fill: str
+    """The id of the instruction that fills it."""
     loops: dict[str, int]
-    """That instruction's own loops and their lengths, with the closest in memory last."""
-    bytes: int
+    """That instruction's own loops and their lengths, with the closest in the source last."""
 
 
 def distinct_footprints(uses: Sequence[Reference]) -> list[Reference]:
@@ -39,26 +40,59 @@ def prefetched(
     sweep: Sequence[str],
     outer: Sequence[str],
     padding: Sequence[int] = (),
-) -> tuple[Kernel, Copy]:
+) -> tuple[Kernel, Tile]:
     """A copy of what `use`, a read of the nest as it was written, touches in the `sweep` loops."""
     options: dict[str, Any] = {"fetch_outer_inames": ",".join([*nest.enclosing, *outer])}
     options |= {"padding": list(padding)} if padding else {}
     options |= {"fetch_bounding_box": True} if use.array in kernel.nest.written else {}
     result = add_prefetch(kernel, show(use.node), ",".join(sweep), **options)
-    (name,) = result.nest.temporaries.keys() - kernel.nest.temporaries.keys()
-    fill, size = result.nest.users[name][0], item_bytes(kernel, use.array) or UNKNOWN_ITEM_BYTES
+    (fill,) = moves.new_fills(kernel, result)
+    name = name_of(fill.target)
     shape = result.nest.temporaries[name].shape
     if not shape or not all(map(is_integer, shape)):
         raise TransformError(f"A tile's part of {use.array!r} has no constant size.")
-    for extent in shape:
-        size *= extent
-    inames = [index.name for index in fill.target.index_tuple]
+    inames = [name_of(index) for index in indices(fill.target)]
     extras = [0] * (len(shape) - len(padding)) + list(padding)[-len(shape) :]
     lengths = {iname: n - extra for iname, n, extra in zip(inames, shape, extras)}
-    source, unit = elements(result, [fill])[0], nest.unit_axis(use.array)
+    source = next(read for read in references(result.nest, fill) if read.index)
+    unit = nest.unit_axis(use.array)
     closest = set() if unit is None else free_names(source.index[unit])
     loops = {iname: lengths[iname] for iname in sorted(inames, key=closest.__contains__)}
-    return result, Copy(name, fill.id, loops, size)
+    return result, Tile(name, fill.id, loops)
+
+
+def staged(
+    splitter: Splitter,
+    lengths: Mapping[str, int],
+    outer: Sequence[str],
+    padding: int,
+    *,
+    transposes: bool = False,
+    dtype: DType | None = None,
+) -> list[Tile]:
+    """Put the operands that move along these loops into tiles, with `padding` after each row."""
+    before, (*rows, length) = splitter.kernel, lengths.values()
+    splitter.kernel = stage_operands(
+        before, ",".join(lengths), ",".join(outer), shape=[*rows, length + padding], dtype=dtype
+    )
+    tiles = []
+    for fill in moves.new_fills(before, splitter.kernel):
+        loops = list(zip(map(name_of, indices(fill.target)), lengths.values()))
+        tiles.append(Tile(name_of(fill.target), fill.id, dict(loops[:: -1 if transposes else 1])))
+    return tiles
+
+
+def through_registers(
+    splitter: Splitter, tile: Tile, outer: Sequence[str], own: Sequence[str], **options: Any
+) -> list[str]:
+    """Load a work-item's share of a tile, over its `own` loops, first. Returns the loads' ids."""
+    before, loops = splitter.kernel, (",".join(own), ",".join(outer))
+    within = moves.with_ids([tile.fill])
+    splitter.kernel = stage_operands(before, *loops, within=within, suffix="next", **options)
+    loads = moves.new_fills(before, splitter.kernel)
+    for index, iname in (pair for load in loads for pair in zip(indices(load.target), own)):
+        splitter.tags[name_of(index)] = before.nest.tags[iname] or splitter.tags[iname]
+    return [load.id for load in loads]
 
 
 def share_out(splitter: Splitter, loops: dict[str, int], height: int, width: int) -> None:

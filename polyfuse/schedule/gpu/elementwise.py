@@ -11,15 +11,11 @@ from polyfuse.errors import TransformError
 from polyfuse.ir.expressions import is_integer
 from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule import moves
-from polyfuse.schedule.gpu.base import (
-    GPURule,
-    at_most,
-    total_trips,
-    vector_lanes,
-)
+from polyfuse.schedule.gpu.base import GPURule, at_most, vector_lanes
 from polyfuse.schedule.gpu.inlining import inlined
-from polyfuse.schedule.gpu.splitting import Part, Splitter
 from polyfuse.schedule.nests import LoopNest
+from polyfuse.schedule.splitting import Part, Splitter
+from polyfuse.schedule.structure import require_elementwise
 from polyfuse.target import WARP, Target
 
 _ROW_ITEMS = 2 * WARP
@@ -57,7 +53,7 @@ def tiled(
 
     def split(iname: str, *parts: Part) -> dict[str, list[str]]:
         full, halo = math.prod(part.length for part in parts), (halos or {}).get(iname, 0)
-        if not 0 < halo <= full // 2 or not moves.is_long(nest, iname, full):
+        if not 0 < halo <= full // 2 or not nest.is_long(iname, full):
             return splitter.split(iname, Part("tile"), *parts)
         halves = splitter.split(iname, Part("tile"), Part("in", full - halo))
         return halves | splitter.split(halves["in"][0], *parts)
@@ -85,7 +81,7 @@ def flattened(
     kernel: Kernel, nest: LoopNest, order: Sequence[str], most: int
 ) -> tuple[Kernel, list[str]]:
     """Join the last loops as far as they are short enough to go into one group together."""
-    first = next((n for n in range(len(order)) if total_trips(nest, order[n:]) <= most), len(order))
+    first = next((n for n in range(len(order)) if nest.total_trips(order[n:]) <= most), len(order))
     if len(order) - first > 1:
         with suppress(TransformError):
             splitter = Splitter(moves.nested(kernel, order))
@@ -103,7 +99,7 @@ def item_per_output(
     per_item: int = 1,
 ) -> Kernel:
     """Spread independent loops over work-items, with neighbours on neighbouring elements."""
-    kernel, order = flattened(kernel, nest, moves.by_stride(nest, outputs), group_size)
+    kernel, order = flattened(kernel, nest, nest.by_stride(outputs), group_size)
     nest = nest.found_in(kernel)
     lanes = vector_lanes(kernel, target, nest, order[-1:]) if per_item > 1 else 1
     if len(order) > 1:
@@ -130,8 +126,7 @@ class GPUElementwise(GPURule):
     parameters: ClassVar = {"group_size": (256, 128, 512), "per_item": (4, 8, 2, 1)}
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        if reason := moves.not_elementwise(nest):
-            return reason
+        require_elementwise(nest)
         kernel = inlined(kernel, nest)
         nest = nest.found_in(kernel)
         if not nest.statements:

@@ -6,12 +6,11 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import ClassVar
 
-from polyfuse.analysis.contractions import find_contractions
 from polyfuse.errors import LimitError, TransformError
 from polyfuse.ir import tags
 from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule import moves
-from polyfuse.schedule.gpu.base import GPURule, total_trips
+from polyfuse.schedule.gpu.base import GPURule
 from polyfuse.schedule.gpu.chained_products import GPUChainedProducts
 from polyfuse.schedule.gpu.elementwise import GPUElementwise, item_per_output
 from polyfuse.schedule.gpu.local_tiles import GPUStencil, GPUTranspose
@@ -37,9 +36,9 @@ class GPUParts(GPURule):
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
         # Sums along different loops of one nest, as in BiCG, are the exception.
-        if nest.common == nest.inames and any(nest.carries(i) != "reduction" for i in nest.inames):
+        if nest.common == nest.inames and not nest.only_reduces:
             return "all its statements have the same loops"
-        found = find_contractions(kernel.nest, nest.statements, nest.enclosing)
+        found = nest.contractions
         sides = {iname for each in found if each.columns for iname in (*each.rows, *each.columns)}
         if nest.independent and sides <= set(nest.independent):
             return "its statements can share one grid"
@@ -69,7 +68,7 @@ class GPUFallback(GPURule):
     def _as_written(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel:
         # Atomic updates share elements, yet carry nothing.
         loops = nest.independent or [i for i in nest.common[:1] if nest.carries(i) is None]
-        if total_trips(nest, loops) < WARP:
+        if nest.total_trips(loops) < WARP:
             result = self._each(kernel, target, nest.inner_nests())
             if result is not kernel or not loops:
                 return result
@@ -106,7 +105,7 @@ def _serial_work(kernel: Kernel, nest: LoopNest) -> list[int]:
         parts = (s for s in kernel.nest.statements if s.instruction == statement.instruction)
         used = [kernel.nest.tags[iname] for part in parts for iname in part.loops]
         if not any(map(tags.is_group, used)):
-            depth = sum(moves.is_long(nest, iname, WARP) for iname in statement.loops)
+            depth = sum(nest.is_long(iname, WARP) for iname in statement.loops)
             counts.append(depth - any(map(tags.is_local, used)))
     return sorted((count for count in counts if count > 1), reverse=True)
 

@@ -8,7 +8,7 @@ from polyfuse.analysis.types.inference import declared_dtype
 from polyfuse.errors import TransformError
 from polyfuse.ir.expressions import free_names, is_integer
 from polyfuse.ir.kernel import Kernel
-from polyfuse.schedule.gpu.base import elements
+from polyfuse.ir.references import references
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.transform import assignment_to_subst
 
@@ -33,7 +33,7 @@ def _is_worth_inlining(kernel: Kernel, name: str) -> bool:
     users = whole.users[name]
     if any(whole.tags[iname] for user in users for iname in user.loops):
         return False
-    uses = [use for use in elements(kernel, users) if use.array == name]
+    uses = [use for user in users for use in references(whole, user) if use.array == name]
     writes = [use for use in uses if use.is_write]
     reads = {(use.statement, use.node) for use in uses if not use.is_write}
     if len(writes) != 1 or len(reads) > _MOST_READS:

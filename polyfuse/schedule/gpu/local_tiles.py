@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import ClassVar
@@ -13,16 +14,12 @@ from polyfuse.ir import regions
 from polyfuse.ir.expressions import free_names, subtract
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.references import Reference
-from polyfuse.schedule import moves
-from polyfuse.schedule.gpu.base import (
-    GPURule,
-    elements,
-    total_trips,
-)
+from polyfuse.schedule.gpu.base import UNKNOWN_ITEM_BYTES, GPURule, item_bytes
 from polyfuse.schedule.gpu.copies import distinct_footprints, prefetched, share_out
 from polyfuse.schedule.gpu.elementwise import Tiles, tiled
-from polyfuse.schedule.gpu.splitting import Splitter
 from polyfuse.schedule.nests import LoopNest, axes_along, sole_axis
+from polyfuse.schedule.splitting import Splitter
+from polyfuse.schedule.structure import require_elementwise
 from polyfuse.target import Target
 
 _THIN = 4
@@ -37,10 +34,9 @@ class GPUTranspose(GPURule):
     parameters: ClassVar = {"group_size": (256, 128, 512), "tile": (32, 64, 16)}
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        if reason := moves.not_elementwise(nest):
-            return reason
-        uses = elements(kernel, nest.statements)
-        long = [i for i in moves.by_stride(nest, nest.inames) if moves.is_long(nest, i, _THIN)]
+        require_elementwise(nest)
+        uses = nest.elements
+        long = [i for i in nest.by_stride(nest.inames) if nest.is_long(i, _THIN)]
         written = [i for i in long if any(u.is_write and nest.runs_along(u.node, i) for u in uses)]
         crossing = [
             (row, use)
@@ -53,7 +49,7 @@ class GPUTranspose(GPURule):
         if not crossing:
             return "it reads along the loop that it writes along"
         row, column = crossing[-1][0], written[-1]
-        order = [i for i in moves.by_stride(nest, nest.inames) if i not in (row, column)]
+        order = [i for i in nest.by_stride(nest.inames) if i not in (row, column)]
         size = self.group_size(target)
         side = min(self.values["tile"], size)
         steps = max(side * side // size, 1)
@@ -69,13 +65,13 @@ class GPUStencil(GPURule):
     parameters: ClassVar = {"group_size": (256, 128, 512), "per_item": (8, 4, 16, 2)}
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        window = [iname for iname in nest.inames if iname not in nest.independent]
-        if not nest.independent or total_trips(nest, window) > _LARGEST_WINDOW:
+        window = nest.inner
+        if not nest.independent or nest.total_trips(window) > _LARGEST_WINDOW:
             return "it is not a nest of independent iterations around a small window"
-        order = moves.by_stride(nest, nest.independent)
-        if not all(moves.is_long(nest, iname, _THIN) for iname in order[-2:]):
+        order = nest.by_stride(nest.independent)
+        if not all(nest.is_long(iname, _THIN) for iname in order[-2:]):
             return "it is too thin for tiles"
-        uses = _inputs(nest, elements(kernel, nest.statements))
+        uses = _inputs(nest, nest.elements)
         uses = [use for use in uses if all(sole_axis(use.index, i) is not None for i in order[-2:])]
         reads = [use for use in uses if _neighbours(nest, use, uses, order) >= _FEWEST_NEIGHBOURS]
         if not reads:
@@ -101,7 +97,7 @@ def _neighbours(
     alike = [other for other in uses if len(distinct_footprints([use, other])) == 1]
     offsets = {tuple(other.index[axis] for axis in axes) for other in alike}
     sliding = free_names(own).intersection(nest.inames).difference(order)
-    return len(offsets) * total_trips(nest, sliding)
+    return len(offsets) * nest.total_trips(sliding)
 
 
 def _halo(reads: Sequence[Reference], iname: str) -> int:
@@ -133,8 +129,10 @@ def _with_copies(
             result, copy = prefetched(
                 splitter.kernel, nest, use, tiles.inside, tiles.outer, padding
             )
-            if copy.bytes <= room:
-                splitter.kernel, room = result, room - copy.bytes
+            size = math.prod(result.nest.temporaries[copy.name].shape)
+            size *= item_bytes(splitter.kernel, use.array) or UNKNOWN_ITEM_BYTES
+            if size <= room:
+                splitter.kernel, room = result, room - size
                 share_out(splitter, copy.loops, tiles.height, tiles.width)
     if splitter.kernel is tiles.kernel:
         return "no tile of what it reads fits in local memory"

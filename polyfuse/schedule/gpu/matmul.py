@@ -8,18 +8,18 @@ from typing import ClassVar
 
 from polyfuse.analysis.accesses import Model
 from polyfuse.ir.dtypes import widened
-from polyfuse.ir.expressions import Expr, indices, name_of
+from polyfuse.ir.expressions import Expr
 from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule import moves
 from polyfuse.schedule.gpu.base import UNKNOWN_ITEM_BYTES, GPURule, at_most, item_bytes
-from polyfuse.schedule.gpu.copies import share_out
-from polyfuse.schedule.gpu.products import THIN, Product, Tile, Tiling, find_product
-from polyfuse.schedule.gpu.splitting import Part
+from polyfuse.schedule.gpu.copies import Tile, share_out, through_registers
+from polyfuse.schedule.gpu.tiling import Tiling
 from polyfuse.schedule.nests import LoopNest
+from polyfuse.schedule.products import THIN, Product, find_product
+from polyfuse.schedule.splitting import Part
 from polyfuse.target import Target
 from polyfuse.transform import shift
 from polyfuse.transform.loops.tags import set_occupancy
-from polyfuse.transform.memory.tiles import stage_operands
 
 _LANES = 4
 _SIDE_ITEMS = 16
@@ -57,13 +57,11 @@ class GPUMatmul(GPURule):
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
         product = find_product(kernel, nest)
-        if isinstance(product, str):
-            return product
         sides, depth = self._shape(product, target)
         if not depth:
             return "no tiles of its operands fit in local memory"
         lengths = {iname: side.length for iname, side in sides.items()}
-        if not any(moves.is_long(nest, i, lengths.get(i, 1)) for i in nest.independent):
+        if not any(nest.is_long(i, lengths.get(i, 1)) for i in nest.independent):
             return "all of it is a single tile"
         return _Schedule(product, sides, depth).result()
 
@@ -141,35 +139,25 @@ class _Schedule:
         for tile in tiles:
             loops = tile.loops
             if sweeps and (share := _even_share(tile, height * width)):
-                load, loops = self._through_registers(tile, depth, *share)
-                loads.append(f"id:{load}")
+                own, loops = self._through_registers(tile, depth, *share)
+                loads += own
             share_out(splitter, loops, height, width)
         splitter.applied()
         if loads:
-            stores = " or ".join(f"id:{tile.fill}" for tile in tiles)
-            splitter.kernel = shift(
-                splitter.kernel, sweeps[0], -1, " or ".join(loads), after=stores
-            )
+            early, stores = moves.with_ids(loads), moves.with_ids(tile.fill for tile in tiles)
+            splitter.kernel = shift(splitter.kernel, sweeps[0], -1, early, after=stores)
 
     def _through_registers(
         self, tile: Tile, depth: str, turns: int, lanes: int
-    ) -> tuple[str, dict[str, int]]:
-        """Load each work-item's share first. Returns that load's id, and the loops over shares."""
+    ) -> tuple[list[str], dict[str, int]]:
+        """Load each work-item's share first. Returns the loads' ids, and the loops over shares."""
         splitter, ((far, rows), (near, length)) = self._splitter, tile.loops.items()
         slow = splitter.split(far, Part("item"), Part("turn", turns, "unr"))
         fast = splitter.split(near, Part("item"), Part("lane", lanes, self._lane_tag))
         shares = dict.fromkeys(slow["item"], rows // turns)
         shares |= dict.fromkeys(fast["item"], length // lanes)
-        own, before = [*slow["turn"], *fast["lane"]], splitter.kernel
-        outer = ",".join([*self._tiling.around(depth), *shares])
-        kernel = stage_operands(
-            before, ",".join(own), outer, within=f"id:{tile.fill}", suffix="next"
-        )
-        (name,) = kernel.nest.temporaries.keys() - before.nest.temporaries.keys()
-        splitter.kernel, load = kernel, kernel.nest.users[name][0]
-        pairs = zip(indices(load.target), own)
-        splitter.tags |= {name_of(index): splitter.tags[iname] for index, iname in pairs}
-        return load.id, shares
+        own, outer = [*slow["turn"], *fast["lane"]], [*self._tiling.around(depth), *shares]
+        return through_registers(splitter, tile, outer, own), shares
 
 
 def _even_share(tile: Tile, items: int) -> tuple[int, int] | None:

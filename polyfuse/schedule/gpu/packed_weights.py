@@ -7,22 +7,20 @@ from collections.abc import Sequence
 import pymbolic.primitives as p
 
 from polyfuse.ir.expressions import free_names, is_integer, walk
-from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule import moves
-from polyfuse.schedule.gpu.base import elements, total_trips
-from polyfuse.schedule.gpu.splitting import Part, Splitter
 from polyfuse.schedule.nests import LoopNest
+from polyfuse.schedule.splitting import Part, Splitter
 from polyfuse.transform import add_prefetch
 
 PACKED_LANES = 4
 _MOST_FIELDS = 8
 
 
-def values_per_word(kernel: Kernel, nest: LoopNest, iname: str) -> int:
+def values_per_word(nest: LoopNest, iname: str) -> int:
     """How many neighbouring iterations decode one element, as with `w[k//2]`."""
     divisors = [
         node.denominator
-        for use in elements(kernel, nest.statements)
+        for use in nest.elements
         if (axis := nest.unit_axis(use.array)) is not None and axis < len(use.index)
         for node in walk(use.index[axis])
         if isinstance(node, p.FloorDiv) and node.numerator == p.Variable(iname)
@@ -30,16 +28,16 @@ def values_per_word(kernel: Kernel, nest: LoopNest, iname: str) -> int:
     return min((n for n in divisors if is_integer(n) and n <= _MOST_FIELDS), default=1)
 
 
-def has_fields(kernel: Kernel, nest: LoopNest, depth: Sequence[str]) -> bool:
+def has_fields(nest: LoopNest, depth: Sequence[str]) -> bool:
     """Whether the last two loops of a sum go along a matrix's words, and over the fields of one."""
     if len(depth) < 2 or not nest.independent or not all(map(nest.is_fixed, depth[-2:])):
         return False
     words, fields = depth[-2:]
-    count = total_trips(nest, [words])
+    count = nest.total_trips([words])
     has_more = len(depth) > 2 or count > PACKED_LANES
-    if count % PACKED_LANES or not has_more or total_trips(nest, [fields]) > _MOST_FIELDS:
+    if count % PACKED_LANES or not has_more or nest.total_trips([fields]) > _MOST_FIELDS:
         return False
-    uses = elements(kernel, nest.statements)
+    uses = nest.elements
     return any(nest.runs_along(x.node, words) and fields not in free_names(x.index) for x in uses)
 
 
@@ -49,7 +47,7 @@ def share_fields(splitter: Splitter, nest: LoopNest, depth: Sequence[str], width
     parts = splitter.split(words, Part("vector"), Part("word", PACKED_LANES))
     (word,) = parts["word"]
     # The other operand was reshaped to match the fields, so its elements lie along both loops.
-    uses = elements(splitter.kernel, nest.found_in(splitter.kernel).statements)
+    uses = nest.found_in(splitter.kernel).elements
     _load_vectors(
         splitter, [x.array for x in uses if fields in free_names(x.index)], [word, fields]
     )
@@ -61,7 +59,7 @@ def share_fields(splitter: Splitter, nest: LoopNest, depth: Sequence[str], width
 
 def unpack(splitter: Splitter, nest: LoopNest, run: str, fields: int) -> None:
     """`run` goes over the values of a vector of words, and over what those meet."""
-    uses = elements(splitter.kernel, nest.found_in(splitter.kernel).statements)
+    uses = nest.found_in(splitter.kernel).elements
     _load_vectors(splitter, [x.array for x in uses if nest.runs_along(x.node, run)], [run])
     parts = splitter.split(run, Part("word", PACKED_LANES, "vec"), Part("value", fields, "unr"))
     splitter.kernel = moves.nested(splitter.kernel, [*parts["value"], *parts["word"]])
@@ -74,5 +72,5 @@ def _load_vectors(splitter: Splitter, names: Sequence[str], inames: Sequence[str
     for name in dict.fromkeys(name for name in names if name not in whole.written):
         before = splitter.kernel
         splitter.kernel = add_prefetch(before, name, ",".join(inames), fetch_outer_inames=outer)
-        copying = [iname for iname in splitter.kernel.inames if iname not in before.inames]
+        copying = moves.new_loops(before, splitter.kernel)
         splitter.tags |= {splitter.join(copying): "vec"} if copying else {}

@@ -7,21 +7,13 @@ from contextlib import suppress
 from functools import reduce
 from typing import ClassVar
 
-from polyfuse.analysis.contractions import find_contractions
 from polyfuse.errors import LimitError, TransformError
 from polyfuse.ir import regions
 from polyfuse.ir.expressions import free_names
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.parallel.hardware import GROUP_AXES
 from polyfuse.schedule import moves
-from polyfuse.schedule.gpu.base import (
-    GPURule,
-    at_most,
-    elements,
-    power_of_two,
-    total_trips,
-    vector_lanes,
-)
+from polyfuse.schedule.gpu.base import GPURule, at_most, power_of_two, vector_lanes
 from polyfuse.schedule.gpu.elementwise import flattened, item_per_output
 from polyfuse.schedule.gpu.inlining import inlined
 from polyfuse.schedule.gpu.packed_weights import (
@@ -31,10 +23,12 @@ from polyfuse.schedule.gpu.packed_weights import (
     unpack,
     values_per_word,
 )
-from polyfuse.schedule.gpu.products import with_depths_joined
-from polyfuse.schedule.gpu.rows import MOST_HELD, row_arrays, with_assumed_bound, with_rows_copied
-from polyfuse.schedule.gpu.splitting import Part, Splitter
+from polyfuse.schedule.gpu.rows import MOST_HELD, with_assumed_bound, with_rows_copied
 from polyfuse.schedule.nests import LoopNest
+from polyfuse.schedule.products import with_depths_joined
+from polyfuse.schedule.rule import Declined
+from polyfuse.schedule.splitting import Part, Splitter
+from polyfuse.schedule.structure import require_independent_loop
 from polyfuse.target import WARP, Target
 from polyfuse.transform.memory.tiles import keep_in_registers
 
@@ -54,8 +48,7 @@ class GPURowReduction(GPURule):
     parameters: ClassVar = {"group_size": (128, 256, 64, 512, 1024), "per_item": (8, 4, 16)}
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        if reason := _has_no_rows(nest):
-            return reason
+        _require_rows(nest)
         if _runs_across_rows(nest):
             return "neighbouring rows lie closer in memory than the elements of a row"
         size, per_item = self.group_size(target), self.values["per_item"]
@@ -72,8 +65,7 @@ class GPUColumnReduction(GPURule):
     parameters: ClassVar = {"group_size": (256, 128, 512), "per_item": (8, 4, 16, 32)}
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        if reason := _has_no_rows(nest):
-            return reason
+        _require_rows(nest)
         if not _runs_across_rows(nest):
             return "its inner loops run along memory"
         kernel = inlined(kernel, nest)
@@ -91,18 +83,18 @@ class GPUGemv(GPURule):
     }
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        found = find_contractions(kernel.nest, nest.statements, nest.enclosing)
+        found = nest.contractions
         if not found or any(contraction.columns for contraction in found):
             return "it is not a matrix-vector product"
         size, per_item = self.group_size(target), self.values["per_item"]
-        if len(found) == 1 and has_fields(kernel, nest, found[0].depth):
+        if len(found) == 1 and has_fields(nest, found[0].depth):
             with suppress(TransformError, LimitError):
                 splitter, width = Splitter(kernel), min(self.values["row_items"], size)
                 _rows_on_groups(splitter, nest, size // width, GROUP_AXES)
                 share_fields(splitter, nest, found[0].depth, width)
                 return moves.runnable(splitter.applied(), target)
         # The strides of a joined loop don't show in its indices.
-        uses = list(elements(kernel, nest.statements))
+        uses = nest.elements
         is_along = len(found[0].depth) > 1 and not any(
             nest.runs_along(use.node, row) and not free_names(use.index).isdisjoint(found[0].depth)
             for use in uses
@@ -110,8 +102,7 @@ class GPUGemv(GPURule):
         )
         kernel = with_depths_joined(kernel, found)
         nest = nest.found_in(kernel)
-        if reason := _has_no_rows(nest):
-            return reason
+        _require_rows(nest)
         if not is_along and _runs_across_rows(nest):
             return _by_columns(kernel, target, nest, size, per_item)
         return _by_rows(kernel, target, nest, size, min(self.values["row_items"], size), per_item)
@@ -129,9 +120,9 @@ class GPUFullReduction(GPURule):
             return f"loop {nest.inames[0]} is not a reduction"
         size, per_item = self.group_size(target), self.values["per_item"]
         order = list(nest.inames)
-        is_flat = nest.common == nest.inames and all(nest.carries(i) == "reduction" for i in order)
+        is_flat = nest.only_reduces
         if is_flat:
-            kernel, order = flattened(kernel, nest, moves.by_stride(nest, order), size)
+            kernel, order = flattened(kernel, nest, nest.by_stride(order), size)
             kernel = moves.nested(kernel, order)
             nest = nest.found_in(kernel)
         shared, outer = _shared_loops(nest), order[0]
@@ -143,7 +134,7 @@ class GPUFullReduction(GPURule):
         if outer not in shared:
             width = min(width, _ROW_ITEMS) if is_flat else width
             height = size // width if is_flat else 1
-            rows = _SWEEPS_PER_SLICE * width * per_item // total_trips(nest, shared[:1])
+            rows = _SWEEPS_PER_SLICE * width * per_item // nest.total_trips(shared[:1])
             rows = max(rows, 2 * _SWEEPS_PER_SLICE) if rows else 0
             sweeps, items = Part("sweep", max(int(rows), 1)), Part("item", height, "l.1")
             splitter.split(outer, Part("slice", 0, axis), sweeps, items)
@@ -154,18 +145,16 @@ class GPUFullReduction(GPURule):
         return splitter.applied()
 
 
-def _has_no_rows(nest: LoopNest) -> str | None:
-    if not nest.independent:
-        return "no loop around all the statements has independent iterations"
+def _require_rows(nest: LoopNest) -> None:
+    require_independent_loop(nest)
     if not _shared_loops(nest):
-        return "it has no long inner loop that work-items can share"
-    return None
+        raise Declined("it has no long inner loop that work-items can share")
 
 
 def _shared_loops(nest: LoopNest) -> list[str]:
     """For each inner nest, the loop that is best for work-items to share."""
     inner = [iname for iname in reversed(nest.inames) if iname not in nest.independent]
-    free = [i for i in inner if moves.is_long(nest, i, _SHORT) and nest.carries(i) != "dependence"]
+    free = [i for i in inner if nest.is_long(i, _SHORT) and nest.carries(i) != "dependence"]
     chosen: list[str] = []
     for iname in sorted(free, key=nest.stride_cost):
         if not any(iname in nest.inside(other) or other in nest.inside(iname) for other in chosen):
@@ -174,7 +163,7 @@ def _shared_loops(nest: LoopNest) -> list[str]:
 
 
 def _runs_across_rows(nest: LoopNest) -> bool:
-    long = [iname for iname in nest.independent if moves.is_long(nest, iname, 1)]
+    long = [iname for iname in nest.independent if nest.is_long(iname, 1)]
     if not long or nest.has_data_dependent_bounds:
         return False
     return min(map(nest.stride_cost, long)) < max(map(nest.stride_cost, _shared_loops(nest)))
@@ -182,7 +171,7 @@ def _runs_across_rows(nest: LoopNest) -> bool:
 
 def _items_for(nest: LoopNest, shared: Sequence[str], most: int, per_item: int) -> int:
     """How many work-items the longest of the loops can keep busy."""
-    longest = max(total_trips(nest, [iname]) for iname in shared)
+    longest = max(nest.total_trips([iname]) for iname in shared)
     if longest >= most * per_item:
         return most
     return min(most, max(power_of_two(-(-int(longest) // per_item)), _SHORT + 1))
@@ -205,7 +194,7 @@ def _share(
     is_short = span is not None and len(span) <= _MOST_UNROLLED_SWEEPS * per_item * items.length
     sweeps = [Part("sweep", 0, "unr" if is_short and per_item > 1 else None)]
     is_along = per_item > 1 and items.tag == "l.0" and nest.can_vectorize
-    packed = values_per_word(splitter.kernel, nest, iname) if is_along else 1
+    packed = values_per_word(nest, iname) if is_along else 1
     lanes = PACKED_LANES if packed > 1 else lanes
     parts = splitter.split(
         iname,
@@ -223,7 +212,7 @@ def _in_registers(
 ) -> Kernel | None:
     """Several passes over a row that fits the group's registers, so that it is read only once."""
     shared = _shared_loops(nest)
-    longest = max(total_trips(nest, [iname]) for iname in shared)
+    longest = max(nest.total_trips([iname]) for iname in shared)
     most = min(_WIDEST_ROW_GROUP, target.max_group_size)
     is_flat = all(_path(nest, i) == [i] and i in nest.innermost for i in shared)
     if (
@@ -242,14 +231,14 @@ def _in_registers(
     nest = nest.found_in(splitter.kernel)
     _rows_on_groups(splitter, nest, max(group_size // width, 1), GROUP_AXES)
     parts = Part("step", 0, "unr"), Part("item", width, "l.0"), Part("lane", lanes, "vec")
-    held = row_arrays(splitter.kernel, nest)
+    held = nest.own_arrays
     for iname in _shared_loops(nest):
         splitter.split(iname, *parts)
     return reduce(keep_in_registers, held, splitter.applied())
 
 
 def _rows_on_groups(splitter: Splitter, nest: LoopNest, height: int, axes: Sequence[str]) -> None:
-    rows = moves.by_stride(nest, nest.independent)
+    rows = nest.by_stride(nest.independent)
     inner = [iname for iname in nest.inames if iname not in rows]
     last = splitter.split(
         rows[-1], Part("tile"), Part("item", at_most(height, nest, rows[-1]), "l.1")
@@ -262,7 +251,7 @@ def _by_rows(
     kernel: Kernel, target: Target, nest: LoopNest, group_size: int, row_items: int, per_item: int
 ) -> Kernel:
     """Work-items share each row. Rows that need only part of a group share a group."""
-    rows, shared = moves.by_stride(nest, nest.independent), _shared_loops(nest)
+    rows, shared = nest.by_stride(nest.independent), _shared_loops(nest)
     # The rows of a sparse matrix tend to be short.
     row_items = min(row_items, WARP) if nest.has_data_dependent_bounds else row_items
     width, lanes = (
@@ -271,9 +260,9 @@ def _by_rows(
     )
     height = at_most(group_size // width, nest, rows[-1])
     splitter = Splitter(kernel)
-    groups = total_trips(nest, rows) / height
+    groups = nest.total_trips(rows) / height
     is_sliced = _wants_slices(target, nest, shared, groups)
-    is_sliced &= all(total_trips(nest, [iname]) >= _LONG_ROW for iname in shared)
+    is_sliced &= all(nest.total_trips([iname]) >= _LONG_ROW for iname in shared)
     axis = "g.0" if is_sliced else None
     _rows_on_groups(splitter, nest, height, GROUP_AXES[is_sliced:])
     for iname in shared:
@@ -286,17 +275,17 @@ def _by_columns(
 ) -> Kernel:
     """Work-items along l.0 take neighbouring columns, and those along l.1 share each column."""
     shared = _shared_loops(nest)
-    names = [free_names(use.index) for use in elements(kernel, nest.statements)]
+    names = [free_names(use.index) for use in nest.elements]
     streams = any(used >= set(nest.independent) and used.intersection(shared) for used in names)
-    if not streams or all(total_trips(nest, _path(nest, iname)) <= WARP for iname in shared):
+    if not streams or all(nest.total_trips(_path(nest, iname)) <= WARP for iname in shared):
         return item_per_output(kernel, target, nest, nest.independent, group_size)
-    kernel, order = flattened(kernel, nest, moves.by_stride(nest, nest.independent), WARP)
+    kernel, order = flattened(kernel, nest, nest.by_stride(nest.independent), WARP)
     nest, splitter, (*others, column) = nest.found_in(kernel), Splitter(kernel), order
     inner = [iname for iname in nest.inames if iname not in order]
-    width = int(min(WARP, group_size, total_trips(nest, [column])))
+    width = int(min(WARP, group_size, nest.total_trips([column])))
     across = splitter.split(column, Part("tile"), Part("item", width, "l.0"))
     axes = list(GROUP_AXES)
-    is_sliced = _wants_slices(target, nest, shared, total_trips(nest, others))
+    is_sliced = _wants_slices(target, nest, shared, nest.total_trips(others))
     axis = axes.pop(min(len(others) + len(across["tile"]), 2)) if is_sliced else None
     outer = splitter.on_groups(nest, [*others, *across["tile"]], axes)
     splitter.kernel = moves.nested(splitter.kernel, [*outer, *across["item"], *inner])

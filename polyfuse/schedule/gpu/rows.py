@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from polyfuse.ir import regions
 from polyfuse.ir.kernel import Kernel
-from polyfuse.schedule.gpu.base import elements
 from polyfuse.schedule.nests import LoopNest, sole_axis
 from polyfuse.transform import add_prefetch, map_domain
 
@@ -17,7 +16,7 @@ MOST_HELD = 32
 def with_rows_copied(kernel: Kernel, nest: LoopNest, passes: Sequence[str]) -> Kernel:
     """The kernel with a copy of each row of an input that more than one of the passes reads."""
     readers: dict[str, set[str]] = {}
-    for use in elements(kernel, nest.statements):
+    for use in nest.elements:
         along = [
             i for i in passes if i in use.statement.loops and sole_axis(use.index, i) is not None
         ]
@@ -40,13 +39,3 @@ def with_assumed_bound(kernel: Kernel, iname: str) -> Kernel:
     new = kernel.entry.get_var_name_generator()(iname)
     bounds = f"{span.start} <= {iname} < {span.stop}"
     return map_domain(kernel, f"{{[{iname}] -> [{new}]: {new} = {iname} and {bounds}}}")
-
-
-def row_arrays(kernel: Kernel, nest: LoopNest) -> list[str]:
-    """The temporary arrays that only this nest uses."""
-    own, whole = set(nest.statements), kernel.nest
-    return [
-        name
-        for name, temporary in whole.temporaries.items()
-        if temporary.shape and name in whole.written and own.issuperset(whole.users[name])
-    ]

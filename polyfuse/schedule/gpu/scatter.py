@@ -6,7 +6,6 @@ from typing import ClassVar
 
 from polyfuse.analysis.accesses import Model
 from polyfuse.ir.kernel import Kernel
-from polyfuse.schedule import moves
 from polyfuse.schedule.gpu.base import GPURule
 from polyfuse.schedule.gpu.elementwise import item_per_output
 from polyfuse.schedule.nests import LoopNest
@@ -24,7 +23,7 @@ class GPUScatter(GPURule):
         outer = nest.inames[0]
         loop = kernel.nest.first_loop(outer)
         names = scattered_arrays(kernel.nest, loop)
-        if not names or nest.independent or not moves.is_long(nest, outer, WARP):
+        if not names or nest.independent or not nest.is_long(outer, WARP):
             return f"loop {outer} is short, or adds to no array at indices from data"
         # OpenCL has atomics of 64 bits only as an extension.
         sizes, types = (4, 8) if target.language == "cuda" else (4,), Model.of(kernel.nest).types

@@ -8,13 +8,13 @@ from typing import ClassVar
 from polyfuse.analysis.contractions import is_rectangular
 from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule import moves
-from polyfuse.schedule.cpu.contraction import partial_results
-from polyfuse.schedule.gpu.base import GPURule, power_of_two, total_trips
+from polyfuse.schedule.gpu.base import GPURule, power_of_two
 from polyfuse.schedule.gpu.elementwise import item_per_output
 from polyfuse.schedule.gpu.matmul import GPUMatmul
-from polyfuse.schedule.gpu.products import Product, find_product
 from polyfuse.schedule.gpu.tensor_cores import GPUTensorCores
 from polyfuse.schedule.nests import LoopNest
+from polyfuse.schedule.products import Product, find_product
+from polyfuse.schedule.split_k import split_sum
 from polyfuse.target import Target
 
 _TILE = 128
@@ -27,37 +27,29 @@ class GPUSplitSum(GPURule):
     parameters: ClassVar = {"least_slice": (256, 128, 512, 1024), "group_size": (128, 256)}
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        if nest.enclosing or math.isinf(total_trips(nest, nest.independent)):
+        if nest.enclosing or math.isinf(nest.total_trips(nest.independent)):
             return "its result is not known to be small"
         product = find_product(kernel, nest)
-        if isinstance(product, str):
-            return product
-        if len(product.found) > 1 or len(product.found[0].depth) > 1:
+        if not product.is_single:
             return "it is not one product with one loop over its sum"
         length = self._slice_length(product, target)
         if length is None or not is_rectangular(product.found[0]):
             return "its tiles keep the cores busy, or its sum is short"
-        others = partial_results.instructions_outside(product.kernel, product.nest)
-        kernel = partial_results.realized(product.kernel, product.nest)
-        kernel, slices, steps = moves.split(kernel, product.depths[0], length)
-        kernel = partial_results.with_partial_results(
-            kernel, others, slices, steps, [product.column]
-        )
-        products = next(part for part in LoopNest.all(kernel) if steps in part.inames)
-        tiled = moves.by_first_rule((GPUTensorCores(), GPUMatmul()), kernel, target, products)
+        split = split_sum(product.kernel, product.nest, product.depths[0], length, [product.column])
+        rules = (GPUTensorCores(), GPUMatmul())
+        tiled = moves.by_first_rule(rules, split.kernel, target, split.products)
         if tiled is None:
             return "no rule tiles the product of a slice"
-        for part in LoopNest.all(tiled):
-            if not part.is_tagged and others.isdisjoint(s.instruction for s in part.statements):
-                size = self.group_size(target)
-                tiled = item_per_output(tiled, target, part.found_in(tiled), part.independent, size)
+        for part in split.rest(tiled):
+            size = self.group_size(target)
+            tiled = item_per_output(tiled, target, part.found_in(tiled), part.independent, size)
         return tiled
 
     def _slice_length(self, product: Product, target: Target) -> int | None:
         """About so long that each core gets a slice of a tile. None if a split gains nothing."""
         nest, sides = product.nest, (product.row, product.column)
-        counts = (total_trips(nest, [i]) / (_TILE if i in sides else 1) for i in nest.independent)
+        counts = (nest.total_trips([i]) / (_TILE if i in sides else 1) for i in nest.independent)
         tiles = math.prod(map(math.ceil, counts))
-        depth = int(min(total_trips(nest, product.depths), _UNKNOWN_DEPTH))
+        depth = int(min(nest.total_trips(product.depths), _UNKNOWN_DEPTH))
         length = max(power_of_two(depth * tiles // target.cores) // 2, self.values["least_slice"])
         return length if 2 * tiles <= target.cores and 2 * length <= depth else None

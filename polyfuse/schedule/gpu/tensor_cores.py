@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
 import pymbolic.primitives as p
@@ -11,20 +11,22 @@ from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.contractions import is_rectangular
 from polyfuse.errors import TransformError
 from polyfuse.ir.dtypes import DType, is_half
-from polyfuse.ir.expressions import Expr, free_names, indices, name_of
+from polyfuse.ir.expressions import Expr, free_names, name_of
 from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule import moves
 from polyfuse.schedule.gpu.base import GPURule, at_most, item_bytes
-from polyfuse.schedule.gpu.products import Product, Tile, Tiling, find_product
-from polyfuse.schedule.gpu.splitting import Part, Splitter
+from polyfuse.schedule.gpu.copies import Tile, through_registers
+from polyfuse.schedule.gpu.tiling import Tiling
 from polyfuse.schedule.nests import LoopNest
+from polyfuse.schedule.products import Product, find_product
+from polyfuse.schedule.splitting import Part, Splitter
 from polyfuse.target import WARP, Target
 from polyfuse.transform import shift
 from polyfuse.transform.hardware.instructions import INSTRUCTIONS
 from polyfuse.transform.hardware.matching import exact_dtype, without_widening
 from polyfuse.transform.hardware.replacing import use_instruction
 from polyfuse.transform.loops.tags import set_occupancy
-from polyfuse.transform.memory.tiles import multi_buffer, stage_operands
+from polyfuse.transform.memory.tiles import multi_buffer
 
 MMA_ROWS, MMA_COLUMNS, MMA_DEPTH_BYTES = 16, 8, 32
 VECTOR_BYTES = 16
@@ -68,8 +70,6 @@ class GPUTensorCores(GPURule):
             if value & (value - 1) or value < (64 if name == "depth_bytes" else 32):
                 return f"{name} must be a power of two, of 32 at least for a side and 64 for bytes"
         product = find_product(kernel, nest)
-        if isinstance(product, str):
-            return product
         dtypes = factor_dtypes(product)
         if dtypes is None:
             return "its terms are not products of two float16, two bfloat16 or two bytes"
@@ -210,36 +210,21 @@ def fill_tiles(
     shares = [_share_out(splitter, tile, VECTOR_BYTES // size) for tile in tiles]
     kernel, early, late = splitter.applied(), [tile.fill for tile in tiles], list[str]()
     readers = {user.instruction for tile in tiles for user in kernel.nest.users[tile.name][1:]}
+    copy = f"cp.async.x{VECTOR_BYTES // size}"
     for tile, (items, own) in zip(tiles, shares):
         try:
-            kernel = use_instruction(kernel, f"cp.async.x{VECTOR_BYTES // size}", own[-1])
+            splitter.kernel = use_instruction(splitter.kernel, copy, own[-1])
         except TransformError:
             if sweep is not None:
-                kernel, loads = _through_registers(kernel, tile, [*around, *items], own)
-                early, late = [*early, *loads], [*late, tile.fill]
+                early += through_registers(splitter, tile, [*around, *items], own, elements=True)
+                late.append(tile.fill)
     if sweep is not None:
-        kernel = multi_buffer(kernel, ",".join(tile.name for tile in tiles), sweep)
-        kernel = shift(kernel, sweep, -1, _matching(early))
+        kernel = multi_buffer(splitter.applied(), ",".join(tile.name for tile in tiles), sweep)
+        kernel = shift(kernel, sweep, -1, moves.with_ids(early))
         if late:
-            kernel = shift(kernel, sweep, 0, _matching(late), after=_matching(sorted(readers)))
-    splitter.kernel = kernel
-
-
-def _matching(ids: Iterable[str]) -> str:
-    return " or ".join(f"id:{name}" for name in ids)
-
-
-def _through_registers(
-    kernel: Kernel, tile: Tile, outer: Sequence[str], own: Sequence[str]
-) -> tuple[Kernel, list[str]]:
-    """Returns the ids of the loads too."""
-    loops, within = (",".join(own), ",".join(outer)), f"id:{tile.fill}"
-    result = stage_operands(kernel, *loops, within=within, elements=True, suffix="next")
-    names = [name for name in result.nest.temporaries if name not in kernel.nest.temporaries]
-    loads = [result.nest.users[name][0] for name in names]
-    pairs = (pair for load in loads for pair in zip(indices(load.target), own))
-    tags = {name_of(index): kernel.nest.tags[iname] or "for" for index, iname in pairs}
-    return moves.tagged(result, tags), [load.id for load in loads]
+            after = moves.with_ids(sorted(readers))
+            kernel = shift(kernel, sweep, 0, moves.with_ids(late), after=after)
+        splitter.kernel = kernel
 
 
 def _share_out(splitter: Splitter, tile: Tile, lanes: int) -> tuple[list[str], list[str]]:

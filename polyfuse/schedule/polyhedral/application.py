@@ -10,7 +10,6 @@ import islpy as isl
 import pymbolic.primitives as p
 from pytools import UniqueNameGenerator
 
-from polyfuse.errors import TransformError
 from polyfuse.ir import regions
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import loops_in
@@ -25,6 +24,7 @@ from polyfuse.schedule.polyhedral.partial_schedule import (
     InstanceSet,
     entered,
 )
+from polyfuse.schedule.rule import Declined
 from polyfuse.transform import privatize_temporaries_with_inames
 from polyfuse.transform.loops.rescheduling import reschedule, separate_temporaries
 from polyfuse.transform.memory.live_ranges import with_separate_live_ranges
@@ -36,14 +36,14 @@ def prepared(kernel: Kernel, nest: LoopNest) -> tuple[Kernel, DependenceGraph]:
     """The kernel with an instruction for each statement of the nest, and the nest's graph."""
     loops = [loop.iname for loop in loops_in(kernel.nest.body) if loop.iname in nest.inames]
     if nest.has_data_dependent_bounds:
-        raise TransformError("its loop bounds depend on data")
+        raise Declined("its loop bounds depend on data")
     if any(statement.barrier or statement.atomic for statement in nest.statements):
-        raise TransformError("it has barriers or atomic updates")
+        raise Declined("it has barriers or atomic updates")
     if len(loops) > len(nest.inames):
-        raise TransformError("one of its loops is distributed already")
+        raise Declined("one of its loops is distributed already")
     if len(nest.statements) > _MOST_STATEMENTS:
-        raise TransformError(f"it has more than {_MOST_STATEMENTS} statements")
-    kernel = moves.with_reductions_realized(kernel, nest)
+        raise Declined(f"it has more than {_MOST_STATEMENTS} statements")
+    kernel = moves.realized(kernel, nest)
     if with_separate_live_ranges(kernel, nest.inames) is not kernel:
         kernel = separate_temporaries(kernel, list(nest.inames))
     return kernel, DependenceGraph(Dependences(kernel.nest, nest.found_in(kernel)))

@@ -19,7 +19,6 @@ from polyfuse.ir.expressions import free_names, indices, walk
 from polyfuse.ir.nest import Loop, Nest, loops_in
 from polyfuse.ir.regions import IN, OUT, SET
 from polyfuse.ir.statements import Statement
-from polyfuse.schedule.moves import is_long
 from polyfuse.schedule.nests import LoopNest
 
 SHORT = 7
@@ -114,7 +113,7 @@ class Dependences:
         return self._short[loop]
 
     def _are_short(self, inames: Sequence[str]) -> bool:
-        return not any(is_long(self._nest, iname, SHORT) for iname in inames)
+        return not any(self._nest.is_long(iname, SHORT) for iname in inames)
 
     def _product(self, statements: Sequence[Statement]) -> Contraction | None:
         found = products(self._whole, statements)

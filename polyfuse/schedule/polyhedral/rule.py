@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import ClassVar
 
 from polyfuse.ir.kernel import Kernel
-from polyfuse.schedule import moves
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.polyhedral.application import applied, prepared
 from polyfuse.schedule.polyhedral.dependences import products
@@ -30,7 +29,7 @@ class Polyhedral(NestRule, CPUScheduleRule):
         has_product = any(products(kernel.nest, nest.statements))
         if not has_product and all(nest.carries(iname) != "dependence" for iname in nest.inames):
             return "it has no contraction, and its loops carry only reductions"
-        lanes = target.vector_bytes // moves.item_bytes(kernel, nest) if nest.can_vectorize else 1
+        lanes = target.vector_bytes // nest.item_bytes if nest.can_vectorize else 1
         kernel, graph = prepared(kernel, nest)
         outer = OuterLoops(graph, max(lanes, 1), sizes)
         subsets = outer.schedule(graph.whole())

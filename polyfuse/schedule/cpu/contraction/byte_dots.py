@@ -12,10 +12,10 @@ from polyfuse.ir.expressions import Expr, indices, name_of
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.listing import show
 from polyfuse.schedule import moves
-from polyfuse.schedule.gpu.products import Product, find_product
-from polyfuse.schedule.gpu.splitting import Part, Splitter
 from polyfuse.schedule.nests import LoopNest, sole_axis
+from polyfuse.schedule.products import Product, find_product
 from polyfuse.schedule.rule import CPUScheduleRule, NestRule
+from polyfuse.schedule.splitting import Part, Splitter
 from polyfuse.target import Target
 from polyfuse.transform import add_prefetch, split_array_axis, tag_array_axes, use_instruction
 from polyfuse.transform.hardware.matching import without_widening
@@ -33,9 +33,7 @@ class ByteDots(NestRule, CPUScheduleRule):
         if not target.has_byte_dots or not _reads_two_byte_arrays(kernel, nest):
             return "it is not a product of bytes, or the CPU has no instruction for those"
         product = find_product(kernel, nest)
-        if isinstance(product, str):
-            return product
-        if len(product.found) > 1 or len(product.found[0].depth) > 1 or nest.enclosing:
+        if not product.is_single or nest.enclosing:
             return "it is not one product with one loop over its sum"
         (depth,), types = product.depths, Model.of(product.kernel.nest).known_types
         sides = (product.row, product.column)
@@ -71,8 +69,8 @@ class ByteDots(NestRule, CPUScheduleRule):
         axes = [sole_axis(indices(right), iname) or 0 for iname in (depth, product.column)]
         sweep = ",".join([*sums["word"], *columns["step"], *sums["byte"], *columns["lane"]])
         copied = add_prefetch(kernel, show(right), sweep, fetch_outer_inames=",".join(outer))
-        (panel,) = copied.nest.temporaries.keys() - kernel.nest.temporaries.keys()
-        kernel = _interleaved(copied, panel, is_depth_first=axes[0] < axes[1])
+        (fill,) = moves.new_fills(kernel, copied)
+        kernel = _interleaved(copied, fill.target, is_depth_first=axes[0] < axes[1])
         return use_instruction(kernel, f"dot4.x{lanes}", sums["byte"][0])
 
 
@@ -85,9 +83,9 @@ def _reads_two_byte_arrays(kernel: Kernel, nest: LoopNest) -> bool:
     return all(x.kind in "iu" for x in dtypes) and any(x.itemsize == 1 for x in dtypes)
 
 
-def _interleaved(kernel: Kernel, name: str, *, is_depth_first: bool) -> Kernel:
+def _interleaved(kernel: Kernel, panel: Expr, *, is_depth_first: bool) -> Kernel:
     """Each column of the panel has 4 bytes of the depth side by side, and then comes the next."""
-    loops = [name_of(index) for index in indices(kernel.nest.users[name][0].target)]
+    name, loops = name_of(panel), list(map(name_of, indices(panel)))
     depth, column = loops if is_depth_first else loops[::-1]
     kernel, words, each = moves.split(kernel, depth, _DOT, inner_tag="unr")
     kernel = split_array_axis(

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from polyfuse.ir.kernel import Kernel
-from polyfuse.schedule import moves
 from polyfuse.schedule.cpu.contraction.matrix_vector import MatrixVector
 from polyfuse.schedule.nests import LoopNest
+from polyfuse.schedule.structure import require_inner_reduction
 from polyfuse.target import Target
 
 
@@ -13,8 +13,7 @@ class ColumnTotals(MatrixVector):
     """As for a vector times a matrix: a partial result for each block of rows, read as they lie."""
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        if reason := moves.not_a_reduction_nest(nest):
-            return reason
+        require_inner_reduction(nest)
         if len(nest.independent) > 1 or nest.enclosing:
             return "it has other loops around its rows and columns"
         (column,) = nest.independent
@@ -27,8 +26,8 @@ class ColumnTotals(MatrixVector):
         rows = reduced[-1]
         if not nest.stride_cost(column) < nest.stride_cost(rows):
             return "its columns don't lie along memory"
-        if not moves.is_long(nest, rows, self.values["block"]):
+        if not nest.is_long(rows, self.values["block"]):
             return "its rows fit into one block"
-        if not nest.can_vectorize or not moves.is_long(nest, column, 1):
+        if not nest.can_vectorize or not nest.is_long(column, 1):
             return "its columns make no vectors"
         return self._in_blocks(kernel, target, nest, reduced[:-1], rows, [column], has_strips=True)

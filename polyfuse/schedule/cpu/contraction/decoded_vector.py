@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 import pymbolic.primitives as p
 
-from polyfuse.analysis.contractions import Contraction, find_contractions, is_rectangular
+from polyfuse.analysis.contractions import Contraction, is_rectangular
 from polyfuse.ir.draft import Draft
 from polyfuse.ir.expressions import Expr, free_names, name_of, walk
 from polyfuse.ir.kernel import Kernel
@@ -20,9 +20,8 @@ from polyfuse.schedule.cpu.contraction.decoding import (
     packed_element,
     with_groups_as_loops,
 )
-from polyfuse.schedule.cpu.contraction.partial_results import realized
 from polyfuse.schedule.nests import LoopNest
-from polyfuse.schedule.rule import CPUScheduleRule, NestRule
+from polyfuse.schedule.rule import CPUScheduleRule, Declined, NestRule
 from polyfuse.target import Target
 from polyfuse.transform import (
     add_dtypes,
@@ -68,16 +67,13 @@ class DecodedMatrixVector(NestRule, CPUScheduleRule):
     parameters: ClassVar = {"lines": (4, 8, 2)}
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        if isinstance(products := _products(kernel, nest), str):
-            return products
-        for product in products:
+        for product in _products(kernel, nest):
             kernel = with_groups_as_loops(kernel, nest.found_in(kernel), product.found)
-        if isinstance(products := _products(kernel, nest := nest.found_in(kernel)), str):
-            return products
-        if reason := _obstacle(nest, products):
-            return reason
+        nest = nest.found_in(kernel)
+        products = _products(kernel, nest)
+        _require_one_pass(nest, products)
         schedule = self._across_lines if products[0].adds_lines else self._along_lines
-        return schedule(realized(kernel, nest), target, nest, products)
+        return schedule(moves.realized(kernel, nest), target, nest, products)
 
     def _along_lines(
         self, kernel: Kernel, target: Target, nest: LoopNest, products: Sequence[_Product]
@@ -93,7 +89,7 @@ class DecodedMatrixVector(NestRule, CPUScheduleRule):
         )
         kernel, bundle, line = moves.split(kernel, row, lines)
         apart = [line, *vectors]
-        inner = [iname for iname in nest.inames if iname not in nest.independent]
+        inner = list(nest.inner)
         kernel = _with_own_totals(moves.nested(kernel, [*groups, bundle, *apart, *inner]), apart)
         tags = {**moves.group_tags([*groups, bundle][-3:]), **dict.fromkeys(apart, "unr")}
         for product in products:
@@ -114,7 +110,7 @@ class DecodedMatrixVector(NestRule, CPUScheduleRule):
         totals = length * math.prod(nest.trips(iname) or 1 for iname in spread)
         strips = target.cores * -(-totals // (target.cores * _TOTALS_IN_A_STRIP))
         kernel, strip, lane = moves.split(kernel, column, 64 * -(-length // (64 * strips)))
-        inner = [iname for iname in nest.inames if iname not in nest.independent]
+        inner = list(nest.inner)
         kernel = moves.nested(kernel, [*groups, strip, *spread, lane, *inner])
         kernel, unrolled = _with_own_totals(kernel, [*spread, lane]), []
         for found, loops, fields in products:
@@ -129,43 +125,44 @@ class DecodedMatrixVector(NestRule, CPUScheduleRule):
         return moves.tagged(kernel, {**moves.group_tags([*groups, strip][-3:]), **tags})
 
 
-def _products(kernel: Kernel, nest: LoopNest) -> list[_Product] | str:
+def _products(kernel: Kernel, nest: LoopNest) -> list[_Product]:
     products = []
-    for found in find_contractions(kernel.nest, nest.statements, nest.enclosing):
+    for found in nest.contractions:
         if found.columns and packed_element(kernel, found.left) is None:
             found = found.transposed()
         has_few = math.prod(nest.trips(i) or math.inf for i in found.columns) <= MOST_VECTORS
         if not has_few or (matrix := packed_element(kernel, found.left)) is None:
-            return "it has a product that is not of a few vectors and a matrix of integers"
+            raise Declined("it has a product that is not of a few vectors and a matrix of integers")
         loops = operands.in_memory_order(kernel, nest, [matrix], [*found.rows, *found.depth])
         fields = [iname for iname in loops if iname not in free_names(matrix)]
         products.append(_Product(found, [i for i in loops if i not in fields], fields))
-    return products or "no accumulation has a matrix and a vector for operands"
+    if not products:
+        raise Declined("no accumulation has a matrix and a vector for operands")
+    return products
 
 
-def _obstacle(nest: LoopNest, products: Sequence[_Product]) -> str | None:
+def _require_one_pass(nest: LoopNest, products: Sequence[_Product]) -> None:
     if nest.enclosing or not nest.can_vectorize:
-        return "it lies in another loop, or has no vector form"
+        raise Declined("it lies in another loop, or has no vector form")
     if any(nest.carries(iname) == "dependence" for iname in nest.inames):
-        return "its loops do more than reduce"
+        raise Declined("its loops do more than reduce")
     first = products[0]
     for product in products:
         found, loops, fields = product
         if not all(map(nest.trips, (*loops, *fields))) or not is_rectangular(found):
-            return "its loops have no constant lengths"
+            raise Declined("its loops have no constant lengths")
         if math.prod(nest.trips(iname) or 0 for iname in fields) > _MOST_FIELDS:
-            return "it uses each integer many times"
+            raise Declined("it uses each integer many times")
         if {*found.depth} <= {*fields} or not {*found.rows} <= {*nest.independent}:
-            return "its matrix has no rows and columns"
+            raise Declined("its matrix has no rows and columns")
         if not any(nest.runs_along(x, loops[-1]) for x in operands.elements_in(found.left)):
-            return "its integers don't lie along memory"
+            raise Declined("its integers don't lie along memory")
         if (found.rows, found.columns, product.adds_lines) != (
             first.found.rows,
             first.found.columns,
             first.adds_lines,
         ):
-            return "its matrices lie in different directions"
-    return None
+            raise Declined("its matrices lie in different directions")
 
 
 def _with_lanes(
@@ -207,7 +204,7 @@ def _with_scales_converted(kernel: Kernel, product: _Product, line: str) -> Kern
         if is_scale and is_read_once and operands.stored_dtype(kernel, element) == np.float16:
             wide, before = Draft(kernel).fresh_name(f"{name}_wide"), kernel
             kernel = add_prefetch(kernel, name, [line, *groups], temporary_name=wide)
-            *_, lane = (iname for iname in kernel.inames if iname not in before.inames)
+            lane = moves.new_loops(before, kernel)[-1]
             kernel = moves.tagged(add_dtypes(kernel, {wide: np.float32}), {lane: "vec"})
     return kernel
 

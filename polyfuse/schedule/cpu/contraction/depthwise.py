@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import ClassVar
 
-from polyfuse.analysis.contractions import find_contractions, is_rectangular
+from polyfuse.analysis.contractions import is_rectangular
 from polyfuse.ir.expressions import free_names
 from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule import moves
@@ -28,7 +28,7 @@ class DepthwiseWindow(NestRule, CPUScheduleRule):
     parameters: ClassVar = {"pixels": (4, 2, 8)}
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        products = find_contractions(kernel.nest, nest.statements, nest.enclosing)
+        products = nest.contractions
         if len(products) != 1 or products[0].columns or not products[0].batch:
             return "it has no one product for each channel"
         (found,) = products
@@ -42,7 +42,7 @@ class DepthwiseWindow(NestRule, CPUScheduleRule):
         *outer, lane = operands.in_memory_order(kernel, nest, found.left, nest.independent)
         image = operands.largest_element(kernel, found.left)
         pixels = [iname for iname in outer if iname in found.rows]
-        if not pixels or lane not in free_names(image) or not moves.fills_vectors(nest, lane):
+        if not pixels or lane not in free_names(image) or not nest.fills_vectors(lane):
             return "no long loop runs along its image"
         most = min(self.values["pixels"], max(_MOST_COPIES // taps, 1))
         kernel, tile, copy = moves.split(

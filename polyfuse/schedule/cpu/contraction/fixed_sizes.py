@@ -15,8 +15,9 @@ import pymbolic.primitives as p
 from polyfuse.analysis.contractions import Contraction, find_contractions, is_rectangular
 from polyfuse.analysis.sizes import evaluate
 from polyfuse.errors import TransformError
-from polyfuse.ir.expressions import Expr, add, free_names, indices, name_of, subtract, walk
+from polyfuse.ir.expressions import Expr, free_names, indices, name_of, walk
 from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.parallel.hardware import whole_extent
 from polyfuse.schedule.cpu.contraction import operands
 from polyfuse.schedule.cpu.contraction.decoding import MOST_VECTORS, divisors
 
@@ -57,8 +58,7 @@ def outlines(kernel: Kernel) -> list[ContractionShape]:
 
 def _outline(kernel: Kernel, found: Contraction) -> ContractionShape:
     def lengths(inames: Collection[str]) -> tuple[Expr, ...]:
-        ends = ([kernel.nest.bound(i, upper=up) for up in (True, False)] for i in inames)
-        return tuple(add(subtract(*both), 1) for both in ends)
+        return tuple(whole_extent(kernel.nest, iname) for iname in inames)
 
     def side(each: Contraction) -> SideShape:
         element, loops = operands.largest_element(kernel, each.left), (*each.rows, *each.depth)

@@ -44,11 +44,9 @@ class JoinedContraction(NestRule, CPUScheduleRule):
     """
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        if isinstance(found := deepest_product(kernel, nest), str):
-            return found
-        kernel = with_groups_as_loops(kernel, nest, found)
-        if isinstance(found := deepest_product(kernel, nest := nest.found_in(kernel)), str):
-            return found
+        kernel = with_groups_as_loops(kernel, nest, deepest_product(kernel, nest))
+        nest = nest.found_in(kernel)
+        found = deepest_product(kernel, nest)
         kinds = (found.rows, found.columns, found.depth)
         packs = [packed_element(kernel, side) is not None for side in (found.left, found.right)]
         is_decoded = any(packs) and not all(packs) and nest.trips(found.depth[0])

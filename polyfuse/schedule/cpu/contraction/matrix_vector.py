@@ -5,26 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
-from polyfuse.analysis.contractions import Contraction, find_contractions, is_rectangular
+from polyfuse.analysis.contractions import Contraction, is_rectangular
 from polyfuse.ir.expressions import free_names, indices
 from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule import moves
 from polyfuse.schedule.cpu.contraction import operands
-from polyfuse.schedule.cpu.contraction.partial_results import (
-    added_up,
-    instructions_outside,
-    realized,
-    with_partial_results,
-)
 from polyfuse.schedule.cpu.contraction.vector_panels import by_panels, find_panels
+from polyfuse.schedule.cpu.rules import ColumnReduction
 from polyfuse.schedule.nests import LoopNest, has_own_bounds, loops_inside
-from polyfuse.schedule.rule import CPUScheduleRule, NestRule
+from polyfuse.schedule.rule import CPUScheduleRule, Declined, NestRule
+from polyfuse.schedule.split_k import SplitSum, split_sum
 from polyfuse.target import Target
-from polyfuse.transform import (
-    fuse_loops,
-    privatize_temporaries_with_inames,
-    separate_full_tiles,
-)
+from polyfuse.transform import fuse_loops, privatize_temporaries_with_inames, separate_full_tiles
 
 _FEW_TRIPS = 15
 """Lines this short are better served by vectors across them."""
@@ -54,19 +46,20 @@ class MatrixVector(NestRule, CPUScheduleRule):
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
         if panels := find_panels(kernel, nest):
             return by_panels(kernel, target, panels)
-        products = _products(kernel, nest)
+        products = _products(nest)
         across = list(dict.fromkeys(product.across for product in products))
         if len(across) > 1 and all(product.adds_lines for product in products):
             # Two sums by columns share one loop, and so one pair of launches.
-            kernel = fuse_loops(realized(kernel, nest), across[0], across[1])
+            kernel = fuse_loops(moves.realized(kernel, nest), across[0], across[1])
             return self.schedule(kernel, target, nest.found_in(kernel))
-        if reason := _obstacle(nest, products):
-            return reason
+        _require_one_pass(nest, products)
         lines, along = products[0].across, list(dict.fromkeys(each.along for each in products))
         batch = [i for i in products[0].found.update.loops if i in nest.independent]
         groups = [iname for iname in batch if iname not in (lines, *along)]
         if not any(product.adds_lines for product in products):
-            return self._bundled(realized(kernel, nest), groups, lines, along, are_independent=True)
+            return self._bundled(
+                moves.realized(kernel, nest), groups, lines, along, are_independent=True
+            )
         has_strips = len(along) == 1 and all(product.adds_lines for product in products)
         return self._in_blocks(kernel, target, nest, groups, lines, along, has_strips=has_strips)
 
@@ -82,15 +75,13 @@ class MatrixVector(NestRule, CPUScheduleRule):
         has_strips: bool,
     ) -> Kernel:
         """A partial result for each block of lines, and a second launch that adds them up."""
-        others = instructions_outside(kernel, nest)
-        kernel, blocks, lines = moves.split(realized(kernel, nest), lines, self.values["block"])
-        kernel = with_partial_results(kernel, others, blocks, lines, along)
-        groups.append(blocks)
-        if has_strips and moves.is_long(nest, along[0], self.values["width"]):
+        split = split_sum(kernel, nest, lines, self.values["block"], along)
+        kernel, groups = split.kernel, [*groups, split.blocks]
+        if has_strips and nest.is_long(along[0], self.values["width"]):
             kernel, strips, along[0] = moves.split(kernel, along[0], self.values["width"])
             groups.append(strips)
-        kernel = self._bundled(kernel, groups, lines, along, are_independent=False)
-        return added_up(kernel, target, others)
+        kernel = self._bundled(kernel, groups, split.steps, along, are_independent=False)
+        return added_up(kernel, target, split)
 
     def _bundled(
         self, kernel: Kernel, groups: list[str], lines: str, along: list[str], are_independent: bool
@@ -104,46 +95,53 @@ class MatrixVector(NestRule, CPUScheduleRule):
         # The lines that are left over run one by one.
         first = next(s for s in kernel.nest.statements if line in s.loops)
         whole = kernel if has_own_bounds(first, line) else separate_full_tiles(kernel, line)
-        rest = [iname for iname in whole.inames if iname not in kernel.inames]
+        rest = moves.new_loops(kernel, whole)
         lanes = [iname for iname in (*along, *rest) if not loops_inside(whole, iname)]
         shared_out = [*groups, bundles] if are_independent else groups
         tags = {**moves.group_tags(shared_out[-3:]), **dict.fromkeys(lanes, "vec"), line: "unr"}
         return moves.tagged(moves.nested(whole, [*inner, *along, line]), tags)
 
 
-def _products(kernel: Kernel, nest: LoopNest) -> list[_Product]:
+def added_up(kernel: Kernel, target: Target, split: SplitSum) -> Kernel:
+    """The kernel with a schedule for the nests that add the partial results up."""
+    for part in split.rest(kernel):
+        folded = ColumnReduction().apply(kernel, target, part)
+        kernel = kernel if isinstance(folded, str) else folded
+    return kernel
+
+
+def _products(nest: LoopNest) -> list[_Product]:
     return [
         _Product(found, *loops)
-        for found in find_contractions(kernel.nest, nest.statements, nest.enclosing)
+        for found in nest.contractions
         if not found.columns and (loops := _matrix_loops(nest, found))
     ]
 
 
-def _obstacle(nest: LoopNest, products: Sequence[_Product]) -> str | None:
+def _require_one_pass(nest: LoopNest, products: Sequence[_Product]) -> None:
     if not products:
-        return "no accumulation has a matrix and a vector for operands"
+        raise Declined("no accumulation has a matrix and a vector for operands")
     if not nest.can_vectorize:
-        return "it has complex numbers or atomic updates"
+        raise Declined("it has complex numbers or atomic updates")
     across, updates = products[0].across, [product.found.update for product in products]
     for product in products:
         if product.across != across:
-            return "its matrices lie in different directions"
+            raise Declined("its matrices lie in different directions")
         if not is_rectangular(product.found):
-            return "its lines differ in length"
-        if not all(moves.is_long(nest, iname, _FEW_TRIPS) for iname in (across, product.along)):
-            return "its matrix is too narrow"
+            raise Declined("its lines differ in length")
+        if not all(nest.is_long(iname, _FEW_TRIPS) for iname in (across, product.along)):
+            raise Declined("its matrix is too narrow")
         if product.adds_lines and (len(product.found.depth) > 1 or nest.enclosing):
-            return "it adds lines together inside another sequential loop"
+            raise Declined("it adds lines together inside another sequential loop")
     for iname in updates[0].loops:
         is_summed = any(iname in product.found.depth for product in products)
         if not is_summed and iname in nest.inames and nest.carries(iname) == "dependence":
-            return f"the iterations of {iname} depend on each other"
+            raise Declined(f"the iterations of {iname} depend on each other")
     deepest = min(len(update.loops) for update in updates)
     for statement in nest.statements:
         is_pass = len(statement.loops) >= deepest and statement not in updates
         if is_pass and (statement.accumulation or indices(statement.target)):
-            return "it makes other passes over the lines"
-    return None
+            raise Declined("it makes other passes over the lines")
 
 
 def _matrix_loops(nest: LoopNest, found: Contraction) -> tuple[str, str] | None:

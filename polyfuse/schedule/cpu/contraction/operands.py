@@ -25,6 +25,7 @@ from polyfuse.ir.expressions import (
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import index_names
 from polyfuse.schedule.nests import LoopNest, axes_along
+from polyfuse.transform.reductions.register_tiles import ACROSS_DEPTH, ALONG_DEPTH
 
 _SHORT_STEP = 2
 """Lanes this far apart are loaded as whole vectors, and shuffled."""
@@ -55,6 +56,12 @@ def share_along(nest: LoopNest, exprs: Iterable[Expr], iname: str) -> float:
     """The share of the elements that use a loop which also run along it."""
     users = [element for element in elements_in(exprs) if iname in free_names(element)]
     return sum(nest.runs_along(element, iname) for element in users) / max(len(users), 1)
+
+
+def direction(nest: LoopNest, side: Sequence[Expr], across: str, depth: str) -> str:
+    """Along which loop to pack an operand, so that the copy reads along memory."""
+    along_depth, along_other = (share_along(nest, side, iname) for iname in (depth, across))
+    return ALONG_DEPTH if along_depth > along_other else ACROSS_DEPTH
 
 
 def panel_width(element: Expr, iname: str) -> int | None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import ClassVar
 
-from polyfuse.analysis.contractions import find_contractions
 from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule import moves
 from polyfuse.schedule.nests import LoopNest
@@ -21,24 +20,20 @@ class SmallContraction(NestRule, CPUScheduleRule):
     parameters: ClassVar = {"block": (1024, 256, 4096)}
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        found = find_contractions(kernel.nest, nest.statements, nest.enclosing)
+        found = nest.contractions
         if len(found) != 1 or len(found[0].columns) != 1 or len(found[0].depth) != 1:
             return "it is not one matrix product with one loop of columns and one of depth"
         (column,), (depth,) = found[0].columns, found[0].depth
-        if not all(
-            nest.is_fixed(i) and not moves.is_long(nest, i, _LONGEST) for i in (column, depth)
-        ):
+        if not all(nest.is_fixed(i) and not nest.is_long(i, _LONGEST) for i in (column, depth)):
             return "its right operand is not small"
         if set(nest.inames) != {*nest.independent, depth} or column not in nest.independent:
             return "it has loops that are not the product's"
-        outer = [iname for iname in moves.by_stride(nest, nest.independent) if iname != column]
-        long = [iname for iname in outer if moves.is_long(nest, iname, _LONGEST)]
+        outer = [iname for iname in nest.by_stride(nest.independent) if iname != column]
+        long = [iname for iname in outer if nest.is_long(iname, _LONGEST)]
         if not long:
             return "all its loops are short"
         rows = [iname for iname in outer if iname not in long]
         block = max(self.values["block"] // math.prod(nest.trips(i) or 1 for i in rows), 1)
         kernel, blocks, inner = moves.split(kernel, long.pop(), block)
-        kernel = moves.nested(kernel, [*long, blocks, inner, *rows, column, depth])
-        lanes = "vec" if moves.fills_vectors(nest, column) else "unr"
-        tags = {**moves.group_tags([*long, blocks]), column: lanes, depth: "unr"}
-        return moves.tagged(kernel, tags)
+        tags = {column: "vec" if nest.fills_vectors(column) else "unr", depth: "unr"}
+        return moves.on_cores(kernel, [*long, blocks], [inner, *rows, column, depth], tags)

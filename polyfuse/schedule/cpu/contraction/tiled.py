@@ -14,7 +14,6 @@ from polyfuse.ir.dtypes import is_half
 from polyfuse.ir.expressions import Expr, free_names, indices, name_of
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import Nest
-from polyfuse.schedule import moves
 from polyfuse.schedule.cpu.contraction import operands
 from polyfuse.schedule.cpu.contraction.tile_shapes import (
     cache_block,
@@ -23,10 +22,10 @@ from polyfuse.schedule.cpu.contraction.tile_shapes import (
     rows_that_fit,
 )
 from polyfuse.schedule.nests import LoopNest
-from polyfuse.schedule.rule import CPUScheduleRule, NestRule
+from polyfuse.schedule.rule import CPUScheduleRule, Declined, NestRule
 from polyfuse.target import Target
 from polyfuse.transform import tile_contraction
-from polyfuse.transform.reductions.register_tiles import ACROSS_DEPTH, ALONG_DEPTH, IN_PLACE
+from polyfuse.transform.reductions.register_tiles import IN_PLACE
 
 _FEW_TRIPS = 3
 """A loop this short can't fill a vector, and gives a packed value too few uses."""
@@ -49,12 +48,10 @@ class TiledContraction(NestRule, CPUScheduleRule):
     }
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        if isinstance(found := deepest_product(kernel, nest), str):
-            return found
-        found = _oriented(nest, found)
+        found = _oriented(nest, deepest_product(kernel, nest))
         row, column, depth = loops = _tiled_loops(nest, found)
         least = {row: 1, column: _FEW_TRIPS, depth: 1}
-        if not all(moves.is_long(nest, iname, trips) for iname, trips in least.items()):
+        if not all(nest.is_long(iname, trips) for iname, trips in least.items()):
             return "its loops are too short for a tile"
 
         dtype, values = operands.total_dtype(kernel, found), self.values
@@ -78,13 +75,14 @@ class TiledContraction(NestRule, CPUScheduleRule):
         )
 
 
-def deepest_product(kernel: Kernel, nest: LoopNest) -> Contraction | str:
-    """The nest's contraction with rows and columns, or why it can't have tiles."""
+def deepest_product(kernel: Kernel, nest: LoopNest) -> Contraction:
+    """The nest's contraction with rows and columns, if it can have tiles."""
     candidates = [each for each in _contractions(kernel, nest) if each.columns]
     found = max(candidates, key=lambda each: len(each.update.loops), default=None)
     if found is None:
-        return "no accumulation has operands that each lack a loop of the other"
-    return _obstacle(nest, found, candidates) or found
+        raise Declined("no accumulation has operands that each lack a loop of the other")
+    _require_tileable(nest, found, candidates)
+    return found
 
 
 def _contractions(kernel: Kernel, nest: LoopNest) -> list[Contraction]:
@@ -96,16 +94,15 @@ def _contractions(kernel: Kernel, nest: LoopNest) -> list[Contraction]:
     return find_contractions(whole, own, nest.enclosing)
 
 
-def _obstacle(nest: LoopNest, found: Contraction, others: Sequence[Contraction]) -> str | None:
+def _require_tileable(nest: LoopNest, found: Contraction, others: Sequence[Contraction]) -> None:
     if not nest.can_vectorize:
-        return "it has complex numbers or atomic updates"
+        raise Declined("it has complex numbers or atomic updates")
     for iname in found.batch:
         if iname not in nest.enclosing and nest.carries(iname) == "dependence":
-            return f"the iterations of {iname} depend on each other"
+            raise Declined(f"the iterations of {iname} depend on each other")
     kept = {*found.batch, *found.rows, *found.columns}
     if any(kept <= set(each.update.loops) and kept.intersection(each.depth) for each in others):
-        return "two contractions share their loops, in different roles"
-    return None
+        raise Declined("two contractions share their loops, in different roles")
 
 
 def _oriented(nest: LoopNest, found: Contraction) -> Contraction:
@@ -114,11 +111,11 @@ def _oriented(nest: LoopNest, found: Contraction) -> Contraction:
     def merit(each: Contraction) -> tuple[bool, ...]:
         result = [] if each.result is None else [each.result]
         is_packed = any(operands.panel_width(x, i) for x in result for i in each.rows)
-        long = any(moves.is_long(nest, iname, _FEW_TRIPS) for iname in each.columns)
+        long = any(nest.is_long(iname, _FEW_TRIPS) for iname in each.columns)
         return long, is_packed or any(operands.share_along(nest, result, i) for i in each.columns)
 
     flipped = found.transposed()
-    is_worthwhile = all(moves.is_long(nest, iname, _FEW_TRIPS) for iname in found.depth[-1:])
+    is_worthwhile = all(nest.is_long(iname, _FEW_TRIPS) for iname in found.depth[-1:])
     return flipped if merit(flipped) > merit(found) and is_worthwhile else found
 
 
@@ -170,7 +167,7 @@ def _left_source(
     is_boxed = is_rectangular(found, (row, depth))
     if is_boxed and all(stays_put(kernel, nest, x) and suits(x) for x in found.left):
         return IN_PLACE
-    return _direction(nest, found.left, row, depth)
+    return operands.direction(nest, found.left, row, depth)
 
 
 def _right_source(
@@ -182,9 +179,4 @@ def _right_source(
     starts_a_panel = kernel.nest.bound(column, upper=False) == 0
     if starts_a_panel and all(stays_put(kernel, nest, x) and is_panel(x) for x in found.right):
         return IN_PLACE
-    return _direction(nest, found.right, column, depth)
-
-
-def _direction(nest: LoopNest, side: Sequence[Expr], across: str, depth: str) -> str:
-    along_depth, along_other = (operands.share_along(nest, side, i) for i in (depth, across))
-    return ALONG_DEPTH if along_depth > along_other else ACROSS_DEPTH
+    return operands.direction(nest, found.right, column, depth)

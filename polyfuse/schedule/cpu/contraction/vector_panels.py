@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from polyfuse.analysis.contractions import find_contractions
 from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule import moves
 from polyfuse.schedule.cpu.contraction import operands
@@ -24,14 +23,14 @@ class PanelLayout(NamedTuple):
 
 
 def find_panels(kernel: Kernel, nest: LoopNest) -> PanelLayout | None:
-    for found in find_contractions(kernel.nest, nest.statements, nest.enclosing):
+    for found in nest.contractions:
         if found.columns or found.batch or len(found.rows) != 1 or not nest.can_vectorize:
             continue
         (column,) = found.rows
         for matrix in operands.elements_in(found.left):
             if width := operands.panel_lanes(nest, matrix, column):
                 row_bytes = width * operands.total_dtype(kernel, found).itemsize
-                depth = tuple(iname for iname in nest.inames if iname in nest.inside(column))
+                depth = nest.inside(column)
                 return PanelLayout(column, depth, width, row_bytes)
     return None
 
@@ -41,5 +40,5 @@ def by_panels(kernel: Kernel, target: Target, panels: PanelLayout) -> Kernel:
     count = max(_TOTALS * target.vector_bytes // panels.row_bytes, 2)
     kernel, outer, lane = moves.split(kernel, panels.column, panels.width)
     kernel, group, panel = moves.split(kernel, outer, count)
-    kernel = moves.nested(kernel, [group, *panels.depth, panel, lane])
-    return moves.tagged(kernel, {group: "g.0", panel: "unr", lane: "vec"})
+    tags = {panel: "unr", lane: "vec"}
+    return moves.on_cores(kernel, [group], [*panels.depth, panel, lane], tags)

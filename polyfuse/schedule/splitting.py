@@ -57,7 +57,7 @@ class Splitter:
 
         If there are too many, the short ones and then the last ones stay sequential.
         """
-        ranked = sorted(inames, key=lambda i: i in nest.inames and not moves.is_long(nest, i, 8))
+        ranked = sorted(inames, key=lambda i: i in nest.inames and not nest.is_long(i, 8))
         chosen = [iname for iname in inames if iname in ranked[: len(axes)]]
         self.tags |= dict(zip(reversed(chosen), axes))
         return [*chosen, *(iname for iname in inames if iname not in chosen)]
