@@ -47,7 +47,6 @@ from polyfuse.ir.functions import addressed
 from polyfuse.ir.listing import show, signed_term
 from polyfuse.ir.regions import Region
 from polyfuse.ir.statements import Statement
-from polyfuse.target import MAX_LANES
 
 STATUS = ".status"
 """How `Module.used` names the buffer in which a failed check leaves its number."""
@@ -66,7 +65,8 @@ _SYMBOLS = {
 _BY_SIGN = {p.Remainder: "remainder", p.FloorDiv: "floor_divide", p.RightShift: "right_shift"}
 _UINT64 = Type(np.dtype(np.uint64))
 _MAX_LANE_STEP = 1 << 16
-_FAR = MAX_LANES * _MAX_LANE_STEP
+_FAR = 1 << 24
+"""More than the steps of all lanes of the longest vector come to."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 
 import polyfuse as pf
 from polyfuse.codegen.library.vector_math import inline_function
+from polyfuse.runtime.devices import get_device
 
 ULP_BOUNDS = {"exp": 3, "log": 3, "tanh": 5, "erf": 16}
 CASES = [
@@ -125,6 +127,29 @@ def test_leaves_the_rest_to_the_device():
     assert inline_function("tan", np.float32, 8) is None
     assert inline_function("exp", np.complex64, 8) is None
     assert inline_function("exp", np.float32, 3) is None
+
+
+@pytest.mark.parametrize(
+    ("device", "vector_bytes", "dtype"),
+    [(None, 32, "f4"), (None, 64, "f8"), (None, 64, "f2"), ("cpu", 32, "f4")],
+)
+def test_interleaved_vectors_give_the_bits_of_scalars(monkeypatch, device, vector_bytes, dtype):
+    target = replace(get_device(device).target, vector_bytes=vector_bytes)
+    monkeypatch.setattr(get_device(device), "target", target)
+    text = """
+    y[i,j] = exp(x[i,j])
+    z[i,k] = tanh(x[i,k])/3 if k < i else sqrt(log(x[i,k]))
+    s[i] = max(r, exp(x[i,r]))
+    """
+    kernel = pf.make_kernel("{[i,j,k,r]: 0<=i<n and 0<=j,k,r<m}", text)
+    function = pf.compile(pf.tag_inames(kernel, dict.fromkeys("jkr", "vec")), device=device)
+    with np.errstate(over="ignore", invalid="ignore"):
+        x = sweep(np.dtype("f8" if dtype == "f8" else "f4"), 1 << 16).astype(dtype)
+    x = np.resize(x, (len(x) // 237, 237))
+    outputs = dict(zip("syz", function(x=x)))
+    assert function.variant(x=x).source.count("#if defined(__clang__) && (defined(__x86") > 3
+    scalars = dict(zip("syz", pf.compile(kernel, device=device)(x=x)))
+    np.testing.assert_equal(outputs, scalars)
 
 
 def in_vectors(text, **arrays):

@@ -9,6 +9,7 @@ import numpy as np
 from polyfuse.codegen.library import macros
 from polyfuse.codegen.library.helpers import Helpers
 from polyfuse.codegen.targets.renderer import DType
+from polyfuse.target import MAX_LANES
 
 _FLOAT, _BITS = np.dtype(np.float32), np.dtype(np.uint16)
 
@@ -98,6 +99,8 @@ def from_half(helpers: Helpers, width: int) -> str:
     name = f"pf_from_half{n}"
     if helpers.goes_by_lanes(width):
         return helpers.lanewise(name, _FLOAT, _BITS, 1, from_half(helpers, 1), width)
+    if width > MAX_LANES:
+        return helpers.in_halves(from_half(helpers, width // 2), _FLOAT, _BITS, 1, width)
     if helpers.on_cpu:
         body = _FROM_BITS.format(n=n, widened=_resized(helpers, "bits", "uint", width))
         body = _with_instruction(_FROM_BY_X86, width, body)
@@ -111,12 +114,11 @@ def to_half(helpers: Helpers, dtype: DType, width: int) -> str:
     name = f"pf_to_half_{own}"
     if helpers.goes_by_lanes(width):
         return helpers.lanewise(name, _BITS, dtype, 1, to_half(helpers, dtype, 1), width)
+    if width > MAX_LANES or (helpers.on_cpu and width > 1 and dtype.itemsize == 8):
+        return helpers.in_halves(to_half(helpers, dtype, width // 2), _BITS, dtype, 1, width)
     if helpers.on_cpu and dtype.itemsize == 4:
         body = _TO_BITS.format(n=n, narrowed=_resized(helpers, "wide", "ushort", width))
         body = _with_instruction(_TO_BY_X86, width, body)
-    elif helpers.on_cpu and width > 1:
-        half = to_half(helpers, dtype, width // 2)
-        body = f"return (ushort{n})({half}(a.lo), {half}(a.hi));"
     else:
         body = helpers.renderer.to_half(dtype, width)
     return helpers.define(name, f"ushort{n}", [f"{own} a"], body)
@@ -127,6 +129,8 @@ def from_bfloat16(helpers: Helpers, width: int) -> str:
     name = f"pf_from_bfloat16_float{n}"
     if helpers.goes_by_lanes(width):
         return helpers.lanewise(name, _FLOAT, _BITS, 1, from_bfloat16(helpers, 1), width)
+    if width > MAX_LANES:
+        return helpers.in_halves(from_bfloat16(helpers, width // 2), _FLOAT, _BITS, 1, width)
     wide = _resized(helpers, "bits", "uint", width)
     body = f"const uint{n} wide = {wide};\nreturn as_float{n}(wide << 16);"
     return helpers.define(name, f"float{n}", [f"ushort{n} bits"], body)
@@ -137,6 +141,8 @@ def to_bfloat16(helpers: Helpers, dtype: DType, width: int) -> str:
     name = f"pf_to_bfloat16_{own}"
     if helpers.goes_by_lanes(width) or (width > 1 and dtype != _FLOAT):
         return helpers.lanewise(name, _BITS, dtype, 1, to_bfloat16(helpers, dtype, 1), width)
+    if width > MAX_LANES:
+        return helpers.in_halves(to_bfloat16(helpers, dtype, width // 2), _BITS, dtype, 1, width)
     if dtype == _FLOAT:
         body = _TO_BFLOAT16.format(n=n, narrowed=_resized(helpers, "wide", "ushort", width))
     else:

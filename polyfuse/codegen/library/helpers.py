@@ -11,6 +11,7 @@ import numpy as np
 from polyfuse.codegen.library import complex_math, macros
 from polyfuse.codegen.targets.renderer import DType, Renderer
 from polyfuse.ir.functions import ARITIES, COSTLY
+from polyfuse.target import MAX_LANES
 
 # Each text serves scalars and vectors alike. $T is the type, $U its unsigned twin (32 bits at
 # least for a scalar, which C would promote to int), and $M the type of a comparison's result.
@@ -139,6 +140,15 @@ class Helpers:
         parameters = [f"{renderer.type_name(parameter, width)} {x}" for x in names]
         return self.define(name, renderer.type_name(result, width), parameters, body)
 
+    def in_halves(self, half: str, result: DType, parameter: DType, arity: int, width: int) -> str:
+        """A function of vectors that calls `half` on each of their halves."""
+        names, own = "abc"[:arity], self.renderer.type_name(result, width)
+        halves = (f"{half}({', '.join(f'{x}.{end}' for x in names)})" for end in ("lo", "hi"))
+        parameters = [f"{self.renderer.type_name(parameter, width)} {x}" for x in names]
+        return self.define(
+            f"{half}_twice", own, parameters, f"return ({own})({', '.join(halves)});"
+        )
+
     def goes_by_lanes(self, width: int) -> bool:
         return width > 1 and not self.renderer.has_vector_functions
 
@@ -232,6 +242,9 @@ class Helpers:
         """One of the device's math functions, in the form that is safe and fast to call."""
         if not self.renderer.has_vectors:
             return function
+        if width > MAX_LANES:
+            half = self.builtin(function, dtype, width // 2, arity)
+            return self.in_halves(half, dtype, dtype, arity, width)
         if self.on_cpu and width > 1 and function in _SAFE_CASES:
             return self._around_fault(function, dtype, width, arity)
         if self.on_cpu and function in _ROUNDED_BY_WIDTH and dtype.itemsize * width < 16:

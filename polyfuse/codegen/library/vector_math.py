@@ -20,7 +20,9 @@ from polyfuse.codegen.library import macros
 from polyfuse.codegen.targets.opencl import OPENCL
 from polyfuse.codegen.targets.renderer import Renderer
 
-_WIDTHS = (1, 2, 4, 8, 16)
+_WIDTHS = (1, 2, 4, 8, 16, 32, 64)
+_BRANCH_BYTES = 128
+"""A vector this long repays a test of all its lanes."""
 _LN2 = Fraction("0.69314718055994530941723212145817656807550013436")
 _PI = Fraction("3.14159265358979323846264338327950288419716939937510582")
 
@@ -65,17 +67,13 @@ class _Format:
     dtype: np.dtype[Any]
     width: int
 
-    def _vector(self, single: str, double: str) -> str:
-        scalar = single if self.dtype == np.float32 else double
-        return f"{scalar}{self.width}" if self.width > 1 else scalar
-
     @property
     def real(self) -> str:
-        return self._vector("float", "double")
+        return OPENCL.type_name(self.dtype, self.width)
 
     @property
     def bits(self) -> str:
-        return self._vector("uint", "ulong")
+        return OPENCL.type_name(np.dtype(f"u{self.dtype.itemsize}"), self.width)
 
     @property
     def double(self) -> _Format:
@@ -123,22 +121,42 @@ def _exp(f: _Format) -> list[str]:
     """2**n * exp(r). The power comes in two factors, so that subnormal results round once."""
     lowest = -(f.bias + f.mantissa) * math.log(2) - 0.01
     highest = (f.bias + 1) * math.log(2) + 0.01
-    # With its low bits clear, the first part of log(2) multiplies by n exactly.
-    ln2_high = Fraction(round(_LN2 * 2 ** (f.mantissa - 10)), 2 ** (f.mantissa - 10))
-    rounder = f.number(f.rounder + 2 * f.bias)
     return [
+        *(_exp_of_moderate(f) if f.width * f.dtype.itemsize >= _BRANCH_BYTES else ()),
         f"{f.real} a = x > {f.number(highest)} ? {f.splat(highest)} : x;",
         f"a = a < {f.number(lowest)} ? {f.splat(lowest)} : a;",
-        f"{f.real} t = a*{f.number(1 / _LN2)} + {rounder}, n = t - {rounder};",
-        f"{f.real} r = n*{f.number(-ln2_high)} + a;",
-        f"r = n*{f.number(ln2_high - _LN2)} + r;",
+        *_exp_reduced(f, "a", 2 * f.bias),
         f"{f.bits} k = as_{f.bits}(t), h = k >> 1;",
         f"{f.real} s = as_{f.real}((k - h) << {f.mantissa});",
         # Multiplying by 0 is fast. Underflowing to 0, as masked logits would, is not.
         f"s = x <= {f.number(lowest)} ? {f.splat(0)} : s;",
-        f"{f.real} y = {f.polynomial('exp', 'r')}*r + {f.number(1)};",
         f"return y*as_{f.real}(h << {f.mantissa})*s;",
     ]
+
+
+def _exp_reduced(f: _Format, x: str, offset: int) -> list[str]:
+    """Defines y = exp(r), and t, whose low bits are n + `offset`."""
+    # With its low bits clear, the first part of log(2) multiplies by n exactly.
+    ln2_high = Fraction(round(_LN2 * 2 ** (f.mantissa - 10)), 2 ** (f.mantissa - 10))
+    rounder = f.number(f.rounder + offset)
+    return [
+        f"{f.real} t = {x}*{f.number(1 / _LN2)} + {rounder}, n = t - {rounder};",
+        f"{f.real} r = n*{f.number(-ln2_high)} + {x};",
+        f"r = n*{f.number(ln2_high - _LN2)} + r;",
+        f"{f.real} y = {f.polynomial('exp', 'r')}*r + {f.number(1)};",
+    ]
+
+
+def _exp_of_moderate(f: _Format) -> list[str]:
+    """If every result is a normal number, adding n to the exponents gives the same bits sooner."""
+    sign, limit = f.pattern(-0.0), f.pattern((f.bias - 2) * math.log(2))
+    lines = [f"{f.bits} past{f.width} = (as_{f.bits}(x) & ~{sign}) + ({sign} - {limit});"]
+    for width in (n for n in reversed(_WIDTHS) if n < f.width):
+        whole = f"past{2 * width}"
+        lines.append(f"{_Format(f.dtype, width).bits} past{width} = {whole}.lo | {whole}.hi;")
+    scaled = f"return as_{f.real}(as_{f.bits}(y) + (as_{f.bits}(t) << {f.mantissa}));"
+    body = (f"  {line}" for line in (*_exp_reduced(f, "x", 0), scaled))
+    return [*lines, f"if (__builtin_expect(past1 < {sign}, 1))", "{", *body, "}"]
 
 
 def _log(f: _Format) -> list[str]:

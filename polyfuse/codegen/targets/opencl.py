@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from typing import ClassVar
 
 from polyfuse.codegen.targets.renderer import DType, Renderer
 from polyfuse.lowering.lowered import Grid
-from polyfuse.target import Target
+from polyfuse.target import MAX_LANES, Target
 
 COMPLEX_HEADER = "pyopencl-complex.h"
 INCLUDE_COMPLEX = f"#include <{COMPLEX_HEADER}>"
+IF_LONG_VECTORS = "#if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))"
+"""Vectors of more than 16 lanes, such as `float16x2`, are an extension that SPIR-V lacks."""
+_LONG_VECTOR = re.compile(
+    rf"\b(?:as_)?((u?(?:char|short|int|long)|float|double){MAX_LANES}x([24]))\b"
+)
 _QUIET_VECTOR_CALLS = """\
 /* Wide vectors are passed only to functions that get inlined, so their ABI doesn't matter. */
 #ifdef __has_warning
@@ -39,7 +44,7 @@ class OpenCLRenderer(Renderer):
     def source(
         self, preambles: Sequence[str], parts: Sequence[str], target: Target
     ) -> tuple[str, tuple[str, ...]]:
-        parts = [*preambles, *parts]
+        parts = [*preambles, *_with_long_vectors(parts)]
         words = set(re.findall(r"\b(cdouble|cfloat|double)(?:_|\d*\b)", "\n".join(parts)))
         has_float64 = target.has_float64 and bool(words - {"cfloat"})
         options: tuple[str, ...] = ()
@@ -75,6 +80,18 @@ class OpenCLRenderer(Renderer):
 
 
 OPENCL = OpenCLRenderer()
+
+
+def _with_long_vectors(parts: Sequence[str]) -> Iterator[str]:
+    """Their types come first, and a function that uses one is defined only where they are."""
+    definitions = [
+        f"typedef {lane} {name} __attribute__((ext_vector_type({MAX_LANES * int(count)}), "
+        f"aligned(64)));\n#define as_{name}(x) __builtin_astype((x), {name})"
+        for name, lane, count in sorted({*_LONG_VECTOR.findall("\n".join(parts))})
+    ]
+    for part in ["\n".join(definitions), *parts] if definitions else parts:
+        is_bare = _LONG_VECTOR.search(part) and IF_LONG_VECTORS not in part
+        yield f"{IF_LONG_VECTORS}\n{part}\n#endif" if is_bare else part
 
 
 def pyopencl_headers() -> str:

@@ -15,7 +15,7 @@ from polyfuse.codegen.printer import prefix, word
 from polyfuse.ir.expressions import Expr, call
 from polyfuse.ir.nest import Nest
 from polyfuse.lowering.lowered import Grid, HardwareAxis
-from polyfuse.target import Target
+from polyfuse.target import MAX_LANES, Target
 
 DType: TypeAlias = np.dtype[Any]
 
@@ -28,6 +28,8 @@ def _short_name(dtype: DType, width: int) -> str:
         name = "u" * (dtype.kind == "u") + _INTEGERS[dtype.itemsize]
     else:
         name = _OTHERS[f"{dtype.kind}{dtype.itemsize}"]
+    if width > MAX_LANES:
+        return f"{name}{MAX_LANES}x{width // MAX_LANES}"
     return name if width == 1 else f"{name}{width}"
 
 
@@ -165,7 +167,7 @@ class Renderer(ABC):
         return prefix(self.constructor(dtype, width), p.Call(p.Variable(""), tuple(lanes)))
 
     def lane(self, name: str, number: int) -> str:
-        return f"{name}.s{number:x}"
+        return f"{name}.s{number:x}" if number < MAX_LANES else f"{name}[{number}]"
 
     def from_half(self, width: int) -> str:
         """The body of a function that returns the float16 `bits` as floats."""

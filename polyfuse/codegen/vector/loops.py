@@ -14,15 +14,16 @@ from polyfuse.codegen.assignments import Code, only_if
 from polyfuse.codegen.declarations import temporary_declaration
 from polyfuse.codegen.expressions import ExpressionWriter
 from polyfuse.codegen.library import macros
-from polyfuse.codegen.library.vector_math import INLINED
+from polyfuse.codegen.library.vector_math import INLINED, PARTIAL
 from polyfuse.codegen.loop_heads import counted_loop, loop_values
 from polyfuse.codegen.module import Module
 from polyfuse.codegen.printer import text, word
 from polyfuse.codegen.ranges import Range
 from polyfuse.codegen.scope import Lanes, Scope
+from polyfuse.codegen.targets.opencl import IF_LONG_VECTORS
 from polyfuse.codegen.values import NotVectorizable, Value
 from polyfuse.codegen.vector.accumulators import LaneAccumulators
-from polyfuse.codegen.vector.addresses import integer_address
+from polyfuse.codegen.vector.addresses import integer_address, memory_step
 from polyfuse.codegen.vector.load_reuse import COPIES, LoadReuse
 from polyfuse.codegen.vector.peeling import interior
 from polyfuse.codegen.vector.prefetching import Prefetcher
@@ -50,6 +51,7 @@ _FEW_TRIPS = "#pragma clang loop vectorize(disable) unroll(disable)"
 """For what is left after the vectors. Working on it can triple the time of a build."""
 _MOST_NODES_TWICE = 400
 """A larger body is not written at a second width, which would slow the build."""
+_INTERLEAVED, _MOST_NODES_INTERLEAVED = 4, 200
 
 
 class VectorLoop:
@@ -127,7 +129,7 @@ class VectorLoop:
             *body,
         ]
 
-        vectors = accumulators.start()
+        vectors: Code = []
         at_first = inside.with_value(span.iname, replace(iname, code=word(steps.next)))
         if not (
             is_short
@@ -138,6 +140,11 @@ class VectorLoop:
         if overlaps:
             vectors += self._repeating(steps, body, width, inside, at_first)
         else:
+            has_registers = not accumulators or accumulators.copies >= _INTERLEAVED
+            if not is_short and has_registers and self._interleaves(width, inside):
+                vectors += self._interleaved(steps, _INTERLEAVED * width, inner, inside)
+                accumulators.copies = 1
+            vectors += accumulators.start()
             # A short loop is a register tile, whose private arrays need constant indices.
             vectors += [cgen.Line(module.renderer.unroll())] * is_short
             if accumulators.copies > 1:
@@ -185,7 +192,7 @@ class VectorLoop:
         inside: Scope,
         at_first: Scope,
     ) -> Code:
-        """A loop whose iterations may repeat. On a CPU, most of it may go two vectors at a time.
+        """A loop whose iterations may repeat. On a CPU, most of it may go in longer vectors.
 
         That fills a cache line, and keeps the core busy during a math function's long chain.
         """
@@ -196,19 +203,59 @@ class VectorLoop:
         has_loops = any(isinstance(node, Loop) for node in self._loop.body)
         if module.target.kind != "cpu" or has_loops or len(nodes) > _MOST_NODES_TWICE:
             return [steps.overlapping(body)]
-        fills_lines = wide * size == macros.LINE_BYTES
-        streamed = streamable(module, self._loop, inside, size) if fills_lines else []
+        wide = _INTERLEAVED * width if self._interleaves(width, inside) else wide
+        line = macros.LINE_BYTES // size
+        streamed = streamable(module, self._loop, inside, size) if wide >= line else []
         has_math = any(isinstance(node, p.Call) and name_of(node) in INLINED for node in nodes)
         if not streamed and not (has_math and wide > width):
             return [steps.overlapping(body)]
         flags = {statement.target: steps.streams for statement in streamed}
-        prefetches = Prefetcher(module, self._loop, inside).for_vectors()
+        prefetches = Prefetcher(module, self._loop, inside).for_vectors(lines=-(-wide // line))
         wide_body = [*prefetches, *self._vector_body(inside, wide, {}, streamed=flags)]
         if not streamed:
-            return [steps.wide(wide_body, wide), steps.overlapping(body)]
+            return [*_if_long([steps.wide(wide_body, wide)], wide), steps.overlapping(body)]
         pointers = [integer_address(module, target, at_first) for target in flags]
         is_large = exceeds_cache(module, streamed[0], inside)
-        return steps.streaming(body, wide_body, wide, is_large, pointers)
+        lines = _if_long([steps.wide(wide_body, wide, steps.end)], wide)
+        return steps.streaming(body, lines, line, is_large, pointers)
+
+    def _interleaves(self, width: int, inside: Scope) -> bool:
+        """Whether to take several vectors through each instruction of an inline math function.
+
+        Its chain of dependent instructions is longer than a core looks ahead.
+        """
+        module, loop = self._module, self._loop
+        nodes = list(walk([(statement.target, statement.value) for statement in loop.statements]))
+        called = {name_of(node) for node in nodes if isinstance(node, p.Call)}
+        if module.target.kind != "cpu" or called.isdisjoint(INLINED) or called & PARTIAL:
+            return False
+        most, lower = self._span.most_trips(self._scope.context), ExpressionWriter(module, inside)
+        return (
+            len(nodes) <= _MOST_NODES_INTERLEAVED
+            and (most is None or most >= _INTERLEAVED * width)
+            # Masks and gathers would take so long a vector apart.
+            and all(
+                isinstance(node, Statement)
+                and not node.guards
+                and inside.context.is_subset(node.region)
+                for node in loop.body
+            )
+            and all(
+                memory_step(module, node, loop.iname, inside) in (0, 1)
+                and lower.is_always_inside(node, module.array(name_of(node)).shape)
+                for node in filter(indices, nodes)
+            )
+        )
+
+    def _interleaved(self, steps: VectorSteps, wide: int, span: Range, inside: Scope) -> Code:
+        """Most of a loop whose iterations may not repeat, with accumulators of its own."""
+        totals = LaneAccumulators(self._module, self._loop, span, self._scope, wide)
+        totals.copies = 1
+        lines = -(-wide * self._element_bytes() // macros.LINE_BYTES)
+        prefetches = Prefetcher(self._module, self._loop, inside).for_vectors(lines=lines)
+        body = [*prefetches, *self._vector_body(inside, wide, totals.slots("0"), span.first)]
+        code = [*totals.start(), steps.wide(body, wide), *totals.end()]
+        return _if_long([cgen.If(steps.has_left(wide), cgen.Block(code))], wide)
 
     def _prefers_overlap(self) -> bool:
         """Whether a short loop should end with a vector that moves back, and not with scalars."""
@@ -267,3 +314,8 @@ class VectorLoop:
                     # Masks and small integers are mostly widened before they are used.
                     sizes[min(dtype.itemsize, 8)] += 2 if dtype.kind == "f" else dtype.kind != "b"
         return max(sorted(+sizes), key=sizes.__getitem__, default=4)
+
+
+def _if_long(code: Code, width: int) -> Code:
+    """Where the compiler has no vectors of this width, the next loop does all the work."""
+    return [cgen.Line(IF_LONG_VECTORS), *code, cgen.Line("#endif")] if width > MAX_LANES else code

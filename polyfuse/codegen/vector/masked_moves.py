@@ -9,6 +9,7 @@ from __future__ import annotations
 from polyfuse.codegen.library import macros
 from polyfuse.codegen.library.helpers import Helpers, signed
 from polyfuse.codegen.targets.renderer import DType
+from polyfuse.target import MAX_LANES
 
 _AVX512 = " && ".join(f"defined(__AVX512{part}__)" for part in ("VL", "BW", "DQ"))
 _LETTERS = {1: ("b", "qi"), 2: ("w", "hi"), 4: ("d", "si"), 8: ("q", "di")}
@@ -23,7 +24,7 @@ def with_instructions(
     `shortcut` returns early if all lanes are on, and `portable` serves any device.
     """
     bits, (letter, pair) = 8 * dtype.itemsize * width, _LETTERS[dtype.itemsize]
-    if bits not in (128, 256, 512):
+    if bits not in (128, 256, 512) or width > MAX_LANES:
         return shortcut + portable
     helpers.require(macros.CONVERT)
     lane, own = helpers.renderer.type_name(signed(dtype)), helpers.renderer.type_name(dtype, width)

@@ -53,19 +53,23 @@ class Prefetcher:
         self._applies = module.target.kind == "cpu" and scope.mask is None
         self._statements = [node for node in loop.body if isinstance(node, Statement)]
 
-    def for_vectors(self, *, is_short: bool = False) -> Code:
-        """For the top of a vector loop's body: one line of each input."""
+    def for_vectors(self, *, is_short: bool = False, lines: int = 1) -> Code:
+        """For the top of a vector loop's body: this many cache lines of each input."""
         streams: dict[str, list[_Read]] = {}
         for read in self._reads_along_rows() if self._applies else ():
             streams.setdefault(name_of(read.element), []).append(read)
         reduces = any(statement.accumulation for statement in self._statements)
         is_one_of_many = 1 < len(streams) <= _MOST_STREAMS and not reduces
         return self._for_bundle() + self._fetch(
-            wanted
-            for reads in streams.values()
-            for wanted in (
+            (
+                element,
+                add(ahead, line * macros.LINE_BYTES // self._module.array(name).stored.itemsize),
+            )
+            for name, reads in streams.items()
+            for element, ahead in (
                 self._for_packing(reads) if is_short else self._for_stream(reads, is_one_of_many)
             )
+            for line in range(lines)
         )
 
     def for_strip(self) -> Code:

@@ -23,12 +23,15 @@ class VectorSteps:
         self._type, self._own = self._renderer.type_name(iname.dtype), module.names.own
         self._declared = f"const {self._type} {self._name}"
         self.streams = self._own("streams")
+        self.end = self._own("end")
         self.next, self.copy = map(module.names.own, (f"{self._name}_next", "copy"))
         self.new_lanes = Value(word(module.names.own("new_lanes")), BOOL, BOOL.dtype, width)
 
+    def has_left(self, count: int, stop: str | None = None) -> str:
+        return f"{self.next} + {count} <= {stop or self._stop}"
+
     def _whole(self, step: int, body: Code, stop: str | None = None) -> cgen.Generable:
-        test = f"{self.next} + {step} <= {stop or self._stop}"
-        return cgen.For("", test, f"{self.next} += {step}", cgen.Block(body))
+        return cgen.For("", self.has_left(step, stop), f"{self.next} += {step}", cgen.Block(body))
 
     def single(self, body: Code, *, has_accumulators: bool) -> cgen.Generable:
         copy = [cgen.Assign(f"const int {self.copy}", "0")] * has_accumulators
@@ -56,14 +59,15 @@ class VectorSteps:
         return cgen.While(f"{self.next} < {stop}", cgen.Block([back, whole]))
 
     def streaming(
-        self, body: Code, line_body: Code, line: int, is_large: str, pointers: list[str]
+        self, body: Code, lines: Code, line: int, is_large: str, pointers: list[str]
     ) -> Code:
-        """Whole cache lines of the outputs at `pointers` go to `line_body`, and the ends to `body`.
+        """Whole cache lines of the outputs at `pointers` go to `lines`, and the ends to `body`.
 
-        No line gets both kinds of store, which would be slow.
+        `lines` is a loop that stops at `self.end`. No line gets both kinds of store, which would
+        be slow.
         """
         at, stop, width, streams = self.next, self._stop, self._width, self.streams
-        end, part, first = self._own("end"), self._own("part"), pointers[0]
+        end, part, first = self.end, self._own("part"), pointers[0]
         size = macros.LINE_BYTES // line
         tests = [is_large, f"{stop} - {at} >= {_FEWEST_STREAMED_LINES * line}"]
         tests += [f"{first} % {size} == 0"]
@@ -72,7 +76,7 @@ class VectorSteps:
             self.overlapping(body, end),
             cgen.If(part, cgen.Statement("break")),
             cgen.Assign(end, f"{streams} && ({stop} - {at}) % {line} ? {stop} - {width} : {stop}"),
-            self.wide(line_body, line, end),
+            *lines,
             cgen.Assign(end, stop),
         ]
         return [
