@@ -170,7 +170,8 @@ class IterationSpace(HtmlView):
             ]
             for line in viewport.lines
         ]
-        lines = [text_table(["", *(layout.column_labels[c] for c in viewport.columns)], rows)]
+        header = ["", *(layout.column_labels[c] for c in viewport.columns)]
+        lines = [text_table(header, rows, range(1, len(header)))]
         distances: dict[str, Counter[tuple[int, int]]] = {}
         for (start, end), kind in layout.arrows.items():
             distance = (end.line - start.line, end.column - start.column)

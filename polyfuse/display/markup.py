@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Sequence
 from html import escape
 from importlib import import_module
+from itertools import starmap
 from typing import Any
 
 BLUE, ORANGE, GREEN, RED, PURPLE = "#2f81f7", "#d9820b", "#24a148", "#f03e3e", "#a468f0"
@@ -118,14 +119,17 @@ def table(
     return element("table", head, element("tbody", *(line("td", row) for row in rows)))
 
 
-def text_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    """Names in the first column, and numbers in the others."""
+def text_table(
+    header: Sequence[str], rows: Iterable[Sequence[str]], numbers: Collection[int] = ()
+) -> str:
+    """`table`, as text."""
     lines = [header, *rows]
-    first, *widths = (max(map(len, column)) for column in zip(*lines))
-    return "\n".join(
-        "  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
-        for name, *cells in lines
-    )
+    widths = [max(map(len, column)) for column in zip(*lines)]
+
+    def aligned(position: int, cell: str) -> str:
+        return (cell.rjust if position in numbers else cell.ljust)(widths[position])
+
+    return "\n".join("  ".join(starmap(aligned, enumerate(line))).rstrip() for line in lines)
 
 
 def highlighted(source: str, language: str) -> Html:

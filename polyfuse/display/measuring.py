@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -13,35 +12,18 @@ from polyfuse.analysis.counts import Counts, count, count_instances
 from polyfuse.analysis.inputs import shape_of
 from polyfuse.analysis.sizes import describe
 from polyfuse.analysis.types.inference import declared_dtype, infer_types
-from polyfuse.errors import ArgumentError, unknown_name
+from polyfuse.display.profiles import Profile
+from polyfuse.errors import ArgumentError
 from polyfuse.ir.kernel import Kernel
 from polyfuse.program.compiled import CompiledKernel, compile
-from polyfuse.runtime.devices import Device, get_device
+from polyfuse.runtime.devices import get_device
 from polyfuse.runtime.launches import require_allocation
 from polyfuse.testing.resident import time_resident
 from polyfuse.testing.runners import own_arguments
-from polyfuse.testing.timing import Timing
 from polyfuse.testing.trials import Trials
 
 # Either takes milliseconds, so that the launch's own time hardly counts.
 _ENOUGH_STATEMENTS, _ENOUGH_ELEMENTS = 1 << 26, 1 << 23
-
-
-@dataclass(frozen=True)
-class Measurement:
-    name: str
-    device: Device
-    sizes: Mapping[str, int]
-    setting: str
-    """The sizes or the shapes, in words."""
-    timing: Timing
-    counts: Counts
-
-    @property
-    def intensity(self) -> float | None:
-        """Operations per byte."""
-        flops, moved = self.counts.flops, self.counts.bytes
-        return None if flops is None or not moved else flops / moved
 
 
 def measure(
@@ -49,17 +31,11 @@ def measure(
     parameters: Mapping[str, Any] | None,
     device: Any,
     preferred: Mapping[str, int] | None = None,
-) -> Measurement:
+) -> Profile:
     """A size that `parameters` leaves open is as `preferred`, or else large enough to time."""
-    if not isinstance(parameters, Mapping | None):
-        raise ArgumentError(f'parameters takes a dict such as {{"n": 1000}}, not {parameters!r}.')
     compiled = _compiled(subject, device)
     kernel = compiled.kernel
-    trials = Trials([kernel], parameters or {}, seed=0)
-    # A size that was ignored would leave the time of another size.
-    known = [*kernel.entry.arg_dict, *trials.parts]
-    for name in (name for name in parameters or () if name not in known):
-        raise ArgumentError(unknown_name("argument", name, known))
+    trials = Trials([kernel], {} if parameters is None else parameters, seed=0)
     sizes = _large_sizes(kernel, trials, preferred or {})
     for name, length in _lengths(kernel, sizes).items():
         dtype = declared_dtype(kernel.nest.arrays[name]) or np.dtype(np.float32)
@@ -70,7 +46,7 @@ def measure(
     timing = time_resident(compiled, arguments, updated)
     dtypes = {name: getattr(value, "dtype", type(value)) for name, value in arguments.items()}
     counts = count_at(kernel, sizes, dtypes)
-    return Measurement(kernel.name, compiled.device, sizes, describe(sizes), timing, counts)
+    return Profile(kernel.name, compiled.device, sizes, describe(sizes), timing, counts)
 
 
 def count_at(kernel: Kernel, sizes: Mapping[str, int], dtypes: Mapping[str, Any]) -> Counts:

@@ -15,7 +15,8 @@ from IPython import get_ipython
 from polyfuse.display.iteration_space import iteration_space
 from polyfuse.display.kernel_view import Source, nest_html, steps_html
 from polyfuse.display.markup import Html, element, join, note, table, view
-from polyfuse.display.measuring import Measurement, measure
+from polyfuse.display.measuring import measure
+from polyfuse.display.profiles import Profile
 from polyfuse.errors import IllegalTransform, PolyfuseError, PolyfuseWarning
 from polyfuse.formatting import format_seconds
 from polyfuse.ir.kernel import Kernel
@@ -32,7 +33,7 @@ class _Attempt:
     kernel: Kernel | None = None
     error: Exception | None = None
     """Why there is no kernel, or else why it has no time."""
-    measurement: Measurement | None = None
+    profile: Profile | None = None
     remarks: list[str] = field(default_factory=list)
 
     @property
@@ -116,7 +117,7 @@ class Panel(ipywidgets.VBox):
                     attempt.kernel = self._recipe(self._written, **attempt.values)
                 self._attempts[key] = attempt
             self._code.value, self._source.value = map(view, self._listings(attempt))
-            if may_time and self._timed.value and not (attempt.error or attempt.measurement):
+            if may_time and self._timed.value and not (attempt.error or attempt.profile):
                 self._verdict.value = view(self._summary("timing..."))
                 self._time(attempt)
         finally:
@@ -130,10 +131,10 @@ class Panel(ipywidgets.VBox):
             control.disabled = is_disabled
 
     def _time(self, attempt: _Attempt) -> None:
-        earlier = [each.measurement.sizes for each in self._attempts.values() if each.measurement]
+        earlier = [each.profile.sizes for each in self._attempts.values() if each.profile]
         with attempt.recording():
             sizes = earlier[0] if earlier else None
-            attempt.measurement = measure(attempt.kernel, self._parameters, self._device, sizes)
+            attempt.profile = measure(attempt.kernel, self._parameters, self._device, sizes)
 
     def _listings(self, attempt: _Attempt) -> tuple[Html, Html]:
         kernel, nothing = attempt.kernel, note("These values give no kernel.")
@@ -162,14 +163,12 @@ class Panel(ipywidgets.VBox):
         return f"legal: {weakest}", "good" if weakest == "proved" else "doubtful"
 
     def _speed(self) -> str:
-        measured = self._current.measurement
+        measured = self._current.profile
         if measured is None:
             return ""
-        seconds, flops = measured.timing.median, measured.counts.flops
-        rate = f", {flops / seconds / 1e9:.3g} GFLOP/s" if flops else ""
+        rate = f", {measured.gflops:.3g} GFLOP/s" if measured.gflops else ""
         where = f" at {measured.setting}" if measured.setting else ""
-        moved = measured.counts.bytes / seconds / 1e9
-        return f"{format_seconds(seconds)}{rate}, {moved:.3g} GB/s{where}"
+        return f"{format_seconds(measured.seconds)}{rate}, {measured.bandwidth:.3g} GB/s{where}"
 
     def _summary(self, speed: str) -> Html:
         attempt, (word, style) = self._current, self._legality()
@@ -178,7 +177,7 @@ class Panel(ipywidgets.VBox):
         return join([heading, problem, *map(note, dict.fromkeys(attempt.remarks))])
 
     def _ranking(self) -> Html:
-        timed = [(a.measurement.timing, a) for a in self._attempts.values() if a.measurement]
+        timed = [(a.profile.timing, a) for a in self._attempts.values() if a.profile]
         timed.sort(key=lambda pair: pair[0].median)
         rows = [
             (

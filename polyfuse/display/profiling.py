@@ -30,13 +30,13 @@ def profile(kernel: Any, parameters: Any = None, device: Any = None) -> Profile 
     profiles, chosen = Profiles(), dict[str, int]()
     for name, each in kernel.items():
         profiles[name] = _profile(each, parameters, device, chosen)
-        chosen = {**profiles[name].measurement.sizes, **chosen}
+        chosen = {**profiles[name].sizes, **chosen}
     return profiles
 
 
 def _profile(subject: Any, parameters: Any, device: Any, sizes: Mapping[str, int]) -> Profile:
     if not is_whole_call(subject):
-        return Profile(measure(subject, parameters, device, sizes))
+        return measure(subject, parameters, device, sizes)
     if device is not None:
         raise ArgumentError(
             "A function, a program or a pipeline has its device. Leave device= out."

@@ -10,8 +10,8 @@ import numpy as np
 
 from polyfuse.analysis.counts import Counts
 from polyfuse.display.markup import BLUE, GREEN, ORANGE, PURPLE, RED
-from polyfuse.display.measuring import Measurement
 from polyfuse.display.plots import INK, drawing, matplotlib, new_figure
+from polyfuse.runtime.backend import Device
 from polyfuse.testing.ceilings import peak_bandwidth, peak_flops
 
 _LABEL = {"textcoords": "offset points", "ha": "right"}
@@ -25,8 +25,7 @@ class Roofs(NamedTuple):
     dtype: Any
 
     @staticmethod
-    def of(measured: Measurement) -> Roofs:
-        device, dtype = measured.device, measured.counts.dtype
+    def of(device: Device, dtype: Any) -> Roofs:
         if dtype == np.float64 and not device.target.has_float64:
             dtype = np.dtype(np.float32)
         flops = None if dtype is None else peak_flops(dtype, device)
@@ -41,25 +40,32 @@ class Roofs(NamedTuple):
         return f"Measured ceilings: {computing}{self.bandwidth / 1e9:.1f} GB/s from memory."
 
 
-def draw(rows: Mapping[str, Measurement]) -> Any:
-    placed = {name: row for name, row in rows.items() if row.intensity}
+class Dot(NamedTuple):
+    """A profile's place in the plot."""
+
+    intensity: float
+    gflops: float
+    roofs: Roofs
+
+
+def draw(dots: Mapping[str, Dot]) -> Any:
     with drawing():
-        figure = new_figure(6 + 0.08 * max(map(len, placed)), 3.4)
+        figure = new_figure(6 + 0.08 * max(map(len, dots)), 3.4)
         axes = figure.add_subplot()
+        draw_roofs(axes, list(dots.values()))
         looks = zip(cycle((BLUE, ORANGE, GREEN, PURPLE, RED)), cycle("osD^vP*"))
         marks = [
-            axes.scatter(*point, color=colour, marker=marker, s=45, zorder=3)
-            for point, (colour, marker) in zip(draw_roofs(axes, list(placed.values())), looks)
+            axes.scatter(dot.intensity, dot.gflops, color=colour, marker=marker, s=45, zorder=3)
+            for dot, (colour, marker) in zip(dots.values(), looks)
         ]
-        axes.legend(marks, list(placed), loc="upper left", bbox_to_anchor=(1.02, 1))
+        axes.legend(marks, list(dots), loc="upper left", bbox_to_anchor=(1.02, 1))
     return figure
 
 
-def draw_roofs(axes: Any, rows: Sequence[Measurement]) -> list[tuple[float, float]]:
-    """Returns where each row belongs. All must have an intensity."""
-    points = [(x.intensity or 0, (x.counts.flops or 0) / x.timing.median / 1e9) for x in rows]
-    ridges = {roof: roof.flops / roof.bandwidth for roof in map(Roofs.of, rows) if roof.flops}
-    intensities = [*ridges.values(), *(intensity for intensity, _ in points)]
+def draw_roofs(axes: Any, dots: Sequence[Dot]) -> None:
+    """With room for the dots, which it leaves to the caller."""
+    ridges = {roof: roof.flops / roof.bandwidth for *_, roof in dots if roof.flops}
+    intensities = [*ridges.values(), *(dot.intensity for dot in dots)]
     left, right = min(min(intensities) / 4, min(ridges.values()) / 30), max(intensities) * 20
     axes.set(xscale="log", yscale="log", xlim=(left, right))
     axes.set(xlabel="FLOP per byte", ylabel="GFLOP/s")
@@ -73,7 +79,6 @@ def draw_roofs(axes: Any, rows: Sequence[Measurement]) -> list[tuple[float, floa
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(matplotlib("ticker").StrMethodFormatter("{x:g}"))
         axis.set_minor_formatter(matplotlib("ticker").NullFormatter())
-    return points
 
 
 def _roof(axes: Any, roof: Roofs, left: float, ridge: float, right: float) -> None:

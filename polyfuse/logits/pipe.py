@@ -13,10 +13,10 @@ from polyfuse.ir.dtypes import widened
 from polyfuse.logits.operators import SAMPLING, SelectRows, require_rows
 from polyfuse.logits.types import INDICES, LOGITS, TensorType
 from polyfuse.pipeline import Operator, Pipeline
-from polyfuse.pipeline.parameters import on_host
 from polyfuse.pipeline.pipelines import as_given, first_refused
 from polyfuse.pipeline.stages import Stage
 from polyfuse.pipeline.tracing import as_input, current_trace, require
+from polyfuse.runtime.device_arrays import on_host
 
 
 class LogitsPipe(Pipeline):

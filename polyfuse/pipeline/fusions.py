@@ -9,9 +9,10 @@ import numpy as np
 
 from polyfuse.pipeline.compiler import Compiler
 from polyfuse.pipeline.operators import Operator, parameter_names, parameters_of, unfused
-from polyfuse.pipeline.parameters import accept_array, on_host
+from polyfuse.pipeline.parameters import accept_array
 from polyfuse.pipeline.stages import Stage
 from polyfuse.pipeline.tracing import traced_argument
+from polyfuse.runtime.device_arrays import on_host
 from polyfuse.tracing.trace import Trace
 
 

@@ -12,7 +12,7 @@ from polyfuse.errors import ArgumentError, CompileError
 from polyfuse.ir.dtypes import NUMPY_NUMBERS, kind_of
 from polyfuse.runtime.arguments import Argument, as_array
 from polyfuse.runtime.cuda.arrays import CudaArray
-from polyfuse.runtime.device_arrays import for_caller
+from polyfuse.runtime.device_arrays import on_host
 
 _NUMBERS = (int, float, complex, *NUMPY_NUMBERS)
 
@@ -113,11 +113,3 @@ def accept_array(name: str, value: Any) -> Any:
     if type(value) is np.ndarray:
         return value
     return as_array(Argument(name, None, True), value)
-
-
-def on_host(array: Any) -> Any:
-    """An accepted array as a NumPy array."""
-    if isinstance(array, np.ndarray):
-        return array
-    array = for_caller(array)
-    return array.cpu().numpy() if hasattr(array, "cpu") else array.get()

@@ -28,10 +28,10 @@ from polyfuse.pipeline.operators import (
     type_name,
     unfused,
 )
-from polyfuse.pipeline.parameters import accept_array, on_host
+from polyfuse.pipeline.parameters import accept_array
 from polyfuse.pipeline.stages import Calls
 from polyfuse.pipeline.tracing import as_input, current_trace, require
-from polyfuse.runtime.device_arrays import OpenCLArray, for_caller
+from polyfuse.runtime.device_arrays import OpenCLArray, for_caller, on_host
 from polyfuse.runtime.devices import get_device
 from polyfuse.runtime.tensors import as_tensor, is_tensor, refusing_gradient, tracks_gradient
 from polyfuse.tracing.tensors import TensorTracer

@@ -22,8 +22,8 @@ from polyfuse.ir.expressions import Expr, free_names
 from polyfuse.ir.instructions import written_names
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import integer_arguments
-from polyfuse.runtime.cuda.arrays import CudaArray, as_cuda_array, has_cuda_interface
-from polyfuse.runtime.device_arrays import DeviceArray, for_caller
+from polyfuse.runtime.cuda.arrays import as_cuda_array, has_cuda_interface
+from polyfuse.runtime.device_arrays import DeviceArray, on_host
 from polyfuse.runtime.layouts import dense_strides
 from polyfuse.runtime.tensors import detached, host_array
 
@@ -127,8 +127,7 @@ def _as_scalar(argument: Argument, value: Any) -> Any:
     if offers_memory(value) and not isinstance(value, np.ndarray):
         value = from_dlpack(argument.name, value)
     if isinstance(value, DeviceArray) and value.shape == ():
-        is_cuda = isinstance(value, CudaArray)
-        value = np.array(for_caller(value).item(), value.dtype) if is_cuda else value.get()
+        value = on_host(value)
     if isinstance(value, np.ndarray) and value.shape == () and is_supported(value.dtype):
         return value[()]
     shape = getattr(value, "shape", ())

@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import ctypes
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from time import perf_counter
 from typing import Any, NamedTuple, Protocol
 
 from polyfuse.codegen.interface import Generated
-from polyfuse.errors import DeviceError
+from polyfuse.errors import DeviceError, KernelError, PolyfuseError, unknown_name
+from polyfuse.ir.functions import ARITIES
 from polyfuse.runtime.memory import Array
 from polyfuse.target import Target
 
@@ -25,6 +27,9 @@ GROUPS_PER_CORE = 16
 # PoCL hands a core many groups at once, so heavy ones can end up together. From this much work on,
 # it pays to start one group per core and let them steal work: see work_stealing.py.
 _WORK_FOR_STEALING = 1 << 20
+_UNKNOWN_FUNCTION = re.compile(
+    r"""(?:(?:declaration of|undeclared) function '|identifier ")(\w+)(?:'|" is undefined)"""
+)
 
 
 class Binary(Protocol):
@@ -179,3 +184,22 @@ class Device(ABC):
 
     def __repr__(self) -> str:
         return f"<polyfuse device {self.name!r}>"
+
+
+def build_failure(device_name: str, log: str) -> PolyfuseError:
+    """The error to raise for a compiler's log."""
+    if unknown := _UNKNOWN_FUNCTION.search(log):
+        public = (name for name in ARITIES if not name.startswith("_"))
+        return KernelError(unknown_name("function", unknown[1], public))
+    if "unknown target CPU" in log:
+        return DeviceError(
+            f"{device_name!r} can't build kernels, because this PoCL is older than the CPU. "
+            "Install another, with `apt install pocl-opencl-icd` or `conda install -c conda-forge "
+            "pocl`, and choose it with POLYFUSE_DEVICE. `polyfuse devices` lists them."
+        )
+    lines = [line.strip() for line in log.splitlines()]
+    causes = [line for line in lines if "error" in line.lower()][:3] or lines[:1]
+    return DeviceError(
+        f"{device_name!r} can't build the kernel. pf.generate_code shows its source.\n  "
+        + "\n  ".join(causes)
+    )

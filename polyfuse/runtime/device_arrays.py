@@ -5,8 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from pyopencl.array import Array as OpenCLArray
 
+from polyfuse.frontend.records import _on_host as fetched
+from polyfuse.ir.dtypes import is_bfloat16
 from polyfuse.runtime.cuda.arrays import CudaArray
 
 DeviceArray = OpenCLArray | CudaArray
@@ -23,3 +26,16 @@ def view_of(array: Any, shape: Any, strides: Any, offset: int) -> Any:
 def for_caller(array: Any) -> Any:
     """A result, as an array of the library that the call's arrays came from."""
     return array.queue.unwrap(array) if type(array) is CudaArray else array
+
+
+def on_host(array: Any) -> Any:
+    """A device array's values, as a NumPy array. Anything else stays as it is."""
+    if isinstance(array, OpenCLArray):
+        return fetched(array)
+    if not isinstance(array, CudaArray):
+        return array
+    if is_bfloat16(array.dtype):
+        # PyTorch can't hand it to NumPy.
+        return on_host(replace(array, dtype=np.dtype(np.int16))).view(array.dtype)
+    own = for_caller(array)
+    return own.cpu().numpy() if hasattr(own, "cpu") else own.get()

@@ -161,9 +161,8 @@ def _rows(array: Any) -> Iterator[tuple[int, Rows]]:
 
 def _byte_span(array: Any) -> tuple[int, int]:
     """Where a device array's memory starts in its buffer, and its length."""
-    placement = Placement.of(array)
-    tight, size = Placement.tight(placement.shape, placement.strides), array.dtype.itemsize
-    return (placement.offset - tight.offset) * size, tight.span * size
+    placement, size = Placement.of(array), array.dtype.itemsize
+    return placement.start * size, (placement.span - placement.start) * size
 
 
 def send(source: Device, buffer: Any, target: Device, to: Any, size: int, wait_for: Any) -> None:

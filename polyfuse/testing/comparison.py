@@ -5,13 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from polyfuse.ir.dtypes import finfo, kind_of
-
-Array: TypeAlias = np.ndarray[Any, Any]
+from polyfuse.runtime.memory import Array
 
 _LEAST_ULPS, _HALF_ULPS = 32, 4
 _NUDGES = 3

@@ -18,8 +18,8 @@ from polyfuse.frontend.records import packed
 from polyfuse.ir.kernel import Kernel
 from polyfuse.loopy_io.from_loopy import as_kernel
 from polyfuse.program.compiled import compile
+from polyfuse.runtime.memory import Array
 from polyfuse.testing.comparison import (
-    Array,
     Difference,
     first_difference,
     is_inexact,

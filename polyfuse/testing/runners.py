@@ -18,7 +18,7 @@ from polyfuse.ir.dtypes import is_supported
 from polyfuse.ir.expressions import free_names, is_integer
 from polyfuse.ir.kernel import Kernel
 from polyfuse.runtime.layouts import Placement
-from polyfuse.testing.comparison import Array
+from polyfuse.runtime.memory import Array
 from polyfuse.testing.timing import Timing, time_calls
 
 Arguments: TypeAlias = Mapping[str, Any]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from time import perf_counter
 
@@ -62,8 +62,15 @@ def time_calls(
         return clock() - start
 
     sample()
+    return Timing(tuple(sample() for _ in rounds(seconds, _MIN_RUNS, _MAX_RUNS, clock)))
+
+
+def rounds(
+    seconds: float, fewest: int, most: int, clock: Callable[[], float] = perf_counter
+) -> Iterator[int]:
+    """The rounds of a timing loop: the fewest, and then more until the time is up."""
     deadline = clock() + seconds
-    samples: list[float] = []
-    while len(samples) < _MIN_RUNS or (len(samples) < _MAX_RUNS and clock() < deadline):
-        samples.append(sample())
-    return Timing(tuple(samples))
+    for count in range(most):
+        if count >= fewest and clock() >= deadline:
+            return
+        yield count

@@ -28,7 +28,7 @@ from polyfuse.frontend.array_layouts import separate_parts, unpack
 from polyfuse.ir import regions
 from polyfuse.ir.expressions import free_names
 from polyfuse.ir.kernel import Kernel
-from polyfuse.testing.comparison import Array
+from polyfuse.runtime.memory import Array
 from polyfuse.testing.index_data import least_sizes
 
 # Primes, so that no tile or vector divides them.

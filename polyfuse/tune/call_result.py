@@ -68,7 +68,7 @@ class CallTuningResult(HtmlView):
         lines = [self._answer()]
         for numbers, about, outcome in self._groups():
             lines.append(f"{launches_named(numbers)} ({about}):")
-            own = [f"Not tuned: {outcome}."] if isinstance(outcome, str) else outcome._summary()
+            own = [f"Not tuned: {outcome}."] if isinstance(outcome, str) else outcome.summary()
             lines += (f"  {line}" for line in own)
         return "\n".join(lines)
 
@@ -80,5 +80,5 @@ class CallTuningResult(HtmlView):
                 parts.append(note(head, f"Not tuned: {outcome}."))
             else:
                 inside = element("div", outcome.content(), style="inset")
-                parts.append(folded(join([head, outcome._summary()[0]]), inside))
+                parts.append(folded(join([head, outcome.summary()[0]]), inside))
         return join(parts)

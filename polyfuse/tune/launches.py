@@ -16,6 +16,7 @@ from polyfuse.errors import TuningError
 from polyfuse.program.execution import Plan
 from polyfuse.program.steps import LaunchStep, ProgramStep, Run
 from polyfuse.program.winners.records import distance
+from polyfuse.runtime.device_arrays import on_host
 from polyfuse.runtime.layouts import Placement
 from polyfuse.tune.problem import Problem
 from polyfuse.tune.spaces import Space, as_space
@@ -137,7 +138,7 @@ def _arrays(step: LaunchStep, run: Run) -> Iterator[tuple[str, Any]]:
         if isinstance(memory, np.ndarray):
             memory = memory.ravel("K").view(np.uint8)
         else:
-            memory = device.view(memory, (place.span,), dtype, (dtype.itemsize,), 0).get()
+            memory = on_host(device.view(memory, (place.span,), dtype, (dtype.itemsize,), 0))
         strides = [stride * dtype.itemsize for stride in place.strides]
         yield (
             name,

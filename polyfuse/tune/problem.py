@@ -21,7 +21,7 @@ from polyfuse.program.variants import schedule_call
 from polyfuse.program.winners.digests import array_dtypes, kernel_digest, undeclared_layouts
 from polyfuse.program.winners.records import Hardware, Key
 from polyfuse.runtime.arguments import Parameters
-from polyfuse.runtime.device_arrays import DeviceArray
+from polyfuse.runtime.device_arrays import on_host
 from polyfuse.runtime.layouts import Placement
 from polyfuse.runtime.requirements import Requirements
 from polyfuse.runtime.variants import Scheduler
@@ -73,8 +73,7 @@ class Problem:
                 f"{type(parameters).__name__}."
             )
         declared = Parameters(kernel)
-        given = {name: declared.accept(name, value) for name, value in parameters.items()}
-        given = {n: v.get() if isinstance(v, DeviceArray) else v for n, v in given.items()}
+        given = {name: on_host(declared.accept(name, value)) for name, value in parameters.items()}
         arrays = {name: given[name] for name in declared.arrays if name in given}
         sizes = _sizes(kernel, declared, given, arrays)
         Requirements.of(kernel.nest, declared).check(sizes)

@@ -10,7 +10,7 @@ from functools import cached_property
 from textwrap import shorten
 from typing import Any
 
-from polyfuse.display.markup import Html, view
+from polyfuse.display.markup import Html, HtmlView, text_table
 from polyfuse.errors import PolyfuseError
 from polyfuse.formatting import format_seconds
 from polyfuse.ir.kernel import Kernel
@@ -26,7 +26,7 @@ _SHOWN_TRIALS = 10
 _SHOWN_DETAIL = 100
 
 
-class TuningResult:
+class TuningResult(HtmlView):
     """The outcome of a search on one kind of device."""
 
     def __init__(self, job: Job, search: Search, others: tuple[TuningResult, ...] = ()) -> None:
@@ -34,13 +34,15 @@ class TuningResult:
         self._key, self._trials = search.key, search.snapshot()
         self._winner = winner = search.winner if search.is_done or not self._trials else None
         self._point = winner.point if winner else ranking(self._trials)[0]
-        defaults = [t.seconds for p, t in self._trials.items() if self._space.is_default(p)]
+        self._defaults = [t.seconds for p, t in self._trials.items() if self._space.is_default(p)]
 
         self.values: dict[str, Any] = self._space.values(self._point)
         """The winning value of each parameter."""
         self.seconds: float = winner.seconds if winner else search.best_seconds()
         """The winner's time per call."""
-        self.default_seconds = winner.default_seconds if winner else next(iter(defaults), None)
+        self.default_seconds = (
+            winner.default_seconds if winner else next(iter(self._defaults), None)
+        )
         """The time with the default values, or None if those don't work."""
         self.trials: tuple[Trial, ...] = tuple(
             replace(trial, values=self._space.values(point))
@@ -79,19 +81,18 @@ class TuningResult:
         header, cells = self._header(), [self._cells(point) for point in self._ranked()[:rows]]
         for row in cells:
             row[-1] = shorten(row[-1], _SHOWN_DETAIL, placeholder=" ...") if rows else row[-1]
-        widths = [max(map(len, column)) for column in zip(header, *cells)]
-        lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in (header, *cells))
-        return "\n".join(lines)
+        return text_table(header, cells)
 
     def plot(self) -> Any:
         """The course of the search, and the times by each parameter, as a matplotlib figure."""
         tried = {name: {dict(p)[name] for p in self._trials} for name, _ in self._point}
         axes = {name: self._space.in_order(name, labels) for name, labels in tried.items()}
         # The other points are first times too, and the machine's speed may have drifted since.
-        usual = (t.seconds for p, t in self._trials.items() if self._space.is_default(p))
-        return search_figure(self._trials, axes, self._point, next(usual, self.default_seconds))
+        usual = next(iter(self._defaults), self.default_seconds)
+        return search_figure(self._trials, axes, self._point, usual)
 
-    def _summary(self) -> list[str]:
+    def summary(self) -> list[str]:
+        """The outcome in sentences, the answer first."""
         default, key = self.default_seconds, self._key
         title = "Winner" if self.is_final else "Best so far"
         outcome = f"{title}: {called(key.recipe, self._point)}, {format_seconds(self.seconds)}"
@@ -111,7 +112,7 @@ class TuningResult:
             lines.append("The search did not end. The same call goes on from here.")
         elif reason := why_unused(self._winner):
             lines.append(f"pf.jit keeps its own schedule: {reason}.")
-        return lines + [f"On {other.device}: {other._summary()[0]}" for other in self.others]
+        return lines + [f"On {other.device}: {other.summary()[0]}" for other in self.others]
 
     def _why_not_the_fastest(self) -> list[str]:
         own = self._trials.get(self._point)
@@ -155,17 +156,14 @@ class TuningResult:
             ": ".join(filter(None, [role, trial.detail])),
         ]
 
-    def __repr__(self) -> str:
-        lines = self._summary()
+    def __str__(self) -> str:
+        lines = self.summary()
         if self.trials:
             lines += ["", self.table(_SHOWN_TRIALS)]
         if (hidden := len(self.trials) - _SHOWN_TRIALS) > 0:
             lines.append(f"and {hidden} more")
         return "\n".join(lines)
 
-    def _repr_html_(self) -> str:
-        return str(view(self.content()))
-
     def content(self) -> Html:
         rows = [self._cells(point) for point in self._ranked()]
-        return result_html(self._summary(), self._header(), rows, _SHOWN_TRIALS, self.plot)
+        return result_html(self.summary(), self._header(), rows, _SHOWN_TRIALS, self.plot)

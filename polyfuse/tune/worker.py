@@ -35,7 +35,7 @@ from polyfuse.runtime.variants import Variants
 from polyfuse.testing.reference import Case, Oracle
 from polyfuse.testing.resident import Resident
 from polyfuse.testing.runners import own_arguments, with_strides
-from polyfuse.testing.timing import Timing
+from polyfuse.testing.timing import Timing, rounds
 from polyfuse.transform.recipes import RecipeFault
 from polyfuse.tune.problem import Problem
 from polyfuse.tune.spaces import Space
@@ -191,8 +191,8 @@ class Evaluator:
             if first > _HOPELESS * best + _FIRST_CALL_SECONDS:
                 return Timing((first,)), True
             baseline_timer()
-            deadline, samples = perf_counter() + _TRIAL_SECONDS, list[float]()
-            while _goes_on(len(samples), _FEWEST_CALLS, deadline):
+            samples = []
+            for _ in rounds(_TRIAL_SECONDS, _FEWEST_CALLS, _MOST_CALLS, perf_counter):
                 samples.append(timer() * usual / baseline_timer())
                 if _is_beaten(samples, best):
                     return Timing(tuple(samples)), True
@@ -204,17 +204,15 @@ class Evaluator:
         """Time the candidates in turns, so that whatever disturbs one disturbs them all."""
         timers = list(map(self._timer, points))
         samples: list[list[float]] = [[] for _ in points]
-        running, rounds, shuffler = list(range(len(points))), 0, random.Random(self._job.seed)
+        running, shuffler = list(range(len(points))), random.Random(self._job.seed)
         with _failing_as("error"):
             for timer in timers:
                 timer()
-            deadline = perf_counter() + seconds_each * len(points)
-            while _goes_on(rounds, fewest_rounds, deadline):
+            for _ in rounds(seconds_each * len(points), fewest_rounds, _MOST_CALLS, perf_counter):
                 for each in shuffler.sample(running, len(running)):
                     samples[each].append(timers[each]())
                 best = min(statistics.median(samples[each]) for each in running)
                 running = [each for each in running if not _is_beaten(samples[each], best)]
-                rounds += 1
         return [Timing(tuple(each)) for each in samples]
 
     def _timer(self, point: Point | None) -> Callable[[], float]:
@@ -239,10 +237,6 @@ class Evaluator:
 
 def _is_beaten(samples: Sequence[float], best: float) -> bool:
     return len(samples) >= 3 and sum(samples) > _BURST_SECONDS and min(samples) > _SLOW * best
-
-
-def _goes_on(count: int, fewest: int, deadline: float) -> bool:
-    return count < fewest or (count < _MOST_CALLS and perf_counter() < deadline)
 
 
 @contextmanager

@@ -7,8 +7,12 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import polyfuse as pf
+from polyfuse.display.programs.breakdown import Breakdown
+from polyfuse.display.programs.calling import Caller
 from polyfuse.pipeline import Operator, Parameter, Pipeline
 from polyfuse.runtime import devices
+from polyfuse.tune.launches import Task, hotspots, with_real_inputs
+from polyfuse.tune.problem import Problem
 from tests.cuda.test_device import LINE, X, reverse
 
 
@@ -90,3 +94,12 @@ def test_any_name_of_a_gpu_finds_a_cuda_one_if_opencl_has_none(machine, monkeypa
     cpus.clear()
     monkeypatch.setattr(devices.host, "is_available", lambda: False)
     assert devices.get_device() is devices.get_device("cuda:0")
+
+
+def test_the_tuner_takes_the_arrays_of_a_gpu(cupy):
+    given = Problem.of(reverse().kernel, {"x": cupy.asarray(X)})
+    assert_array_equal(given.inputs["x"], X)
+    caller = Caller(pf.jit(lambda x: 2 * x), {"x": X})
+    (spot,) = hotspots(Breakdown(caller))
+    launch = with_real_inputs(Task(spot, Problem.of_launch(spot.step), None, None), caller)
+    assert any(np.array_equal(array, X) for array in launch.inputs.values())

@@ -38,7 +38,8 @@ def test_the_target_of_intels_runtime(monkeypatch, tmp_path, width, registers):
     for number, size in enumerate(["48K", "1280K", "49152K"]):
         (tmp_path / f"index{number}").mkdir()
         (tmp_path / f"index{number}" / "size").write_text(f"{size}\n")
-    monkeypatch.setattr(opencl_device, "_HOST_CACHES", tmp_path)
+        (tmp_path / f"index{number}" / "level").write_text(f"{number + 1}\n")
+    monkeypatch.setattr(opencl_device.cpu, "_CACHES", tmp_path)
     target = opencl_device.target_of(Intel())
     assert target.vector_registers == registers
     assert (target.cache_bytes, target.shared_cache_bytes) == (1 << 20, 48 << 20)

@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
+from polyfuse.runtime.backend import build_failure
 from polyfuse.runtime.opencl import pocl_cpu
-from polyfuse.runtime.opencl.programs import build_failure
 
 TRIPLE = "x86_64-unknown-linux-gnu"
 AVX2 = {"avx2", "fma", "f16c", "bmi1", "bmi2", "abm", "movbe"}

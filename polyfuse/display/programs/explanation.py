@@ -8,7 +8,7 @@ from textwrap import indent
 from typing import Any
 
 from polyfuse.display.kernel_view import kernel_of, nest_html, steps_html
-from polyfuse.display.markup import Html, HtmlView, element, folded, highlighted, join, note, view
+from polyfuse.display.markup import Html, HtmlView, element, folded, highlighted, join, note
 from polyfuse.display.programs.accounts import Account, account_of, has_account
 from polyfuse.display.programs.calling import Caller
 from polyfuse.display.programs.launches import ListedLaunch
@@ -45,17 +45,17 @@ def explain(kernel: Any, parameters: Any = None) -> Explanation:
     if hasattr(type(kernel), "explain"):
         return Explanation(_Text(kernel.explain()))
     return Explanation(
-        _KernelView(kernel.kernel if isinstance(kernel, Variant) else as_kernel(kernel))
+        _ScheduleView(kernel.kernel if isinstance(kernel, Variant) else as_kernel(kernel))
     )
 
 
 def _of_compiled(compiled: CompiledKernel) -> HtmlView:
     (launch,) = account_of(compiled).launches
     if launch.variant:
-        return _KernelView(launch.variant.kernel, launch)
+        return _ScheduleView(launch.variant.kernel, launch)
     if not compiled.is_jitted:
-        return _KernelView(compiled.kernel)
-    return _KernelView(kernel_of(compiled), None, _UNCALLED)
+        return _ScheduleView(compiled.kernel)
+    return _ScheduleView(kernel_of(compiled), None, _UNCALLED)
 
 
 _UNCALLED = "It has not run yet. A call's sizes, dtypes and layouts may lead to another schedule."
@@ -66,7 +66,7 @@ def account_html(subject: Any) -> str:
     return explain(subject)._repr_html_()
 
 
-class Explanation(str):
+class Explanation(str, HtmlView):
     """Text, with a view for notebooks."""
 
     _view: HtmlView
@@ -81,11 +81,8 @@ class Explanation(str):
     def __reduce__(self) -> tuple[Any, ...]:
         return str, (str(self),)
 
-    def _repr_html_(self) -> str:
-        return str(view(self._view.content()))
-
-    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        printer.text(self)
+    def content(self) -> Html:
+        return self._view.content()
 
 
 class _Text(HtmlView):
@@ -99,7 +96,7 @@ class _Text(HtmlView):
         return element("pre", self._text)
 
 
-class _KernelView(HtmlView):
+class _ScheduleView(HtmlView):
     def __init__(
         self, kernel: Kernel, launch: ListedLaunch | None = None, remark: str = ""
     ) -> None:

@@ -14,6 +14,7 @@ from polyfuse.display.markup import (
     join,
     note,
     table,
+    text_table,
     with_fallback,
 )
 from polyfuse.display.programs.accounts import Account
@@ -96,14 +97,13 @@ class Listing:
 
     def text(self, header: Sequence[str] = (), cells: Mapping[Line, Any] | None = None) -> str:
         """`cells` are more columns, for some of the lines."""
-        rows: list[Any] = [["launch", *header, "", ""]]
+        rows: list[Any] = []
         for number, excerpt in enumerate(self.sources.excerpts):
             rows += [[""] * (len(header) + 2) + [f"# {excerpt.title}"]] * bool(number)
             own = self._rows(excerpt, cells or {}, len(header))
             rows += ([" ".join(map(str, marks)), *more, n, text] for marks, more, n, text in own)
-        widths = [max(map(len, column)) for column in zip(*rows)]
-        lines = ("  ".join([*map(str.rjust, row[:-1], widths), row[-1]]).rstrip() for row in rows)
-        return "\n".join(lines) if rows[1:] else _NO_SOURCE
+        listed = text_table(["launch", *header, "", ""], rows, range(len(header) + 2))
+        return listed if rows else _NO_SOURCE
 
     def html(self, header: Sequence[str] = (), cells: Mapping[Line, Any] | None = None) -> Html:
         rows: list[Any] = []

@@ -19,6 +19,7 @@ from polyfuse.program.execution import Plan
 from polyfuse.program.observing import observed_by
 from polyfuse.program.steps import LaunchStep, ProgramStep, RecordedCalls, Run
 from polyfuse.runtime.host.commands import ARGUMENT, Address, CommandBuffer
+from polyfuse.testing.timing import rounds
 from polyfuse.tracing.origins import Stack, users_stack
 
 _SECONDS, _FEWEST_CALLS, _MOST_CALLS = 0.3, 3, 200
@@ -76,7 +77,7 @@ class Clock(Watcher):
         self.runs: Counter[Hashable] = Counter()
         """Of each part, in the last call."""
         self.stacks: dict[Hashable, Stack] = {}
-        self._calls: list[dict[Hashable, float]] = []
+        self._seconds: dict[Hashable, float] = {}
         self._probed: dict[Segment, _Probed] = {}
         self._native: dict[ProgramStep, Callable[[Any], Any]] = {}
         self._inner_seconds = 0.0
@@ -84,20 +85,20 @@ class Clock(Watcher):
 
     def measure(self, caller: Caller) -> dict[Hashable, float]:
         """The median seconds that a call spends in each part, without the parts inside it."""
-        self._top, deadline = currentframe(), 0.0
-        while len(self._calls) <= _FEWEST_CALLS or (
-            len(self._calls) < _MOST_CALLS and perf_counter() < deadline
-        ):
-            self._calls.append({})
-            self.runs.clear()
-            self.watch(caller)
-            # The first call builds the probes.
-            deadline = deadline or perf_counter() + _SECONDS
+        self._top = currentframe()
+        self._time_call(caller)  # It builds the probes.
+        calls = [self._time_call(caller) for _ in rounds(_SECONDS, _FEWEST_CALLS, _MOST_CALLS)]
         self._top = None
-        return {x: statistics.median(each.get(x, 0) for each in self._calls[1:]) for x in self.runs}
+        return {x: statistics.median(each.get(x, 0) for each in calls) for x in self.runs}
+
+    def _time_call(self, caller: Caller) -> dict[Hashable, float]:
+        self._seconds = {}
+        self.runs.clear()
+        self.watch(caller)
+        return self._seconds
 
     def _add(self, part: Hashable, seconds: float, runs: int = 1) -> None:
-        self._calls[-1][part] = self._calls[-1].get(part, 0) + seconds
+        self._seconds[part] = self._seconds.get(part, 0) + seconds
         self.runs[part] += runs
 
     def perform(self, plan: Plan, step: ProgramStep, run: Run) -> None:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
 from polyfuse.analysis.counts import Counts, total
 from polyfuse.display.markup import Html, element, folded, join, note, table, text_table
-from polyfuse.display.measuring import Measurement, count_at
+from polyfuse.display.measuring import count_at
 from polyfuse.display.plots import plot_or
 from polyfuse.display.profiles import Profile, number
 from polyfuse.display.programs.breakdown import Breakdown, Spent
@@ -27,15 +27,16 @@ from polyfuse.testing.timing import Timing
 
 _BESIDE_LINES = ("time", "of the call", "bytes", "of the roof")
 _HEADER = ("launch", "runs", *_BESIDE_LINES[:3], "GB/s", "GFLOP/s", "of the roof")
+_NUMBERS = range(1, len(_HEADER))
 _MOST_UNFOLDED = 12
 
 
+@dataclass(eq=False, repr=False)
 class LaunchProfile(Profile):
     """Its figures are for all of the launch's runs in one call."""
 
-    def __init__(self, measurement: Measurement, launch: ListedLaunch, runs: int) -> None:
-        super().__init__(measurement)
-        self.launch, self.runs = launch, runs
+    launch: ListedLaunch
+    runs: int
 
 
 class _Other(NamedTuple):
@@ -54,11 +55,11 @@ class CallProfile(Profile):
             timing.median if parts.account.is_python else sum(parts.python.values())
         )
         """Of the statements that are left to Python."""
-        counts = total([each.measurement.counts for each in self.launches.values()])
+        counts = total([each.counts for each in self.launches.values()])
         if self.python_seconds:
             counts = replace(counts, flops=None)
         name, device = parts.account.name, parts.devices[0]
-        super().__init__(Measurement(name, device, {}, caller.setting, timing, counts))
+        super().__init__(name, device, {}, caller.setting, timing, counts)
         self._listing = Listing(parts.account)
         parted = [
             *(x.seconds for x in self.launches.values()),
@@ -104,7 +105,7 @@ class CallProfile(Profile):
         return rows + [[name, "", *self._times(t), *[""] * 4] for name, t in self._all_others()]
 
     def _answer(self) -> str:
-        answer = f"A call of {self.measurement.name} takes {format_seconds(self.seconds)}."
+        answer = f"A call of {self.name} takes {format_seconds(self.seconds)}."
         slowest = max(self.launches.values(), key=lambda each: each.seconds, default=None)
         if slowest is None or self.python_seconds > slowest.seconds:
             share = percentage(self.python_seconds / self._whole)
@@ -132,7 +133,7 @@ class CallProfile(Profile):
         cells: list[list[Any]] = self._launch_cells()
         for row, n in zip(cells, self.launches):
             row[0] = badge(n)
-        listed = table(_HEADER, cells, range(1, len(_HEADER)))
+        listed = table(_HEADER, cells, _NUMBERS)
         return join(
             [
                 element("div", element("b", self._answer())),
@@ -145,7 +146,7 @@ class CallProfile(Profile):
 
     def __str__(self) -> str:
         listing = self._listing.text(_BESIDE_LINES, self._beside_lines())
-        listed = "\n".join([text_table(_HEADER, self._launch_cells()), *self._notes()])
+        listed = "\n".join([text_table(_HEADER, self._launch_cells(), _NUMBERS), *self._notes()])
         return "\n\n".join([self._answer(), listing, listed])
 
 
@@ -165,8 +166,9 @@ def _launch_profiles(parts: Breakdown, caller: Caller) -> Iterator[LaunchProfile
         device = launch.step.device if launch.step else get_device("host")
         timing = Timing((max(spent.seconds, 1e-9),))
         name, setting = f"launch {launch.number}", caller.setting
-        measured = Measurement(name, device, launch.sizes, setting, timing, total(counts))
-        yield LaunchProfile(measured, launch, spent.runs)
+        yield LaunchProfile(
+            name, device, launch.sizes, setting, timing, total(counts), launch, spent.runs
+        )
 
 
 def _count(kernel: Any, launcher: Any) -> Counts:

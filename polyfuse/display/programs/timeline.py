@@ -30,16 +30,15 @@ def draw(bars: Sequence[Bar]) -> Any:
     if hidden := longest[_MOST_BARS:]:
         rest = Bar(f"{len(hidden)} shorter ones", sum(bar.seconds for bar in hidden))
         bars = [*(bar for bar in bars if bar not in hidden), rest]
-    placed = [
-        (x, x.profile.measurement) for x in bars if x.profile and x.profile.measurement.intensity
-    ]
+    placed = [(bar, dot) for bar in bars if bar.profile and (dot := bar.profile.dot)]
     with drawing():
         figure = new_figure(9.5 if placed else 5.5, max(0.3 * len(bars) + 1, 3 if placed else 0))
         _draw_bars(figure.add_subplot(1, 1 + bool(placed), 1), bars)
         if placed:
             axes = figure.add_subplot(1, 2, 2)
-            points = draw_roofs(axes, [measured for _, measured in placed])
-            for (bar, _), point in zip(placed, points):
+            draw_roofs(axes, [dot for _, dot in placed])
+            for bar, dot in placed:
+                point = dot.intensity, dot.gflops
                 axes.scatter(*point, color=bar.colour, s=45, zorder=3)
                 look = {"textcoords": "offset points", "color": bar.colour}
                 axes.annotate(str(bar.number), point, (6, -4), **look)

@@ -14,11 +14,10 @@ from polyfuse.codegen.interface import Generated
 from polyfuse.codegen.targets.cuda import MAX_BLOCKS, require_block
 from polyfuse.errors import DeviceError, first_line
 from polyfuse.extras import MissingExtra, require
-from polyfuse.runtime.backend import Device, PackedLaunch, Rows
+from polyfuse.runtime.backend import Device, PackedLaunch, Rows, build_failure
 from polyfuse.runtime.cuda.arrays import CUPY, ArrayLibrary, CudaArray, CudaBuffer
 from polyfuse.runtime.cuda.graphs import Graphs
 from polyfuse.runtime.memory import Array
-from polyfuse.runtime.opencl.programs import build_failure
 from polyfuse.target import NAMED_TARGETS
 
 _NO_GPU = (

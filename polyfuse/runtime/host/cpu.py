@@ -82,14 +82,14 @@ def _control_groups(memberships: Path = Path("/proc/self/cgroup")) -> Iterator[P
                 yield from (_CGROUPS / controllers / part for part in (group, *group.parents))
 
 
-def _cache_bytes() -> dict[int, int]:
-    """The size of each level."""
+def shared_cache_bytes() -> int:
+    """The size of the last level, or else a typical one."""
     sizes = {}
     for folder in sorted(_CACHES.glob("index*")):
         with suppress(OSError, ValueError):
             level, size = ((folder / name).read_text().strip() for name in ("level", "size"))
             sizes[int(level)] = int(size.removesuffix("K")) << 10
-    return sizes
+    return sizes[max(sizes)] if sizes else Target.shared_cache_bytes
 
 
 def has_avx512() -> bool:
@@ -97,13 +97,12 @@ def has_avx512() -> bool:
 
 
 def host_target() -> Target:
-    caches = _cache_bytes()
     return Target(
         vector_bytes=64 if has_avx512() else 32 if "avx" in features() else 16,
         vector_registers=32 if has_avx512() or not IS_X86 else 16,
         has_byte_dots=not features().isdisjoint({"avx2", "asimddp"}),
         cores=thread_count(),
-        shared_cache_bytes=caches[max(caches)] if caches else Target.shared_cache_bytes,
+        shared_cache_bytes=shared_cache_bytes(),
         # With one work-item to a group, local memory is the thread's stack.
         local_memory_bytes=1 << 20,
     )

@@ -15,13 +15,12 @@ import numpy as np
 from polyfuse.codegen.interface import Generated, launches_in
 from polyfuse.errors import DeviceError
 from polyfuse.runtime import memory
-from polyfuse.runtime.backend import Device, PackedLaunch, Rows
+from polyfuse.runtime.backend import Device, PackedLaunch, Rows, build_failure
 from polyfuse.runtime.host import commands, cpu
 from polyfuse.runtime.host.commands import Address, CommandBuffer, native_launcher
 from polyfuse.runtime.host.programs import HostProgram, compile_program
 from polyfuse.runtime.host.toolchain import BuildError, zig_path, zig_version
 from polyfuse.runtime.memory import Array
-from polyfuse.runtime.opencl.programs import build_failure
 from polyfuse.runtime.symbols import has_symbols
 
 

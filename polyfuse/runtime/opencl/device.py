@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import platform
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,8 +14,9 @@ from pyopencl.array import Array as OpenCLArray
 from polyfuse.codegen.interface import Generated
 from polyfuse.codegen.library.work_stealing import fresh_counters
 from polyfuse.runtime.backend import Device, PackedLaunch, Rows
+from polyfuse.runtime.host import cpu
 from polyfuse.runtime.memory import Array
-from polyfuse.runtime.opencl.pocl_cpu import UNKNOWN, cpu_flags, has_avx512, prepare_cpu
+from polyfuse.runtime.opencl.pocl_cpu import UNKNOWN, has_avx512, prepare_cpu
 from polyfuse.runtime.opencl.programs import (
     OpenCLProgram,
     build_program,
@@ -33,7 +32,6 @@ _COUNTERS = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
 # OpenCL reports only the last-level cache, which the cores share.
 _PRIVATE_CACHE_BYTES = 1 << 20
 _SUB_GROUP_EXTENSIONS = frozenset(["cl_intel_subgroups", "cl_intel_required_subgroup_size"])
-_HOST_CACHES = Path("/sys/devices/system/cpu/cpu0/cache")
 
 
 class OpenCLDevice(Device):
@@ -144,7 +142,7 @@ class OpenCLDevice(Device):
         return [event]
 
     def _counters(self, started: int) -> Any:
-        contents = fresh_counters(started, has_rdtscp=self.is_pocl and "rdtscp" in cpu_flags())
+        contents = fresh_counters(started, has_rdtscp=self.is_pocl and "rdtscp" in cpu.features())
         return cl.Buffer(self.context, _COUNTERS, 0, contents)
 
     def wait(self, events: list[Any]) -> None:
@@ -178,7 +176,7 @@ def target_of(device: Any) -> Target:
     cores, last_cache = device.max_compute_units, device.global_mem_cache_size
     if kind_of(device) == "cpu" and device.platform.name != POCL:
         # Intel's runtime reports a core's own cache, and compiles for the width that it reports.
-        last_cache = max(last_cache, _largest_host_cache())
+        last_cache = max(last_cache, cpu.shared_cache_bytes())
         is_avx512 = device.native_vector_width_float >= 16
     else:
         # PoCL may report the width of AVX-512 and still compile for AVX2.
@@ -204,11 +202,3 @@ def _sub_group_size(device: Any) -> int:
         return 0
     # Of the sizes from 8 to 32, every one of Intel's GPUs has this.
     return 16
-
-
-def _largest_host_cache() -> int:
-    """In bytes, as Linux lists it, or else a typical one."""
-    with suppress(OSError, ValueError):
-        sizes = (path.read_text().strip() for path in _HOST_CACHES.glob("index*/size"))
-        return max(int(size.removesuffix("K")) << 10 for size in sizes)
-    return Target.shared_cache_bytes

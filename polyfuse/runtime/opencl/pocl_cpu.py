@@ -13,8 +13,9 @@ import struct
 from collections.abc import Set
 from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import Any
+
+from polyfuse.runtime.host import cpu
 
 UNKNOWN = "generic"
 _AVX2 = {"avx2", "fma", "f16c", "bmi1", "bmi2", "abm", "movbe"}
@@ -39,18 +40,10 @@ def prepare_cpu(device: Any) -> str | None:
     triple, name = found.groups()
     if name == UNKNOWN:
         with suppress(OSError):
-            substitute = stand_in(cpu_flags())
+            substitute = stand_in(cpu.features())
             if _rename(device.int_ptr, triple, substitute):
                 return substitute
     return name
-
-
-@cache
-def cpu_flags() -> frozenset[str]:
-    """The features that Linux lists for the CPU, among other words."""
-    with suppress(OSError):
-        return frozenset(Path("/proc/cpuinfo").read_text().split())
-    return frozenset()
 
 
 def stand_in(flags: Set[str]) -> str:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import shutil
 import threading
 import warnings
@@ -13,9 +12,9 @@ from typing import Any
 
 import pyopencl as cl
 
-from polyfuse.errors import DeviceError, KernelError, PolyfuseError, unknown_name
+from polyfuse.errors import DeviceError
 from polyfuse.foreign_caches import without_pyopencl_cache
-from polyfuse.ir.functions import ARITIES
+from polyfuse.runtime.backend import build_failure
 
 BUILD_SETTINGS = (
     "PYOPENCL_BUILD_OPTIONS",
@@ -26,9 +25,6 @@ BUILD_SETTINGS = (
     "POCL_WORK_GROUP_METHOD",
 )
 """The environment variables that change a binary."""
-_UNKNOWN_FUNCTION = re.compile(
-    r"""(?:(?:declaration of|undeclared) function '|identifier ")(\w+)(?:'|" is undefined)"""
-)
 
 
 class OpenCLProgram:
@@ -64,25 +60,6 @@ def load_program(
     context: Any, device: Any, binary: bytes, options: tuple[str, ...]
 ) -> OpenCLProgram:
     return OpenCLProgram(cl.Program(context, [device], [binary]), device, options)
-
-
-def build_failure(device_name: str, log: str) -> PolyfuseError:
-    """The error to raise for a compiler's log."""
-    if unknown := _UNKNOWN_FUNCTION.search(log):
-        public = (name for name in ARITIES if not name.startswith("_"))
-        return KernelError(unknown_name("function", unknown[1], public))
-    if "unknown target CPU" in log:
-        return DeviceError(
-            f"{device_name!r} can't build kernels, because this PoCL is older than the CPU. "
-            "Install another, with `apt install pocl-opencl-icd` or `conda install -c conda-forge "
-            "pocl`, and choose it with POLYFUSE_DEVICE. `polyfuse devices` lists them."
-        )
-    lines = [line.strip() for line in log.splitlines()]
-    causes = [line for line in lines if "error" in line.lower()][:3] or lines[:1]
-    return DeviceError(
-        f"{device_name!r} can't build the kernel. pf.generate_code shows its source.\n  "
-        + "\n  ".join(causes)
-    )
 
 
 def require_linker() -> None:
