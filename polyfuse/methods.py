@@ -9,7 +9,7 @@ from operator import attrgetter
 from typing import Any
 
 from polyfuse.display.kernel_view import KernelView
-from polyfuse.display.programs.explanation import account_html
+from polyfuse.display.programs.explanation import report_html
 from polyfuse.errors import KernelError, unknown_name
 from polyfuse.ir.kernel import Kernel
 from polyfuse.loopy_api.execution import Executor
@@ -75,7 +75,7 @@ for _method in (*_AS_IN_LOOPY, _repr_html_, _repr_pretty_):
     setattr(Kernel, _method.__name__, _method)
 setattr(Kernel, "to_loopy", _to_loopy)  # noqa: B010
 for _kind in (Program, TracedFunction):
-    setattr(_kind, "_repr_html_", account_html)  # noqa: B010
+    setattr(_kind, "_repr_html_", report_html)  # noqa: B010
 for _name in ("default_entrypoint", "callables_table"):
     setattr(Kernel, _name, _exported(_name))
 # A transform that was given a `LoopKernel` has returned this in its place.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import ast
 from pathlib import Path
 from textwrap import indent
 from typing import Any
@@ -14,18 +13,26 @@ import polyfuse as pf
 from polyfuse.analysis.inputs import assumed_dtypes
 from polyfuse.analysis.sizes import describe
 from polyfuse.cli.loading import Loader, run_user_code
+from polyfuse.cli.options import (
+    add_call_options,
+    add_repeated,
+    add_shape_option,
+    assignment,
+    examples,
+    loaded_kernel,
+    natural_number,
+)
 from polyfuse.codegen.interface import Signature
 from polyfuse.export.files import as_one_file, exported_files, write_files
 from polyfuse.export.interface import program_code, source_of
 from polyfuse.export.kernel_code import KernelCode
 from polyfuse.export.launch_code import LaunchCode
 from polyfuse.export.standalone import target_for
-from polyfuse.ir.dtypes import as_dtype
 from polyfuse.loopy_io.from_loopy import as_kernel
 from polyfuse.runtime.devices import get_device
 from polyfuse.target import NAMED_TARGETS
+from polyfuse.testing.inputs import InputGenerator
 from polyfuse.testing.runners import run_compiled, time_compiled
-from polyfuse.testing.trials import Trials
 
 
 def add_commands(commands: Any) -> None:
@@ -51,26 +58,8 @@ def _add_options(parser: argparse.ArgumentParser) -> None:
     how.add_argument("--recipe", metavar="FILE[:name]", help="apply this recipe")
     how.add_argument("--steps", metavar="FILE.json", help="replay these saved steps")
     how.add_argument("--auto", action="store_true", help="schedule it automatically")
-    _add_repeated(parser, "--set", _assignment, "NAME=VALUE", "a parameter of the recipe")
+    add_repeated(parser, "--set", assignment, "NAME=VALUE", "a parameter of the recipe")
     add_call_options(parser, "a size; emit fixes it in the source")
-
-
-def _add_repeated(
-    parser: argparse.ArgumentParser, option: str, kind: Any, form: str, summary: str
-) -> None:
-    parser.add_argument(option, type=kind, action="append", default=[], metavar=form, help=summary)
-
-
-def add_shape_option(parser: argparse.ArgumentParser) -> None:
-    about_shapes = "of an array that a jitted function or a program takes"
-    _add_repeated(parser, "--shape", _shape, "NAME=N,N", about_shapes)
-
-
-def add_call_options(parser: argparse.ArgumentParser, about_sizes: str) -> None:
-    _add_repeated(parser, "--size", _size, "NAME=N", about_sizes)
-    about_dtypes = "of these arguments, or of all untyped inputs"
-    _add_repeated(parser, "--dtype", _dtype, "[NAMES=]TYPE", about_dtypes)
-    parser.add_argument("--device", help="as `polyfuse devices` lists it")
 
 
 def _add_emit_options(parser: argparse.ArgumentParser) -> None:
@@ -88,58 +77,14 @@ def _add_emit_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _assignment(text: str) -> tuple[str, Any]:
-    name, equals, value = map(str.strip, text.partition("="))
-    if not (name.isidentifier() and equals):
-        raise argparse.ArgumentTypeError(f"expected NAME=VALUE, not {text!r}")
-    try:
-        return name, ast.literal_eval(value)
-    except (ValueError, SyntaxError):
-        return name, value
-
-
-def _size(text: str) -> tuple[str, int]:
-    name, value = _assignment(text)
-    if type(value) is float and value.is_integer():
-        return name, int(value)
-    if type(value) is not int:
-        advice = ". Repeat --size for each size" * ("=" in str(value))
-        raise argparse.ArgumentTypeError(f"{name} must be an integer, not {value!r}{advice}")
-    return name, value
-
-
-def _shape(text: str) -> tuple[str, tuple[int, ...]]:
-    name, value = _assignment(text)
-    shape = value if isinstance(value, tuple) else (value,)
-    if not all(type(length) is int and length >= 0 for length in shape):
-        raise argparse.ArgumentTypeError(f"expected a shape such as {name}=512,64, not {value!r}")
-    return name, shape
-
-
-def natural_number(text: str) -> int:
-    if not text.isdecimal():
-        raise argparse.ArgumentTypeError(f"expected a natural number, not {text!r}")
-    return int(text)
-
-
-def _dtype(text: str) -> tuple[str, np.dtype[Any]]:
-    names, _, dtype = text.rpartition("=")
-    try:
-        return names, as_dtype(dtype)
-    except (TypeError, ValueError, SyntaxError):
-        raise argparse.ArgumentTypeError(f"{dtype!r} is not a NumPy type") from None
-
-
 def _kernels(
     options: argparse.Namespace, target: Any, *, fixes_sizes: bool = False
 ) -> tuple[pf.Kernel, pf.Kernel]:
     """The kernel as it is written, and as the options transform it."""
     if options.set and not options.recipe:
         options.usage_error("--set needs --recipe")
-    loader, dtypes = Loader(), dict(options.dtype)
-    default = dtypes.pop("", np.float32)
-    written = loader.kernel(options.kernel)
-    written = pf.add_dtypes(written, dtypes) if dtypes else written
+    loader = Loader()
+    written, default = loaded_kernel(options, loader)
     fixed = dict(options.size) if fixes_sizes else {}
     if options.auto:
         # The rules choose better where they know the sizes.
@@ -163,17 +108,17 @@ def _completed(kernel: pf.Kernel, default: Any, fixed: dict[str, int]) -> pf.Ker
 
 def _run(options: argparse.Namespace) -> None:
     _, kernel = _kernels(options, get_device(options.device))
-    trials = Trials([kernel], dict(options.size), options.seed)
-    sizes = trials.main_sizes()
-    arguments, compiled = trials.arguments(sizes), pf.compile(kernel, options.device)
+    generator = InputGenerator([kernel], dict(options.size), options.seed)
+    sizes = generator.main_sizes()
+    arguments, compiled = generator.arguments(sizes), pf.compile(kernel, options.device)
     for name in kernel.nest.outputs:
-        if name not in trials.inputs:
+        if name not in generator.inputs:
             arguments[name][...] = 0
     print(f"{kernel.name} on {compiled.device.name}, {describe(sizes) or 'fixed sizes'}")
     for name, array in run_compiled(compiled, arguments).items():
         values = np.array2string(array.ravel(), precision=4, threshold=6, max_line_width=200)
         print(f"  {name}: {array.dtype}{list(array.shape)} {values}")
-    print(f"  time per call: {time_compiled(compiled, arguments, trials.inputs)}")
+    print(f"  time per call: {time_compiled(compiled, arguments, generator.inputs)}")
 
 
 def _check(options: argparse.Namespace) -> None:
@@ -206,15 +151,3 @@ def _emit(options: argparse.Namespace) -> None:
     files = exported_files(code)
     write_files(Path(options.output), files)
     print(*(Path(options.output, name) for name in files), sep="\n")
-
-
-def examples(options: argparse.Namespace) -> dict[str, Any]:
-    """The arguments that `--shape`, `--dtype`, `--size` and `--set` describe."""
-    if options.recipe or options.steps:
-        options.usage_error("--recipe and --steps are for kernels, and --shape is not")
-    dtypes = {name.strip(): dtype for names, dtype in options.dtype for name in names.split(",")}
-    default, shapes = dtypes.pop("", np.float32), dict(options.shape)
-    for name in dtypes.keys() - shapes.keys():
-        options.usage_error(f"--dtype names {name!r}, which has no --shape")
-    arrays = {name: np.zeros(shape, dtypes.get(name, default)) for name, shape in shapes.items()}
-    return arrays | dict(options.size) | dict(options.set)

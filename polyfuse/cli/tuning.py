@@ -10,13 +10,14 @@ import numpy as np
 
 import polyfuse as pf
 from polyfuse.analysis.sizes import default_sizes
-from polyfuse.cli.kernel_commands import (
+from polyfuse.cli.loading import Loader
+from polyfuse.cli.options import (
     add_call_options,
     add_shape_option,
     examples,
+    loaded_kernel,
     natural_number,
 )
-from polyfuse.cli.loading import Loader
 from polyfuse.errors import first_line
 from polyfuse.extras import require
 from polyfuse.formatting import counted, format_seconds
@@ -69,11 +70,7 @@ def _function(options: argparse.Namespace, loader: Loader) -> tuple[Any, dict[st
 
 
 def _kernel(options: argparse.Namespace, loader: Loader) -> tuple[Any, dict[str, Any]]:
-    dtypes, sizes = dict(options.dtype), dict(options.size)
-    default = dtypes.pop("", np.float32)
-    kernel = loader.kernel(options.kernel)
-    kernel = pf.add_dtypes(kernel, dtypes) if dtypes else kernel
-    kernel = with_input_dtypes(kernel, default)
+    kernel, sizes = with_input_dtypes(*loaded_kernel(options, loader)), dict(options.size)
     if missing := sorted(kernel.nest.sizes - sizes.keys() - default_sizes(kernel.entry).keys()):
         wanted = " ".join(f"--size {name}=..." for name in missing)
         options.usage_error(f"the best schedule depends on the sizes, so give {wanted}")

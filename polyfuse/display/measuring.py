@@ -18,9 +18,9 @@ from polyfuse.ir.kernel import Kernel
 from polyfuse.program.compiled import CompiledKernel, compile
 from polyfuse.runtime.devices import get_device
 from polyfuse.runtime.launches import require_allocation
+from polyfuse.testing.inputs import InputGenerator
 from polyfuse.testing.resident import time_resident
 from polyfuse.testing.runners import own_arguments
-from polyfuse.testing.trials import Trials
 
 # Either takes milliseconds, so that the launch's own time hardly counts.
 _ENOUGH_STATEMENTS, _ENOUGH_ELEMENTS = 1 << 26, 1 << 23
@@ -35,14 +35,14 @@ def measure(
     """A size that `parameters` leaves open is as `preferred`, or else large enough to time."""
     compiled = _compiled(subject, device)
     kernel = compiled.kernel
-    trials = Trials([kernel], {} if parameters is None else parameters, seed=0)
-    sizes = _large_sizes(kernel, trials, preferred or {})
+    generator = InputGenerator([kernel], {} if parameters is None else parameters, seed=0)
+    sizes = _large_sizes(kernel, generator, preferred or {})
     for name, length in _lengths(kernel, sizes).items():
         dtype = declared_dtype(kernel.nest.arrays[name]) or np.dtype(np.float32)
         require_allocation(compiled.device, name, length * dtype.itemsize)
     # Positive inputs keep roots and logarithms off their paths for NaN.
-    arguments = own_arguments(kernel, trials.arguments(sizes, signed=False))
-    updated = [name for name in kernel.nest.outputs if name in trials.inputs]
+    arguments = own_arguments(kernel, generator.arguments(sizes, signed=False))
+    updated = [name for name in kernel.nest.outputs if name in generator.inputs]
     timing = time_resident(compiled, arguments, updated)
     dtypes = {name: getattr(value, "dtype", type(value)) for name, value in arguments.items()}
     counts = count_at(kernel, sizes, dtypes)
@@ -61,11 +61,13 @@ def _compiled(subject: Any, device: Any) -> CompiledKernel:
     return subject
 
 
-def _large_sizes(kernel: Kernel, trials: Trials, preferred: Mapping[str, int]) -> dict[str, int]:
+def _large_sizes(
+    kernel: Kernel, generator: InputGenerator, preferred: Mapping[str, int]
+) -> dict[str, int]:
     nest = kernel.nest
     sizes: dict[str, int] = {}
     for exponent in range(2, 25):
-        sizes, last = trials.main_sizes(preferred, otherwise=1 << exponent), sizes
+        sizes, last = generator.main_sizes(preferred, otherwise=1 << exponent), sizes
         if sizes == last:
             continue
         runs = [count_instances(nest, statement, sizes) for statement in nest.statements]

@@ -7,8 +7,8 @@ from typing import Any
 
 from polyfuse.display.measuring import measure
 from polyfuse.display.profiles import Profile, Profiles
-from polyfuse.display.programs.accounts import is_whole_call
 from polyfuse.display.programs.profiling import CallProfile
+from polyfuse.display.programs.reports import is_whole_call
 from polyfuse.errors import ArgumentError
 
 

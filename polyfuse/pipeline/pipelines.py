@@ -11,11 +11,10 @@ import numpy as np
 
 from polyfuse.autoschedule import as_target
 from polyfuse.codegen.interface import Signature
-from polyfuse.display.programs.accounts import Account
-from polyfuse.display.programs.explanation import account_html
+from polyfuse.display.programs.explanation import report_html
+from polyfuse.display.programs.reports import CallReport
 from polyfuse.errors import ArgumentError, CompileError, unknown_name
 from polyfuse.ir.kernel import Kernel
-from polyfuse.pipeline.accounts import account_of_stages
 from polyfuse.pipeline.compiler import Check, Compiler, FusionRule, as_operators
 from polyfuse.pipeline.functions import FunctionOperator
 from polyfuse.pipeline.fusions import Fusions
@@ -29,6 +28,7 @@ from polyfuse.pipeline.operators import (
     unfused,
 )
 from polyfuse.pipeline.parameters import accept_array
+from polyfuse.pipeline.reports import report_of_stages
 from polyfuse.pipeline.stages import Calls
 from polyfuse.pipeline.tracing import as_input, current_trace, require
 from polyfuse.runtime.device_arrays import OpenCLArray, for_caller, on_host
@@ -152,11 +152,11 @@ class Pipeline:
         """The operators before and after fusion, with their types."""
         return f"Operators:\n{_listing(self.ops)}\nAfter fusion:\n{_listing(self.compiled_ops)}"
 
-    def _account(self) -> Account:
+    def _report(self) -> CallReport:
         name, listing = type(self).__name__, _listing(self.ops)
-        return account_of_stages(name, listing, self._latest, self._is_fused)
+        return report_of_stages(name, listing, self._latest, self._is_fused)
 
-    _repr_html_ = account_html
+    _repr_html_ = report_html
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._remake, ()

@@ -99,10 +99,10 @@ class Variants:
     """A kernel's variants, each made when a call first needs it."""
 
     def __init__(
-        self, kernel: Kernel, schedule: Scheduler | None = None, edition: str = ""
+        self, kernel: Kernel, schedule: Scheduler | None = None, schedule_key: str = ""
     ) -> None:
-        """`edition` is whatever, besides its name, decides what `schedule` does."""
-        self.kernel, self.schedule, self._edition = kernel, schedule, edition
+        """`schedule_key` is whatever, besides its name, decides what `schedule` does."""
+        self.kernel, self.schedule, self._schedule_key = kernel, schedule, schedule_key
         self._made: dict[Any, Variant] = {}
         self._entries: dict[Any, CacheEntry] = {}
 
@@ -181,7 +181,7 @@ class Variants:
             bool(kernel.steps),
             _describe(signature),
             schedule and f"{schedule.__module__}.{schedule.__qualname__}",
-            self._edition,
+            self._schedule_key,
             device.identity,
             repr(device.target),
             tuple(os.environ.get(name) for name in BUILD_SETTINGS),

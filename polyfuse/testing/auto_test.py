@@ -21,10 +21,10 @@ from polyfuse.frontend.misspellings import slip_of
 from polyfuse.ir.kernel import Kernel
 from polyfuse.loopy_io.from_loopy import as_kernel, with_entrypoint
 from polyfuse.program.compiled import compile
+from polyfuse.testing.inputs import InputGenerator
 from polyfuse.testing.reference import Case, Oracle
 from polyfuse.testing.runners import time_compiled
 from polyfuse.testing.timing import Timing
-from polyfuse.testing.trials import Trials
 
 _USAGE = "Call it as auto_test_vs_ref(ref, test, parameters={...})."
 _LOOPY_SIGNATURE = inspect.signature(library.auto_test_vs_ref)
@@ -124,7 +124,7 @@ def auto_test_vs_ref(
             judge = partial(Case.mismatch, rtol=rtol, atol=atol, check_result=check_result)
             report = _compare(reference, tests, vary_sizes, judge)
         else:
-            report = _only_timed(reference.trials, tests)
+            report = _only_timed(reference.generator, tests)
     if not quiet:
         print(report)
         for count, label in zip(op_count, op_label):
@@ -154,10 +154,10 @@ def _used(call: Mapping[str, Any]) -> dict[str, Any]:
     return {k: value for k, value in parameters.items() if k in names or slip_of(k, wanted)}
 
 
-def _only_timed(trials: Trials, tests: list[Any]) -> Report:
-    arguments = trials.arguments(sizes := trials.main_sizes())
-    timings = tuple(time_compiled(test, arguments, trials.inputs) for test in tests)
-    return Report((sizes,), trials.seed, timings, None, is_compared=False)
+def _only_timed(generator: InputGenerator, tests: list[Any]) -> Report:
+    arguments = generator.arguments(sizes := generator.main_sizes())
+    timings = tuple(time_compiled(test, arguments, generator.inputs) for test in tests)
+    return Report((sizes,), generator.seed, timings, None, is_compared=False)
 
 
 def _require_options(
@@ -180,24 +180,24 @@ def _compiled(test: Any, device: Any) -> Any:
 def _compare(
     reference: Oracle, tests: list[Any], vary_sizes: bool, judge: Callable[..., str | None]
 ) -> Report:
-    trials = reference.trials
-    choices = [*(reference.other_sizes() if vary_sizes else []), trials.main_sizes()]
+    generator = reference.generator
+    choices = [*(reference.other_sizes() if vary_sizes else []), generator.main_sizes()]
     for sizes in choices:
         for case in reference.cases(sizes):
             for number, test in enumerate(tests):
                 if mismatch := judge(case, test):
                     name = test.kernel.name
                     which = f"Test {number} ({name})" if len(tests) > 1 else name
-                    where = ", ".join(filter(None, [describe(sizes), f"seed={trials.seed}"]))
+                    where = ", ".join(filter(None, [describe(sizes), f"seed={generator.seed}"]))
                     raise MismatchError(
                         f"{which} differs from the reference at {where}.\n  {mismatch}"
                     )
     reference.require_numbers()
-    timings = [time_compiled(test, case.arguments, trials.inputs) for test in tests]
+    timings = [time_compiled(test, case.arguments, generator.inputs) for test in tests]
     outputs = {name for test in tests for name in test.kernel.nest.outputs}
     return Report(
         sizes=tuple(choices),
-        seed=trials.seed,
+        seed=generator.seed,
         timings=tuple(timings),
         reference_timing=reference.time(case.arguments),
         uncompared=tuple(sorted(outputs - case.expected.keys())),

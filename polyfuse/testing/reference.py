@@ -26,6 +26,7 @@ from polyfuse.testing.comparison import (
     relative_tolerance,
     sensitivities,
 )
+from polyfuse.testing.inputs import InputGenerator
 from polyfuse.testing.runners import (
     Arguments,
     NumpyReference,
@@ -35,7 +36,6 @@ from polyfuse.testing.runners import (
     untagged,
 )
 from polyfuse.testing.timing import Timing
-from polyfuse.testing.trials import Trials
 
 _KERNELS = (Kernel, TranslationUnit, LoopKernel)
 
@@ -81,22 +81,24 @@ class Oracle:
         self.inner_dtypes = []
         if isinstance(ref, _KERNELS) or not callable(ref):
             ref = as_kernel(ref)
-            self.trials = Trials([ref, *kernels], parameters, seed)
-            self.run = _KernelReference(ref, device, self.trials.inputs)
+            self.generator = InputGenerator([ref, *kernels], parameters, seed)
+            self.run = _KernelReference(ref, device, self.generator.inputs)
             self.inner_dtypes = list(map(declared_dtype, ref.nest.temporaries.values()))
         else:
-            self.trials = Trials(kernels, parameters, seed)
-            self.run = NumpyReference(ref, kernels[0], self.trials.inputs)
+            self.generator = InputGenerator(kernels, parameters, seed)
+            self.run = NumpyReference(ref, kernels[0], self.generator.inputs)
         self._saw_numbers: dict[str, bool] = {}
 
     def other_sizes(self) -> list[dict[str, int]]:
         # NumPy refuses the maximum of nothing, and warns about the mean.
         allows_empty = not isinstance(self.run, NumpyReference)
-        return [sizes for sizes in self.trials.other_sizes() if allows_empty or all(sizes.values())]
+        return [
+            sizes for sizes in self.generator.other_sizes() if allows_empty or all(sizes.values())
+        ]
 
     def cases(self, sizes: Mapping[str, int]) -> Iterator[Case]:
         for signed in (True, False):
-            case = Case(self, sizes, self.trials.arguments(sizes, signed=signed))
+            case = Case(self, sizes, self.generator.arguments(sizes, signed=signed))
             for name, array in case.expected.items():
                 if not case.untouched[name].all():
                     numbers = not (np.isnan(array) | case.untouched[name]).all()
@@ -123,7 +125,7 @@ class Case:
 
     def __init__(self, reference: Oracle, sizes: Mapping[str, int], arguments: Arguments) -> None:
         self._reference, self._sizes, self.arguments = reference, sizes, arguments
-        self._inputs = reference.trials.inputs
+        self._inputs = reference.generator.inputs
         self.expected = reference.run(arguments)
         self.untouched = {name: np.zeros(a.shape, bool) for name, a in self.expected.items()}
         for name in self.expected.keys() & arguments.keys() - set(self._inputs):
@@ -158,7 +160,9 @@ class Case:
         return None
 
     def _refusal_by(self, check_result: Any, found: Mapping[str, Array]) -> str | None:
-        found, expected = (packed(self._reference.trials.parts, x) for x in (found, self.expected))
+        found, expected = (
+            packed(self._reference.generator.parts, x) for x in (found, self.expected)
+        )
         for name, array in expected.items():
             agrees, message = check_result(found[name].flatten(), array.flatten())
             if not agrees:

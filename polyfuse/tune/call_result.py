@@ -8,7 +8,7 @@ from polyfuse.display.markup import Html, HtmlView, element, folded, join, note
 from polyfuse.display.programs.breakdown import Breakdown
 from polyfuse.display.programs.listing import Listing, badges, launches_named
 from polyfuse.formatting import format_seconds, percentage
-from polyfuse.tune.launches import Hotspot
+from polyfuse.tune.hotspots import Hotspot
 from polyfuse.tune.result import TuningResult
 
 _NATIVE = "native loops have no parameters. pf.from_python makes a kernel, which a recipe can take"
@@ -16,7 +16,7 @@ _NATIVE = "native loops have no parameters. pf.from_python makes a kernel, which
 
 class CallTuningResult(HtmlView):
     def __init__(self, parts: Breakdown) -> None:
-        self.name = parts.account.name
+        self.name = parts.report.name
         self.searches: dict[int, TuningResult] = {}
         """By the number of the launch. Launches of one kernel share one."""
         self.skipped = {x.number: _NATIVE for x, spent in parts.launches.items() if not spent.steps}
@@ -28,7 +28,7 @@ class CallTuningResult(HtmlView):
         self.is_final = True
         self._shares = {x.number: own.seconds / parts.seconds for x, own in parts.launches.items()}
         self._lines = {launch.number: launch.lines for launch in parts.launches}
-        self._listing = Listing(parts.account)
+        self._listing = Listing(parts.report)
 
     def skip(self, spots: Iterable[Hotspot], reason: str) -> None:
         numbers = (number for spot in spots for number in spot.numbers)

@@ -17,7 +17,7 @@ from polyfuse.program.winners.store import TuningDatabase
 from polyfuse.tune import driver
 from polyfuse.tune.budget import Budget
 from polyfuse.tune.call_result import CallTuningResult
-from polyfuse.tune.launches import Task, apportion, hotspots, task_for, with_real_inputs
+from polyfuse.tune.hotspots import Task, apportion, hotspots, task_for, with_real_inputs
 from polyfuse.tune.pools import device_name
 from polyfuse.tune.worker import Job
 

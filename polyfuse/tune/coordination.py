@@ -9,11 +9,13 @@ from time import monotonic
 
 from polyfuse.errors import TuningError
 from polyfuse.program.winners.records import Hardware
-from polyfuse.tune.machines import Machine
-from polyfuse.tune.pools import DaskPool, LocalPool, Worker
-from polyfuse.tune.processes import Site, WorkerLost
+from polyfuse.tune.cluster import DaskPool
+from polyfuse.tune.machines import MachineLock
+from polyfuse.tune.pools import LocalPool, Worker
+from polyfuse.tune.processes import WorkerLost
 from polyfuse.tune.search import Search
-from polyfuse.tune.validation import TrialRunner
+from polyfuse.tune.trials import TrialRunner
+from polyfuse.tune.worker import DeviceInfo
 
 _POLL_SECONDS = 0.25
 
@@ -22,13 +24,16 @@ class Coordinator:
     """A thread serves each worker. The caller's own only watches, so that it can take Ctrl-C."""
 
     def __init__(
-        self, pool: LocalPool | DaskPool, begin: Callable[[Site], Search], trial_timeout: float
+        self,
+        pool: LocalPool | DaskPool,
+        begin: Callable[[DeviceInfo], Search],
+        trial_timeout: float,
     ) -> None:
         self._pool, self._begin, self._trial_timeout = pool, begin, trial_timeout
         self.searches: dict[Hardware, Search] = {}
         self.errors: list[Exception] = []
         """Why workers had to give up."""
-        self._machines: defaultdict[str, Machine] = defaultdict(Machine)
+        self._machines: defaultdict[str, MachineLock] = defaultdict(MachineLock)
         self._threads: list[threading.Thread] = []
         self._lock, self._has_ended = threading.Lock(), threading.Event()
         self._serving: set[Worker] = set()
@@ -78,11 +83,11 @@ class Coordinator:
             with self._lock:
                 machine = self._machines[name]
             with machine.shared():
-                site = worker.site()
+                device_info = worker.device_info()
             with self._lock:
-                if site.hardware not in self.searches:
-                    self.searches[site.hardware] = self._begin(site)
-                search = self.searches[site.hardware]
+                if device_info.hardware not in self.searches:
+                    self.searches[device_info.hardware] = self._begin(device_info)
+                search = self.searches[device_info.hardware]
             if not self._is_stopped:
                 search.serve(TrialRunner(worker, machine, self._trial_timeout))
         except WorkerLost:

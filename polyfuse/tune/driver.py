@@ -14,15 +14,15 @@ from polyfuse.program.winners.records import Hardware, Key, spell
 from polyfuse.program.winners.store import TuningDatabase
 from polyfuse.runtime.devices import get_device
 from polyfuse.tune.budget import Budget
+from polyfuse.tune.cluster import DaskPool
 from polyfuse.tune.coordination import Coordinator
 from polyfuse.tune.digests import code_digest
-from polyfuse.tune.pools import DaskPool, LocalPool
-from polyfuse.tune.processes import Site
+from polyfuse.tune.pools import LocalPool
 from polyfuse.tune.progress import Progress
 from polyfuse.tune.remeasure import ranking
 from polyfuse.tune.result import TuningResult
 from polyfuse.tune.search import Search
-from polyfuse.tune.worker import Job
+from polyfuse.tune.worker import DeviceInfo, Job
 
 
 def run(
@@ -38,11 +38,11 @@ def run(
 ) -> TuningResult:
     store = TuningDatabase()
 
-    def begin(site: Site) -> Search:
-        key = _migrated(job, site.hardware, store)
+    def begin(device_info: DeviceInfo) -> Search:
+        key = _migrated(job, device_info.hardware, store)
         if not resume:
             store.forget_trials(key)
-        return Search(job, key, site, budget, store)
+        return Search(job, key, device_info, budget, store)
 
     pool: LocalPool | DaskPool
     if executor is None:

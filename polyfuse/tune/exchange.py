@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import Any
 
-from polyfuse.display.programs.accounts import NOT_RUN, account_of, is_whole_call
+from polyfuse.display.programs.reports import NOT_RUN, is_whole_call, report_of
 from polyfuse.errors import TuningError
 from polyfuse.ir.documents import read_json, require_format, write_whole
 from polyfuse.program.winners.digests import kernel_digest, undeclared_layouts
@@ -48,10 +48,10 @@ def _identities(subject: Any) -> Iterator[tuple[str, str]]:
         kernel = kernel_in(subject)
         yield kernel.name, kernel_digest(kernel)
         return
-    account = account_of(subject)
-    if NOT_RUN in account.heading:
-        raise TuningError(f"Call {account.name} first. Its kernels depend on its arguments.")
-    for step in (launch.step for launch in account.launches if launch.step):
+    report = report_of(subject)
+    if NOT_RUN in report.heading:
+        raise TuningError(f"Call {report.name} first. Its kernels depend on its arguments.")
+    for step in (launch.step for launch in report.launches if launch.step):
         kernel, signature = step.variants.kernel, step.launcher.variant.signature
         yield kernel.name, kernel_digest(kernel, undeclared_layouts(kernel, signature))
 

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
-from polyfuse.display.programs.accounts import is_whole_call
+from polyfuse.display.programs.reports import is_whole_call
 from polyfuse.errors import TuningError
 from polyfuse.tune.budget import Budget
 from polyfuse.tune.problem import Problem

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-class Machine:
+class MachineLock:
     """A readers-writer lock. Building counts as noise too: a CPU device has the same cores."""
 
     def __init__(self) -> None:

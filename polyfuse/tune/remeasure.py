@@ -13,7 +13,7 @@ from typing import Any
 from polyfuse.program.winners.records import Key, Point, Trial, Winner, spell
 from polyfuse.testing.timing import Timing
 from polyfuse.tune.spaces import Space
-from polyfuse.tune.validation import TrialRunner
+from polyfuse.tune.trials import TrialRunner
 from polyfuse.tune.worker import Failure
 
 # Among dozens of short timings some are lucky, so first times only make a shortlist.

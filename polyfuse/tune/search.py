@@ -10,11 +10,11 @@ from time import monotonic
 from polyfuse.program.winners.records import Key, Point, Trial
 from polyfuse.program.winners.store import TuningDatabase
 from polyfuse.tune.budget import Budget
-from polyfuse.tune.processes import Site, WorkerLost
+from polyfuse.tune.processes import WorkerLost
 from polyfuse.tune.remeasure import remeasure
 from polyfuse.tune.sampling import Sampler
-from polyfuse.tune.validation import TrialRunner
-from polyfuse.tune.worker import Job
+from polyfuse.tune.trials import TrialRunner
+from polyfuse.tune.worker import DeviceInfo, Job
 
 _SLOWEST_BASELINE = 2.5
 _MOST_WORKERS_LOST = 2
@@ -23,10 +23,10 @@ _MOST_WORKERS_LOST = 2
 
 class Search:
     def __init__(
-        self, job: Job, key: Key, site: Site, budget: Budget, store: TuningDatabase
+        self, job: Job, key: Key, device_info: DeviceInfo, budget: Budget, store: TuningDatabase
     ) -> None:
         self._job, self._budget, self._store = job, budget, store
-        self.key, self.target, space = key, site.target, job.space
+        self.key, self.target, space = key, device_info.target, job.space
         self.trials = {point: trial for point, trial in store.trials(key).items() if point in space}
         # A candidate that hung gets another chance if it is now allowed more time.
         limits = {point: trial.time_limit or math.inf for point, trial in self.trials.items()}

@@ -24,14 +24,16 @@ from polyfuse.errors import (
 from polyfuse.ir.kernel import Kernel
 from polyfuse.program.compiled import CompiledKernel
 from polyfuse.program.variants import AutomaticVariants
-from polyfuse.program.winners.records import Point
+from polyfuse.program.winners.records import Hardware, Point
 from polyfuse.program.winners.replaying import replay_winner
 from polyfuse.runtime.arguments import Parameters
+from polyfuse.runtime.backend import Device
 from polyfuse.runtime.binding import Placed, declared_placement, require_inputs
 from polyfuse.runtime.devices import get_device
 from polyfuse.runtime.launches import require_launchable
 from polyfuse.runtime.requirements import Requirements
 from polyfuse.runtime.variants import Variants
+from polyfuse.target import Target
 from polyfuse.testing.reference import Case, Oracle
 from polyfuse.testing.resident import Resident
 from polyfuse.testing.runners import own_arguments, with_strides
@@ -58,6 +60,16 @@ class Job:
     reference: Any
     """A NumPy function or a kernel, or None for the problem's kernel in its written order."""
     seed: int
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    hardware: Hardware
+    target: Target
+
+    @staticmethod
+    def of(device: Device) -> DeviceInfo:
+        return DeviceInfo(Hardware.of(device), device.target)
 
 
 class Failure(Exception):
@@ -124,7 +136,7 @@ class Evaluator:
             if len(self._buffers) >= _KEPT_LAYOUTS:
                 self._buffers.clear()
             own = self._as_called(kernel)
-            updated = set(kernel.nest.outputs).intersection(self._reference.trials.inputs)
+            updated = set(kernel.nest.outputs).intersection(self._reference.generator.inputs)
             self._buffers[layout] = Resident(self._device, own, updated)
         return self._buffers[layout]
 

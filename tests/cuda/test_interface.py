@@ -11,7 +11,7 @@ from polyfuse.display.programs.breakdown import Breakdown
 from polyfuse.display.programs.calling import Caller
 from polyfuse.pipeline import Operator, Parameter, Pipeline
 from polyfuse.runtime import devices
-from polyfuse.tune.launches import Task, hotspots, with_real_inputs
+from polyfuse.tune.hotspots import Task, hotspots, with_real_inputs
 from polyfuse.tune.problem import Problem
 from tests.cuda.test_device import LINE, X, reverse
 

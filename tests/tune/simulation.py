@@ -10,7 +10,7 @@ import polyfuse as pf
 from polyfuse.program.winners.records import Hardware
 from polyfuse.testing.timing import Timing
 from polyfuse.tune import driver
-from polyfuse.tune.processes import Site
+from polyfuse.tune.worker import DeviceInfo
 
 SCALE = pf.make_kernel("{[i]: 0<=i<n}", "y[i] = 2*x[i]", name="scale")
 NO_STEPS = {"format": "polyfuse-steps", "version": 1, "steps": []}
@@ -62,8 +62,8 @@ class _Worker:
     def machine(self):
         return self.name
 
-    def site(self):
-        return Site(Hardware(self.device, "driver"), pf.Target())
+    def device_info(self):
+        return DeviceInfo(Hardware(self.device, "driver"), pf.Target())
 
     def call(self, method, *arguments, limit=None):
         if method == "run_reference":

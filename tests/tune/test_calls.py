@@ -11,9 +11,8 @@ from polyfuse.program.winners.lookup import without_winners
 from polyfuse.runtime.devices import get_device
 from polyfuse.testing.timing import Timing
 from polyfuse.tune import calls, coordination, driver
-from polyfuse.tune.launches import Task, apportion
-from polyfuse.tune.processes import Site
-from polyfuse.tune.worker import Evaluator
+from polyfuse.tune.hotspots import Task, apportion
+from polyfuse.tune.worker import DeviceInfo, Evaluator
 
 SOURCE = """
 def halves(x):
@@ -50,8 +49,8 @@ class Pool:
     def machine(self):
         return "here"
 
-    def site(self):
-        return Site.of(self._device)
+    def device_info(self):
+        return DeviceInfo.of(self._device)
 
     def call(self, method, *arguments, limit=None):
         if method == "time":

@@ -5,8 +5,10 @@ import signal
 import time
 
 import distributed
+import numpy as np
 import psutil
 import pytest
+from numpy.testing import assert_array_equal
 
 import polyfuse as pf
 
@@ -23,7 +25,7 @@ def client(tmp_path):
         yield client
 
 
-def test_a_worker_that_is_killed_loses_no_trial(client, tmp_path):
+def test_a_kernel_survives_a_killed_worker_and_a_function_is_tuned_too(client, tmp_path):
     dask_workers = set(client.run(os.getpid).values())
     log, victim = tmp_path / "log", tmp_path / "victim"
 
@@ -48,6 +50,18 @@ def test_a_worker_that_is_killed_loses_no_trial(client, tmp_path):
     assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
     # The cluster's device is like this process's own, so the search is the same one.
     assert pf.tune(KERNEL, killer, {"n": 50}).trials == result.trials
+
+    @pf.recipe(tile=[8])
+    def tiled(knl, tile):
+        log.write_text(str(os.getppid()))
+        return pf.split_iname(knl, knl.inames[0], tile)
+
+    function, x = pf.jit(lambda x: 2 * x), np.arange(50.0)
+    (search,) = pf.tune(function, tiled, {"x": x}, executor=client).searches.values()
+    assert search.is_final and search.values == {"tile": 8}
+    assert int(log.read_text()) in client.run(os.getpid).values()
+    assert_array_equal(function(x), 2 * x)
+    assert "the stored winner tiled(tile=8)" in pf.explain(function)
 
     with pytest.raises(pf.TuningError, match="Leave workers= out"):
         pf.tune(KERNEL, killer, {"n": 50}, executor=client, workers=2)

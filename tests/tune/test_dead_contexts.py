@@ -5,7 +5,7 @@ import pytest
 
 import polyfuse as pf
 from polyfuse.runtime.opencl.device import OpenCLDevice
-from polyfuse.tune.processes import _driver_fault
+from polyfuse.tune.server import _driver_fault
 
 
 def test_the_candidates_after_a_fault_get_a_new_process():

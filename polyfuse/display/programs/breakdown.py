@@ -1,4 +1,4 @@
-"""Where the time of a call goes: its account, with the clock's readings."""
+"""Where the time of a call goes: its report, with the time of each part."""
 
 from __future__ import annotations
 
@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 
-from polyfuse.display.programs.accounts import account_of, segment_launches
 from polyfuse.display.programs.calling import Caller
 from polyfuse.display.programs.launches import ListedLaunch
-from polyfuse.display.programs.observation import Clock, Performed
+from polyfuse.display.programs.observation import PartTimer, Performed
+from polyfuse.display.programs.reports import report_of, segment_launches
 from polyfuse.display.programs.sources import lines_of
 from polyfuse.imperative.driver import Note
 from polyfuse.imperative.segments import Segment
@@ -32,24 +32,24 @@ class Spent:
 
 class Breakdown:
     def __init__(self, caller: Caller) -> None:
-        self._caller, clock = caller, Clock()
+        self._caller, timer = caller, PartTimer()
         caller.call()
-        seconds = clock.measure(caller)
-        self.account = account_of(caller.subject)
+        seconds = timer.measure(caller)
+        self.report = report_of(caller.subject)
         performed = [part for part in seconds if type(part) is Performed]
         self.devices = list(dict.fromkeys(x.step.device for x in performed)) or [get_device()]
-        self._add_callees(clock)
-        self.launches = {launch: Spent() for launch in self.account.launches}
+        self._add_callees(timer)
+        self.launches = {launch: Spent() for launch in self.report.launches}
         self.others: defaultdict[str, float] = defaultdict(float)
         """The seconds of packing, transfers and the like."""
         for part in performed:
-            self._assign(part, seconds[part], clock.runs[part])
+            self._assign(part, seconds[part], timer.runs[part])
         for launch, spent in self.launches.items():
-            if (key := _nest_key(launch)) and clock.runs[key]:
+            if (key := _nest_key(launch)) and timer.runs[key]:
                 spent.seconds += seconds[key]
-                spent.runs, spent.nest = spent.runs + clock.runs[key], key
+                spent.runs, spent.nest = spent.runs + timer.runs[key], key
         self.python: Mapping[Note, float] = {
-            x: seconds[x] for x in self.account.notes if type(x.outcome) is str and x in seconds
+            x: seconds[x] for x in self.report.notes if type(x.outcome) is str and x in seconds
         }
 
     @property
@@ -58,26 +58,26 @@ class Breakdown:
         launched = (spent.seconds for spent in self.launches.values())
         return sum([*launched, *self.others.values(), *self.python.values()]) or 1e-9
 
-    def _add_callees(self, clock: Clock) -> None:
+    def _add_callees(self, timer: PartTimer) -> None:
         """Statements that Python runs may call other jitted functions, programs and kernels."""
-        account = self.account
-        known = {launch.segment for launch in account.launches}
-        for part in clock.runs:
+        report = self.report
+        known = {launch.segment for launch in report.launches}
+        for part in timer.runs:
             if type(part) is tuple and part[0] not in known:
                 known.add(segment := part[0])
                 assert isinstance(segment, Segment)
-                account.launches += segment_launches(segment)
-        for part in (part for part in clock.runs if type(part) is Performed):
+                report.launches += segment_launches(segment)
+        for part in (part for part in timer.runs if type(part) is Performed):
             step = part.step
             if step.kind == "call" and isinstance(step, LaunchStep) and not self._owners(part):
                 kernel = step.variants.kernel
-                account.launches.append(
-                    ListedLaunch(lines_of([clock.stacks[part]]), "", kernel, step)
+                report.launches.append(
+                    ListedLaunch(lines_of([timer.stacks[part]]), "", kernel, step)
                 )
-        account.number_launches()
+        report.number_launches()
 
     def _owners(self, part: Performed) -> list[ListedLaunch]:
-        launches = self.account.launches if part.step.kind == "call" else []
+        launches = self.report.launches if part.step.kind == "call" else []
         in_segment = [
             x for x in launches if x.nest and x.nest.launch and x.nest.launch is part.within
         ]
@@ -95,7 +95,7 @@ class Breakdown:
             spent.seconds, spent.runs = spent.seconds + seconds, spent.runs + runs
 
     def time_whole_calls(self) -> Timing:
-        """With no clock inside them."""
+        """With no timer inside them."""
         first, *others = self.devices
 
         def call() -> None:

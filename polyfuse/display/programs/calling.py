@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from polyfuse.display.programs.accounts import unbound
+from polyfuse.display.programs.reports import unbound
 from polyfuse.errors import ArgumentError
 from polyfuse.program.program import Program
 from polyfuse.runtime.layouts import Placement, is_addressable

@@ -9,10 +9,10 @@ from typing import Any
 
 from polyfuse.display.kernel_view import kernel_of, nest_html, steps_html
 from polyfuse.display.markup import Html, HtmlView, element, folded, highlighted, join, note
-from polyfuse.display.programs.accounts import Account, account_of, has_account
 from polyfuse.display.programs.calling import Caller
 from polyfuse.display.programs.launches import ListedLaunch
 from polyfuse.display.programs.listing import Listing, badges, launches_named
+from polyfuse.display.programs.reports import CallReport, has_report, report_of
 from polyfuse.errors import ArgumentError
 from polyfuse.imperative.driver import Note
 from polyfuse.imperative.ir.statements import Line
@@ -34,11 +34,11 @@ def explain(kernel: Any, parameters: Any = None) -> Explanation:
     >>> explain(centred, {"x": np.ones((4, 100))}).splitlines()[0]
     'The latest call ran 1 kernel.'
     """
-    if has_account(kernel):
+    if has_report(kernel):
         if parameters is not None:
             Caller(kernel, parameters).call()
         if not isinstance(kernel, CompiledKernel):
-            return Explanation(AccountView(account_of(kernel)))
+            return Explanation(ReportView(report_of(kernel)))
         return Explanation(_of_compiled(kernel))
     if parameters is not None:
         raise ArgumentError("Only what pf.jit or pf.compile made has calls. Leave parameters out.")
@@ -50,7 +50,7 @@ def explain(kernel: Any, parameters: Any = None) -> Explanation:
 
 
 def _of_compiled(compiled: CompiledKernel) -> HtmlView:
-    (launch,) = account_of(compiled).launches
+    (launch,) = report_of(compiled).launches
     if launch.variant:
         return _ScheduleView(launch.variant.kernel, launch)
     if not compiled.is_jitted:
@@ -61,7 +61,7 @@ def _of_compiled(compiled: CompiledKernel) -> HtmlView:
 _UNCALLED = "It has not run yet. A call's sizes, dtypes and layouts may lead to another schedule."
 
 
-def account_html(subject: Any) -> str:
+def report_html(subject: Any) -> str:
     """How a notebook shows a jitted function, a program or a pipeline."""
     return explain(subject)._repr_html_()
 
@@ -124,9 +124,9 @@ def _code_html(source: str) -> Html:
     return folded("Code", element("pre", highlighted(source, "c"))) if source else Html()
 
 
-class AccountView(HtmlView):
-    def __init__(self, account: Account) -> None:
-        self._account, self._listing, self.launches = account, Listing(account), account.launches
+class ReportView(HtmlView):
+    def __init__(self, report: CallReport) -> None:
+        self._report, self._listing, self.launches = report, Listing(report), report.launches
         self._named = self._listing.sources.named
 
     def _summary(self, launch: ListedLaunch) -> str:
@@ -146,7 +146,7 @@ class AccountView(HtmlView):
         return f"{self._named(lines)}: compiled."
 
     def _statements(self) -> list[str]:
-        return list(dict.fromkeys(map(self._about, self._account.notes)))
+        return list(dict.fromkeys(map(self._about, self._report.notes)))
 
     def _alike(self) -> list[Sequence[ListedLaunch]]:
         """Repeated layers run one kernel, which is shown once."""
@@ -167,16 +167,16 @@ class AccountView(HtmlView):
             lines += (f"  {remark}" for remark in (*self._about_loops(first), *_why_apart(first)))
             text = driver.explain(first.variant.kernel) if first.variant else first.loop_nest
             details += [f"{title}:\n{indent(text, '  ')}"] * bool(text)
-        answer = "\n  ".join([self._account.heading, *lines, *self._account.remarks])
+        answer = "\n  ".join([self._report.heading, *lines, *self._report.remarks])
         return "\n\n".join([answer, self._listing.text(), *details])
 
     def content(self) -> Html:
-        account = self._account
+        report = self._report
         remarks = [
             *(x for x in self._statements() if not x.endswith(": compiled.")),
-            *account.remarks,
+            *report.remarks,
         ]
-        parts = [element("div", element("b", account.heading)), *map(note, remarks)]
+        parts = [element("div", element("b", report.heading)), *map(note, remarks)]
         return join([*parts, self._listing.html(), *map(self._opened, self._alike())])
 
     def _opened(self, group: Sequence[ListedLaunch]) -> Html:

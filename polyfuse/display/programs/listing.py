@@ -1,4 +1,4 @@
-"""The source of an account, with each line marked by where it went."""
+"""The source of a report, with each line marked by where it went."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from polyfuse.display.markup import (
     text_table,
     with_fallback,
 )
-from polyfuse.display.programs.accounts import Account
+from polyfuse.display.programs.reports import CallReport
 from polyfuse.display.programs.sources import Excerpt, SourceFunctions
 from polyfuse.imperative.ir.statements import Line
 
@@ -43,25 +43,23 @@ def launches_named(numbers: Sequence[int]) -> str:
 
 
 class Listing:
-    def __init__(self, account: Account) -> None:
+    def __init__(self, report: CallReport) -> None:
         self._marks: dict[Line, list[Mark]] = {}
         # A loop that Python drives holds the statements that are compiled, so it comes first.
-        for each in sorted(
-            account.notes, key=lambda x: (-len(x.lines), type(x.outcome) is not str)
-        ):
+        for each in sorted(report.notes, key=lambda x: (-len(x.lines), type(x.outcome) is not str)):
             mark = PYTHON if isinstance(each.outcome, str) else NATIVE
             self._marks |= {Line(each.file, number): [mark] for number in each.lines}
         launched: dict[Line, list[Mark]] = {}
-        for launch in account.launches:
+        for launch in report.launches:
             for line in launch.lines:
                 launched.setdefault(line, []).append(launch.number)
         for line, numbers in launched.items():
             self._marks[line] = [*numbers, *[PYTHON] * (self._marks.get(line) == [PYTHON])]
-        named = (each.first for each in account.notes)
-        self.sources = SourceFunctions(account.function, account.listing, [*self._marks, *named])
-        for excerpt in self.sources.excerpts[: account.is_python]:
+        named = (each.first for each in report.notes)
+        self.sources = SourceFunctions(report.function, report.listing, [*self._marks, *named])
+        for excerpt in self.sources.excerpts[: report.is_python]:
             self._marks = {line: [PYTHON] for line in excerpt.lines}
-        for helper in self.sources.excerpts[1:] if account.notes else ():
+        for helper in self.sources.excerpts[1:] if report.notes else ():
             self._mark_calls(helper, launched)
         for excerpt in self.sources.excerpts:
             for statement in excerpt.statements:

@@ -25,10 +25,10 @@ _SUM, _PRODUCT = _OPERATORS["add"][0], _OPERATORS["multiply"][0]
 
 
 def as_python(block: Sequence[ir.StructuredStatement]) -> str:
-    return _Speller().block(block)
+    return _Printer().block(block)
 
 
-class _Speller:
+class _Printer:
     def __init__(self) -> None:
         self._fresh = UniqueNameGenerator()
         self._names: dict[Var | Buffer, str] = {}

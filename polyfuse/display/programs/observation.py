@@ -31,7 +31,7 @@ class Performed(NamedTuple):
     """The statement of a segment that launched it, or the note on Python's statements, or None."""
 
 
-class Watcher:
+class StepObserver:
     """It runs a call as it would run anyway, but step by step."""
 
     def __init__(self) -> None:
@@ -69,7 +69,7 @@ class _Probed:
         return values, take_rows(self._code.library, len(self.keys))
 
 
-class Clock(Watcher):
+class PartTimer(StepObserver):
     """A part is a `Performed`, a note, or a segment with the line or the launch of a nest."""
 
     def __init__(self) -> None:
@@ -146,7 +146,7 @@ def _as_commands(step: LaunchStep) -> Callable[[Any], Any]:
     return commands.function()
 
 
-class Counting(Watcher):
+class WorkCounter(StepObserver):
     """The operations and the bytes of each native nest, in one call on one thread."""
 
     def __init__(self, segments: Any) -> None:

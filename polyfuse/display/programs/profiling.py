@@ -17,7 +17,7 @@ from polyfuse.display.programs.breakdown import Breakdown, Spent
 from polyfuse.display.programs.calling import Caller
 from polyfuse.display.programs.launches import ListedLaunch
 from polyfuse.display.programs.listing import Listing, badge
-from polyfuse.display.programs.observation import Counting
+from polyfuse.display.programs.observation import WorkCounter
 from polyfuse.display.programs.timeline import Bar, draw
 from polyfuse.formatting import format_bytes, format_seconds, percentage
 from polyfuse.imperative.ir.statements import Line, walk
@@ -52,15 +52,15 @@ class CallProfile(Profile):
         self.launches = {x.launch.number: x for x in _launch_profiles(parts, caller)}
         """The profile of each launch that ran, by its number."""
         self.python_seconds = (
-            timing.median if parts.account.is_python else sum(parts.python.values())
+            timing.median if parts.report.is_python else sum(parts.python.values())
         )
         """Of the statements that are left to Python."""
         counts = total([each.counts for each in self.launches.values()])
         if self.python_seconds:
             counts = replace(counts, flops=None)
-        name, device = parts.account.name, parts.devices[0]
+        name, device = parts.report.name, parts.devices[0]
         super().__init__(name, device, {}, caller.setting, timing, counts)
-        self._listing = Listing(parts.account)
+        self._listing = Listing(parts.report)
         parted = [
             *(x.seconds for x in self.launches.values()),
             *(x.seconds for x in self._others()),
@@ -152,7 +152,7 @@ class CallProfile(Profile):
 
 def _launch_profiles(parts: Breakdown, caller: Caller) -> Iterator[LaunchProfile]:
     ran = {launch: spent for launch, spent in parts.launches.items() if spent.runs}
-    counting = Counting({launch.segment for launch, spent in ran.items() if spent.nest})
+    counting = WorkCounter({launch.segment for launch, spent in ran.items() if spent.nest})
     if any(spent.nest for spent in ran.values()):
         counting.watch(caller)
     count = cache(_count)
@@ -175,7 +175,7 @@ def _count(kernel: Any, launcher: Any) -> Counts:
     return count_at(kernel, launcher.sizes, launcher.variant.generated.dtypes)
 
 
-def _native_counts(launch: ListedLaunch, spent: Spent, counting: Counting) -> Counts:
+def _native_counts(launch: ListedLaunch, spent: Spent, counting: WorkCounter) -> Counts:
     loops: Sequence[Any] = launch.nest.loops if launch.nest else ()
     commonest = sum(map(operations_of, walk(loops)), Counter[Any]()).most_common(1)
     dtype = commonest[0][0] if commonest else None

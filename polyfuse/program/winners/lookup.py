@@ -117,8 +117,12 @@ class TunedVariants(Variants):
 
     def _variants(self, winner: Winner, otherwise: Variants) -> Variants:
         schedule = _WinnersSchedule(winner, otherwise.schedule or schedule_call)
-        edition = json.dumps([to_record(winner), schedule.otherwise.__qualname__], sort_keys=True)
-        return self._of_winner.setdefault(edition, Variants(self.kernel, schedule.apply, edition))
+        schedule_key = json.dumps(
+            [to_record(winner), schedule.otherwise.__qualname__], sort_keys=True
+        )
+        return self._of_winner.setdefault(
+            schedule_key, Variants(self.kernel, schedule.apply, schedule_key)
+        )
 
     def _identified(self, signature: Signature) -> tuple[Kernel, tuple[str, dict[str, str]]]:
         """The kernel with a call's types, and the digest and the dtypes of its winners."""

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from polyfuse.display.programs.accounts import NOT_RUN, Account, account_of
 from polyfuse.display.programs.launches import ListedLaunch
+from polyfuse.display.programs.reports import NOT_RUN, CallReport, report_of
 from polyfuse.formatting import counted
 from polyfuse.imperative.ir.statements import Line
 from polyfuse.pipeline.functions import FunctionOperator
 from polyfuse.pipeline.stages import Stage
 
 
-def account_of_stages(name: str, listing: str, stages: Sequence[Stage], is_fused: bool) -> Account:
+def report_of_stages(
+    name: str, listing: str, stages: Sequence[Stage], is_fused: bool
+) -> CallReport:
     launches: list[ListedLaunch] = []
     for stage, following in zip(stages, [*stages[1:], None]):
         own = list(_launches(stage))
@@ -25,12 +27,12 @@ def account_of_stages(name: str, listing: str, stages: Sequence[Stage], is_fused
         heading = f"It has {counted(len(stages), 'operator')} after fusion. {NOT_RUN}"
     remarks = [f"After fusion: {', '.join(repr(stage.op) for stage in stages)}."]
     lines = [line.strip() for line in listing.splitlines()]
-    return Account(name, heading, launches, [], remarks, listing=lines)
+    return CallReport(name, heading, launches, [], remarks, listing=lines)
 
 
 def _launches(stage: Stage) -> Iterator[ListedLaunch]:
     operators = [Line("", position + 1) for position in stage.op._positions]
-    found = account_of(stage.latest).launches if stage.latest else []
+    found = report_of(stage.latest).launches if stage.latest else []
     for launch in found or [ListedLaunch([])]:
         launch.lines = [*operators, *(line for line in launch.lines if line.file)]
         yield launch

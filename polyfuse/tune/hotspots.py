@@ -11,7 +11,7 @@ import numpy as np
 
 from polyfuse.display.programs.breakdown import Breakdown
 from polyfuse.display.programs.calling import Caller
-from polyfuse.display.programs.observation import Watcher
+from polyfuse.display.programs.observation import StepObserver
 from polyfuse.errors import TuningError
 from polyfuse.program.execution import Plan
 from polyfuse.program.steps import LaunchStep, ProgramStep, Run
@@ -112,7 +112,7 @@ def _next(task: Task) -> int:
     return max(min(_FEWEST_TRIALS, task.most or _FEWEST_TRIALS) - task.trials, 1)
 
 
-class _Capture(Watcher):
+class _Capture(StepObserver):
     def __init__(self, wanted: Hotspot) -> None:
         super().__init__()
         self._wanted = wanted

@@ -35,7 +35,7 @@ from polyfuse.testing.index_data import least_sizes
 _RAGGED = (67, 37, 53, 29)
 
 
-class Trials:
+class InputGenerator:
     """Makes arguments that suit all of some kernels. The first says which arrays are inputs."""
 
     def __init__(self, kernels: Sequence[Kernel], parameters: Mapping[str, Any], seed: int) -> None:

@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from polyfuse.program.winners.records import Point, Trial, spell
 from polyfuse.testing.timing import Timing
-from polyfuse.tune.machines import Machine
+from polyfuse.tune.machines import MachineLock
 from polyfuse.tune.pools import Worker
 from polyfuse.tune.worker import Failure
 
@@ -38,7 +38,7 @@ class SearchState(Protocol):
 class TrialRunner:
     """Its methods take the machine's lock, so no waiting counts against a candidate's time."""
 
-    def __init__(self, worker: Worker, machine: Machine, trial_timeout: float) -> None:
+    def __init__(self, worker: Worker, machine: MachineLock, trial_timeout: float) -> None:
         self._worker, self.machine, self._trial_timeout = worker, machine, trial_timeout
         self._usable: dict[Point, bool] = {}
         """Whether a candidate that was checked on this worker passed."""

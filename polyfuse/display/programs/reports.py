@@ -27,7 +27,7 @@ from polyfuse.tracing.plans import CallPlan
 
 
 @dataclass
-class Account:
+class CallReport:
     name: str
     heading: str
     launches: list[ListedLaunch] = field(default_factory=list)
@@ -56,31 +56,31 @@ def unbound(subject: Any) -> Any:
     )
 
 
-def has_account(subject: Any) -> bool:
+def has_report(subject: Any) -> bool:
     subject = unbound(subject)
     if isinstance(subject, types.FunctionType | types.MethodType):
         name = subject.__name__
         raise ArgumentError(f"{name} is a plain function. Pass pf.jit({name}), or decorate it.")
-    return isinstance(subject, TracedFunction | Program) or hasattr(type(subject), "_account")
+    return isinstance(subject, TracedFunction | Program) or hasattr(type(subject), "_report")
 
 
 def is_whole_call(subject: Any) -> bool:
     """Whether it is a function, a program or a pipeline, and no single kernel."""
-    return has_account(subject) and not isinstance(subject, CompiledKernel)
+    return has_report(subject) and not isinstance(subject, CompiledKernel)
 
 
-def account_of(subject: Any) -> Account:
+def report_of(subject: Any) -> CallReport:
     subject = unbound(subject)
     if isinstance(subject, TracedFunction):
         return _of_function(subject)
-    return _of_program(subject) if isinstance(subject, Program) else subject._account()
+    return _of_program(subject) if isinstance(subject, Program) else subject._report()
 
 
 def calls_in(plan: Plan) -> list[LaunchStep]:
     return [step for step in plan.steps if isinstance(step, LaunchStep) and step.kind == "call"]
 
 
-def _of_program(program: Program) -> Account:
+def _of_program(program: Program) -> CallReport:
     plan, calls = program.latest_plan, program.calls
     steps: Sequence[Any] = calls_in(plan) if plan else [None] * len(calls)
     launches = [
@@ -93,25 +93,25 @@ def _of_program(program: Program) -> Account:
     if plan and (others := [str(step) for step in plan.steps if step.kind != "call"]):
         remarks.append(f"Its other steps: {', '.join(others)}.")
     listing = str(program).splitlines()
-    return Account("program", heading, launches, [], remarks[len(calls) < 2 :], listing=listing)
+    return CallReport("program", heading, launches, [], remarks[len(calls) < 2 :], listing=listing)
 
 
 NOT_RUN = "It has not run yet. Call it, or pass pf.explain the arguments of a call."
 
 
-def _of_function(jitted: TracedFunction) -> Account:
+def _of_function(jitted: TracedFunction) -> CallReport:
     function, latest = jitted._function, jitted._latest
     while isinstance(function, types.MethodType | partial):
         function = function.func if isinstance(function, partial) else function.__func__
     function = inspect.unwrap(function)
     name = getattr(function, "__name__", type(function).__name__)
-    made = partial(Account, name, function=function, remarks=_history(jitted))
+    made = partial(CallReport, name, function=function, remarks=_history(jitted))
     if isinstance(latest, CallPlan):
         launches = _traced_launches(latest)
-        account = made(f"The latest call ran {counted(len(launches), 'kernel')}.", launches)
+        report = made(f"The latest call ran {counted(len(launches), 'kernel')}.", launches)
         if latest.varies:
-            account.remarks.insert(0, f"Such a call is traced again each time: {latest.varies}.")
-        return account
+            report.remarks.insert(0, f"Such a call is traced again each time: {latest.varies}.")
+        return report
     if isinstance(latest, CompiledKernel) and latest.latest_plan:
         code, (step,) = function.__code__, calls_in(latest.latest_plan)
         launch = ListedLaunch(
@@ -122,10 +122,10 @@ def _of_function(jitted: TracedFunction) -> Account:
         notes = sorted(latest.notes, key=lambda note: note.first)
         segments = [x.outcome for x in notes if isinstance(x.outcome, Segment)]
         launches = [launch for segment in segments for launch in segment_launches(segment)]
-        account = made(_heading(len(segments), len(notes), len(launches)), launches, notes)
+        report = made(_heading(len(segments), len(notes), len(launches)), launches, notes)
         if any(not each.why_apart for each in launches[:-1]):
-            account.remarks.insert(0, _ONLY_TEMPORARIES)
-        return account
+            report.remarks.insert(0, _ONLY_TEMPORARIES)
+        return report
     if latest is None:
         return made(NOT_RUN)
     return made(f"{_ALL_PYTHON[:-1]}: {latest}", is_python=True)
