@@ -43,14 +43,6 @@ _PYTHON: dict[str, Callable[[Any, Any], Any]] = {
     "left_shift": operator.lshift,
     "right_shift": operator.rshift,
 }
-_COMPARISONS = {
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-    "==": operator.eq,
-    "!=": operator.ne,
-}
 _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<=", "==": "==", "!=": "!="}
 _ON_BOOLS = {"+": "|", "max": "|", "*": "&", "min": "&", "-": "^"}
 _ON_COMPLEX = {"+": "add", "-": "sub", "*": "multiply", "/": "divide"}
@@ -283,7 +275,8 @@ class Arithmetic(Converter):
             equal = self.truth(self.helper("equal", [a, b], type_).code, INT, 1)
             return equal if symbol == "==" else self.logical_not(equal)
         if a.constant is not None and b.constant is not None and type_.weak:
-            return self.constant(_COMPARISONS[symbol](a.constant, b.constant))
+            holds = getattr(operator, p.Comparison.operator_to_name[symbol])
+            return self.constant(holds(a.constant, b.constant))
         if a.is_limit or b.is_limit or a.type.kind == "f" or b.type.kind == "f":
             a, b = self.to(a, type_), self.to(b, type_)
             dtype = INT if type_ == BOOL else self.computed_in(type_)

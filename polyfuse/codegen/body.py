@@ -13,10 +13,10 @@ import pymbolic.primitives as p
 from polyfuse.analysis.types.promotion import BOOL
 from polyfuse.codegen import ranges, tiles
 from polyfuse.codegen.assignments import Code, assignment, only_if
+from polyfuse.codegen.bounds_checks import all_inside
 from polyfuse.codegen.declarations import temporary_declaration
 from polyfuse.codegen.expressions import ExpressionWriter
 from polyfuse.codegen.hardware.sub_nests import instruction_code, waits_before_barriers
-from polyfuse.codegen.hoisted_checks import all_inside
 from polyfuse.codegen.loop_heads import counted_loop
 from polyfuse.codegen.module import Module
 from polyfuse.codegen.printer import text, word

@@ -74,12 +74,8 @@ class Calls:
         Scalars take the same code as vectors, so a value doesn't depend on its place in a loop.
         """
         helpers, is_partial = self._ops.helpers, name in vector_math.PARTIAL
-        inline = (
-            vector_math.inline_function(name, dtype, width, helpers.renderer)
-            if helpers.on_cpu
-            else None
-        )
-        if inline is None or (is_partial and not self._ops.has_float64):
+        inline = helpers.on_cpu and vector_math.inline_function(name, dtype, width, self._renderer)
+        if not inline or (is_partial and not self._ops.has_float64):
             return helpers.builtin(name, dtype, width, arity)
         function, definitions = inline
         for definition in definitions:
@@ -92,7 +88,7 @@ class Calls:
         if width > 1:
             body += f"if (!{helpers.fold('|', signed(dtype), width)}(y != y))\n  return y;\n"
         body += f"return y != y ? {device_own}({passed}) : y;"
-        return helpers.define(f"pf_any_{name}_{own}", own, [f"{own} {x}" for x in names], body)
+        return helpers.define_on(f"pf_any_{name}_{own}", dtype, width, arity, body)
 
     def _of_integers(self, name: str, arguments: Sequence[Value], result: Type) -> Value:
         ops, first = self._ops, arguments[0]

@@ -11,9 +11,13 @@ import numpy as np
 from polyfuse.codegen.module import Module
 from polyfuse.codegen.printer import text
 from polyfuse.codegen.targets.renderer import Renderer
-from polyfuse.codegen.values import NotVectorizable
+from polyfuse.codegen.values import NotVectorizable, Value
 from polyfuse.ir.dtypes import is_half
 from polyfuse.ir.expressions import Expr
+
+
+def constant_declaration(renderer: Renderer, name: Value, code: str) -> cgen.Generable:
+    return cgen.Assign(f"const {renderer.type_name(name.dtype)} {text(name.code)}", code)
 
 
 def temporary_declaration(module: Module, name: str, width: int = 1) -> cgen.Generable:

@@ -14,13 +14,14 @@ from polyfuse.adapter import ValueArg
 from polyfuse.analysis.types.promotion import COUNT
 from polyfuse.codegen.assignments import Code
 from polyfuse.codegen.body import BodyWriter
-from polyfuse.codegen.declarations import temporary_declaration
-from polyfuse.codegen.expressions import STATUS, ExpressionWriter
+from polyfuse.codegen.bounds_checks import STATUS
+from polyfuse.codegen.declarations import constant_declaration, temporary_declaration
+from polyfuse.codegen.expressions import ExpressionWriter
 from polyfuse.codegen.interface import NARROW_LIMIT, DeviceParameter, Launch
 from polyfuse.codegen.library import macros
-from polyfuse.codegen.library.work_stealing import SHARES_PER_GROUP, stealing_functions
 from polyfuse.codegen.loop_heads import loop_values
 from polyfuse.codegen.module import Module, stride_name
+from polyfuse.codegen.persistent import persistent_loop
 from polyfuse.codegen.printer import infix, text, word
 from polyfuse.codegen.ranges import Range
 from polyfuse.codegen.scope import Scope
@@ -80,7 +81,8 @@ class DeviceFunction:
             declared = f"{pointer} {module.names.own('status')}"
             self._parameters.append((DeviceParameter("status"), declared))
         if self._is_persistent:
-            body = self._share_of_groups(ids, body)
+            body, more = persistent_loop(module, ids, body)
+            self._parameters += more
         else:
             body = [*map(self._id_declaration, ids, (axis.tag for axis in axes), sources), *body]
         body[:0] = self._renderer.id_ranges(axes)
@@ -129,14 +131,11 @@ class DeviceFunction:
         arrays = {name: module.array(name) for name in module.nest.arrays if name in module.used}
         return [name for name, a in arrays.items() if a.space == space and a.lane_loop is None]
 
-    def _constant(self, name: Value, code: str) -> cgen.Generable:
-        return cgen.Assign(f"const {self._renderer.type_name(name.dtype)} {text(name.code)}", code)
-
     def _id_declaration(self, value: Value, tag: str, source: str) -> cgen.Generable:
         loops = (node for node in self._grid.body if isinstance(node, Loop))
         loops_wait = any(statement.barrier for statement in statements_in(loops))
         if not (loops_wait and tags.is_local(tag) and self._module.target.kind == "cpu"):
-            return self._constant(value, source)
+            return constant_declaration(self._renderer, value, source)
         # PoCL 3.0 miscompiles some loops with barriers if it can relate the tests on an id.
         declared = f"volatile {self._renderer.type_name(value.dtype)} {text(value.code)}"
         return cgen.Statement(f"{declared} = {source}")
@@ -223,53 +222,6 @@ class DeviceFunction:
                 offset = infix(word(self._renderer.hardware_id("g.0")), "*", elements.code)
             if offset is not None:
                 yield cgen.Statement(f"{array.c_name} += {text(offset)}")
-
-    def _share_of_groups(self, ids: Sequence[Value], body: Code) -> Code:
-        """A loop over this started group's shares of the logical groups, axis 0 changing fastest.
-
-        Given counters, it draws small shares until none is left. Otherwise it has one share.
-        """
-        own, long = self._module.names.own, self._renderer.long
-        counts = [own(f"groups{axis}") for axis in range(len(ids))]
-        for axis, (name, value) in enumerate(zip(counts, ids)):
-            parameter = DeviceParameter("groups", "", value.dtype, axis)
-            self._parameters.append(
-                (parameter, f"const {self._renderer.type_name(value.dtype)} {name}")
-            )
-        total, first, stop, group = map(own, ("groups", "first_group", "stop_group", "group"))
-        started, me = (
-            f"({long}){self._renderer.started_groups}",
-            f"({long}){self._renderer.hardware_id('g.0')}",
-        )
-        queues, shares, share = map(own, ("tickets", "shares", "share"))
-        home, emptied = own("home"), own("emptied")
-        self._module.helpers.require(stealing_functions(self._renderer))
-        self._parameters.append(
-            (DeviceParameter("work_queues"), f"{self._renderer.pointer('global', INT)}{queues}")
-        )
-        most = f"{SHARES_PER_GROUP} * {started}"
-        drawn = f"{queues} ? pf_draw({queues}, {home}, &{emptied})"
-        code: Code = [
-            cgen.Assign(f"const int {home}", f"{queues} ? pf_home({queues}) : 0"),
-            cgen.Assign(f"int {emptied}", "0"),
-            cgen.Assign(f"const {long} {total}", f"({long}){' * '.join(counts)}"),
-            cgen.Assign(f"const {long} {shares}", f"{queues} ? {most} : {started}"),
-        ]
-        ends = [
-            cgen.Assign(f"const {long} {first}", f"{total} * {share} / {shares}"),
-            cgen.Assign(f"const {long} {stop}", f"{total} * ({share} + 1) / {shares}"),
-        ]
-        counter = long
-        if len(ids) == 1:
-            group, counter = text(ids[0].code), self._renderer.type_name(ids[0].dtype)
-        else:
-            numbers = [" / ".join([group, *counts[:axis]]) for axis in range(len(ids))]
-            numbers[:-1] = [f"{number} % {n}" for number, n in zip(numbers[:-1], counts)]
-            body = [*map(self._constant, ids, numbers), *body]
-        head = (f"{counter} {group} = {first}", f"{group} < ({counter}){stop}", f"++{group}")
-        turns = (f"{long} {share} = {drawn} : {me}", f"{share} < {shares}")
-        one_share = cgen.Block([*ends, cgen.For(*head, cgen.Block(body))])
-        return [*code, cgen.For(*turns, f"{share} = {drawn} : {shares}", one_share)]
 
     def _work(self) -> Expr:
         """The number of statement instances, as if each loop always ran its longest."""

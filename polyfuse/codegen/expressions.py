@@ -14,6 +14,7 @@ from polyfuse.adapter import LinearSubscript, TypeCast
 from polyfuse.analysis import bounds
 from polyfuse.analysis.types.powers import alternates, is_signed_power, with_float_operands
 from polyfuse.analysis.types.promotion import BOOL, COUNT, Type, operation_type, promote
+from polyfuse.codegen.bounds_checks import is_inside
 from polyfuse.codegen.library import macros
 from polyfuse.codegen.memory import DeclaredArray, ElementAccess
 from polyfuse.codegen.module import Module, c_strides
@@ -47,9 +48,6 @@ from polyfuse.ir.functions import addressed
 from polyfuse.ir.listing import show, signed_term
 from polyfuse.ir.regions import Region
 from polyfuse.ir.statements import Statement
-
-STATUS = ".status"
-"""How `Module.used` names the buffer in which a failed check leaves its number."""
 
 _SYMBOLS = {
     p.Product: "*",
@@ -189,23 +187,16 @@ class ExpressionWriter:
         ):
             return exponent
         self.module.checks_exponents = True
-        report = self._report(
+        message = (
             f"Integers to negative integer powers are not allowed, as in `{show(power)}`. "
             "Make the base a float."
         )
         # With its lowest bit gone, every natural number is below the limit.
         half = ops.binary("right_shift", exponent, ops.constant(1))
-        test = self.module.memory.is_inside(half, ops.constant(ANY_LONG[1]), mask, report)
+        test = is_inside(self.module, half, ops.constant(ANY_LONG[1]), mask, message)
         if test.width == 1 and mask is not None:
             test = ops.logical("&&", ops.any_lane(mask), test)
         return ops.select(test, exponent, ops.constant(0), exponent.type)
-
-    def _report(self, message: str) -> tuple[Expr, Expr]:
-        """The buffer in which a failed check leaves its number, and that number."""
-        module = self.module
-        number = module.checks.setdefault(message, len(module.checks) + 1)
-        module.used.add(STATUS)
-        return word(module.names.own("status")), word(str(number))
 
     def _is_unsigned(self, expr: Expr, parts: list[Value]) -> bool:
         """Whether it divides uint64 data, such as a hash, whose top bit is no sign."""
@@ -438,15 +429,15 @@ class ExpressionWriter:
     ) -> Value:
         """Whether an index is in range: a scalar for all lanes, or else `mask` narrowed."""
         module, lanes, index = self.module, self.scope.lanes, indices(reference)[axis]
-        report = self._report(bounds.describe(reference, name_of(reference), axis, shape))
+        message = bounds.describe(reference, name_of(reference), axis, shape)
         step, lower = lanes.step(index) if lanes else 0, replace(self, first_lane=False)
         if lanes and mask is None and is_integer(step) and step > 0:
             # All lanes are in range if the first leaves room for the rest.
             room = self.index(subtract(shape[axis], step * (lanes.width - 1)))
             first = replace(self, first_lane=True).index(index)
-            return module.memory.is_inside(first, room, None, report)
+            return is_inside(module, first, room, None, message)
         value = lower.index(index)
-        test = module.memory.is_inside(value, self.index(shape[axis]), mask, report)
+        test = is_inside(module, value, self.index(shape[axis]), mask, message)
         if value.width == 1 and mask is not None:
             return module.ops.logical("&&", module.ops.any_lane(mask), test)
         return test

@@ -39,7 +39,7 @@ class DeviceParameter:
     """"array", "offset" or "stride" of an argument; "scalar", an argument or a host loop's iname;
     "scratch", a buffer; "status", the int32 buffer in which a failed check leaves its number, from
     1; "groups", the launch's logical group count along an axis; or "work_queues", null or the fresh
-    counters of `work_stealing.py`, from which a persistent launch's groups draw their work."""
+    counters of `work_stealing.py`, from which a persistent launch's groups take their work."""
     name: str = ""
     dtype: np.dtype[Any] | None = None
     """The type in which a value is passed. None for a buffer."""

@@ -13,13 +13,11 @@ from polyfuse.codegen.arithmetic import Arithmetic
 from polyfuse.codegen.library import macros
 from polyfuse.codegen.printer import infix, text, word
 from polyfuse.codegen.targets.renderer import DType
-from polyfuse.codegen.values import INT, NotVectorizable, Value
+from polyfuse.codegen.values import NotVectorizable, Value
 from polyfuse.codegen.vector import strided_loads
 from polyfuse.codegen.vector.masked_moves import with_instructions
 from polyfuse.ir.dtypes import is_half
 from polyfuse.ir.expressions import Expr, call
-
-_FEW_LANES = 4
 
 
 @dataclass(frozen=True)
@@ -67,9 +65,7 @@ class ElementAccess:
 
 
 class Memory:
-    def __init__(self, arithmetic: Arithmetic, *, may_leave: bool) -> None:
-        """`may_leave` lets a failed check end the work of its group."""
-        self._may_leave = may_leave
+    def __init__(self, arithmetic: Arithmetic) -> None:
         self._ops, self._helpers = arithmetic, arithmetic.helpers
         self._renderer = arithmetic.renderer
 
@@ -165,48 +161,30 @@ class Memory:
         )
 
     def _transfer_function(self, action: str, address: ElementAccess) -> str:
-        array, width, step = address.array, address.width, address.step
-        own, is_load = self._renderer.type_name(array.stored, width), action == "load"
-        at = self._renderer.type_name(address.offset.dtype, address.offset.width)
-        parameters = [
-            f"{self._renderer.pointer(array.space, array.stored, const=is_load)}p",
-            f"{at} at",
-        ]
-        if address.rows is not None:
-            lanes = (self._renderer.lane("at", n) for n in range(width))
-            pattern, places = "rows_", [f"first + {lane} * step" for lane in lanes]
-            parameters += (f"{self._renderer.long} {name}" for name in ("first", "step"))
-        elif step is None:
-            pattern, places = "indexed_", [self._renderer.lane("at", n) for n in range(width)]
-        elif step.constant == 1:
-            pattern, places = "", [f"at + {n}" for n in range(width)]
-        else:
-            pattern, places = "strided_", [f"at + {n} * step" for n in range(width)]
-            parameters.append(f"{self._renderer.long} step")
-        name = f"pf_{action}_{pattern}{array.space}_{own}" + (
-            f"_at_{at}" if at != self._renderer.long else ""
-        )
+        renderer, array, width = self._renderer, address.array, address.width
+        own, is_load = renderer.type_name(array.stored, width), action == "load"
+        at = renderer.type_name(address.offset.dtype, address.offset.width)
+        pattern, places, more = self._lane_places(address)
+        pointer = renderer.pointer(array.space, array.stored, const=is_load)
+        parameters = [f"{pointer}p", f"{at} at", *(f"{renderer.long} {each}" for each in more)]
+        name = f"pf_{action}_{pattern}{array.space}_{own}" + f"_at_{at}" * (at != renderer.long)
         tests, shortcut = [""] * width, ""
         if address.mask is not None:
             whole = self._transfer_function(action, replace(address, mask=None))
-            passed = [parameter.split()[-1].lstrip("*") for parameter in parameters]
-            whole += f"({', '.join(passed if is_load else [*passed, 'value'])})"
+            whole += f"({', '.join(['p', 'at', *more])}{'' if is_load else ', value'})"
             every = self._helpers.fold("&", self._ops.mask_dtype, width)
             done = f"return {whole};" if is_load else f"{{ {whole}; return; }}"
             shortcut = f"if ({every}(mask))\n  {done}\n"
-            mask = self._renderer.type_name(self._ops.mask_dtype, width)
-            name, tests = (
-                f"{name}_if_{mask}",
-                [self._renderer.lane("mask", n) for n in range(width)],
-            )
+            mask = renderer.type_name(self._ops.mask_dtype, width)
+            name, tests = f"{name}_if_{mask}", [renderer.lane("mask", n) for n in range(width)]
             parameters.append(f"{mask} mask")
-        if not pattern and address.mask is None and self._renderer.has_unaligned_vectors:
+        if not pattern and address.mask is None and renderer.has_unaligned_vectors:
             body = self._as_one_access(array, width, is_load=is_load)
         elif is_load:
             body = self._gather(array.stored, tests, places)
         else:
             body = "\n".join(
-                f"if ({test}) " * bool(test) + f"p[{at}] = {self._renderer.lane('value', n)};"
+                f"if ({test}) " * bool(test) + f"p[{at}] = {renderer.lane('value', n)};"
                 for n, (test, at) in enumerate(zip(tests, places))
             )
         if not is_load:
@@ -217,6 +195,18 @@ class Memory:
         else:
             body = shortcut + body
         return self._helpers.define(name, own if is_load else "void", parameters, body)
+
+    def _lane_places(self, address: ElementAccess) -> tuple[str, list[str], list[str]]:
+        """A name for the pattern, each lane's offset, and the parameters they need beside `at`."""
+        numbers = range(address.width)
+        lanes = [self._renderer.lane("at", n) for n in numbers]
+        if address.rows is not None:
+            return "rows_", [f"first + {lane} * step" for lane in lanes], ["first", "step"]
+        if address.step is None:
+            return "indexed_", lanes, []
+        if address.step.constant == 1:
+            return "", [f"at + {n}" for n in numbers], []
+        return "strided_", [f"at + {n} * step" for n in numbers], ["step"]
 
     def _as_one_access(self, array: DeclaredArray, width: int, *, is_load: bool) -> str:
         # vloadN and vstoreN cost up to twice as much as a cast to a less aligned type.
@@ -238,54 +228,3 @@ class Memory:
             return "value"
         self._helpers.require(macros.WHOLE_STORE)
         return "pf_whole(value)"
-
-    def is_inside(self, index: Value, extent: Value, mask: Value | None, report: Expr) -> Value:
-        """Where an index is in range. If it is not, `report`, a buffer and a number, is made."""
-        ops, width = self._ops, index.width
-        own = self._renderer.type_name(index.dtype, width)
-        parameters = [
-            f"{own} index",
-            f"{self._renderer.long} length",
-            f"{self._renderer.pointer('global', INT)}status",
-            "int number",
-        ]
-        arguments = [index.code, extent.code, *report]
-        is_scalar = width == 1 or (mask is None and self._helpers.on_cpu and width <= _FEW_LANES)
-        if is_scalar:
-            name, result = f"pf_is_inside_{own}", "int"
-            # One unsigned comparison tests both ends.
-            wide = self._renderer.type_name(np.dtype(np.uint64))
-            # A gather takes the lanes apart anyway.
-            lanes = (
-                [self._renderer.lane("index", n) for n in range(width)] if width > 1 else ["index"]
-            )
-            test = " & ".join(f"(({wide}){x} < ({wide})(length < 0 ? 0 : length))" for x in lanes)
-            body = f"if ({test})\n  return 1;\n*status = number;\nreturn 0;"
-        else:
-            result = self._renderer.type_name(ops.mask_dtype, width)
-            name = f"pf_is_inside_{own}_if_{result}"
-            longest = text(self._renderer.literal(np.iinfo(index.dtype).max, index.dtype))
-            end = f"length < 0 ? 0 : length < {longest} ? length : {longest}"
-            test = infix(
-                word(f"index >= ({self._renderer.type_name(index.dtype)})0"),
-                "&&",
-                word("index < end"),
-            )
-            body = (
-                f"const {self._renderer.type_name(index.dtype)} end = {end};\n"
-                f"const {result} inside = {text(ops.truth(test, index.dtype, width).code)};\n"
-                f"if ({self._helpers.fold('|', ops.mask_dtype, width)}(mask & ~inside))\n"
-                "  *status = number;\n"
-                "return mask & inside;"
-            )
-            parameters.append(f"{result} mask")
-            arguments.append(ops.code_in(mask or ops.constant(True), BOOL.dtype, width))
-        passed = call(self._helpers.define(name, result, parameters, body), *arguments)
-        if self._may_leave:
-            self._helpers.require(macros.LEAVE_ON_FAILURE)
-            if is_scalar:
-                passed = call("pf_or_leave", passed)
-            else:
-                names = (name, self._helpers.fold("|", ops.mask_dtype, width), result)
-                passed = call("pf_all_or_leave", *map(word, names), *arguments)
-        return Value(passed, BOOL, BOOL.dtype, 1 if is_scalar else width)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import pymbolic.primitives as p
@@ -63,7 +64,7 @@ class Module:
         )
         self.ops = Arithmetic(self.helpers, target.has_float64)
         self.calls = Calls(self.ops, types)
-        self.memory = Memory(self.ops, may_leave=self._may_leave_early())
+        self.memory = Memory(self.ops)
         self.bounds = Bounds(self.nest)
         parts = [(s.target, s.value, s.guards) for s in self.nest.statements]
         called = {name_of(node) for node in walk(parts) if isinstance(node, p.Call)}
@@ -83,8 +84,12 @@ class Module:
         self._arrays: dict[str, DeclaredArray] = {}
         self._loop_sums: dict[str, bool] = {}
 
-    def _may_leave_early(self) -> bool:
-        """Nothing may wait for a group that has left, nor loop up to a bound that it didn't set."""
+    @cached_property
+    def may_leave_early(self) -> bool:
+        """Whether a failed check may end its group's work.
+
+        Nothing may wait for a group that has left, nor loop up to a bound that it didn't set.
+        """
         storage, has_items = self.lowered.storage, any(map(tags.is_local, self.nest.tags.values()))
         shared = (storage[x].space != "private" for x in bound_inputs(self.nest) if x in storage)
         return self.target.kind == "cpu" and not has_items and not any(shared)

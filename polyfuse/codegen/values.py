@@ -11,7 +11,7 @@ import pymbolic.primitives as p
 
 from polyfuse.analysis.types.promotion import BOOL, COUNT, Type, constant_type
 from polyfuse.codegen.library import macros
-from polyfuse.codegen.library.float16 import from_bfloat16, from_half, to_bfloat16, to_half
+from polyfuse.codegen.library.float16 import from_bits, to_bits
 from polyfuse.codegen.library.helpers import Helpers, signed, unsigned
 from polyfuse.codegen.printer import infix, prefix, text, word
 from polyfuse.codegen.targets.renderer import DType
@@ -254,12 +254,10 @@ class Converter:
         elif is_bfloat16(half) and value.dtype.kind in "iu" and value.dtype.itemsize > 2:
             # Going through a float would round twice.
             dtype = DOUBLE if self.has_float64 else FLOAT
-        convert = to_bfloat16 if is_bfloat16(half) else to_half
-        return call(convert(self.helpers, dtype, value.width), self.code_in(value, dtype))
+        return call(to_bits(self.helpers, half, dtype, value.width), self.code_in(value, dtype))
 
     def from_half_bits(self, code: Expr, half: DType, width: int) -> Value:
-        convert = from_bfloat16 if is_bfloat16(half) else from_half
-        widened_code = call(convert(self.helpers, width), code)
+        widened_code = call(from_bits(self.helpers, half, width), code)
         return Value(widened_code, Type(half), FLOAT, width, bits=(widened_code, code))
 
     def rounded_to_half(self, value: Value, half: DType) -> Value:

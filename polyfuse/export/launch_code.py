@@ -123,7 +123,7 @@ class LaunchCode:
         places = []
         for number, parameter in enumerate(launch.parameters):
             if parameter.kind == "work_queues":
-                place = "pf_no_tickets"
+                place = "pf_no_queues"
                 yield cgen.Assign(f"const pf_buffer {place}", "NULL")
             elif parameter.dtype is None:
                 place = binding.arrays[parameter.name]

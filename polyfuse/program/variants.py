@@ -29,8 +29,8 @@ from polyfuse.runtime.variants import Scheduler, Variants, remembered
 from polyfuse.schedule.cpu.contraction import DeepContraction, TiledContraction
 from polyfuse.schedule.cpu.contraction.fixed_sizes import (
     ContractionShape,
+    contraction_shapes,
     has_packed_weights,
-    outlines,
     sizes_to_fix,
 )
 from polyfuse.schedule.cpu.contraction.tile_shapes import few_rows_block
@@ -98,9 +98,9 @@ class AutomaticVariants(Variants):
         self._classes: dict[str, Variants] = {}
 
     @cached_property
-    def _outlines(self) -> list[ContractionShape]:
+    def _contractions(self) -> list[ContractionShape]:
         has_product = self.schedule is schedule_call and len(self.kernel.inames) > 1
-        find = partial(outlines, self.kernel)
+        find = partial(contraction_shapes, self.kernel)
         return remembered(self.kernel, "contractions", find) if has_product else []
 
     def specialized(
@@ -115,7 +115,7 @@ class AutomaticVariants(Variants):
         windows = [name for name, at in placements.items() if math.prod(at.shape) > at.span]
         # Of these, a GPU's rules gain only from the sizes of packed weights.
         is_cpu = device.target.kind == "cpu"
-        found = (x for x in self._outlines if is_cpu or has_packed_weights(x, dtypes))
+        found = (x for x in self._contractions if is_cpu or has_packed_weights(x, dtypes))
         names = {name for x in found for name in sizes_to_fix(x, sizes, dtypes, windows)}
         most = _MOST_SPECIALIZATIONS if names else _MOST_SHORT_VARIANTS
         if not (names := names or self._short_sizes(signature, sizes, placements, device)):
@@ -147,7 +147,7 @@ class AutomaticVariants(Variants):
         if not is_for_cpu or not short_sizes.is_large(placements):
             return set()
         names = set() if self._is_traced else short_sizes.short_axes(self.kernel, sizes)
-        if self._outlines:
+        if self._contractions:
             # The rules for products have their own ways with one short side.
             return names if len(names) > 1 or len(sizes) == 2 else set()
         if names:

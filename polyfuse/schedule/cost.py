@@ -111,9 +111,9 @@ class _Estimate:
         subscripts = {node for node in nodes if isinstance(node, p.Subscript)}
         addresses = set(walk(tuple(map(indices, subscripts))))
         arithmetic = sum(_operation(node) for node in nodes - addresses - subscripts)
-        return arithmetic + sum(self._access(node, statement, place) for node in subscripts)
+        return arithmetic + sum(self._access(node, place) for node in subscripts)
 
-    def _access(self, node: Expr, statement: Statement, place: _Place) -> float:
+    def _access(self, node: Expr, place: _Place) -> float:
         """Lanes that are no neighbours in memory are loaded and stored one by one."""
         if place.lanes is None or self._nest.runs_along(node, place.lanes):
             return _ACCESS

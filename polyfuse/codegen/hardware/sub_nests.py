@@ -16,8 +16,9 @@ from polyfuse.codegen.hardware.tensor_cores import WarpProduct
 from polyfuse.codegen.module import Module
 from polyfuse.codegen.printer import text
 from polyfuse.codegen.scope import Scope
+from polyfuse.codegen.vector.addresses import flat_index
 from polyfuse.ir import regions
-from polyfuse.ir.expressions import Expr, add, indices, multiply, name_of
+from polyfuse.ir.expressions import Expr, name_of
 from polyfuse.ir.nest import Loop
 from polyfuse.ir.statements import Statement
 from polyfuse.transform.hardware.instructions import instruction_of
@@ -62,7 +63,7 @@ def _locate(module: Module, reference: Expr) -> tuple[str, Expr]:
         raise Mismatch(f"{name_of(reference)!r} has no address")
     if array.lane_loop is not None:
         raise Mismatch(f"{name_of(reference)!r} lives in the lanes of a vector")
-    return array.space, add(*map(multiply, indices(reference), array.strides))
+    return array.space, flat_index(module, reference)
 
 
 def _by_addresses(

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 import cgen
@@ -80,9 +81,7 @@ class WarpProduct:
         outputs = regions.without(region, [k])
         if not regions.intersect([inside, depth, outputs]).is_subset(region):
             raise Mismatch("the range of its sum differs among its rows or columns")
-        stored = outputs.gist(
-            inside.intersect(regions.without(regions.without(region, sides), [k]))
-        )
+        stored = outputs.gist(inside.intersect(regions.without(region, [*sides, k])))
         declarations = [
             cgen.Statement(f"uint {array}{self._shape(name)}[{_REGISTERS[name]}]")
             for name, array in self._fragments.items()
@@ -126,10 +125,8 @@ class WarpProduct:
 
     def _loads(self, name: str) -> Code:
         """Each thread gives the address of one row of 16 bytes. Two fragments of B share a load."""
-        operand, lengths = (
-            self._found.operands[name],
-            {i: self._lengths[i] for i in self._moving[name]},
-        )
+        operand = self._found.operands[name]
+        lengths = {iname: self._lengths[iname] for iname in self._moving[name]}
         quad, thread = (p.Variable(self._loops[each]) for each in ("quad", "thread"))
         row = add(multiply(4, p.Remainder(quad, 2)), thread)
         second, later = p.Remainder(p.FloorDiv(quad, 2), 2), p.FloorDiv(quad, 4)
@@ -143,10 +140,8 @@ class WarpProduct:
         if name == "b" and last is not None and lengths[last] % 2 == 0:
             lengths[last] //= 2
             even = multiply(2, p.Variable(last))
-            offset, parts = (
-                substitute(offset, {last: add(even, later)}),
-                [{last: add(even, n)} for n in (0, 1)],
-            )
+            offset = substitute(offset, {last: add(even, later)})
+            parts = [{last: add(even, n)} for n in (0, 1)]
         function = f"pf_ldmatrix_x{len(parts) * _REGISTERS[name]}{'_trans' * is_transposed}"
 
         def load(scope: Scope) -> Code:
@@ -176,14 +171,14 @@ class WarpProduct:
             masks.append(" | ".join(f"({text(t.code)} ? {x:#x}u : 0)" for t, x in zip(tests, ones)))
         kept = self._module.names.own("kept")
         code: Code = [cgen.Assign(f"const uint {kept}[2]", f"{{{', '.join(masks)}}}")]
-        for name, registers in _REGISTERS.items():
 
-            def clear(scope: Scope, name: str = name, registers: int = registers) -> Code:
-                own = self._fragment(scope, name)
-                lines = (f"{own}[{n}] &= {kept}[{2 * n // registers}]" for n in range(registers))
-                return list(map(cgen.Statement, lines))
+        def clear(name: str, scope: Scope) -> Code:
+            own, registers = self._fragment(scope, name), _REGISTERS[name]
+            lines = (f"{own}[{n}] &= {kept}[{2 * n // registers}]" for n in range(registers))
+            return list(map(cgen.Statement, lines))
 
-            code += self._unrolled({i: self._lengths[i] for i in self._moving[name]}, clear)
+        for name, moving in self._moving.items():
+            code += self._unrolled({i: self._lengths[i] for i in moving}, partial(clear, name))
         return only_if(lower.condition(p.LogicalNot(regions.to_condition(whole))), code)
 
     def _product(self, scope: Scope, stored: Region) -> Code:
@@ -192,26 +187,19 @@ class WarpProduct:
         dtype = FLOAT if c.dtype == FLOAT else INT
         # The sum of one instruction can't overflow 32 bits, so a wider total takes it from 0.
         is_wider, condition = c.dtype.itemsize > dtype.itemsize, regions.to_condition(stored)
-        starts, stores = [], []
+        zero, starts, stores = ops.constant(0, Type(dtype)), [], []
         for number, point in enumerate(product(range(2), repeat=2)):
             values = dict(zip((self._loops["half"], self._loops["pair"]), point))
             target = substitute(c.reference, values)
             is_stored = replace(lower, in_index=True).condition(substitute(condition, values))
-            zero, total = (
-                ops.constant(0, Type(dtype)),
-                Value(word(f"{totals}[{number}]"), Type(dtype), dtype),
-            )
-            start = (
-                zero
-                if is_wider
-                else ops.select(is_stored, ops.cast(lower(target), zero.type), zero, zero.type)
-            )
+            start = zero
+            if not is_wider:
+                start = ops.select(is_stored, ops.cast(lower(target), zero.type), zero, zero.type)
             starts.append(text(ops.code_in(start, dtype)))
+            total = Value(word(f"{totals}[{number}]"), zero.type, dtype)
             total = ops.cast(total, Type(np.dtype(c.dtype)))
-            stores += only_if(
-                is_stored,
-                store(lower, target, ops.binary("+", lower(target), total) if is_wider else total),
-            )
+            total = ops.binary("+", lower(target), total) if is_wider else total
+            stores += only_if(is_stored, store(lower, target, total))
         fragments = ", ".join(self._fragment(scope, name) for name in "ab")
         return [
             cgen.Assign(f"{ops.type_name(dtype)} {totals}[4]", f"{{{', '.join(starts)}}}"),

@@ -5,20 +5,29 @@ $T is the complex type and $R the real one, $new makes a complex number, and $ti
 that is rounded before it is used. $complex_NAME is a text from here. The rest are real functions.
 """
 
+from string import Template
+
 BASICS = {
-    "$Z new($T real, $T imag)": "return $make{real, imag};",
-    "$Z fromreal($T real)": "return $make{real, 0};",
-    "$T real($Z a)": "return a.real;",
-    "$T imag($Z a)": "return a.imag;",
-    "$T abs($Z a)": "return hypot(a.real, a.imag);",
-    "$Z neg($Z a)": "return $make{-a.real, -a.imag};",
-    "$Z conj($Z a)": "return $make{a.real, -a.imag};",
-    "$Z add($Z a, $Z b)": "return $make{a.real + b.real, a.imag + b.imag};",
-    "$Z sub($Z a, $Z b)": "return $make{a.real - b.real, a.imag - b.imag};",
+    "new": ("$Z", "($T real, $T imag)", "$make{real, imag}"),
+    "fromreal": ("$Z", "($T real)", "$make{real, 0}"),
+    "real": ("$T", "($Z a)", "a.real"),
+    "imag": ("$T", "($Z a)", "a.imag"),
+    "abs": ("$T", "($Z a)", "hypot(a.real, a.imag)"),
+    "neg": ("$Z", "($Z a)", "$make{-a.real, -a.imag}"),
+    "conj": ("$Z", "($Z a)", "$make{a.real, -a.imag}"),
+    "add": ("$Z", "($Z a, $Z b)", "$make{a.real + b.real, a.imag + b.imag}"),
+    "sub": ("$Z", "($Z a, $Z b)", "$make{a.real - b.real, a.imag - b.imag}"),
 }
 """What OpenCL gets from PyOpenCL's header. Here $Z is the complex type, and $T the real one."""
 
 _PARTS = "const $R x = a.real, y = a.imag;\n"
+
+
+def basic_function(name: str, real: str, make: str) -> str:
+    """One of `BASICS`, less its qualifiers. `make` goes before the braces around the two parts."""
+    result, parameters, value = BASICS[name]
+    text = f"{result} c{real}_{name}{parameters} {{ return {value}; }}"
+    return Template(text).substitute(T=real, Z=f"c{real}_t", make=make)
 
 
 def _mirrored(function: str) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 from polyfuse.codegen.library import macros
 from polyfuse.codegen.library.helpers import Helpers
 from polyfuse.codegen.targets.renderer import DType
+from polyfuse.ir.dtypes import is_bfloat16
 from polyfuse.target import MAX_LANES
 
 _FLOAT, _BITS = np.dtype(np.float32), np.dtype(np.uint16)
@@ -29,6 +30,7 @@ const uint{n} rounded = size >= 0x47800000u ? special : size < 0x38800000u ? sub
 const uint{n} wide = rounded | ((as_uint{n}(a) >> 16) & 0x8000u);
 return {narrowed};"""
 
+_FROM_BFLOAT16 = "const uint{n} wide = {widened};\nreturn as_float{n}(wide << 16);"
 # A NaN keeps only its sign, as in ml_dtypes.
 _TO_BFLOAT16 = """\
 const uint{n} given = as_uint{n}(a);
@@ -94,14 +96,17 @@ def _with_instruction(calls: Mapping[int, Mapping[str, str]], width: int, portab
     return f"#{'#el'.join(branches)}#else\n{portable}\n#endif"
 
 
-def from_half(helpers: Helpers, width: int) -> str:
+def from_bits(helpers: Helpers, half: DType, width: int) -> str:
+    """The function from the bits of a float16 or a bfloat16 to a float."""
     n = "" if width == 1 else width
-    name = f"pf_from_half{n}"
+    name = f"pf_from_bfloat16_float{n}" if is_bfloat16(half) else f"pf_from_half{n}"
     if helpers.goes_by_lanes(width):
-        return helpers.lanewise(name, _FLOAT, _BITS, 1, from_half(helpers, 1), width)
+        return helpers.lanewise(name, _FLOAT, _BITS, 1, from_bits(helpers, half, 1), width)
     if width > MAX_LANES:
-        return helpers.in_halves(from_half(helpers, width // 2), _FLOAT, _BITS, 1, width)
-    if helpers.on_cpu:
+        return helpers.in_halves(from_bits(helpers, half, width // 2), _FLOAT, _BITS, 1, width)
+    if is_bfloat16(half):
+        body = _FROM_BFLOAT16.format(n=n, widened=_resized(helpers, "bits", "uint", width))
+    elif helpers.on_cpu:
         body = _FROM_BITS.format(n=n, widened=_resized(helpers, "bits", "uint", width))
         body = _with_instruction(_FROM_BY_X86, width, body)
     else:
@@ -109,45 +114,25 @@ def from_half(helpers: Helpers, width: int) -> str:
     return helpers.define(name, f"float{n}", [f"ushort{n} bits"], body)
 
 
-def to_half(helpers: Helpers, dtype: DType, width: int) -> str:
+def to_bits(helpers: Helpers, half: DType, dtype: DType, width: int) -> str:
+    """The function from a float or a double to the bits of the nearest float16 or bfloat16."""
     n, own = "" if width == 1 else width, helpers.renderer.type_name(dtype, width)
-    name = f"pf_to_half_{own}"
-    if helpers.goes_by_lanes(width):
-        return helpers.lanewise(name, _BITS, dtype, 1, to_half(helpers, dtype, 1), width)
-    if width > MAX_LANES or (helpers.on_cpu and width > 1 and dtype.itemsize == 8):
-        return helpers.in_halves(to_half(helpers, dtype, width // 2), _BITS, dtype, 1, width)
-    if helpers.on_cpu and dtype.itemsize == 4:
+    name = f"pf_to_{'bfloat16' if is_bfloat16(half) else 'half'}_{own}"
+    has_doubles = width > 1 and dtype != _FLOAT
+    if helpers.goes_by_lanes(width) or (has_doubles and is_bfloat16(half)):
+        return helpers.lanewise(name, _BITS, dtype, 1, to_bits(helpers, half, dtype, 1), width)
+    if width > MAX_LANES or (has_doubles and helpers.on_cpu):
+        return helpers.in_halves(to_bits(helpers, half, dtype, width // 2), _BITS, dtype, 1, width)
+    if is_bfloat16(half) and dtype == _FLOAT:
+        body = _TO_BFLOAT16.format(n=n, narrowed=_resized(helpers, "wide", "ushort", width))
+    elif is_bfloat16(half):
+        body = _DOUBLE_TO_BFLOAT16.format(of_float=to_bits(helpers, half, _FLOAT, 1))
+    elif helpers.on_cpu and dtype == _FLOAT:
         body = _TO_BITS.format(n=n, narrowed=_resized(helpers, "wide", "ushort", width))
         body = _with_instruction(_TO_BY_X86, width, body)
     else:
         body = helpers.renderer.to_half(dtype, width)
-    return helpers.define(name, f"ushort{n}", [f"{own} a"], body)
-
-
-def from_bfloat16(helpers: Helpers, width: int) -> str:
-    n = "" if width == 1 else width
-    name = f"pf_from_bfloat16_float{n}"
-    if helpers.goes_by_lanes(width):
-        return helpers.lanewise(name, _FLOAT, _BITS, 1, from_bfloat16(helpers, 1), width)
-    if width > MAX_LANES:
-        return helpers.in_halves(from_bfloat16(helpers, width // 2), _FLOAT, _BITS, 1, width)
-    wide = _resized(helpers, "bits", "uint", width)
-    body = f"const uint{n} wide = {wide};\nreturn as_float{n}(wide << 16);"
-    return helpers.define(name, f"float{n}", [f"ushort{n} bits"], body)
-
-
-def to_bfloat16(helpers: Helpers, dtype: DType, width: int) -> str:
-    n, own = "" if width == 1 else width, helpers.renderer.type_name(dtype, width)
-    name = f"pf_to_bfloat16_{own}"
-    if helpers.goes_by_lanes(width) or (width > 1 and dtype != _FLOAT):
-        return helpers.lanewise(name, _BITS, dtype, 1, to_bfloat16(helpers, dtype, 1), width)
-    if width > MAX_LANES:
-        return helpers.in_halves(to_bfloat16(helpers, dtype, width // 2), _BITS, dtype, 1, width)
-    if dtype == _FLOAT:
-        body = _TO_BFLOAT16.format(n=n, narrowed=_resized(helpers, "wide", "ushort", width))
-    else:
-        body = _DOUBLE_TO_BFLOAT16.format(of_float=to_bfloat16(helpers, _FLOAT, 1))
-    return helpers.define(name, f"ushort{n}", [f"{own} a"], body)
+    return helpers.define_on(name, dtype, width, 1, body, f"ushort{n}")
 
 
 def _resized(helpers: Helpers, name: str, scalar: str, width: int) -> str:

@@ -8,80 +8,11 @@ from textwrap import indent
 
 import numpy as np
 
-from polyfuse.codegen.library import complex_math, macros
+from polyfuse.codegen.library import complex_math, macros, operations
 from polyfuse.codegen.targets.renderer import DType, Renderer
 from polyfuse.ir.functions import ARITIES, COSTLY
 from polyfuse.target import MAX_LANES
 
-# Each text serves scalars and vectors alike. $T is the type, $U its unsigned twin (32 bits at
-# least for a scalar, which C would promote to int), and $M the type of a comparison's result.
-_ANY_KIND = {
-    "max": "return a > b ? a : b;",
-    "min": "return a < b ? a : b;",
-}
-_INTEGER = {
-    "square": "return $wrap($unsign(a) * $unsign(a));",
-    "abs": "return a < $zero ? $wrap(-$unsign(a)) : a;",
-    "sign": "return a > $zero ? $one : a == $zero ? $zero : ($T)(-1);",
-    "left_shift": "return $unsign(b) < ($U)($bits) ? $wrap($unsign(a) << $unsign(b)) : $zero;",
-    "right_shift": "return $unsign(b) < ($U)($bits) ? a >> b : a < $zero ? ($T)(-1) : $zero;",
-    "power": """\
-if (b < 0) /* Other bases than -1 are refused. */
-  return b & 1 ? a : 1;
-$U result = 1;
-for ($U base = a; b; b >>= 1, base *= base)
-  result *= b & 1 ? base : 1;
-return result;""",
-}
-_UNSIGNED = {
-    "floor_divide": "return b == $zero ? $zero : a / (b == $zero ? $one : b);",
-    "remainder": "return a % (b == $zero ? $one : b);",
-    "fmod": "return a % (b == $zero ? $one : b);",
-}
-# Dividing by 0 traps, and so does dividing the least integer by -1.
-_SAFE_DIVISOR = "const $T d = b == $zero || b == -$one ? $one : b;\n"
-_SIGNED = {
-    "floor_divide": _SAFE_DIVISOR
-    + """\
-const $T q = a / d - (a % d != $zero && (a ^ d) < $zero ? $one : $zero);
-return b == $zero ? $zero : b == -$one ? $wrap(-$unsign(a)) : q;""",
-    "remainder": _SAFE_DIVISOR
-    + "const $T r = a % d;\nreturn r != $zero && (r ^ d) < $zero ? r + d : r;",
-    "fmod": _SAFE_DIVISOR + "return a % d;",
-}
-_FLOAT = {
-    "square": "return $times(a, a);",
-    "max": "return a != a ? a : a > b ? a : b;",
-    "min": "return a != a ? a : a < b ? a : b;",
-    "fmax": "return b != b ? a : a > b ? a : b;",
-    "fmin": "return b != b ? a : a < b ? a : b;",
-    "sign": "return a > $zero ? $one : a < $zero ? -$one : a == $zero ? $zero : a;",
-    # As with pow, -0 gives +inf, and -inf gives 0.
-    "inverse_root": "return a == -($T)(INFINITY) ? $zero : $one / $sqrt(a + $zero);",
-    "isnan": "return a != a;",
-    "isinf": "return $fabs(a) == ($T)(INFINITY);",
-    "isfinite": "return $fabs(a) < ($T)(INFINITY);",
-    "signbit": "return $signed_bits(a) < 0;",
-    "remainder": """\
-const $T r = $fmod(a, b);
-return r == $zero ? $copysign($zero, b) : (r < $zero) != (b < $zero) ? r + b : r;""",
-    "floor_divide": """\
-const $T r = $fmod(a, b);
-const $T q = (a - r) / b - (r != $zero && (r < $zero) != (b < $zero) ? $one : $zero);
-const $T whole = $floor(q) + (q - $floor(q) > ($T)(0.5f) ? $one : $zero);
-return b == $zero ? a / b : q == $zero ? $copysign($zero, a / b) : whole;""",
-}
-_TEXTS = {
-    "i": _ANY_KIND | _INTEGER | _SIGNED,
-    "u": _ANY_KIND | _INTEGER | _UNSIGNED,
-    "f": _ANY_KIND | _FLOAT,
-    "c": complex_math.TEXTS,
-}
-_RESULTS = {
-    **dict.fromkeys(("isnan", "isinf", "isfinite", "signbit", "equal"), "$M"),
-    "widen": "cdouble_t",
-    "narrow": "cfloat_t",
-}
 _INSTRUCTIONS = {
     **{name: f"__builtin_{name}" for name in ("sqrt", "fabs", "copysign", "fma")},
     **{name: f"__builtin_{name}" for name in ("floor", "ceil", "trunc", "rint")},
@@ -130,6 +61,13 @@ class Helpers:
         self.definitions.setdefault(name, f"{head}\n{{\n{indent(body, '  ')}\n}}")
         return name
 
+    def define_on(
+        self, name: str, dtype: DType, width: int, arity: int, body: str, result: str = ""
+    ) -> str:
+        """A function of `a`, `b` and so on. They have one type, which is the default result."""
+        own = self.renderer.type_name(dtype, width)
+        return self.define(name, result or own, [f"{own} {x}" for x in "abc"[:arity]], body)
+
     def lanewise(
         self, name: str, result: DType, parameter: DType, arity: int, scalar: str, width: int
     ) -> str:
@@ -137,17 +75,15 @@ class Helpers:
         renderer, names = self.renderer, "abc"[:arity]
         lanes = (f"{scalar}({', '.join(renderer.lane(x, n) for x in names)})" for n in range(width))
         body = f"return {renderer.constructor(result, width)}({', '.join(lanes)});"
-        parameters = [f"{renderer.type_name(parameter, width)} {x}" for x in names]
-        return self.define(name, renderer.type_name(result, width), parameters, body)
+        return self.define_on(
+            name, parameter, width, arity, body, renderer.type_name(result, width)
+        )
 
     def in_halves(self, half: str, result: DType, parameter: DType, arity: int, width: int) -> str:
         """A function of vectors that calls `half` on each of their halves."""
-        names, own = "abc"[:arity], self.renderer.type_name(result, width)
-        halves = (f"{half}({', '.join(f'{x}.{end}' for x in names)})" for end in ("lo", "hi"))
-        parameters = [f"{self.renderer.type_name(parameter, width)} {x}" for x in names]
-        return self.define(
-            f"{half}_twice", own, parameters, f"return ({own})({', '.join(halves)});"
-        )
+        own = self.renderer.type_name(result, width)
+        body = _by_halves(half, own, arity)
+        return self.define_on(f"{half}_twice", parameter, width, arity, body, own)
 
     def goes_by_lanes(self, width: int) -> bool:
         return width > 1 and not self.renderer.has_vector_functions
@@ -167,7 +103,7 @@ class Helpers:
         if not self.on_cpu:
             return self.builtin(self.renderer.multiply_add, dtype, width, 3)
         own, body = self.renderer.type_name(dtype, width), self.renderer.cpu_multiply_add
-        return self.define(f"pf_multiply_add_{own}", own, [f"{own} {x}" for x in "abc"], body)
+        return self.define_on(f"pf_multiply_add_{own}", dtype, width, 3, body)
 
     def operation(self, operation: str, dtype: DType, width: int, arity: int) -> str:
         """The function for an operation that C lacks, or defines otherwise than NumPy does."""
@@ -175,10 +111,9 @@ class Helpers:
         name = f"pf_{operation}_{own}"
         if name in self.definitions:
             return name
-        parameters = [f"{own} {parameter}" for parameter in "abc"[:arity]]
         if self.goes_by_lanes(width) or (width > 1 and operation == "power"):
             scalar = self.operation(operation, dtype, 1, arity)
-            if _RESULTS.get(operation) == "$M":
+            if operations.RESULTS.get(operation) == "$M":
                 return self.lanewise(name, signed(dtype), dtype, arity, f"-{scalar}", width)
             return self.lanewise(name, dtype, dtype, arity, scalar, width)
         bit_cast, is_promoted = self.renderer.bit_cast, width == 1 and dtype.itemsize < 4
@@ -196,13 +131,12 @@ class Helpers:
             "wrap": f"({own})" if width == 1 else bit_cast(dtype, width),
             "unsign": f"({twin})" if width == 1 else bit_cast(unsigned(dtype), width),
         }
-        template = Template(_TEXTS[dtype.kind][operation])
+        template = Template(operations.TEXTS[dtype.kind][operation])
         for function in template.get_identifiers():
             if function not in words:
                 words[function] = self._function_in_text(function, dtype, width)
-        result = Template(_RESULTS.get(operation, own)).substitute(words)
-        body = template.substitute(words)
-        return self.define(name, result, parameters, body)
+        result = Template(operations.RESULTS.get(operation, own)).substitute(words)
+        return self.define_on(name, dtype, width, arity, template.substitute(words), result)
 
     def _function_in_text(self, word: str, dtype: DType, width: int) -> str:
         if word.startswith("complex_"):
@@ -213,10 +147,8 @@ class Helpers:
             return self.multiply_add(real, width)
         if word != "times":
             return self.builtin(word, real, width, ARITIES[word])
-        own = self.renderer.type_name(real, width)
-        return self.rounded_product(real, width) or self.define(
-            f"pf_times_{own}", own, [f"{own} a", f"{own} b"], "return a * b;"
-        )
+        name, body = f"pf_times_{self.renderer.type_name(real, width)}", "return a * b;"
+        return self.rounded_product(real, width) or self.define_on(name, real, width, 2, body)
 
     def fold(self, operation: str, dtype: DType, width: int) -> str:
         """The function that combines a vector's lanes by "+", "*", "&", "|", "max" or "min"."""
@@ -253,22 +185,14 @@ class Helpers:
 
     def _in_whole_register(self, function: str, dtype: DType, width: int, arity: int) -> str:
         """PoCL's library rounds differently for values that don't fill 16 bytes."""
-        own, whole, names = (
-            self.renderer.type_name(dtype, width),
-            self.renderer.type_name(dtype, 16 // dtype.itemsize),
-            "ab",
-        )
-        filled = (f"({whole})({', '.join([x] * width)})" for x in names[:arity])
+        own, whole = (self.renderer.type_name(dtype, n) for n in (width, 16 // dtype.itemsize))
+        filled = (f"({whole})({', '.join([x] * width)})" for x in "ab"[:arity])
         body = f"return {function}({', '.join(filled)}).{'s0' if width == 1 else 'lo'};"
-        parameters = [f"{own} {x}" for x in names[:arity]]
-        return self.define(f"pf_builtin_{function}_{own}", own, parameters, body)
+        return self.define_on(f"pf_builtin_{function}_{own}", dtype, width, arity, body)
 
     def _around_fault(self, function: str, dtype: DType, width: int, arity: int) -> str:
-        own, names, template = (
-            self.renderer.type_name(dtype, width),
-            "ab"[:arity],
-            Template(_SAFE_CASES[function]),
-        )
+        own, names = self.renderer.type_name(dtype, width), "ab"[:arity]
+        template = Template(_SAFE_CASES[function])
         words = {
             "T": own,
             "all": self.fold("&", signed(dtype), width),
@@ -285,7 +209,7 @@ class Helpers:
             f"  as.lane[n] = {function}({', '.join(f'{x}s.lane[n]' for x in names)});\n"
             "return as.all;"
         )
-        return self.define(f"pf_safe_{function}_{own}", own, [f"{own} {x}" for x in names], body)
+        return self.define_on(f"pf_safe_{function}_{own}", dtype, width, arity, body)
 
     def _device_function(self, function: str, dtype: DType, width: int, arity: int) -> str:
         """An instruction where there is one, and else a call with vectors that the library takes.
@@ -295,7 +219,7 @@ class Helpers:
         """
         is_instruction = function in _INSTRUCTIONS
         own, names = self.renderer.type_name(dtype, width), "abc"[:arity]
-        name, parameters = f"pf_builtin_{function}_{own}", [f"{own} {x}" for x in names]
+        name = f"pf_builtin_{function}_{own}"
         if self.goes_by_lanes(width):
             return self.lanewise(name, dtype, dtype, arity, function, width)
         if not self.on_cpu or not (is_instruction or dtype.itemsize * width > 16):
@@ -304,11 +228,10 @@ class Helpers:
         if dtype.itemsize * width > 16:
             self.require(macros.CALL_BYTES)
             half = self._device_function(function, dtype, width // 2, arity)
-            halves = (f"{half}({', '.join(f'{x}.{end}' for x in names)})" for end in ("lo", "hi"))
-            in_halves = f"return ({own})({', '.join(halves)});"
+            in_halves = _by_halves(half, own, arity)
             if function == "pow" and dtype.itemsize == 8 and width > 4:
                 # In PoCL's `pow` of a double8, a base near 0 spoils other lanes.
-                return self.define(name, own, parameters, in_halves)
+                return self.define_on(name, dtype, width, arity, in_halves)
             cases[:0] = [f"#if PF_CALL_BYTES < {dtype.itemsize * width}", in_halves, "#else"]
         if is_instruction:
             scalar = _INSTRUCTIONS[function] + "f" * (dtype.itemsize == 4)
@@ -318,4 +241,9 @@ class Helpers:
             calls = ",".join(f"\n  {scalar}({', '.join(lane)})" for lane in lanes)
             rest = ["#el" + cases[0][1:], *cases[1:]] if len(cases) > 1 else ["#else", *cases]
             cases = [f"#if {macros.HAS_MATH_INSTRUCTIONS}", f"return ({own})({calls});", *rest]
-        return self.define(name, own, parameters, "\n".join([*cases, "#endif"]))
+        return self.define_on(name, dtype, width, arity, "\n".join([*cases, "#endif"]))
+
+
+def _by_halves(half: str, result: str, arity: int) -> str:
+    halves = (f"{half}({', '.join(f'{x}.{end}' for x in 'abc'[:arity])})" for end in ("lo", "hi"))
+    return f"return ({result})({', '.join(halves)});"

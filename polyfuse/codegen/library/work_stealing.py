@@ -1,8 +1,8 @@
-"""How the started groups of a long launch on a CPU draw their shares of the work.
+"""Work stealing: how the started groups of a long launch on a CPU take their chunks of the work.
 
-Each core owns a run of neighbouring shares, and has a counter for them. Once those are gone, it
-helps the next core. So a core streams through one stretch of memory, and in the next launch finds
-that stretch in its own caches. With one counter for all, a pass over 13 MB took 1.7 times as long.
+Each core has a queue of neighbouring chunks, which is just a counter. Once that is empty, it steals
+from the next core's. So a core streams through one stretch of memory, and in the next launch finds
+that stretch in its own caches. With one queue for all, a pass over 13 MB took 1.7 times as long.
 """
 
 import struct
@@ -10,34 +10,34 @@ import struct
 from polyfuse.codegen.library.macros import LINE_BYTES
 from polyfuse.codegen.targets.renderer import Renderer
 
-SHARES_PER_GROUP = 32
+CHUNKS_PER_GROUP = 32
 
 
 def stealing_functions(renderer: Renderer) -> str:
     inline, space = renderer.inline, renderer.pointee_space("global")
     return f"""\
 /* Any number would be right. That of the core is the same in every launch. */
-{inline} int pf_home({space}const int *tickets)
+{inline} int pf_own_queue({space}const int *queues)
 {{
   uint core = {renderer.hardware_id("g.0")};
 #if defined(__clang__) && defined(__x86_64__)
-  if (tickets[1])
+  if (queues[1])
     __asm__ volatile("rdtscp" : "=c"(core) : : "eax", "edx");
 #endif
   return (core & 4095) % (uint){renderer.started_groups};
 }}
 
-{inline} {renderer.long} pf_draw({space}int *tickets, int home, int *emptied)
+{inline} {renderer.long} pf_take_chunk({space}int *queues, int own, int *emptied)
 {{
   const int cores = {renderer.started_groups};
   for (; *emptied < cores; ++*emptied)
   {{
-    const int owner = (home + *emptied) % cores;
-    const int ticket = atomic_inc(tickets + {LINE_BYTES // 4} * owner);
-    if (ticket < {SHARES_PER_GROUP})
-      return {SHARES_PER_GROUP} * owner + ticket;
+    const int owner = (own + *emptied) % cores;
+    const int taken = atomic_inc(queues + {LINE_BYTES // 4} * owner);
+    if (taken < {CHUNKS_PER_GROUP})
+      return {CHUNKS_PER_GROUP} * owner + taken;
   }}
-  return {SHARES_PER_GROUP} * cores;
+  return {CHUNKS_PER_GROUP} * cores;
 }}"""
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from string import Template
 from typing import ClassVar
 
-from polyfuse.codegen.library.complex_math import BASICS
+from polyfuse.codegen.library.complex_math import BASICS, basic_function
 from polyfuse.codegen.library.float16 import STORE_HALF
 from polyfuse.codegen.targets.renderer import Renderer
 from polyfuse.errors import KernelError
@@ -132,6 +132,5 @@ def _definitions(words: set[str]) -> Iterator[str]:
             yield f"typedef struct {{ {real} s0, s1; }} {real}2;"
         if any(word.startswith(f"c{real}_") for word in words):
             yield f"typedef struct {{ {real} real, imag; }} c{real}_t;"
-            for head, body in BASICS.items():
-                text = f"{CRenderer.inline} {head[:2]} c{real}_{head[3:]} {{ {body} }}"
-                yield Template(text).substitute(T=real, Z=f"c{real}_t", make=f"(c{real}_t)")
+            for name in BASICS:
+                yield f"{CRenderer.inline} {basic_function(name, real, f'(c{real}_t)')}"

@@ -6,7 +6,7 @@ import re
 from string import Template
 from textwrap import indent
 
-from polyfuse.codegen.library.complex_math import BASICS
+from polyfuse.codegen.library.complex_math import BASICS, basic_function
 from polyfuse.codegen.targets import cuda_instructions
 
 DEVICE = "static __device__ __forceinline__"
@@ -168,9 +168,6 @@ _GENERIC = {
     },
 }
 
-# $C is the prefix of the functions, $Z the complex type and $T the real one.
-_COMPLEX_TYPE = "struct alignas(2 * sizeof($T)) $Z { $T real, imag; };"
-
 
 def _definition(name: str) -> str | None:
     if name in _FUNCTIONS:
@@ -194,20 +191,10 @@ def _definition(name: str) -> str | None:
         types = ", ".join(f"class {each.upper()}" for each in names)
         parameters = ", ".join(f"{each.upper()} {each}" for each in names)
         return f"template <{types}>\n{DEVICE} A {name}({parameters})\n{{ return {result}; }}"
-    if complex_name := re.fullmatch(r"c(float|double)_(\w+)", name):
-        return _complex_definition(*complex_name.groups())
-    return None
-
-
-def _complex_definition(real: str, function: str) -> str | None:
-    words = {"T": real, "C": f"c{real}", "Z": f"c{real}_t", "make": f"c{real}_t"}
-    if function == "t":
-        return Template(_COMPLEX_TYPE).substitute(words)
-    for head, body in BASICS.items():
-        if head[3:].startswith(f"{function}("):
-            lines = "".join(f"  {line}\n" for line in body.splitlines())
-            text = f"{DEVICE} {head[:2]} c{real}_{head[3:]}\n{{\n{lines}}}"
-            return Template(text).substitute(words)
+    if found := re.fullmatch(r"c(float|double)_t", name):
+        return f"struct alignas(2 * sizeof({found[1]})) {name} {{ {found[1]} real, imag; }};"
+    if found := re.fullmatch(rf"c(float|double)_({'|'.join(BASICS)})", name):
+        return f"{DEVICE} {basic_function(found[2], found[1], f'c{found[1]}_t')}"
     return None
 
 

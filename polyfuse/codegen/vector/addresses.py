@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 import pymbolic.primitives as p
 
 from polyfuse.codegen.expressions import ExpressionWriter
+from polyfuse.codegen.memory import DeclaredArray
 from polyfuse.codegen.module import Module
 from polyfuse.codegen.printer import text
 from polyfuse.codegen.scope import Lanes, Scope
-from polyfuse.ir.expressions import Expr, add, free_names, indices, multiply, name_of
+from polyfuse.ir.dtypes import kind_of
+from polyfuse.ir.expressions import Expr, add, free_names, indices, multiply, name_of, walk
+from polyfuse.ir.nest import Loop
+from polyfuse.ir.statements import Statement
 
 
 def flat_index(module: Module, reference: Expr) -> Expr:
@@ -27,6 +33,19 @@ def memory_step(module: Module, reference: Expr, iname: str, scope: Scope) -> Ex
         return None
     is_known = free_names(index) <= scope.values.keys()
     return step_along(iname, flat_index(module, reference)) if is_known else None
+
+
+def movable_reads(
+    module: Module, statement: Statement, loop: Loop, scope: Scope
+) -> Iterator[tuple[Expr, DeclaredArray]]:
+    """The statement's reads of plain numbers that may be made anywhere in the loop."""
+    lower = ExpressionWriter(module, scope, statement)
+    for read in (node for node in walk(statement.value) if isinstance(node, p.Subscript)):
+        array = module.array(name_of(read))
+        is_plain = kind_of(array.dtype) in "iuf" and array.dtype == array.stored
+        is_kept = all(other.writes != name_of(read) for other in loop.statements)
+        if is_plain and is_kept and lower.is_always_inside(read, array.shape):
+            yield read, array
 
 
 def integer_address(module: Module, reference: Expr, scope: Scope, ahead: Expr = 0) -> str:

@@ -35,4 +35,4 @@ return {fma}(-(excess < {most} ? excess : {most}), {reciprocal}, q);
 #else
 return a / {by};
 #endif"""
-    return helpers.define(f"pf_divide_by_{int(divisor)}_{own}", own, [f"{own} a"], body)
+    return helpers.define_on(f"pf_divide_by_{int(divisor)}_{own}", dtype, width, 1, body)

@@ -17,8 +17,7 @@ from polyfuse.codegen.module import Module
 from polyfuse.codegen.printer import text, word
 from polyfuse.codegen.scope import Lanes, Scope
 from polyfuse.codegen.values import Value
-from polyfuse.codegen.vector.addresses import memory_step
-from polyfuse.ir.dtypes import kind_of
+from polyfuse.codegen.vector.addresses import memory_step, movable_reads
 from polyfuse.ir.expressions import Expr, add, element, indices, linear_form, name_of, walk
 from polyfuse.ir.nest import Loop
 from polyfuse.ir.statements import Statement
@@ -63,21 +62,14 @@ class LoadReuse:
 
     def _reads(self) -> Iterator[Expr]:
         """Those that may be loaded ahead of their iteration."""
-        module, statements = self._module, self._loop.statements
-        written = {statement.writes for statement in statements}
-        for statement in statements:
-            lower = ExpressionWriter(module, self._scope, statement)
-            for read in filter(indices, walk(statement.value)):
-                array = module.array(name_of(read))
+        module, loop, scope = self._module, self._loop, self._scope
+        for statement in loop.statements:
+            for read, array in movable_reads(module, statement, loop, scope):
                 if (
-                    name_of(read) not in written
-                    and array.space == "global"
-                    and kind_of(array.dtype) in "iuf"
-                    and array.dtype == array.stored
+                    array.space == "global"
                     and array.dtype.itemsize * self._width <= module.target.vector_bytes
                     and array.strides[-1] == 1
-                    and memory_step(module, read, self._loop.iname, self._scope) == 1
-                    and lower.is_always_inside(read, array.shape)
+                    and memory_step(module, read, loop.iname, scope) == 1
                 ):
                     yield read
 

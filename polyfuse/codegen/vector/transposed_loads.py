@@ -17,16 +17,14 @@ from polyfuse.codegen.module import Module
 from polyfuse.codegen.printer import text, word
 from polyfuse.codegen.scope import Scope
 from polyfuse.codegen.values import Value
-from polyfuse.codegen.vector.addresses import flat_index, step_along
+from polyfuse.codegen.vector.addresses import flat_index, movable_reads, step_along
 from polyfuse.ir import regions
-from polyfuse.ir.dtypes import kind_of
 from polyfuse.ir.expressions import (
     Expr,
     free_names,
     indices,
     name_of,
     substitute,
-    walk,
 )
 from polyfuse.ir.nest import Loop
 from polyfuse.ir.statements import Statement
@@ -50,9 +48,8 @@ def transposed_loads(
     code: Code = []
     loaded: dict[Expr, Value] = {}
     lower = ExpressionWriter(module, scope)
-    for read in list(dict.fromkeys(_whole_blocks(module, inner, scope, len(copies))))[
-        :_MOST_BLOCKS
-    ]:
+    reads = list(dict.fromkeys(_whole_blocks(module, inner, scope, len(copies))))
+    for read in reads[:_MOST_BLOCKS]:
         array = module.array(name_of(read))
         flat = flat_index(module, read)
         across, along = (step_along(i, flat) for i in (loop.iname, inner.iname))
@@ -77,32 +74,18 @@ def transposed_loads(
 def _whole_blocks(module: Module, inner: Loop, scope: Scope, copies: int) -> Iterator[Expr]:
     """The reads that may be made at once for all iterations of the inner loop."""
     scope = scope.given(regions.between(0, p.Variable(inner.iname), copies))
-    written = {statement.writes for statement in inner.statements}
     known = {*scope.values, inner.iname}
     for statement in inner.body:
         if isinstance(statement, Statement) and scope.context.is_subset(statement.region):
-            lower = ExpressionWriter(module, scope, statement)
-            for read in (x for x in walk(statement.value) if isinstance(x, p.Subscript)):
-                array = module.array(name_of(read))
-                if (
-                    name_of(read) not in written
-                    and name_of(read) not in module.nest.temporaries
-                    and kind_of(array.dtype) in "iuf"
-                    and array.dtype == array.stored
-                    and free_names(indices(read)) <= known
-                    and lower.is_always_inside(read, array.shape)
-                ):
+            for read, array in movable_reads(module, statement, inner, scope):
+                if array.is_argument and free_names(indices(read)) <= known:
                     yield read
 
 
 def _load_function(module: Module, array: DeclaredArray, width: int, copies: int) -> str:
     """Each lane's run goes into one long row, and each round sorts that into evens and odds."""
-    own, element = (
-        module.renderer.type_name(array.dtype, width),
-        module.renderer.type_name(array.dtype),
-    )
     run = min(copies, width)
-    piece = module.renderer.type_name(array.dtype, run)
+    own, piece, element = (module.renderer.type_name(array.dtype, n) for n in (width, run, 1))
     places = [(lane, start) for lane in range(width) for start in range(0, copies, run)]
     runs = [f"*(__global const Run *)(p + {lane} * step + {start})" for lane, start in places]
     lines = [f"typedef {piece} __attribute__((aligned(sizeof({element})), may_alias)) Run;"]

@@ -83,8 +83,7 @@ class GPUGemv(GPURule):
     }
 
     def schedule(self, kernel: Kernel, target: Target, nest: LoopNest) -> Kernel | str:
-        found = nest.contractions
-        if not found or any(contraction.columns for contraction in found):
+        if not (found := nest.contractions) or any(contraction.columns for contraction in found):
             return "it is not a matrix-vector product"
         size, per_item = self.group_size(target), self.values["per_item"]
         if len(found) == 1 and has_fields(nest, found[0].depth):
@@ -94,10 +93,9 @@ class GPUGemv(GPURule):
                 share_fields(splitter, nest, found[0].depth, width)
                 return moves.runnable(splitter.applied(), target)
         # The strides of a joined loop don't show in its indices.
-        uses = nest.elements
         is_along = len(found[0].depth) > 1 and not any(
             nest.runs_along(use.node, row) and not free_names(use.index).isdisjoint(found[0].depth)
-            for use in uses
+            for use in nest.elements
             for row in nest.independent
         )
         kernel = with_depths_joined(kernel, found)
@@ -239,12 +237,11 @@ def _in_registers(
 
 def _rows_on_groups(splitter: Splitter, nest: LoopNest, height: int, axes: Sequence[str]) -> None:
     rows = nest.by_stride(nest.independent)
-    inner = [iname for iname in nest.inames if iname not in rows]
     last = splitter.split(
         rows[-1], Part("tile"), Part("item", at_most(height, nest, rows[-1]), "l.1")
     )
     outer = splitter.on_groups(nest, [*rows[:-1], *last["tile"]], axes)
-    splitter.kernel = moves.nested(splitter.kernel, [*outer, *last["item"], *inner])
+    splitter.kernel = moves.nested(splitter.kernel, [*outer, *last["item"], *nest.inner])
 
 
 def _by_rows(
@@ -254,10 +251,8 @@ def _by_rows(
     rows, shared = nest.by_stride(nest.independent), _shared_loops(nest)
     # The rows of a sparse matrix tend to be short.
     row_items = min(row_items, WARP) if nest.has_data_dependent_bounds else row_items
-    width, lanes = (
-        _items_for(nest, shared, row_items, per_item),
-        vector_lanes(kernel, target, nest, shared),
-    )
+    width = _items_for(nest, shared, row_items, per_item)
+    lanes = vector_lanes(kernel, target, nest, shared)
     height = at_most(group_size // width, nest, rows[-1])
     splitter = Splitter(kernel)
     groups = nest.total_trips(rows) / height

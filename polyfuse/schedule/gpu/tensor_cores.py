@@ -234,21 +234,15 @@ def _share_out(splitter: Splitter, tile: Tile, lanes: int) -> tuple[list[str], l
     are 4 apart, and so 64 bytes apart in the banks.
     """
     (far, _), (near, length) = tile.loops.items()
-    turn, warp, vector = (
-        Part("turn", 0, "unr"),
-        Part("warp", WARPS, "l.2"),
-        Part("lane", lanes, "vec"),
-    )
-    is_long = length >= 8 * lanes
+    turn, warp = Part("turn", 0, "unr"), Part("warp", WARPS, "l.2")
+    vector, is_long = Part("lane", lanes, "vec"), length >= 8 * lanes
     slow = splitter.split(far, turn, warp, Part("low", 1 if is_long else 2), Part("high", 4))
     fast = splitter.split(
         near, turn, Part("low", 2 if is_long else 1), Part("thread", 4, "l.0"), vector
     )
     quad = splitter.join([*slow["high"], *slow["low"], *fast["low"]])
     splitter.tags[quad] = "l.1"
-    items, own = (
-        [*slow["warp"], quad, *fast["thread"]],
-        [*slow["turn"], *fast["turn"], *fast["lane"]],
-    )
+    items = [*slow["warp"], quad, *fast["thread"]]
+    own = [*slow["turn"], *fast["turn"], *fast["lane"]]
     splitter.kernel = moves.nested(splitter.kernel, [*items, *own])
     return items, own

@@ -45,18 +45,18 @@ class ContractionShape(NamedTuple):
     batch: tuple[Expr, ...]
 
 
-def outlines(kernel: Kernel) -> list[ContractionShape]:
+def contraction_shapes(kernel: Kernel) -> list[ContractionShape]:
     found = []
     for each in find_contractions(kernel.nest):
         is_plain = is_rectangular(each) and not any(map(kernel.nest.tags.get, each.update.loops))
         try:
-            found += [_outline(kernel, each)] if is_plain else []
+            found += [_shape(kernel, each)] if is_plain else []
         except TransformError:
             continue
     return found
 
 
-def _outline(kernel: Kernel, found: Contraction) -> ContractionShape:
+def _shape(kernel: Kernel, found: Contraction) -> ContractionShape:
     def lengths(inames: Collection[str]) -> tuple[Expr, ...]:
         return tuple(whole_extent(kernel.nest, iname) for iname in inames)
 
@@ -77,7 +77,7 @@ def _outline(kernel: Kernel, found: Contraction) -> ContractionShape:
 
 
 def sizes_to_fix(
-    outline: ContractionShape,
+    shape: ContractionShape,
     sizes: Mapping[str, int],
     dtypes: Mapping[str, Any],
     windows: Collection[str],
@@ -90,8 +90,8 @@ def sizes_to_fix(
     def is_image(side: SideShape) -> bool:
         return len(side.lengths) > 1 and all(n in _IMAGE_SIDES for n in values(side.lengths[-2:]))
 
-    sides, depth = outline.sides, outline.depth
-    every = (*depth, *outline.batch, *(length for side in sides for length in side.lengths))
+    sides, depth = shape.sides, shape.depth
+    every = (*depth, *shape.batch, *(length for side in sides for length in side.lengths))
     if min(values(every)) < 1 or (work := math.prod(values(every))) < _LEAST_WORK:
         return set()
     for side, other in zip(sides, sides[::-1]):
@@ -101,15 +101,15 @@ def sizes_to_fix(
             return free_names(every if is_layer else ())
         if _is_quantised(side, other, dtypes):
             few = other.lengths if math.prod(values(other.lengths)) <= MOST_VECTORS else ()
-            return free_names((*depth, *side.lengths, *few, *outline.batch[-1:]))
+            return free_names((*depth, *side.lengths, *few, *shape.batch[-1:]))
         has_channels = len(other.lengths) == 1 and values(other.lengths)[0] % 8 == 0
-        if is_image(side) and has_channels and not outline.batch and work >= _LEAST_POINTWISE_WORK:
+        if is_image(side) and has_channels and not shape.batch and work >= _LEAST_POINTWISE_WORK:
             return free_names(every)
     return set()
 
 
-def has_packed_weights(outline: ContractionShape, dtypes: Mapping[str, Any]) -> bool:
-    pairs = zip(outline.sides, outline.sides[::-1])
+def has_packed_weights(shape: ContractionShape, dtypes: Mapping[str, Any]) -> bool:
+    pairs = zip(shape.sides, shape.sides[::-1])
     return any(side.has_groups and _is_quantised(side, other, dtypes) for side, other in pairs)
 
 
