@@ -12,8 +12,10 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from polyfuse.program.constants import Constant, constant, snapshot_of
 from polyfuse.runtime.symbols import are_equal
+from polyfuse.tracing.decompositions.primitives import OUTSIDE
 from polyfuse.tracing.graph import NO_AXES, DType, Node, TapeNode
 from polyfuse.tracing.masks import as_band
+from polyfuse.tracing.operations import ARRAY_METHODS, promoted
 from polyfuse.tracing.scalars import (
     BINARY_OPERATORS,
     NUMBERS,
@@ -35,14 +37,7 @@ from polyfuse.tracing.trace import (
 )
 from polyfuse.tracing.views import Shape, View
 
-OUTSIDE = "Do it outside the function, and pass the result in."
 GATHER = ("indexing with an array, a list or a mask", "Use slices or np.where.")
-_METHOD_NAMES = """
-    all any argmax argmin clip conj conjugate diagonal dot max mean min prod ravel repeat round
-    squeeze std sum swapaxes take trace var
-"""
-_METHODS = frozenset(_METHOD_NAMES.split())
-"""Those that are NumPy's function of the same name."""
 
 
 class Tracer(NDArrayOperatorsMixin):
@@ -119,7 +114,7 @@ class Tracer(NDArrayOperatorsMixin):
         return self.handlers[function](self._trace, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if name in _METHODS:
+        if name in ARRAY_METHODS:
             return partial(getattr(np, name), self)
         if name in ("real", "imag"):
             return getattr(np, name)(self)
@@ -332,8 +327,7 @@ def type_of(operand: Any) -> Any:
 
 
 def result_type(operands: Sequence[Any]) -> DType:
-    kinds = map(type_of, operands)
-    return supported(np.result_type(*(k if isinstance(k, np.dtype) else k(0) for k in kinds)))
+    return supported(promoted(map(type_of, operands)))
 
 
 def view_of(operand: Any) -> View:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,9 +11,8 @@ import numpy as np
 import pymbolic.primitives as p
 
 from polyfuse.adapter import type_cast
-from polyfuse.ir.dtypes import is_inexact
+from polyfuse.ir.dtypes import DType, is_inexact
 from polyfuse.ir.expressions import Expr, call
-from polyfuse.tracing.graph import DType
 
 _TRIGONOMETRIC = ("sin", "cos", "tan", "sinh", "cosh", "tanh")
 _COSTLY_NAMES = (
@@ -77,6 +76,14 @@ COSTLY = frozenset([*_COSTLY_CALLS, "power"])
 """Storing such a result and loading it again is cheaper than computing it twice."""
 
 
+_METHOD_NAMES = """
+    all any argmax argmin clip conj conjugate cumprod cumsum diagonal dot max mean min nonzero prod
+    ravel repeat round searchsorted squeeze std sum swapaxes take trace var
+"""
+ARRAY_METHODS = frozenset(_METHOD_NAMES.split())
+"""Those that are NumPy's function of the same name."""
+
+
 def _log_add(a: Any, b: Any, exp: Any, log_of_base: float) -> Any:
     # Equal infinities have no difference.
     return np.maximum(a, b) + np.log1p(exp(np.where(a == b, 0, -abs(a - b)))) / log_of_base
@@ -112,3 +119,23 @@ def expression(name: str, dtype: DType, operands: Sequence[Any]) -> Expr:
     if dtype.kind == "b":
         return p.Comparison(operands[0], "!=", 0)
     return type_cast(dtype, operands[0])
+
+
+def loop_types(ufunc: Any, given: Sequence[Any], dtype: Any, casting: str) -> tuple[DType, ...]:
+    """Of the operands and the results. `given` has dtypes, and the types of Python's numbers."""
+    if not any(isinstance(kind, np.dtype) for kind in given):
+        given = [np.dtype(kind) for kind in given]
+    signature = (None,) * ufunc.nin + (dtype if dtype is None else np.dtype(dtype),) * ufunc.nout
+    fixed = {} if dtype is None else {"signature": signature}
+    return ufunc.resolve_dtypes((*given, *[None] * ufunc.nout), casting=casting, **fixed)
+
+
+def promoted(given: Iterable[Any]) -> DType:
+    """`np.result_type`, in which the type of a Python number takes the precision that it meets."""
+    return np.result_type(*(kind if isinstance(kind, np.dtype) else kind(0) for kind in given))
+
+
+def require_castable(given: Any, dtype: DType, casting: Any) -> None:
+    """NumPy's own error, for a dtype or the type of a Python number."""
+    example = np.empty(0, given) if isinstance(given, np.dtype) else given(0)
+    np.copyto(np.empty(0, dtype), example, casting)

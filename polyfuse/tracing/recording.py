@@ -18,14 +18,7 @@ from polyfuse.tracing.arrays import Tracer, as_operand
 from polyfuse.tracing.calls import CallArguments, is_scalar
 from polyfuse.tracing.dynamic import DynamicSizes
 from polyfuse.tracing.graph import InputNode, Node, Store
-from polyfuse.tracing.ops import (
-    creation,
-    elementwise,  # noqa: F401 (they add handlers)
-    kernels,  # noqa: F401 (they add handlers)
-    products,  # noqa: F401 (they add handlers)
-    reductions,  # noqa: F401 (they add handlers)
-    shaping,  # noqa: F401 (they add handlers)
-)
+from polyfuse.tracing.ops import creation
 from polyfuse.tracing.scalars import Scalar
 from polyfuse.tracing.state.bytecode import breakpoints
 from polyfuse.tracing.state.effects import State, Templates

@@ -35,3 +35,14 @@ def _state(value):
 
 def source_of(jitted):
     return "\n".join(segment.source for segment in jitted._segments)
+
+
+def in_a_segment(function):
+    """A loop keeps the tracer away, if its bytecode can go round."""
+
+    def looped(*arguments):
+        while True:
+            if arguments:
+                return function(*arguments)
+
+    return looped

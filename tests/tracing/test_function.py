@@ -157,7 +157,8 @@ def test_byte_swapped_arrays_and_tensors():
     [
         (lambda x: x if x.sum() > 0 else -x, "a branch on an array's value"),
         (lambda x: np.sort(x), "numpy.sort"),
-        (lambda x: x.cumsum(), "ndarray.cumsum"),
+        (lambda x: x.argsort(), "ndarray.argsort"),
+        (lambda x: x.cumsum(), "numpy.cumsum"),
         (lambda x: np.add.accumulate(x), "add.accumulate"),
         (lambda x: np.gcd(x, x), "gcd"),
         (lambda x: x[x > 0], "indexing with"),

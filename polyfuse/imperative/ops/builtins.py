@@ -30,14 +30,9 @@ from polyfuse.imperative.values.symbolic import (
     is_number,
     number,
 )
+from polyfuse.tracing.operations import ARRAY_METHODS
 
 MOST_UNROLLED = 64
-_METHOD_NAMES = """
-    all any argmax argmin clip cumprod cumsum diagonal dot max mean min nonzero prod ravel repeat
-    round searchsorted squeeze std sum swapaxes take trace var
-"""
-_METHODS = frozenset(_METHOD_NAMES.split())
-"""Those that are NumPy's function of the same name."""
 _DICT_VIEWS: Any = KeysView | ValuesView | ItemsView
 
 
@@ -270,7 +265,7 @@ def _attribute(value: Symbolic, name: str) -> Any:
     if name == "bit_length" and getattr(value, "kinds", ()) == (int,):
         return lambda: loops.run(loops.bit_length, abs(value))
     if not is_pythons:
-        if name in _METHODS:
+        if name in ARRAY_METHODS:
             return partial(HANDLERS[getattr(np, name)], value)
         if name in ("shape", "size", "ndim"):
             return HANDLERS[getattr(np, name)](value)

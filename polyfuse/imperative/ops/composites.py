@@ -1,4 +1,4 @@
-"""NumPy's functions in terms of others."""
+"""NumPy's functions in terms of others, where the tracer has none or needs another form."""
 
 from __future__ import annotations
 
@@ -9,21 +9,13 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from polyfuse.imperative.ir.expressions import all_of, compare
-from polyfuse.imperative.ops import loops
+from polyfuse.imperative.ops import loops, primitives  # noqa: F401 (it adds the decompositions)
 from polyfuse.imperative.ops.creation import counting
-from polyfuse.imperative.ops.elementwise import deliver
-from polyfuse.imperative.ops.reductions import axes_of, count_of
 from polyfuse.imperative.values.arrays import as_array, broadcast, common_shape, copied
 from polyfuse.imperative.values.builder import Unsupported, builder, raises
 from polyfuse.imperative.values.kinds import beyond_native, truth
-from polyfuse.imperative.values.symbolic import (
-    HANDLERS,
-    Array,
-    as_index,
-    handles,
-    is_number,
-    supported,
-)
+from polyfuse.imperative.values.symbolic import HANDLERS, Array, as_index, handles, is_number
+from polyfuse.tracing.decompositions.reductions import mean_type, squared
 
 
 def on_arrays(*functions: Any, count: int = 1) -> Any:
@@ -39,30 +31,8 @@ def on_arrays(*functions: Any, count: int = 1) -> Any:
     return register
 
 
-def _inexact(a: Array, dtype: Any = None) -> Any:
-    return supported(dtype or (np.float64 if a.dtype.kind in "biu" else a.dtype))
-
-
 def _divided(total: Any, count: Any) -> Any:
     return np.divide(total, count).astype(total.dtype)
-
-
-@on_arrays(np.mean)
-def _mean(
-    a: Any, axis: Any = None, dtype: Any = None, out: Any = None, keepdims: Any = False
-) -> Any:
-    total = np.sum(a, axis, _inexact(a, dtype), keepdims=keepdims)
-    return deliver(_divided(total, count_of(a, axis)), out)
-
-
-def _squared(x: Any) -> Any:
-    return np.square(np.real(x)) + np.square(np.imag(x)) if x.dtype.kind == "c" else np.square(x)
-
-
-@on_arrays(np.var)
-def _var(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: Any = False) -> Any:
-    total = np.sum(_squared(a - _mean(a, axis, keepdims=True)), axis, keepdims=keepdims)
-    return _divided(total, HANDLERS[max](count_of(a, axis) - ddof, 0))
 
 
 def _without_nan(a: Any, value: Any) -> Any:
@@ -71,20 +41,16 @@ def _without_nan(a: Any, value: Any) -> Any:
 
 @on_arrays(np.nanmean)
 def _nanmean(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
-    total = np.sum(_without_nan(a, 0), axis, _inexact(a), keepdims=keepdims)
+    total = np.sum(_without_nan(a, 0), axis, mean_type(a), keepdims=keepdims)
     return _divided(total, np.sum(a == a, axis, keepdims=keepdims))
 
 
 @on_arrays(np.nanvar)
 def _nanvar(a: Any, axis: Any = None, *, ddof: Any = 0, keepdims: Any = False) -> Any:
-    squares = np.where(a == a, _squared(a - _nanmean(a, axis, keepdims=True)), 0)
+    squares = np.where(a == a, squared(a - _nanmean(a, axis, keepdims=True)), 0)
     total = np.sum(squares, axis, keepdims=keepdims)
     count = np.sum(a == a, axis, keepdims=keepdims) - ddof
     return _divided(total, np.where(count > 0, count, np.nan))
-
-
-def _root_of(function: Any, *args: Any, **kwargs: Any) -> Any:
-    return np.sqrt(HANDLERS[function](*args, **kwargs))
 
 
 def _ignoring_nan(function: Any, value: Any, a: Any, *args: Any, **kwargs: Any) -> Any:
@@ -97,8 +63,7 @@ def _position_ignoring_nan(function: Any, value: float, a: Any, axis: Any = None
     return function(_without_nan(a, value), axis)
 
 
-handles(np.std)(partial(_root_of, np.var))
-handles(np.nanstd)(partial(_root_of, np.nanvar))
+on_arrays(np.nanstd)(lambda *args, **kwargs: np.sqrt(_nanvar(*args, **kwargs)))
 on_arrays(np.nansum)(partial(_ignoring_nan, np.sum, 0))
 on_arrays(np.nanprod)(partial(_ignoring_nan, np.prod, 1))
 on_arrays(np.nancumsum)(partial(_ignoring_nan, np.cumsum, 0))
@@ -107,21 +72,14 @@ on_arrays(np.nanargmax)(partial(_position_ignoring_nan, np.argmax, -np.inf))
 on_arrays(np.nanargmin)(partial(_position_ignoring_nan, np.argmin, np.inf))
 on_arrays(np.nanmax)(lambda a, axis=None, **options: np.fmax.reduce(a, axis, **options))
 on_arrays(np.nanmin)(lambda a, axis=None, **options: np.fmin.reduce(a, axis, **options))
-on_arrays(np.count_nonzero)(lambda a, axis=None, **options: np.sum(a != 0, axis, **options))
-on_arrays(np.trace)(lambda a, *args, **kwargs: np.sum(np.diagonal(a, *args, **kwargs), -1))
 on_arrays(np.outer, count=2)(lambda a, b: np.ravel(a)[:, None] * np.ravel(b))
 on_arrays(np.vdot, count=2)(lambda a, b: np.conj(np.ravel(a)) @ np.ravel(b))
 on_arrays(np.inner, count=2)(lambda a, b: np.tensordot(a, b, (-1, -1))[()])
-on_arrays(np.fliplr)(lambda m: np.flip(m, 1))
-on_arrays(np.flipud)(lambda m: np.flip(m, 0))
-on_arrays(np.iscomplexobj)(lambda x: x.dtype.kind == "c")
 on_arrays(np.angle)(lambda z: np.arctan2(np.imag(z), np.real(z)))
 on_arrays(np.flatnonzero)(lambda a: np.nonzero(np.ravel(a))[0])
 on_arrays(np.argwhere)(lambda a: np.stack(np.nonzero(a)).T)
 on_arrays(np.tril)(lambda m, k=0: np.where(_triangle(m, k), m, m.dtype.type(0)))
 on_arrays(np.triu)(lambda m, k=0: np.where(_triangle(m, k - 1), m.dtype.type(0), m))
-on_arrays(np.atleast_1d)(lambda a: a if a.ndim else a[None])
-on_arrays(np.atleast_2d)(lambda a: a if a.ndim > 1 else a[(*[None] * (2 - a.ndim), ...)])
 
 
 def _triangle(m: Array, k: Any) -> Any:
@@ -131,17 +89,6 @@ def _triangle(m: Array, k: Any) -> Any:
 @on_arrays(np.ptp)
 def _ptp(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
     return np.max(a, axis, keepdims=keepdims) - np.min(a, axis, keepdims=keepdims)
-
-
-@on_arrays(np.linalg.norm)
-def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
-    rank, x = len(axes_of(x, axis)), x.astype(_inexact(x), copy=False)
-    if rank == 1 and ord in (1, np.inf):
-        total = np.sum if ord == 1 else partial(np.max, initial=0)
-        return total(abs(x), axis, keepdims=keepdims)
-    if not (ord is None and (axis is None or rank < 3)) and (rank, ord) not in ((1, 2), (2, "fro")):
-        raise Unsupported(f"it calls numpy.linalg.norm with ord={ord!r}")
-    return np.sqrt(np.sum(_squared(x), axis, keepdims=keepdims))
 
 
 @on_arrays(np.cov)
@@ -154,7 +101,7 @@ def _cov(m: Any, y: Any = None, rowvar: Any = True, bias: Any = False, ddof: Any
         raise Unsupported("it takes the covariance of what may be one observation")
     x = rows[0] if y is None else np.concatenate(rows)
     x = x.astype(np.result_type(x.dtype, np.float64), copy=False)
-    x = x - _mean(x, 1, keepdims=True)
+    x = x - np.mean(x, 1, keepdims=True)
     count = HANDLERS[max](x.shape[1] - ((not bias) if ddof is None else ddof), 0)
     gram = np.dot(x, np.conj(x.T)) if x.dtype.kind == "c" else loops.run(loops.gram_matrix, x)
     return np.squeeze(gram * HANDLERS[np.ufunc](np.divide, "__call__", 1, count))
@@ -169,30 +116,9 @@ def _corrcoef(x: Any, y: Any = None, rowvar: Any = True) -> Any:
     return np.clip(c / spread[:, None] / spread, -1, 1)
 
 
-@on_arrays(np.round, np.around)
-def _round(a: Any, decimals: int = 0) -> Any:
-    if a.dtype.kind in "iu" and decimals >= 0:
-        return +a
-    if a.dtype.kind != "f":
-        raise Unsupported(f"it rounds {a.dtype}")
-    scale = 10.0 ** abs(decimals.__index__())
-    return np.rint(a / scale) * scale if decimals < 0 else np.rint(a * scale) / scale
-
-
-@on_arrays(np.nan_to_num)
-def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
-    if x.dtype.kind in "biu":
-        return +x
-    result, largest = x, np.finfo(x.dtype).max
-    tests = [x != x, x >= np.inf, x <= -np.inf]
-    for test, value, default in zip(tests, (nan, posinf, neginf), (0, largest, -largest)):
-        result = np.where(test, HANDLERS[x.dtype.type](default if value is None else value), result)
-    return result[()]
-
-
 @on_arrays(np.isclose, count=2)
 def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8) -> Any:
-    b = b.astype(_inexact(b), copy=False)
+    b = b.astype(mean_type(b), copy=False)
     return (abs(a - b) <= atol + rtol * abs(b)) & np.isfinite(b) | (a == b)
 
 
@@ -201,27 +127,12 @@ def _allclose(*args: Any, **kwargs: Any) -> Any:
     return HANDLERS[bool](np.all(HANDLERS[np.isclose](*args, **kwargs)))
 
 
-@on_arrays(np.diff)
-def _diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Any:
-    before = [slice(None)] * normalize_axis_index(axis, a.ndim)
-    parts = [as_array(each) for each in (prepend, a, append) if each is not None]
-    if len(parts) > 1 and n.__index__():
-        edge = [1 if m == len(before) else length for m, length in enumerate(a.shape)]
-        a = np.concatenate([x if x.ndim else np.broadcast_to(x, edge) for x in parts], axis)
-    if n.__index__() < 0:
-        raise ValueError("order must be non-negative")
-    for _ in range(n):
-        later, earlier = a[(*before, slice(1, None))], a[(*before, slice(-1))]
-        a = later != earlier if a.dtype == bool else later - earlier
-    return a
-
-
 @on_arrays(np.cross, count=2)
 def _cross(a: Any, b: Any) -> Any:
     if not all(builder().equal(x.extents[-1], 3) for x in (a, b)):
         raise Unsupported("it takes a cross product of vectors whose length may not be 3")
     pairs = ((1, 2), (2, 0), (0, 1))
-    return _stack([a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in pairs], -1)
+    return np.stack([a[..., i] * b[..., j] - a[..., j] * b[..., i] for i, j in pairs], -1)
 
 
 @on_arrays(np.diag)
@@ -268,23 +179,9 @@ def _broadcast_arrays(*args: Any) -> tuple[Array, ...]:
     return tuple(broadcast(array, shape) for array in arrays)
 
 
-@handles(np.stack)
-def _stack(arrays: Any, axis: int = 0) -> Any:
-    return np.concatenate([np.expand_dims(as_array(each), axis) for each in arrays], axis)
-
-
-@handles(np.hstack)
-def _hstack(tup: Any) -> Any:
-    parts = [np.atleast_1d(as_array(each)) for each in tup]
-    return np.concatenate(parts, int(parts[0].ndim > 1))
-
-
 @handles(np.column_stack)
 def _column_stack(tup: Any) -> Any:
-    return _hstack([x if x.ndim > 1 else np.atleast_2d(x).T for x in map(as_array, tup)])
-
-
-handles(np.vstack)(lambda tup: np.concatenate([np.atleast_2d(as_array(each)) for each in tup]))
+    return np.hstack([x if x.ndim > 1 else np.atleast_2d(x).T for x in map(as_array, tup)])
 
 
 @on_arrays(np.append, count=2)

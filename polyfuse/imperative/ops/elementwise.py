@@ -12,7 +12,6 @@ import numpy as np
 from polyfuse.imperative.ir.buffers import Buffer, Reshaped
 from polyfuse.imperative.ir.expressions import (
     BOOL,
-    INDEX,
     Expr,
     any_of,
     apply,
@@ -45,7 +44,17 @@ from polyfuse.imperative.values.symbolic import (
     supported,
 )
 from polyfuse.ir.dtypes import DType
-from polyfuse.tracing.operations import COMPARISONS, COMPOSED, COSTLY, EXPRESSIONS, ON_COMPLEX
+from polyfuse.tracing.decompositions.primitives import deliver
+from polyfuse.tracing.operations import (
+    COMPARISONS,
+    COMPOSED,
+    COSTLY,
+    EXPRESSIONS,
+    ON_COMPLEX,
+    loop_types,
+    promoted,
+    require_castable,
+)
 
 _MOST_FACTORS = 16
 
@@ -69,10 +78,8 @@ def _same_for_all_types(resolve: Callable[..., Any], operands: Sequence[Any]) ->
 
 
 def result_type(*values: Any) -> DType:
-    def resolve(*types: Any) -> DType:
-        return supported(np.result_type(*(x if isinstance(x, np.dtype) else x(0) for x in types)))
-
-    return _same_for_all_types(resolve, list(map(as_operand, values)))
+    operands = list(map(as_operand, values))
+    return _same_for_all_types(lambda *types: supported(promoted(types)), operands)
 
 
 def _loop_types(ufunc: Any, operands: Sequence[Any], dtype: Any) -> list[DType]:
@@ -80,11 +87,7 @@ def _loop_types(ufunc: Any, operands: Sequence[Any], dtype: Any) -> list[DType]:
         if ufunc.__name__ in COMPARISONS and all(np.dtype(x).kind in "iu" for x in given):
             # Integers of any two types compare exactly.
             return [*map(supported, given), BOOL]
-        if not any(isinstance(each, np.dtype) for each in given):
-            given = tuple(map(np.dtype, given))
-        signature = (None,) * ufunc.nin + (dtype and np.dtype(dtype),) * ufunc.nout
-        fixed = {} if dtype is None else {"signature": signature}
-        return list(map(supported, ufunc.resolve_dtypes((*given, *[None] * ufunc.nout), **fixed)))
+        return list(map(supported, loop_types(ufunc, given, dtype, "same_kind")))
 
     return _same_for_all_types(resolve, operands)
 
@@ -116,15 +119,8 @@ def by_multiplying(dtype: DType, base: Expr, exponent: Expr) -> Expr | None:
         # The power of -inf is that of inf, and no power of -0.0 is negative.
         square = apply("absolute", dtype, base)
         is_infinite = apply("isinf", BOOL, base)
-        factors.append(
-            apply(
-                "sqrt",
-                dtype,
-                choose(
-                    any_of(is_infinite, compare("equal", base, constant(0, dtype))), square, base
-                ),
-            )
-        )
+        is_special = any_of(is_infinite, compare("equal", base, constant(0, dtype)))
+        factors.append(apply("sqrt", dtype, choose(is_special, square, base)))
     for bit in reversed(f"{int(abs(known)):b}"):
         factors += [square] * int(bit)
         square = multiply(square, square)
@@ -203,22 +199,11 @@ def _scalar_or_array(value: Any) -> Any:
     return as_number(value) if isinstance(value, Array) and not value.ndim else value
 
 
-def deliver(result: Any, out: Any, casting: Any = "same_kind", where: Any = True) -> Any:
-    """The result of a function that takes `out=`."""
-    if out is None:
-        return result
-    if np.ndim(result) > out.ndim:
-        raise ValueError("the result has more axes than `out`")
-    _copy_to(out, result, casting, where)
-    return out
-
-
 @handles(np.copyto)
 def _copy_to(dst: Any, src: Any, casting: Any = "same_kind", where: Any = True) -> None:
     src = as_operand(src)
     for kind in _type_choices(src):
-        example = np.empty(0, kind) if isinstance(kind, np.dtype) else kind(0)
-        np.copyto(np.empty(0, dst.dtype), example, casting)
+        require_castable(kind, dst.dtype, casting)
     if where is not True:
         src = mapped("where", [as_operand(where), src, dst], [BOOL, *[dst.dtype] * 3])
     assign(dst, src if isinstance(src, Array) else Number(as_dtype(src, dst.dtype), dst.dtype.type))
@@ -231,7 +216,8 @@ def _ufunc(ufunc: Any, method: str, *inputs: Any, out: Any = None, **options: An
         inputs, outs = inputs[: ufunc.nin], inputs[ufunc.nin :]
     if handler := HANDLERS.get(ufunc if method == "__call__" else (np.ufunc, method)):
         first = () if method == "__call__" else (ufunc,)
-        return deliver(handler(*first, *inputs, **options), outs[0])
+        options |= {} if outs[0] is None else {"out": outs if ufunc.nout > 1 else outs[0]}
+        return handler(*first, *inputs, **options)
     if method != "__call__" or not (ufunc.__name__ in EXPRESSIONS or ufunc.__name__ in COMPOSED):
         raise Unsupported(f"it calls the ufunc {ufunc.__name__}.{method}".removesuffix(".__call__"))
     casting, where = options.pop("casting", "same_kind"), options.pop("where", True)
@@ -240,12 +226,6 @@ def _ufunc(ufunc: Any, method: str, *inputs: Any, out: Any = None, **options: An
         raise Unsupported(f"it calls numpy.{ufunc.__name__} with {option}=")
     results = [deliver(result, each, casting, where) for result, each in zip(results, outs)]
     return results[0] if ufunc.nout == 1 else tuple(results)
-
-
-@handles((np.ufunc, "outer"))
-def _outer(ufunc: Any, a: Any, b: Any, **options: Any) -> Any:
-    a, b = as_array(a), as_array(b)
-    return ufunc(a[(..., *[None] * b.ndim)], b, **options)
 
 
 @handles(np.where)
@@ -258,24 +238,6 @@ def _where(condition: Any, *choices: Any) -> Any:
         if isinstance(each := operands[n], Number) and each.kinds == (int,):
             operands[n] = Number(each.expr, dtype_of(each.expr).type)
     return as_array(mapped("where", operands, [BOOL, dtype, dtype, dtype]))
-
-
-@handles(np.clip)
-def _clip(a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **named: Any) -> Any:
-    bounds = {"maximum": named.pop("min", a_min), "minimum": named.pop("max", a_max)}
-    for option in named:
-        raise Unsupported(f"it calls numpy.clip with {option}=")
-    bounds = {name: as_operand(bound) for name, bound in bounds.items() if bound is not None}
-    result = as_array(a)
-    dtype = result_type(result, *bounds.values())
-    for name, bound in bounds.items():
-        if isinstance(bound, Number) and bound.kinds == (int,) and dtype.kind in "iu":
-            # A bound past the end of the dtype has no effect.
-            info, widest = np.iinfo(dtype), np.iinfo(INDEX).max
-            end, pick = (info.min, max) if name == "maximum" else (min(info.max, widest), min)
-            bound = as_number(HANDLERS[pick](bound, end))
-        result = mapped(name, [result, bound], [dtype] * 3)
-    return deliver(result if bounds else +result, out)
 
 
 @handles(np.ndarray.astype, np.astype)

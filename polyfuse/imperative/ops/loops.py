@@ -22,6 +22,7 @@ from polyfuse.imperative.values.symbolic import (
     is_number,
     supported,
 )
+from polyfuse.tracing.decompositions.primitives import deliver
 
 
 def run(function: Callable[..., Any], *args: Any) -> Any:
@@ -126,9 +127,11 @@ def _scanned_rows(ufunc: Any, values: Any, result: Any) -> None:
 
 
 @handles((np.ufunc, "accumulate"))
-def _accumulate(ufunc: Any, array: Any, axis: int = 0, dtype: Any = None) -> Any:
+def _accumulate(ufunc: Any, array: Any, axis: int = 0, dtype: Any = None, out: Any = None) -> Any:
     array = as_array(array)
     dtype = supported(ufunc.accumulate(np.ones(1, array.dtype), dtype=dtype).dtype)
+    if out is not None and out.dtype != dtype:
+        raise Unsupported("it accumulates into an array of another dtype")
     values = array if array.dtype == dtype else copied(array, dtype)
     axis = normalize_axis_index(axis, array.ndim)
     result = np.empty_like(values)
@@ -136,7 +139,7 @@ def _accumulate(ufunc: Any, array: Any, axis: int = 0, dtype: Any = None) -> Any
         run(_scanned_rows, ufunc, values, result)
     else:
         run(_scanned, ufunc, np.moveaxis(values, axis, 0), np.moveaxis(result, axis, 0))
-    return result
+    return deliver(result, out)
 
 
 def _cumulative(ufunc: Any, a: Any, axis: Any = None, dtype: Any = None, out: Any = None) -> Any:

@@ -46,8 +46,6 @@ from polyfuse.imperative.values.symbolic import (
     number,
 )
 
-handles(np.shape)(lambda a: a.shape if isinstance(a, Array) else as_array(a).shape)
-handles(np.ndim)(lambda a: as_array(a).ndim)
 handles(np.size)(lambda a, axis=None: as_array(a).size if axis is None else a.shape[axis])
 handles(np.broadcast_to)(lambda array, shape: broadcast_to(as_array(array), as_shape(shape)))
 
@@ -169,13 +167,6 @@ def _ravel(a: Any, order: str = "C") -> Array:
     return reshape(a if _is_contiguous(a) else copied(a, order="C"), a.size)
 
 
-@handles(np.expand_dims)
-def _expand_dims(a: Any, axis: Any) -> Array:
-    a = as_array(a)
-    marks = np.expand_dims(np.empty((0,) * a.ndim), axis).shape
-    return a[(*(None if n else slice(None) for n in marks), ...)]
-
-
 @handles(np.squeeze)
 def _squeeze(a: Any, axis: Any = None) -> Array:
     a, build = as_array(a), builder()
@@ -195,11 +186,8 @@ def _flip(m: Any, axis: Any = None) -> Any:
 
 @handles(np.diagonal)
 def _diagonal(a: Any, offset: Any = 0, axis1: int = 0, axis2: int = 1) -> Array:
-    a, build, shift = (
-        np.moveaxis(as_array(a), (axis1, axis2), (-2, -1)),
-        builder(),
-        as_index(offset),
-    )
+    a = np.moveaxis(as_array(a), (axis1, axis2), (-2, -1))
+    build, shift = builder(), as_index(offset)
     row, column = build.larger(-shift, 0), build.larger(shift, 0)
     length = build.larger(build.smaller(a.extents[-2] - row, a.extents[-1] - column), 0)
     return a.viewed(
@@ -275,10 +263,8 @@ def _count(value: Any) -> Expr:
 
 @handles(np.tile)
 def _tile(A: Any, reps: Any) -> Array:
-    a, counts = (
-        as_array(A),
-        [_count(n) for n in (reps if isinstance(reps, tuple | list) else [reps])],
-    )
+    a = as_array(A)
+    counts = [_count(n) for n in (reps if isinstance(reps, tuple | list) else [reps])]
     a = a[(*[None] * (len(counts) - a.ndim), ...)]
     pairs = list(zip([*[1] * (a.ndim - len(counts)), *counts], a.extents))
     copies = tabulated([n for pair in pairs for n in pair], a.dtype, lambda at: a.at(at[1::2]))

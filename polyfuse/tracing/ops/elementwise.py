@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from polyfuse.ir.dtypes import is_bfloat16, widened
+from polyfuse.ir.dtypes import widened
 from polyfuse.tracing.arrays import (
-    OUTSIDE,
     Tracer,
     as_array,
     as_operand,
@@ -21,8 +20,16 @@ from polyfuse.tracing.arrays import (
     type_of,
     view_of,
 )
+from polyfuse.tracing.decompositions.primitives import OUTSIDE, deliver
 from polyfuse.tracing.graph import ApplyNode, DType, Node
-from polyfuse.tracing.operations import COMPARISONS, COMPOSED, EXPRESSIONS, ON_COMPLEX
+from polyfuse.tracing.operations import (
+    COMPARISONS,
+    COMPOSED,
+    EXPRESSIONS,
+    ON_COMPLEX,
+    loop_types,
+    require_castable,
+)
 from polyfuse.tracing.scalars import Scalar, concrete
 from polyfuse.tracing.trace import DerivedStorage, Trace, supported, untraceable
 from polyfuse.tracing.views import View, broadcast_shape, common_order
@@ -54,30 +61,13 @@ def apply(trace: Trace, name: str, operands: Sequence[Any], types: Sequence[DTyp
     return computed(trace, trace.graph.node(ApplyNode, types[-1], layout, nodes, name), layout)
 
 
-def refuse_options(name: str, options: dict[str, Any]) -> None:
-    for option in options:
-        raise untraceable(f"{name} with {option}=", OUTSIDE)
-
-
-def deliver(result: Tracer, out: Any, casting: Any = "same_kind", where: Any = True) -> Any:
-    """The result of a function that takes `out=`."""
-    if out is None:
-        return result
-    if type(out) is Tracer and result.ndim > out.ndim:
-        raise ValueError(f"the output has shape {out.shape}, but the result has {result.shape}")
-    _copy_to(result._trace, out, result, casting, where)
-    return out
-
-
 @handles(np.copyto)
 def _copy_to(
     trace: Trace, dst: Any, src: Any, casting: Any = "same_kind", where: Any = True
 ) -> None:
     src = as_operand(trace, src)
     if type(dst) is Tracer:
-        kind = type_of(src)
-        example = np.empty(0, kind) if isinstance(kind, np.dtype) else kind(0)
-        np.copyto(np.empty(0, dst.dtype), example, casting)
+        require_castable(type_of(src), dst.dtype, casting)
         if where is not True:
             operands = [as_operand(trace, where), src, dst]
             src = apply(trace, "where", operands, [_BOOL, *[dst.dtype] * 3])
@@ -90,17 +80,17 @@ def _ufunc(trace: Trace, ufunc: Any, method: str, inputs: Any, options: dict[str
     if method == "reduce" and ufunc in _REDUCTIONS:
         given = {k: v for k, v in options.items() if k != "dtype" or v is not None}
         return _REDUCTIONS[ufunc](as_array(trace, inputs[0]), out=outs[0], **{"axis": 0, **given})
+    if method == "outer":
+        return Tracer.handlers[np.ufunc, method](trace, ufunc, *inputs, out=outs, **options)
     if ufunc in Tracer.handlers and method == "__call__":
         return Tracer.handlers[ufunc](trace, *inputs, out=outs[0], **options)
-    if method not in ("__call__", "outer") or not (name in EXPRESSIONS or name in COMPOSED):
+    if method != "__call__" or not (name in EXPRESSIONS or name in COMPOSED):
         raise untraceable(f"the ufunc {name}{f'.{method}' * (method != '__call__')}", OUTSIDE)
     operands = [as_operand(trace, value) for value in inputs]
-    if method == "outer":
-        a, b = (as_array(trace, operand) for operand in operands)
-        operands = [a[(..., *[None] * b.ndim)], b]
     casting, where = options.pop("casting", "same_kind"), concrete(options.pop("where", True))
     types = _loop_types(ufunc, operands, options.pop("dtype", None), casting)
-    refuse_options(f"numpy.{name}", options)
+    for option in options:
+        raise untraceable(f"numpy.{name} with {option}=", OUTSIDE)
     has_integer_exponent = name == "power" and types[1].kind == "i"
     if has_integer_exponent and type(operands[1]) is not Tracer and operands[1] < 0:
         raise ValueError("Integers to negative integer powers are not allowed.")
@@ -114,12 +104,7 @@ def _ufunc(trace: Trace, ufunc: Any, method: str, inputs: Any, options: dict[str
 
 def _loop_types(ufunc: Any, operands: Sequence[Any], dtype: Any, casting: str) -> list[DType]:
     given = [type_of(operand) for operand in operands]
-    if not any(isinstance(kind, np.dtype) for kind in given):
-        given = [np.dtype(kind) for kind in given]
-    signature = (None,) * ufunc.nin + (dtype if dtype is None else np.dtype(dtype),) * ufunc.nout
-    fixed = {} if dtype is None else {"signature": signature}
-    types = ufunc.resolve_dtypes((*given, *[None] * ufunc.nout), casting=casting, **fixed)
-    types = [supported(each) for each in types]
+    types = list(map(supported, loop_types(ufunc, given, dtype, casting)))
     if ufunc.__name__ in COMPARISONS and all(np.dtype(kind).kind in "iu" for kind in given):
         # NumPy compares with a Python integer exactly, even if it doesn't fit the array's type.
         for position, operand in enumerate(operands):
@@ -162,53 +147,6 @@ def _where(trace: Trace, condition: Any, *choices: Any) -> Tracer:
     result = apply(trace, "where", operands, [_BOOL, dtype, dtype, dtype])
     result._is_scalar = False
     return result
-
-
-@handles(np.clip)
-def _clip(
-    trace: Trace, a: Any, a_min: Any = None, a_max: Any = None, out: Any = None, **options: Any
-) -> Any:
-    a = as_array(trace, a)
-    low, high = options.pop("min", a_min), options.pop("max", a_max)
-    refuse_options("numpy.clip", options)
-    if a.dtype.kind in "iu":
-        low = None if low.__class__ is int and low <= np.iinfo(a.dtype).min else low
-        high = None if high.__class__ is int and high >= np.iinfo(a.dtype).max else high
-    bounds = {"maximum": low, "minimum": high}
-    bounds = {name: as_operand(trace, b) for name, b in bounds.items() if b is not None}
-    dtype = result_type([a, *bounds.values()])
-    if is_bfloat16(dtype) and len(bounds) == 2:
-        # ml_dtypes has no loop for it.
-        dtype = widened(dtype)
-    result = a.astype(dtype)
-    for name, bound in bounds.items():
-        result = apply(trace, name, [result, bound], [dtype] * 3)
-    return deliver(result, out)
-
-
-@handles(np.round, np.around)
-def _round(trace: Trace, a: Any, decimals: Any = 0, out: Any = None) -> Any:
-    a, decimals = as_array(trace, a), concrete(decimals)
-    if a.dtype.kind in "iu" and decimals >= 0:
-        return deliver(a.copy("K"), out)
-    scale = 10.0 ** abs(decimals)
-    if decimals < 0:
-        return deliver((np.rint(a / scale) * scale).astype(a.dtype), out)
-    return deliver(np.rint(a * scale) / scale if decimals else np.rint(a), out)
-
-
-@handles(np.nan_to_num)
-def _nan_to_num(
-    trace: Trace, x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None
-) -> Any:
-    if x.dtype.kind == "c":
-        raise untraceable("numpy.nan_to_num of complex numbers", "Work on .real and .imag.")
-    result = x.copy("K")[...] if copy else x[...]
-    if x.dtype.kind == "f":
-        tests, largest = [np.isnan(x), x == np.inf, x == -np.inf], np.finfo(x.dtype).max
-        for test, value, default in zip(tests, (nan, posinf, neginf), (0, largest, -largest)):
-            np.copyto(result, default if value is None else value, where=test)
-    return result if result.ndim else result[()]
 
 
 def _complex_part(trace: Trace, name: str, value: Tracer) -> Tracer:

@@ -9,21 +9,14 @@ from itertools import combinations
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_tuple
 
 from polyfuse.ir.dtypes import is_inexact, kind_of, widened
-from polyfuse.runtime.symbols import has_symbols
-from polyfuse.tracing.arrays import (
-    Tracer,
-    as_array,
-    computed,
-    handles,
-    node_of,
-)
+from polyfuse.tracing.arrays import Tracer, as_array, computed, handles, node_of
+from polyfuse.tracing.decompositions.primitives import deliver
+from polyfuse.tracing.decompositions.reductions import axes_of
 from polyfuse.tracing.graph import ApplyNode, DType, LoadNode, ReduceNode
 from polyfuse.tracing.masks import positions
-from polyfuse.tracing.ops.elementwise import apply, deliver, refuse_options
-from polyfuse.tracing.scalars import concrete, unsized
+from polyfuse.tracing.ops.elementwise import apply
 from polyfuse.tracing.trace import Trace, supported, untraceable
 from polyfuse.tracing.unpacking import is_quantised, without_unpacked_arrays
 from polyfuse.tracing.views import View, common_order
@@ -32,22 +25,8 @@ _IDENTITIES = {"sum": 0, "product": 1, "any": False, "all": True}
 _COMBINE = {"sum": "add", "product": "multiply", "max": "maximum", "min": "minimum"}
 
 
-def _axes(a: Tracer, axis: Any) -> tuple[int, ...]:
-    axis = concrete(axis)
-    if axis is None or (not a.ndim and axis in (0, -1)):
-        return tuple(range(a.ndim))
-    return normalize_axis_tuple(axis, a.ndim)
-
-
-def _count(a: Tracer, axes: Sequence[int]) -> int:
+def count_of(a: Tracer, axes: Sequence[int]) -> int:
     return math.prod(a._view.shape[axis] for axis in axes)
-
-
-def _size(trace: Trace, number: Any, dtype: DType) -> Tracer:
-    """A number that depends on the shapes, so it must not be compiled in."""
-    if has_symbols(number):
-        return computed(trace, node_of(trace, unsized(trace, number), dtype))
-    return computed(trace, trace.graph.constant(dtype.type(number), is_size=True))
 
 
 def reduced(
@@ -63,7 +42,7 @@ def reduced(
     trace, view = a._trace, a._view
     shape = [1 if axis in axes else length for axis, length in enumerate(view.shape)]
     layout = View.dense(shape, common_order(a.ndim, [view]))
-    if not _count(a, axes):
+    if not count_of(a, axes):
         if operation not in _IDENTITIES:
             raise ValueError(
                 f"zero-size array to reduction operation {_COMBINE[operation]} "
@@ -126,7 +105,7 @@ def _reduction(
         dtype = np.result_type(a.dtype, out.dtype)
     elif dtype is None:
         dtype = a.dtype if operation in ("max", "min") else np.empty(0, a.dtype).sum().dtype
-    dtype, axes = supported(dtype), _axes(a, axis)
+    dtype, axes = supported(dtype), axes_of(a, axis)
     start = None if initial is None else computed(trace, node_of(trace, initial, dtype))
     if where is not True:
         if operation not in _IDENTITIES and start is None:
@@ -134,7 +113,7 @@ def _reduction(
         neutral = dtype.type(_IDENTITIES[operation]) if operation in _IDENTITIES else start
         mask: Any = np.broadcast_to(as_array(trace, where), a._view.shape)
         a = apply(trace, "where", [mask, a, neutral], [np.dtype(bool), *[dtype] * 3])
-    if start is not None and not _count(a, axes):
+    if start is not None and not count_of(a, axes):
         return finished(reduced(a, "sum", axes, dtype) + start, axes, keepdims, out)
     result = reduced(a, operation, axes, dtype)
     if start is not None:
@@ -154,80 +133,6 @@ handles(np.max, np.amax)(partial(_without_dtype, "max"))
 handles(np.min, np.amin)(partial(_without_dtype, "min"))
 handles(np.any)(partial(_without_dtype, "any"))
 handles(np.all)(partial(_without_dtype, "all"))
-handles(np.count_nonzero)(lambda trace, a, axis=None, **kw: a.astype(bool).sum(axis, **kw))
-
-
-@handles(np.trace)
-def _diagonal_sum(
-    trace: Trace, a: Any, offset: Any = 0, axis1: Any = 0, axis2: Any = 1, *args: Any, **kwargs: Any
-) -> Any:
-    return np.diagonal(a, offset, axis1, axis2).sum(-1, *args, **kwargs)
-
-
-def _mean_type(a: Tracer, dtype: Any) -> DType:
-    return supported(dtype or (np.float64 if a.dtype.kind in "biu" else a.dtype))
-
-
-def _average(a: Tracer, axes: Sequence[int], dtype: DType, divisor: Any) -> Any:
-    total = reduced(a, "sum", axes, dtype)
-    real = np.finfo(widened(dtype)).dtype if is_inexact(dtype) else np.dtype(np.float64)
-    return (total / _size(a._trace, divisor, real)).astype(dtype)
-
-
-@handles(np.mean)
-def _mean(
-    trace: Trace,
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
-    keepdims: Any = False,
-    **options: Any,
-) -> Any:
-    refuse_options("numpy.mean", options)
-    a = as_array(trace, a)
-    axes, dtype = _axes(a, axis), _mean_type(a, dtype)
-    mean = _average(a, axes, widened(dtype), _count(a, axes))
-    return finished(mean.astype(dtype), axes, keepdims, out)
-
-
-def _spread(
-    is_root: bool,
-    trace: Trace,
-    a: Any,
-    axis: Any = None,
-    dtype: Any = None,
-    out: Any = None,
-    ddof: Any = 0,
-    keepdims: Any = False,
-    **options: Any,
-) -> Any:
-    ddof = concrete(options.pop("correction", ddof))
-    refuse_options("numpy.std" if is_root else "numpy.var", options)
-    a = as_array(trace, a)
-    axes = _axes(a, axis)
-    deviation = a - _average(a, axes, _mean_type(a, dtype), _count(a, axes))
-    squares = deviation.real**2 + deviation.imag**2 if a.dtype.kind == "c" else deviation**2
-    result = _average(squares, axes, _mean_type(squares, dtype), max(_count(a, axes) - ddof, 0))
-    return finished(np.sqrt(result) if is_root else result, axes, keepdims, out)
-
-
-handles(np.var)(partial(_spread, False))
-handles(np.std)(partial(_spread, True))
-
-
-@handles(np.linalg.norm)
-def _norm(trace: Trace, x: Any, ord: Any = None, axis: Any = None, keepdims: Any = False) -> Any:
-    ord, rank = concrete(ord), len(_axes(x, axis))
-    if rank not in (1, 2) and (axis is not None or ord is not None):
-        raise ValueError("Improper number of dimensions to norm.")
-    x = x.astype(x.dtype if x.dtype.kind in "fc" else np.float64)
-    if rank == 1 and ord in (1, np.inf):
-        magnitudes, options = abs(x), {"axis": axis, "keepdims": keepdims}
-        return magnitudes.sum(**options) if ord == 1 else magnitudes.max(initial=0, **options)
-    if ord not in (None, 2 if rank == 1 else "fro"):
-        raise untraceable(f"numpy.linalg.norm with ord={ord!r}", "Write it with sum or max.")
-    return np.sqrt(np.square(abs(x) if x.dtype.kind == "c" else x).sum(axis, keepdims=keepdims))
 
 
 def _position_of(
@@ -241,8 +146,8 @@ def _position_of(
 ) -> Any:
     """One pass finds the extreme, and one its first position. Both run in vectors."""
     a, graph = as_array(trace, a), trace.graph
-    axes, shape = _axes(a, None if axis is None else axis.__index__()), a._view.shape
-    if not (count := _count(a, axes)):
+    axes, shape = axes_of(a, None if axis is None else axis.__index__()), a._view.shape
+    if not (count := count_of(a, axes)):
         raise ValueError(f"attempt to get arg{operation} of an empty sequence")
     if not isinstance(a._storage.read(a._view), LoadNode):
         # Computed twice, a value might round differently, and then equal no extreme.

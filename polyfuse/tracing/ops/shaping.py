@@ -24,15 +24,15 @@ from polyfuse.tracing.arrays import (
     seen,
     uninitialised,
 )
+from polyfuse.tracing.decompositions.primitives import OUTSIDE, deliver
 from polyfuse.tracing.masks import up_to_diagonal
-from polyfuse.tracing.ops.elementwise import deliver, refuse_options
 from polyfuse.tracing.scalars import concrete, sized
 from polyfuse.tracing.trace import Trace, supported, untraceable
 from polyfuse.tracing.views import View, broadcast_shape, common_order
 
 _VIEWS = """
-    transpose matrix_transpose swapaxes moveaxis rollaxis squeeze flip fliplr flipud rot90 split
-    array_split hsplit vsplit dsplit
+    transpose matrix_transpose swapaxes moveaxis rollaxis squeeze flip rot90 split array_split
+    hsplit vsplit dsplit
 """
 _PAD_MODES = ("constant", "edge", "wrap", "reflect", "symmetric")
 _READ_ONLY_VIEWS = (np.broadcast_to, np.diagonal, np.lib.stride_tricks.sliding_window_view)
@@ -131,27 +131,10 @@ def _reshape(trace: Trace, a: Any, shape: Any, order: Any = "C", *, copy: Any = 
     return seen(a.copy(), View.dense(shape)) if view is None else seen(a, view)
 
 
-@handles(np.expand_dims)
-def _expand_dims(trace: Trace, a: Tracer, axis: Any) -> Any:
-    lengths = iter(a._view.shape)
-    expanded = np.expand_dims(np.broadcast_to(False, (2,) * a.ndim), concrete(axis))
-    return a.reshape([next(lengths) if length > 1 else 1 for length in expanded.shape])
-
-
 @handles(np.ravel)
 def _ravel(trace: Trace, a: Tracer, order: Any = "C") -> Any:
     flat = a.reshape(-1, order=order)
     return flat if flat._view.strides == View.dense(flat._view.shape).strides else flat.copy()
-
-
-def _at_least(function: Any, trace: Trace, *values: Any) -> Any:
-    arrays = [as_array(trace, value) for value in values]
-    results = tuple(array.reshape(function(_shaped_like(array)).shape) for array in arrays)
-    return results[0] if len(results) == 1 else results
-
-
-for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
-    handles(_function)(partial(_at_least, _function))
 
 
 @handles(np.broadcast_arrays)
@@ -163,9 +146,6 @@ def _broadcast_arrays(trace: Trace, *values: Any) -> Any:
 
 if hasattr(np, "unstack"):
     handles(np.unstack)(lambda trace, x, axis=0: tuple(np.moveaxis(x, axis, 0)))
-handles(np.shape)(lambda trace, a: a.shape)
-handles(np.ndim)(lambda trace, a: a.ndim)
-handles(np.iscomplexobj)(lambda trace, x: x.dtype.kind == "c")
 handles(np.copy)(lambda trace, a, order="K", subok=False: a[...].copy(order))
 
 
@@ -213,25 +193,6 @@ def _concatenate(
     return result
 
 
-@handles(np.stack)
-def _stack(trace: Trace, arrays: Any, axis: Any = 0, out: Any = None, **options: Any) -> Any:
-    parts = [as_array(trace, array) for array in arrays]
-    if len({part._view.shape for part in parts}) > 1:
-        raise ValueError("all input arrays must have the same shape")
-    return _concatenate(trace, [np.expand_dims(part, axis) for part in parts], axis, out, **options)
-
-
-@handles(np.hstack)
-def _hstack(trace: Trace, tup: Any, **options: Any) -> Any:
-    parts = [_at_least(np.atleast_1d, trace, part) for part in tup]
-    return _concatenate(trace, parts, int(parts[0].ndim > 1), **options)
-
-
-@handles(np.vstack)
-def _vstack(trace: Trace, tup: Any, **options: Any) -> Any:
-    return _concatenate(trace, [_at_least(np.atleast_2d, trace, x) for x in tup], 0, **options)
-
-
 @handles(np.roll)
 def _roll(trace: Trace, a: Any, shift: Any, axis: Any = None) -> Any:
     if axis is None:
@@ -272,7 +233,8 @@ def _pad(trace: Trace, array: Any, pad_width: Any, mode: Any = "constant", **opt
     if mode not in _PAD_MODES:
         raise untraceable(f"numpy.pad with mode={mode!r}", f"Use {', '.join(_PAD_MODES)}.")
     fills = concrete(options.pop("constant_values", 0)) if mode == "constant" else 0
-    refuse_options("numpy.pad", options)
+    for option in options:
+        raise untraceable(f"numpy.pad with {option}=", OUTSIDE)
     if widths.dtype.kind != "i":
         raise TypeError("`pad_width` must be of integral type.")
     if (widths < 0).any():
@@ -306,19 +268,6 @@ def _sides(mode: str, length: int, before: int, after: int) -> list[tuple[slice,
         sources[::2] = slice(first + before, first, -1), slice(last, last - after, -1)
     places = pairwise(accumulate([0, before, length, after]))
     return [(slice(*ends), source) for ends, source in zip(places, sources)]
-
-
-@handles(np.diff)
-def _diff(trace: Trace, a: Any, n: Any = 1, axis: Any = -1, **options: Any) -> Any:
-    if n < 0:
-        raise ValueError(f"order must be non-negative but got {n}")
-    for option in options:
-        raise untraceable(f"numpy.diff with {option}=", "Concatenate first.")
-    before = [slice(None)] * normalize_axis_index(concrete(axis), a.ndim)
-    for _ in range(n):
-        later, earlier = a[(*before, slice(1, None))], a[(*before, slice(-1))]
-        a = later != earlier if a.dtype == bool else later - earlier
-    return a
 
 
 @handles(np.empty_like)
