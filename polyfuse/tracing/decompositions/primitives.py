@@ -52,7 +52,7 @@ class Primitives(Protocol):
     ) -> Any:
         """A sum in the type `summed`, over the number of its terms less `ddof`."""
 
-    def squared_magnitude(self, z: Any) -> Any:
+    def squared_magnitude(self, z: Any, /) -> Any:
         """Of complex numbers, for a norm."""
 
     def aligned(self, a: Any, b: Any, axes: Iterable[tuple[int, int]], message: str) -> Any:

@@ -12,7 +12,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from polyfuse.tracing.decompositions.primitives import Primitives, decomposes
 
-_ADDED_AXES = {
+_ADDED_AXES: dict[Any, Sequence[Any]] = {
     np.atleast_1d: [(None,)],
     np.atleast_2d: [(None, None), (None, ...)],
     np.atleast_3d: [(None, None, None), (None, ..., None), (..., None)],
