@@ -11,13 +11,7 @@ import islpy as isl
 import pymbolic.primitives as p
 
 from polyfuse.adapter import LinearSubscript
-from polyfuse.analysis.types.inference import (
-    Types,
-    declared_dtype,
-    infer_types,
-    known_types,
-    models_of,
-)
+from polyfuse.analysis.types.inference import Types, infer_types, known_types, models_of
 from polyfuse.errors import PolyfuseError
 from polyfuse.ir import regions
 from polyfuse.ir.conversions import as_index
@@ -28,6 +22,7 @@ from polyfuse.ir.references import Reference, references
 from polyfuse.ir.regions import IN, OUT, Region
 from polyfuse.ir.statements import Statement, split_conditions
 from polyfuse.ir.type_tags import CallTypes
+from polyfuse.ir.variables import declared_dtype
 
 Relation: TypeAlias = Any
 """An `isl.Map`. A statement's instances have one dimension per loop, outermost first."""
@@ -209,6 +204,12 @@ class Model:
                 result[access.array].append(access)
         return result
 
+    def reads(self, name: str) -> list[Access]:
+        return [access for access in self.by_array[name] if not access.is_write]
+
+    def writes(self, name: str) -> list[Access]:
+        return [access for access in self.by_array[name] if access.is_write]
+
     def conflict(self, a: Access, b: Access) -> Relation:
         """From `a`'s instances to those of `b` that may touch the same element."""
         key = (id(a.relation), id(b.relation))
@@ -218,8 +219,7 @@ class Model:
 
     def shared_depth(self, a: Statement, b: Statement) -> int:
         """The number of loops that enclose both."""
-        paths = self.nest.paths
-        return sum(x is y for x, y in zip(paths[a], paths[b]))
+        return len(self.nest.shared_loops(a, b))
 
     def before(self, a: Statement, b: Statement) -> Relation:
         """From each point of `a`'s loops to the points of `b`'s that run later."""

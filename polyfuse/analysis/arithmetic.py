@@ -26,6 +26,7 @@ from polyfuse.ir.expressions import (
     is_constant,
     is_integer,
     is_reference,
+    joined,
     name_of,
     negated,
     operands,
@@ -280,7 +281,7 @@ class ExpressionCompiler:
         if isinstance(term, p.Product) and len(term.children) > 1:
             sign, *factors = term.children
             if type(sign) is int and sign == -1:
-                subtrahend = self(factors[0] if len(factors) == 1 else p.Product(tuple(factors)))
+                subtrahend = self(joined(p.Product, factors))
                 if not same_kind(promote([total.kind, subtrahend.kind]), _BOOL):
                     return _operate(operator.sub, total, subtrahend)
         return _operate(operator.add, total, self(term))

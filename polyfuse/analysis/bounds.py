@@ -29,7 +29,7 @@ def extents(node: Expr, shape: Any) -> tuple[Expr, ...]:
 
 
 def inside(
-    index: Expr, extent: Expr, integers: frozenset[str], context: Region | None = None
+    index: Expr, extent: Expr, integers: frozenset[str] | None, context: Region | None = None
 ) -> Region | None:
     """Where an index is in range, or None if that is not an affine condition in the context."""
     value, stop = regions.to_affine(index, integers, context), regions.to_affine(extent, integers)

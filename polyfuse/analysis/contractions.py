@@ -11,6 +11,7 @@ from polyfuse.ir import regions
 from polyfuse.ir.conversions import is_negative_product
 from polyfuse.ir.expressions import (
     Expr,
+    contains,
     free_names,
     identical,
     indices,
@@ -18,7 +19,6 @@ from polyfuse.ir.expressions import (
     name_of,
     operands,
     rewrite,
-    walk,
 )
 from polyfuse.ir.nest import Nest
 from polyfuse.ir.reductions import Operation
@@ -126,7 +126,7 @@ def definition(nest: Nest, name: str, reader: Statement) -> Statement | None:
     """The one statement that sets a scalar temporary, if its value may stand in `reader`."""
     if name not in nest.temporaries or nest.temporaries[name].shape:
         return None
-    writers = [user for user in nest.users[name] if user.writes == name]
+    writers = nest.writers(name)
     if len(writers) != 1 or writers[0].guards or name in writers[0].reads:
         return None
     (writer,), path = writers, nest.paths[reader]
@@ -155,9 +155,7 @@ def loops_used(nest: Nest, expr: Expr) -> set[str]:
     """The loops along which an expression may change. A scalar does so in those that set it."""
     names = free_names(expr)
     scalars = [n for n in names if n in nest.temporaries and not nest.temporaries[n].shape]
-    for name in scalars:
-        around = [set(user.loops) for user in nest.users[name]]
-        names |= set.intersection(*around)
+    names.update(*map(nest.loops_around, scalars))
     return names & nest.tags.keys()
 
 
@@ -202,7 +200,7 @@ def is_separable(
 
 def _leaves(expr: Expr) -> Iterator[Expr]:
     """The array elements, and the largest parts that have none, such as `cos(i*k)`."""
-    if is_reference(expr) or not any(isinstance(node, p.Subscript) for node in walk(expr)):
+    if is_reference(expr) or not contains(expr, p.Subscript):
         yield expr
     else:
         for operand in operands(expr):

@@ -19,7 +19,7 @@ from polyfuse.analysis.dataflow import reads_initial_value, sources
 from polyfuse.analysis.inputs import shape_of
 from polyfuse.analysis.types.inference import Types
 from polyfuse.errors import LimitError
-from polyfuse.ir import limits
+from polyfuse.ir import limits, regions
 from polyfuse.ir.dtypes import widened
 from polyfuse.ir.expressions import Expr, free_names, is_reference, name_of, operands
 from polyfuse.ir.listing import signed_term
@@ -86,18 +86,14 @@ def count_instances(nest: Nest, statement: Statement, sizes: Mapping[str, int]) 
 
 
 def _at(points: Any, sizes: Mapping[str, int]) -> Any:
-    for position, name in enumerate(points.get_var_names(PARAM)):
-        if name in sizes:
-            points = points.fix_val(PARAM, position, isl.Val(str(sizes[name])))
-    return points.project_out(PARAM, 0, points.dim(PARAM))
+    return regions.at_sizes(points, sizes).project_out(PARAM, 0, points.dim(PARAM))
 
 
 def _elements_moved(
     model: Model, name: str, sizes: Mapping[str, int], runs: Mapping[Statement, int | None]
 ) -> int:
     shape = shape_of(model.nest.arrays[name], sizes)
-    reads = [access for access in model.by_array[name] if not access.is_write]
-    writes = [access for access in model.by_array[name] if access.is_write]
+    reads, writes = model.reads(name), model.writes(name)
 
     def distinct(accesses: Sequence[Access], relations: Sequence[Any]) -> int:
         if not all(access.affine for access in accesses):
@@ -113,12 +109,7 @@ def _elements_moved(
 
     if writes and not reads_initial_value(model.nest, name):
         reads = []
-    old_values = [
-        relation
-        for read in reads
-        for source, relation in sources(model, read).last
-        if source is None
-    ]
+    old_values = [relation for read in reads for relation in sources(model, read).initial]
     return distinct(reads, old_values) + distinct(writes, [write.relation for write in writes])
 
 

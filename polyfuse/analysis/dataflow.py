@@ -31,6 +31,16 @@ class Sources:
     since: list[tuple[Access, Relation]]
     """The writes after that one which may have changed the element, or added to it."""
 
+    @property
+    def initial(self) -> list[Relation]:
+        """The part of `last` that has no write, if there is one."""
+        return [relation for write, relation in self.last if write is None]
+
+    @property
+    def writes(self) -> list[tuple[Access, Relation]]:
+        """All that may have a part in the value."""
+        return [(write, part) for write, part in (*self.last, *self.since) if write is not None]
+
 
 def final_read(model: Model, name: str) -> Access:
     """A read of every element of an argument, after the last statement."""
@@ -59,10 +69,9 @@ def sources(model: Model, read: Access, *, reassociate: bool = False) -> Sources
     """With `reassociate`, an accumulation adds to a value rather than replacing it."""
     key = (read, reassociate)
     if key not in model.flows:
-        writes = [access for access in model.by_array[read.array] if access.is_write]
-        sure = {w for w in writes if w.exact} | set(_first_branches(model, writes))
+        writes = model.writes(read.array)
         replacing = [w for w in writes if read.affine and not (reassociate and w.accumulates)]
-        sure.intersection_update(replacing)
+        sure = _sure(model, writes).intersection(replacing)
         alongside = {w for w in replacing if w not in sure and _runs_whenever(model, w, read)}
         last = _last_writes(model, read, [w for w in writes if w in sure | alongside], alongside)
         since = [(w, _visible(model, read, w, last)) for w in writes if w not in sure]
@@ -124,8 +133,7 @@ def _last_writes(
                 if waiting.is_empty():
                     break
                 relation = model.conflict(read, write).intersect_domain(waiting)
-                for level in range(depth - is_carried):
-                    relation = relation.equate(IN, level, OUT, level)
+                relation = regions.in_one_iteration(relation, depth - is_carried)
                 if is_carried:
                     relation = relation.order_gt(IN, depth - 1, OUT, depth - 1)
                 if relation.is_empty():
@@ -191,6 +199,11 @@ def _visible(
     return regions.coalesced(result)
 
 
+def _sure(model: Model, writes: Sequence[Access]) -> set[Access]:
+    """The writes that happen whatever the data."""
+    return {write for write in writes if write.exact}.union(_first_branches(model, writes))
+
+
 def _first_branches(model: Model, writes: Sequence[Access]) -> Iterator[Access]:
     """The first write of each if/else chain in which every branch writes the same element.
 
@@ -205,7 +218,7 @@ def _first_branches(model: Model, writes: Sequence[Access]) -> Iterator[Access]:
                 continue
             span = slice(nest.positions[first.statement], nest.positions[chain[stop - 1].statement])
             between = nest.statements[span.start : span.stop + 1]
-            tested = p.Sum(tuple(guard for w in chain[start:stop] for guard in w.statement.guards))
+            tested = [write.statement.guards for write in chain[start:stop]]
             changed = {statement.writes for statement in between}
             reads_itself = any(first.array in statement.reads for statement in between)
             if not reads_itself and changed.isdisjoint(free_names(tested)):
@@ -229,21 +242,19 @@ def reads_initial_value(nest: Nest, name: str) -> bool:
     """Whether the kernel may read an element of the array that it has not written."""
     model = Model.of(nest)
     with limits.analysis_budget(f"Finding out whether {name!r} is an input"):
-        reads = [access for access in model.by_array[name] if not access.is_write]
+        reads = model.reads(name)
         reads = [read for read in reads if read.affine or not read.relation.is_empty()]
         reads = [read for read in reads if read.affine or not _just_written(model, read)]
         if any(not read.affine for read in reads):
             return not _filled_before(model, name, reads)
-        return any(source is None for read in reads for source, _ in sources(model, read).last)
+        return any(sources(model, read).initial for read in reads)
 
 
 def unwritten(model: Model, read: Access) -> Relation:
     """From the read's instances to the elements that it may find without a write before it."""
     nest, reader = model.nest, read.statement
-    writes = [
-        model.accesses(user)[-1] for user in nest.users[read.array] if user.writes == read.array
-    ]
-    sure = {w for w in writes if w.exact} | set(_first_branches(model, writes))
+    writes = [model.accesses(writer)[-1] for writer in nest.writers(read.array)]
+    sure = _sure(model, writes)
     missing = read.relation
     if not read.affine:
         if _just_written(model, read):
@@ -260,13 +271,12 @@ def unwritten(model: Model, read: Access) -> Relation:
             continue
         if write in sure or _runs_whenever(model, write, read):
             same = isl.Map.from_domain_and_range(missing.domain(), write.relation.domain())
-            for level in range(model.shared_depth(writer, reader)):
-                same = same.equate(IN, level, OUT, level)
+            same = regions.in_one_iteration(same, model.shared_depth(writer, reader))
             missing = missing.subtract(same.apply_range(write.relation))
             if missing.is_empty():
                 return missing
     if read.affine:
-        unset = [relation for write, relation in sources(model, read).last if write is None]
+        unset = sources(model, read).initial
         return unset[0] if unset else isl.Map.empty(missing.get_space())
     for write in (write for write in writes if write in sure):
         earlier = model.before(write.statement, reader).reverse()
@@ -278,14 +288,13 @@ def _just_written(model: Model, read: Access) -> bool:
     """Whether the same iteration has always written to the very same index before."""
     nest, reader = model.nest, read.statement
     return free_names(indices(read.node)).isdisjoint(nest.written) and any(
-        write.is_write
-        and identical(write.node, read.node)
+        identical(write.node, read.node)
         and not write.statement.guards
         and not nest.bound_variables(write.statement)
         and nest.positions[write.statement] < nest.positions[reader]
         and model.shared_depth(write.statement, reader) == len(write.statement.loops)
         and reader.region.is_subset(write.statement.region)
-        for write in model.by_array[read.array]
+        for write in model.writes(read.array)
     )
 
 
@@ -294,10 +303,8 @@ def _filled_before(model: Model, name: str, reads: Sequence[Access]) -> bool:
     first = min((read.statement for read in reads), key=model.nest.positions.__getitem__)
     writes = [
         write
-        for write in model.by_array[name]
-        if write.is_write
-        and model.before(first, write.statement).is_empty()
-        and write.statement is not first
+        for write in model.writes(name)
+        if model.before(first, write.statement).is_empty() and write.statement is not first
     ]
     return _cover(model, name, writes)
 
@@ -307,7 +314,7 @@ def writes_every_element(nest: Nest, name: str) -> bool:
         return False
     model = Model.of(nest)
     with limits.analysis_budget(f"Finding out which elements of {name!r} are written"):
-        return _cover(model, name, [access for access in model.by_array[name] if access.is_write])
+        return _cover(model, name, model.writes(name))
 
 
 def _box(nest: Nest, name: str) -> Any:
@@ -326,6 +333,6 @@ def _box(nest: Nest, name: str) -> Any:
 def _cover(model: Model, name: str, writes: Sequence[Access]) -> bool:
     if (left := _box(model.nest, name)) is None:
         return False
-    for write in {*(w for w in writes if w.exact), *_first_branches(model, writes)}:
+    for write in _sure(model, writes):
         left = left.subtract(write.relation.range())
     return left.is_empty()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, reduce
+from functools import lru_cache
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -14,7 +14,7 @@ import pymbolic.primitives as p
 from polyfuse.errors import KernelError
 from polyfuse.ir import regions
 from polyfuse.ir.expressions import Expr, free_names, name_of, operands
-from polyfuse.ir.nest import Loop, Nest, Node
+from polyfuse.ir.nest import Loop, Nest, Node, reach
 from polyfuse.ir.statements import Statement
 
 Point: TypeAlias = dict[str, Any]
@@ -124,18 +124,15 @@ def _only_if(condition: Callable[[Point], Any]) -> Callable[[Point], tuple[int, 
 
 
 def _prepare_loop(nest: Nest, loop: Loop, outer: tuple[str, ...]) -> _Visit:
-    set_inside = {statement.writes for statement in loop.statements}
     known = {
         name: statement
         for statement in loop.statements
         for name in nest.bound_variables(statement)
-        if name not in set_inside
+        if name not in loop.written
         and free_names(nest.private_index(name, statement)) <= nest.sizes.union(outer)
     }
-    wanted = nest.sizes.union(outer, known, [loop.iname])
-    distinct = {id(statement.region): statement.region for statement in loop.statements}
-    reach = reduce(operator.or_, (regions.only(region, wanted) for region in distinct.values()))
-    ends = tuple(regions.outer_bound(reach, loop.iname, upper=upper) for upper in (False, True))
+    values = reach(loop.statements, nest.sizes.union(outer, known, [loop.iname]))
+    ends = tuple(regions.outer_bound(values, loop.iname, upper=upper) for upper in (False, True))
     if any(end is None for end in ends):
         raise KernelError(f"Loop {loop.iname!r} has no lower or no upper bound.")
     needed = tuple(item for item in known.items() if item[0] in free_names(ends))

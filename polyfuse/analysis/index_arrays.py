@@ -76,9 +76,9 @@ def _is_whole(nest: Nest, name: str, elements: Region) -> bool:
     shape = nest.arrays[name].shape
     if any(extent is None or regions.to_affine(extent) is None for extent in shape):
         return False
-    box = [regions.between(0, _place(axis), extent) for axis, extent in enumerate(shape)]
+    box = regions.box(map(_place, range(len(shape))), shape)
     positive = [regions.compare(0, "<", p.Variable(size)) for size in sorted(nest.sizes)]
-    return regions.intersect([*box, *positive, nest.assumptions]).is_subset(elements)
+    return regions.intersect([box, *positive, nest.assumptions]).is_subset(elements)
 
 
 def _place(axis: int) -> Expr:

@@ -12,6 +12,7 @@ from polyfuse.adapter import LinearSubscript, TypeCast
 from polyfuse.analysis.enumeration import integer_function
 from polyfuse.ir import regions
 from polyfuse.ir.expressions import (
+    ON_BITS,
     Expr,
     free_names,
     indices,
@@ -26,8 +27,6 @@ from polyfuse.ir.functions import CONSTANTS
 from polyfuse.ir.nest import Nest
 from polyfuse.ir.references import Reference, references
 
-_BITWISE = (p.BitwiseAnd, p.BitwiseOr, p.BitwiseXor, p.BitwiseNot, p.LeftShift, p.RightShift)
-
 
 def _sources(nest: Nest, expr: Expr, *, stop_at: tuple[type, ...] = ()) -> set[str]:
     """The variables whose values flow into `expr`, other than by a test or a subscript."""
@@ -39,7 +38,7 @@ def _sources(nest: Nest, expr: Expr, *, stop_at: tuple[type, ...] = ()) -> set[s
             name = name_of(node)
             if name not in found and name not in nest.integers and name not in CONSTANTS:
                 found.add(name)
-                pending += [s.value for s in nest.users.get(name, ()) if s.writes == name]
+                pending += [s.value for s in nest.writers(name)]
         elif isinstance(node, p.If):
             pending += [node.then, node.else_]
         elif not isinstance(node, (p.Comparison, *stop_at)):
@@ -59,9 +58,8 @@ def bound_inputs(nest: Nest) -> set[str]:
 def integer_inputs(nest: Nest) -> set[str]:
     """The variables that have to be integers."""
     uses = _bounds(nest)
-    for statement in nest.statements:
-        for node in walk((statement.target, statement.value, *statement.guards)):
-            uses += operands(node) if isinstance(node, _BITWISE) else indices(node)
+    for node in walk(nest.expressions):
+        uses += operands(node) if isinstance(node, ON_BITS) else indices(node)
     return _sources(nest, uses, stop_at=(TypeCast,)) | nest.sizes
 
 
@@ -115,7 +113,7 @@ def _valid_values(
     def as_unknown(node: Expr) -> Expr | None:
         if not is_reference(node) or name_of(node) in nest.integers:
             return None
-        writers = [s for s in nest.users.get(name_of(node), ()) if s.writes == name_of(node)]
+        writers = nest.writers(name_of(node))
         is_alias = isinstance(node, p.Variable) and len(writers) == 1
         if is_alias and node not in unknowns:
             unknowns[node] = p.Variable(f"data'{len(unknowns)}")

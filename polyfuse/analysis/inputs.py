@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pymbolic.primitives as p
 
-from polyfuse.adapter import auto
 from polyfuse.analysis.bounds import out_of_bounds
 from polyfuse.analysis.dataflow import reads_initial_value
 from polyfuse.analysis.enumeration import run_order
@@ -21,6 +20,7 @@ from polyfuse.ir.expressions import free_names
 from polyfuse.ir.nest import Nest
 from polyfuse.ir.references import references
 from polyfuse.ir.regions import Region
+from polyfuse.ir.variables import declared_dtype, has_shape
 from polyfuse.loopy_io.from_loopy import as_kernel
 
 MAX_INTERPRETED_INSTANCES = 20_000
@@ -96,7 +96,7 @@ def small_sizes(kernel: Any, *others: Any) -> list[dict[str, int]]:
 
 
 def shape_of(array: Any, sizes: Mapping[str, int]) -> tuple[int, ...]:
-    if not isinstance(array.shape, tuple) or any(extent is None for extent in array.shape):
+    if not has_shape(array):
         raise ArgumentError(f"{array.name!r} has no declared shape, so pass an array for it.")
     for name in sorted(free_names(array.shape) - sizes.keys()):
         raise ArgumentError(f"The shape of {array.name!r} needs the size {name!r}.")
@@ -104,14 +104,12 @@ def shape_of(array: Any, sizes: Mapping[str, int]) -> tuple[int, ...]:
 
 
 def declared_dtypes(nest: Nest) -> dict[str, np.dtype[Any]]:
-    typed = (arg for arg in nest.kernel.args if arg.dtype is not None and arg.dtype is not auto)
-    return {arg.name: arg.dtype.numpy_dtype for arg in typed}
+    return {a.name: dtype for a in nest.kernel.args if (dtype := declared_dtype(a)) is not None}
 
 
 def input_names(nest: Nest) -> list[str]:
     """Every argument but the arrays that are only written."""
-    read = set().union(*(statement.reads for statement in nest.statements))
-    return [a.name for a in nest.kernel.args if a.name in read or a.name not in nest.written]
+    return [a.name for a in nest.kernel.args if a.name in nest.read or a.name not in nest.written]
 
 
 def assumed_dtypes(nest: Nest, default: Any) -> dict[str, np.dtype[Any]]:
@@ -140,14 +138,11 @@ def random_arguments(
     needed, or else `placeholder`. Indices are valid, and arrays of loop bounds are sorted.
     """
     nest = as_kernel(kernel).nest
-    declarations = {arg.name: arg for arg in nest.kernel.args}
+    declarations = nest.kernel.arg_dict
     for name in sorted(set(size_names(nest)) - sizes.keys()):
         raise ArgumentError(f"Random arguments need a value for the size {name!r}.")
-    types = {
-        **dict.fromkeys(integer_inputs(nest), np.int32),
-        **(dtypes or {}),
-        **declared_dtypes(nest),
-    }
+    integers = dict.fromkeys(integer_inputs(nest), np.int32)
+    types = {**integers, **(dtypes or {}), **declared_dtypes(nest)}
     ranges, ascending = index_ranges(nest, sizes), bound_inputs(nest)
     arguments = {name: value for name, value in sizes.items() if name in declarations}
     for name in input_names(nest) if names is None else names:

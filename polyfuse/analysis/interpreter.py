@@ -23,7 +23,7 @@ from polyfuse.analysis.arithmetic import (
 )
 from polyfuse.analysis.enumeration import Point, integer_function, run_order
 from polyfuse.analysis.sizes import describe, evaluate, evaluate_shape, solve_sizes
-from polyfuse.analysis.types.inference import Types, declared_dtype, infer_types
+from polyfuse.analysis.types.inference import Types, infer_types
 from polyfuse.analysis.types.loopy_arithmetic import with_loopy_arithmetic
 from polyfuse.analysis.types.marks import at_types
 from polyfuse.analysis.types.powers import ExponentArguments
@@ -32,20 +32,14 @@ from polyfuse.errors import ArgumentError, KernelError, unknown_name
 from polyfuse.frontend.array_layouts import separate_parts, unpack, with_shifted_arrays
 from polyfuse.ir import regions
 from polyfuse.ir.dtypes import is_half
-from polyfuse.ir.expressions import (
-    Expr,
-    Index,
-    free_names,
-    indices,
-    name_of,
-    walk,
-)
+from polyfuse.ir.expressions import Expr, Index, free_names, indices, name_of, walk
 from polyfuse.ir.functions import ARITIES, CONSTANTS
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.listing import show
 from polyfuse.ir.nest import Nest, index_names
 from polyfuse.ir.statements import Statement
 from polyfuse.ir.type_tags import OutputOf, TypedLike
+from polyfuse.ir.variables import declared_dtype
 from polyfuse.loopy_io.from_loopy import as_kernel
 
 Array = np.ndarray[Any, Any]
@@ -70,10 +64,8 @@ def interpret(
 
 def can_interpret(nest: Nest) -> bool:
     """False if the kernel calls a function that only the device knows."""
-    parts = [
-        (statement.target, statement.value, *statement.guards) for statement in nest.statements
-    ]
-    return all(name_of(node) in ARITIES for node in walk(parts) if isinstance(node, p.Call))
+    calls = (node for node in walk(nest.expressions) if isinstance(node, p.Call))
+    return all(name_of(node) in ARITIES for node in calls)
 
 
 class Interpreter:
@@ -136,8 +128,8 @@ class Interpreter:
         names = [arg.name for arg in nest.kernel.args]
         for name in sorted(arguments.keys() - set(names)):
             raise ArgumentError(unknown_name("argument", name, names))
-        read = set().union(*(statement.reads for statement in nest.statements))
-        for name in sorted(read.intersection(names) - arguments.keys() - nest.written - nest.sizes):
+        needed = nest.read.intersection(names) - nest.written - nest.sizes
+        for name in sorted(needed - arguments.keys()):
             raise ArgumentError(f"The argument {name!r} is missing.")
 
     def _add_array(self, variable: Any, given: Array | None) -> None:
@@ -183,9 +175,7 @@ class Interpreter:
     def _stored_kind(self, name: str) -> Kind:
         tags = self._nest.temporaries[name].tags
         kinds = [self._kinds.get(tag.name) for tag in tags if isinstance(tag, TypedLike)]
-        for statement in self._nest.users[name]:
-            if statement.writes == name:
-                kinds.append(self._evaluator(statement)(statement.value).kind)
+        kinds += [self._evaluator(s)(s.value).kind for s in self._nest.writers(name)]
         kind = promote([self._kinds[name], *kinds])
         return kind if is_weak(kind) else computed_in(self._types.storage(name))
 

@@ -18,8 +18,7 @@ from polyfuse.analysis.sizes import evaluate
 from polyfuse.ir import limits, regions
 from polyfuse.ir.expressions import Expr, element
 from polyfuse.ir.listing import show
-from polyfuse.ir.nest import Nest
-from polyfuse.ir.parallel.hardware import is_set_first
+from polyfuse.ir.nest import Nest, is_set_first
 from polyfuse.ir.regions import OUT
 from polyfuse.ir.statements import Statement
 
@@ -105,8 +104,8 @@ def _sure_readers(model: Model, writer: Statement) -> Iterator[tuple[Statement, 
         if read.is_write or not read.exact:
             continue
         found = sources(model, read, reassociate=True)
-        for write, flow in (*found.last, *found.since):
-            if write is not None and write.statement is writer and write.exact:
+        for write, flow in found.writes:
+            if write.statement is writer and write.exact:
                 for other, changed in found.since:
                     flow = flow if other.accumulates else flow.subtract_domain(changed.domain())
                 yield read.statement, flow

@@ -12,6 +12,7 @@ import islpy as isl
 
 from polyfuse.analysis.accesses import Access, Model, Relation
 from polyfuse.errors import Counterexample
+from polyfuse.ir import regions
 from polyfuse.ir.listing import show
 from polyfuse.ir.regions import IN, OUT, PARAM, SET
 from polyfuse.ir.statements import Statement
@@ -66,18 +67,20 @@ class Witness:
 
     def image(self, relation: Relation, point: Sequence[int]) -> tuple[int, ...] | None:
         """Where `relation` takes `point` at these sizes, if anywhere."""
-        for position, name in enumerate(relation.get_var_names(PARAM)):
-            if name in self.sizes:
-                relation = relation.fix_val(PARAM, position, isl.Val(str(self.sizes[name])))
+        relation = regions.at_sizes(relation, self.sizes)
         for axis, value in enumerate(point):
             relation = relation.fix_val(IN, axis, isl.Val(str(value)))
         return None if relation.is_empty() else coordinates(relation.range())
 
     @property
     def opening(self) -> str:
-        """The start of a sentence that names the sizes."""
-        sizes = ", ".join(f"{name}={value}" for name, value in self.sizes.items())
-        return f"With {sizes}, " if sizes else "Here "
+        return opening(self.sizes)
+
+
+def opening(sizes: Mapping[str, int]) -> str:
+    """The start of a sentence that names the sizes."""
+    listed = ", ".join(f"{name}={value}" for name, value in sizes.items())
+    return f"With {listed}, " if sizes else "Here "
 
 
 def _least(points: Any, values: range) -> Any:
@@ -135,9 +138,11 @@ def element_of(
 
 
 def element_text(access: Access, index: Sequence[int]) -> str:
-    if not access.affine:
-        return show(access.node)
-    return f"{access.array}[{','.join(map(str, index))}]" if index else access.array
+    return subscripted(access.array, index) if access.affine else show(access.node)
+
+
+def subscripted(name: str, index: Sequence[int]) -> str:
+    return f"{name}[{','.join(map(str, index))}]" if index else name
 
 
 def doubt(*accesses: Access) -> str | None:

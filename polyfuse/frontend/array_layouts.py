@@ -18,7 +18,6 @@ from polyfuse.adapter.layouts import SeparateArrayArrayDimTag, VectorArrayDimTag
 from polyfuse.errors import ArgumentError, KernelError
 from polyfuse.frontend.foreign_code import with_flat_indices
 from polyfuse.frontend.records import FieldOf, field_of
-from polyfuse.frontend.shapes import has_shape, with_shape
 from polyfuse.ir import regions
 from polyfuse.ir.draft import Draft, Item, assignment
 from polyfuse.ir.expressions import (
@@ -29,16 +28,15 @@ from polyfuse.ir.expressions import (
     free_names,
     indices,
     is_integer,
-    is_reference,
+    map_references,
     multiply,
     name_of,
-    rewrite,
 )
-from polyfuse.ir.instructions import expressions_of, map_kernel
+from polyfuse.ir.instructions import as_predicates, expressions_of, map_kernel
 from polyfuse.ir.kernel import Kernel
-from polyfuse.ir.nest import Nest
-from polyfuse.ir.parallel.hardware import reach
+from polyfuse.ir.nest import Nest, reach
 from polyfuse.ir.references import references
+from polyfuse.ir.variables import has_shape, with_shape
 
 Index = tuple[Expr, ...]
 
@@ -65,17 +63,16 @@ def with_indices_of(kernel: Kernel, declared: Mapping[str, Any]) -> Kernel:
 
 
 def _redirect(draft: Draft, name: str, access: Callable[[Index], Expr]) -> None:
-    def rule(node: Expr) -> Expr | None:
-        if not is_reference(node) or name_of(node) != name:
-            return None
+    def redirected(node: Expr) -> Expr:
         if isinstance(node, LinearSubscript):
             raise KernelError(f"`{node}` needs an array without an offset or a special layout.")
-        return access(rewrite(indices(node), rule))
+        return access(indices(node))
 
-    draft.items = [item.mapped(lambda expr: rewrite(expr, rule)) for item in draft.items]
+    convert = partial(map_references, names=[name], function=redirected)
+    draft.update(lambda item: item.mapped(convert))
     for key, each in draft.rules.items():
         if name not in each.arguments:
-            draft.rules[key] = replace(each, expression=rewrite(each.expression, rule))
+            draft.rules[key] = replace(each, expression=convert(each.expression))
 
 
 def _flat_index(array: Any, index: Index) -> Expr:
@@ -249,13 +246,12 @@ def _stores(draft: Draft, item: Item, name: str, cases: Callable[[Index], Any]) 
         return [item]
     if not isinstance(insn, Assignment) or insn.atomicity:
         raise KernelError(f"{name!r} has a `sep` axis, so only plain assignments can write it.")
-    copies: list[Any] = []
+    copies: list[Item] = []
     for tests, target in cases(indices(insn.assignee)):
-        conditions = [*tests, *insn.predicates]
-        predicates = frozenset([conjunction(conditions)] if conditions else [])
+        predicates = as_predicates([*tests, *insn.predicates])
         new_id = draft.fresh_id(insn.id) if copies else insn.id
-        copies.append(insn.copy(id=new_id, assignee=target, predicates=predicates))
-    return [Item(copy, item.regions) for copy in copies]
+        copies.append(item.copy(id=new_id, assignee=target, predicates=predicates))
+    return copies
 
 
 def _check_separable(nest: Nest, array: Any, axes: Sequence[int]) -> None:
@@ -347,7 +343,7 @@ def _with_unwritten_outputs(kernel: Kernel) -> Kernel:
     outputs += [arg for arg in fields if arg.is_output and arg.name not in nest.written]
     if not outputs:
         return kernel
-    draft, never = Draft(kernel), regions.EVERYWHERE.complement()
+    draft, never = Draft(kernel), regions.NOWHERE
     for arg in outputs:
         target = element(arg.name, [0] * len(arg.shape))
         draft.items.append(assignment(draft.fresh_id(arg.name), target, 0.0, (), never))

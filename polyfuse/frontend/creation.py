@@ -33,13 +33,14 @@ from polyfuse.frontend.text import InstructionLine, TextReader, needs_callee
 from polyfuse.frontend.written_domains import WrittenDomains
 from polyfuse.ir import limits
 from polyfuse.ir.draft import Draft
-from polyfuse.ir.expressions import (
-    conjunction,
-    free_names,
-    indices,
-    name_of,
+from polyfuse.ir.expressions import free_names, indices, name_of
+from polyfuse.ir.instructions import (
+    as_predicates,
+    expressions_of,
+    map_expressions,
+    read_names,
+    written_names,
 )
-from polyfuse.ir.instructions import expressions_of, map_expressions, read_names, written_names
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.ordering import prioritized
 from polyfuse.ir.parameters import fix_values
@@ -204,8 +205,7 @@ def _find_loops(
         for target in getattr(line.insn, "assignees", ()):
             if invoked_rule(target, rules):
                 raise KernelError(f"In `{line.text}`: {name_of(target)!r} is a rule's name.")
-        conditions = [conjunction(line.conditions)] if line.conditions else []
-        insn = line.insn.copy(predicates=frozenset(conditions))
+        insn = line.insn.copy(predicates=as_predicates(line.conditions))
         opened = [block.iname for block in line.blocks]
         for iname in sorted(insn.within_inames.union(opened, line.duplicates) - inames):
             raise KernelError(f"In `{line.text}`: {unknown_name('iname', iname, inames)}")

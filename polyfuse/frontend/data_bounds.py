@@ -15,8 +15,8 @@ from polyfuse.adapter import Assignment
 from polyfuse.errors import KernelError
 from polyfuse.frontend.text import ForBlock, InstructionLine
 from polyfuse.frontend.written_domains import WrittenDomains
-from polyfuse.ir.expressions import Expr, conjunction, free_names
-from polyfuse.ir.instructions import expressions_of, written_names
+from polyfuse.ir.expressions import Expr, free_names
+from polyfuse.ir.instructions import as_predicates, expressions_of, written_names
 from polyfuse.ir.rules import reduction_inames
 
 
@@ -47,7 +47,7 @@ def with_bound_reads(
                     value,
                     id=fresh_id(name),
                     within_inames=frozenset(inames),
-                    predicates=frozenset([conjunction(conditions)] if conditions else []),
+                    predicates=as_predicates(conditions),
                 )
                 result.append(InstructionLine(insn, outer, conditions, f"{name} = {value}"))
         result.append(line)

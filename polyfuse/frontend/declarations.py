@@ -37,7 +37,7 @@ from polyfuse.frontend.array_layouts import (
 from polyfuse.frontend.loopy_fields import check_fields
 from polyfuse.frontend.parser import parse_expression
 from polyfuse.frontend.scalarization import scalarized
-from polyfuse.frontend.shapes import has_shape, infer_shapes, with_shape
+from polyfuse.frontend.shapes import infer_shapes
 from polyfuse.ir import regions
 from polyfuse.ir.draft import Draft
 from polyfuse.ir.dtypes import as_dtype
@@ -45,7 +45,8 @@ from polyfuse.ir.expressions import Expr, free_names, indices, is_reference, nam
 from polyfuse.ir.functions import ARITIES, CONSTANTS
 from polyfuse.ir.instructions import expressions_of, read_names, written_names
 from polyfuse.ir.kernel import Kernel
-from polyfuse.ir.type_tags import DefaultsTo, OpenShape, with_variable_tags
+from polyfuse.ir.type_tags import DefaultsTo, OpenShape
+from polyfuse.ir.variables import has_shape, map_variables, tagged, with_shape, with_variable_tags
 
 
 @tag_dataclass
@@ -230,7 +231,7 @@ def as_plain_array(array: Any) -> Any:
     elif isinstance(array, ImageArg):
         array = GlobalArg(array.name, array.dtype, array.shape, tags=array.tags)
     if isinstance(array, ArrayArg) and (array.shape is None or _is_open(array.shape)):
-        array = array.copy(tags=array.tags | {OpenShape()})
+        array = tagged(array, OpenShape())
     if _offset(array) is not array.offset:
         array = array.copy(offset=_offset(array))
     return _with_strides(array, array.shape) if has_shape(array) else array
@@ -290,6 +291,4 @@ def with_inferred_shapes(kernel: Kernel) -> Kernel:
     def shaped(array: Any) -> Any:
         return _with_strides(array, shapes[array.name]) if array.name in shapes else array
 
-    temporaries = {name: shaped(tv) for name, tv in entry.temporary_variables.items()}
-    args = [*map(shaped, entry.args), *added]
-    return kernel.with_entry(entry.copy(args=args, temporary_variables=temporaries))
+    return kernel.with_entry(map_variables(entry.copy(args=[*entry.args, *added]), shaped))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pyopencl.array as cl_array
@@ -11,8 +11,7 @@ from pyopencl import cltypes
 from pytools.tag import UniqueTag, tag_dataclass
 
 from polyfuse.errors import ArgumentError
-
-DType: TypeAlias = np.dtype[Any]
+from polyfuse.ir.dtypes import DType
 
 
 @tag_dataclass

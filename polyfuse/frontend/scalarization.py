@@ -27,9 +27,9 @@ from polyfuse.adapter import (
 )
 from polyfuse.adapter.callables import get_random123_callables
 from polyfuse.errors import KernelError
-from polyfuse.frontend.records import DType, FieldOf, field_named, fields_of, is_record, is_vector
+from polyfuse.frontend.records import FieldOf, field_named, fields_of, is_record, is_vector
 from polyfuse.frontend.wrappers import Result, wrapper
-from polyfuse.ir.dtypes import kind_of
+from polyfuse.ir.dtypes import DType, kind_of
 from polyfuse.ir.expressions import (
     Expr,
     call,
@@ -40,6 +40,7 @@ from polyfuse.ir.expressions import (
     name_of,
     operands,
     walk,
+    with_name,
     with_operands,
 )
 from polyfuse.ir.functions import ARITIES
@@ -208,7 +209,7 @@ class _Scalarizer:
     def _value(self, expr: Expr) -> Any:
         if is_reference(expr) and name_of(expr) in self._records:
             name, plain = name_of(expr), map_operands(expr, self._number)
-            fields = {field: _renamed(plain, part) for field, part in self._parts[name].items()}
+            fields = {field: with_name(plain, part) for field, part in self._parts[name].items()}
             return _Record(self._records[name], fields)
         parts = [self._value(operand) for operand in operands(expr)]
         records = [part for part in parts if isinstance(part, _Record)]
@@ -298,12 +299,6 @@ def _reduction_step(operation: str, parts: Sequence[Expr]) -> list[Expr]:
     updates = reduction_updates(name, list(parts[:2]), list(parts[2:]))
     values = [value for _, value in updates]
     return values if operation.startswith("segmented") else values[::-1]
-
-
-def _renamed(reference: Expr, name: str) -> Expr:
-    if isinstance(reference, p.Variable):
-        return p.Variable(name)
-    return replace(reference, aggregate=p.Variable(name))
 
 
 def _field(value: Any, field: str) -> Expr:

@@ -4,45 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import reduce
-from typing import Any
 
 import islpy as isl
 import pymbolic.primitives as p
 
-from polyfuse.adapter import LinearSubscript, TemporaryVariable
+from polyfuse.adapter import LinearSubscript
 from polyfuse.adapter.domains import domains_of
 from polyfuse.errors import KernelError
 from polyfuse.frontend.records import FieldOf
 from polyfuse.ir import regions
 from polyfuse.ir.domains import DomainReader
-from polyfuse.ir.expressions import (
-    Expr,
-    add,
-    from_linear_form,
-    is_integer,
-    linear_form,
-    subtract,
-)
+from polyfuse.ir.expressions import Expr, add, from_linear_form, is_integer, linear_form, subtract
 from polyfuse.ir.nest import Nest
 from polyfuse.ir.references import Reference, references
 from polyfuse.ir.regions import Affine, Region
+from polyfuse.ir.variables import has_shape
 
 _LARGE = 1 << 20
-
-
-def with_shape(array: Any, shape: tuple[Expr, ...], order: str | None = None) -> Any:
-    """A copy of a loopy array with another shape, and the strides that go with it."""
-    order = order or array.order or "C"
-    changes: dict[str, Any] = {"shape": shape, "dim_tags": None, "order": order}
-    if array.dim_names is not None and len(array.dim_names) != len(shape):
-        changes["dim_names"] = None
-    if isinstance(array, TemporaryVariable):
-        changes.update(base_indices=(0,) * len(shape), storage_shape=None)
-    return array.copy(**changes)
-
-
-def has_shape(array: Any) -> bool:
-    return isinstance(array.shape, tuple) and not any(extent is None for extent in array.shape)
 
 
 def infer_shapes(nest: Nest, new_size: Callable[[str], str]) -> dict[str, tuple[Expr, ...]]:

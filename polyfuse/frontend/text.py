@@ -38,6 +38,7 @@ from polyfuse.ir.expressions import (
 from polyfuse.ir.functions import ARITIES
 from polyfuse.ir.instructions import (
     Instruction,
+    as_predicates,
     expressions_of,
     map_expressions,
     sorted_predicates,
@@ -203,7 +204,7 @@ class TextReader:
         # Read `if=` again, with the corrected parser.
         tests = re.findall(r"(?:^|,)\s*if\s*=([^,]*)", match["options"] or "")
         own = [parse_expression(test) for option in tests for test in option.split(":")]
-        options["predicates"] = frame.options["predicates"].union([conjunction(own)] if own else [])
+        options["predicates"] = frame.options["predicates"] | as_predicates(own)
         build: Callable[..., Instruction] = Assignment
         if isinstance(value, tuple | list):
             raise ValueError("the right side must be one expression")

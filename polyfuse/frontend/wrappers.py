@@ -16,7 +16,8 @@ from constantdict import constantdict
 from polyfuse.adapter import LoopyError, NumpyType, PyOpenCLTarget, ScalarCallable
 from polyfuse.adapter.callables import with_types
 from polyfuse.errors import KernelError, first_line
-from polyfuse.frontend.records import DType, fields_of, is_record
+from polyfuse.frontend.records import fields_of, is_record
+from polyfuse.ir.dtypes import DType
 
 
 class Function(NamedTuple):

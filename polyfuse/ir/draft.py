@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import pymbolic.primitives as p
 from constantdict import constantdict
@@ -14,19 +15,20 @@ from polyfuse.adapter.tags import Iname
 from polyfuse.errors import KernelError
 from polyfuse.ir import regions
 from polyfuse.ir.domains import DomainReader, build_domains
-from polyfuse.ir.expressions import Expr, conjunction, rewrite
+from polyfuse.ir.expressions import Expr, rename_variables, rewrite
 from polyfuse.ir.instructions import (
     Instruction,
+    as_predicates,
     map_expressions,
     scopes_of,
     sorted_predicates,
 )
 from polyfuse.ir.kernel import Kernel
-from polyfuse.ir.nest import integer_arguments
+from polyfuse.ir.nest import Loop, integer_arguments
 from polyfuse.ir.reductions import OPERATIONS
 from polyfuse.ir.regions import Region
 from polyfuse.ir.rules import expand_rules, rules_that_mention
-from polyfuse.ir.statements import split_conditions
+from polyfuse.ir.statements import Statement, split_conditions
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,11 +54,28 @@ class Item:
     def region(self) -> Region:
         return self.regions[self.own_loops]
 
-    def restricted(self, region: Region) -> Item:
-        return Item(self.insn, {s: r.intersect(region) for s, r in self.regions.items()})
+    def copy(self, **fields: Any) -> Item:
+        """With other fields of the instruction, in the same loops."""
+        return Item(self.insn.copy(**fields), self.regions)
 
     def mapped(self, function: Callable[[Expr], Expr]) -> Item:
         return Item(map_expressions(self.insn, function), self.regions)
+
+    def with_regions(self, function: Callable[[Region], Region]) -> Item:
+        return Item(self.insn, {loops: function(each) for loops, each in self.regions.items()})
+
+    def restricted(self, region: Region) -> Item:
+        return self.with_regions(lambda own: own.intersect(region))
+
+    def renamed(self, names: Mapping[str, str]) -> Item:
+        """With other names for variables, in its expressions and in the bounds of its loops."""
+        item = self.mapped(lambda expr: rename_variables(expr, names))
+        return item.with_regions(lambda region: regions.rename(region, names))
+
+    def inside(self, loops: Collection[str], region: Region) -> Item:
+        """Repeated in more loops, which run over `region`."""
+        scopes = {own.union(loops): each.intersect(region) for own, each in self.regions.items()}
+        return Item(self.insn.copy(within_inames=self.own_loops.union(loops)), scopes)
 
 
 def assignment(name: str, target: Expr, value: Expr, loops: Iterable[str], region: Region) -> Item:
@@ -64,6 +83,13 @@ def assignment(name: str, target: Expr, value: Expr, loops: Iterable[str], regio
     loops = frozenset(loops)
     insn = Assignment(target, value, id=name, within_inames=loops, within_inames_is_final=True)
     return Item(insn, {loops: region})
+
+
+def as_item(statement: Statement) -> Item:
+    item = assignment(
+        statement.id, statement.target, statement.value, statement.loops, statement.region
+    )
+    return item.copy(predicates=as_predicates(statement.guards)) if statement.guards else item
 
 
 class Draft:
@@ -85,17 +111,37 @@ class Draft:
         for insn in entry.instructions:
             item = Item(insn, {s: domains.region(s) for s in scopes_of(insn, self.rules)})
             if insn.predicates:
-                holds, rest = split_conditions(
-                    sorted_predicates(insn), regions.EVERYWHERE, integers
-                )
-                insn = insn.copy(predicates=frozenset([conjunction(rest)] if rest else []))
-                item = Item(insn, item.regions).restricted(holds)
+                conditions = sorted_predicates(insn)
+                holds, rest = split_conditions(conditions, regions.EVERYWHERE, integers)
+                item = item.copy(predicates=as_predicates(rest)).restricted(holds)
             self.items.append(item)
 
     @property
     def data(self) -> set[str]:
         """The variables that are not sizes."""
         return {*self.temporaries, *(arg.name for arg in self.args)} - self._sizes
+
+    def position(self, name: str) -> int:
+        """Of the item with that id."""
+        return [item.id for item in self.items].index(name)
+
+    def update(self, function: Callable[[Item], Item], ids: Collection[str] | None = None) -> None:
+        """Replace the items with these ids, or all."""
+        self.items = [function(x) if ids is None or x.id in ids else x for x in self.items]
+
+    def surround(self, loop: Loop, before: Sequence[Item], after: Sequence[Item] = ()) -> None:
+        """Put items just before and after those in a loop of the base kernel."""
+        first, last = (self.position(loop.statements[end].instruction) for end in (0, -1))
+        self.items[first : last + 1] = [*before, *self.items[first : last + 1], *after]
+
+    def redeclare(self, variable: Any) -> None:
+        """Replace the argument or the temporary of that name."""
+        if variable.name in self.temporaries:
+            self.temporaries[variable.name] = variable
+        self.args = [variable if arg.name == variable.name else arg for arg in self.args]
+
+    def without_rules(self, item: Item) -> Item:
+        return item.mapped(lambda expr: expand_rules(expr, self.rules))
 
     def without_rules_over(self, item: Item, inames: Collection[str]) -> Item:
         """The item with those rules expanded that would hide `inames` from a rewrite."""
@@ -104,10 +150,12 @@ class Draft:
             return item
         return item.mapped(lambda expr: expand_rules(expr, self.rules, hiding.__contains__))
 
-    def build(self) -> Kernel:
-        used = frozenset().union(*(item.all_loops for item in self.items))
+    def build(self, items: Sequence[Item] | None = None) -> Kernel:
+        """Other `items` than the draft's own give a form of the kernel that a proof needs."""
+        items = self.items if items is None else items
+        used = frozenset().union(*(item.all_loops for item in items))
         order = [iname for iname in self.loop_order if iname in used]
-        scopes = [scope for item in self.items for scope in item.regions.items()]
+        scopes = [scope for item in items for scope in item.regions.items()]
         domains = build_domains(scopes, order)
         reader = DomainReader(domains)
         gone = set(self.base.loop_order) - used
@@ -116,7 +164,7 @@ class Draft:
             self.base.entry,
             domains=domains,
             inames={name: Iname(name, self.iname_tags.get(name, frozenset())) for name in order},
-            instructions=[self._guarded(item, reader) for item in self.items],
+            instructions=[self._guarded(item, reader) for item in items],
             args=self.args,
             temporary_variables=self.temporaries,
             substitutions=constantdict({n: r for n, r in self.rules.items() if n not in stale}),
@@ -152,6 +200,5 @@ class Draft:
             insn = map_expressions(
                 insn, lambda expr: guard_reductions(expand_rules(expr, self.rules), own)
             )
-        conditions: Sequence[Expr] = [*excess(own, regions.EVERYWHERE), *sorted_predicates(insn)]
-        predicates = frozenset([conjunction(conditions)] if conditions else [])
+        predicates = as_predicates([*excess(own, regions.EVERYWHERE), *sorted_predicates(insn)])
         return insn.copy(predicates=predicates, depends_on=frozenset(), no_sync_with=frozenset())

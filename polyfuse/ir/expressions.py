@@ -7,7 +7,7 @@ here, so these helpers never cache.
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from typing import Any, TypeAlias, TypeGuard
@@ -33,6 +33,11 @@ _OPERAND_FIELDS: dict[type, tuple[str, ...]] = {
     p.Lookup: ("aggregate",),
     Reduction: ("expr",),
 }
+
+
+BITWISE = (p.BitwiseAnd, p.BitwiseOr, p.BitwiseXor)
+ON_BITS = (*BITWISE, p.BitwiseNot, p.LeftShift, p.RightShift)
+LOGICAL = (p.LogicalAnd, p.LogicalOr, p.LogicalNot)
 
 
 class Index(int):
@@ -98,6 +103,11 @@ def walk(expr: Expr) -> Iterator[Expr]:
         pending.extend(reversed(operands(node)))
 
 
+def contains(expr: Expr, kind: Any) -> bool:
+    """Whether some node is an instance of `kind`."""
+    return any(isinstance(node, kind) for node in walk(expr))
+
+
 def rewrite(expr: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
     """Replace each outermost node for which `rule` returns something."""
     replacement = rule(expr)
@@ -118,6 +128,28 @@ def substitute(expr: Expr, values: Mapping[str, Expr]) -> Expr:
         return None
 
     return rewrite(expr, rule) if values else expr
+
+
+def map_references(expr: Expr, names: Collection[str], function: Callable[[Expr], Expr]) -> Expr:
+    """Replace each reference to these variables, after those in its indices."""
+
+    def rule(node: Expr) -> Expr | None:
+        if is_reference(node) and name_of(node) in names:
+            return function(map_operands(node, lambda index: rewrite(index, rule)))
+        return None
+
+    return rewrite(expr, rule)
+
+
+def with_name(reference: Expr, name: str) -> Expr:
+    """The same element of another variable."""
+    if isinstance(reference, LinearSubscript):
+        return LinearSubscript(p.Variable(name), reference.index)
+    return element(name, indices(reference))
+
+
+def rename_variables(expr: Expr, names: Mapping[str, str]) -> Expr:
+    return map_references(expr, names, lambda node: with_name(node, names[name_of(node)]))
 
 
 def is_reference(expr: Expr) -> bool:
@@ -184,6 +216,11 @@ def identical(a: Expr, b: Expr) -> bool:
     )
 
 
+def same_operator(a: Expr, b: Expr) -> bool:
+    """Whether two nodes are identical but for their operands."""
+    return identical(map_operands(a, lambda _: 0), map_operands(b, lambda _: 0))
+
+
 def negated(expr: Expr) -> Expr | None:
     """`x`, if `expr` is how the parser spells `-x`."""
     if isinstance(expr, p.Product) and len(expr.children) == 2:
@@ -193,10 +230,13 @@ def negated(expr: Expr) -> Expr | None:
     return None
 
 
+def joined(node: type, parts: Sequence[Expr]) -> Expr:
+    """A sum, a maximum or the like of the parts, or the only part itself."""
+    return parts[0] if len(parts) == 1 else node(tuple(parts))
+
+
 def conjunction(conditions: Sequence[Expr]) -> Expr:
-    if len(conditions) < 2:
-        return conditions[0] if conditions else True
-    return p.LogicalAnd(tuple(conditions))
+    return joined(p.LogicalAnd, conditions) if conditions else True
 
 
 def linear_form(expr: Expr) -> LinearForm | None:
@@ -224,13 +264,13 @@ def linear_form(expr: Expr) -> LinearForm | None:
     return {name: coefficient for name, coefficient in result.items() if coefficient}
 
 
-def weighted_sum(terms: Sequence[tuple[int, Expr]], constant: int = 0) -> Expr:
+def weighted_sum(terms: Sequence[tuple[int, Expr]], constant: int) -> Expr:
     """The sum of integer multiples, with the positive ones first so that it prints well."""
     ordered = sorted((term for term in terms if term[0]), key=lambda term: term[0] < 0)
     parts = [expr if weight == 1 else p.Product((weight, expr)) for weight, expr in ordered]
     if constant or not parts:
         parts.insert(0 if constant > 0 and ordered and ordered[0][0] < 0 else len(parts), constant)
-    return parts[0] if len(parts) == 1 else p.Sum(tuple(parts))
+    return joined(p.Sum, parts)
 
 
 def from_linear_form(form: LinearForm) -> Expr:
@@ -249,7 +289,7 @@ def simplify_index(expr: Expr) -> Expr:
         others = [term for term in terms if linear_form(term) is None]
         rest = linear_form(p.Sum(tuple(term for term in terms if linear_form(term) is not None)))
         parts = [*others, from_linear_form(rest or {})] if rest or not others else others
-        return parts[0] if len(parts) == 1 else p.Sum(tuple(parts))
+        return joined(p.Sum, parts)
     if type(expr) in _FOLDS:
         expr = map_operands(expr, simplify_index)
         values = operands(expr)
@@ -271,13 +311,13 @@ _FOLDS: dict[type, Callable[[int, int], int]] = {
 def add(*terms: Expr) -> Expr:
     """The simplified sum of integer expressions."""
     kept = [term for term in terms if not (is_integer(term) and term == 0)]
-    return simplify_index(kept[0] if len(kept) == 1 else p.Sum(tuple(kept)))
+    return simplify_index(joined(p.Sum, kept))
 
 
 def multiply(*factors: Expr) -> Expr:
     """The simplified product of integer expressions."""
     kept = [factor for factor in factors if not (is_integer(factor) and factor == 1)]
-    return simplify_index(kept[0] if len(kept) == 1 else p.Product(tuple(kept)))
+    return simplify_index(joined(p.Product, kept))
 
 
 def subtract(a: Expr, b: Expr) -> Expr:

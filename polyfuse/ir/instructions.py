@@ -17,7 +17,7 @@ from polyfuse.adapter import (
     Reduction,
 )
 from polyfuse.adapter.domains import domains_of
-from polyfuse.ir.expressions import Expr, free_names, name_of, operands
+from polyfuse.ir.expressions import Expr, conjunction, free_names, name_of, operands
 from polyfuse.ir.rules import expand_rules
 
 Instruction: TypeAlias = Any
@@ -27,6 +27,11 @@ PLACEMENT = ("id", "depends_on", "within_inames", "predicates", "priority", "gro
 
 def sorted_predicates(insn: Instruction) -> tuple[Expr, ...]:
     return tuple(sorted(insn.predicates, key=str))
+
+
+def as_predicates(conditions: Sequence[Expr]) -> frozenset[Expr]:
+    """One predicate for all: loopy keeps a set, which would lose the order of the tests."""
+    return frozenset([conjunction(conditions)] if conditions else [])
 
 
 def expressions_of(insn: Instruction, rules: Mapping[str, Any]) -> tuple[Expr, ...]:

@@ -20,11 +20,11 @@ from polyfuse.ir.expressions import (
     indices,
     is_constant,
     is_reference,
+    joined,
     name_of,
     rewrite,
 )
-from polyfuse.ir.nest import Loop, Nest, Node
-from polyfuse.ir.parallel.hardware import reach
+from polyfuse.ir.nest import Loop, Nest, Node, reach
 from polyfuse.ir.regions import Region
 from polyfuse.ir.statements import Statement
 
@@ -36,7 +36,7 @@ def signed_term(term: Expr) -> tuple[bool, Expr]:
     if is_negative_product(term):
         weight, *rest = term.children
         factors = rest if weight == -1 else [-weight, *rest]
-        return True, factors[0] if len(factors) == 1 else p.Product(tuple(factors))
+        return True, joined(p.Product, factors)
     return False, term
 
 
@@ -106,7 +106,7 @@ def _lines(nest: Nest, nodes: Sequence[Node], known: list[str], context: Region)
             span = "..."
         else:
             stops = [add(part, 1) for part in (high.children if type(high) is p.Min else [high])]
-            stop = stops[0] if len(stops) == 1 else p.Min(tuple(stops))
+            stop = joined(p.Min, stops)
             span = show(stop) if low == 0 else f"{show(low)}, {show(stop)}"
             inside = context.intersect(regions.in_range(low, node.iname, stop))
         tag = nest.tags[node.iname]
@@ -128,9 +128,7 @@ def _statement(nest: Nest, statement: Statement, context: Region) -> str:
 
     if statement.barrier:
         return f"... {statement.barrier[0]}barrier"
-    target, value, *conditions = rewrite(
-        (statement.target, statement.value, *statement.guards), with_copies
-    )
+    target, value, *conditions = rewrite(statement.expressions, with_copies)
     text = f"{show(target)} = {show(value)}"
     if not context.is_subset(statement.region):
         conditions.insert(0, regions.to_condition(statement.region.gist(context)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
@@ -10,16 +10,26 @@ from typing import Any, TypeAlias
 
 import pymbolic.primitives as p
 
-from polyfuse.adapter import AddressSpace, TemporaryVariable, ValueArg, auto
+from polyfuse.adapter import AddressSpace, TemporaryVariable, ValueArg
 from polyfuse.adapter.domains import assumptions_of, domains_of
 from polyfuse.errors import KernelError, TransformError
 from polyfuse.ir import limits, regions, tags
-from polyfuse.ir.expressions import Expr, free_names, indices, linear_form, subtract, walk
+from polyfuse.ir.expressions import (
+    Expr,
+    add,
+    free_names,
+    identical,
+    indices,
+    linear_form,
+    subtract,
+    walk,
+)
 from polyfuse.ir.instructions import expressions_of
 from polyfuse.ir.reductions import OPERATIONS, Operation
 from polyfuse.ir.regions import Region
 from polyfuse.ir.statements import Statement, StatementBuilder
 from polyfuse.ir.type_tags import Accumulator
+from polyfuse.ir.variables import declared_dtype
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +42,20 @@ class Loop:
     @cached_property
     def statements(self) -> tuple[Statement, ...]:
         return tuple(statements_in(self.body))
+
+    @cached_property
+    def written(self) -> frozenset[str]:
+        return frozenset(s.writes for s in self.statements if s.writes is not None)
+
+    @property
+    def instructions(self) -> set[str]:
+        return {statement.instruction for statement in self.statements}
+
+    @property
+    def outer(self) -> tuple[str, ...]:
+        """The loops around it."""
+        loops = self.statements[0].loops
+        return loops[: loops.index(self.iname)]
 
 
 Node: TypeAlias = Loop | Statement
@@ -56,6 +80,12 @@ def build_tree(statements: Iterable[Statement], depth: int = 0) -> tuple[Node, .
         members = list(run)
         nodes += [Loop(head[0], build_tree(members, depth + 1))] if head else members
     return tuple(nodes)
+
+
+def reach(statements: Iterable[Statement], names: Collection[str]) -> Region:
+    """The values of `names` at which some of the statements run."""
+    distinct = {id(statement.region): statement.region for statement in statements}
+    return regions.unite(regions.only(region, names) for region in distinct.values())
 
 
 def _starts_at_zero(values: Region, iname: str) -> bool:
@@ -168,6 +198,19 @@ class Nest:
         return frozenset(s.writes for s in self.statements if s.writes is not None)
 
     @cached_property
+    def read(self) -> frozenset[str]:
+        return frozenset().union(*(statement.reads for statement in self.statements))
+
+    @cached_property
+    def variables(self) -> Mapping[str, Any]:
+        """What the kernel declares: its arguments, and the temporaries other than accumulators."""
+        return {**self.kernel.arg_dict, **self.kernel.temporary_variables}
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return tuple(part for statement in self.statements for part in statement.expressions)
+
+    @cached_property
     def outputs(self) -> tuple[str, ...]:
         return tuple(arg.name for arg in self.kernel.args if arg.name in self.written)
 
@@ -179,6 +222,18 @@ class Nest:
             for name in users.keys() & {statement.writes, *statement.reads}:
                 users[name].append(statement)
         return users
+
+    def writers(self, name: str) -> list[Statement]:
+        return [user for user in self.users.get(name, ()) if user.writes == name]
+
+    def loops_around(self, name: str) -> list[str]:
+        """The inames that all the users of an array have, outermost first."""
+        users = self.users[name]
+        return [iname for iname in users[0].loops if all(iname in user.loops for user in users)]
+
+    def shared_loops(self, a: Statement, b: Statement) -> tuple[str, ...]:
+        """The loops that enclose both."""
+        return tuple(x.iname for x, y in zip(self.paths[a], self.paths[b]) if x is y)
 
     def first_loop(self, iname: str) -> Loop:
         return next(loop for loop in loops_in(self.body) if loop.iname == iname)
@@ -202,9 +257,15 @@ class Nest:
 
     def values_of(self, iname: str) -> Region:
         """The values that a loop takes, as a region of its iname and the sizes."""
-        users = {id(s.region): s.region for s in self.statements if iname in s.loops}
-        wanted = self.sizes | {iname}
-        return regions.unite(regions.only(region, wanted) for region in users.values())
+        return reach((s for s in self.statements if iname in s.loops), self.sizes | {iname})
+
+    def span(self, iname: str) -> range | None:
+        """From the loop's least value to its largest at any sizes, if both are constant."""
+        return regions.constant_range(self.values_of(iname), iname)
+
+    def extent(self, iname: str) -> Expr:
+        """How many offsets a loop has over the whole run, in terms of the sizes."""
+        return add(subtract(self.bound(iname, upper=True), self.bound(iname, upper=False)), 1)
 
     def bound(self, iname: str, *, upper: bool) -> Expr:
         """The first or last value of a loop over the whole run, in terms of the sizes."""
@@ -286,5 +347,28 @@ def index_names(nest: Nest) -> frozenset[str]:
         strides = [getattr(tag, "stride", None) for tag in array.dim_tags or ()]
         sizes |= free_names((array.shape, *strides, array.offset))
     scalars = [arg for arg in kernel.args if isinstance(arg, ValueArg)]
-    typed = {arg.name for arg in scalars if arg.dtype not in (None, auto)}
+    typed = {arg.name for arg in scalars if declared_dtype(arg) is not None}
     return (nest.integers - typed) | sizes.intersection(arg.name for arg in scalars)
+
+
+def is_set_first(
+    nest: Nest, name: str, users: Sequence[Statement], *, under_guards: bool = False
+) -> bool:
+    """Whether `name` is a scalar that the first user sets wherever one of the others runs.
+
+    With `under_guards`, it may have conditions on data that the others share.
+    """
+    first, path = users[0], nest.paths[users[0]]
+    if first.target != p.Variable(name) or name in first.reads:
+        return False
+    if first.guards:
+        around = path[-1].statements if path else nest.statements
+        later = {each.writes for each in around[around.index(first) :]}
+        if not under_guards or not later.isdisjoint(free_names(first.guards)):
+            return False
+    return all(
+        nest.paths[user][: len(path)] == path
+        and identical(user.guards[: len(first.guards)], first.guards)
+        and (user.region is first.region or user.region.is_subset(first.region))
+        for user in users[1:]
+    )

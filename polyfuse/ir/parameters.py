@@ -14,7 +14,7 @@ from polyfuse.adapter.domains import with_sets
 from polyfuse.errors import KernelError, unknown_name
 from polyfuse.ir import regions
 from polyfuse.ir.conversions import as_value, is_mark, is_negative_product
-from polyfuse.ir.draft import Draft, Item
+from polyfuse.ir.draft import Draft
 from polyfuse.ir.expressions import (
     Expr,
     Index,
@@ -100,12 +100,8 @@ def fix_values(kernel: Kernel, values: Mapping[str, Any]) -> Kernel:
         return array.copy(shape=shape, dim_tags=tuple(strides), offset=fixed(array.offset))
 
     draft = Draft(kernel)
-    draft.items = [
-        Item(item.insn, {s: regions.substitute(r, sizes) for s, r in item.regions.items()}).mapped(
-            with_literals
-        )
-        for item in draft.items
-    ]
+    draft.update(lambda item: item.with_regions(lambda own: regions.substitute(own, sizes)))
+    draft.update(lambda item: item.mapped(with_literals))
     for name, rule in draft.rules.items():
         draft.rules[name] = replace(rule, expression=with_literals(rule.expression, rule.arguments))
     draft.args = [resized(arg) for arg in draft.args if arg.name not in values]

@@ -15,14 +15,21 @@ import pymbolic.primitives as p
 
 from polyfuse.adapter import TypeCast
 from polyfuse.ir.conversions import is_index_mark, is_mark, is_negative_product
-from polyfuse.ir.expressions import Expr, is_reference, name_of, operands, with_operands
+from polyfuse.ir.expressions import (
+    BITWISE,
+    LOGICAL,
+    Expr,
+    is_reference,
+    name_of,
+    operands,
+    with_operands,
+)
 from polyfuse.ir.type_tags import SIGNED, WIDE
 
 MODULAR = (p.Sum, p.Product)
 _NEVER_WRAPPING = (
     *(p.FloorDiv, p.Remainder, p.RightShift, p.Min, p.Max, p.If, TypeCast),
-    *(p.BitwiseAnd, p.BitwiseOr, p.BitwiseXor),
-    *(p.Comparison, p.LogicalAnd, p.LogicalOr, p.LogicalNot),
+    *(p.Comparison, *BITWISE, *LOGICAL),
 )
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import pymbolic.primitives as p
 
 from polyfuse.ir.conversions import as_value, is_negative_product
-from polyfuse.ir.expressions import Expr, identical
+from polyfuse.ir.expressions import Expr, identical, joined
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class Operation:
     neutral: bool | int | float
 
     def combine(self, *values: Expr) -> Expr:
-        return values[0] if len(values) == 1 else self.node(values)
+        return joined(self.node, values)
 
     def update(self, total: Expr, term: Expr) -> Expr:
         """One step of a reduction. A term such as `-a[k]` is negated in its own type."""

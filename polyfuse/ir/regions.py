@@ -18,6 +18,7 @@ from polyfuse.ir.expressions import (
     LinearForm,
     conjunction,
     is_integer,
+    joined,
     linear_form,
     name_of,
     walk,
@@ -124,6 +125,21 @@ def over(region: Region, names: Sequence[str]) -> Any:
     """An isl set whose dimensions are `names`, in order. Other names stay parameters."""
     result = isl.Set.from_params(region.align_params(_space(*names)))
     return result.move_dims(SET, 0, PARAM, 0, len(names))
+
+
+def in_one_iteration(relation: Any, depth: int) -> Any:
+    """The pairs of instances that agree in their `depth` outermost loops."""
+    for level in range(depth):
+        relation = relation.equate(IN, level, OUT, level)
+    return relation
+
+
+def at_sizes(points: Any, sizes: Mapping[str, int]) -> Any:
+    """A set or a relation with those of its parameters fixed."""
+    for position, name in enumerate(points.get_var_names(PARAM)):
+        if name in sizes:
+            points = points.fix_val(PARAM, position, _value(int(sizes[name])))
+    return points
 
 
 def hull(region: Region) -> Region:
@@ -234,6 +250,16 @@ def compare(left: Expr, operator: str, right: Expr) -> Region:
 
 def between(low: Expr, value: Expr, stop: Expr) -> Region:
     return compare(low, "<=", value).intersect(compare(value, "<", stop))
+
+
+def box(index: Iterable[Expr], shape: Iterable[Expr]) -> Region:
+    """Where each index is from 0 up to its extent."""
+    return intersect(between(0, value, extent) for value, extent in zip(index, shape))
+
+
+def point(values: Mapping[str, int]) -> Region:
+    """Where the names have these values."""
+    return intersect(compare(p.Variable(name), "==", value) for name, value in values.items())
 
 
 def in_range(first: Expr, name: str, stop: Expr) -> Region:
@@ -351,9 +377,7 @@ def to_condition(region: Region) -> Expr:
         conjunction([constraint_condition(constraint) for constraint in constraints(convex)])
         for convex in region.compute_divs().coalesce().get_basic_sets()
     ]
-    if len(alternatives) < 2:
-        return alternatives[0] if alternatives else False
-    return p.LogicalOr(tuple(alternatives))
+    return joined(p.LogicalOr, alternatives) if alternatives else False
 
 
 def constant_range(region: Region, name: str) -> range | None:
@@ -363,6 +387,11 @@ def constant_range(region: Region, name: str) -> range | None:
         return range(0)
     low, high = values.dim_min_val(0), values.dim_max_val(0)
     return range(low.to_python(), high.to_python() + 1) if low.is_int() and high.is_int() else None
+
+
+def range_of(region: Region, value: Expr) -> range | None:
+    """The `constant_range` of an affine expression."""
+    return constant_range(region.intersect(compare(p.Variable("'"), "==", value)), "'")
 
 
 def extreme(region: Region, name: str, *, upper: bool) -> Affine | None:
@@ -409,4 +438,4 @@ def _combine(node: type, values: list[Expr]) -> Expr:
         key = value if form is None else frozenset(form.items())
         best[key] = pick(best.get(key, (constant, value)), (constant, value), key=lambda b: b[0])
     kept = [value for _, value in best.values()]
-    return kept[0] if len(kept) == 1 else node(tuple(kept))
+    return joined(node, kept)

@@ -93,12 +93,13 @@ def reduction_inames(expr: Expr) -> set[str]:
     return {iname for node in walk(expr) if isinstance(node, Reduction) for iname in node.inames}
 
 
-def rules_that_mention(rules: Mapping[str, Any], inames: Collection[str]) -> set[str]:
-    """The rules that depend on `inames` other than through their arguments."""
+def rules_that_mention(rules: Mapping[str, Any], names: Collection[str]) -> set[str]:
+    """The rules that depend on these loops or variables other than through their arguments."""
     found = set()
     for name, rule in rules.items():
         body = expand_rules(rule.expression, rules)
-        mentioned = free_names(body).difference(rule.arguments) | reduction_inames(body)
-        if not mentioned.isdisjoint(inames):
+        closed = substitute(body, dict.fromkeys(rule.arguments, 0))
+        mentioned = free_names(closed) | reduction_inames(body)
+        if not mentioned.isdisjoint(names):
             found.add(name)
     return found

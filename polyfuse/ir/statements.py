@@ -21,15 +21,7 @@ from polyfuse.adapter.domains import domains_of
 from polyfuse.errors import KernelError
 from polyfuse.ir import regions
 from polyfuse.ir.domains import DomainReader
-from polyfuse.ir.expressions import (
-    Expr,
-    free_names,
-    identical,
-    indices,
-    name_of,
-    rewrite,
-    walk,
-)
+from polyfuse.ir.expressions import Expr, contains, free_names, identical, indices, name_of, rewrite
 from polyfuse.ir.instructions import Instruction, sorted_predicates
 from polyfuse.ir.reductions import OPERATIONS, Accumulation, Operation, find_accumulation
 from polyfuse.ir.regions import Region
@@ -59,6 +51,10 @@ class Statement:
     """The operation, for the two updates of an `argmax` or an `argmin`."""
     shuffle: tuple[Operation, int] | None = None
     """From lowering: each run of so many work-items along l.0 combines its values by shuffles."""
+
+    @property
+    def expressions(self) -> tuple[Expr, ...]:
+        return self.target, self.value, *self.guards
 
     @cached_property
     def writes(self) -> str | None:
@@ -161,13 +157,13 @@ class StatementBuilder:
             if isinstance(node, p.Subscript) and not isinstance(node.index, tuple):
                 # `a[i]` and `a[(i,)]` must compare equal.
                 return p.Subscript(node.aggregate, (self._realize(node.index, frame),))
-            if isinstance(node, p.If) and _reduces(node):
+            if isinstance(node, p.If) and contains(node, Reduction):
                 # A reduction in a branch that is not taken must not read anything.
                 test = self._realize(node.condition, frame)
                 then = self._realize(node.then, self._under(frame, test))
                 else_ = self._realize(node.else_, self._under(frame, p.LogicalNot(test)))
                 return p.If(test, then, else_)
-            if isinstance(node, p.LogicalAnd | p.LogicalOr) and _reduces(node):
+            if isinstance(node, p.LogicalAnd | p.LogicalOr) and contains(node, Reduction):
                 return self._realize_in_turn(node, frame)
             return None
 
@@ -223,10 +219,6 @@ class StatementBuilder:
                 replace(inner, id=f"{label}.update{number}", target=total, value=value)
             )
         return totals
-
-
-def _reduces(expr: Expr) -> bool:
-    return any(isinstance(node, Reduction) for node in walk(expr))
 
 
 def _starts(operation: Any) -> list[Expr]:

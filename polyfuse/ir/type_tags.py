@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
 from dataclasses import field
 from typing import Any
 
@@ -88,14 +87,3 @@ class DefaultsTo(UniqueTag):
 @tag_dataclass
 class OpenShape(UniqueTag):
     """The array was declared with `shape=None`, so its first axis may be longer than inferred."""
-
-
-def with_variable_tags(entry: Any, added: Mapping[str, Iterable[Tag]]) -> Any:
-    """The loopy kernel with more tags on some arguments and temporaries."""
-
-    def tagged(variable: Any) -> Any:
-        more = added.get(variable.name)
-        return variable.copy(tags=variable.tags.union(more)) if more else variable
-
-    temporaries = {name: tagged(t) for name, t in entry.temporary_variables.items()}
-    return entry.copy(args=list(map(tagged, entry.args)), temporary_variables=temporaries)

@@ -12,7 +12,6 @@ from polyfuse.adapter import library
 from polyfuse.errors import TransformError, first_line, warn
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import loops_in
-from polyfuse.ir.regions import constant_range
 from polyfuse.loopy_io.to_loopy import to_loopy
 from polyfuse.transform.core import speculatively
 from polyfuse.transform.loops.tags import tag_pairs
@@ -66,7 +65,7 @@ def _as_meant(kernel: Kernel, pattern: str, tag: Any) -> list[tuple[str, Any]]:
     matches = fnmatch.filter(loops, pattern)
     inames = matches or copies_of(pattern, loops)
     unrolled = inames if tag == "unr" else []
-    early = [i for i in unrolled if constant_range(kernel.nest.values_of(i), i) is None]
+    early = [i for i in unrolled if kernel.nest.span(i) is None]
     for iname in early:
         warn(f"The length of {iname} is not constant yet, so it is tagged unr_hint.")
     if inames == matches and not early:

@@ -9,15 +9,10 @@ from typing import Any
 
 from polyfuse.adapter import AddressSpace, auto
 from polyfuse.adapter.tags import InameImplementationTag, UnrollTag
-from polyfuse.ir import regions, tags
-from polyfuse.ir.expressions import (
-    is_integer,
-)
-from polyfuse.ir.nest import Nest
-from polyfuse.ir.parallel.hardware import (
-    copies_along,
-    is_set_first,
-)
+from polyfuse.ir import tags
+from polyfuse.ir.expressions import is_integer
+from polyfuse.ir.nest import Nest, is_set_first
+from polyfuse.ir.parallel.hardware import copies_along
 from polyfuse.ir.parallel.launches import LaunchStage
 from polyfuse.ir.parallel.sync_dependences import SyncDependences
 from polyfuse.ir.statements import Statement
@@ -45,7 +40,7 @@ def allocation_of(
     is_fresh = is_set_first(nest, name, users)
     stages = {stage_of[user] for user in users}
     in_one_launch = len(stages) == 1 and (is_fresh or not stage_of[users[0]].host)
-    around = dependences.shared_loops(users[0], users[-1])
+    around = nest.shared_loops(users[0], users[-1])
 
     def needs_index(axis: str) -> bool:
         if axis not in around:
@@ -79,7 +74,7 @@ def plain_tags(nest: Nest, iname: str, *, keep_ilp: bool = False) -> frozenset[A
     given = frozenset() if known is None else known.tags
     if tag not in ("vec", "ilp", "ilp.seq", "unr"):
         return given
-    span = regions.constant_range(nest.values_of(iname), iname)
+    span = nest.span(iname)
     if span and (tag == "unr" or (keep_ilp and tag != "vec")):
         return given
     others = frozenset(tag for tag in given if not isinstance(tag, InameImplementationTag))

@@ -14,7 +14,6 @@ from polyfuse.adapter import AddressSpace, Assignment, BarrierInstruction, Linea
 from polyfuse.adapter.domains import with_sets
 from polyfuse.adapter.tags import Iname, parse_tag
 from polyfuse.errors import KernelError
-from polyfuse.frontend.shapes import with_shape
 from polyfuse.ir import regions, tags
 from polyfuse.ir.domains import DomainReader, Scope, build_domains, to_domain
 from polyfuse.ir.expressions import (
@@ -30,19 +29,15 @@ from polyfuse.ir.expressions import (
     rewrite,
     substitute,
 )
-from polyfuse.ir.nest import Loop, Node
+from polyfuse.ir.nest import Loop, Node, reach
 from polyfuse.ir.parallel.barriers import with_barriers
-from polyfuse.ir.parallel.hardware import (
-    axes_up_to_last,
-    copies_along,
-    reach,
-    software_loops,
-)
+from polyfuse.ir.parallel.hardware import axes_up_to_last, copies_along, software_loops
 from polyfuse.ir.parallel.launches import LaunchStage, Relaunch
 from polyfuse.ir.parallel.reductions import name_generator
 from polyfuse.ir.parallel.sync_dependences import SyncDependences
 from polyfuse.ir.regions import EVERYWHERE
 from polyfuse.ir.statements import Statement
+from polyfuse.ir.variables import with_shape
 from polyfuse.loopy_io.capabilities import Allocation, plain_tags
 from polyfuse.loopy_io.literals import data_type, with_typed_literals
 
@@ -223,7 +218,7 @@ class _Builder:
 
         has_data = statement.reads and statement.part != "start"
         dtype = data_type(nest, statement.reads if has_data else [statement.writes or ""])
-        parts = convert((statement.target, statement.value, *statement.guards))
+        parts = convert(statement.expressions)
         target, value, *guards = with_typed_literals(substitute(parts, values), dtype)
         return replace(
             statement,

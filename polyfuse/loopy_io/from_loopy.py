@@ -69,6 +69,7 @@ from polyfuse.ir.instructions import PLACEMENT, Instruction, map_expressions, ma
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.ordering import forced_nesting, nested
 from polyfuse.ir.rules import expand_rules
+from polyfuse.ir.variables import map_variables
 from polyfuse.loopy_io.inlining import inline_callees, kernel_names, uncalled_kernels
 
 
@@ -178,11 +179,9 @@ def adopt(unit: Any, loop_order: list[str]) -> Kernel:
     entry = unit.default_entrypoint
     used = {n for i in entry.instructions for s in scopes_of(i, entry.substitutions) for n in s}
     declared = entry.arg_dict
+    entry = map_variables(entry, lambda v: v if isinstance(v, ValueArg) else as_plain_array(v))
     entry = entry.copy(
-        args=with_offset_arguments(
-            [a if isinstance(a, ValueArg) else as_plain_array(a) for a in entry.args]
-        ),
-        temporary_variables={n: as_plain_array(t) for n, t in entry.temporary_variables.items()},
+        args=with_offset_arguments(entry.args),
         loop_priority=frozenset(),
         linearization=None,
         state=KernelState.INITIAL,
@@ -230,20 +229,13 @@ def _skeleton(entry: Any) -> Any:
             variable = variable.copy(initializer=None, read_only=False)
         if isinstance(variable, TemporaryVariable):
             variable = variable.copy(base_storage=None, offset=0)
-        return variable.copy(dtype=to_loopy_type(np.int32, for_atomic=_is_atomic(variable)))
+        is_atomic = isinstance(variable.dtype, AtomicType)
+        return variable.copy(dtype=to_loopy_type(np.int32, for_atomic=is_atomic))
 
     known, fresh_id = entry.all_variable_names(), entry.get_instruction_id_generator()
-    return entry.copy(
-        instructions=[each for insn in entry.instructions for each in assignments(insn)],
-        substitutions={},
-        state=KernelState.INITIAL,
-        args=[as_integer(arg) for arg in entry.args],
-        temporary_variables={n: as_integer(t) for n, t in entry.temporary_variables.items()},
-    )
-
-
-def _is_atomic(variable: Any) -> bool:
-    return isinstance(variable.dtype, AtomicType)
+    instructions = [each for insn in entry.instructions for each in assignments(insn)]
+    entry = entry.copy(instructions=instructions, substitutions={}, state=KernelState.INITIAL)
+    return map_variables(entry, as_integer)
 
 
 def _loopy_order(unit: Any) -> tuple[list[Instruction], list[str]]:

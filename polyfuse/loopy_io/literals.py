@@ -32,7 +32,7 @@ def data_type(nest: Nest, names: Iterable[str]) -> np.dtype[Any] | None:
         if name not in nest.written:
             return None
         sources = {tag.name for tag in variable.tags_of_type(TypedLike)}
-        sources.update(*(user.reads for user in nest.users[name] if user.writes == name))
+        sources.update(*(user.reads for user in nest.writers(name)))
         pending += (new := (sources & variables.keys()) - seen - nest.sizes)
         seen |= new
     numbers = [dtype for dtype in found if is_supported(dtype)]

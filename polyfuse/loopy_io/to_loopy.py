@@ -16,7 +16,7 @@ from polyfuse.adapter.domains import assumptions_of, domains_of, with_sets
 from polyfuse.adapter.layouts import VectorArrayDimTag
 from polyfuse.ir import limits, tags
 from polyfuse.ir.arithmetic_marks import NumpyArithmetic, mark_of
-from polyfuse.ir.expressions import Expr, free_names, indices, rewrite, walk
+from polyfuse.ir.expressions import Expr, contains, free_names, indices, rewrite, walk
 from polyfuse.ir.instructions import (
     expressions_of,
     map_expressions,
@@ -139,7 +139,7 @@ def _has_plain_reductions(nest: Nest) -> bool:
     entry, taken = nest.kernel, {i for insn in nest.kernel.instructions for i in insn.within_inames}
     for insn in entry.instructions:
         for node in walk(expressions_of(insn, entry.substitutions)):
-            if isinstance(node, p.If) and any(isinstance(n, Reduction) for n in walk(node)):
+            if isinstance(node, p.If) and contains(node, Reduction):
                 return False
             for iname in node.inames if isinstance(node, Reduction) else ():
                 if iname in taken or tags.is_hardware(nest.tags[iname]):
@@ -195,7 +195,7 @@ def _with_plain_sizes(nest: Nest, kernel: Any) -> Any:
     arrays = (*args, *kernel.temporary_variables.values())
     shapes = tuple(getattr(array, "shape", None) for array in arrays)
     options = kernel.options
-    if any(isinstance(node, p.Max | p.Min | p.If) for node in walk(shapes)):
+    if contains(shapes, p.Max | p.Min | p.If):
         options = options.copy(enforce_array_accesses_within_bounds="no_check")
     # Its counts fail on an assumption about a size that no domain names.
     domains = list(domains_of(kernel))

@@ -10,18 +10,18 @@ from polyfuse.ir.expressions import Expr
 from polyfuse.ir.instructions import map_kernel
 from polyfuse.ir.nest import Nest, index_names
 from polyfuse.ir.places import Place, conditions_to_stand, rewrite_in_place
-from polyfuse.ir.type_tags import EXACT_STORES, Assumes, TypeLabel, with_variable_tags
+from polyfuse.ir.type_tags import EXACT_STORES, Assumes, TypeLabel
+from polyfuse.ir.variables import with_variable_tags
 
 
 def without_marks(entry: Any, nest: Nest) -> Any:
     """`entry`, which was exported from `nest`, with assumptions in the place of its marks."""
-    parts = tuple((s.target, s.value, s.guards) for s in nest.statements if s.target is not None)
-    if not has_marks(parts):
+    if not has_marks(nest.expressions):
         return entry
-    return with_variable_tags(map_kernel(entry, unmarked), _assumptions(nest, parts))
+    return with_variable_tags(map_kernel(entry, unmarked), _assumptions(nest))
 
 
-def _assumptions(nest: Nest, expr: Expr) -> dict[str, set[Assumes]]:
+def _assumptions(nest: Nest) -> dict[str, set[Assumes]]:
     found: dict[str, set[Assumes]] = defaultdict(set)
 
     def note(node: Expr, place: Place) -> None:
@@ -36,5 +36,5 @@ def _assumptions(nest: Nest, expr: Expr) -> dict[str, set[Assumes]]:
             if name not in index_names(nest):
                 found[name].add(Assumes(condition, "to_loopy()"))
 
-    rewrite_in_place(expr, note)
+    rewrite_in_place(nest.expressions, note)
     return found

@@ -10,17 +10,10 @@ import pymbolic.primitives as p
 
 from polyfuse.errors import TransformError
 from polyfuse.ir import regions, tags
-from polyfuse.ir.expressions import (
-    Expr,
-    add,
-    is_reference,
-    map_operands,
-    name_of,
-    substitute,
-)
-from polyfuse.ir.nest import Loop, Node, statements_in
+from polyfuse.ir.expressions import Expr, add, is_reference, map_operands, name_of, substitute
+from polyfuse.ir.nest import Loop, Node, reach, statements_in
 from polyfuse.ir.parallel.barriers import with_barriers
-from polyfuse.ir.parallel.hardware import axes_up_to_last, reach, software_loops
+from polyfuse.ir.parallel.hardware import axes_up_to_last, software_loops
 from polyfuse.ir.parallel.launches import LaunchStage, Relaunch, stages_in
 from polyfuse.ir.parallel.reductions import name_generator
 from polyfuse.ir.regions import Region

@@ -14,8 +14,7 @@ import pymbolic.primitives as p
 from polyfuse.analysis.types.powers import is_signed_power
 from polyfuse.ir import functions, regions
 from polyfuse.ir.expressions import free_names, indices, is_integer, name_of, walk
-from polyfuse.ir.nest import Nest
-from polyfuse.ir.parallel.hardware import is_set_first
+from polyfuse.ir.nest import Nest, is_set_first
 from polyfuse.ir.references import Reference, references
 from polyfuse.ir.regions import Region
 from polyfuse.ir.statements import Statement

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from functools import partial
 from textwrap import indent
 
-from polyfuse.analysis.types.inference import declared_dtype
 from polyfuse.ir.listing import format_nodes
 from polyfuse.ir.nest import Nest
 from polyfuse.ir.parallel.hardware import in_lockstep
 from polyfuse.ir.parallel.launches import LaunchStage, Relaunch, divide, stages_in
 from polyfuse.ir.statements import Statement
 from polyfuse.ir.type_tags import TypedLike
+from polyfuse.ir.variables import declared_dtype
 from polyfuse.lowering import recomputation
 from polyfuse.lowering.lowered import Context
 from polyfuse.lowering.storage import Placer, TemporaryLayout

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import pymbolic.primitives as p
 
-from polyfuse.ir.nest import Loop, Nest, Node, statements_in
-from polyfuse.ir.parallel.hardware import axes_of, is_set_first, software_loops
+from polyfuse.ir.nest import Loop, Nest, Node, is_set_first, statements_in
+from polyfuse.ir.parallel.hardware import axes_of, software_loops
 from polyfuse.ir.statements import Statement
 
 

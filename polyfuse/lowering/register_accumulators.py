@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from itertools import takewhile
 
 import pymbolic.primitives as p
 
-from polyfuse.adapter import TemporaryVariable
 from polyfuse.analysis.accesses import Model
 from polyfuse.ir import regions
+from polyfuse.ir.accumulators import PartialTotal
 from polyfuse.ir.expressions import free_names, indices, is_integer
 from polyfuse.ir.nest import Loop, Nest
 from polyfuse.ir.parallel.reductions import name_generator
-from polyfuse.ir.regions import IN, OUT
 from polyfuse.ir.statements import Statement
-from polyfuse.ir.type_tags import TypedLike
 
 _MOST_ELEMENTS = 1024
 
@@ -44,7 +41,7 @@ def _block_loops(nest: Nest, update: Statement) -> tuple[str, ...]:
     if {nest.tags[iname] for iname in block} != {"unr", "vec"}:
         return ()
     for iname in block:
-        span = regions.constant_range(nest.values_of(iname), iname)
+        span = nest.span(iname)
         elements *= len(span) if span else _MOST_ELEMENTS + 1
     name = update.writes or ""
     # The compiler keeps a temporary in registers by itself, if all its indices are constants.
@@ -72,8 +69,7 @@ def _summing_loop(nest: Nest, update: Statement, block: tuple[str, ...]) -> Loop
                 access.statement is update and access.accumulates
             ):
                 pairs = model.conflict(write, access)
-                for level in range(depth):
-                    pairs = pairs.equate(IN, level, OUT, level)
+                pairs = regions.in_one_iteration(pairs, depth)
                 if not pairs.is_empty():
                     return found
         found = loop
@@ -81,30 +77,7 @@ def _summing_loop(nest: Nest, update: Statement, block: tuple[str, ...]) -> Loop
 
 
 def _with_accumulator(nest: Nest, update: Statement, block: tuple[str, ...], scope: Loop) -> Nest:
-    assert update.accumulation is not None and update.writes is not None
-    operation = update.accumulation.operation
     total = p.Variable(name_generator(nest)(f"{update.writes}_total"))
-    depth = nest.paths[update].index(scope)
-    summed = update.loops[depth : -len(block)]
-    around = replace(
-        update,
-        loops=(*update.loops[:depth], *block),
-        region=regions.without(update.region, summed).coalesce(),
-    )
-    added = replace(update, target=total, value=update.accumulation.onto(total))
-    first, inside = nest.positions[scope.statements[0]], scope.statements
-    statements = (
-        *nest.statements[:first],
-        replace(around, id=f"{update.id}.start", target=total, value=operation.start, part="start"),
-        *(added if statement is update else statement for statement in inside),
-        replace(around, id=f"{update.id}.end", value=operation.combine(update.target, total)),
-        *nest.statements[first + len(inside) :],
-    )
-    like = frozenset([TypedLike(update.writes)])
-    temporary = TemporaryVariable(total.name, shape=(), tags=like)
-    return replace(
-        nest,
-        statements=statements,
-        temporaries={**nest.temporaries, total.name: temporary},
-        accumulators={**nest.accumulators, total.name: operation},
-    )
+    partial = PartialTotal(update, total, update.loops[len(scope.outer) : -len(block)])
+    start, fold = partial.start(f"{update.id}.start"), partial.fold(f"{update.id}.end")
+    return partial.in_nest(nest, scope, [start], [fold])

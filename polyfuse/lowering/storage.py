@@ -16,7 +16,8 @@ from polyfuse.adapter import AddressSpace, LinearSubscript
 from polyfuse.errors import TransformError
 from polyfuse.ir import tags
 from polyfuse.ir.expressions import Expr, element, indices, is_integer, multiply
-from polyfuse.ir.parallel.hardware import axes_of, copies_along, is_set_first, whole_extent
+from polyfuse.ir.nest import is_set_first
+from polyfuse.ir.parallel.hardware import axes_of, copies_along
 from polyfuse.ir.parallel.launches import LaunchStage
 from polyfuse.ir.regions import IN, OUT
 from polyfuse.ir.statements import Statement
@@ -174,7 +175,7 @@ class Placer:
         loops = {pair for user in stage.statements for pair in axes_of(self._nest, user).items()}
         for axis, iname in loops:
             if tags.is_local(axis):
-                extent = whole_extent(self._nest, iname)
+                extent = self._nest.extent(iname)
                 extents[axis] = max(extents.get(axis, 1), extent if is_integer(extent) else most)
         return min(math.prod(extents.values()), most)
 
@@ -209,7 +210,7 @@ class Placer:
         """The innermost `vec` loop that holds all uses, if each iteration starts afresh."""
         nest, users = self._nest, self._nest.users[name]
         private = nest.private_axes[name]
-        around = self._dependences.shared_loops(users[0], users[-1])
+        around = self._dependences.nest.shared_loops(users[0], users[-1])
         for depth, iname in reversed(list(enumerate(around))):
             if nest.tags[iname] == "vec" and iname in private and not _is_on_host(iname, stages):
                 runs_once = all(nest.axis(outer) in private for outer in around[:depth])
@@ -240,7 +241,7 @@ class Placer:
         """From the reader's instances to what the writer wrote in the same iteration."""
         instances = self._dependences.model.instances
         pairs = isl.Map.from_domain_and_range(instances(reader), instances(writer))
-        for depth, iname in enumerate(self._dependences.shared_loops(reader, writer)):
+        for depth, iname in enumerate(self._dependences.nest.shared_loops(reader, writer)):
             if not tags.is_hardware(self._nest.tags[iname]):
                 pairs = pairs.equate(IN, depth, OUT, depth)
         return pairs.apply_range(written)

@@ -89,7 +89,7 @@ class ExactSyncDependences(SyncDependences):
 
     def _crosses(self, first: _Use, second: _Use, question: Question) -> bool:
         a, b = first.access, second.access
-        shared = self.shared_loops(a.statement, b.statement)
+        shared = self.nest.shared_loops(a.statement, b.statement)
         roles = tuple((iname in question.fixed, iname == question.carried_by) for iname in shared)
         key = (first.pattern, second.pattern, question.axes, roles)
         if key not in self._answers:

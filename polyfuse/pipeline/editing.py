@@ -12,7 +12,6 @@ from polyfuse.adapter import Assignment, ValueArg, type_cast
 from polyfuse.adapter.domains import with_sets
 from polyfuse.analysis.sizes import default_sizes
 from polyfuse.errors import ArgumentError
-from polyfuse.frontend.shapes import with_shape
 from polyfuse.ir import regions
 from polyfuse.ir.draft import Draft, Item
 from polyfuse.ir.expressions import (
@@ -32,6 +31,7 @@ from polyfuse.ir.nest import Nest
 from polyfuse.ir.references import references
 from polyfuse.ir.rules import expand_rules
 from polyfuse.ir.type_tags import DefaultsTo
+from polyfuse.ir.variables import with_shape
 
 Rebuild = Callable[[str, list[Expr]], Expr]
 

@@ -10,13 +10,13 @@ import pymbolic.primitives as p
 
 from polyfuse.adapter import GlobalArg, LinearSubscript, ValueArg
 from polyfuse.frontend.creation import make_kernel
-from polyfuse.frontend.shapes import with_shape
 from polyfuse.ir import regions
 from polyfuse.ir.draft import Draft, assignment
 from polyfuse.ir.expressions import Expr, conjunction, element, free_names, literal
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import Nest
 from polyfuse.ir.references import references
+from polyfuse.ir.variables import with_shape
 from polyfuse.program.layouts import Layout
 from polyfuse.transform.memory.layout import reindex
 

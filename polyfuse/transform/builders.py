@@ -11,14 +11,13 @@ from polyfuse.adapter import GlobalArg, ValueArg
 from polyfuse.analysis.unset import needing_zeros
 from polyfuse.errors import KernelError, TransformError
 from polyfuse.frontend.creation import make_kernel
-from polyfuse.frontend.shapes import with_shape
 from polyfuse.ir import regions
-from polyfuse.ir.draft import Draft, Item
+from polyfuse.ir.draft import Draft
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.steps import Steps
 from polyfuse.transform.core import transform
 from polyfuse.transform.memory.layout import tag_array_axes
-from polyfuse.transform.memory.privatization import with_leading_indices
+from polyfuse.transform.memory.privatization import with_leading_axes
 from polyfuse.transform.selection import Names, known, name_list, positive
 
 
@@ -33,9 +32,8 @@ def make_einsum(spec: str, arg_names: Names, **options: Any) -> Kernel:
     if match is None:
         raise KernelError(f'{spec!r} is not an einsum of letters, like "ik,kj->ij".')
     inputs, letters, names = match[1].split(","), match[1].replace(",", ""), name_list(arg_names)
-    output = (
-        match[2] if match[2] is not None else sorted(c for c in letters if letters.count(c) == 1)
-    )
+    once = sorted(letter for letter in letters if letters.count(letter) == 1)
+    output = once if match[2] is None else match[2]
     if len(inputs) != len(names):
         raise KernelError(f"{spec!r} has {len(inputs)} operands, but there are {len(names)} names.")
     if len(set(output)) < len(output) or not set(output) <= set(letters):
@@ -107,26 +105,12 @@ def to_batched(
         count = positive("The number of batches", nbatches)
     iname = draft.fresh_name(batch_iname_prefix)
     batches = regions.between(0, p.Variable(iname), count)
-    for position, arg in enumerate(draft.args):
-        if arg.name in varying:
-            array = (
-                GlobalArg(arg.name, arg.dtype, shape=(), is_input=True, is_output=False)
-                if isinstance(arg, ValueArg)
-                else arg
-            )
-            draft.args[position] = with_shape(array, (count, *array.shape), "C")
-            with_leading_indices(draft, arg.name, [p.Variable(iname)])
     # What one batch leaves in a temporary must not stand in for the next one's zeros.
-    for name in () if sequential else needing_zeros(nest):
-        temporary = draft.temporaries[name]
-        draft.temporaries[name] = with_shape(temporary, (count, *temporary.shape), "C")
-        with_leading_indices(draft, name, [p.Variable(iname)])
-    draft.items = [
-        Item(
-            item.insn.copy(within_inames=item.own_loops | {iname}),
-            {loops | {iname}: region.intersect(batches) for loops, region in item.regions.items()},
-        )
-        for item in draft.items
-    ]
+    for name in (*varying, *(() if sequential else needing_zeros(nest))):
+        array = nest.variables[name]
+        if isinstance(array, ValueArg):
+            array = GlobalArg(name, array.dtype, shape=(), is_input=True, is_output=False)
+        with_leading_axes(draft, array, [count], [p.Variable(iname)])
+    draft.update(lambda item: item.inside([iname], batches))
     draft.loop_order.insert(0, iname)
     return draft.build()

@@ -36,7 +36,7 @@ from polyfuse.transform.remedies import remedy
 from polyfuse.transform.tag_rules import require_distinct_axes, require_unrollable
 
 P = ParamSpec("P")
-Origins = Mapping[str, Origin | None]
+Origins = Mapping[str, Origin]
 
 BUILT_IN: dict[str, Callable[..., Kernel]] = {}
 """The transforms that saved steps may name."""

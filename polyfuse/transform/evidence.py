@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import pymbolic.primitives as p
 
 from polyfuse.analysis.checker.check import require_runnable
 from polyfuse.analysis.checker.critical_sizes import (
@@ -26,7 +25,7 @@ from polyfuse.analysis.inputs import (
 )
 from polyfuse.analysis.interpreter import interpret
 from polyfuse.analysis.sizes import describe
-from polyfuse.analysis.violations import Violation
+from polyfuse.analysis.violations import Violation, opening, subscripted
 from polyfuse.errors import Counterexample, PolyfuseError, first_line
 from polyfuse.ir import regions
 from polyfuse.ir.dtypes import finfo, is_inexact
@@ -36,13 +35,13 @@ from polyfuse.transform.core import Origins, proved, record_evidence
 Sizes = dict[str, int]
 
 
-def proved_or_tested(before: Kernel, after: Kernel, origins: Origins) -> Kernel:
+def proved_or_tested(before: Kernel, after: Kernel) -> Kernel:
     try:
-        return proved(before, after, origins)
+        return proved(before, after)
     except Violation as violation:
         if violation.kind != "expression":
             raise
-        return tested(before, after, origins, violation)
+        return tested(before, after, {}, violation)
 
 
 def tested(
@@ -63,14 +62,13 @@ def tested(
         except PolyfuseError as error:
             detail = f"{obstacle.detail}\nNor could it be tested: {first_line(error)}"
             raise Violation(detail, proven=False) from error
-        opening = f"With {', '.join(f'{n}={v}' for n, v in sizes.items())}, " if sizes else "Here "
         try:
             found = interpret(after, functions=functions, **_reshaped(after, inputs, sizes))
         except PolyfuseError as error:
-            detail = f"{opening}the new kernel fails: {first_line(error)}"
+            detail = f"{opening(sizes)}the new kernel fails: {first_line(error)}"
             raise Violation(detail, Counterexample(sizes)) from error
         for name, wanted in expected.items():
-            _compare(name, wanted, found[name], sizes, opening)
+            _compare(name, wanted, found[name], sizes)
             compared = compared or bool(np.isfinite(wanted).any())
     require_same_footprints(before.nest, after.nest)
     for case, sizes in untested:
@@ -91,7 +89,7 @@ def _sizes(
     Besides small sizes, some reach past the first block of the longest constant loop.
     """
     nests = (before.nest, after.nest)
-    spans = (regions.constant_range(after.nest.values_of(i), i) for i in after.loop_order)
+    spans = map(after.nest.span, after.loop_order)
     block = max((len(span) for span in spans if span), default=0)
     names = sorted(set().union(*map(size_names, nests)))
     valid = regions.intersect(map(valid_sizes, nests))
@@ -109,7 +107,7 @@ def _sizes(
         offer(sizes)
     untested = []
     for case in critical_cases(*nests, origins):
-        if any(_is_among(sizes, case.sizes) for sizes in choices):
+        if any(not case.sizes.is_disjoint(regions.point(sizes)) for sizes in choices):
             continue
         first = nearest_sizes(valid.intersect(case.sizes), dict.fromkeys(names, 2))
         if first is not None and offer(first):
@@ -117,11 +115,6 @@ def _sizes(
         elif first is not None and not case.is_shared:
             untested.append((case, first))
     return choices, untested
-
-
-def _is_among(sizes: Sizes, region: regions.Region) -> bool:
-    fixed = (regions.compare(p.Variable(name), "==", size) for name, size in sizes.items())
-    return not regions.intersect([region, *fixed]).is_empty()
 
 
 def _same_array_sizes(before: Kernel, after: Kernel, sizes: Mapping[str, int]) -> bool:
@@ -142,7 +135,7 @@ def _inputs(
     inputs = random_arguments(before, own, seed, dtypes=types, signed=seed % 3 != 2)
     # An output that only the new kernel reads starts as it would in a call that supplies it.
     for name in before.nest.outputs:
-        if name not in inputs and any(name in s.reads for s in after.nest.statements):
+        if name not in inputs and name in after.nest.read:
             dtype = interpret(before, functions=functions, **inputs)[name].dtype
             inputs[name] = np.full(shape_of(before.entry.arg_dict[name], sizes), 3, dtype)
     return inputs
@@ -162,7 +155,7 @@ def _reshaped(
     }
 
 
-def _compare(name: str, wanted: Any, found: Any, sizes: Mapping[str, int], opening: str) -> None:
+def _compare(name: str, wanted: Any, found: Any, sizes: Mapping[str, int]) -> None:
     found = found.reshape(wanted.shape)
     if is_inexact(wanted.dtype):
         tolerance = (1000 if wanted.itemsize > 2 else 4) * float(finfo(wanted.dtype).eps)
@@ -172,9 +165,9 @@ def _compare(name: str, wanted: Any, found: Any, sizes: Mapping[str, int], openi
         agree = found == wanted
     if not np.all(agree):
         index = tuple(int(i) for i in np.argwhere(~np.atleast_1d(agree))[0][: wanted.ndim])
-        place = f"{name}[{','.join(map(str, index))}]" if index else name
+        place = subscripted(name, index)
         raise Violation(
-            f"{opening}{place} would be {found[index]} instead of {wanted[index]}, "
+            f"{opening(sizes)}{place} would be {found[index]} instead of {wanted[index]}, "
             "on random inputs.",
             Counterexample(sizes, (), name, index),
         )

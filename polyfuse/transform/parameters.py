@@ -24,6 +24,7 @@ from polyfuse.ir.dtypes import as_dtype, is_supported
 from polyfuse.ir.instructions import read_names
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.parameters import fix_values
+from polyfuse.ir.variables import map_variables
 from polyfuse.transform.core import transform
 from polyfuse.transform.selection import known, matching
 
@@ -31,8 +32,7 @@ from polyfuse.transform.selection import known, matching
 @transform
 def add_dtypes(kernel: Kernel, dtype_dict: Mapping[str, Any]) -> Kernel:
     """Declare types, as in `{"a,b": np.float32}`. Calls must then use them."""
-    entry = kernel.entry
-    variables = {**entry.arg_dict, **entry.temporary_variables}
+    variables = dict(kernel.nest.variables)
     if not isinstance(dtype_dict, Mapping):
         raise TransformError('Give the types as a dict, like {"a,b": np.float32}.')
     for names, wanted in dtype_dict.items():
@@ -50,9 +50,7 @@ def add_dtypes(kernel: Kernel, dtype_dict: Mapping[str, Any]) -> Kernel:
                 raise TransformError(f"{name!r} is a size, so its type can't be {dtype}.")
             if declared is None:
                 variables[name] = variables[name].copy(dtype=to_loopy_type(dtype))
-    args = [variables[arg.name] for arg in entry.args]
-    temporaries = {name: variables[name] for name in entry.temporary_variables}
-    typed = kernel.with_entry(entry.copy(args=args, temporary_variables=temporaries))
+    typed = kernel.with_entry(map_variables(kernel.entry, lambda each: variables[each.name]))
     if any(is_record(each.dtype) for each in variables.values()):
         return with_declared_layouts(replace(typed, unit=scalarized(typed.unit)), {})
     return with_marks_resolved(typed)

@@ -6,6 +6,8 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
+import islpy as isl
+
 from polyfuse.adapter import AddressSpace, LoopyError, auto
 from polyfuse.adapter.syntax import matching_ids
 from polyfuse.errors import TransformError, first_line, unknown_name
@@ -125,3 +127,16 @@ def read_address_space(space: Any) -> Any:
     if space not in [*names, *names.values()]:
         raise TransformError(unknown_name("address space", space, names))
     return AddressSpace(names.get(space, space))
+
+
+def read_map(kernel: Kernel, given: Any, on_syntax_error: str) -> Any:
+    """An `isl.Map`, from one or from text that may leave out the sizes. None for anything else."""
+    if isinstance(given, str):
+        sizes = f"[{', '.join(sorted(kernel.nest.sizes))}] -> "
+        try:
+            return isl.Map(sizes + given if given.lstrip().startswith("{") else given)
+        except isl.Error as error:
+            raise TransformError(on_syntax_error) from error
+    if isinstance(given, isl.BasicMap):
+        return given.to_map()
+    return given if isinstance(given, isl.Map) else None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from polyfuse.errors import TransformError
-from polyfuse.ir import limits, regions
+from polyfuse.ir import limits
 from polyfuse.ir.nest import Nest
 
 
@@ -13,7 +13,7 @@ def require_unrollable(nest: Nest) -> None:
     lengths = {}
     for iname, tag in nest.tags.items():
         if tag in ("unr", "ilp"):
-            span = regions.constant_range(nest.values_of(iname), iname)
+            span = nest.span(iname)
             if span is None:
                 raise TransformError(
                     f"The length of {iname} is not constant, so it can't be tagged {tag}. Split "

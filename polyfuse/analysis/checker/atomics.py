@@ -5,10 +5,8 @@ from __future__ import annotations
 import pymbolic.primitives as p
 
 from polyfuse.analysis.accesses import Access
-from polyfuse.ir.expressions import Expr, free_names, identical, name_of, operands, rewrite
+from polyfuse.ir.expressions import BITWISE, Expr, free_names, identical, name_of, operands, rewrite
 from polyfuse.ir.nest import Nest
-
-_BITWISE = (p.BitwiseAnd, p.BitwiseOr, p.BitwiseXor)
 
 
 def commuting_kind(nest: Nest, access: Access) -> str | None:
@@ -37,7 +35,7 @@ def _operation(value: Expr) -> str | None:
     """Those that commute, but that no reduction has."""
     if isinstance(value, p.Call) and name_of(value) in ("fmax", "fmin"):
         return name_of(value)
-    return type(value).__name__ if isinstance(value, _BITWISE) else None
+    return type(value).__name__ if isinstance(value, BITWISE) else None
 
 
 def _terms(value: Expr) -> list[Expr]:

@@ -28,7 +28,7 @@ from polyfuse.ir.statements import Statement
 _MANY_CASES = 4
 
 
-def check(before: Nest, after: Nest, origins: Mapping[str, Origin | None]) -> None:
+def check(before: Nest, after: Nest, origins: Mapping[str, Origin]) -> None:
     """Raise a `Violation` unless `after` is proved to give the results of `before`.
 
     `origins` says where the instructions of `after` come from. One that is not listed comes from
@@ -93,7 +93,7 @@ def _require_known_bounds(nest: Nest) -> None:
 
     for statement in nest.statements:
         for name in nest.bound_variables(statement):
-            writers = {user for user in nest.users[name] if user.writes == name}
+            writers = set(nest.writers(name))
             too_early = [
                 loop.iname
                 for loop in nest.paths[statement]
@@ -203,8 +203,7 @@ def _has_the_same_writes(pairing: Correspondence, name: str) -> bool:
             return False
     return all(
         pairing.is_one_to_one(old) and all(map(pairing.has_the_old_target, pairing.copies[old]))
-        for old in before.users[name]
-        if old.writes == name
+        for old in before.writers(name)
     )
 
 

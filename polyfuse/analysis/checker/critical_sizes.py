@@ -8,7 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import reduce
 
+import islpy as isl
 import numpy as np
 import pymbolic.primitives as p
 
@@ -17,7 +19,7 @@ from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.checker.order import OrderCheck
 from polyfuse.analysis.checker.origins import Correspondence, Origin
 from polyfuse.analysis.dataflow import sources
-from polyfuse.analysis.violations import Violation, Witness
+from polyfuse.analysis.violations import Violation, Witness, subscripted
 from polyfuse.errors import Counterexample
 from polyfuse.ir import regions
 from polyfuse.ir.expressions import Expr, is_integer, walk
@@ -35,7 +37,7 @@ class CriticalCase:
 
 
 def critical_cases(
-    before: Nest, after: Nest, origins: Mapping[str, Origin | None]
+    before: Nest, after: Nest, origins: Mapping[str, Origin]
 ) -> Iterator[CriticalCase]:
     order = OrderCheck(Correspondence(before, after, origins))
     for name in sorted(after.written):
@@ -68,7 +70,7 @@ def require_same_footprints(before: Nest, after: Nest) -> None:
             if lost.is_empty() or (not access.is_write and touched.params() <= lost.params()):
                 continue
             sample = Witness.of(lost.identity())
-            place = f"{name}[{','.join(map(str, sample.left))}]" if sample.left else name
+            place = subscripted(name, sample.left)
             raise Violation(
                 f"{sample.opening}{place} would no longer be "
                 f"{'written' if access.is_write else 'read'}.",
@@ -91,17 +93,15 @@ def _common_arguments(before: Nest, after: Nest) -> list[str]:
 
 def _footprint(nest: Nest, name: str) -> Region:
     """The elements of an output that may be written, or of an input that may be read."""
-    accesses = Model.of(nest).by_array[name]
-    first, *rest = (a.relation.range() for a in accesses if a.is_write or name not in nest.written)
-    for part in rest:
-        first = first.union(part)
-    return first
+    model = Model.of(nest)
+    accesses = model.writes(name) or model.reads(name)
+    return reduce(isl.Set.union, (access.relation.range() for access in accesses))
 
 
 def _dependences(nest: Nest) -> Iterator[tuple[Region, str]]:
     model = Model.of(nest)
     for name in sorted(nest.written):
-        for read in (access for access in model.by_array[name] if not access.is_write):
+        for read in model.reads(name):
             for _, relation in sources(model, read).last:
                 yield relation.params(), f"`{show(read.node)}` gets its value otherwise"
 
@@ -110,7 +110,7 @@ def _branches(nest: Nest) -> Iterator[tuple[Region, str]]:
     """The sizes at which each piece of each piecewise expression is used."""
     for statement in nest.statements:
         region = nest.static_region(statement).intersect(nest.assumptions)
-        for node in walk((statement.target, statement.value, statement.guards)):
+        for node in walk(statement.expressions):
             for condition in _pieces(node):
                 holds = regions.to_region(condition, nest.integers)
                 for side in () if holds is None else (holds, holds.complement()):

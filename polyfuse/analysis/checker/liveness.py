@@ -5,14 +5,13 @@ With recurrences that is undecidable, so the answer may hold too many. It never 
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from functools import reduce
 from itertools import count
 from typing import Any
 
 import islpy as isl
 
-from polyfuse.analysis.accesses import Access, Model, Relation
+from polyfuse.analysis.accesses import Model, Relation
 from polyfuse.analysis.dataflow import final_read, sources
 from polyfuse.errors import LimitError
 from polyfuse.ir import limits, regions
@@ -41,8 +40,8 @@ class _Liveness:
             s: [] for s in statements
         }
         for name in model.nest.outputs:
-            for writer, relation in self._writers(final_read(model, name)):
-                self._add(writer, relation.range())
+            for write, relation in sources(model, final_read(model, name), reassociate=True).writes:
+                self._add(write.statement, relation.range())
         for statement in statements:
             accesses = model.accesses(statement)
             if not all(access.exact for access in accesses):
@@ -50,14 +49,8 @@ class _Liveness:
                 self._add(statement, model.instances(statement))
             # What reads a total is related to all its terms, so their chain needn't be followed.
             for read in (a for a in accesses if not (a.is_write or a.accumulates)):
-                for writer, relation in self._writers(read):
-                    self._readers[writer].append((statement, relation))
-
-    def _writers(self, read: Access) -> Iterator[tuple[Statement, Relation]]:
-        found = sources(self._model, read, reassociate=True)
-        for write, relation in (*found.last, *found.since):
-            if write is not None:
-                yield write.statement, relation
+                for write, relation in sources(model, read, reassociate=True).writes:
+                    self._readers[write.statement].append((statement, relation))
 
     def _add(self, statement: Statement, instances: Any) -> bool:
         """Whether any of them is new."""

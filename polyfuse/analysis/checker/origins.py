@@ -41,7 +41,7 @@ class Anchor:
 class Correspondence:
     """Pairs new statements with old ones. Copies and other additions stay unpaired."""
 
-    def __init__(self, before: Nest, after: Nest, origins: Mapping[str, Origin | None]) -> None:
+    def __init__(self, before: Nest, after: Nest, origins: Mapping[str, Origin]) -> None:
         self.old, self.new = Model.of(before), Model.of(after)
         self._origins = origins
         self.anchors: dict[Statement, Anchor] = {}
@@ -56,7 +56,7 @@ class Correspondence:
         )
         for statement in after.statements:
             origin = origins.get(statement.instruction, Origin(statement.instruction))
-            if origin is None or statement.target is None:
+            if statement.target is None:
                 continue
             if statement.part and old_parts[origin.instruction] != new_parts[statement.instruction]:
                 continue
@@ -75,7 +75,7 @@ class Correspondence:
 
     def at(self, sizes: Mapping[str, int]) -> Correspondence:
         """The same pairs, with some sizes fixed."""
-        fixed = regions.intersect(regions.compare(p.Variable(n), "==", v) for n, v in sizes.items())
+        fixed = regions.point(sizes)
 
         def narrowed(nest: Nest) -> Nest:
             (assumptions,) = nest.assumptions.intersect(fixed).get_basic_sets()
@@ -103,13 +103,10 @@ class Correspondence:
                     "it did not before.",
                     Counterexample(sample.sizes, (instance.iteration,)),
                 )
-            if self.old.nest.bound_variables(anchor.old) or self.new.nest.bound_variables(
-                statement
-            ):
-                values, runs = (
-                    dict(zip(anchor.old.loops, anchor.values)),
-                    self.new.region(statement),
-                )
+            old, new = self.old.nest, self.new.nest
+            if old.bound_variables(anchor.old) or new.bound_variables(statement):
+                values = dict(zip(anchor.old.loops, anchor.values))
+                runs = self.new.region(statement)
                 expected = regions.substitute(anchor.old.region, values, runs)
                 if not expected.intersect(runs).is_equal(statement.region):
                     raise Violation(

@@ -18,7 +18,7 @@ from polyfuse.analysis.violations import (
     element_text,
 )
 from polyfuse.errors import IllegalTransform
-from polyfuse.ir import limits, tags
+from polyfuse.ir import limits, regions, tags
 from polyfuse.ir.expressions import free_names, identical, indices, name_of, rewrite, walk
 from polyfuse.ir.functions import ARITIES
 from polyfuse.ir.nest import Loop, Nest, loops_in
@@ -44,8 +44,7 @@ def find_races(nest: Nest) -> Iterator[Race]:
 
 def carried_conflicts(nest: Nest, loop: Loop) -> Iterator[Race]:
     """The conflicts between iterations of a loop, less those that the generated code resolves."""
-    model, depth = Model.of(nest), nest.paths[loop.statements[0]].index(loop)
-    written = {statement.writes for statement in loop.statements}
+    model, depth = Model.of(nest), len(loop.outer)
     is_hardware = tags.is_hardware(nest.tags[loop.iname])
 
     def resolved_by(access: Access) -> str | None:
@@ -58,14 +57,14 @@ def carried_conflicts(nest: Nest, loop: Loop) -> Iterator[Race]:
             return "selection"
         if is_hardware and access.is_write and _stores_one_value(nest, statement, loop):
             return f"stores {statement.target!r} = {statement.value!r}"
-        varying = written.union(statement.loops[depth:] if is_hardware else [loop.iname])
+        varying = loop.written.union(statement.loops[depth:] if is_hardware else [loop.iname])
         index = (*nest.private_index(access.array, statement), *indices(access.node))
         return access.accumulates if free_names(index).isdisjoint(varying) else None
 
     by_array: dict[str, dict[object, tuple[Access, str | None]]] = {}
     for statement in loop.statements:
         for access in model.accesses(statement):
-            if access.array in written:
+            if access.array in loop.written:
                 excuse = resolved_by(access)
                 key = (id(access.relation), access.is_write, access.exact, excuse)
                 by_array.setdefault(access.array, {}).setdefault(key, (access, excuse))
@@ -80,8 +79,7 @@ def carried_conflicts(nest: Nest, loop: Loop) -> Iterator[Race]:
                 if excuse is not None and excuse == other_excuse:
                     continue
                 relation = model.conflict(earlier, later).order_lt(IN, depth, OUT, depth)
-                for level in range(depth):
-                    relation = relation.equate(IN, level, OUT, level)
+                relation = regions.in_one_iteration(relation, depth)
                 if relation.is_empty():
                     harmless.add(shapes)
                 else:
@@ -90,14 +88,14 @@ def carried_conflicts(nest: Nest, loop: Loop) -> Iterator[Race]:
 
 def _stores_one_value(nest: Nest, statement: Statement, loop: Loop) -> bool:
     """Whether the element decides the value, so that it doesn't matter whose store lands."""
-    inner = statement.loops[nest.paths[statement].index(loop) :]
+    inner = statement.loops[len(loop.outer) :]
     # Vector code may put back the old value of a lane that it doesn't store.
     if statement.atomic or any(nest.tags[iname] == "vec" for iname in statement.loops):
         return False
     index = indices(statement.target)
     calls = (name_of(n) for n in walk((statement.value, index)) if isinstance(n, p.Call))
     read = free_names((statement.value, index))
-    if not read.isdisjoint(s.writes for s in loop.statements) or set(calls) - ARITIES.keys():
+    if not read.isdisjoint(loop.written) or set(calls) - ARITIES.keys():
         return False
     rest = rewrite(
         statement.value, lambda node: 0 if any(identical(node, i) for i in index) else None

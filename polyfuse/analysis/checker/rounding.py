@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,7 @@ from polyfuse.adapter import TypeCast
 from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.inputs import declared_dtypes
 from polyfuse.analysis.types.assumptions import assume
-from polyfuse.analysis.types.inference import converts, declared_dtype, infer_types, models_of
+from polyfuse.analysis.types.inference import converts, infer_types, models_of
 from polyfuse.analysis.types.places import can_stand, is_held_exactly
 from polyfuse.analysis.violations import Violation, abbreviated
 from polyfuse.errors import PolyfuseError
@@ -22,6 +21,7 @@ from polyfuse.ir.nest import Nest, index_names
 from polyfuse.ir.places import ANYWHERE, Place, conditions_to_stand
 from polyfuse.ir.statements import Statement
 from polyfuse.ir.type_tags import EXACT_STORES, OutputOf, TypeLabel
+from polyfuse.ir.variables import declared_dtype
 
 
 class RoundingCheck:
@@ -75,8 +75,7 @@ class RoundingCheck:
             return is_strong and types.storage(name) == wrapping.type.numpy_dtype
         label, model = label_of(wrapping), models_of(nest, name)[-1]
         if label == "":
-            is_sole = sum(user.writes == name for user in nest.users[name]) == 1
-            return is_sole and bool(nest.arrays[name].tags_of_type(OutputOf))
+            return len(nest.writers(name)) == 1 and bool(nest.arrays[name].tags_of_type(OutputOf))
         variable = self._after.arrays.get(model)
         return label is not None and variable is not None and TypeLabel(label) in variable.tags
 
@@ -148,11 +147,6 @@ def require_same_meaning(nest: Nest, statement: Statement, place: Place) -> None
             assume(name, condition)
 
 
-def _untyped_inputs(nest: Nest, declared: Mapping[str, Any]) -> list[str]:
-    read = frozenset().union(*(statement.reads for statement in nest.statements))
-    return sorted(read & nest.kernel.arg_dict.keys() - declared.keys() - nest.sizes)
-
-
 def retyping(before: Nest, after: Nest) -> Violation | None:
     """Even a write that nothing reads widens a variable, so adding or dropping one may matter.
 
@@ -164,7 +158,7 @@ def retyping(before: Nest, after: Nest) -> Violation | None:
         if all(declared_dtype(nest.arrays[name]) is None for nest in (before, after))
     ]
     declared = declared_dtypes(after)
-    untyped = _untyped_inputs(before, declared)
+    untyped = sorted(before.read & before.kernel.arg_dict.keys() - declared.keys() - before.sizes)
     narrow = dict.fromkeys(untyped, np.int8) | declared
     for wide in [{}, *({name: np.float64} for name in untyped)] if inferred else ():
         try:

@@ -186,7 +186,7 @@ class ValueCheck:
         """The only write to an array which the old statement reads, and the new one does not."""
         if isinstance(new, Access) or old.array in pairs.new.reads:
             return None
-        writes = [access for access in self._old.by_array[old.array] if access.is_write]
+        writes = self._old.writes(old.array)
         if len(writes) != 1:
             return None
         source = writes[0].statement
@@ -227,8 +227,7 @@ class ValueCheck:
             model.nest.positions[user] < model.nest.positions.get(read.statement, -1)
             and not model.shared_depth(user, read.statement)
             for model, read in ((self._new, new), (self._old, old))
-            for user in model.nest.users[name]
-            if user.writes == name
+            for user in model.nest.writers(name)
         )
 
     def _look_through(

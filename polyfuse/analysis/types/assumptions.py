@@ -6,15 +6,14 @@ variable through later steps, renaming and fusion.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 import numpy as np
 
 from polyfuse.analysis.accesses import Model
-from polyfuse.analysis.types.inference import Types, declared_dtype, models_of
+from polyfuse.analysis.types.inference import Types, models_of
 from polyfuse.analysis.types.places import negates_exactly
 from polyfuse.analysis.types.promotion import Type
 from polyfuse.analysis.violations import abbreviated
@@ -22,6 +21,7 @@ from polyfuse.errors import ArgumentError
 from polyfuse.ir.dtypes import is_inexact
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import Nest
+from polyfuse.ir.ordering import hoisted
 from polyfuse.ir.statements import Statement
 from polyfuse.ir.type_tags import (
     ANY_ORDER,
@@ -32,8 +32,8 @@ from polyfuse.ir.type_tags import (
     WIDE,
     Assumes,
     CallTypes,
-    with_variable_tags,
 )
+from polyfuse.ir.variables import declared_dtype, with_variable_tags
 
 _OF_OPERANDS: dict[str, tuple[Callable[[Type], bool], str]] = {
     WIDE[32]: (
@@ -68,7 +68,7 @@ def assume(name: str, condition: str) -> None:
 
 def assume_any_order(nest: Nest, name: str) -> None:
     """Note that the terms of a total were reordered, unless no later type can forbid that."""
-    variable = nest.kernel.arg_dict.get(name) or nest.kernel.temporary_variables.get(name)
+    variable = nest.variables.get(name)
     if variable is None:
         return
     model = Model.of(nest)
@@ -90,7 +90,7 @@ def recorded(before: Kernel, after: Kernel, found: Iterable[tuple[str, str]], st
     """`after` with a step's assumptions, and with those on the variables that it removed."""
     wanted = [(name, Assumes(condition, step)) for name, condition in sorted(found)]
     wanted += _assumptions(before.nest)
-    variables = _variables(after.nest)
+    variables = after.nest.variables
     added: dict[str, set[Assumes]] = {}
     for name, tag in wanted:
         for heir in _heirs(before.nest, name, tag, variables):
@@ -99,29 +99,22 @@ def recorded(before: Kernel, after: Kernel, found: Iterable[tuple[str, str]], st
     return after.with_entry(with_variable_tags(after.entry, added)) if added else after
 
 
-def _heirs(nest: Nest, name: str, tag: Assumes, kept: dict[str, Any]) -> set[str]:
+def _heirs(nest: Nest, name: str, tag: Assumes, kept: Collection[str]) -> set[str]:
     """The variable or, if it is gone, those whose types its own followed from."""
-    heirs, seen, pending = set(), {name}, [name]
-    while pending:
-        if (name := pending.pop()) in kept:
-            heirs.add(name)
-        elif name in nest.arrays and declared_dtype(nest.arrays[name]) is None:
-            sources = set(models_of(nest, name))
-            if tag.condition in _OF_OPERANDS:
-                sources.update(*(user.reads for user in nest.users[name] if user.writes == name))
-            pending += sources - seen
-            seen |= sources
-    return heirs
 
+    def sources(name: str) -> list[str]:
+        if name in kept or name not in nest.arrays or declared_dtype(nest.arrays[name]) is not None:
+            return []
+        writers = nest.writers(name) if tag.condition in _OF_OPERANDS else []
+        return [*models_of(nest, name), *(read for writer in writers for read in writer.reads)]
 
-def _variables(nest: Nest) -> dict[str, Any]:
-    return {**nest.kernel.arg_dict, **nest.kernel.temporary_variables}
+    return {heir for heir in hoisted([name], sources) if heir in kept}
 
 
 def _assumptions(nest: Nest) -> list[tuple[str, Assumes]]:
     return [
         (name, tag)
-        for name, variable in _variables(nest).items()
+        for name, variable in nest.variables.items()
         for tag in sorted(variable.tags_of_type(Assumes), key=lambda tag: tag.condition)
     ]
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import pymbolic.primitives as p
@@ -20,9 +20,13 @@ from polyfuse.analysis.types.inference import Types
 from polyfuse.analysis.types.promotion import BOOL, Type, constant_type, promote
 from polyfuse.ir import functions
 from polyfuse.ir.arithmetic_marks import LastArgMax, LastArgMin
+from polyfuse.ir.dtypes import DType
 from polyfuse.ir.expressions import (
+    BITWISE,
+    LOGICAL,
     Expr,
     call,
+    contains,
     is_constant,
     is_integer,
     is_reference,
@@ -30,15 +34,11 @@ from polyfuse.ir.expressions import (
     name_of,
     negated,
     operands,
-    walk,
     with_operands,
 )
 
-DType: TypeAlias = np.dtype[Any]
 INT, _BOOL = np.dtype(np.int32), np.dtype(bool)
 _FLOAT, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
-_LOGICAL = (p.LogicalAnd, p.LogicalOr, p.LogicalNot)
-_BITWISE = (p.BitwiseAnd, p.BitwiseOr, p.BitwiseXor)
 _ROUNDING = ("floor", "ceil")
 _LAST = {"argmax": LastArgMax(), "argmin": LastArgMin()}
 
@@ -69,7 +69,7 @@ def loopy_type(expr: Expr, variables: Mapping[str, DType], types: Types) -> DTyp
         if name in functions.CONSTANTS and name not in types.variables:
             return loopy_type(functions.CONSTANTS[name], variables, types)
         return variables.get(name)
-    if isinstance(expr, (p.Comparison, *_LOGICAL)):
+    if isinstance(expr, (p.Comparison, *LOGICAL)):
         return _BOOL
     if isinstance(expr, TypeCast):
         return expr.type.numpy_dtype
@@ -155,8 +155,8 @@ class Translator:
             own = self._types.of(expr)
             assert own is not None
             return CExpression(map_operands(expr, self._index), self.inferred(expr), own)
-        if isinstance(expr, (p.Sum, p.Product, *_BITWISE)):
-            return self._chain(expr, INT if isinstance(expr, _BITWISE) else context)
+        if isinstance(expr, (p.Sum, p.Product, *BITWISE)):
+            return self._chain(expr, INT if isinstance(expr, BITWISE) else context)
         if isinstance(expr, p.Quotient):
             return self._quotient(expr, context)
         if isinstance(expr, p.FloorDiv | p.Remainder):
@@ -175,7 +175,7 @@ class Translator:
             dtype = expr.type.numpy_dtype
             value = self.converted(expr.child, dtype, context)
             return value.to(dtype) if value.dtype == dtype else value
-        if isinstance(expr, _LOGICAL):
+        if isinstance(expr, LOGICAL):
             return CExpression(
                 map_operands(expr, lambda part: self(part, context).expr), _BOOL, BOOL
             )
@@ -184,7 +184,7 @@ class Translator:
         return _operate(expr, [self(part, context) for part in operands(expr)])
 
     def _index(self, index: Expr) -> Expr:
-        divides = any(isinstance(node, p.Quotient) for node in walk(index))
+        divides = contains(index, p.Quotient)
         return self(index, INT).expr if divides else index
 
     def _chain(self, expr: Expr, context: DType) -> CExpression:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pymbolic.primitives as p
 
-from polyfuse.adapter import LoopyError, ScalarCallable, ValueArg, auto
+from polyfuse.adapter import LoopyError, ScalarCallable, ValueArg
 from polyfuse.adapter.callables import with_types
 from polyfuse.analysis.types.promotion import (
     BOOL,
@@ -29,17 +29,13 @@ from polyfuse.errors import ArgumentError, KernelError, PolyfuseError, first_lin
 from polyfuse.ir import functions
 from polyfuse.ir.conversions import is_index_mark, label_of
 from polyfuse.ir.dtypes import as_dtype, is_half, is_supported, widened
-from polyfuse.ir.expressions import (
-    Expr,
-    is_constant,
-    is_reference,
-    name_of,
-    operands,
-)
+from polyfuse.ir.expressions import Expr, is_constant, is_reference, name_of, operands
 from polyfuse.ir.listing import signed_term
 from polyfuse.ir.nest import Nest, index_names
+from polyfuse.ir.ordering import hoisted
 from polyfuse.ir.statements import Statement
 from polyfuse.ir.type_tags import CallTypes, KeepsType, OutputOf, TypedLike, TypeLabel
+from polyfuse.ir.variables import declared_dtype
 
 _PYTHON_NAMES = {python.__name__: python for python in PYTHON_TYPES}
 
@@ -158,10 +154,6 @@ class Types:
         return result
 
 
-def declared_dtype(variable: Any) -> np.dtype[Any] | None:
-    return None if variable.dtype in (None, auto) else variable.dtype.numpy_dtype
-
-
 def infer_types(
     nest: Nest,
     given: Mapping[str, Any],
@@ -256,11 +248,7 @@ def _stated_types(
             stated = _stated_type(variable, given)
             if stated is not None:
                 types.variables[variable.name] = stated
-    writers: dict[str, list[Statement]] = {n: [] for n in nest.arrays if n not in types.variables}
-    for statement in nest.statements:
-        if statement.writes in writers:
-            writers[statement.writes].append(statement)
-    return types, writers
+    return types, {name: nest.writers(name) for name in nest.arrays if name not in types.variables}
 
 
 def _half_buffers(nest: Nest, types: Types) -> set[str]:
@@ -270,9 +258,7 @@ def _half_buffers(nest: Nest, types: Types) -> set[str]:
         for name in types.inferred_temporaries
         if is_half(types.variables[name].dtype)
         and models_of(nest, name)[-1] not in types.inferred_temporaries
-        and not all(
-            s.accumulation or is_constant(s.value) for s in nest.users[name] if s.writes == name
-        )
+        and not all(s.accumulation or is_constant(s.value) for s in nest.writers(name))
     }
 
 
@@ -296,12 +282,11 @@ def _stated_type(variable: Any, given: Mapping[str, Any]) -> Type | None:
 
 
 def _require_inputs(nest: Nest, types: Types, writers: Mapping[str, list[Statement]]) -> None:
-    read = frozenset().union(*(statement.reads for statement in nest.statements))
     missing = [
         arg.name
         for arg in nest.kernel.args
         if arg.name not in types.variables
-        and arg.name in read
+        and arg.name in nest.read
         and all(arg.name in writer.reads for writer in writers.get(arg.name, ()))
     ]
     if missing:
@@ -347,7 +332,9 @@ def _infer(nest: Nest, types: Types, writers: Mapping[str, list[Statement]]) -> 
         name: {models[name]} if name in models else {n for s in statements for n in s.reads}
         for name, statements in writers.items()
     }
-    order, changed = _sources_first(sources), True
+    # Types only ever widen, so a variable should wait until those that it reads are settled.
+    order = hoisted(sources, lambda name: sorted(sources[name] & sources.keys(), reverse=True))
+    changed = True
     while changed:
         changed = False
         for name in order:
@@ -365,21 +352,6 @@ def _infer(nest: Nest, types: Types, writers: Mapping[str, list[Statement]]) -> 
             types.inferred_temporaries.add(name)
         else:
             types.variables[name] = Type(type_.dtype)
-
-
-def _sources_first(sources: Mapping[str, Iterable[str]]) -> list[str]:
-    """Types only ever widen, so a variable should wait until those that it reads are settled."""
-    order: dict[str, None] = {}
-    seen: set[str] = set()
-    pending = [(name, False) for name in reversed(list(sources))]
-    while pending:
-        name, is_ready = pending.pop()
-        if is_ready:
-            order[name] = None
-        elif name in sources and name not in seen:
-            seen.add(name)
-            pending += [(name, True), *((source, False) for source in sorted(sources[name]))]
-    return list(order)
 
 
 def _require_storable(statement: Statement, types: Types) -> None:

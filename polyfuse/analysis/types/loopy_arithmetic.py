@@ -6,25 +6,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from polyfuse.adapter import Reduction, TypeCast, ValueArg, to_loopy_type
-from polyfuse.analysis.types.c_expressions import INT, DType, Translator, combined, loopy_type
-from polyfuse.analysis.types.inference import Types, declared_dtype, infer_types
+from polyfuse.analysis.types.c_expressions import INT, Translator, combined, loopy_type
+from polyfuse.analysis.types.inference import Types, infer_types
 from polyfuse.analysis.types.promotion import WEAK_FLOAT, Type
 from polyfuse.errors import KernelError
 from polyfuse.ir import limits
 from polyfuse.ir.arithmetic_marks import LoopyArithmetic, mark_of
-from polyfuse.ir.dtypes import is_half
-from polyfuse.ir.expressions import (
-    Expr,
-    free_names,
-    identical,
-    is_constant,
-    name_of,
-    walk,
-)
+from polyfuse.ir.dtypes import DType, is_half
+from polyfuse.ir.expressions import Expr, free_names, identical, is_constant, name_of, walk
 from polyfuse.ir.instructions import expressions_of, map_expressions, written_names
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.rules import expand_rules
 from polyfuse.ir.type_tags import TypedLike
+from polyfuse.ir.variables import declared_dtype, map_variables
 
 
 def with_loopy_arithmetic(kernel: Kernel, given: Mapping[str, Any] | None = None) -> Kernel:
@@ -40,8 +34,7 @@ def with_loopy_arithmetic(kernel: Kernel, given: Mapping[str, Any] | None = None
 
 
 def _translated(kernel: Kernel, given: Mapping[str, Any]) -> Kernel:
-    entry, callables = kernel.entry, kernel.unit.callables_table
-    types = infer_types(kernel.nest, given, callables)
+    entry, types = kernel.entry, infer_types(kernel.nest, given)
     real = [i for i in entry.instructions if mark_of(i) and _is_plain_c(i, entry, types)]
     declared: dict[str, DType] = {}
     # A copy that a step has made follows its source, whose type may just have changed.
@@ -49,7 +42,7 @@ def _translated(kernel: Kernel, given: Mapping[str, Any]) -> Kernel:
         declared = _inferred(kernel, real, types, given)
         if all(types.variables[name] == Type(dtype) for name, dtype in declared.items()):
             break
-        types = infer_types(kernel.nest, {**given, **declared}, callables)
+        types = infer_types(kernel.nest, {**given, **declared})
     translator = Translator(_dtypes(kernel, types), types)
     new = {insn.id: _translate(insn, entry, translator, types) for insn in real}
     instructions = [new.get(insn.id, insn) for insn in entry.instructions]
@@ -58,13 +51,8 @@ def _translated(kernel: Kernel, given: Mapping[str, Any]) -> Kernel:
         dtype = declared.get(variable.name)
         return variable if dtype is None else variable.copy(dtype=to_loopy_type(dtype))
 
-    return kernel.with_entry(
-        entry.copy(
-            instructions=[insn.copy(tags=insn.tags - {mark_of(insn)}) for insn in instructions],
-            args=list(map(typed, entry.args)),
-            temporary_variables={n: typed(t) for n, t in entry.temporary_variables.items()},
-        )
-    )
+    unmarked = [insn.copy(tags=insn.tags - {mark_of(insn)}) for insn in instructions]
+    return kernel.with_entry(map_variables(entry.copy(instructions=unmarked), typed))
 
 
 def _is_plain_c(insn: Any, entry: Any, types: Types) -> bool:

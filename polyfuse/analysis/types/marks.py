@@ -25,7 +25,7 @@ from polyfuse.ir.rules import expand_rules
 def at_types(nest: Nest, types: Types) -> Nest:
     """The nest as it runs with a call's types, which must meet what its steps have assumed."""
     require_assumptions(nest, types)
-    if not _has_marks(nest):
+    if not has_marks(nest.expressions):
         return nest
     statements = []
     for statement in nest.statements:
@@ -37,7 +37,7 @@ def at_types(nest: Nest, types: Types) -> Nest:
 
 def with_marks_resolved(kernel: Kernel) -> Kernel:
     """The kernel with a cast, or nothing, for each mark that its declarations settle."""
-    if not _has_marks(kernel.nest):
+    if not has_marks(kernel.nest.expressions):
         return kernel
     entry, types = kernel.entry, Model.of(kernel.nest).known_types
     rules = dict(entry.substitutions)
@@ -52,10 +52,6 @@ def with_marks_resolved(kernel: Kernel) -> Kernel:
     return kernel.with_entry(
         entry.copy(instructions=instructions, substitutions=constantdict(rules))
     )
-
-
-def _has_marks(nest: Nest) -> bool:
-    return has_marks([(s.target, s.value, s.guards) for s in nest.statements])
 
 
 def _resolved(expr: Expr, types: Types, rules: Mapping[str, Any]) -> Expr:

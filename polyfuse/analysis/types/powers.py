@@ -83,8 +83,7 @@ class ExponentArguments:
         self._scalars = {arg.name for arg in nest.kernel.args} - nest.arrays.keys() - nest.integers
         self._integers = nest.integers
         self._powers: list[tuple[Expr, Expr]] = []
-        parts = tuple((s.target, s.value, s.guards) for s in nest.statements if s.writes)
-        self._used_otherwise = free_names(rewrite(parts, self._take))
+        self._used_otherwise = free_names(rewrite(nest.expressions, self._take))
 
     def _take(self, node: Expr) -> Expr | None:
         if not is_signed_power(node):

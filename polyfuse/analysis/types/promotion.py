@@ -14,7 +14,7 @@ from polyfuse.adapter import TypeCast
 from polyfuse.errors import KernelError
 from polyfuse.ir import functions
 from polyfuse.ir.dtypes import kind_of
-from polyfuse.ir.expressions import Expr, Index, is_integer, name_of
+from polyfuse.ir.expressions import ON_BITS, Expr, Index, is_integer, name_of
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,6 @@ WEAK_COMPLEX = Type(np.dtype(np.complex128), weak=True)
 COUNT = Type(np.dtype(np.int64), weak=True, counts=True)
 PYTHON_TYPES = {bool: BOOL, int: WEAK_INT, float: WEAK_FLOAT, complex: WEAK_COMPLEX}
 
-_BITWISE = (p.BitwiseAnd, p.BitwiseOr, p.BitwiseXor, p.BitwiseNot, p.LeftShift, p.RightShift)
 _NOT_ON_BOOL = (p.FloorDiv, p.Remainder, p.Power, p.LeftShift, p.RightShift)
 
 
@@ -98,7 +97,7 @@ def operation_type(node: Expr, operands: Sequence[Type]) -> Type:
             raise KernelError(f"`{node}` reads a field. Use one array per field.")
         return real_part(operands[0])
     result = reduce(promote, operands)
-    if isinstance(node, _BITWISE) and result.kind not in "biu":
+    if isinstance(node, ON_BITS) and result.kind not in "biu":
         found = " and ".join(str(type_.dtype) for type_ in operands)
         raise KernelError(f"`{node}` needs integers of a common type, not {found}. Add a cast.")
     if isinstance(node, p.FloorDiv | p.Remainder | p.Min | p.Max) and result.kind == "c":

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable
 
 import pymbolic.primitives as p
 
 from polyfuse.errors import TransformError
-from polyfuse.ir import regions, tags
-from polyfuse.ir.expressions import Expr, add, free_names, identical, is_integer, subtract
+from polyfuse.ir import tags
+from polyfuse.ir.expressions import Expr, is_integer, joined
 from polyfuse.ir.nest import Loop, Nest, Node
-from polyfuse.ir.regions import Region
 from polyfuse.ir.statements import Statement
 
 GROUP_AXES = ("g.0", "g.1", "g.2")
@@ -64,44 +63,14 @@ def in_lockstep(nest: Nest, nodes: Iterable[Node]) -> tuple[Node, ...]:
     return tuple(result)
 
 
-def whole_extent(nest: Nest, iname: str) -> Expr:
-    """How many offsets a loop has over the whole run, in terms of the sizes."""
-    return add(subtract(nest.bound(iname, upper=True), nest.bound(iname, upper=False)), 1)
-
-
 def copies_along(nest: Nest, name: str, axis: str) -> Expr:
     """How many copies a temporary has along one of its private axes."""
     inames = dict.fromkeys(nest.loop_on(user, axis) for user in nest.users[name])
-    extents = list(dict.fromkeys(whole_extent(nest, iname) for iname in inames if iname))
+    extents = list(dict.fromkeys(nest.extent(iname) for iname in inames if iname))
     if all(map(is_integer, extents)):
         return max(*extents, 1)
-    return extents[0] if len(extents) == 1 else p.Max(tuple(extents))
+    return joined(p.Max, extents)
 
 
-def is_set_first(
-    nest: Nest, name: str, users: Sequence[Statement], *, under_guards: bool = False
-) -> bool:
-    """Whether `name` is a scalar that the first user sets wherever one of the others runs.
-
-    With `under_guards`, it may have conditions on data that the others share.
-    """
-    first, path = users[0], nest.paths[users[0]]
-    if first.target != p.Variable(name) or name in first.reads:
-        return False
-    if first.guards:
-        around = path[-1].statements if path else nest.statements
-        later = {each.writes for each in around[around.index(first) :]}
-        if not under_guards or not later.isdisjoint(free_names(first.guards)):
-            return False
-    return all(
-        nest.paths[user][: len(path)] == path
-        and identical(user.guards[: len(first.guards)], first.guards)
-        and (user.region is first.region or user.region.is_subset(first.region))
-        for user in users[1:]
-    )
-
-
-def reach(statements: Iterable[Statement], names: Collection[str]) -> Region:
-    """The values of `names` at which some of the statements run."""
-    distinct = {id(statement.region): statement.region for statement in statements}
-    return regions.unite(regions.only(region, names) for region in distinct.values())
+def whole_extent(nest: Nest, iname: str) -> Expr:
+    return nest.extent(iname)

@@ -9,7 +9,6 @@ from polyfuse.adapter import AddressSpace
 from polyfuse.ir import tags
 from polyfuse.ir.expressions import Expr
 from polyfuse.ir.nest import Loop, Node, statements_in
-from polyfuse.ir.parallel.hardware import whole_extent
 from polyfuse.ir.parallel.sync_dependences import SyncDependences
 from polyfuse.ir.statements import Statement
 
@@ -117,7 +116,7 @@ def _belong_together(a: LaunchStage, b: LaunchStage, dependences: SyncDependence
         single = sum(map(tags.is_group, stage.axes)) == 1
         nest = dependences.nest
         return {
-            (nest.axis(iname), whole_extent(nest, iname))
+            (nest.axis(iname), nest.extent(iname))
             for iname in stage.inames
             if not (single and tags.is_group(nest.tags[iname]))
         }

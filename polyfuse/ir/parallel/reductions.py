@@ -10,8 +10,8 @@ from itertools import takewhile
 import pymbolic.primitives as p
 from pytools import UniqueNameGenerator
 
-from polyfuse.adapter import NumpyType, TemporaryVariable
 from polyfuse.ir import regions, tags
+from polyfuse.ir.accumulators import PartialTotal
 from polyfuse.ir.conversions import as_index
 from polyfuse.ir.expressions import (
     Expr,
@@ -24,13 +24,13 @@ from polyfuse.ir.expressions import (
     multiply,
     rewrite,
 )
-from polyfuse.ir.nest import Loop, Nest, loops_in
-from polyfuse.ir.parallel.hardware import axes_of, reach, whole_extent
+from polyfuse.ir.nest import Loop, Nest, loops_in, reach
+from polyfuse.ir.parallel.hardware import axes_of
 from polyfuse.ir.parallel.selections import with_plain_reductions
 from polyfuse.ir.references import references
 from polyfuse.ir.regions import Region
 from polyfuse.ir.statements import Statement
-from polyfuse.ir.type_tags import TypedLike
+from polyfuse.ir.variables import temporary_like
 
 _STAGE = ".stage"
 """In the id of each statement that combines partial results."""
@@ -69,10 +69,6 @@ def _picks_target(nest: Nest, update: Statement) -> set[str]:
     return free_names(indices(update.target)) | copies
 
 
-def _written_in(loop: Loop) -> set[str | None]:
-    return {statement.writes for statement in loop.statements}
-
-
 def _commutes(other: Statement, update: Statement) -> bool:
     """Whether all that `other` does with the update's array is the same kind of accumulation."""
     ours, theirs = update.accumulation, other.accumulation
@@ -106,7 +102,7 @@ def _carrying_depth(nest: Nest, update: Statement) -> int | None:
         if iname in subscripts or not tags.is_hardware(nest.tags[iname]) or _owns(iname, update):
             continue
         loop, picks = nest.paths[update][depth], _picks_target(nest, update)
-        if iname in picks or not picks.isdisjoint(_written_in(loop)):
+        if iname in picks or not picks.isdisjoint(loop.written):
             continue
         # Under `if iname == 0`, say, it is an ordinary update whose result others may read.
         alike = [
@@ -126,7 +122,6 @@ class _Lowering:
         assert update.accumulation is not None and update.writes is not None
         self._nest, self._update, self._name = nest, update, update.writes
         self._operation = update.accumulation.operation
-        self._accumulation = update.accumulation
         self._fresh = name_generator(nest)
         self._tags, self._temporaries = dict(nest.tags), dict(nest.temporaries)
         self._count = 0
@@ -137,17 +132,17 @@ class _Lowering:
         self._scope, self._outer = path[depth], update.loops[:depth]
         self._kept = tuple(iname for iname in update.loops[depth:] if iname in picks)
         summed = set(update.loops[depth:]).difference(self._kept)
-        self._varying = summed | {name for name in _written_in(self._scope) if name}
+        self._varying = summed | self._scope.written
         self._region = regions.without(update.region, self._varying)
         axes = sorted(axes_of(nest, update).items())
-        self._extents = {tag: whole_extent(nest, iname) for tag, iname in axes if iname in summed}
+        self._extents = {tag: nest.extent(iname) for tag, iname in axes if iname in summed}
 
     def _can_span(self, loop: Loop, picks: set[str]) -> bool:
         """Whether the partial results may stay apart for the whole of an enclosing loop."""
         users = [statement for statement in loop.statements if statement.touches(self._name)]
         return (
             loop.iname not in picks
-            and picks.isdisjoint(_written_in(loop))
+            and picks.isdisjoint(loop.written)
             and all(_commutes(user, self._update) or self._misses(user, loop) for user in users)
         )
 
@@ -168,8 +163,7 @@ class _Lowering:
         return True
 
     def result(self, warp_size: int) -> Nest:
-        nest, update = self._nest, self._update
-        partial = p.Variable(self._temporary("partial", ()))
+        nest, partial = self._nest, p.Variable(self._temporary("partial", ()))
         groups = {tag: self._loop(tag) for tag in self._extents if tags.is_group(tag)}
         items = {tag: self._loop(tag) for tag in self._extents if tags.is_local(tag)}
         start = self._over({**groups, **items}, partial, self._operation.start)
@@ -178,16 +172,16 @@ class _Lowering:
             total = self._combine_warps(partial, groups, items, width, after)
         else:
             total = self._combine_items(partial, groups, items, after) if items else partial
-        inside = self._scope.statements
-        first = nest.positions[inside[0]]
-        later = nest.statements[first + len(inside) :]
         if groups:
             last = self._combine_groups(total, groups, after)
             # Reductions that share a loop also share their second launch.
-            stages = list(takewhile(lambda s: _STAGE in s.id and s.barrier != "global", later))
-            rest = later[len(stages) :]
-            if rest and _STAGE in rest[0].id and rest[0].loops == self._outer:
-                after, later = [*after, *stages, rest[0]], rest[1:]
+            stop = nest.positions[self._scope.statements[-1]] + 1
+            later = nest.statements[stop:]
+            count = len(list(takewhile(lambda s: _STAGE in s.id and s.barrier != "global", later)))
+            if later[count:] and _STAGE in later[count].id and later[count].loops == self._outer:
+                after += later[: count + 1]
+                kept = (*nest.statements[:stop], *later[count + 1 :])
+                nest = replace(nest, statements=kept)
             else:
                 after.append(self._barrier("global"))
         else:
@@ -197,21 +191,9 @@ class _Lowering:
             # Or the last statement would share its loops with whatever follows.
             after.append(self._barrier("local"))
 
-        value = self._accumulation.onto(partial)
-        statements = (
-            *nest.statements[:first],
-            replace(start, part="start"),
-            *(replace(s, target=partial, value=value) if s is update else s for s in inside),
-            *after,
-            *later,
-        )
-        return replace(
-            nest,
-            statements=statements,
-            temporaries=self._temporaries,
-            accumulators={**nest.accumulators, partial.name: self._operation},
-            tags=self._tags,
-        )
+        nest = replace(nest, temporaries=self._temporaries, tags=self._tags)
+        before = [replace(start, part="start")]
+        return PartialTotal(self._update, partial).in_nest(nest, self._scope, before, after)
 
     def _shuffled_items(self, warp_size: int) -> int:
         """How many neighbours along l.0 combine by shuffles, or 0 for a tree in local memory."""
@@ -248,9 +230,9 @@ class _Lowering:
         loops = tuple(self._loop("unr") for _ in order)
         index = [p.Variable(iname) for iname in loops]
         step = self._over(groups, whole, operation.combine(whole, element(results, index)), loops)
-        box = (regions.between(0, value, counts[tag]) for value, tag in zip(index, order))
+        box = regions.box(index, (counts[tag] for tag in order))
         out.append(self._over(groups, whole, operation.start))
-        out.append(replace(step, region=regions.intersect([step.region, *box])))
+        out.append(replace(step, region=step.region.intersect(box)))
         return whole
 
     def _combine_items(
@@ -307,7 +289,7 @@ class _Lowering:
             loops.append(self._loop(axis))
             index[-1] = add(multiply(width, index[-1]), p.Variable(loops[-1]))
             limits.append(regions.between(0, p.Variable(loops[-1]), width))
-        limits += [regions.between(0, value, extent) for value, extent in zip(index, extents)]
+        limits.append(regions.box(index, extents))
         return self._finish(tuple(loops), element(results, index), regions.intersect(limits))
 
     def _free_item_axes(self) -> dict[str, int]:
@@ -317,7 +299,7 @@ class _Lowering:
         for statement in self._scope.statements:
             for tag, iname in axes_of(nest, statement).items():
                 is_free = tags.is_local(tag) and tag not in taken
-                if is_free and is_integer(extent := whole_extent(nest, iname)):
+                if is_free and is_integer(extent := nest.extent(iname)):
                     widths[tag] = max(widths.get(tag, 1), extent)
         return widths
 
@@ -358,8 +340,6 @@ class _Lowering:
 
     def _temporary(self, role: str, shape: Sequence[Expr]) -> str:
         name = self._fresh(f"{self._name}_{role}")
-        like = frozenset([TypedLike(self._name)])
-        dtype = self._nest.arrays[self._name].dtype
-        dtype = dtype if isinstance(dtype, NumpyType) and dtype.is_integral() else None
-        self._temporaries[name] = TemporaryVariable(name, dtype, tuple(shape), tags=like)
+        total = self._nest.arrays[self._name]
+        self._temporaries[name] = temporary_like(total, name, shape, is_wide=True)
         return name

@@ -48,10 +48,6 @@ class SyncDependences:
     ) -> bool:
         return self._any(first, second, Question(LOCAL_AXES, fixed, carried_by))
 
-    def shared_loops(self, a: Statement, b: Statement) -> tuple[str, ...]:
-        pairs = zip(self.nest.paths[a], self.nest.paths[b])
-        return tuple(loop.iname for loop, _ in takewhile(lambda pair: pair[0] is pair[1], pairs))
-
     def _any(
         self, first: Sequence[Statement], second: Sequence[Statement], question: Question
     ) -> bool:
@@ -76,7 +72,7 @@ class SyncDependences:
         """The axes of the hardware loops that enclose the statements and every loop that varies."""
         ends = [pick(statements, key=self.nest.positions.__getitem__) for pick in (min, max)]
         tag_of = self.nest.tags
-        shared = self.shared_loops(*ends)
+        shared = self.nest.shared_loops(*ends)
         leading = takewhile(lambda iname: iname in fixed or tags.is_hardware(tag_of[iname]), shared)
         return {self.nest.axis(iname) for iname in leading}
 

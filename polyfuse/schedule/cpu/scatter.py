@@ -11,7 +11,6 @@ import pymbolic.primitives as p
 from polyfuse.ir import regions
 from polyfuse.ir.expressions import Expr, add, multiply
 from polyfuse.ir.kernel import Kernel
-from polyfuse.ir.parallel.hardware import whole_extent
 from polyfuse.ir.regions import NOWHERE, Region
 from polyfuse.schedule import moves
 from polyfuse.schedule.cpu.rules import ColumnReduction
@@ -89,7 +88,7 @@ def _gains_from_owners(kernel: Kernel, outer: str, target: Target) -> bool:
 
 
 def _where_it_pays(kernel: Kernel, outer: str, work: int, cost: Expr) -> Region:
-    trips = whole_extent(kernel.nest, outer)
+    trips = kernel.nest.extent(outer)
     pays = p.Comparison(multiply(work, trips), ">=", add(cost, _LEAST_WORK))
     region = regions.to_region(pays, kernel.nest.sizes)
     return NOWHERE if region is None else region

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from polyfuse.analysis.accesses import Model
-from polyfuse.analysis.types.inference import declared_dtype
 from polyfuse.ir.expressions import is_integer
 from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.variables import declared_dtype
 from polyfuse.schedule.nests import LoopNest, axes_along
 from polyfuse.schedule.rule import GPUScheduleRule, NestRule
 from polyfuse.target import Target

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from polyfuse.analysis.types.inference import declared_dtype
 from polyfuse.errors import TransformError
 from polyfuse.ir.expressions import free_names, is_integer
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.references import references
+from polyfuse.ir.variables import declared_dtype
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.transform import assignment_to_subst
 

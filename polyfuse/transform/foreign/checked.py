@@ -20,7 +20,6 @@ from polyfuse.analysis.violations import Violation
 from polyfuse.errors import KernelError, PolyfuseError, TransformError, first_line
 from polyfuse.frontend.array_layouts import with_shared_storage
 from polyfuse.ir import limits
-from polyfuse.ir.draft import Item
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.parameters import fix_values
 from polyfuse.loopy_io.from_loopy import single_kernel_unit
@@ -133,7 +132,7 @@ def _refuse_sharing(draft: Any, base: str, arrays: Any) -> None:
     if all(draft.base.entry.id_to_insn[user.instruction].conflicts_with_groups for user in users):
         # Loopy would make them take turns. With storage of their own they need not.
         free = dict.fromkeys(["groups", "conflicts_with_groups"], frozenset[str]())
-        draft.items = [Item(item.insn.copy(**free), item.regions) for item in draft.items]
+        draft.update(lambda item: item.copy(**free))
         return
     names = " and ".join(repr(array.name) for array in arrays)
     raise Violation(f"{names} would share storage, and may be live at once.", proven=False)

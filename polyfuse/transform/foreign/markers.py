@@ -68,8 +68,8 @@ class Markers:
                 mark = self._marks[serial - _FIRST_SERIAL]
                 yield mark, {n: test.left for n, test in zip(mark.names, node.children[1:])}
 
-    def origins(self, kernel: Any) -> dict[str, Origin | None]:
-        result: dict[str, Origin | None] = {}
+    def origins(self, kernel: Any) -> dict[str, Origin]:
+        result: dict[str, Origin] = {}
         for insn in kernel.instructions:
             found = list(self._found(insn, kernel))
             # Loopy copies conditions to the statements that it adds, so a marker alone says little.

@@ -68,7 +68,7 @@ def _call_as_extremum(node: Expr) -> Expr | None:
 
 
 def from_transformed(
-    before: Kernel, given: Any, unit: Any, origins: Mapping[str, Origin | None]
+    before: Kernel, given: Any, unit: Any, origins: Mapping[str, Origin]
 ) -> Kernel:
     """The kernel for `unit`, which a transform made of the loopy kernel `given`."""
     entry = map_kernel(unit.default_entrypoint, partial(rewrite, rule=_call_as_extremum))

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from functools import reduce
+from typing import Any
 
 import islpy as isl
 import pymbolic.primitives as p
 
 from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.dataflow import sources
-from polyfuse.frontend.shapes import with_shape
 from polyfuse.ir.draft import Draft
-from polyfuse.ir.expressions import Expr, element, indices, is_integer, name_of, rewrite
+from polyfuse.ir.expressions import Expr, element, indices, is_integer, map_references, name_of
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.listing import show
 from polyfuse.ir.regions import SET
-from polyfuse.ir.rules import expand_rules
+from polyfuse.ir.variables import with_shape
 from polyfuse.transform.core import proved
 
 
@@ -36,21 +36,14 @@ def contracted(kernel: Kernel, names: Collection[str]) -> tuple[Kernel, list[str
     if not shrunk:
         return kernel, notes
 
-    def rule(node: Expr) -> Expr | None:
-        if not isinstance(node, p.Subscript) or name_of(node) not in shrunk:
-            return None
-        pairs = zip(rewrite(indices(node), rule), shrunk[name_of(node)])
-        return element(
-            name_of(node), [p.Remainder(i, size) if size else i for i, size in pairs if size != 1]
-        )
+    def wrapped(node: Expr) -> Expr:
+        pairs = zip(indices(node), shrunk[name_of(node)])
+        index = [p.Remainder(i, size) if size else i for i, size in pairs if size != 1]
+        return element(name_of(node), index)
 
     users = {user.instruction for name in shrunk for user in kernel.nest.users[name]}
-    draft.items = [
-        item.mapped(lambda expr: rewrite(expand_rules(expr, draft.rules), rule))
-        if item.id in users
-        else item
-        for item in draft.items
-    ]
+    draft.update(draft.without_rules, users)
+    draft.update(lambda item: item.mapped(lambda e: map_references(e, shrunk, wrapped)), users)
     return proved(kernel, draft.build()), notes
 
 
@@ -62,11 +55,10 @@ def _windows(model: Model, name: str) -> Sequence[int | None]:
     accesses, shape = model.by_array[name], model.nest.arrays[name].shape
     if not all(access.affine for access in accesses):
         return [None] * len(shape)
-    writes = [access for access in accesses if access.is_write]
     gaps = []
-    for read in (access for access in accesses if not access.is_write):
+    for read in model.reads(name):
         for source, relation in sources(model, read).last:
-            for write in writes:
+            for write in model.writes(name):
                 # The writes between a value's own write and this read must go elsewhere.
                 between = model.before(write.statement, read.statement).reverse()
                 if source is None:
@@ -80,20 +72,19 @@ def _windows(model: Model, name: str) -> Sequence[int | None]:
     if not gaps:
         return [1] * len(shape)
     distances, private = reduce(isl.Set.union, gaps), len(model.nest.private_axes[name])
-    windows: list[int | None] = []
+    windows = []
     for axis in range(private + len(shape)):
         if axis >= private:
-            ends = (
-                []
-                if distances.is_empty()
-                else [distances.dim_min_val(axis), distances.dim_max_val(axis)]
-            )
-            size = None
-            if all(end.is_int() for end in ends):
-                size = 1 + max((abs(end.to_python()) for end in ends), default=0)
-            extent = shape[axis - private]
-            windows.append(
-                None if size and size > 1 and is_integer(extent) and size >= extent else size
-            )
+            windows.append(_modulus(distances, axis, shape[axis - private]))
         distances = distances.fix_val(SET, axis, isl.Val("0"))
     return windows
+
+
+def _modulus(distances: Any, axis: int, extent: Expr) -> int | None:
+    if distances.is_empty():
+        return 1
+    ends = distances.dim_min_val(axis), distances.dim_max_val(axis)
+    if not all(end.is_int() for end in ends):
+        return None
+    size = 1 + max(abs(end.to_python()) for end in ends)
+    return None if is_integer(extent) and size >= max(extent, 2) else size

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pymbolic.primitives as p
@@ -13,18 +14,15 @@ from pytools import UniqueNameGenerator
 from polyfuse.adapter import ScalarCallable, TemporaryVariable, ValueArg, make_program
 from polyfuse.adapter.domains import with_sets
 from polyfuse.errors import TransformError, warn
-from polyfuse.frontend.shapes import with_shape
 from polyfuse.ir import regions
 from polyfuse.ir.draft import Draft, Item
 from polyfuse.ir.expressions import (
     Expr,
-    element,
-    indices,
+    call,
     is_integer,
-    is_reference,
     linear_form,
-    map_operands,
     name_of,
+    rename_variables,
     rewrite,
     subtract,
     walk,
@@ -33,6 +31,7 @@ from polyfuse.ir.instructions import written_names
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.listing import show
 from polyfuse.ir.type_tags import DefaultsTo, KeepsType, OutputOf, TypedLike
+from polyfuse.ir.variables import tagged, with_shape
 from polyfuse.transform.loops.remapping import Remapping
 
 
@@ -57,15 +56,10 @@ def concatenate(
     for number, kernel in enumerate(kernels):
         part = Draft(kernel)
         own = [*part.loop_order, *part.temporaries, *part.rules]
-        suffix, others = (
-            suffixes[number] if suffixes else "",
-            [*kernels[:number], *kernels[number + 1 :]],
-        )
-        common = [
-            n
-            for n in part.temporaries
-            if suffix and any(n in k.entry.all_variable_names() for k in others)
-        ]
+        suffix = suffixes[number] if suffixes else ""
+        others = [*kernels[:number], *kernels[number + 1 :]] if suffix else []
+        theirs = set().union(*(other.entry.all_variable_names() for other in others))
+        common = [n for n in part.temporaries if n in theirs]
         names = {old: fresh_name(old + suffix) for old in common}
         _rename(part, names | {old: fresh_name(old) for old in own if old in taken - names.keys()})
         taken.update(part.loop_order, part.temporaries, part.rules)
@@ -129,7 +123,7 @@ def _passed_on(kernels: Sequence[Kernel]) -> dict[str, int]:
 def _warn_of_integer_outputs(kernels: Sequence[Kernel], passed_on: Mapping[str, int]) -> None:
     """Loopy would infer one type from all the writers."""
     for name, number in passed_on.items():
-        values = (s.value for s in kernels[number].nest.statements if s.writes == name)
+        values = (statement.value for statement in kernels[number].nest.writers(name))
         if all(map(is_integer, values)) and any(
             name in k.nest.written for k in kernels[number + 1 :]
         ):
@@ -147,8 +141,8 @@ def _output_of(number: int, array: Any) -> Any:
 
 def _built_in_names(kernel: Kernel) -> set[str]:
     """The functions and constants that it uses, which another kernel's names must not hide."""
-    parts = [(s.target, s.value, s.guards) for s in kernel.nest.statements]
-    names = {name_of(node) for node in walk(parts) if isinstance(node, p.Call | p.Variable)}
+    nodes = walk(kernel.nest.expressions)
+    names = {name_of(node) for node in nodes if isinstance(node, p.Call | p.Variable)}
     return names - kernel.entry.all_variable_names() - kernel.nest.temporaries.keys()
 
 
@@ -174,41 +168,24 @@ def _rename(draft: Draft, names: Mapping[str, str]) -> None:
     if not others:
         return
 
-    def renamed(expr: Expr, hidden: Collection[str] = ()) -> Expr:
-        def rule(node: Expr) -> Expr | None:
-            old = name_of(node) if is_reference(node) or isinstance(node, p.Call) else None
-            if old not in others or old in hidden:
-                return None
-            node = map_operands(node, lambda operand: rewrite(operand, rule))
-            if isinstance(node, p.Call):
-                return p.Call(p.Variable(others[old]), node.parameters)
-            return element(others[old], indices(node))
+    def renamed_call(node: Expr) -> Expr | None:
+        if isinstance(node, p.Call) and name_of(node) in others:
+            return call(others[name_of(node)], *rewrite(node.parameters, renamed_call))
+        return None
 
-        return rewrite(expr, rule)
+    def renamed_rule(rule: Any) -> Any:
+        free = {old: new for old, new in others.items() if old not in rule.arguments}
+        body = rewrite(rename_variables(rule.expression, free), renamed_call)
+        return replace(rule, name=others.get(rule.name, rule.name), expression=body)
 
-    draft.items = [
-        Item(
-            item.mapped(renamed).insn,
-            {s: regions.rename(r, others) for s, r in item.regions.items()},
-        )
-        for item in draft.items
-    ]
-    draft.rules = {
-        others.get(old, old): replace(
-            r, name=others.get(old, old), expression=renamed(r.expression, r.arguments)
-        )
-        for old, r in draft.rules.items()
-    }
-    draft.temporaries = {
-        others.get(old, old): temporary.copy(
-            name=others.get(old, old),
-            tags=frozenset(
-                TypedLike(others.get(t.name, t.name)) if isinstance(t, TypedLike) else t
-                for t in temporary.tags
-            ),
-        )
-        for old, temporary in draft.temporaries.items()
-    }
+    def renamed_temporary(temporary: Any) -> Any:
+        models = temporary.tags_of_type(TypedLike)
+        tags = temporary.tags - models | {TypedLike(others.get(t.name, t.name)) for t in models}
+        return temporary.copy(name=others.get(temporary.name, temporary.name), tags=tags)
+
+    draft.update(lambda item: item.renamed(others).mapped(partial(rewrite, rule=renamed_call)))
+    draft.rules = {rule.name: rule for rule in map(renamed_rule, draft.rules.values())}
+    draft.temporaries = {t.name: t for t in map(renamed_temporary, draft.temporaries.values())}
 
 
 class _Interface:
@@ -274,8 +251,6 @@ class _Interface:
         for size, weight in (linear_form(excess) or {}).items():
             if weight == 1 and size in new_sizes and not self.args[size].tags_of_type(DefaultsTo):
                 value = subtract(p.Variable(size), excess)
-                self.args[size] = self.args[size].copy(
-                    tags=self.args[size].tags | {DefaultsTo(value)}
-                )
+                self.args[size] = tagged(self.args[size], DefaultsTo(value))
                 break
         return first

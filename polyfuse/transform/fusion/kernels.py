@@ -15,12 +15,13 @@ from polyfuse.analysis.violations import Violation
 from polyfuse.errors import LimitError, TransformError
 from polyfuse.frontend.source_order import stable_order
 from polyfuse.ir import limits, regions
-from polyfuse.ir.draft import Draft, Item, assignment
-from polyfuse.ir.expressions import element, free_names, indices, walk
+from polyfuse.ir.draft import Draft, assignment
+from polyfuse.ir.expressions import contains, element, free_names, indices
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import Nest
 from polyfuse.ir.steps import EVIDENCE, Step, Steps
 from polyfuse.ir.type_tags import KeepsType, OutputOf
+from polyfuse.ir.variables import with_variable_tags
 from polyfuse.loopy_io.from_loopy import as_kernel
 from polyfuse.transform.core import always_checked, as_step
 from polyfuse.transform.fusion.array_contraction import contracted
@@ -127,9 +128,9 @@ def _require_internal(nest: Nest, parts: Sequence[Kernel], names: Collection[str
         )
         if not is_supplied and first.nest.arrays[name].shape == nest.arrays[name].shape:
             continue
-        for read in (a for a in model.by_array[name] if not a.is_write and a.exact):
+        for read in (read for read in model.reads(name) if read.exact):
             found = sources(model, read)
-            if not found.since and any(write is None for write, _ in found.last):
+            if not found.since and found.initial:
                 raise TransformError(
                     f"`{read.node}` reads elements that no earlier statement writes, so {name!r} "
                     "can't be a temporary."
@@ -140,18 +141,17 @@ def _with_initial_zeros(joint: Kernel, source: dict[str, int], names: Sequence[s
     """An output has zeros where nothing is written. These statements put them in a temporary."""
     nest, draft, model = joint.nest, Draft(joint), Model.of(joint.nest)
     for name in names:
-        reads = (access for access in model.by_array[name] if not access.is_write)
-        shape = nest.arrays[name].shape
+        reads, shape = model.reads(name), nest.arrays[name].shape
         is_affine = all(regions.to_affine(extent, nest.sizes) is not None for extent in shape)
         if not is_affine or all(unwritten(model, read).is_empty() for read in reads):
             continue
         inames = [draft.fresh_name(f"{name}_dim_{axis}") for axis in range(len(shape))]
         index = list(map(p.Variable, inames))
-        box = regions.intersect(regions.between(0, i, extent) for i, extent in zip(index, shape))
+        box = regions.box(index, shape)
         fill = assignment(draft.fresh_id(f"{name}_zero"), element(name, index), 0, inames, box)
         number = source[nest.users[name][0].instruction]
         place = next(n for n, item in enumerate(draft.items) if source[item.id] == number)
-        draft.items.insert(place, Item(fill.insn.tagged(KeepsType()), fill.regions))
+        draft.items.insert(place, fill.copy(tags=frozenset([KeepsType()])))
         draft.loop_order[:0] = inames
         source[fill.id] = -len(draft.items)
     return joint if len(draft.items) == len(joint.entry.instructions) else draft.build()
@@ -189,17 +189,10 @@ def _merged(
         result = assignment_to_subst(result, scalar)
     for name in arrays:
         result = _recomputed(result, name, tiles)
-    result = _typed_as_before(result, joint, arrays)
+    untyped = (name for name in arrays if not result.nest.arrays[name].tags_of_type(OutputOf))
+    as_before = {name: joint.nest.arrays[name].tags_of_type(OutputOf) for name in untyped}
+    result = result.with_entry(with_variable_tags(result.entry, as_before))
     return result, merger.notes + [f"{name} is recomputed for each tile." for name in arrays]
-
-
-def _typed_as_before(kernel: Kernel, before: Kernel, names: Collection[str]) -> Kernel:
-    temporaries = dict(kernel.entry.temporary_variables)
-    for name in names:
-        old, new = before.nest.temporaries[name], temporaries[name]
-        if not new.tags_of_type(OutputOf):
-            temporaries[name] = new.copy(tags=new.tags | old.tags_of_type(OutputOf))
-    return kernel.with_entry(kernel.entry.copy(temporary_variables=temporaries))
 
 
 def _worth_recomputing(nest: Nest, internal: Collection[str]) -> list[str]:
@@ -215,17 +208,15 @@ def _worth_recomputing(nest: Nest, internal: Collection[str]) -> list[str]:
             isinstance(insn, Assignment)
             and not statement.guards
             and bool(nest.arrays[name].shape or name not in internal)
-            and not any(isinstance(node, Reduction) for node in walk(insn.expression))
+            and not contains(insn.expression, Reduction)
             and not any(nest.tags[iname] for user in nest.users[name] for iname in user.loops)
             and all(user.writes != name for user in readers)
             and name not in statement.reads
         )
+        if not is_cheap:
+            continue
         feeds_chosen = any(user.writes in chosen for user in readers)
-        if (
-            is_cheap
-            and readers
-            and (feeds_chosen or (name in internal and _is_stencil_input(nest, name)))
-        ):
+        if feeds_chosen or (name in internal and _is_stencil_input(nest, name)):
             chosen.append(name)
     return chosen
 
@@ -247,14 +238,11 @@ def _is_stencil_input(nest: Nest, name: str) -> bool:
 def _recomputed(kernel: Kernel, name: str, tiles: set[str]) -> Kernel:
     """Compute `name` inside the tiles of its readers. `tiles` collects the loops over tiles."""
     nest = kernel.nest
-    (writer,) = (user for user in nest.users[name] if user.writes == name)
+    (writer,) = nest.writers(name)
     readers = [user for user in nest.users[name] if user is not writer]
     shared = [i for i in readers[0].loops if all(i in r.loops for r in readers)]
-    own = [
-        i
-        for i in shared
-        if all(i in kernel.entry.id_to_insn[r.instruction].within_inames for r in readers)
-    ]
+    insns = [kernel.entry.id_to_insn[reader.instruction] for reader in readers]
+    own = [iname for iname in shared if all(iname in insn.within_inames for insn in insns)]
     result = assignment_to_subst(kernel, name)
     (rule,) = result.entry.substitutions.keys() - kernel.entry.substitutions.keys()
     if tiles.isdisjoint(shared):

@@ -12,9 +12,8 @@ from polyfuse.ir import regions
 from polyfuse.ir.draft import Draft
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import Loop, loops_in
-from polyfuse.ir.ordering import forced_nesting, nested
 from polyfuse.transform.core import proved, transform
-from polyfuse.transform.loops.remapping import Remapping, regrouped
+from polyfuse.transform.loops.remapping import enclosing_their_statements, regrouped, rename_loops
 from polyfuse.transform.loops.tags import tag_inames
 from polyfuse.transform.memory.live_ranges import with_separate_live_ranges
 from polyfuse.transform.memory.privatization import expand_temporary
@@ -32,17 +31,8 @@ from polyfuse.transform.selection import (
 
 def _renamed(kernel: Kernel, draft: Draft, names: dict[str, str], within: Any) -> Kernel:
     """Rename loops in the matching instructions, and bring each loop's statements together."""
-    ids = None if within is None else matching(kernel, within)
-    origins: dict[str, Origin | None] = {}
-    for old, new in names.items():
-        for name, origin in Remapping.renaming({old: new}).apply(draft, ids).items():
-            assert origin is not None
-            earlier = origins.get(name) or origin
-            origins[name] = Origin(name, {**earlier.inames, **origin.inames})
-    result = draft.build()
-    # A loop that has gained statements may have to move out, to enclose them all.
-    gained = {pair for pair in forced_nesting(result.entry) if pair[0] in names.values()}
-    result = result.with_entry(result.entry, nested(result.loop_order, gained))
+    origins = rename_loops(draft, names, None if within is None else matching(kernel, within))
+    result = enclosing_their_statements(draft.build(), names.values())
     return proved(kernel, regrouped(result), origins)
 
 
@@ -98,9 +88,8 @@ def duplicate_inames(
     names = {i: new_name(draft, name, i + (suffix or "")) for i, name in zip(old, wanted)}
     ids = matching(kernel, within)
     loops = {iname for item in draft.items if item.id in ids for iname in item.all_loops}
-    result = _renamed(
-        kernel, draft, {loop_among(i, loops): new for i, new in names.items()}, within
-    )
+    present = {loop_among(iname, loops): new for iname, new in names.items()}
+    result = _renamed(kernel, draft, present, within)
     new_tags = {names.get(iname, iname): tag for iname, tag in (tags or {}).items()}
     known("duplicated iname", new_tags, list(names.values()))
     return tag_inames(result, new_tags) if new_tags else result
@@ -125,7 +114,7 @@ def fuse_loops(kernel: Kernel, first: Names, second: Names) -> Kernel:
     separate = proved(kernel, with_separate_live_ranges(kernel, [*kept, *merged]))
     result = _renamed(separate, Draft(separate), dict(zip(merged, kept)), None)
     for old, new in zip(merged, kept):
-        if _pieces(result, new) >= _pieces(kernel, new) + _pieces(kernel, old):
+        if _count_loops(result, new) >= _count_loops(kernel, new) + _count_loops(kernel, old):
             raise Violation(
                 f"The loops {new} and {old} can't become one: they are inside different loops, or "
                 "a statement between them needs the first and feeds the second."
@@ -133,7 +122,7 @@ def fuse_loops(kernel: Kernel, first: Names, second: Names) -> Kernel:
     return result
 
 
-def _pieces(kernel: Kernel, iname: str) -> int:
+def _count_loops(kernel: Kernel, iname: str) -> int:
     return sum(loop.iname == iname for loop in loops_in(kernel.nest.body))
 
 
@@ -160,40 +149,28 @@ def distribute(kernel: Kernel, iname: str, at: Any = None) -> Kernel:
         starts = {(n.statements[0] if isinstance(n, Loop) else n).instruction for n in heads}
     else:
         starts = matching(kernel, at)
-    piece, count = {}, 0
+    part, count = {}, 0
     for member in members:
         count += member in starts and member != members[0]
-        piece[member] = count
+        part[member] = count
     if not count:
         return kernel
 
-    inside = [
-        i
-        for i in kernel.loop_order[kernel.loop_order.index(iname) :]
-        if i == iname or _within(kernel, i, iname)
-    ]
+    later = kernel.loop_order[kernel.loop_order.index(iname) + 1 :]
+    inside = [iname, *(i for i in later if any({iname, i} <= {*s.loops} for s in nest.statements))]
     for name in draft.temporaries.copy():
-        users = nest.users[name]
-        spans = {piece.get(user.instruction) for user in users}
+        spans = {part.get(user.instruction) for user in nest.users[name]}
         if None not in spans and len(spans) > 1:
-            shared = [i for i in inside if all(i in user.loops for user in users)]
+            shared = [i for i in nest.loops_around(name) if i in inside]
             expand_temporary(draft, name, shared, only_if_unindexed=True)
-    origins: dict[str, Origin | None] = {}
+    origins: dict[str, Origin] = {}
     for number in range(1, count + 1):
-        ids = [member for member in members if piece[member] == number]
+        ids = [member for member in members if part[member] == number]
         earlier = {
-            i for item in draft.items if piece.get(item.id, count) < number for i in item.all_loops
+            i for item in draft.items if part.get(item.id, count) < number for i in item.all_loops
         }
         own = {i for item in draft.items if item.id in ids for i in item.all_loops}
         names = {i: draft.fresh_name(f"{i}_{number}") for i in inside if i in own and i in earlier}
-        for old, new in names.items():
-            draft.iname_tags[new] = draft.iname_tags[old]
-            Remapping.renaming({old: new}).apply(draft, ids)
-        origins.update({member: Origin(member, Remapping.renaming(names).values) for member in ids})
+        draft.iname_tags |= {new: draft.iname_tags[old] for old, new in names.items()}
+        origins |= rename_loops(draft, names, ids)
     return proved(kernel, draft.build(), origins)
-
-
-def _within(kernel: Kernel, inner: str, outer: str) -> bool:
-    return any(
-        outer in s.loops[: s.loops.index(inner)] for s in kernel.nest.statements if inner in s.loops
-    )

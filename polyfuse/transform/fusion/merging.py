@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 
 import pymbolic.primitives as p
 
-from polyfuse.analysis.accesses import Access, Model
+from polyfuse.analysis.accesses import Access, Model, Relation
 from polyfuse.analysis.checker.origins import Origin
+from polyfuse.ir import regions
 from polyfuse.ir.draft import Draft
 from polyfuse.ir.expressions import Expr, add, free_names, indices
 from polyfuse.ir.kernel import Kernel
@@ -40,7 +41,7 @@ class LoopMerger:
         self._model = Model.of(kernel.nest)
         self._moves: dict[str, tuple[str, int]] = {}
         inames = [loop.iname for loop in loops_in(kernel.nest.body)]
-        self._in_pieces = {iname for iname in set(inames) if inames.count(iname) > 1}
+        self._distributed = {iname for iname in set(inames) if inames.count(iname) > 1}
         self.notes: list[str] = []
         self._merge(kernel.nest.body, 0)
 
@@ -48,7 +49,7 @@ class LoopMerger:
         if not self._moves:
             return self._kernel
         draft = Draft(self._kernel)
-        origins: dict[str, Origin | None] = {}
+        origins: dict[str, Origin] = {}
         for position, item in enumerate(draft.items):
             moved = [iname for iname in sorted(item.all_loops) if iname in self._moves]
             values: dict[str, Expr] = {}
@@ -66,9 +67,7 @@ class LoopMerger:
             statements = list(statements_in([node]))
             accesses = [access for s in statements for access in self._model.accesses(s)]
             kernel = self._source[statements[0].instruction]
-            group = (
-                self._host(node, accesses, kernel, groups, depth) if self._can_move(node) else None
-            )
+            group = self._host(node, accesses, kernel, groups, depth)
             if group is None:
                 groups.append(group := _Group())
             group.nodes.append(node)
@@ -77,15 +76,13 @@ class LoopMerger:
                 group.accesses.setdefault(access.array, []).append(access)
         for group in groups:
             if len(group.nodes) > 1:
-                self._merge(
-                    [child for n in group.nodes if isinstance(n, Loop) for child in n.body],
-                    depth + 1,
-                )
+                body = [child for n in group.nodes if isinstance(n, Loop) for child in n.body]
+                self._merge(body, depth + 1)
 
     def _can_move(self, node: Node) -> bool:
         return (
             isinstance(node, Loop)
-            and node.iname not in self._in_pieces
+            and node.iname not in self._distributed
             and not any(
                 s.instruction in self._apart or s.barrier or self._kernel.nest.bound_variables(s)
                 for s in node.statements
@@ -96,7 +93,8 @@ class LoopMerger:
         self, loop: Node, accesses: list[Access], kernel: int, groups: list[_Group], depth: int
     ) -> _Group | None:
         """The nearest earlier loop, if this one can join it."""
-        assert isinstance(loop, Loop)
+        if not isinstance(loop, Loop) or not self._can_move(loop):
+            return None
         tags = self._kernel.nest.tags
         for group in reversed(groups):
             head = group.nodes[0]
@@ -122,8 +120,11 @@ class LoopMerger:
             return group
         return None
 
-    def _shift(self, statement: Statement, level: int) -> int:
-        return self._moves.get(statement.loops[level], ("", 0))[1]
+    def _time(self, statement: Statement, depth: int) -> Relation:
+        """From instances to the iterations of their loops up to that depth, once those move."""
+        loops = statement.loops[: depth + 1]
+        shifted = [add(p.Variable(i), self._moves.get(i, (i, 0))[1]) for i in loops]
+        return self._model.function(statement, shifted)
 
     def _least_shift(
         self, loop: Loop, head: Loop, pairs: list[tuple[Access, Access]], depth: int
@@ -131,21 +132,9 @@ class LoopMerger:
         needs = []
         for early, late in pairs:
             first, second = early.statement, late.statement
-            times = [
-                self._model.function(
-                    s,
-                    [
-                        add(p.Variable(i), self._shift(s, level))
-                        for level, i in enumerate(s.loops[: depth + 1])
-                    ],
-                )
-                for s in (first, second)
-            ]
-            relation = (
-                self._model.conflict(early, late).apply_domain(times[0]).apply_range(times[1])
-            )
-            for level in range(depth):
-                relation = relation.equate(IN, level, OUT, level)
+            relation = self._model.conflict(early, late).apply_domain(self._time(first, depth))
+            relation = relation.apply_range(self._time(second, depth))
+            relation = regions.in_one_iteration(relation, depth)
             if relation.is_empty():
                 continue
             lead = relation.reverse().deltas().dim_max_val(depth)
@@ -154,25 +143,22 @@ class LoopMerger:
                 for a, b in zip(indices(early.node), indices(late.node))
             )
             if not lead.is_int() or lead.to_python() > (_MAX_SHIFT if moves_together else 0):
+                is_affine = early.affine and late.affine
                 reason = (
-                    "at an index that is not affine"
-                    if not (early.affine and late.affine)
-                    else "in a far later iteration"
+                    "in a far later iteration" if is_affine else "at an index that is not affine"
                 )
                 self._explain(loop, head, (early, late), reason)
                 return None
             needs.append((lead.to_python(), early.is_write and not late.is_write))
         # Running early only pays if it brings a read up to its write.
         least = max((need for need, _ in needs), default=0)
-        shift = (
-            least if least > 0 or (least >= -_MAX_SHIFT and any(flow for _, flow in needs)) else 0
-        )
+        pays = least >= -_MAX_SHIFT and any(is_flow for _, is_flow in needs)
         if self._kernel.nest.tags[loop.iname] and needs and self._spreads(pairs, depth):
             self.notes.append(
                 f"{loop.iname} stays apart from {head.iname}: it is tagged, and would race."
             )
             return None
-        return shift
+        return least if least > 0 or pays else 0
 
     def _spreads(self, pairs: list[tuple[Access, Access]], depth: int) -> bool:
         """Whether a conflict links different iterations."""

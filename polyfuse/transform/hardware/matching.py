@@ -25,9 +25,9 @@ from polyfuse.ir.expressions import (
     is_integer,
     is_reference,
     linear_form,
-    map_operands,
     name_of,
     operands,
+    same_operator,
     substitute,
     subtract,
 )
@@ -103,8 +103,7 @@ def match(
 
 
 def _box(instruction: HardwareInstruction, loops: Mapping[str, str]) -> Region:
-    lengths = instruction.lengths
-    return regions.intersect(regions.between(0, p.Variable(loops[n]), lengths[n]) for n in loops)
+    return regions.box(map(p.Variable, loops.values()), map(instruction.lengths.get, loops))
 
 
 def _lanes(nest: Nest, statement: Statement, instruction: HardwareInstruction) -> dict[str, str]:
@@ -186,7 +185,7 @@ class _Unifier:
         if self._is_widened_product(pattern, expr):
             wanted = tuple(cast.child for cast in wanted)
             given = tuple(without_widening(factor, self._types) for factor in given)
-        elif not identical(*(map_operands(each, lambda _: 0) for each in (pattern, expr))):
+        elif not same_operator(pattern, expr):
             return
         commutes = isinstance(pattern, p.Sum | p.Product) and len(given) == 2
         for order in (given, given[::-1])[: 1 + commutes]:
@@ -287,8 +286,5 @@ def _step(offset: Expr, iname: str, box: Region) -> int | None:
         return step
     if regions.to_affine(step) is None:
         return None
-    pairs = box.intersect(regions.substitute(box, following))
-    span = regions.constant_range(
-        pairs.intersect(regions.compare(p.Variable("'"), "==", step)), "'"
-    )
+    span = regions.range_of(box.intersect(regions.substitute(box, following)), step)
     return span[0] if span is not None and len(span) == 1 else None

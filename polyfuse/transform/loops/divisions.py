@@ -34,7 +34,7 @@ def simplify_divisions(kernel: Kernel) -> Kernel:
             y[k_inner + 2*k_outer] = q[k_outer] >> 4*k_inner
     """
     draft = Draft(kernel)
-    draft.items = [item.mapped(partial(_simplified, item)) for item in draft.items]
+    draft.update(lambda item: item.mapped(partial(_simplified, item)))
     return proved(kernel, draft.build())
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from contextlib import nullcontext
 from typing import Any
 
-import islpy as isl
 import pymbolic.primitives as p
 
 from polyfuse.adapter.domains import assumptions_of, with_sets
@@ -28,6 +27,7 @@ from polyfuse.transform.selection import (
     new_name,
     one_iname,
     positive,
+    read_map,
 )
 
 
@@ -106,9 +106,8 @@ def split_iname(
     outer, inner = _halves(draft, iname, outer_iname, inner_iname)
     value = add(p.Variable(inner), multiply(length, p.Variable(outer)))
     block = regions.between(0, p.Variable(inner), length)
-    result = _remapped(
-        kernel, draft, Remapping({iname: value}, (outer, inner), extra=block), within
-    )
+    remapping = Remapping({iname: value}, (outer, inner), extra=block)
+    result = _remapped(kernel, draft, remapping, within)
     return _with_tags(result, {outer: outer_tag, inner: inner_tag})
 
 
@@ -133,7 +132,7 @@ def chunk_iname(
     iname, count = one_iname(kernel, split_iname), positive("The number of chunks", num_chunks)
     _require_untagged(kernel, [iname] if do_tagged_check else [])
     first = kernel.nest.bound(iname, upper=False)
-    length = subtract(add(kernel.nest.bound(iname, upper=True), 1), first)
+    length = kernel.nest.extent(iname)
     whole = regions.between(first, p.Variable(iname), add(first, length))
     draft = Draft(kernel)
     outer, inner = _halves(draft, iname, outer_iname, inner_iname)
@@ -196,11 +195,9 @@ def join_inames(
     values, stride = {}, 1
     for iname in reversed(names):
         first = kernel.nest.bound(iname, upper=False)
-        position: Expr = (
-            p.Variable(joined) if stride == 1 else p.FloorDiv(p.Variable(joined), stride)
-        )
+        position = p.Variable(joined) if stride == 1 else p.FloorDiv(p.Variable(joined), stride)
         if iname != names[0]:
-            length = subtract(add(kernel.nest.bound(iname, upper=True), 1), first)
+            length = kernel.nest.extent(iname)
             if not is_integer(length):
                 raise TransformError(
                     f"The length of {iname} is not constant, and only the first loop's may vary. "
@@ -294,17 +291,17 @@ def map_domain(kernel: Kernel, transform_map: Any) -> Kernel:
     for r in range(n):
         y[n - r - 1] = x[n - r - 1]
     """
-    relation = _read_map(kernel, transform_map)
+    form = 'Write it like "{[i,j] -> [s,t]: s = i and t = i+j}".'
+    relation = read_map(kernel, transform_map, f"The map has a syntax error. {form}")
+    if relation is None or not relation.dim(IN) or not relation.dim(OUT):
+        raise TransformError("Expected an isl map from inames to new inames.")
     old = inames_of(kernel, relation.get_var_names(IN))
     if any(tags.is_hardware(kernel.nest.tags[iname]) for iname in old):
         _require_untagged(kernel, old)
     draft, new = Draft(kernel), []
     for position, name in enumerate(relation.get_var_names(OUT)):
-        new.append(
-            name
-            if name in old
-            else new_name(draft, name, f"{old[min(position, len(old) - 1)]}_new")
-        )
+        default = f"{old[min(position, len(old) - 1)]}_new"
+        new.append(name if name in old else new_name(draft, name, default))
         relation = relation.set_dim_name(OUT, position, new[-1])
     if not relation.is_bijective():
         raise TransformError("The map must be one-to-one.")
@@ -323,19 +320,3 @@ def map_domain(kernel: Kernel, transform_map: Any) -> Kernel:
     for name in sorted(used - kernel.nest.integers - set(new)):
         raise TransformError(f"The map uses {name!r}, which is neither a size nor an iname.")
     return _remapped(kernel, draft, Remapping(values, new, extra=reached))
-
-
-def _read_map(kernel: Kernel, given: Any) -> Any:
-    if isinstance(given, str):
-        text = given.strip()
-        if text.startswith("{"):
-            text = f"[{', '.join(sorted(kernel.nest.sizes))}] -> {text}"
-        try:
-            given = isl.Map(text)
-        except isl.Error as error:
-            raise TransformError(
-                'The map has a syntax error. Write it like "{[i,j] -> [s,t]: s = i and t = i+j}".'
-            ) from error
-    if not isinstance(given, isl.BasicMap | isl.Map) or not given.dim(IN) or not given.dim(OUT):
-        raise TransformError("Expected an isl map from inames to new inames.")
-    return given.to_map() if isinstance(given, isl.BasicMap) else given

@@ -14,16 +14,16 @@ from polyfuse.ir import regions
 from polyfuse.ir.draft import Draft, Item
 from polyfuse.ir.expressions import (
     Expr,
+    contains,
     free_names,
     map_operands,
     rewrite,
     simplify_index,
     substitute,
-    walk,
 )
 from polyfuse.ir.instructions import with_dependencies
 from polyfuse.ir.kernel import Kernel
-from polyfuse.ir.ordering import order_instructions
+from polyfuse.ir.ordering import forced_nesting, nested, order_instructions
 from polyfuse.ir.regions import Region
 from polyfuse.ir.rules import rules_that_mention
 
@@ -47,11 +47,8 @@ class Remapping:
         return Remapping({old: p.Variable(new) for old, new in names.items()}, list(names.values()))
 
     def _loops(self, loops: frozenset[str]) -> frozenset[str]:
-        return (
-            loops
-            if loops.isdisjoint(self.values)
-            else loops.difference(self.values).union(self.new)
-        )
+        is_outside = loops.isdisjoint(self.values)
+        return loops if is_outside else loops.difference(self.values).union(self.new)
 
     def expression(self, expr: Expr, data: Collection[str] = ()) -> Expr:
         """An index is simplified unless it reads an array or one of `data`.
@@ -61,7 +58,7 @@ class Remapping:
 
         def index(old: Expr) -> Expr:
             new = self.expression(old, data)
-            reads = any(isinstance(node, p.Subscript) for node in walk(old))
+            reads = contains(old, p.Subscript)
             return new if reads or not free_names(old).isdisjoint(data) else simplify_index(new)
 
         def rule(node: Expr) -> Expr | None:
@@ -95,7 +92,7 @@ class Remapping:
         insn = item.mapped(lambda expr: self.expression(expr, data)).insn
         return Item(insn.copy(within_inames=self._loops(item.own_loops)), scopes)
 
-    def apply(self, draft: Draft, ids: Collection[str] | None = None) -> dict[str, Origin | None]:
+    def apply(self, draft: Draft, ids: Collection[str] | None = None) -> dict[str, Origin]:
         """Rewrite the draft's instructions, or those with the given ids, and its loop order."""
         users = [item for item in draft.items if not item.all_loops.isdisjoint(self.values)]
         chosen = {item.id for item in users if ids is None or item.id in ids}
@@ -123,6 +120,23 @@ class Remapping:
             order += placed.get(position, [])
         draft.loop_order = order
         return {name: Origin(name, self.values) for name in chosen}
+
+
+def rename_loops(
+    draft: Draft, names: Mapping[str, str], ids: Collection[str] | None = None
+) -> dict[str, Origin]:
+    """Rename loops one at a time, since an instruction may be in only some of them."""
+    origins: dict[str, Origin] = {}
+    for old, new in names.items():
+        for name, origin in Remapping.renaming({old: new}).apply(draft, ids).items():
+            origins[name] = Origin(name, {**origins.get(name, origin).inames, **origin.inames})
+    return origins
+
+
+def enclosing_their_statements(kernel: Kernel, inames: Collection[str]) -> Kernel:
+    """A loop that has gained statements may have to move out, to enclose them all."""
+    pairs = {pair for pair in forced_nesting(kernel.entry) if pair[0] in inames}
+    return kernel.with_entry(kernel.entry, nested(kernel.loop_order, pairs))
 
 
 def regrouped(kernel: Kernel) -> Kernel:

@@ -7,8 +7,6 @@ from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
-import islpy as isl
-
 from polyfuse.adapter.tags import parse_tag
 from polyfuse.analysis.checker.origins import Origin
 from polyfuse.errors import TransformError, unknown_name
@@ -17,14 +15,15 @@ from polyfuse.ir.draft import Draft, Item
 from polyfuse.ir.expressions import Expr
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.ordering import nested
+from polyfuse.ir.parallel.hardware import GROUP_AXES, LOCAL_AXES
 from polyfuse.ir.regions import IN, OUT, Region
 from polyfuse.ir.tags import tag_name
 from polyfuse.transform.core import proved, transform
 from polyfuse.transform.loops.remapping import Remapping
 from polyfuse.transform.memory.live_ranges import with_separate_live_ranges
-from polyfuse.transform.selection import Names, inames_of, known, new_name
+from polyfuse.transform.selection import Names, inames_of, known, new_name, read_map
 
-_TAGS = ("g.0", "g.1", "g.2", "l.0", "l.1", "l.2", "vec", "unr", "unr_hint")
+_TAGS = (*GROUP_AXES, *LOCAL_AXES, "vec", "unr", "unr_hint")
 _FORM = 'Write the schedule like [("id", "{[i,j] -> [s,t]: s = i+j and t = j}"), ...].'
 
 
@@ -66,11 +65,11 @@ def reschedule(
         draft.iname_tags[iname] = frozenset([parse_tag(tag)])
 
     items: list[Item] = []
-    origins: dict[str, Origin | None] = {}
+    origins: dict[str, Origin] = {}
     for name, relation in entries:
         item, values = _moved(kernel, draft, old[name], relation)
         copy = draft.fresh_id(name) if name in origins else name
-        items.append(Item(item.insn.copy(id=copy), item.regions))
+        items.append(item.copy(id=copy))
         origins[copy] = Origin(name, values)
     first = next(n for n, item in enumerate(draft.items) if item.id in moved)
     draft.items = [*staying[:first], *items, *staying[first:]]
@@ -96,15 +95,9 @@ def _entries(kernel: Kernel, schedule: Any) -> list[tuple[str, Any]]:
     entries = []
     for name, given in schedule:
         known("instruction", [name], kernel.entry.id_to_insn)
-        if isinstance(given, str):
-            sizes = f"[{', '.join(sorted(kernel.nest.sizes))}] -> "
-            try:
-                given = isl.Map(sizes * given.lstrip().startswith("{") + given)
-            except isl.Error as error:
-                raise TransformError(f"The map of {name!r} has a syntax error. {_FORM}") from error
-        if not isinstance(given, isl.Map | isl.BasicMap):
+        relation = read_map(kernel, given, f"The map of {name!r} has a syntax error. {_FORM}")
+        if relation is None:
             raise TransformError(_FORM)
-        relation = given.to_map() if isinstance(given, isl.BasicMap) else given
         inames = relation.get_var_names(OUT)
         if not all(inames) or len(set(inames)) < len(inames):
             raise TransformError(f"Each new loop of {name!r} needs a name of its own. {_FORM}")

@@ -10,30 +10,17 @@ from typing import Any
 from polyfuse.adapter.tags import InameImplementationTag, parse_tag
 from polyfuse.errors import TransformError, unknown_name
 from polyfuse.ir import regions, tags
-from polyfuse.ir.draft import Draft, Item
+from polyfuse.ir.draft import Draft
 from polyfuse.ir.instructions import written_names
 from polyfuse.ir.kernel import Kernel
-from polyfuse.ir.ordering import forced_nesting, nested
+from polyfuse.ir.parallel.hardware import GROUP_AXES, LOCAL_AXES
 from polyfuse.transform.core import proved, transform
+from polyfuse.transform.loops.remapping import enclosing_their_statements
 from polyfuse.transform.memory.live_ranges import with_separate_live_ranges
 from polyfuse.transform.selection import matching, name_list, one_iname, positive
 from polyfuse.transform.tag_rules import require_distinct_axes
 
-_TAGS = (
-    "g.0",
-    "g.1",
-    "g.2",
-    "l.0",
-    "l.1",
-    "l.2",
-    "l.auto",
-    "vec",
-    "ilp",
-    "ilp.seq",
-    "unr",
-    "unr_hint",
-    "for",
-)
+_TAGS = (*GROUP_AXES, *LOCAL_AXES, "l.auto", "vec", "ilp", "ilp.seq", "unr", "unr_hint", "for")
 
 
 @transform
@@ -153,25 +140,17 @@ def add_inames_for_unused_hw_axes(
         names = written_names(item.insn)
         if item.id not in chosen or not names or not names <= draft.temporaries.keys():
             continue
-        readers = [
-            other
-            for other in draft.items
-            if other is not item
-            and any(s.instruction == other.id for name in names for s in nest.users[name])
-        ]
+        users = {user.instruction for name in names for user in nest.users[name]} - {item.id}
+        readers = [other for other in draft.items if other.id in users]
         used = {nest.axis(iname) for iname in item.all_loops}
         common = frozenset.intersection(*(r.own_loops for r in readers)) if readers else frozenset()
         missing = {i for i in common if is_wanted(nest.tags[i]) and nest.axis(i) not in used}
         if missing:
             extent = regions.intersect(nest.values_of(iname) for iname in sorted(missing))
-            scopes = {loops | missing: r.intersect(extent) for loops, r in item.regions.items()}
-            insn = item.insn.copy(within_inames=item.own_loops | missing)
-            draft.items[position] = Item(insn, scopes)
+            draft.items[position] = item.inside(missing, extent)
     if all(
         item.own_loops == i.within_inames for item, i in zip(draft.items, kernel.entry.instructions)
     ):
         return kernel
-    result = draft.build()
-    groups = {iname for iname in result.loop_order if tags.is_group(nest.tags[iname])}
-    outward = {pair for pair in forced_nesting(result.entry) if pair[0] in groups}
-    return proved(kernel, result.with_entry(result.entry, nested(result.loop_order, outward)))
+    groups = [iname for iname in kernel.loop_order if tags.is_group(nest.tags[iname])]
+    return proved(kernel, enclosing_their_statements(draft.build(), groups))

@@ -10,10 +10,10 @@ import pymbolic.primitives as p
 from polyfuse.analysis.checker.origins import Origin
 from polyfuse.errors import TransformError
 from polyfuse.ir import regions, tags
-from polyfuse.ir.draft import Draft, Item
+from polyfuse.ir.draft import Draft
 from polyfuse.ir.expressions import is_integer
 from polyfuse.ir.kernel import Kernel
-from polyfuse.ir.nest import Loop, Nest, Node, loops_in
+from polyfuse.ir.nest import Loop, Nest, Node, loops_in, reach
 from polyfuse.ir.regions import Region
 from polyfuse.transform.core import proved, transform
 from polyfuse.transform.loops.inames import prioritize_loops, split_iname
@@ -93,43 +93,32 @@ def _separate(kernel: Kernel, inames: Sequence[str], below: Sequence[str]) -> Ke
     """The copied nests start at the outermost of `inames`, or just inside the loop in `below`."""
     box = regions.EVERYWHERE
     for iname in inames:
-        span = regions.constant_range(kernel.nest.values_of(iname), iname)
+        span = kernel.nest.span(iname)
         if span is None:
             raise TransformError(f"The length of {iname} has no constant bound. Split it first.")
         box = box.intersect(regions.between(span.start, p.Variable(iname), span.stop))
 
     def ragged_nests(nest: Nest) -> list[tuple[Loop, Region]]:
-        found = [
-            (loop, _full_tiles(nest, loop, inames, box))
-            for loop in _tile_nests(nest.body, inames, below)
-        ]
+        loops = _tile_nests(nest.body, inames, below)
+        found = ((loop, _full_tiles(nest, loop, inames, box)) for loop in loops)
         return [(loop, full) for loop, full in found if full is not None]
 
     # A reduction that reaches outside a copied nest can't be copied as an expression.
-    spread = {
-        statement.instruction
-        for loop, _ in ragged_nests(kernel.nest)
-        for statement in loop.statements
-        if any(
-            s.instruction == statement.instruction and s not in loop.statements
-            for s in kernel.nest.statements
-        )
-    }
+    spread: set[str] = set()
+    for loop, _ in ragged_nests(kernel.nest):
+        outside = {s.instruction for s in kernel.nest.statements if s not in loop.statements}
+        spread |= loop.instructions & outside
     kernel = realized(kernel, spread)
     nest, draft = kernel.nest, Draft(kernel)
     nests = ragged_nests(nest)
     if not nests:
         return kernel
-    depths = {loop: nest.paths[loop.statements[0]].index(loop) for loop, _ in nests}
     copied = {inner.iname for loop, _ in nests for inner in loops_in([loop])}
     for name in draft.temporaries.copy():
         spans = {loop for loop, _ in nests if not set(nest.users[name]).isdisjoint(loop.statements)}
         is_confined = any(set(nest.users[name]) <= set(loop.statements) for loop in spans)
-        axes = [
-            a
-            for a in nest.private_axes[name]
-            if a in copied and (not is_confined or not tags.is_parallel(nest.tags[a]))
-        ]
+        axes = [axis for axis in nest.private_axes[name] if axis in copied]
+        axes = [axis for axis in axes if not (is_confined and tags.is_parallel(nest.tags[axis]))]
         expand_temporary(draft, name, axes)
     names = {
         iname: draft.fresh_name(f"{iname}_rest") for iname in kernel.loop_order if iname in copied
@@ -138,23 +127,18 @@ def _separate(kernel: Kernel, inames: Sequence[str], below: Sequence[str]) -> Ke
         draft.loop_order.insert(draft.loop_order.index(old) + 1, new)
         draft.iname_tags[new] = draft.iname_tags[old]
 
-    origins: dict[str, Origin | None] = {}
+    origins: dict[str, Origin] = {}
     for loop, full in nests:
-        ids = {statement.instruction for statement in loop.statements}
-        places = [position for position, item in enumerate(draft.items) if item.id in ids]
+        places = sorted(map(draft.position, loop.instructions))
         rest = []
         for position in places:
             item = draft.without_rules_over(draft.items[position], names)
-            own = {
-                i: names[i]
-                for s in loop.statements
-                if s.instruction == item.id
-                for i in s.loops[depths[loop] :]
-            }
+            parts = (statement for statement in loop.statements if statement.instruction == item.id)
+            own = {i: names[i] for part in parts for i in part.loops[len(loop.outer) :]}
             copy = item.restricted(full.complement())
             for old, new in own.items():
                 copy = Remapping.renaming({old: new}).item(copy, draft.loop_order, draft.data)
-            rest.append(Item(copy.insn.copy(id=draft.fresh_id(f"{item.id}_rest")), copy.regions))
+            rest.append(copy.copy(id=draft.fresh_id(f"{item.id}_rest")))
             origins[rest[-1].id] = Origin(item.id, Remapping.renaming(own).values)
             draft.items[position] = item.restricted(full)
         draft.items[places[-1] + 1 : places[-1] + 1] = rest
@@ -175,20 +159,18 @@ def _tile_nests(nodes: Sequence[Node], inames: Sequence[str], below: Sequence[st
 def _full_tiles(nest: Nest, loop: Loop, inames: Sequence[str], box: Region) -> Region | None:
     """The outer iterations in which the tile's loops run over the whole box. None if that is all
     of them, or none."""
-    first = loop.statements[0]
-    outer = nest.sizes.union(first.loops[: nest.paths[first].index(loop)])
-    full, reach = regions.EVERYWHERE, regions.NOWHERE
+    outer = nest.sizes.union(loop.outer)
+    full, reached = regions.EVERYWHERE, regions.NOWHERE
     present = {frozenset(inames).intersection(statement.loops) for statement in loop.statements}
     for tiled in present:
         alike = (s for s in loop.statements if tiled == set(inames).intersection(s.loops))
-        covered = regions.unite(regions.only(s.region, outer | tiled) for s in alike)
-        reach = reach.union(regions.without(covered, tiled))
+        covered = reach(alike, outer | tiled)
+        started = regions.without(covered, tiled)
+        reached = reached.union(started)
         # A tile is partial if it has some points of the box and lacks others.
-        missing = (
-            regions.only(box, tiled).subtract(covered).intersect(regions.without(covered, tiled))
-        )
+        missing = regions.only(box, tiled).subtract(covered).intersect(started)
         full = full.subtract(regions.without(missing, tiled))
-    reach = reach.intersect(nest.assumptions)
-    if reach.is_subset(full) or reach.intersect(full).is_empty():
+    reached = reached.intersect(nest.assumptions)
+    if reached.is_subset(full) or reached.intersect(full).is_empty():
         return None
-    return full.intersect(reach).coalesce().gist(reach)
+    return full.intersect(reached).coalesce().gist(reached)

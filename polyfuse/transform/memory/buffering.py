@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from copy import copy as copy_of
 from typing import Any
 
 import pymbolic.primitives as p
@@ -16,11 +15,7 @@ from polyfuse.errors import TransformError
 from polyfuse.frontend.parser import parse_expression, resolve_extrema
 from polyfuse.ir import regions
 from polyfuse.ir.draft import Draft, Item, assignment
-from polyfuse.ir.expressions import (
-    element,
-    indices,
-    substitute,
-)
+from polyfuse.ir.expressions import element, indices, substitute
 from polyfuse.ir.instructions import read_names
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.type_tags import TypedLike
@@ -29,12 +24,7 @@ from polyfuse.transform.evidence import proved_or_tested
 from polyfuse.transform.memory.copy_loops import tag_copy_loops
 from polyfuse.transform.memory.staging import StagingBuffer, Use
 from polyfuse.transform.memory.uses import Uses
-from polyfuse.transform.selection import (
-    Names,
-    inames_of,
-    one_address_space,
-    one_array,
-)
+from polyfuse.transform.selection import Names, inames_of, one_address_space, one_array
 
 
 @transform
@@ -55,11 +45,8 @@ def buffer_array(
     Before: `for k: c[i] = c[i] + a[i,k]`. After: `c_buf = c[i]`, `for k: c_buf = c_buf + a[i,k]`,
     `c[i] = c_buf`. The two expressions may use `base` and `buffer`, as in "0" and "base + buffer".
     """
-    array, sweep, draft = (
-        one_array(kernel, var_name),
-        inames_of(kernel, buffer_inames),
-        Draft(kernel),
-    )
+    array, sweep = one_array(kernel, var_name), inames_of(kernel, buffer_inames)
+    draft = Draft(kernel)
     uses = Uses(draft, [p.Variable(var_name)], sweep, within, writes=True)
     if not uses.are_affine():
         raise TransformError(f"An index of {var_name!r} is not affine, so its part is unknown.")
@@ -78,19 +65,14 @@ def buffer_array(
         base = element(var_name, stage.index(inames))
         buffer = element(name, [p.Variable(iname) for iname in inames])
         target, plain = (buffer, base) if role == "init" else (base, buffer)
-        value = (
-            resolve_extrema(parse_expression(value), (), ()) if isinstance(value, str) else value
-        )
+        if isinstance(value, str):
+            value = resolve_extrema(parse_expression(value), (), ())
         value = plain if value is None else substitute(value, {"base": base, "buffer": buffer})
-        region = stage.region(
-            inames, covered, array.shape if fetch_bounding_box and role == "init" else None
-        )
-        item = assignment(
-            draft.fresh_id(f"{role}_{var_name}"), target, value, stage.outer.union(inames), region
-        )
-        for unknown in sorted(
-            read_names(item.insn, {}) - kernel.entry.all_variable_names() - {name, *inames}
-        ):
+        box = array.shape if fetch_bounding_box and role == "init" else None
+        region, loops = stage.region(inames, covered, box), stage.outer.union(inames)
+        item = assignment(draft.fresh_id(f"{role}_{var_name}"), target, value, loops, region)
+        names = kernel.entry.all_variable_names() | {name, *inames}
+        for unknown in sorted(read_names(item.insn, {}) - names):
             raise TransformError(f"{unknown!r} in the {role} expression is unknown.")
         idle[item.id] = assignment(item.id, base, base, item.own_loops, region)
         return item
@@ -106,7 +88,7 @@ def buffer_array(
     result = draft.build()
     # A load that nothing needs would turn a pure output into an input.
     model = Model.of(result.nest)
-    found = [sources(model, access) for access in model.by_array[name] if not access.is_write]
+    found = [sources(model, read) for read in model.reads(name)]
     if all(write is None or write.statement.id != load.id for f in found for write, _ in f.last):
         draft.items.remove(load)
         result = draft.build()
@@ -114,14 +96,10 @@ def buffer_array(
         _require_safe(kernel, result)
         result = _with_inputs_of(kernel, result, var_name)
         # Where data decides what is written, each copy is proved against `x = x` in its place.
-        spelled = copy_of(draft)
-        spelled.items = [(unbuffered | idle)[item.id] for item in draft.items]
-        spelled.temporaries = dict(kernel.entry.temporary_variables)
-        spelled.rules = dict(kernel.entry.substitutions)
-        kernel = spelled.build()
-    return tag_copy_loops(
-        proved_or_tested(kernel, result, {}), dict.fromkeys(copy_loops, default_tag)
-    )
+        draft.temporaries = dict(kernel.entry.temporary_variables)
+        draft.rules = dict(kernel.entry.substitutions)
+        kernel = draft.build([(unbuffered | idle)[item.id] for item in draft.items])
+    return tag_copy_loops(proved_or_tested(kernel, result), dict.fromkeys(copy_loops, default_tag))
 
 
 def _require_safe(before: Kernel, after: Kernel) -> None:

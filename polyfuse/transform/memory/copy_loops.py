@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from polyfuse.errors import TransformError, unknown_name
-from polyfuse.ir import regions, tags
+from polyfuse.ir import tags
 from polyfuse.ir.draft import Draft
 from polyfuse.ir.kernel import Kernel
 from polyfuse.transform.loops.inames import split_iname
@@ -99,7 +99,7 @@ def tag_copy_loops(kernel: Kernel, wanted: Mapping[str, Any]) -> Kernel:
     nest = kernel.nest
     group_size: dict[str, int] = {}
     for iname, tag in nest.tags.items():
-        span = regions.constant_range(nest.values_of(iname), iname) if tags.is_local(tag) else None
+        span = nest.span(iname) if tags.is_local(tag) else None
         if tag and span:
             group_size[tag] = max(group_size.get(tag, 0), len(span))
     axes = sorted(group_size) or ["l.0"]
@@ -109,10 +109,7 @@ def tag_copy_loops(kernel: Kernel, wanted: Mapping[str, Any]) -> Kernel:
     taken = {chosen.get(iname, nest.tags[iname]) for iname in around}
     marks = {}
     for iname, axis in zip(reversed(automatic), (axis for axis in axes if axis not in taken)):
-        span, size = (
-            regions.constant_range(nest.values_of(iname), iname),
-            group_size.get(axis, _DEFAULT_GROUP_SIZE),
-        )
+        span, size = nest.span(iname), group_size.get(axis, _DEFAULT_GROUP_SIZE)
         if span is not None and len(span) <= size:
             chosen[iname], marks[iname] = axis, tags.FromAuto(iname)
         else:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import pymbolic.primitives as p
 
@@ -13,7 +14,7 @@ from polyfuse.ir.conversions import is_negative_product
 from polyfuse.ir.draft import Draft, Item, assignment
 from polyfuse.ir.expressions import (
     Expr,
-    add,
+    contains,
     eager_operands,
     element,
     free_names,
@@ -21,7 +22,6 @@ from polyfuse.ir.expressions import (
     name_of,
     rewrite,
     substitute,
-    subtract,
     walk,
 )
 from polyfuse.ir.functions import COSTLY
@@ -43,14 +43,13 @@ def _costly_values(draft: Draft, iname: str) -> Iterator[_Value]:
     """The costly expressions that are evaluated in each iteration of a loop, largest first."""
 
     def inside(item: Item, expr: Expr, loops: frozenset[str]) -> Iterator[_Value]:
-        nodes = list(walk(expr))
-        if not any(isinstance(node, p.Call) and name_of(node) in COSTLY for node in nodes):
+        if not any(isinstance(node, p.Call) and name_of(node) in COSTLY for node in walk(expr)):
             return
         if isinstance(expr, Reduction):
             loops = loops.union(expr.inames)
         elif is_negative_product(expr):
             pass  # The sign may belong to a subtraction, so it stays behind.
-        elif iname in loops & free_names(expr) and not any(isinstance(n, Reduction) for n in nodes):
+        elif iname in loops & free_names(expr) and not contains(expr, Reduction):
             yield _Value(item, loops, expr)
         for operand in eager_operands(expr):
             yield from inside(item, operand, loops)
@@ -99,24 +98,22 @@ def reuse_values(kernel: Kernel, first: str, second: str, *, in_output: bool = F
         raise TransformError(f"The loops {first} and {second} compute no costly value in common.")
     early, late = found
     if in_output:
-        if late.loops != late.item.own_loops or written_names(late.item.insn) <= set(
-            nest.temporaries
-        ):
+        is_temporary = written_names(late.item.insn) <= nest.temporaries.keys()
+        if late.loops != late.item.own_loops or is_temporary:
             raise TransformError(
                 f"The loop {second} writes no element of an output with the value."
             )
         place = substitute(late.item.insn.assignee, {second: p.Variable(first)})
     else:
-        name, start = draft.fresh_name("kept"), nest.bound(first, upper=False)
-        length = subtract(add(nest.bound(first, upper=True), 1), start)
-        draft.temporaries[name] = TemporaryVariable(name, shape=(length,))
+        name = draft.fresh_name("kept")
+        draft.temporaries[name] = TemporaryVariable(name, shape=(nest.extent(first),))
         place = element(name, [nest.offset(first)])
 
     def reading(item: Item, value: Expr, slot: Expr) -> Item:
         def rule(node: Expr) -> Expr | None:
             return slot if identical(node, value) else None
 
-        return item.mapped(lambda expr: rewrite(expand_rules(expr, draft.rules), rule))
+        return draft.without_rules(item).mapped(partial(rewrite, rule=rule))
 
     start_at, stop_at = draft.items.index(early.item), draft.items.index(late.item)
     draft.items[start_at] = reading(early.item, early.expr, place)

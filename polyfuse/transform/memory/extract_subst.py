@@ -14,14 +14,7 @@ import pymbolic.primitives as p
 from polyfuse.adapter import Reduction
 from polyfuse.ir import regions
 from polyfuse.ir.draft import Draft, Item
-from polyfuse.ir.expressions import (
-    Expr,
-    call,
-    identical,
-    map_operands,
-    name_of,
-    operands,
-)
+from polyfuse.ir.expressions import Expr, call, identical, name_of, operands, same_operator
 from polyfuse.ir.rules import expand_rules, reduction_inames
 from polyfuse.transform.memory.staging import Use, visit_uses
 
@@ -67,9 +60,5 @@ def _matches(pattern: Expr, node: Expr, found: dict[str, Any]) -> bool:
         return pattern.operation == node.operation and _matches(
             (counters[0], pattern.expr), (counters[1], node.expr), found
         )
-    parts = operands(pattern), operands(node)
-    return (
-        len(parts[0]) == len(parts[1])
-        and identical(map_operands(pattern, lambda _: 0), map_operands(node, lambda _: 0))
-        and all(_matches(one, other, found) for one, other in zip(*parts))
-    )
+    pairs = zip(operands(pattern), operands(node))
+    return same_operator(pattern, node) and all(_matches(*pair, found) for pair in pairs)

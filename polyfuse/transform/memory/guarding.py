@@ -15,6 +15,7 @@ from polyfuse.ir.expressions import (
     Expr,
     call,
     conjunction,
+    contains,
     free_names,
     identical,
     indices,
@@ -52,9 +53,7 @@ class Guard:
     def ahead(self, node: Expr, value: Expr) -> Expr:
         # False widens no type of an array's, but would make a weak value strong.
         filler = rewrite(expand_rules(node, self.rules), _harmless)
-        is_strong = any(
-            isinstance(n, p.Subscript | LinearSubscript | Reduction) for n in walk(filler)
-        )
+        is_strong = contains(filler, p.Subscript | LinearSubscript | Reduction)
         return p.If(self.condition(node), value, False if is_strong else filler)
 
     def at_use(self, node: Expr, stored: Expr) -> Expr:
@@ -82,11 +81,11 @@ def guard_for(
     own, value = expand_rules((conjunction(first.conditions), first.node), rules)
     is_shared = all(
         identical((use.node, use.conditions), (first.node, first.conditions)) for use in uses
-    ) and not _reduces(own)
+    ) and not contains(own, Reduction)
     is_fixed = free_names(own).isdisjoint(nest.written) and (
         free_names(own).intersection(nest.tags) <= free_names(value).union(sweep)
     )
-    if is_shared and (is_fixed or _reduces(value)):
+    if is_shared and (is_fixed or contains(value, Reduction)):
         return Guard(nest, rules, own)
     if any(isinstance(n, Reduction) and _requirements(nest, n, None) for n in walk(value)):
         raise TransformError(
@@ -106,10 +105,6 @@ def _harmless(node: Expr) -> Expr | None:
     return None
 
 
-def _reduces(expr: Expr) -> bool:
-    return any(isinstance(node, Reduction) for node in walk(expr))
-
-
 def _requirements(nest: Nest, expr: Expr, known: Region | None) -> list[Expr]:
     """What must hold, tested in this order, for `expr` not to fault. Some do hold in `known`."""
 
@@ -127,11 +122,12 @@ def _requirements(nest: Nest, expr: Expr, known: Region | None) -> list[Expr]:
         found.append(p.Comparison(0, "<=", expr.exponent))
     if is_reference(expr) and name_of(expr) in nest.arrays:
         for index, extent in zip(indices(expr), extents(expr, nest.arrays[name_of(expr)].shape)):
-            holds = (
-                None if known is None or extent is None else inside(index, extent, nest.integers)
-            )
-            if extent is not None and not (
-                holds is not None and nest.assumptions.intersect(known).is_subset(holds)
-            ):
+            if extent is not None and not _is_inside(nest, index, extent, known):
                 found += [p.Comparison(0, "<=", index), p.Comparison(index, "<", extent)]
     return found
+
+
+def _is_inside(nest: Nest, index: Expr, extent: Expr, known: Region | None) -> bool:
+    if known is None or (holds := inside(index, extent, nest.integers)) is None:
+        return False
+    return nest.assumptions.intersect(known).is_subset(holds)

@@ -21,13 +21,12 @@ from polyfuse.adapter.layouts import (
 )
 from polyfuse.errors import TransformError, first_line, unknown_name
 from polyfuse.frontend.array_layouts import with_separate_arrays
-from polyfuse.frontend.shapes import with_shape
 from polyfuse.ir import regions
 from polyfuse.ir.draft import Draft
 from polyfuse.ir.expressions import Expr, add, element, indices, is_integer, multiply, name_of
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.regions import Region
-from polyfuse.ir.rules import expand_rules
+from polyfuse.ir.variables import with_shape
 from polyfuse.transform.core import proved, transform
 from polyfuse.transform.memory.staging import Use, visit_uses
 from polyfuse.transform.selection import (
@@ -54,16 +53,7 @@ def reindex(
         return None
 
     users = {statement.instruction for statement in draft.base.nest.users[name]}
-    for position, item in enumerate(draft.items):
-        if item.id in users:
-            plain = item.mapped(lambda expr: expand_rules(expr, draft.rules))
-            draft.items[position] = visit_uses(draft.base, plain, visit)
-
-
-def _redeclare(draft: Draft, array: Any) -> None:
-    if array.name in draft.temporaries:
-        draft.temporaries[array.name] = array
-    draft.args = [array if arg.name == array.name else arg for arg in draft.args]
+    draft.update(lambda item: visit_uses(draft.base, draft.without_rules(item), visit), users)
 
 
 def _axis(array: Any, axis: Any) -> int:
@@ -102,7 +92,7 @@ def tag_array_axes(kernel: Kernel, ary_names: Names, dim_tags: Any) -> Kernel:
         if len(fixed) != rank:
             raise TransformError(f"{name!r} has {rank} axes, but there are {len(fixed)} tags.")
         if name not in draft.temporaries:
-            _redeclare(draft, array.copy(dim_tags=tuple(fixed), order=None))
+            draft.redeclare(array.copy(dim_tags=tuple(fixed), order=None))
             own = (
                 t if isinstance(t, SeparateArrayArrayDimTag) else f for t, f in zip(parsed, fixed)
             )
@@ -110,9 +100,7 @@ def tag_array_axes(kernel: Kernel, ary_names: Names, dim_tags: Any) -> Kernel:
             continue
         slowest_first = sorted(range(rank), key=lambda axis: -fixed[axis].layout_nesting_level)
         reindex(draft, name, lambda index, _: [index[axis] for axis in slowest_first])  # noqa: B023
-        _redeclare(
-            draft, with_shape(array, tuple(array.shape[axis] for axis in slowest_first), "C")
-        )
+        draft.redeclare(with_shape(array, tuple(array.shape[axis] for axis in slowest_first), "C"))
     return with_separate_arrays(proved(kernel, draft.build()), separated)
 
 
@@ -120,12 +108,8 @@ def _nested(tags: Sequence[Any]) -> Sequence[Any]:
     """Tags that only order the axes: "vec" is the fastest, and "sep" the slowest."""
     if not any(isinstance(t, VectorArrayDimTag | SeparateArrayArrayDimTag) for t in tags):
         return tags
-    levels = [
-        len(tags)
-        if isinstance(t, SeparateArrayArrayDimTag)
-        else getattr(t, "layout_nesting_level", -1)
-        for t in tags
-    ]
+    slowest = {n: len(tags) for n, t in enumerate(tags) if isinstance(t, SeparateArrayArrayDimTag)}
+    levels = [slowest.get(n, getattr(t, "layout_nesting_level", -1)) for n, t in enumerate(tags)]
     order = sorted(range(len(tags)), key=levels.__getitem__)
     return parse_array_dim_tags(",".join(f"N{order.index(axis)}" for axis in range(len(tags))))
 
@@ -152,7 +136,7 @@ def split_array_axis(
     for array in arrays:
         blocks = add(p.FloorDiv(add(array.shape[_axis(array, axis_nr)], length - 1), length))
         reindex(draft, array.name, new_index)
-        _redeclare(draft, with_shape(array, in_place(array.shape, blocks, length), order))
+        draft.redeclare(with_shape(array, in_place(array.shape, blocks, length), order))
     # An argument's elements are renamed one to one, and so there is nothing else to compare.
     is_internal = all(array.name in draft.temporaries for array in arrays)
     return proved(kernel, draft.build()) if is_internal else draft.build()
@@ -183,7 +167,7 @@ def add_padding(kernel: Kernel, variable: str, axis: int, align_bytes: int) -> K
         level = strides[number].layout_nesting_level
         strides[number] = FixedStrideArrayDimTag(stride, layout_nesting_level=level)
         stride = multiply(stride, array.shape[number])
-    _redeclare(draft, array.copy(dim_tags=tuple(strides), order=None))
+    draft.redeclare(array.copy(dim_tags=tuple(strides), order=None))
     return proved(kernel, draft.build())
 
 

@@ -8,30 +8,13 @@ from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.dataflow import sources
 from polyfuse.ir import tags
 from polyfuse.ir.draft import Draft, Item
-from polyfuse.ir.expressions import (
-    Expr,
-    element,
-    indices,
-    is_reference,
-    map_operands,
-    name_of,
-    rewrite,
-)
+from polyfuse.ir.expressions import Expr, map_operands, name_of, rename_variables, with_name
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import Nest
 from polyfuse.ir.rules import expand_rules
 
 _Use = tuple[str, bool]
 """An instruction's id, and whether its write is meant or its reads."""
-
-
-def renamed_variable(expr: Expr, old: str, new: str) -> Expr:
-    def rule(node: Expr) -> Expr | None:
-        if is_reference(node) and name_of(node) == old:
-            return element(new, [rewrite(index, rule) for index in indices(node)])
-        return None
-
-    return rewrite(expr, rule)
 
 
 def with_separate_live_ranges(
@@ -42,7 +25,7 @@ def with_separate_live_ranges(
     shared = [
         name
         for name in (kernel.entry.temporary_variables if names is None else names)
-        if len({user.instruction for user in nest.users[name] if user.writes == name}) > 1
+        if len({user.instruction for user in nest.writers(name)}) > 1
         and any(
             0 < sum(iname in user.loops for user in nest.users[name]) < len(nest.users[name])
             for iname in inames
@@ -70,9 +53,8 @@ def _live_ranges(nest: Nest, name: str) -> list[set[_Use]]:
     for access in model.by_array[name]:
         linked = {(access.statement.instruction, access.is_write)}
         if not access.is_write:
-            found = sources(model, access)
-            writes = [write for write, _ in (*found.last, *found.since) if write is not None]
-            linked.update((write.statement.instruction, True) for write in writes)
+            writes = sources(model, access).writes
+            linked.update((write.statement.instruction, True) for write, _ in writes)
         joined = [group for group in groups if group & linked]
         place = groups.index(joined[0]) if joined else len(groups)
         groups = [group for group in groups if group not in joined]
@@ -87,13 +69,10 @@ def _renamed(draft: Draft, item: Item, old: str, new: str, group: set[_Use]) -> 
     def in_reads(expr: Expr) -> Expr:
         if (item.id, False) not in group:
             return expr
-        return renamed_variable(expand_rules(expr, draft.rules), old, new)
+        return rename_variables(expand_rules(expr, draft.rules), {old: new})
 
     targets = [map_operands(target, in_reads) for target in item.insn.assignees]
     if (item.id, True) in group:
-        targets = [element(new, indices(t)) if name_of(t) == old else t for t in targets]
-    insn = item.mapped(in_reads).insn
-    insn = (
-        insn.copy(assignee=targets[0]) if len(targets) == 1 else insn.copy(assignees=tuple(targets))
-    )
-    return Item(insn, item.regions)
+        targets = [with_name(t, new) if name_of(t) == old else t for t in targets]
+    fields = {"assignee": targets[0]} if len(targets) == 1 else {"assignees": tuple(targets)}
+    return item.mapped(in_reads).copy(**fields)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import pymbolic.primitives as p
 
 from polyfuse.adapter import TemporaryVariable
@@ -34,7 +36,7 @@ def pack_input(kernel: Kernel, name: str, inames: Names) -> Kernel:
     nest, loops, draft = kernel.nest, inames_of(kernel, inames), Draft(kernel)
     if one_array(kernel, name).name in nest.written:
         raise TransformError(f"The kernel writes {name!r}. Use buffer_array for it.")
-    spans = [regions.constant_range(nest.values_of(iname), iname) or range(0) for iname in loops]
+    spans = [nest.span(iname) or range(0) for iname in loops]
     if not loops or any(not span or span.start for span in spans):
         raise TransformError("Name loops that run from 0 to a constant.")
     copies: dict[Expr, str] = {}
@@ -47,12 +49,12 @@ def pack_input(kernel: Kernel, name: str, inames: Names) -> Kernel:
             copies[node] = draft.fresh_name(f"{name}_packed")
         return element(copies[node], list(map(p.Variable, loops)))
 
-    draft.items = [item.mapped(lambda expr: rewrite(expr, packed)) for item in draft.items]
+    draft.update(lambda item: item.mapped(partial(rewrite, rule=packed)))
     if not copies:
         raise TransformError(f"No read of {name!r} has exactly the loops {', '.join(loops)}.")
     new = {iname: p.Variable(draft.fresh_name(f"{iname}_pack")) for iname in loops}
     draft.loop_order[:0] = own = list(map(str, new.values()))
-    box = regions.intersect(regions.between(0, i, s.stop) for i, s in zip(new.values(), spans))
+    box = regions.box(new.values(), map(len, spans))
     for read, copy in copies.items():
         draft.temporaries[copy] = TemporaryVariable(copy, shape=tuple(map(len, spans)))
         target, value = element(copy, list(new.values())), substitute(read, new)

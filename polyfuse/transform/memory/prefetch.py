@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from copy import copy
 from dataclasses import dataclass, replace
 from functools import wraps
 from typing import Any
@@ -126,7 +125,7 @@ def _staged(kernel: Kernel, request: _Request) -> Kernel:
     else:
         uses.replace(stage, temporary.name)
     stage.insert(draft, fill)
-    result = proved_or_tested(before, draft.build(), {})
+    result = proved_or_tested(before, draft.build())
     return tag_copy_loops(result, request.axes.tags(loops, labels, stage.kept))
 
 
@@ -155,11 +154,11 @@ def _template(
 def _with_guard(kernel: Kernel, draft: Draft, uses: Uses, guard: Guard) -> Kernel:
     """The kernel with the guard spelled out at each use, where it changes nothing."""
     proved(kernel, draft.build())
-    spelled = copy(draft)
-    spelled.items = uses.rewritten(
-        draft.items, lambda use: guard.at_use(use.node, guard.ahead(use.node, use.node))
-    )
-    return spelled.build()
+
+    def spelled(use: Use) -> Expr:
+        return guard.at_use(use.node, guard.ahead(use.node, use.node))
+
+    return draft.build(uses.rewritten(draft.items, spelled))
 
 
 def _with_arguments(node: Expr, arguments: Sequence[Expr]) -> Expr:
@@ -317,7 +316,7 @@ def _loops_over_slices(
 ) -> list[str]:
     """The loops that move along the axes that were given as `:`."""
     whole = [axis for axis, index in enumerate(footprint) if isinstance(index, p.Slice)]
-    reads = [a for a in Model.of(kernel.nest).by_array[name] if not a.is_write and whole]
+    reads = Model.of(kernel.nest).reads(name) if whole else []
     moving = free_names(tuple(indices(a.node)[axis] for a in reads for axis in whole))
     return [i for i in kernel.loop_order if i in moving and i not in name_list(sweep)]
 

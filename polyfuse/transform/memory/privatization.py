@@ -3,48 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from polyfuse.adapter import LinearSubscript
 from polyfuse.errors import TransformError
-from polyfuse.frontend.shapes import with_shape
 from polyfuse.ir.draft import Draft
-from polyfuse.ir.expressions import (
-    Expr,
-    add,
-    element,
-    free_names,
-    indices,
-    is_reference,
-    name_of,
-    rewrite,
-    subtract,
-)
+from polyfuse.ir.expressions import Expr, element, free_names, indices, map_references
 from polyfuse.ir.kernel import Kernel
-from polyfuse.ir.rules import expand_rules
+from polyfuse.ir.rules import rules_that_mention
+from polyfuse.ir.variables import with_shape
 from polyfuse.transform.core import proved, transform
 from polyfuse.transform.selection import Names, inames_of, known
 
 
-def with_leading_indices(draft: Draft, name: str, leading: Sequence[Expr]) -> None:
-    """Put more indices in front of every access to a variable."""
+def with_leading_axes(
+    draft: Draft, array: Any, extents: Sequence[Expr], index: Sequence[Expr]
+) -> None:
+    """Put more axes in front of a variable's, and their indices in front in every access."""
 
-    def rule(node: Expr) -> Expr | None:
-        if isinstance(node, LinearSubscript) and name_of(node) == name:
-            raise TransformError(f"`{node}` depends on the shape of {name!r}. Index each axis.")
-        if is_reference(node) and name_of(node) == name:
-            return element(name, [*leading, *(rewrite(index, rule) for index in indices(node))])
-        return None
+    def expanded(node: Expr) -> Expr:
+        if isinstance(node, LinearSubscript):
+            raise TransformError(
+                f"`{node}` depends on the shape of {array.name!r}. Index each axis."
+            )
+        return element(array.name, [*index, *indices(node)])
 
-    users = {
-        r
-        for r, body in draft.rules.items()
-        if name in free_names(expand_rules(body.expression, draft.rules))
-    }
-    draft.items = [
-        item.mapped(lambda expr: rewrite(expand_rules(expr, draft.rules, users.__contains__), rule))
-        for item in draft.items
-    ]
-    draft.rules = {r: body for r, body in draft.rules.items() if r not in users}
+    users = rules_that_mention(draft.rules, [array.name])
+    draft.update(lambda item: draft.without_rules_over(item, [array.name]))
+    draft.update(lambda item: item.mapped(lambda e: map_references(e, [array.name], expanded)))
+    draft.rules = {name: rule for name, rule in draft.rules.items() if name not in users}
+    draft.redeclare(with_shape(array, (*extents, *array.shape), "C"))
 
 
 def expand_temporary(
@@ -52,19 +40,14 @@ def expand_temporary(
 ) -> None:
     nest = draft.base.nest
     if only_if_unindexed:
-        writers = [user for user in nest.users[name] if user.writes == name]
-        indexed = free_names(tuple(indices(writer.target) for writer in writers))
+        indexed = free_names([indices(writer.target) for writer in nest.writers(name)])
         inames = [iname for iname in inames if iname not in indexed]
     if not inames:
         return
     if any(name in nest.bound_variables(user) for user in nest.users[name]):
         raise TransformError(f"{name!r} is a loop bound, so it must stay a scalar.")
-    lengths = [
-        subtract(add(nest.bound(i, upper=True), 1), nest.bound(i, upper=False)) for i in inames
-    ]
-    temporary = draft.temporaries[name]
-    draft.temporaries[name] = with_shape(temporary, (*lengths, *temporary.shape), "C")
-    with_leading_indices(draft, name, [nest.offset(iname) for iname in inames])
+    extents, offsets = list(map(nest.extent, inames)), list(map(nest.offset, inames))
+    with_leading_axes(draft, draft.temporaries[name], extents, offsets)
 
 
 @transform

@@ -25,7 +25,6 @@ from polyfuse.ir.expressions import (
 from polyfuse.ir.instructions import read_names
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.regions import Region
-from polyfuse.ir.rules import expand_rules
 from polyfuse.transform.core import proved, transform
 from polyfuse.transform.memory.stencil_cse import Pattern, Shift, ShiftedPattern, ShiftedValues
 from polyfuse.transform.selection import one_iname
@@ -82,10 +81,9 @@ def buffer_rows(kernel: Kernel, row: str, column: str) -> Kernel:
         if name in values.scalars and name not in needed:
             del draft.temporaries[name]
             continue
-        insn = item.insn.copy(expression=rewrite(item.insn.expression, from_ring))
-        kept.insert(0, Item(insn, item.regions))
-        needed |= read_names(insn, {})
-    first = [item.id for item in draft.items].index(body[0].id)
+        kept.insert(0, item.copy(expression=rewrite(item.insn.expression, from_ring)))
+        needed |= read_names(kept[0].insn, {})
+    first = draft.position(body[0].id)
     draft.items[first : first + len(body)] = [*map(rings.filling, stages), *kept]
     return proved(kernel, draft.build())
 
@@ -102,10 +100,7 @@ def _find(kernel: Kernel, row: str, column: str) -> tuple[Draft, list[Item], Shi
     if any(s.loops != inside[0].loops or s.loops[-2:] != loops or s.part for s in inside):
         raise TransformError(f"The loop {row} must hold only {column}, and that no further loop.")
     places = [n for n, item in enumerate(draft.items) if row in item.all_loops]
-    body = [
-        item.mapped(lambda expr: expand_rules(expr, draft.rules))
-        for item in draft.items[places[0] : places[-1] + 1]
-    ]
+    body = list(map(draft.without_rules, draft.items[places[0] : places[-1] + 1]))
     region = body[0].region
     is_uniform = len(body) == len(places) and all(
         isinstance(item.insn, Assignment)

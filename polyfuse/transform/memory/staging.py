@@ -10,7 +10,8 @@ from typing import Any
 
 import pymbolic.primitives as p
 
-from polyfuse.adapter import AddressSpace, Reduction, TemporaryVariable, auto
+from polyfuse.adapter import AddressSpace, Reduction, TemporaryVariable
+from polyfuse.analysis import bounds
 from polyfuse.errors import TransformError
 from polyfuse.ir import regions, tags
 from polyfuse.ir.draft import Draft, Item
@@ -127,11 +128,7 @@ class StagingBuffer:
             # Leaving a loop out is free if it is inside the needed ones. Else they must pass it,
             # which is what a tile's inner loop is for.
             stays = order.index(iname) < last_needed and not self._is_inside_a_tile(iname)
-            changes = any(
-                iname in user.loops and user.writes == name
-                for name in sources
-                for user in nest.users.get(name, ())
-            )
+            changes = any(iname in each.loops for name in sources for each in nest.writers(name))
             encloses = order.index(iname) < first_swept and not is_shared
             if iname in named or tags.is_group(tag) or (encloses and (stays or changes)):
                 outer.add(iname)
@@ -140,7 +137,7 @@ class StagingBuffer:
     def _is_inside_a_tile(self, iname: str) -> bool:
         """Whether some index is like `iname + length*other`, as after a split."""
         nest = self._kernel.nest
-        span = regions.constant_range(nest.values_of(iname), iname)
+        span = nest.span(iname)
         uses = (
             use for s in nest.statements if span and iname in s.loops for use in references(nest, s)
         )
@@ -197,11 +194,7 @@ class StagingBuffer:
         shape = [self._axes[number].extent for number in self.kept]
         for axis, extra in zip(reversed(range(len(shape))), reversed(padding)):
             shape[axis] = add(shape[axis], extra)
-        if (
-            space is not auto
-            and space is not AddressSpace.GLOBAL
-            and not all(map(is_integer, shape))
-        ):
+        if space in (AddressSpace.PRIVATE, AddressSpace.LOCAL) and not all(map(is_integer, shape)):
             raise TransformError(
                 f"{name!r} would have the shape ({', '.join(map(show, shape))}), but "
                 f"{space.name.lower()} memory needs a constant one. Split the loop, and sweep its "
@@ -227,16 +220,8 @@ class StagingBuffer:
         exact = regions.substitute(reach, dict(zip(self._elements, index)))
         if box is None:
             return exact.coalesce()
-        inside = [
-            regions.between(0, p.Variable(i), self._axes[n].extent)
-            for i, n in zip(inames, self.kept)
-        ]
-        for value, extent in zip(index, box):
-            inside.append(
-                regions.to_region(
-                    p.LogicalAnd((p.Comparison(0, "<=", value), p.Comparison(value, "<", extent)))
-                )
-            )
+        inside = [regions.box(map(p.Variable, inames), (self._axes[n].extent for n in self.kept))]
+        inside += [bounds.inside(value, extent, None) for value, extent in zip(index, box)]
         if any(part is None for part in inside):
             return exact.coalesce()
         # The hull drops a bound that some piece only implies, so the outer loops' come back here.
@@ -259,7 +244,7 @@ class StagingBuffer:
             return sorted(loops, key=draft.loop_order.index)[: len(self.outer) + 1]
 
         def edge(uses: Sequence[Use], step: int) -> int:
-            position = [item.id for item in draft.items].index(uses[0].item.id)
+            position = draft.position(uses[0].item.id)
             inner = [path(use.loops) for use in uses if len(use.loops) > len(self.outer)]
             while 0 <= position + step < len(draft.items) and any(
                 path(loops) in inner for loops in draft.items[position + step].regions

@@ -12,9 +12,9 @@ import pymbolic.primitives as p
 from polyfuse.adapter import LinearSubscript, type_cast
 from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.checker.rounding import holds_exactly
-from polyfuse.analysis.types.inference import declared_dtype
 from polyfuse.analysis.types.places import can_stand
 from polyfuse.ir.expressions import (
+    LOGICAL,
     Expr,
     add,
     eager_operands,
@@ -31,6 +31,7 @@ from polyfuse.ir.functions import COSTLY
 from polyfuse.ir.listing import signed_term
 from polyfuse.ir.nest import Nest
 from polyfuse.ir.places import Place
+from polyfuse.ir.variables import declared_dtype
 
 Shift = tuple[int, int]
 """Rows and columns."""
@@ -39,7 +40,6 @@ Shift = tuple[int, int]
 _LOAD, _DIVISION, _FUNCTION, _ROW_LOOP = 2, 4, 24, 5
 _LARGEST_STAGE = 400
 """Nodes. A stage is written out as a tree, which can be far larger than the statements were."""
-_CONDITIONS = (p.Comparison, p.LogicalAnd, p.LogicalOr, p.LogicalNot)
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,15 +84,11 @@ class ShiftedValues:
         self.scalars = {name_of(target) for target, _ in body if self._is_local(name_of(target))}
         """The temporaries that only name a value for later statements of the body."""
         for target, value in body:
-            placed = self._add(value)
-            if name_of(target) in self.scalars and self._holds_as_it_is(name_of(target), value):
-                self._held[name_of(target)] = placed
-            elif (
-                name_of(target) in self.scalars
-                and (dtype := declared_dtype(nest.arrays[name_of(target)])) is not None
-            ):
-                cast = type_cast(dtype, value)
-                self._held[name_of(target)] = self._operation(cast, [placed])
+            name, placed = name_of(target), self._add(value)
+            if name in self.scalars and self._holds_as_it_is(name, value):
+                self._held[name] = placed
+            elif name in self.scalars and (dtype := declared_dtype(nest.arrays[name])) is not None:
+                self._held[name] = self._operation(type_cast(dtype, value), [placed])
             else:
                 self._results.append(placed)
 
@@ -132,7 +128,7 @@ class ShiftedValues:
             and not nest.arrays[name].shape
             and self._writes[name] == 1
             and name not in nest.users[name][0].reads
-            and all(self._loops[1] in user.loops for user in nest.users[name])
+            and self._loops[1] in nest.loops_around(name)
         )
 
     def _holds_as_it_is(self, name: str, value: Expr) -> bool:
@@ -204,7 +200,7 @@ def _reached(roots: Iterable[ShiftedPattern], stages: Collection[Pattern]) -> se
 def _fits(pattern: Pattern) -> bool:
     """The -1 of a subtraction is no factor: on its own it would change an unsigned term's type."""
     node = pattern.node
-    is_number = not isinstance(node, _CONDITIONS) and not signed_term(node)[0]
+    is_number = not isinstance(node, (p.Comparison, *LOGICAL)) and not signed_term(node)[0]
     return all(pattern.moves) and is_number and 1 < pattern.size <= _LARGEST_STAGE
 
 

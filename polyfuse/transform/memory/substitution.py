@@ -36,9 +36,10 @@ from polyfuse.ir.instructions import read_names, scopes_of, written_names
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import Nest, index_names
 from polyfuse.ir.places import Place, rewrite_in_place
-from polyfuse.ir.rules import expand_rules, invoked_rule
+from polyfuse.ir.rules import expand_rules, invoked_rule, rules_that_mention
 from polyfuse.ir.statements import Statement
 from polyfuse.ir.type_tags import TypeLabel
+from polyfuse.ir.variables import tagged
 from polyfuse.transform.core import proved, transform
 from polyfuse.transform.evidence import proved_or_tested
 from polyfuse.transform.memory.staging import Use, visit_uses
@@ -100,33 +101,27 @@ def assignment_to_subst(
         ]
         return call(name, *values, *map(p.Variable, extra)) if arguments else p.Variable(name)
 
-    readers = [
-        position
-        for position, item in enumerate(draft.items)
-        if item.id in ids and lhs_name in read_names(item.insn, draft.rules)
-    ]
+    readers = {x.id for x in draft.items if lhs_name in read_names(x.insn, draft.rules)} & ids
     if not readers:
         raise TransformError(f"No matching instruction reads {lhs_name!r}.")
     conversion = _conversion(kernel, draft, lhs_name, name, body)
-    for position in readers:
-        item = draft.items[position].mapped(
-            lambda expr: expand_rules(expr, kernel.entry.substitutions)
-        )
+
+    def inlined(item: Item) -> Item:
+        item = item.mapped(lambda expr: expand_rules(expr, kernel.entry.substitutions))
         item = visit_uses(kernel, item, invocation).mapped(conversion)
-        draft.items[position] = _with_reductions(item, writer, draft)
+        return _with_reductions(item, writer, draft)
+
+    draft.update(inlined, readers)
     still_read = any(lhs_name in read_names(item.insn, draft.rules) for item in draft.items)
     if lhs_name in draft.temporaries and not still_read:
         draft.items.remove(writer)
         del draft.temporaries[lhs_name]
-        draft.rules = {
-            n: r
-            for n, r in draft.rules.items()
-            if lhs_name not in free_names(expand_rules(r.expression, draft.rules))
-        }
+        for stale in rules_that_mention(draft.rules, [lhs_name]):
+            del draft.rules[stale]
     reduced = writer.all_loops - writer.own_loops
     draft.loop_order.sort(key=reduced.__contains__)
     check = proved_or_tested if _is_lookup_table(kernel.nest, lhs_name) else proved
-    return check(kernel, draft.build(), {})
+    return check(kernel, draft.build())
 
 
 def _is_lookup_table(nest: Nest, name: str) -> bool:
@@ -135,8 +130,8 @@ def _is_lookup_table(nest: Nest, name: str) -> bool:
     The checker can't follow such a read, and a test alone could pass by chance.
     """
     model = Model.of(nest)
-    reads = [access for access in model.by_array[name] if not access.is_write]
-    fill = [user for user in nest.users[name] if user.writes == name][-1]
+    reads = model.reads(name)
+    fill = nest.writers(name)[-1]
 
     def ends_before(first: Statement, second: Statement) -> bool:
         is_earlier = nest.positions[first] < nest.positions[second]
@@ -177,14 +172,11 @@ def _label(draft: Draft, model: str, inlined: str) -> str:
     """Tag the variable whose type a call will decide, and return its label."""
     if model == inlined and model in draft.temporaries:
         return ""
-    variables = {**{arg.name: arg for arg in draft.args}, **draft.temporaries}
+    variables = draft.base.nest.variables
     others = (variable for name, variable in variables.items() if name != model)
     taken = {tag.label for variable in others for tag in variable.tags_of_type(TypeLabel)}
     label = UniqueNameGenerator(taken)(model)
-    tagged = variables[model].copy(tags=variables[model].tags | {TypeLabel(label)})
-    if model in draft.temporaries:
-        draft.temporaries[model] = tagged
-    draft.args = [tagged if arg.name == model else arg for arg in draft.args]
+    draft.redeclare(tagged(variables[model], TypeLabel(label)))
     return label
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from copy import copy
 from typing import Any
 
 import pymbolic.primitives as p
@@ -12,13 +11,13 @@ from polyfuse.adapter import Reduction, TemporaryVariable, TypeCast, type_cast
 from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.types.inference import Types
 from polyfuse.errors import TransformError
-from polyfuse.frontend.shapes import with_shape
 from polyfuse.ir import regions, tags
 from polyfuse.ir.conversions import is_mark, is_negative_product
-from polyfuse.ir.draft import Draft, Item, assignment
+from polyfuse.ir.draft import Draft, assignment
 from polyfuse.ir.dtypes import DType, as_dtype, is_half, kind_of
 from polyfuse.ir.expressions import (
     Expr,
+    contains,
     element,
     free_names,
     from_linear_form,
@@ -35,6 +34,7 @@ from polyfuse.ir.expressions import (
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.regions import Region
 from polyfuse.ir.rules import expand_rules
+from polyfuse.ir.variables import with_shape
 from polyfuse.transform.core import proved, transform
 from polyfuse.transform.hardware.matching import exact_dtype, holds_all, without_widening
 from polyfuse.transform.memory.layout import reindex
@@ -81,14 +81,14 @@ def stage_operands(
             value = expand_rules(item.insn.expression, draft.rules)
             if dtype is not None:
                 value = _with_bytes_cast(value, is_operand, dtype, types)
-            draft.items[position] = Item(item.insn.copy(expression=value), item.regions)
+            draft.items[position] = item.copy(expression=value)
             for part in _largest(value, is_operand):
                 part = part if dtype is None else _in_type(part, dtype, types)
                 parts += [] if any(identical(part, other) for other in parts) else [part]
     if not parts:
         raise TransformError(f"No expression that reads an array varies along just {inames}.")
     # Casts of bytes change no value, so the proof starts after them.
-    before = copy(draft).build()
+    before = draft.build()
     for part in sorted(parts, key=lambda part: -len(list(walk(part)))):
         like = TemporaryVariable("_", exact_dtype(part, types) if elements else dtype, lengths)
         _stage(draft, part, sweep, outer, ids, like, suffix)
@@ -96,7 +96,7 @@ def stage_operands(
 
 
 def _tile_shape(kernel: Kernel, sweep: Sequence[str], given: Any) -> tuple[int, ...]:
-    spans = [regions.constant_range(kernel.nest.values_of(iname), iname) for iname in sweep]
+    spans = [kernel.nest.span(iname) for iname in sweep]
     least = tuple(max(span.stop, 1) for span in spans if span is not None and span.start >= 0)
     if len(least) < len(sweep):
         raise TransformError("The loops must have constant bounds, from 0 on. Split them first.")
@@ -128,7 +128,7 @@ def _operand_test(
             and names & inner <= set(sweep)
             and names.isdisjoint(changing)
             and not names.isdisjoint(nest.arrays)
-            and not any(isinstance(node, Reduction) for node in walk(expr))
+            and not contains(expr, Reduction)
             # The sign may belong to a subtraction, so it stays behind.
             and not is_negative_product(expr)
         )
@@ -191,7 +191,7 @@ def _stage(
         uses.append(use)
         return element(name, counters)
 
-    draft.items = [visit_uses(kernel, x, from_tile) if x.id in ids else x for x in draft.items]
+    draft.update(lambda item: visit_uses(kernel, item, from_tile), ids)
     if not uses:
         return
     loops = {iname: draft.fresh_name(f"{name}_{axis}") for axis, iname in enumerate(sweep)}
@@ -240,7 +240,7 @@ def keep_in_registers(kernel: Kernel, temporary: str) -> Kernel:
     def own_index(index: Sequence[Expr], region: Region) -> list[Expr]:
         result = [_without_items(kernel, value) for value in index]
         for axis, value in enumerate(result):
-            span = regions.constant_range(region.intersect(regions.compare(_AT, "==", value)), "'")
+            span = regions.range_of(region, value)
             if span is None:
                 raise TransformError(f"A work-item's share of {name!r} has no constant size.")
             extents[axis] = max(extents[axis], span.stop)
@@ -249,9 +249,6 @@ def keep_in_registers(kernel: Kernel, temporary: str) -> Kernel:
     reindex(draft, name, own_index)
     draft.temporaries[name] = with_shape(nest.temporaries[name], tuple(extents), "C")
     return proved(kernel, draft.build())
-
-
-_AT = p.Variable("'")
 
 
 def _without_items(kernel: Kernel, index: Expr) -> Expr:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import pymbolic.primitives as p
@@ -47,32 +48,20 @@ class Uses:
         self._draft, self._wanted, self._sweep, self._writes = draft, wanted, sweep, writes
         self._ids, name = matching(draft.base, within), name_of(wanted)
         plain = {n: r for n, r in draft.rules.items() if n != name}
-        hiding = {
-            rule
-            for rule in plain
-            if name
-            in {name_of(n) for n in _named_nodes(expand_rules(plain[rule].expression, plain))}
-        }
+        bodies = {rule: expand_rules(each.expression, plain) for rule, each in plain.items()}
+        hiding = {rule for rule in plain if name in map(name_of, _named_nodes(bodies[rule]))}
         if name in draft.rules and not all(self._tags):
             # An invocation whose reduction needed a loop of its own was inlined.
             sizes = {
                 r: len(list(walk(expand_rules(plain[r].expression, draft.rules)))) for r in hiding
             }
             for rule in (*sorted(hiding, key=lambda rule: (-sizes[rule], rule)), name):
-                if rule == name or not reduction_inames(
-                    expand_rules(plain[rule].expression, plain)
-                ):
-                    draft.items = [
-                        with_rule_folded(draft, item, rule, sweep) if item.id in self._ids else item
-                        for item in draft.items
-                    ]
+                if rule == name or not reduction_inames(bodies[rule]):
+                    fold = partial(with_rule_folded, draft, name=rule, sweep=sweep)
+                    draft.update(fold, self._ids)
         self._hiding, self._folded = hiding, draft.items
-        draft.items = [
-            item.mapped(lambda expr: expand_rules(expr, plain, hiding.__contains__))
-            if hiding and item.id in self._ids
-            else item
-            for item in draft.items
-        ]
+        expand = partial(expand_rules, rules=plain, wanted=hiding.__contains__)
+        draft.update(lambda item: item.mapped(expand), self._ids if hiding else ())
         self.found: list[Use] = []
         for item in draft.items:
             visit_uses(
@@ -83,9 +72,11 @@ class Uses:
             hint = " An earlier step may have inlined it." if name in draft.rules else ""
             raise TransformError(f"Nothing {'uses' if writes else 'reads'} {wanted}{where}.{hint}")
 
+    def _is_occurrence(self, node: Expr) -> bool:
+        return _is_named(node) and name_of(node) == name_of(self._wanted)
+
     def _is_one(self, use: Use) -> bool:
-        node = use.node
-        if not _is_named(node) or name_of(node) != name_of(self._wanted):
+        if not self._is_occurrence(node := use.node):
             return False
         head = getattr(node, "aggregate", getattr(node, "function", node))
         return (
@@ -148,7 +139,7 @@ class Uses:
         sample, rules = self.found[0], dict(self._draft.rules)
 
         def slot(node: Expr) -> Expr | None:
-            if not _is_named(node) or name_of(node) != name_of(self._wanted):
+            if not self._is_occurrence(node):
                 return None
             inner = map_operands(node, lambda operand: rewrite(operand, slot))
             return stage.slot(name, replace(sample, node=inner))
@@ -165,8 +156,7 @@ class Uses:
         rules = dict(self._draft.rules)
 
         def marked(node: Expr) -> Expr | None:
-            is_one = _is_named(node) and name_of(node) == name_of(self._wanted)
-            return call("'", *operands(node)) if is_one else None
+            return call("'", *operands(node)) if self._is_occurrence(node) else None
 
         rules[rule] = replace(rules[rule], expression=rewrite(rules[rule].expression, marked))
         found = {(use.item.id, operands(use.node)) for use in self.found}

@@ -2,22 +2,12 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from polyfuse.adapter import TemporaryVariable, auto
 from polyfuse.analysis.accesses import Model
 from polyfuse.errors import TransformError
 from polyfuse.ir import tags
 from polyfuse.ir.expressions import Expr
 from polyfuse.ir.nest import Loop, Nest, loops_in
 from polyfuse.ir.reductions import Operation
-from polyfuse.ir.type_tags import TypedLike
-
-
-def temporary_like(variable: Any, name: str, shape: tuple[Expr, ...] = ()) -> Any:
-    """It has the variable's type, whenever that becomes known."""
-    dtype = None if variable.dtype is auto else variable.dtype
-    return TemporaryVariable(name, dtype, shape, tags=frozenset([TypedLike(variable.name)]))
 
 
 def exact_start(nest: Nest, name: str, operation: Operation) -> Expr:
@@ -30,7 +20,6 @@ def exact_start(nest: Nest, name: str, operation: Operation) -> Expr:
 
 def sequential_loop(nest: Nest, iname: str) -> Loop:
     loop, *others = (each for each in loops_in(nest.body) if each.iname == iname)
-    around = loop.statements[0].loops
-    if others or any(tags.is_parallel(nest.tags[i]) for i in around[: around.index(iname) + 1]):
+    if others or any(tags.is_parallel(nest.tags[i]) for i in (*loop.outer, iname)):
         raise TransformError(f"Loop {iname} must be in one piece, and not yet in a parallel loop.")
     return loop

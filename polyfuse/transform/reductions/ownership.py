@@ -10,11 +10,10 @@ from polyfuse.errors import TransformError
 from polyfuse.ir import regions
 from polyfuse.ir.conversions import as_index
 from polyfuse.ir.draft import Draft, Item
-from polyfuse.ir.expressions import Expr, conjunction, free_names, indices
-from polyfuse.ir.instructions import sorted_predicates
+from polyfuse.ir.expressions import Expr, free_names, indices
+from polyfuse.ir.instructions import as_predicates, sorted_predicates
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import Loop, Nest
-from polyfuse.ir.regions import IN, OUT
 from polyfuse.ir.statements import Statement
 from polyfuse.transform.core import transform
 from polyfuse.transform.reductions.copies import sequential_loop
@@ -38,9 +37,7 @@ def partition_scatter(kernel: Kernel, iname: str, owners: int, block: int = 1024
     """
     iname, owners = one_iname(kernel, iname), positive("The number of owners", owners)
     block = positive("The length of a block", block)
-    kernel = realized(
-        kernel, {s.instruction for s in sequential_loop(kernel.nest, iname).statements}
-    )
+    kernel = realized(kernel, sequential_loop(kernel.nest, iname).instructions)
     nest, draft = kernel.nest, Draft(kernel)
     loop = sequential_loop(nest, iname)
     if reason := why_not_partitioned(nest, loop):
@@ -52,21 +49,13 @@ def partition_scatter(kernel: Kernel, iname: str, owners: int, block: int = 1024
         turn = p.Remainder(p.FloorDiv(as_index(indices(update.target)[0]), block), owners)
         test = p.Comparison(turn, "==", p.Variable(owner))
         tests |= {each.id: test for each in (update, *_sums_for(nest, loop, update))}
-    inside, each_owner = (
-        {s.id for s in loop.statements},
-        regions.between(0, p.Variable(owner), owners),
-    )
-    for position, item in enumerate(draft.items):
-        if item.id in inside:
-            guards = [
-                *sorted_predicates(item.insn),
-                *([tests[item.id]] if item.id in tests else []),
-            ]
-            loops = item.own_loops | {owner}
-            insn = item.insn.copy(
-                within_inames=loops, predicates=frozenset([conjunction(guards)] if guards else [])
-            )
-            draft.items[position] = Item(insn, {loops: item.region.intersect(each_owner)})
+
+    def guarded(item: Item) -> Item:
+        return item.copy(predicates=as_predicates([*sorted_predicates(item.insn), tests[item.id]]))
+
+    each_owner = regions.between(0, p.Variable(owner), owners)
+    draft.update(guarded, tests)
+    draft.update(lambda item: item.inside([owner], each_owner), loop.instructions)
     return draft.build()
 
 
@@ -84,21 +73,18 @@ def why_not_partitioned(nest: Nest, loop: Loop) -> str | None:
 
 
 def _is_carried(model: Model, loop: Loop, name: str) -> bool:
-    depth = loop.statements[0].loops.index(loop.iname) + 1
-    for read in (access for access in model.by_array[name] if not access.is_write):
-        for write, pairs in sources(model, read).last:
-            within = pairs
-            for level in range(depth) if write else ():
-                within = within.equate(IN, level, OUT, level)
-            if not pairs.is_empty() and (write is None or not pairs.is_subset(within)):
-                return True
-    return False
+    depth = len(loop.outer) + 1
+    return any(
+        write is None or not pairs.is_subset(regions.in_one_iteration(pairs, depth))
+        for read in model.reads(name)
+        for write, pairs in sources(model, read).last
+        if not pairs.is_empty()
+    )
 
 
 def _sums_for(nest: Nest, loop: Loop, update: Statement) -> list[Statement]:
     """The reductions that only make this update's term, and so can be left to its owner."""
-    row, changing = indices(update.target)[0], {each.writes for each in loop.statements}
-    if not changing.isdisjoint(free_names(row)):
+    if not loop.written.isdisjoint(free_names(indices(update.target)[0])):
         return []
     users = (nest.users[name] for name in update.reads & nest.accumulators.keys())
     return [

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import pymbolic.primitives as p
@@ -10,14 +11,14 @@ import pymbolic.primitives as p
 from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.types.assumptions import assume_any_order
 from polyfuse.errors import TransformError
-from polyfuse.ir import regions
-from polyfuse.ir.draft import Draft, Item, assignment
+from polyfuse.ir.accumulators import PartialTotal
+from polyfuse.ir.draft import Draft, as_item
 from polyfuse.ir.expressions import Expr, free_names, indices, name_of
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.listing import show
 from polyfuse.ir.statements import Statement
+from polyfuse.ir.variables import temporary_like
 from polyfuse.transform.core import proved, transform
-from polyfuse.transform.reductions.copies import temporary_like
 from polyfuse.transform.reductions.splitting import realized
 from polyfuse.transform.selection import Names, inames_of, matching
 
@@ -79,24 +80,19 @@ def with_partial_totals(kernel: Kernel, summed: Mapping[str, Sequence[str]]) -> 
                 f"The order of the terms of {show(target)} matters: it is atomic, or each store "
                 "truncates it."
             )
-        assert update.accumulation is not None
         assume_any_order(nest, name_of(target))
         part = p.Variable(draft.fresh_name(f"{name_of(target)}_part"))
         draft.temporaries[part.name] = temporary_like(nest.arrays[name_of(target)], part.name)
-        kept = [iname for iname in update.loops if iname not in loops]
-        region = regions.without(update.region, loops)
-        start = assignment(draft.fresh_id(f"start_{part.name}"), part, target, kept, region)
-        fold = assignment(draft.fresh_id(f"fold_{part.name}"), target, part, kept, region)
-        operation = update.accumulation.operation
-        afresh |= {start.id: operation.start, fold.id: operation.combine(target, part)}
-
-        ids = [item.id for item in draft.items]
-        item = draft.items[ids.index(update.id)]
-        insn = item.insn.copy(assignee=part, expression=update.accumulation.onto(part))
-        draft.items[ids.index(update.id)] = Item(insn, item.regions)
-        inside = next(loop for loop in nest.paths[update] if loop.iname in loops).statements
-        draft.items.insert(ids.index(inside[-1].instruction) + 1, fold)
-        draft.items.insert(ids.index(inside[0].instruction), start)
+        partial = PartialTotal(update, part, loops)
+        start = partial.start(draft.fresh_id(f"start_{part.name}"))
+        fold = partial.fold(draft.fresh_id(f"fold_{part.name}"))
+        afresh |= {start.id: start.value, fold.id: fold.value}
+        copy_in, copy_out = (
+            as_item(replace(start, value=target)),
+            as_item(replace(fold, value=part)),
+        )
+        scope = next(loop for loop in nest.paths[update] if loop.iname in loops)
+        partial.in_draft(draft, scope, [copy_in], [copy_out])
     entry = proved(kernel, result := draft.build()).entry
     instructions = [
         insn.copy(expression=afresh[insn.id]) if insn.id in afresh else insn

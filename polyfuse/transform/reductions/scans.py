@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from functools import partial
+from collections.abc import Sequence
 
 import pymbolic.primitives as p
 
@@ -16,7 +14,6 @@ from polyfuse.ir.draft import Draft, Item, assignment
 from polyfuse.ir.expressions import (
     Expr,
     add,
-    conjunction,
     element,
     free_names,
     identical,
@@ -27,14 +24,15 @@ from polyfuse.ir.expressions import (
     subtract,
     walk,
 )
+from polyfuse.ir.instructions import as_predicates
 from polyfuse.ir.kernel import Kernel
-from polyfuse.ir.nest import Loop, Nest
+from polyfuse.ir.nest import Loop, Nest, reach
 from polyfuse.ir.reductions import find_accumulation
 from polyfuse.ir.regions import Region
 from polyfuse.ir.statements import Statement
+from polyfuse.ir.variables import temporary_like
 from polyfuse.transform.core import proved, transform
-from polyfuse.transform.memory.live_ranges import renamed_variable
-from polyfuse.transform.reductions.copies import exact_start, sequential_loop, temporary_like
+from polyfuse.transform.reductions.copies import exact_start, sequential_loop
 from polyfuse.transform.reductions.splitting import realized
 from polyfuse.transform.selection import one_iname
 
@@ -70,7 +68,7 @@ def realize_scan(kernel: Kernel, iname: str) -> Kernel:
 
 def prefix_sums(nest: Nest, loop: Loop) -> list[Statement]:
     """The updates of the reductions that take one more term in each iteration."""
-    changing = {statement.writes for statement in loop.statements} | {loop.iname}
+    changing = loop.written | {loop.iname}
     return [
         update
         for update in loop.statements
@@ -102,16 +100,15 @@ def _with_running_total(kernel: Kernel, iname: str, name: str) -> Kernel:
     nest, draft = kernel.nest, Draft(kernel)
     start, update, *_ = nest.users[name]
     values = {update.loops[-1]: _newest_term(update, start.region)}
-    first = sequential_loop(nest, iname).statements[0].instruction
     outside = regions.without(start.region, [iname])
     ahead = assignment(start.id, start.target, start.value, start.loops[:-1], outside)
     step = substitute(update.value, values)
     region = regions.substitute(update.region, values)
-    items = {item.id: [item] for item in draft.items}
-    items[start.id] = []
-    items[update.id] = [assignment(update.id, update.target, step, start.loops, region)]
-    items[first].insert(0, ahead)
-    draft.items = [item for group in items.values() for item in group]
+    draft.surround(sequential_loop(nest, iname), [ahead])
+    draft.items = [item for item in draft.items if item is ahead or item.id != start.id]
+    draft.items[draft.position(update.id)] = assignment(
+        update.id, update.target, step, start.loops, region
+    )
     return draft.build()
 
 
@@ -146,16 +143,12 @@ def _with_carried_element(kernel: Kernel, iname: str, update: Statement) -> Kern
     outside = regions.without(update.region, [iname])
     start = assignment(draft.fresh_id("start"), total, before, update.loops[:-1], outside)
     value = rewrite(update.value, lambda node: total if identical(node, previous) else None)
-    ids, keep = [item.id for item in draft.items], draft.fresh_id("keep")
-    place = ids.index(update.id)
-    original = draft.items[place]
+    draft.surround(sequential_loop(nest, iname), [start])
+    place, keep = draft.position(update.id), draft.fresh_id("keep")
 
     def with_steps(*steps: tuple[str, Expr, Expr]) -> Kernel:
-        draft.items = [item for item in draft.items if item.id not in (start.id, keep, update.id)]
-        insns = (original.insn.copy(id=n, assignee=a, expression=b) for n, a, b in steps)
-        draft.items[place:place] = (Item(insn, original.regions) for insn in insns)
-        draft.items.insert(ids.index(sequential_loop(nest, iname).statements[0].instruction), start)
-        return draft.build()
+        items = (draft.items[place].copy(id=n, assignee=a, expression=b) for n, a, b in steps)
+        return draft.build([*draft.items[:place], *items, *draft.items[place + 1 :]])
 
     proved(kernel, with_steps((update.id, update.target, value), (keep, total, update.target)))
     return with_steps((keep, total, value), (update.id, update.target, total))
@@ -195,7 +188,7 @@ def privatize_scan(kernel: Kernel, iname: str) -> Kernel:
             f"Loop {iname} has no scalar temporary that it reads, and only accumulates terms into "
             "that don't depend on it. `realize_scan` makes one."
         )
-    kernel = realized(kernel, {statement.instruction for statement in loop.statements})
+    kernel = realized(kernel, loop.instructions)
     for name in names:
         kernel = _Passes(kernel, sequential_loop(kernel.nest, iname), name).result()
     return kernel
@@ -248,14 +241,12 @@ class _Passes:
         nest, iname = kernel.nest, loop.iname
         self._nest, self._draft, self._loop, self._name = nest, Draft(kernel), loop, name
         self._slice = _term_slice(nest, loop, name) or []
-        self._outer = loop.statements[0].loops[: loop.statements[0].loops.index(iname)]
-        known = nest.sizes.union(self._outer)
-        self._runs = regions.unite(regions.only(s.region, known) for s in loop.statements)
+        self._outer, self._runs = loop.outer, reach(loop.statements, nest.sizes.union(loop.outer))
         self._first, self._last = (nest.bound(iname, upper=upper) for upper in (False, True))
         self._operation = next(
             s.accumulation.operation for s in self._slice if s.writes == name and s.accumulation
         )
-        self._starts = self._temporary("starts", (add(subtract(self._last, self._first), 1),))
+        self._starts = self._temporary("starts", (nest.extent(iname),))
 
     def _temporary(self, role: str, shape: tuple[Expr, ...] = ()) -> str:
         name = self._draft.fresh_name(f"{self._name}_{role}")
@@ -276,10 +267,10 @@ class _Passes:
         assume_any_order(self._nest, self._name)
         draft, ids = self._draft, [statement.id for statement in self._loop.statements]
         own, block = p.Variable(self._temporary("own")), p.Variable(self._loop.iname)
-        order, runs = [item.id for item in draft.items], self._blocks(block, self._last)
-        first, stop = order.index(ids[0]), order.index(ids[-1]) + 1
+        runs = self._blocks(block, self._last)
+        first, stop = draft.position(ids[0]), draft.position(ids[-1]) + 1
         inside = (draft.without_rules_over(x, [self._name]) for x in draft.items[first:stop])
-        scan = [_renamed(item, {self._name: own.name}) for item in inside]
+        scan = [item.renamed({self._name: own.name}) for item in inside]
         is_last = runs.intersect(regions.compare(block, "==", self._last))
         draft.items[first:stop] = [
             *self._sums(),
@@ -312,10 +303,7 @@ class _Passes:
             region = regions.rename(each.region, loops).intersect(runs)
             own = [loops[iname] for iname in each.loops if iname in loops]
             item = self._item(each.target, each.value, own, region)
-            guards = frozenset([conjunction(each.guards)] if each.guards else [])
-            items.append(
-                _renamed(replace(item, insn=item.insn.copy(predicates=guards)), names | loops)
-            )
+            items.append(item.copy(predicates=as_predicates(each.guards)).renamed(names | loops))
         return [*items, self._item(self._start_of(add(block, 1)), part, [block.name], runs)]
 
     def _offsets(self) -> list[Item]:
@@ -327,10 +315,3 @@ class _Passes:
             self._item(self._start_of(self._first), p.Variable(self._name), [], self._runs),
             self._item(following, self._operation.combine(own, following), [name], runs),
         ]
-
-
-def _renamed(item: Item, names: Mapping[str, str]) -> Item:
-    """In its expressions, and in the bounds of its loops."""
-    for old, new in names.items():
-        item = item.mapped(partial(renamed_variable, old=old, new=new))
-    return Item(item.insn, {loops: regions.rename(x, names) for loops, x in item.regions.items()})

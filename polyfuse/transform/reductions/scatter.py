@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import pymbolic.primitives as p
 
 from polyfuse.adapter import AtomicUpdate
@@ -9,12 +11,14 @@ from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.types.assumptions import assume_any_order
 from polyfuse.errors import TransformError
 from polyfuse.ir import regions
-from polyfuse.ir.draft import Draft, Item, assignment
+from polyfuse.ir.accumulators import PartialTotal
+from polyfuse.ir.draft import Draft, assignment
 from polyfuse.ir.expressions import Expr, add, element, free_names, indices
 from polyfuse.ir.kernel import Kernel
-from polyfuse.ir.nest import Loop, Nest
+from polyfuse.ir.nest import Loop, Nest, reach
+from polyfuse.ir.variables import has_shape, temporary_like
 from polyfuse.transform.core import transform
-from polyfuse.transform.reductions.copies import exact_start, sequential_loop, temporary_like
+from polyfuse.transform.reductions.copies import exact_start, sequential_loop
 from polyfuse.transform.reductions.splitting import realized
 from polyfuse.transform.selection import one_iname
 
@@ -65,10 +69,7 @@ def atomic_scatter(kernel: Kernel, iname: str) -> Kernel:
     for name in names:
         assume_any_order(kernel.nest, name)
     updates = {s.id: (AtomicUpdate(s.writes),) for s in loop.statements if s.writes in names}
-    draft.items = [
-        Item(x.insn.copy(atomicity=updates[x.id]), x.regions) if x.id in updates else x
-        for x in draft.items
-    ]
+    draft.update(lambda item: item.copy(atomicity=updates[item.id]), updates)
     return draft.build()
 
 
@@ -89,16 +90,14 @@ def scattered_arrays(nest: Nest, loop: Loop) -> list[str]:
 def _with_copies(kernel: Kernel, loop: Loop, name: str) -> Kernel:
     """It only regroups the terms of each element, so it needs no other proof."""
     nest, draft, own = kernel.nest, Draft(kernel), p.Variable(loop.iname)
-    span = regions.constant_range(nest.values_of(loop.iname), loop.iname)
-    array, updates = nest.arrays[name], {s.id: s for s in loop.statements if s.writes == name}
+    span = nest.span(loop.iname)
+    array, updates = nest.arrays[name], [s for s in loop.statements if s.writes == name]
     if span is None:
         raise TransformError(f"Loop {loop.iname} needs a constant length. Use chunk_iname first.")
-    if not isinstance(array.shape, tuple) or any(extent is None for extent in array.shape):
+    if not has_shape(array):
         raise TransformError(f"Declare the shape of {name!r}, which its copies need.")
     assume_any_order(nest, name)
-    first = next(iter(updates.values()))
-    outer = first.loops[: first.loops.index(loop.iname)]
-    runs = regions.unite(regions.only(s.region, nest.sizes.union(outer)) for s in updates.values())
+    outer, runs = loop.outer, reach(updates, nest.sizes.union(loop.outer))
     copies = draft.fresh_name(f"{name}_copies")
     shape = (len(span), *(_needed(extent, runs) for extent in array.shape))
     draft.temporaries[copies] = temporary_like(array, copies, shape)
@@ -106,18 +105,18 @@ def _with_copies(kernel: Kernel, loop: Loop, name: str) -> Kernel:
     def sweep(role: str) -> tuple[list[Expr], regions.Region]:
         index = [p.Variable(draft.fresh_name(f"{name}_{role}")) for _ in array.shape]
         draft.loop_order += [each.name for each in index]
-        return index, regions.intersect(
-            [runs, *map(regions.between, [0] * len(index), index, array.shape)]
-        )
+        return index, runs.intersect(regions.box(index, array.shape))
 
-    assert first.accumulation is not None
-    operation = first.accumulation.operation
+    def in_copy(index: Sequence[Expr]) -> Expr:
+        return element(copies, [add(own, -span.start), *index])
+
+    first, *others = (PartialTotal(update, in_copy(indices(update.target))) for update in updates)
+    operation = first.operation
     index, region = sweep("clear")
     start = exact_start(nest, name, operation)
-    target = element(copies, [add(own, -span.start), *index])
     region = region.intersect(regions.between(span.start, own, span.stop))
     loops = free_names(tuple(index)).union(outer, [loop.iname])
-    clear = assignment(draft.fresh_id(f"clear_{copies}"), target, start, loops, region)
+    clear = assignment(draft.fresh_id(f"clear_{copies}"), in_copy(index), start, loops, region)
 
     index, region = sweep("fold")
     draft.loop_order.append((copy := p.Variable(draft.fresh_name(f"{name}_copy"))).name)
@@ -126,14 +125,9 @@ def _with_copies(kernel: Kernel, loop: Loop, name: str) -> Kernel:
     loops = free_names((*index, copy)).union(outer)
     fold = assignment(draft.fresh_id(f"fold_{copies}"), element(name, index), value, loops, region)
 
-    for position, item in enumerate(draft.items):
-        if (update := updates.get(item.id)) and update.accumulation:
-            total = element(copies, [add(own, -span.start), *indices(update.target)])
-            insn = item.insn.copy(assignee=total, expression=update.accumulation.onto(total))
-            draft.items[position] = Item(insn, item.regions)
-    ids = [item.id for item in draft.items]
-    draft.items.insert(ids.index(loop.statements[-1].instruction) + 1, fold)
-    draft.items.insert(ids.index(loop.statements[0].instruction), clear)
+    first.in_draft(draft, loop, [clear], [fold])
+    for other in others:
+        other.in_draft(draft, loop)
     return draft.build()
 
 

@@ -10,8 +10,8 @@ from typing import Any
 from polyfuse.adapter import Reduction, TemporaryVariable
 from polyfuse.analysis.checker.origins import Origin
 from polyfuse.ir import regions
-from polyfuse.ir.draft import Draft, Item, assignment
-from polyfuse.ir.expressions import Expr, conjunction, map_operands, rewrite
+from polyfuse.ir.draft import Draft, Item, as_item
+from polyfuse.ir.expressions import Expr, map_operands, rewrite
 from polyfuse.ir.instructions import scopes_of
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.ordering import nested
@@ -104,7 +104,7 @@ def realized(kernel: Kernel, ids: Collection[str]) -> Kernel:
     if not ids:
         return kernel
     waiting = {item.id: item for item in draft.items}
-    origins: dict[str, Origin | None] = {}
+    origins: dict[str, Origin] = {}
     draft.items = []
     for statement in nest.statements:
         if statement.instruction not in ids:
@@ -113,18 +113,10 @@ def realized(kernel: Kernel, ids: Collection[str]) -> Kernel:
                 draft.items.append(waiting[statement.id])
             continue
         source = waiting[statement.instruction].insn
-        name = (
-            statement.id
-            if statement.id == source.id
-            else draft.fresh_id(statement.id.replace(".", "_"))
-        )
-        item = assignment(
-            name, statement.target, statement.value, statement.loops, statement.region
-        )
-        guards = frozenset([conjunction(statement.guards)] if statement.guards else [])
+        name = statement.id
+        name = name if name == source.id else draft.fresh_id(name.replace(".", "_"))
         atomicity = source.atomicity if statement.atomic else ()
-        insn = item.insn.copy(predicates=guards, tags=source.tags, atomicity=atomicity)
-        draft.items.append(Item(insn, item.regions))
+        draft.items.append(as_item(statement).copy(id=name, tags=source.tags, atomicity=atomicity))
         origins[name] = Origin(statement.id)
         if statement.part and statement.writes:
             operation = nest.accumulators[statement.writes]

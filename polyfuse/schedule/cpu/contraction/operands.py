@@ -11,7 +11,7 @@ import pymbolic.primitives as p
 
 from polyfuse.adapter import ValueArg
 from polyfuse.analysis.contractions import Contraction
-from polyfuse.analysis.types.inference import declared_dtype, infer_types
+from polyfuse.analysis.types.inference import infer_types
 from polyfuse.errors import PolyfuseError
 from polyfuse.ir.expressions import (
     Expr,
@@ -24,6 +24,7 @@ from polyfuse.ir.expressions import (
 )
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import index_names
+from polyfuse.ir.variables import declared_dtype
 from polyfuse.schedule.nests import LoopNest, axes_along
 from polyfuse.transform.reductions.register_tiles import ACROSS_DEPTH, ALONG_DEPTH
 

@@ -27,13 +27,14 @@ from polyfuse.ir.expressions import (
     is_integer,
     is_named_call,
     is_reference,
+    joined,
     name_of,
     negated,
     operands,
     rewrite,
 )
 from polyfuse.ir.listing import show
-from polyfuse.ir.parallel.hardware import is_set_first
+from polyfuse.ir.nest import is_set_first
 from polyfuse.ir.statements import Statement
 from polyfuse.ir.type_tags import FLOATING
 from polyfuse.transform.reductions.chains.headroom import with_headroom
@@ -70,7 +71,7 @@ def _in_exponent(expr: Expr) -> tuple[Expr, Expr] | None:
     if not isinstance(difference := _argument("exp", expr), p.Sum):
         return None
     *rest, last = difference.children
-    value = rest[0] if len(rest) == 1 else p.Sum(tuple(rest))
+    value = joined(p.Sum, rest)
     return None if (maximum := negated(last)) is None else (value, maximum)
 
 
@@ -237,7 +238,7 @@ class Factoring:
             value = parts[0] if identical(parts[1], 1.0) else p.Quotient(*parts)
         else:
             kept = tuple(part for part in parts if not identical(part, 1.0)) or (1.0,)
-            value = kept[0] if len(kept) == 1 else p.Product(kept)
+            value = joined(p.Product, kept)
         return value, dict(total)
 
     def _common(self, scales: Sequence[Scale], expr: Expr, at: Statement) -> Scale:
@@ -281,8 +282,7 @@ class Factoring:
         chain = self._chain
 
         def rule(node: Expr) -> Expr | None:
-            users = chain.nest.users.get(name_of(node), ()) if is_reference(node) else ()
-            writers = [user for user in users if user.writes == name_of(node)]
+            writers = chain.nest.writers(name_of(node)) if is_reference(node) else []
             if len(writers) != 1 or (writer := writers[0]).guards or writer.accumulation:
                 return None
             is_earlier = chain.nest.positions[writer] < chain.nest.positions[at]

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import pymbolic.primitives as p
 
 from polyfuse.adapter import TemporaryVariable
 from polyfuse.analysis.checker.origins import Origin
 from polyfuse.errors import TransformError
-from polyfuse.frontend.shapes import with_shape
 from polyfuse.ir import regions
 from polyfuse.ir.draft import Draft, Item, assignment
 from polyfuse.ir.expressions import (
@@ -17,14 +17,14 @@ from polyfuse.ir.expressions import (
     add,
     element,
     indices,
-    is_reference,
+    map_references,
     multiply,
     name_of,
-    rewrite,
     substitute,
 )
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.statements import Statement
+from polyfuse.ir.variables import with_shape
 from polyfuse.transform.core import proved, transform
 from polyfuse.transform.loops.remapping import Remapping
 from polyfuse.transform.memory.privatization import expand_temporary
@@ -91,7 +91,7 @@ class _Fusion:
             if item.id in ids:
                 item = draft.without_rules_over(item, item.all_loops | draft.data)
                 value = factoring.values.get(ids[item.id], item.insn.expression)
-                draft.items[position] = Item(item.insn.copy(expression=value), item.regions)
+                draft.items[position] = item.copy(expression=value)
         self._unfused = self._with_constant_shift(draft.items)
         self._origins: dict[str, Origin] = {}
         self._copies: dict[tuple[str, str], str] = {}
@@ -101,9 +101,8 @@ class _Fusion:
         self._expand_totals()
         draft.loop_order.insert(self._after_outer_loops(), self._blocks)
         self._items = {item.id: item for item in draft.items}
-        ids = list(self._items)
-        head = draft.items[: ids.index(chain.span[0].id)]
-        tail = draft.items[ids.index(chain.span[-1].id) + 1 :]
+        head = draft.items[: draft.position(chain.span[0].id)]
+        tail = draft.items[draft.position(chain.span[-1].id) + 1 :]
         early = [s for s in chain.span if s not in chain.pass_of and s not in chain.waiting]
         head += [self._apart(statement, "start") for statement in early]
         moved = {s: self._in_block(s) for s in chain.pass_of}
@@ -115,15 +114,11 @@ class _Fusion:
         proved(
             self._unfused, self._with_constant_shift([*head, *moved.values(), *tail]), self._origins
         )
-        draft.items = [*head, *self._passes(moved), *self._ending(moved), *tail]
-        return draft.build()
+        return draft.build([*head, *self._passes(moved), *self._ending(moved), *tail])
 
     def _with_constant_shift(self, items: Sequence[Item]) -> Kernel:
-        draft, constant = self._draft, {self._shift.name: self._factoring.law.neutral}
-        kept = draft.items
-        draft.items = [item.mapped(lambda expr: substitute(expr, constant)) for item in items]
-        kernel, draft.items = draft.build(), kept
-        return kernel
+        constant = {self._shift.name: self._factoring.law.neutral}
+        return self._draft.build([x.mapped(partial(substitute, values=constant)) for x in items])
 
     def _after_outer_loops(self) -> int:
         return max(map(self._draft.loop_order.index, self._chain.outer), default=-1) + 1
@@ -135,8 +130,7 @@ class _Fusion:
         for name in sorted(self._draft.temporaries.keys() & nest.written):
             users = nest.users[name]
             if None not in (own := {places.get(user.id) for user in users}) and len(own) > 1:
-                shared = [i for i in users[0].loops if all(i in user.loops for user in users)]
-                inner = shared[len(chain.outer) :]
+                inner = nest.loops_around(name)[len(chain.outer) :]
                 expand_temporary(self._draft, name, inner, only_if_unindexed=True)
 
     def _renaming(self, loops: Sequence[str], role: str) -> Remapping:
@@ -164,14 +158,12 @@ class _Fusion:
         value = add(multiply(self._block, blocks), step)
         remapping = Remapping({iname: value}, (blocks.name, iname), extra=extra)
 
-        def in_row(node: Expr) -> Expr | None:
-            if not is_reference(node) or (axis := chain.rows.get(name_of(node))) is None:
-                return None
-            index = indices(node)
+        def in_row(node: Expr) -> Expr:
+            index, axis = indices(node), chain.rows[name_of(node)]
             return element(name_of(node), (*index[:axis], step, *index[axis + 1 :]))
 
         moved = self._moved(self._items[statement.id], remapping)
-        return moved.mapped(lambda expr: rewrite(expr, in_row))
+        return moved.mapped(lambda expr: map_references(expr, chain.rows, in_row))
 
     def _passes(self, moved: Mapping[Statement, Item]) -> list[Item]:
         """One block: the maximum, the rescaling of the sums so far, and then their new terms."""

@@ -10,7 +10,6 @@ import pymbolic.primitives as p
 from polyfuse.analysis.checker.origins import Origin
 from polyfuse.analysis.contractions import split_operands
 from polyfuse.errors import TransformError
-from polyfuse.frontend.shapes import with_shape
 from polyfuse.ir import regions
 from polyfuse.ir.expressions import (
     Expr,
@@ -26,6 +25,7 @@ from polyfuse.ir.expressions import (
 )
 from polyfuse.ir.regions import Region
 from polyfuse.ir.statements import Statement
+from polyfuse.ir.variables import with_shape
 from polyfuse.transform.reductions.register_tiles.blocks import (
     IN_PLACE,
     LoopBuilder,
@@ -213,11 +213,8 @@ class TiledAccumulator:
 
     def _add_terms(self, role: str, tile: _Tile, region: Region) -> str:
         """The update, from the panels and from the operands that stay in place."""
-        rows, values, total = (
-            self._frame.rows,
-            self._values(tile),
-            element(self.name, self._index(tile)),
-        )
+        rows, values = self._frame.rows, self._values(tile)
+        total = element(self.name, self._index(tile))
         # Surplus rows read the last one again.
         clamped = {**values, **rows.cut.clamped(self._index(tile)[0])}
         step = self._slab.depth.position(tile.steps)

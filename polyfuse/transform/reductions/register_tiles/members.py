@@ -34,9 +34,8 @@ def prepared(
     others |= kernel.entry.id_to_insn.keys() - _inside(kernel, *inames)
     if any(member.barrier for member in members_of(kernel, others)):
         raise TransformError(f"There is a barrier inside the loops {' and '.join(inames)}.")
-    return _with_shared_temporaries_expanded(
-        _with_scalars_inlined(kernel, others), others, outer
-    ), others
+    kernel = _with_scalars_inlined(kernel, others)
+    return _with_shared_temporaries_expanded(kernel, others, outer), others
 
 
 def _inside(kernel: Kernel, *inames: str) -> set[str]:
@@ -70,10 +69,8 @@ def _with_shared_temporaries_expanded(
     """The kernel with a copy for each iteration of what the members share with the others."""
     draft, nest = Draft(kernel), kernel.nest
     for name in kernel.entry.temporary_variables:
-        users = nest.users[name]
-        if len({user.instruction in others for user in users}) == 2:
-            shared = [i for i in users[0].loops if all(i in u.loops for u in users)]
-            moving = [iname for iname in shared if iname not in outer]
+        if len({user.instruction in others for user in nest.users[name]}) == 2:
+            moving = [iname for iname in nest.loops_around(name) if iname not in outer]
             expand_temporary(draft, name, moving, only_if_unindexed=True)
     if draft.temporaries == kernel.entry.temporary_variables:
         return kernel

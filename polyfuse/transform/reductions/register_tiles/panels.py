@@ -9,7 +9,7 @@ import pymbolic.primitives as p
 
 from polyfuse.adapter import TemporaryVariable
 from polyfuse.ir import regions
-from polyfuse.ir.expressions import Expr, add, element, walk
+from polyfuse.ir.expressions import Expr, add, contains, element
 from polyfuse.ir.regions import Region
 from polyfuse.transform.reductions.register_tiles.blocks import (
     ACROSS_DEPTH,
@@ -94,7 +94,7 @@ class PackedOperand:
         else:
             (tile,), (lane,) = loops["tile"], loops["lane"]
             values = side.cut.values_at(side.offset(tile, lane))
-        is_chosen = any(isinstance(node, p.If) for node in walk(self.operand))
+        is_chosen = contains(self.operand, p.If)
         taps = self._slab.depth.lengths[1:]
         if is_chosen and order[0] == "step" and taps and taps[-1] <= _MOST_UNROLLED:
             # That settles the conditions on a window's column, or on a field of an integer.

@@ -11,7 +11,8 @@ from polyfuse.ir import regions
 from polyfuse.ir.draft import Draft, Item
 from polyfuse.ir.expressions import Expr, element, name_of, substitute
 from polyfuse.ir.kernel import Kernel
-from polyfuse.ir.parallel.hardware import GROUP_AXES, reach
+from polyfuse.ir.nest import reach
+from polyfuse.ir.parallel.hardware import GROUP_AXES
 from polyfuse.ir.regions import Region
 from polyfuse.ir.statements import Statement
 from polyfuse.transform.core import proved, transform
@@ -154,10 +155,8 @@ class _Tiling:
         # The checker sees surplus iterations as statements of their own, which nothing may read.
         exact = {name: region for total in totals for name, region in total.exact.items()}
         apart = [part for item in items for part in self._apart(item, exact.get(item.id))]
-        draft.items = [*before, *apart, *after]
-        proved(self._kernel, draft.build(), origins)
-        draft.items = [*before, *items, *after]
-        return draft.build()
+        proved(self._kernel, draft.build([*before, *apart, *after]), origins)
+        return draft.build([*before, *items, *after])
 
     def _apart(self, item: Item, exact: Region | None) -> list[Item]:
         if exact is None or (surplus := item.region.subtract(exact)).is_empty():
