@@ -17,6 +17,7 @@ from polyfuse.runtime.memory import Array
 # Ever new views of one constant, such as w[:n] for a growing n, must not fill the memory.
 _MOST_COPIES = 8
 _LEAST_ROOM = 1 << 20
+_KEY_BYTES = 512
 
 
 class Snapshot:
@@ -83,6 +84,16 @@ def snapshot_of(value: Any) -> Snapshot | None:
 
 def is_constant(value: Any) -> bool:
     return snapshot_of(value) is not None
+
+
+def extremes_of(indices: Array) -> tuple[int, int]:
+    """The least and the greatest element, with 0. Those of a constant are found once."""
+
+    def find() -> tuple[int, int]:
+        return int(indices.min(initial=0)), int(indices.max(initial=0))
+
+    key = ("extremes", indices.ctypes.data, indices.dtype, indices.shape, indices.strides)
+    return snapshot.derived(key, _KEY_BYTES, find) if (snapshot := snapshot_of(indices)) else find()
 
 
 def constant(array: Any) -> Array:

@@ -13,16 +13,25 @@ from polyfuse.analysis.index_arrays import IndexArray
 from polyfuse.analysis.sizes import evaluate, evaluate_shape
 from polyfuse.program import rewriting
 from polyfuse.program.buffers import Buffers
+from polyfuse.program.constants import is_constant
 from polyfuse.program.execution import HostArray, Plan
 from polyfuse.program.flow import Flow
 from polyfuse.program.library import Callee
 from polyfuse.program.lowering import ArrayCopy, Clear, Convert, Form, Invoke, Operation, Transfer
 from polyfuse.program.shapes import Shapes
 from polyfuse.program.specialization import Specialization, argument_types
-from polyfuse.program.steps import ClearStep, ConstantStep, LaunchStep, ProgramStep, TransferStep
+from polyfuse.program.steps import (
+    ClearStep,
+    ConstantCheckStep,
+    ConstantStep,
+    LaunchStep,
+    ProgramStep,
+    TransferStep,
+)
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.binding import Placed, awkward_span
 from polyfuse.runtime.host.commands import byte_bounds
+from polyfuse.runtime.host.device import HostDevice
 from polyfuse.runtime.launches import Launcher, require_allocation
 from polyfuse.runtime.layouts import Placement, dense_strides
 from polyfuse.runtime.transfers import NewOutput
@@ -149,16 +158,20 @@ class _Planner:
 
     def _index_check(self, operation: Invoke, array: IndexArray) -> ProgramStep:
         copy = operation.copies[array.name]
-        callee, device = self._flow.library.index_check(self._dtypes[copy.array]), copy.form.device
-        count = math.prod(self._placement(copy).shape)
+        name, device = copy.array, copy.form.device
         extent = evaluate(array.extent, self._shapes.sizes[operation.site])
+        is_whole = copy.form.window is None and type(extent) is int
+        if is_whole and isinstance(device, HostDevice) and is_constant(self._values[name]):
+            return ConstantCheckStep("check", device, name, None, name, extent, array.message)
+        callee = self._flow.library.index_check(self._dtypes[name])
+        count = math.prod(self._placement(copy).shape)
         placements = dict.fromkeys(("indices", "found"), Placement((count,), (1,)))
         placements["table"] = Placement((extent,), (0,))
         sizes = {"n": count, "extent": extent}
         launcher = shallow_copy(self._launcher(callee, device, {}, sizes, placements, True, True))
         launcher.checks = (array.message,) * len(launcher.checks)
-        buffers = [(name, self._numbers[copy]) for name in placements]
-        return LaunchStep("check", device, copy.array, launcher, buffers, {}, ())
+        buffers = [(each, self._numbers[copy]) for each in placements]
+        return LaunchStep("check", device, name, launcher, buffers, {}, ())
 
     def _is_dry_run_worthwhile(self) -> bool:
         """Checking the indices first spares a copy of the outputs, but reads the indices twice."""

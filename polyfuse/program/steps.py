@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from polyfuse.program.constants import snapshot_of
+from polyfuse.errors import IndexCheckError
+from polyfuse.program.constants import extremes_of, snapshot_of
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.host.commands import Address, CommandBuffer
 from polyfuse.runtime.launches import Launcher
@@ -76,6 +77,34 @@ class LaunchStep(ProgramStep):
         scalars = {own: slots[name] for own, name in self.scalars}
         scalars |= {own: commands.hold(value) for own, value in self.numbers.items()}
         self.launcher.record(commands, {own: buffers[n] for own, n in self.buffers}, scalars)
+
+
+@dataclass(frozen=True, eq=False)
+class ConstantCheckStep(ProgramStep):
+    """Checks a constant array of indices by its extremes, which the first call finds."""
+
+    array: str
+    extent: int
+    message: str
+
+    def perform(self, run: Run) -> None:
+        self._check(run.values[self.array])
+
+    def record(self, recording: RecordedCalls) -> None:
+        passed: Callable[[], Any] = type(None)
+
+        def check(array: Any) -> None:
+            nonlocal passed
+            if passed() is not array:
+                self._check(array)
+                passed = weakref.ref(array)
+
+        recording.commands.call(check, recording.slots[self.array])
+
+    def _check(self, array: Any) -> None:
+        least, most = extremes_of(array)
+        if least < 0 or most >= self.extent:
+            raise IndexCheckError(self.message)
 
 
 @dataclass(frozen=True, eq=False)

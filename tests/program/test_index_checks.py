@@ -48,6 +48,18 @@ def test_one_pass_finds_every_bad_index(dtype):
         kernel(c=c, x=x[:0])
 
 
+def test_a_constant_is_checked_once():
+    kernel = pf.jit(pf.make_kernel(ROWS, "y[i] = sum(j, x[c[i,j]])"))
+    both, x = pf.constant([[[0, 1, 6]], [[0, 7, 1]], [[-1, 0, 0]]]), np.arange(7.0)
+    good, y = both[0], np.zeros(1)
+    assert [kernel(c=good, x=x, y=y)[0] for _ in range(3)] == [7, 7, 7]
+    assert kernel.plan(c=good, x=x, y=y).steps[0].launcher is None
+    for c, table in ((both[1], x), (both[2], x), (np.array(both[1]), x), (good, x[:6])):
+        with pytest.raises(pf.ArgumentError, match=r"`x\[c\[i, j\]\]` is out of bounds"):
+            kernel(c=c, x=table + 1, y=y)
+    assert y == 7
+
+
 def test_elements_that_a_call_does_not_use_may_be_anything():
     kernel = pf.jit(pf.make_kernel("{[t,i]: 0<=t<steps and 0<=i<n}", "y[i] += x[c[i]] + t"))
     c, x = np.array([1, -5, 0, 9]), np.array([10.0, 20])
