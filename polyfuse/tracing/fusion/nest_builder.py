@@ -38,6 +38,8 @@ MAX_RECOMPUTATIONS = 9
 """At how many indices a nest may compute one value: enough for the producer of a 3x3 stencil."""
 _MOST_COSTLY_NEIGHBOURS = 3
 """The same for a costly function, at indices that lie a step apart."""
+_MOST_REDUCTIONS = 12
+"""Each is scheduled by steps on the whole kernel, so the time for a nest grows as their square."""
 _MOST_READ_AGAINST_THE_GRAIN = 1 << 14
 """So many elements stay in a cache, where the order of reading matters less than a launch."""
 
@@ -252,6 +254,8 @@ class _Builder:
             raise MustStore(node, alone)
         if len(self._visits[node]) > 1:
             raise MustStore(node, "the reduction would be repeated for each index that is read")
+        if len(self._reductions) >= _MOST_REDUCTIONS:
+            raise MustStore(node, "its readers' loop nest has too many reductions")
         if not self._admit_reduction(around):
             raise MustStore(node, "the reduction must be complete before its readers' loops")
 
