@@ -12,6 +12,7 @@ from polyfuse.errors import CacheMissError, TraceError, warn
 from polyfuse.imperative.device_loops import DeviceLoops
 from polyfuse.imperative.driver import Driver, Drivers, Note
 from polyfuse.imperative.launches import Launching
+from polyfuse.imperative.python.recording import LongLoop
 from polyfuse.imperative.segments import Segment
 from polyfuse.ir.kernel import Kernel
 from polyfuse.program.compiled import CompiledKernel
@@ -74,10 +75,11 @@ class JittedFunction(TracedFunction):
         driver, *arguments = self._parts(*call.registers[1:3])
         if isinstance(driver, str):
             return False
-        recording = driver.record(*arguments)
-        if recording.failure and any(map(bytecode.has_open_loop, guards.codes)):
+        try:
+            failure = driver.record(*arguments, looks_for_loops=True).failure
+        except LongLoop:
             return True
-        return recording.has_long_loops
+        return bool(failure) and any(map(bytecode.has_open_loop, guards.codes))
 
     def _run(self, entry: Any, call: CallArguments, same_as: tuple[int, ...]) -> Any:
         may_be_kernel = not entry.plans and any(map(bytecode.has_loop, entry.guards.codes))

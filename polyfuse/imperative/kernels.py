@@ -38,6 +38,7 @@ from polyfuse.imperative.ir.expressions import (
 from polyfuse.imperative.ir.statements import (
     Accumulate,
     Allocate,
+    Append,
     ArrayStore,
     Block,
     Check,
@@ -357,6 +358,7 @@ _OBSTACLES: dict[type, str] = {
     EndlessLoop: "it has a `while` loop",
     Jump: "it leaves a loop early",
     Exit: "it returns early",
+    Append: "it appends to a list",
     KernelCall: "it calls a compiled kernel",
     Check: "it may raise an exception",
     Move: "a name is bound to different arrays on different paths",

@@ -47,7 +47,7 @@ from polyfuse.imperative.ir.statements import (
     written_in,
 )
 from polyfuse.imperative.kernels import KernelWriter, equal_sizes, natural_start
-from polyfuse.imperative.passes.dependences import DependenceTest, private_to, used_outside
+from polyfuse.imperative.passes.dependences import DependenceTest, names_crossing, private_to
 from polyfuse.imperative.passes.work import work_of
 from polyfuse.imperative.values.builder import Builder, Unsupported
 from polyfuse.ir.kernel import Kernel
@@ -153,9 +153,23 @@ def _stores_with_loops(block: Block, loops: tuple[For, ...]) -> Iterator[tuple[A
             yield from _stores_with_loops(each, inner)
 
 
+def _has_a_barrier(loop: For) -> bool:
+    """Whether each step sums over the same whole axis of what the loop writes, as training does.
+
+    No tile can span two such steps, so its products are best launched one by one.
+    """
+    written = written_in(loop.body)
+    stores = (each for each in loop.body if isinstance(each, ArrayStore) and each.axes)
+    return not loop.is_independent and any(
+        loop.counter not in total.variables and any(x.buffer in written for x in total.loads)
+        for each in stores
+        for total in totals_in(each.value)
+    )
+
+
 class _Launcher:
     def __init__(self, body: Block, build: Builder, launching: Launching) -> None:
-        self._body, self._build, self._launching = body, build, launching
+        self._crossing, self._build, self._launching = names_crossing(body), build, launching
         self._dependences = DependenceTest(build.prover, build.numbers)
 
     def visit(self, block: Block, *, is_outermost: bool) -> None:
@@ -172,7 +186,9 @@ class _Launcher:
             block[position] = launch or statement
 
     def _of_nest(self, loop: For) -> KernelLaunch | None:
-        if not private_to(loop).isdisjoint(used_outside(self._body, loop)):
+        if not private_to(loop).isdisjoint(self._crossing[loop]):
+            return None
+        if not self._launching.is_elsewhere and _has_a_barrier(loop):
             return None
         found = [any(_products(*pair)) for pair in _stores_with_loops([loop], ())]
         hoisted: Block = []

@@ -25,6 +25,7 @@ from polyfuse.imperative.nests import SourceNest, find_nests, line_flow
 from polyfuse.imperative.passes import optimise
 from polyfuse.imperative.python.inputs import Leaf
 from polyfuse.imperative.python.recording import SegmentRecording
+from polyfuse.imperative.python.results import perform_appends
 from polyfuse.program.observing import OBSERVER, WATCHING
 from polyfuse.runtime.layouts import spans_meet
 from polyfuse.tracing.operations import COSTLY
@@ -69,11 +70,16 @@ class Segment:
         values = observer.run_segment(self, found[0]) if observer else self._run(found[0])
         if values is None:
             return MISSED
+        log = values.pop() if type(values[-1]) is list else None
         ending: Any = self._endings[values.pop()]
-        if type(ending) is not Check:
-            return ending.receiver.how, ending.receiver.finish(values, found[1], cells)
-        if not self._writes_inputs and (self._has_effects or not ending.failure.is_pythons):
+        has_failed = type(ending) is Check
+        may_run_again = has_failed and not self._writes_inputs
+        if may_run_again and (self._has_effects or not ending.failure.is_pythons):
             return BACK_TO_PYTHON
+        if log:
+            perform_appends(log, self._endings, found[1])
+        if not has_failed:
+            return ending.receiver.how, ending.receiver.finish(values, found[1], cells)
         error = ending.failure.make(*values)
         error.add_note(f"It was raised by the compiled code of {ending.line}.")
         raise error

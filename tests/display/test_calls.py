@@ -78,7 +78,7 @@ def test_a_segment_has_its_nests_and_python_its_lines(page):
     assert list(marks(found).values()) == ["", "native", "1", "1", "1", "2", "Python"]
     assert "is stored, because its operands may be overwritten before it is read" in found
     assert "[i] = (u[i + 2] + u[i]) / 2.0" in found.launches[1].loop_nest
-    assert "left to Python, because it uses" in page(jitted).text and log == []
+    assert "left to Python, because it sorts" in page(jitted).text and log == []
     jitted(np.ones(100, np.float32), 30, [])
     assert "because the dtype of u went from float64 to float32." in pf.explain(jitted)
 
@@ -163,7 +163,7 @@ def test_a_profile_leaves_an_object_alone_and_finds_the_kernels_that_python_call
         def step(self):
             self.steps += 1
             self.u = self.u[self.steps :]
-            self.u[...] = np.sort(square(x=np.sort(self.u)))
+            self.u[...] = np.partition(square(x=np.partition(self.u, 0)), 0)
 
     solver = Solver()
     solver.u = X[0].copy()

@@ -84,7 +84,7 @@ def with_break(x):
 
 def with_sort(x):
     x[0] = 1
-    return np.sort(x)
+    return np.unique(x)
 
 
 def with_raise(x):
@@ -97,7 +97,7 @@ def with_raise(x):
     [
         (with_while, 1, "`while`"),
         (with_break, 3, "leaves a loop early"),
-        (with_sort, 2, "numpy.sort"),
+        (with_sort, 2, "numpy.unique"),
         (with_raise, 2, "may raise"),
     ],
 )

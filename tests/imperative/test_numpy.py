@@ -283,3 +283,42 @@ def test_less_usual_arguments():
 def test_what_numpy_refuses_is_not_compiled(function):
     with pytest.raises(pf.TraceError):
         pf.jit(in_a_segment(function), strict=True)(np.ones(3))
+
+
+def test_short_rows_are_sorted():
+    def function(x):
+        stable = np.argsort(x, axis=0, kind="stable")
+        return np.sort(x), np.sort(x.T, None), stable, np.median(x, 1), np.median(x[1:])
+
+    x = values((5, 6), float).round()
+    x[0, 1:4] = np.nan, np.inf, np.nan
+    check(in_a_segment(function), (x + 0.0,), (x[:, :5] + 0.0,), ulps=0)
+    check(in_a_segment(lambda x: np.median(x)), (np.array([2**62, 1, 2**62 + 5, 2**62]),))
+    with pytest.raises(pf.TraceError, match="more than 64"):
+        pf.jit(in_a_segment(lambda x: np.sort(x)), strict=True)(np.ones(65))
+
+
+def test_interpolation():
+    def function(x, xp, fp):
+        return np.interp(x, xp, fp), np.interp(x[3], xp, fp, left=-1, right=x[0])
+
+    x = np.array([-1, 0, 0.1, 9, 1, 1.5, 2, 2.5, 3, 3.5, 4, np.nan, np.inf, -np.inf])
+    grids = ([0, 1, 2, 3, 4.0], [0, 0.05, 2, 2, 3.5])
+    tables = (values(5, float), np.array([1, np.inf, np.inf, 2, -np.inf]), np.ones(4))
+    check(in_a_segment(function), *[(x, np.array(a), b) for a in grids for b in tables], ulps=0)
+
+
+def test_small_matrices_are_factored():
+    def function(a, b):
+        return np.linalg.solve(a, b), np.linalg.inv(a[1]), np.linalg.det(a)
+
+    def factor(a):
+        return np.linalg.cholesky(a)
+
+    rng = np.random.default_rng(0)
+    a, b = rng.random((2, 5, 5)) + 9 * np.eye(5)[[3, 0, 4, 1, 2]], rng.random((5, 6))
+    z = (a + 1j * a[::-1, ::-1]).astype(np.complex64)
+    check(in_a_segment(function), (a, b), (a * [1, 1, 0, 1, 1], b))
+    check(in_a_segment(lambda a, b: np.linalg.solve(a, b)), (z[0], b[:, 0].astype(np.float32)))
+    square = z[0] @ z[0].conj().T
+    check(in_a_segment(factor), (square,), (-square,))

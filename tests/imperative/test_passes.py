@@ -1,5 +1,6 @@
 """What makes a segment fast changes neither its results nor its errors."""
 
+import runpy
 import signal
 import threading
 from contextlib import contextmanager
@@ -247,3 +248,40 @@ def test_a_view_that_moves_with_its_loop_keeps_the_order():
 
     assert "shared among the cores" not in pf.explain(check(one_element, (np.ones((4000, 2)),)))
     check(windows, (np.ones((4000, 2)),))
+
+
+def test_index_arrays_are_checked_before_the_loops_that_leave_them_alone():
+    def relax(cells, u, steps):
+        while steps:
+            out = np.zeros_like(u)
+            np.add.at(out, cells, u[cells[:, ::-1]])
+            u[:] = out / 2
+            steps -= 1
+
+    def drift(cells, u, steps):
+        while steps:
+            u += u[cells].sum()
+            cells += 1
+            steps -= 1
+
+    cells = np.arange(40).reshape(8, 5) % 7
+    calls = [(each, X, 3) for each in (cells, cells - 9, cells + 2, cells + 3, cells - 10)]
+    assert "is_plain" in source_of(check(relax, *calls))
+    check(drift, *calls)
+
+
+def test_a_long_chain_of_statements_stays_shallow(tmp_path):
+    steps = "".join(f"        x = np.maximum(x * 0.5, y) + {n}\n" for n in range(100))
+    text = f"import numpy as np\ndef f(x, y):\n    for _ in x:\n{steps}    return x\n"
+    (path := tmp_path / "chain.py").write_text(text)
+    check(runpy.run_path(str(path))["f"], (X, X))
+
+
+def test_a_loop_that_trains_is_no_kernel(monkeypatch):
+    def train(x, w, steps):
+        for _ in range(steps):
+            w -= x.T @ (x @ w) / 64
+
+    monkeypatch.setattr("polyfuse.imperative.launches._LEAST_PRODUCT_NEST_WORK", 1)
+    (segment,) = check(train, (np.eye(9) + 1, np.eye(9), 2))._segments
+    assert {each.line.number for each in segment.kernels} == {train.__code__.co_firstlineno + 2}

@@ -23,7 +23,7 @@ def iterate(x, steps, log):
         for i in range(1, len(x)):
             x[i] += x[i - 1] / 2
         print(step, x[-1].round(3))
-        x = np.sort(x)[::-1]
+        x = np.unique(x)[::-1]
         log.append(x[0])
         calls += 1
         if step == 1:
@@ -43,7 +43,7 @@ def test_effects_keep_their_order(capsys):
     text, first = pf.explain(jitted), iterate.__code__.co_firstlineno
     assert f"lines {first + 3} to {first + 4}: compiled" in text
     assert f"line {first + 5}: left to Python, because it calls print" in text
-    assert f"line {first + 6}: left to Python, because it calls numpy.sort" in text
+    assert f"line {first + 6}: left to Python, because it calls numpy.unique" in text
     assert jitted.cache_info().python_calls == 0
 
 
@@ -59,16 +59,16 @@ def test_strict_names_the_line_and_does_nothing():
 
 
 def test_a_function_of_which_nothing_is_compiled_warns_once():
-    jitted = pf.jit(lambda x: np.sort(x))
-    with pytest.warns(pf.PolyfuseWarning, match=r"Nothing of .* numpy\.sort") as caught:
+    jitted = pf.jit(lambda x: np.unique(x))
+    with pytest.warns(pf.PolyfuseWarning, match=r"Nothing of .* numpy\.unique") as caught:
         results = [jitted(X[:n]) for n in (30, 7, 7)]
     assert len(caught) == 1 and jitted.cache_info().python_calls == 3
-    assert_same(results[0], np.sort(X))
+    assert_same(results[0], np.unique(X))
 
 
 def test_the_loops_of_a_helper_are_compiled_though_it_needs_python():
     def helper(x):
-        x = np.sort(x)
+        x = np.unique(x)
         for i in range(1, len(x)):
             x[i] += x[i - 1]
         return x
@@ -103,12 +103,12 @@ def test_a_traceback_has_the_users_line():
     def function(x):
         for i in range(len(x)):
             x[i] = 0
-        return np.linalg.inv(x.reshape(5, 5))
+        return np.linalg.tensorinv(x.reshape(5, 5), 1)
 
     with pytest.raises(np.linalg.LinAlgError) as caught:
         pf.jit(function)(np.ones(25))
     frames = [(each.name, each.line) for each in traceback.extract_tb(caught.tb)]
-    assert ("function", "return np.linalg.inv(x.reshape(5, 5))") in frames
+    assert ("function", "return np.linalg.tensorinv(x.reshape(5, 5), 1)") in frames
 
 
 def test_source_that_has_changed_since_the_import_is_not_used(tmp_path):
@@ -205,7 +205,7 @@ def test_no_argument_is_kept_alive():
         for i in range(len(state["u"])):
             if state["u"][i] > 100:
                 raise ValueError(f"at {i}")
-        state["v"] = np.sort(state["u"])
+        state["v"] = np.unique(state["u"])
 
     state = {"u": X.copy()}
     function(state)
@@ -258,3 +258,41 @@ def test_brief_iterations_go_back_to_python_until_one_takes_long(monkeypatch):
     brief = check(tally, (80, ()), (100, ()), strict=False)
     slow = check(tally, (80, range(40, 80)), strict=False)
     assert brief._drivers.segments_run < 10 and 39 <= slow._drivers.segments_run < 50
+
+
+def test_loops_append_to_lists():
+    def orbit(x, steps, numbers, others, same):
+        for step in range(steps):
+            numbers.append(x[step])
+            x = x * 0.5
+            others.append((step, x, "halved", 1j if step else 0))
+            x[0] = step
+            if step == 2:
+                same.append(None)
+
+    def squares(x, found):
+        for each in x:
+            found.append(each * each)
+            x[0] = 1 / int(each)
+
+    def aliased():
+        return X, 4, (both := [7.0]), [], both
+
+    check(orbit, (X, 4, [1], [], []), (X, 0, [], [], []), (X[:3], 4, [], [], []), aliased)
+    check(squares, (np.arange(1.0, 999), []), (np.arange(4.0)[::-1].copy(), []))
+
+
+def test_python_runs_what_reads_a_growing_list():
+    def powers(n):
+        found, sums, a = [], [0], 1
+        for _ in range(n):
+            found.append(a)
+            a *= 3
+        for each in range(n):
+            sums.append(sums[-1] + each)
+        for _ in range(n):
+            found.append(row := [])
+            row.append(n)
+        return list(map(str, found)), sums
+
+    check(powers, (300,), strict=False)

@@ -46,6 +46,10 @@ class TypedExpr:
         return loads_of(*self.operands)
 
     @cached_property
+    def depth(self) -> int:
+        return 1 + max((x.depth for x in self.operands if isinstance(x, TypedExpr)), default=0)
+
+    @cached_property
     def interval(self) -> Interval:
         return limits(self.dtype)
 
@@ -401,6 +405,11 @@ def as_wrapped(value: Expr) -> tuple[Expr, Expr] | None:
 
 def is_inside(index: Expr, extent: Expr) -> Expr:
     return all_of(compare("greater_equal", index, 0), compare("less", index, extent))
+
+
+def is_an_index(index: Expr, extent: Expr) -> Expr:
+    """It may count from the end."""
+    return all_of(compare("greater_equal", index, -extent), compare("less", index, extent))
 
 
 def rewrite(expr: Expr, rule: Callable[[TypedExpr], Expr | None]) -> Expr:

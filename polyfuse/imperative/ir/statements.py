@@ -355,6 +355,13 @@ class KernelCall(Handover):
         return f"call a kernel with {[each.first.buffer for each in self.arrays]}"
 
 
+class Append(Handover):
+    """An item for a list of Python's, which gets all of its items when the segment ends."""
+
+    def heading(self) -> str:
+        return f"append {[*self.numbers, *(each.first.buffer for each in self.arrays)]}"
+
+
 @dataclass(eq=False, repr=False)
 class Clobber(StructuredStatement):
     """It tells the passes that any element of a buffer may have been written."""
@@ -444,9 +451,17 @@ def with_values(block: Block, values: Mapping[Expr, Expr]) -> Block:
             statement.body = with_values(statement.body, values)
         if isinstance(statement, If) and statement.condition in (TRUE, FALSE):
             result += statement.then if statement.condition == TRUE else statement.otherwise
-        elif not (isinstance(statement, Check) and statement.condition == TRUE):
+        elif not _is_idle(statement):
             result.append(statement)
     return result
+
+
+def _is_idle(statement: StructuredStatement) -> bool:
+    if isinstance(statement, Accumulate):
+        return (statement.name, statement.term) == ("bitwise_or", FALSE)
+    if isinstance(statement, For):
+        return not statement.body
+    return isinstance(statement, Check) and statement.condition == TRUE
 
 
 def serial_statements(block: Block) -> Iterator[StructuredStatement]:

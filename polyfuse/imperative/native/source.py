@@ -23,6 +23,7 @@ from polyfuse.imperative.ir.expressions import (
 from polyfuse.imperative.ir.statements import (
     Accumulate,
     Allocate,
+    Append,
     ArrayDescriptor,
     ArrayStore,
     Assignment,
@@ -57,6 +58,7 @@ from polyfuse.imperative.passes.work import cost_of_block
 _MOST_STACK_BYTES = 4096
 _STRIP = 1 << 20
 _CHEAP = 6
+_MOST_UNROLLED = 8
 _COST_PER_GATHER = 12
 _LEAST_TIMED_WORK = 2048
 """Reading the clock would be a large part of a shorter loop."""
@@ -83,6 +85,10 @@ def _stores_in_steps(loop: For) -> bool:
     data = private_to(loop) - {loop.counter}
     is_scatter = any(x.loads - {x} or not data.isdisjoint(x.variables) for x in targets)
     return bool(targets) and not is_scatter
+
+
+def _is_unrolled(loop: EndlessLoop) -> bool:
+    return isinstance(loop, For) and interval_of(loop.trips)[1] <= _MOST_UNROLLED
 
 
 def _by_number(items: Any) -> list[Any]:
@@ -257,7 +263,9 @@ class SegmentSource:
         elif loop.is_independent and is_plain and _stores_in_steps(loop):
             head = f"#pragma clang loop vectorize(assume_safety)\n{head}"
         is_deep = any(contains(each.body, EndlessLoop) for each in inner)
+        is_brief = is_indexing and all(_is_unrolled(each) for each in inner)
         polls = not self._is_shared and (is_deep or (inner and not loop.is_independent))
+        polls = polls and not is_brief
         return self._nested(head, loop.body, self._poll() if polls else "")
 
     def _in_strips(self, loop: For, start: str, stop: str) -> str:
@@ -342,6 +350,10 @@ class SegmentSource:
     def _KernelCall(self, call: KernelCall) -> str:
         number, message = self._number(call), self._message(call.numbers, call.arrays)
         return message + self._stop_if(f"pf_launch(call, {number}, message) < 0", "PF_RAISED")
+
+    def _Append(self, append: Append) -> str:
+        message = self._message([self._number(append), *append.numbers], append.arrays)
+        return message + self._stop_if("!pf_log(call, message)", "PF_NO_MEMORY")
 
     def _Clobber(self, clobber: Clobber) -> str:
         return ""

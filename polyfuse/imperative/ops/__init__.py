@@ -6,8 +6,10 @@ from polyfuse.imperative.ops import (  # noqa: F401
     creation,
     elementwise,
     indexing,
+    linalg,
     loops,
     reductions,
     scalars,
     shaping,
+    sorting,
 )

@@ -19,6 +19,7 @@ from polyfuse.imperative.ir.expressions import (
     cast,
     compare,
     interval_of,
+    is_an_index,
     is_inside,
     limits,
     where,
@@ -176,8 +177,8 @@ def _checked(indices: Array, shape: Shape, extent: Expr, axis: int) -> Callable[
     if not build.is_trusted:
         axes = build.axes(shape)
         index = cast(own.at([axis.counter for axis in axes]), INDEX)
-        is_inside = all_of(compare("greater_equal", index, -extent), compare("less", index, extent))
-        wrong = build.let(Reduce("bitwise_or", axes, apply("invert", BOOL, is_inside)))
+        is_wrong = apply("invert", BOOL, is_an_index(index, extent))
+        wrong = build.let(Reduce("bitwise_or", axes, is_wrong))
         message = f"an index is out of bounds for axis {axis} with size {{}}"
         build.require(apply("invert", BOOL, wrong), raises(IndexError, message), extent)
     return lambda at: wrapped(cast(own.at(at), INDEX), extent)

@@ -28,7 +28,7 @@ from polyfuse.imperative.ir.statements import (
     targets_in,
     walk,
 )
-from polyfuse.imperative.passes.dependences import private_to, used_outside
+from polyfuse.imperative.passes.dependences import names_crossing, private_to
 
 _ASSOCIATIVE = ("add", "multiply", "maximum", "minimum", "bitwise_or", "bitwise_and", "bitwise_xor")
 
@@ -69,11 +69,12 @@ def scatter_targets(loop: For) -> list[Buffer]:
 
 
 def find_accumulators(body: Block) -> None:
+    crossing = names_crossing(body)
     for loop in (each for each in walk(body) if isinstance(each, For)):
         last = loop.body[-1] if loop.body else None
         for total in list(last.values) if isinstance(last, Move) else ():
             web = _Web(loop, total)
-            if web.is_a_total() and web.members.isdisjoint(used_outside(body, loop) - {total}):
+            if web.is_a_total() and web.members.isdisjoint(crossing[loop] - {total}):
                 web.coalesce()
 
 

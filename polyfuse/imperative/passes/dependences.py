@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from polyfuse.imperative.ir.statements import (
     Accumulate,
     ArrayStore,
     Block,
+    EndlessLoop,
     For,
     Handover,
     Jump,
@@ -198,6 +200,16 @@ def used_by(statements: Sequence[StructuredStatement]) -> frozenset[Var | Buffer
     return frozenset(found)
 
 
-def used_outside(body: Block, loop: StructuredStatement) -> frozenset[Var | Buffer]:
-    inside = set(walk([loop]))
-    return used_by([each for each in walk(body) if each not in inside])
+def names_crossing(body: Block) -> dict[EndlessLoop, frozenset[Var | Buffer]]:
+    """For each loop, what both it and the code outside it use."""
+    used = {each: used_by([each]) for each in walk(body)}
+
+    def counted(block: Block) -> Counter[Var | Buffer]:
+        return Counter(name for each in walk(block) for name in used[each])
+
+    everywhere = counted(body)
+    return {
+        loop: frozenset(name for name, count in counted([loop]).items() if count < everywhere[name])
+        for loop in used
+        if isinstance(loop, EndlessLoop)
+    }

@@ -39,6 +39,8 @@ from polyfuse.imperative.passes.work import cost_of
 from polyfuse.imperative.values.builder import Unsupported
 
 _LONGEST_EXPRESSION = 20_000
+_DEEPEST_EXPRESSION = 40
+"""Expressions are walked by recursion, here and in the C compiler."""
 _MOST_REPEATED = 12
 """So many operations cost about as much as storing an element and loading it again."""
 
@@ -72,18 +74,28 @@ class Timeline:
         return self.statements[self.position[first] + 1 : stop]
 
 
-def inline_temporaries(body: Block, dependences: DependenceTest) -> None:
-    """Those that are read once go first, which may leave others with one reader."""
-    while any(_Inliner(body, dependences).run(repeats) for repeats in (False, True)):
+def is_too_large(*exprs: Expr) -> bool:
+    is_deep = any(isinstance(x, TypedExpr) and x.depth > _DEEPEST_EXPRESSION for x in exprs)
+    return is_deep or sum(len(repr(each)) for each in exprs) > _LONGEST_EXPRESSION
+
+
+def inline_temporaries(
+    body: Block, dependences: DependenceTest, outside: frozenset[Var | Buffer] = frozenset()
+) -> None:
+    """Those that are read once go first, which may leave others with one reader.
+
+    If the body is only a part of a segment, `outside` is what the rest uses too.
+    """
+    while any(_Inliner(body, dependences, outside).run(repeats) for repeats in (False, True)):
         pass
 
 
 class _Inliner:
-    def __init__(self, body: Block, dependences: DependenceTest) -> None:
+    def __init__(self, body: Block, dependences: DependenceTest, outside: frozenset[Any]) -> None:
         self._body, self._dependences, self._timeline = body, dependences, Timeline(body)
         self._readers: dict[Any, dict[StructuredStatement, None]] = defaultdict(dict)
         self._writers: dict[Buffer, list[StructuredStatement]] = defaultdict(list)
-        self._pinned: set[Any] = set()
+        self._pinned = set(outside)
         """They are needed under their own names."""
         self._gone: set[StructuredStatement] = set()
         for statement in self._timeline.statements:
@@ -173,7 +185,9 @@ class _Inliner:
         if entered := {loop for each in readers for loop in loops[each][len(around) :]}:
             # A loop may be serial, so only what is nearly free goes into it, and only once.
             counters = {getattr(loop, "counter", None) for loop in entered}
-            is_once = len(uses) == 1 and counters | uses[0][1] <= uses[0][0].variables
+            is_once = (len(uses) == 1 or cost == 0) and all(
+                counters | axes <= load.variables for load, axes in uses
+            )
             return cost <= 1 and not has_total and (is_once or not loads_of(store.value))
         if any(
             not counters <= load.variables or loads_of(*load.operands) for load, counters in uses
@@ -189,9 +203,7 @@ class _Inliner:
         changed = list(map(copy, readers))
         for reader, new in zip(readers, changed):
             new.change(lambda expr: rewrite(expr, rule))
-            if sum(len(repr(each)) for each in new.expressions) > _LONGEST_EXPRESSION:
-                return False
-            if self._is_spoilt(source, reader, new):
+            if is_too_large(*new.expressions) or self._is_spoilt(source, reader, new):
                 return False
         for reader, new in zip(readers, changed):
             vars(reader).update(vars(new))

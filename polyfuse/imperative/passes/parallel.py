@@ -47,7 +47,7 @@ from polyfuse.imperative.ir.statements import (
     walk,
     written_in,
 )
-from polyfuse.imperative.passes.dependences import DependenceTest, private_to
+from polyfuse.imperative.passes.dependences import DependenceTest, names_crossing, private_to
 from polyfuse.imperative.passes.scans import in_two_passes
 from polyfuse.imperative.passes.work import middle_of, work_of
 from polyfuse.runtime.host import cpu
@@ -60,6 +60,8 @@ _WORK_PER_COPIED_ELEMENT = 8
 
 
 def share_loops(body: Block, dependences: DependenceTest, numbers: Numbering) -> None:
+    crossing = names_crossing(body)
+
     def visit(block: Block, middles: Mapping[Var, Expr]) -> None:
         """`middles` has a typical value for the counter of each loop around the block."""
         for statement in list(block):
@@ -67,7 +69,7 @@ def share_loops(body: Block, dependences: DependenceTest, numbers: Numbering) ->
             if isinstance(statement, For) and _is_worth_sharing(statement, middles):
                 shared = _Sharing(statement, numbers).statements()
             elif isinstance(statement, For) and len(middles) < 2:
-                shared = in_two_passes(statement, body, dependences, numbers)
+                shared = in_two_passes(statement, crossing[statement], dependences, numbers)
             if shared is not None:
                 splice(block, statement, shared)
                 continue

@@ -42,18 +42,19 @@ from polyfuse.imperative.ir.statements import (
 from polyfuse.imperative.passes.accumulators import as_update, scatter_targets
 from polyfuse.imperative.passes.dependences import (
     DependenceTest,
+    names_crossing,
     reads,
     used_by,
-    used_outside,
     write,
 )
-from polyfuse.imperative.passes.inlining import inline_temporaries
+from polyfuse.imperative.passes.inlining import inline_temporaries, is_too_large
 from polyfuse.imperative.passes.strides import innermost_cost
 
 
 def raise_loops(body: Block, dependences: DependenceTest, numbers: Numbering) -> None:
     """Those that stay loops learn whether they are independent."""
-    _Raiser(body, dependences, numbers).visit(body)
+    if _Raiser(body, dependences, numbers).visit(body):
+        inline_temporaries(body, dependences)
     _propagate_constants(body)
 
 
@@ -69,33 +70,44 @@ def _propagate_constants(body: Block) -> None:
 
 class _Raiser:
     def __init__(self, body: Block, dependences: DependenceTest, numbers: Numbering) -> None:
-        self._body, self._dependences, self._numbers = body, dependences, numbers
+        self._dependences, self._numbers = dependences, numbers
+        # Neither changes as loops are raised, except for the names that go.
+        self._crossing = names_crossing(body)
+        self._setters = Counter(x for each in walk(body) for x in each.assigned)
 
-    def visit(self, block: Block, is_nested: bool = False) -> None:
+    def visit(self, block: Block, is_nested: bool = False) -> bool:
+        """Returns whether it has raised a loop."""
+        has_changed = False
         for statement in list(block):
-            for inner in statement.blocks:
-                self.visit(inner, is_nested or isinstance(statement, For))
-            if isinstance(statement, For) and statement in block:
-                outside = used_outside(self._body, statement)
-                statement.is_independent = self._dependences.is_independent(statement, outside)
-                if not statement.is_independent and (found := scatter_targets(statement)):
-                    is_enough = self._dependences.is_independent(statement, outside, found)
-                    statement.scattered = found if is_enough else ()
+            is_loop = isinstance(statement, For)
+            is_new = [self.visit(inner, is_nested or is_loop) for inner in statement.blocks]
+            has_changed |= any(is_new)
+            if isinstance(statement, For):
+                outside = self._crossing[statement]
+                if any(is_new):
+                    inline_temporaries([statement], self._dependences, outside)
+                self._note_independence(statement, outside)
                 if (raised := self._raised(statement, outside, is_nested)) is not None:
                     splice(block, statement, raised)
-                    self._fold_totals(block)
-                    inline_temporaries(self._body, self._dependences)
+                    has_changed = True
+        if has_changed:
+            self._fold_totals(block)
+        return has_changed
+
+    def _note_independence(self, loop: For, outside: frozenset[Var | Buffer]) -> None:
+        loop.is_independent = self._dependences.is_independent(loop, outside)
+        if not loop.is_independent and (found := scatter_targets(loop)):
+            loop.scattered = found if self._dependences.is_independent(loop, outside, found) else ()
 
     def _fold_totals(self, block: Block) -> None:
         """`s = 0` and then one `s += sum(...)` is a value like any other."""
-        setters = Counter(x for each in walk(self._body) for x in each.assigned)
         for move in [each for each in block if isinstance(each, Move)]:
             for total, start in list(move.values.items()):
+                if value_of(start) is None or self._setters[total] != 2:
+                    continue
                 later = block[block.index(move) + 1 :]
                 update = next((x for x in later if total in used_by(list(walk([x])))), None)
-                if isinstance(update, Accumulate) and update.total is total and setters[total] == 2:
-                    if value_of(start) is None:
-                        continue
+                if isinstance(update, Accumulate) and update.total is total:
                     value = update.term
                     if start != neutral(update.name, total.dtype):
                         value = apply(update.name, total.dtype, start, value)
@@ -132,6 +144,8 @@ class _Raiser:
         for let in lets:
             assert isinstance(let, Let)
             values[let.variable] = substitute(let.value, values)
+            if is_too_large(values[let.variable]):
+                return None
         element, update = store.element, as_update(substitute(store.value, values), store.element)
         if update is None or not element.variables.isdisjoint(values) or totals_in(update[1]):
             return None

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from copy import copy
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from polyfuse.imperative.ir.buffers import Numbering, may_alias
 from polyfuse.imperative.ir.expressions import (
@@ -39,7 +39,7 @@ from polyfuse.imperative.ir.statements import (
     consists_of,
 )
 from polyfuse.imperative.passes.accumulators import as_update
-from polyfuse.imperative.passes.dependences import DependenceTest, private_to, used_outside
+from polyfuse.imperative.passes.dependences import DependenceTest, private_to
 from polyfuse.imperative.passes.work import work_of
 from polyfuse.runtime.host import cpu
 from polyfuse.schedule.cpu.scans import bears_regrouping
@@ -59,7 +59,7 @@ class _Scan(NamedTuple):
 
 
 def in_two_passes(
-    loop: For, body: Block, dependences: DependenceTest, numbers: Numbering
+    loop: For, outside: frozenset[Any], dependences: DependenceTest, numbers: Numbering
 ) -> Block | None:
     """None unless a running total is all that joins the iterations."""
     flags = [each for each in loop.body if _raises_a_flag(each)]
@@ -72,7 +72,7 @@ def in_two_passes(
     carried, start = (rest, []) if isinstance(rest.body[-1], Move) else _in_a_scalar(rest, numbers)
     if (scan := _scan_of(carried)) is None:
         return None
-    if not dependences.is_independent(carried, used_outside(body, loop) - {scan.total}):
+    if not dependences.is_independent(carried, outside - {scan.total}):
         return None
     is_long = compare("greater_equal", loop.trips, _LEAST_LENGTH)
     passes = _Passes(carried, scan, numbers).statements()

@@ -38,7 +38,7 @@ from polyfuse.imperative.ir.statements import (
     consists_of,
     walk,
 )
-from polyfuse.imperative.passes.dependences import private_to, used_outside
+from polyfuse.imperative.passes.dependences import names_crossing, private_to
 from polyfuse.imperative.passes.strides import in_memory_order, tile_length
 
 
@@ -51,12 +51,12 @@ class _Common(NamedTuple):
 
 
 def tile_recurrences(body: Block, prover: Prover, numbers: Numbering) -> None:
-    tiled: set[For] = set()
+    tiled, crossing = set[For](), names_crossing(body)
     for block in all_blocks(body):
         for position, loop in enumerate(block):
             if isinstance(loop, For) and loop not in tiled and not loop.is_independent:
                 stores = _stores_of(loop)
-                if stores and private_to(loop).isdisjoint(used_outside(body, loop)):
+                if stores and private_to(loop).isdisjoint(crossing[loop]):
                     found = [
                         x for axis in stores[0].axes if (x := _common(loop, stores, axis, prover))
                     ]

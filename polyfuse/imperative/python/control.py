@@ -34,9 +34,11 @@ _MOST_COPIES = 256
 
 
 class SymbolicInterpreter(SymbolicEvaluator):
-    has_long_loops = False
-    """Whether it has met a loop of the user's whose length is not a small constant."""
     _unrolled = 0
+
+    def note_long_loop(self) -> None:
+        """It has met a loop of the user's whose length is not a small constant."""
+        raise NotImplementedError
 
     def leave(self, how: str, value: Any = None) -> Unreachable:
         """Hand control back to Python, by "return", "break" or "continue"."""
@@ -250,7 +252,8 @@ class SymbolicInterpreter(SymbolicEvaluator):
     def _count_through(self, node: ast.For, items: Items, leave: Join) -> None:
         build, count = self.build, items.stop - items.start
         is_long = value_of(count) is None or value_of(count) > _SHORT_LOOP
-        self.has_long_loops |= is_long and not build.is_trusted
+        if is_long and not build.is_trusted:
+            self.note_long_loop()
         if build.knows(-count):
             return self.run_block(node.orelse)
         if self.hints.get((self.site(node), "peel")):
@@ -276,7 +279,8 @@ class SymbolicInterpreter(SymbolicEvaluator):
 
     def _run_While(self, node: ast.While) -> None:
         leave, done = self.new_join(node), self.new_join(node)
-        self.has_long_loops |= not self.build.is_trusted
+        if not self.build.is_trusted:
+            self.note_long_loop()
 
         def finish() -> None:
             raise self.jump(done)

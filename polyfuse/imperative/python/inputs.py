@@ -65,6 +65,7 @@ class Inputs:
         self._constants: list[Any] = []
         self._fetched: dict[str, Any] = {}
         self._objects: dict[int, Outside] = {}
+        self._appends: dict[Outside, bool] = {}
         self.registers: list[Register] = []
         self.leaves: list[Leaf] = []
         self.originals: dict[int, Register] = {}
@@ -190,9 +191,16 @@ class Inputs:
             return 1
         return self._integer(f"{name}_stride{axis}", stride, -1, LARGEST_SIZE)
 
+    def note_use(self, container: Outside, *, appends: bool) -> None:
+        """A list grows only when the segment ends, so the segment mustn't look into it."""
+        if self._appends.setdefault(container, appends) != appends:
+            raise Unsupported("it both appends to a list and looks into it")
+        self.has_effects |= appends
+
     def length(self, container: Outside) -> int:
         if type(container.value) not in (list, dict) and not pytrees.is_tuple(container.value):
             raise Unsupported(f"it looks into a {type(container.value).__name__}")
+        self.note_use(container, appends=False)
         self.require(f"len({container.register}) == {len(container.value)}")
         return len(container.value)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from polyfuse.imperative.ops import loops
+from polyfuse.imperative import ops
 from polyfuse.imperative.ops.builtins import Method, Once, attribute, class_of, listed
 from polyfuse.imperative.ops.kernel_calls import call_kernel
 from polyfuse.imperative.ops.shaping import reshape
@@ -54,6 +54,9 @@ def is_constant(value: Any) -> bool:
 
 class Objects(Variables):
     def call_definition(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def append(self, owner: Outside, item: Any) -> None:
         raise NotImplementedError
 
     def _place(self, owner: Outside, key: Any) -> Location:
@@ -187,6 +190,8 @@ class Objects(Variables):
         value, kind = owner.value, type(owner.value)
         if kind is dict and name in (*_VIEWS, "get"):
             return Method(partial(self._call_dict, owner, name))
+        if kind is list and name == "append":
+            return Method(partial(self.append, owner))
         if kind is types.ModuleType or kind is type:
             if isinstance(vars(value).get(name), classmethod) or name not in vars(value):
                 raise Unsupported(f"it uses {value.__name__}.{name}")
@@ -251,7 +256,7 @@ class Objects(Variables):
             return function.function(*args, **kwargs)
         if isinstance(function, Outside):
             return self._call_outside(function, args, kwargs)
-        is_own = getattr(function, "__module__", "") == loops.__name__
+        is_own = (getattr(function, "__module__", None) or "").startswith(f"{ops.__name__}.")
         if is_own or isinstance(function, Closure):
             return self.call_definition(function, args, kwargs)
         if function is isinstance:

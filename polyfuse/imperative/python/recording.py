@@ -14,10 +14,10 @@ from polyfuse.imperative.passes.dead_code import remove_dead_code
 from polyfuse.imperative.passes.inlining import require_unshared
 from polyfuse.imperative.python.control import SymbolicInterpreter
 from polyfuse.imperative.python.evaluation import Unreachable
-from polyfuse.imperative.python.inputs import Inputs
+from polyfuse.imperative.python.inputs import Inputs, Outside
 from polyfuse.imperative.python.joins import Conflict, Restart
 from polyfuse.imperative.python.names import bound_in
-from polyfuse.imperative.python.results import Ending, SegmentTemplates
+from polyfuse.imperative.python.results import Ending, SegmentTemplates, list_item
 from polyfuse.imperative.values.builder import ACTIVE, Builder, Unsupported
 from polyfuse.tracing.state.guards import History
 
@@ -35,6 +35,12 @@ class Request(NamedTuple):
     history: History
     may_guard: bool = True
     is_for_kernel: bool = False
+    looks_for_loops: bool = False
+    """Then the first long loop raises `LongLoop`."""
+
+
+class LongLoop(BaseException):
+    pass
 
 
 class SegmentRecording(SymbolicInterpreter):
@@ -48,7 +54,7 @@ class SegmentRecording(SymbolicInterpreter):
         inputs = Inputs(build, request.cells, request.function, request.history)
         super().__init__(build, inputs, request.names, hints)
         self._request, self.body = request, build.block
-        self.position = 0
+        self.position, self.has_long_loops = 0, False
         self.returned: Any = None
         self.failure: Unsupported | None = None
 
@@ -85,6 +91,15 @@ class SegmentRecording(SymbolicInterpreter):
             self.leave(None)
         except Unreachable:
             pass
+
+    def note_long_loop(self) -> None:
+        if self._request.looks_for_loops:
+            raise LongLoop
+        self.has_long_loops = True
+
+    def append(self, owner: Outside, item: Any) -> None:
+        self.inputs.note_use(owner, appends=True)
+        self.build.emit(list_item(self.inputs, owner, item))
 
     def leave(self, how: str | None, value: Any = None) -> Unreachable:
         templates, request, position = SegmentTemplates(self.inputs), self._request, self.position

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyfuse.imperative.ir.expressions import Expr
-from polyfuse.imperative.ir.statements import ArrayDescriptor
+from polyfuse.imperative.ir.expressions import Expr, dtype_of
+from polyfuse.imperative.ir.statements import Append, ArrayDescriptor
 from polyfuse.imperative.python.frames import Attribute
 from polyfuse.imperative.python.inputs import Inputs, Outside
 from polyfuse.imperative.python.joins import MaybeUnbound
@@ -49,6 +49,54 @@ class Ending(NamedTuple):
             else:
                 del cells[position].cell_contents
         return self.result(outcome)
+
+
+class ListItem(NamedTuple):
+    """How the values of one `append` in the log become an item."""
+
+    register: int
+    """That of the list."""
+    item: Template
+    number_count: int
+    value_count: int
+    kind: Any
+    """If the item is its one number: the type."""
+
+
+def perform_appends(log: list[Any], endings: Sequence[Any], registers: list[Any]) -> None:
+    """The log has the number of a statement and then its values, for each item. It ends with 0."""
+    first = endings[log[0]].receiver
+    stride = first.value_count + 1
+    if first.kind and all(map(log[0].__eq__, log[:-1:stride])):
+        registers[first.register].extend(map(first.kind, log[1::stride]))
+        return
+    start = 0
+    while number := log[start]:
+        register, item, number_count, value_count, _ = endings[number].receiver
+        values = log[start + 1 : (start := start + 1 + value_count)]
+        registers[register].append(
+            item(SegmentValues(values, values[number_count:], registers, {}))
+        )
+
+
+def list_item(inputs: Inputs, owner: Outside, value: Any) -> Append:
+    _require_settled(value)
+    templates = SegmentTemplates(inputs)
+    item, numbers, arrays = templates.of(value), templates.numbers, templates.arrays
+    is_plain = type(value) is Number and len(value.kinds) == 1
+    kind = value.kind if is_plain and dtype_of(value.expr) == value.dtype else None
+    receiver = ListItem(owner.register.number, item, len(numbers), len(numbers) + len(arrays), kind)
+    return Append(receiver, numbers, arrays)
+
+
+def _require_settled(value: Any) -> None:
+    """What the segment does to an item after appending it must show in the list too."""
+    if type(value) in (list, dict):
+        raise Unsupported(f"it appends a new {type(value).__name__} to a list")
+    if type(value) is Array:
+        value.scope = -1
+    for each in value if isinstance(value, tuple) else ():
+        _require_settled(each)
 
 
 class SegmentTemplates:

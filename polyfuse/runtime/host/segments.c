@@ -13,7 +13,7 @@ int PyList_Append(Object *, Object *), PyObject_IsTrue(Object *), madvise(void *
 long long PyLong_AsLongLong(Object *);
 unsigned long long PyLong_AsUnsignedLongLong(Object *);
 double PyFloat_AsDouble(Object *), PyComplex_RealAsDouble(Object *), PyComplex_ImagAsDouble(Object *);
-void *malloc(size_t), *memcpy(void *, const void *, size_t);
+void *malloc(size_t), *realloc(void *, size_t), *memcpy(void *, const void *, size_t);
 int PyGILState_Ensure(void);
 void PyGILState_Release(int);
 extern Object PyComplex_Type;
@@ -22,7 +22,8 @@ extern Object PyComplex_Type;
 enum { NUMPY_DESCR_FROM_TYPE = 45, NUMPY_NEW_FROM_DESCR = 94, NUMPY_SET_BASE = 282 };
 static void **numpy_api;
 
-struct Call { Frame frame; Object *launch; i64 cores, words, polled, has_raised; _Atomic i64 skips; };
+typedef struct { Word *words; i64 length, room; } Log;
+struct Call { Frame frame; Object *launch; i64 cores, words, polled, has_raised; _Atomic i64 skips; Log log; };
 
 /* Memory */
 
@@ -152,6 +153,10 @@ static Object *array_from(const Word *fields) {
   return set_base(array, base) ? Py_DecRef(array), (Object *)0 : array;
 }
 
+static const Word *next_value(const Word *value) {
+  return value + (value->integer == PF_ARRAY ? 5 + 2 * value[4].integer : 2 + (value->integer == PF_COMPLEX));
+}
+
 /* A list of the values, and then the number. */
 static Object *decoded(const Word *message, int number) {
   Object *list = PyList_New(0);
@@ -163,7 +168,7 @@ static Object *decoded(const Word *message, int number) {
                     : kind == PF_REAL     ? PyFloat_FromDouble(message->real)
                     : kind == PF_COMPLEX  ? PyComplex_FromDoubles(message[0].real, message[1].real)
                                           : array_from(message);
-    message += kind == PF_ARRAY ? 4 + 2 * message[3].integer : 1 + (kind == PF_COMPLEX);
+    message = next_value(message - 1);
     if (!value || PyList_Append(list, value))
       Py_DecRef(list), list = 0;
     Py_DecRef(value);
@@ -178,6 +183,33 @@ int pf_launch(Call *call, int number, const Word *message) {
   Py_DecRef(values), Py_DecRef(result);
   call->frame.thread = PyEval_SaveThread();
   return status;
+}
+
+int pf_log(Call *call, const Word *message) {
+  Log *log = &call->log;
+  if (log->length + call->words > log->room) {
+    const i64 room = 2 * log->room + 64 * call->words;
+    Word *words = realloc(log->words, room * sizeof *words);
+    if (!words)
+      return 0;
+    log->words = words, log->room = room;
+  }
+  const Word *end = message;
+  while (end->integer != PF_END)
+    end = next_value(end);
+  memcpy(log->words + log->length, message, (end - message + 1) * sizeof *message);
+  return log->length += end - message, 1;
+}
+
+/* The log's values go last in the result, as one list. Without a result, its arrays are released. */
+static Object *with_log(Object *result, Log log) {
+  for (const Word *value = log.words; !result && value < log.words + log.length; value = next_value(value))
+    if (value->integer == PF_ARRAY)
+      pf_release(value[1].block);
+  Object *values = result ? decoded(log.words, 0) : 0;
+  if (!values || PyList_Append(result, values))
+    Py_DecRef(result), result = 0;
+  return Py_DecRef(values), free(log.words), result;
 }
 
 /* Signals and threads */
@@ -357,9 +389,10 @@ static Object *call_segment(Object *self, Object *leaves) {
   call.frame.thread = PyEval_SaveThread();
   const int status = segment(&call, arguments, message);
   PyEval_RestoreThread(call.frame.thread);
-  if (status > 0)
-    return decoded(message, status);
-  return status == PF_MISS ? Py_NewRef(&_Py_NoneStruct) : status == PF_NO_MEMORY ? PyErr_NoMemory() : 0;
+  if (status == PF_MISS)
+    return Py_NewRef(&_Py_NoneStruct);
+  Object *result = status > 0 ? decoded(message, status) : status == PF_NO_MEMORY ? PyErr_NoMemory() : 0;
+  return call.log.words ? with_log(result, call.log) : result;
 }
 
 /* `segment` is a tuple: its settings, the kinds of its leaves, what launches a kernel, and its code. */
