@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from polyfuse.errors import CacheMissError, DeviceError, PolyfuseError, first_line, warn
 from polyfuse.program.variants import schedule_call
+from polyfuse.pytorch.openmp import on_pytorch_threads
 from polyfuse.pytorch.operators import OPERATORS, ResultFormat
+from polyfuse.runtime.devices import get_device
+from polyfuse.runtime.host.device import HostDevice
 from polyfuse.runtime.tensors import as_tensor, host_array, is_tensor
 from polyfuse.tracing.function import TracedFunction
 
@@ -67,6 +71,8 @@ class Subgraph:
         # ATen's operators take their sizes as numbers, and would fix the symbols.
         function.uses_symbols = False
         self.function = _FUNCTIONS.setdefault((repr(listing), device), function)
+        is_on_host = isinstance(get_device(device), HostDevice)
+        self._threads = on_pytorch_threads if is_on_host else nullcontext
         self.failure: str | None = None
         """Why PyTorch runs it after all."""
 
@@ -76,7 +82,8 @@ class Subgraph:
         def subgraph(*inputs: Any) -> Sequence[Any]:
             if self.failure is None:
                 try:
-                    return list(map(as_tensor, self.function(*map(_as_array, inputs))))
+                    with self._threads():
+                        return list(map(as_tensor, self.function(*map(_as_array, inputs))))
                 except (CacheMissError, DeviceError):
                     raise
                 except PolyfuseError as error:

@@ -55,6 +55,20 @@ def test_convolutions_statistics_and_dropout(backend):
     assert all(graph.subgraphs for graph in backend.graphs)
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_team_of_any_size_runs_all_of_a_launch(backend, threads):
+    compiled, before = (
+        torch.compile(lambda x: x.exp() + 1, backend=backend),
+        torch.get_num_threads(),
+    )
+    torch.set_num_threads(threads)
+    try:
+        for x in torch.randn(3, 1 << 19):
+            torch.testing.assert_close(compiled(x), x.exp() + 1)
+    finally:
+        torch.set_num_threads(before)
+
+
 def pointwise(x, n):
     x = torch.where(n == 1, torch.nan, x)
     return (

@@ -61,8 +61,14 @@ static _Thread_local int group_id, group_count;
 i64 pf_host_group_id(void) { return group_id; }
 i64 pf_host_group_count(void) { return group_count; }
 
-/* A forked child has none of its parent's workers. */
-void pf_host_forget_workers(void) { memset(&pool, 0, sizeof pool); }
+/* An OpenMP runtime's GOMP_parallel, whose team takes this thread's launches in the pool's place. */
+static _Thread_local void (*start_team)(void (*)(void *), void *, unsigned threads, unsigned flags);
+static int is_forked;
+
+void pf_host_use_team(void *start) { start_team = is_forked ? 0 : start; }
+
+/* A forked child has none of its parent's workers, and would wait for ever for those of OpenMP. */
+void pf_host_forget_workers(void) { memset(&pool, 0, sizeof pool), is_forked = 1; }
 
 static void run_group(const Job *job, int id) {
   group_id = id, group_count = job->groups;
@@ -147,14 +153,28 @@ static int take_workers(int most, i64 ns, i64 time) {
   /* Short launches wake the workers only when they follow each other closely. */
   const int pays = ns > WAKE_NS || !pool.workers_asleep || time - pool.last_wanted < SPIN_NS;
   pool.last_wanted = time;
-  if (pays && time >= pool.alone_until)
+  if (start_team || (pays && time >= pool.alone_until))
     return groups;
   pool.is_taken = 0;
   return 1;
 }
 
+typedef struct { const Job *job; _Atomic int started; } Team;
+
+static void run_in_team(void *argument) {
+  Team *team = argument;
+  for (int id; (id = team->started++) < team->job->groups;)
+    run_group(team->job, id);
+}
+
 /* Returns the time that the caller spent on its own share. */
 static i64 run_on_pool(const Job *job, i64 start) {
+  if (start_team) {
+    /* A team of another size than the usual one would end threads, or start them. */
+    start_team(run_in_team, &(Team){job}, 0, 0);
+    pool.is_taken = 0;
+    return now() - start;
+  }
   pool.job = *job, pool.callers_cpu = sched_getcpu();
   for (void *thread; pool.workers < job->groups - 1;)
     if (start_thread(&thread, work, (void *)(size_t)++pool.workers))
