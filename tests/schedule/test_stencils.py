@@ -50,11 +50,21 @@ def test_output_channels_share_each_vector_of_the_image():
 
 def test_a_filter_keeps_a_block_of_outputs_in_registers():
     blocked = pf.autoschedule(ASSORTED["fir-filter"].kernel(), "cpu", [Convolution])
-    assert (blocked.inames, tags(blocked)["i_inner"]) == (("i_outer", "k", "i_inner"), "vec")
+    assert tags(blocked).items() >= {"i_inner": "vec", "k_inner_outer": "unr"}.items()
     function = pf.compile(blocked)
-    for n, taps in (1, 1), (31, 2), (32, 9), (33, 5):
+    for n, taps in (1, 1), (31, 2), (32, 9), (33, 5), (70, 16), (70, 23):
         x, w = np.arange(n + taps - 1.0), np.arange(taps) - 2.0
         np.testing.assert_array_equal(function(x=x, w=w), np.correlate(x, w))
+
+
+def test_rows_of_an_image_share_the_vectors_that_they_load():
+    blocked = pf.autoschedule(ASSORTED["image-filter"].kernel(), "cpu", [Convolution])
+    assert tags(blocked).items() >= {"r": "unr", "i_inner": "ilp", "j_inner": "vec"}.items()
+    function, random = pf.compile(blocked), np.random.default_rng(0)
+    for shape in (5, 5), (8, 12), (15, 35):
+        x, w = (random.integers(-9, 9, each).astype(float) for each in (shape, (5, 5)))
+        windows = np.lib.stride_tricks.sliding_window_view(x, w.shape)
+        np.testing.assert_array_equal(function(x=x, w=w), np.tensordot(windows, w))
 
 
 @pytest.mark.parametrize(

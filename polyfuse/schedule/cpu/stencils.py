@@ -85,17 +85,32 @@ class Convolution(NestRule, CPUScheduleRule):
         used = [free_names(indices(read)) for read in _elements(nest, innermost=True)]
         # Totals along a loop that the vector operands don't use share each vector that is loaded.
         sharing = [i for i in long[:-1] if not any({i, lane} <= names for names in used)]
+        short = [i for i in reduced if not nest.is_long(i, _LONGEST_UNROLLED)]
+        unrolled, width = short[-1:], max(target.vector_bytes // nest.item_bytes, 1)
+        downward = [(i, r) for i in long[:-1] for r in short if {i, r} in windows]
+        taps = [r for r in reduced[-1:] if {lane, r} in windows and nest.is_long(r, 2 * width - 1)]
         if sharing:
             outer.remove(sharing[-1])
             kernel, tile, copy = moves.split(kernel, sharing[-1], count)
-            order, tags = [lane, *reduced, copy], {lane: "vec", copy: "ilp"}
+            tiles, order, tags = [tile], [lane, *reduced, copy], {copy: "ilp"}
+        elif downward:
+            # Neighbouring rows of outputs load the same vectors, one step of the window apart.
+            row, step = downward[-1]
+            outer.remove(row)
+            kernel, rows, copy = moves.split(kernel, row, max(count // 2, 1))
+            kernel, tile, lane = moves.split(kernel, lane, 2 * width)
+            order = [*(i for i in reduced if i != step), step, copy, lane]
+            tiles, unrolled, tags = [rows, tile], [step], {copy: "ilp"}
         else:
-            # As many lanes as `count` vectors of float64 have. Narrower types take fewer registers.
-            kernel, tile, lane = moves.split(kernel, lane, count * target.vector_bytes // 8)
-            order, tags = [*reduced, lane], {lane: "vec"}
-        short = [i for i in reduced if not nest.is_long(i, _LONGEST_UNROLLED)]
-        tags |= dict.fromkeys(short[-1:], "unr")
-        return moves.on_cores(kernel, [*outer, tile], order, tags)
+            kernel, tile, lane = moves.split(kernel, lane, count * width)
+            tiles, order, tags = [tile], [*reduced, lane], {}
+            if taps:
+                # So do taps that lie a vector apart.
+                kernel, blocks, tap = moves.split(kernel, taps[0], 2 * width)
+                kernel, pair, tap = moves.split(kernel, tap, width)
+                order, unrolled = [*reduced[:-1], blocks, tap, pair, lane], [pair]
+        tags |= {lane: "vec", **dict.fromkeys(unrolled, "unr")}
+        return moves.on_cores(kernel, [*outer, *tiles], order, tags)
 
 
 def _require_sweep(nest: LoopNest) -> None:
