@@ -51,6 +51,12 @@ def test_only_whole_lines_that_nothing_reads_are_streamed(text):
     assert "streams" not in pf.generate_code(scheduled(text))
 
 
+@pytest.mark.parametrize(("other", "share"), [("w[j]", 2), ("w[i,j]", 3)])
+def test_an_output_is_streamed_once_the_arrays_overflow_the_cache(other, share):
+    kernel = pf.add_dtypes(scheduled(f"y[i,j] = x[i,j]*{other}"), {"w": np.float32})
+    assert f">= {(32 << 20) // share // 4} &&" in pf.generate_code(kernel, target="cpu")
+
+
 def test_totals_of_an_inner_loop_keep_the_width_of_a_register():
     sums = pf.add_dtypes(pf.make_kernel(ROWS, "y[i] = exp(sum(j, x[j,i]))"), {"x": np.float32})
     source = pf.generate_code(pf.tag_inames(sums, "i:vec"))
@@ -71,7 +77,7 @@ def test_the_next_row_is_fetched_in_the_last_pass_over_this_one():
 
 def test_a_stencil_fetches_only_the_row_below_it():
     source = pf.generate_code(scheduled("y[i,j] = x[i+2,j] + x[i,j] + x[i+1,j+1]"))
-    (fetch,) = {line.strip() for line in source.splitlines() if "pf_prefetch((" in line}
+    (fetch,) = {line.strip() for line in source.splitlines() if "pf_prefetch((ulong)(x" in line}
     assert "(i + 2)" in fetch
 
 

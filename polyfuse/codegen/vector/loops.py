@@ -27,7 +27,7 @@ from polyfuse.codegen.vector.addresses import integer_address, memory_step
 from polyfuse.codegen.vector.load_reuse import COPIES, LoadReuse
 from polyfuse.codegen.vector.peeling import interior
 from polyfuse.codegen.vector.prefetching import Prefetcher
-from polyfuse.codegen.vector.steps import VectorSteps
+from polyfuse.codegen.vector.steps import FEWEST_STREAMED_LINES, VectorSteps
 from polyfuse.codegen.vector.streaming_stores import exceeds_cache, streamable
 from polyfuse.codegen.vector.transposed_loads import transposed_loads
 from polyfuse.ir.expressions import (
@@ -205,7 +205,9 @@ class VectorLoop:
             return [steps.overlapping(body)]
         wide = _INTERLEAVED * width if self._interleaves(width, inside) else wide
         line = macros.LINE_BYTES // size
-        streamed = streamable(module, self._loop, inside, size) if wide >= line else []
+        most = self._span.most_trips(self._scope.context)
+        may_stream = wide >= line and (most is None or most >= FEWEST_STREAMED_LINES * line)
+        streamed = streamable(module, self._loop, inside, size) if may_stream else []
         has_math = any(isinstance(node, p.Call) and name_of(node) in INLINED for node in nodes)
         if not streamed and not (has_math and wide > width):
             return [steps.overlapping(body)]

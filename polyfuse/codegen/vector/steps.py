@@ -11,7 +11,7 @@ from polyfuse.codegen.module import Module
 from polyfuse.codegen.printer import term, text, word
 from polyfuse.codegen.values import Value
 
-_FEWEST_STREAMED_LINES = 8
+FEWEST_STREAMED_LINES = 8
 
 
 class VectorSteps:
@@ -69,7 +69,7 @@ class VectorSteps:
         at, stop, width, streams = self.next, self._stop, self._width, self.streams
         end, part, first = self.end, self._own("part"), pointers[0]
         size = macros.LINE_BYTES // line
-        tests = [is_large, f"{stop} - {at} >= {_FEWEST_STREAMED_LINES * line}"]
+        tests = [is_large, f"{stop} - {at} >= {FEWEST_STREAMED_LINES * line}"]
         tests += [f"{first} % {size} == 0"]
         tests += [f"({other} - {first}) % {macros.LINE_BYTES} == 0" for other in pointers[1:]]
         parts = [
@@ -79,8 +79,13 @@ class VectorSteps:
             *lines,
             cgen.Assign(end, stop),
         ]
+        # An ordinary store that waited for its line would hold up all the stores behind it.
+        length, half = f"({stop} - {at}) * {size}", macros.LINE_BYTES // 2
+        ends = [f"pf_prefetch({x} + {length} {sign} {half})" for x in pointers for sign in "-+"]
+        is_ragged = f"{streams} && ({first} | {length}) % {macros.LINE_BYTES}"
         return [
             cgen.Assign(f"const int {streams}", " && ".join(tests)),
+            cgen.If(is_ragged, cgen.Block(list(map(cgen.Statement, ends)))),
             cgen.Assign(f"{self._type} {end}", f"{streams} ? -{first} / {size} % {line} : 0"),
             cgen.Statement(f"{end} += {at} + ({end} && {end} < {width} ? {line} : 0)"),
             cgen.For(f"int {part} = 0", "", f"++{part}", cgen.Block(parts)),
