@@ -110,12 +110,12 @@ class Factoring:
     scaled: list[Statement]
     """The updates of the totals that need repair."""
 
-    def __init__(self, chain: Chain, shift: Expr) -> None:
-        self._chain, self._shift = chain, shift
+    def __init__(self, chain: Chain, shift: Expr, fresh_name: Callable[[str], str]) -> None:
+        self._chain, self._shift, self._fresh_name = chain, shift, fresh_name
         self._scales: dict[str, Scale] = {}
         """Of what the passes write."""
-        self._headroom: dict[Statement, Expr | None] = {}
-        """What the terms of a sum are divided by."""
+        self.headroom: dict[Statement, p.Variable] = {}
+        """The variable that scales the terms of a weighted sum."""
         self._late: set[str | None] = set()
         self._varying = {s.writes for s in chain.pass_of} - chain.totals.keys()
         self._varying |= {i for s in chain.pass_of for i in s.loops[s.loops.index(self._of(s)) :]}
@@ -149,8 +149,7 @@ class Factoring:
         for factor, exponent in self._scales[name_of(update.target)].items():
             for _ in range(0 if factor is _DEGREE else abs(exponent)):
                 total = p.Product((total, factor)) if exponent > 0 else p.Quotient(total, factor)
-        power = self._headroom.get(update)
-        return total if power is None else p.Product((total, power))
+        return p.Quotient(total, self.headroom[update]) if update in self.headroom else total
 
     def _of(self, statement: Statement) -> str:
         return self._chain.pass_of[statement]
@@ -168,9 +167,7 @@ class Factoring:
             if scale and (found.operation.node is not p.Sum or scale.get(_DEGREE, 0) < 1):
                 self._refuse(found.contribution, statement)
             if scale and not self._is_weight(term):
-                term, self._headroom[statement] = with_headroom(
-                    self._chain.nest, statement, term, self._has_weight
-                )
+                term = self._with_headroom(term, statement)
             value = p.Sum((statement.target, term)) if scale else statement.value
         else:
             value, scale = self._factored(statement.value, statement)
@@ -178,6 +175,14 @@ class Factoring:
             self._refuse(statement.value, statement)
         self._scales[name] = self._common([self._scales.get(name, scale), scale], value, statement)
         return value
+
+    def _with_headroom(self, term: Expr, update: Statement) -> Expr:
+        scale = p.Variable(self._fresh_name("headroom"))
+        scaled = with_headroom(self._chain.nest, update, term, scale, self._has_weight)
+        if scaled is None:
+            return term
+        self.headroom[update] = scale
+        return scaled
 
     def _has_weight(self, expr: Expr) -> bool:
         return name_of(self._shift) in free_names(expr) or self._is_affected(expr)

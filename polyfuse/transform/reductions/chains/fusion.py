@@ -29,6 +29,7 @@ from polyfuse.transform.core import proved, transform
 from polyfuse.transform.loops.remapping import Remapping
 from polyfuse.transform.memory.privatization import expand_temporary
 from polyfuse.transform.reductions.chains.factoring import Factoring
+from polyfuse.transform.reductions.chains.headroom import scale_of
 from polyfuse.transform.reductions.chains.passes import Chain, span_of
 from polyfuse.transform.reductions.splitting import realized
 from polyfuse.transform.selection import Names, inames_of, new_name, positive
@@ -84,7 +85,7 @@ class _Fusion:
         self._draft = draft = Draft(kernel)
         self._blocks = new_name(draft, name, f"{chain.inames[0]}_block")
         self._shift = p.Variable(draft.fresh_name("shift"))
-        self._factoring = factoring = Factoring(chain, self._shift)
+        self._factoring = factoring = Factoring(chain, self._shift, draft.fresh_name)
         self._starts = {update: chain.start_of(update) for update in factoring.scaled}
         ids = {statement.id: statement for statement in chain.span}
         for position, item in enumerate(draft.items):
@@ -92,6 +93,9 @@ class _Fusion:
                 item = draft.without_rules_over(item, item.all_loops | draft.data)
                 value = factoring.values.get(ids[item.id], item.insn.expression)
                 draft.items[position] = item.copy(expression=value)
+        for update, scale in factoring.headroom.items():
+            value = scale_of(chain.nest, update)
+            draft.items.insert(0, self._scalar(scale, value, (), regions.EVERYWHERE))
         self._unfused = self._with_constant_shift(draft.items)
         self._origins: dict[str, Origin] = {}
         self._copies: dict[tuple[str, str], str] = {}
@@ -172,12 +176,8 @@ class _Fusion:
         top, own = leader.insn.assignee, chain.pass_of[factoring.maximum]
         old = p.Variable(self._draft.fresh_name(f"old_{name_of(top)}"))
         ratio = p.Variable(self._draft.fresh_name("ratio"))
-        loops, region = (*chain.outer, self._blocks), regions.without(leader.region, [own])
-
-        def scalar(target: p.Variable, value: Expr) -> Item:
-            self._draft.temporaries[target.name] = TemporaryVariable(target.name, shape=())
-            return assignment(self._draft.fresh_id(target.name), target, value, loops, region)
-
+        region = regions.without(leader.region, [own])
+        scalar = partial(self._scalar, loops=(*chain.outer, self._blocks), region=region)
         passes, cut = list(chain.pass_of), chain.statements(own)[-1]
         items = [scalar(old, top), *(moved[s] for s in passes[: passes.index(cut) + 1])]
         items += [scalar(self._shift, law.shift(top)), scalar(ratio, law.ratio(old, self._shift))]
@@ -186,6 +186,12 @@ class _Fusion:
             value = p.Product((total, *[ratio] * factoring.degree(update)))
             items.append(self._repair(update, "rescale", value, in_blocks=region))
         return items + [moved[s] for s in passes[passes.index(cut) + 1 :]]
+
+    def _scalar(
+        self, target: p.Variable, value: Expr, loops: tuple[str, ...], region: regions.Region
+    ) -> Item:
+        self._draft.temporaries[target.name] = TemporaryVariable(target.name, shape=())
+        return assignment(self._draft.fresh_id(target.name), target, value, loops, region)
 
     def _ending(self, moved: Mapping[Statement, Item]) -> list[Item]:
         """Each sum gets its other factors where its pass was, when those are known."""

@@ -26,9 +26,9 @@ from polyfuse.transform.hardware.matching import exact_dtype, without_widening
 
 
 def with_headroom(
-    nest: Nest, update: Statement, term: Expr, has_weight: Callable[[Expr], bool]
-) -> tuple[Expr, Expr | None]:
-    """The term over a power of two that bounds the number of terms, and that power."""
+    nest: Nest, update: Statement, term: Expr, scale: Expr, has_weight: Callable[[Expr], bool]
+) -> Expr | None:
+    """The term times the scale, or None if its values are too small to need that."""
     types, name = Model.of(nest).known_types, name_of(update.target)
     dtype = types.storage(name) if name in types.variables else None
     if dtype == np.float16:
@@ -38,18 +38,17 @@ def with_headroom(
     values = [n for n, factor in enumerate(factors) if not has_weight(factor)]
     exact = [exact_dtype(without_widening(factors[n], types), types) for n in values]
     if len(factors) == 2 and exact == [np.float16]:
-        return term, None
-    power, inverse = _powers(nest, update)
+        return None
     # A value is scaled as it is packed, at no cost. One of another type would change the sum's.
     alike = (n for n, own in zip(values, exact) if own is not None and own == dtype)
     chosen = next(alike, min(set(range(len(factors))).difference(values)))
-    rounded = _in_bfloat16(factors[chosen], inverse)
-    factors[chosen] = p.Product((factors[chosen], inverse)) if rounded is None else rounded
-    return p.Product(tuple(factors)) if len(factors) > 1 else factors[0], power
+    rounded = _in_bfloat16(factors[chosen], scale)
+    factors[chosen] = p.Product((factors[chosen], scale)) if rounded is None else rounded
+    return p.Product(tuple(factors)) if len(factors) > 1 else factors[0]
 
 
-def _powers(nest: Nest, update: Statement) -> tuple[Expr, Expr]:
-    """The least power of two that is no less than the number of terms, and its inverse."""
+def scale_of(nest: Nest, update: Statement) -> Expr:
+    """One over the least power of two that is no less than the number of terms."""
     lengths = []
     for iname in depth_loops(nest, update):
         values = regions.only(update.region, nest.sizes | {iname})
@@ -58,10 +57,8 @@ def _powers(nest: Nest, update: Statement) -> tuple[Expr, Expr]:
             raise TransformError(f"No size bounds the loop {iname}.")
         lengths.append(add(subtract(last, first), 1))
     if is_integer(count := multiply(*lengths)):
-        power = 2.0 ** int(count - 1).bit_length()
-        return power, 1 / power
-    exponent = call("ceil", call("log2", p.Max((count, 1))))
-    return call("exp2", exponent), call("exp2", p.Product((-1, exponent)))
+        return 0.5 ** int(count - 1).bit_length()
+    return call("exp2", p.Product((-1, call("ceil", call("log2", p.Max((count, 1)))))))
 
 
 def _in_bfloat16(factor: Expr, scale: Expr) -> Expr | None:
