@@ -54,7 +54,7 @@ def test_only_whole_lines_that_nothing_reads_are_streamed(text):
 @pytest.mark.parametrize(("other", "share"), [("w[j]", 2), ("w[i,j]", 3)])
 def test_an_output_is_streamed_once_the_arrays_overflow_the_cache(other, share):
     kernel = pf.add_dtypes(scheduled(f"y[i,j] = x[i,j]*{other}"), {"w": np.float32})
-    assert f">= {(32 << 20) // share // 4} &&" in pf.generate_code(kernel, target="cpu")
+    assert f">= {(32 << 20) // share // 4} &&" in pf.generate_code(kernel, device=pf.Target())
 
 
 def test_totals_of_an_inner_loop_keep_the_width_of_a_register():
