@@ -8,11 +8,6 @@ import polyfuse.foreign_caches
 # isort: split
 import polyfuse.methods
 from polyfuse.autoschedule import autoschedule
-from polyfuse.display.controls import interact
-from polyfuse.display.differences import diff
-from polyfuse.display.iteration_space import iteration_space
-from polyfuse.display.profiling import profile
-from polyfuse.display.programs.explanation import explain
 from polyfuse.errors import (
     ArgumentError,
     CacheMissError,
@@ -111,6 +106,22 @@ from polyfuse.transform import (
 )
 from polyfuse.tune import export_winners, import_winners, tune
 from polyfuse.version import __version__
+
+if TYPE_CHECKING:
+    from polyfuse.display.controls import interact
+    from polyfuse.display.differences import diff
+    from polyfuse.display.iteration_space import iteration_space
+    from polyfuse.display.profiling import profile
+    from polyfuse.display.programs.explanation import explain
+
+# A program that only computes should not wait for the views to load.
+_VIEWS = {
+    "diff": "differences",
+    "explain": "programs.explanation",
+    "interact": "controls",
+    "iteration_space": "iteration_space",
+    "profile": "profiling",
+}
 
 __all__ = [
     "ArgumentError",
@@ -233,12 +244,14 @@ def load_ipython_extension(shell: Any) -> None:
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        """Loopy's other names, so that `import polyfuse as lp` works."""
+        """The views, and loopy's other names, so that `import polyfuse as lp` works."""
         from difflib import get_close_matches
         from importlib import import_module
 
         from polyfuse.loopy_api.names import counterpart
 
+        if name in _VIEWS:
+            return getattr(import_module(f"polyfuse.display.{_VIEWS[name]}"), name)
         if name in ("logits", "pipeline"):
             return import_module(f"polyfuse.{name}")
         if (found := counterpart(name)) is not None:
@@ -250,4 +263,4 @@ if not TYPE_CHECKING:
     def __dir__() -> list[str]:
         from polyfuse.loopy_api.names import public_names
 
-        return sorted({*globals(), *public_names()})
+        return sorted({*globals(), *_VIEWS, *public_names()})

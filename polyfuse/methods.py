@@ -8,8 +8,6 @@ from __future__ import annotations
 from operator import attrgetter
 from typing import Any
 
-from polyfuse.display.kernel_view import KernelView
-from polyfuse.display.programs.explanation import report_html
 from polyfuse.errors import KernelError, unknown_name
 from polyfuse.ir.kernel import Kernel
 from polyfuse.loopy_api.execution import Executor
@@ -57,13 +55,21 @@ def copy(self: Kernel, *, target: Any = None) -> Kernel:
     return Kernel(unit, self.loop_order, self.steps, self.notes)
 
 
-def _repr_html_(self: Kernel) -> str:
-    return KernelView(self)._repr_html_()
+def _view_of(subject: Any) -> Any:
+    """The views are loaded when something is first shown."""
+    from polyfuse.display.kernel_view import KernelView
+    from polyfuse.display.programs.explanation import explain
+
+    return KernelView(subject) if isinstance(subject, Kernel) else explain(subject)
+
+
+def _repr_html_(self: Any) -> str:
+    return _view_of(self)._repr_html_()
 
 
 def _repr_pretty_(self: Kernel, printer: Any, cycle: bool) -> None:
     # Inside a list or a dict, the short form reads better.
-    printer.text(str(KernelView(self)) if len(printer.stack) == 1 else repr(self))
+    printer.text(str(_view_of(self)) if len(printer.stack) == 1 else repr(self))
 
 
 def _exported(path: str) -> property:
@@ -75,7 +81,7 @@ for _method in (*_AS_IN_LOOPY, _repr_html_, _repr_pretty_):
     setattr(Kernel, _method.__name__, _method)
 setattr(Kernel, "to_loopy", _to_loopy)  # noqa: B010
 for _kind in (Program, TracedFunction):
-    setattr(_kind, "_repr_html_", report_html)  # noqa: B010
+    setattr(_kind, "_repr_html_", _repr_html_)  # noqa: B010
 for _name in ("default_entrypoint", "callables_table"):
     setattr(Kernel, _name, _exported(_name))
 # A transform that was given a `LoopKernel` has returned this in its place.

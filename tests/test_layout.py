@@ -97,3 +97,13 @@ def test_every_folder_is_a_package_so_that_it_is_installed():
 
 def test_every_public_name_exists():
     assert [name for name in pf.__all__ if not hasattr(pf, name)] == []
+
+
+def test_a_call_loads_neither_the_views_nor_the_search(run_python):
+    loaded = run_python("""
+        import sys, numpy as np, polyfuse as pf
+
+        pf.jit(lambda x: np.exp(x) - x.mean())(np.ones(8))
+        print(*sys.modules)
+    """).stdout.split()
+    assert {"polyfuse.display", "polyfuse.tune.search", "mako"}.isdisjoint(loaded)

@@ -3,18 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from constantdict import constantdict
-from loopy import NumpyType, PreambleInfo
+from loopy import NumpyType, PreambleInfo, PyOpenCLTarget
 from loopy.codegen import SeenFunction
-from loopy.library.random123 import get_random123_callables
 from loopy.symbolic import ResolvedFunction, SubArrayRef
 from loopy.translation_unit import make_clbl_inf_ctx
 
 
 def is_built_in(function: Any) -> bool:
     return type(function).__module__.startswith(("loopy.library.", "loopy.target."))
+
+
+@cache
+def random123_function(name: str) -> Any:
+    """Loopy's callable for a name such as "philox4x32_f32", or None."""
+    if not name.startswith(("philox", "threefry")):
+        return None
+    # It loads Mako and Pygments, which take a twentieth of the time to import polyfuse.
+    from loopy.library.random123 import get_random123_callables
+
+    return get_random123_callables(PyOpenCLTarget()).get(name)
 
 
 def with_types(function: Any, dtypes: Iterable[Any], table: Mapping[str, Any]) -> Any:

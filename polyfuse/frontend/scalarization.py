@@ -25,7 +25,7 @@ from polyfuse.adapter import (
     to_loopy_type,
     type_cast,
 )
-from polyfuse.adapter.callables import get_random123_callables
+from polyfuse.adapter.callables import random123_function
 from polyfuse.errors import KernelError
 from polyfuse.frontend.records import FieldOf, field_named, fields_of, is_record, is_vector
 from polyfuse.frontend.wrappers import Result, wrapper
@@ -48,7 +48,6 @@ from polyfuse.ir.instructions import PLACEMENT, Instruction, expressions_of
 from polyfuse.ir.rules import expand_rules, rules_that_mention
 from polyfuse.ir.statements import reduction_updates
 
-RANDOM123 = get_random123_callables(PyOpenCLTarget())
 REDUCTION_STEP = "_step of "
 """Starts the name of the function that combines two pairs in a reduction that loopy realized."""
 _NOT_ELEMENTWISE = (p.Comparison, p.LogicalAnd, p.LogicalOr, p.LogicalNot, TypeCast, p.Subscript)
@@ -81,7 +80,8 @@ def _is_compound(insn: Instruction) -> bool:
 
 def has_known_results(function: str) -> bool:
     """Whether a call of it with several results needs no registered callable."""
-    return function in (*RANDOM123, "make_tuple") or function.startswith(REDUCTION_STEP)
+    is_random = random123_function(function) is not None
+    return is_random or function == "make_tuple" or function.startswith(REDUCTION_STEP)
 
 
 def _vector_type(function: str) -> DType | None:
@@ -260,7 +260,7 @@ class _Scalarizer:
         records = tuple(part.dtype if isinstance(part, _Record) else None for part in parts)
         numbers = [x for part in parts for x in getattr(part, "fields", {"": part}).values()]
         callee = self._callee(expr, name)
-        target = PyOpenCLTarget() if callee.name in RANDOM123 else self._entry.target
+        target = PyOpenCLTarget() if random123_function(callee.name) else self._entry.target
         whole = Result(callee, target, records, count)
         # Only the types of vectors and structs are needed now, and no number's type changes those.
         guessed = [record or np.dtype(np.float32) for record in records]
@@ -275,7 +275,7 @@ class _Scalarizer:
         return list(map(result, range(max(count, 1))))
 
     def _callee(self, expr: Expr, name: str) -> Any:
-        callee = self._callables.get(name) or RANDOM123.get(name)
+        callee = self._callables.get(name) or random123_function(name)
         if not isinstance(callee, ScalarCallable):
             raise KernelError(
                 f"In `{expr}`: polyfuse can't tell the types of {name!r}, which has vectors, or "

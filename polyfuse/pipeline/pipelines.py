@@ -11,7 +11,7 @@ import numpy as np
 
 from polyfuse.autoschedule import as_target
 from polyfuse.codegen.interface import Signature
-from polyfuse.display.programs.explanation import report_html
+from polyfuse.display.programs.explanation import explain
 from polyfuse.display.programs.reports import CallReport
 from polyfuse.errors import ArgumentError, CompileError, unknown_name
 from polyfuse.ir.kernel import Kernel
@@ -156,7 +156,8 @@ class Pipeline:
         name, listing = type(self).__name__, _listing(self.ops)
         return report_of_stages(name, listing, self._latest, self._is_fused)
 
-    _repr_html_ = report_html
+    def _repr_html_(self) -> str:
+        return explain(self)._repr_html_()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._remake, ()

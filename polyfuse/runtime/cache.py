@@ -85,9 +85,11 @@ def max_bytes() -> int:
 def _own_source_digest() -> str:
     """The version number alone would keep stale entries alive in a checkout that is edited."""
     digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parent.parent.rglob("*.py")):
-        with suppress(OSError):
-            digest.update(path.read_bytes())
+    # Every process pays for this, and pathlib would take half as long again.
+    for folder, _, names in sorted(os.walk(Path(__file__).parent.parent)):
+        for name in sorted(name for name in names if name.endswith(".py")):
+            with suppress(OSError), open(os.path.join(folder, name), "rb", buffering=0) as file:
+                digest.update(file.read())
     return digest.hexdigest()
 
 

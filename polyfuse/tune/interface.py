@@ -6,10 +6,8 @@ from collections.abc import Mapping
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
-from polyfuse.display.programs.reports import is_whole_call
 from polyfuse.errors import TuningError
 from polyfuse.tune.budget import Budget
-from polyfuse.tune.problem import Problem
 
 if TYPE_CHECKING:
     from polyfuse.tune.call_result import CallTuningResult
@@ -44,9 +42,11 @@ def tune(
     trials go to its launches in proportion to their times. `recipe` may then be a dict, such as
     `{2: blocked}`, with the launches to tune, as `explain` numbers them.
     """
-    # Most programs never search, so `import polyfuse` leaves this half of the package out.
+    # Most programs never search, so `import polyfuse` leaves the search out.
+    from polyfuse.display.programs.reports import is_whole_call
     from polyfuse.tune.calls import tune_call
     from polyfuse.tune.driver import run
+    from polyfuse.tune.problem import Problem
     from polyfuse.tune.spaces import as_space
     from polyfuse.tune.worker import Job
 

@@ -61,11 +61,6 @@ def _of_compiled(compiled: CompiledKernel) -> HtmlView:
 _UNCALLED = "It has not run yet. A call's sizes, dtypes and layouts may lead to another schedule."
 
 
-def report_html(subject: Any) -> str:
-    """How a notebook shows a jitted function, a program or a pipeline."""
-    return explain(subject)._repr_html_()
-
-
 class Explanation(str, HtmlView):
     """Text, with a view for notebooks."""
 
