@@ -5,11 +5,9 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from polyfuse.adapter import LoopKernel, TranslationUnit
 from polyfuse.imperative.function import JittedFunction
 from polyfuse.ir.fp_contract import with_fp_contract
-from polyfuse.ir.kernel import Kernel
-from polyfuse.loopy_io.from_loopy import as_kernel
+from polyfuse.loopy_io.from_loopy import as_kernel, is_kernel
 from polyfuse.program.compiled import CompiledKernel
 from polyfuse.program.variants import AutomaticVariants, schedule_call, schedule_contracted
 
@@ -47,7 +45,7 @@ def jit(
         return partial(
             jit, device=device, check_bounds=check_bounds, contract=contract, strict=strict
         )
-    if callable(kernel) and not isinstance(kernel, Kernel | TranslationUnit | LoopKernel):
+    if callable(kernel) and not is_kernel(kernel):
         schedule = schedule_contracted if contract else schedule_call
         return JittedFunction(kernel, device, schedule, strict)
     kernel = with_fp_contract(as_kernel(kernel)) if contract else kernel

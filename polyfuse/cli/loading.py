@@ -9,10 +9,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from polyfuse.adapter import LoopKernel, TranslationUnit
 from polyfuse.errors import PolyfuseError, first_line, unknown_name
 from polyfuse.ir.kernel import Kernel
-from polyfuse.loopy_io.from_loopy import as_kernel
+from polyfuse.loopy_io.from_loopy import as_kernel, is_kernel, unwrapped
 from polyfuse.program.compiled import CompiledKernel
 from polyfuse.program.program import Program
 from polyfuse.tracing.function import TracedFunction
@@ -27,16 +26,16 @@ class Loader:
 
     def kernel(self, spec: str) -> Kernel:
         """A name may also stand for a function without arguments that makes the kernel."""
-        found = self._find(spec, "kernel", _is_kernel, _is_compiled)
+        found = self._find(spec, "kernel", is_kernel, _is_compiled)
         if isinstance(found, Recipe):
             raise PolyfuseError(f"{spec} is a recipe, not a kernel. Pass it with --recipe.")
         if isinstance(found, TracedFunction):
             raise PolyfuseError(
                 f"{spec} is a NumPy function. `emit` and `tune` take those, with --shape."
             )
-        if callable(found) and not (_is_kernel(found) or _is_compiled(found)):
+        if callable(found) and not (is_kernel(found) or _is_compiled(found)):
             found = run_user_code(spec, found)
-        return found.kernel if _is_compiled(found) else as_kernel(found)
+        return as_kernel(unwrapped(found))
 
     def function(self, spec: str) -> Any:
         """A jitted function or a program."""
@@ -49,7 +48,7 @@ class Loader:
     def recipe(self, spec: str) -> Any:
         """A name may also stand for a plain function from a kernel to a kernel."""
         found = self._find(spec, "recipe", lambda value: isinstance(value, Recipe))
-        if not callable(found) or _is_kernel(found):
+        if not callable(found) or is_kernel(found):
             raise PolyfuseError(f"{spec} is a {type(found).__name__}, not a recipe.")
         return found
 
@@ -83,10 +82,6 @@ class Loader:
             sys.path.insert(0, str(path.parent))
             self._files[path] = run_user_code(str(file), lambda: runpy.run_path(str(file)))
         return self._files[path]
-
-
-def _is_kernel(value: Any) -> bool:
-    return isinstance(value, Kernel | TranslationUnit | LoopKernel)
 
 
 def _is_compiled(value: Any) -> bool:

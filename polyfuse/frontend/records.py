@@ -67,15 +67,15 @@ def packed(parts: Mapping[str, Any], values: Mapping[str, Any]) -> dict[str, Any
             result[name] = value
             continue
         if isinstance(value, cl_array.Array):
-            queues[tag.whole], value = value.queue, _on_host(value)
+            queues[tag.whole], value = value.queue, fetched(value)
         if tag.whole not in result:
             result[tag.whole] = np.zeros(value.shape, tag.record)
         result[tag.whole][tag.field] = value
     return result | {name: cl_array.to_device(q, result[name]) for name, q in queues.items()}
 
 
-def _on_host(array: Any) -> Any:
-    """PyOpenCL fetches only contiguous arrays."""
+def fetched(array: Any) -> Any:
+    """A PyOpenCL array on the host. Its own `get` takes only contiguous ones."""
     if array.flags.forc:
         return array.get()
     place = {"data": array.base_data, "events": array.events}

@@ -138,8 +138,22 @@ def _unresolved(unit: Any) -> Any:
     return unit.copy(callables_table=table).with_kernel(entry)
 
 
+def is_kernel(value: Any) -> bool:
+    """Whether `as_kernel` takes it."""
+    return isinstance(value, Kernel | TranslationUnit | LoopKernel)
+
+
+def has_kernel(value: Any) -> bool:
+    """Whether it is the result of `jit` or `compile` for a kernel, or one of its variants."""
+    return isinstance(getattr(value, "kernel", None), Kernel)
+
+
+def unwrapped(value: Any) -> Any:
+    return value.kernel if has_kernel(value) else value
+
+
 def _where_its_kernel_is(value: Any) -> str:
-    if isinstance(getattr(value, "kernel", None), Kernel):
+    if has_kernel(value):
         return " Pass its .kernel, or .variant(x=x).kernel for the one that a call runs."
     if hasattr(type(value), "kernels"):
         return " Pass one of its .kernels."

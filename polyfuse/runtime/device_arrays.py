@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from pyopencl.array import Array as OpenCLArray
 
-from polyfuse.frontend.records import _on_host as fetched
+from polyfuse.frontend.records import fetched
 from polyfuse.ir.dtypes import is_bfloat16
 from polyfuse.runtime.cuda.arrays import CudaArray
 

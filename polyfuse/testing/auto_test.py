@@ -12,14 +12,19 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from polyfuse.adapter import TranslationUnit, library
+from polyfuse.adapter import library
 from polyfuse.analysis.sizes import describe
 from polyfuse.errors import ArgumentError, MismatchError
 from polyfuse.formatting import counted
 from polyfuse.frontend.array_layouts import separate_parts
 from polyfuse.frontend.misspellings import slip_of
-from polyfuse.ir.kernel import Kernel
-from polyfuse.loopy_io.from_loopy import as_kernel, with_entrypoint
+from polyfuse.loopy_io.from_loopy import (
+    as_kernel,
+    has_kernel,
+    is_kernel,
+    unwrapped,
+    with_entrypoint,
+)
 from polyfuse.program.compiled import compile
 from polyfuse.testing.inputs import InputGenerator
 from polyfuse.testing.reference import Case, Oracle
@@ -147,8 +152,7 @@ def _used(call: Mapping[str, Any]) -> dict[str, Any]:
     """In loopy's scripts one dict serves several kernels, or one whose sizes were since fixed."""
     parameters, tests = call["parameters"] or {}, call["test"]
     given = [call["ref"], *(tests if isinstance(tests, list | tuple) else [tests])]
-    units = (getattr(each, "kernel", each) for each in given)
-    entries = [as_kernel(x).entry for x in units if isinstance(x, Kernel | TranslationUnit)]
+    entries = [as_kernel(each).entry for each in map(unwrapped, given) if is_kernel(each)]
     names = {name for entry in entries for name in (*entry.arg_dict, *separate_parts(entry))}
     wanted = names - parameters.keys()
     return {k: value for k, value in parameters.items() if k in names or slip_of(k, wanted)}
@@ -173,8 +177,7 @@ def _require_options(
 
 
 def _compiled(test: Any, device: Any) -> Any:
-    is_compiled = callable(test) and isinstance(getattr(test, "kernel", None), Kernel)
-    return test if is_compiled else compile(test, device)
+    return test if callable(test) and has_kernel(test) else compile(test, device)
 
 
 def _compare(

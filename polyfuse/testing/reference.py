@@ -9,14 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from polyfuse.adapter import LoopKernel, TranslationUnit
 from polyfuse.analysis.inputs import is_small, shape_of
 from polyfuse.analysis.interpreter import Interpreter, can_interpret
 from polyfuse.analysis.types.inference import declared_dtype
 from polyfuse.errors import ArgumentError
 from polyfuse.frontend.records import packed
 from polyfuse.ir.kernel import Kernel
-from polyfuse.loopy_io.from_loopy import as_kernel
+from polyfuse.loopy_io.from_loopy import as_kernel, is_kernel, unwrapped
 from polyfuse.program.compiled import compile
 from polyfuse.runtime.memory import Array
 from polyfuse.testing.comparison import (
@@ -36,8 +35,6 @@ from polyfuse.testing.runners import (
     untagged,
 )
 from polyfuse.testing.timing import Timing
-
-_KERNELS = (Kernel, TranslationUnit, LoopKernel)
 
 
 class _KernelReference:
@@ -76,10 +73,10 @@ class Oracle:
         device: Any,
         seed: int,
     ) -> None:
-        ref = ref.kernel if isinstance(getattr(ref, "kernel", None), Kernel) else ref
+        ref = unwrapped(ref)
         self.run: _KernelReference | NumpyReference
         self.inner_dtypes = []
-        if isinstance(ref, _KERNELS) or not callable(ref):
+        if is_kernel(ref) or not callable(ref):
             ref = as_kernel(ref)
             self.generator = InputGenerator([ref, *kernels], parameters, seed)
             self.run = _KernelReference(ref, device, self.generator.inputs)

@@ -8,15 +8,14 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import Any
 
-from polyfuse.display.programs.reports import NOT_RUN, is_whole_call, report_of
 from polyfuse.errors import TuningError
 from polyfuse.ir.documents import read_json, require_format, write_whole
+from polyfuse.loopy_io.from_loopy import as_kernel, unwrapped
 from polyfuse.program.winners.digests import kernel_digest, undeclared_layouts
 from polyfuse.program.winners.lookup import note_new_winners
 from polyfuse.program.winners.records import Winner
 from polyfuse.program.winners.serialization import from_record, to_record
 from polyfuse.program.winners.store import TuningDatabase
-from polyfuse.tune.problem import kernel_in
 
 FORMAT = "polyfuse-winners"
 FORMAT_VERSION = 1
@@ -44,8 +43,11 @@ def export_winners(path: str | os.PathLike[str], kernels: Any = None) -> int:
 
 
 def _identities(subject: Any) -> Iterator[tuple[str, str]]:
+    # `import polyfuse` leaves the views out.
+    from polyfuse.display.programs.reports import NOT_RUN, is_whole_call, report_of
+
     if not is_whole_call(subject):
-        kernel = kernel_in(subject)
+        kernel = as_kernel(unwrapped(subject))
         yield kernel.name, kernel_digest(kernel)
         return
     report = report_of(subject)

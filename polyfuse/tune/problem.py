@@ -15,7 +15,7 @@ from polyfuse.analysis.types.loopy_arithmetic import with_loopy_arithmetic
 from polyfuse.errors import ArgumentError, warn
 from polyfuse.ir.dtypes import kind_of
 from polyfuse.ir.kernel import Kernel
-from polyfuse.loopy_io.from_loopy import as_kernel
+from polyfuse.loopy_io.from_loopy import as_kernel, unwrapped
 from polyfuse.program.steps import LaunchStep
 from polyfuse.program.variants import schedule_call
 from polyfuse.program.winners.digests import array_dtypes, kernel_digest, undeclared_layouts
@@ -66,7 +66,7 @@ class Problem:
 
     @staticmethod
     def of(kernel: Any, parameters: Any) -> Problem:
-        kernel = kernel_in(kernel)
+        kernel = as_kernel(unwrapped(kernel))
         if not isinstance(parameters, Mapping):
             raise ArgumentError(
                 f'parameters takes a dict of sizes and arrays, like {{"n": 1024}}, not a '
@@ -97,12 +97,6 @@ class Problem:
         digest = kernel_digest(kernel, self.layouts)
         identity = kernel.name, digest, self.sizes, array_dtypes(kernel)
         return Key(*identity, hardware.device, hardware.driver, recipe, recipe_digest)
-
-
-def kernel_in(value: Any) -> Kernel:
-    """A kernel, or that of a result of `jit` or `compile`."""
-    inner = getattr(value, "kernel", None)
-    return inner if isinstance(inner, Kernel) else as_kernel(value)
 
 
 def _sizes(
