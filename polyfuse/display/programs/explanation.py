@@ -79,6 +79,9 @@ class Explanation(str, HtmlView):
     def content(self) -> Html:
         return self._view.content()
 
+    # IPython would find the `__repr__` of `str` first.
+    _repr_pretty_ = HtmlView._repr_pretty_
+
 
 class _Text(HtmlView):
     def __init__(self, text: str) -> None:
