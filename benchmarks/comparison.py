@@ -22,7 +22,7 @@ from typing import Any
 from benchmarks.harness import Options, Row
 from benchmarks.workers import Failed, Job, Stopped, Worker, wait_until_idle
 from benchmarks.workload import LAUNCHERS, OPENCL, OWN, NoParallelLoop, Workload
-from polyfuse.testing.timing import format_seconds
+from polyfuse.formatting import format_seconds
 
 Workloads = Callable[[Options], Iterable[Workload]]
 

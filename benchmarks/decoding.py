@@ -18,7 +18,7 @@ from benchmarks.comparison import measure
 from benchmarks.harness import Options, Row
 from benchmarks.transformers import gpt2
 from benchmarks.workload import OWN, Check, Workload
-from polyfuse.testing.timing import format_seconds
+from polyfuse.formatting import format_seconds
 
 LAYERS, HEADS, HEAD, LONGEST = 6, 12, 64, 1024
 PROMPT, QUICK_PROMPT = 512, 32

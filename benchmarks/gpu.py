@@ -29,9 +29,9 @@ from benchmarks.gpu_cases import CASES, COPY, Case
 from benchmarks.harness import Options, Row, in_new_process
 from benchmarks.workload import OWN
 from polyfuse.errors import first_line
+from polyfuse.formatting import format_seconds
 from polyfuse.runtime.cuda import device as cuda_device
 from polyfuse.runtime.devices import get_device
-from polyfuse.testing.timing import format_seconds
 
 SIZES, SMALL, EMULATED = (4096, 4008), 203, 40
 _CALLS = 10

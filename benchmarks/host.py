@@ -15,7 +15,8 @@ import numpy as np
 
 import polyfuse as pf
 from benchmarks.harness import Options, Row, in_new_process
-from polyfuse.testing.timing import format_seconds, time_calls
+from polyfuse.formatting import format_seconds
+from polyfuse.testing.timing import time_calls
 
 MOST_SLOWDOWN = 1.5
 ROWS = (32, 512, 8192)

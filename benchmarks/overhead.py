@@ -10,8 +10,9 @@ import pyopencl as cl
 
 import polyfuse as pf
 from benchmarks.harness import Options, Row, in_new_process
+from polyfuse.formatting import format_seconds
 from polyfuse.runtime.devices import get_device
-from polyfuse.testing.timing import format_seconds, time_calls
+from polyfuse.testing.timing import time_calls
 
 NAME = "a call on 16 floats, on PyOpenCL"
 LIMIT = 2

@@ -9,7 +9,7 @@ from benchmarks.harness import Options, Row
 from benchmarks.loops.catalogue import POLYBENCH
 from benchmarks.loops.workloads import as_workload, compared
 from benchmarks.workload import Workload
-from polyfuse.testing.timing import format_seconds
+from polyfuse.formatting import format_seconds
 
 
 def workloads(options: Options) -> list[Workload]:

@@ -16,8 +16,9 @@ import pyopencl.array as cl_array
 
 import polyfuse as pf
 from benchmarks.harness import in_new_process
+from polyfuse.formatting import format_seconds
 from polyfuse.runtime.devices import get_device
-from polyfuse.testing.timing import format_seconds, time_calls
+from polyfuse.testing.timing import time_calls
 
 TARGET = 3
 

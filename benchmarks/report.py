@@ -17,9 +17,9 @@ import numpy as np
 
 from benchmarks.harness import Options, Row
 from benchmarks.workload import LAUNCHERS, OWN
+from polyfuse.formatting import format_seconds
 from polyfuse.runtime.devices import get_device
 from polyfuse.testing.ceilings import peak_bandwidth, peak_flops
-from polyfuse.testing.timing import format_seconds
 
 
 def machine() -> str:

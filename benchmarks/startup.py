@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks.first_call import time_import_and_call
 from benchmarks.harness import Options, Row, in_new_process
-from polyfuse.testing.timing import format_seconds
+from polyfuse.formatting import format_seconds
 
 NAMES = ("bias + GELU", "softmax", "layer norm")
 COLD_SECONDS, IMPORT_SECONDS = 0.5, 0.37

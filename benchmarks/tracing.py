@@ -11,7 +11,8 @@ import numpy as np
 
 import polyfuse as pf
 from benchmarks.harness import Options, Row, in_new_process
-from polyfuse.testing.timing import format_seconds, time_calls
+from polyfuse.formatting import format_seconds
+from polyfuse.testing.timing import time_calls
 
 SHORT, LONG = 20, 200
 MOST_EXTRA_SECONDS = 5e-6

@@ -22,9 +22,9 @@ import numpy as np
 
 import polyfuse as pf
 from benchmarks.harness import Options, Row
+from polyfuse.formatting import format_seconds
 from polyfuse.program.winners.digests import digest
 from polyfuse.runtime.cache import key_for
-from polyfuse.testing.timing import format_seconds
 from polyfuse.transform import tile_contraction
 from polyfuse.tune.digests import code_digest
 

@@ -2,6 +2,8 @@
 
 import itertools
 
+import numpy as np
+import pyopencl.array as cl_array
 import pytest
 
 import polyfuse as pf
@@ -63,3 +65,10 @@ def test_the_automatic_schedule_joins_a_search_of_the_rules_only_where_it_differ
         problem = Problem.of(gram, {"n": 100, "p": 40_001})
         deep = Evaluator(Job(problem, as_space(None), lambda a: a.T @ a, 0), None)
         deep.check(None)
+
+
+def test_a_device_array_with_gaps_is_fetched():
+    x = np.arange(8.0)
+    every_other = cl_array.to_device(get_device("cpu").queue, x)[::2]
+    with pytest.warns(pf.PolyfuseWarning, match="doesn't have the strides"):
+        assert Problem.of(SCALE, {"x": every_other}).inputs["x"].tolist() == x[::2].tolist()
