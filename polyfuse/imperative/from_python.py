@@ -25,7 +25,7 @@ from polyfuse.imperative.values.builder import ACTIVE, Unsupported
 from polyfuse.imperative.values.symbolic import Array, is_number
 from polyfuse.ir.kernel import Kernel
 from polyfuse.program.variants import schedule_call
-from polyfuse.tracing.recording import identifier
+from polyfuse.tracing.origins import identifier
 
 
 def from_python(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Kernel:

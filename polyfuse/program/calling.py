@@ -40,6 +40,16 @@ def no_shortcut(arguments: Any) -> Any:
     return NotImplemented
 
 
+def array_key(array: Any) -> tuple[Any, ...]:
+    """All that a plan can depend on, of a plain NumPy array or a device array."""
+    dtype = array.dtype
+    if type(array) is not np.ndarray:
+        return dtype, array.shape, array.strides, array.offset, array.context, array.queue
+    is_fixed = array.base is not None and is_constant(array)
+    misalignment = dtype.kind == "c" and array.ctypes.data % dtype.itemsize
+    return dtype, array.shape, array.strides, array.flags.num, is_fixed, misalignment
+
+
 def expect_array(commands: CommandBuffer, slot: int, example: Any) -> None:
     """Only a read-only array can be a constant, and a constant may have a plan of its own."""
     commands.expect_like(slot, example)
@@ -215,15 +225,8 @@ class CalledByName(ABC):
                 if kind not in PYTHON_SCALARS and not isinstance(value, NUMPY_NUMBERS):
                     return None
                 key += (name, kind, value if name in sizes else None)
-            elif kind is np.ndarray:
-                dtype = value.dtype
-                key += (name, dtype, value.shape, value.strides, value.flags.num)
-                key.append(value.base is not None and is_constant(value))
-                if dtype.kind == "c":
-                    key.append(value.ctypes.data % dtype.itemsize)
-            elif isinstance(value, DeviceArray):
-                key += (name, value.dtype, value.shape, value.strides, value.offset)
-                key += (value.context, value.queue)
+            elif kind is np.ndarray or isinstance(value, DeviceArray):
+                key += (name, *array_key(value))
             else:
                 return None
         return tuple(key)

@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from polyfuse.ir.dtypes import is_inexact, widened
 from polyfuse.tracing.arrays import Tracer, computed, node_of
-from polyfuse.tracing.graph import DType, PositionsNode
+from polyfuse.tracing.graph import DType
 from polyfuse.tracing.ops.elementwise import apply
 from polyfuse.tracing.scalars import concrete
 from polyfuse.tracing.tensors import promoted_type
@@ -272,8 +272,7 @@ def _arange(result: ResultFormat, start: Any, end: Any, step: Any = 1, **placeme
     if wide.kind == "i" and any(bound % 1 for bound in (first, last, stride)):
         raise ValueError("it counts integers between fractions")
     layout = View.dense([max(int(np.ceil((last - first) / stride)), 0)])
-    counter = trace.graph.node(PositionsNode, np.dtype(np.int64), layout, ())
-    positions = computed(trace, trace.graph.load(counter, layout), layout)
+    positions = computed(trace, trace.graph.positions(np.int64, layout), layout)
     return _as(wide, start) + _as(wide, step) * _as(wide, positions)
 
 

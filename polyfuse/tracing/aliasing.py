@@ -17,7 +17,7 @@ Pair = tuple[int, int]
 """The positions of two arrays, of which the first is written."""
 
 
-def awkward(call: CallArguments, device: Device) -> list[int]:
+def unusable_in_place(call: CallArguments, device: Device) -> list[int]:
     """The arrays that the device can't use where they are."""
     limit, found = device.max_allocation, []
     for position, array in enumerate(call.arrays):

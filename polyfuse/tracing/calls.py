@@ -9,7 +9,8 @@ import numpy as np
 
 from polyfuse.errors import ArgumentError
 from polyfuse.ir.dtypes import Bfloat16, is_supported
-from polyfuse.program.constants import Constant, snapshot_of
+from polyfuse.program.calling import array_key
+from polyfuse.program.constants import Constant
 from polyfuse.runtime.arguments import from_dlpack, offers_memory
 from polyfuse.runtime.device_arrays import DeviceArray
 from polyfuse.runtime.tensors import is_tensor, tracks_gradient
@@ -75,22 +76,12 @@ class CallArguments:
             self.twins = tuple(first.setdefault(id(x), n) for n, x in enumerate(self.given))
 
     def _add(self, value: Any) -> None:
-        key = self.key
-        if type(value) is np.ndarray:
-            dtype = value.dtype
-            key += (dtype, value.shape, value.strides, value.flags.num)
-            if dtype.kind == "c":
-                key.append(value.ctypes.data % dtype.itemsize)
-            if value.base is not None and snapshot_of(value):
-                key.append("constant")
-        elif isinstance(value, DeviceArray):
-            key.append((value.dtype, value.shape, value.strides, value.offset))
-            key.append((value.context, value.queue))
+        if type(value) is np.ndarray or isinstance(value, DeviceArray):
+            self.key += array_key(value)
+            self.arrays.append(value)
         else:
-            if is_tensor(value):
-                key.append(_tensor_key(value))
-            return self._add(_as_plain_array(value))
-        return self.arrays.append(value)
+            self.key += [_tensor_key(value)] if is_tensor(value) else []
+            self._add(_as_plain_array(value))
 
     def use_copies(self, copies: dict[int, Any]) -> None:
         """Put copies in the place of the arrays with these ids."""

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import functools
-import threading
 import types
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from polyfuse.errors import CacheMissError, IndexCheckError, PolyfuseError, TraceError
+from polyfuse.errors import IndexCheckError, PolyfuseError, TraceError
 from polyfuse.ir.kernel import Kernel
-from polyfuse.program.calling import no_shortcut
 from polyfuse.program.library import Library
 from polyfuse.program.observing import WATCHING, register
 from polyfuse.program.variants import AutomaticVariants
@@ -21,27 +17,22 @@ from polyfuse.runtime.device_arrays import DeviceArray
 from polyfuse.runtime.devices import device_for, get_device
 from polyfuse.runtime.host.device import HostDevice
 from polyfuse.runtime.layouts import spans_meet
-from polyfuse.runtime.tensors import mark_written
-from polyfuse.runtime.transfers import copy_back, private_copy
+from polyfuse.runtime.transfers import private_copy
 from polyfuse.runtime.variants import Scheduler, Variant
 from polyfuse.tracing import aliasing
 from polyfuse.tracing.calls import CallArguments
 from polyfuse.tracing.dynamic import SizeHistory
-from polyfuse.tracing.fusion.compiler import TraceCompiler
-from polyfuse.tracing.plans import CallPlan, delivered
-from polyfuse.tracing.program import TracedProgram
-from polyfuse.tracing.recording import Recording, identifier
+from polyfuse.tracing.plans import CallPlan, GuardedPlans, LeftToPython
+from polyfuse.tracing.program import ProgramCache, TracedProgram
+from polyfuse.tracing.recording import Recording
 from polyfuse.tracing.state.changes import Recompilations, StateSnapshot, snapshot
 from polyfuse.tracing.state.effects import LogWasRead
 from polyfuse.tracing.state.guards import Guards, History
 from polyfuse.tracing.state.purity import note_jitted
 from polyfuse.tracing.state.walk import make_guards
-from polyfuse.tracing.trace import ACTIVE, LOCK, NeedsPython, Tape
+from polyfuse.tracing.trace import ACTIVE, LOCK, NeedsPython
 
-_MAX_KEPT = 256
-_MAX_KEPT_PER_KEY = 16
 _MAX_ENTRIES = 16
-_MAX_SHORTCUTS = 8
 NO_REPEAT: tuple[Any, Any, Any] = (lambda *call: None, None, None)
 
 
@@ -60,35 +51,8 @@ class CacheInfo(_Counts):
         return f"{super().__repr__()[:-1]}, python_calls={self.python_calls})"
 
 
-class _LeftToPython(NamedTuple):
-    tape: Tape
-    reason: str
-
-
 class _Untraced(BaseException):
     """No call that passes these guards is to be traced, for this reason."""
-
-
-class _Entry(NamedTuple):
-    guards: Guards
-    plans: dict[tuple[Any, ...], list[CallPlan | _LeftToPython]]
-    """For the calls that pass the guards, by the layouts of their arrays."""
-    recent: list[CallPlan]
-    """Those with a shortcut that were used last."""
-    untraced: list[str]
-    """The reason, if none of its calls is traced."""
-
-    def keep(self, key: tuple[Any, ...], plan: CallPlan | _LeftToPython) -> None:
-        with LOCK:
-            _make_room(self.plans)
-            self.plans[key] = [plan, *self.plans.get(key, ())][:_MAX_KEPT_PER_KEY]
-
-    def promote(self, plan: CallPlan, call: CallArguments) -> None:
-        """Let the calls that are like this one take a shortcut."""
-        if plan.shortcut is no_shortcut and len(set(call.twins)) == len(call.twins):
-            plan.record(call.leaves, apart=self.guards.compares_identity)
-        if plan.shortcut is not no_shortcut and plan not in self.recent:
-            self.recent[:] = [plan, *self.recent][:_MAX_SHORTCUTS]
 
 
 class TracedFunction:
@@ -103,14 +67,10 @@ class TracedFunction:
         self._function = function
         self._options: tuple[Any, ...] = (device, schedule)
         self._device = None if device is None else get_device(device)
-        self._compiler = TraceCompiler(identifier(getattr(function, "__name__", ""), "fused"))
-        self._library = Library(functools.partial(self._compiler.variants_of, schedule=schedule))
-        self._variants: set[Variant] = set()
+        self._programs = ProgramCache(getattr(function, "__name__", ""), schedule)
         note_jitted(function)
         self._history, self._sizes = History(), SizeHistory()
-        self._entries: list[_Entry] = []
-        self._programs: dict[tuple[Any, ...], TracedProgram] = {}
-        self._lock = threading.RLock()
+        self._entries: list[GuardedPlans] = []
         self._latest: Any = None
         """What the latest call ran, or why it ran as Python."""
         self._repeat = NO_REPEAT
@@ -123,8 +83,9 @@ class TracedFunction:
 
     def forget_plans(self) -> None:
         """The next call is traced again, and so looks for new winners."""
-        with LOCK, self._lock:
-            self._entries, self._programs, self._was_reset = [], {}, True
+        with LOCK:
+            self._entries, self._was_reset = [], True
+            self._programs.clear()
         self.forget_shortcuts()
 
     def forget_shortcuts(self) -> None:
@@ -211,15 +172,15 @@ class TracedFunction:
         """Whether `_run_untraced` should take a call, since a trace would unroll them."""
         return False
 
-    def _match(self, args: Any, kwargs: Any) -> tuple[_Entry, list[Any], list[Any]]:
+    def _match(self, args: Any, kwargs: Any) -> tuple[GuardedPlans, list[Any], list[Any]]:
         for entry in self._entries:
             if found := entry.guards.check(self._function, args, kwargs):
                 return entry, found[0], found[1]
         guards, leaves, registers = make_guards(self._function, args, kwargs, self._history)
-        self._entries = [_Entry(guards, {}, [], []), *self._entries][:_MAX_ENTRIES]
+        self._entries = [GuardedPlans(guards, {}, [], []), *self._entries][:_MAX_ENTRIES]
         return self._entries[0], leaves, registers
 
-    def _run(self, entry: _Entry, call: CallArguments, same_as: tuple[int, ...]) -> Any:
+    def _run(self, entry: GuardedPlans, call: CallArguments, same_as: tuple[int, ...]) -> Any:
         key = (*call.key, call.twins, same_as)
         for plan in entry.plans.get(key, ()):
             if (values := plan.tape.replay(call.scalars)) is not None:
@@ -227,12 +188,12 @@ class TracedFunction:
         else:
             if not (entry.plans or entry.recent) and self._has_long_loops(entry.guards, call):
                 raise _Untraced("it has loops")
-            if awkward := aliasing.awkward(call, self._device_for(call)):
-                return self._run_on_copies(awkward, entry, call, same_as)
+            if unusable := aliasing.unusable_in_place(call, self._device_for(call)):
+                return self._run_on_copies(unusable, entry, call, same_as)
             general = None if same_as or call.copied else self._trace_with_symbols(entry, call)
             same = same_as or range(len(call.arrays))
             plan, values = general or self._trace(entry, key, call, same)
-        if isinstance(plan, _LeftToPython):
+        if isinstance(plan, LeftToPython):
             raise NeedsPython(plan.reason)
         arrays = call.arrays
         if plan.may_overlap and (
@@ -258,40 +219,30 @@ class TracedFunction:
             _rewind(plan.rewinders)
             if plan.program.has_bands:
                 # A masked score may have had weight, so from now on none is left out.
-                self._compiler.skips_hidden_scores = False
+                self._programs.compiler.skips_hidden_scores = False
                 self.forget_plans()
-                return self._run(_Entry(entry.guards, {}, [], []), call, same_as)
+                return self._run(GuardedPlans(entry.guards, {}, [], []), call, same_as)
             if plan.program.gathers and self._can_leave_tracing(call):
                 raise NeedsPython("an index is out of bounds") from error
             raise
-        return self._deliver(plan, call, values, results)
+        self._latest = plan
+        self._calls += 1
+        self._misses += call.is_miss
+        return plan.deliver(call, values, results)
 
     def _run_on_copies(
-        self, positions: Sequence[int], entry: _Entry, call: CallArguments, same_as: tuple[int, ...]
+        self,
+        positions: Sequence[int],
+        entry: GuardedPlans,
+        call: CallArguments,
+        same_as: tuple[int, ...],
     ) -> Any:
         device, arrays = self._device_for(call), call.arrays
         call.use_copies({id(arrays[n]): private_copy(device, arrays[n]) for n in positions})
         return self._run(entry, call, same_as)
 
-    def _deliver(self, plan: CallPlan, call: CallArguments, values: list[Any], results: Any) -> Any:
-        self._latest = plan
-        self._calls += 1
-        self._misses += call.is_miss
-        for position in plan.written:
-            if position in call.copied:
-                copy_back(self._device_for(call), call.copied[position], call.arrays[position])
-            if type(call.given[position]) is not np.ndarray:
-                mark_written(call.given[position])
-        arrays = (
-            delivered(each, results[plan.program.result_names[each.buffer]])
-            if each.argument is None
-            else delivered(each, call.arrays[each.argument], call.given[each.argument])
-            for each in plan.arrays
-        )
-        return plan.finish(call.registers, values, *arrays)
-
     def _trace(
-        self, entry: _Entry, key: Any, call: CallArguments, same_as: Sequence[int]
+        self, entry: GuardedPlans, key: Any, call: CallArguments, same_as: Sequence[int]
     ) -> tuple[CallPlan, list[Any]]:
         recording = Recording(entry.guards, call, same_as)
         trace = recording.trace
@@ -302,9 +253,10 @@ class TracedFunction:
             except BaseException as signal:
                 _rewind(rewinders)
                 if isinstance(signal, NeedsPython) and not (signal.__cause__ or trace.varies):
-                    entry.keep(key, _LeftToPython(trace.tape, str(signal)))
+                    entry.keep(key, LeftToPython(trace.tape, str(signal)))
                 raise
-        plan = CallPlan.of(recording, self._cached_program(recording, call), same_as)
+        program = self._programs.get(recording, call, self._device_for(call))
+        plan = CallPlan.of(recording, program, same_as)
         if trace.varies:
             plan.rewinders = rewinders
         else:
@@ -315,7 +267,7 @@ class TracedFunction:
         return plan, trace.values
 
     def _trace_with_symbols(
-        self, entry: _Entry, call: CallArguments
+        self, entry: GuardedPlans, call: CallArguments
     ) -> tuple[CallPlan, list[Any]] | None:
         """A plan for other integers and lengths too, if some have changed. It needs the host."""
         device, positions = self._device_for(call), range(len(call.arrays))
@@ -335,7 +287,7 @@ class TracedFunction:
         if recording.trace.varies:
             self._sizes.discourage()
             return None
-        plan = CallPlan.of(recording, self._new_program(recording, call), positions)
+        plan = CallPlan.of(recording, self._programs.make(recording, call, device), positions)
         plan.dynamic, plan.has_run = dynamic, True
         if dynamic.symbols.is_fixed:
             self._sizes.discourage()
@@ -348,32 +300,6 @@ class TracedFunction:
             what = "Compiled again" if call.is_miss else "Traced again, for the same kernels"
             self._recompilations.note(what, before, now)
         self._last_traced, self._was_reset = now, False
-
-    def _cached_program(self, recording: Recording, call: CallArguments) -> TracedProgram:
-        key = (recording.key(), tuple(call.key), self._device_for(call))
-        with self._lock:
-            if key not in self._programs:
-                program = self._new_program(recording, call)
-                _make_room(self._programs)
-                self._programs[key] = program
-            return self._programs[key]
-
-    def _new_program(self, recording: Recording, call: CallArguments) -> TracedProgram:
-        with self._lock:
-            program = self._program(recording, self._device_for(call))
-            call.is_miss |= not self._variants.issuperset(program.traced_plan.variants)
-            self._variants.update(program.traced_plan.variants)
-        return program
-
-    def _program(self, recording: Recording, device: Device) -> TracedProgram:
-        launches = self._compiler.launches(recording, device.target)
-        try:
-            return TracedProgram(recording, launches, self._library, device)
-        except CacheMissError:
-            # A cache that was filled by calls on small arrays has the general kernels.
-            if not self._compiler.avoid_narrow_kernels():
-                raise
-        return self._program(recording, device)
 
     def _device_for(self, call: CallArguments) -> Device:
         return device_for(self._device, {f"array {n}": x for n, x in enumerate(call.arrays)})
@@ -396,20 +322,17 @@ def trace_on(
 ) -> tuple[CallPlan, dict[str, Any]]:
     """The plan of a call of what `wrap` makes of the function, and its values. Nothing is run."""
     other = TracedFunction(wrap(jitted._function), device, jitted._options[1])
-    other._compiler.skips_hidden_scores = False
+    other._programs.compiler.skips_hidden_scores = False
     # Exported kernels keep the function's name.
-    other._library = Library(functools.partial(AutomaticVariants, schedule=jitted._options[1]))
+    other._programs.library = Library(
+        functools.partial(AutomaticVariants, schedule=jitted._options[1])
+    )
     with LOCK:
         entry, leaves, registers = other._match((), kwargs)
     call = CallArguments(leaves, registers, entry.guards.compares_identity)
     plan, scalars = other._trace(entry, (), call, range(len(call.arrays)))
     _rewind(plan.rewinders)
     return plan, plan.program.named(call.arrays + plan.captured, scalars)
-
-
-def _make_room(table: dict[Any, Any]) -> None:
-    if len(table) >= _MAX_KEPT:
-        del table[next(iter(table))]
 
 
 def _rewind(rewinders: Sequence[Callable[[], None]]) -> None:

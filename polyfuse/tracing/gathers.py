@@ -10,7 +10,7 @@ from polyfuse.adapter import GlobalArg
 from polyfuse.frontend.creation import make_kernel
 from polyfuse.ir.kernel import Kernel
 from polyfuse.program.variants import schedule_call
-from polyfuse.tracing.graph import NO_AXES, ApplyNode, CallNode, Graph, Node
+from polyfuse.tracing.graph import NO_AXES, CallNode, Graph, Node
 from polyfuse.tracing.views import View
 
 SHORTEST_ROW = 16
@@ -46,9 +46,8 @@ def gather(graph: Graph, table: Node, index: Node) -> tuple[CallNode, Node]:
 
 def check(graph: Graph, condition: Node) -> CallNode:
     """A call that stops the program with an `IndexCheckError`, unless the condition holds."""
-    dtype = np.dtype(np.int32)
-    operands = (condition, graph.constant(dtype.type(0)), graph.constant(dtype.type(1)))
-    row = graph.node(ApplyNode, dtype, NO_AXES, operands, "where")
-    memory = graph.assembled(dtype, 1, [(NO_AXES, row)])
+    zero, one = (graph.constant(np.int32(n)) for n in (0, 1))
+    row = graph.apply("where", np.int32, NO_AXES, condition, zero, one)
+    memory = graph.assembled(row.dtype, 1, [(NO_AXES, row)])
     table, index = (graph.load(memory, View.dense(shape)) for shape in ((1, 1), (1,)))
     return gather(graph, table, index)[0]

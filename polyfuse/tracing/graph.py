@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
+from types import UnionType
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
@@ -178,7 +180,18 @@ class Graph:
     def cast(self, value: Node, dtype: DType) -> Node:
         if value.dtype == dtype:
             return value
-        return self.node(ApplyNode, dtype, value.layout, [value], "cast")
+        return self.apply("cast", dtype, value.layout, value)
+
+    def apply(self, name: str, dtype: Any, layout: View, *operands: Node) -> ApplyNode:
+        return self.node(ApplyNode, np.dtype(dtype), layout, operands, name)
+
+    def reindex(self, value: Node, whole: View, view: View) -> ReindexNode:
+        layout = View.dense(view.shape, view.order)
+        return self.node(ReindexNode, value.dtype, layout, [value], whole, view)
+
+    def positions(self, dtype: Any, view: View) -> LoadNode:
+        """The place of each element of a view."""
+        return self.load(self.node(PositionsNode, np.dtype(dtype), View.dense((1,)), ()), view)
 
     def assembled(
         self, dtype: DType, size: int, parts: Sequence[tuple[View, Node]]
@@ -202,6 +215,23 @@ def users_of(roots: Iterable[Node]) -> Users:
         pending += [(operand, node) for operand in node.operands if node not in users]
         users.setdefault(node, {})[user] = None
     return users
+
+
+def made_of(
+    value: Node, through: type | UnionType = ApplyNode | ReindexNode, most: float = math.inf
+) -> list[Node]:
+    """The value and the work of these kinds that leads to it, operands first.
+
+    It is empty if that is more than `most` nodes.
+    """
+    found, pending = set[Node](), [value]
+    while pending:
+        if (node := pending.pop()) not in found:
+            found.add(node)
+            pending += node.operands if isinstance(node, through) else ()
+        if len(found) > most:
+            return []
+    return sorted(found, key=lambda node: node.number)
 
 
 def stores_of(buffer: Node) -> list[Store]:

@@ -8,22 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyfuse.tracing.graph import ApplyNode, DType, Graph, Node, PositionsNode
+from polyfuse.tracing.graph import Graph, Node
 from polyfuse.tracing.views import View
-
-_POSITION = np.dtype(np.int32)
-
-
-def positions(graph: Graph, dtype: DType, view: View) -> Node:
-    """The place of each element of a view."""
-    return graph.load(graph.node(PositionsNode, dtype, View.dense((1,)), ()), view)
 
 
 def up_to_diagonal(graph: Graph, rows: int, columns: int, last: int) -> Node:
     """Whether each element lies on or below a diagonal, as in `np.tri`."""
-    distance = positions(graph, _POSITION, View.of((rows, columns), (-1, 1), -last))
-    operands = (distance, graph.constant(_POSITION.type(0)))
-    return graph.node(ApplyNode, np.dtype(bool), distance.layout, operands, "less_equal")
+    distance = graph.positions(np.int32, View.of((rows, columns), (-1, 1), -last))
+    return graph.apply("less_equal", bool, distance.layout, distance, graph.constant(np.int32(0)))
 
 
 class Bands(NamedTuple):
@@ -50,7 +42,7 @@ class Bands(NamedTuple):
         for end, value in reversed(list(zip(self.ends, self.values))):
             inside = up_to_diagonal(graph, rows, columns, end)
             operands = (inside, graph.constant(value), result)
-            result = graph.node(ApplyNode, result.dtype, inside.layout, operands, "where")
+            result = graph.apply("where", result.dtype, inside.layout, *operands)
         return result
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Hashable, Iterable
 from inspect import currentframe
 from types import CodeType, FrameType
@@ -57,3 +58,8 @@ class Origins:
 
     def of(self, items: Iterable[Hashable]) -> tuple[Stack, ...]:
         return tuple(dict.fromkeys(x for item in items for x in self._stacks.get(item, ())))
+
+
+def identifier(name: str, default: str) -> str:
+    """A name that a kernel can use."""
+    return name if re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name) else default

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,15 +15,20 @@ from polyfuse.program.constants import Constant
 from polyfuse.runtime.device_arrays import for_caller
 from polyfuse.runtime.host.commands import ARGUMENT, CommandBuffer
 from polyfuse.runtime.symbols import has_symbols
-from polyfuse.runtime.tensors import as_tensor, is_tensor, refusing_gradient
+from polyfuse.runtime.tensors import as_tensor, is_tensor, mark_written, refusing_gradient
+from polyfuse.runtime.transfers import copy_back
 from polyfuse.tracing.aliasing import Pair
-from polyfuse.tracing.calls import is_scalar
+from polyfuse.tracing.calls import CallArguments, is_scalar
 from polyfuse.tracing.dynamic import DynamicSizes
-from polyfuse.tracing.program import TracedProgram
+from polyfuse.tracing.program import TracedProgram, make_room
 from polyfuse.tracing.recording import ArrayResult, Recording
 from polyfuse.tracing.state.effects import Effect, Outcome, Template, replay
+from polyfuse.tracing.state.guards import Guards
 from polyfuse.tracing.trace import LOCK, Tape
 from polyfuse.tracing.views import View, view_into
+
+_MAX_KEPT_PER_KEY = 16
+_MAX_SHORTCUTS = 8
 
 
 @dataclass(eq=False)
@@ -63,6 +68,21 @@ class CallPlan:
             trace.read_after_write | {pair for pair in pairs if pair[1] in trace.written},
             trace.varies,
         )
+
+    def deliver(self, call: CallArguments, scalars: list[Any], results: Mapping[str, Any]) -> Any:
+        """What the function returns, once the program has run."""
+        for position in self.written:
+            if position in call.copied:
+                copy_back(self.program.device, call.copied[position], call.arrays[position])
+            if type(call.given[position]) is not np.ndarray:
+                mark_written(call.given[position])
+        arrays = (
+            _delivered(each, results[self.program.result_names[each.buffer]])
+            if each.argument is None
+            else _delivered(each, call.arrays[each.argument], call.given[each.argument])
+            for each in self.arrays
+        )
+        return self.finish(call.registers, scalars, *arrays)
 
     def finish(self, registers: list[Any], scalars: list[Any], *arrays: Any) -> Any:
         """Repeat the function's effects, and return its result."""
@@ -112,7 +132,7 @@ class CallPlan:
                     partial(_delivered_view, each), slot, commands.sized(each.view)
                 )
             elif not is_final:
-                slot = commands.call(partial(delivered, each), slot)
+                slot = commands.call(partial(_delivered, each), slot)
             results.append(slot)
         if self.result is not None:
             results = [commands.call(self.finish, commands.fetch(ARGUMENT, 1), values, *results)]
@@ -136,6 +156,33 @@ class CallPlan:
         return values
 
 
+class LeftToPython(NamedTuple):
+    tape: Tape
+    reason: str
+
+
+class GuardedPlans(NamedTuple):
+    guards: Guards
+    plans: dict[tuple[Any, ...], list[CallPlan | LeftToPython]]
+    """For the calls that pass the guards, by the layouts of their arrays."""
+    recent: list[CallPlan]
+    """Those with a shortcut that were used last."""
+    untraced: list[str]
+    """The reason, if none of its calls is traced."""
+
+    def keep(self, key: tuple[Any, ...], plan: CallPlan | LeftToPython) -> None:
+        with LOCK:
+            make_room(self.plans)
+            self.plans[key] = [plan, *self.plans.get(key, ())][:_MAX_KEPT_PER_KEY]
+
+    def promote(self, plan: CallPlan, call: CallArguments) -> None:
+        """Let the calls that are like this one take a shortcut."""
+        if plan.shortcut is no_shortcut and len(set(call.twins)) == len(call.twins):
+            plan.record(call.leaves, apart=self.guards.compares_identity)
+        if plan.shortcut is not no_shortcut and plan not in self.recent:
+            self.recent[:] = [plan, *self.recent][:_MAX_SHORTCUTS]
+
+
 def _unless_a_check_fails(shortcut: Shortcut, found: Any) -> Any:
     """Checks come before any write that can't be repeated, so the usual path may start afresh."""
     try:
@@ -149,14 +196,14 @@ def _are_apart(a: Any, b: Any) -> bool:
 
 
 def _delivered_view(result: ArrayResult, array: Any, view: Any) -> Any:
-    return delivered(result._replace(view=View(*view)), array)
+    return _delivered(result._replace(view=View(*view)), array)
 
 
 def _are_distinct(*objects: Any) -> bool:
     return len(set(map(id, objects))) == len(objects)
 
 
-def delivered(result: ArrayResult, array: Any, given: Any = None) -> Any:
+def _delivered(result: ArrayResult, array: Any, given: Any = None) -> Any:
     """A result in the form that the function returned. `given` is the caller's own object."""
     view = result.view
     if given is not None and view is None:

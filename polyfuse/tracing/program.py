@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 from pytools import UniqueNameGenerator
 
-from polyfuse.errors import ArgumentError, ProgramError
+from polyfuse.errors import ArgumentError, CacheMissError, ProgramError
 from polyfuse.program.calls import Call, Window
 from polyfuse.program.execution import execute
 from polyfuse.program.flow import Declaration, Flow
@@ -17,10 +19,15 @@ from polyfuse.runtime.backend import Device
 from polyfuse.runtime.device_arrays import DeviceArray
 from polyfuse.runtime.host.commands import CommandBuffer
 from polyfuse.runtime.layouts import Placement, overlaps_itself
-from polyfuse.tracing.fusion.compiler import TracedLaunch, placement_of
+from polyfuse.runtime.variants import Scheduler, Variant
+from polyfuse.tracing.calls import CallArguments
+from polyfuse.tracing.fusion.compiler import TraceCompiler, TracedLaunch, placement_of
 from polyfuse.tracing.gathers import is_gather
 from polyfuse.tracing.graph import InputNode, Node
+from polyfuse.tracing.origins import identifier
 from polyfuse.tracing.recording import Recording
+
+_MAX_KEPT = 256
 
 
 class TracedProgram(Program):
@@ -51,6 +58,7 @@ class TracedProgram(Program):
         outputs = [*recording.outputs, *(node for node in inputs if node.position in trace.written)]
         declared = {names[node]: _declaration(node, recording) for node in nodes}
         calls = [_call(each, names) for each in launches]
+        self.device = device
         self._flow = Flow(calls, [names[node] for node in outputs], library, declared)
         # Only a kernel that was given can have indices that come from data.
         self._adopt("program", self._flow.interface, device, any(x.is_given for x in launches))
@@ -90,6 +98,53 @@ class TracedProgram(Program):
 
     def __reduce__(self) -> NoReturn:
         raise ProgramError("A traced program can't be pickled. Pickle the jitted function.")
+
+
+class ProgramCache:
+    """The programs of one function. They share their kernels, and what is built from those."""
+
+    def __init__(self, name: str, schedule: Scheduler) -> None:
+        self.compiler = TraceCompiler(identifier(name, "fused"))
+        self.library = Library(partial(self.compiler.variants_of, schedule=schedule))
+        self._variants: set[Variant] = set()
+        self._programs: dict[tuple[Any, ...], TracedProgram] = {}
+        self._lock = threading.RLock()
+
+    def clear(self) -> None:
+        with self._lock:
+            self._programs = {}
+
+    def get(self, recording: Recording, call: CallArguments, device: Device) -> TracedProgram:
+        key = (recording.key(), tuple(call.key), device)
+        with self._lock:
+            if key not in self._programs:
+                program = self.make(recording, call, device)
+                make_room(self._programs)
+                self._programs[key] = program
+            return self._programs[key]
+
+    def make(self, recording: Recording, call: CallArguments, device: Device) -> TracedProgram:
+        """A program that is not kept."""
+        with self._lock:
+            program = self._compiled(recording, device)
+            call.is_miss |= not self._variants.issuperset(program.traced_plan.variants)
+            self._variants.update(program.traced_plan.variants)
+        return program
+
+    def _compiled(self, recording: Recording, device: Device) -> TracedProgram:
+        launches = self.compiler.launches(recording, device.target)
+        try:
+            return TracedProgram(recording, launches, self.library, device)
+        except CacheMissError:
+            # A cache that was filled by calls on small arrays has the general kernels.
+            if not self.compiler.avoid_narrow_kernels():
+                raise
+        return self._compiled(recording, device)
+
+
+def make_room(table: dict[Any, Any]) -> None:
+    if len(table) >= _MAX_KEPT:
+        del table[next(iter(table))]
 
 
 def _declaration(node: Node, recording: Recording) -> Declaration:

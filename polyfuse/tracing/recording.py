@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from functools import partial
 from inspect import currentframe
@@ -19,6 +18,7 @@ from polyfuse.tracing.calls import CallArguments, is_scalar
 from polyfuse.tracing.dynamic import DynamicSizes
 from polyfuse.tracing.graph import InputNode, Node, Store
 from polyfuse.tracing.ops import creation
+from polyfuse.tracing.origins import identifier
 from polyfuse.tracing.scalars import Scalar
 from polyfuse.tracing.state.bytecode import breakpoints
 from polyfuse.tracing.state.effects import State, Templates
@@ -193,12 +193,5 @@ def _is_writable(array: Any) -> bool:
     return not isinstance(array, np.ndarray) or array.flags.writeable
 
 
-def identifier(name: str, default: str) -> str:
-    """A name that a kernel can use."""
-    return name if re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name) else default
-
-
 def _name(leaf: Register, default: str) -> str:
-    """`self.u` is u, and `parts[0]` is parts."""
-    path = leaf.label.partition("[")[0]
-    return default if path == "args" else identifier(path.rpartition(".")[2], default)
+    return default if leaf.label.partition("[")[0] == "args" else identifier(leaf.stem, default)

@@ -12,6 +12,7 @@ import numpy as np
 
 from polyfuse.ir.dtypes import NUMPY_NUMBERS
 from polyfuse.runtime.symbols import Size
+from polyfuse.tracing.state.pytrees import map_leaves
 from polyfuse.tracing.state.sharing import share
 from polyfuse.tracing.trace import Trace
 
@@ -20,6 +21,7 @@ BINARY_OPERATORS = (
     *("add", "sub", "mul", "truediv", "floordiv", "mod", "pow"),
     *("lshift", "rshift", "and", "or", "xor"),
 )
+COMPARISON_OPERATORS = ("lt", "le", "gt", "ge", "eq", "ne")
 INDEX_TYPES = (int, np.int32, np.int64)
 _ON_SIZES = (
     operator.add,
@@ -138,14 +140,13 @@ def unsized(trace: Trace, number: Any) -> Any:
 
 def sized(value: Any, *, fixing: bool = True) -> Any:
     """Like `concrete`, but with its size for each `Scalar` that has one."""
-    kind = type(value)
-    if kind is Scalar:
-        return value._size if value._size is not None else value._fixed() if fixing else value
-    if kind in (tuple, list):
-        return kind([sized(item, fixing=fixing) for item in value])
-    if kind is slice:
-        return slice(*sized((value.start, value.stop, value.step), fixing=fixing))
-    return value
+
+    def size_of(leaf: Any) -> Any:
+        if type(leaf) is not Scalar:
+            return leaf
+        return leaf._size if leaf._size is not None else leaf._fixed() if fixing else leaf
+
+    return map_leaves(size_of, value)
 
 
 def is_traced(kind: type) -> bool:
@@ -155,14 +156,7 @@ def is_traced(kind: type) -> bool:
 
 def concrete(value: Any) -> Any:
     """The value, with each `Scalar` in it fixed."""
-    kind = type(value)
-    if kind is Scalar:
-        return value._fixed()
-    if kind in (tuple, list):
-        return kind(map(concrete, value))
-    if kind is dict:
-        return {key: concrete(item) for key, item in value.items()}
-    return slice(*concrete((value.start, value.stop, value.step))) if kind is slice else value
+    return map_leaves(lambda leaf: leaf._fixed() if type(leaf) is Scalar else leaf, value)
 
 
 def _binary(function: Callable[[Any, Any], Any], *, reflected: bool) -> Any:
@@ -184,7 +178,7 @@ def _define_operators() -> None:
         function = getattr(operator, f"__{name}__", divmod)
         setattr(Scalar, f"__{name}__", _binary(function, reflected=False))
         setattr(Scalar, f"__r{name}__", _binary(function, reflected=True))
-    for name in ["lt", "le", "gt", "ge", "eq", "ne"]:
+    for name in COMPARISON_OPERATORS:
         setattr(Scalar, f"__{name}__", _binary(getattr(operator, name), reflected=False))
     for function in (operator.neg, operator.pos, operator.abs, operator.invert):
         setattr(Scalar, f"__{function.__name__}__", lambda self, f=function: self._derived(f, self))

@@ -16,13 +16,18 @@ import numpy as np
 from polyfuse.ir.dtypes import as_dtype, is_inexact, kind_of, widened
 from polyfuse.tracing.arrays import Tracer, as_array, type_of
 from polyfuse.tracing.graph import DType
-from polyfuse.tracing.scalars import BINARY_OPERATORS, NUMBERS, concrete, is_traced
+from polyfuse.tracing.scalars import (
+    BINARY_OPERATORS,
+    COMPARISON_OPERATORS,
+    NUMBERS,
+    concrete,
+    is_traced,
+)
 from polyfuse.tracing.state.pytrees import map_leaves
 from polyfuse.tracing.state.sharing import share
 from polyfuse.tracing.trace import NeedsPython
 
 _CATEGORIES = {"b": 0, "u": 1, "i": 1, "f": 2, "c": 3}
-_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 _AS_IN_NUMPY = ("shape", "ndim", "dtype", "itemsize", "T", "mT", "real")
 _ONLY_IN_NUMPY = ("astype", "copy", "fill")
 _OF_FLOATS = ("exp", "log", "log1p", "expm1", "sqrt", "sin", "cos", "tanh", "abs")
@@ -150,15 +155,17 @@ def _operate(name: str, *operands: Any) -> Any:
     is_division = name in ("floordiv", "mod") and kind_of(dtype) != "f"
     if is_division or (name == "matmul" and arrays[0].dtype != arrays[1].dtype):
         raise trace.stop(NeedsPython(f"PyTorch may refuse the operands of {name}"))
-    inner = dtype if name in _COMPARISONS else widened(dtype)
+    inner = dtype if name in COMPARISON_OPERATORS else widened(dtype)
 
     def convert(x: Any) -> Any:
         if type(x) in (int, float) and (is_inexact(inner) or type(x) is int):
-            return x if name not in _COMPARISONS else inner.type(x)
+            return x if name not in COMPARISON_OPERATORS else inner.type(x)
         return as_array(trace, x).astype(inner, copy=False)
 
     result = function(*map(convert, arrays))
-    return TensorTracer(result if name in _COMPARISONS else result.astype(dtype, copy=False))
+    return TensorTracer(
+        result if name in COMPARISON_OPERATORS else result.astype(dtype, copy=False)
+    )
 
 
 def _operate_in_place(name: str, self: TensorTracer, other: Any) -> TensorTracer:
@@ -244,9 +251,9 @@ def _define_operators() -> None:
     def define(name: str, method: Callable[..., Any]) -> None:
         setattr(TensorTracer, f"__{name}__", method)
 
-    for name in (*BINARY_OPERATORS, "matmul", *_COMPARISONS):
+    for name in (*BINARY_OPERATORS, "matmul", *COMPARISON_OPERATORS):
         define(name, lambda self, other, name=name: _operate(name, self, other))
-        if name not in _COMPARISONS:
+        if name not in COMPARISON_OPERATORS:
             define(f"r{name}", lambda self, other, name=name: _operate(name, other, self))
             define(f"i{name}", lambda self, other, name=name: _operate_in_place(name, self, other))
     unary = "neg pos abs invert len bool float int index complex array repr format contains"

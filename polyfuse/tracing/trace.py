@@ -22,7 +22,6 @@ from polyfuse.tracing.graph import (
     InputNode,
     LiteralNode,
     Node,
-    ReindexNode,
     Store,
     TapeNode,
 )
@@ -216,8 +215,7 @@ class TracedStorage:
         """A view of a value that fills all the memory, with the layout `whole`."""
         if view == whole or isinstance(value, LiteralNode | TapeNode):
             return value
-        layout = View.dense(view.shape, view.order)
-        return self.trace.graph.node(ReindexNode, self.dtype, layout, [value], whole, view)
+        return self.trace.graph.reindex(value, whole, view)
 
     def write(self, view: View, value: Node) -> None:
         self.trace.require_open()

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import pairwise
-from types import UnionType
 
 import numpy as np
 
@@ -18,9 +17,9 @@ from polyfuse.tracing.graph import (
     Graph,
     LoadNode,
     Node,
-    PositionsNode,
     ReduceNode,
     ReindexNode,
+    made_of,
     stores_of,
 )
 from polyfuse.tracing.operations import COSTLY
@@ -30,19 +29,15 @@ _MOST_PARTS = 16
 _MOST_NODES = 256
 """Beyond this many, a value is not searched for such arrays."""
 _ON_BITS = ("bitwise_and", "right_shift")
-_POSITION = np.dtype(np.int32)
 
 
 def without_unpacked_arrays(graph: Graph, value: Node) -> Node:
     """The same value, which chooses among the parts of each such array that it loaded."""
     changed: dict[Node, Node] = {}
-    for node in _made_of(value):
+    for node in made_of(value, most=_MOST_NODES):
         if isinstance(node, LoadNode):
             if (found := _as_choice(graph, node.operands[0])) is not None:
-                layout = View.dense(node.shape, node.view.order)
-                changed[node] = graph.node(
-                    ReindexNode, node.dtype, layout, [found], found.layout, node.view
-                )
+                changed[node] = graph.reindex(found, found.layout, node.view)
         elif not changed.keys().isdisjoint(node.operands):
             operands = [changed.get(operand, operand) for operand in node.operands]
             changed[node] = graph.with_operands(node, operands)
@@ -51,25 +46,13 @@ def without_unpacked_arrays(graph: Graph, value: Node) -> Node:
 
 def is_quantised(term: Node) -> bool:
     """Whether it is made of a matrix of integers, by taking their bits or by sums over groups."""
-    nodes = _made_of(term, ApplyNode | ReindexNode | ReduceNode)
+    nodes = made_of(term, ApplyNode | ReindexNode | ReduceNode, _MOST_NODES)
     return any(
         isinstance(x, LoadNode) and x.dtype.kind in "iu" and len(x.shape) > 1 for x in nodes
     ) and any(
         isinstance(x, ReduceNode) or (isinstance(x, ApplyNode) and x.name in _ON_BITS)
         for x in nodes
     )
-
-
-def _made_of(value: Node, through: type | UnionType = ApplyNode | ReindexNode) -> list[Node]:
-    """The value and the work of these kinds that leads to it, operands first."""
-    found, pending = set[Node](), [value]
-    while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
-            pending += node.operands if isinstance(node, through) else ()
-        if len(found) > _MOST_NODES:
-            return []
-    return sorted(found, key=lambda node: node.number)
 
 
 def _as_choice(graph: Graph, buffer: Node) -> Node | None:
@@ -81,12 +64,11 @@ def _as_choice(graph: Graph, buffer: Node) -> Node | None:
     if whole is None or whole.size != buffer.layout.size or not _share_integers(parts):
         return None
     steps = View.dense((len(parts), *[1] * (len(whole.shape) - 1)))
-    position = graph.load(graph.node(PositionsNode, _POSITION, steps, ()), steps)
+    position = graph.positions(np.int32, steps)
     *others, choice = parts
     for number, part in reversed(list(enumerate(others))):
-        compared = [position, graph.constant(_POSITION.type(number))]
-        is_chosen = graph.node(ApplyNode, np.dtype(bool), steps, compared, "equal")
-        choice = graph.node(ApplyNode, buffer.dtype, whole, [is_chosen, part, choice], "where")
+        is_chosen = graph.apply("equal", bool, steps, position, graph.constant(np.int32(number)))
+        choice = graph.apply("where", buffer.dtype, whole, is_chosen, part, choice)
     return choice
 
 
@@ -102,7 +84,7 @@ def _stacked(views: Sequence[View]) -> View | None:
 def _share_integers(parts: Sequence[Node]) -> bool:
     """Whether all are cheap functions of the same integers."""
     sources = []
-    for nodes in map(_made_of, parts):
+    for nodes in (made_of(part, most=_MOST_NODES) for part in parts):
         if any(
             isinstance(x, ReduceNode) or (isinstance(x, ApplyNode) and x.name in COSTLY)
             for x in nodes

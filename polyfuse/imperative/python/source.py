@@ -8,9 +8,10 @@ import linecache
 import operator
 import types
 import warnings
-from collections.abc import Iterator
 from functools import lru_cache, reduce
 from typing import Any, TypeAlias
+
+from polyfuse.tracing.state.bytecode import code_in
 
 Definition: TypeAlias = ast.FunctionDef | ast.Lambda
 
@@ -61,13 +62,7 @@ def _codes(text: str, statement: ast.stmt | None, flags: int) -> list[types.Code
     module = ast.Module([statement], []) if statement else _parsed(text)
     flags |= ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
     with warnings.catch_warnings(action="ignore"):
-        return list(_nested(compile(module, "", "exec", flags, dont_inherit=True)))
-
-
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for each in code.co_consts:
-        yield from _nested(each) if isinstance(each, types.CodeType) else ()
+        return list(code_in(compile(module, "", "exec", flags, dont_inherit=True)))
 
 
 def _first_line(node: Any) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -39,6 +38,7 @@ from polyfuse.imperative.ir.statements import (
     StructuredStatement,
 )
 from polyfuse.ir.dtypes import DType
+from polyfuse.tracing.origins import identifier
 
 _Statement = TypeVar("_Statement", bound=StructuredStatement)
 _LONGEST_EXPRESSION = 300
@@ -221,7 +221,7 @@ def _pick(name: str, a: Expr, b: Expr) -> Expr:
 
 def stem_of(name: str) -> str:
     """The user's name, as far as C and the kernel language can spell it."""
-    return name if re.fullmatch("[A-Za-z][A-Za-z0-9_]*", name) else "v"
+    return identifier(name, "v")
 
 
 def builder() -> Builder:

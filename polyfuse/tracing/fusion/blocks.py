@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
+from polyfuse.ir.reachability import reachable
 from polyfuse.runtime.symbols import has_symbols
 from polyfuse.tracing.fusion.narrow_loops import narrow_loops, small_matrices
 from polyfuse.tracing.fusion.nests import (
@@ -165,13 +166,8 @@ class Blocks:
         return twins
 
     def _needed(self, ops: Sequence[Op], twins: dict[Op, Op]) -> list[Op]:
-        pending: list[Op] = [op for op in ops if isinstance(op, StoreOp | ReduceOp)]
-        needed = set()
-        while pending:
-            op = pending.pop()
-            if op not in needed:
-                needed.add(op)
-                pending += [twins[op]] if op in twins else op.operands
+        roots: list[Op] = [op for op in ops if isinstance(op, StoreOp | ReduceOp)]
+        needed = reachable(roots, lambda op: [twins[op]] if op in twins else op.operands)
         self.kept = {op: twins[op] for op in ops if op in needed and op in twins}
         return [op for op in ops if op in needed]
 

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from polyfuse.ir.dtypes import is_half
+from polyfuse.ir.reachability import reachable
 from polyfuse.schedule.gpu.chained_products import WIDEST_HEAD
 from polyfuse.tracing.fusion.nests import (
     ApplyOp,
@@ -74,12 +75,7 @@ def _as_it_is_read(node: Node, users: Users) -> Node:
 
 def below(ops: Iterable[Op]) -> set[Op]:
     """The operations, and all that they are made of."""
-    found, pending = set[Op](), list(ops)
-    while pending:
-        if (op := pending.pop()) not in found:
-            found.add(op)
-            pending += op.operands
-    return found
+    return reachable(ops, lambda op: op.operands)
 
 
 def replace_uses(nest: FusedNest, new: Mapping[Op, Op]) -> None:

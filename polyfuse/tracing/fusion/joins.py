@@ -8,7 +8,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from itertools import pairwise, product
-from types import UnionType
 from typing import NamedTuple, TypeAlias
 
 from polyfuse.tracing.graph import (
@@ -18,8 +17,8 @@ from polyfuse.tracing.graph import (
     LoadNode,
     Node,
     ReduceNode,
-    ReindexNode,
     Store,
+    made_of,
     stores_of,
 )
 from polyfuse.tracing.operations import COSTLY
@@ -43,14 +42,14 @@ class _Part(NamedTuple):
 
 def in_cells(graph: Graph, store: Store) -> list[Store]:
     """Stores with the same effect, which load no joined array that they can do without."""
-    shape, nodes = store.view.shape, _below(store.value, through=ApplyNode)
+    shape, nodes = store.view.shape, made_of(store.value, through=ApplyNode)
     loads = (node for node in nodes if isinstance(node, LoadNode) and node.shape == shape)
     joined: dict[Node, list[_Part]] = {load: parts for load in loads if (parts := _parts(load))}
     if not joined:
         return [store]
     boxes = [part.box for parts in joined.values() for part in parts]
     spans = [_spans(length, [box[axis] for box in boxes]) for axis, length in enumerate(shape)]
-    count, work = math.prod(map(len, spans)), _below(store.value, through=ApplyNode | ReindexNode)
+    count, work = math.prod(map(len, spans)), made_of(store.value)
     is_large = count > _MOST_CELLS or count * len(_operations(work)) > _MOST_OPERATIONS
     if is_large or any(isinstance(node, ReduceNode) for node in work):
         return [store]
@@ -60,22 +59,12 @@ def in_cells(graph: Graph, store: Store) -> list[Store]:
     ]
 
 
-def _below(value: Node, through: type | UnionType) -> list[Node]:
-    """The value and what it is made of, through nodes of these kinds. Operands come first."""
-    found, pending = set(), [value]
-    while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
-            pending += node.operands if isinstance(node, through) else ()
-    return sorted(found, key=lambda node: node.number)
-
-
 def _operations(nodes: Sequence[Node]) -> list[str]:
     return [node.name for node in nodes if isinstance(node, ApplyNode)]
 
 
 def _is_cheap(value: Node) -> bool:
-    nodes = _below(value, through=ApplyNode | ReindexNode)
+    nodes = made_of(value)
     names = _operations(nodes)
     reduces = any(isinstance(node, ReduceNode) for node in nodes)
     return len(names) <= _MOST_IN_A_PART and COSTLY.isdisjoint(names) and not reduces
@@ -139,8 +128,7 @@ def _sliced(graph: Graph, value: Node, cell: Box) -> Node:
         return value
     if isinstance(value, LoadNode):
         return graph.load(value.operands[0], _within(value.view, cell))
-    layout = View.dense(view.shape, view.order)
-    return graph.node(ReindexNode, value.dtype, layout, [value], value.layout, view)
+    return graph.reindex(value, value.layout, view)
 
 
 def _in_cell(
@@ -156,6 +144,6 @@ def _in_cell(
             operands = [changed.get(x) or _sliced(graph, x, cell) for x in node.operands]
             view = _within(node.layout, cell)
             layout = View.dense(view.shape, view.order)
-            changed[node] = graph.node(ApplyNode, node.dtype, layout, operands, node.name)
+            changed[node] = graph.apply(node.name, node.dtype, layout, *operands)
             graph.origins.inherit(changed[node], node)
     return changed.get(nodes[-1]) or _sliced(graph, nodes[-1], cell)

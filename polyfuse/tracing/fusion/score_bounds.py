@@ -21,7 +21,6 @@ from polyfuse.tracing.fusion.nests import (
 )
 from polyfuse.tracing.graph import (
     NO_AXES,
-    ApplyNode,
     DType,
     Graph,
     LiteralNode,
@@ -34,7 +33,6 @@ from polyfuse.tracing.views import View
 
 _UNDERFLOW = -750
 """The exponential of anything below this is zero, even in float64."""
-_BOOL = np.dtype(bool)
 
 
 class Unbounded(Exception):
@@ -77,7 +75,7 @@ class ScoreBounds:
     def has_bands(self, load: LoadOp, bands: Bands, row: FusedLoop, column: FusedLoop) -> Node:
         graph, view = self._graph, loaded_view(load, row, column)
         operands = graph.load(load.access.buffer, view), bands.node(graph, *view.shape[-2:])
-        differs = graph.node(ApplyNode, _BOOL, operands[0].layout, operands, "not_equal")
+        differs = graph.apply("not_equal", bool, operands[0].layout, *operands)
         # A maximum of bytes makes better vectors than `any` does.
         return self._below(self._maximum(graph.cast(differs, np.dtype(np.uint8)), view), 1)
 
@@ -150,12 +148,12 @@ class ScoreBounds:
             return None
         operands = [node for node in map(self._exact, op.operands) if node is not None]
         is_one = len(operands) == len(op.operands)
-        return self._graph.node(ApplyNode, op.dtype, NO_AXES, operands, op.name) if is_one else None
+        return self._graph.apply(op.name, op.dtype, NO_AXES, *operands) if is_one else None
 
     def _largest(self, load: LoadOp, *, of_magnitudes: bool) -> Node:
         value: Node = self._graph.load(load.access.buffer, view := loaded_view(load))
         if of_magnitudes:
-            value = self._graph.node(ApplyNode, value.dtype, value.layout, [value], "absolute")
+            value = self._graph.apply("absolute", value.dtype, value.layout, value)
         return self._maximum(value, view) if view.shape else value
 
     def _maximum(self, value: Node, view: View) -> Node:
@@ -170,11 +168,10 @@ class ScoreBounds:
         return self._maxima[value]
 
     def apply(self, name: str, *operands: Node) -> Node:
-        return self._graph.node(ApplyNode, operands[0].dtype, NO_AXES, operands, name)
+        return self._graph.apply(name, operands[0].dtype, NO_AXES, *operands)
 
     def _number(self, value: Any, dtype: DType) -> Node:
         return self._graph.constant(dtype.type(value))
 
     def _below(self, value: Node, limit: Any) -> Node:
-        operands = (value, self._number(limit, value.dtype))
-        return self._graph.node(ApplyNode, _BOOL, NO_AXES, operands, "less")
+        return self._graph.apply("less", bool, NO_AXES, value, self._number(limit, value.dtype))

@@ -17,7 +17,7 @@ import numpy as np
 
 from polyfuse.runtime.symbols import has_symbols
 from polyfuse.tracing.arrays import Tracer, as_array, assign, computed, uninitialised
-from polyfuse.tracing.masks import positions, up_to_diagonal
+from polyfuse.tracing.masks import up_to_diagonal
 from polyfuse.tracing.scalars import sized
 from polyfuse.tracing.trace import Trace, supported
 from polyfuse.tracing.views import View
@@ -36,7 +36,7 @@ def _arange(trace: Trace, start: Any, stop: Any = None, *, dtype: Any = None) ->
     if integers.kind != "i":
         raise TypeError("only a range of integers has symbolic ends")
     start, stop = sized((0, start) if stop is None else (start, stop))
-    value = positions(trace.graph, integers, View.of(_lengths(stop - start), (1,), start))
+    value = trace.graph.positions(integers, View.of(_lengths(stop - start), (1,), start))
     return computed(trace, value, value.layout).astype(dtype or integers)
 
 

@@ -21,7 +21,7 @@ from polyfuse.tracing.arrays import (
     view_of,
 )
 from polyfuse.tracing.decompositions.primitives import OUTSIDE, deliver
-from polyfuse.tracing.graph import ApplyNode, DType, Node
+from polyfuse.tracing.graph import DType, Node
 from polyfuse.tracing.operations import (
     COMPARISONS,
     COMPOSED,
@@ -58,7 +58,7 @@ def apply(trace: Trace, name: str, operands: Sequence[Any], types: Sequence[DTyp
         raise untraceable(f"numpy.{name} of complex numbers", "Work on .real and .imag.")
     layout = _layout(operands)
     nodes = [node_of(trace, operand, dtype) for operand, dtype in zip(operands, types)]
-    return computed(trace, trace.graph.node(ApplyNode, types[-1], layout, nodes, name), layout)
+    return computed(trace, trace.graph.apply(name, types[-1], layout, *nodes), layout)
 
 
 @handles(np.copyto)
@@ -153,9 +153,7 @@ def _complex_part(trace: Trace, name: str, value: Tracer) -> Tracer:
     dtype, layout = np.finfo(value.dtype).dtype, _layout([value])
 
     def part() -> Node:
-        return trace.graph.node(
-            ApplyNode, dtype, layout, [node_of(trace, value, value.dtype)], name
-        )
+        return trace.graph.apply(name, dtype, layout, node_of(trace, value, value.dtype))
 
     # In NumPy it is a view. A write that didn't reach the complex array must not pass.
     storage = DerivedStorage(trace, dtype, layout, part)

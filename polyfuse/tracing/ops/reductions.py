@@ -15,7 +15,6 @@ from polyfuse.tracing.arrays import Tracer, as_array, computed, handles, node_of
 from polyfuse.tracing.decompositions.primitives import deliver
 from polyfuse.tracing.decompositions.reductions import axes_of
 from polyfuse.tracing.graph import ApplyNode, DType, LoadNode, ReduceNode
-from polyfuse.tracing.masks import positions
 from polyfuse.tracing.ops.elementwise import apply
 from polyfuse.tracing.trace import Trace, supported, untraceable
 from polyfuse.tracing.unpacking import is_quantised, without_unpacked_arrays
@@ -155,7 +154,7 @@ def _position_of(
         a._storage.in_memory()
     dtype: DType = np.dtype(np.int32 if count < 2**31 else np.int64)
     steps = View.dense([length if each in axes else 1 for each, length in enumerate(shape)])
-    places = computed(trace, positions(graph, dtype, steps), steps)
+    places = computed(trace, graph.positions(dtype, steps), steps)
     is_extreme = a == reduced(a, operation, axes, a.dtype)
     if kind_of(a.dtype) == "f":
         is_extreme = is_extreme | np.isnan(a)

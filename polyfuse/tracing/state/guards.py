@@ -10,7 +10,7 @@ import random
 import re
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
@@ -67,6 +67,11 @@ class Register:
         return f"r{self.number}"
 
     @property
+    def stem(self) -> str:
+        """`self.u` is u, and `parts[0]` is parts."""
+        return self.label.partition("[")[0].rpartition(".")[2]
+
+    @property
     def pattern(self) -> str:
         return re.sub(r"\[\d+\]", "[]", self.label)
 
@@ -114,12 +119,56 @@ def names_leading_to(
                 pending.append(user)
 
 
+class GuardWriter:
+    """The source of a check. It has none of the user's text, only registers and constants."""
+
+    def __init__(self) -> None:
+        self.registers: list[Register] = []
+        self._lines: dict[str, None] = {}
+        self._constants: dict[int, tuple[str, Any]] = {}
+
+    def new_register(self, source: str, label: str, is_passed: bool) -> Register:
+        self.registers.append(register := Register(len(self.registers), label, is_passed))
+        self._lines[f"{register} = {source}"] = None
+        return register
+
+    def constant(self, value: Any) -> str:
+        return self._constants.setdefault(id(value), (f"c{len(self._constants)}", value))[0]
+
+    def require(self, condition: str) -> None:
+        self._lines[f"if not ({condition}): return None"] = None
+
+    def require_identity(self, register: Register, value: Any) -> None:
+        self.require(f"{register} is {self.constant(value)}")
+
+    def require_type(self, register: Register, kind: type) -> None:
+        self.require(f"type({register}) is {self.constant(kind)}")
+
+    def require_value(self, register: Register, immutable: Any) -> None:
+        same = self.constant(immutable)
+        self.require(f"{register} is {same} or is_same({register}, {same})")
+
+    def require_distinct(self, registers: Sequence[Register]) -> None:
+        if len(registers) > 1:
+            identities = ", ".join(f"id({each})" for each in registers)
+            self.require(f"len({{{identities}}}) == {len(registers)}")
+
+    @property
+    def signature(self) -> Any:
+        """It is the same for checks that pass the same calls."""
+        return tuple(self._lines), tuple(self._constants)
+
+    def compile(self, leaves: Sequence[Register]) -> Any:
+        """`Guards.check`."""
+        constants = [value for _, value in self._constants.values()]
+        return compile_check(list(self._lines), constants, list(leaves), self.registers)
+
+
 def compile_check(
     lines: list[str], constants: list[Any], leaves: list[Register], registers: list[Register]
 ) -> Any:
-    """`Guards.check`, from lines that call the constants c0, c1 and so on."""
     results = (", ".join(map(str, each)) for each in (leaves, registers))
-    body = "\n  ".join([*lines, "return [{}], [{}]".format(*results)])
+    body = "\n    ".join([*lines, "return [{}], [{}]".format(*results)])
     scope: dict[str, Any] = _HELPERS | {f"c{n}": value for n, value in enumerate(constants)}
     exec(_compiled(body), scope)
     return scope["check"]
@@ -127,8 +176,6 @@ def compile_check(
 
 @lru_cache(maxsize=256)
 def _compiled(body: str) -> types.CodeType:
-    """The source has none of the user's text, only numbers of registers and of constants."""
-    body = body.replace("\n  ", "\n    ")
     # An empty cell raises ValueError.
     tail = "except (KeyError, ValueError): pass"
     source = f"def check(function, args, kwargs):\n  try:\n    {body}\n  {tail}"

@@ -113,9 +113,11 @@ def is_tuple(value: Any) -> bool:
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:
-    """Through plain tuples, lists and dicts."""
+    """Through plain tuples, lists, dicts and slices."""
     if type(value) in (tuple, list):
-        return type(value)(map_leaves(function, item) for item in value)
+        return type(value)([map_leaves(function, item) for item in value])
+    if type(value) is slice:
+        return slice(*map_leaves(function, (value.start, value.stop, value.step)))
     if type(value) is dict:
         return {key: map_leaves(function, item) for key, item in value.items()}
     return function(value)

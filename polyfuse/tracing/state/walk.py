@@ -18,7 +18,7 @@ import numpy as np
 from polyfuse.program.constants import Constant, snapshot_of
 from polyfuse.tracing.calls import is_array, is_scalar, is_usable
 from polyfuse.tracing.state import bytecode, purity, pytrees
-from polyfuse.tracing.state.guards import Guards, History, Register, compile_check, names_leading_to
+from polyfuse.tracing.state.guards import Guards, GuardWriter, History, Register, names_leading_to
 from polyfuse.tracing.state.purity import Purity
 from polyfuse.tracing.state.pytrees import MISSING
 
@@ -55,16 +55,14 @@ def make_guards(
     return walk.finish(), [walk.values[leaf.number] for leaf in walk.leaves], walk.values
 
 
-class _Walk:
+class _Walk(GuardWriter):
     def __init__(self, history: History) -> None:
+        super().__init__()
         self.history = history
         self.values: list[Any] = []
-        self.registers: list[Register] = []
         self.leaves: list[Register] = []
         self.logs: list[Register] = []
         self.generators: list[Register] = []
-        self.source: list[str] = []
-        self.constants: list[Any] = []
         self.seen: dict[int, Register] = {}
         self.distinct: list[Register] = []
         self.namespaces: dict[int, _Namespace] = {}
@@ -96,17 +94,8 @@ class _Walk:
                 self.visit_list(self.lists.pop(0))
 
     def register(self, source: str, value: Any, label: str, is_passed: bool = False) -> Register:
-        self.registers.append(register := Register(len(self.values), label, is_passed))
         self.values.append(value)
-        self.source.append(f"{register} = {source}")
-        return register
-
-    def constant(self, value: Any) -> str:
-        self.constants.append(value)
-        return f"c{len(self.constants) - 1}"
-
-    def require(self, condition: str) -> None:
-        self.source.append(f"if not ({condition}): return None")
+        return self.new_register(source, label, is_passed)
 
     def item(
         self,
@@ -139,18 +128,17 @@ class _Walk:
         if is_scalar(value) and (
             register.is_passed or name in self.stored or self.history.varies(register.label, value)
         ):
-            self.require(f"type({register}) is {self.constant(kind)}")
+            self.require_type(register, kind)
             self.leaves.append(register)
         elif value is None or value is MISSING:
             self.require(f"{register} is {'None' if value is None else 'MISSING'}")
         elif kind is not tuple and purity.is_immutable(value):
-            same = self.constant(value)
-            self.require(f"{register} is {same} or is_same({register}, {same})")
+            self.require_value(register, value)
             if isinstance(value, enum.Enum) and purity.purity_of(kind) is Purity.USER:
                 self.visit_class_of(register)
                 self.namespace(register, "attributes_of({})", vars(value)).has_attributes = True
         else:
-            self.require(f"type({register}) is {self.constant(kind)}")
+            self.require_type(register, kind)
             if len(self.values) > _MOST_REGISTERS and not register.is_passed:
                 self.unguarded.append((register, Purity.OPAQUE))
             elif is_array(value):
@@ -166,7 +154,7 @@ class _Walk:
             self.require(f"not is_usable({register})")
         elif register.is_global and type(array) in (np.ndarray, Constant) and snapshot_of(array):
             # The function sees it as it is, so what NumPy computes from it is a constant too.
-            self.require(f"{register} is {self.constant(array)}")
+            self.require_identity(register, array)
             layout = self.constant(_layout(array))
             self.require(f"{self.constant(_layout)}({register}) == {layout}")
         else:
@@ -284,7 +272,7 @@ class _Walk:
         if found is not Purity.PURE:
             self.unguarded.append((register, found))
         if found is not Purity.OPAQUE:
-            self.require(f"{register} is {self.constant(value)}")
+            self.require_identity(register, value)
             self.attributes.update(["__dict__"] * purity.is_reflective(value))
 
     def visit_function(self, register: Register, function: Any) -> None:
@@ -339,7 +327,7 @@ class _Walk:
 
     def visit_module(self, register: Register, module: Any) -> None:
         found = purity.purity_of_module(module.__name__)
-        self.require(f"{register} is {self.constant(module)}")
+        self.require_identity(register, module)
         if found is Purity.OPAQUE:
             self.unguarded.append((register, found))
             return
@@ -357,7 +345,7 @@ class _Walk:
         if (found := purity.purity_of(kind)) is not Purity.USER:
             self.take_as(register, found)
             return
-        self.require(f"{register} is {self.constant(kind)}")
+        self.require_identity(register, kind)
         self.require(f"{register}.__bases__ is {self.constant(kind.__bases__)}")
         members = vars(kind)
         self.namespaces[id(kind)] = _Namespace(register, self.constant(members), members, True)
@@ -435,11 +423,9 @@ class _Walk:
         for space in self.namespaces.values():
             self.close(space)
         unguarded = self.names_of_unguarded()
-        if len(self.distinct) > 1:
-            identities = ", ".join(f"id({each})" for each in self.distinct)
-            self.require(f"len({{{identities}}}) == {len(self.distinct)}")
+        self.require_distinct(self.distinct)
         return Guards(
-            compile_check(self.source, self.constants, self.leaves, self.registers),
+            self.compile(self.leaves),
             self.registers,
             self.leaves,
             self.logs,
