@@ -1,22 +1,33 @@
-"""The sizes of a large call that are too short for a schedule which takes them to be long."""
+"""The sizes of a call that don't suit the schedule for all sizes, which takes them to be long."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
 
+import numpy as np
+
 from polyfuse.analysis.sizes import evaluate, evaluate_shape
 from polyfuse.codegen.interface import Launch
 from polyfuse.ir.expressions import free_names
 from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.steps import Step
 from polyfuse.runtime.layouts import Placement
+from polyfuse.schedule.cpu.contraction.tile_shapes import few_rows_block
 from polyfuse.target import Target
+from polyfuse.transform.reductions.register_tiles.blocks import ACROSS_DEPTH
 
 _MOST_UNROLLED = 16
 _LEAST_ELEMENTS = 1 << 17
 """A pass over them takes some tens of microseconds, as a build must be repaid."""
 _LEAST_IDLE_WORK = 1 << 19
 _COLUMNS_PER_CORE = 256
+_LONG_WORK = 1 << 27
+"""Statement instances that take a core about a millisecond in a register tile."""
+LEAST_STREAMED = 1 << 22
+_SIZE_CLASSES = (16, 64, 128, 256, 1024, 4096, 16384)
+_LEAST_CLASSED_WORK = 1 << 17
+"""With less, any schedule takes a GPU about as long as a launch does."""
 
 
 def short_axes(kernel: Kernel, sizes: Mapping[str, int]) -> set[str]:
@@ -26,12 +37,43 @@ def short_axes(kernel: Kernel, sizes: Mapping[str, int]) -> set[str]:
     return {name for name in inner & sizes.keys() if 0 < sizes[name] <= _MOST_UNROLLED}
 
 
+def _groups_if_too_few(launch: Launch, sizes: Mapping[str, int], target: Target) -> int:
+    """0 unless the launch leaves some cores idle."""
+    groups = math.prod(evaluate_shape(launch.groups, sizes))
+    return groups if 0 < groups < target.cores else 0
+
+
 def too_few_groups(launch: Launch, sizes: Mapping[str, int], target: Target) -> set[str]:
     """The few rows or columns that a launch shares out, though each has much work."""
-    groups, names = math.prod(evaluate_shape(launch.groups, sizes)), free_names(launch.groups)
+    names = free_names(launch.groups)
     is_few = all(sizes.get(name, math.inf) <= _COLUMNS_PER_CORE * target.cores for name in names)
-    is_idle = 0 < groups < target.cores and evaluate(launch.work, sizes) >= _LEAST_IDLE_WORK
-    return set(names) if is_few and is_idle else set()
+    is_idle = is_few and _groups_if_too_few(launch, sizes, target)
+    return set(names) if is_idle and evaluate(launch.work, sizes) >= _LEAST_IDLE_WORK else set()
+
+
+def needs_split_k(launch: Launch, sizes: Mapping[str, int], target: Target) -> bool:
+    """Splitting the depth costs a pass over partial results, so each group must have long work."""
+    groups = _groups_if_too_few(launch, sizes, target)
+    return groups > 0 and evaluate(launch.work, sizes) >= groups * _LONG_WORK
+
+
+def has_few_rows(kernel: Kernel, tiling: Step, sizes: Mapping[str, int], target: Target) -> bool:
+    """Whether a tiling makes little use of a right operand that is too large for the cache."""
+    nest, loops = kernel.nest, tiling.args[0].split(",")
+    if tiling.kwargs["right"] != ACROSS_DEPTH or not set(loops) <= set(kernel.inames):
+        return False
+    rows, columns, depth = (evaluate(nest.bound(x, upper=True), sizes) + 1 for x in loops)
+    block = few_rows_block(np.float32)
+    is_wide = columns > (target.cores - 0.5) * block["block_columns"]
+    return rows <= block["block_rows"] and is_wide and columns * depth >= LEAST_STREAMED
+
+
+def size_class(sizes: Mapping[str, int]) -> str:
+    """Bounds tell the rules whether a row fits in registers, and whether to split a sum."""
+    if math.prod(sizes.values()) < _LEAST_CLASSED_WORK:
+        return ""
+    limits = {x: next((c for c in _SIZE_CLASSES if c >= n), 0) for x, n in sizes.items()}
+    return " and ".join(f"{name} <= {limit}" for name, limit in limits.items() if limit)
 
 
 def is_large(placements: Mapping[str, Placement]) -> bool:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from polyfuse.analysis.sizes import evaluate, evaluate_shape
+from polyfuse.analysis.sizes import evaluate
 from polyfuse.analysis.types.assumptions import require_assumptions
 from polyfuse.analysis.types.inference import declared_dtype, infer_types, with_call_types
 from polyfuse.analysis.types.loopy_arithmetic import with_loopy_arithmetic
@@ -21,7 +20,6 @@ from polyfuse.errors import CacheMissError
 from polyfuse.ir.expressions import free_names
 from polyfuse.ir.fp_contract import with_fp_contract
 from polyfuse.ir.kernel import Kernel
-from polyfuse.ir.steps import Step
 from polyfuse.program import short_sizes
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.layouts import Placement
@@ -37,17 +35,10 @@ from polyfuse.schedule.cpu.contraction.tile_shapes import few_rows_block
 from polyfuse.schedule.driver import DEFAULT_RULES, autoschedule
 from polyfuse.target import Target
 from polyfuse.transform import assume, tile_contraction
-from polyfuse.transform.reductions.register_tiles import ACROSS_DEPTH
 
-_LONG_WORK = 1 << 27
-"""Statement instances that take a core about a millisecond in a register tile."""
-_LEAST_STREAMED = 1 << 22
 _MOST_SPECIALIZATIONS = 32
 """Of one kernel: enough for the layers of a network, but not for sizes that keep changing."""
 _MOST_SHORT_VARIANTS = 4
-_SIZE_CLASSES = (16, 64, 128, 256, 1024, 4096, 16384)
-_LEAST_CLASSED_WORK = 1 << 17
-"""With less, any schedule takes a GPU about as long as a launch does."""
 
 
 def schedule_call(kernel: Kernel, signature: Signature, target: Target) -> Kernel:
@@ -92,10 +83,8 @@ class AutomaticVariants(Variants):
             kernel, schedule = with_fp_contract(kernel), schedule_call
         super().__init__(kernel, schedule)
         self._is_traced = is_traced
-        self._deep = Variants(kernel, _schedule_deep_call)
-        self._few_rows = Variants(kernel, _schedule_few_rows)
         self._specializations: set[str] = set()
-        self._classes: dict[str, Variants] = {}
+        self._alternatives: dict[tuple[Scheduler, str], Variants] = {}
 
     @cached_property
     def _contractions(self) -> list[ContractionShape]:
@@ -129,12 +118,8 @@ class AutomaticVariants(Variants):
         fixed = replace(signature, layouts=layouts, sizes={n: sizes[n] for n in sorted(names)})
         if len(self._specializations) < most:
             self._specializations.add(repr(fixed))
-        if repr(fixed) in self._specializations:
-            # Where building is forbidden, the variant for all sizes may be at hand.
-            with suppress(CacheMissError):
-                self.code(fixed, device)
-                return fixed
-        return signature
+        is_kept = repr(fixed) in self._specializations
+        return fixed if is_kept and _has_code(self, fixed, device) else signature
 
     def _short_sizes(
         self,
@@ -158,23 +143,36 @@ class AutomaticVariants(Variants):
     def for_call(self, signature: Signature, sizes: Mapping[str, int], device: Device) -> Variants:
         if signature.sizes:
             return self
-        if device.target.kind != "cpu":
-            return self._for_class(signature, sizes, device)
-        entry = self.entry(signature, device)
-        launches = [item for item in entry.generated.schedule if isinstance(item, Launch)]
-        is_idle = any(_leaves_cores_idle(launch, sizes, device.target) for launch in launches)
-        # The scheduled kernel takes a while to load, so the launches are asked first.
-        if not is_idle and not any(evaluate(x.work, sizes) >= _LEAST_STREAMED for x in launches):
+        if device.target.kind == "cpu":
+            schedule, bounds = self._schedule_on_cpu(signature, sizes, device), ""
+        else:
+            classed = {name: sizes[name] for name in self._classed_sizes if name in sizes}
+            schedule, bounds = schedule_call, short_sizes.size_class(classed)
+        if schedule is schedule_call and not bounds:
             return self
-        tilings = [x for x in entry.kernel.steps if x.transform == tile_contraction.__name__]
-        has_few_rows = len(tilings) == 1 and self._has_few_rows(tilings[0], sizes, device.target)
-        if tilings and (is_idle or has_few_rows):
-            chosen = self._deep if is_idle else self._few_rows
-            # Where building is forbidden, the usual schedule will do.
-            with suppress(CacheMissError):
-                chosen.code(signature, device)
-                return chosen
-        return self
+        known = self._alternatives
+        if (schedule, bounds) not in known and len(known) < _MOST_SPECIALIZATIONS:
+            kernel = assume(self.kernel, bounds) if bounds else self.kernel
+            known[schedule, bounds] = Variants(kernel, schedule)
+        chosen = known.get((schedule, bounds))
+        return chosen if chosen and _has_code(chosen, signature, device) else self
+
+    def _schedule_on_cpu(
+        self, signature: Signature, sizes: Mapping[str, int], device: Device
+    ) -> Scheduler:
+        """`schedule_call`, unless the kernel is a product that these sizes want tiled otherwise."""
+        entry, target = self.entry(signature, device), device.target
+        launches = [item for item in entry.generated.schedule if isinstance(item, Launch)]
+        is_deep = any(short_sizes.needs_split_k(launch, sizes, target) for launch in launches)
+        is_large = any(evaluate(x.work, sizes) >= short_sizes.LEAST_STREAMED for x in launches)
+        # The scheduled kernel takes a while to load, so the launches are asked first.
+        steps = entry.kernel.steps if is_large else ()
+        tilings = [step for step in steps if step.transform == tile_contraction.__name__]
+        if tilings and is_deep:
+            return _schedule_deep_call
+        if len(tilings) == 1 and short_sizes.has_few_rows(self.kernel, tilings[0], sizes, target):
+            return _schedule_few_rows
+        return schedule_call
 
     @cached_property
     def _classed_sizes(self) -> list[str]:
@@ -187,37 +185,14 @@ class AutomaticVariants(Variants):
         is_automatic = self.schedule is schedule_call
         return remembered(self.kernel, "classed sizes", find) if is_automatic else []
 
-    def _for_class(
-        self, signature: Signature, sizes: Mapping[str, int], device: Device
-    ) -> Variants:
-        """Bounds tell the rules whether a row fits in registers, and whether to split a sum."""
-        own = {name: sizes[name] for name in self._classed_sizes if name in sizes}
-        limits = {x: next((c for c in _SIZE_CLASSES if c >= n), 0) for x, n in own.items()}
-        bounds = " and ".join(f"{name} <= {limit}" for name, limit in limits.items() if limit)
-        if not bounds or math.prod(own.values()) < _LEAST_CLASSED_WORK:
-            return self
-        if bounds not in self._classes and len(self._classes) < _MOST_SPECIALIZATIONS:
-            self._classes[bounds] = Variants(assume(self.kernel, bounds), schedule_call)
-        if bounds in self._classes:
-            with suppress(CacheMissError):
-                self._classes[bounds].code(signature, device)
-                return self._classes[bounds]
-        return self
 
-    def _has_few_rows(self, tiling: Step, sizes: Mapping[str, int], target: Target) -> bool:
-        """Whether it makes little use of a right operand that is too large for the cache."""
-        nest, loops = self.kernel.nest, tiling.args[0].split(",")
-        if tiling.kwargs["right"] != ACROSS_DEPTH or not set(loops) <= set(self.kernel.inames):
-            return False
-        rows, columns, depth = (evaluate(nest.bound(x, upper=True), sizes) + 1 for x in loops)
-        block = few_rows_block(np.float32)
-        is_wide = columns > (target.cores - 0.5) * block["block_columns"]
-        return rows <= block["block_rows"] and is_wide and columns * depth >= _LEAST_STREAMED
-
-
-def _leaves_cores_idle(launch: Launch, sizes: Mapping[str, int], target: Target) -> bool:
-    groups = math.prod(evaluate_shape(launch.groups, sizes))
-    return 0 < groups < target.cores and evaluate(launch.work, sizes) >= groups * _LONG_WORK
+def _has_code(variants: Variants, signature: Signature, device: Device) -> bool:
+    """Where building is forbidden, the variant for all sizes will do, and may be at hand."""
+    try:
+        variants.code(signature, device)
+    except CacheMissError:
+        return False
+    return True
 
 
 def typed_for_call(kernel: Kernel, signature: Signature) -> Kernel:

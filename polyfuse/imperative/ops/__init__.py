@@ -8,6 +8,7 @@ from polyfuse.imperative.ops import (  # noqa: F401
     indexing,
     linalg,
     loops,
+    primitives,
     reductions,
     scalars,
     shaping,
