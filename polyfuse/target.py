@@ -10,6 +10,8 @@ MAX_SIDE_GROUPS = 65_535
 """The most groups that a GPU is sure to start along axis 1 or 2."""
 MAX_LANES = 16
 """The width of OpenCL's longest vector types."""
+LINE_BYTES = 64
+"""The length of a CPU's cache lines."""
 WARP = 32
 """How many neighbours along l.0 have their accesses served together. In CUDA, they are a warp."""
 LANGUAGES = ("opencl", "cuda", "c")

@@ -16,7 +16,7 @@ from polyfuse.codegen.memory import ElementAccess
 from polyfuse.codegen.printer import text
 from polyfuse.codegen.values import NotVectorizable, Value
 from polyfuse.ir.dtypes import is_half
-from polyfuse.ir.expressions import Expr, indices, name_of, walk
+from polyfuse.ir.expressions import Expr, contains, indices, name_of
 from polyfuse.ir.listing import show
 from polyfuse.ir.reductions import Accumulation
 from polyfuse.ir.statements import Statement
@@ -32,67 +32,66 @@ def only_if(condition: Value | None, code: Code) -> Code:
     return [cgen.If(text(condition.code), cgen.Block(code))] if condition.constant is None else []
 
 
-def assignment(lower: ExpressionWriter, statement: Statement) -> Code:
+def assignment(writer: ExpressionWriter, statement: Statement) -> Code:
     """The statement, less its guards."""
-    lanes, name = lower.scope.lanes, name_of(statement.target)
-    if statement.atomic and lower.module.array(name).space != "private":
+    lanes, name = writer.scope.lanes, name_of(statement.target)
+    if statement.atomic and writer.module.array(name).space != "private":
         if lanes is not None:
             raise NotVectorizable(f"{name!r} is updated atomically")
-        return _atomic_update(lower, statement)
-    if lanes is not None and is_shared_by_lanes(lower, statement):
+        return _atomic_update(writer, statement)
+    if lanes is not None and _is_shared_by_lanes(writer, statement):
         if statement.accumulation is None:
             raise NotVectorizable(f"every iteration writes {show(statement.target)}")
-        return _accumulate(lower, statement, statement.accumulation)
+        return _accumulate(writer, statement, statement.accumulation)
     if lanes is not None and statement.accumulation is not None and name not in lanes.private:
         steps = [lanes.step(index) for index in indices(statement.target)]
         if not any(step is not None and step != 0 for step in steps):
             raise NotVectorizable(f"several lanes may update {show(statement.target)}")
-    if _adds_products(lower, statement) and lower.module.is_loop_sum(statement):
-        total = replace(lower(statement.target), is_total=True)
-        value = replace(lower, replaced=(statement.target, total))(statement.value)
-        return store(lower, statement.target, value)
-    return store(lower, statement.target, lower(_stored_value(lower, statement)))
+    if _adds_products(writer, statement) and writer.module.is_loop_sum(statement):
+        total = replace(writer(statement.target), is_total=True)
+        value = replace(writer, replaced=(statement.target, total))(statement.value)
+        return store(writer, statement.target, value)
+    return store(writer, statement.target, writer(_stored_value(writer, statement)))
 
 
-def _stored_value(lower: ExpressionWriter, statement: Statement) -> Expr:
-    types = lower.module.types
+def _stored_value(writer: ExpressionWriter, statement: Statement) -> Expr:
+    types = writer.module.types
     is_float = types.variables[name_of(statement.target)].kind in "fc"
     return as_float(statement.value, types) if is_float else statement.value
 
 
-def _adds_products(lower: ExpressionWriter, statement: Statement) -> bool:
-    if (
-        statement.accumulation is None
-        or lower.module.array(name_of(statement.target)).type.kind not in "fc"
-    ):
+def _adds_products(writer: ExpressionWriter, statement: Statement) -> bool:
+    update = statement.accumulation
+    if update is None or writer.module.array(name_of(statement.target)).type.kind not in "fc":
         return False
-    parts = walk(statement.accumulation.contribution)
-    return any(isinstance(part, p.Product | p.Power) for part in parts)
+    return contains(update.contribution, p.Product | p.Power)
 
 
-def is_shared_by_lanes(lower: ExpressionWriter, statement: Statement) -> bool:
-    lanes = lower.scope.lanes
+def _is_shared_by_lanes(writer: ExpressionWriter, statement: Statement) -> bool:
+    lanes = writer.scope.lanes
     if lanes is None or statement.writes in lanes.private:
         return False
     return not lanes.varies(indices(statement.target))
 
 
-def store(lower: ExpressionWriter, target: Expr, value: Value) -> Code:
-    module, array = lower.module, lower.module.array(name_of(target))
+def store(writer: ExpressionWriter, target: Expr, value: Value) -> Code:
+    module, array = writer.module, writer.module.array(name_of(target))
     if array.is_register:
-        return _store_in_register(lower, target, value)
-    address = lower.address(target, is_store=True)
+        return _store_in_register(writer, target, value)
+    address = writer.address(target, is_store=True)
     if array.is_argument and module.signature.dry_run:
         kept = [part for part in (address.offset, address.mask, value) if part]
         checks = [text(part.code) for part in kept if part.constant is None]
         checks = [cgen.Statement(f"(void)({code})") for code in checks]
         return only_if(address.condition, checks or [cgen.Statement("")])
-    if lower.scope.lanes is not None and target in lower.scope.lanes.streamed:
+    if writer.scope.lanes is not None and target in writer.scope.lanes.streamed:
         module.used.add(macros.STREAM)
         return [
-            cgen.Statement(module.memory.stream(address, value, lower.scope.lanes.streamed[target]))
+            cgen.Statement(
+                module.memory.stream(address, value, writer.scope.lanes.streamed[target])
+            )
         ]
-    if (mask := address.mask) is not None and _repeats_lanes(lower, address):
+    if (mask := address.mask) is not None and _repeats_lanes(writer, address):
         # Those lanes have stored here already. To put back what they find needs no branches.
         address = replace(address, mask=None)
         found = module.memory.load(replace(address, condition=None))
@@ -100,30 +99,30 @@ def store(lower: ExpressionWriter, target: Expr, value: Value) -> Code:
     return only_if(address.condition, [cgen.Statement(module.memory.store(address, value))])
 
 
-def _repeats_lanes(lower: ExpressionWriter, address: ElementAccess) -> bool:
+def _repeats_lanes(writer: ExpressionWriter, address: ElementAccess) -> bool:
     """Whether it is a whole vector, masked only where the loop's last one moves back."""
-    lanes, step = lower.scope.lanes, address.step
+    lanes, step = writer.scope.lanes, address.step
     is_whole = step is not None and step.constant == 1 and not is_half(address.array.dtype)
     return is_whole and lanes is not None and address.mask is lanes.wanted
 
 
-def _is_first_value(lower: ExpressionWriter, name: str) -> bool:
+def _is_first_value(writer: ExpressionWriter, name: str) -> bool:
     """Whether the lanes have nothing in this scalar yet, so that those masked off lose nothing."""
-    lanes, statement = lower.scope.lanes, lower.statement
+    lanes, statement = writer.scope.lanes, writer.statement
     if lanes is None or statement is None or name not in lanes.private:
         return False
-    is_first = lower.module.nest.users[name][0].id == statement.id
+    is_first = writer.module.nest.users[name][0].id == statement.id
     return is_first and statement.loops[-1] == lanes.iname and not indices(statement.target)
 
 
-def _store_in_register(lower: ExpressionWriter, target: Expr, value: Value) -> Code:
-    ops, lanes, mask = lower.module.ops, lower.scope.lanes, lower.scope.mask
-    array = lower.module.array(name_of(target))
-    if lanes is not None and (mask is lanes.wanted or _is_first_value(lower, name_of(target))):
+def _store_in_register(writer: ExpressionWriter, target: Expr, value: Value) -> Code:
+    ops, lanes, mask = writer.module.ops, writer.scope.lanes, writer.scope.mask
+    array = writer.module.array(name_of(target))
+    if lanes is not None and (mask is lanes.wanted or _is_first_value(writer, name_of(target))):
         mask = None
     if lanes is not None and (value.width > 1 or mask is not None):
         lanes.varying.add(name_of(target))
-    place, condition = lower.register(target)
+    place, condition = writer.register(target)
     if is_half(array.dtype):
         value = ops.rounded_to_half(value, array.dtype)
     value = ops.to(value, array.type)
@@ -134,10 +133,10 @@ def _store_in_register(lower: ExpressionWriter, target: Expr, value: Value) -> C
 
 
 def accumulator_type(
-    lower: ExpressionWriter, statement: Statement, accumulation: Accumulation
+    writer: ExpressionWriter, statement: Statement, accumulation: Accumulation
 ) -> Type:
     """The type in which lanes may collect an accumulation's terms."""
-    types, operation = lower.module.types, accumulation.operation.name
+    types, operation = writer.module.types, accumulation.operation.name
     own = types.variables[name_of(statement.target)]
     if operation in ("any", "all"):
         return BOOL
@@ -151,20 +150,18 @@ def accumulator_type(
     return type_
 
 
-def _accumulate(lower: ExpressionWriter, statement: Statement, accumulation: Accumulation) -> Code:
-    ops, lanes, mask = lower.module.ops, lower.scope.lanes, lower.scope.mask
+def _accumulate(writer: ExpressionWriter, statement: Statement, accumulation: Accumulation) -> Code:
+    ops, lanes, mask = writer.module.ops, writer.scope.lanes, writer.scope.mask
     assert lanes is not None
     if lanes.wanted is not None and mask is not lanes.wanted:
         mask = lanes.wanted if mask is None else ops.logical("&&", lanes.wanted, mask)
-    type_, total = (
-        accumulator_type(lower, statement, accumulation),
-        lanes.accumulators.get(statement),
-    )
+    type_ = accumulator_type(writer, statement, accumulation)
+    total = lanes.accumulators.get(statement)
     accumulation = replace(
-        accumulation, value=with_float_operands(statement.value, lower.module.types)
+        accumulation, value=with_float_operands(statement.value, writer.module.types)
     )
-    start = total or ops.to(lower(accumulation.operation.start), type_)
-    onto_start = replace(lower, replaced=(_TOTAL, replace(start, is_total=total is not None)))
+    start = total or ops.to(writer(accumulation.operation.start), type_)
+    onto_start = replace(writer, replaced=(_TOTAL, replace(start, is_total=total is not None)))
     updated = ops.to(onto_start(accumulation.onto(_TOTAL)), type_)
     if mask is not None:
         updated = ops.select(mask, updated, start, type_)
@@ -172,21 +169,23 @@ def _accumulate(lower: ExpressionWriter, statement: Statement, accumulation: Acc
     terms = Value(ops.code_in(updated, dtype, lanes.width), type_, dtype, lanes.width)
     if total is not None:
         return [cgen.Assign(text(total.code), text(terms.code))]
-    scalar = replace(lower, scope=replace(lower.scope, mask=None))
+    scalar = replace(writer, scope=replace(writer.scope, mask=None))
     return only_if(mask and ops.any_lane(mask), add_lanes(scalar, statement, terms))
 
 
-def add_lanes(lower: ExpressionWriter, statement: Statement, terms: Value) -> Code:
+def add_lanes(writer: ExpressionWriter, statement: Statement, terms: Value) -> Code:
     """Accumulate all lanes of `terms` into the statement's target."""
     assert statement.accumulation is not None
-    ops, symbol = lower.module.ops, SYMBOLS[statement.accumulation.operation.name]
-    total = ops.binary(symbol, lower(statement.target), ops.across_lanes(symbol, terms), terms.type)
-    return store(replace(lower, scope=replace(lower.scope, lanes=None)), statement.target, total)
+    ops, symbol = writer.module.ops, SYMBOLS[statement.accumulation.operation.name]
+    total = ops.binary(
+        symbol, writer(statement.target), ops.across_lanes(symbol, terms), terms.type
+    )
+    return store(replace(writer, scope=replace(writer.scope, lanes=None)), statement.target, total)
 
 
-def _atomic_update(lower: ExpressionWriter, statement: Statement) -> Code:
-    module, address = lower.module, lower.address(statement.target, is_store=True)
+def _atomic_update(writer: ExpressionWriter, statement: Statement) -> Code:
+    module, address = writer.module, writer.address(statement.target, is_store=True)
     if address.array.is_argument and module.signature.dry_run:
-        return store(lower, statement.target, lower(statement.value))
-    update = atomic_update(lower, statement, address)
+        return store(writer, statement.target, writer(statement.value))
+    update = atomic_update(writer, statement, address)
     return only_if(address.condition, update) if address.condition else [cgen.Block(update)]

@@ -17,10 +17,10 @@ from polyfuse.ir.statements import Statement
 
 
 def atomic_update(
-    lower: ExpressionWriter, statement: Statement, address: ElementAccess
+    writer: ExpressionWriter, statement: Statement, address: ElementAccess
 ) -> list[cgen.Generable]:
     """The statement, less the address's condition."""
-    module, dtype = lower.module, address.array.dtype
+    module, dtype = writer.module, address.array.dtype
     if dtype.kind not in "iuf" or dtype.itemsize < 4:
         raise KernelError(
             f"{statement.writes!r} is {dtype}, and only integers and floats of 32 or 64 bits "
@@ -28,13 +28,13 @@ def atomic_update(
         )
     if dtype.itemsize == 8:
         module.helpers.require(module.renderer.enable_atomics64)
-    return _by_instruction(lower, statement, address) or _by_swaps(lower, statement, address)
+    return _by_instruction(writer, statement, address) or _by_swaps(writer, statement, address)
 
 
 def _by_instruction(
-    lower: ExpressionWriter, statement: Statement, address: ElementAccess
+    writer: ExpressionWriter, statement: Statement, address: ElementAccess
 ) -> list[cgen.Generable]:
-    module, array, update = lower.module, address.array, statement.accumulation
+    module, array, update = writer.module, address.array, statement.accumulation
     if (
         module.target.kind != "gpu"
         or update is None
@@ -51,20 +51,20 @@ def _by_instruction(
         return []
     # A term may be spelled as a subtraction, so it is taken with a total that changes nothing.
     start = -0.0 if array.dtype.kind == "f" else update.operation.start
-    neutral = module.ops.to(lower(start), array.type)
-    term = replace(lower, replaced=(statement.target, neutral))(statement.value)
+    neutral = module.ops.to(writer(start), array.type)
+    term = replace(writer, replaced=(statement.target, neutral))(statement.value)
     place, code = text(module.memory.element(address)), module.memory.encoded(term, array, 1)
     return [cgen.Statement(f"{function}(&{place}, {text(code)})")]
 
 
 def _by_swaps(
-    lower: ExpressionWriter, statement: Statement, address: ElementAccess
+    writer: ExpressionWriter, statement: Statement, address: ElementAccess
 ) -> list[cgen.Generable]:
-    module, array = lower.module, address.array
+    module, array = writer.module, address.array
     memory, renderer, bits = module.memory, module.renderer, signed(np.dtype(array.dtype))
     place, seen, old = map(module.names.own, ("place", "seen", "old"))
     before = memory.decoded(call(renderer.bit_cast(array.dtype), word(old)), array, 1)
-    value = replace(lower, replaced=(statement.target, before))(statement.value)
+    value = replace(writer, replaced=(statement.target, before))(statement.value)
     new = text(call(renderer.bit_cast(bits), memory.encoded(value, array, 1)))
     pointer = f"volatile {renderer.pointer(array.space, bits)}"
     swap = renderer.compare_and_swap(bits)

@@ -28,7 +28,7 @@ from polyfuse.codegen.vector.loops import VectorLoop
 from polyfuse.codegen.vector.prefetching import Prefetcher
 from polyfuse.errors import TransformError
 from polyfuse.ir import limits, regions
-from polyfuse.ir.expressions import add, is_integer, walk
+from polyfuse.ir.expressions import add, contains, is_integer
 from polyfuse.ir.nest import Loop, Node, statements_in
 from polyfuse.ir.regions import Region
 from polyfuse.ir.statements import Statement
@@ -70,8 +70,8 @@ class BodyWriter:
         ]
 
     def _test(self, region: Region, scope: Scope) -> Value:
-        lower = ExpressionWriter(self._module, scope, in_index=True)
-        return lower.condition(regions.to_condition(region))
+        writer = ExpressionWriter(self._module, scope, in_index=True)
+        return writer.condition(regions.to_condition(region))
 
     def _guarded(self, nodes: Sequence[Node], scope: Scope) -> Code:
         """Each node under the condition that it needs, which neighbours share."""
@@ -135,18 +135,17 @@ class BodyWriter:
         return [*waits_before_barriers(self._module), cgen.Statement(self._module.renderer.barrier)]
 
     def _statement(self, statement: Statement, guards: Sequence[object], scope: Scope) -> Code:
-        lower = ExpressionWriter(self._module, scope, statement)
+        writer = ExpressionWriter(self._module, scope, statement)
         if not guards:
-            return assignment(lower, statement)
-        test = lower.condition(guards[0])
+            return assignment(writer, statement)
+        test = writer.condition(guards[0])
         if test.width == 1:
             return only_if(test, self._statement(statement, guards[1:], scope))
         body = partial(self._statement, statement, guards[1:])
         return self._masked(test, scope, body, is_cheap=self._stays_in_registers(statement))
 
     def _stays_in_registers(self, statement: Statement) -> bool:
-        parts = (statement.target, statement.value, statement.guards)
-        is_plain = not any(isinstance(x, p.Call | p.Power | p.Subscript) for x in walk(parts))
+        is_plain = not contains(statement.expressions, p.Call | p.Power | p.Subscript)
         return is_plain and self._module.array(statement.writes or "").is_register
 
     def _loop(self, loop: Loop, scope: Scope) -> Code:
@@ -213,7 +212,7 @@ class BodyWriter:
                 span, trips = replace(span, first=fixed.start), len(fixed)
         if trips is None:
             # Simplified bounds may have lost the constant ones.
-            fixed = regions.constant_range(self._nest.values_of(loop.iname), loop.iname)
+            fixed = self._nest.span(loop.iname)
             if fixed is not None:
                 span, trips = replace(span, first=fixed.start), len(fixed)
         if trips is None:

@@ -99,11 +99,12 @@ def all_inside(module: Module, loop: Loop, span: Range, scope: Scope) -> Region 
                 if holds is not None and unsettled.isdisjoint(regions.names_in(holds)):
                     wanted.append(holds)
     safe = regions.EVERYWHERE
+    starts = regions.without(running, [loop.iname])
     for holds in wanted:
         outside = running.subtract(holds).subtract(module.bounds.refused)
         both = safe.subtract(regions.without(outside, [loop.iname]))
         # An access that only its own condition keeps in range would fail the test every time.
-        if not both.is_disjoint(regions.without(running, [loop.iname])):
+        if not both.is_disjoint(starts):
             safe = both.coalesce()
-    safe = safe.gist(regions.without(running, [loop.iname]))
+    safe = safe.gist(starts)
     return None if scope.context.is_subset(safe) else safe

@@ -53,7 +53,7 @@ class DeviceFunction:
     def __init__(self, module: Module, grid: Grid, host: Sequence[Range], name: str) -> None:
         self._module, self._grid, self._host, self._name = module, grid, host, name
         self._renderer = module.renderer
-        self._is_persistent = is_persistent(grid, module.target.kind)
+        self._is_persistent = is_persistent([axis.tag for axis in grid.axes], module.target)
         self._scalars: dict[str, tuple[DeviceParameter, str]] = {}
         """Each value that the host can pass, with its C declaration."""
         self._parameters: list[tuple[DeviceParameter, str]] = []
@@ -119,8 +119,8 @@ class DeviceFunction:
         return f"{template}\n\n{head}\n{cgen.Block([*prologue, choice])}"
 
     def _alignment_tests(self, scope: Scope) -> list[str]:
-        lower, needs = ExpressionWriter(self._module, scope), self._module.alignment
-        counts = (infix(lower.index(expr).code, "%", word(str(n))) for expr, n in needs.multiples)
+        writer, needs = ExpressionWriter(self._module, scope), self._module.alignment
+        counts = (infix(writer.index(expr).code, "%", word(str(n))) for expr, n in needs.multiples)
         return [
             *(f"(ulong){pointer} % {size} == 0" for pointer, size in needs.pointers.items()),
             *(f"{text(remainder)} == 0" for remainder in counts),
@@ -193,7 +193,7 @@ class DeviceFunction:
 
     def _buffers(self, scope: Scope) -> Iterator[cgen.Generable]:
         """Adds the buffers to the parameters, and yields the statements that add their offsets."""
-        module, lower = self._module, ExpressionWriter(self._module, scope)
+        module, writer = self._module, ExpressionWriter(self._module, scope)
         written = {statement.writes for statement in statements_in(self._grid.body)}
         # A GPU compiler may keep what a restricted pointer holds in a register, across a barrier.
         has_barrier = any(statement.barrier for statement in statements_in(self._grid.body))
@@ -216,9 +216,9 @@ class DeviceFunction:
                     )
                 )
             elif array.is_argument and module.nest.arrays[name].offset:
-                offset = lower.index(module.nest.arrays[name].offset).code
+                offset = writer.index(module.nest.arrays[name].offset).code
             elif not array.is_argument and module.lowered.storage[name].per_started_group:
-                elements = lower.index(scratch_elements(module.lowered.storage[name]))
+                elements = writer.index(scratch_elements(module.lowered.storage[name]))
                 offset = infix(word(self._renderer.hardware_id("g.0")), "*", elements.code)
             if offset is not None:
                 yield cgen.Statement(f"{array.c_name} += {text(offset)}")
@@ -247,13 +247,13 @@ def _fits_a_side_axis(extent: Expr) -> bool:
     return is_integer(extent) and extent <= MAX_SIDE_GROUPS
 
 
-def _ids_on_one_axis(extents: Sequence[Expr], lower: ExpressionWriter) -> list[str]:
+def _ids_on_one_axis(extents: Sequence[Expr], writer: ExpressionWriter) -> list[str]:
     """The id along each group axis, in a launch that numbers all its groups along axis 0."""
     # That axis has fewer than 2**31 groups, and a GPU divides 32-bit numbers far faster.
-    renderer, unsigned = lower.module.renderer, np.dtype(np.uint32)
+    renderer, unsigned = writer.module.renderer, np.dtype(np.uint32)
     rest, ids = renderer.cast(word(renderer.hardware_id("g.0")), unsigned), []
     for extent in extents[:-1]:
-        length = renderer.cast(lower.index(extent).code, unsigned)
+        length = renderer.cast(writer.index(extent).code, unsigned)
         ids.append(text(infix(rest, "%", length)))
         rest = infix(rest, "/", length)
     return [*ids, text(rest)]

@@ -81,7 +81,7 @@ class ExpressionWriter:
     """A reference whose value is already at hand."""
 
     def __call__(self, expr: Expr) -> Value:
-        value = self._lower(expr)
+        value = self._value(expr)
         if self.in_index and value.type.is_integer and not value.type.weak:
             return self.module.ops.cast(value, COUNT)
         return value
@@ -107,7 +107,7 @@ class ExpressionWriter:
         facts = regions.to_region(condition, self.module.nest.integers)
         return self if facts is None else replace(self, scope=scope.given(facts))
 
-    def _lower(self, expr: Expr) -> Value:
+    def _value(self, expr: Expr) -> Value:
         ops, calls = self.module.ops, self.module.calls
         if is_constant(expr):
             return ops.constant(expr)
@@ -133,8 +133,8 @@ class ExpressionWriter:
         if (array := addressed(expr)) is not None:
             return self._base_address(array)
         # Only sums and products come out right when their parts wrap around.
-        lower = self if isinstance(expr, p.Product) else replace(self, in_range=False)
-        parts = [lower(operand) for operand in operands(expr)]
+        writer = self if isinstance(expr, p.Product) else replace(self, in_range=False)
+        parts = [writer(operand) for operand in operands(expr)]
         if is_signed_power(expr) and all(part.type.kind in "biu" for part in parts):
             parts[1] = self._natural_exponent(expr, parts)
         if isinstance(expr, p.Call):
@@ -263,30 +263,30 @@ class ExpressionWriter:
 
     def _logical(self, expr: Any) -> Value:
         ops, is_and = self.module.ops, isinstance(expr, p.LogicalAnd)
-        lower, tests = self, []
+        writer, tests = self, []
         for child in expr.children:
-            tests.append(lower.condition(child))
+            tests.append(writer.condition(child))
             if len(tests) < len(expr.children):
                 goes_on = tests[-1] if is_and else ops.logical_not(tests[-1])
-                lower = lower.under(child if is_and else p.LogicalNot(child), goes_on)
+                writer = writer.under(child if is_and else p.LogicalNot(child), goes_on)
         return reduce(lambda a, b: ops.logical("&&" if is_and else "||", a, b), tests)
 
     def _comparison(self, expr: Any) -> Value:
-        ops, lanes, lower = self.module.ops, self.scope.lanes, replace(self, in_range=False)
+        ops, lanes, writer = self.module.ops, self.scope.lanes, replace(self, in_range=False)
         if lanes is not None and lanes.iname in free_names(expr):
             holds = regions.to_region(expr, self.module.nest.integers)
             if holds is not None and self.scope.everywhere.is_subset(holds):
                 return ops.constant(True)
             if holds is not None and self.scope.everywhere.is_disjoint(holds):
                 return ops.constant(False)
-        left, right = lower(expr.left), lower(expr.right)
+        left, right = writer(expr.left), writer(expr.right)
         is_counting = all(side.type.weak and side.type.is_integer for side in (left, right))
         if lanes and is_counting and LONG in (left.dtype, right.dtype) and lanes.varies(expr):
             # 64-bit lanes are slow, and only the sign of the difference matters.
             difference = subtract(expr.left, expr.right)
             step = lanes.step(difference) if linear_form(difference) is not None else None
             if is_integer(step) and abs(step) <= _MAX_LANE_STEP:
-                first = replace(lower, first_lane=True)(p.Max((p.Min((difference, _FAR)), -_FAR)))
+                first = replace(writer, first_lane=True)(p.Max((p.Min((difference, _FAR)), -_FAR)))
                 left, right = self._ramp(first, step, lanes.width), ops.constant(0)
         return ops.compare(expr.operator, left, right)
 
@@ -430,13 +430,13 @@ class ExpressionWriter:
         """Whether an index is in range: a scalar for all lanes, or else `mask` narrowed."""
         module, lanes, index = self.module, self.scope.lanes, indices(reference)[axis]
         message = bounds.describe(reference, name_of(reference), axis, shape)
-        step, lower = lanes.step(index) if lanes else 0, replace(self, first_lane=False)
+        step, writer = lanes.step(index) if lanes else 0, replace(self, first_lane=False)
         if lanes and mask is None and is_integer(step) and step > 0:
             # All lanes are in range if the first leaves room for the rest.
             room = self.index(subtract(shape[axis], step * (lanes.width - 1)))
             first = replace(self, first_lane=True).index(index)
             return is_inside(module, first, room, None, message)
-        value = lower.index(index)
+        value = writer.index(index)
         test = is_inside(module, value, self.index(shape[axis]), mask, message)
         if value.width == 1 and mask is not None:
             return module.ops.logical("&&", module.ops.any_lane(mask), test)

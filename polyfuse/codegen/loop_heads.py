@@ -20,8 +20,8 @@ _OVERSHOOT = 1 << 10
 
 def loop_values(module: Module, span: Range, scope: Scope) -> tuple[Value, Value, Value]:
     """The iname, its first value and its stop."""
-    lower = ExpressionWriter(module, scope)
-    first, stop = lower.index(span.first), lower.index(span.stop)
+    writer = ExpressionWriter(module, scope)
+    first, stop = writer.index(span.first), writer.index(span.stop)
     reach = (first.span[0], max(first.span[1], stop.span[1]) + _OVERSHOOT)
     dtype = module.index_dtype if fits(reach, INT) else LONG
     values = (first.span[0], max(first.span[0], stop.span[1] - 1))

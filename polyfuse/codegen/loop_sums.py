@@ -5,7 +5,7 @@ from __future__ import annotations
 from polyfuse.analysis.accesses import Access, Model
 from polyfuse.ir.expressions import identical, walk
 from polyfuse.ir.nest import Nest
-from polyfuse.ir.regions import IN, OUT
+from polyfuse.ir.regions import IN, OUT, in_one_iteration
 from polyfuse.ir.statements import Statement
 
 
@@ -45,6 +45,4 @@ def is_loop_sum(nest: Nest, update: Statement) -> bool:
 def _follows(model: Model, earlier: Access, later: Access, depth: int) -> bool:
     """Whether `later` may touch an element of `earlier` in a later iteration of this loop."""
     pairs = model.conflict(earlier, later).order_lt(IN, depth, OUT, depth)
-    for level in range(depth):
-        pairs = pairs.equate(IN, level, OUT, level)
-    return not pairs.is_empty()
+    return not in_one_iteration(pairs, depth).is_empty()

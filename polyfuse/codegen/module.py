@@ -66,7 +66,7 @@ class Module:
         self.calls = Calls(self.ops, types)
         self.memory = Memory(self.ops)
         self.bounds = Bounds(self.nest)
-        parts = [(s.target, s.value, s.guards) for s in self.nest.statements]
+        parts = self.nest.expressions
         called = {name_of(node) for node in walk(parts) if isinstance(node, p.Call)}
         called |= {getattr(f, "name_in_target", None) or "" for f in types.callables.values()}
         tables = (name for name, storage in lowered.storage.items() if storage.space == "constant")

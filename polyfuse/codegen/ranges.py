@@ -69,8 +69,7 @@ def deciding_statements(loop: Loop) -> list[Statement]:
 
 def set_inside(loop: Loop) -> set[str]:
     """The names that have no settled value before the loop."""
-    written = {statement.writes for statement in loop.statements if statement.writes}
-    return written.union(inner.iname for inner in loops_in([loop]))
+    return {*loop.written, *(inner.iname for inner in loops_in([loop]))}
 
 
 def needed_by(node: Node) -> Region:

@@ -16,16 +16,16 @@ from polyfuse.ir.expressions import Expr, name_of
 from polyfuse.ir.statements import Statement
 
 
-def shuffled(lower: ExpressionWriter, statement: Statement) -> Code:
+def shuffled(writer: ExpressionWriter, statement: Statement) -> Code:
     """A butterfly. Every work-item takes part, and one without a value adds the neutral element."""
     assert statement.shuffle is not None
-    (operation, width), module = statement.shuffle, lower.module
+    (operation, width), module = statement.shuffle, writer.module
     ops, type_ = module.ops, module.array(name_of(statement.target)).type
     dtype, names = ops.computed_in(type_), map(module.names.own, ("own", "other"))
     own, other = (Value(word(name), type_, dtype) for name in names)
-    has_value = replace(lower, in_index=True).condition(statement.guards[0])
-    neutral = ops.to(lower(operation.start), type_)
-    first = ops.select(has_value, lower(statement.value), neutral, type_)
+    has_value = replace(writer, in_index=True).condition(statement.guards[0])
+    neutral = ops.to(writer(operation.start), type_)
+    first = ops.select(has_value, writer(statement.value), neutral, type_)
     both = ops.binary(SYMBOLS[operation.name], own, other, type_)
     declared = f"{ops.type_name(dtype)} {text(other.code)}, {text(own.code)}"
     code: Code = [cgen.Assign(declared, text(ops.code_in(first, dtype)))]
@@ -33,7 +33,7 @@ def shuffled(lower: ExpressionWriter, statement: Statement) -> Code:
         moved = _from_partner(module.renderer, own.code, dtype, 1 << level)
         code.append(cgen.Assign(text(other.code), text(moved)))
         code.append(cgen.Assign(text(own.code), text(ops.code_in(both, dtype))))
-    return [cgen.Block([*code, *only_if(has_value, store(lower, statement.target, own))])]
+    return [cgen.Block([*code, *only_if(has_value, store(writer, statement.target, own))])]
 
 
 def _from_partner(renderer: Renderer, code: Expr, dtype: DType, distance: int) -> Expr:

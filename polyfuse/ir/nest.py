@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 from typing import Any, TypeAlias
@@ -234,6 +234,11 @@ class Nest:
     def shared_loops(self, a: Statement, b: Statement) -> tuple[str, ...]:
         """The loops that enclose both."""
         return tuple(x.iname for x, y in zip(self.paths[a], self.paths[b]) if x is y)
+
+    def with_statements(self, statements: Iterable[Statement]) -> Nest:
+        """Itself if they are its own, so that what was found out about it is kept."""
+        statements = tuple(statements)
+        return self if statements == self.statements else replace(self, statements=statements)
 
     def first_loop(self, iname: str) -> Loop:
         return next(loop for loop in loops_in(self.body) if loop.iname == iname)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import pymbolic.primitives as p
 
@@ -18,10 +17,11 @@ from polyfuse.ir.parallel.launches import LaunchStage, Relaunch, stages_in
 from polyfuse.ir.parallel.reductions import name_generator
 from polyfuse.ir.regions import Region
 from polyfuse.ir.statements import Statement
+from polyfuse.ir.variables import with_shape
 from polyfuse.lowering import recomputation
 from polyfuse.lowering.guard_elimination import GuardElimination
 from polyfuse.lowering.launches import PlacedLaunches
-from polyfuse.lowering.lowered import Context, Grid, HardwareAxis, LoweredNest, Repeat, Storage
+from polyfuse.lowering.lowered import Context, Grid, HardwareAxis, LoweredNest, Repeat
 from polyfuse.transform.hardware.instructions import instruction_of
 
 _MAX_IDLE_TRIPS = 1024
@@ -45,11 +45,10 @@ class _GridBuilder:
 
     def result(self) -> LoweredNest:
         schedule, storage = self._schedule(self._parts, ()), self._storage
-        temporaries = {
-            name: _with_storage(temporary, storage[name])
-            for name, temporary in self._nest.temporaries.items()
-            if name in storage
-        }
+        temporaries = {name: self._nest.temporaries[name] for name in storage}
+        for name, temporary in temporaries.items():
+            if temporary.shape != storage[name].shape:
+                temporaries[name] = with_shape(temporary, storage[name].shape, "C")
         nest = replace(
             self._nest, statements=tuple(self._statements), temporaries=temporaries, tags=self._tags
         )
@@ -157,8 +156,8 @@ class _GridBuilder:
         lacking = () if everywhere else tuple(name for tag, name in names.items() if tag not in own)
         key = (id(statement.region), statement.loops, lacking)
         if key not in known:
-            at_zero = (regions.compare(p.Variable(name), "==", 0) for name in lacking)
-            known[key] = regions.intersect([regions.substitute(statement.region, values), *at_zero])
+            at_zero = regions.point(dict.fromkeys(lacking, 0))
+            known[key] = regions.substitute(statement.region, values).intersect(at_zero)
         for name in nest.bound_variables(statement):
             if self._placements[name].storage.shape:
                 raise TransformError(
@@ -201,7 +200,7 @@ class _GridBuilder:
         has_items = any(map(tags.is_local, names))
         region = None if in_loop else regions.EVERYWHERE
         result: list[Node] = []
-        for node in self._with_meetings(nodes, in_loop) if inside and has_items else nodes:
+        for node in self._with_warp_barrier(nodes, in_loop) if inside and has_items else nodes:
             if isinstance(node, Loop):
                 body = self._assemble(node.body, placed, names, (*loops, node.iname), in_loop=True)
                 result += [Loop(node.iname, body)] if body else []
@@ -209,11 +208,11 @@ class _GridBuilder:
                 result.append(placed[node])
             elif inside and has_items:
                 region = self._uniform_reach(inside, names, loops) if region is None else region
-                meeting = _with_all_items(placed[node]) if node.shuffle else node
-                result.append(replace(meeting, loops=loops, region=region))
+                barrier = _with_all_items(placed[node]) if node.shuffle else node
+                result.append(replace(barrier, loops=loops, region=region))
         return tuple(result)
 
-    def _with_meetings(self, nodes: Sequence[Node], in_loop: bool) -> Sequence[Node]:
+    def _with_warp_barrier(self, nodes: Sequence[Node], in_loop: bool) -> Sequence[Node]:
         """A loop runs as long as its barriers ask, alike for all work-items.
 
         So one around an instruction that takes whole warps gets a barrier, which has no code.
@@ -258,16 +257,3 @@ class _GridBuilder:
 def _with_all_items(shuffle: Statement) -> Statement:
     """Every work-item reaches it, like a barrier. Its guard tells which have a value."""
     return replace(shuffle, barrier="warp", guards=(regions.to_condition(shuffle.region),))
-
-
-def _with_storage(temporary: Any, storage: Storage) -> Any:
-    if temporary.shape == storage.shape:
-        return temporary
-    return temporary.copy(
-        shape=storage.shape,
-        dim_tags=None,
-        dim_names=None,
-        order="C",
-        base_indices=(0,) * len(storage.shape),
-        storage_shape=None,
-    )

@@ -7,10 +7,11 @@ from typing import Any
 
 import pymbolic.primitives as p
 
-from polyfuse.adapter import auto, type_cast
+from polyfuse.adapter import type_cast
 from polyfuse.ir.expressions import Expr, free_names, identical
 from polyfuse.ir.nest import Nest
 from polyfuse.ir.statements import Statement
+from polyfuse.ir.variables import declared_dtype
 
 
 def with_selects(nest: Nest) -> Nest:
@@ -24,9 +25,7 @@ def with_selects(nest: Nest) -> Nest:
             statement = both
             statements.pop()
         statements.append(statement)
-    if len(statements) == len(nest.statements):
-        return nest
-    return replace(nest, statements=tuple(statements))
+    return nest.with_statements(statements)
 
 
 def _joined(nest: Nest, then: Statement, else_: Statement) -> Statement | None:
@@ -35,12 +34,12 @@ def _joined(nest: Nest, then: Statement, else_: Statement) -> Statement | None:
     *outer, test = then.guards
     if not identical((then.target, *outer, p.LogicalNot(test)), (else_.target, *else_.guards)):
         return None
-    dtype = nest.arrays[then.writes or ""].dtype
+    dtype = declared_dtype(nest.arrays[then.writes or ""])
     # The first branch could change the test, and an accumulation must stay one.
     is_plain = then.writes not in free_names((then.guards, getattr(then.target, "index", ())))
     if not is_plain or any(s.accumulation or s.atomic for s in (then, else_)):
         return None
-    if dtype in (None, auto) or not then.region.is_equal(else_.region):
+    if dtype is None or not then.region.is_equal(else_.region):
         return None
     # Each branch is converted as its store would have, not to the type that the two have together.
     arms = (_converted(branch.value, dtype) for branch in (then, else_))
@@ -49,5 +48,4 @@ def _joined(nest: Nest, then: Statement, else_: Statement) -> Statement | None:
 
 def _converted(value: Expr, dtype: Any) -> Expr:
     # Loopy has no cast to bool.
-    is_bool = dtype.numpy_dtype.kind == "b"
-    return p.Comparison(value, "!=", 0) if is_bool else type_cast(dtype, value)
+    return p.Comparison(value, "!=", 0) if dtype.kind == "b" else type_cast(dtype, value)

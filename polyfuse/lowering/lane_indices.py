@@ -17,9 +17,7 @@ def with_plain_lane_indices(nest: Nest) -> Nest:
 
     With 16 lanes, `a[(16*t + lane) // 16, (16*t + lane) % 16]` becomes `a[t, lane]`.
     """
-    statements = tuple(_simplified(nest, statement) for statement in nest.statements)
-    is_same = all(new is old for new, old in zip(statements, nest.statements))
-    return nest if is_same else replace(nest, statements=statements)
+    return nest.with_statements(_simplified(nest, statement) for statement in nest.statements)
 
 
 def _without_idle_loops(nest: Nest, statement: Statement, index: Expr) -> Expr:

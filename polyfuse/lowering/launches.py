@@ -15,9 +15,9 @@ from polyfuse.ir.statements import Statement
 from polyfuse.ir.type_tags import TypedLike
 from polyfuse.ir.variables import declared_dtype
 from polyfuse.lowering import recomputation
+from polyfuse.lowering.exact_dependences import ExactSyncDependences
 from polyfuse.lowering.lowered import Context
 from polyfuse.lowering.storage import Placer, TemporaryLayout
-from polyfuse.lowering.sync_dependences import ExactSyncDependences
 
 
 @dataclass(frozen=True)

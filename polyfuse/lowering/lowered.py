@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from textwrap import indent
 
 from polyfuse.analysis.types.inference import Types
+from polyfuse.ir import tags
 from polyfuse.ir.expressions import Expr
 from polyfuse.ir.listing import format_nodes, show
 from polyfuse.ir.nest import Nest, Node
@@ -105,6 +106,6 @@ class LoweredNest:
                 yield from (indent(text, "    ") for text in inside)
 
 
-def is_persistent(grid: Grid, kind: str) -> bool:
+def is_persistent(axes: Collection[str], target: Target) -> bool:
     """On a CPU, a few started groups loop over the logical ones: a group costs far more there."""
-    return kind == "cpu" and bool(grid.axes) and all(a.tag.startswith("g.") for a in grid.axes)
+    return target.kind == "cpu" and bool(axes) and all(map(tags.is_group, axes))

@@ -32,9 +32,8 @@ def _is_pure_definition(nest: Nest, statement: Statement, pure: Mapping[str, Sta
         return False
     if statement.guards or not (statement.reads & nest.written) <= pure.keys():
         return False
-    users = nest.users[target.name]
-    writers = [user for user in users if user.writes == target.name]
-    return writers == [statement] and is_set_first(nest, target.name, users)
+    name = target.name
+    return nest.writers(name) == [statement] and is_set_first(nest, name, nest.users[name])
 
 
 def without(nodes: Iterable[Node], definitions: Mapping[str, Statement]) -> tuple[Node, ...]:

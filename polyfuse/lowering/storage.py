@@ -21,8 +21,8 @@ from polyfuse.ir.parallel.hardware import axes_of, copies_along
 from polyfuse.ir.parallel.launches import LaunchStage
 from polyfuse.ir.regions import IN, OUT
 from polyfuse.ir.statements import Statement
-from polyfuse.lowering.lowered import Storage
-from polyfuse.lowering.sync_dependences import ExactSyncDependences
+from polyfuse.lowering.exact_dependences import ExactSyncDependences
+from polyfuse.lowering.lowered import Storage, is_persistent
 from polyfuse.target import MAX_LANES, Target
 
 # On a CPU private arrays live on a thread's stack, once for each work-item of the group.
@@ -123,7 +123,7 @@ class Placer:
         in_group = replace(in_group, storage=replace(in_group.storage, is_shared=bool(shared)))
         if self._reserve_local(name, in_group, users):
             return in_group
-        if self._target.kind == "cpu" and all(_has_only_groups(stage) for stage in users):
+        if all(is_persistent(x.axes, self._target) for x in users):
             storage = replace(in_group.storage, space="global", per_started_group=True)
             return replace(in_group, storage=storage)
         return self._laid_out(name, "global", [*groups, *items, *loops])
@@ -210,7 +210,7 @@ class Placer:
         """The innermost `vec` loop that holds all uses, if each iteration starts afresh."""
         nest, users = self._nest, self._nest.users[name]
         private = nest.private_axes[name]
-        around = self._dependences.nest.shared_loops(users[0], users[-1])
+        around = self._nest.shared_loops(users[0], users[-1])
         for depth, iname in reversed(list(enumerate(around))):
             if nest.tags[iname] == "vec" and iname in private and not _is_on_host(iname, stages):
                 runs_once = all(nest.axis(outer) in private for outer in around[:depth])
@@ -241,7 +241,7 @@ class Placer:
         """From the reader's instances to what the writer wrote in the same iteration."""
         instances = self._dependences.model.instances
         pairs = isl.Map.from_domain_and_range(instances(reader), instances(writer))
-        for depth, iname in enumerate(self._dependences.nest.shared_loops(reader, writer)):
+        for depth, iname in enumerate(self._nest.shared_loops(reader, writer)):
             if not tags.is_hardware(self._nest.tags[iname]):
                 pairs = pairs.equate(IN, depth, OUT, depth)
         return pairs.apply_range(written)
@@ -249,10 +249,6 @@ class Placer:
 
 def _is_on_host(iname: str, stages: Collection[LaunchStage]) -> bool:
     return any(iname in stage.host for stage in stages)
-
-
-def _has_only_groups(stage: LaunchStage) -> bool:
-    return bool(stage.axes) and all(map(tags.is_group, stage.axes))
 
 
 def _in_lanes(placement: TemporaryLayout, loop: str | None) -> TemporaryLayout:

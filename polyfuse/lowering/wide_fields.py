@@ -18,12 +18,12 @@ from polyfuse.analysis.types.promotion import Type
 from polyfuse.ir.conversions import as_opaque
 from polyfuse.ir.expressions import (
     Expr,
+    contains,
     is_constant,
     is_integer,
     is_reference,
     map_operands,
     operands,
-    walk,
     with_operands,
 )
 from polyfuse.ir.listing import signed_term
@@ -44,18 +44,16 @@ class _Wide(NamedTuple):
 
 def with_wide_fields(nest: Nest, types: Types) -> Nest:
     """An equivalent nest. Before: `float32(q[i] >> 4)`. After: `float32(int32(q[i]) >> 4)`."""
-    statements = tuple(
+    return nest.with_statements(
         replace(statement, value=_rewritten(statement.value, types))
         if _takes_bits(statement.value) and "vec" in map(nest.tags.get, statement.loops)
         else statement
         for statement in nest.statements
     )
-    is_same = all(new is old for new, old in zip(statements, nest.statements))
-    return nest if is_same else replace(nest, statements=statements)
 
 
 def _takes_bits(expr: Expr) -> bool:
-    return any(isinstance(node, p.BitwiseAnd | p.RightShift) for node in walk(expr))
+    return contains(expr, p.BitwiseAnd | p.RightShift)
 
 
 def _rewritten(expr: Expr, types: Types) -> Expr:

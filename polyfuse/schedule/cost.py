@@ -62,9 +62,7 @@ class _Estimate:
         self._whole, self._nest = kernel.nest, nest
         self._cores = max(target.cores, 2)
         self._width = max(target.vector_bytes // nest.item_bytes, 2)
-        self._sizes = regions.intersect(
-            regions.compare(p.Variable(name), "==", value) for name, value in sizes.items()
-        )
+        self._sizes = regions.point(sizes)
 
     def total(self) -> float:
         own = (x for x in self._whole.body if isinstance(x, Loop) and x.iname in self._nest.inames)
@@ -93,10 +91,9 @@ class _Estimate:
         totals = sum(self._adds_up_over(each, loop.iname) for each in loop.body)
         if tag == "vec" and (width := min(self._width, 1 << trips.bit_length() - 1)) > 1:
             body = self._nodes(loop.body, place._replace(lanes=loop.iname, width=width))
-            rest = (
-                0 if trips % width == 0 else body if trips > 8 * width else body * (trips % width)
-            )
-            return _VECTOR_LOOP + totals * _FOLD + trips // width * body + rest
+            vectors, rest = divmod(trips, width)
+            rest = min(rest, 1) if trips > 8 * width else rest
+            return _VECTOR_LOOP + totals * _FOLD + (vectors + rest) * body
         body = self._nodes(loop.body, place)
         if totals and trips > _OVERLAPPED_TRIPS:
             body = max(body, _LATENCY)
@@ -107,7 +104,7 @@ class _Estimate:
         return is_update and iname not in free_names(indices(node.target))  # type: ignore[union-attr]
 
     def _statement(self, statement: Statement, place: _Place) -> float:
-        nodes = set(walk((statement.target, statement.value, *statement.guards)))
+        nodes = set(walk(statement.expressions))
         subscripts = {node for node in nodes if isinstance(node, p.Subscript)}
         addresses = set(walk(tuple(map(indices, subscripts))))
         arithmetic = sum(_operation(node) for node in nodes - addresses - subscripts)

@@ -18,8 +18,8 @@ from polyfuse.schedule import cost, gpu, moves, polyhedral
 from polyfuse.schedule.cpu import contraction, outer_loops, scans, stencils
 from polyfuse.schedule.cpu import rules as cpu
 from polyfuse.schedule.cpu.chained_products import ChainedProducts
-from polyfuse.schedule.cpu.named_indices import NamedIndices
 from polyfuse.schedule.cpu.scatter import Scatter
+from polyfuse.schedule.named_indices import NamedIndices
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import NestRule, ScheduleRule, takes_nest
 from polyfuse.target import NAMED_TARGETS, Strided, Target
@@ -107,7 +107,7 @@ def autoschedule(
         before = kernel
         kernel, rule, lines = _schedule_nest(kernel, target, nest, available, whole_kernel_results)
         if compares and isinstance(rule, _ESTIMATED):
-            kernel, lines = _cheapest(before, target, nest, rule, kernel, lines)
+            kernel, lines = _cheapest(before, target, nest, others, rule, kernel, lines)
         notes.append("\n  ".join([heading, *lines]))
         waiting |= _split_off(kernel, nest, others)
     if skipped := [rule.name for rule in candidates if rule not in available]:
@@ -145,6 +145,7 @@ def _cheapest(
     kernel: Kernel,
     target: Target,
     nest: LoopNest,
+    others: set[str],
     first: ScheduleRule,
     scheduled: Kernel,
     lines: list[str],
@@ -156,7 +157,6 @@ def _cheapest(
         if is_rival and isinstance(result := _attempt(rule, kernel, target, nest), Kernel):
             candidates[repr(rule)] = result
     candidates[_AS_WRITTEN] = kernel
-    others = {statement.id for statement in kernel.nest.statements} - nest.ids
     sizes, costs = cost.typical_sizes(kernel, nest), {}
     for name, result in candidates.items():
         costs[name] = cost.cycles(result, target, _parts(result, others, nest), sizes)

@@ -9,17 +9,17 @@ from functools import cached_property
 
 import numpy as np
 
-from polyfuse.adapter import auto
 from polyfuse.analysis.accesses import Access, Model
 from polyfuse.analysis.checker.races import carried_conflicts
 from polyfuse.analysis.contractions import Contraction, find_contractions
 from polyfuse.ir import regions
-from polyfuse.ir.expressions import Expr, free_names, indices, linear_form, name_of, walk
+from polyfuse.ir.expressions import Expr, contains, free_names, indices, linear_form, name_of
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import Loop, Nest, Node, loops_in, statements_in
 from polyfuse.ir.references import Reference, references
 from polyfuse.ir.regions import IN, OUT
 from polyfuse.ir.statements import Statement
+from polyfuse.ir.variables import declared_dtype
 from polyfuse.target import Strided
 
 _TRIPS_ASSUMED = 16
@@ -110,10 +110,7 @@ class LoopNest:
     @cached_property
     def enclosing(self) -> tuple[str, ...]:
         """The loops around an inner nest."""
-        if not self._roots:
-            return ()
-        loops = self.statements[0].loops
-        return loops[: loops.index(self._roots[0].iname)]
+        return self._roots[0].outer if self._roots else ()
 
     @cached_property
     def inames(self) -> tuple[str, ...]:
@@ -197,9 +194,7 @@ class LoopNest:
         for accesses in distinct.values():
             writes = [access for access in accesses.values() if access.is_write]
             for a, b in ((a, b) for a in writes for b in accesses.values()):
-                pairs = model.conflict(a, b)
-                for depth in range(len(self.enclosing)):
-                    pairs = pairs.equate(IN, depth, OUT, depth)
+                pairs = regions.in_one_iteration(model.conflict(a, b), len(self.enclosing))
                 for iname in list(candidates):
                     ours, theirs = a.statement.loops.index(iname), b.statement.loops.index(iname)
                     if not pairs.is_subset(pairs.equate(IN, ours, OUT, theirs)):
@@ -284,9 +279,8 @@ class LoopNest:
         for statement in self.statements if statements is None else statements:
             for access in model.accesses(statement) if iname in statement.loops else ():
                 if indices(access.node):
-                    weight = _TRIPS_ASSUMED ** len(statement.loops) * (
-                        1.5 if access.is_write else 1
-                    )
+                    weight = _TRIPS_ASSUMED ** len(statement.loops)
+                    weight *= 1.5 if access.is_write else 1
                     total += weight * self._distance(access, iname)
                     count += weight
         return total / count if count else 0.0
@@ -346,15 +340,12 @@ class LoopNest:
         pending = list(self.statements)
         while pending:
             statement = pending.pop()
-            if any(
-                isinstance(node, complex | np.complexfloating) for node in walk(statement.value)
-            ):
+            if contains(statement.value, complex | np.complexfloating):
                 return False
             for name in (variables.keys() & {statement.writes, *statement.reads}) - seen:
                 seen.add(name)
-                dtype = variables[name].dtype
-                if dtype in (None, auto):
-                    pending += [user for user in nest.users.get(name, ()) if user.writes == name]
-                elif dtype.numpy_dtype.kind == "c":
+                if (dtype := declared_dtype(variables[name])) is None:
+                    pending += nest.writers(name)
+                elif dtype.kind == "c":
                     return False
         return not any(statement.atomic for statement in self.statements)

@@ -6,7 +6,6 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from polyfuse.ir import regions
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.parallel.hardware import GROUP_AXES
 from polyfuse.schedule import moves
@@ -40,7 +39,7 @@ class Splitter:
 
     def split(self, iname: str, *parts: Part) -> dict[str, list[str]]:
         """Replace a loop by its parts, slowest first. Each role maps to no loop or to one."""
-        span = regions.constant_range(self.kernel.nest.values_of(iname), iname)
+        span = self.kernel.nest.span(iname)
         kept, names = _needed(parts, span.stop if span and span.start >= 0 else None), [iname]
         if len(kept) > 1:
             fresh = self.kernel.entry.get_var_name_generator()

@@ -63,6 +63,11 @@ def test_results_on_the_default_device(name, monkeypatch):
         tiny.check(function(**tiny.inputs()))
 
 
+def test_rows_that_share_a_group_stay_in_registers():
+    storage = lower(scheduled("layer_norm_of_short_rows").nest, CUDA).storage
+    assert str(storage["x_fetch"]) == "private[8]"
+
+
 ON_OCLGRIND = """
     import pickle, polyfuse as pf
     from polyfuse.lowering import grids

@@ -9,7 +9,7 @@ import numpy as np
 from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.sizes import evaluate_shape
 from polyfuse.ir.listing import show
-from polyfuse.ir.parallel.hardware import axes_of, whole_extent
+from polyfuse.ir.parallel.hardware import axes_of
 from polyfuse.lowering.passes import lower
 from polyfuse.target import NAMED_TARGETS
 
@@ -23,7 +23,7 @@ def _requests(kernel, spaces):
     nest, model = kernel.nest, Model.of(kernel.nest)
     sizes = dict.fromkeys(nest.sizes, SIZE)
     storage = lower(nest, NAMED_TARGETS["cuda"]).storage
-    width = max(whole_extent(nest, i) for i, tag in nest.tags.items() if tag == "l.0")
+    width = max(nest.extent(i) for i, tag in nest.tags.items() if tag == "l.0")
     for statement in nest.statements:
         axes, loops = axes_of(nest, statement), statement.loops
         for access in model.accesses(statement):

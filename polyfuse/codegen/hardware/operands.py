@@ -15,9 +15,9 @@ from polyfuse.ir.regions import Region
 from polyfuse.transform.hardware.matching import Match, Mismatch, Operand
 
 
-def address(lower: ExpressionWriter, reference: Expr, offset: Expr) -> str:
-    array = lower.module.array(name_of(reference))
-    return text(infix(word(array.c_name), "+", lower.index(offset, in_range=True).code))
+def address(writer: ExpressionWriter, reference: Expr, offset: Expr) -> str:
+    array = writer.module.array(name_of(reference))
+    return text(infix(word(array.c_name), "+", writer.index(offset, in_range=True).code))
 
 
 def holds_throughout(region: Region, box: Region, inames: Iterable[str], context: Region) -> Region:
@@ -26,21 +26,21 @@ def holds_throughout(region: Region, box: Region, inames: Iterable[str], context
     return regions.coalesced(missing.complement().gist(context))
 
 
-def alignment_tests(lower: ExpressionWriter, found: Match, operand: Operand) -> list[str]:
+def alignment_tests(writer: ExpressionWriter, found: Match, operand: Operand) -> list[str]:
     """The constants that tell if the operand is aligned, in CUDA. Elsewhere, a test at run time."""
-    module, size = lower.module, found.instruction.alignment
+    module, size = writer.module, found.instruction.alignment
     array, count = module.array(name_of(operand.reference)), size // operand.dtype.itemsize
     if count <= 1:
         return []
     if found.instruction.code:
-        return [f"(size_t)({address(lower, operand.reference, operand.first)}) % {size} == 0"]
+        return [f"(size_t)({address(writer, operand.reference, operand.first)}) % {size} == 0"]
     # Only isl sees that divisions add up to a multiple.
     terms = operand.first.children if isinstance(operand.first, p.Sum) else [operand.first]
     integers = module.nest.integers
     affine = [term for term in terms if regions.to_affine(term, integers) is not None]
     is_multiple = regions.compare(p.Remainder(add(*affine), count), "==", 0)
     rest = [term for term in terms if term not in affine]
-    offset = add(*rest) if lower.scope.context.is_subset(is_multiple) else operand.first
+    offset = add(*rest) if writer.scope.context.is_subset(is_multiple) else operand.first
     test = module.alignment.of_run(array, offset, size)
     if test is None:
         raise Mismatch(f"`{show(operand.reference)}` may not start at a multiple of {size} bytes")

@@ -70,7 +70,7 @@ def _by_addresses(
     module: Module, statement: Statement, found: Match, scope: Scope, as_loops: Callable[[], Code]
 ) -> Code:
     """The instruction where it is whole and aligned, and the loops elsewhere."""
-    instruction, lower = found.instruction, ExpressionWriter(module, scope, in_index=True)
+    instruction, writer = found.instruction, ExpressionWriter(module, scope, in_index=True)
     is_checked = module.signature.check_bounds and module.bounds.checked(statement)
     if is_checked or module.signature.dry_run:
         return as_loops()
@@ -79,14 +79,14 @@ def _by_addresses(
     whole = holds_throughout(statement.region, found.box, found.loops.values(), scope.context)
     if whole.is_empty():
         return as_loops()
-    lower_whole = ExpressionWriter(module, scope.given(whole))
-    tests = [t for x in found.operands.values() for t in alignment_tests(lower_whole, found, x)]
+    writer_whole = ExpressionWriter(module, scope.given(whole))
+    tests = [t for x in found.operands.values() for t in alignment_tests(writer_whole, found, x)]
     places = {
-        name: address(lower_whole, x.reference, x.first) for name, x in found.operands.items()
+        name: address(writer_whole, x.reference, x.first) for name, x in found.operands.items()
     }
     call = cgen.Statement(_call(module, found, places))
     if not scope.context.is_subset(whole):
-        tests.append(f"({text(lower.condition(regions.to_condition(whole)).code)})")
+        tests.append(f"({text(writer.condition(regions.to_condition(whole)).code)})")
     if not tests:
         return [call]
     return [cgen.If(" && ".join(dict.fromkeys(tests)), cgen.Block([call]), cgen.Block(as_loops()))]

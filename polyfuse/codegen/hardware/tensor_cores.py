@@ -71,8 +71,8 @@ class WarpProduct:
             if nest.tags[iname] != "unr" or not span or span.start or not is_reusing:
                 return None
             self._lengths[iname] = len(span)
-        steps = (regions.between(0, p.Variable(i), n) for i, n in self._lengths.items())
-        box = regions.intersect([self._found.box, *steps])
+        steps = regions.box(map(p.Variable, self._lengths), self._lengths.values())
+        box = self._found.box.intersect(steps)
         self._require_whole_warps_and_tiles(box)
         k, sides = self._loops["k"], [*self._around, *self._loops.values()]
         sides.remove(k)
@@ -94,20 +94,20 @@ class WarpProduct:
         for name, (axis, length) in self._found.instruction.lanes.items():
             if regions.constant_range(self._scope.context, self._loops[name]) != range(length):
                 raise Mismatch(f"the group must have exactly {length} work-items along {axis}")
-        lower = ExpressionWriter(self._module, self._scope.given(box))
+        writer = ExpressionWriter(self._module, self._scope.given(box))
         for operand in (self._found.operands[name] for name in "ab"):
             shape = self._module.array(name_of(operand.reference)).shape
-            if not lower.is_always_inside(operand.reference, shape):
+            if not writer.is_always_inside(operand.reference, shape):
                 raise Mismatch(f"a whole fragment of `{show(operand.reference)}` passes its end")
-            alignment_tests(lower, self._found, operand)
+            alignment_tests(writer, self._found, operand)
 
     def _shape(self, name: str) -> str:
         return "".join(f"[{self._lengths[iname]}]" for iname in self._moving[name])
 
     def _fragment(self, scope: Scope, name: str, values: Mapping[str, Expr] | None = None) -> str:
-        lower = ExpressionWriter(self._module, scope)
+        writer = ExpressionWriter(self._module, scope)
         index = (substitute(p.Variable(iname), values or {}) for iname in self._moving[name])
-        return self._fragments[name] + "".join(f"[{text(lower.index(i).code)}]" for i in index)
+        return self._fragments[name] + "".join(f"[{text(writer.index(i).code)}]" for i in index)
 
     def _unrolled(
         self, lengths: Mapping[str, int], body: Callable[[Scope], Code], scope: Scope | None = None
@@ -160,12 +160,12 @@ class WarpProduct:
         )
         if scope.context.is_subset(whole):
             return []
-        lower, count = ExpressionWriter(self._module, scope, in_index=True), self._depth // 8
+        writer, count = ExpressionWriter(self._module, scope, in_index=True), self._depth // 8
         masks, bits, condition = [], 32 // count, regions.to_condition(depth)
         for half in range(2):
             first = add(multiply(count, p.Variable(self._loops["thread"])), half * self._depth // 2)
             tests = (
-                lower.condition(substitute(condition, {k: add(first, n)})) for n in range(count)
+                writer.condition(substitute(condition, {k: add(first, n)})) for n in range(count)
             )
             ones = (((1 << bits) - 1) << bits * n for n in range(count))
             masks.append(" | ".join(f"({text(t.code)} ? {x:#x}u : 0)" for t, x in zip(tests, ones)))
@@ -179,11 +179,15 @@ class WarpProduct:
 
         for name, moving in self._moving.items():
             code += self._unrolled({i: self._lengths[i] for i in moving}, partial(clear, name))
-        return only_if(lower.condition(p.LogicalNot(regions.to_condition(whole))), code)
+        return only_if(writer.condition(p.LogicalNot(regions.to_condition(whole))), code)
 
     def _product(self, scope: Scope, stored: Region) -> Code:
         module, (c, a, b) = self._module, (self._found.operands[name] for name in "cab")
-        ops, lower, totals = module.ops, ExpressionWriter(module, scope), module.names.own("totals")
+        ops, writer, totals = (
+            module.ops,
+            ExpressionWriter(module, scope),
+            module.names.own("totals"),
+        )
         dtype = FLOAT if c.dtype == FLOAT else INT
         # The sum of one instruction can't overflow 32 bits, so a wider total takes it from 0.
         is_wider, condition = c.dtype.itemsize > dtype.itemsize, regions.to_condition(stored)
@@ -191,15 +195,15 @@ class WarpProduct:
         for number, point in enumerate(product(range(2), repeat=2)):
             values = dict(zip((self._loops["half"], self._loops["pair"]), point))
             target = substitute(c.reference, values)
-            is_stored = replace(lower, in_index=True).condition(substitute(condition, values))
+            is_stored = replace(writer, in_index=True).condition(substitute(condition, values))
             start = zero
             if not is_wider:
-                start = ops.select(is_stored, ops.cast(lower(target), zero.type), zero, zero.type)
+                start = ops.select(is_stored, ops.cast(writer(target), zero.type), zero, zero.type)
             starts.append(text(ops.code_in(start, dtype)))
             total = Value(word(f"{totals}[{number}]"), zero.type, dtype)
             total = ops.cast(total, Type(np.dtype(c.dtype)))
-            total = ops.binary("+", lower(target), total) if is_wider else total
-            stores += only_if(is_stored, store(lower, target, total))
+            total = ops.binary("+", writer(target), total) if is_wider else total
+            stores += only_if(is_stored, store(writer, target, total))
         fragments = ", ".join(self._fragment(scope, name) for name in "ab")
         return [
             cgen.Assign(f"{ops.type_name(dtype)} {totals}[4]", f"{{{', '.join(starts)}}}"),

@@ -31,7 +31,6 @@ LEAVE_ON_FAILURE = """\
 #define pf_all_or_leave(check, any, type, index, length, status, number, mask) \\
   check(index, length, status, number, mask)
 #endif"""
-LINE_BYTES = 64
 STREAM, END_STREAMS = "pf_stream", "pf_end_streams()"
 CACHE_HINTS = """\
 #if defined(__clang__) && defined(__x86_64__)

@@ -7,8 +7,8 @@ that stretch in its own caches. With one queue for all, a pass over 13 MB took 1
 
 import struct
 
-from polyfuse.codegen.library.macros import LINE_BYTES
 from polyfuse.codegen.targets.renderer import Renderer
+from polyfuse.target import LINE_BYTES
 
 CHUNKS_PER_GROUP = 32
 

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 from polyfuse.codegen.library.complex_math import BASICS, basic_function
 from polyfuse.codegen.library.float16 import STORE_HALF
-from polyfuse.codegen.targets.renderer import Renderer
+from polyfuse.codegen.targets.renderer import SCALAR_TYPE, Renderer
 from polyfuse.errors import KernelError
 from polyfuse.ir import tags
 from polyfuse.ir.functions import CONSTANTS
@@ -81,7 +81,7 @@ _OWN_MACROS = MACROS | {
 _REINTERPRET = Template("""\
 #define $name(x) __extension__({ const __auto_type pf_from = (x); $type pf_to; \\
   __builtin_memcpy(&pf_to, &pf_from, sizeof pf_to); pf_to; })""")
-_SCALAR = re.compile(r"as_(u?(?:char|short|int|long)|float|double)")
+_SCALAR = re.compile(rf"as_({SCALAR_TYPE})")
 
 
 class CRenderer(Renderer):

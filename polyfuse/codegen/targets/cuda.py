@@ -26,8 +26,7 @@ ALL_ALIGNED = "pf_aligned"
 
 class CUDARenderer(Renderer):
     has_vector_functions = has_unaligned_vectors = False
-    # A long has 32 bits on Windows, and a char has no sign on Arm.
-    scalar_names: ClassVar[Mapping[str, str]] = {"long": "int64_t", "char": "int8_t"}
+    scalar_names: ClassVar[Mapping[str, str]] = cuda_library.SIGNED
     long_suffix, least_long = "LL", "LLONG_MIN"
     # Tables go to global memory, since __constant__ holds only 64 KiB.
     spaces: ClassVar[Mapping[str, str]] = {

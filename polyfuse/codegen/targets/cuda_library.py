@@ -8,10 +8,10 @@ from textwrap import indent
 
 from polyfuse.codegen.library.complex_math import BASICS, basic_function
 from polyfuse.codegen.targets import cuda_instructions
+from polyfuse.codegen.targets.renderer import SCALAR_TYPE
 
 DEVICE = "static __device__ __forceinline__"
-_SCALAR_TYPE = r"(?:u?(?:char|short|int|long)|float|double)"
-VECTOR_TYPE = rf"{_SCALAR_TYPE}(?:2|4|8|16)"
+VECTOR_TYPE = rf"{SCALAR_TYPE}(?:2|4|8|16)"
 
 _SCALARS = {
     "int8_t": "signed char",
@@ -22,7 +22,8 @@ _SCALARS = {
     "ulong": "unsigned long long",
 }
 
-_SIGNED = {"char": "int8_t", "long": "int64_t"}
+# A long has 32 bits on Windows, and a char has no sign on Arm.
+SIGNED = {"char": "int8_t", "long": "int64_t"}
 _IDS = {
     "get_group_id": "blockIdx",
     "get_local_id": "threadIdx",
@@ -181,9 +182,9 @@ def _definition(name: str) -> str | None:
         return f"typedef {_SCALARS[name]} {name};"
     if re.fullmatch(VECTOR_TYPE, name):
         lane = name.rstrip("0123456789")
-        return f"typedef pf_vector<{_SIGNED.get(lane, lane)}, {name[len(lane) :]}> {name};"
-    if cast := re.fullmatch(rf"as_({VECTOR_TYPE}|{_SCALAR_TYPE})", name):
-        return _BIT_CAST.substitute(device=DEVICE, name=name, type=_SIGNED.get(cast[1], cast[1]))
+        return f"typedef pf_vector<{SIGNED.get(lane, lane)}, {name[len(lane) :]}> {name};"
+    if cast := re.fullmatch(rf"as_({VECTOR_TYPE}|{SCALAR_TYPE})", name):
+        return _BIT_CAST.substitute(device=DEVICE, name=name, type=SIGNED.get(cast[1], cast[1]))
     if ids := _IDS.get(name):
         return f"#define {name}(axis) ((axis) == 0 ? {ids}.x : (axis) == 1 ? {ids}.y : {ids}.z)"
     if name in _GENERIC:

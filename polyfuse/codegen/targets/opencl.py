@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from importlib.util import find_spec
 from typing import ClassVar
 
-from polyfuse.codegen.targets.renderer import DType, Renderer
+from polyfuse.codegen.targets.renderer import SCALAR_TYPE, DType, Renderer
 from polyfuse.lowering.lowered import Grid
 from polyfuse.target import MAX_LANES, Target
 
@@ -16,9 +16,7 @@ COMPLEX_HEADER = "pyopencl-complex.h"
 INCLUDE_COMPLEX = f"#include <{COMPLEX_HEADER}>"
 IF_LONG_VECTORS = "#if defined(__clang__) && (defined(__x86_64__) || defined(__aarch64__))"
 """Vectors of more than 16 lanes, such as `float16x2`, are an extension that SPIR-V lacks."""
-_LONG_VECTOR = re.compile(
-    rf"\b(?:as_)?((u?(?:char|short|int|long)|float|double){MAX_LANES}x([24]))\b"
-)
+_LONG_VECTOR = re.compile(rf"\b(?:as_)?(({SCALAR_TYPE}){MAX_LANES}x([24]))\b")
 _QUIET_VECTOR_CALLS = """\
 /* Wide vectors are passed only to functions that get inlined, so their ABI doesn't matter. */
 #ifdef __has_warning

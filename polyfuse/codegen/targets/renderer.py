@@ -19,6 +19,8 @@ from polyfuse.target import MAX_LANES, Target
 
 DType: TypeAlias = np.dtype[Any]
 
+SCALAR_TYPE = r"(?:u?(?:char|short|int|long)|float|double)"
+"""A pattern for the short names of the types of lanes."""
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long"}
 _OTHERS = {"b1": "int", "f4": "float", "f8": "double", "c8": "cfloat_t", "c16": "cdouble_t"}
 

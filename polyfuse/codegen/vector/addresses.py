@@ -39,12 +39,12 @@ def movable_reads(
     module: Module, statement: Statement, loop: Loop, scope: Scope
 ) -> Iterator[tuple[Expr, DeclaredArray]]:
     """The statement's reads of plain numbers that may be made anywhere in the loop."""
-    lower = ExpressionWriter(module, scope, statement)
+    writer = ExpressionWriter(module, scope, statement)
     for read in (node for node in walk(statement.value) if isinstance(node, p.Subscript)):
         array = module.array(name_of(read))
         is_plain = kind_of(array.dtype) in "iuf" and array.dtype == array.stored
-        is_kept = all(other.writes != name_of(read) for other in loop.statements)
-        if is_plain and is_kept and lower.is_always_inside(read, array.shape):
+        is_kept = name_of(read) not in loop.written
+        if is_plain and is_kept and writer.is_always_inside(read, array.shape):
             yield read, array
 
 

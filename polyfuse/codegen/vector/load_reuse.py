@@ -125,5 +125,5 @@ class LoadReuse:
         first, iname = min(window, key=window.__getitem__), self._loop.iname
         *row, column = indices(first)
         lanes = Lanes(iname, self._width, frozenset(), {iname})
-        lower = ExpressionWriter(self._module, replace(scope, lanes=lanes))
-        return text(lower(element(name_of(first), [*row, add(column, ahead)])).code)
+        writer = ExpressionWriter(self._module, replace(scope, lanes=lanes))
+        return text(writer(element(name_of(first), [*row, add(column, ahead)])).code)

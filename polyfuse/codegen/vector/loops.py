@@ -13,7 +13,6 @@ import pymbolic.primitives as p
 from polyfuse.codegen.assignments import Code, only_if
 from polyfuse.codegen.declarations import temporary_declaration
 from polyfuse.codegen.expressions import ExpressionWriter
-from polyfuse.codegen.library import macros
 from polyfuse.codegen.library.vector_math import INLINED, PARTIAL
 from polyfuse.codegen.loop_heads import counted_loop, loop_values
 from polyfuse.codegen.module import Module
@@ -43,7 +42,7 @@ from polyfuse.ir.expressions import (
 )
 from polyfuse.ir.nest import Loop, Node
 from polyfuse.ir.statements import Statement
-from polyfuse.target import MAX_LANES
+from polyfuse.target import LINE_BYTES, MAX_LANES
 
 _MAX_PEELED_VECTORS = 2
 _SHORT_LOOP_VECTORS = 8
@@ -110,8 +109,8 @@ class VectorLoop:
         accumulators = LaneAccumulators(module, self._loop, inner, scope, width)
         inside = scope.with_value(span.iname, iname).given(inner.region)
         trips = subtract(inner.stop, inner.first)
-        lower = ExpressionWriter(module, scope, in_index=True)
-        has_vector = lower.condition(p.Comparison(trips, ">=", width))
+        writer = ExpressionWriter(module, scope, in_index=True)
+        has_vector = writer.condition(p.Comparison(trips, ">=", width))
         is_short = is_integer(trips) and trips <= _SHORT_LOOP_VECTORS * width
         is_ragged = not is_integer(trips) or trips % width != 0
         is_short = is_short and not (is_ragged and self._prefers_overlap())
@@ -198,13 +197,13 @@ class VectorLoop:
         """
         module, size = self._module, self._element_bytes()
         nodes = [node for statement in self._loop.statements for node in walk(statement.value)]
-        wide = min(2 * width, macros.LINE_BYTES // size, MAX_LANES)
+        wide = min(2 * width, LINE_BYTES // size, MAX_LANES)
         # What an inner loop keeps in registers might not fit there twice.
         has_loops = any(isinstance(node, Loop) for node in self._loop.body)
         if module.target.kind != "cpu" or has_loops or len(nodes) > _MOST_NODES_TWICE:
             return [steps.overlapping(body)]
         wide = _INTERLEAVED * width if self._interleaves(width, inside) else wide
-        line = macros.LINE_BYTES // size
+        line = LINE_BYTES // size
         most = self._span.most_trips(self._scope.context)
         may_stream = wide >= line and (most is None or most >= FEWEST_STREAMED_LINES * line)
         streamed = streamable(module, self._loop, inside, size) if may_stream else []
@@ -231,7 +230,7 @@ class VectorLoop:
         called = {name_of(node) for node in nodes if isinstance(node, p.Call)}
         if module.target.kind != "cpu" or called.isdisjoint(INLINED) or called & PARTIAL:
             return False
-        most, lower = self._span.most_trips(self._scope.context), ExpressionWriter(module, inside)
+        most, writer = self._span.most_trips(self._scope.context), ExpressionWriter(module, inside)
         return (
             len(nodes) <= _MOST_NODES_INTERLEAVED
             and (most is None or most >= _INTERLEAVED * width)
@@ -244,7 +243,7 @@ class VectorLoop:
             )
             and all(
                 memory_step(module, node, loop.iname, inside) in (0, 1)
-                and lower.is_always_inside(node, module.array(name_of(node)).shape)
+                and writer.is_always_inside(node, module.array(name_of(node)).shape)
                 for node in filter(indices, nodes)
             )
         )
@@ -253,7 +252,7 @@ class VectorLoop:
         """Most of a loop whose iterations may not repeat, with accumulators of its own."""
         totals = LaneAccumulators(self._module, self._loop, span, self._scope, wide)
         totals.copies = 1
-        lines = -(-wide * self._element_bytes() // macros.LINE_BYTES)
+        lines = -(-wide * self._element_bytes() // LINE_BYTES)
         prefetches = Prefetcher(self._module, self._loop, inside).for_vectors(lines=lines)
         body = [*prefetches, *self._vector_body(inside, wide, totals.slots("0"), span.first)]
         code = [*totals.start(), steps.wide(body, wide), *totals.end()]

@@ -17,6 +17,7 @@ from polyfuse.ir.expressions import (
     free_names,
     indices,
     is_integer,
+    joined,
     multiply,
     rewrite,
     subtract,
@@ -96,5 +97,4 @@ def _cases(node: Expr) -> Iterator[tuple[Expr, Expr]]:
 def _extreme(node: type, values: list[Expr]) -> Expr:
     if all(map(is_integer, values)):
         return (max if node is p.Max else min)(values)
-    distinct = tuple(dict.fromkeys(values))
-    return distinct[0] if len(distinct) == 1 else node(distinct)
+    return joined(node, list(dict.fromkeys(values)))

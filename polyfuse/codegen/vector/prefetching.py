@@ -33,6 +33,7 @@ from polyfuse.ir.expressions import (
 )
 from polyfuse.ir.nest import Loop
 from polyfuse.ir.statements import Statement
+from polyfuse.target import LINE_BYTES
 
 _ROWS_IN_CACHE = 16
 _LONGEST_STRIP_BYTES = 2048
@@ -63,7 +64,7 @@ class Prefetcher:
         return self._for_bundle() + self._fetch(
             (
                 element,
-                add(ahead, line * macros.LINE_BYTES // self._module.array(name).stored.itemsize),
+                add(ahead, line * LINE_BYTES // self._module.array(name).stored.itemsize),
             )
             for name, reads in streams.items()
             for element, ahead in (
@@ -85,7 +86,7 @@ class Prefetcher:
         if nest.tags[strip.iname] not in ("unr", "vec") or nest.tags[loop.iname]:
             return []
         targets = [indices(statement.target) for statement in strip.statements]
-        rows = regions.constant_range(nest.values_of(strip.iname), strip.iname)
+        rows = nest.span(strip.iname)
         if not rows or not any(loop.iname in free_names(index[-1:]) for index in targets):
             return []
         turn, wanted = add(rows.stop, p.Remainder(p.Variable(loop.iname), len(rows))), {}
@@ -108,7 +109,7 @@ class Prefetcher:
             inner = statement.loops[statement.loops.index(self._loop.iname) + 1 :]
             if not statement.accumulation or any(nest.tags[iname] != "unr" for iname in inner):
                 continue
-            spans = {i: regions.constant_range(nest.values_of(i), i) or range(1) for i in inner}
+            spans = {i: nest.span(i) or range(1) for i in inner}
             for node in _packed_reads(statement.value):
                 lines = [i for i in inner if i in free_names(indices(node)[:-1])]
                 for line in lines[-1:]:

@@ -6,10 +6,10 @@ import cgen
 
 from polyfuse.analysis.types.promotion import BOOL
 from polyfuse.codegen.assignments import Code
-from polyfuse.codegen.library import macros
 from polyfuse.codegen.module import Module
 from polyfuse.codegen.printer import term, text, word
 from polyfuse.codegen.values import Value
+from polyfuse.target import LINE_BYTES
 
 FEWEST_STREAMED_LINES = 8
 
@@ -68,10 +68,10 @@ class VectorSteps:
         """
         at, stop, width, streams = self.next, self._stop, self._width, self.streams
         end, part, first = self.end, self._own("part"), pointers[0]
-        size = macros.LINE_BYTES // line
+        size = LINE_BYTES // line
         tests = [is_large, f"{stop} - {at} >= {FEWEST_STREAMED_LINES * line}"]
         tests += [f"{first} % {size} == 0"]
-        tests += [f"({other} - {first}) % {macros.LINE_BYTES} == 0" for other in pointers[1:]]
+        tests += [f"({other} - {first}) % {LINE_BYTES} == 0" for other in pointers[1:]]
         parts = [
             self.overlapping(body, end),
             cgen.If(part, cgen.Statement("break")),
@@ -80,9 +80,9 @@ class VectorSteps:
             cgen.Assign(end, stop),
         ]
         # An ordinary store that waited for its line would hold up all the stores behind it.
-        length, half = f"({stop} - {at}) * {size}", macros.LINE_BYTES // 2
+        length, half = f"({stop} - {at}) * {size}", LINE_BYTES // 2
         ends = [f"pf_prefetch({x} + {length} {sign} {half})" for x in pointers for sign in "-+"]
-        is_ragged = f"{streams} && ({first} | {length}) % {macros.LINE_BYTES}"
+        is_ragged = f"{streams} && ({first} | {length}) % {LINE_BYTES}"
         return [
             cgen.Assign(f"const int {streams}", " && ".join(tests)),
             cgen.If(is_ragged, cgen.Block(list(map(cgen.Statement, ends)))),

@@ -42,12 +42,12 @@ def transposed_loads(
         return [], {}
     if not isinstance(inner, Loop) or module.nest.tags[inner.iname] != "unr":
         return [], {}
-    copies = regions.constant_range(module.nest.values_of(inner.iname), inner.iname)
+    copies = module.nest.span(inner.iname)
     if copies is None or copies != range(len(copies)) or len(copies) not in _COPIES:
         return [], {}
     code: Code = []
     loaded: dict[Expr, Value] = {}
-    lower = ExpressionWriter(module, scope)
+    writer = ExpressionWriter(module, scope)
     reads = list(dict.fromkeys(_whole_blocks(module, inner, scope, len(copies))))
     for read in reads[:_MOST_BLOCKS]:
         array = module.array(name_of(read))
@@ -57,7 +57,7 @@ def transposed_loads(
             continue
         block = module.names.own(f"transposed{len(loaded)}")
         first, step = (
-            text(lower.index(x).code) for x in (substitute(flat, {inner.iname: 0}), across)
+            text(writer.index(x).code) for x in (substitute(flat, {inner.iname: 0}), across)
         )
         function = _load_function(module, array, width, len(copies))
         code += [

@@ -70,7 +70,3 @@ def copies_along(nest: Nest, name: str, axis: str) -> Expr:
     if all(map(is_integer, extents)):
         return max(*extents, 1)
     return joined(p.Max, extents)
-
-
-def whole_extent(nest: Nest, iname: str) -> Expr:
-    return nest.extent(iname)

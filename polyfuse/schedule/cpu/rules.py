@@ -8,7 +8,7 @@ from typing import ClassVar
 
 import pymbolic.primitives as p
 
-from polyfuse.ir.expressions import walk
+from polyfuse.ir.expressions import contains
 from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule import moves
 from polyfuse.schedule.cpu.vector_loops import vector_tags
@@ -215,8 +215,8 @@ def _trips(nest: LoopNest, inames: Sequence[str]) -> int | None:
 
 
 def _has_calls(nest: LoopNest) -> bool:
-    nodes = walk([statement.value for statement in nest.statements])
-    return any(isinstance(node, p.Call | p.Power | p.Quotient) for node in nodes)
+    values = [statement.value for statement in nest.statements]
+    return contains(values, p.Call | p.Power | p.Quotient)
 
 
 def _are_short(nest: LoopNest, inames: Sequence[str]) -> bool:

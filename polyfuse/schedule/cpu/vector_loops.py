@@ -24,7 +24,7 @@ def _only_gathers(nest: LoopNest, iname: str) -> bool:
     """Lanes that are loaded one by one, as in a sparse row, gain only from work on them."""
     statements = [statement for statement in nest.statements if iname in statement.loops]
     varying = {statement.writes for statement in statements} | {iname}
-    nodes = list(walk([(s.target, s.value, s.guards) for s in statements]))
+    nodes = list(walk([s.expressions for s in statements]))
 
     def is_gather(node: Expr) -> bool:
         parts = walk(indices(node))

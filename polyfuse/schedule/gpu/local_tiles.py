@@ -105,11 +105,8 @@ def _halo(reads: Sequence[Reference], iname: str) -> int:
     offsets: dict[str, list[int]] = {}
     for use in reads:
         (axis,) = axes_along(use.index, iname)
-        offset = regions.compare(
-            p.Variable("'"), "==", subtract(use.index[axis], p.Variable(iname))
-        )
-        span = regions.constant_range(use.region.intersect(offset), "'") or ()
-        offsets.setdefault(use.array, []).extend(span)
+        span = regions.range_of(use.region, subtract(use.index[axis], p.Variable(iname)))
+        offsets.setdefault(use.array, []).extend(span or ())
     return max((max(each) - min(each) for each in offsets.values() if each), default=0)
 
 

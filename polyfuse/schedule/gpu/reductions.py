@@ -8,7 +8,6 @@ from functools import reduce
 from typing import ClassVar
 
 from polyfuse.errors import LimitError, TransformError
-from polyfuse.ir import regions
 from polyfuse.ir.expressions import free_names
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.parallel.hardware import GROUP_AXES
@@ -188,7 +187,7 @@ def _share(
     holds_loops = not set(nest.inside(iname)) <= set(nest.independent)
     if holds_loops or nest.has_data_dependent_bounds:
         per_item = lanes = 1
-    span = regions.constant_range(splitter.kernel.nest.values_of(iname), iname)
+    span = splitter.kernel.nest.span(iname)
     is_short = span is not None and len(span) <= _MOST_UNROLLED_SWEEPS * per_item * items.length
     sweeps = [Part("sweep", 0, "unr" if is_short and per_item > 1 else None)]
     is_along = per_item > 1 and items.tag == "l.0" and nest.can_vectorize

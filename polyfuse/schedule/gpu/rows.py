@@ -32,9 +32,9 @@ def with_rows_copied(kernel: Kernel, nest: LoopNest, passes: Sequence[str]) -> K
 
 def with_assumed_bound(kernel: Kernel, iname: str) -> Kernel:
     """Transforms know a loop's length only from its own bounds."""
-    values = kernel.nest.values_of(iname)
-    span = regions.constant_range(values.intersect(kernel.nest.assumptions), iname)
-    if span is None or span == regions.constant_range(values, iname):
+    whole = kernel.nest
+    span = regions.constant_range(whole.values_of(iname).intersect(whole.assumptions), iname)
+    if span is None or span == whole.span(iname):
         return kernel
     new = kernel.entry.get_var_name_generator()(iname)
     bounds = f"{span.start} <= {iname} < {span.stop}"

@@ -23,7 +23,7 @@ def outermost_band(
 
     It raises `LimitError` if isl spends more than the scheduler's allowance.
     """
-    names = {subset: f"piece{number}" for number, subset in enumerate(group)}
+    names = {subset: f"S{number}" for number, subset in enumerate(group)}
     validity = proximity = isl.UnionMap("{}")
     with limits.allowance("isl's scheduler", limits.MAX_SCHEDULER_OPERATIONS):
         for a, b in product(group, group):

@@ -15,9 +15,9 @@ import islpy as isl
 from polyfuse.analysis.accesses import Access, Model, Relation
 from polyfuse.analysis.contractions import Contraction, find_contractions
 from polyfuse.analysis.dataflow import sources
-from polyfuse.ir.expressions import free_names, indices, walk
+from polyfuse.ir.expressions import contains, free_names, indices, walk
 from polyfuse.ir.nest import Loop, Nest, loops_in
-from polyfuse.ir.regions import IN, OUT, SET
+from polyfuse.ir.regions import IN, OUT, SET, in_one_iteration
 from polyfuse.ir.statements import Statement
 from polyfuse.schedule.nests import LoopNest
 
@@ -45,11 +45,11 @@ class Block:
     @cached_property
     def subscripts(self) -> list[set[str]]:
         """The names in the indices of each access."""
-        nodes = walk([(s.target, s.value, s.guards) for s in self.statements])
+        nodes = walk([s.expressions for s in self.statements])
         return [free_names(indices(node)) for node in nodes if indices(node)]
 
     def has(self, kinds: type | UnionType) -> bool:
-        return any(isinstance(node, kinds) for s in self.statements for node in walk(s.value))
+        return contains([statement.value for statement in self.statements], kinds)
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ class Dependences:
     def _private_loops(self, name: str) -> tuple[str, ...]:
         model, users = self.model, self._whole.users[name]
         depth = model.shared_depth(users[0], users[-1])
-        indexed = free_names(tuple(indices(u.target) for u in users if u.writes == name))
+        indexed = free_names(tuple(indices(each.target) for each in self._whole.writers(name)))
         while not indexed.isdisjoint(users[0].loops[:depth]):
             depth -= 1
         for read in (access for access in model.by_array[name] if not access.is_write):
@@ -91,7 +91,7 @@ class Dependences:
             for write, relation in (*found.last, *found.since) if found else ():
                 if write is None:
                     return ()
-                while not relation.is_subset(_in_one_iteration(relation, depth)):
+                while not relation.is_subset(in_one_iteration(relation, depth)):
                     depth -= 1
         return users[0].loops[:depth]
 
@@ -142,7 +142,7 @@ class Dependences:
             is_scalar = not self._whole.temporaries[name].shape
             if (is_local or is_scalar) and a.touches(name) and b.touches(name):
                 return True
-        return any(not _in_one_iteration(d.relation, depth - 1).is_empty() for d in self._of(b, a))
+        return any(not in_one_iteration(d.relation, depth - 1).is_empty() for d in self._of(b, a))
 
     def between(self, first: Block, second: Block) -> list[Dependence]:
         if (first, second) not in self._found:
@@ -169,7 +169,7 @@ class Dependences:
             if one.array != other.array or not (one.is_write or other.is_write):
                 continue
             relation = model.conflict(one, other).intersect(model.before(a, b))
-            relation = _in_one_iteration(relation, len(self.private.get(one.array, ())))
+            relation = in_one_iteration(relation, len(self.private.get(one.array, ())))
             if relation.is_empty():
                 continue
             if one.accumulates is None or one.accumulates != other.accumulates:
@@ -200,9 +200,3 @@ def products(whole: Nest, statements: Sequence[Statement]) -> Iterator[Contracti
 def _outer(points: Any, kind: Any, depth: int) -> Any:
     """A set or a map without the dimensions of the loops below some depth."""
     return points.project_out(kind, depth, points.dim(kind) - depth)
-
-
-def _in_one_iteration(relation: Relation, depth: int) -> Relation:
-    for level in range(depth):
-        relation = relation.equate(IN, level, OUT, level)
-    return relation

@@ -1,7 +1,7 @@
 """The CPU rules for contractions: matrix products and their kin, and matrix-vector nests."""
 
 from polyfuse.schedule.cpu.contraction.byte_dots import ByteDots
-from polyfuse.schedule.cpu.contraction.column_reduction import ColumnTotals
+from polyfuse.schedule.cpu.contraction.column_totals import ColumnTotals
 from polyfuse.schedule.cpu.contraction.decoded_vector import DecodedMatrixVector
 from polyfuse.schedule.cpu.contraction.deep import DeepContraction
 from polyfuse.schedule.cpu.contraction.depthwise import DepthwiseWindow

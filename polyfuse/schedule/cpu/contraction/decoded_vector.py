@@ -157,11 +157,8 @@ def _require_one_pass(nest: LoopNest, products: Sequence[_Product]) -> None:
             raise Declined("its matrix has no rows and columns")
         if not any(nest.runs_along(x, loops[-1]) for x in operands.elements_in(found.left)):
             raise Declined("its integers don't lie along memory")
-        if (found.rows, found.columns, product.adds_lines) != (
-            first.found.rows,
-            first.found.columns,
-            first.adds_lines,
-        ):
+        is_alike = (found.rows, found.columns) == (first.found.rows, first.found.columns)
+        if not is_alike or product.adds_lines != first.adds_lines:
             raise Declined("its matrices lie in different directions")
 
 
@@ -242,9 +239,8 @@ def _with_own_totals(kernel: Kernel, inames: Sequence[str]) -> Kernel:
     totals = [
         name
         for name in nest.temporaries
-        if any(user.accumulation and user.writes == name for user in nest.users[name])
-        if all({*inames} <= {*user.loops} for user in nest.users[name])
-        if not nest.temporaries[name].shape
+        if any(writer.accumulation for writer in nest.writers(name))
+        if {*inames} <= {*nest.loops_around(name)} and not nest.temporaries[name].shape
     ]
     if not totals:
         return kernel

@@ -15,9 +15,8 @@ import pymbolic.primitives as p
 from polyfuse.analysis.contractions import Contraction, find_contractions, is_rectangular
 from polyfuse.analysis.sizes import evaluate
 from polyfuse.errors import TransformError
-from polyfuse.ir.expressions import Expr, free_names, indices, name_of, walk
+from polyfuse.ir.expressions import Expr, contains, free_names, indices, name_of
 from polyfuse.ir.kernel import Kernel
-from polyfuse.ir.parallel.hardware import whole_extent
 from polyfuse.schedule.cpu.contraction import operands
 from polyfuse.schedule.cpu.contraction.decoding import MOST_VECTORS, divisors
 
@@ -58,7 +57,7 @@ def contraction_shapes(kernel: Kernel) -> list[ContractionShape]:
 
 def _shape(kernel: Kernel, found: Contraction) -> ContractionShape:
     def lengths(inames: Collection[str]) -> tuple[Expr, ...]:
-        return tuple(whole_extent(kernel.nest, iname) for iname in inames)
+        return tuple(map(kernel.nest.extent, inames))
 
     def side(each: Contraction) -> SideShape:
         element, loops = operands.largest_element(kernel, each.left), (*each.rows, *each.depth)
@@ -69,7 +68,7 @@ def _shape(kernel: Kernel, found: Contraction) -> ContractionShape:
             any(axis & {*each.rows} and axis & {*each.depth} for axis in axes),
             len(loops) + len(each.batch) > 2
             or any(divisors(each.term, iname) for iname in loops)
-            or any(isinstance(node, p.BitwiseAnd | p.RightShift) for node in walk(each.term)),
+            or contains(each.term, p.BitwiseAnd | p.RightShift),
         )
 
     sides = (found, found.transposed()) if found.columns else (found,)

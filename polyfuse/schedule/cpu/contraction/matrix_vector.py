@@ -161,10 +161,8 @@ def _kept_across(kernel: Kernel, line: str, inner: Sequence[str]) -> list[str]:
     nest = kernel.nest
     return [
         name
-        for name, users in nest.users.items()
-        if name in nest.temporaries and users and all(line in user.loops for user in users)
-        if not any(all(iname in user.loops for user in users) for iname in inner)
-        if not any(
-            line in free_names(indices(user.target)) for user in users if user.writes == name
-        )
+        for name in nest.temporaries
+        if nest.users[name] and line in (around := nest.loops_around(name))
+        if set(inner).isdisjoint(around)
+        if not any(line in free_names(indices(writer.target)) for writer in nest.writers(name))
     ]

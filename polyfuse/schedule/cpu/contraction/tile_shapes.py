@@ -9,9 +9,9 @@ import numpy as np
 import pymbolic.primitives as p
 
 from polyfuse.analysis.contractions import Contraction
-from polyfuse.target import Target
+from polyfuse.target import LINE_BYTES, Target
 
-_LINE_BYTES, _PAGE_BYTES = 64, 4096
+_PAGE_BYTES = 4096
 _ROWS = 6
 _REGISTERS_PER_VECTOR = 8
 """A vector of the tile's width takes six totals, one of the right operand, and a share of one for
@@ -34,7 +34,7 @@ def register_tile(target: Target, dtype: Any) -> tuple[int, int]:
 
 def edge_width(dtype: Any, columns: int) -> int | None:
     """A cache line, for a tile so wide that a few last columns would waste most of it."""
-    per_line = _LINE_BYTES // _item_bytes(dtype)
+    per_line = LINE_BYTES // _item_bytes(dtype)
     return per_line if columns >= 4 * per_line else None
 
 
@@ -55,7 +55,7 @@ def cache_block(target: Target, dtype: Any, packs_left: bool, packs_right: bool)
     A block packs its operands for itself. So it has many rows if the right operand is packed, and
     many columns if the left one is. Otherwise small blocks share the work out better.
     """
-    per_line = _LINE_BYTES // _item_bytes(dtype)
+    per_line = LINE_BYTES // _item_bytes(dtype)
     # With many cores, a product of middling size must still have a block for each.
     tall = 86 if target.cores <= 4 else 43 if target.cores <= 16 else 22
     tiles, lines, depth = {

@@ -25,7 +25,7 @@ class NamedIndices(NestRule):
             known = kernel.nest.sizes.union(statement.loops, counted)
             if statement.writes and _is_sole_definition(kernel, statement, known):
                 counted[statement.writes] = statement
-        nodes = walk([(s.target, s.value, s.guards) for s in nest.statements]) if counted else ()
+        nodes = walk([s.expressions for s in nest.statements]) if counted else ()
         used, result = free_names(tuple(map(indices, nodes))), kernel
         for name in reversed(counted):
             if name in used:
@@ -44,7 +44,7 @@ def _is_sole_definition(kernel: Kernel, statement: Statement, known: frozenset[s
         and not whole.temporaries[name].shape
         and not statement.guards
         and free_names(statement.value) <= known
-        and all(user is statement or user.writes != name for user in whole.users[name])
+        and whole.writers(name) == [statement]
         and not any(
             isinstance(node, p.Quotient | p.Call) or (is_constant(node) and not is_integer(node))
             for node in walk(statement.value)
