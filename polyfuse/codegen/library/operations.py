@@ -40,10 +40,11 @@ return b == $zero ? $zero : b == -$one ? $wrap(-$unsign(a)) : q;""",
 }
 _FLOAT = {
     "square": "return $times(a, a);",
-    "max": "return a != a ? a : a > b ? a : b;",
-    "min": "return a != a ? a : a < b ? a : b;",
-    "fmax": "return b != b ? a : a > b ? a : b;",
-    "fmin": "return b != b ? a : a < b ? a : b;",
+    # Of one nested `?:`, clang makes a branch on the data.
+    "max": "const $T m = a > b ? a : b;\nreturn a != a ? a : m;",
+    "min": "const $T m = a < b ? a : b;\nreturn a != a ? a : m;",
+    "fmax": "const $T m = a > b ? a : b;\nreturn b != b ? a : m;",
+    "fmin": "const $T m = a < b ? a : b;\nreturn b != b ? a : m;",
     "sign": "return a > $zero ? $one : a < $zero ? -$one : a == $zero ? $zero : a;",
     # As with pow, -0 gives +inf, and -inf gives 0.
     "inverse_root": "return a == -($T)(INFINITY) ? $zero : $one / $sqrt(a + $zero);",
