@@ -22,13 +22,16 @@ from polyfuse.schedule.polyhedral.register_tiles import register_tile
 STRIP = 8
 """The rows that lanes walk together. More could evict each other from the first cache."""
 _STRIDED, _ALL_STRIDED = 0.25, 0.75
-_LAG = 9
-"""A lag of one is mostly legal, but rows whose length is a power of two then share cache sets."""
+_LAG_BYTES = 32
+"""With less, rows whose length is a power of two share cache sets. More lengthens the ends."""
 
 
 class InnerLoops:
-    def __init__(self, graph: DependenceGraph, lanes: int, *, has_long_rows: bool = True) -> None:
+    def __init__(
+        self, graph: DependenceGraph, lanes: int, item_bytes: int, *, has_long_rows: bool = True
+    ) -> None:
         self._graph, self._lanes, self._has_long_rows = graph, lanes, has_long_rows
+        self._lag = _LAG_BYTES // item_bytes + 1
         self._vector_loops: dict[InstanceSet, str | None] = {}
 
     def schedule(self, group: Group) -> list[InstanceSet]:
@@ -153,7 +156,7 @@ class InnerLoops:
             return None
         outer, inner = map(p.Variable, subset.open)
         strip = tiled([subset], [outer], STRIP, self._graph.new_loop(f"{outer}_strip"))
-        row = [add(inner, multiply(_LAG, subtract(outer, strip[0].bases[outer.name])))]
+        row = [add(inner, multiply(self._lag, subtract(outer, strip[0].bases[outer.name])))]
         if not self._graph.is_legal(strip, row):
             return None
         step = entered(strip, row, self._graph.new_loop(f"{inner}_front"))

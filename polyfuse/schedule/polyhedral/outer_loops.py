@@ -40,10 +40,12 @@ _LAUNCH_WORK = 1 << 18
 class OuterLoops:
     """`sizes` has the rule's parameters. `notes` collects what was decided."""
 
-    def __init__(self, graph: DependenceGraph, lanes: int, sizes: Mapping[str, int]) -> None:
+    def __init__(
+        self, graph: DependenceGraph, lanes: int, item_bytes: int, sizes: Mapping[str, int]
+    ) -> None:
         self._graph, self._sizes = graph, sizes
-        self._inner = InnerLoops(graph, lanes)
-        self._small_inner = InnerLoops(graph, lanes, has_long_rows=False)
+        self._inner = InnerLoops(graph, lanes, item_bytes)
+        self._small_inner = InnerLoops(graph, lanes, item_bytes, has_long_rows=False)
         self._scheduler_gave_up = False
         self.notes: list[str] = []
 
