@@ -15,6 +15,7 @@ def options(x, i):
     return (
         *(masked, means, cleaned, np.diff(x, prepend=0), *np.atleast_3d(x, x[0]), np.dot(x, 2)),
         *(np.round(i, -1), np.nan_to_num(i), np.clip(i, -1000, 2), np.trace(i, dtype=float)),
+        np.clip(i, 200.0, 500),
     )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial, reduce
 from itertools import chain
 from typing import Any
@@ -18,6 +18,7 @@ from polyfuse.imperative.ir.expressions import (
     apply,
     cast,
     compare,
+    limits,
     product,
 )
 from polyfuse.imperative.ops.elementwise import as_operand, mapped, result_type
@@ -55,9 +56,14 @@ class SegmentPrimitives(Primitives):
     def apply(self, name: str, operands: Sequence[Any], types: Sequence[DType]) -> Any:
         return mapped(name, list(map(as_operand, operands)), types)
 
-    def clip_bound(self, bound: Any, pick: Callable[..., Any], end: int) -> Any:
-        is_int = is_number(bound) and as_number(bound).kinds == (int,)
-        return HANDLERS[pick](bound, min(end, np.iinfo(INDEX).max)) if is_int else bound
+    def clip_bounds(self, low: Any, high: Any, own: DType, result: DType) -> tuple[Any, Any]:
+        def clamped(pick: Any, bound: Any, end: int) -> Any:
+            is_int = is_number(bound) and as_number(bound).kinds == (int,)
+            return HANDLERS[pick](bound, min(end, limits(INDEX)[1])) if is_int else bound
+
+        if result.kind not in "iu":
+            return low, high
+        return clamped(max, low, limits(result)[0]), clamped(min, high, limits(result)[1])
 
     def average(
         self,

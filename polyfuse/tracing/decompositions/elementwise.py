@@ -30,12 +30,10 @@ def _clip(
 ) -> Any:
     result, low, high = ops.array(a), options.pop("min", a_min), options.pop("max", a_max)
     refuse_options(ops, "numpy.clip", options)
+    dtype = ops.result_type(result, *(bound for bound in (low, high) if bound is not None))
     if result.dtype.kind in "iu":
-        # A bound past the end of the dtype has no effect.
-        info = np.iinfo(result.dtype)
-        low, high = ops.clip_bound(low, max, info.min), ops.clip_bound(high, min, info.max)
+        low, high = ops.clip_bounds(low, high, result.dtype, dtype)
     bounds = {name: x for name, x in (("maximum", low), ("minimum", high)) if x is not None}
-    dtype = ops.result_type(result, *bounds.values())
     if is_bfloat16(dtype) and len(bounds) == 2:
         # ml_dtypes has no loop for it.
         dtype = widened(dtype)

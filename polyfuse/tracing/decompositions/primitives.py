@@ -38,8 +38,8 @@ class Primitives(Protocol):
     def apply(self, name: str, operands: Sequence[Any], types: Sequence[DType]) -> Any:
         """`types` has the type that each operand is converted to, and then that of the result."""
 
-    def clip_bound(self, bound: Any, pick: Callable[..., Any], end: int) -> Any:
-        """`pick(bound, end)` for a Python integer, or None if that is known to be the end."""
+    def clip_bounds(self, low: Any, high: Any, own: DType, result: DType) -> tuple[Any, Any]:
+        """For integers of the type `own`. A Python integer past its end has no effect."""
 
     def average(
         self,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial, reduce
 from itertools import chain
 from typing import Any
@@ -49,8 +49,11 @@ class TracerPrimitives(Primitives):
     def apply(self, name: str, operands: Sequence[Any], types: Sequence[DType]) -> Tracer:
         return apply(self._trace, name, [as_operand(self._trace, x) for x in operands], types)
 
-    def clip_bound(self, bound: Any, pick: Callable[..., Any], end: int) -> Any:
-        return None if bound.__class__ is int and pick(end, bound) is end else bound
+    def clip_bounds(self, low: Any, high: Any, own: DType, result: DType) -> tuple[Any, Any]:
+        return (
+            None if low.__class__ is int and low <= np.iinfo(own).min else low,
+            None if high.__class__ is int and high >= np.iinfo(own).max else high,
+        )
 
     def average(
         self,
