@@ -20,9 +20,9 @@ from benchmarks.comparison import mean_row, measure
 from benchmarks.harness import Options, Row, in_new_process
 from benchmarks.workload import OWN, Workload, called, close_to, with_jax, with_torch
 from polyfuse.formatting import format_seconds
+from polyfuse.program.copy_insertion import Situation
 from polyfuse.program.flow import Flow
 from polyfuse.program.library import Library
-from polyfuse.program.lowering import Situation
 from polyfuse.program.planning import make_plan
 from polyfuse.program.specialization import specialize
 from polyfuse.runtime.devices import get_device

@@ -10,7 +10,7 @@ import numpy as np
 
 from polyfuse.errors import CacheMissError, PolyfuseError
 from polyfuse.imperative.driver import Driver
-from polyfuse.imperative.from_python import written
+from polyfuse.imperative.from_python import write_function_kernel
 from polyfuse.imperative.ir.expressions import dtype_of, example_of
 from polyfuse.imperative.python.recording import SegmentRecording
 from polyfuse.imperative.values.builder import Unsupported
@@ -25,7 +25,7 @@ from polyfuse.tracing.calls import CallArguments
 _MOST_KEPT = 64
 
 
-class _Whole(NamedTuple):
+class _FunctionKernel(NamedTuple):
     """The kernel for the calls that pass `check` and have the same `_integers`."""
 
     check: Callable[..., Any]
@@ -42,7 +42,7 @@ class DeviceLoops:
     def __init__(self, schedule: Scheduler) -> None:
         self._variants_of = partial(AutomaticVariants, schedule=schedule)
         self._compiled: dict[tuple[Any, Device], CompiledKernel] = {}
-        self._known: list[tuple[Device, _Whole]] = []
+        self._known: list[tuple[Device, _FunctionKernel]] = []
         self.variants: set[Variant] = set()
 
     def run(
@@ -88,7 +88,7 @@ class DeviceLoops:
 
     def _find(
         self, driver: Driver, device: Device, function: Any, args: Any, kwargs: Any
-    ) -> tuple[_Whole, Any]:
+    ) -> tuple[_FunctionKernel, Any]:
         cells = driver.statements.cells(function, args, kwargs)
         for own, whole in self._known:
             found = own == device and whole.check(function, cells, None)
@@ -100,14 +100,14 @@ class DeviceLoops:
         found = whole.check(function, cells, None)
         return (whole, found) if found else (whole._replace(compiled=None), ([], []))
 
-    def _whole(self, function: Any, recording: SegmentRecording, device: Device) -> _Whole:
+    def _whole(self, function: Any, recording: SegmentRecording, device: Device) -> _FunctionKernel:
         leaves = recording.inputs.leaves
-        none = _Whole(recording.inputs.check(), _integers([x.example for x in leaves]))
+        none = _FunctionKernel(recording.inputs.check(), _integers([x.example for x in leaves]))
         is_dense = all(x.example.flags.c_contiguous for x in leaves if x.buffer)
         if recording.failure or not recording.has_long_loops or not is_dense:
             return none
         try:
-            kernel, writer, outputs = written(function, recording)
+            kernel, writer, outputs = write_function_kernel(function, recording)
         except (Unsupported, PolyfuseError):
             return none
         positions: dict[Any, int] = {x.variable or x.buffer: n for n, x in enumerate(leaves)}

@@ -53,7 +53,7 @@ def from_python(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> K
     recording = driver.record(function, args, kwargs, is_for_kernel=True)
     try:
         if not recording.failure:
-            return written(function, recording)[0]
+            return write_function_kernel(function, recording)[0]
     except Unsupported as failure:
         failure.line, recording.failure = failure.line or recording.build.line, failure
     raise refusal(recording, "A kernel has only `for` loops and conditions. pf.jit takes the rest.")
@@ -63,7 +63,7 @@ def _dense(value: Any) -> Any:
     return np.empty(value.shape, value.dtype) if isinstance(value, np.ndarray) else value
 
 
-def written(
+def write_function_kernel(
     function: Any, recording: SegmentRecording
 ) -> tuple[Kernel, KernelWriter, list[Buffer]]:
     """The kernel of a whole function, its writer, and the new arrays that it returns."""

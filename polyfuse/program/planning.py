@@ -14,10 +14,18 @@ from polyfuse.analysis.sizes import evaluate, evaluate_shape
 from polyfuse.program import rewriting
 from polyfuse.program.buffers import Buffers
 from polyfuse.program.constants import is_constant
+from polyfuse.program.copy_insertion import (
+    ArrayCopy,
+    Clear,
+    Convert,
+    Form,
+    Invoke,
+    Operation,
+    Transfer,
+)
 from polyfuse.program.execution import HostArray, Plan
 from polyfuse.program.flow import Flow
 from polyfuse.program.library import Callee
-from polyfuse.program.lowering import ArrayCopy, Clear, Convert, Form, Invoke, Operation, Transfer
 from polyfuse.program.shapes import Shapes
 from polyfuse.program.specialization import Specialization, argument_types
 from polyfuse.program.steps import (

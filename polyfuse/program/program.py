@@ -13,11 +13,11 @@ from polyfuse.ir.tags import has_work_items
 from polyfuse.program.calling import CalledByName, NeedsCopies
 from polyfuse.program.calls import Call
 from polyfuse.program.constants import constant, is_constant
+from polyfuse.program.copy_insertion import Situation
 from polyfuse.program.encodings import ROLES, is_slender
 from polyfuse.program.execution import Plan
 from polyfuse.program.flow import Flow
 from polyfuse.program.library import Library
-from polyfuse.program.lowering import Situation
 from polyfuse.program.planning import make_plan
 from polyfuse.program.specialization import Specialization, specialize
 from polyfuse.runtime.arguments import Parameters

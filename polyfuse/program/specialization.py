@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from polyfuse.program.copy_insertion import ArrayCopy, CopyInsertion, Operation, Situation
 from polyfuse.program.encodings import Encoding, Query, resolve
 from polyfuse.program.flow import ArrayUse, CallSite, Flow
 from polyfuse.program.layouts import Layout
-from polyfuse.program.lowering import ArrayCopy, Lowering, Operation, Situation
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,8 @@ class Specialization:
 def specialize(flow: Flow, roles: Mapping[str, str], situation: Situation) -> Specialization:
     dtypes = _infer_dtypes(flow, situation.dtypes)
     layouts = _resolve_layouts(flow, roles, situation, dtypes)
-    lowered = Lowering(flow, situation, layouts)
-    return Specialization(situation, dtypes, lowered.operations, lowered.homes)
+    copies = CopyInsertion(flow, situation, layouts)
+    return Specialization(situation, dtypes, copies.operations, copies.homes)
 
 
 def argument_types(site: CallSite, dtypes: Mapping[str, Any]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from polyfuse.imperative.python.evaluation import Unreachable
 from polyfuse.imperative.python.inputs import Inputs, Outside
 from polyfuse.imperative.python.joins import Conflict, Restart
 from polyfuse.imperative.python.names import bound_in
-from polyfuse.imperative.python.results import Ending, SegmentTemplates, list_item
+from polyfuse.imperative.python.results import SegmentExit, SegmentTemplates, list_item
 from polyfuse.imperative.values.builder import ACTIVE, Builder, Unsupported
 from polyfuse.tracing.state.guards import History
 
@@ -119,7 +119,7 @@ class SegmentRecording(SymbolicInterpreter):
                 new = self.phis.read(self.state, place)
                 effects.append(templates.effect(*self.members[place.label], new))
         self.position, self.returned = position, value
-        ending = Ending(how, result, cells, effects, len(templates.numbers))
+        ending = SegmentExit(how, result, cells, effects, len(templates.numbers))
         self.build.emit(Exit(ending, templates.numbers, templates.arrays))
         return Unreachable()
 

@@ -29,7 +29,7 @@ class SegmentValues(NamedTuple):
 Template = Callable[[SegmentValues], Any]
 
 
-class Ending(NamedTuple):
+class SegmentExit(NamedTuple):
     """One way out of a segment."""
 
     how: str | None

@@ -11,7 +11,6 @@ from pytools import UniqueNameGenerator
 
 from polyfuse.runtime.layouts import Placement
 from polyfuse.tracing.fusion.blocks import Blocks, LoopBlock
-from polyfuse.tracing.fusion.neighbours import Neighbour, find_neighbours, loops_by_stride
 from polyfuse.tracing.fusion.nests import (
     ApplyOp,
     FusedLoop,
@@ -23,6 +22,7 @@ from polyfuse.tracing.fusion.nests import (
     StridedAccess,
     TapeOp,
 )
+from polyfuse.tracing.fusion.stencil_windows import WindowSlice, find_window_slices, loops_by_stride
 from polyfuse.tracing.graph import DType, InputNode, PositionsNode
 
 Axes: TypeAlias = tuple[tuple[str, ...], ...]
@@ -119,7 +119,7 @@ class Outliner:
         self._numbers = {op: number for number, op in enumerate(blocks.ops)}
         self._inames: dict[FusedLoop, str] = {}
         self._as_long: dict[FusedLoop, FusedLoop] = {}
-        self._neighbours = find_neighbours(blocks.ops)
+        self._slices = find_window_slices(blocks.ops)
         # A product is tiled as one of matrices, even if its operand is a sliding window.
         self._may_slide = not any(
             isinstance(op, ReduceOp) and op.node.is_product for op in blocks.ops
@@ -235,7 +235,7 @@ class Outliner:
     def _element(self, access: StridedAccess) -> tuple[str, Axes, tuple[int, ...]]:
         loops, buffer, runs = loops_by_stride(access), access.buffer, self._axes(access)
         axes, none = tuple(tuple(self._inames[at] for at in run) for run in runs), (0,) * len(runs)
-        offset, shift, margin = self._neighbours.get(access, Neighbour(access.offset, none, none))
+        offset, shift, margin = self._slices.get(access, WindowSlice(access.offset, none, none))
         shape = (1 + more + sum(at.extent - 1 for at in run) for run, more in zip(runs, margin))
         place = Placement(tuple(shape), tuple(access.strides[run[0]] for run in runs), offset)
         key = (buffer, place, *(tuple(at.extent for at in run) for run in runs))
@@ -250,6 +250,6 @@ class Outliner:
 
     def _axes(self, access: StridedAccess) -> list[list[FusedLoop]]:
         loops = loops_by_stride(access)
-        if self._may_slide and access not in self._neighbours:
+        if self._may_slide and access not in self._slices:
             return [list(run) for _, run in groupby(loops, key=access.strides.get)]
         return [[loop] for loop in loops]

@@ -11,7 +11,7 @@ _FEWEST_SLICES = 3
 """Two gain nothing, and their distance may be a lag that changes from call to call."""
 
 
-class Neighbour(NamedTuple):
+class WindowSlice(NamedTuple):
     """Where a slice lies in its window. Each tuple has an entry for each of `loops_by_stride`."""
 
     offset: int
@@ -25,7 +25,7 @@ def loops_by_stride(access: StridedAccess) -> list[FusedLoop]:
     return sorted(access.strides, key=lambda loop: -abs(access.strides[loop]))
 
 
-def find_neighbours(ops: Sequence[Op]) -> dict[StridedAccess, Neighbour]:
+def find_window_slices(ops: Sequence[Op]) -> dict[StridedAccess, WindowSlice]:
     """The loads that share a window. Only then can the rules see that they read the same rows."""
     written = {op.access.buffer for op in ops if isinstance(op, StoreOp)}
     groups: dict[Any, dict[StridedAccess, tuple[int, ...]]] = {}
@@ -41,7 +41,7 @@ def find_neighbours(ops: Sequence[Op]) -> dict[StridedAccess, Neighbour]:
     return {access: each for group in groups.values() for access, each in _in_window(group).items()}
 
 
-def _in_window(corners: dict[StridedAccess, tuple[int, ...]]) -> dict[StridedAccess, Neighbour]:
+def _in_window(corners: dict[StridedAccess, tuple[int, ...]]) -> dict[StridedAccess, WindowSlice]:
     """Slices with a gap between them stay apart: a gap may follow from the sizes, as in a split."""
     starts = [set(along) for along in zip(*corners.values())]
     lowest, margin = tuple(map(min, starts)), tuple(max(each) - min(each) for each in starts)
@@ -55,4 +55,4 @@ def _in_window(corners: dict[StridedAccess, tuple[int, ...]]) -> dict[StridedAcc
     reach = sum((at.extent + more - 1) * one.strides[at] for at, more in zip(loops, margin))
     if offset < 0 or offset + reach >= one.buffer.layout.size:
         return {}
-    return {access: Neighbour(offset, shift, margin) for access, shift in shifts.items()}
+    return {access: WindowSlice(offset, shift, margin) for access, shift in shifts.items()}

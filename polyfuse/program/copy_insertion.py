@@ -83,7 +83,7 @@ class Clear(NamedTuple):
 Operation = Invoke | Convert | Transfer | Clear
 
 
-class Lowering:
+class CopyInsertion:
     def __init__(
         self, flow: Flow, situation: Situation, layouts: Mapping[ArrayUse, Layout]
     ) -> None:
