@@ -82,7 +82,7 @@ def _counted(workload: Workload, options: Options) -> Workload:
     """Counting is left to this process, as it would cost the timed ones memory and time."""
     problem = PROBLEMS[workload.name]
     kernel = problem.kernel()
-    types = infer_types(kernel.nest, {}, kernel.unit.callables_table)
+    types = infer_types(kernel.nest, {})
     counts = count(kernel.nest, _sizes(problem, options), types)
     return replace(workload, flops=counts.flops or 0, bytes=counts.bytes)
 

@@ -186,12 +186,6 @@ _UFUNCS: dict[type, Callable[[Any, Any], Any]] = {
     p.Max: np.maximum,
     p.Min: np.minimum,
 }
-_COMPARISONS = dict(
-    zip(
-        ("<", "<=", ">", ">=", "==", "!="),
-        (operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne),
-    )
-)
 
 
 def _operate(function: Callable[[Any, Any], Any], a: Computation, b: Computation) -> Computation:
@@ -250,7 +244,7 @@ class ExpressionCompiler:
             kind = promote([*(part.kind for part in parts), float])
             return _apply(np.true_divide, parts, kind, kind)
         if node is p.Comparison:
-            return self._compare(_COMPARISONS[expr.operator], *parts)
+            return self._compare(getattr(operator, expr.operator_to_name[expr.operator]), *parts)
         if node in (p.LogicalAnd, p.LogicalOr):
             decide = all if node is p.LogicalAnd else any
             return Computation(lambda: np.bool_(decide(part.compute() for part in parts)), _BOOL)

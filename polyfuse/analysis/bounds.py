@@ -28,20 +28,12 @@ def extents(node: Expr, shape: Any) -> tuple[Expr, ...]:
     return shape
 
 
-def inside(
-    index: Expr, extent: Expr, integers: frozenset[str] | None, context: Region | None = None
-) -> Region | None:
-    """Where an index is in range, or None if that is not an affine condition in the context."""
-    value, stop = regions.to_affine(index, integers, context), regions.to_affine(extent, integers)
-    return None if value is None or stop is None else value.nonneg_set() & value.lt_set(stop)
-
-
 def known_inside(index: Expr, extent: Expr, integers: frozenset[str]) -> Region | None:
     """An affine condition that is enough for an index to be in range."""
-    holds = inside(index, extent, integers)
+    holds = regions.inside(index, extent, integers)
     if holds is None and isinstance(index, p.Remainder):
         # Whatever wraps around stays below a positive divisor.
-        return inside(subtract(index.denominator, 1), extent, integers)
+        return regions.inside(subtract(index.denominator, 1), extent, integers)
     return holds
 
 
@@ -70,7 +62,7 @@ class Bounds:
         """The sizes at which an index leaves its range, or None if it is not affine."""
         key = (id(region), repr(index), extent)
         if key not in self._violations:
-            outside = inside(index, extent, self._nest.integers, region)
+            outside = regions.inside(index, extent, self._nest.integers, region)
             holds = known_inside(index, extent, self._nest.integers) if outside is None else None
             if holds is not None and region.intersect(self._nest.assumptions).is_subset(holds):
                 outside = regions.EVERYWHERE

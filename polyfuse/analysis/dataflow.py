@@ -321,13 +321,10 @@ def _box(nest: Nest, name: str) -> Any:
     """The set of an array's elements, or None if its shape is not affine."""
     shape = nest.arrays[name].shape
     axes = [f"'{axis}" for axis in range(len(shape))]
-    box = nest.assumptions
-    for axis, extent in zip(axes, shape):
-        inside = regions.to_region(p.Comparison(p.Variable(axis), "<", extent))
-        if inside is None:
-            return None
-        box = box.intersect(inside).intersect(regions.compare(0, "<=", p.Variable(axis)))
-    return regions.over(box, axes)
+    sides = [regions.inside(p.Variable(axis), extent) for axis, extent in zip(axes, shape)]
+    if any(side is None for side in sides):
+        return None
+    return regions.over(regions.intersect([nest.assumptions, *sides]), axes)
 
 
 def _cover(model: Model, name: str, writes: Sequence[Access]) -> bool:

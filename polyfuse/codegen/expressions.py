@@ -399,7 +399,7 @@ class ExpressionWriter:
     def is_always_inside(self, reference: Expr, shape: tuple[Expr, ...]) -> bool:
         for index, extent in zip(indices(reference), shape):
             integers = self.module.nest.integers
-            inside = None if extent is None else bounds.inside(index, extent, integers)
+            inside = None if extent is None else regions.inside(index, extent, integers)
             if not self._always_holds(inside):
                 return False
         return len(shape) == len(indices(reference))

@@ -40,11 +40,10 @@ def generate_together(
     for kernel, signature in kernels:
         renderer.require_support(kernel.nest)
         with limits.analysis_budget("Generating code"):
-            callables = kernel.unit.callables_table
-            given = infer_types(kernel.nest, signature.dtypes, callables)
+            given = infer_types(kernel.nest, signature.dtypes)
             lowered = lower(kernel.nest, target, given)
             # Lowering may split a reduction, whose parts keep the types of the whole.
-            types = infer_types(lowered.nest, signature.dtypes, callables, settled=given)
+            types = infer_types(lowered.nest, signature.dtypes, settled=given)
             modules.append(Module(lowered, types, signature, target, renderer, len(modules)))
             results.append(_without_source(kernel, modules[-1], functions))
     source, options = _source(modules, functions, target)

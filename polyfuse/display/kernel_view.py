@@ -12,7 +12,6 @@ import numpy as np
 from polyfuse.adapter import AddressSpace, TemporaryVariable, auto
 from polyfuse.analysis.inputs import assumed_dtypes
 from polyfuse.analysis.sizes import evaluate_shape
-from polyfuse.analysis.types.inference import declared_dtype
 from polyfuse.autoschedule import autoschedule
 from polyfuse.codegen.interface import Signature
 from polyfuse.display.markup import Html, HtmlView, element, folded, highlighted, join, note, table
@@ -23,6 +22,7 @@ from polyfuse.ir.expressions import Expr, free_names, simplify_index
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.listing import show
 from polyfuse.ir.steps import Step
+from polyfuse.ir.variables import declared_dtype
 from polyfuse.loopy_io.from_loopy import as_kernel
 from polyfuse.program.compiled import CompiledKernel
 from polyfuse.runtime.layouts import dense_strides

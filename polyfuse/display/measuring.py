@@ -11,10 +11,11 @@ import numpy as np
 from polyfuse.analysis.counts import Counts, count, count_instances
 from polyfuse.analysis.inputs import shape_of
 from polyfuse.analysis.sizes import describe
-from polyfuse.analysis.types.inference import declared_dtype, infer_types
+from polyfuse.analysis.types.inference import infer_types
 from polyfuse.display.profiles import Profile
 from polyfuse.errors import ArgumentError
 from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.variables import declared_dtype
 from polyfuse.program.compiled import CompiledKernel, compile
 from polyfuse.runtime.devices import get_device
 from polyfuse.runtime.launches import require_allocation
@@ -50,7 +51,7 @@ def measure(
 
 
 def count_at(kernel: Kernel, sizes: Mapping[str, int], dtypes: Mapping[str, Any]) -> Counts:
-    return count(kernel.nest, sizes, infer_types(kernel.nest, dtypes, kernel.unit.callables_table))
+    return count(kernel.nest, sizes, infer_types(kernel.nest, dtypes))
 
 
 def _compiled(subject: Any, device: Any) -> CompiledKernel:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial, reduce
-from itertools import pairwise
 from operator import getitem
 from typing import Any
 
@@ -13,13 +11,14 @@ import numpy as np
 import pymbolic.primitives as p
 from pytools.tag import UniqueTag, tag_dataclass
 
-from polyfuse.adapter import ArrayArg, Assignment, LinearSubscript, TemporaryVariable, auto
+from polyfuse.adapter import ArrayArg, Assignment, auto
 from polyfuse.adapter.layouts import SeparateArrayArrayDimTag, VectorArrayDimTag
 from polyfuse.errors import ArgumentError, KernelError
 from polyfuse.frontend.foreign_code import with_flat_indices
 from polyfuse.frontend.records import FieldOf, field_of
+from polyfuse.frontend.shared_storage import with_shared_storage
 from polyfuse.ir import regions
-from polyfuse.ir.draft import Draft, Item, assignment
+from polyfuse.ir.draft import Draft, Item, assignment, redirect
 from polyfuse.ir.expressions import (
     Expr,
     add,
@@ -28,17 +27,13 @@ from polyfuse.ir.expressions import (
     free_names,
     indices,
     is_integer,
-    map_references,
-    multiply,
     name_of,
 )
 from polyfuse.ir.instructions import as_predicates, expressions_of, map_kernel
 from polyfuse.ir.kernel import Kernel
-from polyfuse.ir.nest import Nest, reach
+from polyfuse.ir.nest import Nest
 from polyfuse.ir.references import references
-from polyfuse.ir.variables import has_shape, with_shape
-
-Index = tuple[Expr, ...]
+from polyfuse.ir.variables import flat_index, has_shape, with_shape
 
 
 def with_declared_layouts(kernel: Kernel, temporaries: Mapping[str, Any]) -> Kernel:
@@ -62,23 +57,6 @@ def with_indices_of(kernel: Kernel, declared: Mapping[str, Any]) -> Kernel:
     return kernel.with_entry(map_kernel(entry, partial(with_flat_indices, arrays=arrays)))
 
 
-def _redirect(draft: Draft, name: str, access: Callable[[Index], Expr]) -> None:
-    def redirected(node: Expr) -> Expr:
-        if isinstance(node, LinearSubscript):
-            raise KernelError(f"`{node}` needs an array without an offset or a special layout.")
-        return access(indices(node))
-
-    convert = partial(map_references, names=[name], function=redirected)
-    draft.update(lambda item: item.mapped(convert))
-    for key, each in draft.rules.items():
-        if name not in each.arguments:
-            draft.rules[key] = replace(each, expression=convert(each.expression))
-
-
-def _flat_index(array: Any, index: Index) -> Expr:
-    return add(0, *(multiply(tag.stride, at) for tag, at in zip(array.dim_tags or (), index)))
-
-
 def is_dense(array: Any) -> bool:
     layouts = (with_shape(array, array.shape, order).dim_tags for order in "CF")
     strides = [tag.stride for tag in array.dim_tags or ()]
@@ -98,10 +76,10 @@ def with_shifted_arrays(kernel: Kernel, shifts: Mapping[str, Expr]) -> Kernel:
                 "a device array that has this offset, or declare offset=lp.auto."
             )
 
-        def shifted(index: Index, array: Any = array, shift: Expr = shift) -> Expr:
-            return element(array.name, _unflattened(array, add(_flat_index(array, index), shift)))
+        def shifted(index: Sequence[Expr], array: Any = array, shift: Expr = shift) -> Expr:
+            return element(array.name, _unflattened(array, add(flat_index(array, index), shift)))
 
-        _redirect(draft, name, shifted)
+        redirect(draft, name, shifted)
     return draft.build()
 
 
@@ -129,7 +107,7 @@ def _from_base_indices(kernel: Kernel, array: Any) -> Kernel:
         raise KernelError(f"The base_indices of {array.name!r} may depend only on sizes.")
     shape = [add(n, shift or base) for n, shift, base in zip(plain.shape, shifts, bases)]
     draft.temporaries[array.name] = with_shape(plain, tuple(shape))
-    _redirect(draft, array.name, lambda index: element(array.name, [*map(add, index, shifts)]))
+    redirect(draft, array.name, lambda index: element(array.name, [*map(add, index, shifts)]))
     return draft.build()
 
 
@@ -207,7 +185,7 @@ def _separated(kernel: Kernel, declared: Any, axes: Sequence[int]) -> Kernel:
     def rest(values: Sequence[Any]) -> tuple[Any, ...]:
         return tuple(value for axis, value in enumerate(values) if axis not in axes)
 
-    def cases(index: Index) -> list[tuple[list[Expr], Expr]]:
+    def cases(index: Sequence[Expr]) -> list[tuple[list[Expr], Expr]]:
         """Each part that `index` may lie in: the conditions for that, and the element there."""
         return [
             (
@@ -219,14 +197,14 @@ def _separated(kernel: Kernel, declared: Any, axes: Sequence[int]) -> Kernel:
             if all(i == k for i, k in pairs if is_integer(i))
         ]
 
-    def read(index: Index) -> Expr:
+    def read(index: Sequence[Expr]) -> Expr:
         *others, (_, value) = cases(index)
         for tests, then in reversed(others):
             value = p.If(conjunction(tests), then, value)
         return value
 
     draft.items = [each for item in draft.items for each in _stores(draft, item, array.name, cases)]
-    _redirect(draft, array.name, read)
+    redirect(draft, array.name, read)
     part = with_shape(array.copy(_separation_info=None), rest(array.shape))
     strides = rest(declared.dim_tags)
     if not was_waiting and all(getattr(tag, "stride", auto) is not auto for tag in strides):
@@ -239,7 +217,9 @@ def _separated(kernel: Kernel, declared: Any, axes: Sequence[int]) -> Kernel:
     return draft.build()
 
 
-def _stores(draft: Draft, item: Item, name: str, cases: Callable[[Index], Any]) -> list[Item]:
+def _stores(
+    draft: Draft, item: Item, name: str, cases: Callable[[Sequence[Expr]], Any]
+) -> list[Item]:
     """The item, once for each part of the array that it may write."""
     insn = item.insn
     if name not in map(name_of, getattr(insn, "assignees", ())):
@@ -258,79 +238,12 @@ def _check_separable(nest: Nest, array: Any, axes: Sequence[int]) -> None:
     uses = (use for s in nest.users[array.name] for use in references(nest, s))
     for use in (use for use in uses if use.array == array.name):
         for at, length in ((use.index[axis], array.shape[axis]) for axis in axes):
-            tests = [p.Comparison(at, ">=", 0), p.Comparison(at, "<", length)]
-            inside = regions.to_region(conjunction(tests), nest.integers)
+            inside = regions.inside(at, length, nest.integers)
             if inside is None or not use.region.intersect(nest.assumptions).is_subset(inside):
                 raise KernelError(
                     f"In `{use.node}`, the index of the `sep` axis must be an affine expression "
                     f"that stays in range({length})."
                 )
-
-
-def with_shared_storage(kernel: Kernel, merge: Callable[..., None] | None = None) -> Kernel:
-    """Temporaries with one `base_storage` become one array, unless they take turns anyway."""
-    nest, groups = kernel.nest, dict[str, list[Any]]()
-    for array in kernel.entry.temporary_variables.values():
-        if array.base_storage:
-            groups.setdefault(array.base_storage, []).append(array)
-    if not groups:
-        return kernel
-    draft = Draft(kernel)
-    for base, members in groups.items():
-        for array in members:
-            draft.temporaries[array.name] = array.copy(base_storage=None, offset=0)
-        if base in nest.temporaries:
-            sharing = [[*members, nest.temporaries[base]]]
-        else:
-            # Loopy allocates the storage once for each dtype, and puts all at its start.
-            dtypes = dict.fromkeys(array.dtype for array in members)
-            sharing = [
-                [a.copy(offset=0) for a in members if a.dtype == dtype or None in dtypes]
-                for dtype in dtypes
-            ]
-        for arrays in ([a for a in each if nest.users[a.name]] for each in sharing):
-            if not _take_turns(nest, [array.name for array in arrays]):
-                (merge or _merge)(draft, base, arrays)
-    return draft.build()
-
-
-def _take_turns(nest: Nest, names: list[str]) -> bool:
-    """Whether each temporary is written afresh, and is done with before the next one is."""
-    names = sorted(names, key=lambda name: nest.positions[nest.users[name][0]])
-    for before, after in pairwise(names):
-        if nest.positions[nest.users[before][-1]] >= nest.positions[nest.users[after][0]]:
-            return False
-    for name in names if len(names) > 1 else ():
-        first, *others = users = nest.users[name]
-        theirs = (user for other in names if other != name for user in nest.users[other])
-        around = {loop for user in theirs for loop in nest.paths[user]}
-        shared = {loop.iname for user in users for loop in nest.paths[user] if loop in around}
-        if name in first.reads or first.guards or shared & free_names(first.target):
-            return False
-        outside = nest.sizes | shared
-        if shared and not reach(others, outside).is_subset(reach([first], outside)):
-            return False
-    return True
-
-
-def _merge(draft: Draft, base: str, arrays: Sequence[Any]) -> None:
-    first = arrays[0]
-    if first.dtype is None or len({(a.dtype, a.address_space) for a in arrays}) > 1:
-        raise KernelError(
-            f"{' and '.join(repr(a.name) for a in arrays)} share the base_storage {base!r}, and "
-            "may see each other's values. Declare one dtype and one address space for them."
-        )
-    name = draft.fresh_name(base)
-    ends = [add(a.offset, _flat_index(a, tuple(add(n, -1) for n in a.shape)), 1) for a in arrays]
-    length = max(ends) if all(map(is_integer, ends)) else p.Max(tuple(ends))
-    draft.temporaries[name] = TemporaryVariable(name, first.dtype, (length,), first.address_space)
-    for array in arrays:
-
-        def shared(index: Index, array: Any = array) -> Expr:
-            return element(name, [add(array.offset, _flat_index(array, index))])
-
-        _redirect(draft, array.name, shared)
-        del draft.temporaries[array.name]
 
 
 def _with_unwritten_outputs(kernel: Kernel) -> Kernel:

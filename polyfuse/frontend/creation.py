@@ -64,8 +64,8 @@ def make_kernel(
             y_sum = y_sum + x[j]
         y[i] = 5 + y_sum
     """
-    for option in options.keys() - inspect.signature(library.make_kernel).parameters.keys():
-        known = inspect.signature(library.make_kernel).parameters
+    known = inspect.signature(library.make_kernel).parameters
+    for option in options.keys() - known.keys():
         raise KernelError(unknown_name("make_kernel option", option, known))
     instructions = list(instructions) if isinstance(instructions, Iterator) else instructions
     with limits.analysis_budget("Reading the kernel"):
@@ -118,7 +118,7 @@ def _make_kernel(
     lines = obey_dependencies(text.lines, rules)
     if not in_sequence:
         warn_where_loopy_differs(lines, rules)
-    open_loops(lines, written.inames, rules)
+    open_loops(lines, 0, written.inames, rules)
     lines = with_bound_reads(lines, written, rules)
 
     draft = Draft(Kernel(shell, ()))

@@ -34,6 +34,7 @@ from polyfuse.ir.expressions import (
 )
 from polyfuse.ir.functions import ADDRESS, ANYWHERE
 from polyfuse.ir.instructions import PLACEMENT, Instruction
+from polyfuse.ir.variables import flat_index
 
 _NOT_CODE = re.compile(r'/\*.*?\*/|//[^\n]*|"(?:\\.|[^"\\])*"|(?:\.|->)\s*[A-Za-z_]\w*', re.DOTALL)
 
@@ -143,8 +144,7 @@ def _position(target: Expr, variable: Any) -> list[Expr]:
         return []
     if len(indices(target)) != len(variable.shape):
         raise KernelError(f"Name the element that the C code writes, as in `{variable.name}[i]`.")
-    strides = (tag.stride for tag in variable.dim_tags or ())
-    return [add(0, *map(multiply, strides, indices(target)))]
+    return [flat_index(variable, indices(target))]
 
 
 def with_flat_indices(expr: Expr, arrays: Mapping[str, Any]) -> Expr:

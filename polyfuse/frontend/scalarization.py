@@ -45,8 +45,8 @@ from polyfuse.ir.expressions import (
 )
 from polyfuse.ir.functions import ARITIES
 from polyfuse.ir.instructions import PLACEMENT, Instruction, expressions_of
+from polyfuse.ir.realization import reduction_updates
 from polyfuse.ir.rules import expand_rules, rules_that_mention
-from polyfuse.ir.statements import reduction_updates
 
 REDUCTION_STEP = "_step of "
 """Starts the name of the function that combines two pairs in a reduction that loopy realized."""

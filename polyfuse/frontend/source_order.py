@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import heapq
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
@@ -11,6 +10,7 @@ from polyfuse.errors import KernelError, warn
 from polyfuse.frontend.text import ForBlock, InstructionLine
 from polyfuse.ir.expressions import free_names, indices, is_reference, name_of, walk
 from polyfuse.ir.instructions import expressions_of, order_by_name, read_names, written_names
+from polyfuse.ir.ordering import stable_order
 from polyfuse.ir.rules import reduction_inames
 
 
@@ -58,31 +58,10 @@ def obey_dependencies(
     return result
 
 
-def stable_order(needs: Sequence[set[int]]) -> list[int]:
-    """A topological order that prefers low numbers. It is short if there is a cycle."""
-    waiting = [set(earlier) for earlier in needs]
-    ready = [number for number, earlier in enumerate(waiting) if not earlier]
-    order = []
-    while ready:
-        order.append(heapq.heappop(ready))
-        for number, earlier in enumerate(waiting):
-            if order[-1] in earlier:
-                earlier.remove(order[-1])
-                if not earlier:
-                    heapq.heappush(ready, number)
-    return order
-
-
 def open_loops(
-    lines: Sequence[InstructionLine], inames: Sequence[str], rules: Mapping[str, Any]
-) -> None:
-    """Give each line a block for every iname that it is within, and that no `for` has opened."""
-    _open_loops(lines, 0, inames, rules)
-
-
-def _open_loops(
     lines: Sequence[InstructionLine], depth: int, inames: Sequence[str], rules: Mapping[str, Any]
 ) -> None:
+    """Give each line a block for every iname that it is within, and that no `for` has opened."""
     units = _by_block(lines, depth)
     loose = [_loose_inames(unit, lines, depth, rules) for unit in units]
     start = 0
@@ -93,12 +72,12 @@ def _open_loops(
         length = max(spans.values(), default=1)
         run = [line for unit in units[start : start + length] for line in unit]
         if length == 1 and run[0].blocks[depth:]:
-            _open_loops(run, depth + 1, inames, rules)
+            open_loops(run, depth + 1, inames, rules)
         elif spans:
             block = ForBlock(max(spans, key=spans.__getitem__))
             for line in run:
                 line.blocks = (*line.blocks[:depth], block, *line.blocks[depth:])
-            _open_loops(run, depth + 1, inames, rules)
+            open_loops(run, depth + 1, inames, rules)
         start += length
 
 

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import pymbolic.primitives as p
 from constantdict import constantdict
 
-from polyfuse.adapter import Assignment, Reduction
+from polyfuse.adapter import Assignment, LinearSubscript, Reduction
 from polyfuse.adapter.domains import domains_of, with_sets
 from polyfuse.adapter.tags import Iname
 from polyfuse.errors import KernelError
 from polyfuse.ir import regions
 from polyfuse.ir.domains import DomainReader, build_domains
-from polyfuse.ir.expressions import Expr, rename_variables, rewrite
+from polyfuse.ir.expressions import Expr, indices, map_references, rename_variables, rewrite
 from polyfuse.ir.instructions import (
     Instruction,
     as_predicates,
@@ -202,3 +203,18 @@ class Draft:
             )
         predicates = as_predicates([*excess(own, regions.EVERYWHERE), *sorted_predicates(insn)])
         return insn.copy(predicates=predicates, depends_on=frozenset(), no_sync_with=frozenset())
+
+
+def redirect(draft: Draft, name: str, access: Callable[[Sequence[Expr]], Expr]) -> None:
+    """Replace each access to an array, in items and in rules, by a function of its index."""
+
+    def redirected(node: Expr) -> Expr:
+        if isinstance(node, LinearSubscript):
+            raise KernelError(f"`{node}` needs an array without an offset or a special layout.")
+        return access(indices(node))
+
+    convert = partial(map_references, names=[name], function=redirected)
+    draft.update(lambda item: item.mapped(convert))
+    for key, each in draft.rules.items():
+        if name not in each.arguments:
+            draft.rules[key] = replace(each, expression=convert(each.expression))

@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
-from typing import Any, TypeAlias, TypeGuard
+from typing import Any, TypeAlias, TypeGuard, TypeVar
 
 import numpy as np
 import pymbolic.primitives as p
@@ -19,6 +19,7 @@ from polyfuse.adapter import LinearSubscript, Reduction, TypeCast, type_cast
 from polyfuse.adapter.callables import ResolvedFunction
 from polyfuse.ir.dtypes import Bfloat16
 
+T = TypeVar("T")
 Expr: TypeAlias = Any
 LinearForm: TypeAlias = dict[str, int]
 """Coefficients by name. The constant term is under the empty name."""
@@ -71,6 +72,23 @@ def eager_operands(expr: Expr) -> tuple[Expr, ...]:
     """The operands that are evaluated whatever the values of the others."""
     is_lazy = isinstance(expr, p.If | p.LogicalAnd | p.LogicalOr)
     return operands(expr)[: 1 if is_lazy else None]
+
+
+def guarded_operands(
+    expr: Expr, context: T, given: Callable[[T, Expr], T]
+) -> Iterator[tuple[Expr, T]]:
+    """Each operand with its context: `given` adds each condition under which it is evaluated."""
+    if isinstance(expr, p.If):
+        yield expr.condition, context
+        yield expr.then, given(context, expr.condition)
+        yield expr.else_, given(context, p.LogicalNot(expr.condition))
+        return
+    for operand in operands(expr):
+        yield operand, context
+        if isinstance(expr, p.LogicalAnd):
+            context = given(context, operand)
+        elif isinstance(expr, p.LogicalOr):
+            context = given(context, p.LogicalNot(operand))
 
 
 def with_operands(expr: Expr, new: Sequence[Expr]) -> Expr:

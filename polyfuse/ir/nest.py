@@ -25,9 +25,10 @@ from polyfuse.ir.expressions import (
     walk,
 )
 from polyfuse.ir.instructions import expressions_of
+from polyfuse.ir.realization import StatementBuilder
 from polyfuse.ir.reductions import OPERATIONS, Operation
 from polyfuse.ir.regions import Region
-from polyfuse.ir.statements import Statement, StatementBuilder
+from polyfuse.ir.statements import Statement
 from polyfuse.ir.type_tags import Accumulator
 from polyfuse.ir.variables import declared_dtype
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -107,3 +108,18 @@ def order_instructions(
         ]
 
     return [by_id[name] for name in arrange(list(by_id), 0)]
+
+
+def stable_order(needs: Sequence[set[int]]) -> list[int]:
+    """A topological order that prefers low numbers. It is short if there is a cycle."""
+    waiting = [set(earlier) for earlier in needs]
+    ready = [number for number, earlier in enumerate(waiting) if not earlier]
+    order = []
+    while ready:
+        order.append(heapq.heappop(ready))
+        for number, earlier in enumerate(waiting):
+            if order[-1] in earlier:
+                earlier.remove(order[-1])
+                if not earlier:
+                    heapq.heappush(ready, number)
+    return order

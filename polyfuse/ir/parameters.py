@@ -29,7 +29,7 @@ from polyfuse.ir.expressions import (
 )
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import index_names
-from polyfuse.ir.type_tags import DefaultsTo
+from polyfuse.ir.variables import map_layout
 
 
 def _literal(kernel: Kernel, name: str, value: Any) -> Any:
@@ -90,21 +90,12 @@ def fix_values(kernel: Kernel, values: Mapping[str, Any]) -> Kernel:
 
         return rewrite(expr, rule)
 
-    def resized(array: Any) -> Any:
-        for tag in array.tags_of_type(DefaultsTo):
-            array = array.copy(tags=array.tags - {tag} | {DefaultsTo(fixed(tag.value))})
-        if not isinstance(getattr(array, "shape", None), tuple):
-            return array
-        strides = [tag.copy(stride=fixed(tag.stride)) for tag in array.dim_tags or ()]
-        shape = tuple(map(fixed, array.shape))
-        return array.copy(shape=shape, dim_tags=tuple(strides), offset=fixed(array.offset))
-
     draft = Draft(kernel)
     draft.update(lambda item: item.with_regions(lambda own: regions.substitute(own, sizes)))
     draft.update(lambda item: item.mapped(with_literals))
     for name, rule in draft.rules.items():
         draft.rules[name] = replace(rule, expression=with_literals(rule.expression, rule.arguments))
-    draft.args = [resized(arg) for arg in draft.args if arg.name not in values]
-    draft.temporaries = {name: resized(tv) for name, tv in draft.temporaries.items()}
+    draft.args = [map_layout(arg, fixed) for arg in draft.args if arg.name not in values]
+    draft.temporaries = {name: map_layout(tv, fixed) for name, tv in draft.temporaries.items()}
     result = draft.build()
     return result.with_entry(with_sets(result.entry, assumptions=assumptions.get_basic_sets()[0]))

@@ -62,11 +62,11 @@ class Place:
         return Place(self.bits and bits, is_cast=True)
 
 
-ANYWHERE, INDEX = Place(), Place(32)
+WHOLE_VALUE, INDEX = Place(), Place(32)
 
 
 def rewrite_in_place(
-    expr: Expr, rule: Callable[[Expr, Place], Expr | None], place: Place = ANYWHERE
+    expr: Expr, rule: Callable[[Expr, Place], Expr | None], place: Place = WHOLE_VALUE
 ) -> Expr:
     """Offer each node to `rule`, operands first, and put what it returns in the node's place."""
     old = operands(expr)

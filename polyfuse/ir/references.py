@@ -7,10 +7,13 @@ from dataclasses import dataclass
 
 import pymbolic.primitives as p
 
-from polyfuse.ir.expressions import Expr, indices, is_reference, name_of, operands
+from polyfuse.ir.expressions import Expr, guarded_operands, indices, is_reference, name_of
 from polyfuse.ir.nest import Nest
 from polyfuse.ir.regions import Region
 from polyfuse.ir.statements import Statement, split_conditions
+
+_Where = tuple[Region, bool]
+"""The `region` and `certain` of a `Reference`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,25 +38,15 @@ class Reference:
 def references(nest: Nest, statement: Statement) -> list[Reference]:
     """The statement's reads in the order of evaluation, and then its write."""
 
-    def given(condition: Expr, region: Region, certain: bool) -> tuple[Region, bool]:
-        region, rest = split_conditions([condition], region, nest.integers)
-        return region, certain and not rest
+    def given(where: _Where, condition: Expr) -> _Where:
+        region, rest = split_conditions([condition], where[0], nest.integers)
+        return region, where[1] and not rest
 
-    def reads(expr: Expr, region: Region, certain: bool) -> Iterator[Reference]:
-        if isinstance(expr, p.If):
-            yield from reads(expr.condition, region, certain)
-            yield from reads(expr.then, *given(expr.condition, region, certain))
-            yield from reads(expr.else_, *given(p.LogicalNot(expr.condition), region, certain))
-        elif isinstance(expr, p.LogicalAnd | p.LogicalOr):
-            for child in expr.children:
-                yield from reads(child, region, certain)
-                goes_on = child if isinstance(expr, p.LogicalAnd) else p.LogicalNot(child)
-                region, certain = given(goes_on, region, certain)
-        else:
-            for operand in operands(expr):
-                yield from reads(operand, region, certain)
-            if is_reference(expr) and name_of(expr) in nest.arrays:
-                yield Reference(statement, expr, region, certain)
+    def reads(expr: Expr, where: _Where) -> Iterator[Reference]:
+        for operand, inner in guarded_operands(expr, where, given):
+            yield from reads(operand, inner)
+        if is_reference(expr) and name_of(expr) in nest.arrays:
+            yield Reference(statement, expr, *where)
 
     if statement.target is None:
         return []
@@ -61,7 +54,7 @@ def references(nest: Nest, statement: Statement) -> list[Reference]:
     found = [Reference(statement, p.Variable(name), region, False) for name in bounds]
     certain = not bounds
     for guard in statement.guards:
-        found += reads(guard, region, certain)
+        found += reads(guard, (region, certain))
         certain = False
-    found += reads((statement.value, *indices(statement.target)), region, certain)
+    found += reads((statement.value, *indices(statement.target)), (region, certain))
     return [*found, Reference(statement, statement.target, region, certain, is_write=True)]

@@ -34,7 +34,6 @@ IN, OUT = isl.dim_type.in_, isl.dim_type.out
 _NO_NAMES = isl.Space.params_alloc(isl.DEFAULT_CONTEXT, 0)
 EVERYWHERE = isl.Set.universe(_NO_NAMES)
 NOWHERE = isl.Set.empty(_NO_NAMES)
-_COMPARISONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
 _MAX_PRODUCT_CASES = 256
 _MAX_DIVIDING_CASES = 16
 _MAX_RANGE_CASES = 4
@@ -252,6 +251,17 @@ def between(low: Expr, value: Expr, stop: Expr) -> Region:
     return compare(low, "<=", value).intersect(compare(value, "<", stop))
 
 
+def inside(
+    index: Expr,
+    extent: Expr,
+    integers: Collection[str] | None = None,
+    context: Region | None = None,
+) -> Region | None:
+    """Where an index is in range, or None if that is not an affine condition in the context."""
+    value, stop = to_affine(index, integers, context), to_affine(extent, integers)
+    return None if value is None or stop is None else value.nonneg_set() & value.lt_set(stop)
+
+
 def box(index: Iterable[Expr], shape: Iterable[Expr]) -> Region:
     """Where each index is from 0 up to its extent."""
     return intersect(between(0, value, extent) for value, extent in zip(index, shape))
@@ -299,7 +309,7 @@ def to_region(condition: Expr, integers: Collection[str] | None = None) -> Regio
     left, right = to_affine(condition.left, integers), to_affine(condition.right, integers)
     if left is None or right is None:
         return None
-    return getattr(left, f"{_COMPARISONS[condition.operator]}_set")(right)
+    return getattr(left, f"{condition.operator_to_name[condition.operator]}_set")(right)
 
 
 def _terms(aff: Any) -> tuple[list[tuple[int, Expr]], int, int]:

@@ -9,8 +9,8 @@ import numpy as np
 from pytools.tag import Tag
 
 from polyfuse.adapter import TemporaryVariable, auto
-from polyfuse.ir.expressions import Expr
-from polyfuse.ir.type_tags import TypedLike
+from polyfuse.ir.expressions import Expr, add, multiply
+from polyfuse.ir.type_tags import DefaultsTo, TypedLike
 
 
 def with_shape(array: Any, shape: tuple[Expr, ...], order: str | None = None) -> Any:
@@ -30,6 +30,22 @@ def has_shape(array: Any) -> bool:
 
 def declared_dtype(variable: Any) -> np.dtype[Any] | None:
     return None if variable.dtype in (None, auto) else variable.dtype.numpy_dtype
+
+
+def flat_index(array: Any, index: Sequence[Expr]) -> Expr:
+    """How many elements lie before that one in memory."""
+    return add(0, *(multiply(tag.stride, at) for tag, at in zip(array.dim_tags or (), index)))
+
+
+def map_layout(variable: Any, function: Callable[[Expr], Expr]) -> Any:
+    """With `function` applied to all that names sizes: shape, strides, offset and default."""
+    for tag in variable.tags_of_type(DefaultsTo):
+        variable = variable.copy(tags=variable.tags - {tag} | {DefaultsTo(function(tag.value))})
+    if not isinstance(getattr(variable, "shape", None), tuple):
+        return variable
+    strides = tuple(tag.copy(stride=function(tag.stride)) for tag in variable.dim_tags or ())
+    shape, offset = tuple(map(function, variable.shape)), function(variable.offset)
+    return variable.copy(shape=shape, dim_tags=strides, offset=offset)
 
 
 def temporary_like(

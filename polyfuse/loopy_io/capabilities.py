@@ -79,3 +79,7 @@ def plain_tags(nest: Nest, iname: str, *, keep_ilp: bool = False) -> frozenset[A
         return given
     others = frozenset(tag for tag in given if not isinstance(tag, InameImplementationTag))
     return others | {UnrollTag()} if span and len(span) <= _MAX_UNROLLED else others
+
+
+def in_local_memory(allocations: Mapping[str, Allocation]) -> list[str]:
+    return [name for name, each in allocations.items() if each.space is AddressSpace.LOCAL]

@@ -10,7 +10,7 @@ import pymbolic.primitives as p
 from constantdict import constantdict
 from pytools import UniqueNameGenerator
 
-from polyfuse.adapter import AddressSpace, Assignment, BarrierInstruction, LinearSubscript
+from polyfuse.adapter import Assignment, BarrierInstruction, LinearSubscript
 from polyfuse.adapter.domains import with_sets
 from polyfuse.adapter.tags import Iname, parse_tag
 from polyfuse.errors import KernelError
@@ -19,7 +19,6 @@ from polyfuse.ir.domains import DomainReader, Scope, build_domains, to_domain
 from polyfuse.ir.expressions import (
     Expr,
     add,
-    conjunction,
     element,
     indices,
     is_integer,
@@ -29,6 +28,7 @@ from polyfuse.ir.expressions import (
     rewrite,
     substitute,
 )
+from polyfuse.ir.instructions import as_predicates
 from polyfuse.ir.nest import Loop, Node, reach
 from polyfuse.ir.parallel.barriers import with_barriers
 from polyfuse.ir.parallel.hardware import axes_up_to_last, copies_along, software_loops
@@ -38,7 +38,7 @@ from polyfuse.ir.parallel.sync_dependences import SyncDependences
 from polyfuse.ir.regions import EVERYWHERE
 from polyfuse.ir.statements import Statement
 from polyfuse.ir.variables import with_shape
-from polyfuse.loopy_io.capabilities import Allocation, plain_tags
+from polyfuse.loopy_io.capabilities import Allocation, in_local_memory, plain_tags
 from polyfuse.loopy_io.literals import data_type, with_typed_literals
 
 
@@ -93,11 +93,8 @@ class _Builder:
     """Gives every loop, and every launch's axis, an iname of its own."""
 
     def __init__(self, dependences: SyncDependences, allocations: Mapping[str, Allocation]) -> None:
-        self._dependences, self._nest, self._allocations = (
-            dependences,
-            dependences.nest,
-            allocations,
-        )
+        self._dependences, self._nest = dependences, dependences.nest
+        self._allocations = allocations
         self._fresh, self._fresh_id = name_generator(self._nest), UniqueNameGenerator()
         self._inames: dict[str, frozenset[Any]] = {}
         self._statements: list[Statement] = []
@@ -131,14 +128,8 @@ class _Builder:
             from_zero = (iname for iname in own if iname and nest.bound(iname, upper=False) == 0)
             ids[tag] = self._iname(next(from_zero, "axis"), frozenset([parse_tag(tag)]))
         # In loopy a barrier orders one kind of memory only.
-        local = [
-            name
-            for name, allocation in self._allocations.items()
-            if allocation.space is AddressSpace.LOCAL
-        ]
-        in_global = SyncDependences(nest, local).between_items(
-            stage.statements, stage.statements, host
-        )
+        dependences = SyncDependences(nest, in_local_memory(self._allocations))
+        in_global = dependences.between_items(stage.statements, stage.statements, host)
         self._fences = ["local", "global"] if in_global else ["local"]
         first = len(self._statements)
         self._add_nodes(with_barriers(stage.body, self._dependences, stage.host), ids, host)
@@ -280,7 +271,7 @@ class _Builder:
         allowed, conditions = reader.region(statement.loops), list(statement.guards)
         if not allowed.is_subset(statement.region):
             conditions.insert(0, regions.to_condition(statement.region.gist(allowed)))
-        predicates = {conjunction(conditions)} if conditions else set()
+        predicates = set(as_predicates(conditions))
         static = self._nest.static_region(statement)
         if (statement.guards or static is not statement.region) and not allowed.is_subset(static):
             # Loopy's bounds check passes over a condition that is not affine as a whole.

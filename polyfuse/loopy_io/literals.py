@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 import pymbolic.primitives as p
 
-from polyfuse.adapter import auto
 from polyfuse.ir.dtypes import is_inexact, is_supported, widened
 from polyfuse.ir.expressions import Expr, name_of, rewrite
 from polyfuse.ir.nest import Nest
+from polyfuse.ir.ordering import hoisted
 from polyfuse.ir.reductions import HIGHEST, LOWEST
 from polyfuse.ir.type_tags import TypedLike
+from polyfuse.ir.variables import declared_dtype
 
 
 def data_type(nest: Nest, names: Iterable[str]) -> np.dtype[Any] | None:
@@ -21,20 +22,19 @@ def data_type(nest: Nest, names: Iterable[str]) -> np.dtype[Any] | None:
 
     For names that come from no data, it is that of all the kernel's inputs.
     """
-    variables = {**nest.kernel.arg_dict, **nest.temporaries}
-    seen = {name for name in names if name in variables and name not in nest.sizes}
-    pending, found = list(seen), []
-    while pending:
-        variable = variables[name := pending.pop()]
-        if variable.dtype not in (None, auto):
-            found.append(variable.dtype.numpy_dtype)
-            continue
-        if name not in nest.written:
-            return None
-        sources = {tag.name for tag in variable.tags_of_type(TypedLike)}
-        sources.update(*(user.reads for user in nest.writers(name)))
-        pending += (new := (sources & variables.keys()) - seen - nest.sizes)
-        seen |= new
+    data = {**nest.kernel.arg_dict, **nest.temporaries}
+    data = {name: variable for name, variable in data.items() if name not in nest.sizes}
+
+    def sources(name: str) -> set[str]:
+        if declared_dtype(data[name]) is not None:
+            return set()
+        models = {tag.name for tag in data[name].tags_of_type(TypedLike)}
+        return models.union(*(writer.reads for writer in nest.writers(name))) & data.keys()
+
+    seen = set(hoisted(data.keys() & names, sources))
+    if any(declared_dtype(data[name]) is None for name in seen - nest.written):
+        return None
+    found = [dtype for name in sorted(seen) if (dtype := declared_dtype(data[name])) is not None]
     numbers = [dtype for dtype in found if is_supported(dtype)]
     floating = [dtype for dtype in numbers if is_inexact(dtype)]
     if numbers:

@@ -11,7 +11,7 @@ from typing import Any
 import pymbolic.primitives as p
 from constantdict import constantdict
 
-from polyfuse.adapter import AddressSpace, Reduction
+from polyfuse.adapter import Reduction
 from polyfuse.adapter.domains import assumptions_of, domains_of, with_sets
 from polyfuse.adapter.layouts import VectorArrayDimTag
 from polyfuse.ir import limits, tags
@@ -33,7 +33,7 @@ from polyfuse.ir.parallel.launches import LaunchStage, Relaunch, divide, stages_
 from polyfuse.ir.parallel.reductions import lower_parallel_reductions
 from polyfuse.ir.parallel.sync_dependences import SyncDependences
 from polyfuse.ir.statements import Statement
-from polyfuse.loopy_io.capabilities import Allocation, allocation_of, plain_tags
+from polyfuse.loopy_io.capabilities import Allocation, allocation_of, in_local_memory, plain_tags
 from polyfuse.loopy_io.explicit_schedule import spell_out
 from polyfuse.loopy_io.literals import data_type, with_typed_literals
 from polyfuse.loopy_io.unmarking import without_marks
@@ -127,9 +127,7 @@ def _suits_loopy(
     if any(dependences.axes[statement].keys() != axes for statement in stage.statements):
         return False
     # Loopy places the barriers for local memory by itself, but none for global memory.
-    local = [
-        name for name, allocation in allocations.items() if allocation.space is AddressSpace.LOCAL
-    ]
+    local = in_local_memory(allocations)
     synchronized = with_barriers(stage.body, SyncDependences(nest, local), ())
     return len(list(statements_in(synchronized))) == len(list(statements_in(stage.body)))
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import pymbolic.primitives as p
@@ -13,27 +12,23 @@ from polyfuse.adapter.domains import with_sets
 from polyfuse.analysis.sizes import default_sizes
 from polyfuse.errors import ArgumentError
 from polyfuse.ir import regions
-from polyfuse.ir.draft import Draft, Item
+from polyfuse.ir.draft import Draft
 from polyfuse.ir.expressions import (
     Expr,
     add,
     element,
     free_names,
     indices,
-    is_reference,
+    map_references,
     name_of,
-    rewrite,
     simplify_index,
     substitute,
 )
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import Nest
 from polyfuse.ir.references import references
-from polyfuse.ir.rules import expand_rules
 from polyfuse.ir.type_tags import DefaultsTo
-from polyfuse.ir.variables import with_shape
-
-Rebuild = Callable[[str, list[Expr]], Expr]
+from polyfuse.ir.variables import map_layout, map_variables, with_shape
 
 
 def renamed(kernel: Kernel, names: Mapping[str, str]) -> Kernel:
@@ -44,25 +39,11 @@ def renamed(kernel: Kernel, names: Mapping[str, str]) -> Kernel:
     variables = {old: p.Variable(new) for old, new in names.items()}
 
     def moved(variable: Any) -> Any:
-        tags = (
-            replace(tag, value=substitute(tag.value, variables))
-            if isinstance(tag, DefaultsTo)
-            else tag
-            for tag in variable.tags
-        )
-        changes = {"name": names.get(variable.name, variable.name), "tags": frozenset(tags)}
-        if not isinstance(variable, ValueArg):
-            changes["shape"] = substitute(variable.shape, variables)
-            changes["dim_tags"] = variable.dim_tags and tuple(
-                tag.copy(stride=substitute(tag.stride, variables)) for tag in variable.dim_tags
-            )
-        return variable.copy(**changes)
+        variable = map_layout(variable, lambda expr: substitute(expr, variables))
+        return variable.copy(name=names.get(variable.name, variable.name))
 
-    draft = _rewritten(kernel, names, lambda name, index: element(names[name], index))
-    draft.items = [
-        Item(item.insn, {loops: regions.rename(r, names) for loops, r in item.regions.items()})
-        for item in draft.items
-    ]
+    draft = _without_rules(kernel)
+    draft.update(lambda item: item.renamed(names))
     draft.args = list(map(moved, draft.args))
     draft.temporaries = {name: moved(temporary) for name, temporary in draft.temporaries.items()}
     assumptions = regions.rename(kernel.nest.assumptions, names).get_basic_sets()[0]
@@ -79,7 +60,8 @@ def broadcast(kernel: Kernel, ranks: Mapping[str, int]) -> Kernel:
     if not shorter:
         return kernel
 
-    def rebuild(name: str, index: list[Expr]) -> Expr:
+    def rebuild(node: Expr) -> Expr:
+        name, index = name_of(node), indices(node)
         value, dtype = element(name, index[len(index) - ranks[name] :]), shorter[name].dtype
         return value if ranks[name] or dtype is None else type_cast(dtype, value)
 
@@ -88,7 +70,8 @@ def broadcast(kernel: Kernel, ranks: Mapping[str, int]) -> Kernel:
         rank = ranks[arg.name]
         return with_shape(arg, arg.shape[-rank:]) if rank else ValueArg(arg.name)
 
-    draft = _rewritten(kernel, shorter, rebuild)
+    draft = _without_rules(kernel)
+    draft.update(lambda item: item.mapped(lambda expr: map_references(expr, shorter, rebuild)))
     draft.args = [shortened(arg) if arg.name in shorter else arg for arg in draft.args]
     before, after = (_in_shapes(args) for args in (kernel.entry.args, draft.args))
     for size in sorted(before - after - ranks.keys() - default_sizes(kernel.entry).keys()):
@@ -116,11 +99,7 @@ def with_cast(kernel: Kernel, name: str) -> Kernel:
         else insn
         for insn in entry.instructions
     ]
-    temporaries = {n: untyped(temporary) for n, temporary in entry.temporary_variables.items()}
-    args = list(map(untyped, entry.args))
-    return kernel.with_entry(
-        entry.copy(instructions=instructions, args=args, temporary_variables=temporaries)
-    )
+    return kernel.with_entry(map_variables(entry.copy(instructions=instructions), untyped))
 
 
 def with_default_extents(kernel: Kernel) -> Kernel:
@@ -159,18 +138,8 @@ def _in_shapes(args: Any) -> set[str]:
     return free_names(tuple(getattr(arg, "shape", ()) for arg in args))
 
 
-def _rewritten(kernel: Kernel, names: Mapping[str, Any], rebuild: Rebuild) -> Draft:
-    """A draft in which each reference to one of `names` is made anew, from its name and index."""
-
-    def rule(node: Expr) -> Expr | None:
-        if is_reference(node) and name_of(node) in names:
-            return rebuild(name_of(node), [rewrite(index, rule) for index in indices(node)])
-        return None
-
+def _without_rules(kernel: Kernel) -> Draft:
     draft = Draft(kernel)
-    draft.items = [
-        item.mapped(lambda expr: rewrite(expand_rules(expr, draft.rules), rule))
-        for item in draft.items
-    ]
+    draft.update(draft.without_rules)
     draft.rules = {}
     return draft

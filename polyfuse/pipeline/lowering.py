@@ -83,7 +83,7 @@ def typed_for(
         if declared[name].dtype is None and name not in kernel.nest.sizes
     }
     kernel = add_dtypes(kernel, {INPUT: dtype, **dtypes})
-    types = infer_types(kernel.nest, {}, kernel.unit.callables_table)
+    types = infer_types(kernel.nest, {})
     outputs = {
         name: (evaluate_shape(arrays[name].shape, sizes), types.storage(name))
         for name in kernel.nest.outputs

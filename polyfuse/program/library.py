@@ -73,7 +73,7 @@ class Callee:
 
     def _infer_dtypes(self, given: Mapping[str, Any]) -> dict[str, np.dtype[Any]]:
         kernel = with_loopy_arithmetic(self.kernel, given)
-        types = infer_types(kernel.nest, given, kernel.unit.callables_table)
+        types = infer_types(kernel.nest, given)
         return {name: types.storage(name) for name in self.parameters.outputs}
 
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from polyfuse.analysis.sizes import evaluate
 from polyfuse.analysis.types.assumptions import require_assumptions
-from polyfuse.analysis.types.inference import declared_dtype, infer_types, with_call_types
+from polyfuse.analysis.types.inference import infer_types, with_call_types
 from polyfuse.analysis.types.loopy_arithmetic import with_loopy_arithmetic
 from polyfuse.analysis.types.marks import with_marks_resolved
 from polyfuse.codegen.interface import Launch, Signature
@@ -20,6 +20,7 @@ from polyfuse.errors import CacheMissError
 from polyfuse.ir.expressions import free_names
 from polyfuse.ir.fp_contract import with_fp_contract
 from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.variables import declared_dtype
 from polyfuse.program import short_sizes
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.layouts import Placement
@@ -204,7 +205,7 @@ def typed_for_call(kernel: Kernel, signature: Signature) -> Kernel:
         for name, dtype in signature.dtypes.items()
         if isinstance(dtype, np.dtype) and (name in kernel.nest.arrays or dtype.kind not in "iu")
     }
-    types = infer_types(kernel.nest, signature.dtypes, kernel.unit.callables_table)
+    types = infer_types(kernel.nest, signature.dtypes)
     require_assumptions(kernel.nest, types)
     known |= {name: types.storage(name) for name in kernel.nest.outputs}
     args = [a.copy(dtype=known[a.name]) if a.name in known else a for a in kernel.entry.args]

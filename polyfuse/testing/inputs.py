@@ -150,7 +150,7 @@ class InputGenerator:
             missing = [name for name in kernel.nest.outputs if name not in arguments]
             given = {name: getattr(v, "dtype", type(v)) for name, v in arguments.items()}
             nest = with_loopy_arithmetic(kernel, given | self._dtypes).nest
-            types = infer_types(nest, given | self._dtypes, kernel.unit.callables_table)
+            types = infer_types(nest, given | self._dtypes)
             for name in missing:
                 shape = shape_of(kernel.nest.arrays[name], sizes)
                 arguments[name] = poison(shape, types.storage(name), self.seed)

@@ -11,10 +11,10 @@ import numpy as np
 
 from polyfuse.analysis.inputs import is_small, shape_of
 from polyfuse.analysis.interpreter import Interpreter, can_interpret
-from polyfuse.analysis.types.inference import declared_dtype
 from polyfuse.errors import ArgumentError
 from polyfuse.frontend.records import packed
 from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.variables import declared_dtype
 from polyfuse.loopy_io.from_loopy import as_kernel, is_kernel, unwrapped
 from polyfuse.program.compiled import compile
 from polyfuse.runtime.memory import Array

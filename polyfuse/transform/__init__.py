@@ -39,14 +39,11 @@ from polyfuse.transform.recipes import recipe
 from polyfuse.transform.reductions.chains import fuse_reductions
 from polyfuse.transform.reductions.ownership import partition_scatter
 from polyfuse.transform.reductions.partial_accumulators import partial_totals
+from polyfuse.transform.reductions.realization import realize_reduction
 from polyfuse.transform.reductions.register_tiles import tile_contraction
 from polyfuse.transform.reductions.scans import privatize_scan, realize_scan
 from polyfuse.transform.reductions.scatter import atomic_scatter, privatize_scatter
-from polyfuse.transform.reductions.splitting import (
-    realize_reduction,
-    split_reduction_inward,
-    split_reduction_outward,
-)
+from polyfuse.transform.reductions.splitting import split_reduction_inward, split_reduction_outward
 from polyfuse.transform.replay import replay
 
 __all__ = [

@@ -11,10 +11,12 @@ import islpy as isl
 from polyfuse.adapter import AddressSpace, LoopyError, auto
 from polyfuse.adapter.syntax import matching_ids
 from polyfuse.errors import TransformError, first_line, unknown_name
+from polyfuse.ir import tags
 from polyfuse.ir.draft import Draft
 from polyfuse.ir.expressions import is_integer
 from polyfuse.ir.functions import addressed_arrays
 from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.nest import Loop, Nest, loops_in
 
 Names = str | Iterable[str]
 
@@ -140,3 +142,10 @@ def read_map(kernel: Kernel, given: Any, on_syntax_error: str) -> Any:
     if isinstance(given, isl.BasicMap):
         return given.to_map()
     return given if isinstance(given, isl.Map) else None
+
+
+def sequential_loop(nest: Nest, iname: str) -> Loop:
+    loop, *others = (each for each in loops_in(nest.body) if each.iname == iname)
+    if others or any(tags.is_parallel(nest.tags[i]) for i in (*loop.outer, iname)):
+        raise TransformError(f"Loop {iname} must be in one piece, and not yet in a parallel loop.")
+    return loop

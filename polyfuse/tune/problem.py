@@ -140,5 +140,5 @@ def _typed(kernel: Kernel, given: Mapping[str, Any]) -> Kernel:
     for name in assumed.keys() - nest.arrays.keys():
         assumed[name] = float if kind_of(assumed[name]) == "f" else int
     kernel = with_loopy_arithmetic(kernel, assumed | known)
-    types = infer_types(kernel.nest, assumed | known, kernel.unit.callables_table)
+    types = infer_types(kernel.nest, assumed | known)
     return _with_dtypes(kernel, {name: types.storage(name) for name in Parameters(kernel).arrays})

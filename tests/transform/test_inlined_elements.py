@@ -90,3 +90,8 @@ def test_the_refusal_names_the_read_and_the_write():
 def test_a_table_that_may_not_hold_its_formula_is_not_inlined(text):
     with pytest.raises(pf.IllegalTransform):
         pf.assignment_to_subst(kernel_of(text), "z")
+
+
+def test_a_rule_stays_whose_parameter_is_named_like_the_temporary():
+    kernel = kernel_of("f(t) := 2*t \n <> t = x[i] + 1 \n z[i] = t \n y[i] = f(x[i])")
+    assert result(pf.assignment_to_subst(kernel, "t")).tolist() == [6, 2000, -4, 4000]

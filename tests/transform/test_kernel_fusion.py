@@ -225,3 +225,10 @@ def test_recomputing_is_checked_even_where_steps_are_not():
     with pf.unchecked():
         fused = pf.fuse_kernels(chain, temporaries="t")
     assert interpret(fused, x=np.arange(4.0))["y"].tolist() == [2, 6, 10]
+
+
+def test_a_renamed_temporary_keeps_its_flat_subscript():
+    domain, table = "{[i,j,k]: 0<=i,j<2 and 0<=k<4}", [lp.TemporaryVariable("t", shape=(2, 2)), ...]
+    kernels = [K(domain, f"t[i,j] = x[i,j] \n {out}[k] = t[[k]]", table) for out in "yz"]
+    found = interpret(pf.fuse_kernels(kernels), x=np.arange(4.0).reshape(2, 2))
+    assert found["z"].tolist() == [0, 1, 2, 3]

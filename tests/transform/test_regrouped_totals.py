@@ -149,3 +149,14 @@ def test_halves_are_added_in_the_type_of_their_total():
     large, s = np.full(N, 60000, np.float16), np.zeros(1)
     pf.jit(pf.make_kernel("{[i]: 0<=i<n}", "s[0] = s[0] + h[i] + h[i]"))(s=s, h=large)
     assert s[0] == 120000 * N
+
+
+def test_copies_of_flags_leave_the_elements_that_get_no_update():
+    kernel = pf.make_kernel("{[i]: 0<=i<n}", "h[ix[i]] = h[ix[i]] or w[i]")
+    copied = pf.privatize_scatter(pf.chunk_iname(kernel, "i", 2), "i_outer")
+    data = {"ix": np.array([0, 2, 2]), "w": np.array([True, False, False])}
+    assert interpret(copied, h=np.array([False, True, False]), **data)["h"].tolist() == [1, 1, 0]
+    with pytest.raises(pf.ArgumentError, match="would change its other elements"):
+        interpret(copied, h=np.array([0, 5, 0]), **data)
+    many = {name: np.resize(array, 1 << 17) for name, array in data.items()}
+    assert pf.jit(kernel)(h=np.array([0, 5, 0]), **many).tolist() == [1, 5, 0]

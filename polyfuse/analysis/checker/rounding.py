@@ -18,7 +18,7 @@ from polyfuse.errors import PolyfuseError
 from polyfuse.ir.conversions import is_index_mark, is_mark, label_of
 from polyfuse.ir.expressions import Expr, identical, is_reference, name_of
 from polyfuse.ir.nest import Nest, index_names
-from polyfuse.ir.places import ANYWHERE, Place, conditions_to_stand
+from polyfuse.ir.places import WHOLE_VALUE, Place, conditions_to_stand
 from polyfuse.ir.statements import Statement
 from polyfuse.ir.type_tags import EXACT_STORES, OutputOf, TypeLabel
 from polyfuse.ir.variables import declared_dtype
@@ -56,13 +56,13 @@ class RoundingCheck:
         name, is_converted = name_of(statement.target), False
         if _is_truth_mark(other) and not _is_truth_mark(statement.value):
             is_converted = self._storage(nest, name) == np.bool_
-            other, place = (other.left.child, ANYWHERE) if is_converted else (other, place)
+            other, place = (other.left.child, WHOLE_VALUE) if is_converted else (other, place)
         for _ in range(_wrappings(other) - _wrappings(statement.value)):
             if self._converts_like(other, nest, name):
                 is_converted = True
             elif isinstance(other, TypeCast) or label_of(other) is not None:
                 break
-            place = ANYWHERE if is_mark(other) else place.inside_cast(other.type.numpy_dtype)
+            place = WHOLE_VALUE if is_mark(other) else place.inside_cast(other.type.numpy_dtype)
             other = other.child
         if not is_converted:
             _require_lossless(nest, statement, place, is_final=is_final)
@@ -92,7 +92,7 @@ def _wrappings(expr: Expr) -> int:
     return 1 + _wrappings(expr.child) if is_wrapping else 0
 
 
-def holds_exactly(nest: Nest, name: str, value: Expr, place: Place = ANYWHERE) -> bool:
+def holds_exactly(nest: Nest, name: str, value: Expr, place: Place = WHOLE_VALUE) -> bool:
     """Whether a variable is known to hold `value` as it is, for a reader at `place`."""
     if not converts(nest, name):
         return True

@@ -28,7 +28,7 @@ from polyfuse.analysis.checker.wrong_values import (
     wrong_source,
     wrong_updates,
 )
-from polyfuse.analysis.dataflow import final_read, last_if_it_runs, sources
+from polyfuse.analysis.dataflow import Sources, final_read, last_if_it_runs, sources
 from polyfuse.analysis.violations import Violation
 from polyfuse.ir.conversions import is_index_mark, is_mark
 from polyfuse.ir.expressions import (
@@ -44,7 +44,7 @@ from polyfuse.ir.expressions import (
     simplify_index,
     substitute,
 )
-from polyfuse.ir.places import ANYWHERE, INDEX
+from polyfuse.ir.places import INDEX, WHOLE_VALUE
 from polyfuse.ir.reductions import Accumulation
 from polyfuse.ir.statements import Statement
 
@@ -99,10 +99,8 @@ class ValueCheck:
         self._same_reads(Pairs(new.statement, old.statement, new.relation), new, old)
 
     def _same(self, pairs: Pairs, new: Expr, old: Expr) -> None:
-        new_reads, old_reads = (
-            self._reads(self._new, pairs.new, new),
-            self._reads(self._old, pairs.old, old),
-        )
+        new_reads = self._reads(self._new, pairs.new, new)
+        old_reads = self._reads(self._old, pairs.old, old)
         if new_reads and old_reads and name_of(new) == name_of(old) and type(new) is type(old):
             name = name_of(new)
             if name in self._constant or (name in self._settled and not pairs.depth):
@@ -268,7 +266,7 @@ class ValueCheck:
             nest, source, other, pairs.place, is_final=read.statement.target is None
         )
         if isinstance(inner, Access):
-            place = ANYWHERE
+            place = WHOLE_VALUE
         require_same_meaning(nest, source, place)
         if on_new_side:
             self._resume(Pairs(source, pairs.old, relation, depth, place), source.value, inner)
@@ -361,7 +359,13 @@ class ValueCheck:
                     self._pairing, wrong, new, old, (write, relation), (old_write, old_relation)
                 )
 
-        # The writes that may have changed the value, or that added to it, must be the same ones.
+        self._same_updates(pairs, new, old, found, wanted)
+        self._same_order(pairs, found)
+
+    def _same_updates(
+        self, pairs: Pairs, new: Access, old: Access, found: Sources, wanted: Sources
+    ) -> None:
+        """The writes that may have changed the value, or added to it, must be the same ones."""
         readers, olds = pairs.relation.domain_map(), pairs.relation.range_map()
         expected = {write.statement: olds.apply_range(part) for write, part in wanted.since}
         for write, part in found.since:
@@ -378,7 +382,9 @@ class ValueCheck:
         for write, _ in wanted.since:
             if not expected[write.statement].is_empty():
                 raise wrong_updates(self._pairing, pairs, old, write, expected[write.statement])
-        # And unless they commute, they must come in the same order.
+
+    def _same_order(self, pairs: Pairs, found: Sources) -> None:
+        """Unless those writes commute, they must come in the same order."""
         for (first, one), (second, other) in product(found.since, repeat=2):
             if first.accumulates and first.accumulates == second.accumulates:
                 continue

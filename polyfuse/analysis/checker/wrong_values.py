@@ -18,11 +18,9 @@ from polyfuse.analysis.violations import (
     element_of,
     element_text,
 )
-from polyfuse.ir.expressions import (
-    Expr,
-)
+from polyfuse.ir.expressions import Expr
 from polyfuse.ir.listing import show
-from polyfuse.ir.places import ANYWHERE, Place
+from polyfuse.ir.places import WHOLE_VALUE, Place
 from polyfuse.ir.statements import Statement
 
 
@@ -35,7 +33,7 @@ class Pairs:
     relation: Relation
     depth: int = 0
     """How many statements were looked through to get here."""
-    place: Place = ANYWHERE
+    place: Place = WHOLE_VALUE
     """Where the expressions stand. If one is a whole statement's value, where the other does."""
     conditions: tuple[Expr, ...] = ()
     """What holds wherever the new statement uses its expression."""
@@ -118,10 +116,8 @@ def wrong_updates(
 ) -> Violation:
     model = pairing.old if read.statement is pairs.old else pairing.new
     sample = Witness.of(seen.flatten_domain())
-    new_point, old_point = (
-        sample.left[: len(pairs.new.loops)],
-        sample.left[len(pairs.new.loops) :],
-    )
+    depth = len(pairs.new.loops)
+    new_point, old_point = sample.left[:depth], sample.left[depth:]
     index = element_of(model, read, sample, old_point if model is pairing.old else new_point)
     reader, writer = Instance(pairs.old, old_point), Instance(write.statement, sample.right)
     subject = "the result" if pairs.old.target is None else reader.subject

@@ -25,6 +25,7 @@ from polyfuse.ir.ordering import hoisted
 from polyfuse.ir.statements import Statement
 from polyfuse.ir.type_tags import (
     ANY_ORDER,
+    BOOLEAN,
     EXACT_STORES,
     FLOATING,
     NOT_FLOAT16,
@@ -45,6 +46,7 @@ _OF_OPERANDS: dict[str, tuple[Callable[[Type], bool], str]] = {
         "arithmetic on it may wrap around, except in a subscript",
     ),
     FLOATING: (lambda type_: type_.dtype.kind == "f", "it can't be rescaled"),
+    BOOLEAN: (lambda type_: type_.kind == "b", "`or` and `and` would change its other elements"),
     SIGNED: (negates_exactly, "its negative may wrap around, except in a subtraction"),
 }
 

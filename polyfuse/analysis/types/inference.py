@@ -154,18 +154,13 @@ class Types:
         return result
 
 
-def infer_types(
-    nest: Nest,
-    given: Mapping[str, Any],
-    callables: Mapping[Any, Any] | None = None,
-    settled: Types | None = None,
-) -> Types:
+def infer_types(nest: Nest, given: Mapping[str, Any], *, settled: Types | None = None) -> Types:
     """`given` has a dtype per argument, or bool, int, float or complex for a Python scalar.
 
     A declared type wins over a given one, and a given one over an inferred one. The variables
     of `settled`, the types of an earlier form of the kernel, keep theirs.
     """
-    types, writers = _stated_types(nest, given, callables or nest.callables, settled)
+    types, writers = _stated_types(nest, given, settled)
     _require_inputs(nest, types, writers)
     _infer(nest, types, writers)
     if settled is None:
@@ -183,7 +178,7 @@ def known_types(nest: Nest) -> Types:
         for name, spelling in tag.types
     }
     try:
-        types, writers = _stated_types(nest, given, nest.callables, None)
+        types, writers = _stated_types(nest, given, None)
         unknown = nest.kernel.arg_dict.keys() - types.variables.keys()
         sources = {
             name: _type_sources(tuple(s.value for s in own), types.labelled)
@@ -234,10 +229,10 @@ def _type_sources(expr: Expr, labelled: Mapping[str, list[str]]) -> set[str]:
 
 
 def _stated_types(
-    nest: Nest, given: Mapping[str, Any], callables: Mapping[Any, Any], settled: Types | None
+    nest: Nest, given: Mapping[str, Any], settled: Types | None
 ) -> tuple[Types, dict[str, list[Statement]]]:
     """The types that need no inference, and the statements that write the other variables."""
-    types = Types(dict.fromkeys(index_names(nest), COUNT), callables, kernel=nest.kernel)
+    types = Types(dict.fromkeys(index_names(nest), COUNT), nest.callables, kernel=nest.kernel)
     if settled is not None:
         types.variables.update(settled.variables)
         types.inferred_temporaries.update(settled.inferred_temporaries)

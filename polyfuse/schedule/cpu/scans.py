@@ -15,7 +15,6 @@ from polyfuse.schedule.cpu.vector_loops import vector_tags
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import CPUScheduleRule, NestRule
 from polyfuse.target import Target
-from polyfuse.transform.reductions.copies import sequential_loop
 from polyfuse.transform.reductions.scans import (
     prefix_sums,
     privatize_scan,
@@ -23,6 +22,7 @@ from polyfuse.transform.reductions.scans import (
     recurrences,
     running_totals,
 )
+from polyfuse.transform.selection import sequential_loop
 
 
 def bears_regrouping(operation: str, dtype: np.dtype[Any]) -> bool:

@@ -18,7 +18,7 @@ from polyfuse.adapter.library import PUBLIC_NAMES, CacheMode, public
 from polyfuse.analysis.checker.rounding import retyping
 from polyfuse.analysis.violations import Violation
 from polyfuse.errors import KernelError, PolyfuseError, TransformError, first_line
-from polyfuse.frontend.array_layouts import with_shared_storage
+from polyfuse.frontend.shared_storage import with_shared_storage
 from polyfuse.ir import limits
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.parameters import fix_values

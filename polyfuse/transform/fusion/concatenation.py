@@ -85,25 +85,21 @@ def concatenate(
             array.name, array.dtype, shape=array.shape, tags=array.tags
         )
 
+    assumptions = interface.assumptions.coalesce().get_basic_sets()[0]
+    entry = with_sets(joint.build().entry, name=name, assumptions=assumptions)
+    loop_order = tuple(iname for iname in joint.loop_order if iname in entry.inames)
+    return Kernel(_unit_of(entry, kernels), loop_order), source
+
+
+def _unit_of(entry: Any, kernels: Sequence[Kernel]) -> Any:
+    """The joint loopy kernel, with the preambles and the functions of all its parts."""
     entries = [kernel.entry for kernel in kernels]
-    entry = with_sets(
-        joint.build().entry,
-        name=name,
-        assumptions=interface.assumptions.coalesce().get_basic_sets()[0],
-        preambles=_preambles(entries),
-        preamble_generators=tuple(
-            dict.fromkeys(each for e in entries for each in e.preamble_generators)
-        ),
-    )
-    unit = make_program(entry).with_entrypoints(name)
-    functions = {
-        n: f
-        for k in kernels
-        for n, f in k.unit.callables_table.items()
-        if isinstance(f, ScalarCallable)
-    }
-    unit = unit.copy(callables_table=constantdict({**functions, **unit.callables_table}))
-    return Kernel(unit, tuple(iname for iname in joint.loop_order if iname in entry.inames)), source
+    generators = dict.fromkeys(each for part in entries for each in part.preamble_generators)
+    entry = entry.copy(preambles=_preambles(entries), preamble_generators=tuple(generators))
+    unit = make_program(entry).with_entrypoints(entry.name)
+    callables = (pair for kernel in kernels for pair in kernel.unit.callables_table.items())
+    functions = {name: each for name, each in callables if isinstance(each, ScalarCallable)}
+    return unit.copy(callables_table=constantdict({**functions, **unit.callables_table}))
 
 
 def _passed_on(kernels: Sequence[Kernel]) -> dict[str, int]:

@@ -13,12 +13,12 @@ from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.dataflow import reads_initial_value, sources, unwritten
 from polyfuse.analysis.violations import Violation
 from polyfuse.errors import LimitError, TransformError
-from polyfuse.frontend.source_order import stable_order
 from polyfuse.ir import limits, regions
 from polyfuse.ir.draft import Draft, assignment
 from polyfuse.ir.expressions import contains, element, free_names, indices
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import Nest
+from polyfuse.ir.ordering import stable_order
 from polyfuse.ir.steps import EVIDENCE, Step, Steps
 from polyfuse.ir.type_tags import KeepsType, OutputOf
 from polyfuse.ir.variables import with_variable_tags

@@ -13,7 +13,11 @@ from polyfuse.ir.draft import Draft
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import Loop, loops_in
 from polyfuse.transform.core import proved, transform
-from polyfuse.transform.loops.remapping import enclosing_their_statements, regrouped, rename_loops
+from polyfuse.transform.loops.remapping import (
+    enclosing_their_statements,
+    rename_loops,
+    with_loops_gathered,
+)
 from polyfuse.transform.loops.tags import tag_inames
 from polyfuse.transform.memory.live_ranges import with_separate_live_ranges
 from polyfuse.transform.memory.privatization import expand_temporary
@@ -33,7 +37,7 @@ def _renamed(kernel: Kernel, draft: Draft, names: dict[str, str], within: Any) -
     """Rename loops in the matching instructions, and bring each loop's statements together."""
     origins = rename_loops(draft, names, None if within is None else matching(kernel, within))
     result = enclosing_their_statements(draft.build(), names.values())
-    return proved(kernel, regrouped(result), origins)
+    return proved(kernel, with_loops_gathered(result), origins)
 
 
 @transform

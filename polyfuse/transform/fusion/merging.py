@@ -18,7 +18,7 @@ from polyfuse.ir.nest import Loop, Node, loops_in, statements_in
 from polyfuse.ir.regions import IN, OUT
 from polyfuse.ir.statements import Statement
 from polyfuse.transform.core import proved
-from polyfuse.transform.loops.remapping import Remapping, regrouped
+from polyfuse.transform.loops.remapping import Remapping, with_loops_gathered
 
 _MAX_SHIFT = 64
 
@@ -59,7 +59,7 @@ class LoopMerger:
                 values[iname] = add(p.Variable(into), -shift)
                 item = Remapping({iname: values[iname]}, [into]).item(item, (), draft.data)
             draft.items[position], origins[item.id] = item, Origin(item.id, values)
-        return proved(self._kernel, regrouped(draft.build()), origins)
+        return proved(self._kernel, with_loops_gathered(draft.build()), origins)
 
     def _merge(self, nodes: Sequence[Node], depth: int) -> None:
         groups: list[_Group] = []

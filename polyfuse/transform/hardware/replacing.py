@@ -24,7 +24,7 @@ from polyfuse.transform.hardware.instructions import (
     UsesInstruction,
 )
 from polyfuse.transform.hardware.matching import Mismatch, match
-from polyfuse.transform.loops.tags import with_mark
+from polyfuse.transform.loops.tags import with_loop_tag
 from polyfuse.transform.selection import one_iname
 
 
@@ -61,7 +61,7 @@ def use_instruction(kernel: Kernel, instruction: Any, iname: str) -> Kernel:
                 f"The loops of the instruction would be {', '.join(own)}. Name one of those, and "
                 "tag none of them g.N or l.N."
             )
-    return with_mark(kernel, iname, UsesInstruction(instruction))
+    return with_loop_tag(kernel, iname, UsesInstruction(instruction))
 
 
 def _locate(nest: Nest, statement: Statement, reference: Expr) -> tuple[str | None, Expr]:

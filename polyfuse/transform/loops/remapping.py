@@ -139,7 +139,7 @@ def enclosing_their_statements(kernel: Kernel, inames: Collection[str]) -> Kerne
     return kernel.with_entry(kernel.entry, nested(kernel.loop_order, pairs))
 
 
-def regrouped(kernel: Kernel) -> Kernel:
+def with_loops_gathered(kernel: Kernel) -> Kernel:
     """The kernel with each loop's statements brought together, as far as their variables allow."""
     entry = with_dependencies(kernel.entry)
     positions = {insn.id: position for position, insn in enumerate(entry.instructions)}

@@ -108,13 +108,15 @@ def set_occupancy(kernel: Kernel, iname: str, groups_per_core: int) -> Kernel:
     """
     if not tags.is_hardware(kernel.nest.tags[one_iname(kernel, iname)]):
         raise TransformError(f"The loop {iname} must be tagged g.N or l.N first.")
-    return with_mark(kernel, iname, tags.Occupancy(positive("groups_per_core", groups_per_core)))
+    return with_loop_tag(
+        kernel, iname, tags.Occupancy(positive("groups_per_core", groups_per_core))
+    )
 
 
-def with_mark(kernel: Kernel, iname: str, mark: Any) -> Kernel:
+def with_loop_tag(kernel: Kernel, iname: str, tag: Any) -> Kernel:
     """The kernel with a tag on a loop that changes no result, in place of any other of its kind."""
     entry, loop = kernel.entry, kernel.entry.inames[iname]
-    loop = loop.without_tags(loop.tags_of_type(type(mark))).tagged(mark)
+    loop = loop.without_tags(loop.tags_of_type(type(tag))).tagged(tag)
     return kernel.with_entry(entry.copy(inames={**entry.inames, iname: loop}))
 
 

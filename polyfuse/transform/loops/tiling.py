@@ -20,7 +20,7 @@ from polyfuse.transform.loops.inames import prioritize_loops, split_iname
 from polyfuse.transform.loops.remapping import Remapping
 from polyfuse.transform.loops.tags import tag_inames
 from polyfuse.transform.memory.privatization import expand_temporary
-from polyfuse.transform.reductions.splitting import realized
+from polyfuse.transform.reductions.realization import realized
 from polyfuse.transform.selection import Names, inames_of, one_iname
 
 

@@ -22,8 +22,9 @@ from polyfuse.ir.type_tags import TypedLike
 from polyfuse.transform.core import is_unchecked, transform
 from polyfuse.transform.evidence import proved_or_tested
 from polyfuse.transform.memory.copy_loops import tag_copy_loops
-from polyfuse.transform.memory.staging import StagingBuffer, Use
-from polyfuse.transform.memory.uses import Uses
+from polyfuse.transform.memory.occurrences import Occurrences
+from polyfuse.transform.memory.staging import StagingBuffer
+from polyfuse.transform.memory.uses import Use
 from polyfuse.transform.selection import Names, inames_of, one_address_space, one_array
 
 
@@ -47,7 +48,7 @@ def buffer_array(
     """
     array, sweep = one_array(kernel, var_name), inames_of(kernel, buffer_inames)
     draft = Draft(kernel)
-    uses = Uses(draft, [p.Variable(var_name)], sweep, within, writes=True)
+    uses = Occurrences(draft, [p.Variable(var_name)], sweep, within, writes=True)
     if not uses.are_affine():
         raise TransformError(f"An index of {var_name!r} is not affine, so its part is unknown.")
     stage = StagingBuffer(kernel, uses.found, lambda use: indices(use.node), sweep, None, ())

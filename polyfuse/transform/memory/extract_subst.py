@@ -16,7 +16,7 @@ from polyfuse.ir import regions
 from polyfuse.ir.draft import Draft, Item
 from polyfuse.ir.expressions import Expr, call, identical, name_of, operands, same_operator
 from polyfuse.ir.rules import expand_rules, reduction_inames
-from polyfuse.transform.memory.staging import Use, visit_uses
+from polyfuse.transform.memory.uses import Use, visit_uses
 
 
 def with_rule_folded(draft: Draft, item: Item, name: str, sweep: Collection[str]) -> Item:

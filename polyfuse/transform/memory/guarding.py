@@ -9,8 +9,9 @@ from typing import Any
 import pymbolic.primitives as p
 
 from polyfuse.adapter import LinearSubscript, Reduction
-from polyfuse.analysis.bounds import extents, inside
+from polyfuse.analysis.bounds import extents
 from polyfuse.errors import TransformError
+from polyfuse.ir import regions
 from polyfuse.ir.expressions import (
     Expr,
     call,
@@ -30,7 +31,7 @@ from polyfuse.ir.listing import show
 from polyfuse.ir.nest import Nest
 from polyfuse.ir.regions import Region
 from polyfuse.ir.rules import expand_rules
-from polyfuse.transform.memory.staging import Use
+from polyfuse.transform.memory.uses import Use
 
 
 @dataclass(frozen=True)
@@ -128,6 +129,6 @@ def _requirements(nest: Nest, expr: Expr, known: Region | None) -> list[Expr]:
 
 
 def _is_inside(nest: Nest, index: Expr, extent: Expr, known: Region | None) -> bool:
-    if known is None or (holds := inside(index, extent, nest.integers)) is None:
+    if known is None or (holds := regions.inside(index, extent, nest.integers)) is None:
         return False
     return nest.assumptions.intersect(known).is_subset(holds)

@@ -28,7 +28,7 @@ from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.regions import Region
 from polyfuse.ir.variables import with_shape
 from polyfuse.transform.core import proved, transform
-from polyfuse.transform.memory.staging import Use, visit_uses
+from polyfuse.transform.memory.uses import Use, visit_uses
 from polyfuse.transform.selection import (
     Names,
     known,

@@ -36,8 +36,9 @@ from polyfuse.transform.evidence import proved_or_tested
 from polyfuse.transform.loops.remapping import Remapping
 from polyfuse.transform.memory.copy_loops import AxisOptions, tag_copy_loops
 from polyfuse.transform.memory.guarding import Guard, guard_for
-from polyfuse.transform.memory.staging import StagingBuffer, Use
-from polyfuse.transform.memory.uses import Uses
+from polyfuse.transform.memory.occurrences import Occurrences
+from polyfuse.transform.memory.staging import StagingBuffer
+from polyfuse.transform.memory.uses import Use
 from polyfuse.transform.selection import (
     Names,
     inames_of,
@@ -77,7 +78,7 @@ def _stage_values(kernel: Kernel, request: _Request) -> Kernel:
 
 def _staged(kernel: Kernel, request: _Request) -> Kernel:
     draft, name = Draft(kernel), name_of(request.heads[0])
-    uses = Uses(draft, request.heads, request.sweep, request.within)
+    uses = Occurrences(draft, request.heads, request.sweep, request.within)
     uses.narrow(request.footprints)
     around = frozenset().union(*(use.loops for use in uses.found))
     sweep = list(dict.fromkeys(loop_among(iname, around) for iname in request.sweep))
@@ -130,7 +131,7 @@ def _staged(kernel: Kernel, request: _Request) -> Kernel:
 
 
 def _template(
-    draft: Draft, uses: Uses, guard: Guard | None, request: _Request
+    draft: Draft, uses: Occurrences, guard: Guard | None, request: _Request
 ) -> tuple[Expr, list[str]]:
     """The use with a formal name for each index, and the swept loops that it still depends on.
 
@@ -151,7 +152,7 @@ def _template(
     return template, [iname for iname in request.sweep if iname in needed]
 
 
-def _with_guard(kernel: Kernel, draft: Draft, uses: Uses, guard: Guard) -> Kernel:
+def _with_guard(kernel: Kernel, draft: Draft, uses: Occurrences, guard: Guard) -> Kernel:
     """The kernel with the guard spelled out at each use, where it changes nothing."""
     proved(kernel, draft.build())
 

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
-from functools import reduce
+from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
 import pymbolic.primitives as p
 
-from polyfuse.adapter import AddressSpace, Reduction, TemporaryVariable
-from polyfuse.analysis import bounds
+from polyfuse.adapter import AddressSpace, TemporaryVariable
 from polyfuse.errors import TransformError
 from polyfuse.ir import regions, tags
 from polyfuse.ir.draft import Draft, Item
@@ -22,65 +20,14 @@ from polyfuse.ir.expressions import (
     free_names,
     is_integer,
     linear_form,
-    map_operands,
     subtract,
 )
-from polyfuse.ir.instructions import sorted_predicates
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.listing import show
 from polyfuse.ir.ordering import nested
 from polyfuse.ir.references import references
 from polyfuse.ir.regions import Region
-from polyfuse.ir.statements import split_conditions
-
-
-@dataclass(frozen=True)
-class Use:
-    """An expression at its place in an instruction."""
-
-    item: Item
-    node: Expr
-    loops: frozenset[str]
-    region: Region
-    is_write: bool = False
-    conditions: tuple[Expr, ...] = ()
-    """Those on data under which it is evaluated, in the order in which they are tested."""
-
-
-def visit_uses(kernel: Kernel, item: Item, visit: Callable[[Use], Expr | None]) -> Item:
-    """Offer each node to `visit`, operands first, and put what it returns in the node's place."""
-
-    def given(place: Use, condition: Expr) -> Use:
-        region, rest = split_conditions([condition], place.region, kernel.nest.integers)
-        return replace(place, region=region, conditions=place.conditions + rest)
-
-    def rebuild(node: Expr, place: Use, is_write: bool = False) -> Expr:
-        if isinstance(node, Reduction):
-            loops = place.loops.union(node.inames)
-            place = replace(place, loops=loops, region=place.region.intersect(item.regions[loops]))
-        if isinstance(node, p.If):
-            then = rebuild(node.then, given(place, node.condition))
-            else_ = rebuild(node.else_, given(place, p.LogicalNot(node.condition)))
-            node = p.If(rebuild(node.condition, place), then, else_)
-        elif isinstance(node, p.LogicalAnd | p.LogicalOr):
-            tests, later = [], place
-            for test in node.children:
-                tests.append(rebuild(test, later))
-                later = given(later, test if isinstance(node, p.LogicalAnd) else p.LogicalNot(test))
-            node = type(node)(tuple(tests))
-        else:
-            node = map_operands(node, lambda operand: rebuild(operand, place))
-        replacement = visit(Use(item, node, place.loops, place.region, is_write, place.conditions))
-        return node if replacement is None else replacement
-
-    targets, predicates = getattr(item.insn, "assignees", ()), item.insn.predicates
-    outside = Use(item, None, item.own_loops, item.region)
-    inside = reduce(given, sorted_predicates(item.insn), outside)
-    return item.mapped(
-        lambda e: rebuild(
-            e, outside if any(e is c for c in predicates) else inside, any(e is t for t in targets)
-        )
-    )
+from polyfuse.transform.memory.uses import Use
 
 
 @dataclass(frozen=True)
@@ -221,7 +168,7 @@ class StagingBuffer:
         if box is None:
             return exact.coalesce()
         inside = [regions.box(map(p.Variable, inames), (self._axes[n].extent for n in self.kept))]
-        inside += [bounds.inside(value, extent, None) for value, extent in zip(index, box)]
+        inside += [regions.inside(value, extent) for value, extent in zip(index, box)]
         if any(part is None for part in inside):
             return exact.coalesce()
         # The hull drops a bound that some piece only implies, so the outer loops' come back here.

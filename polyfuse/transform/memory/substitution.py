@@ -42,7 +42,7 @@ from polyfuse.ir.type_tags import TypeLabel
 from polyfuse.ir.variables import tagged
 from polyfuse.transform.core import proved, transform
 from polyfuse.transform.evidence import proved_or_tested
-from polyfuse.transform.memory.staging import Use, visit_uses
+from polyfuse.transform.memory.uses import Use, visit_uses
 from polyfuse.transform.selection import Names, inames_of, matching, one_array
 
 

@@ -38,7 +38,8 @@ from polyfuse.ir.variables import with_shape
 from polyfuse.transform.core import proved, transform
 from polyfuse.transform.hardware.matching import exact_dtype, holds_all, without_widening
 from polyfuse.transform.memory.layout import reindex
-from polyfuse.transform.memory.staging import StagingBuffer, Use, visit_uses
+from polyfuse.transform.memory.staging import StagingBuffer
+from polyfuse.transform.memory.uses import Use, visit_uses
 from polyfuse.transform.selection import Names, inames_of, known, matching, one_iname, positive
 
 

@@ -16,10 +16,9 @@ from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import Loop, Nest
 from polyfuse.ir.statements import Statement
 from polyfuse.transform.core import transform
-from polyfuse.transform.reductions.copies import sequential_loop
+from polyfuse.transform.reductions.realization import realized
 from polyfuse.transform.reductions.scatter import scattered_arrays
-from polyfuse.transform.reductions.splitting import realized
-from polyfuse.transform.selection import one_iname, positive
+from polyfuse.transform.selection import one_iname, positive, sequential_loop
 
 
 @transform

@@ -16,10 +16,12 @@ from polyfuse.ir.draft import Draft, as_item
 from polyfuse.ir.expressions import Expr, free_names, indices, name_of
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.listing import show
+from polyfuse.ir.nest import Nest
+from polyfuse.ir.reductions import Operation
 from polyfuse.ir.statements import Statement
 from polyfuse.ir.variables import temporary_like
 from polyfuse.transform.core import proved, transform
-from polyfuse.transform.reductions.splitting import realized
+from polyfuse.transform.reductions.realization import realized
 from polyfuse.transform.selection import Names, inames_of, matching
 
 
@@ -87,15 +89,20 @@ def with_partial_totals(kernel: Kernel, summed: Mapping[str, Sequence[str]]) -> 
         start = partial.start(draft.fresh_id(f"start_{part.name}"))
         fold = partial.fold(draft.fresh_id(f"fold_{part.name}"))
         afresh |= {start.id: start.value, fold.id: fold.value}
-        copy_in, copy_out = (
-            as_item(replace(start, value=target)),
-            as_item(replace(fold, value=part)),
-        )
         scope = next(loop for loop in nest.paths[update] if loop.iname in loops)
-        partial.in_draft(draft, scope, [copy_in], [copy_out])
+        copy_in, copy_out = replace(start, value=target), replace(fold, value=part)
+        partial.in_draft(draft, scope, [as_item(copy_in)], [as_item(copy_out)])
     entry = proved(kernel, result := draft.build()).entry
     instructions = [
         insn.copy(expression=afresh[insn.id]) if insn.id in afresh else insn
         for insn in entry.instructions
     ]
     return result.with_entry(entry.copy(instructions=instructions))
+
+
+def exact_start(nest: Nest, name: str, operation: Operation) -> Expr:
+    """What a copy starts from. Adding 0.0 would change the sign of a negative zero."""
+    known = Model.of(nest).likely_types.variables.get(name)
+    # A float would widen a temporary whose type is inferred.
+    may_be_float = name not in nest.temporaries or (known is not None and known.kind in "fc")
+    return -0.0 if operation.name == "sum" and may_be_float else operation.start

@@ -32,9 +32,9 @@ from polyfuse.ir.regions import Region
 from polyfuse.ir.statements import Statement
 from polyfuse.ir.variables import temporary_like
 from polyfuse.transform.core import proved, transform
-from polyfuse.transform.reductions.copies import exact_start, sequential_loop
-from polyfuse.transform.reductions.splitting import realized
-from polyfuse.transform.selection import one_iname
+from polyfuse.transform.reductions.partial_accumulators import exact_start
+from polyfuse.transform.reductions.realization import realized
+from polyfuse.transform.selection import one_iname, sequential_loop
 
 
 @transform

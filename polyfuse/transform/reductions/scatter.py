@@ -8,19 +8,20 @@ import pymbolic.primitives as p
 
 from polyfuse.adapter import AtomicUpdate
 from polyfuse.analysis.accesses import Model
-from polyfuse.analysis.types.assumptions import assume_any_order
+from polyfuse.analysis.types.assumptions import assume, assume_any_order
 from polyfuse.errors import TransformError
 from polyfuse.ir import regions
 from polyfuse.ir.accumulators import PartialTotal
 from polyfuse.ir.draft import Draft, assignment
-from polyfuse.ir.expressions import Expr, add, element, free_names, indices
+from polyfuse.ir.expressions import LOGICAL, Expr, add, element, free_names, indices
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import Loop, Nest, reach
+from polyfuse.ir.type_tags import BOOLEAN
 from polyfuse.ir.variables import has_shape, temporary_like
 from polyfuse.transform.core import transform
-from polyfuse.transform.reductions.copies import exact_start, sequential_loop
-from polyfuse.transform.reductions.splitting import realized
-from polyfuse.transform.selection import one_iname
+from polyfuse.transform.reductions.partial_accumulators import exact_start
+from polyfuse.transform.reductions.realization import realized
+from polyfuse.transform.selection import one_iname, sequential_loop
 
 
 @transform
@@ -99,7 +100,8 @@ def _with_copies(kernel: Kernel, loop: Loop, name: str) -> Kernel:
     assume_any_order(nest, name)
     outer, runs = loop.outer, reach(updates, nest.sizes.union(loop.outer))
     copies = draft.fresh_name(f"{name}_copies")
-    shape = (len(span), *(_needed(extent, runs) for extent in array.shape))
+    sizes = regions.without(runs, outer)
+    shape = (len(span), *(_needed(extent, sizes) for extent in array.shape))
     draft.temporaries[copies] = temporary_like(array, copies, shape)
 
     def sweep(role: str) -> tuple[list[Expr], regions.Region]:
@@ -112,6 +114,8 @@ def _with_copies(kernel: Kernel, loop: Loop, name: str) -> Kernel:
 
     first, *others = (PartialTotal(update, in_copy(indices(update.target))) for update in updates)
     operation = first.operation
+    if operation.node in LOGICAL:
+        assume(name, BOOLEAN)
     index, region = sweep("clear")
     start = exact_start(nest, name, operation)
     region = region.intersect(regions.between(span.start, own, span.stop))
@@ -131,7 +135,7 @@ def _with_copies(kernel: Kernel, loop: Loop, name: str) -> Kernel:
     return draft.build()
 
 
-def _needed(extent: Expr, runs: regions.Region) -> Expr:
+def _needed(extent: Expr, sizes: regions.Region) -> Expr:
     """Where the loop runs only for a small array, a large one gets no large copies."""
-    most = isinstance(extent, p.Variable) and regions.outer_bound(runs, extent.name, upper=True)
+    most = isinstance(extent, p.Variable) and regions.outer_bound(sizes, extent.name, upper=True)
     return extent if most is None or most is False else p.Min((extent, most))

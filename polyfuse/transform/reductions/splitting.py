@@ -1,4 +1,4 @@
-"""Transforms of reductions. To run one in parallel, split its loop and tag the parts."""
+"""Nesting reductions, and un-nesting them. To run one in parallel, split and tag its loop."""
 
 from __future__ import annotations
 
@@ -7,18 +7,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from polyfuse.adapter import Reduction, TemporaryVariable
-from polyfuse.analysis.checker.origins import Origin
+from polyfuse.adapter import Reduction
 from polyfuse.ir import regions
-from polyfuse.ir.draft import Draft, Item, as_item
+from polyfuse.ir.draft import Draft, Item
 from polyfuse.ir.expressions import Expr, map_operands, rewrite
 from polyfuse.ir.instructions import scopes_of
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.ordering import nested
 from polyfuse.ir.reductions import OPERATIONS
-from polyfuse.ir.type_tags import Accumulator
 from polyfuse.transform.core import proved, transform
-from polyfuse.transform.selection import Names, inames_of, known, matching
+from polyfuse.transform.selection import Names, inames_of, matching
 
 
 def _split_reduction(kernel: Kernel, inames: Names, within: Any, *, outward: bool) -> Kernel:
@@ -78,50 +76,3 @@ def flattened(kernel: Kernel, ids: Collection[str]) -> Kernel:
             has_changed |= len(scopes) < len(item.regions)
             draft.items[position] = Item(insn, scopes)
     return proved(kernel, draft.build(), regrouped=True) if has_changed else kernel
-
-
-@transform
-def realize_reduction(
-    kernel: Kernel,
-    insn_id_filter: Names | None = None,
-    unknown_types_ok: bool = True,
-    *,
-    within: Any = None,
-) -> Kernel:
-    """Spell reductions out as statements, which other transforms can then move one by one.
-
-    Before: `y = sum(k, x[k])`. After: `y_sum = 0`, `for k: y_sum = y_sum + x[k]`, `y = y_sum`.
-    """
-    ids = matching(kernel, within)
-    if insn_id_filter is not None:
-        ids &= set(known("instruction", insn_id_filter, kernel.entry.id_to_insn))
-    return realized(kernel, ids)
-
-
-def realized(kernel: Kernel, ids: Collection[str]) -> Kernel:
-    nest, draft = kernel.nest, Draft(kernel)
-    ids = {s.instruction for s in nest.statements if s.part and s.instruction in ids}
-    if not ids:
-        return kernel
-    waiting = {item.id: item for item in draft.items}
-    origins: dict[str, Origin] = {}
-    draft.items = []
-    for statement in nest.statements:
-        if statement.instruction not in ids:
-            # An instruction whose reductions stay takes the place of its last statement.
-            if statement.id == statement.instruction:
-                draft.items.append(waiting[statement.id])
-            continue
-        source = waiting[statement.instruction].insn
-        name = statement.id
-        name = name if name == source.id else draft.fresh_id(name.replace(".", "_"))
-        atomicity = source.atomicity if statement.atomic else ()
-        draft.items.append(as_item(statement).copy(id=name, tags=source.tags, atomicity=atomicity))
-        origins[name] = Origin(statement.id)
-        if statement.part and statement.writes:
-            operation = nest.accumulators[statement.writes]
-            marks = frozenset([Accumulator(operation.name)] if operation else [])
-            draft.temporaries[statement.writes] = TemporaryVariable(
-                statement.writes, shape=(), tags=marks
-            )
-    return proved(kernel, draft.build(), origins)

@@ -41,9 +41,7 @@ def total_dtype(kernel: Kernel, found: Contraction) -> np.dtype[Any]:
         if isinstance(arg, ValueArg) and declared_dtype(arg) is None and arg.name not in sizes
     }
     try:
-        type_ = infer_types(kernel.nest, scalars, kernel.unit.callables_table).of(
-            found.update.value
-        )
+        type_ = infer_types(kernel.nest, scalars).of(found.update.value)
     except PolyfuseError:
         type_ = None
     return np.dtype(np.float64) if type_ is None else type_.dtype

@@ -31,7 +31,7 @@ from polyfuse.transform.memory.privatization import expand_temporary
 from polyfuse.transform.reductions.chains.factoring import Factoring
 from polyfuse.transform.reductions.chains.headroom import scale_of
 from polyfuse.transform.reductions.chains.passes import Chain, span_of
-from polyfuse.transform.reductions.splitting import realized
+from polyfuse.transform.reductions.realization import realized
 from polyfuse.transform.selection import Names, inames_of, new_name, positive
 
 

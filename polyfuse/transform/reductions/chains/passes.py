@@ -21,8 +21,7 @@ def span_of(nest: Nest, inames: Sequence[str]) -> tuple[tuple[str, ...], Sequenc
     """The loops around all the passes, and what they hold from the first pass to the last."""
     inside = [s for s in nest.statements if not set(inames).isdisjoint(s.loops)]
     first, last = nest.paths[inside[0]], nest.paths[inside[-1]]
-    shared = takewhile(lambda x: x[0] is x[1] and x[0].iname not in inames, zip(first, last))
-    outer = tuple(loop.iname for loop, _ in shared)
+    outer = tuple(takewhile(lambda i: i not in inames, nest.shared_loops(inside[0], inside[-1])))
     ends = first[len(outer)].statements[0], last[len(outer)].statements[-1]
     return outer, nest.statements[nest.positions[ends[0]] : nest.positions[ends[1]] + 1]
 

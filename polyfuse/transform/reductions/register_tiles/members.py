@@ -16,7 +16,8 @@ from polyfuse.ir.statements import Statement
 from polyfuse.transform.core import proved
 from polyfuse.transform.memory.privatization import expand_temporary
 from polyfuse.transform.memory.substitution import assignment_to_subst
-from polyfuse.transform.reductions.splitting import flattened, realized
+from polyfuse.transform.reductions.realization import realized
+from polyfuse.transform.reductions.splitting import flattened
 from polyfuse.transform.selection import matching
 
 
