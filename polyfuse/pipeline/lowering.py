@@ -18,7 +18,7 @@ from polyfuse.pipeline.operators import INPUT, OUTPUT, STATUS, Operator
 from polyfuse.transform import add_dtypes, fuse_kernels
 from polyfuse.transform.core import always_checked
 
-remembered = lru_cache(maxsize=128)
+memoized = lru_cache(maxsize=128)
 """For the steps from operators to builds, so that a pipeline for each request costs little."""
 
 
@@ -37,7 +37,7 @@ def lowered(op: Operator, variant: Sequence[Hashable] = ()) -> Kernel:
         raise CompileError(f"{op.name} can't be lowered: {error}") from error
 
 
-@remembered
+@memoized
 @always_checked()
 def _as_one(
     parts: tuple[Kernel, ...], owner: str, parameters: frozenset[str], dtype: Any

@@ -19,7 +19,7 @@ from polyfuse.ir.nest import Nest
 from polyfuse.ir.references import references
 from polyfuse.pipeline.editing import renamed, with_cast
 from polyfuse.pipeline.functions import FunctionOperator
-from polyfuse.pipeline.lowering import is_status, lowered, remembered
+from polyfuse.pipeline.lowering import is_status, lowered, memoized
 from polyfuse.pipeline.operators import INPUT, OUTPUT, Fused, Operator, tagged
 from polyfuse.transform import assignment_to_subst, assume, fuse_kernels
 from polyfuse.transform.core import always_checked
@@ -71,12 +71,12 @@ class FusedKernels(Fused):
         return _renamed(kernel, *(names | self._renamed[position]).items())
 
 
-@remembered
+@memoized
 def _renamed(kernel: Kernel, *names: tuple[str, str]) -> Kernel:
     return renamed(kernel, dict(names))
 
 
-@remembered
+@memoized
 @always_checked()
 def _joined(writer: Kernel, reader: Kernel, link: str, recompute: bool) -> Kernel:
     if recompute:

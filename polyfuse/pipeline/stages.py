@@ -10,7 +10,7 @@ from polyfuse.errors import ArgumentError, LimitError, TransformError
 from polyfuse.ir.kernel import Kernel
 from polyfuse.pipeline.editing import broadcast
 from polyfuse.pipeline.functions import FunctionOperator
-from polyfuse.pipeline.lowering import lowered, remembered, typed_for
+from polyfuse.pipeline.lowering import lowered, memoized, typed_for
 from polyfuse.pipeline.neighbours import FusedKernels
 from polyfuse.pipeline.operators import INPUT, OUTPUT, Operator
 from polyfuse.pipeline.parameters import Parameter
@@ -147,11 +147,11 @@ def _number_argument(parameter: Parameter, value: float) -> Any:
     return parameter.argument(value)
 
 
-@remembered
+@memoized
 def _broadcast(kernel: Kernel, *ranks: tuple[str, int]) -> Kernel:
     return broadcast(kernel, dict(ranks))
 
 
-@remembered
+@memoized
 def _compiled(kernel: Kernel, device: Any, scheduler: Scheduler) -> CompiledKernel:
     return CompiledKernel(kernel, device, True, partial(Variants, schedule=scheduler))
