@@ -13,7 +13,7 @@ from itertools import combinations_with_replacement, islice
 from typing import Any
 
 from polyfuse.extras import require
-from polyfuse.program.winners.records import Point
+from polyfuse.program.winners.records import NOISE, Point
 from polyfuse.tune.spaces import Axes, Space
 
 _SMALL = 32
@@ -35,6 +35,15 @@ def _quiet(optuna: Any) -> Iterator[None]:
             yield
         finally:
             optuna.logging.set_verbosity(verbosity)
+
+
+def _pairs(point: Point) -> Iterator[Any]:
+    """Of its values, each with itself too."""
+    return combinations_with_replacement(point, 2)
+
+
+def _tried_pairs(taken: Collection[Point]) -> Counter[Any]:
+    return Counter(pair for point in taken for pair in _pairs(point))
 
 
 class Sampler:
@@ -98,25 +107,36 @@ class Sampler:
 
     def _most_novel(self, taken: Collection[Point], generator: random.Random) -> Point | None:
         """Of some random points, the one whose values and pairs of values were tried least."""
-        seen = Counter(pair for point in taken for pair in combinations_with_replacement(point, 2))
+        seen = _tried_pairs(taken)
         drawn = (
             tuple((name, generator.choice(labels)) for name, labels in self._axes.items())
             for _ in range(_DRAWS)
         )
         return min(
             (point for point in drawn if self._is_open(point, taken)),
-            key=lambda point: sum(seen[pair] for pair in combinations_with_replacement(point, 2)),
+            key=lambda point: sum(seen[pair] for pair in _pairs(point)),
             default=None,
         )
 
     def _beside_the_best(
         self, times: Mapping[Point, float], taken: Collection[Point], generator: random.Random
     ) -> Point | None:
-        """A step in one parameter from the fastest point that has such a step left."""
+        """A step in one parameter from the fastest point that has such a step left.
+
+        On a plateau, noise would decide which that is. So any that is about as fast will do, and
+        the step is the one with the most values and pairs of values that were never tried.
+        """
+        steps: list[Point] = []
+        slowest = math.inf
         for start in sorted(times, key=times.__getitem__):
-            if steps := [p for p in self._neighbours(start) if self._is_open(p, taken)]:
-                return generator.choice(steps)
-        return None
+            if times[start] > slowest:
+                break
+            steps += (point for point in self._neighbours(start) if self._is_open(point, taken))
+            if steps:
+                slowest = min(slowest, NOISE * times[start])
+        seen = _tried_pairs(taken)
+        generator.shuffle(steps)
+        return min(steps, key=lambda p: sum(pair in seen for pair in _pairs(p)), default=None)
 
     def _neighbours(self, point: Point) -> Iterator[Point]:
         for name, label in point:

@@ -13,6 +13,7 @@ import polyfuse as pf
 from polyfuse.testing.timing import Timing
 from polyfuse.tune.processes import WorkerLost
 from polyfuse.tune.remeasure import choose
+from polyfuse.tune.sampling import Sampler
 from polyfuse.tune.spaces import as_space
 from polyfuse.tune.worker import Failure
 from tests.tune.simulation import SCALE, Cluster
@@ -55,6 +56,14 @@ def test_a_large_space_is_searched_within_its_constraints(monkeypatch):
     assert len(tried) == 40 and all(a * b <= 1024 for a, b, *_ in tried)
     # 7 of the 864 points are this good, so 40 random ones would hold one less than 1 time in 3.
     assert landscape(**result.values) <= 1.06
+
+
+def test_a_plateau_is_left_from_any_of_its_points():
+    space = as_space(line)
+    sampler = Sampler(space, space.axes(None, None), None, False, 0)
+    times = {(("tile", "1"),): 1.0, (("tile", "128"),): 1.02, (("tile", "16"),): 1.5}
+    steps = {sampler._beside_the_best(times, times, random.Random(seed)) for seed in range(20)}
+    assert steps == {(("tile", "2"),), (("tile", "64"),)}
 
 
 def test_a_finished_search_returns_at_once_and_a_longer_one_goes_on(monkeypatch):

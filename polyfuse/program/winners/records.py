@@ -21,7 +21,7 @@ FAILED = ("error", "wrong", "crashed", "hung")
 STATUSES = (*TIMED, *DROPPED, *FAILED)
 
 # Two equally fast kernels differ by less than this when they are timed in turns.
-_NOISE = 1.05
+NOISE = 1.05
 _NEARBY = 2
 
 
@@ -112,7 +112,7 @@ class Winner:
     @property
     def loses_to_automatic(self) -> bool:
         automatic = self.automatic_seconds
-        return automatic is not None and self.seconds > _NOISE * automatic
+        return automatic is not None and self.seconds > NOISE * automatic
 
     @property
     def beats_automatic(self) -> bool:
