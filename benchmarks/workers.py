@@ -120,7 +120,8 @@ def _serve(
     environment: Mapping[str, str],
 ) -> None:
     os.environ.update(environment)
-    if implementation not in LAUNCHERS:
+    # Of a whole program, polyfuse may leave a part to NumPy, which must fare as it does in a peer.
+    if implementation not in LAUNCHERS or suite.endswith("npbench"):
         _keep_freed_memory()
     # Otherwise a library's locks are named ones, which a stopped worker would leave behind.
     multiprocessing.set_start_method("fork", force=True)
