@@ -70,6 +70,8 @@ class Drivers:
     history: History = field(default_factory=History)
     notes: dict[Note, None] = field(default_factory=dict)
     """Of the latest call."""
+    declined: set[ast.AST] = field(default_factory=set)
+    """The statements that were reached, and did not become a segment."""
     compilations: int = 0
     segments_run: int = 0
     inexact_run: int = 0
@@ -260,6 +262,7 @@ class _Block:
         is_whole = self is self._driver._body and (start, stop) == (0, len(self.nodes))
         if not is_whole and (reason := _why_not_worth_it(recording)):
             note = self._note(start, stop, reason)
+            shared.declined.update(own_nodes(*self.nodes[start:stop]))
             return _in_python(recording, self._plain(start, stop), stop, note)
         segment = Segment(recording, shared.launching)
         shared.compilations += 1
@@ -342,8 +345,11 @@ class _Compound:
         self._pace = Pace()
         inner = list(own_nodes(*node.body, *node.orelse))
         self._has_loops = _has_loops(inner)
-        # A loop under a condition may have its turn only later.
-        self._may_give_up = not _has_loops(own_nodes(*(x for x in inner if isinstance(x, ast.If))))
+        self._has_given_up = False
+        conditional = own_nodes(*(x for x in inner if isinstance(x, ast.If)))
+        self._later_loops = {x for x in conditional if _has_loops([x])}
+        """They may have their turn only later."""
+        driver.shared.declined.add(node)
         self._head = _python(
             code.of_expression(node.iter if isinstance(node, ast.For) else node.test)
         )
@@ -356,7 +362,7 @@ class _Compound:
             self._rest = _python(code.of_loop_over_argument(node))
 
     def run(self, function: Any, cells: Cells) -> Exit:
-        if not self._has_loops and not any(map(_has_a_large_array, cells)):
+        if self._has_given_up or not (self._has_loops or any(map(_has_a_large_array, cells))):
             # Going through its statements one by one would cost more than a segment could save.
             return self._plain(function, cells)
         node, head = self._node, partial(self._head, function, cells)
@@ -370,9 +376,9 @@ class _Compound:
                 self._assign(function, cells, item)
             if (left := self._body.run(function, cells)) and left[0] != "continue":
                 return left if left[0] == "return" else None
-            is_in_vain = count == _TRIAL_ITERATIONS and self._shared.segments_run == before
-            if is_in_vain and self._may_give_up:
-                self._has_loops = False
+            is_in_vain = count >= _TRIAL_ITERATIONS and self._shared.segments_run == before
+            if is_in_vain and self._later_loops <= self._shared.declined:
+                self._has_given_up = True
                 return (
                     self._rest(function, cells, items) if is_for else self._plain(function, cells)
                 )

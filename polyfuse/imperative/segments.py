@@ -23,6 +23,7 @@ from polyfuse.imperative.launches import Launching, add_launches
 from polyfuse.imperative.native.build import NativeCode
 from polyfuse.imperative.nests import SourceNest, find_nests, line_flow
 from polyfuse.imperative.passes import optimise
+from polyfuse.imperative.python.draws import locks_of
 from polyfuse.imperative.python.inputs import Leaf
 from polyfuse.imperative.python.recording import SegmentRecording
 from polyfuse.imperative.python.results import perform_appends
@@ -40,7 +41,8 @@ class Segment:
     def __init__(self, recording: SegmentRecording, launching: Launching) -> None:
         body, inputs, build = recording.body, recording.inputs, recording.build
         written = {x for each in written_in(body) for x in origins(each) if isinstance(x, Input)}
-        self._writes_inputs, self._has_effects = bool(written), inputs.has_effects
+        self._generators, self._has_effects = list(inputs.generators), inputs.has_effects
+        self._is_repeatable = not written and not self._generators
         apart = _note_overlaps(inputs.leaves, written, build.prover.may_guard)
         self._body, self._flow = body, line_flow(body)
         optimise(body, build, lambda block: add_launches(block, build, launching))
@@ -67,13 +69,18 @@ class Segment:
         if self._launched:
             self._launched = set()
         observer = WATCHING and OBSERVER.get()
-        values = observer.run_segment(self, found[0]) if observer else self._run(found[0])
+        run = partial(observer.run_segment, self) if observer else self._run
+        if self._generators:
+            with locks_of([found[1][n] for n in self._generators]):
+                values = run(found[0])
+        else:
+            values = run(found[0])
         if values is None:
             return MISSED
         log = values.pop() if type(values[-1]) is list else None
         ending: Any = self._endings[values.pop()]
         has_failed = type(ending) is Check
-        may_run_again = has_failed and not self._writes_inputs
+        may_run_again = has_failed and self._is_repeatable
         if may_run_again and (self._has_effects or not ending.failure.is_pythons):
             return BACK_TO_PYTHON
         if log:

@@ -140,6 +140,8 @@ def overlaps_itself(array: Any) -> bool:
     rest = _as_host_array(array)[1]
     if rest.size == 0 or rest.flags.forc:
         return False
+    if rest.ndim == 1:
+        return abs(rest.strides[0]) < rest.itemsize
     # Two indices of one element first differ on some axis. Shifting both moves them to index 0
     # on the axes before it, and moves the smaller to 0 on that axis.
     while rest.ndim:

@@ -320,5 +320,33 @@ def test_small_matrices_are_factored():
     z = (a + 1j * a[::-1, ::-1]).astype(np.complex64)
     check(in_a_segment(function), (a, b), (a * [1, 1, 0, 1, 1], b))
     check(in_a_segment(lambda a, b: np.linalg.solve(a, b)), (z[0], b[:, 0].astype(np.float32)))
+    check(in_a_segment(lambda a: np.linalg.inv(a)), (rng.random((37, 37)) + 40 * np.eye(37)[::-1],))
     square = z[0] @ z[0].conj().T
     check(in_a_segment(factor), (square,), (-square,))
+
+
+def test_numerical_formulas():
+    def function(x, row):
+        slopes = *np.gradient(x, 0.5, 2), np.gradient(x, axis=1), np.trapezoid(x, row**2)
+        averages = np.average(x, 1, row), np.average(x.T, 0, row), np.average(x, weights=x * x)
+        selected = np.select([x < 1, row < 3], [x, row], -1)
+        return *slopes, *averages, selected, np.polyval(row, x), np.polyval(row, 0.5)
+
+    x, row = np.arange(30).reshape(5, 6) % 7 - 2, np.arange(6)
+    check(in_a_segment(function), (x, row), (x, 0 * row))
+
+
+def test_an_array_of_a_comprehension_is_filled_by_a_loop():
+    def function(x, n):
+        rows = np.array([x[i:][:5].sum() * x for i in range(2, n)])
+        return rows, np.asarray([(i, each) for i, each in enumerate(x)])
+
+    def halve(x):
+        x /= 2
+        return x
+
+    def changing(x, n):
+        return np.array([halve(x) for _ in range(n)]), np.array([i or 0.5 for i in range(n)])
+
+    check(in_a_segment(function), (values(70, float), 99), (values(5, float), 3))
+    check(in_a_segment(changing), (np.ones(5), 3), (np.ones(5), 0))

@@ -268,6 +268,9 @@ def test_index_arrays_are_checked_before_the_loops_that_leave_them_alone():
     calls = [(each, X, 3) for each in (cells, cells - 9, cells + 2, cells + 3, cells - 10)]
     assert "is_plain" in source_of(check(relax, *calls))
     check(drift, *calls)
+    fixed = [lambda each=each: (pf.constant(each), X.copy(), 3) for each, *_ in calls]
+    source = source_of(check(relax, *fixed))
+    assert "extremes" in source and "is_plain" not in source
 
 
 def test_a_long_chain_of_statements_stays_shallow(tmp_path):

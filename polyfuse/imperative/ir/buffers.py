@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from polyfuse.imperative.ir.expressions import (
@@ -67,6 +67,8 @@ class Input(Buffer):
 
     overlapping: set[Input] = field(default_factory=set)
     """The inputs with which it may share memory."""
+    extremes: Callable[[], tuple[Expr, Expr]] | None = None
+    """Of a constant: makes its least and greatest element, with 0, parameters of the segment."""
 
 
 @dataclass(eq=False, repr=False)

@@ -355,6 +355,18 @@ class KernelCall(Handover):
         return f"call a kernel with {[each.first.buffer for each in self.arrays]}"
 
 
+@dataclass(eq=False, repr=False)
+class Draw(Handover):
+    """A random number. `receiver` names its C function, or else the first number points to that."""
+
+    variable: Var
+
+    assigned = property(lambda self: (self.variable,))
+
+    def heading(self) -> str:
+        return f"{self.variable} = a random number"
+
+
 class Append(Handover):
     """An item for a list of Python's, which gets all of its items when the segment ends."""
 

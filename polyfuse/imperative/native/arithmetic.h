@@ -109,6 +109,14 @@ PF_INLINE int power_overflows(i64 a, i64 b) {
     return n < 0 ? divide_##C(1, result) : result; }
 PF_FLOAT(f32, c64, f) PF_FLOAT(f64, c128, )
 
+/* These call routines of numpy/random/distributions.h, given their addresses and a bitgen_t's. */
+PF_INLINE f64 pf_draw_f64(i64 routine, i64 bitgen) { return ((f64 (*)(void *))routine)((void *)bitgen); }
+PF_INLINE i64 pf_draw_i64(i64 routine, i64 bitgen, u64 low, u64 span, _Bool is_masked) {
+  u64 result;
+  ((void (*)(void *, u64, u64, i64, _Bool, u64 *))routine)((void *)bitgen, low, span, 1, is_masked, &result);
+  return result;
+}
+
 PF_INLINE Block *pf_retain(Block *block) {
   if (block) ++block->users;
   return block;

@@ -30,6 +30,7 @@ from polyfuse.imperative.ir.statements import (
     Block,
     Check,
     Clobber,
+    Draw,
     EndlessLoop,
     Exit,
     For,
@@ -350,6 +351,10 @@ class SegmentSource:
     def _KernelCall(self, call: KernelCall) -> str:
         number, message = self._number(call), self._message(call.numbers, call.arrays)
         return message + self._stop_if(f"pf_launch(call, {number}, message) < 0", "PF_RAISED")
+
+    def _Draw(self, draw: Draw) -> str:
+        function = draw.receiver or f"pf_draw_{type_name(draw.variable.dtype)}"
+        return f"{draw.variable} = {function}({', '.join(map(self.print, draw.numbers))});"
 
     def _Append(self, append: Append) -> str:
         message = self._message([self._number(append), *append.numbers], append.arrays)

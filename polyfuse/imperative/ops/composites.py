@@ -15,7 +15,7 @@ from polyfuse.imperative.values.arrays import as_array, broadcast, common_shape,
 from polyfuse.imperative.values.builder import Unsupported, builder, raises
 from polyfuse.imperative.values.kinds import beyond_native, truth
 from polyfuse.imperative.values.symbolic import HANDLERS, Array, as_index, handles, is_number
-from polyfuse.tracing.decompositions.reductions import mean_type, squared
+from polyfuse.tracing.decompositions.reductions import axes_of, mean_type, squared
 
 
 def on_arrays(*functions: Any, count: int = 1) -> Any:
@@ -170,6 +170,69 @@ def _take(a: Any, indices: Any, axis: Any = None) -> Any:
     if not np.can_cast((indices := as_array(indices)).dtype, np.int64, "same_kind"):
         raise Unsupported("it takes elements at indices that are not integers")
     return a[(*before, indices.astype(np.int64, copy=False))]
+
+
+@on_arrays(np.gradient)
+def _gradient(f: Any, *spacings: Any, axis: Any = None) -> Any:
+    axes, f = axes_of(f, axis), f.astype(mean_type(f), copy=False)
+    steps = [*spacings] * (len(axes) if len(spacings) == 1 else 1) or [1.0] * len(axes)
+    is_long = builder().assumes(*(f.extents[n] - 2 for n in axes))
+    if not (is_long and all(map(is_number, steps))) or f.dtype == bool:
+        raise Unsupported("it takes a gradient on an uneven grid, or of what may be too short")
+    results = [np.empty_like(f) for _ in axes]
+    for n, step, result in zip(axes, steps, results, strict=True):
+        x, slope = np.moveaxis(f, n, 0), np.moveaxis(result, n, 0)
+        slope[1:-1] = (x[2:] - x[:-2]) / (2.0 * step)
+        slope[0], slope[-1] = (x[1] - x[0]) / step, (x[-1] - x[-2]) / step
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+@on_arrays(np.trapezoid)
+def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Any:
+    if x is not None and as_array(x).ndim != 1:
+        raise Unsupported("it integrates over points that are not one row")
+    y, widths = np.moveaxis(y, axis, -1), dx if x is None else np.diff(as_array(x))
+    if x is None and not is_number(dx):
+        raise Unsupported("it integrates with an array for dx")
+    return np.sum(widths * (y[..., 1:] + y[..., :-1]) / 2.0, -1)
+
+
+@on_arrays(np.average)
+def _average(a: Any, axis: Any = None, weights: Any = None) -> Any:
+    if weights is None:
+        return np.mean(a, axis)
+    w, axes = as_array(weights), axes_of(a, axis)
+    lengths = a.extents if w.ndim == a.ndim else [a.extents[n] for n in axes]
+    is_row = w.ndim == len(lengths) == 1
+    if not (is_row or w.ndim == a.ndim) or not all(map(builder().equal, lengths, w.extents)):
+        raise Unsupported("it takes an average with weights of what may be another shape")
+    w = w[(..., *[None] * (a.ndim - 1 - axes[0]))][(None,) * axes[0]] if w.ndim < a.ndim else w
+    dtype = np.result_type(a.dtype, w.dtype, mean_type(a))
+    scale = np.sum(w, axis, dtype)
+    zero = raises(ZeroDivisionError, "Weights sum to zero, can't be normalized")
+    builder().require(truth(np.all(scale != 0)), zero)
+    return np.sum(a.astype(dtype) * w, axis) / scale
+
+
+@on_arrays(np.polyval, count=2)
+def _polyval(p: Any, x: Any) -> Any:
+    if p.ndim != 1 or not builder().assumes(p.extents[0] - 1):
+        raise Unsupported("it evaluates what may not be a row of coefficients")
+    dtype = np.result_type(p.dtype, x.dtype)
+    return np.reshape(loops.run(loops.by_horners_rule, p, np.ravel(x), dtype), x.shape)[()]
+
+
+@handles(np.select)
+def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
+    conditions = list(map(as_array, condlist))
+    if not conditions or any(each.dtype != bool for each in conditions):
+        raise Unsupported("it selects by what are not arrays of bools")
+    if not all(isinstance(each, Array) for each in choicelist) or not is_number(default):
+        raise Unsupported("it selects among what are not arrays")
+    dtype = np.result_type(*(each.dtype for each in choicelist))
+    for condition, choice in zip(conditions[::-1], choicelist[::-1], strict=True):
+        default = np.where(condition, choice.astype(dtype), default)
+    return default
 
 
 @handles(np.broadcast_arrays)

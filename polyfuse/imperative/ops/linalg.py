@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from polyfuse.imperative.ir.expressions import apply
 from polyfuse.imperative.ops.loops import run
-from polyfuse.imperative.values.arrays import as_array, broadcast, common_shape, copied
+from polyfuse.imperative.values.arrays import as_array, broadcast, common_shape, copied, tabulated
 from polyfuse.imperative.values.builder import Unsupported, builder
 from polyfuse.imperative.values.symbolic import HANDLERS, Array, handles
 
-_MOST_ROWS = 16
+_MOST_ROWS, _STRIP = 64, 32
 
 
 def _size(z: Any) -> Any:
@@ -20,45 +21,62 @@ def _size(z: Any) -> Any:
     return abs(z.real) + abs(z.imag) if z.dtype.kind == "c" else abs(z)
 
 
-def _eliminate(a: Any, b: Any) -> Any:
-    """Make `a` upper triangular, with partial pivoting, and do the same to `b`. Returns det(a)."""
-    determinant = a.dtype.type(1)
+def _factor(a: Any, b: Any) -> Any:
+    """LU in place by Crout's method, whose row swaps are made in `b` too. Returns det(a).
+
+    `columns` has L transposed, so that each new column and row is a sum of contiguous rows.
+    """
+    determinant, columns = a.dtype.type(1), np.empty_like(a)
     for k in range(len(a)):
-        pivot, largest = k, _size(a[k, k])
+        columns[k, k:] = a[k:, k] - a[:k, k] @ columns[:k, k:]
+        pivot, largest = k, _size(columns[k, k])
         for i in range(k + 1, len(a)):
-            if _size(a[i, k]) > largest:
-                pivot, largest = i, _size(a[i, k])
+            if _size(columns[k, i]) > largest:
+                pivot, largest = i, _size(columns[k, i])
         if pivot != k:
             determinant = -determinant
-            for rows in (a, b):
+            for rows in (a, b, columns[: k + 1].T):
                 for j in range(rows.shape[1]):
                     rows[k, j], rows[pivot, j] = rows[pivot, j], rows[k, j]
-        determinant *= a[k, k]
-        for i in range(k + 1, len(a)):
-            factor = a[i, k] / a[k, k] if largest != 0 else a[i, k]
-            for j in range(k + 1, len(a)):
-                a[i, j] -= factor * a[k, j]
-            for j in range(b.shape[1]):
-                b[i, j] -= factor * b[k, j]
+        a[k, k] = diagonal = columns[k, k]
+        determinant *= diagonal
+        if largest != 0:
+            columns[k, k + 1 :] /= diagonal
+        a[k + 1 :, k] = columns[k, k + 1 :]
+        a[k, k + 1 :] -= a[k, :k] @ a[:k, k + 1 :]
     return determinant
 
 
-def _solve_in_place(matrix: Any, b: Any) -> None:
-    a = matrix.copy()
-    _eliminate(a, b)
-    for step in range(len(a)):
-        i = len(a) - 1 - step
-        if a[i, i] == 0:
-            raise np.linalg.LinAlgError("Singular matrix")
-        for k in range(i + 1, len(a)):
-            for j in range(b.shape[1]):
-                b[i, j] -= a[i, k] * b[k, j]
-        for j in range(b.shape[1]):
-            b[i, j] /= a[i, i]
+def _substitute(lu: Any, x: Any) -> None:
+    for i in range(1, len(lu)):
+        x[i] -= lu[i, :i] @ x[:i]
+    for step in range(len(lu)):
+        i = len(lu) - 1 - step
+        x[i] = (x[i] - lu[i, i + 1 :] @ x[i + 1 :]) / lu[i, i]
+
+
+def _substitute_strips(lu: Any, b: Any) -> None:
+    """A strip's totals stay in registers, and its rows in the first cache."""
+    for first in range(0, b.shape[1], _STRIP):
+        x, width = np.zeros((len(b), _STRIP)), min(_STRIP, b.shape[1] - first)
+        for i in range(len(b)):
+            for j in range(width):
+                x[i, j] = b[i, first + j]
+        _substitute(lu, x)
+        for i in range(len(b)):
+            for j in range(width):
+                b[i, first + j] = x[i, j]
+
+
+def _solve_in_place(lu: Any, b: Any, substitute: Callable[[Any, Any], None]) -> None:
+    _factor(lu, b)
+    if np.any(np.diagonal(lu) == 0):
+        raise np.linalg.LinAlgError("Singular matrix")
+    substitute(lu, b)
 
 
 def _store_determinant(a: Any, result: Any) -> None:
-    result[0] = _eliminate(a.copy(), np.empty((len(a), 0), a.dtype))
+    result[0] = _factor(a.copy(), np.empty((len(a), 0), a.dtype))
 
 
 def _store_cholesky(a: Any, low: Any) -> None:
@@ -71,12 +89,12 @@ def _store_cholesky(a: Any, low: Any) -> None:
             low[i, j] = (a[i, j] - np.vdot(low[j, :j], low[i, :j])) / low[j, j]
 
 
-def _for_each_matrix(function: Callable[..., None], a: Any, result: Any) -> None:
+def _for_each_matrix(function: Callable[..., None], a: Any, result: Any, *more: Any) -> None:
     if a.ndim == 2:
-        function(a, result)
+        function(a, result, *more)
     else:
         for n in range(len(a)):
-            _for_each_matrix(function, a[n], result[n])
+            _for_each_matrix(function, a[n], result[n], *more)
 
 
 def _operands(name: str, *given: Any) -> tuple[list[Any], Any]:
@@ -96,6 +114,32 @@ def _filled(function: Callable[..., None], a: Any, result: Any, dtype: Any) -> A
     return result.astype(dtype, copy=False)
 
 
+def _as_real(z: Any, columns: Any) -> Any:
+    """Its real part above its imaginary part, in the first columns of a new array."""
+    (*stack, rows, own), dtype = z.shape, np.finfo(z.dtype).dtype
+    result = HANDLERS[np.empty]((*stack, 2 * rows, columns), dtype)
+    result[..., :rows, :own], result[..., rows:, :own] = np.real(z), np.imag(z)
+    return result
+
+
+def _solved(a: Any, b: Any) -> Any:
+    """A complex system is solved as a real one of twice the size, which makes better vectors."""
+    n, is_complex = a.shape[-1], a.dtype.kind == "c"
+    if is_complex:
+        lu, x = _as_real(a, 2 * n), _as_real(b, b.shape[-1])
+        lu[..., :n, n:], lu[..., n:, n:] = -np.imag(a), np.real(a)
+    else:
+        lu, x = copied(a, order="C"), copied(b, order="C")
+    is_wide = builder().assumes(b.extents[-1] - _STRIP // 2)
+    run(_for_each_matrix, _solve_in_place, lu, x, _substitute_strips if is_wide else _substitute)
+    if not is_complex:
+        return x
+    real, imag = x[..., :n, :], x[..., n:, :]
+    return tabulated(
+        b.extents, b.dtype, lambda i: apply("complex", b.dtype, real.at(i), imag.at(i))
+    )
+
+
 @handles(np.linalg.solve)
 def _solve(a: Any, b: Any) -> Any:
     (a, b), dtype = _operands("solve", a, b)
@@ -104,8 +148,7 @@ def _solve(a: Any, b: Any) -> Any:
         raise Unsupported("it solves a system whose right-hand side may have another length")
     stack = common_shape([a.extents[:-2], columns.extents[:-2]])
     a, columns = (broadcast(x, (*stack, *x.extents[-2:])) for x in (a, columns))
-    result = copied(columns, order="C")
-    result = _filled(_solve_in_place, a, result, dtype)
+    result = _solved(a, columns).astype(dtype, copy=False)
     return result[..., 0] if b.ndim == 1 else result
 
 
@@ -113,7 +156,7 @@ def _solve(a: Any, b: Any) -> Any:
 def _inv(a: Any) -> Any:
     (a,), dtype = _operands("inv", a)
     identity = np.broadcast_to(HANDLERS[np.eye](a.shape[-1], dtype=a.dtype), a.shape)
-    return _filled(_solve_in_place, a, copied(identity, order="C"), dtype)
+    return _solved(a, identity).astype(dtype, copy=False)
 
 
 @handles(np.linalg.det)

@@ -67,6 +67,13 @@ def with_partial_windows(inside: Any, a: Any, v: Any, before: int, after: int) -
     return result
 
 
+def by_horners_rule(coefficients: Any, points: Any, dtype: Any) -> Any:
+    result = np.zeros(len(points), dtype)
+    for each in coefficients:
+        result[:] = result * points + each
+    return result
+
+
 def repeated(values: Any, counts: Any) -> Any:
     """Along the first axis."""
     if np.any(counts < 0):

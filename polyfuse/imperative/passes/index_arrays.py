@@ -11,17 +11,18 @@ from typing import NamedTuple, TypeGuard
 from polyfuse.imperative.ir.buffers import Buffer, Input, Numbering, may_alias
 from polyfuse.imperative.ir.expressions import (
     BOOL,
+    FALSE,
     INDEX,
     REAL,
     TRUE,
     Expr,
     Load,
-    Var,
     all_of,
     as_wrapped,
     cast,
     compare,
     constant,
+    example_of,
     fits,
     is_an_index,
     is_inside,
@@ -61,9 +62,9 @@ class _Place(NamedTuple):
 
 
 class _Probe(NamedTuple):
-    is_counted_from_start: Var
+    is_counted_from_start: Expr
     """It is false too where finding out would not pay."""
-    largest: Var
+    largest: Expr
 
 
 def check_index_arrays(body: Block, numbers: Numbering) -> None:
@@ -93,17 +94,23 @@ class _Checker:
                 self._probes[place.loop, array] = self._probe(array, place)
             is_plain, largest = self._probes[place.loop, array]
             tests += is_plain, compare("less", cast(largest, INDEX), extent)
-        if tests:
+        if all_of(*tests) not in (TRUE, FALSE):
             versions = If(all_of(*tests), with_values([loop], values), [loop], line=loop.line)
             splice(places[-1].block, loop, [versions])
 
     def _probe(self, array: Buffer, place: _Place) -> _Probe:
+        if isinstance(array, Input) and array.extremes:
+            least, most = array.extremes()
+            return _Probe(compare("greater_equal", least, 0), most)
         numbers, dtype, size, loop = self._numbers, array.dtype, product(array.shape), place.loop
+        pays = compare("less_equal", cast(_WORK_PER_INDEX * size, REAL), work_of(loop))
+        # Only a loop over steps is likely to use each index more often in another call.
+        if isinstance(loop, For) and loop.is_independent and example_of(pays) is False:
+            return _Probe(FALSE, 0)
         low, high = (numbers.variable(stem, dtype) for stem in ("low", "high"))
         at, is_plain = numbers.counter("at"), numbers.variable("is_plain", BOOL)
         element = Load(numbers.flattened(array), [at])
         updates: Block = [Accumulate(low, "minimum", element), Accumulate(high, "maximum", element)]
-        pays = compare("less_equal", cast(_WORK_PER_INDEX * size, REAL), work_of(loop))
         probe: Block = [Let(each, constant(0, dtype)) for each in (low, high)]
         probe.append(If(pays, [For(updates, at, 0, size, True, line=loop.line)]))
         probe.append(Let(is_plain, all_of(pays, compare("greater_equal", cast(low, INDEX), 0))))

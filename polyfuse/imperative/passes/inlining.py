@@ -182,11 +182,13 @@ class _Inliner:
         if any(loops[each][: len(around)] != around for each in readers):
             return False
         uses = [pair for each in readers for pair in _uses(each, buffer)]
-        if entered := {loop for each in readers for loop in loops[each][len(around) :]}:
+        if any(loops[each] != around for each in readers):
             # A loop may be serial, so only what is nearly free goes into it, and only once.
-            counters = {getattr(loop, "counter", None) for loop in entered}
             is_once = (len(uses) == 1 or cost == 0) and all(
-                counters | axes <= load.variables for load, axes in uses
+                {getattr(x, "counter", None) for x in loops[each][len(around) :]} | axes
+                <= load.variables
+                for each in readers
+                for load, axes in _uses(each, buffer)
             )
             return cost <= 1 and not has_total and (is_once or not loads_of(store.value))
         if any(

@@ -49,6 +49,10 @@ from polyfuse.imperative.passes.dependences import (
 )
 from polyfuse.imperative.passes.inlining import inline_temporaries, is_too_large
 from polyfuse.imperative.passes.strides import innermost_cost
+from polyfuse.imperative.passes.work import cost_of_block
+
+_MOST_REPEATED = 12
+"""The operations of a scalar that may be computed again for each element of an array."""
 
 
 def raise_loops(body: Block, dependences: DependenceTest, numbers: Numbering) -> None:
@@ -139,6 +143,8 @@ class _Raiser:
         """`c[i] += f(k)` in a loop over k."""
         *lets, store = loop.body
         if not isinstance(store, ArrayStore) or not consists_of(lets, Let):
+            return None
+        if store.axes and cost_of_block(lets) > _MOST_REPEATED:
             return None
         axis, values = self._axis(loop)
         for let in lets:

@@ -15,6 +15,7 @@ from polyfuse.imperative.ir.statements import Check, CheckFailure, EndlessLoop
 from polyfuse.imperative.ops.builtins import MOST_UNROLLED, Items, as_items, listed
 from polyfuse.imperative.python.evaluation import (
     OPERATORS,
+    SHORT_LOOP,
     SymbolicEvaluator,
     Unreachable,
     result_of,
@@ -28,7 +29,6 @@ from polyfuse.imperative.values.builder import NeedsUnrolling, Unsupported
 from polyfuse.imperative.values.symbolic import Number, number_from
 from polyfuse.tracing.state.pytrees import MISSING
 
-_SHORT_LOOP = 16
 _MOST_COPIES = 256
 """Of the bodies of unrolled loops. More would take longer to compile than Python takes to run."""
 
@@ -251,7 +251,7 @@ class SymbolicInterpreter(SymbolicEvaluator):
 
     def _count_through(self, node: ast.For, items: Items, leave: Join) -> None:
         build, count = self.build, items.stop - items.start
-        is_long = value_of(count) is None or value_of(count) > _SHORT_LOOP
+        is_long = value_of(count) is None or value_of(count) > SHORT_LOOP
         if is_long and not build.is_trusted:
             self.note_long_loop()
         if build.knows(-count):

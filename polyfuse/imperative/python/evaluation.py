@@ -11,10 +11,18 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from polyfuse.imperative.ir.expressions import FALSE, TRUE, Expr, all_of, negation
 from polyfuse.imperative.ir.facts import Guarding
 from polyfuse.imperative.ir.statements import If, Jump, Label, Move
 from polyfuse.imperative.ops.builtins import Items, Once, as_items, listed
+from polyfuse.imperative.python.comprehensions import (
+    Filling,
+    NeedsAList,
+    filling_definition,
+    is_an_array_of_items,
+)
 from polyfuse.imperative.python.frames import Closure, Frame
 from polyfuse.imperative.python.generators import fold_definition, is_a_fold
 from polyfuse.imperative.python.inputs import Outside
@@ -26,6 +34,8 @@ from polyfuse.imperative.values.builder import NeedsUnrolling, Unsupported
 from polyfuse.imperative.values.kinds import truth
 from polyfuse.imperative.values.symbolic import Symbolic, is_number, name_of, number
 
+SHORT_LOOP = 16
+"""A loop of a constant length up to this may as well be unrolled."""
 OPERATORS: dict[Any, str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.Pow: "pow"},
     **{ast.FloorDiv: "floordiv", ast.Mod: "mod", ast.MatMult: "matmul", ast.LShift: "lshift"},
@@ -326,6 +336,8 @@ class SymbolicEvaluator(Objects):
             given = [generator.generators[0].iter, *given[1:]]
             given += [ast.Constant(0 if function is sum else function is all)] * (len(given) == 1)
             function = Closure(fold_definition(function, generator), self.frame, {})
+        if is_an_array_of_items(function, node) and not self.hints.get((self.site(node), "list")):
+            return self._array_of_items(node)
         args = self.values(given)
         for keyword in node.keywords:
             value = self.value(keyword.value)
@@ -336,6 +348,24 @@ class SymbolicEvaluator(Objects):
         path, self.path = self.path, f"{self.path}/{node.lineno}.{node.end_col_offset}"
         try:
             return self.call(function, args, kwargs)
+        finally:
+            self.path = path
+
+    def _array_of_items(self, call: ast.Call) -> Any:
+        node, site, path = call.args[0], self.site(call), self.path
+        assert isinstance(node, ast.ListComp)
+        items = as_items(first := self.contents(self.value(node.generators[0].iter)))
+        count = items.stop - items.start if items else 0
+        if not items or (isinstance(count, int) and count <= SHORT_LOOP):
+            return self.call(np.array, [self.made(self._comprehension(node, first))], {})
+        if not self.build.assumes(count - 1):
+            raise self.hint(site, "list")
+        closure = Closure(filling_definition(node), self.frame, {})
+        self.path = f"{path}/{call.lineno}.{call.end_col_offset}"
+        try:
+            return Filling(items).run(lambda *args: self.call(closure, args, {}))
+        except NeedsAList:
+            raise self.hint(site, "list") from None
         finally:
             self.path = path
 

@@ -9,6 +9,7 @@ import inspect
 import types
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +19,7 @@ from polyfuse.imperative.ir.expressions import INDEX, LARGEST_SIZE, Expr, Var, f
 from polyfuse.imperative.values.builder import Builder, Unsupported, stem_of
 from polyfuse.imperative.values.symbolic import Array, Number, supported
 from polyfuse.ir.dtypes import DType
-from polyfuse.program.constants import Constant
+from polyfuse.program.constants import Constant, extremes_of, is_constant
 from polyfuse.runtime.layouts import overlaps_itself
 from polyfuse.tracing.calls import is_scalar
 from polyfuse.tracing.state import purity, pytrees
@@ -71,6 +72,8 @@ class Inputs:
         self.originals: dict[int, Register] = {}
         """By the id of the arrays and tuples that stand for objects of Python's."""
         self.has_effects = False
+        self.generators: dict[int, None] = {}
+        """The registers of those that it draws random numbers from."""
         self._cells = cells
         self.function = self.fetch("function", function, "", is_passed=False)
 
@@ -167,11 +170,18 @@ class Inputs:
             leaf.strides = [self._stride(leaf, name, axis, dtype) for axis in range(array.ndim)]
         strides = tuple(leaf.strides) or dense_strides(shape)
         leaf.buffer = Input(stem_of(name), next(self._build.numbers), dtype, shape, strides)
+        if type(array) is Constant and is_constant(array):
+            leaf.buffer.extremes = partial(self._extremes, leaf)
         result = Array(
             leaf.buffer, tuple(leaf.extents), lambda at: at[::step], is_writable=is_writable
         )
         result.scope = -1
         return result
+
+    def _extremes(self, leaf: Leaf) -> tuple[Expr, Expr]:
+        source = f"{self.constant(extremes_of)}({leaf.register})"
+        least, most = self.fetch(source, extremes_of(leaf.example), "extremes")
+        return least.expr, most.expr
 
     def _test(self, predicate: Callable[[Any], bool], register: Register, value: Any) -> bool:
         self.require(f"{self.constant(predicate)}({register}) == {predicate(value)}")

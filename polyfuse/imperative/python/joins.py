@@ -23,6 +23,7 @@ from polyfuse.imperative.ir.expressions import (
     Var,
     cast,
     dtype_of,
+    example_of,
     interval_of,
     value_of,
     variables_of,
@@ -205,11 +206,20 @@ class Phis:
             join.phis.append(phi)
             return
         phi.form = self._form(phi, sources)
+        self._specialise_on_shapes(join, phi.form[0])
         phi.value, phi.is_made = self._variable(phi, phi.form[0], bound), True
         if phi.form[1]:
             phi.value = MaybeUnbound(phi.value, builder().variable("is_bound", BOOL))
         join.phis += [phi] * join.is_open
         self._connect(phi, join.edges)
+
+    def _specialise_on_shapes(self, join: Join, form: Any) -> None:
+        """Where the arguments choose between shapes, all that follows would have to broadcast."""
+        is_known = join.condition is not None and example_of(join.condition) is not None
+        varies = isinstance(form, _ArrayForm) and any(form.varying)
+        if is_known and varies and not self._hints.get((join.site, "specialise")):
+            self._hints[join.site, "specialise"] = True
+            raise Restart
 
     def _selected(self, phi: Phi) -> Any:
         """A choice between integers that both exist before the branch needs no variable."""

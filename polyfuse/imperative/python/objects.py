@@ -14,6 +14,7 @@ from polyfuse.imperative import ops
 from polyfuse.imperative.ops.builtins import Method, Once, attribute, class_of, listed
 from polyfuse.imperative.ops.kernel_calls import call_kernel
 from polyfuse.imperative.ops.shaping import reshape
+from polyfuse.imperative.python.draws import draw, is_numpys_generator
 from polyfuse.imperative.python.frames import Attribute, Closure, Variables
 from polyfuse.imperative.python.inputs import Outside
 from polyfuse.imperative.python.joins import Location
@@ -168,6 +169,9 @@ class Objects(Variables):
         if not is_library and not is_constant(owner):
             raise Unsupported(f"it uses the attribute {name!r} of a {type_of(owner).__name__}")
         value = getattr(owner, name)
+        if is_library and is_numpys_generator(getattr(value, "__self__", None)):
+            source = f"getattr({self.inputs.constant(owner)}, {self.inputs.constant(name)})"
+            return self.inputs.fetch(source, value, name, is_passed=False)
         is_pure = not is_library or purity.purity_of_module(owner.__name__) is Purity.PURE
         is_fixed = callable(value) or is_constant(value) or isinstance(value, types.ModuleType)
         if not (is_pure and is_fixed):
@@ -190,6 +194,8 @@ class Objects(Variables):
         value, kind = owner.value, type(owner.value)
         if kind is dict and name in (*_VIEWS, "get"):
             return Method(partial(self._call_dict, owner, name))
+        if is_numpys_generator(value) and callable(getattr(value, name)):
+            return Method(partial(self._draw, owner, name))
         if kind is list and name == "append":
             return Method(partial(self.append, owner))
         if kind is types.ModuleType or kind is type:
@@ -203,6 +209,10 @@ class Objects(Variables):
         if isinstance(member, property):
             return self.call(member.fget, [owner], {})
         return member.__func__ if isinstance(member, staticmethod) else Bound(member, owner)
+
+    def _draw(self, generator: Outside, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        options = {key: self._plain(each) for key, each in kwargs.items()}
+        return draw(self.inputs, generator, name, *map(self._plain, args), **options)
 
     def _require_record(self, owner: Outside, *hooks: str) -> None:
         kind = type(owner.value)
@@ -282,6 +292,8 @@ class Objects(Variables):
         if isinstance(value, CompiledKernel) and not args:
             self.inputs.require(f"{function.register} is {self.inputs.constant(value)}")
             return call_kernel(value, kwargs)
+        if is_numpys_generator(getattr(value, "__self__", None)):
+            return self._draw(member("__self__"), member("__name__"), *args, **kwargs)
         if isinstance(value, types.MethodType):
             return self.call(member("__func__"), [member("__self__"), *args], kwargs)
         if type(value) is partial:

@@ -212,6 +212,30 @@ static Object *with_log(Object *result, Log log) {
   return Py_DecRef(values), free(log.words), result;
 }
 
+/* Random numbers */
+
+double log(double);
+typedef struct { void *state, *next_uint64, *next_uint32; double (*next_double)(void *); void *next_raw, *address;
+                 int has_spare; double spare; } LegacyState;
+
+/* Marsaglia's polar method gives two numbers, of which NumPy keeps the first for the next call. */
+double pf_polar_normal(i64 bitgen) {
+#pragma STDC FP_CONTRACT OFF
+  LegacyState *own = (LegacyState *)bitgen;
+  double result = own->spare;
+  own->spare = 0;
+  for (own->has_spare = !own->has_spare; own->has_spare;) {
+    const double u = 2 * own->next_double(own->state) - 1, v = 2 * own->next_double(own->state) - 1;
+    const double square = u * u + v * v;
+    if (0 < square && square < 1) {
+      const double scale = __builtin_elementwise_sqrt(-2 * log(square) / square);
+      own->spare = scale * u, result = scale * v;
+      break;
+    }
+  }
+  return result;
+}
+
 /* Signals and threads */
 
 enum { POLL_NS = 1000000, MOST_SKIPS = 4096, CHUNKS_PER_GROUP = 8, CHUNK_NS = 5000, SAVED_BYTES_PER_NS = 16 };

@@ -36,6 +36,8 @@ int pf_are_apart(const Block *a, int rank_a, int size_a, const Block *b, int ran
 i64 pf_poll(Call *call);
 int pf_share(Call *call, const SharedLoop *loop, Word *message);
 int pf_is_rerun(void);
+/* The next normal number of a RandomState, from the address of the bitgen_t in it. */
+double pf_polar_normal(i64 bitgen);
 /* It keeps a message for the end of the call, and returns 0 if there is no memory for that. */
 int pf_log(Call *call, const Word *message);
 /* It returns 1 if the kernel has run, 0 if it declines, or PF_RAISED. */

@@ -232,7 +232,7 @@ class Writer:
                 f"    {self.pick('break', 'continue', TAIL.strip())}",
             ]
         if self.rng.random() < 0.02:
-            return [f"t = float(np.sort({self.pick(*VECTORS)})[0])"]
+            return [f"t = float(np.unique({self.pick(*VECTORS)})[0])"]
         return [self.simple_statement()]
 
     def for_loop(self, depth):
