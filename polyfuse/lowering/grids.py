@@ -95,7 +95,8 @@ class _GridBuilder:
         }
         working = [placed[statement] for statement in stage.statements]
         axes = tuple(self._axis(tag, name, working, stage.host) for tag, name in names.items())
-        if items := [name for tag, name in names.items() if tags.is_local(tag)]:
+        items = [name for tag, name in names.items() if tags.is_local(tag)]
+        if items or self._target.kind == "cpu":
             placed = GuardElimination(self._nest, placed, self._storage, items).statements()
         body = self._assemble(body, placed, names, stage.host, in_loop=False)
         self._statements += statements_in(body)

@@ -1,11 +1,14 @@
 import itertools
 
 import numpy as np
+import pymbolic.primitives as p
 import pytest
 
 import polyfuse as pf
 from polyfuse.analysis.inputs import random_arguments
 from polyfuse.analysis.interpreter import interpret
+from polyfuse.ir import regions
+from polyfuse.lowering.passes import lower
 from polyfuse.schedule.cpu.contraction import MatrixVector
 
 SQUARE = "{[i,k]: 0<=i<m and 0<=k<n}"
@@ -70,3 +73,23 @@ def test_kinds_of_product(name):
 def test_it_declines(domain, body, reason):
     kernel = pf.autoschedule(pf.make_kernel(domain, body), "cpu", [MatrixVector])
     assert not kernel.steps and reason in pf.explain(kernel)
+
+
+@pytest.mark.parametrize(("matrix", "is_padded"), [("w[i//16,k,i%16]", True), ("w[k,i]", False)])
+def test_the_last_vector_of_totals_runs_on_only_where_the_matrix_is_padded(matrix, is_padded):
+    shape = "(n+15)//16,m,16" if is_padded else "m,n"
+    declared = [pf.GlobalArg("w", np.float32, shape), pf.GlobalArg("x,y", np.float32, pf.auto), ...]
+    kernel = pf.make_kernel("{[i,k]: 0<=i<n and 0<=k<m}", f"y[i] = sum(k, x[k]*{matrix})", declared)
+    kernel = pf.split_iname(kernel, "i", 16, outer_tag="g.0", inner_tag="vec")
+    kernel = pf.prioritize_loops(kernel, "k,i_inner")
+    function = pf.compile(kernel)
+    for n in 3, 16, 27:
+        x, w = np.float32([1, -2, 5]), np.arange(3 * n, dtype=np.float32).reshape(3, n)
+        padded = np.pad(w, [(0, 0), (0, -n % 16)], constant_values=np.nan)
+        given = padded.reshape(3, -1, 16).transpose(1, 0, 2).copy() if is_padded else w
+        np.testing.assert_array_equal(function(x=x, w=given, n=n), x @ w)
+    (update,) = (s for s in lower(kernel.nest, pf.Target()).nest.statements if "w" in s.reads)
+    overruns = update.region.intersect(
+        regions.compare(p.Variable("i_inner"), ">=", p.Variable("n"))
+    )
+    assert overruns.is_empty() != is_padded
