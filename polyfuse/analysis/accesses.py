@@ -16,7 +16,7 @@ from polyfuse.errors import PolyfuseError
 from polyfuse.ir import regions
 from polyfuse.ir.conversions import as_index
 from polyfuse.ir.dtypes import is_inexact
-from polyfuse.ir.expressions import Expr, identical, is_integer, name_of, rewrite
+from polyfuse.ir.expressions import LOGICAL, Expr, identical, is_integer, name_of, rewrite
 from polyfuse.ir.nest import Nest
 from polyfuse.ir.references import Reference, references
 from polyfuse.ir.regions import IN, OUT, Region
@@ -140,6 +140,9 @@ class Model:
     def _is_reassociable(self, statement: Statement) -> bool:
         """Where the types are not known, whoever relies on it calls `assume_any_order`."""
         if statement.accumulation is None:
+            return False
+        is_logical = statement.accumulation.operation.node in LOGICAL
+        if is_logical and self.likely_types.lacks_identity(statement):
             return False
         name = name_of(statement.target)
         model = models_of(self.nest, name)[-1]

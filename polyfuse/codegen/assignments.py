@@ -138,6 +138,8 @@ def accumulator_type(
     """The type in which lanes may collect an accumulation's terms."""
     types, operation = writer.module.types, accumulation.operation.name
     own = types.variables[name_of(statement.target)]
+    if types.lacks_identity(statement):
+        raise NotVectorizable(f"{statement.writes!r} is {own.dtype}, not a bool")
     if operation in ("any", "all"):
         return BOOL
     type_ = promote(own, types.of(statement.value) or own)

@@ -50,8 +50,6 @@ FLOATING = "floating"
 """The variable has a real floating-point type."""
 NOT_FLOAT16 = "not float16"
 """The variable is not stored as a float16."""
-BOOLEAN = "boolean"
-"""The variable is a bool, so that `or` and `and` have an identity."""
 SIGNED = "signed"
 """Negating the variable does not wrap around."""
 WIDE = {32: "32 bits", 64: "64 bits"}

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from polyfuse.analysis.checker.races import find_races
+from polyfuse.analysis.types.assumptions import NO_IDENTITY
 from polyfuse.analysis.types.inference import Types, with_call_types
 from polyfuse.errors import ArgumentError
 from polyfuse.ir.nest import Nest
@@ -27,6 +28,11 @@ def with_ordered_sums(nest: Nest, types: Types) -> Nest:
         name, iname = race.earlier.array, race.loop.iname
         # A `vec` loop falls back on scalars.
         if name in ordered and is_hardware(nest.tags[iname]) and (name, iname) not in asserted:
+            if types.lacks_identity(race.earlier.statement):
+                raise ArgumentError(
+                    f"{name!r} is {types.storage(name)}, so with the tag {nest.tags[iname]} on "
+                    f"{iname}, {NO_IDENTITY}. Make it a bool, or remove the tag."
+                )
             raise ArgumentError(
                 f"{name!r} is {types.storage(name)}, so it is truncated after each of its terms, "
                 f"whose order matters. The tag {nest.tags[iname]} on {iname} does not keep it. "

@@ -92,7 +92,7 @@ def conversion(
     }
     walked, extents = target or source, shapes["target" if target else "source"]
     place = tuple(p.Variable(f"i{axis}") for axis in range(len(extents)))
-    region = regions.intersect(regions.between(0, i, extent) for i, extent in zip(place, extents))
+    region = regions.box(place, extents)
     logical: tuple[Expr, ...] = place
     exists: Expr = True
     if walked is not None:

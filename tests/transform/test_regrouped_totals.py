@@ -156,7 +156,17 @@ def test_copies_of_flags_leave_the_elements_that_get_no_update():
     copied = pf.privatize_scatter(pf.chunk_iname(kernel, "i", 2), "i_outer")
     data = {"ix": np.array([0, 2, 2]), "w": np.array([True, False, False])}
     assert interpret(copied, h=np.array([False, True, False]), **data)["h"].tolist() == [1, 1, 0]
-    with pytest.raises(pf.ArgumentError, match="would change its other elements"):
+    with pytest.raises(pf.ArgumentError, match="even where no update runs"):
         interpret(copied, h=np.array([0, 5, 0]), **data)
     many = {name: np.resize(array, 1 << 17) for name, array in data.items()}
     assert pf.jit(kernel)(h=np.array([0, 5, 0]), **many).tolist() == [1, 5, 0]
+
+
+def test_a_flag_keeps_its_value_where_data_skips_every_update():
+    kernel = pf.make_kernel("{[i]: 0<=i<n}", "y[0] = y[0] or x[i] > 0 {if=m[i] > 0}")
+    data = {"x": np.ones(1 << 17), "m": np.zeros(1 << 17)}
+    assert pf.jit(kernel)(y=np.array([5.0]), **data) == 5
+    in_groups = pf.compile(pf.split_iname(kernel, "i", 64, outer_tag="g.0"))
+    assert not in_groups(y=np.array([False]), **data)
+    with pytest.raises(pf.ArgumentError, match="even where no update runs"):
+        in_groups(y=np.array([5]), **data)

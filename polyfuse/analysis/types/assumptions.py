@@ -25,7 +25,6 @@ from polyfuse.ir.ordering import hoisted
 from polyfuse.ir.statements import Statement
 from polyfuse.ir.type_tags import (
     ANY_ORDER,
-    BOOLEAN,
     EXACT_STORES,
     FLOATING,
     NOT_FLOAT16,
@@ -46,10 +45,10 @@ _OF_OPERANDS: dict[str, tuple[Callable[[Type], bool], str]] = {
         "arithmetic on it may wrap around, except in a subscript",
     ),
     FLOATING: (lambda type_: type_.dtype.kind == "f", "it can't be rescaled"),
-    BOOLEAN: (lambda type_: type_.kind == "b", "`or` and `and` would change its other elements"),
     SIGNED: (negates_exactly, "its negative may wrap around, except in a subtraction"),
 }
 
+NO_IDENTITY = "`or` and `and` would make it 0 or 1 even where no update runs"
 _collected: ContextVar[set[tuple[str, str]] | None] = ContextVar("assumptions", default=None)
 
 
@@ -147,6 +146,8 @@ def _problem(nest: Nest, types: Types, name: str, condition: str) -> str | None:
         if condition == EXACT_STORES:
             if statement.writes == name and value.dtype != types.storage(name):
                 return f"`{abbreviated(statement)}` converts its {value.dtype} value"
+        elif types.lacks_identity(statement):
+            return NO_IDENTITY
         elif statement.accumulation and not types.can_reassociate(statement):
             return f"it is truncated after each of its {value.dtype} terms, whose order matters"
     return None

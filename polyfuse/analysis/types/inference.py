@@ -26,10 +26,19 @@ from polyfuse.analysis.types.promotion import (
 )
 from polyfuse.analysis.types.signatures import signature
 from polyfuse.errors import ArgumentError, KernelError, PolyfuseError, first_line
-from polyfuse.ir import functions
+from polyfuse.ir import functions, regions
 from polyfuse.ir.conversions import is_index_mark, label_of
 from polyfuse.ir.dtypes import as_dtype, is_half, is_supported, widened
-from polyfuse.ir.expressions import Expr, is_constant, is_reference, name_of, operands
+from polyfuse.ir.expressions import (
+    LOGICAL,
+    Expr,
+    free_names,
+    indices,
+    is_constant,
+    is_reference,
+    name_of,
+    operands,
+)
 from polyfuse.ir.listing import signed_term
 from polyfuse.ir.nest import Nest, index_names
 from polyfuse.ir.ordering import hoisted
@@ -129,11 +138,25 @@ class Types:
         It does if each store truncates a fraction, makes a bool, or wraps a maximum around.
         """
         assert update.accumulation is not None and update.writes is not None
+        if self.lacks_identity(update):
+            return False
         total, value = self.variables[update.writes], self.of(update.value)
         if value is None or total.kind in "fc" or np.can_cast(value.dtype, total.dtype):
             return True
         wraps_alike = update.accumulation.operation.name in ("sum", "product")
         return wraps_alike and total.is_integer and value.is_integer
+
+    def lacks_identity(self, update: Statement) -> bool:
+        """Whether it is an `or` or an `and` into a number, which data may leave without a term.
+
+        Folding in an empty partial total would turn that number into 0 or 1.
+        """
+        if update.accumulation is None or update.accumulation.operation.node not in LOGICAL:
+            return False
+        deciding = free_names(indices(update.target)).union(regions.names_in(update.region))
+        counts = {n for n in deciding if self.variables.get(n) == COUNT} - self.inferred_temporaries
+        may_skip = bool(update.guards) or deciding != counts
+        return may_skip and self.variables.get(name_of(update.target), BOOL) != BOOL
 
     def is_registered(self, function: str) -> bool:
         return function not in functions.ARITIES and function in self.callables

@@ -86,7 +86,7 @@ class Dependences:
         indexed = free_names(tuple(indices(each.target) for each in self._whole.writers(name)))
         while not indexed.isdisjoint(users[0].loops[:depth]):
             depth -= 1
-        for read in (access for access in model.by_array[name] if not access.is_write):
+        for read in model.reads(name):
             found = sources(model, read) if depth else None
             for write, relation in (*found.last, *found.since) if found else ():
                 if write is None:

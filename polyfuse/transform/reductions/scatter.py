@@ -8,15 +8,14 @@ import pymbolic.primitives as p
 
 from polyfuse.adapter import AtomicUpdate
 from polyfuse.analysis.accesses import Model
-from polyfuse.analysis.types.assumptions import assume, assume_any_order
+from polyfuse.analysis.types.assumptions import assume_any_order
 from polyfuse.errors import TransformError
 from polyfuse.ir import regions
 from polyfuse.ir.accumulators import PartialTotal
 from polyfuse.ir.draft import Draft, assignment
-from polyfuse.ir.expressions import LOGICAL, Expr, add, element, free_names, indices
+from polyfuse.ir.expressions import Expr, add, element, free_names, indices
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import Loop, Nest, reach
-from polyfuse.ir.type_tags import BOOLEAN
 from polyfuse.ir.variables import has_shape, temporary_like
 from polyfuse.transform.core import transform
 from polyfuse.transform.reductions.partial_accumulators import exact_start
@@ -114,8 +113,6 @@ def _with_copies(kernel: Kernel, loop: Loop, name: str) -> Kernel:
 
     first, *others = (PartialTotal(update, in_copy(indices(update.target))) for update in updates)
     operation = first.operation
-    if operation.node in LOGICAL:
-        assume(name, BOOLEAN)
     index, region = sweep("clear")
     start = exact_start(nest, name, operation)
     region = region.intersect(regions.between(span.start, own, span.stop))
