@@ -49,7 +49,7 @@ Exit = tuple[str, Any] | None
 
 
 @dataclass(eq=False)
-class Note:
+class Remark:
     """What became of some statements: a segment, or the reason why Python runs them."""
 
     first: Line
@@ -68,7 +68,7 @@ class Drivers:
     is_strict: bool
     recompilations: Recompilations = field(default_factory=Recompilations)
     history: History = field(default_factory=History)
-    notes: dict[Note, None] = field(default_factory=dict)
+    notes: dict[Remark, None] = field(default_factory=dict)
     """Of the latest call."""
     declined: set[ast.AST] = field(default_factory=set)
     """The statements that were reached, and did not become a segment."""
@@ -109,7 +109,7 @@ class _Step(NamedTuple):
 
     run: Callable[[Any, Cells], Any]
     stop: int
-    note: Note
+    note: Remark
     signature: Any = None
     """Of a segment: its guards on types."""
     unguarded: Callable[[Any, Cells], Any] | None = None
@@ -242,10 +242,10 @@ class _Block:
         )
         return record(Request(function, names, cells, nodes, live, history, **options))
 
-    def _note(self, start: int, stop: int, outcome: Segment | str) -> Note:
+    def _note(self, start: int, stop: int, outcome: Segment | str) -> Remark:
         file, first = self._driver.code.co_filename, self.nodes[start].lineno
         last = self.nodes[stop - 1].end_lineno or 0
-        return Note(Line(file, first), last, outcome, range(first, last + 1), file)
+        return Remark(Line(file, first), last, outcome, range(first, last + 1), file)
 
     def _decide(self, function: Any, cells: Cells, start: int) -> _Step:
         stop, shared = len(self.nodes), self._driver.shared
@@ -306,7 +306,7 @@ def refusal(recording: SegmentRecording, remedy: str) -> TraceError:
 
 
 def _in_python(
-    recording: SegmentRecording, run: Callable[..., Any], stop: int, note: Note
+    recording: SegmentRecording, run: Callable[..., Any], stop: int, note: Remark
 ) -> _Step:
     """Other types, or much larger arrays, get a new decision."""
     recording.inputs.limit_sizes()

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 from polyfuse.errors import CacheMissError, TraceError, warn
 from polyfuse.imperative.device_loops import DeviceLoops
-from polyfuse.imperative.driver import Driver, Drivers, Note
+from polyfuse.imperative.driver import Driver, Drivers, Remark
 from polyfuse.imperative.launches import Launching
 from polyfuse.imperative.python.recording import LongLoop
 from polyfuse.imperative.segments import Segment
@@ -173,5 +173,5 @@ def _is_building_forbidden() -> bool:
     return False
 
 
-def _reason_of(note: Note) -> str:
+def _reason_of(note: Remark) -> str:
     return f"{note.first}: left to Python, because {note.outcome}."

@@ -243,9 +243,9 @@ class KernelWriter:
             predicates = frozenset([expressions.conjunction(conditions)] if conditions else [])
             items.append(Item(item.insn.copy(predicates=predicates), item.regions))
 
-    def _declare(self, stem: str, dtype: Any, shape: Any = ()) -> Any:
+    def _declare(self, stem: str, dtype: Any) -> Any:
         name = self._fresh(stem)
-        self._draft.temporaries[name] = TemporaryVariable(name, dtype, shape=shape)
+        self._draft.temporaries[name] = TemporaryVariable(name, dtype, shape=())
         return p.Variable(name)
 
     def _temporary_for(self, value: Any, dtype: Any, stem: str) -> Any:

@@ -7,18 +7,8 @@ import numpy as np
 import pytest
 
 import polyfuse as pf
-from tests.imperative.agreement import check
+from tests.imperative.agreement import check, in_a_segment
 from tests.tracing.agreement import values
-
-
-def in_a_segment(function):
-    """A loop keeps the tracer away."""
-
-    def looped(*arguments):
-        while True:
-            return function(*arguments)
-
-    return looped
 
 
 def creation(x, n):
@@ -122,7 +112,8 @@ def arithmetic(a, b):
     return (
         *(a + b, a - 1, 2 * a * b, a / b, a // b, a % b, -a, abs(a), a**2, np.sign(a), a < b),
         *(np.fmod(a, b), np.maximum(a, b), np.fmin(a, b), np.clip(a, 1, 300), a == 300, +a),
-        *(np.where(a > b, a, 2), np.logical_xor(a, b), np.isnan(a), np.sqrt(a), np.floor(a)),
+        *(np.where(a > b, a, 2), np.logical_xor(a, b), np.isnan(a), np.floor(a)),
+        np.sqrt(a + np.int16(0)),  # That of a byte is a float16, which no segment has.
         *(a[2] + b[1], a[0] // b[3], a[1] * 2, a.astype(bool), *np.divmod(a, b), a.max()),
     )
 
@@ -165,6 +156,7 @@ def test_complex_numbers(dtype):
             np.angle(z),
             z[0] * 1j,
             complex(z[1]).imag,
+            np.array(cmath.exp(z[1])),
         )
 
     check(in_a_segment(function), (values(9, dtype),))
@@ -184,7 +176,7 @@ def test_the_math_module_is_pythons_to_the_bit():
     def function(x, n):
         rounded = math.floor(x), math.ceil(x), round(x), int(x), math.isnan(x), divmod(x, n)
         powers = x**n, n**2, 2**n, math.pow(abs(x), 0.3), math.exp(x), math.log(abs(x), 2)
-        return *rounded, *powers, math.sin(x), math.atan2(x, n), math.erf(x), cmath.exp(1j * x).real
+        return *rounded, *powers, math.sin(x), math.atan2(x, n), math.erf(x)
 
     check(in_a_segment(function), (2.5, 3), (-0.3, -2), (7.1, 62), ulps=0)
 

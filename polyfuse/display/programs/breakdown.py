@@ -11,7 +11,7 @@ from polyfuse.display.programs.launches import ListedLaunch
 from polyfuse.display.programs.observation import PartTimer, Performed
 from polyfuse.display.programs.reports import report_of, segment_launches
 from polyfuse.display.programs.sources import lines_of
-from polyfuse.imperative.driver import Note
+from polyfuse.imperative.driver import Remark
 from polyfuse.imperative.segments import Segment
 from polyfuse.program.steps import LaunchStep
 from polyfuse.runtime.devices import get_device
@@ -48,7 +48,7 @@ class Breakdown:
             if (key := _nest_key(launch)) and timer.runs[key]:
                 spent.seconds += seconds[key]
                 spent.runs, spent.nest = spent.runs + timer.runs[key], key
-        self.python: Mapping[Note, float] = {
+        self.python: Mapping[Remark, float] = {
             x: seconds[x] for x in self.report.notes if type(x.outcome) is str and x in seconds
         }
 

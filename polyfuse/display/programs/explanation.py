@@ -14,7 +14,7 @@ from polyfuse.display.programs.launches import ListedLaunch
 from polyfuse.display.programs.listing import Listing, badges, launches_named
 from polyfuse.display.programs.reports import CallReport, has_report, report_of
 from polyfuse.errors import ArgumentError
-from polyfuse.imperative.driver import Note
+from polyfuse.imperative.driver import Remark
 from polyfuse.imperative.ir.statements import Line
 from polyfuse.ir.kernel import Kernel
 from polyfuse.loopy_io.from_loopy import as_kernel
@@ -137,7 +137,7 @@ class ReportView(HtmlView):
             if nest.refusal:
                 yield f"It is not a kernel: {nest.refusal}."
 
-    def _about(self, each: Note) -> str:
+    def _about(self, each: Remark) -> str:
         lines = (Line(each.first.file, n) for n in range(each.first.number, each.last + 1))
         if isinstance(each.outcome, str):
             return f"{self._named(lines)}: left to Python, because {each.outcome}."

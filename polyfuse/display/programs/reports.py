@@ -13,7 +13,7 @@ from polyfuse.display.programs.launches import ListedLaunch
 from polyfuse.display.programs.sources import lines_of, quoted
 from polyfuse.errors import ArgumentError
 from polyfuse.formatting import counted
-from polyfuse.imperative.driver import Drivers, Note
+from polyfuse.imperative.driver import Drivers, Remark
 from polyfuse.imperative.ir.statements import Line
 from polyfuse.imperative.nests import SourceNest
 from polyfuse.imperative.segments import Segment
@@ -31,7 +31,7 @@ class CallReport:
     name: str
     heading: str
     launches: list[ListedLaunch] = field(default_factory=list)
-    notes: list[Note] = field(default_factory=list)
+    notes: list[Remark] = field(default_factory=list)
     """What became of each run of statements, if the function was not traced."""
     remarks: list[str] = field(default_factory=list)
     function: Any = None

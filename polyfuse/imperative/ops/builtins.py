@@ -37,7 +37,7 @@ _DICT_VIEWS: Any = KeysView | ValuesView | ItemsView
 
 
 @dataclass(frozen=True)
-class Once:
+class StaticIterator:
     """An iterator of known length, which may be used only on the spot."""
 
     length: int
@@ -46,11 +46,11 @@ class Once:
     """Whether `item` gives an item as it is when asked for, which a loop that writes needs."""
 
     @staticmethod
-    def of(value: Any) -> Once:
-        if isinstance(value, Once):
+    def of(value: Any) -> StaticIterator:
+        if isinstance(value, StaticIterator):
             return value
         if items := as_items(value):
-            return Once(items.static_length(), lambda n: items.item(items.start + n))
+            return StaticIterator(items.static_length(), lambda n: items.item(items.start + n))
         length = len(listed(value))
 
         def item(n: int) -> Any:
@@ -58,7 +58,7 @@ class Once:
                 raise Unsupported("it changes the length of a list that it goes through")
             return value[n] if isinstance(value, tuple | list) else list(value)[n]
 
-        return Once(length, item)
+        return StaticIterator(length, item)
 
     def __len__(self) -> int:
         return self.length
@@ -75,7 +75,7 @@ class Method:
 
 
 @dataclass(frozen=True)
-class Items:
+class CountedItems:
     """A sequence that a loop can count through. `item` takes a counter from `start` to `stop`."""
 
     start: Expr
@@ -97,28 +97,30 @@ class Items:
         return int(length)
 
 
-def as_items(value: Any) -> Items | None:
+def as_items(value: Any) -> CountedItems | None:
     """None for a container whose items are known one by one."""
     if isinstance(value, range):
         return _range(value.start, value.stop, value.step)
     if isinstance(value, Array):
-        return Items(0, value.extents[0], lambda n: value[number(n, int)])
-    return value if isinstance(value, Items) else None
+        return CountedItems(0, value.extents[0], lambda n: value[number(n, int)])
+    return value if isinstance(value, CountedItems) else None
 
 
 def listed(value: Any) -> list[Any]:
     if items := as_items(value):
         return items.unrolled()
-    if not isinstance(value, tuple | list | dict | str | set | frozenset | Once | _DICT_VIEWS):
+    if not isinstance(
+        value, tuple | list | dict | str | set | frozenset | StaticIterator | _DICT_VIEWS
+    ):
         raise Unsupported(f"it iterates over a {type(value).__name__}")
     return list(value)
 
 
 @handles(range)
-def _range(*args: Any) -> Items:
+def _range(*args: Any) -> CountedItems:
     start, stop, step = map(as_index, (0, *args, 1) if len(args) == 1 else (*args, 1)[:3])
     if step == 1:
-        return Items(start, stop, lambda n: number(n, int))
+        return CountedItems(start, stop, lambda n: number(n, int))
     build, sign = builder(), sign_of(step, "range() arg 3 must not be zero")
     span = sign * (stop - start + step)
     if not fits(interval_of(span), INDEX):
@@ -133,13 +135,13 @@ def _range(*args: Any) -> Items:
         is_narrow = fits(interval_of(value), INDEX)
         return number(value if is_narrow else build.let(value, "i", (min(ends), max(ends))), int)
 
-    return Items(0, count, item)
+    return CountedItems(0, count, item)
 
 
 @handles(enumerate)
 def _enumerate(iterable: Any, start: Any = 0) -> Any:
     if (items := as_items(iterable)) is None:
-        once, count = Once.of(iterable), HANDLERS[operator.index](start)
+        once, count = StaticIterator.of(iterable), HANDLERS[operator.index](start)
         return replace(once, item=lambda n: (count + n, once.item(n)))
     first = as_index(start) - items.start
     return replace(items, item=lambda n: (number(n + first, int), items.item(n)), is_iterator=True)
@@ -151,21 +153,23 @@ def _zip(*iterables: Any) -> Any:
     if len(parts) < len(iterables):
         return _zip_of_known_length(iterables)
     length = reduce(builder().smaller, (part.length for part in parts))
-    return Items(0, length, lambda n: tuple(part.item(part.start + n) for part in parts), True)
+    return CountedItems(
+        0, length, lambda n: tuple(part.item(part.start + n) for part in parts), True
+    )
 
 
-def _zip_of_known_length(iterables: Sequence[Any]) -> Once:
-    parts = list(map(Once.of, iterables))
+def _zip_of_known_length(iterables: Sequence[Any]) -> StaticIterator:
+    parts = list(map(StaticIterator.of, iterables))
     length, is_lazy = min(map(len, parts)), all(part.is_lazy for part in parts)
-    return Once(length, lambda n: tuple(part.item(n) for part in parts), is_lazy)
+    return StaticIterator(length, lambda n: tuple(part.item(n) for part in parts), is_lazy)
 
 
 @handles(reversed)
 def _reversed(sequence: Any) -> Any:
     if (items := as_items(sequence)) is None:
-        once = Once.of(sequence)
+        once = StaticIterator.of(sequence)
         return replace(once, item=lambda n: once.item(once.length - 1 - n))
-    return Items(0, items.stop - items.start, lambda n: items.item(items.stop - 1 - n), True)
+    return CountedItems(0, items.stop - items.start, lambda n: items.item(items.stop - 1 - n), True)
 
 
 @handles(len)
@@ -232,7 +236,7 @@ handles(all)(partial(_of_truths, "all", True))
 def class_of(value: Any) -> type:
     if isinstance(value, Number):
         return value.kind
-    if isinstance(value, Items):
+    if isinstance(value, CountedItems):
         raise Unsupported("it asks for the type of a range")
     return np.ndarray if isinstance(value, Array) else type(value)
 

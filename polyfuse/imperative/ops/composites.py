@@ -9,7 +9,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from polyfuse.imperative.ir.expressions import all_of, compare
-from polyfuse.imperative.ops import loops, primitives  # noqa: F401 (it adds the decompositions)
+from polyfuse.imperative.ops import loops
 from polyfuse.imperative.ops.creation import counting
 from polyfuse.imperative.values.arrays import as_array, broadcast, common_shape, copied
 from polyfuse.imperative.values.builder import Unsupported, builder, raises

@@ -11,7 +11,7 @@ import numpy as np
 
 from polyfuse.imperative.ir.expressions import variables_of
 from polyfuse.imperative.ir.statements import StructuredStatement, allocated_in, walk, written_in
-from polyfuse.imperative.ops.builtins import Items, Method
+from polyfuse.imperative.ops.builtins import CountedItems, Method
 from polyfuse.imperative.python.names import own_nodes
 from polyfuse.imperative.values.arrays import as_array, empty, fill
 from polyfuse.imperative.values.builder import Unsupported, builder
@@ -51,7 +51,7 @@ class Filling:
     There must be an item.
     """
 
-    def __init__(self, items: Items) -> None:
+    def __init__(self, items: CountedItems) -> None:
         build, self._items = builder(), items
         self._block, self._position, self._facts = build.block, len(build.block), build.facts
         self._first_number = next(build.numbers)
@@ -61,7 +61,9 @@ class Filling:
 
     def run(self, definition: Callable[..., Any]) -> Array:
         items = self._items
-        pairs = Items(0, self._length, lambda n: (number(n, int), items.item(items.start + n)))
+        pairs = CountedItems(
+            0, self._length, lambda n: (number(n, int), items.item(items.start + n))
+        )
         definition(pairs, Method(self._store))
         loop = self._block[self._position :]
         writes_others = not {each.root for each in written_in(loop)} <= allocated_in(walk(loop))

@@ -12,7 +12,7 @@ import numpy as np
 
 from polyfuse.imperative.ir.expressions import FALSE, example_of, value_of
 from polyfuse.imperative.ir.statements import Check, CheckFailure, EndlessLoop
-from polyfuse.imperative.ops.builtins import MOST_UNROLLED, Items, as_items, listed
+from polyfuse.imperative.ops.builtins import MOST_UNROLLED, CountedItems, as_items, listed
 from polyfuse.imperative.python.evaluation import (
     OPERATORS,
     SHORT_LOOP,
@@ -21,7 +21,7 @@ from polyfuse.imperative.python.evaluation import (
     result_of,
 )
 from polyfuse.imperative.python.frames import LoopTargets, OpenLoop
-from polyfuse.imperative.python.inputs import Outside
+from polyfuse.imperative.python.inputs import GuardedObject
 from polyfuse.imperative.python.joins import Conflict, Join, Phi, Restart
 from polyfuse.imperative.python.names import bound_in, own_nodes
 from polyfuse.imperative.python.objects import is_constant
@@ -98,7 +98,7 @@ class SymbolicInterpreter(SymbolicEvaluator):
         else:
             parts = self.value(target.value), self.value(target.slice)
             get, put = partial(self.get_item, *parts), partial(self.set_item, *parts)
-        if isinstance(old := get(), Outside):
+        if isinstance(old := get(), GuardedObject):
             raise Unsupported(f"it updates a {type(old.value).__name__} in place")
         put(self.operate(name, old, self.value(node.value)))
 
@@ -153,8 +153,8 @@ class SymbolicInterpreter(SymbolicEvaluator):
             raise Unsupported("it raises an exception that Python must make")
         is_call = isinstance(node.exc, ast.Call)
         kind = self.value(node.exc.func if is_call else node.exc)  # type: ignore[attr-defined]
-        if isinstance(kind, Outside):
-            self.inputs.require(f"{kind.register} is {self.inputs.constant(kind.value)}")
+        if isinstance(kind, GuardedObject):
+            self.inputs.require_identity(kind.register, kind.value)
             kind = kind.value
         if not (isinstance(kind, type) and issubclass(kind, BaseException)):
             raise Unsupported("it raises an exception that Python must make")
@@ -249,7 +249,7 @@ class SymbolicInterpreter(SymbolicEvaluator):
         finally:
             self.path = path
 
-    def _count_through(self, node: ast.For, items: Items, leave: Join) -> None:
+    def _count_through(self, node: ast.For, items: CountedItems, leave: Join) -> None:
         build, count = self.build, items.stop - items.start
         is_long = value_of(count) is None or value_of(count) > SHORT_LOOP
         if is_long and not build.is_trusted:
@@ -268,7 +268,7 @@ class SymbolicInterpreter(SymbolicEvaluator):
         self._settle_counter(node, items)
         return self.run_block(node.orelse)
 
-    def _settle_counter(self, node: ast.For, items: Items) -> None:
+    def _settle_counter(self, node: ast.For, items: CountedItems) -> None:
         """The counter's last value needs no variable that would tie the iterations together."""
         target = node.target
         if isinstance(target, ast.Name) and target.id not in bound_in(*node.body):

@@ -15,7 +15,7 @@ import numpy as np
 
 from polyfuse.imperative.ir.expressions import INDEX, REAL, Expr, any_of, compare, negation
 from polyfuse.imperative.ir.statements import ArrayStore, Draw
-from polyfuse.imperative.python.inputs import Inputs, Outside
+from polyfuse.imperative.python.inputs import GuardedObject, Inputs
 from polyfuse.imperative.values.arrays import as_array
 from polyfuse.imperative.values.builder import Unsupported, builder, raises
 from polyfuse.imperative.values.kinds import truth
@@ -79,7 +79,7 @@ def is_numpys_generator(value: Any) -> bool:
     return module is not None and type(value) in (module.Generator, module.RandomState)
 
 
-def draw(inputs: Inputs, generator: Outside, name: str, /, *args: Any, **kwargs: Any) -> Any:
+def draw(inputs: Inputs, generator: GuardedObject, name: str, /, *args: Any, **kwargs: Any) -> Any:
     """What the generator's method of this name returns."""
     kind = _Legacy if type(generator.value) is np.random.RandomState else _Generator
     if name.startswith("_") or not hasattr(kind, name):
@@ -114,7 +114,7 @@ def _sample(size: Any, one: Callable[[], Any], dtype: Any = REAL) -> Any:
 
 
 class _Distributions:
-    def __init__(self, inputs: Inputs, generator: Outside) -> None:
+    def __init__(self, inputs: Inputs, generator: GuardedObject) -> None:
         self._inputs = inputs
         inputs.generators[generator.register.number] = None
         self._state = self._address(_bitgen, str(generator.register), _bitgen(generator.value))

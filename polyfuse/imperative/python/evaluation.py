@@ -16,7 +16,7 @@ import numpy as np
 from polyfuse.imperative.ir.expressions import FALSE, TRUE, Expr, all_of, negation
 from polyfuse.imperative.ir.facts import Guarding
 from polyfuse.imperative.ir.statements import If, Jump, Label, Move
-from polyfuse.imperative.ops.builtins import Items, Once, as_items, listed
+from polyfuse.imperative.ops.builtins import CountedItems, StaticIterator, as_items, listed
 from polyfuse.imperative.python.comprehensions import (
     Filling,
     NeedsAList,
@@ -25,7 +25,7 @@ from polyfuse.imperative.python.comprehensions import (
 )
 from polyfuse.imperative.python.frames import Closure, Frame
 from polyfuse.imperative.python.generators import fold_definition, is_a_fold
-from polyfuse.imperative.python.inputs import Outside
+from polyfuse.imperative.python.inputs import GuardedObject
 from polyfuse.imperative.python.joins import Edge, Join, Location
 from polyfuse.imperative.python.names import bound_in, declared_in, own_nodes, parameters_of
 from polyfuse.imperative.python.objects import Objects, is_constant, type_of
@@ -126,9 +126,9 @@ class SymbolicEvaluator(Objects):
     def truth(self, value: Any) -> Expr:
         if isinstance(value, Symbolic):
             return truth(value)
-        if isinstance(value, Outside) and (length := type(value.value) in (list, dict)):
+        if isinstance(value, GuardedObject) and (length := type(value.value) in (list, dict)):
             return TRUE if length and self.call(len, [value], {}) else FALSE
-        if isinstance(value, Outside | Items | Once):
+        if isinstance(value, GuardedObject | CountedItems | StaticIterator):
             raise Unsupported(f"it takes the truth of a {type_of(value).__name__}")
         return TRUE if value else FALSE
 
@@ -176,7 +176,7 @@ class SymbolicEvaluator(Objects):
         return self.made(result) if type(result) is list and name[0] != "i" else result
 
     def _operand(self, value: Any) -> Any:
-        if isinstance(value, Outside) and type(value.value) not in (list, tuple):
+        if isinstance(value, GuardedObject) and type(value.value) not in (list, tuple):
             raise Unsupported(f"it computes with a {type_of(value).__name__}")
         return self.contents(value)
 
@@ -292,7 +292,7 @@ class SymbolicEvaluator(Objects):
         first = self.value(clause.iter)
         if others or clause.ifs:
             known = self._comprehension(node, self.contents(first))
-            return replace(Once.of(known), is_lazy=False)
+            return replace(StaticIterator.of(known), is_lazy=False)
         items: Any = as_items(first) or self.iterated(first)
 
         def item(counter: Expr) -> Any:
@@ -306,7 +306,7 @@ class SymbolicEvaluator(Objects):
                 self.path = path
 
         result = replace(items, item=item)
-        return replace(result, is_iterator=True) if isinstance(items, Items) else result
+        return replace(result, is_iterator=True) if isinstance(items, CountedItems) else result
 
     def _comprehension(self, node: ast.ListComp | ast.GeneratorExp, first: Any) -> list[Any]:
         def expanded(clauses: Sequence[ast.comprehension], iterable: Any) -> Iterator[Any]:
@@ -373,7 +373,7 @@ class SymbolicEvaluator(Objects):
     def _entered(
         self, node: ast.AST, function: Any, names: Any, parent: Frame | None
     ) -> Iterator[Frame]:
-        if node in self._entered_nodes and isinstance(function, Outside):
+        if node in self._entered_nodes and isinstance(function, GuardedObject):
             raise Unsupported("it calls itself")
         saved = self.frame, self.path, self._entered_nodes
         self.path = f"{self.path}/{getattr(node, 'lineno', 0)}"
@@ -432,8 +432,8 @@ class SymbolicEvaluator(Objects):
         if isinstance(function, Closure):
             own = function.frame
             return function.definition, own.function, own, function.defaults.__getitem__
-        real = function.value if isinstance(function, Outside) else function
-        if isinstance(function, Outside):
+        real = function.value if isinstance(function, GuardedObject) else function
+        if isinstance(function, GuardedObject):
             self.inputs.guard_code(function)
         if (definition := definition_of(real)) is None:
             raise Unsupported(f"it calls {name_of(real)}, whose source can't be found")
@@ -442,7 +442,7 @@ class SymbolicEvaluator(Objects):
             names = real.__code__.co_varnames[: real.__code__.co_argcount]
             holder = "__defaults__" if name in names else "__kwdefaults__"
             values = getattr(real, holder)
-            if isinstance(function, Outside):
+            if isinstance(function, GuardedObject):
                 values = self.inputs.member(function, holder, is_passed=False)
             return self.get_item(values, names.index(name) - len(names) if name in names else name)
 

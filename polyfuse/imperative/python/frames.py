@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from polyfuse.imperative.ir.buffers import Buffer
 from polyfuse.imperative.ir.statements import Line
-from polyfuse.imperative.ops.builtins import Items, Once
-from polyfuse.imperative.python.inputs import Inputs, Outside
+from polyfuse.imperative.ops.builtins import CountedItems, StaticIterator
+from polyfuse.imperative.python.inputs import GuardedObject, Inputs
 from polyfuse.imperative.python.joins import Join, Location, MaybeUnbound, Phis, Restart, State
 from polyfuse.imperative.python.source import Definition
 from polyfuse.imperative.values.builder import Builder, NeedsUnrolling, Unsupported, raises
@@ -27,7 +27,7 @@ class LoopTargets(NamedTuple):
 
 @dataclass(eq=False)
 class Frame:
-    function: Outside | types.FunctionType
+    function: GuardedObject | types.FunctionType
     """What has its globals and its closure. polyfuse's own functions need no guards."""
     names: frozenset[str]
     path: str
@@ -39,7 +39,7 @@ class Frame:
     @property
     def code(self) -> types.CodeType:
         own = self.function
-        return (own.value if isinstance(own, Outside) else own).__code__
+        return (own.value if isinstance(own, GuardedObject) else own).__code__
 
 
 @dataclass(eq=False)
@@ -79,7 +79,7 @@ class Variables:
         self.phis = Phis(hints, self._initial)
         self.open_loops: list[OpenLoop] = []
         self.path = ""
-        self.members: dict[str, tuple[Outside, Any]] = {}
+        self.members: dict[str, tuple[GuardedObject, Any]] = {}
         """The object and the key of each place that has no frame, by its label."""
         self.pending_jumps: dict[Join, int] = {}
         """When the latest edge left for each join that is still to come."""
@@ -131,7 +131,7 @@ class Variables:
         if place := self.place_of(name):
             return self.read(place)
         function = self.frame.function
-        if not isinstance(function, Outside):
+        if not isinstance(function, GuardedObject):
             value = function.__globals__.get(name, vars(builtins).get(name, MISSING))
         elif name in function.value.__code__.co_freevars:
             if (position := self.inputs.shared_cell(function, name)) is not None:
@@ -151,7 +151,9 @@ class Variables:
         self.write(place, value)
 
     def write(self, place: Location, value: Any) -> None:
-        if isinstance(value, Once) or (isinstance(value, Items) and value.is_iterator):
+        if isinstance(value, StaticIterator) or (
+            isinstance(value, CountedItems) and value.is_iterator
+        ):
             raise Unsupported("it keeps an iterator")
         for loop in self.open_loops:
             if self._origin(place.frame).number < loop.first and place.label not in loop.carried:
@@ -177,5 +179,5 @@ class Variables:
             raise NeedsUnrolling(f"it changes a {type(container).__name__} in a loop or a branch")
 
     def at(self, node: ast.stmt | ast.expr) -> None:
-        if isinstance(self.frame.function, Outside):
+        if isinstance(self.frame.function, GuardedObject):
             self.build.line = Line(self.frame.code.co_filename, node.lineno)

@@ -23,7 +23,7 @@ from polyfuse.program.constants import Constant, extremes_of, is_constant
 from polyfuse.runtime.layouts import overlaps_itself
 from polyfuse.tracing.calls import is_scalar
 from polyfuse.tracing.state import purity, pytrees
-from polyfuse.tracing.state.guards import History, Register, compile_check
+from polyfuse.tracing.state.guards import GuardWriter, History, Register
 from polyfuse.tracing.state.purity import Purity
 from polyfuse.tracing.state.pytrees import MISSING
 
@@ -35,7 +35,7 @@ _FEW_ELEMENTS = 1024
 
 
 @dataclass(eq=False)
-class Outside:
+class GuardedObject:
     """An object that Python made. Each use of it is guarded."""
 
     value: Any
@@ -59,15 +59,13 @@ def _is_regular(array: Any) -> bool:
     return not any(stride % array.itemsize for stride in array.strides)
 
 
-class Inputs:
+class Inputs(GuardWriter):
     def __init__(self, build: Builder, cells: Any, function: Any, history: History) -> None:
+        super().__init__()
         self._build, self._history = build, history
-        self._lines: list[str] = []
-        self._constants: list[Any] = []
         self._fetched: dict[str, Any] = {}
-        self._objects: dict[int, Outside] = {}
-        self._appends: dict[Outside, bool] = {}
-        self.registers: list[Register] = []
+        self._objects: dict[int, GuardedObject] = {}
+        self._appends: dict[GuardedObject, bool] = {}
         self.leaves: list[Leaf] = []
         self.originals: dict[int, Register] = {}
         """By the id of the arrays and tuples that stand for objects of Python's."""
@@ -86,45 +84,34 @@ class Inputs:
             return self.fetch(source, MISSING, name)
         return self.fetch(f"args[{position}].cell_contents", value, name)
 
-    def constant(self, value: Any) -> str:
-        if not any(value is each for each in self._constants):
-            self._constants.append(value)
-        return f"c{next(n for n, each in enumerate(self._constants) if each is value)}"
-
-    def require(self, condition: str) -> None:
-        if (line := f"if not ({condition}): return None") not in self._lines:
-            self._lines.append(line)
-
     def fetch(self, source: str, value: Any, label: str, *, is_passed: bool = True) -> Any:
         """What the segment sees in place of `value`. `source` has none of the user's text."""
         if source not in self._fetched:
-            self.registers.append(register := Register(len(self.registers), label, is_passed))
-            self._lines.append(f"{register} = {source}")
+            register = self.new_register(source, label, is_passed)
             self._fetched[source] = self._stand_in(register, value)
         return self._fetched[source]
 
     def _stand_in(self, register: Register, value: Any) -> Any:
         kind = type(value)
         if is_scalar(value) and (register.is_passed or self._history.varies(register.label, value)):
-            self.require(f"type({register}) is {self.constant(kind)}")
+            self.require_type(register, kind)
             return self._number(register, value)
         if value is MISSING or _is_fixed(value):
-            self.require(f"{register} is {self.constant(value)}")
+            self.require_identity(register, value)
             return value
         if kind is not tuple and purity.is_immutable(value):
-            same = self.constant(value)
-            self.require(f"{register} is {same} or is_same({register}, {same})")
+            self.require_value(register, value)
             return value
         if known := self._objects.get(id(value)):
             self.require(f"{register} is {known.register}")
             return known
-        self.require(f"type({register}) is {self.constant(kind)}")
+        self.require_type(register, kind)
         if kind in (np.ndarray, Constant, np.memmap):
             made: Any = self._array(register, value)
         elif kind is tuple and len(value) <= _MOST_ITEMS:
-            made = tuple(self.items(Outside(value, register)))
+            made = tuple(self.items(GuardedObject(value, register)))
         else:
-            return self._objects.setdefault(id(value), Outside(value, register))
+            return self._objects.setdefault(id(value), GuardedObject(value, register))
         self.originals[id(made)] = register
         return made
 
@@ -137,7 +124,7 @@ class Inputs:
         return variable
 
     def _number(self, register: Register, value: Any) -> Number:
-        name, dtype = _last_name(register), supported(type(value))
+        name, dtype = register.stem, supported(type(value))
         if type(value) is int and not fits((value, value), INDEX):
             self.require(f"not -1 << 63 <= {register} < 1 << 63")
             raise Unsupported(f"{register.label} has more than 64 bits")
@@ -150,7 +137,7 @@ class Inputs:
         return Number(variable, type(value))
 
     def _array(self, register: Register, array: Any) -> Array:
-        flags, name = array.flags.num, _last_name(register)
+        flags, name = array.flags.num, register.stem
         order = _C_ORDER if flags & _C_ORDER else _F_ORDER if flags & _F_ORDER else 0
         mask = (order or _C_ORDER | _F_ORDER) | _ALIGNED | _WRITEABLE
         self.require(f"{register}.dtype == {self.constant(array.dtype)}")
@@ -201,20 +188,20 @@ class Inputs:
             return 1
         return self._integer(f"{name}_stride{axis}", stride, -1, LARGEST_SIZE)
 
-    def note_use(self, container: Outside, *, appends: bool) -> None:
+    def note_use(self, container: GuardedObject, *, appends: bool) -> None:
         """A list grows only when the segment ends, so the segment mustn't look into it."""
         if self._appends.setdefault(container, appends) != appends:
             raise Unsupported("it both appends to a list and looks into it")
         self.has_effects |= appends
 
-    def length(self, container: Outside) -> int:
+    def length(self, container: GuardedObject) -> int:
         if type(container.value) not in (list, dict) and not pytrees.is_tuple(container.value):
             raise Unsupported(f"it looks into a {type(container.value).__name__}")
         self.note_use(container, appends=False)
         self.require(f"len({container.register}) == {len(container.value)}")
         return len(container.value)
 
-    def keys(self, container: Outside) -> list[Any]:
+    def keys(self, container: GuardedObject) -> list[Any]:
         if len(container.value) > _MOST_ITEMS:
             self.require(f"len({container.register}) > {_MOST_ITEMS}")
             raise Unsupported(f"it goes through a long {type(container.value).__name__}")
@@ -226,10 +213,10 @@ class Inputs:
         self.require(f"is_same((*{container.register},), {self.constant(keys)})")
         return list(keys)
 
-    def items(self, container: Outside) -> list[Any]:
+    def items(self, container: GuardedObject) -> list[Any]:
         return [self.item(container, key) for key in self.keys(container)]
 
-    def item(self, container: Outside, key: Any) -> Any:
+    def item(self, container: GuardedObject, key: Any) -> Any:
         register, value = container.register, container.value
         if type(value) is dict and key not in value:
             self.require(f"{self.constant(key)} not in {register}")
@@ -238,13 +225,13 @@ class Inputs:
         label = f"{register.label}[{key!r}]"
         return self.fetch(f"{register}[{text}]", value[key], label, is_passed=register.is_passed)
 
-    def member(self, owner: Outside, name: str, *, is_passed: bool = True) -> Any:
+    def member(self, owner: GuardedObject, name: str, *, is_passed: bool = True) -> Any:
         """An attribute whose lookup runs no code."""
         source = f"getattr({owner.register}, {self.constant(name)}, MISSING)"
         label, value = f"{owner.register.label}.{name}", getattr(owner.value, name, MISSING)
         return self.fetch(source, value, label, is_passed=is_passed)
 
-    def class_member(self, owner: Outside, name: str) -> Any:
+    def class_member(self, owner: GuardedObject, name: str) -> Any:
         """The function or the property that an object's class has under this name, if any."""
         kind, text = type(owner.value), self.constant(name)
         found = inspect.getattr_static(kind, name, None)
@@ -260,7 +247,7 @@ class Inputs:
         function = self.fetch(source, getattr(kind, name), name, is_passed=False)
         return staticmethod(function) if isinstance(found, staticmethod) else function
 
-    def global_name(self, function: Outside, name: str) -> Any:
+    def global_name(self, function: GuardedObject, name: str) -> Any:
         text, register = self.constant(name), function.register
         if name not in function.value.__globals__:
             self.require(f"{text} not in {register}.__globals__")
@@ -268,7 +255,7 @@ class Inputs:
         value = function.value.__globals__[name]
         return self.fetch(f"{register}.__globals__[{text}]", value, name, is_passed=False)
 
-    def shared_cell(self, function: Outside, name: str) -> int | None:
+    def shared_cell(self, function: GuardedObject, name: str) -> int | None:
         """The position among the segment's own variables of one that a closure has too."""
         position = function.value.__code__.co_freevars.index(name)
         cell, source = (
@@ -281,24 +268,19 @@ class Inputs:
         )
         return own
 
-    def free_name(self, function: Outside, name: str) -> Any:
+    def free_name(self, function: GuardedObject, name: str) -> Any:
         position = function.value.__code__.co_freevars.index(name)
         source = f"{function.register}.__closure__[{position}].cell_contents"
         value = function.value.__closure__[position].cell_contents
         return self.fetch(source, value, name, is_passed=False)
 
-    def unique_label(self, owner: Outside) -> str:
+    def unique_label(self, owner: GuardedObject) -> str:
         label = owner.register.label
         namesakes = [each for each in self._objects.values() if each.register.label == label]
         return label + "'" * namesakes.index(owner) if owner in namesakes else label
 
-    def guard_code(self, function: Outside) -> None:
+    def guard_code(self, function: GuardedObject) -> None:
         self.require(f"{function.register}.__code__ is {self.constant(function.value.__code__)}")
-
-    @property
-    def signature(self) -> Any:
-        """It is the same for segments that have the same guards on types."""
-        return tuple(self._lines), tuple(map(id, self._constants))
 
     def limit_sizes(self) -> None:
         for leaf in (each for each in self.leaves if each.buffer):
@@ -306,11 +288,9 @@ class Inputs:
 
     def check(self) -> Callable[..., Any]:
         """From the function and its cells to the values of the leaves and of all registers."""
-        if self.has_effects and len(self._objects) > 1:
-            identities = ", ".join(f"id({each.register})" for each in self._objects.values())
-            self.require(f"len({{{identities}}}) == {len(self._objects)}")
-        leaves = [leaf.register for leaf in self.leaves]
-        return compile_check(self._lines, self._constants, leaves, self.registers)
+        if self.has_effects:
+            self.require_distinct([each.register for each in self._objects.values()])
+        return self.compile([leaf.register for leaf in self.leaves])
 
 
 def _is_fixed(value: Any) -> bool:
@@ -321,8 +301,3 @@ def _is_fixed(value: Any) -> bool:
         is_method = not isinstance(getattr(value, "__self__", None), types.ModuleType | None)
         return not is_method and purity.purity_of(value) is not Purity.USER
     return value is None or (type(value).__module__.startswith("numpy") and callable(value))
-
-
-def _last_name(register: Register) -> str:
-    """`self.u` is u, and `parts[0]` is parts."""
-    return register.label.partition("[")[0].rpartition(".")[2]

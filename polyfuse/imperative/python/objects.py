@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from polyfuse.imperative import ops
-from polyfuse.imperative.ops.builtins import Method, Once, attribute, class_of, listed
+from polyfuse.imperative.ops.builtins import Method, StaticIterator, attribute, class_of, listed
 from polyfuse.imperative.ops.kernel_calls import call_kernel
 from polyfuse.imperative.ops.shaping import reshape
 from polyfuse.imperative.python.draws import draw, is_numpys_generator
 from polyfuse.imperative.python.frames import Attribute, Closure, Variables
-from polyfuse.imperative.python.inputs import Outside
+from polyfuse.imperative.python.inputs import GuardedObject
 from polyfuse.imperative.python.joins import Location
 from polyfuse.imperative.values.builder import Unsupported
 from polyfuse.imperative.values.symbolic import (
@@ -57,10 +57,10 @@ class Objects(Variables):
     def call_definition(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
-    def append(self, owner: Outside, item: Any) -> None:
+    def append(self, owner: GuardedObject, item: Any) -> None:
         raise NotImplementedError
 
-    def _place(self, owner: Outside, key: Any) -> Location:
+    def _place(self, owner: GuardedObject, key: Any) -> Location:
         if not isinstance(key, Attribute):
             key = self._key(owner, key)
         text = f".{key.name}" if isinstance(key, Attribute) else f"[{key!r}]"
@@ -76,13 +76,13 @@ class Objects(Variables):
             key = slice(*(self._key(None, part) for part in parts))
         if not purity.is_immutable(key):
             raise Unsupported(f"it uses a {type(key).__name__} as a key")
-        if isinstance(container, Outside) and type(container.value) is not dict:
+        if isinstance(container, GuardedObject) and type(container.value) is not dict:
             return range(self.inputs.length(container))[key]
         return key
 
     def contents(self, value: Any) -> Any:
         """A list or a tuple of Python's, with the items that it has now. A dict gives its keys."""
-        if not isinstance(value, Outside):
+        if not isinstance(value, GuardedObject):
             return value
         keys = self._keys(value)
         if type(value.value) is dict:
@@ -90,15 +90,15 @@ class Objects(Variables):
         items = [self.read(self._place(value, key)) for key in keys]
         return items if type(value.value) is list else tuple(items)
 
-    def iterated(self, value: Any) -> Once:
+    def iterated(self, value: Any) -> StaticIterator:
         """The items of a container, each read only when it is asked for."""
-        if not isinstance(value, Outside):
-            return Once.of(value)
+        if not isinstance(value, GuardedObject):
+            return StaticIterator.of(value)
         if type(value.value) is dict:
-            return Once(len(self._keys(value)), lambda n: self._keys(value)[n])
-        return Once(len(self._keys(value)), partial(self.get_item, value))
+            return StaticIterator(len(self._keys(value)), lambda n: self._keys(value)[n])
+        return StaticIterator(len(self._keys(value)), partial(self.get_item, value))
 
-    def _keys(self, container: Outside) -> list[Any]:
+    def _keys(self, container: GuardedObject) -> list[Any]:
         self.inputs.length(container)
         keys = self.inputs.keys(container)
         written = (self.members.get(place.label, (None, None)) for place in self.state)
@@ -111,7 +111,7 @@ class Objects(Variables):
             return container[self._subscript(key)]
         if handler := HANDLERS.get((type(container), "__getitem__")):
             return handler(container, key)
-        if isinstance(container, Outside):
+        if isinstance(container, GuardedObject):
             if type(container.value) is not dict and isinstance(key, slice | Number):
                 return self.get_item(self.contents(container), key)
             return self.read(self._place(container, key))
@@ -132,7 +132,7 @@ class Objects(Variables):
     def set_item(self, container: Any, key: Any, value: Any) -> None:
         if isinstance(container, Array):
             container[self._subscript(key)] = self.contents(value)
-        elif isinstance(container, Outside) and type(container.value) in (list, dict):
+        elif isinstance(container, GuardedObject) and type(container.value) in (list, dict):
             if isinstance(key, slice):
                 raise Unsupported("it assigns to a slice of a list")
             self.write(self._place(container, key), value)
@@ -143,7 +143,7 @@ class Objects(Variables):
             raise Unsupported(f"it assigns to an item of a {type_of(container).__name__}")
 
     def has(self, container: Any, key: Any) -> Any:
-        if isinstance(container, Outside) and type(container.value) is dict:
+        if isinstance(container, GuardedObject) and type(container.value) is dict:
             return self.phis.read(self.state, self._place(container, key)) is not MISSING
         if isinstance(container, dict | str):
             return self._key(None, key) in container
@@ -157,7 +157,7 @@ class Objects(Variables):
     def get_attribute(self, owner: Any, name: str) -> Any:
         if isinstance(owner, Symbolic):
             return attribute(owner, name)
-        if isinstance(owner, Outside):
+        if isinstance(owner, GuardedObject):
             return self._attribute_outside(owner, name)
         if type(owner) in (list, dict) and name in (*_CHANGES, *_VIEWS, "get", "copy"):
             return Method(partial(self._call_container, owner, name))
@@ -187,10 +187,14 @@ class Objects(Variables):
             args = (self._key(None, args[0]), *args[1:])
         result = getattr(container, name)(*args)
         return (
-            Once.of(result) if name in _VIEWS else self.made(result) if name == "copy" else result
+            StaticIterator.of(result)
+            if name in _VIEWS
+            else self.made(result)
+            if name == "copy"
+            else result
         )
 
-    def _attribute_outside(self, owner: Outside, name: str) -> Any:
+    def _attribute_outside(self, owner: GuardedObject, name: str) -> Any:
         value, kind = owner.value, type(owner.value)
         if kind is dict and name in (*_VIEWS, "get"):
             return Method(partial(self._call_dict, owner, name))
@@ -210,24 +214,24 @@ class Objects(Variables):
             return self.call(member.fget, [owner], {})
         return member.__func__ if isinstance(member, staticmethod) else Bound(member, owner)
 
-    def _draw(self, generator: Outside, name: str, /, *args: Any, **kwargs: Any) -> Any:
+    def _draw(self, generator: GuardedObject, name: str, /, *args: Any, **kwargs: Any) -> Any:
         options = {key: self._plain(each) for key, each in kwargs.items()}
         return draw(self.inputs, generator, name, *map(self._plain, args), **options)
 
-    def _require_record(self, owner: Outside, *hooks: str) -> None:
+    def _require_record(self, owner: GuardedObject, *hooks: str) -> None:
         kind = type(owner.value)
         is_plain = pytrees.is_record(kind) or pytrees.is_tuple(owner.value)
         own = (vars(base) for base in kind.__mro__ if purity.purity_of(base) is Purity.USER)
         if not is_plain or any(hook in members for members in own for hook in hooks):
             raise Unsupported(f"it uses an attribute of a {kind.__name__}")
 
-    def _require_data(self, owner: Outside, name: str) -> None:
+    def _require_data(self, owner: GuardedObject, name: str) -> None:
         found = next((vars(c)[name] for c in type(owner.value).__mro__ if name in vars(c)), None)
         is_slot = type(found).__name__ in ("member_descriptor", "_tuplegetter")
         if hasattr(type(found), "__get__") and not is_slot:
             raise Unsupported(f"it uses {name!r}, which is a {type(found).__name__}")
 
-    def _call_dict(self, owner: Outside, name: str, *args: Any) -> Any:
+    def _call_dict(self, owner: GuardedObject, name: str, *args: Any) -> Any:
         if name == "get":
             key, default = (*args, None)[:2]
             return self.get_item(owner, key) if self.has(owner, key) else default
@@ -251,7 +255,7 @@ class Objects(Variables):
         if isinstance(owner, Array) and owner.dtype.kind == "c" and name in ("real", "imag"):
             attribute(owner, name)[...] = value
             return
-        if not isinstance(owner, Outside) or pytrees.is_tuple(owner.value):
+        if not isinstance(owner, GuardedObject) or pytrees.is_tuple(owner.value):
             raise Unsupported(
                 f"it assigns to the attribute {name!r} of a {type_of(owner).__name__}"
             )
@@ -264,7 +268,7 @@ class Objects(Variables):
             return self.call(function.function, [function.receiver, *args], kwargs)
         if isinstance(function, Method):
             return function.function(*args, **kwargs)
-        if isinstance(function, Outside):
+        if isinstance(function, GuardedObject):
             return self._call_outside(function, args, kwargs)
         is_own = (getattr(function, "__module__", None) or "").startswith(f"{ops.__name__}.")
         if is_own or isinstance(function, Closure):
@@ -275,22 +279,22 @@ class Objects(Variables):
 
     def _is_instance(self, value: Any, kinds: Any) -> bool:
         def real(kind: Any) -> Any:
-            if isinstance(kind, Outside):
-                self.inputs.require(f"{kind.register} is {self.inputs.constant(kind.value)}")
+            if isinstance(kind, GuardedObject):
+                self.inputs.require_identity(kind.register, kind.value)
             return tuple(map(real, kind)) if type(kind) is tuple else getattr(kind, "value", kind)
 
-        if isinstance(value, Closure | Method | Bound | Once):
+        if isinstance(value, Closure | Method | Bound | StaticIterator):
             raise Unsupported("it asks for the type of a function or an iterator")
         return issubclass(type_of(value), real(kinds))
 
-    def _call_outside(self, function: Outside, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _call_outside(self, function: GuardedObject, args: Any, kwargs: dict[str, Any]) -> Any:
         value, member = function.value, partial(self.inputs.member, function, is_passed=False)
         if isinstance(value, types.FunctionType):
             return self.call_definition(function, args, kwargs)
         if isinstance(value, TracedFunction):
             return self.call(member("__wrapped__"), args, kwargs)
         if isinstance(value, CompiledKernel) and not args:
-            self.inputs.require(f"{function.register} is {self.inputs.constant(value)}")
+            self.inputs.require_identity(function.register, value)
             return call_kernel(value, kwargs)
         if is_numpys_generator(getattr(value, "__self__", None)):
             return self._draw(member("__self__"), member("__name__"), *args, **kwargs)
@@ -300,21 +304,21 @@ class Objects(Variables):
             named = dict(self._call_dict(member("keywords"), "items"))
             return self.call(member("func"), [*member("args"), *args], named | kwargs)
         if isinstance(value, type) and _is_named_tuple(value):
-            self.inputs.require(f"{function.register} is {self.inputs.constant(value)}")
+            self.inputs.require_identity(function.register, value)
             return value(*args, **kwargs)
         if isinstance(value, type) or not pytrees.is_record(type(value)):
             raise Unsupported(f"it calls {name_of(value)}")
         return self.call(self.get_attribute(function, "__call__"), args, kwargs)
 
     def _call_library(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if function is len and isinstance(args[0], Outside):
+        if function is len and isinstance(args[0], GuardedObject):
             return (
                 len(self._keys(args[0]))
                 if type(args[0].value) is dict
                 else self.inputs.length(args[0])
             )
         if function in (enumerate, zip, reversed):
-            args = [self.iterated(x) if isinstance(x, Outside) else x for x in args]
+            args = [self.iterated(x) if isinstance(x, GuardedObject) else x for x in args]
         else:
             args = [self._plain(each) for each in args]
         kwargs = {name: self._plain(each) for name, each in kwargs.items()}
@@ -341,7 +345,7 @@ class Objects(Variables):
 
     def _plain(self, value: Any) -> Any:
         """An argument for a handler, which knows nothing of Python's objects."""
-        if isinstance(value, Outside) and type(value.value) is dict:
+        if isinstance(value, GuardedObject) and type(value.value) is dict:
             return self.iterated(value)
         value = self.contents(value)
         return type(value)(map(self._plain, value)) if type(value) in (tuple, list) else value
@@ -369,4 +373,4 @@ def _is_named_tuple(kind: type) -> bool:
 
 
 def type_of(value: Any) -> type:
-    return type(value.value) if isinstance(value, Outside) else class_of(value)
+    return type(value.value) if isinstance(value, GuardedObject) else class_of(value)

@@ -14,7 +14,7 @@ from polyfuse.imperative.passes.dead_code import remove_dead_code
 from polyfuse.imperative.passes.inlining import require_unshared
 from polyfuse.imperative.python.control import SymbolicInterpreter
 from polyfuse.imperative.python.evaluation import Unreachable
-from polyfuse.imperative.python.inputs import Inputs, Outside
+from polyfuse.imperative.python.inputs import GuardedObject, Inputs
 from polyfuse.imperative.python.joins import Conflict, Restart
 from polyfuse.imperative.python.names import bound_in
 from polyfuse.imperative.python.results import SegmentExit, SegmentTemplates, list_item
@@ -97,7 +97,7 @@ class SegmentRecording(SymbolicInterpreter):
             raise LongLoop
         self.has_long_loops = True
 
-    def append(self, owner: Outside, item: Any) -> None:
+    def append(self, owner: GuardedObject, item: Any) -> None:
         self.inputs.note_use(owner, appends=True)
         self.build.emit(list_item(self.inputs, owner, item))
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,22 +11,13 @@ import numpy as np
 from polyfuse.imperative.ir.expressions import Expr, dtype_of
 from polyfuse.imperative.ir.statements import Append, ArrayDescriptor
 from polyfuse.imperative.python.frames import Attribute
-from polyfuse.imperative.python.inputs import Inputs, Outside
+from polyfuse.imperative.python.inputs import GuardedObject, Inputs
 from polyfuse.imperative.python.joins import MaybeUnbound
 from polyfuse.imperative.python.objects import is_constant
 from polyfuse.imperative.values.builder import Unsupported
 from polyfuse.imperative.values.symbolic import Array, Number, number_from
+from polyfuse.tracing.state.effects import Outcome, Template
 from polyfuse.tracing.state.pytrees import MISSING
-
-
-class SegmentValues(NamedTuple):
-    numbers: Sequence[Any]
-    arrays: Sequence[Any]
-    registers: Sequence[Any]
-    built: dict[int, Any]
-
-
-Template = Callable[[SegmentValues], Any]
 
 
 class SegmentExit(NamedTuple):
@@ -40,7 +31,7 @@ class SegmentExit(NamedTuple):
     number_count: int
 
     def finish(self, values: list[Any], registers: list[Any], cells: Sequence[Any]) -> Any:
-        outcome = SegmentValues(values, values[self.number_count :], registers, {})
+        outcome = Outcome(registers, values, values[self.number_count :], {})
         for effect in self.effects:
             effect(outcome)
         for position, template in self.cells:
@@ -74,12 +65,10 @@ def perform_appends(log: list[Any], endings: Sequence[Any], registers: list[Any]
     while number := log[start]:
         register, item, number_count, value_count, _ = endings[number].receiver
         values = log[start + 1 : (start := start + 1 + value_count)]
-        registers[register].append(
-            item(SegmentValues(values, values[number_count:], registers, {}))
-        )
+        registers[register].append(item(Outcome(registers, values, values[number_count:], {})))
 
 
-def list_item(inputs: Inputs, owner: Outside, value: Any) -> Append:
+def list_item(inputs: Inputs, owner: GuardedObject, value: Any) -> Append:
     _require_settled(value)
     templates = SegmentTemplates(inputs)
     item, numbers, arrays = templates.of(value), templates.numbers, templates.arrays
@@ -113,13 +102,15 @@ class SegmentTemplates:
 
     def _new(self, value: Any) -> Template:
         kind = type(value)
-        register = value.register if kind is Outside else self._inputs.originals.get(id(value))
+        register = (
+            value.register if kind is GuardedObject else self._inputs.originals.get(id(value))
+        )
         if register is not None:
             return lambda outcome: outcome.registers[register.number]
         if kind is Number:
             make = number_from(value, len(self.numbers))
             self.numbers += value.expr, value.tag
-            return lambda outcome: make(outcome.numbers)
+            return lambda outcome: make(outcome.scalars)
         if kind is Array:
             position = len(self.arrays)
             self.arrays.append(value.window)
@@ -139,18 +130,18 @@ class SegmentTemplates:
 
         make = getattr(kind, "_make", kind)
 
-        def build(outcome: SegmentValues) -> Any:
+        def build(outcome: Outcome) -> Any:
             if key not in outcome.built:
                 outcome.built[key] = make([item(outcome) for item in items])
             return outcome.built[key]
 
         return build
 
-    def effect(self, owner: Outside, key: Any, value: Any) -> Template:
+    def effect(self, owner: GuardedObject, key: Any, value: Any) -> Template:
         write, name = (setattr, key.name) if isinstance(key, Attribute) else (operator.setitem, key)
         holder, new = self.of(owner), self.of(value)
 
-        def perform(outcome: SegmentValues) -> None:
+        def perform(outcome: Outcome) -> None:
             if (item := new(outcome)) is not MISSING:
                 write(holder(outcome), name, item)
 

@@ -160,18 +160,11 @@ class GuardWriter:
 
     def compile(self, leaves: Sequence[Register]) -> Any:
         """`Guards.check`."""
-        constants = [value for _, value in self._constants.values()]
-        return compile_check(list(self._lines), constants, list(leaves), self.registers)
-
-
-def compile_check(
-    lines: list[str], constants: list[Any], leaves: list[Register], registers: list[Register]
-) -> Any:
-    results = (", ".join(map(str, each)) for each in (leaves, registers))
-    body = "\n    ".join([*lines, "return [{}], [{}]".format(*results)])
-    scope: dict[str, Any] = _HELPERS | {f"c{n}": value for n, value in enumerate(constants)}
-    exec(_compiled(body), scope)
-    return scope["check"]
+        results = (", ".join(map(str, each)) for each in (leaves, self.registers))
+        body = "\n    ".join([*self._lines, "return [{}], [{}]".format(*results)])
+        scope: dict[str, Any] = _HELPERS | dict(self._constants.values())
+        exec(_compiled(body), scope)
+        return scope["check"]
 
 
 @lru_cache(maxsize=256)
