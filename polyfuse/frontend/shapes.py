@@ -91,7 +91,10 @@ def _argument_extent(nest: Nest, uses: list[Reference], axis: int, domains: Doma
         return needed if all(_period(use.index[axis]) == needed for use in periodic) else None
     for use in uses:
         whole, form = domains.region(use.statement.loops), linear_form(use.index[axis])
-        if use.region is not whole and form is not None:
+        # The condition on a window, as in `x[i+r-1] if i+r-1 < n else 0`, names the array's length.
+        slides = len(set(use.statement.loops).intersection(form or ())) > 1
+        is_named = slides and isinstance(needed, p.Variable)
+        if use.region is not whole and form is not None and not is_named:
             # The condition in `x[i+1] if i < n-1 else 0` is there to stay inside the array.
             index = from_linear_form(form | {"": min(form.get("", 0), 0)})
             unmasked.append(_largest(nest, index, whole))

@@ -5,7 +5,7 @@ A kernel is scheduled and built when a run first reaches that size, so small cal
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from copy import copy
 from functools import partial, reduce
 from itertools import combinations
@@ -31,8 +31,10 @@ from polyfuse.imperative.ir.expressions import (
     product,
     rewrite,
     substitute,
+    terms,
     totals_in,
     value_of,
+    variables_of,
 )
 from polyfuse.imperative.ir.facts import Guarding
 from polyfuse.imperative.ir.statements import (
@@ -41,9 +43,11 @@ from polyfuse.imperative.ir.statements import (
     ArrayStore,
     Block,
     For,
+    If,
     KernelLaunch,
     StructuredStatement,
     elements_in,
+    walk,
     written_in,
 )
 from polyfuse.imperative.kernels import KernelWriter, equal_sizes, natural_start
@@ -57,11 +61,14 @@ from polyfuse.runtime.backend import Device
 from polyfuse.runtime.host.device import HostDevice
 from polyfuse.runtime.memory import MAX_KEPT_BYTES
 from polyfuse.runtime.variants import Scheduler, Variant
+from polyfuse.schedule.cpu.contraction import PaddedWindow
+from polyfuse.schedule.cpu.stencils import Convolution
 from polyfuse.transform import reschedule, tile_contraction, use_instruction
 
 _LEAST_PRODUCT_WORK = 1 << 20
 _LEAST_PRODUCT_NEST_WORK = 1 << 25
 _LEAST_NEST_WORK = 1 << 27
+_LONGEST_STRIDE = 4
 _CACHED_BYTES = 8 << 20
 """Loops over less memory than this gain nothing from tiles in time."""
 
@@ -94,6 +101,7 @@ class LaunchedKernel:
         variants = partial(AutomaticVariants, schedule=launching.schedule)
         self.compiled = CompiledKernel(kernel, launching.device or "host", True, variants)
         self._is_wanted = launching.is_elsewhere
+        self._skips = isinstance(statement, For) and _skips_a_border(statement)
 
     def __call__(self, values: list[Any]) -> bool:
         values[: len(self._kinds)] = (kind(value) for kind, value in zip(self._kinds, values))
@@ -121,7 +129,9 @@ class LaunchedKernel:
         steps = {step.transform for step in variant.kernel.steps}
         is_tuned = any(note.startswith("Tuned:") for note in variant.kernel.notes)
         tilings = (each.__name__ for each in (tile_contraction, reschedule, use_instruction))
-        if not (self._is_wanted or is_tuned) and steps.isdisjoint(tilings):
+        rules = (f"{rule!r} applied" for rule in (PaddedWindow(), Convolution()) if self._skips)
+        has_vectors = any(rule in note for rule in rules for note in variant.kernel.notes)
+        if not (self._is_wanted or is_tuned or has_vectors) and steps.isdisjoint(tilings):
             self.refusal = "no rule tiles it"
         else:
             self.variant = variant
@@ -142,6 +152,24 @@ def _products(store: ArrayStore, loops: Sequence[For] = ()) -> Iterator[Reduce]:
         is_reused = any(not any({*pair} <= x.variables for x in factors) for pair in pairs)
         if is_reused and total.name == "add" and total.dtype.kind != "c":
             yield total
+
+
+def _windows(block: Block, around: Collection[Var] = ()) -> Iterator[Expr]:
+    """The indices along which a window slides, in statements that also read its weights."""
+    statements, written = list(walk(block)), written_in(block)
+    counters = {*around, *(x.counter for x in statements if isinstance(x, For))}
+    for statement in statements:
+        factors = [load for load in statement.loads if load.buffer not in written]
+        own = counters.union(axis.counter for axis in statement.all_axes)
+        indices = (index for factor in factors for index in factor.operands if len(factors) > 1)
+        yield from (index for index in indices if len(variables_of(index) & own) > 1)
+
+
+def _skips_a_border(loop: For) -> bool:
+    """Whether it has a window under an `if`, which keeps the segment's loops from vectors."""
+    counters = [each.counter for each in walk([loop]) if isinstance(each, For)]
+    branches = (each for each in walk([loop]) if isinstance(each, If))
+    return any(list(_windows([branch], counters)) for branch in branches)
 
 
 def _stores_with_loops(block: Block, loops: tuple[For, ...]) -> Iterator[tuple[ArrayStore, Any]]:
@@ -191,9 +219,10 @@ class _Launcher:
         if not self._launching.is_elsewhere and _has_a_barrier(loop):
             return None
         found = [any(_products(*pair)) for pair in _stores_with_loops([loop], ())]
+        is_product = any(found) or _skips_a_border(loop)
         hoisted: Block = []
         statements = [self._without_products(loop, (), hoisted)]
-        least = (_LEAST_PRODUCT_NEST_WORK, 0) if any(found) else (_LEAST_NEST_WORK, _CACHED_BYTES)
+        least = (_LEAST_PRODUCT_NEST_WORK, 0) if is_product else (_LEAST_NEST_WORK, _CACHED_BYTES)
         return self._launch(loop, hoisted + statements, *least)
 
     def _without_products(
@@ -246,6 +275,19 @@ class _Launcher:
         hoisted += Allocate(buffer), nest
         return Load(buffer, indices)
 
+    def _strides(self, block: Block) -> dict[Var, Expr]:
+        """In `x[i*stride + r]` the stride is compiled in, since only then is the index affine."""
+        products = (each for index in _windows(block) for each in terms(index) if len(each) == 2)
+        found = {
+            x: x.example for pair in products for x in pair if isinstance(x, Var) and x.example
+        }
+        return {
+            stride: n
+            for stride, n in found.items()
+            if 0 < n <= _LONGEST_STRIDE
+            and self._build.prover.proves((), Guarding.ANY, stride - n, n - stride)
+        }
+
     def _launch(
         self, original: StructuredStatement, block: Block, least_work: int, least_bytes: int
     ) -> KernelLaunch | None:
@@ -259,7 +301,7 @@ class _Launcher:
             return None
         if any(may_alias(a, b) for a in written for b in buffers - {a}):
             return None
-        equal = equal_sizes(self._build.prover.guards)
+        equal = equal_sizes(self._build.prover.guards) | self._strides(block)
         writer = KernelWriter(
             "loops", block, self._dependences, names={}, equal=equal, takes_expressions=True
         )

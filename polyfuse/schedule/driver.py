@@ -32,6 +32,7 @@ DEFAULT_RULES: tuple[ScheduleRule, ...] = (
     Scatter(),
     ChainedProducts(),
     contraction.DecodedMatrixVector(),
+    contraction.PaddedWindow(),
     contraction.JoinedContraction(),
     contraction.DepthwiseWindow(),
     stencils.Convolution(),

@@ -38,6 +38,7 @@ from polyfuse.transform.parameters import add_and_infer_dtypes, add_dtypes, assu
 from polyfuse.transform.recipes import recipe
 from polyfuse.transform.reductions.chains import fuse_reductions
 from polyfuse.transform.reductions.ownership import partition_scatter
+from polyfuse.transform.reductions.padding import pad_window
 from polyfuse.transform.reductions.partial_accumulators import partial_totals
 from polyfuse.transform.reductions.realization import realize_reduction
 from polyfuse.transform.reductions.register_tiles import tile_contraction
@@ -73,6 +74,7 @@ __all__ = [
     "map_domain",
     "multi_buffer",
     "pack_input",
+    "pad_window",
     "partial_totals",
     "partition_scatter",
     "precompute",

@@ -6,6 +6,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.testing import assert_allclose
 
 import polyfuse as pf
+from polyfuse.analysis.interpreter import interpret
 
 RNG = np.random.default_rng(0)
 
@@ -145,3 +146,59 @@ def test_a_depthwise_window_is_unrolled(is_channels_last, stride):
     jitted = pf.jit(function, strict=True)
     assert_allclose(jitted(x, w), function(x, w), atol=1e-5)
     assert "DepthwiseWindow(pixels=4) applied" in pf.explain(jitted)
+
+
+def skipping(x, w, stride, pad):
+    y = np.zeros((len(w), 5, 5), x.dtype)
+    for o in range(len(w)):
+        for i in range(5):
+            for j in range(5):
+                for c in range(len(x)):
+                    for r in range(3):
+                        for s in range(3):
+                            row, column = i * stride + r - pad, j * stride + s - pad
+                            if 0 <= row < x.shape[1] and 0 <= column < x.shape[2]:
+                                y[o, i, j] += x[c, row, column] * w[o, c, r, s]
+    return y
+
+
+def test_loops_that_skip_the_border_get_tiles(monkeypatch):
+    monkeypatch.setattr("polyfuse.imperative.launches._LEAST_PRODUCT_NEST_WORK", 1)
+    ((x,), w), jitted = operands(1, 26, 24, 9, 9), pf.jit(skipping)
+    w[0, 0, 0, 0], w[1, 1, 2, 2] = np.inf, np.nan  # Skipped terms leave some sums finite.
+    assert_allclose(jitted(x, w, 2, 1), skipping(x, w, 2, 1), atol=1e-4)
+    assert "PaddedWindow applied" in pf.explain(jitted)
+
+
+WINDOW = "{[i,r]: 0<=i<8 and 0<=r<3}"
+
+
+@pytest.mark.parametrize("dtype", ["f4", "i2"])
+def test_a_padded_window_keeps_its_sums(dtype):
+    lines = ["for i, r", "if 0 <= 2*i-r < 14", "y[i] = y[i] - 3*x[2*i-r]*w[r]", "end", "end"]
+    before = pf.make_kernel(WINDOW, "\n".join(lines))
+    x, w, y = (RNG.integers(1, 200, n).astype(dtype) for n in (15, 3, 8))
+    after = pf.pad_window(before, "r")
+    assert_allclose(*(interpret(each, x=x, w=w, y=y.copy())["y"] for each in (before, after)))
+
+
+@pytest.mark.parametrize(
+    ("condition", "term", "message"),
+    [
+        ("r <= i", "x[i-r] + w[r]", "must be a product"),
+        ("r <= i", "x[i-r]*w[i-r]", "must be a product"),
+        ("r <= i and i + r < 9", "x[i-r]*w[r]", "must be a product"),
+        ("r <= i", "z[i-r]*w[r]", "write 'z'"),
+    ],
+)
+def test_other_windows_are_not_padded(condition, term, message):
+    body = f"for i\n z[i] = i\n for r\n if {condition}\n y[i] = y[i] + ({term})\n end\n end\n end"
+    with pytest.raises(pf.TransformError, match=message):
+        pf.pad_window(pf.make_kernel(WINDOW, body), "r")
+
+
+def test_the_condition_on_a_window_names_the_length_of_its_array():
+    blur = pf.make_kernel(
+        "{[i,r]: 0<=i<n and 0<=r<3}", "y[i] = sum(r, x[i+r-1] if 0 <= i+r-1 < n else 0)"
+    )
+    assert interpret(blur, x=np.ones(4))["y"].tolist() == [2, 3, 3, 2]

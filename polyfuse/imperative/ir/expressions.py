@@ -353,7 +353,22 @@ def cast(expr: Expr, dtype: DType) -> Expr:
 def where(condition: Expr, a: Expr, b: Expr) -> Expr:
     if condition in (TRUE, FALSE) or a == b:
         return b if condition == FALSE else a
+    # As `and` and `or`, the conditions are open to proofs.
+    if b in (FALSE, condition) and _is_plain_test(a):
+        return all_of(condition, a)
+    if a in (TRUE, condition) and _is_plain_test(b):
+        return any_of(condition, b)
     return Apply("where", dtype_of(a), [condition, a, b])
+
+
+def _is_plain_test(test: Expr) -> bool:
+    """Whether it is a bool that is cheap and safe to compute even where it is not needed."""
+    return dtype_of(test) == BOOL and all(
+        not isinstance(node, Load | Reduce | Apply)
+        or (isinstance(node, Apply) and node.dtype == BOOL)
+        or (applies(node, "floor_divide") and isinstance(node.operands[1], int))
+        for node in walk(test)
+    )
 
 
 def neutral(name: str, dtype: DType) -> Expr:

@@ -1,5 +1,6 @@
 """The CPU rules for contractions: matrix products and their kin, and matrix-vector nests."""
 
+from polyfuse.schedule.cpu.contraction.borders import PaddedWindow
 from polyfuse.schedule.cpu.contraction.byte_dots import ByteDots
 from polyfuse.schedule.cpu.contraction.column_totals import ColumnTotals
 from polyfuse.schedule.cpu.contraction.decoded_vector import DecodedMatrixVector
@@ -19,6 +20,7 @@ __all__ = [
     "DepthwiseWindow",
     "JoinedContraction",
     "MatrixVector",
+    "PaddedWindow",
     "SmallContraction",
     "TiledContraction",
     "panel_layouts",

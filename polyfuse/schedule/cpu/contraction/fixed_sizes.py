@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ import pymbolic.primitives as p
 from polyfuse.analysis.contractions import Contraction, find_contractions, is_rectangular
 from polyfuse.analysis.sizes import evaluate
 from polyfuse.errors import TransformError
+from polyfuse.ir import regions
 from polyfuse.ir.expressions import Expr, contains, free_names, indices, name_of
 from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule.cpu.contraction import operands
@@ -42,16 +44,19 @@ class ContractionShape(NamedTuple):
     sides: tuple[SideShape, ...]
     depth: tuple[Expr, ...]
     batch: tuple[Expr, ...]
+    bounds: frozenset[str]
+    """The sizes in the bounds of its loops, such as the width of a border that it skips."""
 
 
 def contraction_shapes(kernel: Kernel) -> list[ContractionShape]:
     found = []
     for each in find_contractions(kernel.nest):
-        is_plain = is_rectangular(each) and not any(map(kernel.nest.tags.get, each.update.loops))
-        try:
-            found += [_shape(kernel, each)] if is_plain else []
-        except TransformError:
-            continue
+        if not any(map(kernel.nest.tags.get, each.update.loops)):
+            with suppress(TransformError):
+                shape = _shape(kernel, each)
+                found += (
+                    [shape] if is_rectangular(each) or any(x.slides for x in shape.sides) else []
+                )
     return found
 
 
@@ -72,7 +77,10 @@ def _shape(kernel: Kernel, found: Contraction) -> ContractionShape:
         )
 
     sides = (found, found.transposed()) if found.columns else (found,)
-    return ContractionShape(tuple(map(side, sides)), lengths(found.depth), lengths(found.batch))
+    bounds = kernel.nest.sizes.intersection(regions.names_in(found.update.region))
+    return ContractionShape(
+        tuple(map(side, sides)), lengths(found.depth), lengths(found.batch), bounds
+    )
 
 
 def sizes_to_fix(
@@ -97,7 +105,7 @@ def sizes_to_fix(
         if side.slides or side.array in windows:
             # The rule for a filter along one long axis has no need of its lengths.
             is_layer = len(depth) > 1 and (other is not side or len(every) > 4)
-            return free_names(every if is_layer else ())
+            return {*free_names(every), *shape.bounds} if is_layer else set()
         if _is_quantised(side, other, dtypes):
             few = other.lengths if math.prod(values(other.lengths)) <= MOST_VECTORS else ()
             return free_names((*depth, *side.lengths, *few, *shape.batch[-1:]))
