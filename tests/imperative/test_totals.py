@@ -152,3 +152,19 @@ def test_a_choice_between_two_runs_keeps_its_condition():
         return chosen
 
     check(function, (np.arange(1000.0).reshape(-1, 5), 300))
+
+
+@pytest.mark.parametrize("start", [0.0, 0.1])
+def test_a_python_float_starts_a_float32_total_in_nested_loops(start):
+    def totals(x, restarts):
+        total = 0.0
+        for i in range(len(x)):
+            for j in range(len(x)):
+                if 0 <= i - j < 5:
+                    total += x[i, j]
+            if i == restarts:
+                total = start
+        return total
+
+    x = WHOLE[:400].reshape(20, 20).astype(np.float32)
+    check(totals, (x, 7), (x, 19), (x[:0], 0))

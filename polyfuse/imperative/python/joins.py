@@ -168,13 +168,21 @@ class Phis:
                 conflict.join, conflict.args = join, (f"`{phi.place.key}` {conflict.args[0]}",)
                 raise
             if phi.form is None or not _is_like(form, phi.form):
-                self._hints[join.site, phi.place.label], is_stale = form, True
+                key, is_stale = (join.site, phi.place.label), True
+                self._hints[key] = form if key in self._hints else self._first_guess(phi, form)
         if is_stale:
             raise Restart
         for phi in [each for each in join.phis if each.form]:
             self._connect(phi, join.edges[1:])
 
-    def _sources(self, phi: Phi, seen: set[Phi]) -> Iterator[Any]:
+    def _first_guess(self, phi: Phi, form: tuple[Any, bool]) -> tuple[Any, bool]:
+        """The variables of other phis may be too wide as yet, as that of `t = 0.0` is for float32."""
+        values = list(self._sources(phi, {phi}, through_all=True))
+        if not isinstance(form[0], _NumberForm) or not all(map(is_number, values)):
+            return form
+        return reduce(_widened, (_form_of(x, phi.example, phi.join) for x in values)), form[1]
+
+    def _sources(self, phi: Phi, seen: set[Phi], *, through_all: bool = False) -> Iterator[Any]:
         """The values that may reach it. Phis that are not made yet are looked through."""
         for edge in phi.join.edges:
             value = edge.state[phi.place] if phi.place in edge.state else self._initial(phi.place)
@@ -182,10 +190,10 @@ class Phis:
                 yield value
             elif value not in seen:
                 seen.add(value)
-                if value.is_made or value.join.is_open:
+                if not through_all and (value.is_made or value.join.is_open):
                     yield self.read({phi.place: value}, phi.place)
                 else:
-                    yield from self._sources(value, seen)
+                    yield from self._sources(value, seen, through_all=through_all)
 
     def _make(self, phi: Phi) -> None:
         join, sources = phi.join, list(self._sources(phi, {phi}))
@@ -233,7 +241,9 @@ class Phis:
             return None
         assert phi.join.condition is not None
         result = chosen(phi.join.condition, a, b)
-        return result if len(repr(result.expr)) < 300 else None
+        # The bounds of a window in several axes make a long condition, which proofs need.
+        longest = 1000 if dtype_of(result.expr) == BOOL else 300
+        return result if len(repr(result.expr)) < longest else None
 
     def _form(self, phi: Phi, sources: Sequence[Any]) -> tuple[Any, bool]:
         """Also whether it may be unbound."""
