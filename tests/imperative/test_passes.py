@@ -288,3 +288,12 @@ def test_a_loop_that_trains_is_no_kernel(monkeypatch):
     monkeypatch.setattr("polyfuse.imperative.launches._LEAST_PRODUCT_NEST_WORK", 1)
     (segment,) = check(train, (np.eye(9) + 1, np.eye(9), 2))._segments
     assert {each.line.number for each in segment.kernels} == {train.__code__.co_firstlineno + 2}
+
+
+def test_a_conditional_update_in_a_recurrence_is_a_late_choice():
+    def shift_register(state, taps, steps):
+        for _ in range(steps):
+            state = (state >> 1) ^ taps if state & 1 else state >> 1
+        return state
+
+    assert "pf_late_choice" in source_of(check(shift_register, (0xACE1, 0xB400, 99), (-5, 3, 20)))

@@ -9,6 +9,8 @@ typedef u8 b8;
 
 #define PF_INLINE static inline __attribute__((always_inline, unused))
 #define pf_choose(T, condition, a, b) ({ const T yes = a, no = b; condition ? yes : no; })
+/* The compiler would select an operand and then apply the update, a longer chain in a recurrence. */
+#define pf_late_choice(T, condition, a, b) ({ T yes = a, no = b; __asm__("" : "+r"(yes)); condition ? yes : no; })
 #define pf_unlikely(x) __builtin_expect(!!(x), 0)
 
 #define PF_INTEGER(T, U, IS_SIGNED) \

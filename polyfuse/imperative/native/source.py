@@ -19,6 +19,7 @@ from polyfuse.imperative.ir.expressions import (
     dtype_of,
     interval_of,
     is_inside,
+    variables_of,
 )
 from polyfuse.imperative.ir.statements import (
     Accumulate,
@@ -88,6 +89,19 @@ def _stores_in_steps(loop: For) -> bool:
     return bool(targets) and not is_scatter
 
 
+def _conditional_update(branch: If) -> tuple[Var, Expr, Expr] | None:
+    """As in `a = a - p if a >= p else a`: an integer, and its value for each outcome."""
+    if len(branch.then) != 1 or len(branch.otherwise) != 1:
+        return None
+    yes, no = (getattr(block[0], "values", {}) for block in branch.blocks)
+    if len(yes) != 1 or yes.keys() != no.keys():
+        return None
+    ((variable, a),), (b,) = yes.items(), no.values()
+    is_update = b in getattr(a, "operands", ()) or a in getattr(b, "operands", ())
+    is_tested = variables_of(a) & variables_of(b) & variables_of(branch.condition)
+    return (variable, a, b) if variable.dtype.kind in "iu" and is_update and is_tested else None
+
+
 def _is_unrolled(loop: EndlessLoop) -> bool:
     return isinstance(loop, For) and interval_of(loop.trips)[1] <= _MOST_UNROLLED
 
@@ -109,6 +123,8 @@ class SegmentSource:
         handed = {x.first.buffer.root for each in walk(body) for x in each.windows}
         self._on_stack = {x for x in allocated_in(walk(body)) - handed if _is_small(x)}
         self._owned = handed
+        independent = (x for x in walk(body) if isinstance(x, For) and x.is_independent)
+        self._serial = set(walk(body)) - {x for loop in independent for x in walk(loop.body)}
         pointers = pointers_in(walk(body))
         self._aliased = set[Buffer](pointers).union(*map(origins, pointers))
         self._function("body", [], parameters, body, self._block(body))
@@ -227,6 +243,9 @@ class SegmentSource:
         if is_choice and cost_of_block(arms) <= _CHEAP:
             # Or the compiler turns the select back into a branch, which data would mispredict.
             test = f"__builtin_unpredictable({test})"
+            if branch in self._serial and (found := _conditional_update(branch)):
+                variable, yes, no = map(self.print, found)
+                return f"{variable} = pf_late_choice({type_name(found[0].dtype)}, {test}, {yes}, {no});"
         text = self._nested(f"if ({test})", branch.then)
         return f"{text} {self._nested('else', branch.otherwise)}" if branch.otherwise else text
 
