@@ -176,7 +176,7 @@ class Phis:
             self._connect(phi, join.edges[1:])
 
     def _first_guess(self, phi: Phi, form: tuple[Any, bool]) -> tuple[Any, bool]:
-        """The variables of other phis may be too wide as yet, as that of `t = 0.0` is for float32."""
+        """Other phis may be too wide as yet, as that of `t = 0.0` is for a float32 total."""
         values = list(self._sources(phi, {phi}, through_all=True))
         if not isinstance(form[0], _NumberForm) or not all(map(is_number, values)):
             return form
