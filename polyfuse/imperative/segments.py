@@ -109,7 +109,7 @@ def _may_round_otherwise(statement: StructuredStatement) -> bool:
     operations = (x for x in walk_expression(*statement.expressions) if isinstance(x, Apply))
     return (
         isinstance(statement, KernelLaunch | KernelCall)
-        or any(x.name in COSTLY or x.dtype.kind == "c" for x in operations)
+        or any(x.name in (*COSTLY, "multiply_add") or x.dtype.kind == "c" for x in operations)
         or bool(getattr(statement, "has_copies", False))
     )
 

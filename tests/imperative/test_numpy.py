@@ -312,7 +312,9 @@ def test_small_matrices_are_factored():
     z = (a + 1j * a[::-1, ::-1]).astype(np.complex64)
     check(in_a_segment(function), (a, b), (a * [1, 1, 0, 1, 1], b))
     check(in_a_segment(lambda a, b: np.linalg.solve(a, b)), (z[0], b[:, 0].astype(np.float32)))
-    check(in_a_segment(lambda a: np.linalg.inv(a)), (rng.random((37, 37)) + 40 * np.eye(37)[::-1],))
+    wide = rng.random((37, 37)) + 40 * np.eye(37)[::-1]
+    (segment,) = check(in_a_segment(lambda a: np.linalg.inv(a)), (wide,))._segments
+    assert not segment.is_exact
     square = z[0] @ z[0].conj().T
     check(in_a_segment(factor), (square,), (-square,))
 

@@ -245,7 +245,8 @@ class SegmentSource:
             test = f"__builtin_unpredictable({test})"
             if branch in self._serial and (found := _conditional_update(branch)):
                 variable, yes, no = map(self.print, found)
-                return f"{variable} = pf_late_choice({type_name(found[0].dtype)}, {test}, {yes}, {no});"
+                kind = type_name(found[0].dtype)
+                return f"{variable} = pf_late_choice({kind}, {test}, {yes}, {no});"
         text = self._nested(f"if ({test})", branch.then)
         return f"{text} {self._nested('else', branch.otherwise)}" if branch.otherwise else text
 

@@ -174,11 +174,12 @@ def _take(a: Any, indices: Any, axis: Any = None) -> Any:
 
 @on_arrays(np.gradient)
 def _gradient(f: Any, *spacings: Any, axis: Any = None) -> Any:
-    axes, f = axes_of(f, axis), f.astype(mean_type(f), copy=False)
+    axes = axes_of(f, axis)
     steps = [*spacings] * (len(axes) if len(spacings) == 1 else 1) or [1.0] * len(axes)
     is_long = builder().assumes(*(f.extents[n] - 2 for n in axes))
     if not (is_long and all(map(is_number, steps))) or f.dtype == bool:
         raise Unsupported("it takes a gradient on an uneven grid, or of what may be too short")
+    f = f.astype(mean_type(f), copy=False)
     results = [np.empty_like(f) for _ in axes]
     for n, step, result in zip(axes, steps, results, strict=True):
         x, slope = np.moveaxis(f, n, 0), np.moveaxis(result, n, 0)

@@ -105,6 +105,7 @@ def _operands(name: str, *given: Any) -> tuple[list[Any], Any]:
         raise Unsupported(
             f"it calls numpy.linalg.{name} on what may not be square with up to {_MOST_ROWS} rows"
         )
+    build.rounds_otherwise = True
     dtype = np.result_type(*(x.dtype if x.dtype.kind in "fc" else np.float64 for x in arrays))
     return [x.astype(np.result_type(dtype, np.float64), copy=False) for x in arrays], dtype
 

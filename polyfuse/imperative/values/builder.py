@@ -79,7 +79,7 @@ class Builder:
         self.is_for_kernel = False
         """A kernel can assume only what is affine."""
         self.rounds_otherwise = False
-        """A power has become a product."""
+        """A power has become a product, or a matrix is factored otherwise than by LAPACK."""
         self.unless: Expr = FALSE
         """Checks don't apply where this holds."""
         self._never_negative: set[Var] = set()
