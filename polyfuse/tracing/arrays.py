@@ -14,7 +14,7 @@ from polyfuse.program.constants import Constant, constant, snapshot_of
 from polyfuse.runtime.symbols import are_equal
 from polyfuse.tracing.decompositions.primitives import OUTSIDE
 from polyfuse.tracing.graph import NO_AXES, DType, Node, TapeNode
-from polyfuse.tracing.masks import as_band
+from polyfuse.tracing.masks import as_band, as_progression
 from polyfuse.tracing.operations import ARRAY_METHODS, promoted
 from polyfuse.tracing.scalars import (
     BINARY_OPERATORS,
@@ -298,9 +298,10 @@ def as_operand(trace: Trace, value: Any) -> Any:
     dtype = supported(array.dtype)
     if not array.ndim:
         return array[()]
-    if (band := as_band(trace.graph, array.astype(dtype, copy=False))) is not None:
-        mask = computed(trace, band, View.dense(band.shape)).reshape(array.shape)
-        return seen(mask, mask._view, is_writable=False)
+    native = array.astype(dtype, copy=False)
+    if node := as_band(trace.graph, native) or as_progression(trace.graph, native):
+        known = computed(trace, node, View.dense(node.shape)).reshape(array.shape)
+        return seen(known, known._view, is_writable=False)
     # The kernels run later, and by then the function may have changed the array.
     storage = trace.input(
         constant(array) if snapshot_of(array) else np.array(array, dtype, order="K")

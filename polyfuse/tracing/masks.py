@@ -1,4 +1,4 @@
-"""Triangular and banded masks as comparisons of positions, which take no memory."""
+"""Banded masks and short progressions, in terms of positions, which take no memory."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ import numpy as np
 
 from polyfuse.tracing.graph import Graph, Node
 from polyfuse.tracing.views import View
+
+_MOST_STEPS = 16
 
 
 def up_to_diagonal(graph: Graph, rows: int, columns: int, last: int) -> Node:
@@ -49,6 +51,19 @@ class Bands(NamedTuple):
 def has_constant_diagonals(matrix: Any) -> bool:
     bits = matrix.view(f"u{matrix.itemsize}")
     return all(np.array_equal(above[:-1], row[1:]) for above, row in pairwise(bits))
+
+
+def as_progression(graph: Graph, array: Any) -> Node | None:
+    """A few integers in equal steps, such as the shifts that unpack a word, as constants."""
+    if array.dtype.kind not in "iu" or not 2 < array.size == max(array.shape) <= _MOST_STEPS:
+        return None
+    values, layout = array.ravel(), View.dense((array.size,))
+    # A plain count would grow from call to call, and then need other kernels.
+    if len({*(steps := np.diff(values))}) > 1 or steps[0] == 1:
+        return None
+    positions, step = graph.positions(array.dtype, layout), graph.constant(steps[0])
+    offsets = graph.apply("multiply", array.dtype, layout, positions, step)
+    return graph.apply("add", array.dtype, layout, offsets, graph.constant(values[0]))
 
 
 def as_band(graph: Graph, array: Any) -> Node | None:

@@ -120,6 +120,12 @@ class DecodedMatrixVector(NestRule, CPUScheduleRule):
             kernel, bundle, line = moves.split(kernel, last, count)
             inner = [*(iname for iname in inner if iname not in found.depth), *outer, bundle]
             unrolled += [line, *(iname for iname in fields if iname not in spread)]
+        if not spread:
+            # Two vectors of totals take turns, or each addition would wait for the last.
+            width = target.vector_bytes // 4
+            kernel, pair, lane = moves.split(kernel, lane, 2 * width)
+            kernel, copy, lane = moves.split(kernel, lane, width)
+            inner, spread = [*inner, pair], [copy]
         kernel = moves.nested(kernel, [*inner, lane, *unrolled, *spread])
         tags = {lane: "vec", **dict.fromkeys([*unrolled, *spread], "unr")}
         return moves.tagged(kernel, {**moves.group_tags([*groups, strip][-3:]), **tags})
