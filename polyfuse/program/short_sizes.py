@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import heapq
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import product
 
 import numpy as np
 
@@ -13,7 +15,7 @@ from polyfuse.ir.expressions import free_names
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.steps import Step
 from polyfuse.runtime.layouts import Placement
-from polyfuse.schedule.cpu.contraction.tile_shapes import few_rows_block
+from polyfuse.schedule.cpu.contraction.tile_shapes import SMALL_BLOCK, few_rows_block
 from polyfuse.target import Target
 from polyfuse.transform.reductions.register_tiles.blocks import ACROSS_DEPTH
 
@@ -25,6 +27,8 @@ _COLUMNS_PER_CORE = 256
 _LONG_WORK = 1 << 27
 """Statement instances that take a core about a millisecond in a register tile."""
 LEAST_STREAMED = 1 << 22
+_CLEAR_GAIN = 1.25
+"""Smaller blocks pack their operands more often, and take a build."""
 _SIZE_CLASSES = (16, 64, 128, 256, 1024, 4096, 16384)
 _LEAST_CLASSED_WORK = 1 << 17
 """With less, any schedule takes a GPU about as long as a launch does."""
@@ -66,6 +70,28 @@ def has_few_rows(kernel: Kernel, tiling: Step, sizes: Mapping[str, int], target:
     block = few_rows_block(np.float32)
     is_wide = columns > (target.cores - 0.5) * block["block_columns"]
     return rows <= block["block_rows"] and is_wide and columns * depth >= LEAST_STREAMED
+
+
+def has_uneven_blocks(
+    kernel: Kernel, tiling: Step, launch: Launch, sizes: Mapping[str, int], target: Target
+) -> bool:
+    """Whether the cores would finish clearly sooner with small blocks."""
+    loops, groups = tiling.args[0].split(",")[:2], math.prod(evaluate_shape(launch.groups, sizes))
+    if not set(loops) <= set(kernel.inames) or not 0 < groups <= 4 * target.cores:
+        return False
+    lengths = [max(evaluate(kernel.nest.extent(iname), sizes), 1) for iname in loops]
+
+    def areas(block: Sequence[int]) -> list[int]:
+        parts = ([min(n - at, b) for at in range(0, n, b)] for n, b in zip(lengths, block))
+        return list(map(math.prod, product(*parts)))
+
+    def makespan(block: Sequence[int]) -> int:
+        loads = [0] * target.cores
+        for area in areas(block) * max(groups // len(areas(tiling.args[2])), 1):
+            heapq.heapreplace(loads, loads[0] + area)
+        return max(loads)
+
+    return _CLEAR_GAIN * makespan(list(SMALL_BLOCK.values())) < makespan(tiling.args[2])
 
 
 def size_class(sizes: Mapping[str, int]) -> str:

@@ -25,17 +25,18 @@ from polyfuse.program import short_sizes
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.layouts import Placement
 from polyfuse.runtime.variants import Scheduler, Variants, remembered
-from polyfuse.schedule.cpu.contraction import DeepContraction, TiledContraction
+from polyfuse.schedule.cpu.contraction import ByteDots, DeepContraction, TiledContraction
+from polyfuse.schedule.cpu.contraction.byte_dots import is_too_thin
 from polyfuse.schedule.cpu.contraction.fixed_sizes import (
     ContractionShape,
     contraction_shapes,
     has_packed_weights,
     sizes_to_fix,
 )
-from polyfuse.schedule.cpu.contraction.tile_shapes import few_rows_block
+from polyfuse.schedule.cpu.contraction.tile_shapes import SMALL_BLOCK, few_rows_block
 from polyfuse.schedule.driver import DEFAULT_RULES, autoschedule
 from polyfuse.target import Target
-from polyfuse.transform import assume, tile_contraction
+from polyfuse.transform import assume, tile_contraction, use_instruction
 
 _MOST_SPECIALIZATIONS = 32
 """Of one kernel: enough for the layers of a network, but not for sizes that keep changing."""
@@ -63,6 +64,17 @@ def _schedule_few_rows(kernel: Kernel, signature: Signature, target: Target) -> 
     return autoschedule(kernel, target, rules, layouts=signature.layouts)
 
 
+def _schedule_small_blocks(kernel: Kernel, signature: Signature, target: Target) -> Kernel:
+    small = TiledContraction(**SMALL_BLOCK)
+    rules = [small if isinstance(rule, TiledContraction) else rule for rule in DEFAULT_RULES]
+    return autoschedule(typed_for_call(kernel, signature), target, rules, layouts=signature.layouts)
+
+
+def _schedule_widened(kernel: Kernel, signature: Signature, target: Target) -> Kernel:
+    rules = [rule for rule in DEFAULT_RULES if not isinstance(rule, ByteDots)]
+    return autoschedule(typed_for_call(kernel, signature), target, rules, layouts=signature.layouts)
+
+
 def _widest(kernel: Kernel) -> Any:
     dtypes = (declared_dtype(kernel.nest.arrays[name]) for name in kernel.nest.outputs)
     return np.result_type(*dtypes)
@@ -71,8 +83,8 @@ def _widest(kernel: Kernel) -> Any:
 class AutomaticVariants(Variants):
     """One schedule serves all sizes, but for some products and for `short_sizes`.
 
-    The products are the very deep ones, those with few rows, and those of `sizes_to_fix`. On a
-    GPU, kernels with reductions have one for each class of sizes.
+    The products are the very deep ones, those with few rows or blocks, thin ones of bytes, and
+    those of `sizes_to_fix`. On a GPU, kernels with reductions have one for each class of sizes.
     """
 
     def __init__(
@@ -158,6 +170,10 @@ class AutomaticVariants(Variants):
         chosen = known.get((schedule, bounds))
         return chosen if chosen and _has_code(chosen, signature, device) else self
 
+    def is_general(self, chosen: Variants, signature: Signature, device: Device) -> bool:
+        # These two lose less at other sizes than a new trace for each would take.
+        return chosen is self or chosen.schedule in (_schedule_small_blocks, _schedule_widened)
+
     def _schedule_on_cpu(
         self, signature: Signature, sizes: Mapping[str, int], device: Device
     ) -> Scheduler:
@@ -171,8 +187,16 @@ class AutomaticVariants(Variants):
         tilings = [step for step in steps if step.transform == tile_contraction.__name__]
         if tilings and is_deep:
             return _schedule_deep_call
-        if len(tilings) == 1 and short_sizes.has_few_rows(self.kernel, tilings[0], sizes, target):
-            return _schedule_few_rows
+        if len(tilings) == 1 and self.schedule is schedule_call:
+            if short_sizes.has_few_rows(self.kernel, tilings[0], sizes, target):
+                return _schedule_few_rows
+            largest = max(launches, key=lambda launch: evaluate(launch.work, sizes))
+            if short_sizes.has_uneven_blocks(self.kernel, tilings[0], largest, sizes, target):
+                return _schedule_small_blocks
+        if any(step.transform == use_instruction.__name__ for step in steps):
+            shapes = (x for x in self._contractions if len(x.sides) == 2)
+            if any(is_too_thin(shape, sizes, target) for shape in shapes):
+                return _schedule_widened
         return schedule_call
 
     @cached_property

@@ -39,3 +39,18 @@ def test_a_few_rows_times_a_large_matrix_take_wide_and_shallow_blocks():
         x = rng.integers(-2, 3, (rows, len(w))).astype(np.float32)
         np.testing.assert_array_equal(product(x, w), x @ w, strict=True)
         assert ("(24, 1024, 16)" in str(product.variants[0].kernel.steps)) == is_shallow
+
+
+@pytest.mark.skipif(get_device().target.cores == 1, reason="one core is never idle")
+def test_a_product_of_one_block_gets_smaller_ones():
+    x = np.random.default_rng(0).integers(-2, 3, (255, 141)).astype(np.float32)
+    product = pf.jit(lambda x, w: x @ w)
+    np.testing.assert_array_equal(product(x, x[:141, :127].copy()), x @ x[:141, :127], strict=True)
+    assert "(132, 128, " in str(product.variants[0].kernel.steps)
+
+
+def test_a_thin_product_of_bytes_gets_a_tile_that_runs_whole():
+    x = np.random.default_rng(0).integers(-128, 128, (600, 401), np.int8)
+    product, w = pf.jit(lambda x, w: x.astype(np.int32) @ w.astype(np.int32)), x[:401, :21].copy()
+    np.testing.assert_array_equal(product(x, w), product.__wrapped__(x, w), strict=True)
+    assert "tile_contraction" in str(product.variants[0].kernel.steps)

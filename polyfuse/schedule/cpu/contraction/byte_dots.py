@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Mapping
 from typing import ClassVar
 
 import pymbolic.primitives as p
 
 from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.contractions import is_rectangular
+from polyfuse.analysis.sizes import evaluate
 from polyfuse.ir.expressions import Expr, indices, name_of
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.listing import show
 from polyfuse.schedule import moves
+from polyfuse.schedule.cpu.contraction.fixed_sizes import ContractionShape
 from polyfuse.schedule.nests import LoopNest, sole_axis
 from polyfuse.schedule.products import Product, find_product
 from polyfuse.schedule.rule import CPUScheduleRule, NestRule
@@ -22,6 +26,9 @@ from polyfuse.transform.hardware.matching import without_widening
 
 _DOT = 4
 """The bytes that one lane multiplies and adds."""
+_LEAST_DEPTH = 48
+_PANELS_FOR_VECTORS, _PANELS_FOR_LANES = 16, 48
+"""So many whole panels make up for a last one of fewer vectors, or that ends within a vector."""
 
 
 class ByteDots(NestRule, CPUScheduleRule):
@@ -51,9 +58,7 @@ class ByteDots(NestRule, CPUScheduleRule):
 
     def _tiled(self, product: Product, target: Target, right: Expr) -> Kernel:
         nest, (depth,), splitter = product.nest, product.depths, Splitter(product.kernel)
-        lanes, has_many = target.vector_bytes // _DOT, target.vector_registers >= 32
-        # Beside the totals, bytes of one signedness take a register for each vector's correction.
-        height, vectors = (5, 4) if has_many else (4, 2)
+        height, vectors, lanes = _tile(target)
         height_in_block = max(self.values["block_rows"] // height, 1)
         rows = splitter.split(
             product.row, Part("block"), Part("tile", height_in_block), Part("step", height, "unr")
@@ -72,6 +77,25 @@ class ByteDots(NestRule, CPUScheduleRule):
         (fill,) = moves.new_fills(kernel, copied)
         kernel = _interleaved(copied, fill.target, is_depth_first=axes[0] < axes[1])
         return use_instruction(kernel, f"dot4.x{lanes}", sums["byte"][0])
+
+
+def _tile(target: Target) -> tuple[int, int, int]:
+    """Its rows, the vectors of each, and their lanes."""
+    # Beside the totals, bytes of one signedness take a register for each vector's correction.
+    height, vectors = (5, 4) if target.vector_registers >= 32 else (4, 2)
+    return height, vectors, target.vector_bytes // _DOT
+
+
+def is_too_thin(shape: ContractionShape, sizes: Mapping[str, int], target: Target) -> bool:
+    """Whether a tile of widened bytes is faster, which runs whole at the edges."""
+    height, vectors, lanes = _tile(target)
+    rows, columns, depth = (
+        math.prod(evaluate(length, sizes) for length in lengths)
+        for lengths in (*(side.lengths for side in shape.sides), shape.depth)
+    )
+    panels, rest = divmod(columns, vectors * lanes)
+    needed = _PANELS_FOR_LANES if rest % lanes else _PANELS_FOR_VECTORS if rest else 0
+    return rows < height or depth < _LEAST_DEPTH or panels < needed
 
 
 def _reads_two_byte_arrays(kernel: Kernel, nest: LoopNest) -> bool:

@@ -18,6 +18,8 @@ _REGISTERS_PER_VECTOR = 8
 the left operand."""
 _WIDEST_WITH_16_REGISTERS = 32
 """PoCL may report 64-byte vectors and yet compile for AVX2, where each takes two registers."""
+SMALL_BLOCK = {"block_rows": 132, "block_columns": 128}
+"""For a product that has too few of the usual blocks to keep the cores busy."""
 
 
 def register_tile(target: Target, dtype: Any) -> tuple[int, int]:
