@@ -43,6 +43,7 @@ from polyfuse.runtime.host.device import HostDevice
 from polyfuse.runtime.launches import Launcher, require_allocation
 from polyfuse.runtime.layouts import Placement, dense_strides
 from polyfuse.runtime.transfers import NewOutput
+from polyfuse.runtime.variants import overlapped_builds
 
 _COPIED_SHARE = 8
 
@@ -50,7 +51,8 @@ _COPIED_SHARE = 8
 def make_plan(
     flow: Flow, specialized: Specialization, values: Mapping[str, Any], check_bounds: bool
 ) -> Plan:
-    return _Planner(flow, specialized, values, check_bounds).plan()
+    with overlapped_builds():
+        return _Planner(flow, specialized, values, check_bounds).plan()
 
 
 def _copies_in(operation: Operation) -> list[ArrayCopy]:

@@ -43,7 +43,6 @@ class Binary(Protocol):
 class PackedLaunch(Protocol):
     """One launch."""
 
-    function: Any
     grid: tuple[int, ...]
     """The number of work-items along each axis."""
     group_size: tuple[int, ...]
@@ -53,6 +52,9 @@ class PackedLaunch(Protocol):
     """The position of a persistent launch's counter, and whether it gets one or null."""
     ns: ctypes.c_int64
     """How long one core would take. A device may correct it."""
+
+    @property
+    def function(self) -> Any: ...
 
 
 class Rows(NamedTuple):
@@ -66,6 +68,8 @@ class Rows(NamedTuple):
 class Device(ABC):
     forked = False
     """Whether this process is a fork of one that had a device open, and so lacks its threads."""
+    builds_apart = False
+    """Whether its compiler is another process, so that `build` may run in a thread beside isl."""
 
     name: str
     target: Target

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any, NoReturn
 
@@ -72,7 +72,7 @@ class _Step:
     """One launch, with every argument that the sizes determine already packed."""
 
     def __init__(self, launcher: Launcher, launch: Launch, values: Mapping[str, int]) -> None:
-        self.function = launcher.variant.program.functions[launch.function]
+        self._variant, self._name = launcher.variant, launch.function
         groups = evaluate_shape(launch.groups, values)
         self.group_size = evaluate_shape(launch.group_size, values)
         self.is_empty = not (all(groups) and all(self.group_size))
@@ -104,6 +104,11 @@ class _Step:
                 value: Any = _fixed_value(parameter, values, groups, launcher.placements)
                 self.packed += (position, pack(name or parameter.kind, traced_value(value), dtype))
                 self.sized += [(position, value, dtype, name)] if type(value) is Size else []
+
+    @cached_property
+    def function(self) -> Any:
+        """Its build may still be running while a plan is made."""
+        return self._variant.program.functions[self._name]
 
 
 def _checked_grid(

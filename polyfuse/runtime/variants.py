@@ -5,9 +5,12 @@ from __future__ import annotations
 import os
 import pickle
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -29,6 +32,7 @@ from polyfuse.transform import fix_parameters
 
 Scheduler: TypeAlias = Callable[[Kernel, Signature, Target], Kernel]
 _Fact = TypeVar("_Fact")
+_BUILDS_AT_ONCE = 2
 
 # One for the process: isl's context and the switches of loopy and PyOpenCL are global.
 building = threading.RLock()
@@ -68,13 +72,17 @@ class Variant:
         self,
         key: str | None,
         entry: CacheEntry,
-        program: Binary,
+        program: Binary | Future[Binary],
         history: Steps,
         signature: Signature,
     ) -> None:
         self._key, self._entry, self._history = key, entry, history
-        self.generated, self.program, self.signature = entry.generated, program, signature
+        self.generated, self._program, self.signature = entry.generated, program, signature
         self.awaits_saving = key is not None and entry.binary is None
+
+    @cached_property
+    def program(self) -> Binary:
+        return self._program.result() if isinstance(self._program, Future) else self._program
 
     @property
     def source(self) -> str:
@@ -93,6 +101,43 @@ class Variant:
         assert self._key is not None
         with building:
             cache.store(self._key, replace(self._entry, binary=self.program.binary()))
+
+
+class _OverlappedBuilds(ExitStack):
+    def __init__(self) -> None:
+        super().__init__()
+        self._workers: ThreadPoolExecutor | None = None
+
+    def start(
+        self, build: Callable[[], Binary], forget: Callable[[], Any]
+    ) -> Binary | Future[Binary]:
+        """The first is waited for, as it loads what all share. One that fails is forgotten."""
+        if self._workers is None:
+            self.enter_context(building)
+            self._workers = self.enter_context(ThreadPoolExecutor(_BUILDS_AT_ONCE))
+            return build()
+        future = self._workers.submit(build)
+
+        def finish() -> None:
+            try:
+                future.result()
+            except BaseException:
+                forget()
+                raise
+
+        self.callback(finish)
+        return future
+
+
+_OVERLAPPED: ContextVar[_OverlappedBuilds | None] = ContextVar("builds", default=None)
+
+
+@contextmanager
+def overlapped_builds() -> Iterator[None]:
+    """The compiler runs while the next kernels are scheduled. Its errors are raised at the end."""
+    with _OverlappedBuilds() as builds:
+        builds.callback(_OVERLAPPED.reset, _OVERLAPPED.set(builds))
+        yield
 
 
 class Variants:
@@ -159,6 +204,7 @@ class Variants:
 
     def _make(self, signature: Signature, device: Device) -> Variant:
         entry = self.entry(signature, device)
+        program: Binary | Future[Binary]
         if entry.binary is not None:
             try:
                 program = device.load(entry.binary, entry.generated)
@@ -166,7 +212,10 @@ class Variants:
                 warn(f"{device.name!r} refuses a cached binary ({first_line(error)}). Rebuilding.")
                 entry = replace(entry, binary=None)
         if entry.binary is None:
-            program = device.build(entry.generated)
+            builds = _OVERLAPPED.get() if device.builds_apart else None
+            forget = partial(self._made.pop, (_describe(signature), device.site), None)
+            build = partial(device.build, entry.generated)
+            program = builds.start(build, forget) if builds else build()
         # The user can't act on notes about a schedule that they didn't write.
         for note in () if self.schedule or signature.dry_run else entry.generated.notes:
             warn(note)

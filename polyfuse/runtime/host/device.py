@@ -38,7 +38,7 @@ class HostDevice(Device):
     """The one that `device="host"` names has no `fallback`. Otherwise all are the same."""
 
     errors = (BuildError,)
-    works_in_host_memory = True
+    works_in_host_memory = builds_apart = True
     max_allocation = sys.maxsize
     context = site = "host"
 

@@ -10,6 +10,8 @@ from numpy.testing import assert_array_equal
 import polyfuse as pf
 from polyfuse.program.constants import snapshot_of
 from polyfuse.runtime.devices import get_device
+from polyfuse.runtime.host.programs import compile_program
+from polyfuse.runtime.host.toolchain import BuildError
 
 LINE = "{[i]: 0<=i<n}"
 RNG = np.random.default_rng(0)
@@ -125,3 +127,20 @@ def test_a_shortcut_tells_constants_apart_and_keeps_none_alive():
         del w
         gc.collect()
         assert owner() is None
+
+
+def test_a_build_that_fails_beside_the_scheduler_is_raised_and_tried_again(monkeypatch):
+    def second_fails(generated):
+        calls.append(generated)
+        if len(calls) == 2:
+            raise BuildError("error: no room")
+        return compile_program(generated)
+
+    calls, x = [], np.arange(12.0).reshape(3, 4)
+    monkeypatch.setenv("POLYFUSE_NO_CACHE", "1")
+    monkeypatch.setattr("polyfuse.runtime.host.device.compile_program", second_fails)
+    jitted = pf.jit(lambda x: (x + 1, x[0] * 2), device="host", strict=True)
+    with pytest.raises(pf.PolyfuseError, match="no room"):
+        jitted(x)
+    assert_array_equal(jitted(x)[1], x[0] * 2)
+    assert len(calls) == 3
