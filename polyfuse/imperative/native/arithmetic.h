@@ -111,6 +111,17 @@ PF_INLINE int power_overflows(i64 a, i64 b) {
     return n < 0 ? divide_##C(1, result) : result; }
 PF_FLOAT(f32, c64, f) PF_FLOAT(f64, c128, )
 
+/* Python's math.hypot is rounded correctly, and C's is not. The exact residual corrects the root. */
+PF_INLINE f64 rounded_hypot(f64 a, f64 b) {
+  a = __builtin_fabs(a), b = __builtin_fabs(b);
+  const f64 large = a < b ? b : a, scale = large > 0x1p400 ? 0x1p-600 : large < 0x1p-400 ? 0x1p600 : 1;
+  const f64 x = large * scale, y = (a < b ? a : b) * scale, xx = x * x, yy = y * y;
+  const f64 root = __builtin_sqrt(xx + yy), square = root * root;
+  if (pf_unlikely(!(root > 0 && root < __builtin_inf()))) return a == __builtin_inf() || b == __builtin_inf() ? __builtin_inf() : root;
+  const f64 lost = __builtin_fma(x, x, -xx) + __builtin_fma(y, y, -yy) - __builtin_fma(root, root, -square);
+  return (root + (xx - square + yy + lost) / (2 * root)) * (1 / scale);
+}
+
 /* These call routines of numpy/random/distributions.h, given their addresses and a bitgen_t's. */
 PF_INLINE f64 pf_draw_f64(i64 routine, i64 bitgen) { return ((f64 (*)(void *))routine)((void *)bitgen); }
 PF_INLINE i64 pf_draw_i64(i64 routine, i64 bitgen, u64 low, u64 span, _Bool is_masked) {

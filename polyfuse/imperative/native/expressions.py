@@ -144,6 +144,8 @@ class Printer:
             return a
         if name.startswith("math.") and kind == "c":
             return f"single_{name[5:]}_{type_name(own)}({joined})"
+        if name == "math.hypot":
+            return f"rounded_hypot({joined})"
         if name.startswith("math."):
             self.functions[name, own, len(operands)] = None
             return f"libm_{libm_name(name[5:], own)}({joined})"

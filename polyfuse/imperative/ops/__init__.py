@@ -2,6 +2,7 @@
 
 from polyfuse.imperative.ops import (  # noqa: F401
     builtins,
+    complex_math,
     composites,
     creation,
     elementwise,

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import cmath
 import math
 import operator
 from collections.abc import Callable
@@ -323,15 +322,3 @@ def _isclose(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any:
 @handles(math.log)
 def _log(x: Any, base: Any = None) -> Any:
     return _math("log", x) if base is None else _math("log", x) / _math("log", base)
-
-
-def _complex_math(name: str, value: Any) -> Any:
-    given = as_dtype(value, _COMPLEX)
-    result = builder().settled(apply(name, _COMPLEX, given))
-    is_regular = all_of(*(apply("isfinite", BOOL, each) for each in (given, result)))
-    builder().require(is_regular, beyond_native(f"cmath.{name} meets an infinity or a NaN"))
-    return number(result, complex)
-
-
-for _name in ("sqrt", "exp", "log", "sin", "cos", "tan", "sinh", "cosh", "tanh"):
-    handles(getattr(cmath, _name))(partial(_complex_math, _name))
