@@ -156,7 +156,6 @@ def test_complex_numbers(dtype):
             np.angle(z),
             z[0] * 1j,
             complex(z[1]).imag,
-            np.array(cmath.exp(z[1])),
         )
 
     check(in_a_segment(function), (values(9, dtype),))
@@ -176,9 +175,40 @@ def test_the_math_module_is_pythons_to_the_bit():
     def function(x, n):
         rounded = math.floor(x), math.ceil(x), round(x), int(x), math.isnan(x), divmod(x, n)
         powers = x**n, n**2, 2**n, math.pow(abs(x), 0.3), math.exp(x), math.log(abs(x), 2)
-        return *rounded, *powers, math.sin(x), math.atan2(x, n), math.erf(x)
+        return *rounded, *powers, math.sin(x), math.atan2(x, n), math.erf(x), cmath.exp(1j * x).real
 
     check(in_a_segment(function), (2.5, 3), (-0.3, -2), (7.1, 62), ulps=0)
+
+
+def test_hypot_is_pythons_and_not_cs():
+    def function(x, y):
+        return np.array([math.hypot(x[i], y[i]) for i in range(len(x))])
+
+    x, y = np.random.default_rng(0).normal(size=(2, 4000)) * np.logspace(-300, 300, 4000)
+    edges = np.meshgrid(*[[0, -0.0, 5e-324, 1, 1.7e308, -np.inf, np.nan]] * 2)
+    check(function, (x, y), (x, y[::-1].copy()), tuple(map(np.ravel, edges)), ulps=0)
+
+
+def test_the_cmath_module_is_pythons_to_the_bit():
+    def function(z):
+        roots = cmath.sqrt(z), cmath.log(z or 1)
+        if abs(z.real) > 711 or abs(z.imag) > 711:
+            z = 0j
+        circular = cmath.sin(z), cmath.cos(z), cmath.tan(z)
+        return *roots, *circular, cmath.exp(z), cmath.sinh(z), cmath.cosh(z), cmath.tanh(z)
+
+    def outcome(function, z):
+        try:
+            return repr(function(z))
+        except OverflowError as error:
+            return str(error)
+
+    parts = [0.0, 5e-324, 3e-310, 1e-9, 0.8, 709.9, 710.9, 1e308, *np.linspace(0.1, 9, 20) ** 2]
+    parts += [-x for x in parts]
+    jitted = pf.jit(in_a_segment(function), strict=True)
+    for z in (complex(x, y) for x in parts for y in parts):
+        assert outcome(jitted, z) == outcome(function, z), z
+    check(in_a_segment(lambda z: cmath.log(z)), (0j,), (-2,), ulps=0)
 
 
 def test_functions_of_integers():
@@ -270,7 +300,14 @@ def test_less_usual_arguments():
 
 
 @pytest.mark.parametrize(
-    "function", [lambda x: np.add(x, x[None], out=x), lambda x: np.take(x, x * 0)]
+    "function",
+    [
+        lambda x: np.add(x, x[None], out=x),
+        lambda x: np.take(x, x * 0),
+        lambda x: np.add(x, x > 0, casting="no"),
+        lambda x: np.sqrt(x, dtype=np.float32, casting="safe"),
+        lambda x: np.less(x.astype(np.int8), x.astype(np.int16), casting="equiv"),
+    ],
 )
 def test_what_numpy_refuses_is_not_compiled(function):
     with pytest.raises(pf.TraceError):
@@ -295,7 +332,7 @@ def test_interpolation():
         return np.interp(x, xp, fp), np.interp(x[3], xp, fp, left=-1, right=x[0])
 
     x = np.array([-1, 0, 0.1, 9, 1, 1.5, 2, 2.5, 3, 3.5, 4, np.nan, np.inf, -np.inf])
-    grids = ([0, 1, 2, 3, 4.0], [0, 0.05, 2, 2, 3.5])
+    grids = ([0, 1, 2, 3, 4.0], [0, 0.05, 2, 2, 3.5], [4, 3, 2, 1, 0.0])
     tables = (values(5, float), np.array([1, np.inf, np.inf, 2, -np.inf]), np.ones(4))
     check(in_a_segment(function), *[(x, np.array(a), b) for a in grids for b in tables], ulps=0)
 
@@ -317,6 +354,14 @@ def test_small_matrices_are_factored():
     assert not segment.is_exact
     square = z[0] @ z[0].conj().T
     check(in_a_segment(factor), (square,), (-square,))
+
+
+@pytest.mark.parametrize("unit", [1, 0.6 + 0.8j])
+def test_a_determinant_survives_partial_products_out_of_range(unit):
+    jitted = pf.jit(in_a_segment(lambda a: np.linalg.det(a)), strict=True)
+    for pivots in ([1e200, -1e200, 1e-300], [1e-200, 1e-200, 1e300], [1e200, 1e200, 0], [2, 3, 4]):
+        a = unit * np.diag(np.array(pivots, float))[[1, 0, 2]]
+        np.testing.assert_allclose(jitted(a), np.linalg.det(a), rtol=1e-12)
 
 
 def test_numerical_formulas():

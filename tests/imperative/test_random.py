@@ -16,6 +16,7 @@ def modern(rng, n, scale):
     wide = rng.integers(-(2**63), 2**63 - 1, size=(2, n))
     p = np.arange(1, 5) / 10
     chosen = rng.choice(9), rng.choice(p, 3), rng.choice(4, p=p), rng.choice(p, (2, n), p=p)
+    chosen += rng.choice(p, ()), rng.integers(2**63), rng.integers(-(2**63), 2**63)
     return *chosen, found, wide, rng.standard_normal(n), rng.integers(3, 4), rng.random()
 
 
@@ -54,6 +55,7 @@ def test_other_distributions_are_left_to_python_in_order():
         for i in range(len(x)):
             x[i] = rng.random()
         k = rng.poisson(9) + rng.integers(9, dtype=np.int8)
+        k += rng.integers(np.uint64(2**63)) % 2
         for i in range(len(x)):
             x[i] += k * rng.random()
         return x

@@ -195,6 +195,12 @@ def _call(ufunc: Any, inputs: Sequence[Any], dtype: Any) -> Sequence[Any]:
     return [mapped(name, operands, types)]
 
 
+def _require_casting(ufunc: Any, inputs: Sequence[Any], dtype: Any, casting: Any) -> None:
+    """NumPy's own error, if the rule forbids a conversion that an input needs."""
+    for given in itertools.product(*(_type_choices(as_operand(each)) for each in inputs)):
+        loop_types(ufunc, given, dtype, casting)
+
+
 def _scalar_or_array(value: Any) -> Any:
     return as_number(value) if isinstance(value, Array) and not value.ndim else value
 
@@ -221,7 +227,10 @@ def _ufunc(ufunc: Any, method: str, *inputs: Any, out: Any = None, **options: An
     if method != "__call__" or not (ufunc.__name__ in EXPRESSIONS or ufunc.__name__ in COMPOSED):
         raise Unsupported(f"it calls the ufunc {ufunc.__name__}.{method}".removesuffix(".__call__"))
     casting, where = options.pop("casting", "same_kind"), options.pop("where", True)
-    results = _call(ufunc, inputs, options.pop("dtype", None))
+    dtype = options.pop("dtype", None)
+    if casting != "same_kind":
+        _require_casting(ufunc, inputs, dtype, casting)
+    results = _call(ufunc, inputs, dtype)
     for option in options:
         raise Unsupported(f"it calls numpy.{ufunc.__name__} with {option}=")
     results = [deliver(result, each, casting, where) for result, each in zip(results, outs)]

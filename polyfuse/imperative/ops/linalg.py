@@ -14,6 +14,7 @@ from polyfuse.imperative.values.builder import Unsupported, builder
 from polyfuse.imperative.values.symbolic import HANDLERS, Array, handles
 
 _MOST_ROWS, _STRIP = 64, 32
+_SMALLEST, _LARGEST = 1e-300, 1e300
 
 
 def _size(z: Any) -> Any:
@@ -22,11 +23,11 @@ def _size(z: Any) -> Any:
 
 
 def _factor(a: Any, b: Any) -> Any:
-    """LU in place by Crout's method, whose row swaps are made in `b` too. Returns det(a).
+    """LU in place by Crout's method, whose row swaps are made in `b` too. Returns their sign.
 
     `columns` has L transposed, so that each new column and row is a sum of contiguous rows.
     """
-    determinant, columns = a.dtype.type(1), np.empty_like(a)
+    sign, columns = 1.0, np.empty_like(a)
     for k in range(len(a)):
         columns[k, k:] = a[k:, k] - a[:k, k] @ columns[:k, k:]
         pivot, largest = k, _size(columns[k, k])
@@ -34,17 +35,16 @@ def _factor(a: Any, b: Any) -> Any:
             if _size(columns[k, i]) > largest:
                 pivot, largest = i, _size(columns[k, i])
         if pivot != k:
-            determinant = -determinant
+            sign = -sign
             for rows in (a, b, columns[: k + 1].T):
                 for j in range(rows.shape[1]):
                     rows[k, j], rows[pivot, j] = rows[pivot, j], rows[k, j]
         a[k, k] = diagonal = columns[k, k]
-        determinant *= diagonal
         if largest != 0:
             columns[k, k + 1 :] /= diagonal
         a[k + 1 :, k] = columns[k, k + 1 :]
         a[k, k + 1 :] -= a[k, :k] @ a[:k, k + 1 :]
-    return determinant
+    return sign
 
 
 def _substitute(lu: Any, x: Any) -> None:
@@ -76,7 +76,24 @@ def _solve_in_place(lu: Any, b: Any, substitute: Callable[[Any, Any], None]) -> 
 
 
 def _store_determinant(a: Any, result: Any) -> None:
-    result[0] = _factor(a.copy(), np.empty((len(a), 0), a.dtype))
+    lu = a.copy()
+    sign, pivots = _factor(lu, np.empty((len(a), 0), a.dtype)), np.diagonal(lu)
+    product, is_in_range = a.dtype.type(sign), True
+    for pivot in pivots:
+        product *= pivot
+        is_in_range &= bool((_size(product) > _SMALLEST) & (_size(product) < _LARGEST))
+    result[0] = product if is_in_range else _by_logarithms(a.dtype.type(sign), pivots)
+
+
+def _by_logarithms(sign: Any, pivots: Any) -> Any:
+    """NumPy's way, in which no partial product overflows or underflows."""
+    exponent = np.float64(0)
+    for pivot in pivots:
+        if pivot == 0:
+            return pivots.dtype.type(0)
+        sign *= pivot / abs(pivot) if pivots.dtype.kind == "c" else np.sign(pivot)
+        exponent += np.log(abs(pivot))
+    return sign * np.exp(exponent)
 
 
 def _store_cholesky(a: Any, low: Any) -> None:

@@ -90,10 +90,12 @@ def _interpolated(points: Any, xp: Any, fp: Any, left: Any, right: Any) -> Any:
     scale = last / (xp[last] - xp[0])
     for i in range(len(points)):
         y = x = points[i]
-        if x >= xp[last]:
-            y = right if x > xp[last] else fp[last]
+        if x > xp[last]:
+            y = right
         elif x < xp[0]:
             y = left
+        elif x == xp[last]:
+            y = fp[last]
         elif x == x:
             j = _interval(x, xp, scale)
             slope = (fp[j + 1] - fp[j]) / (xp[j + 1] - xp[j])

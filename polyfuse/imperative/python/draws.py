@@ -13,7 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from polyfuse.imperative.ir.expressions import INDEX, REAL, Expr, any_of, compare, negation
+from polyfuse.imperative.ir.expressions import (
+    INDEX,
+    REAL,
+    Expr,
+    any_of,
+    compare,
+    dtype_of,
+    negation,
+)
 from polyfuse.imperative.ir.statements import ArrayStore, Draw
 from polyfuse.imperative.python.inputs import GuardedObject, Inputs
 from polyfuse.imperative.values.arrays import as_array
@@ -98,6 +106,12 @@ def _real(value: Any) -> Any:
     return HANDLERS[float](as_number(value))
 
 
+def _bound(value: Any) -> Expr:
+    if dtype_of(as_number(value).expr) == np.uint64:
+        raise Unsupported("it draws integers with a bound that may not fit an int64")
+    return as_index(value)
+
+
 def _require_not_negative(value: Any, name: str) -> None:
     is_negative = truth(np.signbit(value) & (value == value))
     builder().require(negation(is_negative), raises(ValueError, f"{name} < 0"))
@@ -138,11 +152,16 @@ class _Distributions:
         raise NotImplementedError
 
     def _integers(self, low: Any, high: Any, size: Any, kind: type, *, is_masked: bool) -> Any:
-        low, high = map(as_index, (0, low) if high is None else (low, high))
+        low, high = (0, low) if high is None else (low, high)
+        # A constant `high` may be 2**63, which is past the end of an int64.
+        is_constant = type(high) is int
+        low, high = _bound(low), _bound(high - 1 if is_constant else high)
+        has_values = compare("less_equal" if is_constant else "less", low, high)
         lengths = () if size is None else as_shape(size)
-        is_possible = any_of(compare("less", low, high), *(compare("equal", n, 0) for n in lengths))
+        is_possible = any_of(has_values, *(compare("equal", n, 0) for n in lengths))
         builder().require(is_possible, raises(ValueError, "low >= high"))
-        operands = ("random_bounded_uint64_fill", INDEX, low, high - low - 1, int(is_masked))
+        span = high - low - int(not is_constant)
+        operands = ("random_bounded_uint64_fill", INDEX, low, span, int(is_masked))
         return _sample(size, lambda: Number(self._call(*operands), kind), INDEX)
 
     def _between(self, low: Any, width: Any, size: Any) -> Any:
@@ -159,7 +178,7 @@ class _Distributions:
         places = pick(count, size) if p is None else self._weighted(as_array(p), count, size)
         if items is None:
             return HANDLERS[int](places) if size is None else places
-        return items[places]
+        return items[places] if size is None else as_array(items[places])
 
     def _weighted(self, p: Any, count: Any, size: Any) -> Any:
         if p.dtype != REAL or p.ndim != 1 or not builder().equal(p.extents[0], as_index(count)):
