@@ -51,6 +51,8 @@ class Target:
     """An NVIDIA GPU's architecture, such as 80 for sm_80. Tensor cores are used from 80 on."""
     has_byte_dots: bool = False
     """Whether a CPU can multiply small integers and add neighbouring products, all in one step."""
+    has_cheap_launches: bool = False
+    """Whether a launch takes about a microsecond, as on the host's own threads."""
 
     def __post_init__(self) -> None:
         if self.kind not in _TYPICAL:

@@ -230,6 +230,19 @@ def test_small_sizes_take_one_launch():
     assert (launches(100), launches(1000)) == (0, 8)
 
 
+def test_cheap_launches_share_a_small_matrix_among_the_cores():
+    problem, sizes = PROBLEMS["viterbi"], {"steps": 9, "n": 203}
+    kernel = pf.autoschedule(problem.kernel(), pf.Target(has_cheap_launches=True))
+    loop, _ = schedule_and_generate(kernel, Signature(), pf.Target())[1].schedule
+    assert [evaluate(x, sizes) for x in (loop.first, loop.last)] == [1, 8]
+    arguments = problem.arguments(sizes)
+    best, move, emit = (arguments[name].copy() for name in ("best", "move", "emit"))
+    for t in range(1, len(best)):
+        best[t] = emit[t] + (best[t - 1, :, None] + move).max(axis=0)
+    pf.compile(kernel)(**arguments)
+    np.testing.assert_array_equal(arguments["best"], best)
+
+
 def test_a_stencil_takes_two_launches_for_a_band_of_steps_and_a_small_one_none():
     kernel = pf.autoschedule(PROBLEMS["jacobi-1d"].kernel(), "cpu")
     bands, _ = schedule_and_generate(kernel, Signature(), pf.Target())[1].schedule

@@ -101,6 +101,7 @@ def host_target() -> Target:
         vector_bytes=64 if has_avx512() else 32 if "avx" in features() else 16,
         vector_registers=32 if has_avx512() or not IS_X86 else 16,
         has_byte_dots=not features().isdisjoint({"avx2", "asimddp"}),
+        has_cheap_launches=True,
         cores=thread_count(),
         shared_cache_bytes=shared_cache_bytes(),
         # With one work-item to a group, local memory is the thread's stack.

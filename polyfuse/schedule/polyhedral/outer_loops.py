@@ -9,7 +9,7 @@ import pymbolic.primitives as p
 
 from polyfuse.errors import LimitError
 from polyfuse.ir import regions
-from polyfuse.ir.expressions import add, free_names, multiply, subtract
+from polyfuse.ir.expressions import add, free_names, indices, multiply, name_of, subtract, walk
 from polyfuse.ir.regions import Region
 from polyfuse.schedule.polyhedral.bands import outermost_band
 from polyfuse.schedule.polyhedral.diamonds import Cone, cone_of
@@ -35,15 +35,23 @@ _VECTOR_BLOCK = 16384
 _FEWEST_DIAMONDS, _FEWEST_WAVE_TILES = 3, 2
 _LAUNCH_WORK = 1 << 18
 """With fewer iterations than this, a launch costs more than a second core saves."""
+_CACHED_LAUNCH_BYTES, _CACHED_BLOCK = 1 << 18, 128
+"""A cheap launch pays sooner, if each core keeps its part of a matrix from one to the next."""
 
 
 class OuterLoops:
     """`sizes` has the rule's parameters. `notes` collects what was decided."""
 
     def __init__(
-        self, graph: DependenceGraph, lanes: int, item_bytes: int, sizes: Mapping[str, int]
+        self,
+        graph: DependenceGraph,
+        lanes: int,
+        item_bytes: int,
+        sizes: Mapping[str, int],
+        has_cheap_launches: bool,
     ) -> None:
         self._graph, self._sizes = graph, sizes
+        self._item_bytes, self._has_cheap_launches = item_bytes, has_cheap_launches
         self._inner = InnerLoops(graph, lanes, item_bytes)
         self._small_inner = InnerLoops(graph, lanes, item_bytes, has_long_rows=False)
         self._scheduler_gave_up = False
@@ -99,7 +107,23 @@ class OuterLoops:
             return STRIP
         if len(subset.long) == 1:
             return _VECTOR_BLOCK
+        # So few columns of narrower elements come too slowly from memory, if the matrix is large.
+        if self._item_bytes >= 8 and self._keeps_a_matrix(subset):
+            return _CACHED_BLOCK
         return _STREAMED_BLOCK if len(subset.long) == 2 and _only_streams(subset) else _COLUMN_BLOCK
+
+    def _keeps_a_matrix(self, subset: InstanceSet) -> bool:
+        """Whether cheap launches multiply the same matrix by one vector after another."""
+        if not (self._has_cheap_launches and subset.loops and len(subset.long) == 2):
+            return False
+        loops, block = set(subset.long), subset.block
+        if any(loops <= free_names(statement.target) for statement in block.statements):
+            return False
+        written = {s.writes for each in self._graph.dependences.blocks for s in each.statements}
+        return any(
+            free_names(indices(node)) & set(block.loops) == loops and name_of(node) not in written
+            for node in walk([statement.value for statement in block.statements])
+        )
 
     def _product_tiles(self, group: Group) -> list[InstanceSet] | None:
         """Tiles of a contraction's result, each of which collects all its terms."""
@@ -240,7 +264,9 @@ class OuterLoops:
             spread = [subset for part in parts for subset in self.schedule(part)]
             return spread if _has_groups(spread) else None
         inside = entered(group, row, self._graph.new_loop(str(row[0])))
-        large = _sizes_worth_a_launch(lead(inside))
+        is_cached = self._keeps_a_matrix(lead(inside))
+        work = _CACHED_LAUNCH_BYTES // self._item_bytes if is_cached else _LAUNCH_WORK
+        large = _sizes_worth_a_launch(lead(inside), work)
         if large.is_empty():
             return None
         spread = self.schedule([subset.where(large) for subset in inside])
@@ -264,10 +290,10 @@ def _has_groups(subsets: Sequence[InstanceSet]) -> bool:
     return any(tag == "g.0" for subset in subsets for _, tag in subset.loops)
 
 
-def _sizes_worth_a_launch(subset: InstanceSet) -> Region:
+def _sizes_worth_a_launch(subset: InstanceSet, work: int) -> Region:
     """The sizes at which the subset's loops can all be long, in some iteration of those outside."""
     unknown = [iname for iname, trips in subset.trips.items() if trips is None]
-    wanted = _LAUNCH_WORK / math.prod(trips or 1 for trips in subset.trips.values())
+    wanted = work / math.prod(trips or 1 for trips in subset.trips.values())
     if not unknown:
         return regions.EVERYWHERE if wanted <= 1 else regions.NOWHERE
     length = round(wanted ** (1 / len(unknown)))

@@ -31,7 +31,7 @@ class Polyhedral(NestRule, CPUScheduleRule):
             return "it has no contraction, and its loops carry only reductions"
         lanes = target.vector_bytes // nest.item_bytes if nest.can_vectorize else 1
         kernel, graph = prepared(kernel, nest)
-        outer = OuterLoops(graph, max(lanes, 1), nest.item_bytes, sizes)
+        outer = OuterLoops(graph, max(lanes, 1), nest.item_bytes, sizes, target.has_cheap_launches)
         subsets = outer.schedule(graph.whole())
         if not any(tag for subset in subsets for _, tag in subset.loops):
             return " ".join([*outer.notes, "no loop can run in parallel or in vectors"])
