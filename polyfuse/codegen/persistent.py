@@ -25,21 +25,22 @@ def persistent_loop(
     renderer, own, long = module.renderer, module.names.own, module.renderer.long
     counts = [own(f"groups{axis}") for axis in range(len(ids))]
     queues, mine, emptied = map(own, ("queues", "own_queue", "emptied"))
-    total, chunks, chunk = map(own, ("groups", "chunks", "chunk"))
+    total, chunks, chunk, count = map(own, ("groups", "chunks", "chunk", "chunk_count"))
     first, stop = own("first_group"), own("stop_group")
     started, me = (f"({long}){x}" for x in (renderer.started_groups, renderer.hardware_id("g.0")))
     module.helpers.require(stealing_functions(renderer))
     one_chunk = [
         cgen.Assign(f"const {long} {first}", f"{total} * {chunk} / {chunks}"),
-        cgen.Assign(f"const {long} {stop}", f"{total} * ({chunk} + 1) / {chunks}"),
+        cgen.Assign(f"const {long} {stop}", f"{total} * ({chunk} + {count}) / {chunks}"),
         _over_groups(module, ids, counts, (first, stop), body),
     ]
     most = f"{CHUNKS_PER_GROUP} * {started}"
-    taken = f"{queues} ? pf_take_chunk({queues}, {mine}, &{emptied})"
+    taken = f"{queues} ? pf_take_chunks({queues}, {mine}, &{emptied}, &{count})"
     head = (f"{long} {chunk} = {taken} : {me}", f"{chunk} < {chunks}")
     code: Code = [
         cgen.Assign(f"const int {mine}", f"{queues} ? pf_own_queue({queues}) : 0"),
         cgen.Assign(f"int {emptied}", "0"),
+        cgen.Assign(f"int {count}", "1"),
         cgen.Assign(f"const {long} {total}", f"({long}){' * '.join(counts)}"),
         cgen.Assign(f"const {long} {chunks}", f"{queues} ? {most} : {started}"),
         cgen.For(*head, f"{chunk} = {taken} : {chunks}", cgen.Block(one_chunk)),

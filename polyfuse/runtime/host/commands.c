@@ -43,6 +43,10 @@ static int is_interrupted(void *context) {
   return raised;
 }
 
+/* As codegen/library/work_stealing.py reads it. In a long launch, balance matters more than visits. */
+typedef struct { _Alignas(LINE_BYTES) int visits; int has_rdtscp, is_guided; } WorkQueue;
+enum { GUIDED_NS = 100000 };
+
 /* Returns whether it was interrupted. `*ns` is what one thread needs, going by the last run. */
 static int launch(Frame *frame, const i64 *fields) {
   i64 *const ns = (i64 *)fields[1];
@@ -50,8 +54,10 @@ static int launch(Frame *frame, const i64 *fields) {
   const int is_long = *ns / most > LONG_NS;
   void *arguments[count + 1];
   const Job job = {(Entry)fields[0], arguments, is_long ? most : take_workers(most, *ns, start)};
-  _Alignas(LINE_BYTES) char queues[job.groups * LINE_BYTES];
-  frame->addresses[WORK_QUEUES] = job.groups > 1 ? memset(queues, 0, sizeof queues) : 0;
+  WorkQueue queues[job.groups];
+  for (int n = 0; n < job.groups; ++n)
+    queues[n] = (WorkQueue){.is_guided = *ns / job.groups < GUIDED_NS};
+  frame->addresses[WORK_QUEUES] = job.groups > 1 ? (char *)queues : 0;
   for (i64 n = 0; n < count; ++n)
     arguments[n] = (void *)((i64)frame->addresses[fields[4 + 2 * n]] + fields[5 + 2 * n]);
 

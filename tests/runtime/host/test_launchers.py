@@ -144,3 +144,14 @@ def test_a_build_that_fails_beside_the_scheduler_is_raised_and_tried_again(monke
         jitted(x)
     assert_array_equal(jitted(x)[1], x[0] * 2)
     assert len(calls) == 3
+
+
+def test_short_launches_run_each_group_once():
+    """After its first run, a launch that is known to be short takes several chunks at a time."""
+    kernel = pf.make_kernel("{[i,j]: 0<=i<m and 0<=j<n}", "counts[i,j] += 1")
+    add_one = pf.compile(pf.tag_inames(kernel, {"i": "g.0"}))
+    for rows in (3, 64, 101):
+        counts = np.zeros((rows, 50_000 // rows))
+        for _ in range(300):
+            add_one(counts=counts)
+        assert (counts == 300).all()
