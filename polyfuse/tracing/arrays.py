@@ -13,7 +13,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from polyfuse.program.constants import Constant, constant, snapshot_of
 from polyfuse.runtime.symbols import are_equal
 from polyfuse.tracing.decompositions.primitives import OUTSIDE
-from polyfuse.tracing.graph import NO_AXES, DType, Node, TapeNode
+from polyfuse.tracing.graph import NO_AXES, DType, Node
 from polyfuse.tracing.masks import as_band, as_progression
 from polyfuse.tracing.operations import ARRAY_METHODS, promoted
 from polyfuse.tracing.scalars import (
@@ -343,7 +343,7 @@ def node_of(trace: Trace, value: Any, dtype: DType) -> Node:
     if type(value) is Scalar:
         is_plain = value.__class__ is float and dtype.kind == "f"
         slot = value._slot if is_plain else trace.compute(dtype.type, value._slot)
-        return graph.node(TapeNode, dtype, NO_AXES, (), slot)
+        return graph.tape(dtype, slot)
     is_size = type(value) is int and value in trace.lengths_read
     return graph.constant(dtype.type(value), is_size=is_size)
 

@@ -38,10 +38,10 @@ def gather(graph: Graph, table: Node, index: Node) -> tuple[CallNode, Node]:
     """The call for loads of a matrix and of a vector of integers, and the buffer that it fills."""
     (length, width), (count,) = table.shape, index.shape
     buffer = graph.assembled(table.dtype, count * width, [])
-    operands = (table, index, graph.load(buffer, View.dense((count, width))))
-    sizes = (("length", length), ("width", width), ("n", count))
-    call = (_kernel(), schedule_call, ("table", "index", "rows"), sizes)
-    return graph.node(CallNode, np.dtype(np.void), NO_AXES, operands, *call), buffer
+    rows = graph.load(buffer, View.dense((count, width)))
+    arguments = {"table": table, "index": index, "rows": rows}
+    sizes = {"length": length, "width": width, "n": count}
+    return graph.call(_kernel(), schedule_call, arguments, sizes), buffer
 
 
 def check(graph: Graph, condition: Node) -> CallNode:

@@ -163,10 +163,7 @@ class Trace:
         storage = TracedStorage(
             self, dtype, View.of(place.shape, place.strides, place.offset), place.span
         )
-        storage.input = storage.contents = self.graph.node(
-            InputNode, dtype, View.dense((place.span,)), (), len(self.arrays)
-        )
-        self.arrays.append(array)
+        storage.input = storage.contents = self.graph.input(array, dtype, place.span)
         return storage
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -97,6 +97,11 @@ class View(NamedTuple):
                 raise IndexError(f"index {part} is out of bounds")
             offset += start * stride
         return View.of([count for count, _ in kept], [stride for _, stride in kept], offset)
+
+    def reduced(self, axes: Collection[int]) -> View:
+        """The layout of a reduction's result, in which these axes have length 1."""
+        shape = [1 if axis in axes else length for axis, length in enumerate(self.shape)]
+        return View.dense(shape, common_order(len(shape), [self]))
 
     def reshaped(self, shape: Shape) -> View | None:
         """The same elements in C order under another shape, if strides can express that."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from polyfuse.runtime.symbols import traced_value
@@ -23,13 +23,12 @@ from polyfuse.tracing.fusion.nests import (
 )
 from polyfuse.tracing.graph import (
     ApplyNode,
-    LiteralNode,
-    LoadNode,
+    DType,
+    Lowering,
+    NestBuilder,
     Node,
     ReduceNode,
-    ReindexNode,
     Store,
-    TapeNode,
 )
 from polyfuse.tracing.operations import COSTLY
 from polyfuse.tracing.views import Shape, View
@@ -90,7 +89,7 @@ def build_nest(
             ]
 
 
-class _Builder:
+class _Builder(NestBuilder[Indices, Op]):
     def __init__(
         self,
         stored: Mapping[Node, Node],
@@ -192,52 +191,59 @@ class _Builder:
         assert result is not None
         return result
 
-    def _visit(self, node: Node, index: Indices) -> Generator[tuple[Node, Indices], Op, Op]:
+    def _visit(self, node: Node, index: Indices) -> Lowering[Indices, Op]:
         index = _broadcast(index, node.shape)
-        around = frozenset(loop for axis in index for loop, _ in axis.steps)
-        if math.prod(loop.extent for loop in around) >= node.layout.size:
+        if math.prod(loop.extent for loop in _loops_in(index)) >= node.layout.size:
             self._values.add(node)
         node = self._stored.get(node, node)
         if (node, index) in self._known:
             return self._known[node, index]
-        if isinstance(node, ReindexNode):
-            op = yield (
-                node.operands[0],
-                _unflattened(node, _flattened(node.view, index), node.whole),
-            )
-            self._known[node, index] = op
-            return op
-        self._visits.setdefault(node, []).append(index)
-        if isinstance(node, LoadNode):
-            op = LoadOp(node.dtype, (), _access(node.operands[0], node.view, index))
-        elif isinstance(node, LiteralNode):
-            op = LiteralOp(node.dtype, (), node.bits, node.is_size)
-        elif isinstance(node, TapeNode):
-            op = TapeOp(node.dtype, (), node.slot)
-        elif isinstance(node, ReduceNode):
-            self._require_place(node, around)
-            loops: list[FusedLoop] = []
-            inner = list(index)
-            for axis in node.axes:
-                inner[axis] = self._open(node, axis, node.operand_shape[axis], loops)
-            for loop in loops:
-                loop.around = around.union(loops)
-            term = yield node.operands[0], tuple(inner)
-            op = self._reductions[node] = ReduceOp(
-                node.dtype, [term], node, loops, around, node.in_blocks
-            )
-        else:
-            assert isinstance(node, ApplyNode)
-            is_member = self._chain is not None and node in self._chain.members
-            if not is_member and self._is_wasteful(node, around):
-                raise MustStore(node, "computing it again for each use would cost more")
-            operands = []
-            for operand in node.operands:
-                operands.append((yield operand, index))
-            op = ApplyOp(node.dtype, operands, node.name)
-        self._known[node, index] = op
+        if not node.is_view:
+            self._visits.setdefault(node, []).append(index)
+        lowered = node.lower(self, index)
+        op = self._known[node, index] = lowered if isinstance(lowered, Op) else (yield from lowered)
+        return op
+
+    def _added(self, op: Op) -> Op:
         self._ops.append(op)
         return op
+
+    def load(self, dtype: DType, buffer: Node, view: View, index: Indices) -> Op:
+        return self._added(LoadOp(dtype, (), _access(buffer, view, index)))
+
+    def literal(self, dtype: DType, bits: bytes, is_size: bool) -> Op:
+        return self._added(LiteralOp(dtype, (), bits, is_size))
+
+    def tape(self, dtype: DType, slot: int) -> Op:
+        return self._added(TapeOp(dtype, (), slot))
+
+    def apply(self, name: str, dtype: DType, operands: Sequence[Op]) -> Op:
+        return self._added(ApplyOp(dtype, operands, name))
+
+    def reduction(self, node: ReduceNode, index: Indices) -> tuple[Indices, Callable[[Op], Op]]:
+        around = _loops_in(index)
+        self._require_place(node, around)
+        loops: list[FusedLoop] = []
+        inner = list(index)
+        for axis in node.axes:
+            inner[axis] = self._open(node, axis, node.operand_shape[axis], loops)
+        for loop in loops:
+            loop.around = around.union(loops)
+
+        def total(term: Op) -> Op:
+            op = ReduceOp(node.dtype, [term], node, loops, around, node.in_blocks)
+            self._reductions[node] = op
+            return self._added(op)
+
+        return tuple(inner), total
+
+    def reindexed(self, node: Node, view: View, index: Indices, whole: View) -> Indices:
+        return _unflattened(node, _flattened(view, index), whole)
+
+    def require_cheap(self, node: Node, name: str, index: Indices) -> None:
+        is_member = self._chain is not None and node in self._chain.members
+        if not is_member and self._is_wasteful(node, name, index):
+            raise MustStore(node, "computing it again for each use would cost more")
 
     def _require_place(self, node: Node, around: frozenset[FusedLoop]) -> None:
         """A chain has a nest to itself, in which its first product comes once for each pass."""
@@ -270,21 +276,26 @@ class _Builder:
         self._levels.append(around)
         return True
 
-    def _is_wasteful(self, node: ApplyNode, around: frozenset[FusedLoop]) -> bool:
+    def _is_wasteful(self, node: Node, name: str, index: Indices) -> bool:
         visits = self._visits[node]
         if len(visits) > MAX_RECOMPUTATIONS:
             return True
-        if node.name not in COSTLY:
+        if name not in COSTLY:
             return False
         if (
             sum(any(_are_neighbours(a, b) for b in visits) for a in visits)
             > _MOST_COSTLY_NEIGHBOURS
         ):
             return True
+        around = _loops_in(index)
         if any(loop.around for loop in around):
             return not any(loop.around == around for loop in around)
         # It changes in the innermost loop, and an outer one would repeat all of that.
         return 0 < len(around) < len(self._outer) and self._outer[-1] in around
+
+
+def _loops_in(index: Indices) -> frozenset[FusedLoop]:
+    return frozenset(loop for axis in index for loop, _ in axis.steps)
 
 
 def _are_neighbours(a: Indices, b: Indices) -> bool:

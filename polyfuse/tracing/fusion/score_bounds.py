@@ -23,10 +23,7 @@ from polyfuse.tracing.graph import (
     NO_AXES,
     DType,
     Graph,
-    LiteralNode,
     Node,
-    ReduceNode,
-    TapeNode,
 )
 from polyfuse.tracing.masks import Bands
 from polyfuse.tracing.views import View
@@ -141,9 +138,9 @@ class ScoreBounds:
     def _exact(self, op: Op) -> Node | None:
         """The node of an operation that has one value."""
         if isinstance(op, LiteralOp):
-            return self._graph.node(LiteralNode, op.dtype, NO_AXES, (), op.bits, op.is_size)
+            return self._graph.constant(op.value, is_size=op.is_size)
         if isinstance(op, TapeOp):
-            return self._graph.node(TapeNode, op.dtype, NO_AXES, (), op.slot)
+            return self._graph.tape(op.dtype, op.slot)
         if not isinstance(op, ApplyOp):
             return None
         operands = [node for node in map(self._exact, op.operands) if node is not None]
@@ -159,10 +156,9 @@ class ScoreBounds:
     def _maximum(self, value: Node, view: View) -> Node:
         """It is stored by itself, so that one kernel serves all the operands."""
         if value not in self._maxima:
-            graph, layout = self._graph, View.dense((1,) * len(view.shape))
-            how = ("max", tuple(view.order), view.shape, False, False)
-            largest = graph.node(ReduceNode, value.dtype, layout, [value], *how)
-            memory = graph.assembled(value.dtype, 1, [(layout, largest)])
+            graph = self._graph
+            largest = graph.reduce("max", value, view, range(len(view.shape)))
+            memory = graph.assembled(value.dtype, 1, [(largest.layout, largest)])
             graph.origins.reasons[memory] = "it shows whether the masked scores can be left out"
             self._maxima[value] = graph.load(memory, NO_AXES)
         return self._maxima[value]

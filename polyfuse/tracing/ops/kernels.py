@@ -20,12 +20,11 @@ from polyfuse.tracing.arrays import (
     node_of,
 )
 from polyfuse.tracing.gathers import SHORTEST_ROW, gather
-from polyfuse.tracing.graph import NO_AXES, CallNode, DType, LoadNode, Node, TapeNode
+from polyfuse.tracing.graph import UNTYPED, DType, LoadNode, Node
 from polyfuse.tracing.scalars import Scalar, concrete
 from polyfuse.tracing.trace import Trace, untraceable
 from polyfuse.tracing.views import Shape, View
 
-_UNTYPED = np.dtype(np.void)
 _MOST_NUMBERS = 16
 
 
@@ -52,14 +51,13 @@ def call_kernel(
         layout = View.dense(shape)
         results[name] = computed(trace, graph.assembled(dtype, layout.size, []), layout)
     arguments = {name: _operand(trace, value) for name, value in {**inputs, **results}.items()}
-    call = (kernel, scheduler, tuple(arguments), tuple(sizes.items()))
-    graph.calls.append(graph.node(CallNode, _UNTYPED, NO_AXES, list(arguments.values()), *call))
+    graph.calls.append(graph.call(kernel, scheduler, arguments, sizes))
     return results
 
 
 def _operand(trace: Trace, value: Any) -> Node:
     if type(value) is Scalar:
-        return trace.graph.node(TapeNode, _UNTYPED, NO_AXES, (), value._slot)
+        return trace.graph.tape(UNTYPED, value._slot)
     return node_of(trace, in_memory(value), value.dtype)
 
 

@@ -14,11 +14,11 @@ from polyfuse.ir.dtypes import is_inexact, kind_of, widened
 from polyfuse.tracing.arrays import Tracer, as_array, computed, handles, node_of
 from polyfuse.tracing.decompositions.primitives import deliver
 from polyfuse.tracing.decompositions.reductions import axes_of
-from polyfuse.tracing.graph import ApplyNode, DType, LoadNode, ReduceNode
+from polyfuse.tracing.graph import ApplyNode, DType, LoadNode
 from polyfuse.tracing.ops.elementwise import apply
 from polyfuse.tracing.trace import Trace, supported, untraceable
 from polyfuse.tracing.unpacking import is_quantised, without_unpacked_arrays
-from polyfuse.tracing.views import View, common_order
+from polyfuse.tracing.views import View
 
 _IDENTITIES = {"sum": 0, "product": 1, "any": False, "all": True}
 _COMBINE = {"sum": "add", "product": "multiply", "max": "maximum", "min": "minimum"}
@@ -39,8 +39,7 @@ def reduced(
 ) -> Tracer:
     """The reduced axes stay, with length 1."""
     trace, view = a._trace, a._view
-    shape = [1 if axis in axes else length for axis, length in enumerate(view.shape)]
-    layout = View.dense(shape, common_order(a.ndim, [view]))
+    layout = view.reduced(axes)
     if not count_of(a, axes):
         if operation not in _IDENTITIES:
             raise ValueError(
@@ -53,7 +52,7 @@ def reduced(
     if dtype.kind == "b":
         operation = "any" if operation in ("sum", "max", "any") else "all"
     value = node_of(trace, a, dtype)
-    if loops := tuple(axis for axis in view.order if axis in axes and view.shape[axis] > 1):
+    if any(view.shape[axis] > 1 for axis in axes):
         term = without_unpacked_arrays(trace.graph, value)
         if operation == "sum" and isinstance(term, ApplyNode) and term.name == "multiply":
             kept = [axis - a.ndim for axis in range(a.ndim) if axis not in axes]
@@ -63,11 +62,11 @@ def reduced(
         in_blocks = (
             in_blocks and operation == "sum" and is_inexact(dtype) and not is_quantised(term)
         )
-        how = (operation, loops, view.shape, in_blocks, is_product)
         term = trace.graph.cast(term, widened(dtype))
-        value = trace.graph.cast(
-            trace.graph.node(ReduceNode, term.dtype, layout, [term], *how), dtype
+        total = trace.graph.reduce(
+            operation, term, view, axes, in_blocks=in_blocks, of_matrices=is_product
         )
+        value = trace.graph.cast(total, dtype)
     return computed(trace, value, layout)
 
 
