@@ -124,13 +124,10 @@ def depth_loops(nest: Nest, update: Statement) -> tuple[str, ...]:
 
 def definition(nest: Nest, name: str, reader: Statement) -> Statement | None:
     """The one statement that sets a scalar temporary, if its value may stand in `reader`."""
-    if name not in nest.temporaries or nest.temporaries[name].shape:
+    writer = nest.sole_definition(name)
+    if writer is None or name in writer.reads:
         return None
-    writers = nest.writers(name)
-    if len(writers) != 1 or writers[0].guards or name in writers[0].reads:
-        return None
-    (writer,), path = writers, nest.paths[reader]
-    depth = len(writer.loops)
+    path, depth = nest.paths[reader], len(writer.loops)
     if not depth or nest.paths[writer] != path[:depth]:
         return None
     start, stop = nest.positions[writer], nest.positions[reader]

@@ -227,6 +227,13 @@ class Nest:
     def writers(self, name: str) -> list[Statement]:
         return [user for user in self.users.get(name, ()) if user.writes == name]
 
+    def sole_definition(self, name: str) -> Statement | None:
+        """The statement that alone sets a scalar temporary, if it has no guard."""
+        if name not in self.temporaries or self.temporaries[name].shape:
+            return None
+        writers = self.writers(name)
+        return writers[0] if len(writers) == 1 and not writers[0].guards else None
+
     def loops_around(self, name: str) -> list[str]:
         """The inames that all the users of an array have, outermost first."""
         users = self.users[name]

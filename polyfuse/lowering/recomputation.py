@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
-import pymbolic.primitives as p
-
 from polyfuse.ir.nest import Loop, Nest, Node, is_set_first, statements_in
 from polyfuse.ir.parallel.hardware import axes_of, software_loops
 from polyfuse.ir.statements import Statement
@@ -27,13 +25,12 @@ def recomputed_scalars(nest: Nest) -> dict[str, Statement]:
 
 def _is_pure_definition(nest: Nest, statement: Statement, pure: Mapping[str, Statement]) -> bool:
     """Whether it gives a scalar a value that depends only on read-only data, for all its users."""
-    target = statement.target
-    if not isinstance(target, p.Variable) or target.name not in nest.temporaries:
-        return False
-    if statement.guards or not (statement.reads & nest.written) <= pure.keys():
-        return False
-    name = target.name
-    return nest.writers(name) == [statement] and is_set_first(nest, name, nest.users[name])
+    name = statement.writes or ""
+    return (
+        nest.sole_definition(name) is statement
+        and (statement.reads & nest.written) <= pure.keys()
+        and is_set_first(nest, name, nest.users[name])
+    )
 
 
 def without(nodes: Iterable[Node], definitions: Mapping[str, Statement]) -> tuple[Node, ...]:

@@ -23,7 +23,7 @@ class NamedIndices(NestRule):
         counted: dict[str, Statement] = {}
         for statement in nest.statements:
             known = kernel.nest.sizes.union(statement.loops, counted)
-            if statement.writes and _is_sole_definition(kernel, statement, known):
+            if statement.writes and _is_counted(kernel, statement, known):
                 counted[statement.writes] = statement
         nodes = walk([s.expressions for s in nest.statements]) if counted else ()
         used, result = free_names(tuple(map(indices, nodes))), kernel
@@ -36,15 +36,13 @@ class NamedIndices(NestRule):
         return "no temporary in an index follows from the loops" if result is kernel else result
 
 
-def _is_sole_definition(kernel: Kernel, statement: Statement, known: frozenset[str]) -> bool:
+def _is_counted(kernel: Kernel, statement: Statement, known: frozenset[str]) -> bool:
     """Whether it alone sets a scalar temporary, by integer arithmetic on the `known` names."""
-    name, whole = statement.writes or "", kernel.nest
+    name = statement.writes or ""
     return (
         name in kernel.entry.temporary_variables
-        and not whole.temporaries[name].shape
-        and not statement.guards
+        and kernel.nest.sole_definition(name) is statement
         and free_names(statement.value) <= known
-        and whole.writers(name) == [statement]
         and not any(
             isinstance(node, p.Quotient | p.Call) or (is_constant(node) and not is_integer(node))
             for node in walk(statement.value)
