@@ -17,7 +17,7 @@ from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.ordering import prioritized
 from polyfuse.ir.regions import IN, OUT, PARAM, Region
 from polyfuse.transform.core import proved, proved_otherwise, transform
-from polyfuse.transform.loops.remapping import Remapping
+from polyfuse.transform.loops.remapping import Remapping, solved_for
 from polyfuse.transform.loops.tags import tag_inames
 from polyfuse.transform.selection import (
     Names,
@@ -308,14 +308,13 @@ def map_domain(kernel: Kernel, transform_map: Any) -> Kernel:
     for position, name in enumerate(old):
         relation = relation.set_dim_name(IN, position, f"{name}'")
     graph = regions.from_domain(relation.wrap().flatten())
-    reached = regions.without(graph, [f"{name}'" for name in old])
+    primed = [f"{name}'" for name in old]
+    reached = regions.without(graph, primed)
     values = {}
-    for name in old:
-        alone = regions.without(graph, [f"{other}'" for other in old if other != name])
-        function = regions.extreme(alone.compute_divs(), f"{name}'", upper=True)
-        if function is None:
+    for name, unknown in zip(old, primed):
+        if (value := solved_for(graph, unknown, primed)) is None:
             raise TransformError(f"The map does not determine {name}.")
-        values[name] = regions.to_expression(function)
+        values[name] = value
     used = free_names(tuple(values.values())).union(regions.names_in(reached))
     for name in sorted(used - kernel.nest.integers - set(new)):
         raise TransformError(f"The map uses {name!r}, which is neither a size nor an iname.")

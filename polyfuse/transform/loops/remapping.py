@@ -122,6 +122,18 @@ class Remapping:
         return {name: Origin(name, self.values) for name in chosen}
 
 
+def solved_for(graph: Region, name: str, unknowns: Collection[str]) -> Expr | None:
+    """One of a map's inputs in terms of its outputs, or None if those don't determine it.
+
+    `graph` relates the two, and `unknowns` are all the inputs.
+    """
+    alone = regions.without(graph, [other for other in unknowns if other != name]).compute_divs()
+    if not regions.over(alone, [name]).is_singleton():
+        return None
+    function = regions.extreme(alone, name, upper=True)
+    return None if function is None else regions.to_expression(function)
+
+
 def rename_loops(
     draft: Draft, names: Mapping[str, str], ids: Collection[str] | None = None
 ) -> dict[str, Origin]:

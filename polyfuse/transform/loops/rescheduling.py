@@ -19,7 +19,7 @@ from polyfuse.ir.parallel.hardware import GROUP_AXES, LOCAL_AXES
 from polyfuse.ir.regions import IN, OUT, Region
 from polyfuse.ir.tags import tag_name
 from polyfuse.transform.core import proved, transform
-from polyfuse.transform.loops.remapping import Remapping
+from polyfuse.transform.loops.remapping import Remapping, solved_for
 from polyfuse.transform.memory.live_ranges import with_separate_live_ranges
 from polyfuse.transform.selection import Names, inames_of, known, new_name, read_map
 
@@ -129,11 +129,9 @@ def _moved(kernel: Kernel, draft: Draft, item: Item, relation: Any) -> tuple[Ite
 
 def _solved(item: Item, graphs: Sequence[Region], iname: str, primed: Mapping[str, str]) -> Expr:
     """An old loop in terms of the new ones, from the equations alone if they are enough."""
-    others = [name for old, name in primed.items() if old != iname]
     for graph in (*(graph.affine_hull().to_set() for graph in graphs), graphs[-1]):
-        alone = regions.without(graph, others).compute_divs()
-        if regions.over(alone, [primed[iname]]).is_singleton():
-            return regions.to_expression(regions.extreme(alone, primed[iname], upper=True))
+        if (value := solved_for(graph, primed[iname], primed.values())) is not None:
+            return value
     raise TransformError(f"The new loops of {item.id!r} don't determine {iname}.")
 
 
