@@ -20,9 +20,8 @@ from polyfuse.runtime.backend import Device
 from polyfuse.runtime.device_arrays import DeviceArray, for_caller
 from polyfuse.runtime.devices import device_for
 from polyfuse.runtime.host.commands import ARGUMENT, CommandBuffer
-from polyfuse.runtime.layouts import overlap, spans_meet
 from polyfuse.runtime.tensors import is_tensor, mark_written, refusing_gradient, tracks_gradient
-from polyfuse.runtime.transfers import copy_back, private_copy
+from polyfuse.runtime.transfers import copy_back, overlapping_arguments, private_copy
 
 _MAX_PLANS = 256
 Shortcut = Callable[[Any], Any]
@@ -179,21 +178,14 @@ class CalledByName(ABC):
 
     def _overlapping(self, device: Device, pairs: Any, values: Mapping[str, Any]) -> set[str]:
         """The arrays that must be copied because they lie among an output's elements."""
-        found = set()
-        for output, other in pairs:
-            if not spans_meet(values[output], values[other]):
-                continue
-            if not overlap(values[output], values[other]):
-                # A device with memory of its own would hold the shared span twice.
-                if isinstance(values[other], np.ndarray) and not device.works_in_host_memory:
-                    found.add(other)
-            elif other in self._parameters.outputs:
+
+        def require_input(output: str, other: str) -> None:
+            if other in self._parameters.outputs:
                 raise ArgumentError(
                     f"The kernel writes both {output!r} and {other!r}, but they share memory."
                 )
-            else:
-                found.add(other)
-        return found
+
+        return set(overlapping_arguments(device, values, pairs, require_input))
 
     def _plan(self, values: dict[str, Any]) -> Plan | NeedsCopies:
         """The plan for a call. Values of other types are replaced by arrays and scalars."""

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from polyfuse.runtime import memory
 from polyfuse.runtime.backend import Device, Rows
 from polyfuse.runtime.host.commands import CommandBuffer
-from polyfuse.runtime.layouts import Placement, dense_strides, spanned_memory
+from polyfuse.runtime.layouts import Placement, dense_strides, overlap, spanned_memory, spans_meet
 from polyfuse.runtime.memory import Array
 from polyfuse.runtime.symbols import has_symbols, traced_value
 
 # Room for the widest vector.
 _DUMMY_BYTES = 256
+_Key = TypeVar("_Key")
 
 
 def device_buffer(device: Device, size: int) -> Any:
@@ -113,6 +114,30 @@ class NewOutput:
         """The array and its buffer."""
         buffer = device_buffer(device, self._span * self.dtype.itemsize)
         return device.view(buffer, self._shape, self.dtype, self._strides, self.offset), buffer
+
+
+def overlapping_arguments(
+    device: Device,
+    arrays: Any,
+    pairs: Iterable[tuple[_Key, _Key]],
+    require_copyable: Callable[[_Key, _Key], None],
+) -> list[_Key]:
+    """The keys of the arrays to copy before a call, because their memory meets a written one's.
+
+    The first of each pair is written. `require_copyable` is given those that share an element, and
+    raises if a copy can't stand for the second.
+    """
+    found = []
+    for written, other in pairs:
+        if not spans_meet(arrays[written], arrays[other]):
+            continue
+        if overlap(arrays[written], arrays[other]):
+            require_copyable(written, other)
+            found.append(other)
+        elif isinstance(arrays[other], np.ndarray) and not device.works_in_host_memory:
+            # A device with memory of its own would hold the shared span twice.
+            found.append(other)
+    return found
 
 
 def private_copy(device: Device, array: Any) -> Any:

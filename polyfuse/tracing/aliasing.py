@@ -9,7 +9,8 @@ from polyfuse.errors import ArgumentError
 from polyfuse.ir.dtypes import is_supported
 from polyfuse.runtime.backend import Device
 from polyfuse.runtime.device_arrays import DeviceArray
-from polyfuse.runtime.layouts import Placement, is_addressable, overlap
+from polyfuse.runtime.layouts import Placement, is_addressable
+from polyfuse.runtime.transfers import overlapping_arguments
 from polyfuse.tracing.calls import CallArguments
 from polyfuse.tracing.trace import NeedsPython
 
@@ -37,22 +38,18 @@ def to_copy(
 
     In a pair among `hazards`, the second is used in a way that a copy can't stand for.
     """
-    found = []
-    for written, other in pairs:
-        is_on_device = isinstance(arrays[other], DeviceArray)
-        if not overlap(arrays[written], arrays[other]):
-            # A device with memory of its own would hold the shared span twice.
-            found += [other] * (not device.works_in_host_memory and not is_on_device)
-        elif (written, other) not in hazards:
-            found.append(other)
-        elif is_on_device:
+
+    def require_no_hazard(written: int, other: int) -> None:
+        if (written, other) not in hazards:
+            return
+        if isinstance(arrays[other], DeviceArray):
             raise ArgumentError(
                 "The function writes to an argument and then uses another that shares its "
                 "memory. Pass the whole array once, and slice it inside the function."
             )
-        else:
-            raise NeedsPython("it writes to an array and then uses another that shares its memory")
-    return found
+        raise NeedsPython("it writes to an array and then uses another that shares its memory")
+
+    return overlapping_arguments(device, arrays, pairs, require_no_hazard)
 
 
 def identical(arrays: Sequence[Any]) -> tuple[int, ...]:
