@@ -58,7 +58,7 @@ class Segment:
             NativeCode, body, inputs.leaves, build.prover.guards, apart, self._launch
         )
         code = self.build()
-        self._run, self._endings, self.source = code.run, [None, *code.endings], code.source
+        self.run, self._endings, self.source = code.run, [None, *code.endings], code.source
         for leaf in inputs.leaves:
             leaf.example = None
 
@@ -69,7 +69,7 @@ class Segment:
         if self._launched:
             self._launched = set()
         observer = WATCHING and OBSERVER.get()
-        run = partial(observer.run_segment, self) if observer else self._run
+        run = partial(observer.run_segment, self) if observer else self.run
         if self._generators:
             with locks_of([found[1][n] for n in self._generators]):
                 values = run(found[0])

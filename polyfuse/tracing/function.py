@@ -317,6 +317,18 @@ class TracedFunction:
         return f"<polyfuse jit of {getattr(self._function, '__qualname__', self._function)}>"
 
 
+class CallHistory(NamedTuple):
+    function: Callable[..., Any]
+    latest: Any
+    """What the latest call ran, or why it ran as Python. None before the first."""
+    recompilations: Recompilations
+
+
+def history_of(jitted: TracedFunction) -> CallHistory:
+    """For the views. It is no method, since users see those."""
+    return CallHistory(jitted._function, jitted._latest, jitted._recompilations)
+
+
 def trace_on(
     device: Device, jitted: TracedFunction, wrap: Callable[[Any], Any], kwargs: dict[str, Any]
 ) -> tuple[CallPlan, dict[str, Any]]:

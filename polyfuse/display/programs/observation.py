@@ -53,7 +53,7 @@ class StepObserver:
             self._within = outer
 
     def run_segment(self, segment: Segment, leaves: list[Any]) -> Any:
-        return segment._run(leaves)
+        return segment.run(leaves)
 
 
 class _Probed:

@@ -21,9 +21,10 @@ from polyfuse.program.compiled import CompiledKernel
 from polyfuse.program.execution import Plan
 from polyfuse.program.program import Program
 from polyfuse.program.steps import LaunchStep
-from polyfuse.tracing.function import TracedFunction
+from polyfuse.tracing.function import TracedFunction, history_of
 from polyfuse.tracing.origins import Provenance
 from polyfuse.tracing.plans import CallPlan
+from polyfuse.tracing.state.changes import Recompilations
 
 
 @dataclass
@@ -100,12 +101,12 @@ NOT_RUN = "It has not run yet. Call it, or pass pf.explain the arguments of a ca
 
 
 def _of_function(jitted: TracedFunction) -> CallReport:
-    function, latest = jitted._function, jitted._latest
+    function, latest, recompilations = history_of(jitted)
     while isinstance(function, types.MethodType | partial):
         function = function.func if isinstance(function, partial) else function.__func__
     function = inspect.unwrap(function)
     name = getattr(function, "__name__", type(function).__name__)
-    made = partial(CallReport, name, function=function, remarks=_history(jitted))
+    made = partial(CallReport, name, function=function, remarks=_history(recompilations))
     if isinstance(latest, CallPlan):
         launches = _traced_launches(latest)
         report = made(f"The latest call ran {counted(len(launches), 'kernel')}.", launches)
@@ -143,8 +144,7 @@ def _heading(segments: int, notes: int, launches: int) -> str:
     return f"The latest call ran {counted(segments, 'compiled segment')}{nests}.{rest}"
 
 
-def _history(jitted: TracedFunction) -> list[str]:
-    log = jitted._recompilations
+def _history(log: Recompilations) -> list[str]:
     earlier = log.count - len(log.latest)
     return [
         *reversed(log.latest),
