@@ -78,12 +78,6 @@ on_arrays(np.inner, count=2)(lambda a, b: np.tensordot(a, b, (-1, -1))[()])
 on_arrays(np.angle)(lambda z: np.arctan2(np.imag(z), np.real(z)))
 on_arrays(np.flatnonzero)(lambda a: np.nonzero(np.ravel(a))[0])
 on_arrays(np.argwhere)(lambda a: np.stack(np.nonzero(a)).T)
-on_arrays(np.tril)(lambda m, k=0: np.where(_triangle(m, k), m, m.dtype.type(0)))
-on_arrays(np.triu)(lambda m, k=0: np.where(_triangle(m, k - 1), m.dtype.type(0), m))
-
-
-def _triangle(m: Array, k: Any) -> Any:
-    return HANDLERS[np.tri](*m.shape[-2:], k=k, dtype=bool)
 
 
 @on_arrays(np.ptp)

@@ -95,6 +95,9 @@ class SegmentPrimitives(Primitives):
         shape = [extents.get(label, 1) for label in labels]
         return array.viewed(shape, lambda at: [at[labels.index(label)] for label in own])
 
+    def lower_triangle(self, m: Array, k: Any, *, strictly: bool) -> Any:
+        return HANDLERS[np.tri](*m.shape[-2:], k=k - 1 if strictly else k, dtype=bool)
+
     def contract(
         self, arrays: Sequence[Array], labels: Sequence[Labels], output: Labels, dtype: DType
     ) -> Any:

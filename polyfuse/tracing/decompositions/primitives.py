@@ -61,6 +61,9 @@ class Primitives(Protocol):
     def with_axes(self, array: Any, own: Labels, labels: Labels) -> Any:
         """A view with an axis for each of `labels`. One that `own` has twice is a diagonal."""
 
+    def lower_triangle(self, m: Any, k: Any, *, strictly: bool) -> Any:
+        """A mask for the last two axes: whether an element lies below diagonal `k`, or on it."""
+
     def contract(
         self, arrays: Sequence[Any], labels: Sequence[Labels], output: Labels, dtype: DType
     ) -> Any:

@@ -1,4 +1,4 @@
-"""Functions that add axes, join arrays, or take differences along an axis."""
+"""Functions that add axes, join arrays, cut triangles, or take differences along an axis."""
 
 from __future__ import annotations
 
@@ -56,6 +56,18 @@ def _hstack(ops: Primitives, tup: Any, **options: Any) -> Any:
 @decomposes(np.vstack)
 def _vstack(ops: Primitives, tup: Any, **options: Any) -> Any:
     return np.concatenate([np.atleast_2d(ops.array(each)) for each in tup], **options)
+
+
+@decomposes(np.tril)
+def _tril(ops: Primitives, m: Any, k: Any = 0) -> Any:
+    m = ops.array(m)
+    return np.where(ops.lower_triangle(m, k, strictly=False), m, m.dtype.type(0))
+
+
+@decomposes(np.triu)
+def _triu(ops: Primitives, m: Any, k: Any = 0) -> Any:
+    m = ops.array(m)
+    return np.where(ops.lower_triangle(m, k, strictly=True), m.dtype.type(0), m)
 
 
 @decomposes(np.diff)

@@ -23,8 +23,10 @@ from polyfuse.tracing.arrays import (
 )
 from polyfuse.tracing.decompositions import DECOMPOSITIONS
 from polyfuse.tracing.decompositions.primitives import Labels, Primitives
+from polyfuse.tracing.masks import up_to_diagonal
 from polyfuse.tracing.ops.elementwise import apply
 from polyfuse.tracing.ops.reductions import count_of, finished, has_rows_and_columns, reduced
+from polyfuse.tracing.ops.shaping import as_shape
 from polyfuse.tracing.scalars import concrete, unsized
 from polyfuse.tracing.trace import Trace, supported, untraceable
 from polyfuse.tracing.views import View
@@ -93,6 +95,11 @@ class TracerPrimitives(Primitives):
             shape[labels.index(label)] = length
             strides[labels.index(label)] += stride
         return seen(array, View.of(shape, strides, view.offset))
+
+    def lower_triangle(self, m: Tracer, k: Any, *, strictly: bool) -> Tracer:
+        rows, columns = (m._view.shape * 2)[-2:]
+        inside = up_to_diagonal(self._trace.graph, rows, columns, as_shape(k)[0] - strictly)
+        return computed(self._trace, inside, inside.layout)
 
     def contract(
         self, arrays: Sequence[Any], labels: Sequence[Labels], output: Labels, dtype: DType

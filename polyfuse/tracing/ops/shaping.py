@@ -17,7 +17,6 @@ from polyfuse.tracing.arrays import (
     Tracer,
     as_array,
     assign,
-    computed,
     handles,
     layout_like,
     result_type,
@@ -25,7 +24,6 @@ from polyfuse.tracing.arrays import (
     uninitialised,
 )
 from polyfuse.tracing.decompositions.primitives import OUTSIDE, deliver
-from polyfuse.tracing.masks import up_to_diagonal
 from polyfuse.tracing.scalars import concrete, sized
 from polyfuse.tracing.trace import Trace, supported, untraceable
 from polyfuse.tracing.views import View, broadcast_shape, common_order
@@ -78,13 +76,13 @@ def _split(function: Any, view: View, indices_or_sections: Any, axis: Any = 0) -
 
 
 def _broadcast(function: Any, view: View, shape: Any) -> View:
-    shape = _as_shape(shape)
+    shape = as_shape(shape)
     if broadcast_shape([shape, view.shape]) != shape or min(shape, default=0) < 0:
         raise ValueError(f"can't broadcast an array of shape {view.shape} to {shape}")
     return View.of(shape, (0,) * (len(shape) - len(view.shape)) + view.strides, view.offset)
 
 
-def _as_shape(shape: Any) -> tuple[Any, ...]:
+def as_shape(shape: Any) -> tuple[Any, ...]:
     lengths = sized(tuple(shape) if isinstance(shape, tuple | list) else (shape,))
     return tuple(length if has_symbols(length) else operator.index(length) for length in lengths)
 
@@ -108,7 +106,7 @@ def _shaped_like(array: Tracer) -> Any:
 def _new_shape(a: Tracer, shape: Any) -> tuple[Any, ...]:
     if not has_symbols(a._view.shape, sized(shape, fixing=False)):
         return _shaped_like(a).reshape(concrete(shape)).shape
-    shape, size = _as_shape(shape), a._view.size
+    shape, size = as_shape(shape), a._view.size
     known = [length for length in shape if length >= 0]
     shape = tuple(length if length >= 0 else size // math.prod(known) for length in shape)
     if len(known) < len(shape) - 1 or not are_equal(math.prod(shape), size):
@@ -213,18 +211,6 @@ def _repeat(trace: Trace, a: Any, repeats: Any, axis: Any = None) -> Any:
     count = operator.index(repeats)
     copies: Any = np.broadcast_to(np.expand_dims(a, axis + 1), (*before, length, count, *after))
     return copies.copy().reshape(*before, length * count, *after)
-
-
-def _triangle(is_upper: bool, trace: Trace, m: Any, k: Any = 0) -> Any:
-    m = as_array(trace, m)
-    rows, columns = (m._view.shape * 2)[-2:]
-    inside = up_to_diagonal(trace.graph, rows, columns, _as_shape(k)[0] - is_upper)
-    choices = (m, m.dtype.type(0))
-    return np.where(computed(trace, inside, inside.layout), *choices[:: -1 if is_upper else 1])
-
-
-handles(np.tril)(partial(_triangle, False))
-handles(np.triu)(partial(_triangle, True))
 
 
 @handles(np.pad)
