@@ -32,3 +32,9 @@ def test_a_total_is_taken_in_the_dtype_of_out(ufunc_method):
         return np.multiply.accumulate(x, out=out)
 
     check(in_a_segment(function), (np.full((3, 2), 1 << 40), np.zeros((3, 2))), strict=False)
+
+
+@pytest.mark.filterwarnings("ignore:Nothing of")
+def test_a_roll_needs_a_shift_for_each_axis():
+    rolled = in_a_segment(lambda x: np.roll(x, (1, 1), (0, 1, 1)))
+    check(rolled, (values((3, 4), float),), strict=False)

@@ -283,9 +283,9 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Array:
         return reshape(_roll(_ravel(a), shift, 0), a.shape)
     shifts, axes = as_shape(shift), normalize_axis_tuple(axis, a.ndim, allow_duplicate=True)
     if len(shifts) != len(axes):
-        shifts, axes = shifts * len(axes), axes * len(shifts)
-        if len(set(shifts)) > 1 and len(set(axes)) > 1:
+        if 1 not in (len(shifts), len(axes)):
             raise ValueError("shape mismatch")
+        shifts, axes = shifts * len(axes), axes * len(shifts)
     for step, along in zip(shifts, axes):
         length = a.extents[along]
         if isinstance(step, int) and abs(step) < 1 << 62:
