@@ -182,6 +182,12 @@ def test_a_padded_window_keeps_its_sums(dtype):
     assert_allclose(*(interpret(each, x=x, w=w, y=y.copy())["y"] for each in (before, after)))
 
 
+def test_a_sum_over_all_of_its_loops_is_padded():
+    before = pf.make_kernel("{[i,r]: 0<=i<8 and 0<=r<3 and r<=i}", "y = sum([i,r], x[i-r]*w[r])")
+    x, w = np.arange(8.0), np.array([1.0, 2, 4])
+    assert interpret(pf.pad_window(before, "i,r"), x=x, w=w)["y"] == np.convolve(x, w)[:8].sum()
+
+
 @pytest.mark.parametrize(
     ("condition", "term", "message"),
     [

@@ -147,7 +147,11 @@ class _Padding:
         draft, start, update = self._draft, self._start, self._update
         copy, padded = self._copy()
         sums, total = self._whole_sums(padded)
-        draft.surround(self._outermost, [copy, *sums])
+        # A sum over all of the loops starts ahead of them.
+        ahead = draft.position(
+            self._outermost.statements[0].instruction if start.loops else start.id
+        )
+        draft.items[ahead:ahead] = copy, *sums
         # As a bound it skips the loops whole, where a guard would be tested for each term.
         flag, is_nan = p.Variable(self._temporary("again", (), np.int32)), call("isnan", total)
         test = replace(start, id=draft.fresh_id(flag.name), target=flag, value=p.If(is_nan, 1, 0))
