@@ -6,7 +6,7 @@ import os
 import pickle
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -25,6 +25,7 @@ from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.steps import Steps
 from polyfuse.runtime import cache
 from polyfuse.runtime.backend import Binary, Device
+from polyfuse.runtime.background import in_background
 from polyfuse.runtime.layouts import Placement
 from polyfuse.runtime.opencl.programs import BUILD_SETTINGS
 from polyfuse.target import Target
@@ -106,25 +107,29 @@ class Variant:
 class _OverlappedBuilds(ExitStack):
     def __init__(self) -> None:
         super().__init__()
-        self._workers: ThreadPoolExecutor | None = None
+        self._turns: threading.Semaphore | None = None
 
     def start(
         self, build: Callable[[], Binary], forget: Callable[[], Any]
     ) -> Binary | Future[Binary]:
         """The first is waited for, as it loads what all share. One that fails is forgotten."""
-        if self._workers is None:
+        if (turns := self._turns) is None:
             self.enter_context(building)
-            self._workers = self.enter_context(ThreadPoolExecutor(_BUILDS_AT_ONCE))
+            self._turns = threading.Semaphore(_BUILDS_AT_ONCE)
             return build()
-        future = self._workers.submit(build)
+
+        def build_in_turn() -> Binary:
+            with turns:
+                return build()
 
         def finish() -> None:
             try:
-                future.result()
-            except BaseException:
-                forget()
-                raise
+                wait([future])
+            finally:
+                if not future.done() or future.exception():
+                    forget()
 
+        future = self.enter_context(in_background(build_in_turn))
         self.callback(finish)
         return future
 

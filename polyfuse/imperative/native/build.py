@@ -7,7 +7,6 @@ import ctypes
 import struct
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +20,7 @@ from polyfuse.imperative.native.source import SegmentSource
 from polyfuse.imperative.python.inputs import Leaf
 from polyfuse.ir.dtypes import DType
 from polyfuse.runtime import cache, memory
+from polyfuse.runtime.background import in_background
 from polyfuse.runtime.host import builtins, commands, cpu
 from polyfuse.runtime.host.programs import THIS_CPU
 from polyfuse.runtime.host.toolchain import compile_shared, load_shared, zig_version
@@ -182,8 +182,7 @@ def _built(source: str, wrapped: Sequence[str]) -> ctypes.CDLL:
     )
     if (binary := cache.load(key) if key else None) is None:
         cache.allow_miss("The loops of a function")
-        with ThreadPoolExecutor(1) as beside:
-            beside.submit(commands.native_launcher)
+        with in_background(commands.native_launcher):
             binary = compile_shared(text, flags, linked)
         if key:
             cache.store(key, binary)

@@ -6,7 +6,6 @@ import math
 import platform
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
 
@@ -16,6 +15,7 @@ from polyfuse.codegen.interface import Generated, launches_in
 from polyfuse.errors import DeviceError
 from polyfuse.runtime import memory
 from polyfuse.runtime.backend import Device, PackedLaunch, Rows, build_failure
+from polyfuse.runtime.background import in_background
 from polyfuse.runtime.host import commands, cpu
 from polyfuse.runtime.host.commands import Address, CommandBuffer, native_launcher
 from polyfuse.runtime.host.programs import HostProgram, compile_program
@@ -72,10 +72,8 @@ class HostDevice(Device):
         for launch in launches_in(generated.schedule):
             self.check_launch(() if launch.persistent else launch.groups, launch.group_size)
         try:
-            with ThreadPoolExecutor(1) as beside:
-                launcher = beside.submit(native_launcher)
+            with in_background(native_launcher):
                 binary = compile_program(generated)
-                launcher.result()
             return self.load(binary, generated)
         except BuildError as error:
             # A preamble may call any of OpenCL's built-in functions, and the host has only some.
