@@ -99,7 +99,8 @@ class _Checker:
             splice(places[-1].block, loop, [versions])
 
     def _probe(self, array: Buffer, place: _Place) -> _Probe:
-        if isinstance(array, Input) and array.extremes:
+        # They are found on entry, and a later call's array may be a constant's changing copy.
+        if isinstance(array, Input) and array.extremes and not array.overlapping:
             least, most = array.extremes()
             return _Probe(compare("greater_equal", least, 0), most)
         numbers, dtype, size, loop = self._numbers, array.dtype, product(array.shape), place.loop
