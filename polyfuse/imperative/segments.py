@@ -85,6 +85,9 @@ class Segment:
             return BACK_TO_PYTHON
         if log:
             perform_appends(log, self._endings, found[1])
+        if ending is None:
+            # Ctrl-C, or the error of a kernel.
+            raise values[0]
         if not has_failed:
             return ending.receiver.how, ending.receiver.finish(values, found[1], cells)
         error = ending.failure.make(*values)

@@ -98,6 +98,20 @@ def test_an_endless_iteration_of_a_shared_loop_can_be_ended(endless):
         function(starts, table)
 
 
+def test_a_list_keeps_its_items_when_the_loop_is_interrupted():
+    @pf.jit(strict=True)
+    def train(w, history):
+        for step in range(3):
+            history.append((step, w + step))
+        while w[0] >= 0:
+            w[0] = (w[0] + 1) % 7
+
+    train(np.array([-1.0]), [])
+    with interrupted_after(0.2):
+        train(np.zeros(1), history := [])
+    assert [(step, *w) for step, w in history] == [(0, 0), (1, 1), (2, 2)]
+
+
 def test_one_long_loop_can_be_interrupted():
     @pf.jit
     def logistic(x, steps):
@@ -271,6 +285,25 @@ def test_index_arrays_are_checked_before_the_loops_that_leave_them_alone():
     fixed = [lambda each=each: (pf.constant(each), X.copy(), 3) for each, *_ in calls]
     source = source_of(check(relax, *fixed))
     assert "extremes" in source and "is_plain" not in source
+
+
+def test_a_copy_of_a_constant_may_change_before_its_indices_are_used(monkeypatch):
+    def function(indices, same, x, steps):
+        same[:], total = steps, 0.0
+        for _ in range(steps):
+            for i in range(len(indices)):
+                total += x[indices[i]]
+        return total
+
+    def aliased():
+        same = np.asarray(copy := fixed.copy()).view()
+        copy.flags.writeable = False
+        return copy, same, X, 40
+
+    # The variant that assumes nothing takes arrays that overlap.
+    monkeypatch.setattr("polyfuse.imperative.driver.MOST_GUARDED_VARIANTS", 0)
+    fixed = pf.constant([0, 1, 2])
+    check(function, lambda: (fixed, np.zeros(3, int), X, 2), aliased)
 
 
 def test_a_long_chain_of_statements_stays_shallow(tmp_path):

@@ -7,13 +7,15 @@ Object *PyList_New(i64), *PyList_GetItem(Object *, i64), *PyLong_FromLongLong(lo
 Object *PyLong_FromUnsignedLongLong(unsigned long long), *PyFloat_FromDouble(double);
 Object *PyComplex_FromDoubles(double, double), *PyNumber_Long(Object *), *PyNumber_Index(Object *);
 Object *PyCapsule_New(void *, const char *, void (*)(Object *)), *PyErr_Occurred(void);
-Object *PyObject_CallOneArg(Object *, Object *);
+Object *PyObject_CallOneArg(Object *, Object *), *Py_BuildValue(const char *, ...);
 void *PyCapsule_GetPointer(Object *, const char *), *PyLong_AsVoidPtr(Object *);
 int PyList_Append(Object *, Object *), PyObject_IsTrue(Object *), madvise(void *, size_t, int);
 long long PyLong_AsLongLong(Object *);
 unsigned long long PyLong_AsUnsignedLongLong(Object *);
 double PyFloat_AsDouble(Object *), PyComplex_RealAsDouble(Object *), PyComplex_ImagAsDouble(Object *);
 void *malloc(size_t), *realloc(void *, size_t), *memcpy(void *, const void *, size_t);
+void PyErr_Fetch(Object **, Object **, Object **), PyErr_NormalizeException(Object **, Object **, Object **);
+int PyException_SetTraceback(Object *, Object *);
 int PyGILState_Ensure(void);
 void PyGILState_Release(int);
 extern Object PyComplex_Type;
@@ -199,6 +201,16 @@ int pf_log(Call *call, const Word *message) {
     end = next_value(end);
   memcpy(log->words + log->length, message, (end - message + 1) * sizeof *message);
   return log->length += end - message, 1;
+}
+
+/* The pending exception as the one value of ending 0, so that Python can first save the log's items. */
+static Object *caught(void) {
+  Object *type, *error, *traceback;
+  PyErr_Fetch(&type, &error, &traceback), PyErr_NormalizeException(&type, &error, &traceback);
+  if (traceback)
+    PyException_SetTraceback(error, traceback);
+  Object *result = Py_BuildValue("[Ni]", error, 0);
+  return Py_DecRef(type), Py_DecRef(traceback), result;
 }
 
 /* The log's values go last in the result, as one list. Without a result, its arrays are released. */
@@ -416,7 +428,7 @@ static Object *call_segment(Object *self, Object *leaves) {
   if (status == PF_MISS)
     return Py_NewRef(&_Py_NoneStruct);
   Object *result = status > 0 ? decoded(message, status) : status == PF_NO_MEMORY ? PyErr_NoMemory() : 0;
-  return call.log.words ? with_log(result, call.log) : result;
+  return call.log.words ? with_log(status == PF_RAISED ? caught() : result, call.log) : result;
 }
 
 /* `segment` is a tuple: its settings, the kinds of its leaves, what launches a kernel, and its code. */
