@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
-from typing import Any, NamedTuple
+from typing import Any
 
 import pymbolic.primitives as p
 from pytools import UniqueNameGenerator
 
-from polyfuse.adapter import GlobalArg, TemporaryVariable, ValueArg
+from polyfuse.adapter import TemporaryVariable, ValueArg
 from polyfuse.adapter.domains import with_sets
-from polyfuse.frontend.creation import make_kernel
+from polyfuse.frontend.builder import InsertionPoint, KernelBuilder
 from polyfuse.imperative.ir.buffers import Buffer
 from polyfuse.imperative.ir.expressions import (
     BOOL,
@@ -61,7 +61,6 @@ from polyfuse.imperative.passes.accumulators import as_update
 from polyfuse.imperative.passes.dependences import DependenceTest, reads, write
 from polyfuse.imperative.values.builder import Unsupported
 from polyfuse.ir import expressions, regions
-from polyfuse.ir.draft import Draft, Item, assignment
 from polyfuse.ir.kernel import Kernel
 from polyfuse.tracing.operations import EXPRESSIONS, expression
 
@@ -70,12 +69,6 @@ _LOGICAL: dict[str, Callable[..., Any]] = {
     "bitwise_or": lambda *both: p.LogicalOr(both),
     "invert": p.LogicalNot,
 }
-
-
-class _Place(NamedTuple):
-    loops: tuple[str, ...] = ()
-    region: Any = regions.EVERYWHERE
-    conditions: tuple[Any, ...] = ()
 
 
 class KernelWriter:
@@ -95,7 +88,7 @@ class KernelWriter:
         """`equal` replaces sizes. With `takes_expressions`, the caller computes the invariants."""
         self._block, self._equal, self._takes_expressions = block, equal, takes_expressions
         self._dependences = dependences
-        self._draft, self._names = Draft(make_kernel("{:}", [], name=name)), dict(names)
+        self._draft, self._names = KernelBuilder(name), dict(names)
         self._fresh = UniqueNameGenerator(set(names.values()))
         inside = list(walk(block))
         self._own = {
@@ -108,7 +101,7 @@ class KernelWriter:
         self._values: dict[Expr, Any] = {}
         self.scalars: dict[str, Expr] = {}
         self.arrays: dict[str, Buffer] = {}
-        self._place = _Place()
+        self._place = InsertionPoint()
 
     def kernel(self, arguments: Iterable[Any] = (), assumptions: Iterable[Expr] = ()) -> Kernel:
         """It takes `arguments` even if it doesn't use them. `assumptions` are not negative."""
@@ -117,7 +110,7 @@ class KernelWriter:
         # A loop of the user's has the first claim on its name.
         for counter in self._counters:
             self._name(counter, counter.stem)
-        self._write(self._block, _Place())
+        self._write(self._block, InsertionPoint())
         draft, inside = self._draft, list(walk(self._block))
         read = {load.buffer for each in inside for load in each.loads}
         written, made = written_in(self._block), allocated_in(inside)
@@ -125,7 +118,7 @@ class KernelWriter:
         assumed = regions.intersect(map(self._assumption, assumptions))
         for name, buffer in self.arrays.items():
             roles = {"is_input": buffer in read - made, "is_output": buffer in written}
-            draft.args.append(GlobalArg(name, buffer.dtype, shapes[name], order="C", **roles))
+            draft.add_array(name, buffer.dtype, shapes[name], **roles)
         draft.args += [ValueArg(name, dtype_of(value)) for name, value in self.scalars.items()]
         kernel = draft.build()
         if assumed.is_equal(regions.EVERYWHERE):
@@ -164,7 +157,7 @@ class KernelWriter:
             extents.append(self._expression(extent))
         return tuple(extents)
 
-    def _write(self, block: Sequence[StructuredStatement], place: _Place) -> None:
+    def _write(self, block: Sequence[StructuredStatement], place: InsertionPoint) -> None:
         for statement in block:
             self._place = place
             try:
@@ -173,7 +166,7 @@ class KernelWriter:
                 failure.line = failure.line or statement.line
                 raise
 
-    def _statement(self, statement: StructuredStatement, place: _Place) -> None:
+    def _statement(self, statement: StructuredStatement, place: InsertionPoint) -> None:
         if isinstance(statement, For):
             self._write(
                 statement.body,
@@ -195,7 +188,9 @@ class KernelWriter:
         elif not isinstance(statement, Allocate | Label):
             raise Unsupported(_OBSTACLES.get(type(statement), "it has a total outside it"))
 
-    def _enter(self, counter: Var, start: Expr, stop: Expr, place: _Place) -> _Place:
+    def _enter(
+        self, counter: Var, start: Expr, stop: Expr, place: InsertionPoint
+    ) -> InsertionPoint:
         self._place = place
         low, high = self._bound(start), self._bound(stop)
         stem = counter.stem if counter in self._counters else f"i{len(place.loops)}"
@@ -205,9 +200,8 @@ class KernelWriter:
         self._own.add(counter)
         self._values[counter] = p.Variable(iname)
         self._integers.add(iname)
-        self._draft.loop_order.append(iname)
-        region = place.region.intersect(regions.between(low, p.Variable(iname), high))
-        self._place = place._replace(loops=(*place.loops, iname), region=region)
+        region = regions.between(low, p.Variable(iname), high)
+        self._place = self._draft.add_loop(iname, region, place)
         return self._place
 
     def _bound(self, bound: Expr) -> Any:
@@ -226,7 +220,7 @@ class KernelWriter:
             users = tuple(substitute(each, {counter: counter - start}) for each in users)
         return list(users)
 
-    def _branches(self, condition: Expr, place: _Place) -> list[_Place]:
+    def _branches(self, condition: Expr, place: InsertionPoint) -> list[InsertionPoint]:
         test = self._expression(condition)
         if (region := regions.to_region(test, self._integers)) is not None:
             parts = (place.region.intersect(region), place.region.subtract(region))
@@ -237,16 +231,11 @@ class KernelWriter:
         ]
 
     def _assign(self, target: Any, value: Any) -> None:
-        items, (loops, region, conditions) = self._draft.items, self._place
-        if not region.is_empty():
-            item = assignment(f"s{len(items)}", target, value, loops, region)
-            predicates = frozenset([expressions.conjunction(conditions)] if conditions else [])
-            items.append(Item(item.insn.copy(predicates=predicates), item.regions))
+        if not self._place.region.is_empty():
+            self._draft.add_assignment(target, value, self._place)
 
     def _declare(self, stem: str, dtype: Any) -> Any:
-        name = self._fresh(stem)
-        self._draft.temporaries[name] = TemporaryVariable(name, dtype, shape=())
-        return p.Variable(name)
+        return self._draft.add_temporary(self._fresh(stem), dtype)
 
     def _temporary_for(self, value: Any, dtype: Any, stem: str) -> Any:
         self._assign(variable := self._declare(stem, dtype), value)

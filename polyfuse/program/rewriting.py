@@ -9,7 +9,7 @@ import numpy as np
 import pymbolic.primitives as p
 
 from polyfuse.adapter import GlobalArg, LinearSubscript, ValueArg
-from polyfuse.frontend.creation import make_kernel
+from polyfuse.frontend.builder import KernelBuilder
 from polyfuse.ir import regions
 from polyfuse.ir.draft import Draft, assignment
 from polyfuse.ir.expressions import Expr, conjunction, element, free_names, literal
@@ -109,11 +109,10 @@ def conversion(
         value = element("source", logical if source is None else source.index(logical))
         value = value if exists is True else p.If(exists, value, literal(dtype.type(0)))
 
-    draft = Draft(make_kernel("{:}", [], name=conversion_name(source, target)))
+    draft = KernelBuilder(conversion_name(source, target))
     draft.loop_order = [iname.name for iname in place]
     draft.items.append(assignment("copy", written, value, draft.loop_order, region))
     for name, shape in shapes.items():
-        roles = {"is_input": name == "source", "is_output": name == "target"}
-        draft.args.append(GlobalArg(name, dtype, shape, order="C", **roles))
+        draft.add_array(name, dtype, shape, is_input=name == "source", is_output=name == "target")
     draft.args += [ValueArg(size.name) for size in sizes]
     return draft.build()

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pymbolic.primitives as p
 from pytools import UniqueNameGenerator
 
-from polyfuse.adapter import GlobalArg, TemporaryVariable, ValueArg
-from polyfuse.frontend.creation import make_kernel
+from polyfuse.adapter import ValueArg
+from polyfuse.frontend.builder import InsertionPoint, KernelBuilder
 from polyfuse.ir import regions
-from polyfuse.ir.draft import Draft, assignment
 from polyfuse.ir.dtypes import is_half
 from polyfuse.ir.expressions import Expr, add, element, is_integer, literal, multiply
 from polyfuse.ir.kernel import Kernel
@@ -38,14 +37,6 @@ SUM_BLOCK = 1024
 """The most terms that are added up before their sum joins a wider total."""
 _MAX_INLINE_DEPTH = 12
 _WIDER: dict[Any, Any] = {np.float32: np.float64, np.complex64: np.complex128}
-
-
-class _Place(NamedTuple):
-    loops: tuple[str, ...] = ()
-    region: Any = regions.EVERYWHERE
-
-    def inside(self, iname: str, region: Any) -> _Place:
-        return _Place((*self.loops, iname), self.region.intersect(region))
 
 
 def write_kernel(
@@ -81,7 +72,7 @@ class _Writer:
     ) -> None:
         self._outline, self._literals, self._scalars = outline, literals, scalars
         self._has_float64 = has_float64
-        self._draft = Draft(make_kernel("{:}", [], name=name))
+        self._draft = KernelBuilder(name)
         self._sizes = {iname: self._number(size) for iname, size in outline.sizes}
         sizes = (each[-1] for each in (*outline.sizes, *outline.bounds))
         self._size_names = dict.fromkeys(name for name in sizes if name not in literals)
@@ -98,7 +89,7 @@ class _Writer:
 
     def kernel(self) -> Kernel:
         draft, steps = self._draft, self._steps
-        self._write(self._outline.body, _Place())
+        self._write(self._outline.body, InsertionPoint())
         read, written = (
             {s.array for s in steps if isinstance(s, k)} for k in (ReadStep, WriteStep)
         )
@@ -107,40 +98,33 @@ class _Writer:
                 add(*(self._sizes[iname] for iname in loops), 1 - len(loops) + more)
                 for loops, more in zip(axes, margin)
             )
-            roles = {"is_input": name in read, "is_output": name in written}
-            draft.args.append(GlobalArg(name, dtype, shape, order="C", **roles))
+            draft.add_array(name, dtype, shape, is_input=name in read, is_output=name in written)
         draft.args += [ValueArg(name, dtype) for name, dtype in self._scalars.items()]
         draft.args += [ValueArg(name) for name in self._size_names]
         draft.args += [ValueArg(name, np.int64) for name in self._outline.offsets]
         return draft.build()
 
-    def _assign(self, target: Expr, value: Expr, place: _Place) -> None:
-        items = self._draft.items
-        items.append(assignment(f"s{len(items)}", target, value, place.loops, place.region))
+    def _temporary(self, stem: str, dtype: Any, value: Expr, place: InsertionPoint) -> Expr:
+        variable = self._draft.add_temporary(self._fresh(stem), np.dtype(dtype))
+        self._draft.add_assignment(variable, value, place)
+        return variable
 
-    def _temporary(self, stem: str, dtype: Any, value: Expr, place: _Place) -> Expr:
-        name = self._fresh(stem)
-        self._draft.temporaries[name] = TemporaryVariable(name, np.dtype(dtype), shape=())
-        self._assign(p.Variable(name), value, place)
-        return p.Variable(name)
-
-    def _enter(self, loops: tuple[str, ...], place: _Place) -> _Place:
+    def _enter(self, loops: tuple[str, ...], place: InsertionPoint) -> InsertionPoint:
         for iname in loops:
-            self._draft.loop_order.append(iname)
             region = regions.between(0, p.Variable(iname), self._sizes[iname])
             for _, operator, row, size in (x for x in self._outline.bounds if x[0] == iname):
                 diagonal = add(p.Variable(row), self._number(size))
                 region &= regions.compare(p.Variable(iname), operator, diagonal)
-            place = place.inside(iname, region)
+            place = self._draft.add_loop(iname, region, place)
         return place
 
-    def _write(self, body: Body, place: _Place) -> None:
+    def _write(self, body: Body, place: InsertionPoint) -> None:
         place = self._enter(body.loops, place)
         self._write_steps(body, place)
         if body.inner is not None:
             self._write(body.inner, place)
 
-    def _write_steps(self, body: Body, place: _Place, terms: Sequence[int] = ()) -> None:
+    def _write_steps(self, body: Body, place: InsertionPoint, terms: Sequence[int] = ()) -> None:
         """`terms` are the steps whose values a reduction takes at the end of the body."""
         used_here = Counter(
             x for step in body.steps if not isinstance(step, ReduceStep) for x in step.operands
@@ -150,7 +134,9 @@ class _Writer:
         for step in body.steps:
             number, operands = step.number, [self._values.get(x) for x in step.operands]
             if isinstance(step, WriteStep):
-                self._assign(self._element(step.array, step.axes, step.shift), operands[0], place)
+                self._draft.add_assignment(
+                    self._element(step.array, step.axes, step.shift), operands[0], place
+                )
                 continue
             value = self._value(step, operands, body, place)
             depth = 1 + max((self._depths[operand] for operand in step.operands), default=0)
@@ -171,8 +157,8 @@ class _Writer:
             self._values[number] = value
             if number in self._rows:
                 name, shape = self._rows[number], (self._sizes[body.loops[0]],)
-                self._draft.temporaries[name] = TemporaryVariable(name, step.dtype, shape=shape)
-                self._assign(self._element(name, (body.loops,), [0]), value, place)
+                self._draft.add_temporary(name, step.dtype, shape)
+                self._draft.add_assignment(self._element(name, (body.loops,), [0]), value, place)
 
     def _element(self, name: str, axes: Axes, shift: Sequence[int]) -> Expr:
         counters = ([self._counters[iname] for iname in loops] for loops in axes)
@@ -183,7 +169,9 @@ class _Writer:
             return name
         return literal(self._literals.get(name, p.Variable(name)))
 
-    def _value(self, step: OutlineStep, operands: list[Expr], body: Body, place: _Place) -> Expr:
+    def _value(
+        self, step: OutlineStep, operands: list[Expr], body: Body, place: InsertionPoint
+    ) -> Expr:
         match step:
             case ApplyStep():
                 return expression(step.name, step.dtype, operands)
@@ -199,7 +187,7 @@ class _Writer:
         assert isinstance(step, NumberStep)
         return self._number(step.name)
 
-    def _reduce(self, step: ReduceStep, place: _Place) -> Expr:
+    def _reduce(self, step: ReduceStep, place: InsertionPoint) -> Expr:
         name, in_blocks, body = step.operation, step.in_blocks, step.body
         in_blocks = in_blocks and not all(is_integer(self._sizes[iname]) for iname in body.loops)
         operation, dtype = OPERATIONS[name], step.dtype
@@ -212,22 +200,26 @@ class _Writer:
         else:
             inner = self._enter(body.loops, place)
         self._write_steps(body, inner, step.operands)
-        self._assign(part, operation.combine(part, self._values[step.operands[0]]), inner)
+        self._draft.add_assignment(
+            part, operation.combine(part, self._values[step.operands[0]]), inner
+        )
         if in_blocks:
-            self._assign(total, operation.combine(total, part), blocks)
+            self._draft.add_assignment(total, operation.combine(total, part), blocks)
         if dtype == step.dtype:
             return total
         return self._temporary("t", step.dtype, expression("cast", step.dtype, [total]), place)
 
-    def _enter_blocks(self, loops: tuple[str, ...], place: _Place) -> tuple[_Place, _Place]:
+    def _enter_blocks(
+        self, loops: tuple[str, ...], place: InsertionPoint
+    ) -> tuple[InsertionPoint, InsertionPoint]:
         """The place of each block of the last long loop, and the innermost place in a block."""
         position = max(n for n, iname in enumerate(loops) if not is_integer(self._sizes[iname]))
         place, last = self._enter(loops[:position], place), loops[position]
         block, size = self._fresh(f"{last}_block"), self._sizes[last]
-        self._draft.loop_order += [block, last]
         first = multiply(SUM_BLOCK, p.Variable(block))
         self._counters[last] = add(first, p.Variable(last))
-        blocks = place.inside(block, regions.between(0, first, size))
+        blocks = self._draft.add_loop(block, regions.between(0, first, size), place)
         within = regions.between(0, p.Variable(last), SUM_BLOCK)
-        inner = blocks.inside(last, within & regions.compare(self._counters[last], "<", size))
+        within &= regions.compare(self._counters[last], "<", size)
+        inner = self._draft.add_loop(last, within, blocks)
         return blocks, self._enter(loops[position + 1 :], inner)
