@@ -1,20 +1,26 @@
-"""Recognising a matrix product, and bringing it into the form from which rules cut tiles."""
+"""Recognising a matrix product, and bringing it into the form from which rules cut tiles.
+
+`find_product` rewrites the nest, for the rules that split its loops themselves. `deepest_product`
+changes nothing, since `tile_contraction` takes a nest as it is written.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
 from polyfuse.analysis.contractions import (
     Contraction,
     definition,
+    find_contractions,
     inlined,
     loops_used,
 )
 from polyfuse.errors import TransformError
 from polyfuse.ir.expressions import Expr, free_names, indices, name_of, walk
 from polyfuse.ir.kernel import Kernel
+from polyfuse.ir.nest import Nest
 from polyfuse.schedule import moves
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import Declined
@@ -84,8 +90,42 @@ def find_product(kernel: Kernel, nest: LoopNest) -> Product:
     return product
 
 
+def deepest_product(kernel: Kernel, nest: LoopNest) -> Contraction:
+    """The nest's contraction with rows and columns, if it can have tiles."""
+    candidates = _with_columns(_flattened_contractions(kernel, nest))
+    found = max(candidates, key=lambda each: len(each.update.loops), default=None)
+    if found is None:
+        raise Declined("no accumulation has operands that each lack a loop of the other")
+    _require_tileable(nest, found, candidates)
+    return found
+
+
+def _flattened_contractions(kernel: Kernel, nest: LoopNest) -> list[Contraction]:
+    """Those of the nest, with a sum of sums read as one."""
+    whole, ids = kernel.nest, {statement.instruction for statement in nest.statements}
+    if sum(statement.part == "update" for statement in nest.statements) > 1:
+        whole = Nest.of(kernel.entry, kernel.loop_order, flatten=True)
+    own = [statement for statement in whole.statements if statement.instruction in ids]
+    return find_contractions(whole, own, nest.enclosing)
+
+
+def _require_tileable(nest: LoopNest, found: Contraction, others: Sequence[Contraction]) -> None:
+    if not nest.can_vectorize:
+        raise Declined("it has complex numbers or atomic updates")
+    for iname in found.batch:
+        if iname not in nest.enclosing and nest.carries(iname) == "dependence":
+            raise Declined(f"the iterations of {iname} depend on each other")
+    kept = {*found.batch, *found.rows, *found.columns}
+    if any(kept <= set(each.update.loops) and kept.intersection(each.depth) for each in others):
+        raise Declined("two contractions share their loops, in different roles")
+
+
 def _contractions(nest: LoopNest) -> list[Contraction]:
-    return [contraction for contraction in nest.contractions if contraction.columns]
+    return _with_columns(nest.contractions)
+
+
+def _with_columns(contractions: Iterable[Contraction]) -> list[Contraction]:
+    return [each for each in contractions if each.columns]
 
 
 def _longest(nest: LoopNest, inames: Sequence[str]) -> str:

@@ -15,8 +15,9 @@ from polyfuse.ir.kernel import Kernel
 from polyfuse.schedule.cpu.contraction import operands
 from polyfuse.schedule.cpu.contraction.decoding import packed_element, with_groups_as_loops
 from polyfuse.schedule.cpu.contraction.joined_blocks import Blocking, JoinedOperand, best_blocking
-from polyfuse.schedule.cpu.contraction.tiled import deepest_product, stays_put
+from polyfuse.schedule.cpu.contraction.tiled import stays_put
 from polyfuse.schedule.nests import LoopNest
+from polyfuse.schedule.products import deepest_product
 from polyfuse.schedule.rule import CPUScheduleRule, NestRule
 from polyfuse.target import Target
 from polyfuse.transform import tile_contraction

@@ -8,12 +8,11 @@ from typing import Any, ClassVar
 import numpy as np
 import pymbolic.primitives as p
 
-from polyfuse.analysis.contractions import Contraction, find_contractions, is_rectangular
+from polyfuse.analysis.contractions import Contraction, is_rectangular
 from polyfuse.ir import regions
 from polyfuse.ir.dtypes import is_half
 from polyfuse.ir.expressions import Expr, free_names, indices, name_of
 from polyfuse.ir.kernel import Kernel
-from polyfuse.ir.nest import Nest
 from polyfuse.schedule.cpu.contraction import operands
 from polyfuse.schedule.cpu.contraction.tile_shapes import (
     cache_block,
@@ -22,7 +21,8 @@ from polyfuse.schedule.cpu.contraction.tile_shapes import (
     rows_that_fit,
 )
 from polyfuse.schedule.nests import LoopNest
-from polyfuse.schedule.rule import CPUScheduleRule, Declined, NestRule
+from polyfuse.schedule.products import deepest_product
+from polyfuse.schedule.rule import CPUScheduleRule, NestRule
 from polyfuse.target import Target
 from polyfuse.transform import tile_contraction
 from polyfuse.transform.reductions.register_tiles import IN_PLACE
@@ -73,36 +73,6 @@ class TiledContraction(NestRule, CPUScheduleRule):
             right=right,
             **options,
         )
-
-
-def deepest_product(kernel: Kernel, nest: LoopNest) -> Contraction:
-    """The nest's contraction with rows and columns, if it can have tiles."""
-    candidates = [each for each in _contractions(kernel, nest) if each.columns]
-    found = max(candidates, key=lambda each: len(each.update.loops), default=None)
-    if found is None:
-        raise Declined("no accumulation has operands that each lack a loop of the other")
-    _require_tileable(nest, found, candidates)
-    return found
-
-
-def _contractions(kernel: Kernel, nest: LoopNest) -> list[Contraction]:
-    """Those of the nest, with a sum of sums read as one."""
-    whole, ids = kernel.nest, {statement.instruction for statement in nest.statements}
-    if sum(statement.part == "update" for statement in nest.statements) > 1:
-        whole = Nest.of(kernel.entry, kernel.loop_order, flatten=True)
-    own = [statement for statement in whole.statements if statement.instruction in ids]
-    return find_contractions(whole, own, nest.enclosing)
-
-
-def _require_tileable(nest: LoopNest, found: Contraction, others: Sequence[Contraction]) -> None:
-    if not nest.can_vectorize:
-        raise Declined("it has complex numbers or atomic updates")
-    for iname in found.batch:
-        if iname not in nest.enclosing and nest.carries(iname) == "dependence":
-            raise Declined(f"the iterations of {iname} depend on each other")
-    kept = {*found.batch, *found.rows, *found.columns}
-    if any(kept <= set(each.update.loops) and kept.intersection(each.depth) for each in others):
-        raise Declined("two contractions share their loops, in different roles")
 
 
 def _oriented(nest: LoopNest, found: Contraction) -> Contraction:
