@@ -10,7 +10,7 @@ from typing import Any
 import pymbolic.primitives as p
 from pytools import UniqueNameGenerator
 
-from polyfuse.adapter import TemporaryVariable, ValueArg
+from polyfuse.adapter import ValueArg
 from polyfuse.adapter.domains import with_sets
 from polyfuse.frontend.builder import InsertionPoint, KernelBuilder
 from polyfuse.imperative.ir.buffers import Buffer
@@ -338,9 +338,7 @@ class KernelWriter:
                 raise Unsupported("it reshapes an array that it has made")
             self.arrays[name] = buffer
         elif name not in self._draft.temporaries:
-            self._draft.temporaries[name] = TemporaryVariable(
-                name, buffer.dtype, shape=self._shape(buffer)
-            )
+            self._draft.add_temporary(name, buffer.dtype, self._shape(buffer))
         return name
 
 
