@@ -352,6 +352,8 @@ def test_small_matrices_are_factored():
     wide = rng.random((37, 37)) + 40 * np.eye(37)[::-1]
     (segment,) = check(in_a_segment(lambda a: np.linalg.inv(a)), (wide,))._segments
     assert not segment.is_exact
+    many = rng.random((2, 5, 37)) + 1j * rng.random((2, 5, 37))
+    check(in_a_segment(lambda a, b: np.linalg.solve(a, b)), (z.astype(complex), many))
     square = z[0] @ z[0].conj().T
     check(in_a_segment(factor), (square,), (-square,))
 

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from polyfuse.imperative.ir.expressions import apply
 from polyfuse.imperative.ops.loops import run
-from polyfuse.imperative.values.arrays import as_array, broadcast, common_shape, copied, tabulated
+from polyfuse.imperative.values.arrays import as_array, broadcast, common_shape
 from polyfuse.imperative.values.builder import Unsupported, builder
 from polyfuse.imperative.values.symbolic import HANDLERS, Array, handles
 
@@ -55,24 +54,61 @@ def _substitute(lu: Any, x: Any) -> None:
         x[i] = (x[i] - lu[i, i + 1 :] @ x[i + 1 :]) / lu[i, i]
 
 
-def _substitute_strips(lu: Any, b: Any) -> None:
+def _substitute_whole(lu: Any, order: Any, b: Any, result: Any) -> None:
+    for i in range(len(b)):
+        result[i] = b[order[i]]
+    _substitute(lu, result)
+
+
+def _substitute_strips(lu: Any, order: Any, b: Any, result: Any) -> None:
     """A strip's totals stay in registers, and its rows in the first cache."""
     for first in range(0, b.shape[1], _STRIP):
         x, width = np.zeros((len(b), _STRIP)), min(_STRIP, b.shape[1] - first)
         for i in range(len(b)):
             for j in range(width):
-                x[i, j] = b[i, first + j]
+                x[i, j] = b[order[i], first + j]
         _substitute(lu, x)
         for i in range(len(b)):
             for j in range(width):
-                b[i, first + j] = x[i, j]
+                result[i, first + j] = x[i, j]
 
 
-def _solve_in_place(lu: Any, b: Any, substitute: Callable[[Any, Any], None]) -> None:
-    _factor(lu, b)
+def _subtract_rows(x: Any, i: Any, factors: Any, rows: Any) -> None:
+    """`x[i] -= factors @ rows`, where each row has its real parts before its imaginary parts."""
+    half = _STRIP // 2
+    by_real, by_imag = factors.real @ rows, factors.imag @ rows
+    x[i, :half] -= by_real[:half] - by_imag[half:]
+    x[i, half:] -= by_real[half:] + by_imag[:half]
+
+
+def _substitute_complex_strips(lu: Any, order: Any, b: Any, result: Any) -> None:
+    """With real and imaginary parts apart, the products need no shuffles."""
+    half = _STRIP // 2
+    for first in range(0, b.shape[1], half):
+        x, width = np.zeros((len(b), _STRIP)), min(half, b.shape[1] - first)
+        for i in range(len(b)):
+            for j in range(width):
+                z = b[order[i], first + j]
+                x[i, j], x[i, half + j] = z.real, z.imag
+            _subtract_rows(x, i, lu[i, :i], x[:i])
+        for step in range(len(b)):
+            i = len(b) - 1 - step
+            _subtract_rows(x, i, lu[i, i + 1 :], x[i + 1 :])
+            inverse = 1 / lu[i, i]
+            for j in range(half):
+                z = complex(x[i, j], x[i, half + j]) * inverse
+                x[i, j], x[i, half + j] = z.real, z.imag
+            for j in range(width):
+                result[i, first + j] = complex(x[i, j], x[i, half + j])
+
+
+def _store_solution(a: Any, b: Any, result: Any, substitute: Callable[..., None]) -> None:
+    """Nothing writes to `b`, so every core can keep it cached."""
+    lu, order = a.copy(), np.arange(len(a))
+    _factor(lu, order[:, None])
     if np.any(np.diagonal(lu) == 0):
         raise np.linalg.LinAlgError("Singular matrix")
-    substitute(lu, b)
+    substitute(lu, order, b, result)
 
 
 def _store_determinant(a: Any, result: Any) -> None:
@@ -106,12 +142,12 @@ def _store_cholesky(a: Any, low: Any) -> None:
             low[i, j] = (a[i, j] - np.vdot(low[j, :j], low[i, :j])) / low[j, j]
 
 
-def _for_each_matrix(function: Callable[..., None], a: Any, result: Any, *more: Any) -> None:
-    if a.ndim == 2:
-        function(a, result, *more)
+def _for_each_matrix(function: Callable[..., None], stacks: Any, *more: Any) -> None:
+    if stacks[0].ndim == 2:
+        function(*stacks, *more)
     else:
-        for n in range(len(a)):
-            _for_each_matrix(function, a[n], result[n], *more)
+        for n in range(len(stacks[0])):
+            _for_each_matrix(function, [each[n] for each in stacks], *more)
 
 
 def _operands(name: str, *given: Any) -> tuple[list[Any], Any]:
@@ -128,34 +164,19 @@ def _operands(name: str, *given: Any) -> tuple[list[Any], Any]:
 
 
 def _filled(function: Callable[..., None], a: Any, result: Any, dtype: Any) -> Any:
-    run(_for_each_matrix, function, a, result)
+    run(_for_each_matrix, function, (a, result))
     return result.astype(dtype, copy=False)
 
 
-def _as_real(z: Any, columns: Any) -> Any:
-    """Its real part above its imaginary part, in the first columns of a new array."""
-    (*stack, rows, own), dtype = z.shape, np.finfo(z.dtype).dtype
-    result = HANDLERS[np.empty]((*stack, 2 * rows, columns), dtype)
-    result[..., :rows, :own], result[..., rows:, :own] = np.real(z), np.imag(z)
-    return result
-
-
 def _solved(a: Any, b: Any) -> Any:
-    """A complex system is solved as a real one of twice the size, which makes better vectors."""
-    n, is_complex = a.shape[-1], a.dtype.kind == "c"
-    if is_complex:
-        lu, x = _as_real(a, 2 * n), _as_real(b, b.shape[-1])
-        lu[..., :n, n:], lu[..., n:, n:] = -np.imag(a), np.real(a)
-    else:
-        lu, x = copied(a, order="C"), copied(b, order="C")
-    is_wide = builder().assumes(b.extents[-1] - _STRIP // 2)
-    run(_for_each_matrix, _solve_in_place, lu, x, _substitute_strips if is_wide else _substitute)
-    if not is_complex:
-        return x
-    real, imag = x[..., :n, :], x[..., n:, :]
-    return tabulated(
-        b.extents, b.dtype, lambda i: apply("complex", b.dtype, real.at(i), imag.at(i))
-    )
+    substitute, fewest = _substitute_strips, _STRIP // 2
+    if a.dtype.kind == "c":
+        substitute, fewest = _substitute_complex_strips, _STRIP // 8
+    if not builder().assumes(b.extents[-1] - fewest):
+        substitute = _substitute_whole
+    result = HANDLERS[np.empty](b.shape, b.dtype)
+    run(_for_each_matrix, _store_solution, (a, b, result), substitute)
+    return result
 
 
 @handles(np.linalg.solve)
