@@ -10,7 +10,7 @@ from pyopencl.array import Array as OpenCLArray
 
 from polyfuse.frontend.records import fetched
 from polyfuse.ir.dtypes import is_bfloat16
-from polyfuse.runtime.cuda.arrays import CudaArray
+from polyfuse.runtime.cuda.arrays import CudaArray, as_cuda_array
 
 DeviceArray = OpenCLArray | CudaArray
 
@@ -32,6 +32,7 @@ def on_host(array: Any) -> Any:
     """A device array's values, as a NumPy array. Anything else stays as it is."""
     if isinstance(array, OpenCLArray):
         return fetched(array)
+    array = as_cuda_array("an array", array) or array
     if not isinstance(array, CudaArray):
         return array
     if is_bfloat16(array.dtype):

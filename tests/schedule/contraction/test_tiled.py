@@ -23,17 +23,21 @@ def around(*lengths):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-def test_one_build_is_exact_at_every_size_around_the_tiles_and_blocks(dtype):
+def test_two_builds_are_exact_at_every_size_around_the_tiles_and_blocks(dtype):
     product, random = pf.jit(pf.make_kernel(CUBE, PRODUCT)), np.random.default_rng(0)
     variant = product.variant(a=np.ones((2, 2), dtype), b=np.ones((2, 2), dtype))
     _, tile, block = variant.kernel.steps[-1].args
     lengths = around(tile[0], block[0]), around(tile[1], block[1]), around(block[2])
     # Small integers add up exactly, in any order.
     a, b = (random.integers(-4, 5, (max(block) + 1,) * 2).astype(dtype) for _ in "ab")
+    general, builds = pf.compile(variant.kernel), {id(variant)}
     for m, n, p in itertools.product(*lengths):
         left, right = a[:m, :p].copy(), b[:p, :n].copy()
-        np.testing.assert_array_equal(product(a=left, b=right), left @ right, strict=True)
-        assert product.variant(a=left, b=right) is variant
+        for run in (product, general):
+            np.testing.assert_array_equal(run(a=left, b=right), left @ right, strict=True)
+        builds.add(id(product.variant(a=left, b=right)))
+    # The second has small blocks, for the sizes at which large ones would leave a core idle.
+    assert len(builds) <= 2
     assert len(variant.generated.schedule) == 1
     assert all(scratch.per_started_group for scratch in variant.generated.scratch)
 
