@@ -14,7 +14,7 @@ from polyfuse.errors import LimitError, TransformError, first_line
 from polyfuse.ir import limits
 from polyfuse.ir.kernel import Kernel
 from polyfuse.loopy_io.from_loopy import as_kernel
-from polyfuse.schedule import cost, gpu, moves, polyhedral
+from polyfuse.schedule import cost, directives, gpu, polyhedral
 from polyfuse.schedule.cpu import contraction, outer_loops, scans, stencils
 from polyfuse.schedule.cpu import rules as cpu
 from polyfuse.schedule.cpu.chained_products import ChainedProducts
@@ -177,7 +177,7 @@ def _attempt(rule: ScheduleRule, kernel: Kernel, target: Target, nest: LoopNest)
             extra = {"nest": nest} if takes_nest(rule.apply) else {}
             result: Any = rule.apply(kernel, target, **extra)
             if isinstance(result, Kernel):
-                return moves.runnable(result, target)
+                return directives.runnable(result, target)
     except (TransformError, LimitError) as error:
         return " ".join(str(error).split())
     except isl.Error as error:

@@ -21,7 +21,7 @@ from polyfuse.errors import TransformError
 from polyfuse.ir.expressions import Expr, free_names, indices, name_of, walk
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import Nest
-from polyfuse.schedule import moves
+from polyfuse.schedule import directives
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import Declined
 from polyfuse.schedule.splitting import Splitter
@@ -75,7 +75,7 @@ def find_product(kernel: Kernel, nest: LoopNest) -> Product:
     row, column = (_longest(nest, loops) for loops in (found[0].rows, found[0].columns))
     if not {row, column} <= set(nest.independent):
         raise Declined(f"{row} and {column} are not independent loops around all the statements")
-    kernel = moves.nested(kernel, [*nest.independent, *nest.inner])
+    kernel = directives.nested(kernel, [*nest.independent, *nest.inner])
     kernel = _with_operands_inlined(with_depths_joined(kernel, found), nest, row, column)
     for each in _contractions(nest.found_in(kernel)):
         if indices(each.update.target):

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from polyfuse.ir.kernel import Kernel
-from polyfuse.schedule import moves
+from polyfuse.schedule import directives
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.transform import duplicate_inames, partial_totals, privatize_temporaries_with_inames
 
@@ -36,7 +36,7 @@ def split_sum(
     """
     others = {s.instruction for s in kernel.nest.statements}
     others -= {s.instruction for s in nest.statements}
-    before, blocks, steps = moves.split(moves.realized(kernel, nest), depth, length)
+    before, blocks, steps = directives.split(directives.realized(kernel, nest), depth, length)
     kernel = partial_totals(before, steps)
     parts = sorted(kernel.nest.temporaries.keys() - before.nest.temporaries.keys())
     for name in parts:
@@ -51,7 +51,7 @@ def split_sum(
     around_later = {iname for s in later for iname in s.loops}
     around_rest = {iname for s in own if s not in later for iname in s.loops}
     shared = [iname for iname in kernel.inames if iname in around_later & around_rest]
-    within = moves.with_ids(sorted({statement.instruction for statement in later}))
+    within = directives.with_ids(sorted({statement.instruction for statement in later}))
     kernel = duplicate_inames(kernel, ",".join(shared), within)
     products = next(part for part in LoopNest.all(kernel, nest.layouts) if steps in part.inames)
     return SplitSum(kernel, blocks, steps, products, others)

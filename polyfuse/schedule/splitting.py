@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.parallel.hardware import GROUP_AXES
-from polyfuse.schedule import moves
+from polyfuse.schedule import directives
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.transform import join_inames, map_domain
 
@@ -63,7 +63,7 @@ class Splitter:
 
     def applied(self, order: Sequence[str] = ()) -> Kernel:
         """The kernel with the loops in this order, and the tags so far."""
-        self.kernel = moves.tagged(moves.nested(self.kernel, order), self.tags)
+        self.kernel = directives.tagged(directives.nested(self.kernel, order), self.tags)
         self.tags = {}
         return self.kernel
 

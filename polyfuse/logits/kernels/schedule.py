@@ -12,7 +12,7 @@ from polyfuse.ir import regions
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.statements import Statement
 from polyfuse.program.variants import schedule_call
-from polyfuse.schedule import autoschedule, moves
+from polyfuse.schedule import autoschedule, directives
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import NestRule
 from polyfuse.schedule.splitting import Part, Splitter
@@ -36,10 +36,10 @@ class RowPerGroup(NestRule):
         passes = [i for i in inner if nest.trips(i) != 1 and nest.carries(i) != "dependence"]
         if target.kind == "cpu":
             lanes = [i for i in passes if i in nest.innermost and nest.can_vectorize]
-            return moves.tagged(kernel, {rows: "g.0", **dict.fromkeys(lanes, "vec")})
+            return directives.tagged(kernel, {rows: "g.0", **dict.fromkeys(lanes, "vec")})
         size = min(self.values["group_size"], target.max_group_size)
         passes = [iname for iname in passes if _repeats(nest, iname)]
-        return _shared_out(moves.tagged(kernel, {rows: "g.0"}), nest, passes, size)
+        return _shared_out(directives.tagged(kernel, {rows: "g.0"}), nest, passes, size)
 
 
 def _repeats(nest: LoopNest, iname: str) -> bool:
@@ -70,8 +70,8 @@ def _shared_out(kernel: Kernel, nest: LoopNest, passes: Sequence[str], size: int
             inside = (s for s in nest.statements if outer[0] in s.loops)
             conditions |= _bounds_set_among(kernel, list(inside))
     for order in orders:
-        splitter.kernel = moves.nested(splitter.kernel, order)
-    kernel, within = splitter.applied(), moves.with_ids(sorted(conditions))
+        splitter.kernel = directives.nested(splitter.kernel, order)
+    kernel, within = splitter.applied(), directives.with_ids(sorted(conditions))
     return add_inames_for_unused_hw_axes(kernel, within, work_items=True) if conditions else kernel
 
 

@@ -31,7 +31,7 @@ from polyfuse.runtime.devices import get_device
 from polyfuse.runtime.launches import require_launchable
 from polyfuse.runtime.layouts import Placement
 from polyfuse.runtime.variants import Scheduler, Variants
-from polyfuse.schedule import moves
+from polyfuse.schedule import directives
 from polyfuse.target import Target
 
 _are_ignored: ContextVar[bool] = ContextVar("are_ignored", default=False)
@@ -202,7 +202,7 @@ class _WinnersSchedule:
                 tuned = replay_winner(
                     typed_for_call(kernel, signature), winner.steps, winner.key.sizes
                 )
-                return as_winner(moves.runnable(tuned, target), winner)
+                return as_winner(directives.runnable(tuned, target), winner)
             except PolyfuseError as error:
                 reason = first_line(error).rstrip(".")
                 warn(f"The stored winner {winner} of {kernel.name!r} is not used: {reason}.")

@@ -10,7 +10,7 @@ from polyfuse.analysis.accesses import Model
 from polyfuse.analysis.contractions import inlined, split_operands
 from polyfuse.ir.expressions import name_of
 from polyfuse.ir.kernel import Kernel
-from polyfuse.schedule import moves
+from polyfuse.schedule import directives
 from polyfuse.schedule.chains import find_product_chain
 from polyfuse.schedule.cpu.contraction import operands, register_tile
 from polyfuse.schedule.nests import LoopNest, loops_inside
@@ -37,13 +37,13 @@ class ChainedProducts(NestRule, CPUScheduleRule):
 
         kernel = fuse_reductions(kernel, ",".join(chain.passes), block)
         blocks = kernel.inames[kernel.inames.index(chain.row) + 1]
-        kernel, groups, row = moves.split(kernel, chain.row, rows)
+        kernel, groups, row = directives.split(kernel, chain.row, rows)
         outer = [*chain.batch, groups, blocks]
-        kernel = moves.nested(kernel, [*outer, row])
+        kernel = directives.nested(kernel, [*outer, row])
         others |= {chain.depth, chain.passes[-1]}
         lanes = (i for i in kernel.inames if i not in others and not loops_inside(kernel, i))
-        tags = moves.group_tags(outer[-4:-1]) | dict.fromkeys(lanes, "vec")
-        kernel = moves.tagged(kernel, tags)
+        tags = directives.group_tags(outer[-4:-1]) | dict.fromkeys(lanes, "vec")
+        kernel = directives.tagged(kernel, tags)
         nest = nest.found_in(kernel)
         options = [_options(kernel, target, nest, row, *loops) for loops in (first, last)]
         for loops, sizes, own in zip((first, last), ((block, width), (width, block)), options):

@@ -10,7 +10,7 @@ from itertools import pairwise
 from polyfuse.errors import LimitError, TransformError
 from polyfuse.ir.expressions import free_names
 from polyfuse.ir.kernel import Kernel
-from polyfuse.schedule import moves
+from polyfuse.schedule import directives
 from polyfuse.schedule.cpu.rules import Elementwise, FullReduction, RowReduction
 from polyfuse.schedule.cpu.vector_loops import vector_loops
 from polyfuse.schedule.nests import LoopNest
@@ -39,9 +39,9 @@ class Elements(NestRule, CPUScheduleRule):
             return "its inner loops may be long"
         if outer not in nest.common or nest.carries(outer) == "dependence":
             return f"the iterations of {outer} depend on each other"
-        kernel = moves.tagged(kernel, {outer: "g.0"})
+        kernel = directives.tagged(kernel, {outer: "g.0"})
         lanes = [iname for part in nest.inner_nests() for iname in vector_loops(part)]
-        return moves.tagged_where_legal(kernel, dict.fromkeys(lanes, "vec"), target)
+        return directives.tagged_where_legal(kernel, dict.fromkeys(lanes, "vec"), target)
 
 
 class AcrossElements(NestRule, CPUScheduleRule):
@@ -59,10 +59,10 @@ class AcrossElements(NestRule, CPUScheduleRule):
             return f"the iterations of {outer} depend on each other"
         if not nest.fills_vectors(outer):
             return f"loop {outer} makes no vectors"
-        kernel, _, _ = moves.split(
+        kernel, _, _ = directives.split(
             kernel, outer, _ELEMENTS_PER_GROUP, outer_tag="g.0", inner_tag="vec"
         )
-        return moves.tagged(kernel, dict.fromkeys(inner, "unr"))
+        return directives.tagged(kernel, dict.fromkeys(inner, "unr"))
 
 
 class Iteration(NestRule, CPUScheduleRule):
@@ -77,7 +77,9 @@ class Iteration(NestRule, CPUScheduleRule):
         result = _fused(kernel, nest)
         for part in filter(_repays_a_launch, nest.found_in(result).inner_nests()):
             rules = (Elementwise(), FullReduction(), RowReduction())
-            result = moves.by_first_rule(rules, result, target, part.found_in(result)) or result
+            result = (
+                directives.by_first_rule(rules, result, target, part.found_in(result)) or result
+            )
         if not nest.found_in(result).is_tagged:
             return f"no loop inside {outer} can run in parallel"
         return result

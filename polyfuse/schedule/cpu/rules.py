@@ -10,7 +10,7 @@ import pymbolic.primitives as p
 
 from polyfuse.ir.expressions import contains
 from polyfuse.ir.kernel import Kernel
-from polyfuse.schedule import moves
+from polyfuse.schedule import directives
 from polyfuse.schedule.cpu.vector_loops import vector_tags
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import CPUScheduleRule, NestRule
@@ -49,15 +49,15 @@ class Transpose(NestRule, CPUScheduleRule):
         bundle = self.values["bundle"] or usual_bundle
         is_bundled = nest.can_vectorize and bundle > 1 and nest.is_long(row, bundle)
         if nest.is_long(row, height):
-            kernel, rows, row = moves.split(kernel, row, height)
+            kernel, rows, row = directives.split(kernel, row, height)
             outer.append(rows)
-        kernel, tiles, last = moves.split(kernel, last, width)
+        kernel, tiles, last = directives.split(kernel, last, width)
         order, lanes = [row, last], {last: "vec"} if nest.can_vectorize else {}
         if is_bundled:
             # Rows inside the lanes are loaded as a block, and transposed in registers.
-            kernel, row, copy = moves.split(kernel, row, bundle)
+            kernel, row, copy = directives.split(kernel, row, bundle)
             order, lanes = [row, last, copy], {**lanes, copy: "unr"}
-        return moves.on_cores(kernel, [*outer, tiles], order, lanes)
+        return directives.on_cores(kernel, [*outer, tiles], order, lanes)
 
 
 class Elementwise(NestRule, CPUScheduleRule):
@@ -87,10 +87,10 @@ class RowReduction(NestRule, CPUScheduleRule):
         if column := _column_loop(nest):
             return f"vectors along {column} suit the memory layout better than along the rows"
         rows = nest.by_stride(nest.independent)
-        ordered = moves.nested(kernel, [*rows, *nest.inner])
-        ordered = moves.with_values_reused(ordered, nest.innermost)
+        ordered = directives.nested(kernel, [*rows, *nest.inner])
+        ordered = directives.with_values_reused(ordered, nest.innermost)
         tags = vector_tags(nest.found_in(ordered))
-        return moves.tagged(ordered, {**moves.group_tags(rows), **tags})
+        return directives.tagged(ordered, {**directives.group_tags(rows), **tags})
 
 
 class LongRows(NestRule, CPUScheduleRule):
@@ -108,13 +108,13 @@ class LongRows(NestRule, CPUScheduleRule):
         long = [iname for iname in nest.inner if nest.is_long(iname, block)]
         if not long or not set(long) <= set(nest.innermost):
             return "its rows are short, or have rows of their own"
-        kernel = moves.nested(kernel, [*rows, *nest.inner])
+        kernel = directives.nested(kernel, [*rows, *nest.inner])
         tags = vector_tags(nest.found_in(kernel))
         tags |= dict(zip(reversed(rows), ("g.1", "g.2")))
         for iname in long:
-            kernel, blocks, inner = moves.split(kernel, iname, block)
+            kernel, blocks, inner = directives.split(kernel, iname, block)
             tags |= {blocks: "g.0", inner: tags.pop(iname)} if iname in tags else {blocks: "g.0"}
-        return moves.tagged(kernel, tags)
+        return directives.tagged(kernel, tags)
 
 
 class ColumnPasses(NestRule, CPUScheduleRule):
@@ -167,17 +167,21 @@ class FullReduction(NestRule, CPUScheduleRule):
         outer, block = order[0], self.values["block"]
         if nest.carries(outer) != "reduction":
             return f"loop {outer} is not a reduction"
-        kernel = moves.nested(kernel, order)
+        kernel = directives.nested(kernel, order)
         nest = nest.found_in(kernel)
         tags, inner_trips = vector_tags(nest), _trips(nest, order[1:])
         rows = 1 if inner_trips is None else max(block // max(inner_trips, 1), 1)
         if not nest.is_long(outer, rows):
-            return moves.tagged(kernel, tags) if tags else "it is too small to gain from a schedule"
+            return (
+                directives.tagged(kernel, tags)
+                if tags
+                else "it is too small to gain from a schedule"
+            )
         if rows == 1:
-            return moves.tagged(kernel, {**tags, outer: "g.0"})
+            return directives.tagged(kernel, {**tags, outer: "g.0"})
         lanes = tags.pop(outer, None)
-        kernel, _, _ = moves.split(kernel, outer, rows, outer_tag="g.0", inner_tag=lanes)
-        return moves.tagged(kernel, tags)
+        kernel, _, _ = directives.split(kernel, outer, rows, outer_tag="g.0", inner_tag=lanes)
+        return directives.tagged(kernel, tags)
 
 
 class CPUFallback(NestRule, CPUScheduleRule):
@@ -189,7 +193,7 @@ class CPUFallback(NestRule, CPUScheduleRule):
             # Inside a sequential loop each pass may take a launch, which one row doesn't repay.
             if _trips(nest, nest.inside(iname)) is None or iname == nest.inames[0]:
                 tags.setdefault(iname, "g.0")
-        result = moves.tagged_where_legal(kernel, tags, target)
+        result = directives.tagged_where_legal(kernel, tags, target)
         return "no loop can run in parallel or in vectors" if result is kernel else result
 
 
@@ -226,7 +230,7 @@ def _are_short(nest: LoopNest, inames: Sequence[str]) -> bool:
 def _unrolled(kernel: Kernel, nest: LoopNest, inames: Sequence[str]) -> Kernel:
     """The kernel with these short loops unrolled, if that leaves it small."""
     is_small = (_trips(nest, inames) or 0) <= _MOST_UNROLLED and all(map(nest.is_fixed, inames))
-    return moves.tagged(kernel, dict.fromkeys(inames if is_small else (), "unr"))
+    return directives.tagged(kernel, dict.fromkeys(inames if is_small else (), "unr"))
 
 
 def _column_loop(nest: LoopNest) -> str | None:
@@ -268,8 +272,10 @@ def _blocked(
     tags = {last: lanes} if lanes else {}
     if nest.is_long(last, block):
         axis = "g.0" if len(outer) < 3 else None
-        kernel, blocks, last = moves.split(kernel, last, block, outer_tag=axis, inner_tag=lanes)
+        kernel, blocks, last = directives.split(
+            kernel, last, block, outer_tag=axis, inner_tag=lanes
+        )
         outer, tags = [*outer, blocks], {}
-    kernel = moves.nested(kernel, [*outer, *between, last, *within])
-    groups = {i: tag for i, tag in moves.group_tags(outer).items() if not kernel.nest.tags[i]}
-    return moves.tagged(kernel, {**groups, **tags})
+    kernel = directives.nested(kernel, [*outer, *between, last, *within])
+    groups = {i: tag for i, tag in directives.group_tags(outer).items() if not kernel.nest.tags[i]}
+    return directives.tagged(kernel, {**groups, **tags})

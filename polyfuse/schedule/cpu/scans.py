@@ -10,7 +10,7 @@ from polyfuse.analysis.accesses import Model
 from polyfuse.ir.dtypes import is_inexact
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import loops_in
-from polyfuse.schedule import moves
+from polyfuse.schedule import directives
 from polyfuse.schedule.cpu.vector_loops import vector_tags
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import CPUScheduleRule, NestRule
@@ -68,7 +68,7 @@ class Scan(NestRule, CPUScheduleRule):
                 )
         if not names:
             return f"loop {outer} has no running total"
-        split, blocks, _ = moves.split(kernel, outer, block)
+        split, blocks, _ = directives.split(kernel, outer, block)
         result = privatize_scan(split, blocks)
         tags = {blocks: "g.0"}
         for part in LoopNest.all(result):
@@ -77,4 +77,4 @@ class Scan(NestRule, CPUScheduleRule):
             # The loop over the blocks' starts is a scan too, which its tag keeps from this rule.
             is_pass = len(part.inames) > 1
             tags |= {first: "g.0", **vector_tags(part)} if is_pass else {first: "unr_hint"}
-        return moves.tagged(result, tags)
+        return directives.tagged(result, tags)

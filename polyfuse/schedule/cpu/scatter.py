@@ -12,7 +12,7 @@ from polyfuse.ir import regions
 from polyfuse.ir.expressions import Expr, add, multiply
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.regions import NOWHERE, Region
-from polyfuse.schedule import moves
+from polyfuse.schedule import directives
 from polyfuse.schedule.cpu.rules import ColumnReduction
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import CPUScheduleRule, NestRule
@@ -50,7 +50,7 @@ class Scatter(NestRule, CPUScheduleRule):
         copies = min(target.cores, most, _MOST_COPIES)
         elements = add(*(multiply(*kernel.nest.arrays[name].shape) for name in names))
         copying = multiply(copies * _WORK_PER_COPIED_ELEMENT, elements)
-        kernel = moves.realized(kernel, nest)
+        kernel = directives.realized(kernel, nest)
         copied, shared = (_where_it_pays(kernel, outer, work, cost) for cost in (copying, 0))
         owned = shared.subtract(copied) if _gains_from_owners(kernel, outer, target) else NOWHERE
         if copied.is_empty() and owned.is_empty():
@@ -63,17 +63,17 @@ class Scatter(NestRule, CPUScheduleRule):
             with speculatively():
                 before = separate_temporaries(kernel, loops["owned"])
             kernel = partition_scatter(before, loops["owned"], target.cores)
-            groups.append(moves.new_loops(before, kernel)[0])
+            groups.append(directives.new_loops(before, kernel)[0])
         if "copied" not in loops:
-            return moves.tagged(kernel, dict.fromkeys(groups, "g.0"))
+            return directives.tagged(kernel, dict.fromkeys(groups, "g.0"))
         chunked = chunk_iname(kernel, loops["copied"], copies)
-        chunk = moves.new_loops(kernel, chunked)[0]
+        chunk = directives.new_loops(kernel, chunked)[0]
         result = privatize_scatter(chunked, chunk)
-        result = moves.tagged(result, dict.fromkeys([*groups, chunk], "g.0"))
+        result = directives.tagged(result, dict.fromkeys([*groups, chunk], "g.0"))
         for fold in LoopNest.all(result):
             if fold.inames[0] not in chunked.inames:
                 rules, fold = [ColumnReduction(block=4096)], fold.found_in(result)
-                result = moves.by_first_rule(rules, result, target, fold) or result
+                result = directives.by_first_rule(rules, result, target, fold) or result
         return result
 
 

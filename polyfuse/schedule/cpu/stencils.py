@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from polyfuse.ir.expressions import Expr, free_names, indices, linear_form, name_of, subtract, walk
 from polyfuse.ir.kernel import Kernel
-from polyfuse.schedule import moves
+from polyfuse.schedule import directives
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import CPUScheduleRule, Declined, NestRule
 from polyfuse.schedule.structure import require_elementwise, require_inner_reduction
@@ -39,10 +39,10 @@ class Stencil(NestRule, CPUScheduleRule):
         lengths = dict.fromkeys(outer[-2:], self.values["rows"]) | {last: self.values["block"]}
         for iname, length in lengths.items():
             if nest.is_long(iname, length):
-                kernel, tile, iname = moves.split(kernel, iname, length)
+                kernel, tile, iname = directives.split(kernel, iname, length)
                 tiles.append(tile)
             points.append(iname)
-        return moves.on_cores(kernel, tiles, points, {points[-1]: "vec"}), points
+        return directives.on_cores(kernel, tiles, points, {points[-1]: "vec"}), points
 
 
 class StencilChain(Stencil):
@@ -56,7 +56,7 @@ class StencilChain(Stencil):
         order = nest.by_stride(nest.inames)
         if not nest.is_long(order[-1], _SHORTEST_BUFFERED):
             return "its rows are too short to repay a loop for each stage"
-        if share_saved(moves.nested(kernel, order), *order[-2:]) < _LEAST_SAVED:
+        if share_saved(directives.nested(kernel, order), *order[-2:]) < _LEAST_SAVED:
             return "neighbouring points share too little of their work"
         kernel, points = self._tiled(kernel, nest)
         return buffer_rows(kernel, *points[-2:])
@@ -91,26 +91,26 @@ class Convolution(NestRule, CPUScheduleRule):
         taps = [r for r in reduced[-1:] if {lane, r} in windows and nest.is_long(r, 2 * width - 1)]
         if sharing:
             outer.remove(sharing[-1])
-            kernel, tile, copy = moves.split(kernel, sharing[-1], count)
+            kernel, tile, copy = directives.split(kernel, sharing[-1], count)
             tiles, order, tags = [tile], [lane, *reduced, copy], {copy: "ilp"}
         elif downward:
             # Neighbouring rows of outputs load the same vectors, one step of the window apart.
             row, step = downward[-1]
             outer.remove(row)
-            kernel, rows, copy = moves.split(kernel, row, max(count // 2, 1))
-            kernel, tile, lane = moves.split(kernel, lane, 2 * width)
+            kernel, rows, copy = directives.split(kernel, row, max(count // 2, 1))
+            kernel, tile, lane = directives.split(kernel, lane, 2 * width)
             order = [*(i for i in reduced if i != step), step, copy, lane]
             tiles, unrolled, tags = [rows, tile], [step], {copy: "ilp"}
         else:
-            kernel, tile, lane = moves.split(kernel, lane, count * width)
+            kernel, tile, lane = directives.split(kernel, lane, count * width)
             tiles, order, tags = [tile], [*reduced, lane], {}
             if taps:
                 # So do taps that lie a vector apart.
-                kernel, blocks, tap = moves.split(kernel, taps[0], 2 * width)
-                kernel, pair, tap = moves.split(kernel, tap, width)
+                kernel, blocks, tap = directives.split(kernel, taps[0], 2 * width)
+                kernel, pair, tap = directives.split(kernel, tap, width)
                 order, unrolled = [*reduced[:-1], blocks, tap, pair, lane], [pair]
         tags |= {lane: "vec", **dict.fromkeys(unrolled, "unr")}
-        return moves.on_cores(kernel, [*outer, *tiles], order, tags)
+        return directives.on_cores(kernel, [*outer, *tiles], order, tags)
 
 
 def _require_sweep(nest: LoopNest) -> None:

@@ -9,7 +9,7 @@ from polyfuse.analysis.accesses import Model
 from polyfuse.ir.dtypes import DType, is_half
 from polyfuse.ir.expressions import indices, name_of, operands
 from polyfuse.ir.kernel import Kernel
-from polyfuse.schedule import moves
+from polyfuse.schedule import directives
 from polyfuse.schedule.chains import ProductChain, find_product_chain
 from polyfuse.schedule.gpu.base import GPURule, power_of_two
 from polyfuse.schedule.gpu.copies import staged
@@ -82,7 +82,7 @@ def _with_product_apart(kernel: Kernel, chain: ProductChain) -> tuple[Kernel, st
     first = chain.passes[0]
     statements = [s for s in kernel.nest.statements if first in s.loops]
     product = [s for s in statements if chain.depth in s.loops][-1]
-    rest = moves.with_ids(s.instruction for s in statements[statements.index(product) + 1 :])
+    rest = directives.with_ids(s.instruction for s in statements[statements.index(product) + 1 :])
     if not indices(product.target):
         kernel = privatize_temporaries_with_inames(kernel, first, product.writes)
     name = kernel.entry.get_var_name_generator()(f"{first}_scores")

@@ -11,7 +11,7 @@ from polyfuse.ir.expressions import free_names, indices, is_integer, name_of
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.listing import show
 from polyfuse.ir.references import Reference, references
-from polyfuse.schedule import moves
+from polyfuse.schedule import directives
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.splitting import Part, Splitter
 from polyfuse.transform import add_prefetch, stage_operands
@@ -46,7 +46,7 @@ def prefetched(
     options |= {"padding": list(padding)} if padding else {}
     options |= {"fetch_bounding_box": True} if use.array in kernel.nest.written else {}
     result = add_prefetch(kernel, show(use.node), ",".join(sweep), **options)
-    (fill,) = moves.new_fills(kernel, result)
+    (fill,) = directives.new_fills(kernel, result)
     name = name_of(fill.target)
     shape = result.nest.temporaries[name].shape
     if not shape or not all(map(is_integer, shape)):
@@ -76,7 +76,7 @@ def staged(
         before, ",".join(lengths), ",".join(outer), shape=[*rows, length + padding], dtype=dtype
     )
     tiles = []
-    for fill in moves.new_fills(before, splitter.kernel):
+    for fill in directives.new_fills(before, splitter.kernel):
         loops = list(zip(map(name_of, indices(fill.target)), lengths.values()))
         tiles.append(Tile(name_of(fill.target), fill.id, dict(loops[:: -1 if transposes else 1])))
     return tiles
@@ -87,9 +87,9 @@ def through_registers(
 ) -> list[str]:
     """Load a work-item's share of a tile, over its `own` loops, first. Returns the loads' ids."""
     before, loops = splitter.kernel, (",".join(own), ",".join(outer))
-    within = moves.with_ids([tile.fill])
+    within = directives.with_ids([tile.fill])
     splitter.kernel = stage_operands(before, *loops, within=within, suffix="next", **options)
-    loads = moves.new_fills(before, splitter.kernel)
+    loads = directives.new_fills(before, splitter.kernel)
     for index, iname in (pair for load in loads for pair in zip(indices(load.target), own)):
         splitter.tags[name_of(index)] = before.nest.tags[iname] or splitter.tags[iname]
     return [load.id for load in loads]

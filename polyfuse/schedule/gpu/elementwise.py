@@ -10,7 +10,7 @@ from typing import ClassVar, NamedTuple
 from polyfuse.errors import TransformError
 from polyfuse.ir.expressions import is_integer
 from polyfuse.ir.kernel import Kernel
-from polyfuse.schedule import moves
+from polyfuse.schedule import directives
 from polyfuse.schedule.gpu.base import GPURule, at_most, vector_lanes
 from polyfuse.schedule.gpu.inlining import inlined
 from polyfuse.schedule.nests import LoopNest
@@ -84,7 +84,7 @@ def flattened(
     first = next((n for n in range(len(order)) if nest.total_trips(order[n:]) <= most), len(order))
     if len(order) - first > 1:
         with suppress(TransformError):
-            splitter = Splitter(moves.nested(kernel, order))
+            splitter = Splitter(directives.nested(kernel, order))
             joined = splitter.join(order[first:])
             return splitter.kernel, [*order[:first], joined]
     return kernel, list(order)

@@ -9,7 +9,7 @@ from typing import ClassVar
 from polyfuse.errors import LimitError, TransformError
 from polyfuse.ir import tags
 from polyfuse.ir.kernel import Kernel
-from polyfuse.schedule import moves
+from polyfuse.schedule import directives
 from polyfuse.schedule.gpu.base import GPURule
 from polyfuse.schedule.gpu.chained_products import GPUChainedProducts
 from polyfuse.schedule.gpu.elementwise import GPUElementwise, item_per_output
@@ -74,7 +74,7 @@ class GPUFallback(GPURule):
                 return result
         with suppress(TransformError, LimitError):
             result = item_per_output(kernel, target, nest, loops, self.group_size(target))
-            return moves.runnable(result, target)
+            return directives.runnable(result, target)
         return self._each(kernel, target, nest.inner_nests())
 
     def _each(self, kernel: Kernel, target: Target, nests: Iterable[LoopNest]) -> Kernel:
@@ -91,7 +91,7 @@ class GPUFallback(GPURule):
                 if isinstance(result, Kernel) and isinstance(rule, GPUParts):
                     return self._each(result, target, nest.found_in(result).parts())
                 if isinstance(result, Kernel):
-                    return moves.runnable(result, target)
+                    return directives.runnable(result, target)
         return self._as_written(kernel, target, nest)
 
 

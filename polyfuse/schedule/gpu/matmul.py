@@ -10,7 +10,7 @@ from polyfuse.analysis.accesses import Model
 from polyfuse.ir.dtypes import widened
 from polyfuse.ir.expressions import Expr
 from polyfuse.ir.kernel import Kernel
-from polyfuse.schedule import moves
+from polyfuse.schedule import directives
 from polyfuse.schedule.gpu.base import UNKNOWN_ITEM_BYTES, GPURule, at_most, item_bytes
 from polyfuse.schedule.gpu.copies import Tile, share_out, through_registers
 from polyfuse.schedule.gpu.tiling import Tiling
@@ -144,7 +144,10 @@ class _Schedule:
             share_out(splitter, loops, height, width)
         splitter.applied()
         if loads:
-            early, stores = moves.with_ids(loads), moves.with_ids(tile.fill for tile in tiles)
+            early, stores = (
+                directives.with_ids(loads),
+                directives.with_ids(tile.fill for tile in tiles),
+            )
             splitter.kernel = shift(splitter.kernel, sweeps[0], -1, early, after=stores)
 
     def _through_registers(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import pymbolic.primitives as p
 
 from polyfuse.ir.expressions import free_names, is_integer, walk
-from polyfuse.schedule import moves
+from polyfuse.schedule import directives
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.splitting import Part, Splitter
 from polyfuse.transform import add_prefetch
@@ -54,7 +54,7 @@ def share_fields(splitter: Splitter, nest: LoopNest, depth: Sequence[str], width
     shared = splitter.join([*groups, *parts["vector"]])
     splitter.split(shared, Part("sweep"), Part("step", 2, "unr"), Part("item", width, "l.0"))
     splitter.tags |= {word: "vec", fields: "unr"}
-    splitter.kernel = moves.nested(splitter.kernel, [fields, word])
+    splitter.kernel = directives.nested(splitter.kernel, [fields, word])
 
 
 def unpack(splitter: Splitter, nest: LoopNest, run: str, fields: int) -> None:
@@ -62,7 +62,7 @@ def unpack(splitter: Splitter, nest: LoopNest, run: str, fields: int) -> None:
     uses = nest.found_in(splitter.kernel).elements
     _load_vectors(splitter, [x.array for x in uses if nest.runs_along(x.node, run)], [run])
     parts = splitter.split(run, Part("word", PACKED_LANES, "vec"), Part("value", fields, "unr"))
-    splitter.kernel = moves.nested(splitter.kernel, [*parts["value"], *parts["word"]])
+    splitter.kernel = directives.nested(splitter.kernel, [*parts["value"], *parts["word"]])
 
 
 def _load_vectors(splitter: Splitter, names: Sequence[str], inames: Sequence[str]) -> None:
@@ -72,5 +72,5 @@ def _load_vectors(splitter: Splitter, names: Sequence[str], inames: Sequence[str
     for name in dict.fromkeys(name for name in names if name not in whole.written):
         before = splitter.kernel
         splitter.kernel = add_prefetch(before, name, ",".join(inames), fetch_outer_inames=outer)
-        copying = moves.new_loops(before, splitter.kernel)
+        copying = directives.new_loops(before, splitter.kernel)
         splitter.tags |= {splitter.join(copying): "vec"} if copying else {}

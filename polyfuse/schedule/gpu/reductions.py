@@ -11,7 +11,7 @@ from polyfuse.errors import LimitError, TransformError
 from polyfuse.ir.expressions import free_names
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.parallel.hardware import GROUP_AXES
-from polyfuse.schedule import moves
+from polyfuse.schedule import directives
 from polyfuse.schedule.gpu.base import GPURule, at_most, power_of_two, vector_lanes
 from polyfuse.schedule.gpu.elementwise import flattened, item_per_output
 from polyfuse.schedule.gpu.inlining import inlined
@@ -53,7 +53,7 @@ class GPURowReduction(GPURule):
         size, per_item = self.group_size(target), self.values["per_item"]
         with suppress(TransformError, LimitError):
             if (result := _in_registers(kernel, target, nest, size, per_item)) is not None:
-                return moves.runnable(result, target)
+                return directives.runnable(result, target)
         kernel = inlined(kernel, nest)
         return _by_rows(kernel, target, nest.found_in(kernel), size, size, per_item)
 
@@ -90,7 +90,7 @@ class GPUGemv(GPURule):
                 splitter, width = Splitter(kernel), min(self.values["row_items"], size)
                 _rows_on_groups(splitter, nest, size // width, GROUP_AXES)
                 share_fields(splitter, nest, found[0].depth, width)
-                return moves.runnable(splitter.applied(), target)
+                return directives.runnable(splitter.applied(), target)
         # The strides of a joined loop don't show in its indices.
         is_along = len(found[0].depth) > 1 and not any(
             nest.runs_along(use.node, row) and not free_names(use.index).isdisjoint(found[0].depth)
@@ -120,7 +120,7 @@ class GPUFullReduction(GPURule):
         is_flat = nest.only_reduces
         if is_flat:
             kernel, order = flattened(kernel, nest, nest.by_stride(order), size)
-            kernel = moves.nested(kernel, order)
+            kernel = directives.nested(kernel, order)
             nest = nest.found_in(kernel)
         shared, outer = _shared_loops(nest), order[0]
         if not shared:
@@ -240,7 +240,7 @@ def _rows_on_groups(splitter: Splitter, nest: LoopNest, height: int, axes: Seque
         rows[-1], Part("tile"), Part("item", at_most(height, nest, rows[-1]), "l.1")
     )
     outer = splitter.on_groups(nest, [*rows[:-1], *last["tile"]], axes)
-    splitter.kernel = moves.nested(splitter.kernel, [*outer, *last["item"], *nest.inner])
+    splitter.kernel = directives.nested(splitter.kernel, [*outer, *last["item"], *nest.inner])
 
 
 def _by_rows(
@@ -282,7 +282,7 @@ def _by_columns(
     is_sliced = _wants_slices(target, nest, shared, nest.total_trips(others))
     axis = axes.pop(min(len(others) + len(across["tile"]), 2)) if is_sliced else None
     outer = splitter.on_groups(nest, [*others, *across["tile"]], axes)
-    splitter.kernel = moves.nested(splitter.kernel, [*outer, *across["item"], *inner])
+    splitter.kernel = directives.nested(splitter.kernel, [*outer, *across["item"], *inner])
     items = Part("item", max(group_size // width, 1), "l.1")
     for iname in shared:
         first = _path(nest, iname)[0]

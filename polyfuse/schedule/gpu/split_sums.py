@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from polyfuse.analysis.contractions import is_rectangular
 from polyfuse.ir.kernel import Kernel
-from polyfuse.schedule import moves
+from polyfuse.schedule import directives
 from polyfuse.schedule.gpu.base import GPURule, power_of_two
 from polyfuse.schedule.gpu.elementwise import item_per_output
 from polyfuse.schedule.gpu.matmul import GPUMatmul
@@ -37,7 +37,7 @@ class GPUSplitSum(GPURule):
             return "its tiles keep the cores busy, or its sum is short"
         split = split_sum(product.kernel, product.nest, product.depths[0], length, [product.column])
         rules = (GPUTensorCores(), GPUMatmul())
-        tiled = moves.by_first_rule(rules, split.kernel, target, split.products)
+        tiled = directives.by_first_rule(rules, split.kernel, target, split.products)
         if tiled is None:
             return "no rule tiles the product of a slice"
         for part in split.rest(tiled):

@@ -13,7 +13,7 @@ from polyfuse.errors import TransformError
 from polyfuse.ir.dtypes import DType, is_half
 from polyfuse.ir.expressions import Expr, free_names, name_of
 from polyfuse.ir.kernel import Kernel
-from polyfuse.schedule import moves
+from polyfuse.schedule import directives
 from polyfuse.schedule.gpu.base import GPURule, at_most, item_bytes
 from polyfuse.schedule.gpu.copies import Tile, through_registers
 from polyfuse.schedule.gpu.tiling import Tiling
@@ -220,10 +220,10 @@ def fill_tiles(
                 late.append(tile.fill)
     if sweep is not None:
         kernel = multi_buffer(splitter.applied(), ",".join(tile.name for tile in tiles), sweep)
-        kernel = shift(kernel, sweep, -1, moves.with_ids(early))
+        kernel = shift(kernel, sweep, -1, directives.with_ids(early))
         if late:
-            after = moves.with_ids(sorted(readers))
-            kernel = shift(kernel, sweep, 0, moves.with_ids(late), after=after)
+            after = directives.with_ids(sorted(readers))
+            kernel = shift(kernel, sweep, 0, directives.with_ids(late), after=after)
         splitter.kernel = kernel
 
 
@@ -244,5 +244,5 @@ def _share_out(splitter: Splitter, tile: Tile, lanes: int) -> tuple[list[str], l
     splitter.tags[quad] = "l.1"
     items = [*slow["warp"], quad, *fast["thread"]]
     own = [*slow["turn"], *fast["turn"], *fast["lane"]]
-    splitter.kernel = moves.nested(splitter.kernel, [*items, *own])
+    splitter.kernel = directives.nested(splitter.kernel, [*items, *own])
     return items, own

@@ -15,7 +15,7 @@ from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.nest import loops_in
 from polyfuse.ir.regions import IN, OUT, Region
 from polyfuse.ir.statements import Statement
-from polyfuse.schedule import moves
+from polyfuse.schedule import directives
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.polyhedral.dependences import Dependences
 from polyfuse.schedule.polyhedral.partial_schedule import (
@@ -43,7 +43,7 @@ def prepared(kernel: Kernel, nest: LoopNest) -> tuple[Kernel, DependenceGraph]:
         raise Declined("one of its loops is distributed already")
     if len(nest.statements) > _MOST_STATEMENTS:
         raise Declined(f"it has more than {_MOST_STATEMENTS} statements")
-    kernel = moves.realized(kernel, nest)
+    kernel = directives.realized(kernel, nest)
     if with_separate_live_ranges(kernel, nest.inames) is not kernel:
         kernel = separate_temporaries(kernel, list(nest.inames))
     return kernel, DependenceGraph(Dependences(kernel.nest, nest.found_in(kernel)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from polyfuse.analysis.contractions import is_rectangular
 from polyfuse.ir.kernel import Kernel
-from polyfuse.schedule import moves
+from polyfuse.schedule import directives
 from polyfuse.schedule.cpu.contraction.depthwise import DepthwiseWindow
 from polyfuse.schedule.cpu.contraction.joined import JoinedContraction
 from polyfuse.schedule.nests import LoopNest
@@ -23,11 +23,13 @@ class PaddedWindow(NestRule, CPUScheduleRule):
             return "it has no window of constant lengths that skips the border of an array"
         (found,) = ragged
         kept = [iname for iname in found.update.loops if iname not in found.depth]
-        kernel = pad_window(moves.nested(kernel, [*kept, *found.depth]), ",".join(found.depth))
+        kernel = pad_window(directives.nested(kernel, [*kept, *found.depth]), ",".join(found.depth))
         nests = LoopNest.all(kernel, nest.layouts)
         last = next(n for n, each in enumerate(nests) if found.depth[0] in each.inames)
         rules = JoinedContraction(), DepthwiseWindow()
-        if (tiled := moves.by_first_rule(rules, kernel, target, nests[last - 1])) is None:
+        if (tiled := directives.by_first_rule(rules, kernel, target, nests[last - 1])) is None:
             return "no rule for a convolution takes it with a padded image"
         # The sums that are NaN are too rare to be worth a schedule.
-        return moves.tagged(tiled, moves.group_tags(nest.independent[:-1] or nest.independent))
+        return directives.tagged(
+            tiled, directives.group_tags(nest.independent[:-1] or nest.independent)
+        )

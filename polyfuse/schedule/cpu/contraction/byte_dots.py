@@ -14,7 +14,7 @@ from polyfuse.analysis.sizes import evaluate
 from polyfuse.ir.expressions import Expr, indices, name_of
 from polyfuse.ir.kernel import Kernel
 from polyfuse.ir.listing import show
-from polyfuse.schedule import moves
+from polyfuse.schedule import directives
 from polyfuse.schedule.cpu.contraction.fixed_sizes import ContractionShape
 from polyfuse.schedule.nests import LoopNest, sole_axis
 from polyfuse.schedule.products import Product, find_product
@@ -74,7 +74,7 @@ class ByteDots(NestRule, CPUScheduleRule):
         axes = [sole_axis(indices(right), iname) or 0 for iname in (depth, product.column)]
         sweep = ",".join([*sums["word"], *columns["step"], *sums["byte"], *columns["lane"]])
         copied = add_prefetch(kernel, show(right), sweep, fetch_outer_inames=",".join(outer))
-        (fill,) = moves.new_fills(kernel, copied)
+        (fill,) = directives.new_fills(kernel, copied)
         kernel = _interleaved(copied, fill.target, is_depth_first=axes[0] < axes[1])
         return use_instruction(kernel, f"dot4.x{lanes}", sums["byte"][0])
 
@@ -111,8 +111,8 @@ def _interleaved(kernel: Kernel, panel: Expr, *, is_depth_first: bool) -> Kernel
     """Each column of the panel has 4 bytes of the depth side by side, and then comes the next."""
     name, loops = name_of(panel), list(map(name_of, indices(panel)))
     depth, column = loops if is_depth_first else loops[::-1]
-    kernel, words, each = moves.split(kernel, depth, _DOT, inner_tag="unr")
+    kernel, words, each = directives.split(kernel, depth, _DOT, inner_tag="unr")
     kernel = split_array_axis(
-        moves.nested(kernel, [words, column, each]), name, loops.index(depth), _DOT
+        directives.nested(kernel, [words, column, each]), name, loops.index(depth), _DOT
     )
     return tag_array_axes(kernel, name, "N2,N0,N1" if is_depth_first else "N1,N2,N0")

@@ -13,7 +13,7 @@ from polyfuse.analysis.contractions import Contraction, is_rectangular
 from polyfuse.ir.draft import Draft
 from polyfuse.ir.expressions import Expr, free_names, name_of, walk
 from polyfuse.ir.kernel import Kernel
-from polyfuse.schedule import moves
+from polyfuse.schedule import directives
 from polyfuse.schedule.cpu.contraction import operands
 from polyfuse.schedule.cpu.contraction.decoding import (
     MOST_VECTORS,
@@ -73,7 +73,7 @@ class DecodedMatrixVector(NestRule, CPUScheduleRule):
         products = _products(kernel, nest)
         _require_one_pass(nest, products)
         schedule = self._across_lines if products[0].adds_lines else self._along_lines
-        return schedule(moves.realized(kernel, nest), target, nest, products)
+        return schedule(directives.realized(kernel, nest), target, nest, products)
 
     def _along_lines(
         self, kernel: Kernel, target: Target, nest: LoopNest, products: Sequence[_Product]
@@ -87,17 +87,19 @@ class DecodedMatrixVector(NestRule, CPUScheduleRule):
         lines = min(
             self.values["lines"], max(room // 2, 1 + (target.vector_registers > 2 * count + 3))
         )
-        kernel, bundle, line = moves.split(kernel, row, lines)
+        kernel, bundle, line = directives.split(kernel, row, lines)
         apart = [line, *vectors]
         inner = list(nest.inner)
-        kernel = _with_own_totals(moves.nested(kernel, [*groups, bundle, *apart, *inner]), apart)
-        tags = {**moves.group_tags([*groups, bundle][-3:]), **dict.fromkeys(apart, "unr")}
+        kernel = _with_own_totals(
+            directives.nested(kernel, [*groups, bundle, *apart, *inner]), apart
+        )
+        tags = {**directives.group_tags([*groups, bundle][-3:]), **dict.fromkeys(apart, "unr")}
         for product in products:
             kernel = _with_scales_converted(kernel, product, line)
             kernel, own = _with_lanes(kernel, target, nest, product)
             tags |= {iname: tag for iname, tag in own.items() if tag}
             inner = [*(iname for iname in inner if iname not in product.found.depth), *own]
-        return moves.tagged(moves.nested(kernel, [*inner, *apart]), tags)
+        return directives.tagged(directives.nested(kernel, [*inner, *apart]), tags)
 
     def _across_lines(
         self, kernel: Kernel, target: Target, nest: LoopNest, products: Sequence[_Product]
@@ -109,26 +111,26 @@ class DecodedMatrixVector(NestRule, CPUScheduleRule):
         groups = [iname for iname in nest.independent if iname not in (column, *spread)]
         totals = length * math.prod(nest.trips(iname) or 1 for iname in spread)
         strips = target.cores * -(-totals // (target.cores * _TOTALS_IN_A_STRIP))
-        kernel, strip, lane = moves.split(kernel, column, 64 * -(-length // (64 * strips)))
+        kernel, strip, lane = directives.split(kernel, column, 64 * -(-length // (64 * strips)))
         inner = list(nest.inner)
-        kernel = moves.nested(kernel, [*groups, strip, *spread, lane, *inner])
+        kernel = directives.nested(kernel, [*groups, strip, *spread, lane, *inner])
         kernel, unrolled = _with_own_totals(kernel, [*spread, lane]), []
         for found, loops, fields in products:
             *outer, last = (iname for iname in loops if iname in found.depth)
             chain = math.prod(nest.trips(iname) or 1 for iname in fields if iname not in spread)
             count = math.gcd(nest.trips(last) or 1, max(_LONGEST_CHAIN // chain, 1))
-            kernel, bundle, line = moves.split(kernel, last, count)
+            kernel, bundle, line = directives.split(kernel, last, count)
             inner = [*(iname for iname in inner if iname not in found.depth), *outer, bundle]
             unrolled += [line, *(iname for iname in fields if iname not in spread)]
         if not spread:
             # Two vectors of totals take turns, or each addition would wait for the last.
             width = target.vector_bytes // 4
-            kernel, pair, lane = moves.split(kernel, lane, 2 * width)
-            kernel, copy, lane = moves.split(kernel, lane, width)
+            kernel, pair, lane = directives.split(kernel, lane, 2 * width)
+            kernel, copy, lane = directives.split(kernel, lane, width)
             inner, spread = [*inner, pair], [copy]
-        kernel = moves.nested(kernel, [*inner, lane, *unrolled, *spread])
+        kernel = directives.nested(kernel, [*inner, lane, *unrolled, *spread])
         tags = {lane: "vec", **dict.fromkeys([*unrolled, *spread], "unr")}
-        return moves.tagged(kernel, {**moves.group_tags([*groups, strip][-3:]), **tags})
+        return directives.tagged(kernel, {**directives.group_tags([*groups, strip][-3:]), **tags})
 
 
 def _products(kernel: Kernel, nest: LoopNest) -> list[_Product]:
@@ -183,11 +185,11 @@ def _with_lanes(
         if length % lanes:
             depth, lane, length = depth[:-1], depth[-1], 1
         else:
-            kernel, depth[-1], lane = moves.split(kernel, depth[-1], lanes)
+            kernel, depth[-1], lane = directives.split(kernel, depth[-1], lanes)
             length //= lanes
     # Each step of the loops that remain fetches the next lines, so it should not be too short.
     if (copies := math.gcd(length, 2 * _UNROLLED_VECTORS if wide else _UNROLLED_VECTORS)) > 1:
-        kernel, depth[-1], copy = moves.split(kernel, depth[-1], copies)
+        kernel, depth[-1], copy = directives.split(kernel, depth[-1], copies)
         unrolled.insert(0, copy)
     return kernel, {lane: "vec", **dict.fromkeys(depth), **dict.fromkeys(unrolled, "unr")}
 
@@ -207,8 +209,8 @@ def _with_scales_converted(kernel: Kernel, product: _Product, line: str) -> Kern
         if is_scale and is_read_once and operands.stored_dtype(kernel, element) == np.float16:
             wide, before = Draft(kernel).fresh_name(f"{name}_wide"), kernel
             kernel = add_prefetch(kernel, name, [line, *groups], temporary_name=wide)
-            lane = moves.new_loops(before, kernel)[-1]
-            kernel = moves.tagged(add_dtypes(kernel, {wide: np.float32}), {lane: "vec"})
+            lane = directives.new_loops(before, kernel)[-1]
+            kernel = directives.tagged(add_dtypes(kernel, {wide: np.float32}), {lane: "vec"})
     return kernel
 
 
@@ -229,7 +231,7 @@ def _with_vector_in_order(
     for name, loops in scattered.items():
         if all(map(nest.trips, loops)):
             kernel = pack_input(kernel, name, ",".join(loops))
-            kernel = moves.tagged(kernel, {kernel.inames[len(loops) - 1]: "vec"})
+            kernel = directives.tagged(kernel, {kernel.inames[len(loops) - 1]: "vec"})
     return kernel
 
 

@@ -10,7 +10,7 @@ import pymbolic.primitives as p
 from polyfuse.analysis.contractions import Contraction
 from polyfuse.ir.expressions import Expr, free_names, is_integer, walk
 from polyfuse.ir.kernel import Kernel
-from polyfuse.schedule import moves
+from polyfuse.schedule import directives
 from polyfuse.schedule.cpu.contraction import operands
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.transform import simplify_divisions
@@ -51,5 +51,5 @@ def with_groups_as_loops(kernel: Kernel, nest: LoopNest, found: Contraction) -> 
         lengths, trips = divisors(found.term, iname), nest.trips(iname)
         if trips and not any(outer % inner for outer, inner in pairwise([trips, *lengths])):
             for length in (length for length in lengths if length < trips):
-                kernel, _, iname = moves.split(kernel, iname, length)
+                kernel, _, iname = directives.split(kernel, iname, length)
     return kernel if kernel is before else simplify_divisions(kernel)

@@ -8,7 +8,7 @@ from typing import ClassVar
 from polyfuse.analysis.contractions import is_rectangular
 from polyfuse.ir.expressions import free_names
 from polyfuse.ir.kernel import Kernel
-from polyfuse.schedule import moves
+from polyfuse.schedule import directives
 from polyfuse.schedule.cpu.contraction import operands
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import CPUScheduleRule, NestRule
@@ -45,13 +45,13 @@ class DepthwiseWindow(NestRule, CPUScheduleRule):
         if not pixels or lane not in free_names(image) or not nest.fills_vectors(lane):
             return "no long loop runs along its image"
         most = min(self.values["pixels"], max(_MOST_COPIES // taps, 1))
-        kernel, tile, copy = moves.split(
+        kernel, tile, copy = directives.split(
             kernel, pixels[-1], _tile(nest.trips(pixels[-1]) or 1, most)
         )
         outer[outer.index(pixels[-1])] = tile
-        kernel = moves.nested(kernel, [*outer, lane, *found.depth, copy])
+        kernel = directives.nested(kernel, [*outer, lane, *found.depth, copy])
         tags = {lane: "vec", copy: "ilp", **dict.fromkeys(found.depth, "unr")}
-        return moves.tagged(kernel, {**moves.group_tags(outer[:-1] or outer), **tags})
+        return directives.tagged(kernel, {**directives.group_tags(outer[:-1] or outer), **tags})
 
 
 def _tile(length: int, most: int) -> int:

@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 from polyfuse.analysis.contractions import Contraction, is_rectangular
 from polyfuse.ir.expressions import free_names, indices
 from polyfuse.ir.kernel import Kernel
-from polyfuse.schedule import moves
+from polyfuse.schedule import directives
 from polyfuse.schedule.cpu.contraction import operands
 from polyfuse.schedule.cpu.contraction.vector_panels import by_panels, find_panels
 from polyfuse.schedule.cpu.rules import ColumnReduction
@@ -50,7 +50,7 @@ class MatrixVector(NestRule, CPUScheduleRule):
         across = list(dict.fromkeys(product.across for product in products))
         if len(across) > 1 and all(product.adds_lines for product in products):
             # Two sums by columns share one loop, and so one pair of launches.
-            kernel = fuse_loops(moves.realized(kernel, nest), across[0], across[1])
+            kernel = fuse_loops(directives.realized(kernel, nest), across[0], across[1])
             return self.schedule(kernel, target, nest.found_in(kernel))
         _require_one_pass(nest, products)
         lines, along = products[0].across, list(dict.fromkeys(each.along for each in products))
@@ -58,7 +58,7 @@ class MatrixVector(NestRule, CPUScheduleRule):
         groups = [iname for iname in batch if iname not in (lines, *along)]
         if not any(product.adds_lines for product in products):
             return self._bundled(
-                moves.realized(kernel, nest), groups, lines, along, are_independent=True
+                directives.realized(kernel, nest), groups, lines, along, are_independent=True
             )
         has_strips = len(along) == 1 and all(product.adds_lines for product in products)
         return self._in_blocks(kernel, target, nest, groups, lines, along, has_strips=has_strips)
@@ -78,7 +78,7 @@ class MatrixVector(NestRule, CPUScheduleRule):
         split = split_sum(kernel, nest, lines, self.values["block"], along)
         kernel, groups = split.kernel, [*groups, split.blocks]
         if has_strips and nest.is_long(along[0], self.values["width"]):
-            kernel, strips, along[0] = moves.split(kernel, along[0], self.values["width"])
+            kernel, strips, along[0] = directives.split(kernel, along[0], self.values["width"])
             groups.append(strips)
         kernel = self._bundled(kernel, groups, split.steps, along, are_independent=False)
         return added_up(kernel, target, split)
@@ -87,19 +87,23 @@ class MatrixVector(NestRule, CPUScheduleRule):
         self, kernel: Kernel, groups: list[str], lines: str, along: list[str], are_independent: bool
     ) -> Kernel:
         """Several lines side by side, so that they share each load of a vector."""
-        kernel, bundles, line = moves.split(kernel, lines, self.values["lines"])
+        kernel, bundles, line = directives.split(kernel, lines, self.values["lines"])
         inner = [iname for iname in loops_inside(kernel, line) if iname not in (*groups, *along)]
-        kernel = moves.nested(kernel, [*groups, bundles, line, *inner, *along])
+        kernel = directives.nested(kernel, [*groups, bundles, line, *inner, *along])
         if totals := _kept_across(kernel, line, [*inner, *along]):
             kernel = privatize_temporaries_with_inames(kernel, line, ",".join(totals))
         # The lines that are left over run one by one.
         first = next(s for s in kernel.nest.statements if line in s.loops)
         whole = kernel if has_own_bounds(first, line) else separate_full_tiles(kernel, line)
-        rest = moves.new_loops(kernel, whole)
+        rest = directives.new_loops(kernel, whole)
         lanes = [iname for iname in (*along, *rest) if not loops_inside(whole, iname)]
         shared_out = [*groups, bundles] if are_independent else groups
-        tags = {**moves.group_tags(shared_out[-3:]), **dict.fromkeys(lanes, "vec"), line: "unr"}
-        return moves.tagged(moves.nested(whole, [*inner, *along, line]), tags)
+        tags = {
+            **directives.group_tags(shared_out[-3:]),
+            **dict.fromkeys(lanes, "vec"),
+            line: "unr",
+        }
+        return directives.tagged(directives.nested(whole, [*inner, *along, line]), tags)
 
 
 def added_up(kernel: Kernel, target: Target, split: SplitSum) -> Kernel:

@@ -6,7 +6,7 @@ import math
 from typing import ClassVar
 
 from polyfuse.ir.kernel import Kernel
-from polyfuse.schedule import moves
+from polyfuse.schedule import directives
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.schedule.rule import CPUScheduleRule, NestRule
 from polyfuse.target import Target
@@ -34,6 +34,6 @@ class SmallContraction(NestRule, CPUScheduleRule):
             return "all its loops are short"
         rows = [iname for iname in outer if iname not in long]
         block = max(self.values["block"] // math.prod(nest.trips(i) or 1 for i in rows), 1)
-        kernel, blocks, inner = moves.split(kernel, long.pop(), block)
+        kernel, blocks, inner = directives.split(kernel, long.pop(), block)
         tags = {column: "vec" if nest.fills_vectors(column) else "unr", depth: "unr"}
-        return moves.on_cores(kernel, [*long, blocks], [inner, *rows, column, depth], tags)
+        return directives.on_cores(kernel, [*long, blocks], [inner, *rows, column, depth], tags)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from polyfuse.ir.kernel import Kernel
-from polyfuse.schedule import moves
+from polyfuse.schedule import directives
 from polyfuse.schedule.cpu.contraction import operands
 from polyfuse.schedule.nests import LoopNest
 from polyfuse.target import Target
@@ -38,7 +38,7 @@ def find_panels(kernel: Kernel, nest: LoopNest) -> PanelLayout | None:
 def by_panels(kernel: Kernel, target: Target, panels: PanelLayout) -> Kernel:
     """A few panels for each group, which goes down them side by side."""
     count = max(_TOTALS * target.vector_bytes // panels.row_bytes, 2)
-    kernel, outer, lane = moves.split(kernel, panels.column, panels.width)
-    kernel, group, panel = moves.split(kernel, outer, count)
+    kernel, outer, lane = directives.split(kernel, panels.column, panels.width)
+    kernel, group, panel = directives.split(kernel, outer, count)
     tags = {panel: "unr", lane: "vec"}
-    return moves.on_cores(kernel, [group], [*panels.depth, panel, lane], tags)
+    return directives.on_cores(kernel, [group], [*panels.depth, panel, lane], tags)

@@ -1,4 +1,4 @@
-"""The sequences of transforms that several rules share."""
+"""Scheduling directives: the sequences of transforms that several rules share."""
 
 from __future__ import annotations
 
