@@ -3,12 +3,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 READY := $(VENV)/.ready
+EXAMPLES := tests/test_manual.py tests/display/test_lessons.py tests/benchmarks
 
-.PHONY: help setup demo test lint format bench bench-gpu docs clean
+.PHONY: help setup demo bytecode test test-examples lint format bench bench-gpu docs clean
 
 help:
 	@echo "make demo    schedule, check and time three kernels"
-	@echo "make test    run the tests"
+	@echo "make test    run the package's tests"
+	@echo "make test-examples  run the manual's examples, the lessons, and the benchmarks at small sizes"
 	@echo "make lint    run ruff and mypy"
 	@echo "make format  format the source"
 	@echo "make bench   install the peers, and run the benchmarks (ARGS=--help)"
@@ -26,9 +28,14 @@ demo: $(READY)
 	$(BIN)/polyfuse demo
 
 # The tests start many processes, and under PYTHONDONTWRITEBYTECODE each would compile the package.
-test: $(READY)
+bytecode: $(READY)
 	$(BIN)/python -m compileall -q polyfuse
-	$(BIN)/pytest -n 2 --doctest-modules polyfuse tests $(ARGS)
+
+test: bytecode
+	$(BIN)/pytest -n 2 --doctest-modules polyfuse tests $(EXAMPLES:%=--ignore=%) $(ARGS)
+
+test-examples: bytecode
+	$(BIN)/pytest -n 2 $(EXAMPLES) $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -3,6 +3,7 @@
 import ast
 import re
 from collections import Counter
+from functools import cache
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -19,16 +20,24 @@ def layer_of(path):
     return path.relative_to(PACKAGE).parts[0].removesuffix(".py")
 
 
-def imported_layers(path):
+@cache
+def imports_in(path):
+    """(module, name) pairs. The name is None for a whole module."""
+    pairs = []
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom):
             assert node.level == 0, f"{path} has a relative import"
-            names = [f"{node.module}.{alias.name}" for alias in node.names]
-        else:
-            names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        for top, *below in (name.split(".") for name in names):
-            if top == "polyfuse":
-                yield below[0] if below and below[0] in LAYERS.split() else "__init__"
+            pairs += [(node.module, alias.name) for alias in node.names]
+        elif isinstance(node, ast.Import):
+            pairs += [(alias.name, None) for alias in node.names]
+    return pairs
+
+
+def imported_layers(path):
+    for module, name in imports_in(path):
+        top, below, *_ = [*module.split("."), name]
+        if top == "polyfuse":
+            yield below if below in LAYERS.split() else "__init__"
 
 
 def test_a_package_imports_only_from_those_above_it():
@@ -51,21 +60,11 @@ def test_no_modules_of_a_package_import_each_other_in_a_circle():
     }
     imports = {name: set() for name in paths}
     for name, path in paths.items():
-        nodes = (n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.ImportFrom))
-        for module, alias in ((node.module, alias) for node in nodes for alias in node.names):
-            used = f"{module}.{alias.name}" if f"{module}.{alias.name}" in paths else module
+        for module, member in imports_in(path):
+            used = f"{module}.{member}" if f"{module}.{member}" in paths else module
             if used in paths and layer_of(paths[used]) == layer_of(path):
                 imports[name].add(used)
     assert set(TopologicalSorter(imports).static_order()) == paths.keys()
-
-
-def imports_in(path):
-    """(module, name) pairs. The name is None for a whole module."""
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.ImportFrom):
-            yield from ((node.module, alias.name) for alias in node.names)
-        elif isinstance(node, ast.Import):
-            yield from ((alias.name, None) for alias in node.names)
 
 
 def test_only_the_adapter_imports_loopy():
