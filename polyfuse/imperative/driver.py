@@ -17,8 +17,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polyfuse.errors import TraceError
+from polyfuse.imperative.ir.blocks import contains, walk
 from polyfuse.imperative.ir.expressions import example_of, value_of
-from polyfuse.imperative.ir.statements import ArrayStore, EndlessLoop, Line, contains, walk
+from polyfuse.imperative.ir.statements import ArrayStore, EndlessLoop, Line
 from polyfuse.imperative.launches import Launching
 from polyfuse.imperative.pace import BriefItems, Pace
 from polyfuse.imperative.passes.work import work_of

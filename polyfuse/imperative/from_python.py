@@ -10,10 +10,11 @@ import numpy as np
 
 from polyfuse.errors import TraceError
 from polyfuse.imperative.driver import Drivers, refusal
+from polyfuse.imperative.ir.blocks import all_blocks
 from polyfuse.imperative.ir.buffers import Buffer
 from polyfuse.imperative.ir.expressions import terms
 from polyfuse.imperative.ir.facts import Guarding, Prover
-from polyfuse.imperative.ir.statements import ArrayDescriptor, Check, Exit, all_blocks
+from polyfuse.imperative.ir.statements import ArrayDescriptor, Check, Exit
 from polyfuse.imperative.kernels import KernelWriter, equal_sizes
 from polyfuse.imperative.launches import Launching
 from polyfuse.imperative.passes.dead_code import remove_dead_code

@@ -13,6 +13,7 @@ from pytools import UniqueNameGenerator
 from polyfuse.adapter import ValueArg
 from polyfuse.adapter.domains import with_sets
 from polyfuse.frontend.builder import InsertionPoint, KernelBuilder
+from polyfuse.imperative.ir.blocks import allocated_in, walk, written_in
 from polyfuse.imperative.ir.buffers import Buffer
 from polyfuse.imperative.ir.expressions import (
     BOOL,
@@ -53,9 +54,6 @@ from polyfuse.imperative.ir.statements import (
     Let,
     Move,
     StructuredStatement,
-    allocated_in,
-    walk,
-    written_in,
 )
 from polyfuse.imperative.passes.accumulators import as_update
 from polyfuse.imperative.passes.dependences import DependenceTest, reads, write

@@ -12,6 +12,7 @@ from itertools import combinations
 from typing import Any, NamedTuple
 
 from polyfuse.errors import CacheMissError, PolyfuseError, first_line
+from polyfuse.imperative.ir.blocks import elements_in, walk, written_in
 from polyfuse.imperative.ir.buffers import may_alias
 from polyfuse.imperative.ir.expressions import (
     INDEX,
@@ -46,9 +47,6 @@ from polyfuse.imperative.ir.statements import (
     If,
     KernelLaunch,
     StructuredStatement,
-    elements_in,
-    walk,
-    written_in,
 )
 from polyfuse.imperative.kernels import KernelWriter, equal_sizes, natural_start
 from polyfuse.imperative.passes.dependences import DependenceTest, names_crossing, private_to

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from polyfuse.imperative.ir.blocks import walk, written_in
 from polyfuse.imperative.ir.buffers import Buffer
 from polyfuse.imperative.ir.expressions import interval_of
 from polyfuse.imperative.ir.statements import (
@@ -19,8 +20,6 @@ from polyfuse.imperative.ir.statements import (
     KernelLaunch,
     Line,
     StructuredStatement,
-    walk,
-    written_in,
 )
 
 _SHORT = 16

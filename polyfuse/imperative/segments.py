@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from polyfuse.imperative.ir.blocks import walk, written_in
 from polyfuse.imperative.ir.buffers import Input, origins
 from polyfuse.imperative.ir.expressions import Apply
 from polyfuse.imperative.ir.expressions import walk as walk_expression
@@ -16,8 +17,6 @@ from polyfuse.imperative.ir.statements import (
     KernelCall,
     KernelLaunch,
     StructuredStatement,
-    walk,
-    written_in,
 )
 from polyfuse.imperative.launches import Launching, add_launches
 from polyfuse.imperative.native.build import NativeCode

@@ -20,7 +20,8 @@ from polyfuse.display.programs.listing import Listing, badge
 from polyfuse.display.programs.observation import WorkCounter
 from polyfuse.display.programs.timeline import Bar, draw
 from polyfuse.formatting import format_bytes, format_seconds, percentage
-from polyfuse.imperative.ir.statements import Line, walk
+from polyfuse.imperative.ir.blocks import walk
+from polyfuse.imperative.ir.statements import Line
 from polyfuse.imperative.native.probes import operations_of
 from polyfuse.runtime.devices import get_device
 from polyfuse.testing.timing import Timing

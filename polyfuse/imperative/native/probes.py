@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from polyfuse.imperative.ir.blocks import allocated_in, contains, walk
 from polyfuse.imperative.ir.buffers import Buffer
 from polyfuse.imperative.ir.expressions import Apply, Load
 from polyfuse.imperative.ir.expressions import walk as walk_expression
@@ -20,9 +21,6 @@ from polyfuse.imperative.ir.statements import (
     Block,
     EndlessLoop,
     StructuredStatement,
-    allocated_in,
-    contains,
-    walk,
 )
 from polyfuse.imperative.native.expressions import Printer, type_name
 from polyfuse.imperative.native.source import SegmentSource

@@ -8,6 +8,16 @@ from itertools import pairwise
 from textwrap import indent
 from typing import Any
 
+from polyfuse.imperative.ir.blocks import (
+    allocated_in,
+    consists_of,
+    contains,
+    elements_in,
+    pointers_in,
+    serial_statements,
+    targets_in,
+    walk,
+)
 from polyfuse.imperative.ir.buffers import Buffer, Input, origins
 from polyfuse.imperative.ir.expressions import (
     INDEX,
@@ -44,14 +54,6 @@ from polyfuse.imperative.ir.statements import (
     Move,
     Release,
     StructuredStatement,
-    allocated_in,
-    consists_of,
-    contains,
-    elements_in,
-    pointers_in,
-    serial_statements,
-    targets_in,
-    walk,
 )
 from polyfuse.imperative.native.expressions import Printer, type_name
 from polyfuse.imperative.passes.dependences import private_to, used_by

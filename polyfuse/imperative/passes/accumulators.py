@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from polyfuse.imperative.ir.blocks import all_blocks, targets_in, walk
 from polyfuse.imperative.ir.buffers import Buffer, may_alias
 from polyfuse.imperative.ir.expressions import (
     Apply,
@@ -24,9 +25,6 @@ from polyfuse.imperative.ir.statements import (
     Let,
     Move,
     StructuredStatement,
-    all_blocks,
-    targets_in,
-    walk,
 )
 from polyfuse.imperative.passes.dependences import names_crossing, private_to
 

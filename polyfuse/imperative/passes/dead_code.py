@@ -6,6 +6,7 @@ from collections import defaultdict
 from itertools import takewhile
 from typing import Any
 
+from polyfuse.imperative.ir.blocks import all_blocks, walk
 from polyfuse.imperative.ir.buffers import Input, origins
 from polyfuse.imperative.ir.expressions import loads_of, variables_of
 from polyfuse.imperative.ir.statements import (
@@ -19,8 +20,6 @@ from polyfuse.imperative.ir.statements import (
     Jump,
     Label,
     Move,
-    all_blocks,
-    walk,
 )
 from polyfuse.ir.reachability import reachable
 

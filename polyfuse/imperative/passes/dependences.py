@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from polyfuse.imperative.ir.blocks import allocated_in, pointers_in, walk, written_in
 from polyfuse.imperative.ir.buffers import Buffer, Input, Numbering, may_alias, roots_behind
 from polyfuse.imperative.ir.expressions import (
     INDEX,
@@ -31,10 +32,6 @@ from polyfuse.imperative.ir.statements import (
     Label,
     Let,
     StructuredStatement,
-    allocated_in,
-    pointers_in,
-    walk,
-    written_in,
 )
 
 _MOST_PAIRS = 2000

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from polyfuse.imperative.ir.blocks import walk
 from polyfuse.imperative.ir.expressions import (
     FALSE,
     TRUE,
@@ -24,7 +25,7 @@ from polyfuse.imperative.ir.expressions import (
     variables_of,
     where,
 )
-from polyfuse.imperative.ir.statements import Block, For, If, Let, Move, StructuredStatement, walk
+from polyfuse.imperative.ir.statements import Block, For, If, Let, Move, StructuredStatement
 from polyfuse.imperative.passes.accumulators import is_total
 
 

@@ -8,6 +8,15 @@ from __future__ import annotations
 
 from typing import NamedTuple, TypeGuard
 
+from polyfuse.imperative.ir.blocks import (
+    allocated_in,
+    contains,
+    expressions_in,
+    splice,
+    walk,
+    with_values,
+    written_in,
+)
 from polyfuse.imperative.ir.buffers import Buffer, Input, Numbering, may_alias
 from polyfuse.imperative.ir.expressions import (
     BOOL,
@@ -41,13 +50,6 @@ from polyfuse.imperative.ir.statements import (
     If,
     Label,
     Let,
-    allocated_in,
-    contains,
-    expressions_in,
-    splice,
-    walk,
-    with_values,
-    written_in,
 )
 from polyfuse.imperative.passes.dependences import private_to
 from polyfuse.imperative.passes.work import work_of

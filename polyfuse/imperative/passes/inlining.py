@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from copy import copy
 from typing import Any
 
+from polyfuse.imperative.ir.blocks import all_blocks, walk
 from polyfuse.imperative.ir.buffers import Buffer, Input, Reshaped, may_alias, origins
 from polyfuse.imperative.ir.expressions import (
     Expr,
@@ -31,8 +32,6 @@ from polyfuse.imperative.ir.statements import (
     Let,
     Line,
     StructuredStatement,
-    all_blocks,
-    walk,
 )
 from polyfuse.imperative.passes.dependences import DependenceTest, reads, write
 from polyfuse.imperative.passes.work import cost_of

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 from functools import partial
 
+from polyfuse.imperative.ir.blocks import all_blocks, consists_of, elements_in, walk
 from polyfuse.imperative.ir.buffers import Numbering
 from polyfuse.imperative.ir.expressions import Axis, Load, Var, strips, substitute, variables_of
 from polyfuse.imperative.ir.statements import (
@@ -21,10 +22,6 @@ from polyfuse.imperative.ir.statements import (
     Let,
     Move,
     StructuredStatement,
-    all_blocks,
-    consists_of,
-    elements_in,
-    walk,
 )
 from polyfuse.imperative.passes.dependences import private_to
 from polyfuse.imperative.passes.strides import tile_length

@@ -2,14 +2,8 @@
 
 from __future__ import annotations
 
-from polyfuse.imperative.ir.statements import (
-    Block,
-    Release,
-    allocated_in,
-    pointers_in,
-    serial_statements,
-    walk,
-)
+from polyfuse.imperative.ir.blocks import allocated_in, pointers_in, serial_statements, walk
+from polyfuse.imperative.ir.statements import Block, Release
 
 
 def add_releases(body: Block) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from functools import partial
 
+from polyfuse.imperative.ir.blocks import contains, splice, walk, written_in
 from polyfuse.imperative.ir.buffers import Buffer, Input, Numbering, Pointer, origins
 from polyfuse.imperative.ir.expressions import (
     INDEX,
@@ -42,10 +43,6 @@ from polyfuse.imperative.ir.statements import (
     KernelLaunch,
     Let,
     Move,
-    contains,
-    splice,
-    walk,
-    written_in,
 )
 from polyfuse.imperative.passes.dependences import DependenceTest, names_crossing, private_to
 from polyfuse.imperative.passes.scans import in_two_passes

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from functools import partial
 
+from polyfuse.imperative.ir.blocks import all_blocks, consists_of, splice, walk
 from polyfuse.imperative.ir.buffers import Buffer, Numbering
 from polyfuse.imperative.ir.expressions import (
     INDEX,
@@ -34,10 +35,6 @@ from polyfuse.imperative.ir.statements import (
     Let,
     Move,
     StructuredStatement,
-    all_blocks,
-    consists_of,
-    splice,
-    walk,
 )
 from polyfuse.imperative.passes.accumulators import as_update, scatter_targets
 from polyfuse.imperative.passes.dependences import (

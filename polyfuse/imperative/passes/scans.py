@@ -9,6 +9,7 @@ from copy import copy
 from functools import partial
 from typing import Any, NamedTuple
 
+from polyfuse.imperative.ir.blocks import consists_of
 from polyfuse.imperative.ir.buffers import Numbering, may_alias
 from polyfuse.imperative.ir.expressions import (
     INDEX,
@@ -36,7 +37,6 @@ from polyfuse.imperative.ir.statements import (
     Let,
     Move,
     StructuredStatement,
-    consists_of,
 )
 from polyfuse.imperative.passes.accumulators import as_update
 from polyfuse.imperative.passes.dependences import DependenceTest, private_to

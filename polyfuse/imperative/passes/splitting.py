@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from copy import copy
 from functools import partial, reduce
 
+from polyfuse.imperative.ir.blocks import contains, expressions_in, splice, walk, with_values
 from polyfuse.imperative.ir.buffers import Numbering
 from polyfuse.imperative.ir.expressions import (
     BOOL,
@@ -31,18 +32,7 @@ from polyfuse.imperative.ir.expressions import (
 )
 from polyfuse.imperative.ir.expressions import walk as walk_expression
 from polyfuse.imperative.ir.facts import facts_of
-from polyfuse.imperative.ir.statements import (
-    Block,
-    EndlessLoop,
-    For,
-    Label,
-    Let,
-    contains,
-    expressions_in,
-    splice,
-    walk,
-    with_values,
-)
+from polyfuse.imperative.ir.statements import Block, EndlessLoop, For, Label, Let
 from polyfuse.imperative.passes.dependences import private_to
 from polyfuse.imperative.passes.work import middle_of
 

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
+from polyfuse.imperative.ir.blocks import all_blocks, allocated_in, consists_of, walk
 from polyfuse.imperative.ir.buffers import Buffer, Numbering, dense_strides, may_alias
 from polyfuse.imperative.ir.expressions import (
     Axis,
@@ -27,17 +28,7 @@ from polyfuse.imperative.ir.expressions import (
     variables_of,
 )
 from polyfuse.imperative.ir.facts import Guarding, Prover
-from polyfuse.imperative.ir.statements import (
-    Allocate,
-    ArrayStore,
-    Block,
-    For,
-    Let,
-    all_blocks,
-    allocated_in,
-    consists_of,
-    walk,
-)
+from polyfuse.imperative.ir.statements import Allocate, ArrayStore, Block, For, Let
 from polyfuse.imperative.passes.dependences import names_crossing, private_to
 from polyfuse.imperative.passes.strides import in_memory_order, tile_length
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from copy import copy
 
+from polyfuse.imperative.ir.blocks import all_blocks, consists_of, contains, splice, with_values
 from polyfuse.imperative.ir.buffers import Buffer, Numbering
 from polyfuse.imperative.ir.expressions import (
     BOOL,
@@ -36,11 +37,6 @@ from polyfuse.imperative.ir.statements import (
     If,
     Let,
     StructuredStatement,
-    all_blocks,
-    consists_of,
-    contains,
-    splice,
-    with_values,
 )
 from polyfuse.imperative.passes.dependences import private_to
 from polyfuse.imperative.passes.work import cost_of_block

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from polyfuse.imperative.ir.blocks import expressions_in, walk
 from polyfuse.imperative.ir.expressions import (
     INDEX,
     REAL,
@@ -19,14 +20,7 @@ from polyfuse.imperative.ir.expressions import (
     variables_of,
 )
 from polyfuse.imperative.ir.expressions import walk as walk_expression
-from polyfuse.imperative.ir.statements import (
-    Block,
-    EndlessLoop,
-    For,
-    StructuredStatement,
-    expressions_in,
-    walk,
-)
+from polyfuse.imperative.ir.statements import Block, EndlessLoop, For, StructuredStatement
 from polyfuse.tracing.operations import COSTLY
 
 _UNKNOWN_TRIPS = 16

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from polyfuse.imperative.ir.blocks import allocated_in, walk, written_in
 from polyfuse.imperative.ir.expressions import variables_of
-from polyfuse.imperative.ir.statements import StructuredStatement, allocated_in, walk, written_in
+from polyfuse.imperative.ir.statements import StructuredStatement
 from polyfuse.imperative.ops.builtins import CountedItems, Method
 from polyfuse.imperative.python.names import own_nodes
 from polyfuse.imperative.values.arrays import as_array, empty, fill
