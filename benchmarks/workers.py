@@ -132,6 +132,8 @@ def _serve(
             if job != current:
                 current = job
                 rounds = _rounds(workloads[job.workload], implementation, job)
+                # Otherwise each process keeps its largest heap, until memory runs out.
+                ctypes.CDLL(None).malloc_trim(0)
             answer: Sample | Exception
             try:
                 answer = next(rounds)
