@@ -118,8 +118,7 @@ def _box(spans: Mapping[str, range]) -> regions.Region:
 
 def _reach(image: Expr, region: regions.Region) -> list[range]:
     """The values of each index."""
-    at = (region & regions.compare(p.Variable("_at"), "==", index) for index in indices(image))
-    return [regions.constant_range(each, "_at") or range(0) for each in at]
+    return [regions.range_of(region, index) or range(0) for index in indices(image)]
 
 
 def _offsets(name: str, values: Sequence[Expr], spans: Sequence[range]) -> Expr:
